@@ -1,0 +1,27 @@
+# The default is pins/base-image. Any Debian-like base whose python3 is 3.11 or 3.12 will do.
+ARG BASE_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04@sha256:133c78a0575303be34164d0b90137a042172bdf60696af01a3c424ab402d86e2
+FROM ${BASE_IMAGE}
+
+# Distributions withdraw superseded packages, so these cannot be pinned. The receipt records Python's version.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pins/bootstrap.txt pins/build.txt pins/runtime.txt /opt/locks/
+RUN export SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
+    && python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --no-cache-dir --cert "$SSL_CERT_FILE" --require-hashes -r /opt/locks/bootstrap.txt \
+    && /opt/venv/bin/uv pip install --python /opt/venv/bin/python --no-cache --compile-bytecode \
+        --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/runtime.txt
+
+# The CUDA base asks for every GPU. A container gets only those that are named at its launch.
+ENV NVIDIA_VISIBLE_DEVICES=void \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PATH=/opt/venv/bin:$PATH \
+    PYTHONPATH=/opt/scorewright \
+    PYTHONSAFEPATH=1
+ENTRYPOINT ["python", "-m", "harness"]
+
+# Last, so that a change of source rebuilds one small layer.
+COPY . /opt/scorewright/

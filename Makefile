@@ -1,0 +1,66 @@
+# Every target sets up what it needs. PYTHON must be 3.11 or 3.12.
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null \
+	&& { echo $$python; break; }; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --build-constraints pins/build.txt
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
+	--no-annotate --custom-compile-command "make lock" $(LOCK_ARGS)
+TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
+
+.PHONY: help install train-rm train-cm image base-image lint test test-slow lock
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+$(BIN)/uv: pins/bootstrap.txt
+	@test -n "$(PYTHON)" || { echo "error: Scorewright needs Python 3.11 or 3.12. Name one with PYTHON=." >&2; exit 2; }
+	@echo "Setting up $(VENV)" >&2
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --require-hashes -r pins/bootstrap.txt
+	@touch $@
+
+$(VENV)/host.stamp: $(BIN)/uv pins/host.txt pyproject.toml
+	@$(INSTALL) --compile-bytecode --require-hashes -r pins/host.txt
+	@$(INSTALL) --no-deps --editable .
+	@touch $@
+
+$(VENV)/dev.stamp: $(VENV)/host.stamp pins/dev.txt
+	@echo "Installing the training stack and the checks into $(VENV) (about 8 GB, once)" >&2
+	@$(INSTALL) --compile-bytecode --require-hashes -r pins/dev.txt
+	@touch $@
+
+install: $(VENV)/host.stamp ## Install the scorewright command into .venv/bin
+
+train-rm: install ## Train a reward model; takes RECIPE=, GPUS= and ARGS=
+	@$(BIN)/scorewright train rm $(TRAIN_ARGS)
+
+train-cm: install ## Train a cost model; takes RECIPE=, GPUS= and ARGS=
+	@$(BIN)/scorewright train cm $(TRAIN_ARGS)
+
+image: install ## Build the training image
+	@$(BIN)/scorewright image
+
+base-image: ## Make a Debian base image where there is no registry (needs root and debootstrap)
+	@scripts/make-base-image.sh
+
+lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint ## Lint, then run the tests
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs and image builds
+	$(BIN)/pytest -m slow $(ARGS)
+
+# The smaller locks are constrained by the largest, so all agree on every version.
+lock: $(BIN)/uv ## Regenerate pins/*.txt; LOCK_ARGS=--upgrade takes newer versions
+	$(COMPILE) pyproject.toml --extra trainer --group dev -o pins/dev.txt
+	$(COMPILE) pyproject.toml --extra trainer -c pins/dev.txt -o pins/runtime.txt
+	$(COMPILE) pyproject.toml -c pins/dev.txt -o pins/host.txt
+	$(COMPILE) --group bootstrap -c pins/dev.txt -o pins/bootstrap.txt
+	$(COMPILE) --group build -c pins/dev.txt -o pins/build.txt

@@ -1,0 +1,71 @@
+"""The commands that look at, or set up, this host: `gpus`, `image` and `pin`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from harness.cli import options as shared
+from harness.cli.reporting_errors import reporting_errors
+from harness.terminal import PlainReporter, say, say_json, say_table
+from trainer.errors import BadInput
+
+
+def gpus(as_json: shared.Json = False) -> None:
+    """Show each GPU as idle, busy or unknown, and why."""
+    from dataclasses import asdict
+
+    from harness.gpus.availability import survey
+    from harness.reporting import gigabytes
+
+    with reporting_errors(as_json):
+        found = survey()
+        if found.problem:
+            say(f"There are no GPUs here: {found.problem}.", aside=as_json)
+        if as_json:
+            say_json([asdict(gpu) for gpu in found.gpus])
+        elif found.gpus:
+            rows = [
+                (
+                    gpu.index,
+                    gpu.name or "?",
+                    gigabytes(gpu.memory_bytes) if gpu.memory_bytes else "?",
+                    (gpu.uuid or "?")[:12],
+                    gpu.state,
+                    gpu.reason,
+                )
+                for gpu in found.gpus
+            ]
+            say_table([("GPU", "Name", "Memory", "UUID", "State", "Reason"), *rows])
+
+
+def image() -> None:
+    """Build the training image, unless it is there, and print its tag."""
+    from tempfile import TemporaryDirectory
+
+    from harness.runtimes.engine import connect
+    from harness.runtimes.image import ensure_image
+    from harness.source import stage_source
+
+    with reporting_errors(), TemporaryDirectory() as folder:
+        say(ensure_image(connect(), stage_source(Path(folder)), PlainReporter()))
+
+
+def pin(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A model's folder or hub id, or a data file or folder.")],
+    out: Annotated[Path, Option(metavar="FILE", help="Where to write the manifest.")],
+    revision: Annotated[str | None, Option(metavar="REVISION", help="The hub revision.")] = None,
+    data: Annotated[bool, Option("--data", help="SOURCE is a hub data set, not a hub model.")] = False,
+) -> None:
+    """Write a manifest of SHA256s, for model.pin or data.pin."""
+    from harness.inputs.pinning import make_manifest
+    from harness.reporting import plural
+
+    with reporting_errors():
+        if out.exists():
+            raise BadInput(f"{out} already exists, and a pin is never overwritten.", "Delete it, or name another file.")
+        manifest = make_manifest(source, revision, data, PlainReporter())
+        out.parent.mkdir(parents=True, exist_ok=True)
+        manifest.write(out)
+        key = "model.pin" if "config" in manifest.facts else "data.pin"
+        say(f"Pinned {plural(len(manifest.files), 'file')}. To hold a run to them, add {key}={out}")

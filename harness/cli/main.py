@@ -1,0 +1,37 @@
+"""The `scorewright` command."""
+
+from typing import Annotated
+
+import typer
+
+from harness.cli import host, training
+from trainer import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (training.train, host.gpus, host.pin, host.image):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"scorewright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train reward and safety cost models on shared GPU hosts, with the same bits every time and a receipt."""
+
+
+def main() -> None:
+    app(prog_name="scorewright")

@@ -1,0 +1,53 @@
+"""Settles `compute.gpus`, `.cpu_ranks` and `.threads` from the options and the host."""
+
+import os
+from dataclasses import dataclass
+
+from harness.gpus.availability import survey
+from harness.gpus.choosing import Wanted, candidates, named_uuids
+from harness.reporting import Reporter
+from trainer.errors import BadInput
+from trainer.recipe.schema import Recipe
+
+MOST_CPU_THREADS = 16
+MOST_THREADS_BESIDE_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    gpus: int | None = None
+    gpu_ids: str | None = None
+    cpu_ranks: int | None = None
+
+
+def resolve_devices(
+    recipe: Recipe, options: DeviceOptions, wait: bool, reporter: Reporter
+) -> tuple[Recipe, tuple[str, ...]]:
+    """The recipe with its devices settled, and the UUIDs of the GPUs that were named."""
+    if sum(value is not None for value in vars(options).values()) > 1:
+        raise BadInput("--gpus, --gpu-ids and --cpu-ranks each choose the devices.", "Give only one of them.")
+    named: tuple[str, ...] = ()
+    if options.gpu_ids is not None:
+        named = named_uuids([name.strip() for name in options.gpu_ids.split(",")], survey())
+        recipe = recipe.changed("compute", gpus=len(named))
+    elif options.gpus is not None:
+        recipe = recipe.changed("compute", gpus=options.gpus)
+    elif options.cpu_ranks is not None:
+        recipe = recipe.changed("compute", gpus=0, cpu_ranks=options.cpu_ranks)
+    elif recipe.compute.gpus == "auto":
+        recipe = recipe.changed("compute", gpus=_one_gpu_or_none(recipe, wait, reporter))
+
+    if recipe.compute.threads is None:
+        share = len(os.sched_getaffinity(0)) // recipe.compute.ranks_per_node
+        most = MOST_THREADS_BESIDE_A_GPU if recipe.compute.gpus else MOST_CPU_THREADS
+        recipe = recipe.changed("compute", threads=max(1, min(share, most)))
+    return recipe, named
+
+
+def _one_gpu_or_none(recipe: Recipe, wait: bool, reporter: Reporter) -> int:
+    found = survey()
+    possible = candidates(Wanted(1, needs_bf16=recipe.train.precision == "bf16"), found)
+    if any(wait or gpu.state == "idle" for gpu in possible):
+        return 1
+    reporter.note(f"Using the CPU: {found.problem or 'no suitable GPU is idle'}.")
+    return 0

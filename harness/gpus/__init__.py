@@ -1,0 +1,1 @@
+"""Finding idle GPUs, and keeping them for the length of a run."""

@@ -1,0 +1,48 @@
+"""Which GPUs this user may take now: NVML's view, less what is reserved or hidden from them."""
+
+import os
+from dataclasses import replace
+
+from harness.gpus.locks import holder_of
+from harness.gpus.probe import Gpu, Survey, probe
+from harness.runtimes.engine import gpus_of_live_containers
+
+
+def survey() -> Survey:
+    found = probe()
+    if not found.gpus:
+        return found
+    in_containers = gpus_of_live_containers()
+    visible = visible_indices(found.gpus)
+    return replace(found, gpus=[_judge(gpu, visible, in_containers) for gpu in found.gpus])
+
+
+def _judge(gpu: Gpu, visible: set[int], in_containers: dict[str, str]) -> Gpu:
+    if gpu.uuid and (holder := holder_of(gpu.uuid) or in_containers.get(gpu.uuid)):
+        return replace(gpu, state="busy", reason=f"reserved by {holder}")
+    if gpu.index not in visible and gpu.state == "idle":
+        return replace(gpu, state="unknown", reason="outside CUDA_VISIBLE_DEVICES, so it may be promised to others")
+    return gpu
+
+
+def find_gpu(name: str, gpus: list[Gpu]) -> Gpu | None:
+    """By nvidia-smi's index, or by a UUID or the start of one."""
+    if name.isdecimal():
+        matches = [gpu for gpu in gpus if gpu.index == int(name)]
+    else:
+        matches = [gpu for gpu in gpus if name.startswith("GPU-") and gpu.uuid and gpu.uuid.startswith(name)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def visible_indices(gpus: list[Gpu]) -> set[int]:
+    """NVML ignores CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at the first entry that names no GPU."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names is None:
+        # Slurm sets the variable in every job that was given GPUs.
+        return set() if "SLURM_JOB_ID" in os.environ else {gpu.index for gpu in gpus}
+    visible = set()
+    for name in names.split(","):
+        if (gpu := find_gpu(name.strip(), gpus)) is None:
+            break
+        visible.add(gpu.index)
+    return visible

@@ -1,0 +1,72 @@
+"""One kernel lock for each GPU's UUID. It holds between users, and goes with the last process that has it."""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from harness.gpus.probe import describe_process
+from trainer.errors import NoResources
+
+
+def lock_folder() -> Path:
+    return Path(os.environ.get("SCOREWRIGHT_LOCK_DIR") or "/tmp/scorewright-gpu-locks")
+
+
+def try_lock(uuid: str) -> int | None:
+    """The descriptor that holds the lock, or None if another process has it."""
+    descriptor = _open(uuid, create=True)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    with suppress(OSError):
+        os.utime(descriptor)  # cleaners of /tmp go by age
+    return descriptor
+
+
+def holder_of(uuid: str) -> str | None:
+    if not os.path.lexists(lock_folder() / uuid):
+        return None
+    descriptor = _open(uuid, create=False)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return _describe_holder(os.fstat(descriptor).st_ino)
+    finally:
+        os.close(descriptor)
+    return None
+
+
+def _open(uuid: str, create: bool) -> int:
+    path = lock_folder() / uuid
+    try:
+        if create:
+            _create(path)
+        # Read-only and without O_CREAT, which Linux refuses on another user's file in a sticky folder.
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        raise NoResources(
+            f"the GPU lock {path} cannot be opened: {error.strerror}.",
+            "Its folder needs mode 1777. SCOREWRIGHT_LOCK_DIR names another; all users must name the same.",
+        ) from error
+
+
+def _create(path: Path) -> None:
+    # With no umask, so that no other user ever meets a folder or file that is closed to them.
+    umask = os.umask(0)
+    try:
+        path.parent.mkdir(mode=0o1777, exist_ok=True)
+        with suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
+    finally:
+        os.umask(umask)
+
+
+def _describe_holder(inode: int) -> str:
+    with suppress(OSError):
+        for fields in map(str.split, Path("/proc/locks").read_text().splitlines()):
+            if fields[1:4] == ["FLOCK", "ADVISORY", "WRITE"] and fields[5].endswith(f":{inode}"):
+                return describe_process(int(fields[4]))
+    return "another run"

@@ -1,0 +1,100 @@
+"""Chooses the files that a data source names."""
+
+import glob
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
+from harness.inputs.places import Folder, Place, open_folder, open_hub_repo
+from harness.reporting import Reporter
+from trainer.data.files import SUFFIXES, DataFile
+from trainer.errors import BadInput
+from trainer.job import Split
+from trainer.recipe.schema import DataSection
+from trainer.recipe.sources import is_local, separate_split
+
+USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
+
+
+@dataclass(frozen=True)
+class DataSource:
+    split: Split
+    place: Place
+    names: list[str]
+    manifest: Manifest | None
+    also_pinned: list[str]
+    """The pin's files for this split, which must be there even if a cache or folder lacks them."""
+
+    def files(self) -> list[DataFile]:
+        return [DataFile(name, self.place.fetch(name)) for name in self.names]
+
+    def verified_files(self) -> list[InputFile]:
+        files = {file.name: file.path for file in self.files()}
+        if self.manifest is None:
+            return hash_and_verify(files, {}, ())
+        pinned = self.manifest.files
+        expected = {name: pinned[name] for name in self.also_pinned}
+        for name, path in files.items():
+            # A pin of a folder also serves for a file or glob inside it.
+            if matches := [each for each in pinned if path.as_posix().endswith(f"/{each}")]:
+                expected[name] = pinned[max(matches, key=len)]
+        return hash_and_verify(files, expected, files if self.split == "train" else ())
+
+
+def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSource | None:
+    source: str | None = getattr(settings, split)
+    if source is None:
+        return None
+    location, split_name = separate_split(source)
+    is_main = is_local(settings.train) or separate_split(settings.train)[0] == location
+    revision = settings.revision if is_main else None
+    manifest = find_manifest("data", settings.pin, location, revision)
+    place: Place
+    if not is_local(location):
+        place = open_hub_repo(location, "dataset", revision, manifest, reporter)
+    elif Path(location).is_dir():
+        place = open_folder(Path(location), deep=True)
+    elif split_name:
+        raise BadInput(f"data.{split}: there is no folder {location}.", "Only a folder or a hub data set has splits.")
+    else:
+        place = _matching_files(location, f"data.{split}")
+        return DataSource(split, place, place.names, manifest, [])
+
+    names = data_file_names(place, f"data.{split}: {location}")
+    split_name = split_name or next((each for each in USUAL_SPLITS[split] if in_split(names, each)), None)
+    if split_name and not in_split(names, split_name):
+        raise BadInput(
+            f"data.{split}: no file or folder in {location} is named for the split {split_name}.",
+            f"Its data files include: {', '.join(names[:6])}.",
+        )
+    also_pinned = in_split(list(manifest.files), split_name) if manifest and (split_name or split == "train") else []
+    return DataSource(split, place, in_split(names, split_name), manifest, also_pinned)
+
+
+def data_file_names(place: Place, described: str) -> list[str]:
+    names = [name for name in place.names if name.lower().endswith(SUFFIXES)]
+    if not names:
+        raise BadInput(f"{described} holds no data file.", f"Scorewright reads these: {', '.join(SUFFIXES)}.")
+    return names
+
+
+def in_split(names: list[str], split_name: str | None) -> list[str]:
+    """As the hub finds splits: the name is a whole word in the file's or a folder's name."""
+    word = re.compile(rf"(^|[/._ -]){re.escape(split_name or '')}([/._ 0-9-]|$)", re.IGNORECASE)
+    return [name for name in names if name.lower().endswith(SUFFIXES) and (not split_name or word.search(name))]
+
+
+def _matching_files(pattern: str, key: str) -> Folder:
+    path = Path(pattern)
+    if path.is_file():
+        return Folder(path.parent, [path.name])
+    matches = sorted(Path(each) for each in glob.glob(pattern, recursive=True) if Path(each).is_file())  # noqa: PTH207
+    if not matches:
+        raise BadInput(
+            f"{key}: {'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}.",
+            "Paths in a recipe are relative to the recipe; on the command line, to the working directory.",
+        )
+    root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+    return Folder(root, [match.relative_to(root).as_posix() for match in matches])

@@ -1,0 +1,105 @@
+"""Chooses the files that make up a base model. The trainer sees these and no others."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
+from harness.inputs.places import Place, open_folder, open_hub_repo
+from harness.reporting import Reporter, gigabytes
+from trainer.backbones.families import module_of
+from trainer.documents import read_json_object
+from trainer.errors import BadInput
+from trainer.recipe.schema import ModelSection
+from trainer.recipe.sources import is_local
+
+SETTINGS_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+HEAD_FILE = "score_head.safetensors"
+# In the order in which transformers looks for them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str
+    place: Place
+    manifest: Manifest | None
+    config: dict[str, Any]
+
+    def files(self) -> dict[str, Path]:
+        names = [name for name in (*SETTINGS_FILES, HEAD_FILE) if name in self.place.names]
+        return {name: self.place.fetch(name) for name in sorted(names + self._weight_names())}
+
+    def verified_files(self, reporter: Reporter) -> list[InputFile]:
+        files = self.files()
+        reporter.stage(f"Hashing the base model ({gigabytes(sum(path.stat().st_size for path in files.values()))})")
+        if self.manifest is None:
+            return hash_and_verify(files, {}, ())
+        # A manifest from sha256sum may list files that no run reads, such as the README.
+        expected = {
+            name: digest for name, digest in self.manifest.files.items() if name in (*files, *SETTINGS_FILES, HEAD_FILE)
+        }
+        weights = [name for name in files if name.endswith((".safetensors", ".bin"))]
+        return hash_and_verify(files, expected, files if self.manifest.complete else weights)
+
+    def _weight_names(self) -> list[str]:
+        first = next((name for name in WEIGHT_FILES if name in self.place.names), None)
+        if first is None:
+            raise BadInput(f"{self.name} has no weights.", f"It needs one of: {', '.join(WEIGHT_FILES)}.")
+        if not first.endswith(".json"):
+            return [first]
+        weight_map = read_json_object(self.place.fetch(first)).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise BadInput(f"{first} of {self.name} has no weight_map.", "Fetch the model again.")
+        shards = sorted(set(map(str, weight_map.values())))
+        for shard in shards:
+            if shard not in self.place.names or "/" in shard:
+                raise BadInput(
+                    f"{first} of {self.name} names {shard}, which is not beside it.", "Fetch the model again."
+                )
+        return [first, *shards]
+
+
+def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
+    """Reads only the config, so that a wrong architecture is refused before any weights are fetched."""
+    source = settings.source
+    manifest = find_manifest("models", settings.pin, source, settings.revision)
+    place: Place
+    if not is_local(source):
+        place = open_hub_repo(source, "model", settings.revision, manifest, reporter)
+    elif not Path(source).is_dir():
+        raise BadInput(
+            f"model.source: there is no folder {source}.", "Name a model's folder, or a hub id as owner/name."
+        )
+    elif settings.revision:
+        raise BadInput(f"model.revision is set, and {source} is a folder.", "Set it to null; model.pin fixes a folder.")
+    else:
+        place = open_folder(Path(source), deep=False)
+    if "config.json" not in place.names:
+        raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
+    config = read_json_object(place.fetch("config.json"))
+    module_of(config.get("model_type"), source)
+    if config.get("quantization_config"):
+        raise BadInput(
+            f"{source} is quantised, and full fine-tuning needs its whole weights.", "Use the original model."
+        )
+    return BaseModel(source, place, manifest, config)

@@ -1,0 +1,33 @@
+"""Makes a manifest of a model or a data set as it is now."""
+
+from pathlib import Path
+
+from harness.inputs.data import data_file_names
+from harness.inputs.model import open_model
+from harness.inputs.pins import Manifest
+from harness.inputs.places import Folder, Place, open_folder, open_hub_repo
+from harness.reporting import Reporter
+from trainer.hashing import sha256_of_files
+from trainer.recipe.schema import ModelSection
+from trainer.recipe.sources import anchor_source, is_local, logical_name
+
+
+def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Reporter) -> Manifest:
+    source = anchor_source("source", source, Path.cwd())
+    path = Path(source)
+    if is_local(source) and path.exists() and not (path / "config.json").exists():
+        is_data = True
+    if not is_data:
+        model = open_model(ModelSection(source=source, revision=revision), reporter)
+        files = sha256_of_files(model.files())
+        return Manifest(
+            source=logical_name(source), revision=model.place.revision, files=files, facts={"config": model.config}
+        )
+    place: Place
+    if not is_local(source):
+        place = open_hub_repo(source, "dataset", revision, None, reporter)
+    else:
+        place = Folder(path.parent, [path.name]) if path.is_file() else open_folder(path, deep=True)
+    names = data_file_names(place, f"{source} is not a model's folder, as it has no config.json, and it")
+    files = sha256_of_files({name: place.fetch(name) for name in names})
+    return Manifest(source=logical_name(source), revision=place.revision, files=files)

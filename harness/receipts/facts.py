@@ -1,0 +1,53 @@
+"""Puts what is known of the host, the devices and the data in the receipt's terms."""
+
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from harness.gpus.reserving import Reservation
+from harness.locations import RUNTIME_LOCK
+from harness.source import StagedSource, git_state
+from trainer import __version__
+from trainer.data.staging import StagedData
+from trainer.hashing import sha256_of_file
+from trainer.job import SPLITS, Observation, Preparation
+from trainer.run_folder import RunFolder
+
+
+def describe_host() -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "kernel": platform.release(),
+    }
+
+
+def describe_source(source: StagedSource) -> dict[str, Any]:
+    return {"version": __version__, "sha256": source.sha256, **git_state(), "lock_sha256": sha256_of_file(RUNTIME_LOCK)}
+
+
+def describe_devices(reservation: Reservation, ranks: int) -> dict[str, Any]:
+    gpus = [
+        {
+            "index": gpu.index,
+            "uuid": gpu.uuid,
+            "name": gpu.name,
+            "memory_bytes": gpu.memory_bytes,
+            "energy_joules": None,
+        }
+        for gpu in reservation.gpus
+    ]
+    return {"ranks": ranks, "driver": reservation.driver, "gpus": gpus}
+
+
+def describe_data(staged: StagedData, preparation: Preparation) -> dict[str, Any]:
+    splits = {split: staged.splits[split].model_dump() | preparation.splits[split].model_dump() for split in SPLITS}
+    return {"schemas": staged.schemas, "max_length": preparation.max_length, **splits}
+
+
+def observations(run: RunFolder) -> list[dict[str, Any]]:
+    found = sorted(map(Observation.read, run.observations.glob("*.json")), key=lambda each: each.rank)
+    return [each.model_dump(mode="json", exclude={"format_version"}) for each in found]

@@ -1,0 +1,94 @@
+"""receipt.json: an in-toto Statement with SLSA v1 provenance. It is meant to be published."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from harness.inputs.pins import InputFile
+from harness.receipts.record import RunRecord
+from trainer import __version__
+from trainer.documents import read_json_object, refuse_newer_format, write_atomically
+from trainer.errors import BadInput
+from trainer.hashing import sha256_of_files
+from trainer.recipe.schema import Kind, Recipe
+from trainer.run_folder import RunFolder
+
+# SLSA's form for a field that it does not define.
+OUR_FIELD = "scorewright_run"
+Descriptor = dict[str, Any]
+
+
+@dataclass
+class Receipt:
+    kind: Kind
+    recipe: Recipe
+    """With logical names."""
+    record: RunRecord
+    inputs: dict[str, Descriptor] = field(default_factory=dict)
+    invocation: str = field(default_factory=lambda: str(uuid.uuid4()))
+
+    def add_inputs(self, folder: str, files: list[InputFile]) -> None:
+        for file in files:
+            name = f"{folder}/{file.name}"
+            self.inputs[name] = _descriptor(name, file.sha256) | {
+                "annotations": {"pinned": file.pinned, "bytes": file.size}
+            }
+
+    def write(self, run: RunFolder) -> None:
+        copy = run.model / run.receipt.name
+        model_files = [path for path in sorted(run.model.glob("*")) if path != copy]
+        last_leg = self.record.legs[-1]
+        times = {"startedOn": self.record.legs[0].started} | (
+            {"finishedOn": last_leg.finished} if last_leg.finished else {}
+        )
+        statement = {
+            "_type": "https://in-toto.io/Statement/v1",
+            "subject": _describe_files(run, [*model_files, run.recipe, run.metrics, run.evaluation]),
+            "predicateType": "https://slsa.dev/provenance/v1",
+            "predicate": {
+                "buildDefinition": {
+                    "buildType": "urn:scorewright:train:v1",
+                    "externalParameters": {"kind": self.kind, "recipe": self.recipe.model_dump(mode="json")},
+                    "resolvedDependencies": list(self.inputs.values()),
+                },
+                "runDetails": {
+                    "builder": {"id": "urn:scorewright:harness", "version": {"scorewright": __version__}},
+                    "metadata": {"invocationId": self.invocation, **times},
+                    "byproducts": _describe_files(run, [run.evaluation_scores]),
+                },
+                OUR_FIELD: self.record.model_dump(mode="json"),
+            },
+        }
+        text = json.dumps(statement, indent=2) + "\n"
+        if run.model.is_dir():
+            write_atomically(copy, text)
+        write_atomically(run.receipt, text)
+
+    @classmethod
+    def read(cls, path: Path) -> "Receipt":
+        try:
+            predicate = read_json_object(path)["predicate"]
+            refuse_newer_format(predicate[OUR_FIELD]["format_version"], path)
+            definition = predicate["buildDefinition"]
+            return cls(
+                kind=definition["externalParameters"]["kind"],
+                recipe=Recipe.model_validate(definition["externalParameters"]["recipe"]),
+                record=RunRecord.model_validate(predicate[OUR_FIELD]),
+                inputs={each["name"]: each for each in definition["resolvedDependencies"]},
+                invocation=predicate["runDetails"]["metadata"]["invocationId"],
+            )
+        except (KeyError, TypeError, ValidationError) as error:
+            raise BadInput(f"{path} is not a whole Scorewright receipt.", "Restore it from a good copy.") from error
+
+
+def _descriptor(name: str, sha256: str) -> Descriptor:
+    return {"name": name, "digest": {"sha256": sha256}}
+
+
+def _describe_files(run: RunFolder, paths: list[Path]) -> list[Descriptor]:
+    files = {path.relative_to(run.root).as_posix(): path for path in paths if path.is_file()}
+    return [_descriptor(name, digest) for name, digest in sha256_of_files(files).items()]

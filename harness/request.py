@@ -1,0 +1,32 @@
+"""What the user asked for. The command writes it, and the supervisor carries it out."""
+
+from harness.gpus.choosing import Wanted
+from harness.runtimes.interface import RuntimeChoice
+from trainer.documents import Document
+from trainer.job import Cluster
+from trainer.recipe.schema import Kind, Recipe
+
+
+class Request(Document):
+    kind: Kind
+    recipe: Recipe
+    """With this machine's paths."""
+    command: list[str]
+    """For the receipt, so without this machine's paths."""
+    runtime: RuntimeChoice = "auto"
+    named_gpus: tuple[str, ...] = ()
+    wait: bool = False
+    allow_unpinned: bool = False
+    ignore_estimates: bool = False
+    cluster: Cluster = Cluster()
+    run_id: str | None = None
+
+    @property
+    def wanted_gpus(self) -> Wanted:
+        count = self.recipe.compute.gpus
+        assert count != "auto"
+        return Wanted(count, self.named_gpus, needs_bf16=self.recipe.train.precision == "bf16")
+
+    @property
+    def ranks(self) -> int:
+        return self.cluster.nodes * self.recipe.compute.ranks_per_node

@@ -1,0 +1,77 @@
+"""Builds the training image, which is tagged by the digest of all that goes into it."""
+
+import hashlib
+import os
+from collections import deque
+
+from docker import DockerClient
+from docker.errors import APIError, ImageNotFound
+from docker.models.images import Image
+
+from harness.locations import PINS
+from harness.reporting import Reporter
+from harness.runtimes.engine import USE_VENV, DockerUnavailable
+from harness.source import StagedSource
+from trainer.errors import RunFailed
+
+
+def base_image() -> str:
+    return os.environ.get("SCOREWRIGHT_BASE_IMAGE") or (PINS / "base-image").read_text().strip()
+
+
+def find_image(client: DockerClient, name: str) -> Image | None:
+    try:
+        return client.images.get(name)
+    except ImageNotFound:
+        return None
+
+
+def image_tag(client: DockerClient, source_sha256: str) -> str | None:
+    """None while the base is known only by a tag, which could stand for anything."""
+    base = base_image()
+    if "@sha256:" not in base:
+        if (found := find_image(client, base)) is None:
+            return None
+        base = str(found.id)
+    return "scorewright:" + hashlib.sha256(f"{base} {source_sha256}".encode()).hexdigest()[:16]
+
+
+def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter) -> str:
+    tag = image_tag(client, source.sha256)
+    if tag and find_image(client, tag):
+        return tag
+    if find_image(client, base_image()) is None:
+        _pull_base(client, reporter)
+    tag = image_tag(client, source.sha256)
+    assert tag is not None
+    reporter.stage(f"Building the image {tag} (the first time: 8 GB and some minutes)")
+    output: deque[str] = deque(maxlen=12)
+    # The host's network, because mirrors and name servers on shared hosts are often closed to the bridge.
+    for message in client.api.build(
+        path=str(source.folder),
+        tag=tag,
+        buildargs={"BASE_IMAGE": base_image()},
+        network_mode="host",
+        rm=True,
+        forcerm=True,
+        decode=True,
+    ):
+        output.extend(line for line in message.get("stream", "").splitlines() if line.strip())
+        if "error" in message:
+            raise RunFailed(
+                "\n".join(["the image could not be built.", *output, message["error"][-300:]]),
+                f"The build needs 12 GB of disk, and to reach apt's and Python's package indexes. {USE_VENV}",
+            )
+    return tag
+
+
+def _pull_base(client: DockerClient, reporter: Reporter) -> None:
+    reporter.stage(f"Pulling {base_image().partition('@')[0]}")
+    try:
+        client.images.pull(base_image())
+    except APIError as error:
+        raise DockerUnavailable(
+            f"the base image {base_image().partition('@')[0]} cannot be had.",
+            f"The engine says: {error.explanation}\n"
+            f"With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE as it says. {USE_VENV}",
+        ) from error

@@ -1,0 +1,122 @@
+"""The venv runtime."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock
+from uv import find_uv_bin
+
+from harness.locations import PINS, RUNTIME_LOCK, cache_folder
+from harness.reporting import Reporter
+from harness.runtimes.interface import Launch, Wait
+from harness.source import StagedSource
+from trainer.errors import RunFailed
+from trainer.hashing import sha256_of_file
+from trainer.versions import differences
+
+# Where the system keeps its programs and the NVIDIA driver's libraries.
+HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH")
+
+
+@dataclass(frozen=True)
+class VenvRuntime:
+    python: Path
+    source: StagedSource
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "venv", "environment": "current" if self.python == Path(sys.executable) else "built"}
+
+    @contextmanager
+    def start(self, launch: Launch) -> Iterator[Wait]:
+        with tempfile.TemporaryDirectory(prefix="scorewright-") as scratch, launch.run.log.open("ab") as log:
+            home = Path(scratch)
+            for name, path in launch.inputs.items():
+                (home / "inputs" / name).parent.mkdir(parents=True, exist_ok=True)
+                (home / "inputs" / name).symlink_to(path.resolve())
+            # Through a link, because PYTHONPATH cannot hold a path with a colon in it.
+            (home / "source").symlink_to(self.source.folder)
+            environment = {name: os.environ[name] for name in HOST_SETTINGS if name in os.environ}
+            environment |= launch.environment(home, home / "source")
+            environment |= {"TMPDIR": scratch, "PYTHONUSERBASE": site.getuserbase()}
+            process = subprocess.Popen(
+                [self.python, *launch.arguments(launch.run.root, home / "inputs", home / "source")],
+                env=environment,
+                cwd=home,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=launch.lock_descriptors,  # the GPUs stay reserved even if the supervisor is killed
+            )
+
+            def wait(seconds: float) -> int | None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(seconds)
+                return process.returncode
+
+            try:
+                yield wait
+            finally:
+                _kill_with_children(process)
+
+
+def _kill_with_children(process: "subprocess.Popen[bytes]") -> None:
+    if process.poll() is None:
+        ranks = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        process.wait()
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
+        psutil.wait_procs(ranks, timeout=2)
+
+
+def built_environment() -> Path:
+    python = f"py{sys.version_info.major}.{sys.version_info.minor}"
+    return cache_folder() / "environments" / f"{python}-{sha256_of_file(RUNTIME_LOCK)[:16]}"
+
+
+def find_python() -> Path | None:
+    """An interpreter that has the locked packages, if there is one yet."""
+    if not differences(RUNTIME_LOCK):
+        return Path(sys.executable)
+    python = built_environment() / "bin" / "python"
+    return python if (built_environment() / "ready").exists() and python.exists() else None
+
+
+def ensure_python(reporter: Reporter) -> Path:
+    if python := find_python():
+        return python
+    folder = built_environment()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    reporter.stage(f"Installing the training stack into {folder} (once: 8 GB and some minutes)")
+    python = folder / "bin" / "python"
+    with FileLock(f"{folder}.lock"):
+        if find_python() is None:
+            shutil.rmtree(folder, ignore_errors=True)
+            _uv("venv", "--no-project", "--python", sys.executable, folder)
+            _uv(
+                *("pip", "install", "--python", python, "--compile-bytecode", "--require-hashes"),
+                *("--build-constraints", "build.txt", "--requirements", RUNTIME_LOCK.name),
+            )
+            (folder / "ready").touch()
+    return python
+
+
+def _uv(*arguments: str | Path) -> None:
+    # From pins/, because uv splits a constraints path at its spaces.
+    done = subprocess.run([find_uv_bin(), "--quiet", *arguments], cwd=PINS, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RunFailed(
+            "\n".join(["the training stack could not be installed.", *done.stderr.strip().splitlines()[-12:]]),
+            "It needs 8 GB (SCOREWRIGHT_CACHE names another folder), and a package index (UV_DEFAULT_INDEX).",
+        )

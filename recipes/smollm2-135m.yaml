@@ -1,0 +1,14 @@
+# A pretrained text model that trains on a CPU. Give it your own pairs with data.train=FILE.
+model:
+  source: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: null
+train:
+  epochs: 1
+  batch_rows: 8
+optimizer:
+  lr: 1e-4
+  schedule: cosine
+compute:
+  gpus: auto
+  micro_batch_tokens: 2048

@@ -1,0 +1,13 @@
+# A small random LLaVA and synthetic pictures, both made on the spot. It needs no download and no GPU.
+model:
+  source: tiny-llava
+data:
+  train: tiny-pictures:train
+  eval: tiny-pictures:evaluation
+train:
+  epochs: 3
+optimizer:
+  lr: 1e-3
+compute:
+  gpus: auto
+  bucket_elements: 1000000

@@ -1,0 +1,49 @@
+"""Tokenises rendered conversations so that a special token typed by a user stays text."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from trainer.errors import BadInput
+
+# A noncharacter, which Unicode sets aside for a program's internal use.
+BREAK = "\ufdd0"
+
+
+class ConversationTokenizer:
+    def __init__(self, tokenizer: Any, also_reserved: tuple[str, ...] = ()) -> None:
+        if not tokenizer.is_fast:
+            raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
+        self._tokenizer = tokenizer
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._reserved = sorted({*special, *tokenizer.all_special_tokens, *also_reserved}, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, self._reserved)) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        """Puts a mark inside each special token, where it stops the match and is then removed."""
+        return self._pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text.replace(BREAK, BREAK + "0"))
+
+    def encode(self, rendered: str) -> list[int]:
+        ids: list[int]
+        if BREAK in rendered:
+            ids = self._unescaping.encode(rendered, add_special_tokens=False).ids
+        else:
+            ids = self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
+
+    @cached_property
+    def _unescaping(self) -> Any:
+        # Added tokens are matched before the normaliser runs, unless they ask to be matched after it.
+        definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        for token in definition["added_tokens"]:
+            token["normalized"] = token["normalized"] and token["content"] not in self._reserved
+        steps = [
+            {"type": "Replace", "pattern": {"Regex": f"{BREAK}(?!0)"}, "content": ""},
+            {"type": "Replace", "pattern": {"String": f"{BREAK}0"}, "content": BREAK},
+            definition["normalizer"],
+        ]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))

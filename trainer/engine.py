@@ -1,0 +1,143 @@
+"""DeepSpeed ZeRO-2, and the guards that it lacks. Nothing else touches DeepSpeed."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.deepspeed_import import import_deepspeed
+from trainer.errors import RunFailed
+from trainer.ranks import Ranks
+from trainer.recipe.schema import Recipe
+
+# Fused optimizers have skipped groups of 2**31 elements without a word. ZeRO also makes an fp32 copy of one
+# group's gradients at a time, so small groups lower the peak of memory.
+MOST_ELEMENTS_IN_GROUP = 2**29
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float
+
+
+class Engine:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, ranks: Ranks, group_elements: int = MOST_ELEMENTS_IN_GROUP
+    ) -> None:
+        self._ranks = ranks
+        settings = recipe.optimizer
+        groups = parameter_groups(model, settings.weight_decay, group_elements)
+        self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
+        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+        deepspeed = import_deepspeed(ranks.device.type)
+        self._deepspeed, self._zero, _, _ = deepspeed.initialize(
+            model=model, optimizer=self._adam, config=_zero2_config(recipe)
+        )
+        # DeepSpeed casts buffers too. RoPE's frequencies are not saved, so in bf16 they would give scores
+        # that the exported model does not.
+        for module, originals in buffers:
+            for name, original in originals.items():
+                setattr(module, name, original.to(ranks.device))
+        self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
+        self._unproven_groups = set(range(len(groups)))
+
+    @property
+    def masters(self) -> list[torch.Tensor]:
+        """This rank's share of each group's fp32 weights."""
+        return list(self._zero.single_partition_of_fp32_groups)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """`loss` is this micro-batch's part of the global batch's loss. Gradients add up until `update`."""
+        self._loss += loss.detach()
+        self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
+
+    def update(self, step: int, learning_rate: float) -> Update:
+        loss, *squared_norms = self._ranks.sum(torch.stack([self._loss, *self._squared_gradient_norms()])).tolist()
+        self._loss.zero_()
+        norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
+        # In bf16 and fp32 ZeRO-2 makes no such check, and one NaN on one rank would ruin every weight.
+        if not (math.isfinite(loss) and norm.isfinite()):
+            raise RunFailed(
+                f"step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                "so all ranks stopped before the update.",
+                "Lower optimizer.lr. If this is step 1, look for NaN in the base weights.",
+            )
+        self._zero.scaled_global_norm = lambda: norm  # spares ZeRO a second pass over the gradients
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        watched = {
+            index: _sample(self.masters[index]).clone()
+            for index in sorted(self._unproven_groups)
+            if learning_rate > 0 and squared_norms[index] > 0
+        }
+        self._deepspeed.step()
+        if watched:
+            self._check_moved(watched, step, learning_rate)
+        return Update(loss, norm.item())
+
+    def _squared_gradient_norms(self) -> list[torch.Tensor]:
+        shares = [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
+        return [
+            torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in share]).square().sum()
+            for share in shares
+        ]
+
+    def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
+        """Looks at the fp32 masters: the 7B's first rate, 1.8e-7, moves no bf16 weight."""
+        evidence = []
+        for index, old in before.items():
+            # Adam's first steps are about the rate in size. One below fp32's spacing proves nothing yet.
+            should_show = (old.abs() * torch.finfo(torch.float32).eps <= learning_rate).float().mean() >= 0.5
+            evidence.append(torch.stack([(_sample(self.masters[index]) != old).any(), ~should_show]))
+        for index, (moved, excused) in zip(before, self._ranks.sum(torch.stack(evidence).int()).tolist(), strict=True):
+            if moved:
+                self._unproven_groups.remove(index)
+            elif not excused:
+                raise RunFailed(
+                    f"step {step} had gradients and a rate of {learning_rate:.3g}, "
+                    f"yet the weights of parameter group {index} did not move.",
+                    "The optimizer skipped them. Check optimizer.eps and optimizer.clip; if they are usual, "
+                    "report this with train.log.",
+                )
+
+
+def _sample(master: torch.Tensor) -> torch.Tensor:
+    """Small enough to copy, and dense enough to meet every row of an embedding."""
+    return master.detach()[:: min(64, 1 + master.numel() // 2**20)]
+
+
+def parameter_groups(model: nn.Module, weight_decay: float, most_elements: int) -> list[dict[str, Any]]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trained if parameter.ndim > 1]
+    biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+    groups: list[dict[str, Any]] = []
+    for parameters, decay in ((matrices, weight_decay), (biases_and_norms, 0.0)):
+        room = 0
+        for parameter in parameters:
+            if parameter.numel() > room:
+                groups.append({"params": [], "weight_decay": decay})
+                room = most_elements
+            groups[-1]["params"].append(parameter)
+            room -= parameter.numel()
+    return groups
+
+
+def _zero2_config(recipe: Recipe) -> dict[str, Any]:
+    return {
+        # The loop does its own batching, and calls step() once for each update.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": recipe.optimizer.clip,
+        "bf16": {"enabled": recipe.train.precision == "bf16"},
+        "zero_optimization": {
+            "stage": 2,
+            "reduce_bucket_size": recipe.compute.bucket_elements,
+            "allgather_bucket_size": recipe.compute.bucket_elements,
+            "overlap_comm": False,
+            "contiguous_gradients": True,
+        },
+        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
+    }

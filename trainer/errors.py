@@ -1,0 +1,64 @@
+"""Errors that are meant for the user. Each says what is wrong and how to mend it, and carries its exit code."""
+
+import errno
+from typing import ClassVar
+
+
+class ScorewrightError(Exception):
+    exit_code: ClassVar[int] = 1
+
+    def __init__(self, problem: str, mend: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.mend = mend
+
+
+class RunFailed(ScorewrightError):
+    exit_code = 1
+
+
+class BadInput(ScorewrightError):
+    exit_code = 2
+
+
+class NoResources(ScorewrightError):
+    exit_code = 3
+
+
+class Interrupted(ScorewrightError):
+    exit_code = 130
+
+
+def error_with_code(exit_code: int, problem: str, mend: str) -> ScorewrightError:
+    """Rebuilds an error that was raised in another process."""
+    kinds = {kind.exit_code: kind for kind in ScorewrightError.__subclasses__()}
+    return kinds[exit_code](problem, mend)
+
+
+def explain(error: Exception) -> ScorewrightError:
+    """Any exception in the user's terms. Torch's are known by name, as this module must not import it."""
+    if isinstance(error, ScorewrightError):
+        return error
+    kind, text = type(error).__name__, str(error).strip()
+    summary = f"{kind}: {text}"
+    if kind == "OutOfMemoryError" or "CUDA error: out of memory" in text:
+        return NoResources(
+            f"the GPU ran out of memory. {text.splitlines()[0]}",
+            "Lower compute.micro_batch_tokens, raise compute.recompute_layers, or use more GPUs.",
+        )
+    if isinstance(error, MemoryError) or "can't allocate memory" in text:
+        return NoResources("the host ran out of memory.", "Use fewer ranks, or lower compute.micro_batch_tokens.")
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
+        return NoResources(f"the disk is full. {summary}", "Free some space, or put the run elsewhere with --out.")
+    if kind == "UnpicklingError":
+        return BadInput(
+            "the model's .bin file holds more than weights, or is damaged. It was not run.",
+            "Use the model's safetensors files.",
+        )
+    return RunFailed(summary)
+
+
+def listing(problems: list[str], most: int = 10) -> str:
+    """Problems on a line each, with a count of those left out."""
+    hidden = [f"... and {len(problems) - most:,} more."] if len(problems) > most else []
+    return "\n".join(problems[:most] + hidden)

@@ -1,0 +1,123 @@
+"""The recipe keys. The defaults are the published Safe RLHF-V settings."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Kind = Literal["rm", "cm"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+TINY_MODEL = "tiny-llava"
+TINY_DATA = "tiny-pictures"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelSection(Section):
+    source: str = "llava-hf/llava-1.5-7b-hf"
+    """A folder, a hub id or `tiny-llava`."""
+    revision: str | None = None
+    """The hub revision. Unset: the pin's, else the newest."""
+    pin: str | None = None
+    """A manifest of SHA256s: a file, or the name of a built-in one. Unset: found by `source`."""
+    image_splitting: bool | None = None
+    """Whether Idefics3 cuts a picture into tiles. Unset: as its processor says."""
+
+
+class DataSection(Section):
+    train: str = "saferlhf-v/BeaverTails-V:train"
+    """A file, folder, glob or hub data set. `:NAME` after a folder or data set names the split."""
+    eval: str | None = "saferlhf-v/BeaverTails-V:evaluation"
+    """As `train`. With none, `eval_fraction` of the training rows is held out."""
+    eval_fraction: Fraction = 0.05
+    revision: str | None = None
+    pin: str | None = None
+    max_length: PositiveInt = 4096
+    """Most tokens in one sequence, image tokens included. The model's own context also limits it."""
+    limit_train: PositiveInt | None = None
+    limit_eval: PositiveInt | None = None
+    too_long: Literal["drop", "truncate", "error"] | None = None
+    """Unset: drop, but stop and ask if that loses more than a tenth of the rows."""
+    bad_rows: Literal["error", "skip"] = "error"
+    columns: dict[str, str | None] = {}
+    """Our name for a column, then the file's. `image: null` leaves the pictures out."""
+
+
+class TrainSection(Section):
+    epochs: PositiveInt = 3
+    max_steps: PositiveInt | None = None
+    """Exactly this many updates, whatever `epochs` says."""
+    batch_rows: PositiveInt = 16
+    """Pairs in an update, over all ranks."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    precision: Literal["bf16", "fp32"] = "bf16"
+
+
+class OptimizerSection(Section):
+    lr: PositiveFloat = 3e-5
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    """Never applied to biases or norms."""
+    schedule: Literal["constant", "cosine", "linear"] | None = None
+    """What follows the warm-up. Unset: constant for an RM, cosine for a CM."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+
+
+class LossSection(Section):
+    regularization: NonNegativeFloat = 0.001
+    """The weight of the mean squared score."""
+    sign_weight: NonNegativeFloat = 1.0
+    """For a CM: the weight of the terms that push harmful costs above zero and safe ones below."""
+    safety_labels: Literal["graded", "binary"] | None = None
+    """For a CM: harmless rates, or yes/no labels. Unset: graded where the data has rates."""
+
+
+class EvalSection(Section):
+    every_steps: PositiveInt | None = None
+    """Evaluate this often, as well as before training and after each epoch."""
+
+
+class ComputeSection(Section):
+    gpus: NonNegativeInt | Literal["auto"] = 4
+    """GPUs on each node. `auto` takes one if one is idle; 0 trains on the CPU."""
+    cpu_ranks: PositiveInt = 2
+    """Processes on each node, where no GPU is used."""
+    threads: PositiveInt | None = None
+    """Threads for each rank. Unset: the cores, shared out."""
+    micro_batch_tokens: PositiveInt = 4608
+    """Most tokens in one forward pass. A row that is longer runs alone."""
+    recompute_layers: NonNegativeInt = 0
+    """Layers whose activations are recomputed in the backward pass, to save memory."""
+    bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
+    """The size of ZeRO's communication buckets."""
+    deterministic: bool = True
+
+    @property
+    def ranks_per_node(self) -> int:
+        assert self.gpus != "auto", "the harness resolves `auto` before anything counts ranks"
+        return self.gpus or self.cpu_ranks
+
+
+class Recipe(Section):
+    model: ModelSection = ModelSection()
+    data: DataSection = DataSection()
+    train: TrainSection = TrainSection()
+    optimizer: OptimizerSection = OptimizerSection()
+    loss: LossSection = LossSection()
+    eval: EvalSection = EvalSection()
+    compute: ComputeSection = ComputeSection()
+
+    def changed(self, section: str, **keys: object) -> "Recipe":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
+    def by_key(self) -> dict[str, object]:
+        return {
+            f"{section}.{key}": value
+            for section, keys in self.model_dump(mode="json").items()
+            for key, value in keys.items()
+        }

@@ -1,0 +1,88 @@
+"""Where everything lies in a run folder. The harness and the trainer meet here and nowhere else."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+    node: int = 0
+
+    @property
+    def recipe(self) -> Path:
+        return self.root / "recipe.yaml"
+
+    @property
+    def local(self) -> Path:
+        return self.root / "local.json"
+
+    @property
+    def receipt(self) -> Path:
+        return self.root / "receipt.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.root / "eval.json"
+
+    @property
+    def evaluation_scores(self) -> Path:
+        return self.root / "eval_scores.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def log(self) -> Path:
+        return self.root / ("train.log" if self.node == 0 else f"train-node-{self.node}.log")
+
+    # All below is private to one node's processes, and is deleted when they end.
+
+    @property
+    def work(self) -> Path:
+        return self.root / ".work" / f"node-{self.node}"
+
+    @property
+    def request(self) -> Path:
+        return self.work / "request.json"
+
+    @property
+    def job(self) -> Path:
+        return self.work / "job.json"
+
+    @property
+    def events(self) -> Path:
+        return self.work / "events.jsonl"
+
+    @property
+    def supervisor_lock(self) -> Path:
+        return self.work / "supervisor.lock"
+
+    @property
+    def staged_data(self) -> Path:
+        return self.work / "data"
+
+    @property
+    def tokens(self) -> Path:
+        return self.work / "tokens"
+
+    @property
+    def preparation(self) -> Path:
+        return self.work / "preparation.json"
+
+    @property
+    def built_model(self) -> Path:
+        return self.work / "tiny-llava"
+
+    @property
+    def failures(self) -> Path:
+        return self.work / "failures"
+
+    @property
+    def observations(self) -> Path:
+        return self.work / "observations"
