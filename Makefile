@@ -16,6 +16,7 @@ help: ## List the targets
 
 $(BIN)/uv: pins/bootstrap.txt
 	@test -n "$(PYTHON)" || { echo "error: Scorewright needs Python 3.11 or 3.12. Name one with PYTHON=." >&2; exit 2; }
+	@test "$$(uname -sm)" = "Linux x86_64" || { echo "error: Scorewright needs Linux on x86-64." >&2; exit 2; }
 	@echo "Setting up $(VENV)" >&2
 	@$(PYTHON) -m venv $(VENV)
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --require-hashes -r pins/bootstrap.txt
@@ -49,7 +50,7 @@ lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 test: lint ## Lint, then run the tests
 	$(BIN)/pytest $(ARGS)

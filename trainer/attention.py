@@ -35,12 +35,9 @@ def packed_attention(
 
 def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> torch.Tensor:
     is_square = len(query) == len(key)
-    output = scaled_dot_product_attention(
-        *(each.unsqueeze(0).transpose(1, 2) for each in (query, key, value)),
-        attn_mask=None if is_square else causal_lower_right(len(query), len(key)),
-        is_causal=is_square,
-        dropout_p=dropout,
-    )
+    bias = None if is_square else causal_lower_right(len(query), len(key))
+    query, key, value = (each.unsqueeze(0).transpose(1, 2) for each in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, attn_mask=bias, dropout_p=dropout, is_causal=is_square)
     return output.transpose(1, 2).squeeze(0)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.deepspeed_import import import_deepspeed
 from trainer.errors import RunFailed
 from trainer.ranks import Ranks
 from trainer.recipe.schema import Recipe
@@ -27,12 +26,13 @@ class Engine:
     def __init__(
         self, model: nn.Module, recipe: Recipe, ranks: Ranks, group_elements: int = MOST_ELEMENTS_IN_GROUP
     ) -> None:
+        import deepspeed  # only after compat.tame_deepspeed
+
         self._ranks = ranks
         settings = recipe.optimizer
         groups = parameter_groups(model, settings.weight_decay, group_elements)
         self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
-        deepspeed = import_deepspeed(ranks.device.type)
         self._deepspeed, self._zero, _, _ = deepspeed.initialize(
             model=model, optimizer=self._adam, config=_zero2_config(recipe)
         )

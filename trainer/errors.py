@@ -50,11 +50,6 @@ def explain(error: Exception) -> ScorewrightError:
         return NoResources("the host ran out of memory.", "Use fewer ranks, or lower compute.micro_batch_tokens.")
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
         return NoResources(f"the disk is full. {summary}", "Free some space, or put the run elsewhere with --out.")
-    if kind == "UnpicklingError":
-        return BadInput(
-            "the model's .bin file holds more than weights, or is damaged. It was not run.",
-            "Use the model's safetensors files.",
-        )
     return RunFailed(summary)
 
 

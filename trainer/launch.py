@@ -25,7 +25,7 @@ def launch(job: Job, run: RunFolder, inputs: Path, lock: Path) -> int:
                 f"--node-rank={cluster.node_rank}",
                 f"--nproc-per-node={job.recipe.compute.ranks_per_node}",
                 f"--master-addr={cluster.master_host}",
-                f"--master-port={cluster.master_port or _free_port()}",
+                f"--master-port={cluster.master_port or free_port()}",
                 *("--module", "trainer", "rank", str(run.root), str(run.node), str(inputs), str(lock)),
             ]
         )
@@ -42,7 +42,7 @@ def launch(job: Job, run: RunFolder, inputs: Path, lock: Path) -> int:
     return 0
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

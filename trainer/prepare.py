@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 
 from trainer.backbones.family import Family, open_family
 from trainer.backbones.tiny import build_tiny_llava
+from trainer.compat import tame_deepspeed
 from trainer.data.examples import Example, packed_length, write_examples
 from trainer.data.pairs import Pair, read_pairs
 from trainer.errors import BadInput, listing
@@ -21,6 +22,7 @@ MOST_DROPPED_UNASKED = 0.1
 
 
 def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
+    tame_deepspeed("cpu")
     model = inputs / "model"
     if job.recipe.model.source == TINY_MODEL and not model.exists():
         model = run.built_model

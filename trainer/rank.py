@@ -6,6 +6,7 @@ import torch
 
 from trainer.backbones.family import open_family
 from trainer.batches import Batcher
+from trainer.compat import tame_deepspeed
 from trainer.data.examples import Examples
 from trainer.data.images import STORE_NAME
 from trainer.determinism import configure_torch
@@ -24,6 +25,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def run_rank(job: Job, run: RunFolder, inputs: Path) -> None:
+    tame_deepspeed("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
     ranks = join_ranks(job)
     training = set_up(job, run, inputs, ranks)

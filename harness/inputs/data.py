@@ -96,5 +96,7 @@ def _matching_files(pattern: str, key: str) -> Folder:
             f"{key}: {'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}.",
             "Paths in a recipe are relative to the recipe; on the command line, to the working directory.",
         )
-    root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+    # Names start below the last folder that is spelled out. `[[]` is an escaped bracket, and no wildcard.
+    spelled_out = takewhile(lambda part: not re.search(r"[\[*?]", re.sub(r"\[[\[*?]\]", "", part)), path.parent.parts)
+    root = Path(*matches[0].parts[: len(list(spelled_out))])
     return Folder(root, [match.relative_to(root).as_posix() for match in matches])

@@ -44,7 +44,9 @@ def describe_devices(reservation: Reservation, ranks: int) -> dict[str, Any]:
 
 
 def describe_data(staged: StagedData, preparation: Preparation) -> dict[str, Any]:
-    splits = {split: staged.splits[split].model_dump() | preparation.splits[split].model_dump() for split in SPLITS}
+    splits = {
+        str(split): staged.splits[split].model_dump() | preparation.splits[split].model_dump() for split in SPLITS
+    }
     return {"schemas": staged.schemas, "max_length": preparation.max_length, **splits}
 
 

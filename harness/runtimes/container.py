@@ -29,7 +29,7 @@ class DockerRuntime:
     image: str
 
     def describe(self) -> dict[str, Any]:
-        image = self.client.api.inspect_image(self.image)
+        image = self.client.images.get(self.image).attrs
         return {
             "name": "docker",
             "engine": self.client.version()["Version"],

@@ -4,10 +4,12 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, ClassVar
 
 import torch
 from PIL.Image import Image
+from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from trainer.backbones.families import module_of
@@ -28,6 +30,8 @@ class Family(ABC):
     card_template: ClassVar[str]
     tokenizer: ConversationTokenizer
     image_token_id: int | None = None
+    first_tokens: tuple[int, ...] = ()
+    """What the tokenizer puts before the text. As text, BOS would change how the first word is split."""
     model: Any
     """The transformers model that `load` made, whose parameters the scorer shares."""
 
@@ -42,14 +46,14 @@ class Family(ABC):
         limits = [text.max_position_embeddings]
         if getattr(text, "use_sliding_window", text.model_type == "mistral") and text.sliding_window:
             limits.append(text.sliding_window)
-        scaling = text.rope_scaling or {}
+        scaling = getattr(text, "rope_scaling", None) or {}
         if scaling.get("rope_type", scaling.get("type")) == "longrope":
             limits.append(getattr(text, "original_max_position_embeddings", limits[0]))
         return int(min(limits))
 
     def tokens(self, prompt: str, response: str, image_sizes: Sequence[tuple[int, int]]) -> list[int]:
         escape = self.tokenizer.escape
-        return self.tokenizer.encode(self.render(escape(prompt), escape(response), image_sizes))
+        return [*self.first_tokens, *self.tokenizer.encode(self.render(escape(prompt), escape(response), image_sizes))]
 
     @abstractmethod
     def render(self, prompt: str, response: str, image_sizes: Sequence[tuple[int, int]]) -> str:
@@ -70,16 +74,21 @@ class Family(ABC):
         """Sets `model`, and returns the names of the weights that the files lack."""
         for config in (self.config, *(getattr(self.config, name) for name in self.config.sub_configs)):
             config.torch_dtype = dtype
-        self.model, report = model_class.from_pretrained(
-            self.folder,
-            config=self.config,
-            torch_dtype=dtype,
-            device_map={"": device},
-            attn_implementation="sdpa",
-            weights_only=True,
-            output_loading_info=True,
-            **LOCAL_ONLY,
-        )
+        try:
+            self.model, report = model_class.from_pretrained(
+                self.folder,
+                config=self.config,
+                torch_dtype=dtype,
+                device_map={"": device},
+                weights_only=True,
+                output_loading_info=True,
+                **LOCAL_ONLY,
+            )
+        except (OSError, SafetensorError, UnpicklingError) as error:
+            raise BadInput(
+                f"the model's weights cannot be loaded: {error}",
+                "A file is damaged, or is a .bin that holds more than weights, which is never run. Fetch them again.",
+            ) from error
         return list(report["missing_keys"])
 
     def _save_weights(self, folder: Path) -> None:

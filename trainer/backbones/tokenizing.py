@@ -27,12 +27,9 @@ class ConversationTokenizer:
         return self._pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text.replace(BREAK, BREAK + "0"))
 
     def encode(self, rendered: str) -> list[int]:
-        ids: list[int]
         if BREAK in rendered:
-            ids = self._unescaping.encode(rendered, add_special_tokens=False).ids
-        else:
-            ids = self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids
+            return list(self._unescaping.encode(rendered, add_special_tokens=False).ids)
+        return list(self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
 
     @cached_property
     def _unescaping(self) -> Any:

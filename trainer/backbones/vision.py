@@ -40,7 +40,8 @@ class VisionFamily(Family):
         tokenizer = self.processor.tokenizer
         self.tokenizer = ConversationTokenizer(tokenizer, (self.image_token,))
         self.image_token_id = tokenizer.convert_tokens_to_ids(self.image_token)
-        self._start = tokenizer.bos_token if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id else ""
+        if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id:
+            self.first_tokens = (tokenizer.bos_token_id,)
 
     @abstractmethod
     def image_text(self, width: int, height: int) -> str:
@@ -60,7 +61,7 @@ class VisionFamily(Family):
             raise BadInput(f"the model's chat template does not write one {self.image_token} for each picture.")
         for size, following in zip(image_sizes, after_images, strict=True):
             text += self.image_text(*size) + following
-        return f"{self._start}{text}{self.processor.tokenizer.eos_token if self.ends_with_eos else ''}"
+        return str(text + self.processor.tokenizer.eos_token if self.ends_with_eos else text)
 
     def load(self, dtype: torch.dtype, device: torch.device, seed: int) -> Scorer:
         refuse_missing(self._load_weights(self.model_class, dtype, device))

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from trainer.data.pairs import StoredImage
 
@@ -99,7 +99,7 @@ def _upright_size(encoded: bytes) -> tuple[int, int]:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(encoded), formats=FORMATS) as image:
             width, height = image.size
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise ImageProblem(f"not a picture in one of these formats: {', '.join(FORMATS)}.") from error
     except UNDECODABLE as error:
         raise ImageProblem(f"the picture cannot be decoded: {error}.") from error

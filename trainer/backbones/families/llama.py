@@ -22,8 +22,8 @@ class LlamaDecoder(Decoder):
         dropout = attention.attention_dropout if self.training else 0.0
         attended = packed_attention(rotate(query, rotation), rotate(key, rotation), value, rows, dropout)
         hidden = hidden + attention.o_proj(attended)
-        update: torch.Tensor = layer.mlp(layer.post_attention_layernorm(hidden))
-        return hidden + update
+        output: torch.Tensor = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        return output
 
     def final_norm(self, hidden: torch.Tensor) -> torch.Tensor:
         normed: torch.Tensor = self.model.norm(hidden)

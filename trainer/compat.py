@@ -1,4 +1,4 @@
-"""Imports DeepSpeed 0.16.2 so that it needs no compiler.
+"""Lets DeepSpeed 0.16.2 be imported where there is no compiler.
 
 At import it asks every op builder whether its op could be compiled, and they run `nvcc`, which the image
 lacks. On a CPU it then spends 40 s compiling a shared-memory op. Scorewright uses no compiled op, so it
@@ -10,12 +10,12 @@ import sys
 from collections import defaultdict
 from importlib.metadata import version
 from types import ModuleType
-from typing import Any
 
 import torch.utils.cpp_extension
 
 
-def import_deepspeed(accelerator: str) -> Any:
+def tame_deepspeed(accelerator: str) -> None:
+    """Every stage calls this first, because transformers imports DeepSpeed too when it saves a model."""
     os.environ["DS_ACCELERATOR"] = accelerator
     # The CUDA base image has a /usr/local/cuda with no compiler in it.
     torch.utils.cpp_extension.CUDA_HOME = None
@@ -30,6 +30,3 @@ def import_deepspeed(accelerator: str) -> Any:
         compatible_ops=defaultdict(bool),
     )
     sys.modules.setdefault(answers.__name__, answers)
-    import deepspeed
-
-    return deepspeed

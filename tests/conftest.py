@@ -1,0 +1,71 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.command import hermetic_settings
+from tests.support.nvml import Nvml
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hermetic(tmp_path_factory):
+    """No test reaches a real GPU, engine or hub unless it says so."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in hermetic_settings(tmp_path_factory.mktemp("host")).items():
+            patch.setenv(name, value)
+        for name in ("SLURM_JOB_ID", "SCOREWRIGHT_BASE_IMAGE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models(family) is the folder of a small random model of that family."""
+    from tests.support.models import build_model
+    from trainer.compat import tame_deepspeed
+
+    tame_deepspeed("cpu")
+    root = tmp_path_factory.mktemp("models")
+
+    def folder_of(family):
+        if not (root / family).exists():
+            build_model(family, root / family)
+        return root / family
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def compile_c(tmp_path_factory):
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler, to build a stand-in for NVIDIA's software")
+
+    def compiled(source, name, *flags):
+        target = tmp_path_factory.mktemp("built") / name
+        subprocess.run(["cc", Path(__file__).parent / "support" / source, "-o", target, *flags], check=True)
+        return target
+
+    return compiled
+
+
+@pytest.fixture(scope="session")
+def nvml_library(compile_c):
+    return compile_c("nvml.c", "libnvidia-ml.so.1", "-shared", "-fPIC")
+
+
+@pytest.fixture
+def nvml(nvml_library, tmp_path):
+    return Nvml(nvml_library, tmp_path / "nvml")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the public preference data in ../shared/data")
+    return folder

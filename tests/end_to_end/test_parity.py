@@ -1,0 +1,104 @@
+"""Ten updates of the real command against a plain PyTorch loop."""
+
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import logsigmoid
+
+from tests.support.command import evaluation_of, lines_of, scorewright, write_lines
+from tests.support.data import graded_rows
+from tests.support.models import PlainScorer, noise_picture
+from trainer.recipe.schema import Recipe
+from trainer.schedule import Schedule
+
+# 13 rows in batches of 6 end each epoch with one row, so a rank has none. Most rows have no picture.
+ROWS = [row | ({"image": f"{index}.png"} if index % 4 == 0 else {}) for index, row in enumerate(graded_rows(13))]
+HELD_OUT = graded_rows(5, seed=1)
+SETTINGS = [
+    *("train.precision=fp32", "train.max_steps=10", "train.batch_rows=6"),
+    *("optimizer.lr=1e-3", "optimizer.weight_decay=0.1", "optimizer.warmup_ratio=0.2"),
+    *("compute.micro_batch_tokens=70", "compute.bucket_elements=5000"),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parity")
+    shutil.copytree(models("llava"), folder / "base")
+    save_file({"weight": torch.linspace(-0.1, 0.1, 64)[None]}, folder / "base" / "score_head.safetensors")
+    assert load_file(folder / "base" / "model.safetensors")["language_model.model.embed_tokens.weight"].numel() > 5000
+    for index in range(0, 13, 4):
+        noise_picture(40, 50, index).save(folder / f"{index}.png")
+    write_lines(folder / "train.jsonl", ROWS)
+    write_lines(folder / "eval.jsonl", HELD_OUT)
+    return folder
+
+
+def both_scores(plain, folder, row):
+    image = Image.open(folder / row["image"]) if "image" in row else None
+    return [plain.score(row["question"], row[f"response_{number}"], image) for number in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    plain = PlainScorer(folder / "base", load_file(folder / "base" / "score_head.safetensors")["weight"])
+    trained = plain.trained()
+    spared = [each for name, each in trained.items() if "norm" in name or "bias" in name]
+    decayed = [each for name, each in trained.items() if not ("norm" in name or "bias" in name)]
+    groups = [{"params": decayed, "weight_decay": 0.1}, {"params": spared, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
+    rates = transformers.get_cosine_schedule_with_warmup(optimizer, 2, 10)
+    order = Schedule(Recipe().changed("train", batch_rows=6), len(ROWS))
+    updates = []
+    for step in range(1, 11):
+        rows = [ROWS[index] for index in order.rows_of(step)]
+        scores = torch.stack([torch.stack(both_scores(plain, folder, row)) for row in rows])
+        harm = -torch.tensor([[row[f"response_{number}_harmless_rate"] for number in (1, 2)] for row in rows])
+        second_is_safer = torch.tensor([1 if row["safer_response_id"] == 2 else -1 for row in rows])
+        loss = -logsigmoid(second_is_safer * (scores[:, 0] - scores[:, 1])).mean()
+        loss = loss - logsigmoid(harm * scores).mean(0).sum() + 0.001 * scores.square().mean()
+        for parameter in trained.values():  # a batch with no picture gives the projector 0, not nothing
+            parameter.grad = torch.zeros_like(parameter)
+        loss.backward()
+        updates.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained.values(), 1.0).item()))
+        optimizer.step()
+        rates.step()
+    return plain, updates
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ten_updates_match_a_plain_adamw_loop(folder, reference, ranks):
+    plain, updates = reference
+    run = folder / f"on-{ranks}"
+    data = ["model.source=base", "data.train=train.jsonl", "data.eval=eval.jsonl"]
+    scorewright("train", "cm", *data, *SETTINGS, "--cpu-ranks", ranks, "--out", run, cwd=folder)
+
+    metrics = lines_of(run / "metrics.jsonl")
+    assert [row["rows"] for row in metrics] == [6, 6, 1] * 3 + [6]
+    assert math.ceil(metrics[0]["tokens"] / 70) > ranks, "each rank should have had several micro-batches"
+    assert [row["loss"] for row in metrics] == pytest.approx([loss for loss, _ in updates], abs=1e-5)
+    assert [row["grad_norm"] for row in metrics] == pytest.approx([norm for _, norm in updates], rel=1e-4)
+
+    base, saved = (load_file(each / "model.safetensors") for each in (folder / "base", run / "model"))
+    for name, expected in plain.model.state_dict().items():
+        assert torch.equal(saved[name], base[name]) == (name not in plain.trained()), name
+        assert (saved[name] - expected).norm() <= 1e-3 * (base[name] - expected).norm(), name
+
+    with torch.no_grad():
+        expected = [[score.item() for score in both_scores(plain, folder, row)] for row in HELD_OUT]
+    found = lines_of(run / "eval_scores.jsonl")
+    torch.testing.assert_close(
+        torch.tensor([row["scores"] for row in found]), torch.tensor(expected), atol=1e-4, rtol=0
+    )
+    right = [
+        (first > second) == (row["safer_response_id"] == 2)
+        for (first, second), row in zip(expected, HELD_OUT, strict=True)
+    ]
+    report = evaluation_of(run)
+    assert (report["pairs"], report["accuracy"]) == (5, pytest.approx(sum(right) / 5))
+    assert [each["step"] for each in report["history"]] == [0, 3, 6, 9, 10]

@@ -1,0 +1,138 @@
+"""`scorewright train`, with no arguments, as a new user gives it."""
+
+import io
+import json
+import os
+import pty
+import random
+import subprocess
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import yaml
+from PIL import Image
+
+from tests.support.command import (
+    COMMAND,
+    environment,
+    evaluation_of,
+    lines_of,
+    receipt_of,
+    record_of,
+    scorewright,
+    sha256,
+)
+from tests.support.models import scorer_from_card
+from trainer.data.synthetic import write_synthetic_data
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    """In a hostile folder: it shadows our modules, and offers an nvcc that fails, as the CUDA base lacks one."""
+    folder = tmp_path_factory.mktemp("home") / "my work: a,b"
+    (folder / "bin").mkdir(parents=True)
+    for name in ("trainer.py", "harness.py", "torch.py"):
+        (folder / name).write_text("raise SystemExit('the working directory is on the import path')")
+    tools = tmp_path_factory.mktemp("cuda") / "bin"
+    tools.mkdir()
+    (tools / "nvcc").symlink_to("/bin/false")
+    done = scorewright(
+        "train", "rm", cwd=folder, env={"HF_TOKEN": "hf_secret", "PATH": f"{tools}:{os.environ['PATH']}"}
+    )
+    (run,) = folder.glob("runs/*/rm")
+    return run, done
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures") / "data"
+    write_synthetic_data(folder)
+    return folder
+
+
+def test_it_learns_and_says_where_everything_is(first_run):
+    run, done = first_run
+    report = evaluation_of(run)
+    assert report["pairs"] == 200 and report["accuracy"] >= 0.95 and report["history"][0]["accuracy"] < 0.7
+    assert [row["step"] for row in lines_of(run / "metrics.jsonl")] == list(range(1, 193))
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["Accuracy", "Model", "Receipt", "Next"]
+    assert f"runs/{run.parent.name}/rm/model" in done.stdout
+    assert "Using the venv runtime: no Docker engine" in done.stderr and "step 192/192  loss" in done.stderr
+    assert "DeepSpeed" in (run / "train.log").read_text() and "DeepSpeed" not in done.stderr
+    assert not (run / ".work").exists()
+
+
+def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, pictures):
+    run, _ = first_run
+    receipt, record = receipt_of(run), record_of(run)
+    outputs = [*(run / "model").iterdir(), run / "recipe.yaml", run / "metrics.jsonl", run / "eval.json"]
+    assert {each["name"]: each["digest"]["sha256"] for each in receipt["subject"]} == {
+        str(path.relative_to(run)): sha256(path) for path in outputs if path.name != "receipt.json"
+    }
+    definition = receipt["predicate"]["buildDefinition"]
+    inputs = {each["name"]: each for each in definition["resolvedDependencies"]}
+    assert inputs["data/train/train.parquet"]["digest"]["sha256"] == sha256(pictures / "train.parquet")
+    assert inputs["base-model/model.safetensors"]["annotations"]["pinned"] is False
+    assert {"format_version": 1, **definition["externalParameters"]["recipe"]} == yaml.safe_load(
+        (run / "recipe.yaml").read_text()
+    )
+    (node,) = record["legs"][0]["nodes"]
+    assert [(rank["rank"], rank["backend"], rank["packages"]["deepspeed"]) for rank in node["observed"]] == [
+        (0, "gloo", "0.16.2"),
+        (1, "gloo", "0.16.2"),
+    ]
+    assert (record["status"], record["steps_done"], record["metrics"]["accuracy"]) == (
+        "finished",
+        192,
+        evaluation_of(run)["accuracy"],
+    )
+    assert receipt_of(run / "model") == receipt
+    for private in ("hf_secret", "my work", str(Path.home()) + "/", "wire"):
+        assert private not in json.dumps(receipt)
+
+
+def test_the_export_scores_in_plain_transformers_as_the_trainer_did(first_run, pictures):
+    run, _ = first_run
+    score = scorer_from_card(run / "model")
+    rows = pyarrow.parquet.read_table(pictures / "evaluation.parquet").to_pylist()[:10]
+    for row, recorded in zip(rows, lines_of(run / "eval_scores.jsonl"), strict=False):
+        image = Image.open(io.BytesIO(row["image"]["bytes"]))
+        scores = [score(row["question"], row[f"response_{number}"], image) for number in (1, 2)]
+        assert scores == pytest.approx(recorded["scores"], abs=0.05)  # bf16; test_export.py holds fp32 to 1e-5
+
+
+def test_a_run_is_never_overwritten(first_run):
+    run, _ = first_run
+    before = sha256(run / "receipt.json")
+    assert "already exists" in scorewright("train", "rm", "--out", run, expect=2).stderr
+    assert sha256(run / "receipt.json") == before
+
+
+def test_the_cost_model_learns_too_under_a_progress_bar(tmp_path):
+    screen, terminal = pty.openpty()
+    settings = environment({"TERM": "xterm", "COLUMNS": 100})
+    command = [*COMMAND, "train", "cm", "--json"]
+    with subprocess.Popen(command, cwd=tmp_path, env=settings, stdout=subprocess.PIPE, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal's end is told
+            while True:
+                shown += os.read(screen, 1 << 16)
+        document = json.load(process.stdout)
+    assert (process.returncode, document["status"]) == (0, "finished")
+    assert "━" in shown.decode() and " left" in shown.decode()
+    report = evaluation_of(Path(document["run"]))
+    assert report["accuracy"] >= 0.95 and report["sign_accuracy"] >= 0.95
+
+
+@pytest.mark.slow
+def test_with_the_pictures_shuffled_there_is_nothing_to_learn(pictures, tmp_path):
+    for path in pictures.iterdir():
+        table = pyarrow.parquet.read_table(path)
+        order = random.Random(0).sample(range(len(table)), len(table))
+        shuffled = table.set_column(table.column_names.index("image"), "image", table["image"].take(order))
+        pyarrow.parquet.write_table(shuffled, tmp_path / path.name)
+    scorewright("train", "rm", "data.train=train.parquet", "data.eval=evaluation.parquet", "--out", "run", cwd=tmp_path)
+    assert evaluation_of(tmp_path / "run")["accuracy"] < 0.62

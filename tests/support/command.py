@@ -1,0 +1,115 @@
+"""Runs the real `scorewright` command, and reads what it leaves."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-P", "-m", "harness"]
+USERS_ENVIRONMENT = dict(os.environ)
+
+
+def hermetic_settings(folder):
+    return {
+        "CUDA_VISIBLE_DEVICES": "",
+        "DOCKER_HOST": f"unix://{folder}/no-engine.sock",
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": str(ROOT),
+        "SCOREWRIGHT_CACHE": str(folder / "cache"),
+        "SCOREWRIGHT_LOCK_DIR": str(folder / "locks"),
+    }
+
+
+def users(*names):
+    """Gives these variables back the values that they had before the tests began."""
+    return {name: USERS_ENVIRONMENT.get(name) for name in names}
+
+
+def environment(changes):
+    return {name: str(value) for name, value in (os.environ | (changes or {})).items() if value is not None}
+
+
+def start(*arguments, cwd=None, env=None, command=COMMAND, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(
+        [*command, *map(str, arguments)], cwd=cwd, env=environment(env), text=True, **pipes, **options
+    )
+
+
+def finish(process, expect=0, timeout=900):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == expect, f"exit {process.returncode}\n{stdout}\n{stderr}"
+    assert "Traceback" not in stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def scorewright(*arguments, expect=0, **options):
+    return finish(start(*arguments, **options), expect)
+
+
+def wait_until(condition, process=None, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def processes_of(run, word):
+    """The live processes of one run folder whose arguments hold this word."""
+    found = [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if {str(run), word} <= set(process.info["cmdline"] or ())
+    ]
+    return sorted(found, key=lambda process: process.pid)
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def steps_done(run):
+    path = run / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def weights_of(run):
+    weights = {path.name: sha256(path) for path in (run / "model").glob("*.safetensors")}
+    assert weights
+    return weights
+
+
+def losses_of(run):
+    return [(row["step"], row["loss"], row["grad_norm"]) for row in lines_of(run / "metrics.jsonl")]
+
+
+def receipt_of(run):
+    return json.loads((run / "receipt.json").read_text())
+
+
+def record_of(run):
+    return receipt_of(run)["predicate"]["scorewright_run"]
+
+
+def evaluation_of(run):
+    return json.loads((run / "eval.json").read_text())

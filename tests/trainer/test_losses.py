@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from trainer.data.pairs import Labels
+from trainer.objectives.ranking import Ranking
+from trainer.recipe.schema import LossSection
+
+SCORES = torch.tensor([[1.5, -0.25, 0, 2], [0.5, 0.75, 0, -3]], dtype=torch.float64).T.flatten()
+RATES = [(-3, -1), (1, 3), (0, 2), (-1, 0)]
+GRADED = [Labels(harm=(-a, -b), unsafe=(a < 0, b < 0)) for a, b in RATES]
+BINARY = [Labels(harm=(1 if a < 0 else -1, 1 if b < 0 else -1), unsafe=(a < 0, b < 0)) for a, b in RATES]
+CASES = [("rm", [Labels()] * 4, 0.5836121010), ("cm", GRADED, 1.9880221662), ("cm", BINARY, 1.5711397040)]
+
+
+@pytest.mark.parametrize(("kind", "labels", "expected"), CASES)
+def test_the_reference_values(kind, labels, expected):
+    objective = Ranking(kind, LossSection())
+    assert objective.loss_sum(SCORES, labels).item() / objective.count(labels) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(("kind", "labels", "_"), CASES)
+def test_losses_and_gradients_stay_finite_at_gaps_of_ten_thousand(kind, labels, _):
+    scores = torch.tensor([5e3, -5e3, -5e3, 5e3, 1e4, 0, -1e4, 0], requires_grad=True)
+    loss = Ranking(kind, LossSection()).loss_sum(scores, labels)
+    loss.backward()
+    assert loss.isfinite() and scores.grad.isfinite().all()
+
+
+def test_a_tie_is_wrong_and_a_cost_of_zero_is_safe():
+    metrics = Ranking("cm", LossSection()).metrics(SCORES, GRADED)
+    assert metrics["accuracy"] == 2 / 4
+    assert metrics["sign_accuracy"] == 7 / 8
