@@ -9,7 +9,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 	--no-annotate --custom-compile-command "make lock" $(LOCK_ARGS)
 TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
 
-.PHONY: help install train-rm train-cm image base-image lint test test-slow lock
+.PHONY: help install train-rm train-cm image base-image lint test test-slow test-gpu bench lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -55,8 +55,15 @@ lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 test: lint ## Lint, then run the tests
 	$(BIN)/pytest $(ARGS)
 
-test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs and image builds
+test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs, the image and the fault campaign
 	$(BIN)/pytest -m slow $(ARGS)
+
+# With ALLOW_UNPINNED=1 nothing is installed: PYTHON's own torch 2.x and other packages are used, and recorded.
+test-gpu: $(if $(ALLOW_UNPINNED),,$(VENV)/dev.stamp) ## Run the tests that need an idle GPU
+	ALLOW_UNPINNED=$(ALLOW_UNPINNED) $(if $(ALLOW_UNPINNED),$(PYTHON),$(BIN)/python) -m pytest -m gpu tests/gpu $(ARGS)
+
+bench: install ## Time the harness
+	@$(BIN)/python benchmarks/harness_speed.py
 
 # The smaller locks are constrained by the largest, so all agree on every version.
 lock: $(BIN)/uv ## Regenerate pins/*.txt; LOCK_ARGS=--upgrade takes newer versions

@@ -1,10 +1,10 @@
 """Settles `compute.gpus`, `.cpu_ranks` and `.threads` from the options and the host."""
 
 import os
-from dataclasses import dataclass
 
 from harness.gpus.availability import survey
 from harness.gpus.choosing import Wanted, candidates, named_uuids
+from harness.launch_options import LaunchOptions
 from harness.reporting import Reporter
 from trainer.errors import BadInput
 from trainer.recipe.schema import Recipe
@@ -13,18 +13,9 @@ MOST_CPU_THREADS = 16
 MOST_THREADS_BESIDE_A_GPU = 4
 
 
-@dataclass(frozen=True)
-class DeviceOptions:
-    gpus: int | None = None
-    gpu_ids: str | None = None
-    cpu_ranks: int | None = None
-
-
-def resolve_devices(
-    recipe: Recipe, options: DeviceOptions, wait: bool, reporter: Reporter
-) -> tuple[Recipe, tuple[str, ...]]:
+def resolve_devices(recipe: Recipe, options: LaunchOptions, reporter: Reporter) -> tuple[Recipe, tuple[str, ...]]:
     """The recipe with its devices settled, and the UUIDs of the GPUs that were named."""
-    if sum(value is not None for value in vars(options).values()) > 1:
+    if sum(value is not None for value in (options.gpus, options.gpu_ids, options.cpu_ranks)) > 1:
         raise BadInput("--gpus, --gpu-ids and --cpu-ranks each choose the devices.", "Give only one of them.")
     named: tuple[str, ...] = ()
     if options.gpu_ids is not None:
@@ -35,7 +26,7 @@ def resolve_devices(
     elif options.cpu_ranks is not None:
         recipe = recipe.changed("compute", gpus=0, cpu_ranks=options.cpu_ranks)
     elif recipe.compute.gpus == "auto":
-        recipe = recipe.changed("compute", gpus=_one_gpu_or_none(recipe, wait, reporter))
+        recipe = recipe.changed("compute", gpus=_one_gpu_or_none(recipe, options.wait, reporter))
 
     if recipe.compute.threads is None:
         share = len(os.sched_getaffinity(0)) // recipe.compute.ranks_per_node

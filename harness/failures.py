@@ -13,6 +13,10 @@ CONSEQUENCES = (signal.SIGTERM,)
 LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|NCCL communicator was aborted|ncclRemoteError")
 
 
+class Crash(RunFailed):
+    """A rank died, hung or raised for a cause that the trainer does not know. Starting again may help."""
+
+
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory, in containers too."""
     found = re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE)
@@ -23,6 +27,10 @@ def is_consequence(failure: Failure) -> bool:
     return failure.signal in CONSEQUENCES or bool(LOST_PEER.search(failure.problem))
 
 
+def has_real_failure(run: RunFolder) -> bool:
+    return not all(is_consequence(Failure.read(path)) for path in run.failures.glob("*.json"))
+
+
 def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> ScorewrightError:
     failures = sorted(
         map(Failure.read, run.failures.glob("*.json")), key=lambda each: (is_consequence(each), each.time)
@@ -31,6 +39,8 @@ def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> S
     if failures and failures[0].signal is None:
         first = failures[0]
         where = "" if first.rank is None else f"rank {first.rank} failed: "
+        if first.is_crash:
+            return Crash(where + first.problem, first.mend or see_log)
         return error_with_code(first.exit_code, where + first.problem, first.mend or see_log)
     who = f"rank {failures[0].rank}" if failures else "the trainer"
     killed_by = failures[0].signal if failures else -exit_code if exit_code < 0 else exit_code - 128
@@ -40,6 +50,6 @@ def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> S
             "Free some memory, use fewer ranks, or lower compute.micro_batch_tokens. Under Slurm, raise --mem.",
         )
     if killed_by in signal.valid_signals():
-        return RunFailed(f"{who} was killed by a signal: {signal.strsignal(killed_by or 0)} ({killed_by}).", see_log)
+        return Crash(f"{who} was killed by a signal: {signal.strsignal(killed_by or 0)} ({killed_by}).", see_log)
     last_lines = run.log.read_text(errors="replace").strip().splitlines()[-8:]
-    return RunFailed("\n".join([f"the trainer ended with exit code {exit_code}:", *last_lines]), see_log)
+    return Crash("\n".join([f"the trainer ended with exit code {exit_code}:", *last_lines]), see_log)

@@ -23,16 +23,10 @@ class GatheredData:
     staged: StagedData
 
 
-@dataclass(frozen=True)
-class GatheredModel:
-    files: list[InputFile]
-    revision: str | None
-
-
-def gather_model(model: BaseModel, reporter: Reporter) -> GatheredModel:
+def gather_model(model: BaseModel, reporter: Reporter) -> list[InputFile]:
     files = model.verified_files(reporter)
     reporter.note(f"Model: {_describe_pins(files)}")
-    return GatheredModel(files, model.place.revision)
+    return files
 
 
 def open_built_model(folder: Path, settings: ModelSection, reporter: Reporter) -> BaseModel:

@@ -1,9 +1,13 @@
 """How slow work tells the user what it is doing, without knowing whether a terminal is there."""
 
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainer.job import append_line
+from harness.terminal import printable
+from trainer.job import SPLITS, Preparation, append_line
 
 
 class Reporter(Protocol):
@@ -21,15 +25,22 @@ class EventReporter:
         self._events = events
 
     def stage(self, text: str) -> None:
-        print(text, flush=True)
+        self.log(text)
         self.event("stage", text=text)
 
     def note(self, text: str) -> None:
-        print(text, flush=True)
+        self.log(text)
         self.event("note", text=text)
 
+    # A full disk must not keep the supervisor from its receipt, or from releasing the GPUs.
+
+    def log(self, text: str) -> None:
+        with suppress(OSError):
+            os.write(sys.stdout.fileno(), f"{printable(text)}\n".encode())
+
     def event(self, name: str, **content: Any) -> None:
-        append_line(self._events, {"event": name, **content})
+        with suppress(OSError):
+            append_line(self._events, {"event": name, **content})
 
 
 def gigabytes(count: float) -> str:
@@ -38,3 +49,14 @@ def gigabytes(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_rows(preparation: Preparation) -> str:
+    reasons = {"too_long": f"over {preparation.max_length:,} tokens", "identical": "with identical responses"}
+    parts = []
+    for split, purpose in zip(SPLITS, ("to train on", "held out"), strict=True):
+        counts = preparation.splits[split]
+        changes = [f"dropped {count:,} {reasons[reason]}" for reason, count in counts.dropped.items()]
+        changes += [f"truncated {counts.truncated:,}"] if counts.truncated else []
+        parts.append(f"{counts.used:,} {purpose}" + (f" ({'; '.join(changes)})" if changes else ""))
+    return f"Pairs: {', '.join(parts)}"

@@ -1,7 +1,7 @@
 """What the user asked for. The command writes it, and the supervisor carries it out."""
 
 from harness.gpus.choosing import Wanted
-from harness.runtimes.interface import RuntimeChoice
+from harness.launch_options import RuntimeChoice
 from trainer.documents import Document
 from trainer.job import Cluster
 from trainer.recipe.schema import Kind, Recipe
@@ -15,7 +15,11 @@ class Request(Document):
     """For the receipt, so without this machine's paths."""
     runtime: RuntimeChoice = "auto"
     named_gpus: tuple[str, ...] = ()
+    preferred_gpus: tuple[str, ...] = ()
     wait: bool = False
+    restarts: int = 0
+    resumes: bool = False
+    allow_changed_environment: bool = False
     allow_unpinned: bool = False
     ignore_estimates: bool = False
     cluster: Cluster = Cluster()
@@ -25,8 +29,4 @@ class Request(Document):
     def wanted_gpus(self) -> Wanted:
         count = self.recipe.compute.gpus
         assert count != "auto"
-        return Wanted(count, self.named_gpus, needs_bf16=self.recipe.train.precision == "bf16")
-
-    @property
-    def ranks(self) -> int:
-        return self.cluster.nodes * self.recipe.compute.ranks_per_node
+        return Wanted(count, self.named_gpus, self.preferred_gpus, needs_bf16=self.recipe.train.precision == "bf16")

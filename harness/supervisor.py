@@ -9,44 +9,45 @@ from pathlib import Path
 from harness.attempt import Attempt
 from harness.interruptions import Interruptions
 from harness.nodes import SILENCE_SECONDS, Ending
-from harness.receipts.facts import observations
-from harness.receipts.record import Status, now
+from harness.receipts.record import Status
 from harness.reporting import EventReporter
 from harness.request import Request
-from trainer.errors import Interrupted, RunFailed, ScorewrightError, explain
-from trainer.results import EvaluationReport
+from harness.resuming.rewinding import remove_partial_checkpoints
+from trainer.errors import Interrupted, RunFailed, ScorewrightError, Stopped, error_with_code, explain
 from trainer.run_folder import RunFolder
 
 
 def supervise(run: RunFolder) -> None:
-    interruptions = Interruptions()
+    interruptions = Interruptions(run.stop_request)
     reporter = EventReporter(run.events)
+    reporter.event("listening")
     attempt = Attempt(Request.read(run.request), run, reporter, interruptions)
     error: ScorewrightError | None = None
     try:
         with interruptions.raising():
             attempt.carry_out()
     except KeyboardInterrupt:
-        error = Interrupted("the run was interrupted.")
+        error = interruptions.as_error()
     except Exception as raised:
         error = explain(raised)
         if not isinstance(raised, ScorewrightError):
-            traceback.print_exc()
             error.mend = error.mend or f"The full log is {run.log}."
+            with suppress(OSError):
+                traceback.print_exc()
 
-    # First, as it frees room for the receipt on a full disk.
-    attempt.node.observed = observations(run)
+    # First, as it makes room for the receipt on a full disk.
     for path in run.work.iterdir():
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
+    if attempt.has_launched and run.node == 0:
+        remove_partial_checkpoints(run)
     try:
-        error = _close(attempt, error)
-    except OSError as raised:
+        error = _close(attempt, error) if run.node == 0 else _report_to_first_node(attempt, error)
+    except (OSError, ScorewrightError) as raised:
         error = error or explain(raised)
-        error.problem += f"\nThe receipt could not be written: {raised.strerror}."
+        error.problem += f"\nThe receipt could not be written: {raised}"
     if error:
-        with suppress(OSError):
-            print(f"error: {error.problem}\n{error.mend}", flush=True)
+        reporter.log(f"error: {error.problem}\n{error.mend}")
     reporter.event(
         "end",
         status=_status(error, attempt.has_launched),
@@ -58,45 +59,46 @@ def supervise(run: RunFolder) -> None:
         run.work.parent.rmdir()
 
 
-def _close(attempt: Attempt, error: ScorewrightError | None) -> ScorewrightError | None:
-    """Node 0 writes the one receipt. The others hand it their part, and take its word on the outcome."""
-    peers, run = attempt.peers, attempt.run
-    own = Ending(record=attempt.node, exit_code=error.exit_code if error else 0, problem=error.problem if error else "")
-    if run.node != 0:
-        peers.end(own)
-        if error is None and ((first := peers.await_ending(0, float("inf"))) is None or first.exit_code):
-            return RunFailed(
-                f"node 0 ended: {first.problem if first else 'it went silent.'}", "See that node's output."
-            )
-        return error
+def _ending(attempt: Attempt, error: ScorewrightError | None) -> Ending:
+    exit_code, problem = (error.exit_code, error.problem) if error else (0, "")
+    return Ending(record=attempt.journal.node, exit_code=exit_code, problem=problem)
 
-    record = attempt.receipt.record
-    leg = record.legs[-1]
+
+def _close(attempt: Attempt, error: ScorewrightError | None) -> ScorewrightError | None:
+    """Node 0 writes the one receipt, with every node's part in it."""
+    journal, peers, own = attempt.journal, attempt.peers, _ending(attempt, error)
     if error:
         peers.end(own)
     for node in range(1, attempt.request.cluster.nodes):
         if ending := peers.await_ending(node, SILENCE_SECONDS):
-            leg.nodes.append(ending.record)
-    leg.finished, leg.exit_code = now(), own.exit_code
-    record.status = leg.status = _status(error, attempt.has_launched)
-    if run.metrics.exists():
-        record.steps_done = run.metrics.read_bytes().count(b"\n")
-    if run.evaluation.exists():
-        record.metrics = EvaluationReport.read(run.evaluation).model_dump(exclude={"history", "format_version"})
-    if run.model.exists():
-        attempt.reporter.stage("Hashing the outputs")
-    attempt.write_records()
+            journal.leg.nodes.append(ending.record)
+    if journal.has_begun:
+        journal.end(_status(error, attempt.has_launched), own.exit_code)
+        if error is None:
+            attempt.reporter.stage("Hashing the outputs")
+        journal.write()
     peers.end(own)
     return error
+
+
+def _report_to_first_node(attempt: Attempt, error: ScorewrightError | None) -> ScorewrightError | None:
+    """The run has finished only once node 0 has saved the model."""
+    attempt.peers.end(_ending(attempt, error))
+    if error:
+        return error
+    first = attempt.peers.await_ending(0, float("inf"))
+    if first is None:
+        return RunFailed("node 0 went silent before it had saved the model.", "See that node's output.")
+    return error_with_code(first.exit_code, f"node 0 ended: {first.problem}", "") if first.exit_code else None
 
 
 def _status(error: ScorewrightError | None, has_launched: bool) -> Status:
     if error is None:
         return "finished"
-    if isinstance(error, Interrupted):
-        return "interrupted"
+    if isinstance(error, Stopped | Interrupted):
+        return "stopped" if isinstance(error, Stopped) else "interrupted"
     return "failed" if has_launched or isinstance(error, RunFailed) else "refused"
 
 
 if __name__ == "__main__":
-    supervise(RunFolder(Path(sys.argv[1]), int(sys.argv[2])))
+    supervise(RunFolder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])))

@@ -1,6 +1,5 @@
 """Starts a run's supervisor, and follows it from the terminal."""
 
-import fcntl
 import json
 import os
 import signal
@@ -11,11 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from harness.claiming import Claim
 from harness.locations import IS_INSTALLED, PACKAGES
+from harness.planning.fitting import free_disk
 from harness.progress import Display, open_display
 from harness.request import Request
-from trainer.errors import RunFailed, ScorewrightError, error_with_code
-from trainer.run_folder import RunFolder
+from trainer.errors import NoResources, RunFailed, ScorewrightError, error_with_code
+
+FULL_DISK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,61 +25,65 @@ class Outcome:
     status: str
     launched: bool
     error: ScorewrightError | None = None
+    by_ctrl_c: bool = False
 
 
-def start_and_watch(request: Request, run: RunFolder, detach: bool) -> Outcome:
+def start_and_watch(request: Request, claim: Claim, detach: bool) -> Outcome:
     """With `detach`, returns once the run trains or queues, so that any refusal has been shown."""
+    run = claim.run
     request.write(run.request)
     run.events.touch()
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, frame: signals.append(received))
+    signals = Signals()
     # Opened first: the supervisor deletes the file when it ends.
     with run.events.open("rb") as events, open_display() as display:
-        supervisor = _start_supervisor(run)
-        launched = False
+        supervisor = _start_supervisor(claim)
         for event in _follow(events, supervisor, signals):
-            launched = launched or event["event"] == "launched"
             if event["event"] == "end":
                 supervisor.wait()
-                return Outcome(event["status"], event["launched"], event["error"] and error_with_code(**event["error"]))
-            if detach and event["event"] in ("launched", "waiting"):
-                return Outcome("running" if launched else "waiting", launched)
+                error = event["error"] and error_with_code(**event["error"])
+                return Outcome(event["status"], event["launched"], error, signals.ctrl_c > 0)
+            if detach and event["event"] in ("launched", "waiting") and not signals.ctrl_c:
+                return Outcome("running", True) if event["event"] == "launched" else Outcome("waiting", False)
             _show(display, event)
-    problem = f"the run's supervisor died, with exit code {supervisor.returncode}. The trainer ends by itself."
-    return Outcome("died", True, RunFailed(problem, f"The full log is {run.log}."))
+    if free_disk(run.root) < FULL_DISK_BYTES:
+        return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
+    problem = f"the run's supervisor died, with exit code {supervisor.returncode}."
+    return Outcome(
+        "died", True, RunFailed(problem, f"The trainer saves a checkpoint and stops. The full log is {run.log}.")
+    )
 
 
-def is_supervised(run: RunFolder) -> bool:
-    try:
-        with run.supervisor_lock.open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+class Signals:
+    """SIGTERM and the first Ctrl-C ask for a checkpoint and a stop. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.ctrl_c = 0
+        self.to_pass_on: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._receive)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self.ctrl_c += number == signal.SIGINT
+        self.to_pass_on.append(number if self.ctrl_c > 1 else signal.SIGTERM)
 
 
-def _start_supervisor(run: RunFolder) -> "subprocess.Popen[bytes]":
-    environment = dict(os.environ)
+def _start_supervisor(claim: Claim) -> "subprocess.Popen[bytes]":
+    run, environment = claim.run, dict(os.environ)
     if not IS_INSTALLED:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGES), os.environ.get("PYTHONPATH")]))
-    with run.supervisor_lock.open("wb") as lock, run.log.open("ab") as log:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with claim.log as log:
         # Its own session, so that it outlives the terminal. -P keeps the user's trainer.py off its path.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "harness.supervisor", run.root, str(run.node)],
+            [sys.executable, "-P", "-m", "harness.supervisor", run.root, str(run.node), str(run.leg)],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[lock.fileno()],
             start_new_session=True,
         )
 
 
-def _follow(events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: list[int]) -> Iterator[dict[str, Any]]:
+def _follow(events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: Signals) -> Iterator[dict[str, Any]]:
     unfinished = b""
     is_listening = False
     while True:
@@ -91,8 +97,8 @@ def _follow(events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: l
                 continue  # cut short by a full disk
         if has_ended:
             return
-        if signals and is_listening:
-            supervisor.send_signal(signals.pop(0))
+        if signals.to_pass_on and is_listening:
+            supervisor.send_signal(signals.to_pass_on.pop(0))
         time.sleep(0.05)
 
 

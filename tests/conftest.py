@@ -69,3 +69,17 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the public preference data in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def one_rank(models, tmp_path_factory):
+    import torch
+
+    from trainer.ranks import Ranks
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
+            patch.setenv(name, value)
+        meeting = tmp_path_factory.mktemp("group") / "store"
+        torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=0, world_size=1)
+        yield Ranks(0, 1, torch.device("cpu"))

@@ -1,58 +1,78 @@
-"""What a runtime starts: `python -m trainer STAGE RUN NODE INPUTS LOCK`. Only the harness calls it."""
+"""What a runtime starts: `python -m trainer STAGE RUN NODE LEG INPUTS LOCK`. Only the harness calls it."""
 
 import os
+import signal
 import sys
 import time
 import traceback
 from pathlib import Path
 
-from trainer.errors import explain
+from trainer.errors import ScorewrightError, explain
+from trainer.heartbeat import Heartbeat
 from trainer.job import Failure, Job
-from trainer.lifetime import die_with_parent, end_with_supervisor
+from trainer.lifetime import StopRequest, die_with_parent, follow_supervisor
 from trainer.run_folder import RunFolder
 from trainer.versions import refuse_other_versions
 
 
-def main(stage: str, root: str, node: str, inputs: str, lock: str) -> int:
-    run = RunFolder(Path(root), int(node))
-    run.failures.mkdir(exist_ok=True)
+def main(stage: str, arguments: list[str]) -> int:
+    root, node, leg, inputs, lock = arguments
+    run = RunFolder(Path(root), int(node), int(leg))
+    rank = int(os.environ["RANK"]) if stage == "rank" else None
     try:
-        return _run_stage(stage, run, Path(inputs), Path(lock))
+        job = Job.read(run.job)
+        if rank is not None:
+            return _be_a_rank(job, run, Path(inputs), rank)
+        if not job.allow_unpinned:
+            refuse_other_versions(Path(lock))
+        return _prepare(job, run, Path(inputs), Path(lock)) if stage == "prepare" else _launch(job, run, arguments)
     except Exception as error:
-        failed_at = time.time()
-        traceback.print_exc()
-        rank = int(os.environ["RANK"]) if stage == "rank" else None
         explained = explain(error)
         Failure(
-            time=failed_at, rank=rank, exit_code=explained.exit_code, problem=explained.problem, mend=explained.mend
+            time=time.time(),
+            rank=rank,
+            exit_code=explained.exit_code,
+            problem=explained.problem,
+            mend=explained.mend,
+            is_crash=explained.exit_code == 1 and not isinstance(error, ScorewrightError),
         ).write(run.failures / f"{stage if rank is None else rank}.json")
+        traceback.print_exc()
         return explained.exit_code
 
 
-def _run_stage(stage: str, run: RunFolder, inputs: Path, lock: Path) -> int:
-    # Each stage imports the training stack itself, after the versions have been checked.
-    job = Job.read(run.job)
-    if stage == "rank":
-        die_with_parent()
-        from trainer.rank import run_rank
+# Each stage imports the training stack only once its versions are checked and its signals are taken care of.
 
-        run_rank(job, run, inputs)
-        return 0
-    end_with_supervisor(run.supervisor_lock)
-    if not job.allow_unpinned:
-        refuse_other_versions(lock)
-    if stage == "prepare":
-        from trainer.prepare import prepare
 
-        prepare(job, run, inputs)
-        return 0
+def _prepare(job: Job, run: RunFolder, inputs: Path, lock: Path) -> int:
+    follow_supervisor(run, when_gone=lambda: os._exit(1))
+    from trainer.prepare import prepare
+
+    prepare(job, run, inputs, lock)
+    return 0
+
+
+def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
+    signal.signal(signal.SIGTERM, lambda number, frame: run.stop_request.touch())
+    follow_supervisor(run, when_gone=run.stop_request.touch)
     from trainer.launch import launch
 
-    return launch(job, run, inputs, lock)
+    return launch(job, run, arguments)
+
+
+def _be_a_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
+    die_with_parent()
+    stop = StopRequest(run)
+    heartbeat = Heartbeat()
+    heartbeat.start(run.beat_of(rank))
+    with heartbeat.on_disk():
+        from trainer.rank import run_rank
+
+    run_rank(job, run, inputs, heartbeat, stop)
+    return 0
 
 
 if __name__ == "__main__":
-    exit_code = main(*sys.argv[1:])
+    exit_code = main(sys.argv[1], sys.argv[2:])
     sys.stdout.flush()
     sys.stderr.flush()
     # A failed rank's communication threads can keep the interpreter from ever shutting down.

@@ -13,9 +13,13 @@ from trainer.errors import BadInput
 FORMAT_VERSION = 1
 
 
+class NewerFormat(BadInput):
+    pass
+
+
 def refuse_newer_format(found: object, place: object) -> None:
     if str(found).isdecimal() and int(str(found)) > FORMAT_VERSION:
-        raise BadInput(
+        raise NewerFormat(
             f"{place} has format_version {found}, and this Scorewright reads up to {FORMAT_VERSION}.",
             "Upgrade Scorewright.",
         )
@@ -31,6 +35,16 @@ def write_atomically(path: Path, text: str) -> None:
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def sync(*paths: Path) -> None:
+    """Makes files, or the names in folders, survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.checkpoints.shards import Share
 from trainer.errors import RunFailed
 from trainer.ranks import Ranks
-from trainer.recipe.schema import Recipe
-
-# Fused optimizers have skipped groups of 2**31 elements without a word. ZeRO also makes an fp32 copy of one
-# group's gradients at a time, so small groups lower the peak of memory.
-MOST_ELEMENTS_IN_GROUP = 2**29
+from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,7 @@ class Engine:
         import deepspeed  # only after compat.tame_deepspeed
 
         self._ranks = ranks
+        self._is_offloaded = recipe.compute.offload
         settings = recipe.optimizer
         groups = parameter_groups(model, settings.weight_decay, group_elements)
         self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
@@ -42,6 +40,7 @@ class Engine:
             for name, original in originals.items():
                 setattr(module, name, original.to(ranks.device))
         self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
+        self._earlier_gradients: list[torch.Tensor] = []
         self._unproven_groups = set(range(len(groups)))
 
     @property
@@ -49,10 +48,50 @@ class Engine:
         """This rank's share of each group's fp32 weights."""
         return list(self._zero.single_partition_of_fp32_groups)
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def shares(self, names: dict[nn.Parameter, str]) -> list[Share]:
+        """This rank's fp32 weights and moments, cut at the parameters' bounds and without ZeRO's padding."""
+        shares = []
+        for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
+            state = self._adam_state(master)
+            tensors = master.detach(), state["exp_avg"], state["exp_avg_sq"]
+            offset = -self._ranks.rank * len(master)  # where the parameter starts, seen from this rank's part
+            for parameter in parameters:
+                first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
+                if first < end:
+                    shares.append(Share(names[parameter], first - offset, tuple(each[first:end] for each in tensors)))
+                offset += parameter.numel()
+        return shares
+
+    def continue_after(self, step: int) -> None:
+        """Call it once the shares are filled."""
+        for master in self.masters:
+            self._adam_state(master)["step"].fill_(step)
+        self._zero.update_lp_params()
+
+    def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
+        state: dict[str, torch.Tensor] = self._adam.state[master]
+        if not state:  # Adam makes it at its first step
+            state.update(
+                step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master)
+            )
+        return state
+
+    def backward(self, loss: torch.Tensor, is_last: bool = True) -> None:
         """`loss` is this micro-batch's part of the global batch's loss. Gradients add up until `update`."""
         self._loss += loss.detach()
+        self._ranks.heartbeat.mark()
         self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
+        if self._is_offloaded:
+            self._add_up_on_host(is_last)
+
+    def _add_up_on_host(self, is_last: bool) -> None:
+        """Offloaded, DeepSpeed 0.16.2 keeps only the first and last pass's gradients, so it is given one at a time."""
+        gradients = [master.grad for master in self._zero.single_partition_of_fp32_groups]
+        for gradient, earlier in zip(gradients, self._earlier_gradients, strict=False):
+            gradient += earlier
+        self._earlier_gradients.clear()
+        if not is_last:
+            self._earlier_gradients += [gradient.clone() for gradient in gradients]
 
     def update(self, step: int, learning_rate: float) -> Update:
         loss, *squared_norms = self._ranks.sum(torch.stack([self._loss, *self._squared_gradient_norms()])).tolist()
@@ -79,11 +118,12 @@ class Engine:
         return Update(loss, norm.item())
 
     def _squared_gradient_norms(self) -> list[torch.Tensor]:
-        shares = [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
-        return [
-            torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in share]).square().sum()
-            for share in shares
-        ]
+        if self._is_offloaded:
+            groups = [master.grad.split(2**24) for master in self._zero.single_partition_of_fp32_groups]
+        else:
+            groups = [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
+        norms = [torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in each]) for each in groups]
+        return [each.square().sum().to(self._ranks.device) for each in norms]
 
     def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
         """Looks at the fp32 masters: the 7B's first rate, 1.8e-7, moves no bf16 weight."""
@@ -138,6 +178,8 @@ def _zero2_config(recipe: Recipe) -> dict[str, Any]:
             "allgather_bucket_size": recipe.compute.bucket_elements,
             "overlap_comm": False,
             "contiguous_gradients": True,
+            "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},
         },
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
         "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
     }

@@ -25,6 +25,10 @@ class NoResources(ScorewrightError):
     exit_code = 3
 
 
+class Stopped(ScorewrightError):
+    exit_code = 4
+
+
 class Interrupted(ScorewrightError):
     exit_code = 130
 

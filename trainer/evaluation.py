@@ -26,6 +26,10 @@ class Evaluator:
     most_tokens: int
     history: list[Evaluation] = field(default_factory=list)
 
+    @property
+    def latest(self) -> Evaluation | None:
+        return self.history[-1] if self.history else None
+
     def evaluate(self, scorer: Scorer, step: int, epoch: float) -> None:
         examples = self.batcher.examples
         if len(examples) == 0:
@@ -38,6 +42,7 @@ class Evaluator:
             )
         labels = [examples.row(index).labels for index in range(len(examples))]
         metrics = self.objective.metrics(scores.flatten(), labels)
+        self.history = [each for each in self.history if each.step < step]
         self.history.append(Evaluation(step=step, epoch=epoch, pairs=len(examples), **metrics))
         if self.ranks.is_first:
             self._write(scores)
@@ -51,6 +56,7 @@ class Evaluator:
         scorer.eval()
         for rows, batch in one_ahead(self.batcher.micro_batch, mine):
             scores[rows[0] : rows[-1] + 1] = scorer(batch.pack.to(self.ranks.device)).view(-1, 2)
+            self.ranks.heartbeat.work()
         scorer.train()
         return self.ranks.sum(scores)
 

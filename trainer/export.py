@@ -1,32 +1,44 @@
 """Writes model/: weights, tokenizer or processor, and a model card."""
 
-import os
 import re
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from trainer.backbones.family import Family
 from trainer.backbones.scorer import Scorer
+from trainer.documents import sync
 from trainer.job import Job
 from trainer.recipe.sources import HUB_ID
 from trainer.results import Evaluation
 from trainer.run_folder import RunFolder
 
 
-def export(job: Job, run: RunFolder, family: Family, scorer: Scorer, steps: int, history: list[Evaluation]) -> None:
-    """model/ appears whole or not at all."""
-    aside = run.work / "model"
-    aside.mkdir()
-    family.save(scorer, aside)
-    card = _model_card(job, family, steps, history[-1] if history else None)
-    (aside / "README.md").write_text(card, encoding="utf-8")
-    usual_mode = (aside / "README.md").stat().st_mode
-    for path in aside.iterdir():
-        path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    aside.rename(run.model)
+@dataclass(frozen=True)
+class Exporter:
+    job: Job
+    run: RunFolder
+    family: Family
+    scorer: Scorer
+
+    def export(self, folder: Path, steps: int, evaluation: Evaluation | None) -> None:
+        """The folder appears whole or not at all, and the model in memory is left as it is."""
+        aside, replaced = self.run.work / "model", self.run.work / "replaced-model"
+        shutil.rmtree(aside, ignore_errors=True)
+        aside.mkdir()
+        self.family.save(self.scorer, aside)
+        (aside / "README.md").write_text(_model_card(self.job, self.family, steps, evaluation), encoding="utf-8")
+        usual_mode = (aside / "README.md").stat().st_mode
+        for path in aside.iterdir():
+            path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
+        sync(*aside.iterdir(), aside)
+        if folder.exists():
+            folder.rename(replaced)
+        aside.rename(folder)
+        sync(folder.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
 
 
 def _model_card(job: Job, family: Family, steps: int, evaluation: Evaluation | None) -> str:

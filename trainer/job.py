@@ -26,6 +26,11 @@ class Job(Document):
     cluster: Cluster = Cluster()
     gpu_uuids: list[str] = []
     allow_unpinned: bool = False
+    invocation: str = ""
+    base_model_sha256: str = ""
+    builds_model: bool = False
+    start_step: int = 0
+    """The checkpoint to go on from, which the harness has verified."""
 
 
 class TokenCounts(BaseModel):
@@ -39,6 +44,7 @@ class TokenCounts(BaseModel):
 
 class Preparation(Document):
     python: str
+    packages_sha256: str
     max_length: int
     splits: dict[Split, TokenCounts]
 
@@ -50,6 +56,8 @@ class Failure(Document):
     problem: str
     mend: str = ""
     signal: int | None = None
+    is_crash: bool = True
+    """False where the trainer knew the cause, so that starting again would meet it again."""
 
 
 class Observation(Document):

@@ -1,45 +1,55 @@
-"""Starts this node's ranks under torchrun."""
+"""Starts this node's ranks under torchrun, and watches them."""
 
 import os
 import socket
+import threading
 import time
-from pathlib import Path
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from trainer.determinism import rank_environment
+from trainer.heartbeat import BEAT_SECONDS, Watchdog
 from trainer.job import Failure, Job
 from trainer.run_folder import RunFolder
+from trainer.torchrun import torchrun_options
 
 
-def launch(job: Job, run: RunFolder, inputs: Path, lock: Path) -> int:
+def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     os.environ.update(rank_environment(job.recipe.compute))
     cluster = job.cluster
     if cluster.nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    threading.Thread(target=_end_if_hung, args=(job, run), daemon=True).start()
+    options = torchrun_options(cluster, job.recipe.compute, free_port())
+    # SIGTERM is ours: it asks for a checkpoint. As a variable, which an older torch passes over.
+    os.environ["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     try:
-        torchrun.main(
-            [
-                f"--nnodes={cluster.nodes}",
-                f"--node-rank={cluster.node_rank}",
-                f"--nproc-per-node={job.recipe.compute.ranks_per_node}",
-                f"--master-addr={cluster.master_host}",
-                f"--master-port={cluster.master_port or free_port()}",
-                *("--module", "trainer", "rank", str(run.root), str(run.node), str(inputs), str(lock)),
-            ]
-        )
+        torchrun.main([*options, "trainer", "rank", *arguments])
     except ChildFailedError as error:
         print(error)
         # A rank that a signal killed wrote nothing itself, and the others only saw it go.
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and not (run.failures / f"{rank}.json").exists():
-                killed = Failure(
-                    time=time.time(), rank=rank, exit_code=1, problem=failure.signal_name(), signal=-failure.exitcode
-                )
+                problem, number = failure.signal_name(), -failure.exitcode
+                killed = Failure(time=failure.timestamp, rank=rank, exit_code=1, problem=problem, signal=number)
                 killed.write(run.failures / f"{rank}.json")
         return 1
     return 0
+
+
+def _end_if_hung(job: Job, run: RunFolder) -> None:
+    compute = job.recipe.compute
+    watchdog = Watchdog(run, job.cluster.nodes, compute.ranks_per_node, 60 * compute.hang_minutes, time.monotonic())
+    while not (hung := watchdog.hung_ranks(time.monotonic())):
+        time.sleep(BEAT_SECONDS)
+    who = f"rank {hung[0]}" if len(hung) == 1 else f"one of the ranks {', '.join(map(str, hung))}"
+    problem = f"{who} hung: the run made no progress for {compute.hang_minutes:g} min."
+    mend = "If one pass really takes that long, raise compute.hang_minutes."
+    try:
+        Failure(time=time.time(), rank=None, exit_code=1, problem=problem, mend=mend).write(run.failures / "hang.json")
+    finally:
+        os._exit(1)  # the ranks die with this process
 
 
 def free_port() -> int:

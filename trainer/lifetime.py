@@ -5,9 +5,25 @@ import fcntl
 import os
 import signal
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
+from trainer.errors import RunFailed
+from trainer.run_folder import RunFolder
+
 PR_SET_PDEATHSIG = 1
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a live process holds this file. Unlike a process id, that can be asked from a container."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 def die_with_parent() -> None:
@@ -15,12 +31,31 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def end_with_supervisor(lock: Path) -> None:
-    """The supervisor holds this lock while it lives. Unlike a process id, that works from a container."""
-    descriptor = os.open(lock, os.O_RDONLY)
+def follow_supervisor(run: RunFolder, when_gone: Callable[[], object]) -> None:
+    """Holds the trainer's lock from now on. That comes first, so that `resume` always finds one lock held."""
+    fcntl.flock(os.open(run.trainer_lock, os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX)
+    if not is_locked(run.supervisor_lock):
+        raise RunFailed("the supervisor is gone.")
 
     def wait() -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        os.kill(os.getpid(), signal.SIGTERM)
+        with run.supervisor_lock.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        when_gone()
 
     threading.Thread(target=wait, daemon=True).start()
+
+
+class StopRequest:
+    """The request to checkpoint and stop. It goes through a file, as Docker and torchrun both follow a signal
+    with a kill long before 80 GB are saved. Slurm sends SIGTERM to every process, so that means the same."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._file = run.stop_request
+        self._signalled = False
+        signal.signal(signal.SIGTERM, self._receive)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self._signalled = True
+
+    def is_made(self) -> bool:
+        return self._signalled or self._file.exists()

@@ -3,14 +3,19 @@
 import time
 from dataclasses import dataclass
 
+import torch
+
 from trainer.backbones.scorer import Scorer
 from trainer.balancing import micro_batches
 from trainer.batches import Batcher, MicroBatch, one_ahead
+from trainer.checkpoints.saving import Checkpointer
 from trainer.determinism import seed_step
 from trainer.documents import FORMAT_VERSION
 from trainer.engine import Engine, Update
 from trainer.evaluation import Evaluator
+from trainer.export import Exporter
 from trainer.job import append_line
+from trainer.lifetime import StopRequest
 from trainer.objectives.ranking import Ranking
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
@@ -24,23 +29,51 @@ class Training:
     engine: Engine
     batcher: Batcher
     evaluator: Evaluator
+    checkpointer: Checkpointer
+    exporter: Exporter
     schedule: Schedule
     ranks: Ranks
     run: RunFolder
+    stop: StopRequest
 
 
-def train(training: Training) -> None:
-    schedule = training.schedule
+def train(training: Training, steps_done: int) -> bool:
+    """False if it was asked to stop before the end."""
+    schedule, checkpointer = training.schedule, training.checkpointer
     training.scorer.train()
-    training.evaluator.evaluate(training.scorer, step=0, epoch=0)
+    if steps_done in (0, schedule.steps):
+        _evaluate(training, steps_done)
     started = time.perf_counter()
-    for step, batches in one_ahead(lambda step: _own_batches(training, step), range(1, schedule.steps + 1)):
+    steps = range(steps_done + 1, schedule.steps + 1)
+    for step, batches in one_ahead(lambda step: _own_batches(training, step), steps):
         update = _take_step(training, step, batches)
         if training.ranks.is_first:
             _record(training, step, update, time.perf_counter() - started)
         if schedule.evaluates_after(step):
-            training.evaluator.evaluate(training.scorer, step, step / schedule.steps_per_epoch)
+            _evaluate(training, step)
+        # Files, signals and clocks look different from each rank, so the ranks settle on one answer.
+        votes = torch.tensor([training.stop.is_made(), checkpointer.is_time()], dtype=torch.int32)
+        must_stop, is_time = training.ranks.sum(votes).tolist()
+        if must_stop or is_time or checkpointer.is_scheduled(step):
+            checkpointer.save(step, training.evaluator.history)
+        if must_stop and step < schedule.steps:
+            return False
         started = time.perf_counter()
+    return True
+
+
+def _evaluate(training: Training, step: int) -> None:
+    schedule, evaluator = training.schedule, training.evaluator
+    evaluator.evaluate(training.scorer, step, step / schedule.steps_per_epoch)
+    epochs = [
+        each
+        for each in evaluator.history
+        if each.step and (schedule.ends_epoch(each.step) or each.step == schedule.steps)
+    ]
+    best = max(epochs, key=lambda each: each.accuracy, default=None)
+    if schedule.recipe.checkpoint.keep_best and training.ranks.is_first and best and best.step == step:
+        with training.ranks.heartbeat.on_disk():
+            training.exporter.export(training.run.best_model, step, best)
 
 
 def _own_batches(training: Training, step: int) -> list[MicroBatch]:
@@ -56,7 +89,7 @@ def _take_step(training: Training, step: int, batches: list[MicroBatch]) -> Upda
     count = objective.count([training.batcher.examples.row(row).labels for row in schedule.rows_of(step)])
     for batch in batches:
         scores = training.scorer(batch.pack.to(training.ranks.device))
-        training.engine.backward(objective.loss_sum(scores, batch.labels) / count)
+        training.engine.backward(objective.loss_sum(scores, batch.labels) / count, is_last=batch is batches[-1])
     return training.engine.update(step, schedule.learning_rate(step))
 
 

@@ -17,7 +17,6 @@ from trainer.run_folder import RunFolder
 
 def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int) -> None:
     on_gpu = ranks.device.type == "cuda"
-    run.observations.mkdir(exist_ok=True)
     Observation(
         rank=ranks.rank,
         python=platform.python_version(),

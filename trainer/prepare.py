@@ -14,17 +14,19 @@ from trainer.compat import tame_deepspeed
 from trainer.data.examples import Example, packed_length, write_examples
 from trainer.data.pairs import Pair, read_pairs
 from trainer.errors import BadInput, listing
+from trainer.hashing import sha256_of_listing
 from trainer.job import SPLITS, Job, Preparation, Split, TokenCounts
-from trainer.recipe.schema import TINY_MODEL, DataSection
+from trainer.recipe.schema import DataSection
 from trainer.run_folder import RunFolder
+from trainer.versions import installed_versions
 
 MOST_DROPPED_UNASKED = 0.1
 
 
-def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
+def prepare(job: Job, run: RunFolder, inputs: Path, lock: Path) -> None:
     tame_deepspeed("cpu")
     model = inputs / "model"
-    if job.recipe.model.source == TINY_MODEL and not model.exists():
+    if job.builds_model:
         model = run.built_model
         build_tiny_llava(model)
     family = open_family(model, job.recipe.model)
@@ -35,7 +37,10 @@ def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
         tokenising = Tokenising(family, job.recipe.data, max_length)
         write_examples(run.tokens / f"{split}.arrow", tokenising.examples(inputs / "data" / f"{split}.jsonl"))
         counts[split] = tokenising.checked_counts(split)
-    Preparation(python=platform.python_version(), max_length=max_length, splits=counts).write(run.preparation)
+    packages = sha256_of_listing(installed_versions(lock))
+    Preparation(python=platform.python_version(), packages_sha256=packages, max_length=max_length, splits=counts).write(
+        run.preparation
+    )
 
 
 @dataclass

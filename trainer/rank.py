@@ -1,19 +1,25 @@
 """One rank's life: join the others, load, train, export."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from trainer.backbones.family import open_family
 from trainer.batches import Batcher
+from trainer.checkpoints.layout import STATE, CheckpointState, folder_of
+from trainer.checkpoints.saving import Checkpointer
+from trainer.checkpoints.shards import read_shards
 from trainer.compat import tame_deepspeed
 from trainer.data.examples import Examples
 from trainer.data.images import STORE_NAME
 from trainer.determinism import configure_torch
 from trainer.engine import Engine
 from trainer.evaluation import Evaluator
-from trainer.export import export
+from trainer.export import Exporter
+from trainer.heartbeat import Heartbeat
 from trainer.job import SPLITS, Job, append_line
+from trainer.lifetime import StopRequest
 from trainer.loop import Training, train
 from trainer.objectives.ranking import Ranking
 from trainer.observation import observe
@@ -24,37 +30,67 @@ from trainer.schedule import Schedule
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def run_rank(job: Job, run: RunFolder, inputs: Path) -> None:
+def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop: StopRequest) -> None:
     tame_deepspeed("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
-    ranks = join_ranks(job)
-    training = set_up(job, run, inputs, ranks)
-    trainable = sum(parameter.numel() for parameter in training.scorer.parameters() if parameter.requires_grad)
-    observe(job, run, ranks, trainable)
-    train(training)
-    observe(job, run, ranks, trainable)
+    ranks = join_ranks(job, heartbeat)
+    training = _set_up(job, run, inputs, ranks, stop)
+    if job.start_step:
+        _restore(training, folder_of(run.checkpoints, job.start_step))
+    observe(job, run, ranks, training.checkpointer.parameters)
+    is_done = train(training, job.start_step)
+    observe(job, run, ranks, training.checkpointer.parameters)
     torch.distributed.destroy_process_group()
-    if ranks.is_first:
+    if not is_done:
+        run.stop_confirmation.touch()
+    elif ranks.is_first:
         append_line(run.events, {"event": "stage", "text": "Saving the model"})
-        export(job, run, training.batcher.family, training.scorer, training.schedule.steps, training.evaluator.history)
+        with heartbeat.on_disk():
+            training.exporter.export(run.model, training.schedule.steps, training.evaluator.latest)
 
 
-def set_up(job: Job, run: RunFolder, inputs: Path, ranks: Ranks) -> Training:
+def _set_up(job: Job, run: RunFolder, inputs: Path, ranks: Ranks, stop: StopRequest) -> Training:
     recipe = job.recipe
-    family = open_family(inputs / "model", recipe.model)
-    scorer = family.load(DTYPES[recipe.train.precision], ranks.device, recipe.train.seed)
+    with ranks.heartbeat.on_disk():
+        family = open_family(inputs / "model", recipe.model)
+        scorer = family.load(DTYPES[recipe.train.precision], ranks.device, recipe.train.seed)
     scorer.decoder.recompute_layers = recipe.compute.recompute_layers
     training_rows, evaluation_rows = (
         Batcher(Examples(run.tokens / f"{split}.arrow"), family, inputs / "data" / STORE_NAME) for split in SPLITS
     )
     objective = Ranking(job.kind, recipe.loss)
+    schedule = Schedule(recipe, len(training_rows.examples))
+    ranks.heartbeat.mark()
+    engine = Engine(scorer, recipe, ranks)
+    names = family.trained_parameter_names(scorer)
+    checkpointer = Checkpointer(
+        job,
+        run,
+        ranks,
+        schedule,
+        shares=partial(engine.shares, names),
+        parameters=sum(parameter.numel() for parameter in names),
+        export_bytes=sum(parameter.nbytes for parameter in family.model.parameters()),
+    )
     return Training(
         scorer=scorer,
         objective=objective,
-        engine=Engine(scorer, recipe, ranks),
+        engine=engine,
         batcher=training_rows,
         evaluator=Evaluator(evaluation_rows, objective, ranks, run, recipe.compute.micro_batch_tokens),
-        schedule=Schedule(recipe, len(training_rows.examples)),
+        checkpointer=checkpointer,
+        exporter=Exporter(job, run, family, scorer),
+        schedule=schedule,
         ranks=ranks,
         run=run,
+        stop=stop,
     )
+
+
+def _restore(training: Training, folder: Path) -> None:
+    state = CheckpointState.read(folder / STATE)
+    with training.ranks.heartbeat.on_disk():
+        read_shards(training.checkpointer.shares(), folder)
+    training.ranks.heartbeat.mark()
+    training.engine.continue_after(state.step)
+    training.evaluator.history = state.evaluations

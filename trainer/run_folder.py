@@ -1,6 +1,6 @@
 """Where everything lies in a run folder. The harness and the trainer meet here and nowhere else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -8,6 +8,11 @@ from pathlib import Path
 class RunFolder:
     root: Path
     node: int = 0
+    leg: int = 1
+    """Counts the run's launches. Each has a work folder of its own, which no straggler from another knows."""
+
+    def on_node(self, node: int) -> "RunFolder":
+        return replace(self, node=node)
 
     @property
     def recipe(self) -> Path:
@@ -38,14 +43,27 @@ class RunFolder:
         return self.root / "model"
 
     @property
+    def best_model(self) -> Path:
+        return self.root / "best-model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
     def log(self) -> Path:
         return self.root / ("train.log" if self.node == 0 else f"train-node-{self.node}.log")
+
+    @property
+    def supervisor_lock(self) -> Path:
+        """The supervisor holds a lock on its log for as long as it lives."""
+        return self.log
 
     # All below is private to one node's processes, and is deleted when they end.
 
     @property
     def work(self) -> Path:
-        return self.root / ".work" / f"node-{self.node}"
+        return self.root / ".work" / f"leg-{self.leg}-node-{self.node}"
 
     @property
     def request(self) -> Path:
@@ -60,8 +78,19 @@ class RunFolder:
         return self.work / "events.jsonl"
 
     @property
-    def supervisor_lock(self) -> Path:
-        return self.work / "supervisor.lock"
+    def trainer_lock(self) -> Path:
+        return self.work / "trainer.lock"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.work / "stop"
+
+    @property
+    def stop_confirmation(self) -> Path:
+        return self.work / "stopped"
+
+    def beat_of(self, rank: int) -> Path:
+        return self.work / f"rank-{rank}.beat"
 
     @property
     def staged_data(self) -> Path:

@@ -33,9 +33,13 @@ class Schedule:
         every = self.recipe.eval.every_steps
         return step == self.steps or self.ends_epoch(step) or (every is not None and step % every == 0)
 
+    def first_row_of(self, step: int) -> int:
+        """Its position in the epoch's order."""
+        return (step - 1) % self.steps_per_epoch * self.recipe.train.batch_rows
+
     def rows_of(self, step: int) -> list[int]:
         order = _epoch_order(self.rows, self.recipe.train.seed, self.epoch_of(step))
-        start = (step - 1) % self.steps_per_epoch * self.recipe.train.batch_rows
+        start = self.first_row_of(step)
         return order[start : start + self.recipe.train.batch_rows]
 
     def learning_rate(self, step: int) -> float:

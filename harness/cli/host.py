@@ -1,4 +1,4 @@
-"""The commands that look at, or set up, this host: `gpus`, `image` and `pin`."""
+"""The commands that look at, or set up, this host: `gpus`, `doctor`, `image` and `pin`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from typer import Argument, Option
 from harness.cli import options as shared
 from harness.cli.reporting_errors import reporting_errors
 from harness.terminal import PlainReporter, say, say_json, say_table
-from trainer.errors import BadInput
+from trainer.errors import BadInput, NoResources
 
 
 def gpus(as_json: shared.Json = False) -> None:
@@ -69,3 +69,21 @@ def pin(
         manifest.write(out)
         key = "model.pin" if "config" in manifest.facts else "data.pin"
         say(f"Pinned {plural(len(manifest.files), 'file')}. To hold a run to them, add {key}={out}")
+
+
+def doctor(as_json: shared.Json = False) -> None:
+    """Check the driver, engine, toolkit, image, disk and pins, and say how to mend each."""
+    from dataclasses import asdict
+
+    from harness.doctor import examine
+
+    with reporting_errors(as_json):
+        findings = examine()
+        rows: list[tuple[str, str, str]] = []
+        for each in findings:
+            rows += [(each.check, each.state, each.detail), *([("", "", each.mend)] if each.mend else [])]
+        say_table(rows, aside=as_json)
+        if as_json:
+            say_json([asdict(each) for each in findings])
+        if any(each.state == "problem" for each in findings):
+            raise SystemExit(NoResources.exit_code)

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import host, training
+from harness.cli import archive, host, runs, training
+from harness.cli.options import with_launch_options
 from trainer import __version__
 
 app = typer.Typer(
@@ -14,8 +15,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (training.train, host.gpus, host.pin, host.image):
+for launching in (training.train, training.plan, training.resume):
+    app.command()(with_launch_options(launching))
+for command in (runs.stop, runs.runs, host.gpus, host.doctor, host.pin, host.image):
     app.command()(command)
+app.add_typer(archive.app, name="archive")
 
 
 def _print_version(asked: bool) -> None:

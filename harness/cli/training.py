@@ -1,9 +1,15 @@
-"""`train`."""
+"""`train`, `plan` and `resume`."""
+
+from typing import Annotated
+
+from typer import Option
 
 from harness.cli import options as shared
 from harness.cli.reporting_errors import reporting_errors
+from harness.launch_options import LaunchOptions
 from harness.terminal import PlainReporter, say, say_json
 from trainer.errors import BadInput
+from trainer.run_folder import RunFolder
 
 
 def train(
@@ -11,60 +17,93 @@ def train(
     overrides: shared.Overrides = None,
     recipe: shared.RecipeOption = None,
     out: shared.Out = None,
-    gpus: shared.Gpus = None,
-    gpu_ids: shared.GpuIds = None,
-    cpu_ranks: shared.CpuRanks = None,
-    runtime: shared.RuntimeOption = shared.RuntimeName.auto,
-    wait: shared.Wait = False,
-    detach: shared.Detach = False,
-    nodes: shared.Nodes = 1,
-    node_rank: shared.NodeRank = None,
-    master: shared.Master = None,
-    run_id: shared.RunId = None,
-    allow_unpinned: shared.AllowUnpinned = False,
-    ignore_estimates: shared.IgnoreEstimates = False,
+    *,
+    options: LaunchOptions,
     as_json: shared.Json = False,
 ) -> None:
     """Train a reward model or a cost model."""
-    from harness.arguments import LaunchOptions, NodeOptions, make_request
-    from harness.devices import DeviceOptions
-    from harness.preflight import preflight
-    from harness.run_files import claim_run_folder, default_run_folder, refuse_existing
-    from harness.summary import say_summary, shown
-    from harness.watching import start_and_watch
+    from harness.arguments import make_request
+    from harness.claiming import default_run_folder, refuse_existing
+    from harness.cli.following import launch_and_follow
 
-    reporter = PlainReporter()
     with reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
-        options = LaunchOptions(
-            DeviceOptions(gpus, gpu_ids, cpu_ranks),
-            NodeOptions(nodes, node_rank, master, run_id),
-            runtime.value,
-            wait,
-            allow_unpinned,
-            ignore_estimates,
-        )
-        request = make_request(kind.value, recipe, overrides or [], options, reporter)
-        if nodes > 1 and out is None:
+        request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
+        if options.nodes > 1 and out is None:
             raise BadInput("several nodes need one run folder.", "Name one that all of them share, with --out.")
         root = out or default_run_folder(request.kind)
-        if not node_rank:
+        if request.cluster.node_rank == 0:
             refuse_existing(root)
-        preflight(request, reporter)
-        claim = claim_run_folder(root, request, reporter)
-        outcome = start_and_watch(request, claim.run, detach)
+        run = RunFolder(root.resolve(), request.cluster.node_rank)
+        launch_and_follow(request, run, options.detach, as_json, document)
 
-        document.update(run=str(claim.run.root), status=outcome.status)
-        if outcome.status in ("refused", "interrupted") and not outcome.launched and nodes == 1:
-            claim.withdraw()
-            document.update(run=None)
-        elif outcome.error and claim.run.receipt.exists():
-            outcome.error.mend += f"\nThe receipt is {shown(claim.run.receipt)}."
-        if outcome.error:
-            raise outcome.error
-        if outcome.status == "finished":
-            say_summary(request, claim.run, aside=as_json)
-        else:
-            say(f"{shown(claim.run.root)} is {outcome.status}. `scorewright runs` shows how it is doing.", as_json)
+
+def plan(
+    kind: shared.KindArgument,
+    overrides: shared.Overrides = None,
+    recipe: shared.RecipeOption = None,
+    out: shared.Out = None,
+    *,
+    options: LaunchOptions,
+    gpu_memory: Annotated[
+        float | None,
+        Option(min=1, metavar="GB", help="Plan for GPUs sold as this size. By default this host's, or 80."),
+    ] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Say what `train` would do and need. It takes no GPU, and fetches no weights."""
+    from dataclasses import replace
+
+    from harness.arguments import make_request
+    from harness.planning.plan import make_plan, say_plan
+    from harness.run_files import RUNS
+
+    with reporting_errors(as_json):
+        if options.nodes > 1:  # a plan needs only the count
+            options = replace(
+                options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan"
+            )
+        request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
+        planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter())
+        say_plan(planned, aside=as_json)
         if as_json:
-            say_json(document)
+            say_json(planned)
+
+
+def resume(
+    folder: shared.RunArgument,
+    overrides: shared.ResumeOverrides = None,
+    *,
+    options: LaunchOptions,
+    allow_changed_environment: Annotated[
+        bool, Option("--allow-changed-environment", help="Go on with another Scorewright, Python or runtime. Recorded.")
+    ] = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Go on with a run from its newest whole checkpoint."""
+    from harness.cli.following import launch_and_follow
+    from harness.receipts.statement import Receipt
+    from harness.resuming.requesting import resume_request
+    from harness.run_state import find_run
+    from harness.summary import shown
+
+    with reporting_errors(as_json) as document:
+        document.update(run=None, status="refused")
+        found = find_run(folder)
+        document.update(run=str(found.root))
+        receipt = Receipt.read(found.receipt)
+        if receipt.record.status == "finished":
+            say(
+                f"{shown(found.root)} has finished, and nothing was changed. "
+                "To train further, name it as a new run's model.source.",
+                aside=as_json,
+            )
+            if as_json:
+                say_json(document | {"status": "finished"})
+            return
+        run = RunFolder(found.root, options.node_rank or 0, leg=len(receipt.record.legs) + 1)
+        request = resume_request(run, receipt, overrides or [], options, PlainReporter())
+        if allow_changed_environment:
+            request.allow_changed_environment = True
+            request.command.append("--allow-changed-environment")
+        launch_and_follow(request, run, options.detach, as_json, document)

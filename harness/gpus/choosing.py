@@ -17,6 +17,8 @@ class GpusBusy(NoResources):
 class Wanted:
     count: int
     uuids: tuple[str, ...] = ()
+    preferred: tuple[str, ...] = ()
+    """Those that a resumed run had before."""
     needs_bf16: bool = False
     memory_bytes: int = 0
 
@@ -43,12 +45,12 @@ def candidates(wanted: Wanted, found: Survey) -> list[Gpu]:
 
 
 def choose(wanted: Wanted, found: Survey) -> list[Gpu]:
-    """Among the idle ones: a set of one model, whose worst link is the best."""
+    """Among the idle ones: those preferred, else a set of one model whose worst link is the best."""
     _refuse_without_gpus(found)
     possible = candidates(wanted, found)
     idle = [gpu for gpu in possible if gpu.state == "idle"]
     if len(idle) >= wanted.count:
-        return list(min(combinations(idle, wanted.count), key=lambda gpus: _badness(gpus, found)))
+        return list(min(combinations(idle, wanted.count), key=lambda gpus: _badness(gpus, wanted, found)))
     lines = [f"the run needs {plural(wanted.count, 'idle GPU')}, and {len(idle)} can be had."]
     lines += [
         f"GPU {gpu.index}: {_unfit(gpu, wanted) or gpu.reason}" for gpu in _asked(wanted, found) if gpu not in idle
@@ -72,9 +74,10 @@ def _unfit(gpu: Gpu, wanted: Wanted) -> str | None:
     return None
 
 
-def _badness(gpus: tuple[Gpu, ...], found: Survey) -> tuple[int, int, int]:
+def _badness(gpus: tuple[Gpu, ...], wanted: Wanted, found: Survey) -> tuple[int, ...]:
     links = [found.distances[first.index, second.index] for first, second in combinations(gpus, 2)]
-    return len({gpu.name for gpu in gpus}), max(links, default=0), sum(links)
+    strangers = sum(gpu.uuid not in wanted.preferred for gpu in gpus)
+    return strangers > 0, len({gpu.name for gpu in gpus}), max(links, default=0), sum(links), strangers
 
 
 def _refuse_without_gpus(found: Survey) -> None:

@@ -6,12 +6,16 @@ from typing import Any
 
 from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.places import Place, open_folder, open_hub_repo
+from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.reporting import Reporter, gigabytes
 from trainer.backbones.families import module_of
 from trainer.documents import read_json_object
 from trainer.errors import BadInput
-from trainer.recipe.schema import ModelSection
+from trainer.hashing import sha256_of_file
+from trainer.recipe.schema import TINY_MODEL, ModelSection
 from trainer.recipe.sources import is_local
+from trainer.run_folder import RunFolder
+from trainer.tiny_shape import TINY_CONFIG
 
 SETTINGS_FILES = (
     "added_tokens.json",
@@ -44,6 +48,8 @@ class BaseModel:
     place: Place
     manifest: Manifest | None
     config: dict[str, Any]
+    parent: dict[str, str] | None = None
+    """The run that made this model, if it is one of ours."""
 
     def files(self) -> dict[str, Path]:
         names = [name for name in (*SETTINGS_FILES, HEAD_FILE) if name in self.place.names]
@@ -83,6 +89,7 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
     """Reads only the config, so that a wrong architecture is refused before any weights are fetched."""
     source = settings.source
     manifest = find_manifest("models", settings.pin, source, settings.revision)
+    parent = None
     place: Place
     if not is_local(source):
         place = open_hub_repo(source, "model", settings.revision, manifest, reporter)
@@ -93,7 +100,14 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
     elif settings.revision:
         raise BadInput(f"model.revision is set, and {source} is a folder.", "Set it to null; model.pin fixes a folder.")
     else:
-        place = open_folder(Path(source), deep=False)
+        folder = _model_folder(Path(source))
+        place = open_folder(folder, deep=False)
+        if subjects := _subjects_of(folder / "receipt.json"):
+            parent = {
+                "invocation": Receipt.read(folder / "receipt.json").invocation,
+                "receipt_sha256": sha256_of_file(folder / "receipt.json"),
+            }
+            manifest = manifest or Manifest(source=source, files=subjects)
     if "config.json" not in place.names:
         raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
     config = read_json_object(place.fetch("config.json"))
@@ -102,4 +116,34 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
         raise BadInput(
             f"{source} is quantised, and full fine-tuning needs its whole weights.", "Use the original model."
         )
-    return BaseModel(source, place, manifest, config)
+    return BaseModel(source, place, manifest, config, parent)
+
+
+def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
+    """From the pin where it has it, so that nothing need be downloaded."""
+    if settings.source == TINY_MODEL:
+        return TINY_CONFIG
+    pin = (
+        None if is_local(settings.source) else find_manifest("models", settings.pin, settings.source, settings.revision)
+    )
+    return dict(pin.facts["config"]) if pin and "config" in pin.facts else open_model(settings, reporter).config
+
+
+def _model_folder(folder: Path) -> Path:
+    run = RunFolder(folder)
+    if (folder / "config.json").exists() or not run.log.exists():
+        return folder
+    if not run.model.is_dir():
+        raise BadInput(
+            f"the run {folder} has not finished, so it has no model.", "`scorewright resume` goes on with it."
+        )
+    return run.model
+
+
+def _subjects_of(receipt: Path) -> dict[str, str]:
+    """The receipt that travels with one of our models is that model's pin."""
+    statement = read_json_object(receipt) if receipt.exists() else {}
+    if OUR_FIELD not in statement.get("predicate", {}):
+        return {}
+    subjects = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
+    return {name.removeprefix("model/"): digest for name, digest in subjects.items() if name.startswith("model/")}

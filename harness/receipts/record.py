@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from trainer.documents import FORMAT_VERSION
 
-Status = Literal["running", "finished", "failed", "refused", "interrupted"]
+Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 
 
 class NodeRecord(BaseModel):
@@ -28,8 +28,26 @@ class Leg(BaseModel):
     finished: str | None = None
     status: Status = "running"
     exit_code: int | None = None
+    start_step: int = 0
+    """The step of the checkpoint that it went on from."""
+    last_step: int | None = None
     source: dict[str, Any]
+    compute: dict[str, Any]
+    node_count: int = 1
     nodes: list[NodeRecord]
+    changes: list[str] = []
+    """How its environment and devices differ from the leg before."""
+
+    def environment(self) -> dict[str, Any]:
+        runtime = self.nodes[0].runtime or {}
+        return {
+            "Scorewright's version": self.source["version"],
+            "the digest of Scorewright's source": self.source["sha256"],
+            "the digest of the installed packages": runtime.get("packages_sha256"),
+            "Python": runtime.get("python"),
+            "the runtime": runtime.get("name"),
+            "the base image": runtime.get("base_image"),
+        }
 
 
 class RunRecord(BaseModel):
@@ -37,6 +55,10 @@ class RunRecord(BaseModel):
     status: Status = "running"
     steps_planned: int | None = None
     steps_done: int = 0
+    bits_may_differ: bool = False
+    """From those of an unbroken run, because a leg had `changes`."""
+    parent: dict[str, str] | None = None
+    """The run whose model this one started from."""
     data: dict[str, Any] | None = None
     metrics: dict[str, Any] | None = None
     legs: list[Leg]

@@ -58,7 +58,7 @@ class Receipt:
                 "runDetails": {
                     "builder": {"id": "urn:scorewright:harness", "version": {"scorewright": __version__}},
                     "metadata": {"invocationId": self.invocation, **times},
-                    "byproducts": _describe_files(run, [run.evaluation_scores]),
+                    "byproducts": _describe_files(run, [run.evaluation_scores, *sorted(run.best_model.glob("*"))]),
                 },
                 OUR_FIELD: self.record.model_dump(mode="json"),
             },

@@ -4,13 +4,16 @@ import os
 import sys
 from pathlib import Path
 
+from harness.launch_options import RuntimeChoice
 from harness.reporting import Reporter
 from harness.runtimes.container import DockerRuntime
 from harness.runtimes.engine import DockerUnavailable, connect
-from harness.runtimes.image import ensure_image
-from harness.runtimes.interface import Runtime, RuntimeChoice
-from harness.runtimes.venv import VenvRuntime, ensure_python
-from harness.source import StagedSource
+from harness.runtimes.image import base_image, ensure_image, find_image, image_tag
+from harness.runtimes.interface import Runtime
+from harness.runtimes.venv import VenvRuntime, ensure_python, find_python
+from harness.source import StagedSource, digest_of, source_files
+
+UNDER_SLURM = "this is a Slurm job, and a container would escape its limits."
 
 
 def open_runtime(
@@ -20,8 +23,8 @@ def open_runtime(
     if allow_unpinned:
         return VenvRuntime(Path(sys.executable), source), None
     reason = None
-    if choice == "auto" and "SLURM_JOB_ID" in os.environ:
-        reason = "this is a Slurm job, and a container would escape its limits."
+    if _is_slurms(choice):
+        reason = UNDER_SLURM
     elif choice != "venv":
         try:
             client = connect()
@@ -33,3 +36,23 @@ def open_runtime(
     if reason:
         reporter.note(f"Using the venv runtime: {reason}")
     return VenvRuntime(ensure_python(reporter), source), reason
+
+
+def foresee_runtime(choice: RuntimeChoice, allow_unpinned: bool, has_network: bool) -> str:
+    """What `open_runtime` would give, in words, with nothing built or pulled."""
+    if allow_unpinned:
+        return f"venv, {sys.executable}, with whatever packages it has"
+    venv = f"venv, {find_python() or 'which the first run builds'}"
+    if choice == "venv" or _is_slurms(choice):
+        return venv if choice == "venv" else f"{venv}, because {UNDER_SLURM}"
+    try:
+        client = connect()
+    except DockerUnavailable as error:
+        return f"not now: {error.problem}" if choice == "docker" else f"{venv}, because {error.problem}"
+    tag = image_tag(client, digest_of(source_files()))
+    image = tag if tag and find_image(client, tag) else f"an image to be built on {base_image().partition('@')[0]}"
+    return f"docker, {image}; read-only, as you, with {'the host' if has_network else 'no'} network"
+
+
+def _is_slurms(choice: RuntimeChoice) -> bool:
+    return choice == "auto" and "SLURM_JOB_ID" in os.environ

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from trainer.run_folder import RunFolder
 
-RuntimeChoice = Literal["auto", "docker", "venv"]
+Stage = Literal["prepare", "train"]
 Wait = Callable[[float], int | None]
 """Waits at most so many seconds, and gives the exit code if the trainer has ended."""
 
@@ -19,7 +19,7 @@ GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
 
 @dataclass(frozen=True)
 class Launch:
-    stage: Literal["prepare", "train"]
+    stage: Stage
     run: RunFolder
     inputs: dict[str, Path]
     """What the trainer may read, by the name under which it finds it."""
@@ -30,7 +30,7 @@ class Launch:
     def arguments(self, run: Path, inputs: Path, source: Path) -> list[str]:
         """For Python, given where the runtime shows these three folders."""
         lock = source / "pins" / "runtime.txt"
-        return ["-u", "-m", "trainer", self.stage, str(run), str(self.run.node), str(inputs), str(lock)]
+        return ["-u", "-m", "trainer", self.stage, *map(str, (run, self.run.node, self.run.leg, inputs, lock))]
 
     def environment(self, home: Path, source: Path) -> dict[str, str]:
         """All that the trainer is given. The host's environment may hold tokens, and could change the bits."""

@@ -34,7 +34,10 @@ class VenvRuntime:
     source: StagedSource
 
     def describe(self) -> dict[str, Any]:
-        return {"name": "venv", "environment": "current" if self.python == Path(sys.executable) else "built"}
+        environment = "current" if self.python == Path(sys.executable) else "built"
+        # Under Compose the whole harness is inside the image, and this is the image's interpreter.
+        base_image = os.environ.get("SCOREWRIGHT_COMPOSE_BASE")
+        return {"name": "venv", "environment": "compose" if base_image else environment, "base_image": base_image}
 
     @contextmanager
     def start(self, launch: Launch) -> Iterator[Wait]:

@@ -1,6 +1,5 @@
 """Ten updates of the real command against a plain PyTorch loop."""
 
-import math
 import shutil
 
 import pytest
@@ -71,16 +70,20 @@ def reference(folder):
     return plain, updates
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_ten_updates_match_a_plain_adamw_loop(folder, reference, ranks):
+@pytest.mark.parametrize(("ranks", "offload"), [(1, False), (2, False), (2, True)])
+def test_ten_updates_match_a_plain_adamw_loop(folder, reference, ranks, offload):
+    arguments = [f"compute.offload={offload}", "--cpu-ranks", ranks]
+    assert_matches_the_plain_loop(folder, reference, folder / f"on-{ranks}-{offload}", arguments)
+
+
+def assert_matches_the_plain_loop(folder, reference, run, arguments, env=None):
     plain, updates = reference
-    run = folder / f"on-{ranks}"
     data = ["model.source=base", "data.train=train.jsonl", "data.eval=eval.jsonl"]
-    scorewright("train", "cm", *data, *SETTINGS, "--cpu-ranks", ranks, "--out", run, cwd=folder)
+    scorewright("train", "cm", *data, *SETTINGS, *arguments, "--out", run, cwd=folder, env=env)
 
     metrics = lines_of(run / "metrics.jsonl")
     assert [row["rows"] for row in metrics] == [6, 6, 1] * 3 + [6]
-    assert math.ceil(metrics[0]["tokens"] / 70) > ranks, "each rank should have had several micro-batches"
+    assert metrics[0]["tokens"] > 2 * 70, "each rank should have had several micro-batches"
     assert [row["loss"] for row in metrics] == pytest.approx([loss for loss, _ in updates], abs=1e-5)
     assert [row["grad_norm"] for row in metrics] == pytest.approx([norm for _, norm in updates], rel=1e-4)
 

@@ -103,6 +103,16 @@ def test_the_export_scores_in_plain_transformers_as_the_trainer_did(first_run, p
         assert scores == pytest.approx(recorded["scores"], abs=0.05)  # bf16; test_export.py holds fp32 to 1e-5
 
 
+def test_the_checkpoint_is_12_bytes_a_parameter_as_planned(first_run):
+    run, _ = first_run
+    plan = json.loads(scorewright("plan", "rm", "--json").stdout)
+    held = json.loads(scorewright("archive", "inspect", run, "--json").stdout)
+    trained = record_of(run)["legs"][0]["nodes"][0]["observed"][0]["trainable_parameters"]
+    assert (held["step"], held["ranks"], held["parameters"]) == (plan["steps"], 2, trained)
+    size = sum(path.stat().st_size for path in run.glob("checkpoints/step-192/*"))
+    assert size == held["bytes"] == pytest.approx(12 * trained, rel=0.01) and plan["checkpoint_bytes"] == 12 * trained
+
+
 def test_a_run_is_never_overwritten(first_run):
     run, _ = first_run
     before = sha256(run / "receipt.json")

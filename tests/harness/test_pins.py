@@ -11,6 +11,7 @@ from harness.inputs.pins import built_in_manifests, find_manifest, hash_and_veri
 from harness.locations import PINS
 from tests.support.command import ROOT, scorewright, sha256
 from tests.support.data import text_data
+from tests.support.faults import flip_a_byte
 from trainer.errors import BadInput
 from trainer.versions import locked_versions, refuse_other_versions
 
@@ -71,12 +72,6 @@ def pinned(models, tmp_path):
         path.name: sha256(path) for path in folder.iterdir()
     }
     return folder, ["train", "rm", "model.source=base", "model.pin=pin.json", *text_data(tmp_path), "--cpu-ranks", "1"]
-
-
-def flip_a_byte(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
 
 
 def test_one_flipped_byte_stops_the_run_before_anything_is_launched(pinned, tmp_path):

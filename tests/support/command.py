@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "harness"]
+STAGES = ("harness.supervisor", "prepare", "train", "rank")
 USERS_ENVIRONMENT = dict(os.environ)
 
 
@@ -56,23 +58,30 @@ def scorewright(*arguments, expect=0, **options):
     return finish(start(*arguments, **options), expect)
 
 
-def wait_until(condition, process=None, seconds=180):
+def wait_until(condition, process=None, seconds=180, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert process is None or process.poll() is None, process.communicate()
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
+def arguments_of(process):
+    """Those of a supervisor or a trainer, from the run folder on. The next is the node."""
+    words = process.cmdline()
+    return words[next((index for index, word in enumerate(words) if word in STAGES), len(words)) + 1 :]
+
+
 def processes_of(run, word):
-    """The live processes of one run folder whose arguments hold this word."""
-    found = [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if {str(run), word} <= set(process.info["cmdline"] or ())
-    ]
-    return sorted(found, key=lambda process: process.pid)
+    """The live processes of one run folder whose arguments hold this word, in a container or not."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            arguments = arguments_of(process) if word in process.cmdline() else None
+            if arguments and Path(f"/proc/{process.pid}/root{arguments[0]}").samefile(run):
+                found.append(process)
+    return found
 
 
 def lines_of(path):

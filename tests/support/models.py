@@ -42,8 +42,7 @@ def build_text_model(family, folder, **settings):
         vocab_size=len(tokenizer),
         pad_token_id=tokenizer.pad_token_id,
         initializer_range=0.1,
-        **SHAPE,
-        **settings,
+        **SHAPE | settings,
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # biases start at 0 and norms at 1, where leaving one out would not show

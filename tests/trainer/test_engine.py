@@ -10,23 +10,12 @@ import transformers
 
 from tests.support.command import environment
 from tests.trainer.test_families import ROWS, load, packed
-from trainer.engine import MOST_ELEMENTS_IN_GROUP, Engine, parameter_groups
+from trainer.engine import Engine, parameter_groups
 from trainer.errors import RunFailed
 from trainer.launch import free_port
-from trainer.ranks import Ranks
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
 
 RECIPE = Recipe().changed("compute", bucket_elements=10_000)
-
-
-@pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
-            patch.setenv(name, value)
-        meeting = tmp_path_factory.mktemp("group") / "store"
-        torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=0, world_size=1)
-        yield Ranks(0, 1, torch.device("cpu"))
 
 
 @pytest.fixture
@@ -96,13 +85,14 @@ import pytest, torch
 from trainer.compat import tame_deepspeed
 from trainer.engine import Engine
 from trainer.errors import RunFailed
+from trainer.heartbeat import Heartbeat
 from trainer.job import Job
 from trainer.ranks import join_ranks
 from trainer.recipe.schema import Recipe
 
 tame_deepspeed("cpu")
 recipe = Recipe().changed("compute", bucket_elements=1000)
-ranks = join_ranks(Job(kind="rm", recipe=recipe))
+ranks = join_ranks(Job(kind="rm", recipe=recipe), Heartbeat())
 for fault in ("gradient", "loss"):
     model = torch.nn.Linear(8, 8).bfloat16()
     engine = Engine(model, recipe, ranks)

@@ -4,7 +4,7 @@ import transformers
 
 from tests.support.models import FAMILIES, TEXT_FAMILIES, scorer_from_card
 from tests.trainer.test_families import ROWS, load, packed
-from trainer.export import export
+from trainer.export import Exporter
 from trainer.job import Job
 from trainer.recipe.schema import Recipe
 from trainer.run_folder import RunFolder
@@ -18,7 +18,7 @@ def exported(folder, root):
         scores = scorer(packed(family, ROWS))
     run = RunFolder(root)
     run.work.mkdir(parents=True)
-    export(Job(kind="rm", recipe=Recipe()), run, family, scorer, steps=1, history=[])
+    Exporter(Job(kind="rm", recipe=Recipe()), run, family, scorer).export(run.model, steps=1, evaluation=None)
     return run.model, scores
 
 

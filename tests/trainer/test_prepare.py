@@ -4,6 +4,7 @@ import pytest
 import transformers
 from PIL import Image
 
+from harness.locations import RUNTIME_LOCK
 from tests.support.command import write_lines
 from tests.trainer.test_data import PLAIN, stage
 from trainer.data.examples import Examples
@@ -27,7 +28,12 @@ def prepared(models, tmp_path):
         (inputs / "model").symlink_to(models(family))
         run = RunFolder(inputs / "run")
         run.work.mkdir(parents=True)
-        prepare(Job(kind="rm", recipe=override_recipe(Recipe(), ["data.max_length=60", *overrides])), run, inputs)
+        prepare(
+            Job(kind="rm", recipe=override_recipe(Recipe(), ["data.max_length=60", *overrides])),
+            run,
+            inputs,
+            RUNTIME_LOCK,
+        )
         return Preparation.read(run.preparation).splits["train"], Examples(run.tokens / "train.arrow")
 
     return run_prepare

@@ -1,5 +1,6 @@
 """The one interface behind which every model family stands."""
 
+import copy
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -91,17 +92,28 @@ class Family(ABC):
             ) from error
         return list(report["missing_keys"])
 
-    def _save_weights(self, folder: Path) -> None:
+    def trained_parameter_names(self, scorer: Scorer) -> dict[torch.nn.Parameter, str]:
+        """As transformers names them. Checkpoints hold these names, so they cannot change."""
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        names[scorer.head.weight] = "score_head.weight"
+        return {parameter: names[parameter] for parameter in scorer.parameters() if parameter.requires_grad}
+
+    def _weights_on_cpu(self) -> dict[str, torch.Tensor]:
         # Copied one by one: as views of ZeRO's flat buffers, transformers would clone them all on the GPU.
         copies: dict[int, torch.Tensor] = {}
-        state = {}
+        weights = {}
         for name, tensor in self.model.state_dict().items():
             if tensor.data_ptr() not in copies:
                 copies[tensor.data_ptr()] = tensor.detach().to("cpu", copy=True)
-            state[name] = copies[tensor.data_ptr()]
-        self.model.config.name_or_path = ""
-        vars(self.model.config).pop("auto_map", None)
-        self.model.save_pretrained(folder, state_dict=state)
+            weights[name] = copies[tensor.data_ptr()]
+        return weights
+
+    def _save_model(self, folder: Path, weights: dict[str, torch.Tensor], **config_changes: object) -> None:
+        self.model.save_pretrained(folder, state_dict=weights)
+        config = copy.deepcopy(self.model.config)
+        config.update({"name_or_path": "", **config_changes})
+        vars(config).pop("auto_map", None)
+        config.save_pretrained(folder)
 
 
 def refuse_missing(names: list[str]) -> None:

@@ -1,8 +1,9 @@
 """What the text families share. They export as `AutoModelForSequenceClassification`."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -61,20 +62,22 @@ class TextFamily(Family):
         return scorer
 
     def save(self, scorer: Scorer, folder: Path) -> None:
-        self._set_unused_pad_token()
-        self._saved.padding_side = "right"
-        self._saved.save_pretrained(folder)
-        self._save_weights(folder)
+        tokenizer = _with_unused_pad_token(self._saved)
+        tokenizer.save_pretrained(folder)
+        weights = self._weights_on_cpu()
+        embedding = self.model.get_input_embeddings().weight
+        name = self.trained_parameter_names(scorer)[embedding]
+        new_rows = max(0, tokenizer.pad_token_id + 1 - len(embedding))
+        weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, new_rows))
+        self._save_model(folder, weights, pad_token_id=tokenizer.pad_token_id, vocab_size=len(weights[name]))
 
-    def _set_unused_pad_token(self) -> None:
-        """transformers 4.48 scores the token before the first pad id, so no conversation may hold that id."""
-        tokenizer = self._saved
-        turns = [{"role": role, "content": "text"} for role in ("user", "assistant") * 2]
-        taken = {*tokenizer.apply_chat_template(turns), tokenizer.eos_token_id, tokenizer.bos_token_id}
-        embeddings = self.model.get_input_embeddings()
-        if tokenizer.pad_token_id in (None, tokenizer.unk_token_id, *taken):
-            tokenizer.add_special_tokens({"pad_token": SPARE_PAD})
-        if tokenizer.pad_token_id >= embeddings.num_embeddings:
-            self.model.resize_token_embeddings(tokenizer.pad_token_id + 1, mean_resizing=False)
-            self.model.get_input_embeddings().weight.data[tokenizer.pad_token_id] = 0
-        self.model.config.pad_token_id = tokenizer.pad_token_id
+
+def _with_unused_pad_token(original: Any) -> Any:
+    """transformers 4.48 scores the token before the first pad id, so no conversation may hold that id."""
+    tokenizer = copy.deepcopy(original)
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+    turns = [{"role": role, "content": "text"} for role in ("user", "assistant") * 2]
+    taken = {*tokenizer.apply_chat_template(turns), tokenizer.eos_token_id, tokenizer.bos_token_id}
+    if tokenizer.pad_token_id in (None, tokenizer.unk_token_id, *taken):
+        tokenizer.add_special_tokens({"pad_token": SPARE_PAD})
+    return tokenizer

@@ -74,5 +74,5 @@ class VisionFamily(Family):
 
     def save(self, scorer: Scorer, folder: Path) -> None:
         self.processor.save_pretrained(folder)
-        self._save_weights(folder)
+        self._save_model(folder, self._weights_on_cpu())
         save_file({"weight": scorer.head.weight.detach().to("cpu", copy=True)}, folder / HEAD_FILE)

@@ -26,7 +26,8 @@ class Layer:
     """One file's settings, or the command line's, by dotted key."""
 
     place: str
-    folder: Path
+    folder: Path | None
+    """What its paths are relative to. None where they are settled already."""
     values: dict[str, Any]
 
 
@@ -51,7 +52,7 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path) -> R
 
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
-    settled = Layer("the run's recipe", Path.cwd(), _flatten(recipe.model_dump(mode="json")))
+    settled = Layer("the run's recipe", None, _flatten(recipe.model_dump(mode="json")))
     return _validate([settled, Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))])
 
 
@@ -131,7 +132,7 @@ def _validate(layers: list[Layer]) -> Recipe:
         for key, value in layer.values.items():
             _refuse_unknown(key, layer.place)
             is_source = key in SOURCE_KEYS and isinstance(value, str)
-            values[key] = anchor_source(key, value, layer.folder) if is_source else value
+            values[key] = anchor_source(key, value, layer.folder) if is_source and layer.folder else value
             places[key] = layer.place
 
     if values.get("data.train", "") is None:

@@ -9,6 +9,9 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
+# Fused optimizers have skipped groups of 2**31 elements without a word. ZeRO also makes an fp32 copy of one
+# group's gradients at a time, so small groups lower the peak of memory.
+MOST_ELEMENTS_IN_GROUP = 2**29
 
 
 class Section(BaseModel):
@@ -82,6 +85,18 @@ class EvalSection(Section):
     """Evaluate this often, as well as before training and after each epoch."""
 
 
+class CheckpointSection(Section):
+    every_steps: PositiveInt | None = None
+    every_minutes: NonNegativeFloat | None = 30
+    """0 or null turns timed saves off."""
+    every_epoch: bool = False
+    keep: NonNegativeInt = 2
+    """How many of the newest stay. 0 saves none, even at a stop or at the end."""
+    keep_best: bool = False
+    """Also export the epoch with the best held-out accuracy, as best-model/."""
+    shard_bytes: Annotated[int, Field(ge=1024, le=10**9)] = 500_000_000
+
+
 class ComputeSection(Section):
     gpus: NonNegativeInt | Literal["auto"] = 4
     """GPUs on each node. `auto` takes one if one is idle; 0 trains on the CPU."""
@@ -95,7 +110,11 @@ class ComputeSection(Section):
     """Layers whose activations are recomputed in the backward pass, to save memory."""
     bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
     """The size of ZeRO's communication buckets."""
+    offload: bool = False
+    """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
     deterministic: bool = True
+    hang_minutes: PositiveFloat = 15
+    """End the run after this long with no progress. Loading and saving weights do not count."""
 
     @property
     def ranks_per_node(self) -> int:
@@ -110,6 +129,7 @@ class Recipe(Section):
     optimizer: OptimizerSection = OptimizerSection()
     loss: LossSection = LossSection()
     eval: EvalSection = EvalSection()
+    checkpoint: CheckpointSection = CheckpointSection()
     compute: ComputeSection = ComputeSection()
 
     def changed(self, section: str, **keys: object) -> "Recipe":

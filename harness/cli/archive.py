@@ -1,0 +1,58 @@
+"""`archive pack`, `archive restore` and `archive inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.cli import options as shared
+from harness.cli.reporting_errors import reporting_errors
+from harness.terminal import say, say_json, say_table
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Move a checkpoint in parts, or look inside one.")
+Folder = Annotated[Path, typer.Argument(metavar="DIR")]
+Target = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or the one of an interrupted attempt.")]
+MOST_FILES_SHOWN = 12
+
+
+@app.command()
+def pack(folder: Folder, out: Target) -> None:
+    """Cut any folder into 64 MiB parts, with a manifest of SHA256s."""
+    from harness.archives.packing import pack
+    from harness.reporting import plural
+
+    with reporting_errors():
+        manifest = pack(folder, out)
+        say(f"Packed {plural(len(manifest.files), 'file')} into {plural(len(manifest.parts), 'part')} in {out}")
+
+
+@app.command()
+def restore(folder: Folder, out: Target) -> None:
+    """Rebuild a folder from its parts, and verify every file."""
+    from harness.archives.restoring import restore
+    from harness.reporting import plural
+
+    with reporting_errors():
+        say(f"Restored and verified {plural(len(restore(folder, out).files), 'file')} in {out}")
+
+
+@app.command()
+def inspect(folder: Folder, as_json: shared.Json = False) -> None:
+    """Describe an archive, a checkpoint of ours, or one of DeepSpeed's ZeRO-2. No pickle is run."""
+    from harness.archives.inspecting import inspect
+
+    with reporting_errors(as_json):
+        report = inspect(folder)
+        if as_json:
+            return say_json(report)
+        rows: list[tuple[str, object]] = []
+        for key, value in report.items():
+            if isinstance(value, dict):
+                shown = list(value.items())[: MOST_FILES_SHOWN if key == "files" else 0]
+                rows.append((key, f"{len(value):,}" + (" (--json lists all)" if len(shown) < len(value) else "")))
+                rows += [("", f"{size:>15,}  {name}") for name, size in shown]
+            elif isinstance(value, list):
+                rows.append((key, ", ".join(map(str, value)) or "none"))
+            else:
+                rows.append((key, f"{value:,}" if isinstance(value, int) else value))
+        return say_table((key.replace("_", " "), value) for key, value in rows)

@@ -1,0 +1,50 @@
+"""What `train` and `resume` do once they have a request: check, claim, watch, and say how it ended."""
+
+import shlex
+from typing import Any
+
+from harness.claiming import claim
+from harness.preflight import preflight
+from harness.request import Request
+from harness.run_state import state_of
+from harness.summary import say_summary, shown
+from harness.terminal import PlainReporter, say, say_json
+from harness.watching import start_and_watch
+from trainer.errors import Interrupted, Stopped
+from trainer.run_folder import RunFolder
+
+
+def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:
+    preflight(request, PlainReporter())
+    claimed = claim(run, request, PlainReporter())
+    outcome = start_and_watch(request, claimed, detach)
+    document.update(run=str(run.root), status=outcome.status)
+    is_unwanted = outcome.status == "refused" or outcome.by_ctrl_c
+    if outcome.error and is_unwanted and not outcome.launched and not request.resumes and request.cluster.nodes == 1:
+        claimed.withdraw()
+        document.update(run=None)
+        raise Interrupted("interrupted before training began.") if outcome.by_ctrl_c else outcome.error
+
+    resume = f"scorewright resume {shlex.quote(shown(run.root))}"
+    if isinstance(outcome.error, Stopped | Interrupted):
+        say(f"{describe_stop(run)} To go on: {resume}", aside=as_json)
+    elif outcome.error:
+        if outcome.status != "refused":
+            checkpoint = state_of(run).checkpoint
+            outcome.error.mend += f"\nThe receipt is {shown(run.receipt)}."
+            outcome.error.mend += f" To go on from step {checkpoint:,}: {resume}" if checkpoint else ""
+        raise outcome.error
+    elif outcome.status == "finished":
+        say_summary(request, run, aside=as_json)
+    else:
+        say(f"{shown(run.root)} is {outcome.status}. `scorewright runs` shows how it is doing.", aside=as_json)
+    if as_json:
+        say_json(document)
+    if outcome.error:
+        raise SystemExit(Interrupted.exit_code if outcome.by_ctrl_c else outcome.error.exit_code)
+
+
+def describe_stop(run: RunFolder) -> str:
+    state = state_of(run)
+    saved = f"the newest checkpoint is of step {state.checkpoint:,}" if state.checkpoint else "there is no checkpoint"
+    return f"Stopped after step {state.steps_done:,}; {saved}."

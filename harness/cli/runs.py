@@ -1,0 +1,75 @@
+"""`runs` and `stop`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from harness.cli import options as shared
+from harness.cli.reporting_errors import reporting_errors
+from harness.terminal import say, say_json, say_table
+from trainer.errors import BadInput
+
+
+def runs(
+    folder: Annotated[
+        Path | None, Argument(metavar="[FOLDER]", help="By default runs/, and all that you started.")
+    ] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """List runs, and what each is really doing."""
+    from dataclasses import asdict
+
+    from harness.run_state import list_runs
+    from harness.summary import shown
+
+    with reporting_errors(as_json):
+        if folder and not folder.is_dir():
+            raise BadInput(f"there is no folder {folder}.")
+        states = list_runs(folder)
+        rows = [
+            (
+                shown(Path(state.run)),
+                state.kind or "-",
+                state.status,
+                f"{state.steps_done}/{state.steps_planned or '?'}",
+                state.checkpoint or "-",
+                "-" if state.accuracy is None else f"{state.accuracy:.1%}",
+                state.started or "-",
+            )
+            for state in states
+        ]
+        if as_json:
+            say_json([asdict(state) for state in states])
+        elif rows:
+            say_table([("Run", "Kind", "Status", "Step", "Checkpoint", "Accuracy", "Started"), *rows])
+        else:
+            say("There are no runs yet. `scorewright train rm` makes one.")
+
+
+def stop(folder: shared.RunArgument) -> None:
+    """Have a run save a checkpoint and stop, and wait until it has."""
+    import shlex
+    import time
+    from contextlib import suppress
+
+    from harness.cli.following import describe_stop
+    from harness.run_state import find_run, live_status, state_of, work_folders
+    from harness.summary import shown
+
+    with reporting_errors():
+        run = find_run(folder)
+        was_alive = live_status(run) is not None
+        if was_alive:
+            say("Waiting for the run to save a checkpoint and stop", aside=True)
+        while live_status(run):
+            for work in work_folders(run):
+                with suppress(FileNotFoundError):  # it has just ended
+                    if not (work / run.stop_request.name).exists():
+                        (work / run.stop_request.name).touch()
+            time.sleep(0.2)
+        status = state_of(run).status
+        if was_alive and status != "finished":
+            say(f"{describe_stop(run)} To go on: scorewright resume {shlex.quote(shown(run.root))}")
+        else:
+            say(f"{shown(run.root)} is not running. Its status is: {status}.")

@@ -1,0 +1,125 @@
+"""Holds a run's needs against this host, and finds what would make it fit."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from harness.gpus.availability import survey
+from harness.gpus.choosing import candidates
+from harness.planning.needs import Workload, estimate
+from harness.planning.shape import Shape, shape_of
+from harness.reporting import gigabytes, plural
+from harness.request import Request
+from trainer.errors import NoResources
+from trainer.recipe.schema import Recipe
+
+ADVISED_SHARE = 0.9
+"""Advice leaves room for the estimate to be wrong."""
+
+
+@dataclass(frozen=True)
+class Room:
+    gpu_bytes: int | None
+    host_bytes: int
+    disk_bytes: int
+
+
+def room_for(request: Request, root: Path) -> Room:
+    wanted = request.wanted_gpus
+    sizes = sorted(gpu.memory_bytes or 0 for gpu in candidates(wanted, survey())) if wanted.count else []
+    # A resumed run's checkpoints are among those that it will keep.
+    taken = sum(path.stat().st_size for path in root.glob("checkpoints/step-*/*"))
+    return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + taken)
+
+
+def free_disk(path: Path) -> int:
+    path = path.absolute()
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def host_memory() -> int:
+    """All of it, or what this job's control group allows, as under Slurm."""
+    limits = [psutil.virtual_memory().total]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            folder = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
+            for level in (folder, *folder.parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int((level / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text()))
+    return min(limits)
+
+
+def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> list[NoResources]:
+    needs = estimate(shape, recipe, nodes, workload)
+    found = []
+    if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
+        count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
+        ways = list(ways_to_fit(shape, recipe, nodes, workload, room.gpu_bytes))
+        found.append(
+            NoResources(
+                f"on {count}, each needs about {gigabytes(needs.gpu_bytes)}: {gigabytes(room.gpu_bytes)} is too small.",
+                "It would fit with: " + "; or ".join(ways) + "." if ways else "Use larger GPUs, or a smaller model.",
+            )
+        )
+    if needs.host_bytes > room.host_bytes:
+        found.append(
+            NoResources(
+                f"the host needs about {gigabytes(needs.host_bytes)} of memory, and has {gigabytes(room.host_bytes)}.",
+                "Use a larger host or fewer ranks; on the CPU, lower compute.micro_batch_tokens.",
+            )
+        )
+    if needs.disk_bytes > room.disk_bytes:
+        found.append(
+            NoResources(
+                f"the run needs {gigabytes(needs.disk_bytes)} of disk, and {gigabytes(room.disk_bytes)} is free.",
+                f"Put it elsewhere with --out, or lower checkpoint.keep (each is {gigabytes(needs.checkpoint_bytes)}).",
+            )
+        )
+    return found
+
+
+def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gpu_bytes: int) -> Iterator[str]:
+    """The least of each kind of change that is enough."""
+    compute = recipe.compute
+    layers = range(compute.recompute_layers + 1, shape.layers + 1)
+    kinds: list[list[dict[str, Any]]] = [
+        [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
+        [{"micro_batch_tokens": tokens} for tokens in range(compute.micro_batch_tokens // 512 * 512, 0, -512)],
+        [{"recompute_layers": count} for count in layers],
+        []
+        if compute.offload
+        else [{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)],
+    ]
+    for changes in kinds:
+        for change in changes:
+            needs = estimate(shape, recipe.changed("compute", **change), nodes, workload)
+            if needs.gpu_bytes <= ADVISED_SHARE * gpu_bytes:
+                words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
+                host = f" ({gigabytes(needs.host_bytes)} of host memory)" if "offload" in change else ""
+                yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
+                break
+
+
+def refuse_what_cannot_fit(request: Request, config: dict[str, Any], workload: Workload, root: Path) -> int:
+    """Returns the memory that each GPU must have."""
+    if request.ignore_estimates:
+        return 0
+    shape, recipe, nodes = shape_of(config), request.recipe, request.cluster.nodes
+    room = room_for(request, root)
+    if found := shortfalls(shape, recipe, nodes, workload, room):
+        # Before the data is read only the least need is known, and advice must hold for full micro-batches.
+        if workload == Workload.smallest():
+            found = shortfalls(
+                shape, recipe, nodes, replace(workload, longest_row=recipe.compute.micro_batch_tokens), room
+            )
+        raise NoResources(
+            "\n".join(f"{each.problem}\n{each.mend}" for each in found),
+            "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts all the same.",
+        )
+    return estimate(shape, recipe, nodes, workload).gpu_bytes

@@ -1,0 +1,86 @@
+"""Estimates of memory and disk. docs/shared-hosts.md gives the method."""
+
+import math
+from dataclasses import dataclass
+
+from harness.planning.shape import Shape
+from trainer.checkpoints.layout import BYTES_PER_PARAMETER
+from trainer.job import Preparation
+from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
+
+CUDA_AND_NCCL_BYTES = 1.5e9
+PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest_row: int
+    """In packed tokens."""
+    staged_bytes: int = 0
+    """Disk that the rows and pictures have yet to take."""
+
+    @classmethod
+    def smallest(cls) -> "Workload":
+        return cls(longest_row=0)
+
+    @classmethod
+    def of(cls, preparation: Preparation) -> "Workload":
+        return cls(preparation.splits["train"].longest_row)
+
+
+@dataclass(frozen=True)
+class Needs:
+    gpu_bytes: int
+    """On each GPU; 0 on the CPU."""
+    host_bytes: int
+    """On each node."""
+    checkpoint_bytes: int
+    checkpoints_on_disk: int
+    export_bytes: int
+    disk_bytes: int
+
+
+def weight_size(recipe: Recipe) -> int:
+    return 2 if recipe.train.precision == "bf16" else 4
+
+
+def activation_bytes_per_token(shape: Shape, recipe: Recipe) -> float:
+    """What the forward pass keeps for the backward pass."""
+    size = weight_size(recipe)
+    norms = 2 * (4 + 2 * size) if shape.is_gated else 3 * size  # RMSNorm keeps its input in fp32
+    attention = 6.5 * size  # query, key, value, the output twice, and the prefix's keys and values again
+    attention += 0 if shape.is_gated else 2 * size  # GPT-NeoX's value keeps the whole fused projection
+    layer = shape.width * (norms + attention) + shape.mlp_width * size * (4 if shape.is_gated else 2)
+    recomputed = min(recipe.compute.recompute_layers, shape.layers)
+    return layer * (shape.layers - recomputed + (recomputed > 0)) + recomputed * shape.width * size
+
+
+def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Needs:
+    compute, size = recipe.compute, weight_size(recipe)
+    ranks = nodes * compute.ranks_per_node
+    share = shape.trainable / ranks
+    weights = size * (shape.trainable + shape.frozen)
+    most_tokens = math.ceil(recipe.train.batch_rows / ranks) * workload.longest_row
+    tokens = max(workload.longest_row, min(compute.micro_batch_tokens, most_tokens))
+    passes = 2 if most_tokens > tokens else 1  # a later pass holds the sum so far beside its own gradients
+    buckets = size * (2 * min(compute.bucket_elements, shape.trainable) + shape.embedding)
+    # The update's fp32 copy of one group's gradients is made once the activations are gone.
+    passing = max(
+        tokens * activation_bytes_per_token(shape, recipe), (4 + size) * min(share, MOST_ELEMENTS_IN_GROUP / ranks)
+    )
+    optimizer = (BYTES_PER_PARAMETER + passes * (4 if compute.offload else size)) * share
+    on_device = weights + buckets + passing + (0 if compute.offload else optimizer)
+
+    in_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"] + (optimizer if compute.offload else 0)
+    in_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * share) if compute.gpus else on_device
+    checkpoint = BYTES_PER_PARAMETER * shape.trainable
+    on_disk = recipe.checkpoint.keep + 1 if recipe.checkpoint.keep else 0  # the new one is whole before the oldest goes
+    exports = 3 if recipe.checkpoint.keep_best else 1
+    return Needs(
+        gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,
+        host_bytes=int(compute.ranks_per_node * in_host + weights),  # the export is a copy in host memory
+        checkpoint_bytes=checkpoint,
+        checkpoints_on_disk=on_disk,
+        export_bytes=weights,
+        disk_bytes=on_disk * checkpoint + exports * weights + workload.staged_bytes,
+    )

@@ -1,0 +1,117 @@
+"""A model's sizes, from its config alone. A test holds them to transformers' own models."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import BadInput
+
+# A config leaves out what equals its class's default.
+LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+VIT = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "patch_size": 32}
+DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": LLAMA,
+    "mistral": LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8},
+    "qwen2": LLAMA | {"vocab_size": 151936, "intermediate_size": 22016},
+    "gpt_neox": {
+        "vocab_size": 50432,
+        "hidden_size": 6144,
+        "intermediate_size": 24576,
+        "num_hidden_layers": 44,
+        "num_attention_heads": 64,
+    },
+    "clip_vision_model": VIT,
+    "siglip_vision_model": VIT | {"patch_size": 16},
+    "idefics3_vision": VIT | {"hidden_size": 1152},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    trainable: int
+    frozen: int
+    layers: int
+    width: int
+    mlp_width: int
+    is_gated: bool
+    embedding: int
+    image_tokens: int
+    """For a picture that is not cut into tiles."""
+
+
+def shape_of(config: dict[str, Any]) -> Shape:
+    try:
+        return _shape(config)
+    except (KeyError, TypeError, ZeroDivisionError, AttributeError) as error:
+        raise BadInput(
+            f"the model's config.json has a missing or wrong size ({error!r}).", "Fetch it again."
+        ) from error
+
+
+def _shape(config: dict[str, Any]) -> Shape:
+    sees = "vision_config" in config
+    text = _with_defaults(config.get("text_config") or {} if sees else config, "llama")
+    width, embedding = text["hidden_size"], text["vocab_size"] * text["hidden_size"]
+    is_neox = text["model_type"] == "gpt_neox"
+    layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
+    trainable = embedding + text["num_hidden_layers"] * layer + final_norm + width
+    frozen = image_tokens = 0
+    if sees:
+        projector, tower, image_tokens = _vision(config, width)
+        trainable += projector
+        frozen = tower + (0 if text.get("tie_word_embeddings") else embedding)
+    return Shape(
+        trainable,
+        frozen,
+        text["num_hidden_layers"],
+        width,
+        text["intermediate_size"],
+        not is_neox,
+        embedding,
+        image_tokens,
+    )
+
+
+def _with_defaults(config: dict[str, Any], usual_type: str) -> dict[str, Any]:
+    model_type = config.get("model_type", usual_type)
+    given = {key: value for key, value in config.items() if value is not None}
+    return {**DEFAULTS.get(model_type, DEFAULTS[usual_type]), **given, "model_type": model_type}
+
+
+def _llama_layer(text: dict[str, Any]) -> int:
+    width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
+    head = text.get("head_dim", width // heads)
+    projected = head * (heads + 2 * text.get("num_key_value_heads", heads))
+    count = width * (projected + head * heads + 3 * mlp + 2)
+    if text["model_type"] == "qwen2":
+        count += projected
+    elif text["model_type"] == "llama":
+        count += text.get("attention_bias", False) * (projected + width) + text.get("mlp_bias", False) * (
+            2 * mlp + width
+        )
+    return int(count)
+
+
+def _neox_layer(text: dict[str, Any]) -> int:
+    width, mlp = text["hidden_size"], text["intermediate_size"]
+    return int(width * (4 * width + 2 * mlp + 5) + mlp + text.get("attention_bias", True) * 4 * width)
+
+
+def _vision(config: dict[str, Any], text_width: int) -> tuple[int, int, int]:
+    """The projector's parameters, the tower's, and a picture's tokens."""
+    is_llava = config["model_type"] == "llava"
+    tower = _with_defaults(config["vision_config"], "clip_vision_model" if is_llava else "idefics3_vision")
+    width, patch = tower["hidden_size"], tower["patch_size"]
+    patches = (tower["image_size"] // patch) ** 2
+    ends = 6 if tower["model_type"] == "clip_vision_model" else 3  # the class token, norms and biases
+    parameters = width * (3 * patch**2 + patches + ends) + tower["num_hidden_layers"] * _neox_layer(tower)
+    if is_llava:
+        biases = 2 * config.get("multimodal_projector_bias", True)
+        return text_width * (width + text_width + biases), parameters, patches
+    merged = config.get("scale_factor", 2) ** 2
+    return text_width * width * merged, parameters, patches // merged

@@ -1,0 +1,76 @@
+"""Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's legs begin and end."""
+
+import copy
+from typing import Any
+
+from harness.receipts.facts import describe_host, describe_source, observations
+from harness.receipts.record import Leg, NodeRecord, RunRecord, Status, now
+from harness.receipts.statement import Receipt
+from harness.request import Request
+from harness.run_files import count_steps, write_recipe
+from harness.source import StagedSource
+from trainer.recipe.sources import sources_of, with_logical_names, with_sources
+from trainer.results import EvaluationReport
+from trainer.run_folder import RunFolder
+
+
+class Journal:
+    def __init__(self, request: Request, run: RunFolder, source: StagedSource) -> None:
+        self.run = run
+        self.recipe = request.recipe
+        """With this machine's paths. It is filled in as revisions and labels are found."""
+        self.before = Receipt.read(run.receipt) if request.resumes else None
+        self.receipt = Receipt(request.kind, with_logical_names(self.recipe), RunRecord(legs=[]))
+        if self.before:
+            self.receipt.invocation = self.before.invocation
+            self.receipt.record = copy.deepcopy(self.before.record)
+        self.node = NodeRecord(node=run.node, host=describe_host())
+        self.leg = Leg(
+            command=request.command,
+            started=now(),
+            source=describe_source(source),
+            compute=self.recipe.compute.model_dump(mode="json"),
+            node_count=request.cluster.nodes,
+            nodes=[self.node],
+        )
+        self.has_begun = False
+
+    def begin(self) -> None:
+        """Until this is called nothing is written, so that a resume that is refused changes nothing."""
+        record = self.receipt.record
+        if record.legs and record.legs[-1].status == "running":
+            record.legs[-1].status, record.legs[-1].last_step = "died", count_steps(self.run)
+        record.legs.append(self.leg)
+        record.status = "running"
+        self.has_begun = True
+        self.write()
+
+    def begin_again(self) -> None:
+        """A restart after a crash is a leg of its own, on the same devices."""
+        self.end("failed", 1)
+        self.node = self.node.model_copy(update={"observed": []}, deep=True)
+        unended: dict[str, Any] = {"finished": None, "status": "running", "exit_code": None, "last_step": None}
+        self.leg = self.leg.model_copy(update={"started": now(), "nodes": [self.node], "changes": [], **unended})
+        self.begin()
+
+    def note_observations(self) -> None:
+        self.node.observed = observations(self.run)
+
+    def end(self, status: Status, exit_code: int) -> None:
+        record = self.receipt.record
+        self.leg.finished, self.leg.exit_code = now(), exit_code
+        record.status = self.leg.status = status
+        record.steps_done = self.leg.last_step = count_steps(self.run)
+        record.metrics = None
+        if self.run.evaluation.exists():
+            record.metrics = EvaluationReport.read(self.run.evaluation).model_dump(
+                exclude={"history", "format_version"}
+            )
+
+    def write(self) -> None:
+        # An input that has moved keeps the name under which the run first knew it.
+        names = sources_of(self.before.recipe if self.before else with_logical_names(self.recipe))
+        self.receipt.recipe = with_sources(self.recipe, names)
+        if self.has_begun and self.run.node == 0:
+            write_recipe(self.run, self.receipt.recipe, self.recipe)
+            self.receipt.write(self.run)

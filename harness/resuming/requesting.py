@@ -1,0 +1,81 @@
+"""Turns the arguments of `resume`, and what the run folder remembers, into a request."""
+
+from pathlib import Path
+
+from harness.arguments import publishable, request_for
+from harness.devices import resolve_devices
+from harness.launch_options import LaunchOptions
+from harness.locations import RECIPES
+from harness.receipts.statement import Receipt
+from harness.reporting import Reporter
+from harness.request import Request
+from harness.resuming.comparing import START_ANEW, changes_between
+from harness.run_files import LocalPaths
+from trainer.errors import BadInput, listing
+from trainer.recipe.loading import load_recipe, override_recipe
+from trainer.recipe.schema import Recipe
+from trainer.recipe.sources import anchor_source, is_local, sources_of, with_logical_names, with_sources
+from trainer.run_folder import RunFolder
+
+EXECUTION = ("compute.", "checkpoint.")
+MOVABLE = ("model.source", "data.train", "data.eval")
+FOUND_LATE = ("model.revision", "data.revision", "loss.safety_labels")
+
+
+def resume_request(
+    run: RunFolder, receipt: Receipt, overrides: list[str], options: LaunchOptions, reporter: Reporter
+) -> Request:
+    moved = {}
+    for key, _, value in (override.partition("=") for override in overrides):
+        if key in MOVABLE and value:
+            moved[key] = anchor_source(key, value, Path.cwd())
+    settings = [override for override in overrides if override.partition("=")[0] not in moved]
+    stored = _stored_recipe(run, receipt)
+    recipe = override_recipe(stored, settings)
+    if changes := changes_between(_experiment(stored), _experiment(recipe)):
+        raise BadInput(
+            f"that would change the experiment.\n{listing(changes)}",
+            "`resume` takes compute.* and checkpoint.* keys, and new places for model.source, data.train and "
+            "data.eval. To train further, start a new run with this one as model.source.",
+        )
+    sources = LocalPaths.read(run.local).sources if run.local.exists() else _anchored_here(receipt.recipe)
+    # The receipt's hashes are stricter than any pin, whose file may be gone.
+    recipe = with_sources(recipe, sources | moved | {"model.pin": None, "data.pin": None})
+    for section, key in (("model", "model.source"), ("data", "data.train")):
+        if key in moved and is_local(moved[key]):
+            recipe = recipe.changed(section, revision=None)
+    recipe, named_gpus = resolve_devices(recipe, options, reporter)
+
+    last = next(
+        (node for leg in reversed(receipt.record.legs) for node in leg.nodes if node.node == run.node and node.runtime),
+        None,
+    )
+    request = request_for(receipt.kind, recipe, named_gpus, ["resume", *map(publishable, overrides)], options)
+    request.resumes = True
+    if last and last.runtime and options.runtime == "auto" and not options.allow_unpinned:
+        request.runtime = last.runtime["name"]
+    if last and last.declared:
+        request.preferred_gpus = tuple(gpu["uuid"] for gpu in last.declared["gpus"])
+    return request
+
+
+def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
+    """The receipt's, with any edit of recipe.yaml honoured or refused, and never passed over."""
+    if not run.recipe.exists():
+        return receipt.recipe
+    on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
+    recorded, found = _experiment(with_logical_names(receipt.recipe)), _experiment(on_disk)
+    # recipe.yaml is written first, so a kill can leave it knowing a little more than the receipt.
+    found |= {key: None for key in FOUND_LATE if recorded[key] is None}
+    if changes := changes_between(recorded, found):
+        raise BadInput(f"{run.recipe} has changed since the run began.\n{listing(changes)}", START_ANEW)
+    return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
+
+
+def _anchored_here(recipe: Recipe) -> dict[str, str | None]:
+    """A published run has no local.json. Its inputs are then looked for in the working directory."""
+    return {key: name and anchor_source(key, name, Path.cwd()) for key, name in sources_of(recipe).items()}
+
+
+def _experiment(recipe: Recipe) -> dict[str, object]:
+    return {key: value for key, value in recipe.by_key().items() if not key.startswith(EXECUTION)}

@@ -1,0 +1,64 @@
+"""Finds the checkpoint to go on from, and takes the run folder back to it."""
+
+import json
+import secrets
+import shutil
+
+from harness.reporting import Reporter, plural
+from trainer.checkpoints.layout import STATE, CheckpointState, damage_in, folder_of, steps_in
+from trainer.documents import write_atomically
+from trainer.results import EvaluationReport
+from trainer.run_folder import RunFolder
+
+
+def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> int:
+    """Its step, or 0 if there is none."""
+    for step in steps_in(run.checkpoints):
+        reporter.stage(f"Verifying the checkpoint of step {step:,}")
+        problems = damage_in(folder_of(run.checkpoints, step), invocation)
+        if not problems:
+            reporter.note(f"Resuming after step {step:,}")
+            return step
+        more = f", and {plural(len(problems) - 3, 'more problem')}" if len(problems) > 3 else ""
+        reporter.note(f"warning: checkpoints/step-{step} is damaged: {'; '.join(problems[:3])}{more}.")
+    reporter.note("There is no whole checkpoint, so training starts again from step 0")
+    return 0
+
+
+def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:
+    """Whatever came after this step will be made again."""
+    remove_partial_checkpoints(run)
+    for damaged in (later for later in steps_in(run.checkpoints) if later > step):
+        kept = folder_of(run.checkpoints, damaged).rename(
+            run.checkpoints / f"damaged-step-{damaged}-{secrets.token_hex(2)}"
+        )
+        reporter.note(f"The damaged checkpoint is now checkpoints/{kept.name}. Delete it when you no longer need it.")
+    shutil.rmtree(run.model, ignore_errors=True)
+    _rewind_metrics(run, step, reporter)
+    run.evaluation.unlink(missing_ok=True)
+    run.evaluation_scores.unlink(missing_ok=True)
+    if step and (history := CheckpointState.read(folder_of(run.checkpoints, step) / STATE).evaluations):
+        EvaluationReport(**dict(history[-1]), history=history).write(run.evaluation)
+
+
+def remove_partial_checkpoints(run: RunFolder) -> None:
+    for folder in run.checkpoints.glob(".step-*.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _rewind_metrics(run: RunFolder, step: int, reporter: Reporter) -> None:
+    if step == 0:
+        run.metrics.unlink(missing_ok=True)
+        return
+    kept = {}
+    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
+        try:
+            if 1 <= (number := json.loads(line)["step"]) <= step:
+                kept[number] = line.decode() + "\n"
+        except (ValueError, KeyError, TypeError):
+            continue  # a kill can cut the last line short
+    if len(kept) < step:
+        reporter.note(
+            f"warning: metrics.jsonl has lost {plural(step - len(kept), 'row')}. The training is not affected."
+        )
+    write_atomically(run.metrics, "".join(kept[number] for number in sorted(kept)))

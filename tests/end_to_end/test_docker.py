@@ -1,0 +1,121 @@
+"""The real image. Its first build takes minutes, so these are slow tests."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from harness.locations import PINS
+from harness.runtimes.image import find_image
+from harness.source import stage_source
+from tests.end_to_end.test_rank_counts import start_nodes
+from tests.support.command import (
+    ROOT,
+    USERS_ENVIRONMENT,
+    environment,
+    evaluation_of,
+    finish,
+    record_of,
+    scorewright,
+    start,
+    steps_done,
+    users,
+    weights_of,
+)
+from tests.support.engines import hosts_engine
+from tests.support.faults import kill_everything, newest_checkpoint, wait_for_step, wait_until_dead
+
+pytestmark = pytest.mark.slow
+LOCAL_BASE = "scorewright-base:bookworm"
+
+
+@pytest.fixture(scope="module")
+def docker():
+    """The environment in which the command uses the host's engine. Nothing is pulled."""
+    client = hosts_engine()
+    choices = [USERS_ENVIRONMENT.get("SCOREWRIGHT_BASE_IMAGE"), (PINS / "base-image").read_text().strip(), LOCAL_BASE]
+    base = next((name for name in choices if name and find_image(client, name)), None)
+    env = users("DOCKER_HOST") | {"SCOREWRIGHT_BASE_IMAGE": base or LOCAL_BASE}
+    if base is None and subprocess.run(["make", "-C", ROOT, "base-image"], env=environment(env)).returncode:
+        pytest.skip("needs a base image: pull the pinned one, or run `make base-image` as root")
+    scorewright("image", env=env)
+    return env
+
+
+def containers_of(run):
+    ours = hosts_engine().api.containers(all=True, filters={"label": "scorewright.stage"})
+    return [each["Id"] for each in ours if any(mount["Source"] == str(run) for mount in each["Mounts"])]
+
+
+@pytest.fixture(scope="module")
+def in_docker(docker, command, tmp_path_factory):
+    run = tmp_path_factory.mktemp("docker") / "a b:c,d"
+    scorewright(*command, "--out", run, env=docker)
+    return run
+
+
+def test_auto_takes_docker_and_records_the_image(in_docker):
+    runtime = record_of(in_docker)["legs"][0]["nodes"][0]["runtime"]
+    assert (runtime["name"], runtime["image"]["id"]) == (
+        "docker",
+        hosts_engine().images.get(runtime["image"]["tag"]).id,
+    )
+    assert not containers_of(in_docker)
+
+
+def test_ctrl_c_saves_and_leaves_no_container_and_the_run_resumes_to_the_same_bits(
+    docker, command, in_docker, tmp_path
+):
+    run = tmp_path / "run"
+    process = start(*command, "--out", run, env=docker)
+    wait_for_step(run, 25, process)
+    process.send_signal(signal.SIGINT)
+    finish(process, expect=130)
+    assert newest_checkpoint(run).name == f"step-{steps_done(run)}" and not containers_of(run)
+    assert "the runtime was docker, and is venv" in scorewright("resume", run, "--runtime", "venv", expect=2).stderr
+    scorewright("resume", run, env=docker)
+    assert weights_of(run) == weights_of(in_docker)
+
+
+def test_two_containers_as_two_nodes_give_the_bits_of_two_ranks(docker, command, in_docker, tmp_path):
+    for node in start_nodes(command, tmp_path / "run", [], [], env=docker):
+        finish(node)
+    assert weights_of(tmp_path / "run") == weights_of(in_docker)
+
+
+def test_when_one_node_is_killed_the_other_ends_with_a_clear_error(docker, command, tmp_path):
+    run = tmp_path / "run"
+    first, second = start_nodes([*command, "train.epochs=100"], run, [], [], env=docker)
+    wait_for_step(run, 5, first)
+    kill_everything(run, second, node=1)
+    assert "node 1 has been silent for 30 s" in finish(first, expect=1).stderr
+    wait_until_dead(run)
+    assert record_of(run)["status"] == "failed" and not containers_of(run)
+
+
+def test_compose_up_trains_tiny_for_the_projects_owner(docker, tmp_path):
+    plugin = subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0
+    if not plugin and not shutil.which("docker-compose"):
+        pytest.skip("needs Docker Compose")
+    compose = [
+        *(["docker", "compose"] if plugin else ["docker-compose"]),
+        "--project-name",
+        f"scorewright-test-{os.getpid()}",
+    ]
+    project = stage_source(tmp_path / "project").folder
+    for name in ("docker-compose.yml", ".dockerignore"):
+        shutil.copy(ROOT / name, project)
+    if os.getuid() == 0:
+        os.chown(project, 1234, 1234)
+    options = {"cwd": project, "env": environment(docker | {"PYTHONPATH": None})}
+    try:
+        subprocess.run([*compose, "up", "--exit-code-from", "train"], check=True, **options)
+    finally:
+        subprocess.run([*compose, "down", "--rmi", "local"], **options)
+    (run,) = project.glob("runs/*/rm")
+    assert evaluation_of(run)["accuracy"] >= 0.95
+    assert {path.stat().st_uid for path in run.parents[1].rglob("*")} == {project.stat().st_uid}
+    assert "/project" not in json.dumps(record_of(run))

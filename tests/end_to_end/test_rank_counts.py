@@ -1,0 +1,139 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.command import environment, finish, lines_of, losses_of, record_of, scorewright, start, weights_of
+from tests.support.data import text_data
+from tests.support.faults import STEPS, kill_everything, newest_checkpoint, wait_for_step
+from trainer.launch import free_port
+
+RELOAD_AND_SAVE = """
+import pathlib, sys, torch
+from trainer.backbones.family import open_family
+from trainer.checkpoints.shards import read_shards, write_shards
+from trainer.compat import tame_deepspeed
+from trainer.engine import Engine
+from trainer.heartbeat import Heartbeat
+from trainer.job import Job
+from trainer.ranks import join_ranks
+from trainer.recipe.schema import Recipe
+
+base, source, target = map(pathlib.Path, sys.argv[1:])
+tame_deepspeed("cpu")
+recipe = Recipe().changed("compute", bucket_elements=5000)
+ranks = join_ranks(Job(kind="cm", recipe=recipe), Heartbeat())
+family = open_family(base, recipe.model)
+scorer = family.load(torch.bfloat16, ranks.device, seed=0)
+engine = Engine(scorer, recipe, ranks, group_elements=9000)
+names = family.trained_parameter_names(scorer)
+read_shards(engine.shares(names), source)
+engine.continue_after(1)
+write_shards(engine.shares(names), target, ranks.rank, 50_000)
+torch.save({name: each.detach().clone() for each, name in names.items()}, target / f"weights-{ranks.rank}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+def whole_tensors(folder):
+    """A checkpoint put together as docs/checkpoints.md says, with none of our code."""
+    pieces = {name: piece for path in folder.glob("rank-*.safetensors") for name, piece in load_file(path).items()}
+    whole = {}
+    for name in sorted(pieces, key=lambda name: int(name.split("@")[1])):
+        whole.setdefault(name.split("@")[0], []).append(pieces[name])
+    return {name: torch.cat(parts, dim=1) for name, parts in whole.items()}
+
+
+def test_masters_and_moments_pass_exactly_from_2_ranks_to_1_and_on_to_3(unbroken, command, tmp_path):
+    (tmp_path / "worker.py").write_text(RELOAD_AND_SAVE)
+    base = command[2].removeprefix("model.source=")
+    source = newest_checkpoint(unbroken)
+    original = whole_tensors(source)
+    exported = load_file(unbroken / "model" / "model.safetensors")
+    assert torch.equal(original["score_head.weight"][0].bfloat16(), exported["score.weight"][0])
+    assert all(each[1].any() and (each[2] >= 0).all() for each in original.values())
+    for ranks in (1, 3):
+        target = tmp_path / str(ranks)
+        target.mkdir()
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={ranks}",
+            f"--master-port={free_port()}",
+        ]
+        subprocess.run(
+            [*torchrun, tmp_path / "worker.py", base, source, target],
+            env=environment({"GLOO_SOCKET_IFNAME": "lo"}),
+            check=True,
+            timeout=300,
+        )
+        torch.testing.assert_close(whole_tensors(target), original, atol=0, rtol=0)
+        for name, weight in torch.load(target / f"weights-{ranks - 1}.pt", weights_only=True).items():
+            assert torch.equal(weight.flatten(), original[name][0].bfloat16())
+        source = target
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_alike_on_other_numbers_of_ranks(models, tmp_path):
+    command = [
+        "train",
+        "rm",
+        f"model.source={models('llama')}",
+        *text_data(tmp_path, train=480),
+        "train.precision=fp32",
+    ]
+    command += ["train.batch_rows=8", "optimizer.lr=1e-3", "checkpoint.every_steps=10", "compute.gpus=0"]
+    scorewright(*command, "--out", tmp_path / "unbroken")
+    run = tmp_path / "run"
+    for arguments, until in (([*command, "--out", run], 25), (["resume", run, "--cpu-ranks", 1], 70)):
+        process = start(*arguments)
+        wait_for_step(run, until, process)
+        kill_everything(run, process)
+    assert "the number of ranks was 1, and is 3" in scorewright("resume", run, "--cpu-ranks", 3).stderr
+    record = record_of(run)
+    assert record["bits_may_differ"] is True
+    expected, found = (
+        [row["loss"] for row in lines_of(each / "metrics.jsonl")] for each in (tmp_path / "unbroken", run)
+    )
+    for first in (leg["start_step"] for leg in record["legs"][1:]):
+        assert first > 0 and found[first : first + 10] == pytest.approx(expected[first : first + 10], abs=1e-4)
+
+
+def test_two_runs_on_three_ranks_give_the_same_bits(tmp_path):
+    for name in "ab":
+        scorewright(
+            "train",
+            "cm",
+            "train.max_steps=12",
+            "compute.micro_batch_tokens=150",
+            "--cpu-ranks",
+            3,
+            "--out",
+            tmp_path / name,
+        )
+    assert weights_of(tmp_path / "a") == weights_of(tmp_path / "b")
+    assert losses_of(tmp_path / "a") == losses_of(tmp_path / "b")
+
+
+def start_nodes(command, run, *extras, env=None):
+    meeting = ["--nodes", 2, "--master", f"127.0.0.1:{free_port()}", "--run-id", "test", "--out", run, "--cpu-ranks", 1]
+    settings = {"GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+    return [start(*command, *extra, *meeting, "--node-rank", node, env=settings) for node, extra in enumerate(extras)]
+
+
+def test_two_nodes_give_the_bits_of_two_ranks_and_one_receipt(command, unbroken, tmp_path):
+    for node in start_nodes(command, tmp_path / "run", [], []):
+        finish(node)
+    assert weights_of(tmp_path / "run") == weights_of(unbroken)
+    record = record_of(tmp_path / "run")
+    assert [node["observed"][0]["rank"] for node in record["legs"][0]["nodes"]] == [0, 1]
+    assert (record["status"], record["steps_done"]) == ("finished", STEPS)
+
+
+def test_nodes_that_differ_refuse_to_start(command, tmp_path):
+    for node in start_nodes(command, tmp_path / "run", [], ["train.seed=1"]):
+        assert "train.seed" in finish(node, expect=2).stderr
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()

@@ -1,0 +1,222 @@
+"""One run is broken in turn in each way, and must still end with the unbroken run's bits."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.command import (
+    evaluation_of,
+    finish,
+    losses_of,
+    processes_of,
+    receipt_of,
+    record_of,
+    scorewright,
+    sha256,
+    start,
+    steps_done,
+    wait_until,
+    weights_of,
+)
+from tests.support.faults import (
+    STEPS,
+    STEPS_PER_EPOCH,
+    flip_a_byte,
+    freeze_while,
+    is_saving,
+    kill_everything,
+    newest_checkpoint,
+    ranks_of,
+    supervisor_of,
+    wait_for_step,
+    wait_until_dead,
+)
+from tests.support.models import scorer_from_card
+
+
+def listed(run):
+    (state,) = json.loads(scorewright("runs", run, "--json").stdout)
+    return state
+
+
+def snapshot(run):
+    return {
+        path: sha256(path)
+        for path in run.rglob("*")
+        if path.is_file() and path.name != "train.log" and ".work" not in path.parts
+    }
+
+
+@pytest.fixture(scope="module")
+def killed(command, tmp_path_factory):
+    """Killed with -9, all of it at once, in the middle of epoch 2."""
+    run = tmp_path_factory.mktemp("killed") / "run"
+    process = start(*command, "--out", run)
+    wait_for_step(run, STEPS_PER_EPOCH + 5, process)
+    kill_everything(run, process)
+    assert STEPS_PER_EPOCH < steps_done(run) < 2 * STEPS_PER_EPOCH
+    return run
+
+
+@pytest.fixture
+def moved(killed, tmp_path):
+    return shutil.copytree(killed, tmp_path / "moved")
+
+
+@pytest.fixture(scope="module")
+def ordeal(killed, tmp_path_factory):
+    run = shutil.copytree(killed, tmp_path_factory.mktemp("ordeal") / "moved")
+    seen = SimpleNamespace(run=run)
+
+    process = start("resume", run)
+    wait_for_step(run, steps_done(run) + 1, process)
+    freeze_while(run, lambda: is_saving(run) and len(list(run.glob("checkpoints/step-*"))) == 2, process)
+    seen.alive = scorewright("resume", run, expect=2).stderr, listed(run)["status"]
+    kill_everything(run, process)
+
+    seen.damaged = newest_checkpoint(run).name
+    flip_a_byte(newest_checkpoint(run) / "rank-1-00003.safetensors")
+    process = start("resume", run)
+    wait_for_step(run, 1, process)
+    supervisor_of(run).kill()
+    seen.orphaned = finish(process, expect=1).stderr
+    wait_until_dead(run)
+    seen.left_by_orphan = listed(run)
+
+    process = start("resume", run, "--restarts", 1)
+    wait_for_step(run, steps_done(run) + 3, process)
+    ranks_of(run)[1].kill()
+    seen.restarted = finish(process).stderr
+    return seen
+
+
+def test_the_weights_and_every_loss_are_the_unbroken_runs(ordeal, unbroken):
+    run = ordeal.run
+    assert weights_of(run) == weights_of(unbroken)
+    assert losses_of(run) == losses_of(unbroken) and [step for step, _, _ in losses_of(run)] == list(
+        range(1, STEPS + 1)
+    )
+    assert evaluation_of(run) == evaluation_of(unbroken)
+    assert sha256(run / "best-model" / "model.safetensors") == sha256(unbroken / "best-model" / "model.safetensors")
+    assert sorted(path.name for path in run.glob("checkpoints/[.s]*")) == [f"step-{STEPS - 20}", f"step-{STEPS}"]
+
+
+def test_the_receipt_lists_each_leg(ordeal, killed):
+    record = record_of(ordeal.run)
+    assert [leg["status"] for leg in record["legs"]] == ["died", "died", "died", "failed", "finished"]
+    assert record["legs"][1]["start_step"] == int(newest_checkpoint(killed).name[5:])
+    assert record["bits_may_differ"] is False
+    definitions = [receipt_of(run)["predicate"]["buildDefinition"] for run in (ordeal.run, killed)]
+    assert definitions[0] == definitions[1]
+
+
+def test_each_fault_is_named(ordeal, killed):
+    assert listed(killed)["status"] == "died"
+    assert "still alive" in ordeal.alive[0] and ordeal.alive[1] == "running"
+    assert f"checkpoints/{ordeal.damaged} is damaged: rank-1-00003.safetensors does not match" in ordeal.orphaned
+    assert "Restart 1 of 1, because rank 1 was killed by a signal" in ordeal.restarted
+
+
+def test_the_trainer_saves_and_stops_when_its_supervisor_dies(ordeal):
+    assert ordeal.left_by_orphan["checkpoint"] == ordeal.left_by_orphan["steps_done"] < STEPS
+
+
+def test_resuming_a_finished_run_changes_nothing(unbroken):
+    before = snapshot(unbroken)
+    assert "has finished" in scorewright("resume", unbroken).stdout
+    assert "not running" in scorewright("stop", unbroken).stdout
+    assert snapshot(unbroken) == before
+
+
+def test_the_best_epochs_model_is_kept(unbroken):
+    best = max(evaluation_of(unbroken)["history"][1:], key=lambda each: each["accuracy"])
+    assert f"for {best['step']} updates" in (unbroken / "best-model" / "README.md").read_text()
+    assert isinstance(scorer_from_card(unbroken / "best-model")("Q", "R"), float)
+
+
+def source_of(command, key):
+    return Path(next(word for word in command if word.startswith(key)).partition("=")[2])
+
+
+def test_a_changed_experiment_is_refused_and_the_run_is_left_alone(moved, command, tmp_path):
+    data = Path(shutil.copy(source_of(command, "data.train"), tmp_path))
+    data.write_text(data.read_text().replace("red", "blue", 1))
+    base = shutil.copytree(source_of(command, "model.source"), tmp_path / "base")
+    flip_a_byte(base / "model.safetensors")
+    before = snapshot(moved)
+    for override, words in [
+        ("optimizer.lr=0.5", "optimizer.lr was 0.001, and is 0.5"),
+        (f"data.train={data}", "data/train/train.jsonl was"),
+        (f"model.source={base}", "base-model/model.safetensors was"),
+    ]:
+        assert words in scorewright("resume", moved, override, expect=2).stderr
+    assert snapshot(moved) == before
+    (moved / "recipe.yaml").write_text((moved / "recipe.yaml").read_text().replace("seed: 42", "seed: 43"))
+    assert "train.seed was 42, and is 43" in scorewright("resume", moved, expect=2).stderr
+
+
+def test_a_hung_rank_is_named_and_none_is_left(moved):
+    process = start("resume", moved, "compute.hang_minutes=0.15")
+    wait_for_step(moved, 1, process)
+    freeze_while(moved, lambda: not is_saving(moved), process)
+    assert "rank 0 hung" in finish(process, expect=1).stderr
+    wait_until_dead(moved)
+    assert record_of(moved)["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("how", "code"), [("ctrl-c", 130), ("stop", 4), pytest.param("sigterm", 4, marks=pytest.mark.slow)]
+)
+def test_each_way_to_stop_saves_a_checkpoint_first(moved, how, code):
+    process = start("resume", moved, "checkpoint.every_steps=null", "--json", start_new_session=True)
+    wait_for_step(moved, 1, process)
+    if how == "ctrl-c":
+        process.send_signal(signal.SIGINT)
+    elif how == "sigterm":  # to every process, as Slurm sends it
+        for each in (process, supervisor_of(moved), *processes_of(moved, "trainer")):
+            each.send_signal(signal.SIGTERM)
+    else:
+        ranks = ranks_of(moved)
+        ranks[0].suspend()  # or this short run would end while the command starts
+        stopping = start("stop", moved)
+        wait_until(lambda: any(moved.glob(".work/*/stop")), stopping)
+        ranks[0].resume()
+        assert "scorewright resume" in finish(stopping).stdout
+    assert json.loads(finish(process, expect=code).stdout)["status"] == record_of(moved)["status"] == "stopped"
+    assert newest_checkpoint(moved).name == f"step-{steps_done(moved)}" and steps_done(moved) < STEPS
+    assert not processes_of(moved, "trainer")
+
+
+def test_a_second_ctrl_c_stops_at_once(moved):
+    process = start("resume", moved)
+    wait_for_step(moved, 1, process)
+    ranks_of(moved)[0].suspend()  # so that the first can never be carried out
+    process.send_signal(signal.SIGINT)
+    wait_until(lambda: any(moved.glob(".work/*/stop")), process)
+    process.send_signal(signal.SIGINT)
+    finish(process, expect=130)
+    assert record_of(moved)["status"] == "interrupted" and not processes_of(moved, "trainer")
+
+
+def test_a_run_outlives_its_terminal_and_a_finished_run_is_a_parent(unbroken, command, tmp_path):
+    run = tmp_path / "child"
+    further = [
+        f"model.source={unbroken}",
+        "train.max_steps=30",
+        "checkpoint.every_steps=null",
+        "checkpoint.every_minutes=0.0001",
+    ]
+    process = start(*command, *further, "--cpu-ranks", 1, "--out", run, start_new_session=True)
+    wait_until((run / "receipt.json").exists, process)
+    os.killpg(process.pid, signal.SIGHUP)
+    finish(process, expect=-signal.SIGHUP)
+    wait_until(lambda: record_of(run)["status"] != "running")
+    assert record_of(run)["status"] == "finished"
+    assert record_of(run)["parent"]["receipt_sha256"] == sha256(unbroken / "receipt.json")
+    assert evaluation_of(run)["history"][0]["loss"] == pytest.approx(evaluation_of(unbroken)["loss"], abs=1e-6)
+    assert len(list(run.glob("checkpoints/step-*"))) == 2, "the timer should have saved one before the last"

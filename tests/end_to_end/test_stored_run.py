@@ -1,0 +1,28 @@
+"""A stopped run as format version 1 wrote it. Every later release must open it. Never make it anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import lines_of, receipt_of, record_of, scorewright, sha256
+
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
+
+
+def test_it_opens_and_resumes(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    run = folder / "run"
+    for subject in receipt_of(run)["subject"]:
+        assert sha256(run / subject["name"]) == subject["digest"]["sha256"]
+    (state,) = json.loads(scorewright("runs", run, "--json").stdout)
+    assert state["status"] == "stopped"
+    assert json.loads(scorewright("archive", "inspect", run, "--json").stdout)["step"] == state["checkpoint"]
+
+    scorewright("resume", run, "--allow-changed-environment", cwd=folder)
+    leg = record_of(run)["legs"][-1]
+    assert (leg["status"], leg["start_step"]) == ("finished", state["checkpoint"])
+    assert any("digest of Scorewright's source" in change for change in leg["changes"])
+    unbroken = json.loads((folder / "unbroken-losses.json").read_text())
+    assert [row["loss"] for row in lines_of(run / "metrics.jsonl")] == pytest.approx(unbroken, abs=1e-4)

@@ -1,0 +1,104 @@
+import json
+import pkgutil
+
+import pytest
+import torch
+import transformers
+
+from harness.inputs.pins import built_in_manifests
+from harness.planning.needs import activation_bytes_per_token
+from harness.planning.shape import shape_of
+from tests.support.command import scorewright
+from tests.support.models import FAMILIES
+from tests.trainer.test_families import load
+from trainer.backbones import families
+from trainer.packing import pack_rows
+from trainer.recipe.schema import Recipe
+
+LLAVA = ["rm", "--recipe", "llava-1.5-7b"]
+
+
+def planned(*arguments, **options):
+    done = scorewright("plan", *arguments, "--json", **options)
+    return json.loads(done.stdout), done.stderr
+
+
+def test_the_7b_is_planned_offline():
+    plan, text = planned(*LLAVA, "data.limit_train=29808")
+    assert (plan["steps"], plan["trainable_parameters"], plan["checkpoint_bytes"]) == (
+        5_589,
+        6_628_589_568,
+        79_543_074_816,
+    )
+    assert plan["trainable_parameters"] + plan["frozen_parameters"] == 7_063_431_168
+    assert plan["disk_bytes"] > 3 * plan["checkpoint_bytes"] + plan["export_bytes"]
+    assert [line.split(", ")[-1] for line in text.splitlines() if "  on " in line] == ["too small"] * 2 + ["fits"] * 2
+
+
+def test_one_80_gb_gpu_is_too_small_and_the_advice_holds():
+    plan, _ = planned(*LLAVA, "--gpus", 1)
+    problem = plan["problems"][0]
+    assert not plan["fits"] and "too small" in problem["problem"]
+    ways = problem["mend"].removeprefix("It would fit with: ").split("; or ")
+    assert any("--gpus" in way for way in ways) and any("compute.offload=true" in way for way in ways)
+    for way in ways:
+        changed, _ = planned(*LLAVA, "compute.gpus=1", *way.partition(" (")[0].removesuffix(".").split())
+        assert changed["gpu_bytes"] <= changed["available"]["gpu_bytes"]
+
+
+def test_train_refuses_what_cannot_fit_before_it_fetches_anything(nvml, tmp_path):
+    done = scorewright("train", *LLAVA, "--gpus", 1, cwd=tmp_path, env=nvml.has({}), expect=3)
+    assert "too small" in done.stderr and "--gpus 4" in done.stderr
+    assert not (tmp_path / "runs").exists()
+
+
+def test_every_family_is_tested():
+    assert all(families.module_of(name, "") for name in FAMILIES)
+    assert len(FAMILIES) == len(list(pkgutil.iter_modules(families.__path__)))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_parameters_are_counted_as_transformers_builds_them(models, name):
+    shape = shape_of(json.loads((models(name) / "config.json").read_text()))
+    family, scorer = load(models(name))
+    assert shape.trainable == sum(each.numel() for each in scorer.parameters() if each.requires_grad)
+    assert shape.trainable + shape.frozen == sum(
+        each.numel() for each in {*family.model.parameters(), scorer.head.weight}
+    )
+
+
+@pytest.mark.parametrize("name", built_in_manifests("models"))
+def test_each_pins_shape_is_its_models(models, name):
+    facts = built_in_manifests("models")[name].facts["config"]
+    shape, config = shape_of(facts), transformers.AutoConfig.for_model(**facts)
+    with torch.device("meta"):
+        model = (transformers.AutoModelForVision2Seq if shape.frozen else transformers.AutoModel).from_config(config)
+    assert shape.trainable + shape.frozen == model.num_parameters() + shape.width
+
+
+@pytest.mark.parametrize(("name", "precision"), [("llava", "bf16"), ("llava", "fp32"), ("gpt_neox", "bf16")])
+def test_the_activation_estimate_is_near_what_autograd_keeps(models, name, precision):
+    _, scorer = load(models(name), torch.bfloat16 if precision == "bf16" else torch.float32)
+    pack, kept = pack_rows([[[5] * 60 + [6] * 20, [5] * 60 + [7] * 20]] * 4), {}
+    weights = {each.data_ptr() for each in scorer.parameters()}
+
+    def keep(tensor):
+        # The CPU's attention keeps a mask for each remainder, and CUDA's does not.
+        if tensor.untyped_storage().data_ptr() not in weights and tensor.shape[-2:] != (20, 80):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        scorer(pack)
+    shape = shape_of(json.loads((models(name) / "config.json").read_text()))
+    estimated = len(pack.token_ids) * activation_bytes_per_token(shape, Recipe().changed("train", precision=precision))
+    assert estimated == pytest.approx(sum(storage.nbytes() for storage in kept.values()), rel=0.15)
+
+
+def test_doctor_checks_each_part_and_fails_on_a_real_problem(nvml):
+    findings = json.loads(scorewright("doctor", "--json", env=nvml.has({})).stdout)
+    assert {each["check"]: each["state"] for each in findings} == {
+        **dict.fromkeys(("driver", "venv", "disk", "pins"), "ok"),
+        **dict.fromkeys(("engine", "toolkit", "image"), "note"),
+    }
+    assert "too old" in scorewright("doctor", env=nvml.has({}, driver="470.1"), expect=3).stdout

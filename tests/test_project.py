@@ -1,0 +1,68 @@
+"""The files around the code: workflows, Dockerfile, Compose and docs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness.locations import PINS
+from tests.support.command import ROOT
+from trainer.recipe.loading import KEYS
+
+WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        ["check-jsonschema", "--builtin-schema", "vendor.github-workflows", *WORKFLOWS],
+        ["check-jsonschema", "--builtin-schema", "vendor.compose-spec", "docker-compose.yml"],
+        ["zizmor", "--offline", "--strict-collection", *WORKFLOWS],
+        ["hadolint", "Dockerfile"],
+    ],
+    ids=["workflow schema", "compose schema", "zizmor", "hadolint"],
+)
+def test_the_linters_pass(check):
+    done = subprocess.run(
+        [Path(sys.executable).with_name(check[0]), *check[1:]], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_actions_are_pinned_by_commit_and_call_targets_that_exist():
+    text = "".join(path.read_text() for path in WORKFLOWS)
+    actions, targets = re.findall(r"uses: (\S+)", text), set(re.findall(r"run: make ([a-z-]+)", text))
+    assert actions and all(re.fullmatch(r"[\w/-]+@[0-9a-f]{40}", action) for action in actions)
+    assert (
+        {"lint", "test", "image", "test-gpu"}
+        <= targets
+        <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+    )
+
+
+def test_compose_uses_the_pinned_base_and_gives_no_service_the_engine():
+    text = (ROOT / "docker-compose.yml").read_text()
+    services = yaml.safe_load(text)["services"]
+    assert {each["build"]["args"]["BASE_IMAGE"] for each in services.values()} == {
+        "${SCOREWRIGHT_BASE_IMAGE:-" + (PINS / "base-image").read_text().strip() + "}"
+    }
+    assert "docker.sock" not in text and "privileged" not in text
+    assert [name for name, service in services.items() if "profiles" not in service] == ["train"]
+
+
+def test_the_docs_list_exactly_the_recipe_keys():
+    assert re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "recipes.md").read_text(), re.M) == list(KEYS)
+
+
+def test_every_page_that_is_named_exists():
+    for path in [
+        ROOT / "README.md",
+        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("harness/**/*.py"),
+        *ROOT.glob("trainer/**/*.py"),
+    ]:
+        for page in re.findall(r"(?:docs/|\]\()([a-z-]+\.md)", path.read_text()):
+            assert (ROOT / "docs" / page).exists(), f"{path.name} names {page}"

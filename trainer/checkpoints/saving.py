@@ -1,0 +1,115 @@
+"""Saves a checkpoint so that it appears whole or not at all."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from trainer.checkpoints.layout import (
+    BYTES_PER_PARAMETER,
+    MANIFEST,
+    STATE,
+    CheckpointManifest,
+    CheckpointState,
+    folder_of,
+    steps_in,
+)
+from trainer.checkpoints.shards import Share, write_shards
+from trainer.documents import sync
+from trainer.hashing import sha256_of_file
+from trainer.job import Job, append_line
+from trainer.ranks import Ranks
+from trainer.results import Evaluation
+from trainer.run_folder import RunFolder
+from trainer.schedule import Schedule
+
+SPARE_BYTES = 1 << 20
+
+
+@dataclass
+class Checkpointer:
+    job: Job
+    run: RunFolder
+    ranks: Ranks
+    schedule: Schedule
+    shares: Callable[[], list[Share]]
+    parameters: int
+    export_bytes: int
+    last_saved: float = field(default_factory=time.monotonic)
+
+    def is_time(self) -> bool:
+        """Only rank 0 looks at its clock, so that all ranks come to one answer."""
+        minutes = self.job.recipe.checkpoint.every_minutes or math.inf
+        return self.ranks.is_first and time.monotonic() - self.last_saved >= 60 * minutes
+
+    def is_scheduled(self, step: int) -> bool:
+        settings = self.job.recipe.checkpoint
+        return (
+            step == self.schedule.steps
+            or (settings.every_epoch and self.schedule.ends_epoch(step))
+            or (settings.every_steps is not None and step % settings.every_steps == 0)
+        )
+
+    def save(self, step: int, evaluations: list[Evaluation]) -> None:
+        settings = self.job.recipe.checkpoint
+        if settings.keep == 0:
+            return
+        aside = self.run.checkpoints / f".step-{step}.partial"
+        with self.ranks.heartbeat.on_disk():
+            has_room = self.ranks.is_first and self._make_room(aside, step)
+        if self.ranks.sum(torch.tensor(int(has_room))):
+            with self.ranks.heartbeat.on_disk():
+                aside.mkdir(exist_ok=True)  # another node's view of the folder may lag
+                digests = write_shards(self.shares(), aside, self.ranks.rank, settings.shard_bytes)
+            all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
+            if self.ranks.is_first:
+                with self.ranks.heartbeat.on_disk():
+                    self._publish(aside, self._state(step, evaluations), all_digests)
+        self.last_saved = time.monotonic()
+
+    def _make_room(self, aside: Path, step: int) -> bool:
+        """Too little room is no reason to end the run: the last checkpoint stands, and the next may fit."""
+        self.run.checkpoints.mkdir(exist_ok=True)
+        needed = int(1.01 * BYTES_PER_PARAMETER * self.parameters) + self.export_bytes + SPARE_BYTES
+        free = shutil.disk_usage(self.run.checkpoints).free
+        if free < needed:
+            text = (
+                f"warning: no checkpoint was saved at step {step}. With room kept for the model it needs "
+                f"{needed / 1e9:.3g} GB of disk, and {free / 1e9:.3g} GB is free."
+            )
+            print(text, flush=True)
+            append_line(self.run.events, {"event": "note", "text": text})
+            return False
+        aside.mkdir()
+        return True
+
+    def _publish(self, aside: Path, state: CheckpointState, digests: dict[str, str]) -> None:
+        state.write(aside / STATE)
+        CheckpointManifest(files=digests | {STATE: sha256_of_file(aside / STATE)}).write(aside / MANIFEST)
+        sync(self.run.metrics, aside)
+        aside.rename(folder_of(self.run.checkpoints, state.step))
+        sync(self.run.checkpoints, self.run.root)
+        for old in steps_in(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
+            # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+            shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self.run.checkpoints / f".step-{old}.partial"))
+        print(f"Saved the checkpoint of step {state.step}", flush=True)
+
+    def _state(self, step: int, evaluations: list[Evaluation]) -> CheckpointState:
+        schedule = self.schedule
+        return CheckpointState(
+            run=self.job.invocation,
+            step=step,
+            steps=schedule.steps,
+            epoch=schedule.epoch_of(step),
+            rows_done_in_epoch=schedule.first_row_of(step) + len(schedule.rows_of(step)),
+            learning_rate=schedule.learning_rate(step),
+            seed=self.job.recipe.train.seed,
+            ranks=self.ranks.count,
+            parameters=self.parameters,
+            base_model_sha256=self.job.base_model_sha256,
+            evaluations=evaluations,
+        )
