@@ -13,7 +13,7 @@ Stage = Literal["prepare", "train"]
 Wait = Callable[[float], int | None]
 """Waits at most so many seconds, and gives the exit code if the trainer has ended."""
 
-NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "NCCL_IB_", "NCCL_NET")
+NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_", "NCCL_IB_", "NCCL_NET")
 GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
 
 
