@@ -20,6 +20,7 @@ from harness.reporting import EventReporter, describe_rows, plural
 from harness.request import Request
 from harness.resuming.comparing import check_environment, check_inputs, check_rows, note_what_may_change_bits
 from harness.resuming.rewinding import newest_whole_checkpoint, rewind
+from harness.run_files import count_steps
 from harness.runtimes.choosing import open_runtime
 from harness.runtimes.interface import Launch, Stage
 from harness.source import stage_source
@@ -61,9 +62,14 @@ class Attempt:
         preparation = self._prepare(launcher, staged)
         if not model:
             self._gather_model(open_built_model(self.run.built_model, journal.recipe.model, reporter))
-        gpu_bytes = refuse_what_cannot_fit(request, config, Workload.of(preparation), self.run.root)
         start_step = newest_whole_checkpoint(self.run, journal.receipt.invocation, reporter) if request.resumes else 0
         self.peers.agree("inputs", self._inputs_and_environment() | {"the step to start from": start_step})
+
+        if start_step < self._steps() == count_steps(self.run) and self.run.model.is_dir():
+            reporter.note("The model was already saved, whole. Only the receipt is missing.")
+            journal.leg.start_step = self._steps()
+            return journal.begin()
+        gpu_bytes = refuse_what_cannot_fit(request, config, Workload.of(preparation), self.run.root, start_step)
 
         with reserve(replace(request.wanted_gpus, memory_bytes=gpu_bytes), request.wait, reporter) as reservation:
             self.peers.agree("devices", {"GPUs": [gpu.name for gpu in reservation.gpus], "driver": reservation.driver})
@@ -71,7 +77,10 @@ class Attempt:
             if request.resumes:
                 note_what_may_change_bits(journal, start_step, reporter)
                 journal.begin()
-            self._train_with_restarts(launcher, reservation, start_step)
+            return self._train_with_restarts(launcher, reservation, start_step)
+
+    def _steps(self) -> int:
+        return self.journal.receipt.record.steps_planned or 0
 
     def _gather_data(self) -> StagedData:
         journal = self.journal
@@ -123,15 +132,16 @@ class Attempt:
         refuse_if_changed(self.model_files)
         if self.run.node == 0:
             rewind(self.run, start_step, self.reporter)
+        if len(journal.receipt.record.legs) > 1:
+            anew = "There is no whole checkpoint, so training starts again from step 0"
+            self.reporter.note(f"Resuming after step {start_step:,}" if start_step else anew)
         journal.leg.start_step = start_step
         journal.write()
         self.peers.agree("start", {})
         devices = ", ".join(f"GPU {gpu.index}" for gpu in reservation.gpus)
         devices = devices or plural(journal.recipe.compute.ranks_per_node, "CPU rank")
         devices += f" of each of {request.cluster.nodes} nodes" if request.cluster.nodes > 1 else ""
-        updates = plural(
-            (journal.receipt.record.steps_planned or 0) - start_step, "more update" if start_step else "update"
-        )
+        updates = plural(self._steps() - start_step, "more update" if start_step else "update")
         self.reporter.note(f"Training for {updates} on {devices}, in the {journal.node.runtime['name']} runtime")
         self.reporter.stage("Starting the ranks" if self.run.node == 0 else "Training; node 0 shows the progress")
 

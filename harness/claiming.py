@@ -14,6 +14,7 @@ from typing import IO
 from harness.nodes import JOIN_SECONDS, meeting_folder
 from harness.reporting import Reporter
 from harness.request import Request
+from harness.resuming.rewinding import remove_partial_checkpoints
 from harness.run_files import RUNS
 from harness.run_state import has_live_trainer, remember, work_folders
 from trainer.errors import BadInput, NoResources
@@ -95,6 +96,7 @@ def _clear_earlier_legs(run: RunFolder) -> None:
         )
     for folder in work_folders(run):
         shutil.rmtree(folder)
+    remove_partial_checkpoints(run)
 
 
 def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> None:

@@ -31,6 +31,8 @@ class Engine:
         groups = parameter_groups(model, settings.weight_decay, group_elements)
         self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+        # Left to itself DeepSpeed clones the group with NCCL's time-out of 10 minutes, which a slow save can pass.
+        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
         self._deepspeed, self._zero, _, _ = deepspeed.initialize(
             model=model, optimizer=self._adam, config=_zero2_config(recipe)
         )

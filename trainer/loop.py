@@ -49,20 +49,22 @@ def train(training: Training, steps_done: int) -> bool:
         update = _take_step(training, step, batches)
         if training.ranks.is_first:
             _record(training, step, update, time.perf_counter() - started)
-        if schedule.evaluates_after(step):
-            _evaluate(training, step)
+        is_best = schedule.evaluates_after(step) and _evaluate(training, step)
         # Files, signals and clocks look different from each rank, so the ranks settle on one answer.
         votes = torch.tensor([training.stop.is_made(), checkpointer.is_time()], dtype=torch.int32)
-        must_stop, is_time = training.ranks.sum(votes).tolist()
-        if must_stop or is_time or checkpointer.is_scheduled(step):
-            checkpointer.save(step, training.evaluator.history)
-        if must_stop and step < schedule.steps:
+        is_asked_to_stop, is_time = training.ranks.sum(votes).tolist()
+        is_stopping = is_asked_to_stop and step < schedule.steps
+        # With each best model, so that no resume goes back to before the one on disk.
+        if is_stopping or is_time or is_best or checkpointer.is_scheduled(step):
+            checkpointer.save(step, training.evaluator.history, is_stopping)
+        if is_stopping:
             return False
         started = time.perf_counter()
     return True
 
 
-def _evaluate(training: Training, step: int) -> None:
+def _evaluate(training: Training, step: int) -> bool:
+    """Whether this step became best-model/."""
     schedule, evaluator = training.schedule, training.evaluator
     evaluator.evaluate(training.scorer, step, step / schedule.steps_per_epoch)
     epochs = [
@@ -71,9 +73,11 @@ def _evaluate(training: Training, step: int) -> None:
         if each.step and (schedule.ends_epoch(each.step) or each.step == schedule.steps)
     ]
     best = max(epochs, key=lambda each: each.accuracy, default=None)
-    if schedule.recipe.checkpoint.keep_best and training.ranks.is_first and best and best.step == step:
+    is_best = schedule.recipe.checkpoint.keep_best and best is not None and best.step == step
+    if is_best and training.ranks.is_first:
         with training.ranks.heartbeat.on_disk():
             training.exporter.export(training.run.best_model, step, best)
+    return is_best
 
 
 def _own_batches(training: Training, step: int) -> list[MicroBatch]:

@@ -58,7 +58,9 @@ def read_manifest(path: Path) -> Manifest:
     """Takes our JSON, or the output of `sha256sum`."""
     if not path.is_file():
         raise BadInput(f"there is no pin file {path}.", "`scorewright pin SOURCE --out FILE` writes one.")
-    lines = [line for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if line.strip()]
+    lines = [
+        line.strip() for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if line.strip()
+    ]
     if not lines or not CHECKSUM_LINE.fullmatch(lines[0]):
         return Manifest.read(path)
     files = {}

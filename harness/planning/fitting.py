@@ -1,5 +1,6 @@
 """Holds a run's needs against this host, and finds what would make it fit."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,8 +16,10 @@ from harness.planning.needs import Workload, estimate
 from harness.planning.shape import Shape, shape_of
 from harness.reporting import gigabytes, plural
 from harness.request import Request
+from trainer.checkpoints.layout import folder_of, steps_in
 from trainer.errors import NoResources
 from trainer.recipe.schema import Recipe
+from trainer.run_folder import RunFolder
 
 ADVISED_SHARE = 0.9
 """Advice leaves room for the estimate to be wrong."""
@@ -29,11 +32,13 @@ class Room:
     disk_bytes: int
 
 
-def room_for(request: Request, root: Path) -> Room:
+def room_for(request: Request, root: Path, start_step: float = math.inf) -> Room:
     wanted = request.wanted_gpus
     sizes = sorted(gpu.memory_bytes or 0 for gpu in candidates(wanted, survey())) if wanted.count else []
-    # A resumed run's checkpoints are among those that it will keep.
-    taken = sum(path.stat().st_size for path in root.glob("checkpoints/step-*/*"))
+    # A resumed run's own checkpoints and model are part of its need. Damaged checkpoints stay beside that.
+    run = RunFolder(root)
+    whole = [folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints) if step <= start_step]
+    taken = sum(path.stat().st_size for folder in (*whole, run.model, run.best_model) for path in folder.glob("*"))
     return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + taken)
 
 
@@ -106,12 +111,14 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gp
                 break
 
 
-def refuse_what_cannot_fit(request: Request, config: dict[str, Any], workload: Workload, root: Path) -> int:
+def refuse_what_cannot_fit(
+    request: Request, config: dict[str, Any], workload: Workload, root: Path, start_step: float = math.inf
+) -> int:
     """Returns the memory that each GPU must have."""
     if request.ignore_estimates:
         return 0
     shape, recipe, nodes = shape_of(config), request.recipe, request.cluster.nodes
-    room = room_for(request, root)
+    room = room_for(request, root, start_step)
     if found := shortfalls(shape, recipe, nodes, workload, room):
         # Before the data is read only the least need is known, and advice must hold for full micro-batches.
         if workload == Workload.smallest():

@@ -17,11 +17,9 @@ def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter)
         reporter.stage(f"Verifying the checkpoint of step {step:,}")
         problems = damage_in(folder_of(run.checkpoints, step), invocation)
         if not problems:
-            reporter.note(f"Resuming after step {step:,}")
             return step
         more = f", and {plural(len(problems) - 3, 'more problem')}" if len(problems) > 3 else ""
         reporter.note(f"warning: checkpoints/step-{step} is damaged: {'; '.join(problems[:3])}{more}.")
-    reporter.note("There is no whole checkpoint, so training starts again from step 0")
     return 0
 
 

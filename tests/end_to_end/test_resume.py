@@ -133,6 +133,17 @@ def test_resuming_a_finished_run_changes_nothing(unbroken):
     assert snapshot(unbroken) == before
 
 
+def test_a_saved_model_is_never_trained_again_for_want_of_a_receipt(unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    (run / "receipt.json").write_text(
+        (run / "receipt.json").read_text().replace('"status": "finished"', '"status": "running"')
+    )
+    (run / "checkpoints" / ".step-9.partial").mkdir(parents=True)
+    assert "Training" not in scorewright("resume", run).stderr
+    assert receipt_of(run)["subject"] == receipt_of(unbroken)["subject"] and record_of(run)["status"] == "finished"
+    assert not any((run / "checkpoints").iterdir())
+
+
 def test_the_best_epochs_model_is_kept(unbroken):
     best = max(evaluation_of(unbroken)["history"][1:], key=lambda each: each["accuracy"])
     assert f"for {best['step']} updates" in (unbroken / "best-model" / "README.md").read_text()

@@ -16,6 +16,7 @@ from trainer.checkpoints.layout import damage_in, steps_in
 from trainer.checkpoints.saving import Checkpointer
 from trainer.checkpoints.shards import Share, read_shards, write_shards
 from trainer.documents import NewerFormat
+from trainer.errors import BadInput, NoResources
 from trainer.heartbeat import Heartbeat, Watchdog
 from trainer.job import Job
 from trainer.recipe.schema import Recipe
@@ -86,6 +87,15 @@ def test_damage_is_found(checkpointer, harm, words):
     assert words in damage_in(folder, "this run")[0]
 
 
+def test_a_file_that_cannot_be_read_just_now_is_not_taken_for_damage(checkpointer):
+    checkpointer.save(3, [])
+    shard = checkpointer.run.checkpoints / "step-3" / "rank-0-00000.safetensors"
+    shard.unlink()
+    shard.symlink_to("/proc/self/mem")  # reading its start gives an I/O error
+    with pytest.raises(BadInput, match="Input/output error"):
+        damage_in(shard.parent, "this run")
+
+
 def test_a_newer_format_is_refused_and_not_taken_for_damage(checkpointer):
     checkpointer.save(3, [])
     manifest = checkpointer.run.checkpoints / "step-3" / "manifest.json"
@@ -126,3 +136,12 @@ def test_the_watchdog_names_the_rank_that_is_waited_for(tmp_path, beat_of, hung)
             run.beat_of(rank).write_text(json.dumps(beat_of(rank, second)))
         found = watchdog.hung_ranks(second)
     assert found == hung
+
+
+def test_a_stop_keeps_no_room_for_the_model_and_says_so_if_it_cannot_save(checkpointer):
+    checkpointer.export_bytes = shutil.disk_usage(checkpointer.run.root).total
+    checkpointer.save(1, [], is_stopping=True)
+    assert steps_in(checkpointer.run.checkpoints) == [1]
+    checkpointer.parameters = checkpointer.export_bytes
+    with pytest.raises(NoResources, match="no checkpoint was saved at step 2"):
+        checkpointer.save(2, [], is_stopping=True)

@@ -1,5 +1,6 @@
 import io
 import json
+import struct
 import tempfile
 from pathlib import Path
 
@@ -8,12 +9,12 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support.command import write_lines
 from tests.support.data import graded_rows
 from trainer.data.files import DataFile
-from trainer.data.images import STORE_NAME, load_image
+from trainer.data.images import STORE_NAME, ImageStoreWriter, decode_image, load_image
 from trainer.data.pairs import Labels, read_pairs
 from trainer.data.staging import stage_data
 from trainer.errors import BadInput
@@ -161,6 +162,25 @@ def test_pictures_decode_as_a_person_sees_them(tmp_path, picture, size, colour):
     image = load_image(folder / STORE_NAME, pair.images[0])
     assert image.size == (pair.images[0].width, pair.images[0].height) == size
     assert image.getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture = encoded(Image.effect_noise((6, 4), 50).convert("RGB"), format, exif=exif)
+    with ImageStoreWriter(tmp_path / "store") as store:
+        stored = store.add(picture, tmp_path)
+    found, expected = load_image(tmp_path / "store", stored), ImageOps.exif_transpose(Image.open(io.BytesIO(picture)))
+    assert (found.size, found.tobytes()) == (expected.size, expected.tobytes())
+    assert (stored.width, stored.height) == expected.size
+
+
+def test_a_sloppy_exif_tag_does_not_make_a_picture_unreadable():
+    orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
+    assert decode_image(encoded(Image.new("RGB", (4, 2)), "JPEG", exif=exif)).size == (2, 4)
 
 
 def test_held_out_rows_share_no_picture_and_no_prompt_with_training(tmp_path):

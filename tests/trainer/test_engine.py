@@ -96,6 +96,8 @@ ranks = join_ranks(Job(kind="rm", recipe=recipe), Heartbeat())
 for fault in ("gradient", "loss"):
     model = torch.nn.Linear(8, 8).bfloat16()
     engine = Engine(model, recipe, ranks)
+    backend = engine._zero.dp_process_group._get_backend(ranks.device)
+    assert backend.options._timeout.total_seconds() >= 24 * 3600, "ZeRO would not wait for a slow save"
     before = [each.clone() for each in (*engine.masters, *model.parameters())]
     loss = model(torch.ones(8, dtype=torch.bfloat16)).float().sum()
     if ranks.rank == 1 and fault == "gradient":

@@ -69,6 +69,11 @@ def damage_in(folder: Path, run: str) -> list[str]:
     except NewerFormat:
         raise
     except BadInput as error:
+        # A file server that is down, or a file that is not ours to read, says nothing about the checkpoint.
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+            raise BadInput(
+                error.problem, "Make it readable, or move that checkpoint away to use an older one."
+            ) from error
         return [error.problem.rstrip(".")]
     if state.run != run:
         return ["it belongs to another run"]

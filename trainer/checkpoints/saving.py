@@ -20,6 +20,7 @@ from trainer.checkpoints.layout import (
 )
 from trainer.checkpoints.shards import Share, write_shards
 from trainer.documents import sync
+from trainer.errors import NoResources
 from trainer.hashing import sha256_of_file
 from trainer.job import Job, append_line
 from trainer.ranks import Ranks
@@ -54,13 +55,13 @@ class Checkpointer:
             or (settings.every_steps is not None and step % settings.every_steps == 0)
         )
 
-    def save(self, step: int, evaluations: list[Evaluation]) -> None:
+    def save(self, step: int, evaluations: list[Evaluation], is_stopping: bool = False) -> None:
         settings = self.job.recipe.checkpoint
         if settings.keep == 0:
             return
         aside = self.run.checkpoints / f".step-{step}.partial"
         with self.ranks.heartbeat.on_disk():
-            has_room = self.ranks.is_first and self._make_room(aside, step)
+            has_room = self.ranks.is_first and self._make_room(aside, step, is_stopping)
         if self.ranks.sum(torch.tensor(int(has_room))):
             with self.ranks.heartbeat.on_disk():
                 aside.mkdir(exist_ok=True)  # another node's view of the folder may lag
@@ -71,16 +72,18 @@ class Checkpointer:
                     self._publish(aside, self._state(step, evaluations), all_digests)
         self.last_saved = time.monotonic()
 
-    def _make_room(self, aside: Path, step: int) -> bool:
+    def _make_room(self, aside: Path, step: int, is_stopping: bool) -> bool:
         """Too little room is no reason to end the run: the last checkpoint stands, and the next may fit."""
         self.run.checkpoints.mkdir(exist_ok=True)
-        needed = int(1.01 * BYTES_PER_PARAMETER * self.parameters) + self.export_bytes + SPARE_BYTES
+        needed = int(1.01 * BYTES_PER_PARAMETER * self.parameters) + SPARE_BYTES
+        needed += 0 if is_stopping else self.export_bytes  # the final model matters more
         free = shutil.disk_usage(self.run.checkpoints).free
         if free < needed:
-            text = (
-                f"warning: no checkpoint was saved at step {step}. With room kept for the model it needs "
-                f"{needed / 1e9:.3g} GB of disk, and {free / 1e9:.3g} GB is free."
-            )
+            sizes = f"{needed / 1e9:.3g} GB of disk, and {free / 1e9:.3g} GB is free"
+            problem = f"no checkpoint was saved at step {step}: it needs {sizes}."
+            if is_stopping:
+                raise NoResources(problem, "The updates since the last checkpoint are lost. Free some space.")
+            text = f"warning: {problem} Free some space, and the next will be saved."
             print(text, flush=True)
             append_line(self.run.events, {"event": "note", "text": text})
             return False

@@ -3,37 +3,60 @@
 import hashlib
 import io
 import os
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from trainer.data.pairs import StoredImage
 
 STORE_NAME = "images.bin"
 # Pillow would also open EPS, by running Ghostscript on it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-QUARTER_TURNS = (5, 6, 7, 8)
-UNDECODABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on any sloppy one."""
 
 
 class ImageProblem(Exception):
     pass
 
 
+@contextmanager
+def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
+    """The picture and its orientation. Pillow's decoders raise errors of almost any class."""
+    try:
+        image = Image.open(io.BytesIO(encoded), formats=FORMATS)
+        # Pillow turns a TIFF by itself.
+        orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+        yield image, orientation if orientation in UPRIGHT else 1
+    except UnidentifiedImageError as error:
+        raise ImageProblem(f"not a picture in one of these formats: {', '.join(FORMATS)}.") from error
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ImageProblem(f"the picture cannot be decoded: {error}.") from error
+
+
 def decode_image(encoded: bytes) -> Image.Image:
     """The picture as a person sees it: upright, on white where transparent, in 8-bit RGB."""
-    try:
-        image: Image.Image = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded), formats=FORMATS))
+    with _opened(encoded) as (image, orientation):
         if image.mode.startswith("I"):
             image = image.convert("I").point(lambda level: level / 257).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-    except UNDECODABLE as error:
-        raise ImageProblem(f"the picture cannot be decoded: {error}.") from error
+        image = image.convert("RGB")
+        return image.transpose(UPRIGHT[orientation]) if orientation in UPRIGHT else image
 
 
 def load_image(store: Path, image: StoredImage) -> Image.Image:
@@ -95,12 +118,5 @@ def _read_picture_file(path: Path) -> bytes:
 
 
 def _upright_size(encoded: bytes) -> tuple[int, int]:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(encoded), formats=FORMATS) as image:
-            width, height = image.size
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
-    except UnidentifiedImageError as error:
-        raise ImageProblem(f"not a picture in one of these formats: {', '.join(FORMATS)}.") from error
-    except UNDECODABLE as error:
-        raise ImageProblem(f"the picture cannot be decoded: {error}.") from error
-    return (height, width) if is_turned else (width, height)
+    with _opened(encoded) as (image, orientation):
+        return (image.height, image.width) if orientation >= 5 else image.size

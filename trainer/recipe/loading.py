@@ -167,4 +167,7 @@ def _refuse_unknown(key: str, place: str) -> None:
         return
     same_name = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1]]
     nearest = difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
-    raise BadInput(f"{place}: unknown key {key}.", f"The nearest is {nearest}. docs/recipes.md lists them all.")
+    raise BadInput(
+        f"{place}: unknown key {key if key.isprintable() and key == key.strip() else ascii(key)}.",
+        f"The nearest is {nearest}. docs/recipes.md lists them all.",
+    )
