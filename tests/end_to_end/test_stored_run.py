@@ -1,4 +1,4 @@
-"""A stopped run as format version 1 wrote it. Every later release must open it. Never make it anew."""
+"""A stopped run on synthetic data, as format version 1 wrote it. Every later release must open it. Never make it anew."""
 
 import json
 import shutil
