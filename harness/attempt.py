@@ -128,7 +128,7 @@ class Attempt:
 
     def _train(self, launcher: Launcher, reservation: Reservation, start_step: int) -> None:
         request, journal = self.request, self.journal
-        assert journal.node.runtime is not None and journal.node.declared is not None
+        assert journal.node.runtime is not None
         refuse_if_changed(self.model_files)
         if self.run.node == 0:
             rewind(self.run, start_step, self.reporter)
@@ -157,10 +157,7 @@ class Attempt:
             launcher.run(self._job(gpu_uuids=reservation.uuids, start_step=start_step), launch)
         finally:
             journal.note_observations()
-            for gpu, first, last in zip(
-                journal.node.declared["gpus"], meters, energy_joules(reservation.gpus), strict=True
-            ):
-                gpu["energy_joules"] = None if first is None or last is None else round(last - first, 3)
+            journal.note_energy(meters, energy_joules(reservation.gpus))
 
     def _job(self, **details: Any) -> Job:
         self.journal.write()

@@ -14,7 +14,7 @@ from harness.gpus.probe import OLDEST_DRIVER, Survey
 from harness.inputs.pins import built_in_manifests
 from harness.locations import RUNTIME_LOCK, cache_folder
 from harness.planning.fitting import free_disk
-from harness.reporting import gigabytes, plural
+from harness.reporting import byte_size, plural
 from harness.run_files import RUNS
 from harness.runtimes.engine import USE_VENV, DockerUnavailable, connect
 from harness.runtimes.image import base_image, find_image, image_tag
@@ -76,8 +76,8 @@ def _docker(client: DockerClient, has_gpus: bool) -> Iterator[Finding]:
     if tag and find_image(client, tag):
         yield Finding("image", "ok", tag)
     elif Path(info["DockerRootDir"]).exists() and (free := free_disk(Path(info["DockerRootDir"]))) < RUNTIME_BYTES:
-        detail = f"not built, and the engine's disk has only {gigabytes(free)} free"
-        yield Finding("image", "problem", detail, f"Free {gigabytes(RUNTIME_BYTES)} there. {USE_VENV}")
+        detail = f"not built, and the engine's disk has only {byte_size(free)} free"
+        yield Finding("image", "problem", detail, f"Free {byte_size(RUNTIME_BYTES)} there. {USE_VENV}")
     elif find_image(client, base_image()):
         yield Finding("image", "note", "not built yet", "The first run builds it, or `scorewright image` does now.")
     else:
@@ -88,15 +88,15 @@ def _docker(client: DockerClient, has_gpus: bool) -> Iterator[Finding]:
 def _venv() -> Finding:
     if python := find_python():
         return Finding("venv", "ok", f"{python} has the locked packages")
-    mend = f"The first venv run builds it, in up to {gigabytes(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
+    mend = f"The first venv run builds it, in up to {byte_size(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
     return Finding(
-        "venv", "note", f"not built yet; {cache_folder()} has {gigabytes(free_disk(cache_folder()))} free", mend
+        "venv", "note", f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free", mend
     )
 
 
 def _disk() -> Finding:
     free = free_disk(RUNS)
-    detail = f"{gigabytes(free)} free for {RUNS}/"
+    detail = f"{byte_size(free)} free for {RUNS}/"
     if free < SMALL_RUN_BYTES:
         return Finding("disk", "problem", detail, "Free some, or put runs elsewhere with --out.")
     return Finding("disk", "ok", f"{detail}; `scorewright plan` says what a run needs")

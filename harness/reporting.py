@@ -43,8 +43,9 @@ class EventReporter:
             append_line(self._events, {"event": name, **content})
 
 
-def gigabytes(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+def byte_size(count: float) -> str:
+    unit, size = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    return f"{count / size:,.1f} {unit}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -16,7 +16,7 @@ def gpus(as_json: shared.Json = False) -> None:
     from dataclasses import asdict
 
     from harness.gpus.availability import survey
-    from harness.reporting import gigabytes
+    from harness.reporting import byte_size
 
     with reporting_errors(as_json):
         found = survey()
@@ -29,7 +29,7 @@ def gpus(as_json: shared.Json = False) -> None:
                 (
                     gpu.index,
                     gpu.name or "?",
-                    gigabytes(gpu.memory_bytes) if gpu.memory_bytes else "?",
+                    byte_size(gpu.memory_bytes) if gpu.memory_bytes else "?",
                     (gpu.uuid or "?")[:12],
                     gpu.state,
                     gpu.reason,

@@ -7,7 +7,7 @@ from typing import Any
 from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.places import Place, open_folder, open_hub_repo
 from harness.receipts.statement import OUR_FIELD, Receipt
-from harness.reporting import Reporter, gigabytes
+from harness.reporting import Reporter, byte_size
 from trainer.backbones.families import module_of
 from trainer.documents import read_json_object
 from trainer.errors import BadInput
@@ -57,7 +57,7 @@ class BaseModel:
 
     def verified_files(self, reporter: Reporter) -> list[InputFile]:
         files = self.files()
-        reporter.stage(f"Hashing the base model ({gigabytes(sum(path.stat().st_size for path in files.values()))})")
+        reporter.stage(f"Hashing the base model ({byte_size(sum(path.stat().st_size for path in files.values()))})")
         if self.manifest is None:
             return hash_and_verify(files, {}, ())
         # A manifest from sha256sum may list files that no run reads, such as the README.

@@ -14,7 +14,7 @@ from harness.gpus.availability import survey
 from harness.gpus.choosing import candidates
 from harness.planning.needs import Workload, estimate
 from harness.planning.shape import Shape, shape_of
-from harness.reporting import gigabytes, plural
+from harness.reporting import byte_size, plural
 from harness.request import Request
 from trainer.checkpoints.layout import folder_of, steps_in
 from trainer.errors import NoResources
@@ -68,22 +68,22 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
         ways = list(ways_to_fit(shape, recipe, nodes, workload, room.gpu_bytes))
         found.append(
             NoResources(
-                f"on {count}, each needs about {gigabytes(needs.gpu_bytes)}: {gigabytes(room.gpu_bytes)} is too small.",
+                f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small.",
                 "It would fit with: " + "; or ".join(ways) + "." if ways else "Use larger GPUs, or a smaller model.",
             )
         )
     if needs.host_bytes > room.host_bytes:
         found.append(
             NoResources(
-                f"the host needs about {gigabytes(needs.host_bytes)} of memory, and has {gigabytes(room.host_bytes)}.",
+                f"the host needs about {byte_size(needs.host_bytes)} of memory, and has {byte_size(room.host_bytes)}.",
                 "Use a larger host or fewer ranks; on the CPU, lower compute.micro_batch_tokens.",
             )
         )
     if needs.disk_bytes > room.disk_bytes:
         found.append(
             NoResources(
-                f"the run needs {gigabytes(needs.disk_bytes)} of disk, and {gigabytes(room.disk_bytes)} is free.",
-                f"Put it elsewhere with --out, or lower checkpoint.keep (each is {gigabytes(needs.checkpoint_bytes)}).",
+                f"the run needs {byte_size(needs.disk_bytes)} of disk, and {byte_size(room.disk_bytes)} is free.",
+                f"Put it elsewhere with --out, or lower checkpoint.keep (each is {byte_size(needs.checkpoint_bytes)}).",
             )
         )
     return found
@@ -97,16 +97,15 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gp
         [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
         [{"micro_batch_tokens": tokens} for tokens in range(compute.micro_batch_tokens // 512 * 512, 0, -512)],
         [{"recompute_layers": count} for count in layers],
-        []
-        if compute.offload
-        else [{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)],
     ]
+    if not compute.offload:
+        kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
     for changes in kinds:
         for change in changes:
             needs = estimate(shape, recipe.changed("compute", **change), nodes, workload)
             if needs.gpu_bytes <= ADVISED_SHARE * gpu_bytes:
                 words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
-                host = f" ({gigabytes(needs.host_bytes)} of host memory)" if "offload" in change else ""
+                host = f" ({byte_size(needs.host_bytes)} of host memory)" if "offload" in change else ""
                 yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
                 break
 

@@ -12,7 +12,7 @@ from harness.planning.fitting import room_for, shortfalls
 from harness.planning.needs import Workload, estimate
 from harness.planning.shape import shape_of
 from harness.planning.sizing import size_of_data
-from harness.reporting import Reporter, gigabytes, plural
+from harness.reporting import Reporter, byte_size, plural
 from harness.request import Request
 from harness.runtimes.choosing import foresee_runtime
 from harness.terminal import say, say_table
@@ -83,24 +83,18 @@ def say_plan(plan: dict[str, Any], aside: bool) -> None:
         ("Parameters", f"{plan['trainable_parameters']:,} train, {plan['frozen_parameters']:,} are frozen"),
     ]
     if plan["gpu_bytes"]:
+        each_gpu = f"about {byte_size(plan['gpu_bytes'])} each (estimate), of {byte_size(room['gpu_bytes'])}"
         whose = "an assumed GPU, see --gpu-memory" if room["gpu_is_assumed"] else "this host's"
-        rows.append(
-            (
-                "GPU memory",
-                f"about {gigabytes(plan['gpu_bytes'])} each (estimate), of {gigabytes(room['gpu_bytes'])} ({whose})",
-            )
-        )
+        rows.append(("GPU memory", f"{each_gpu} ({whose})"))
         for count, needed in plan["gpu_bytes_by_count"].items():
             verdict = "fits" if needed <= room["gpu_bytes"] else "too small"
-            rows.append(("", f"  on {plural(count, 'GPU')}: {gigabytes(needed)}, {verdict}"))
-    checkpoints = (
-        f"{plan['checkpoints_on_disk']} checkpoints of {gigabytes(plan['checkpoint_bytes'])} (one more than are kept)"
-    )
-    checkpoints = checkpoints if plan["checkpoints_on_disk"] else "no checkpoints"
+            rows.append(("", f"  on {plural(count, 'GPU')}: {byte_size(needed)}, {verdict}"))
+    count, size = plan["checkpoints_on_disk"], byte_size(plan["checkpoint_bytes"])
+    checkpoints = f"{count} checkpoints of {size} (one more than are kept)" if count else "no checkpoints"
     rows += [
-        ("Host memory", f"about {gigabytes(plan['host_bytes'])} (estimate), of {gigabytes(room['host_bytes'])}"),
-        ("Disk", f"{gigabytes(plan['disk_bytes'])}, of {gigabytes(room['disk_bytes'])} free"),
-        ("", f"  {checkpoints}, and a model of {gigabytes(plan['export_bytes'])}"),
+        ("Host memory", f"about {byte_size(plan['host_bytes'])} (estimate), of {byte_size(room['host_bytes'])}"),
+        ("Disk", f"{byte_size(plan['disk_bytes'])}, of {byte_size(room['disk_bytes'])} free"),
+        ("", f"  {checkpoints}, and a model of {byte_size(plan['export_bytes'])}"),
         ("Runtime", launch["runtime"]),
         ("Devices", launch["devices"]),
         ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} a rank"),

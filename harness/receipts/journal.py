@@ -56,6 +56,11 @@ class Journal:
     def note_observations(self) -> None:
         self.node.observed = observations(self.run)
 
+    def note_energy(self, before: list[float | None], after: list[float | None]) -> None:
+        assert self.node.declared is not None
+        for gpu, first, last in zip(self.node.declared["gpus"], before, after, strict=True):
+            gpu["energy_joules"] = None if first is None or last is None else round(last - first, 3)
+
     def end(self, status: Status, exit_code: int) -> None:
         record = self.receipt.record
         self.leg.finished, self.leg.exit_code = now(), exit_code

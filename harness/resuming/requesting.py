@@ -39,8 +39,10 @@ def resume_request(
             "data.eval. To train further, start a new run with this one as model.source.",
         )
     sources = LocalPaths.read(run.local).sources if run.local.exists() else _anchored_here(receipt.recipe)
-    # The receipt's hashes are stricter than any pin, whose file may be gone.
-    recipe = with_sources(recipe, sources | moved | {"model.pin": None, "data.pin": None})
+    # Once the receipt has the hashes they are stricter than any pin, whose file may be gone.
+    hashed = {name.partition("/")[0] for name in receipt.inputs}
+    unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}
+    recipe = with_sources(recipe, sources | moved | unneeded)
     for section, key in (("model", "model.source"), ("data", "data.train")):
         if key in moved and is_local(moved[key]):
             recipe = recipe.changed(section, revision=None)

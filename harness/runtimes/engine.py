@@ -14,7 +14,10 @@ USE_VENV = "Or use --runtime venv."
 
 
 class DockerUnavailable(NoResources):
-    """Docker cannot be used at all here. Only then may `auto` take the venv runtime."""
+    """Docker cannot be used at all here. Only then may `auto` take the venv runtime.
+
+    The receipt then holds the problem, so a path may stand only in the mend.
+    """
 
 
 def connect(patience_seconds: int = 10) -> "DockerClient":
@@ -29,14 +32,14 @@ def connect(patience_seconds: int = 10) -> "DockerClient":
     socket = address.removeprefix("unix://")
     if os.path.exists(socket) and not os.access(socket, os.R_OK | os.W_OK):  # noqa: PTH110 - false, not an error
         raise DockerUnavailable(
-            f"you have no permission to use the Docker engine at {socket}.",
-            f"Ask to join the docker group and log in again, or set up rootless Docker. {USE_VENV}",
+            "you have no permission to use the Docker engine.",
+            f"Ask to join the group of {socket} and log in again, or set up rootless Docker. {USE_VENV}",
         )
     try:
         client = docker.DockerClient(address, timeout=patience_seconds)
     except (docker.errors.DockerException, OSError) as error:
         raise DockerUnavailable(
-            f"no Docker engine answers at {socket}.", f"Install Docker, or start it. {USE_VENV}"
+            "no Docker engine answers.", f"Install Docker, or start it: its socket should be {socket}. {USE_VENV}"
         ) from error
     client.api.timeout = 600  # unpacking or removing 8 GB is slow
     return client

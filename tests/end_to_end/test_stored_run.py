@@ -1,4 +1,4 @@
-"""A stopped run on synthetic data, as format version 1 wrote it. Every later release must open it. Never make it anew."""
+"""A stopped run on synthetic data, in format version 1. Later releases must open it: never remake it."""
 
 import json
 import shutil

@@ -89,7 +89,7 @@ def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, pictures)
         evaluation_of(run)["accuracy"],
     )
     assert receipt_of(run / "model") == receipt
-    for private in ("hf_secret", "my work", str(Path.home()) + "/", "wire"):
+    for private in ("hf_secret", "my work", "/tmp/", str(Path.home()) + "/", "wire"):
         assert private not in json.dumps(receipt)
 
 

@@ -22,7 +22,8 @@ from trainer.errors import NoResources
 print("ready", flush=True)
 input()
 try:
-    with reserve(Wanted(int(sys.argv[1])), "wait" in sys.argv, EventReporter(pathlib.Path("/dev/null"))) as held:
+    wanted = Wanted(int(sys.argv[1]), preferred=tuple(sys.argv[2:]))
+    with reserve(wanted, "wait" in sys.argv, EventReporter(pathlib.Path("/dev/null"))) as held:
         print(*[gpu.index for gpu in held.gpus], flush=True)
         sys.stdin.read()
 except NoResources:
@@ -99,6 +100,12 @@ def test_only_visible_gpus_are_offered(nvml, settings, idle):
 def test_the_best_connected_idle_set_is_taken(nvml, holders):
     nvml.has({"island": 0}, {"island": 0, "used": 101}, {"island": 1}, {"island": 2}, {"island": 1})
     assert holders(1, "2")[0].stdout.readline() == "2 4\n"
+
+
+def test_a_resumed_run_prefers_its_own_gpus(nvml, holders):
+    nvml.has({"island": 0}, {"island": 0}, {"island": 1}, {"island": 2})
+    assert holders(1, "2", uuid_of(2), uuid_of(3))[0].stdout.readline() == "2 3\n"
+    assert holders(1, "2", uuid_of(2), uuid_of(3))[0].stdout.readline() == "0 1\n"
 
 
 def test_eight_launches_racing_for_four_gpus_never_share_one(nvml, holders):

@@ -1,0 +1,69 @@
+"""When `auto` falls back to the venv, and when it must not."""
+
+import socket
+
+import pytest
+
+from harness.runtimes.choosing import open_runtime
+from harness.runtimes.engine import DockerUnavailable
+from harness.runtimes.interface import Launch
+from harness.source import stage_source
+from harness.terminal import PlainReporter
+from tests.support.command import USERS_ENVIRONMENT
+from tests.support.engines import hosts_engine, image_of
+from trainer.determinism import rank_environment
+from trainer.errors import RunFailed
+from trainer.recipe.schema import ComputeSection
+from trainer.run_folder import RunFolder
+
+
+@pytest.fixture
+def opened(tmp_path):
+    return lambda choice: open_runtime(choice, stage_source(tmp_path), False, PlainReporter())
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", USERS_ENVIRONMENT.get("DOCKER_HOST", ""))
+    return hosts_engine()
+
+
+def test_under_slurm(opened, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    runtime, reason = opened("auto")
+    assert runtime.describe()["name"] == "venv" and "Slurm" in reason
+
+
+def test_a_base_that_cannot_be_had_is_a_reason_only_for_auto(opened, engine, monkeypatch):
+    with socket.socket() as registry:  # ours, and it refuses every connection
+        registry.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", f"127.0.0.1:{registry.getsockname()[1]}/base:1")
+        runtime, reason = opened("auto")
+        assert runtime.describe()["name"] == "venv" and "cannot be had" in reason
+        with pytest.raises(DockerUnavailable):
+            opened("docker")
+
+
+def test_a_build_that_fails_is_an_error(opened, engine, compile_c, monkeypatch):
+    with image_of(engine, compile_c("probe.c", "probe", "-static")) as has_no_shell:
+        monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", has_no_shell)
+        with pytest.raises(RunFailed, match="could not be built"):
+            opened("auto")
+
+
+def test_the_hosts_settings_cannot_undo_determinism_on_a_gpu(tmp_path, monkeypatch):
+    for name in ("NCCL_ALGO", "NCCL_DEBUG", "NVIDIA_TF32_OVERRIDE"):
+        monkeypatch.setenv(name, "host's")
+    settings = Launch("train", RunFolder(tmp_path), {}, ["GPU-a", "GPU-b"]).environment(tmp_path, tmp_path)
+    assert [name for name, value in settings.items() if value == "host's"] == ["NCCL_DEBUG"]
+    settings |= rank_environment(ComputeSection(threads=3))
+    assert (
+        settings.items()
+        >= {
+            "CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b",
+            "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+            "NCCL_ALGO": "Ring",
+            "NCCL_NVLS_ENABLE": "0",
+            "OMP_NUM_THREADS": "3",
+        }.items()
+    )
