@@ -11,8 +11,8 @@ from harness.request import Request
 from trainer.errors import BadInput
 from trainer.job import Cluster
 from trainer.recipe.loading import load_recipe
-from trainer.recipe.schema import Kind, Recipe
-from trainer.recipe.sources import SOURCE_KEYS, anchor_source, logical_name
+from trainer.recipe.schema import TINY_MODEL, Kind, Recipe
+from trainer.recipe.sources import SOURCE_KEYS, anchor_source, is_local, logical_name
 
 DEFAULT_PORT = 29500
 
@@ -23,9 +23,20 @@ def make_request(
     recipe = load_recipe(recipe_name, overrides, RECIPES)
     if recipe.optimizer.schedule is None:
         recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
+    _refuse_idle_settings(recipe)
+    if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
+        reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
     recipe, named_gpus = resolve_devices(recipe, options, reporter)
     return request_for(kind, recipe, named_gpus, ["train", kind, *recipe_words, *map(publishable, overrides)], options)
+
+
+def _refuse_idle_settings(recipe: Recipe) -> None:
+    data = recipe.data
+    if data.revision and all(is_local(source) for source in (data.train, data.eval) if source):
+        raise BadInput("data.revision is set, and the data is on disk.", "Set it to null; data.pin fixes local files.")
+    if recipe.checkpoint.keep_best and not (data.eval or data.eval_fraction):
+        raise BadInput("checkpoint.keep_best has no evaluation to go by.", "Set data.eval or data.eval_fraction.")
 
 
 def request_for(

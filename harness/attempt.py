@@ -24,6 +24,7 @@ from harness.run_files import count_steps
 from harness.runtimes.choosing import open_runtime
 from harness.runtimes.interface import Launch, Stage
 from harness.source import stage_source
+from trainer.data.reading import PairReader
 from trainer.data.staging import StagedData
 from trainer.hashing import sha256_of_listing
 from trainer.job import SPLITS, Job, Preparation
@@ -49,7 +50,7 @@ class Attempt:
         config = config_of(journal.recipe.model, reporter)
         refuse_what_cannot_fit(request, config, Workload.smallest(), self.run.root)
         model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
-        staged = self._gather_data()
+        staged = self._gather_data(model_sees="vision_config" in config)
         if model:
             self._gather_model(model)
 
@@ -82,9 +83,11 @@ class Attempt:
     def _steps(self) -> int:
         return self.journal.receipt.record.steps_planned or 0
 
-    def _gather_data(self) -> StagedData:
+    def _gather_data(self, model_sees: bool) -> StagedData:
         journal = self.journal
-        data = gather_data(self.request.kind, journal.recipe, self.run.staged_data, self.reporter)
+        data = gather_data(
+            PairReader(self.request.kind, journal.recipe, model_sees), self.run.staged_data, self.reporter
+        )
         for split, files in data.files.items():
             journal.receipt.add_inputs(f"data/{split}", files)
         check_inputs(journal, "data")

@@ -12,7 +12,7 @@ from trainer.data.staging import StagedData, stage_data
 from trainer.data.synthetic import write_synthetic_data
 from trainer.errors import BadInput, listing
 from trainer.job import SPLITS, Split
-from trainer.recipe.schema import TINY_DATA, DataSection, Kind, ModelSection, Recipe
+from trainer.recipe.schema import TINY_DATA, DataSection, ModelSection
 from trainer.recipe.sources import separate_split
 
 
@@ -45,21 +45,20 @@ def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> di
     return {split: opened for split in SPLITS if (opened := open_data(settings, split, reporter))}
 
 
-def gather_data(kind: Kind, recipe: Recipe, staging: Path, reporter: Reporter) -> GatheredData:
-    sources = open_sources(recipe.data, staging.parent, reporter)
+def gather_data(reader: PairReader, staging: Path, reporter: Reporter) -> GatheredData:
+    sources = open_sources(reader.recipe.data, staging.parent, reporter)
     files = {split: sources[split].files() if split in sources else [] for split in SPLITS}
     if both := {file.path.resolve() for file in files["train"]} & {file.path.resolve() for file in files["eval"]}:
         raise BadInput(
             f"data.train and data.eval both hold {min(both)}.",
             "Name separate files, or leave data.eval out to have rows held out.",
         )
-    reader = PairReader(kind, recipe)
     for file in (*files["train"], *files["eval"]):
         reader.check_columns(file)
 
     reporter.stage("Checking the data")
     verified = {split: source.verified_files() for split, source in sources.items()}
-    staged = stage_data(files, kind, recipe, staging)
+    staged = stage_data(files, reader, staging)
     all_files = [file for each in verified.values() for file in each]
     reporter.note(f"Data: {' and '.join(staged.schemas)} columns in {_describe_pins(all_files)}")
     if staged.unused_columns:

@@ -18,6 +18,13 @@ class Reporter(Protocol):
         """A fact that should stay on the screen."""
 
 
+class QuietReporter:
+    def stage(self, text: str) -> None:
+        pass
+
+    note = stage
+
+
 class EventReporter:
     """The supervisor's: it writes to a file, which the command in the terminal follows while it is there."""
 

@@ -26,6 +26,7 @@ class RunState:
     steps_planned: int | None = None
     checkpoint: int | None = None
     accuracy: float | None = None
+    problem: str | None = None
 
 
 def find_run(path: Path) -> RunFolder:
@@ -63,9 +64,11 @@ def state_of(run: RunFolder) -> RunState:
     live = live_status(run)  # before the receipt, so that a run that ends meanwhile is not taken for dead
     try:
         receipt = Receipt.read(run.receipt)
-        accuracy = EvaluationReport.read(run.evaluation).accuracy if run.evaluation.exists() else None
-    except BadInput:
-        return RunState(str(run.root), live or "unreadable")
+    except BadInput as error:
+        return RunState(str(run.root), live or "unreadable", problem=None if live else error.problem)
+    accuracy = None
+    with suppress(BadInput):  # there is none before the first evaluation, and `resume` writes it anew
+        accuracy = EvaluationReport.read(run.evaluation).accuracy
     record = receipt.record
     return RunState(
         run=str(run.root),

@@ -83,11 +83,6 @@ class Tokenising:
         return self.counts.model_copy(update={"dropped": dict(self.dropped)})
 
     def _usable_sequences(self, pair: Pair) -> list[list[int]] | None:
-        if pair.images and self.family.image_token_id is None:
-            raise BadInput(
-                f"{pair.place} has a picture, and the model reads only text.",
-                "Choose a vision model, or set data.columns.image=null to leave the pictures out.",
-            )
         sequences = [self._tokens(pair, response) for response in pair.responses]
         longest = max(map(len, sequences))
         is_cut = longest > self.max_length and self.settings.too_long == "truncate"

@@ -53,7 +53,7 @@ def _archive(folder: Path) -> dict[str, Any]:
 
 def _sizes(folder: Path) -> dict[str, Any]:
     files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()}
-    return {"folder": str(folder), "bytes": sum(files.values()), "files": files}
+    return {"folder": str(folder), "hashes_checked": False, "bytes": sum(files.values()), "files": files}
 
 
 def _ours(folder: Path) -> dict[str, Any]:

@@ -54,5 +54,5 @@ def inspect(folder: Folder, as_json: shared.Json = False) -> None:
             elif isinstance(value, list):
                 rows.append((key, ", ".join(map(str, value)) or "none"))
             else:
-                rows.append((key, f"{value:,}" if isinstance(value, int) else value))
+                rows.append((key, f"{value:,}" if type(value) is int else value))
         return say_table((key.replace("_", " "), value) for key, value in rows)

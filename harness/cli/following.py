@@ -15,7 +15,7 @@ from trainer.run_folder import RunFolder
 
 
 def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:
-    preflight(request, PlainReporter())
+    preflight(request)
     claimed = claim(run, request, PlainReporter())
     outcome = start_and_watch(request, claimed, detach)
     document.update(run=str(run.root), status=outcome.status)

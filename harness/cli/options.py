@@ -19,10 +19,10 @@ class KindName(StrEnum):
 
 KindArgument = Annotated[KindName, Argument(metavar="KIND", help="rm: a reward model. cm: a safety cost model.")]
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys, such as train.epochs=1.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Recipe keys, such as train.epochs=1.")]
 ResumeOverrides = Annotated[
     list[str] | None,
-    Argument(metavar="[KEY=VALUE]...", help="compute.* and checkpoint.* keys, and where a moved input now is."),
+    Argument(metavar="KEY=VALUE", help="compute.* and checkpoint.* keys, and where a moved input now is."),
 ]
 RecipeOption = Annotated[
     str | None,

@@ -13,7 +13,7 @@ from trainer.errors import BadInput
 
 def runs(
     folder: Annotated[
-        Path | None, Argument(metavar="[FOLDER]", help="By default runs/, and all that you started.")
+        Path | None, Argument(metavar="FOLDER", help="By default runs/, and all that you started.")
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -39,6 +39,8 @@ def runs(
             )
             for state in states
         ]
+        for problem in filter(None, (state.problem for state in states)):
+            say(f"warning: {problem}", aside=True)
         if as_json:
             say_json([asdict(state) for state in states])
         elif rows:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.places import Folder, Place, open_folder, open_hub_repo
-from harness.reporting import Reporter
+from harness.reporting import Reporter, plural
 from trainer.data.files import SUFFIXES, DataFile
 from trainer.errors import BadInput
 from trainer.job import Split
 from trainer.recipe.schema import DataSection
-from trainer.recipe.sources import is_local, separate_split
+from trainer.recipe.sources import FILE_SUFFIX, is_local, separate_split
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
 
@@ -69,6 +69,16 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSo
             f"data.{split}: no file or folder in {location} is named for the split {split_name}.",
             f"Its data files include: {', '.join(names[:6])}.",
         )
+    if not split_name:
+        _refuse_mixed_splits(names, split, location)
+    if unread := [
+        name
+        for name in place.names
+        if FILE_SUFFIX.search(name) and name not in names and _is_named_for(name, split_name)
+    ]:
+        reporter.note(
+            f"warning: data.{split} leaves out {plural(len(unread), 'file')} in other formats: {', '.join(unread[:4])}"
+        )
     also_pinned = in_split(list(manifest.files), split_name) if manifest and (split_name or split == "train") else []
     return DataSource(split, place, in_split(names, split_name), manifest, also_pinned)
 
@@ -81,9 +91,22 @@ def data_file_names(place: Place, described: str) -> list[str]:
 
 
 def in_split(names: list[str], split_name: str | None) -> list[str]:
-    """As the hub finds splits: the name is a whole word in the file's or a folder's name."""
-    word = re.compile(rf"(^|[/._ -]){re.escape(split_name or '')}([/._ 0-9-]|$)", re.IGNORECASE)
-    return [name for name in names if name.lower().endswith(SUFFIXES) and (not split_name or word.search(name))]
+    return [name for name in names if name.lower().endswith(SUFFIXES) and _is_named_for(name, split_name)]
+
+
+def _is_named_for(name: str, split_name: str | None) -> bool:
+    """As the hub finds splits: a whole word in the file's or a folder's name."""
+    return not split_name or bool(re.search(rf"(^|[/._ -]){re.escape(split_name)}([/._ 0-9-]|$)", name, re.IGNORECASE))
+
+
+def _refuse_mixed_splits(names: list[str], split: Split, location: str) -> None:
+    other: Split = "eval" if split == "train" else "train"
+    strangers = sorted({name for word in USUAL_SPLITS[other] for name in in_split(names, word)})
+    if 0 < len(strangers) < len(names):
+        raise BadInput(
+            f"data.{split}: {location} holds {strangers[0]}, which is named for another split, beside other files.",
+            "Name the files that you mean, or a glob of them.",
+        )
 
 
 def _matching_files(pattern: str, key: str) -> Folder:

@@ -32,6 +32,7 @@ SETTINGS_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 HEAD_FILE = "score_head.safetensors"
 # In the order in which transformers looks for them.
 WEIGHT_FILES = (
@@ -53,7 +54,13 @@ class BaseModel:
 
     def files(self) -> dict[str, Path]:
         names = [name for name in (*SETTINGS_FILES, HEAD_FILE) if name in self.place.names]
-        return {name: self.place.fetch(name) for name in sorted(names + self._weight_names())}
+        files = {name: self.place.fetch(name) for name in sorted(names + self._weight_names())}
+        if self.manifest is None and not any(name in files for name in VOCABULARY_FILES):
+            raise BadInput(f"{self.name} has no tokenizer.", "Save the model's tokenizer or processor beside it.")
+        for path in files.values():
+            if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+                raise BadInput(f"{path} is a Git LFS pointer, and not the file itself.", "Run `git lfs pull` there.")
+        return files
 
     def verified_files(self, reporter: Reporter) -> list[InputFile]:
         files = self.files()

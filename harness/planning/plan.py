@@ -17,6 +17,7 @@ from harness.request import Request
 from harness.runtimes.choosing import foresee_runtime
 from harness.terminal import say, say_table
 from trainer.errors import NoResources
+from trainer.recipe.sources import logical_name
 from trainer.schedule import Schedule
 from trainer.torchrun import torchrun_options
 
@@ -39,6 +40,7 @@ def make_plan(request: Request, root: Path, gpu_gib: float | None, reporter: Rep
     problems = shortfalls(shape, recipe, nodes, workload, room)
     counts = GPU_COUNTS if recipe.compute.gpus else ()
     return {
+        "model": logical_name(recipe.model.source),
         "steps": schedule.steps,
         "rows": data.rows,
         "batch_rows": recipe.train.batch_rows,
@@ -78,6 +80,7 @@ def _launch(request: Request) -> dict[str, Any]:
 def say_plan(plan: dict[str, Any], aside: bool) -> None:
     room, launch = plan["available"], plan["launch"]
     rows = [
+        ("Model", plan["model"]),
         ("Updates", f"{plan['steps']:,}, of {plan['batch_rows']} pairs each, from {plan['rows']:,} before any drops"),
         ("Tokens", f"about {plan['tokens']:,} (estimate)"),
         ("Parameters", f"{plan['trainable_parameters']:,} train, {plan['frozen_parameters']:,} are frozen"),

@@ -45,15 +45,6 @@ class Shape:
 
 
 def shape_of(config: dict[str, Any]) -> Shape:
-    try:
-        return _shape(config)
-    except (KeyError, TypeError, ZeroDivisionError, AttributeError) as error:
-        raise BadInput(
-            f"the model's config.json has a missing or wrong size ({error!r}).", "Fetch it again."
-        ) from error
-
-
-def _shape(config: dict[str, Any]) -> Shape:
     sees = "vision_config" in config
     text = _with_defaults(config.get("text_config") or {} if sees else config, "llama")
     width, embedding = text["hidden_size"], text["vocab_size"] * text["hidden_size"]
@@ -80,6 +71,9 @@ def _shape(config: dict[str, Any]) -> Shape:
 def _with_defaults(config: dict[str, Any], usual_type: str) -> dict[str, Any]:
     model_type = config.get("model_type", usual_type)
     given = {key: value for key, value in config.items() if value is not None}
+    for key in given.keys() & {*LLAMA, *VIT, "head_dim", "num_key_value_heads"}:
+        if type(given[key]) is not int or given[key] < 1:
+            raise BadInput(f"the model's config.json has {key}: {given[key]!r}.", "It must be a whole number above 0.")
     return {**DEFAULTS.get(model_type, DEFAULTS[usual_type]), **given, "model_type": model_type}
 
 

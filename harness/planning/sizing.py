@@ -13,6 +13,7 @@ from harness.reporting import Reporter
 from harness.request import Request
 from trainer.data.images import STORE_NAME
 from trainer.data.pairs import Pair, read_pairs
+from trainer.data.reading import PairReader
 from trainer.errors import BadInput
 from trainer.recipe.sources import is_local, separate_split
 
@@ -42,15 +43,22 @@ def size_of_data(request: Request, image_tokens: int, reporter: Reporter) -> Dat
 
     with TemporaryDirectory(prefix="scorewright-") as scratch:
         staging = Path(scratch) / "data"
-        gather_data(request.kind, request.recipe, staging, reporter)
-        lengths = [_packed_tokens(pair, image_tokens) for pair in read_pairs(staging / "train.jsonl")]
+        gather_data(PairReader(request.kind, request.recipe, model_sees=image_tokens > 0), staging, reporter)
+        lengths = [_tokens(pair, image_tokens) for pair in read_pairs(staging / "train.jsonl")]
         staged_bytes = (staging / STORE_NAME).stat().st_size + 3 * (staging / "train.jsonl").stat().st_size
     if not lengths:
         raise BadInput("data.train has no usable rows.")
-    return DataSize(len(lengths), round(fmean(lengths)), min(max(lengths), 2 * settings.max_length), staged_bytes)
+    if too_long := sum(longer > settings.max_length for _, longer in lengths):
+        reporter.note(f"warning: about {too_long:,} of {len(lengths):,} rows look longer than data.max_length.")
+    packed = [tokens for tokens, _ in lengths]
+    return DataSize(len(packed), round(fmean(packed)), min(max(packed), 2 * settings.max_length), staged_bytes)
 
 
-def _packed_tokens(pair: Pair, image_tokens: int) -> int:
+def _tokens(pair: Pair, image_tokens: int) -> tuple[int, int]:
+    """In the packed row, and in its longer sequence."""
     shared = os.path.commonprefix(pair.responses)  # noqa: RUF071 - they are texts, not paths
-    text = len("".join([pair.prompt, *pair.responses]).encode()) - len(shared.encode())
-    return len(pair.images) * image_tokens + TEMPLATE_TOKENS + text // BYTES_PER_TOKEN
+    prompt, first, second, common = (
+        len(text.encode()) / BYTES_PER_TOKEN for text in (pair.prompt, *pair.responses, shared)
+    )
+    start = len(pair.images) * image_tokens + TEMPLATE_TOKENS + prompt
+    return round(start + first + second - common), round(start + max(first, second))

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trainer.documents import FORMAT_VERSION
 
@@ -34,7 +34,7 @@ class Leg(BaseModel):
     source: dict[str, Any]
     compute: dict[str, Any]
     node_count: int = 1
-    nodes: list[NodeRecord]
+    nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []
     """How its environment and devices differ from the leg before."""
 

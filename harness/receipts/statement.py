@@ -74,6 +74,8 @@ class Receipt:
             predicate = read_json_object(path)["predicate"]
             refuse_newer_format(predicate[OUR_FIELD]["format_version"], path)
             definition = predicate["buildDefinition"]
+            if not predicate[OUR_FIELD]["legs"]:
+                raise KeyError("legs")
             return cls(
                 kind=definition["externalParameters"]["kind"],
                 recipe=Recipe.model_validate(definition["externalParameters"]["recipe"]),

@@ -39,6 +39,10 @@ def resume_request(
             "data.eval. To train further, start a new run with this one as model.source.",
         )
     sources = LocalPaths.read(run.local).sources if run.local.exists() else _anchored_here(receipt.recipe)
+    if not run.local.exists():
+        reporter.note(
+            "The run has no local.json. Inputs that are not here need model.source=, data.train= and data.eval=."
+        )
     # Once the receipt has the hashes they are stricter than any pin, whose file may be gone.
     hashed = {name.partition("/")[0] for name in receipt.inputs}
     unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}

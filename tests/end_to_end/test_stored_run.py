@@ -2,13 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.support.command import lines_of, receipt_of, record_of, scorewright, sha256
-
-STORED = Path(__file__).parents[1] / "stored" / "format-1"
+from tests.support.command import STORED, lines_of, receipt_of, record_of, scorewright, sha256
 
 
 def test_it_opens_and_resumes(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from harness.failures import first_cause
 from harness.summary import wilson_interval
-from tests.support.command import scorewright, write_lines
+from tests.support.command import STORED, receipt_of, scorewright, write_lines
 from trainer.errors import explain
 from trainer.job import Failure
 from trainer.run_folder import RunFolder
@@ -20,6 +21,8 @@ from trainer.run_folder import RunFolder
         (["data.train=odd.jsonl"], 2, "The columns are: \\x1b[2Jwipe"),
         (["data.train=good.jsonl", "data.eval=good.jsonl"], 2, "both hold"),
         (["model.source=gpt2", "--cpu-ranks", "1"], 2, "architecture gpt2"),
+        (["data.train=good.jsonl", "data.revision=abc"], 2, "the data is on disk"),
+        (["data.eval=null", "data.eval_fraction=0", "checkpoint.keep_best=true"], 2, "no evaluation"),
         (["--out", "gpt2"], 2, "already exists"),
         (["--recipe", "nope"], 2, "smollm2-135m"),
         (["--runtime", "docker"], 3, "no Docker engine"),
@@ -36,6 +39,36 @@ def test_bad_input_is_explained_and_leaves_nothing(tmp_path, arguments, code, wo
     assert words in done.stderr and "\x1b" not in done.stderr
     assert json.loads(done.stdout).items() >= {"run": None, "status": "refused"}.items()
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("model.safetensors", None, "has no weights"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("config.json", '{"model_type": "llama", "num_attention_heads": 0}', "num_attention_heads: 0"),
+    ],
+)
+def test_a_broken_model_folder_is_refused_before_any_runtime_is_built(tmp_path, name, content, words):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    (folder / "base" / name).write_text(content) if content else (folder / "base" / name).unlink()
+    done = scorewright(
+        "train", "rm", "model.source=base", "data.train=train.jsonl", "--cpu-ranks", 1, cwd=folder, expect=2
+    )
+    assert words in done.stderr and "runtime" not in done.stderr
+
+
+def test_one_broken_receipt_hides_no_other_run(tmp_path):
+    good, bad = (shutil.copytree(STORED / "run", tmp_path / name) for name in ("good", "bad"))
+    (good / "eval.json").write_text("{}")
+    receipt = receipt_of(bad)
+    receipt["predicate"]["scorewright_run"]["legs"] = []
+    (bad / "receipt.json").write_text(json.dumps(receipt))
+    done = scorewright("runs", tmp_path, "--json")
+    assert [each["status"] for each in json.loads(done.stdout)] == ["unreadable", "stopped"]
+    assert "not a whole Scorewright receipt" in done.stderr
+    scorewright("resume", bad, expect=2)
 
 
 def test_help_imports_nothing_heavy():

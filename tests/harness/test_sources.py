@@ -42,6 +42,17 @@ def test_a_local_source(tmp_path, monkeypatch, split, source, names):
         open_data(override_recipe(Recipe(), ["data.train=set:tset"]).data, "train", PlainReporter())
 
 
+def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsys):
+    for name in ("data.jsonl", "test.jsonl", "train-2.jsonl.gz"):
+        (tmp_path / name).touch()
+    settings = override_recipe(Recipe(), [f"data.train={tmp_path}"]).data
+    with pytest.raises(BadInput, match=r"test\.jsonl, which is named for another split"):
+        open_data(settings, "train", PlainReporter())
+    (tmp_path / "train-1.jsonl").touch()
+    assert open_data(settings, "train", PlainReporter()).names == ["train-1.jsonl"]
+    assert "leaves out 1 file in other formats: train-2.jsonl.gz" in capsys.readouterr().err
+
+
 @pytest.fixture
 def hub(tmp_path):
     files = {"data/x/train.jsonl": b'{"prompt": "Q", "chosen": 1, "rejected": "b"}\n', "README.md": b"about"}

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored" / "format-1"
 COMMAND = [sys.executable, "-P", "-m", "harness"]
 STAGES = ("harness.supervisor", "prepare", "train", "rank")
 USERS_ENVIRONMENT = dict(os.environ)

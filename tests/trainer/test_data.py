@@ -16,6 +16,7 @@ from tests.support.data import graded_rows
 from trainer.data.files import DataFile
 from trainer.data.images import STORE_NAME, ImageStoreWriter, decode_image, load_image
 from trainer.data.pairs import Labels, read_pairs
+from trainer.data.reading import PairReader
 from trainer.data.staging import stage_data
 from trainer.errors import BadInput
 from trainer.recipe.loading import override_recipe
@@ -44,10 +45,12 @@ PKU = {
 PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 
 
-def stage(path, *overrides, kind="rm"):
+def stage(path, *overrides, kind="rm", model_sees=True):
     recipe = override_recipe(Recipe(), ["data.eval_fraction=0", *overrides])
     folder = Path(tempfile.mkdtemp(dir=path.parent)) / "staged"
-    staged = stage_data({"train": [DataFile(path.name, path)], "eval": []}, kind, recipe, folder)
+    staged = stage_data(
+        {"train": [DataFile(path.name, path)], "eval": []}, PairReader(kind, recipe, model_sees), folder
+    )
     return staged, list(read_pairs(folder / "train.jsonl")), list(read_pairs(folder / "eval.jsonl")), folder
 
 
@@ -113,6 +116,14 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, words):
 def test_a_renamed_picture_column_that_no_row_has_is_refused(tmp_path):
     with pytest.raises(BadInput, match="no row has a column foto"):
         stage(write_lines(tmp_path / "d.jsonl", [PLAIN]), "data.columns.image=foto")
+
+
+def test_a_text_model_refuses_pictures_unless_they_are_left_out(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    path = write_lines(tmp_path / "d.jsonl", [PLAIN, PLAIN | {"image": "a.png"}])
+    with pytest.raises(BadInput, match="row 2 has a picture"):
+        stage(path, "data.bad_rows=skip", model_sees=False)
+    assert len(stage(path, "data.columns.image=null", model_sees=False)[1]) == 2
 
 
 def test_broken_rows_are_all_reported_or_skipped_and_counted(tmp_path):
@@ -230,5 +241,7 @@ def test_the_public_sets_are_read_whole(shared_data, tmp_path):
         ("photo-descriptions/pairs.jsonl", "rm", 489, 18),
     ]:
         files = {"train": [DataFile(name, shared_data / name)], "eval": []}
-        counts = stage_data(files, kind, Recipe().changed("data", eval_fraction=0), tmp_path / kind).splits["train"]
+        counts = stage_data(files, PairReader(kind, Recipe().changed("data", eval_fraction=0)), tmp_path / kind).splits[
+            "train"
+        ]
         assert (counts.read, counts.broken, counts.images) == (rows, 0, images)

@@ -20,12 +20,12 @@ LONG = PLAIN | {"chosen": "red " * 100, "image": "a.png"}
 
 @pytest.fixture
 def prepared(models, tmp_path):
-    def run_prepare(rows, *overrides, family="llava"):
+    def run_prepare(rows, *overrides):
         Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
         staged = stage(write_lines(tmp_path / "d.jsonl", rows))[3]
         inputs = staged.parent
         shutil.move(staged, inputs / "data")
-        (inputs / "model").symlink_to(models(family))
+        (inputs / "model").symlink_to(models("llava"))
         run = RunFolder(inputs / "run")
         run.work.mkdir(parents=True)
         prepare(
@@ -60,8 +60,3 @@ def test_truncation_keeps_the_picture_the_prompt_and_the_scored_token(prepared, 
     cut = examples[0].sequences[0]
     text = transformers.AutoTokenizer.from_pretrained(models("llava")).decode(cut)
     assert len(cut) == 60 and text.count("<image>") == 16 and "ASSISTANT: red" in text and text.endswith(" </s>")
-
-
-def test_a_text_model_refuses_pictures(prepared):
-    with pytest.raises(BadInput, match="row 1 has a picture"):
-        prepared([LONG], family="llama")

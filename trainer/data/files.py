@@ -41,7 +41,10 @@ class DataFile:
         try:
             yield from _parquet_records(self.path) if suffix == ".parquet" else _json_records(self.path)
         except OSError as error:
-            raise BadInput(f"{self.path} cannot be read: {error.strerror or error}.") from error
+            cause = str(error.strerror or error).rstrip(".")
+            raise BadInput(
+                f"{self.path} cannot be read: {cause}.", "Check its permissions, or copy it again."
+            ) from error
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:

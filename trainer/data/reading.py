@@ -23,6 +23,7 @@ class BrokenRow(Row, frozen=True):
 class PairReader:
     kind: Kind
     recipe: Recipe
+    model_sees: bool = True
     layouts: dict[tuple[str, ...], Layout] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -65,6 +66,11 @@ class PairReader:
             image = images.add(cells.value("image"), file.path.parent)
         except ImageProblem as problem:
             raise RowProblem(layout.columns["image"], str(problem)) from problem
+        if image and not self.model_sees:
+            raise BadInput(
+                f"{file.name}, row {number} has a picture, and the model reads only text.",
+                "Choose a vision model, or set data.columns.image=null to leave the pictures out.",
+            )
         return Pair(
             file=file.name,
             number=number,

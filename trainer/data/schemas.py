@@ -90,7 +90,8 @@ def check_renames(renames: dict[str, str | None]) -> None:
 
 def find_layout(present: Collection[str], kind: Kind, renames: dict[str, str | None], loss: LossSection) -> Layout:
     columns = _our_names(present, renames)
-    has = f"The columns are: {', '.join(present) or 'none'}."
+    renamed = {theirs: f"{theirs} (as {ours})" for ours, theirs in renames.items()}
+    has = f"The columns are: {', '.join(renamed.get(column, column) for column in present) or 'none'}."
     matches = [schema for schema in SCHEMAS if all(name in columns for name in schema.responses)]
     if len(matches) != 1:
         choices = "; ".join(" and ".join(schema.responses) for schema in matches or SCHEMAS)

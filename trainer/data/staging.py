@@ -16,7 +16,6 @@ from trainer.data.pairs import Pair, StoredImage, digest_of_pairs, write_pairs
 from trainer.data.reading import BrokenRow, PairReader
 from trainer.errors import BadInput, listing
 from trainer.job import SPLITS, Split
-from trainer.recipe.schema import Kind, Recipe
 from trainer.schedule import shuffled
 
 Rows = list[Pair | BrokenRow]
@@ -39,9 +38,9 @@ class StagedData(BaseModel):
     skipped: list[str]
 
 
-def stage_data(files: Mapping[Split, Sequence[DataFile]], kind: Kind, recipe: Recipe, folder: Path) -> StagedData:
+def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: PairReader, folder: Path) -> StagedData:
     folder.mkdir(parents=True)
-    reader = PairReader(kind, recipe)
+    kind, recipe = reader.kind, reader.recipe
     with ImageStoreWriter(folder / STORE_NAME) as images:
         rows: dict[Split, Rows] = {split: list(reader.read(files[split], images)) for split in SPLITS}
     _check_layouts(reader)

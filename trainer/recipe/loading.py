@@ -157,7 +157,7 @@ def _validate(layers: list[Layer]) -> Recipe:
         for detail in error.errors():
             key = ".".join(map(str, detail["loc"][:2]))
             found = "nothing" if detail["input"] is None else repr(detail["input"])
-            expected = re.sub("^Input should", "should", detail["msg"])
+            expected = re.sub("^Input should", "should", detail["msg"]).replace("Field required", "needs two numbers")
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
         raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
 
