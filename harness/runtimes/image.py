@@ -1,8 +1,11 @@
 """Builds the training image, which is tagged by the digest of all that goes into it."""
 
 import hashlib
+import io
 import os
+import tarfile
 from collections import deque
+from pathlib import Path
 
 from docker import DockerClient
 from docker.errors import APIError, ImageNotFound
@@ -48,7 +51,8 @@ def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter)
     output: deque[str] = deque(maxlen=12)
     # The host's network, because mirrors and name servers on shared hosts are often closed to the bridge.
     for message in client.api.build(
-        path=str(source.folder),
+        fileobj=_build_context(source.folder),
+        custom_context=True,
         tag=tag,
         buildargs={"BASE_IMAGE": base_image()},
         network_mode="host",
@@ -63,6 +67,18 @@ def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter)
                 f"The build needs 12 GB of disk, and to reach apt's and Python's package indexes. {USE_VENV}",
             )
     return tag
+
+
+def _build_context(folder: Path) -> io.BytesIO:
+    """Owned by root: the engine's cache goes by owner too, and each user would build the 8 GB layer again."""
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for path in sorted(folder.rglob("*")):
+            entry = archive.gettarinfo(path, path.relative_to(folder).as_posix())
+            entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+            archive.addfile(entry, io.BytesIO(path.read_bytes()) if entry.isfile() else None)
+    context.seek(0)
+    return context
 
 
 def _pull_base(client: DockerClient, reporter: Reporter) -> None:
