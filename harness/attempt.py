@@ -54,7 +54,8 @@ class Attempt:
         if model:
             self._gather_model(model)
 
-        runtime, fallback = open_runtime(request.runtime, self.source, request.allow_unpinned, reporter)
+        needs_gpus = request.wanted_gpus.count > 0
+        runtime, fallback = open_runtime(request.runtime, self.source, request.allow_unpinned, reporter, needs_gpus)
         journal.node.runtime = runtime.describe() | {
             "fallback_reason": fallback,
             "allow_unpinned": request.allow_unpinned,

@@ -1,6 +1,5 @@
 """`scorewright doctor`: is this host ready to train?"""
 
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from harness.locations import RUNTIME_LOCK, cache_folder
 from harness.planning.fitting import free_disk
 from harness.reporting import byte_size, plural
 from harness.run_files import RUNS
-from harness.runtimes.engine import USE_VENV, DockerUnavailable, connect
+from harness.runtimes.engine import USE_VENV, DockerUnavailable, connect, shows_toolkit
 from harness.runtimes.image import base_image, find_image, image_tag
 from harness.runtimes.venv import find_python
 from harness.source import digest_of, source_files
@@ -66,7 +65,7 @@ def _driver(found: Survey) -> Finding:
 def _docker(client: DockerClient, has_gpus: bool) -> Iterator[Finding]:
     info = client.info()
     yield Finding("engine", "ok", f"Docker {info['ServerVersion']}")
-    if shutil.which("nvidia-container-runtime-hook") or "nvidia" in (info.get("Runtimes") or {}):
+    if shows_toolkit(client):
         yield Finding("toolkit", "ok", "the NVIDIA Container Toolkit is installed")
     else:
         mend = f"For GPUs, install nvidia-container-toolkit and restart Docker. {USE_VENV}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.launch_options import RuntimeChoice
 from harness.reporting import Reporter
 from harness.runtimes.container import DockerRuntime
-from harness.runtimes.engine import DockerUnavailable, connect
+from harness.runtimes.engine import USE_VENV, DockerUnavailable, connect, shows_toolkit
 from harness.runtimes.image import base_image, ensure_image, find_image, image_tag
 from harness.runtimes.interface import Runtime
 from harness.runtimes.venv import VenvRuntime, ensure_python, find_python
@@ -17,7 +17,7 @@ UNDER_SLURM = "this is a Slurm job, and a container would escape its limits."
 
 
 def open_runtime(
-    choice: RuntimeChoice, source: StagedSource, allow_unpinned: bool, reporter: Reporter
+    choice: RuntimeChoice, source: StagedSource, allow_unpinned: bool, reporter: Reporter, needs_gpus: bool = False
 ) -> tuple[Runtime, str | None]:
     """The runtime, and why it is not docker if `auto` fell back."""
     if allow_unpinned:
@@ -28,6 +28,10 @@ def open_runtime(
     elif choice != "venv":
         try:
             client = connect()
+            if needs_gpus and not shows_toolkit(client):  # said now, and not after hours in the queue
+                reporter.note(
+                    f"warning: no NVIDIA Container Toolkit was found. Install it before the launch. {USE_VENV}"
+                )
             return DockerRuntime(client, ensure_image(client, source, reporter)), None
         except DockerUnavailable as error:
             if choice == "docker":

@@ -1,6 +1,7 @@
 """The connection to the local Docker engine."""
 
 import os
+import shutil
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,11 @@ def _engine_address() -> str:
 
     address = os.environ.get("DOCKER_HOST") or docker.ContextAPI.kwargs_from_context().get("base_url")
     return str(address or "unix:///var/run/docker.sock").removeprefix("http+")
+
+
+def shows_toolkit(client: "DockerClient") -> bool:
+    """No proof of absence: the engine may find NVIDIA's hook on a PATH of its own."""
+    return bool(shutil.which("nvidia-container-runtime-hook")) or "nvidia" in (client.info().get("Runtimes") or {})
 
 
 def gpus_of_live_containers() -> dict[str, str]:

@@ -46,7 +46,6 @@ def whole_tensors(folder):
     return {name: torch.cat(parts, dim=1) for name, parts in whole.items()}
 
 
-@pytest.mark.slow
 def test_masters_and_moments_pass_exactly_from_2_ranks_to_1_and_on_to_3(unbroken, command, tmp_path):
     (tmp_path / "worker.py").write_text(RELOAD_AND_SAVE)
     base = command[2].removeprefix("model.source=")
@@ -103,7 +102,6 @@ def test_a_run_goes_on_alike_on_other_numbers_of_ranks(models, tmp_path):
         assert first > 0 and found[first : first + 10] == pytest.approx(expected[first : first + 10], abs=1e-4)
 
 
-@pytest.mark.slow
 def test_two_runs_on_three_ranks_give_the_same_bits(tmp_path):
     for name in "ab":
         scorewright(

@@ -171,7 +171,6 @@ def test_a_changed_experiment_is_refused_and_the_run_is_left_alone(moved, comman
     assert "train.seed was 42, and is 43" in scorewright("resume", moved, expect=2).stderr
 
 
-@pytest.mark.slow
 def test_a_hung_rank_is_named_and_none_is_left(moved):
     process = start("resume", moved, "compute.hang_minutes=0.15")
     wait_for_step(moved, 1, process)

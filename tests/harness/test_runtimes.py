@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from harness.runtimes.choosing import open_runtime
-from harness.runtimes.engine import DockerUnavailable
+from harness.runtimes.engine import DockerUnavailable, shows_toolkit
 from harness.runtimes.interface import Launch
 from harness.source import stage_source
 from harness.terminal import PlainReporter
@@ -19,7 +19,7 @@ from trainer.run_folder import RunFolder
 
 @pytest.fixture
 def opened(tmp_path):
-    return lambda choice: open_runtime(choice, stage_source(tmp_path), False, PlainReporter())
+    return lambda choice: open_runtime(choice, stage_source(tmp_path), False, PlainReporter(), needs_gpus=True)
 
 
 @pytest.fixture
@@ -34,12 +34,13 @@ def test_under_slurm(opened, monkeypatch):
     assert runtime.describe()["name"] == "venv" and "Slurm" in reason
 
 
-def test_a_base_that_cannot_be_had_is_a_reason_only_for_auto(opened, engine, monkeypatch):
+def test_a_base_that_cannot_be_had_is_a_reason_only_for_auto(opened, engine, monkeypatch, capsys):
     with socket.socket() as registry:  # ours, and it refuses every connection
         registry.bind(("127.0.0.1", 0))
         monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", f"127.0.0.1:{registry.getsockname()[1]}/base:1")
         runtime, reason = opened("auto")
         assert runtime.describe()["name"] == "venv" and "cannot be had" in reason
+        assert ("no NVIDIA Container Toolkit" in capsys.readouterr().err) != shows_toolkit(engine)
         with pytest.raises(DockerUnavailable):
             opened("docker")
 
