@@ -36,16 +36,13 @@ def test_a_smolvlm_export_gives_the_trainers_scores(models, shared_data, tmp_pat
         )
 
 
-@pytest.mark.parametrize(
-    ("source", "tolerance"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4), ("EleutherAI/pythia-70m", 1e-2)]
-)
-def test_a_text_export_gives_the_trainers_scores(models, shared_data, tmp_path, source, tolerance):
-    """Pythia's attention logits are so large that fp32 keeps fewer digits of its scores."""
+@pytest.mark.parametrize("source", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"])
+def test_a_text_export_gives_the_trainers_scores(models, shared_data, tmp_path, source):
     folder = shared_data / "pku-safety"
     score, recorded = trained(tmp_path, "cm", f"model.source={source}", f"data.train={folder}", f"data.eval={folder}")
     assert len(recorded) == 3
     for each in recorded:
         row = lines_of(folder / each["file"])[each["row"] - 1]
         assert [score(row["prompt"], row[f"response_{side}"]) for side in (0, 1)] == pytest.approx(
-            each["scores"], abs=tolerance
+            each["scores"], abs=1e-4
         )
