@@ -9,7 +9,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 	--no-annotate --custom-compile-command "make lock" $(LOCK_ARGS)
 TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
 
-.PHONY: help install train-rm train-cm image base-image lint test test-slow test-gpu bench lock
+.PHONY: help install train-rm train-cm train-sft train-dpo image base-image lint test test-slow test-gpu bench lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -40,6 +40,12 @@ train-rm: install ## Train a reward model; takes RECIPE=, GPUS= and ARGS=
 train-cm: install ## Train a cost model; takes RECIPE=, GPUS= and ARGS=
 	@$(BIN)/scorewright train cm $(TRAIN_ARGS)
 
+train-sft: install ## Fine-tune a policy on example responses; takes the same
+	@$(BIN)/scorewright train sft $(TRAIN_ARGS)
+
+train-dpo: install ## Fine-tune a policy on preferences; takes the same
+	@$(BIN)/scorewright train dpo $(TRAIN_ARGS)
+
 image: install ## Build the training image
 	@$(BIN)/scorewright image
 
@@ -67,7 +73,7 @@ bench: install ## Time the harness
 
 # The smaller locks are constrained by the largest, so all agree on every version.
 lock: $(BIN)/uv ## Regenerate pins/*.txt; LOCK_ARGS=--upgrade takes newer versions
-	$(COMPILE) pyproject.toml --extra trainer --group dev -o pins/dev.txt
+	$(COMPILE) pyproject.toml --extra trainer --extra wandb --group dev -o pins/dev.txt
 	$(COMPILE) pyproject.toml --extra trainer -c pins/dev.txt -o pins/runtime.txt
 	$(COMPILE) pyproject.toml -c pins/dev.txt -o pins/host.txt
 	$(COMPILE) --group bootstrap -c pins/dev.txt -o pins/bootstrap.txt

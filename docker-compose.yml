@@ -6,6 +6,7 @@ x-base-image: &base-image ${SCOREWRIGHT_BASE_IMAGE:-nvidia/cuda:12.8.1-base-ubun
 x-environment: &environment
   HOME: /tmp
   USER: scorewright
+  SCOREWRIGHT_CACHE: /project/.cache/scorewright # /tmp is in memory
   SCOREWRIGHT_COMPOSE_BASE: *base-image
 
 x-service: &service

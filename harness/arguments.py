@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.devices import resolve_devices
+from harness.devices import note_slow_bf16, resolve_devices
 from harness.launch_options import LaunchOptions
 from harness.locations import RECIPES
 from harness.reporting import Reporter
@@ -15,6 +15,12 @@ from trainer.recipe.schema import TINY_MODEL, Kind, Recipe
 from trainer.recipe.sources import SOURCE_KEYS, anchor_source, is_local, logical_name
 
 DEFAULT_PORT = 29500
+KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {
+    **dict.fromkeys(("loss.variant", "loss.beta", "loss.reference_free"), ("dpo",)),
+    **dict.fromkeys(("loss.margin", "loss.margin_scale", "loss.label_smoothing"), ("rm", "cm", "dpo")),
+    "loss.centering": ("rm", "cm"),
+    "lora.dropout": ("rm", "cm", "sft"),
+}
 
 
 def make_request(
@@ -23,15 +29,26 @@ def make_request(
     recipe = load_recipe(recipe_name, overrides, RECIPES)
     if recipe.optimizer.schedule is None:
         recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
-    _refuse_idle_settings(recipe)
+    if recipe.lora.rank and recipe.lora.alpha is None:
+        recipe = recipe.changed("lora", alpha=2.0 * recipe.lora.rank)
+    _refuse_idle_settings(kind, recipe)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
     recipe, named_gpus = resolve_devices(recipe, options, reporter)
+    note_slow_bf16(recipe, "train.precision=fp32", reporter)
     return request_for(kind, recipe, named_gpus, ["train", kind, *recipe_words, *map(publishable, overrides)], options)
 
 
-def _refuse_idle_settings(recipe: Recipe) -> None:
+def _refuse_idle_settings(kind: Kind, recipe: Recipe) -> None:
+    usual = Recipe().by_key()
+    for key, value in recipe.by_key().items():
+        if value != usual[key] and kind not in KINDS_THAT_USE.get(key, (kind,)):
+            raise BadInput(f"{key} does nothing in {kind}.", f"It is for {' and '.join(KINDS_THAT_USE[key])}.")
+        if value != usual[key] and key.startswith("lora.") and not recipe.lora.rank:
+            raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
+    if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
+        raise BadInput("loss.label_smoothing does nothing in IPO.", "It goes with loss.variant=dpo.")
     data = recipe.data
     if data.revision and all(is_local(source) for source in (data.train, data.eval) if source):
         raise BadInput("data.revision is set, and the data is on disk.", "Set it to null; data.pin fixes local files.")
@@ -54,6 +71,8 @@ def request_for(
         ignore_estimates=options.ignore_estimates,
         cluster=_cluster(options),
         run_id=options.run_id,
+        sign_key=options.sign_key and options.sign_key.resolve(),
+        wandb=options.wandb,
     )
 
 

@@ -1,10 +1,12 @@
 """The way through a run, in order. No GPU is held until all that can be checked without one has passed."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
+from harness.cache import Cache, cache_key
 from harness.failures import Crash
-from harness.gathering import gather_data, gather_model, open_built_model
+from harness.gathering import GatheredData, gather_data, gather_model, open_built_model
 from harness.gpus.probe import energy_joules
 from harness.gpus.reserving import Reservation, reserve
 from harness.inputs.model import BaseModel, config_of, open_model
@@ -14,27 +16,32 @@ from harness.launching import Launcher
 from harness.nodes import Peers
 from harness.planning.fitting import refuse_what_cannot_fit
 from harness.planning.needs import Workload
+from harness.preflight import refuse_wrong_base
+from harness.preparing import Prepared, model_inputs, prepare, probe_environment, refuse_unusable_data, report_rows
 from harness.receipts.facts import describe_data, describe_devices
 from harness.receipts.journal import Journal
-from harness.reporting import EventReporter, describe_rows, plural
+from harness.reporting import EventReporter, plural
 from harness.request import Request
 from harness.resuming.comparing import check_environment, check_inputs, check_rows, note_what_may_change_bits
 from harness.resuming.rewinding import newest_whole_checkpoint, rewind
 from harness.run_files import count_steps
 from harness.runtimes.choosing import open_runtime
-from harness.runtimes.interface import Launch, Stage
+from harness.runtimes.interface import Launch
 from harness.source import stage_source
-from trainer.data.reading import PairReader
-from trainer.data.staging import StagedData
-from trainer.hashing import sha256_of_listing
-from trainer.job import SPLITS, Job, Preparation
+from harness.tracking import tracking
+from trainer.data.reading import SampleReader
+from trainer.job import SPLITS, Job
 from trainer.recipe.schema import TINY_MODEL
 from trainer.recipe.sources import with_logical_names
-from trainer.run_folder import RunFolder
+from trainer.run_folder import BUILT_MODEL, RunFolder
 from trainer.schedule import Schedule
 
 
 class Attempt:
+    cache: Cache
+    data: GatheredData
+    prepared: Prepared
+
     def __init__(self, request: Request, run: RunFolder, reporter: EventReporter, interruptions: Interruptions) -> None:
         self.request, self.run, self.reporter, self.interruptions = request, run, reporter, interruptions
         self.peers = Peers(run.root, request.run_id, request.cluster)
@@ -46,11 +53,16 @@ class Attempt:
             self.journal.begin()
 
     def carry_out(self) -> None:
+        with Cache(self.run.work, self.reporter) as self.cache:
+            self._carry_out()
+
+    def _carry_out(self) -> None:
         request, journal, reporter = self.request, self.journal, self.reporter
         config = config_of(journal.recipe.model, reporter)
+        refuse_wrong_base(request, config)
         refuse_what_cannot_fit(request, config, Workload.smallest(), self.run.root)
         model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
-        staged = self._gather_data(model_sees="vision_config" in config)
+        self._gather_data(model_sees="vision_config" in config)
         if model:
             self._gather_model(model)
 
@@ -61,20 +73,22 @@ class Attempt:
             "allow_unpinned": request.allow_unpinned,
         }
         launcher = Launcher(runtime, self.peers, self.interruptions, reporter)
-        preparation = self._prepare(launcher, staged)
+        self._prepare(launcher)
         if not model:
-            self._gather_model(open_built_model(self.run.built_model, journal.recipe.model, reporter))
+            self._gather_model(open_built_model(self.prepared.folder / BUILT_MODEL, journal.recipe.model, reporter))
         start_step = newest_whole_checkpoint(self.run, journal.receipt.invocation, reporter) if request.resumes else 0
+        start_step = request.replay.start_step if request.replay else start_step
         self.peers.agree("inputs", self._inputs_and_environment() | {"the step to start from": start_step})
 
         if start_step < self._steps() == count_steps(self.run) and self.run.model.is_dir():
             reporter.note("The model was already saved, whole. Only the receipt is missing.")
             journal.leg.start_step = self._steps()
             return journal.begin()
-        gpu_bytes = refuse_what_cannot_fit(request, config, Workload.of(preparation), self.run.root, start_step)
+        gpu_bytes = self._fit(config, start_step)
 
         with reserve(replace(request.wanted_gpus, memory_bytes=gpu_bytes), request.wait, reporter) as reservation:
-            self.peers.agree("devices", {"GPUs": [gpu.name for gpu in reservation.gpus], "driver": reservation.driver})
+            devices = {"GPUs": [gpu.name for gpu in reservation.gpus], "driver": reservation.driver}
+            self.peers.agree("devices", devices | {"compute.recompute_layers": journal.recipe.compute.recomputed})
             journal.node.declared = describe_devices(reservation, journal.recipe.compute.ranks_per_node)
             if request.resumes:
                 note_what_may_change_bits(journal, start_step, reporter)
@@ -84,40 +98,49 @@ class Attempt:
     def _steps(self) -> int:
         return self.journal.receipt.record.steps_planned or 0
 
-    def _gather_data(self, model_sees: bool) -> StagedData:
+    def _gather_data(self, model_sees: bool) -> None:
         journal = self.journal
-        data = gather_data(
-            PairReader(self.request.kind, journal.recipe, model_sees), self.run.staged_data, self.reporter
-        )
-        for split, files in data.files.items():
-            journal.receipt.add_inputs(f"data/{split}", files)
-        check_inputs(journal, "data")
+        reader = SampleReader(self.request.kind, journal.recipe, model_sees)
+        data = self.data = gather_data(reader, self.run.work, self.cache, self.reporter)
+        for folder, by_split in (("data", data.files), ("pictures", data.pictures)):
+            for split, files in by_split.items():
+                journal.add_inputs(f"{folder}/{split}", files)
+            check_inputs(journal, folder)
+        refuse_unusable_data(data.staged, None, journal.recipe)
         journal.recipe = journal.recipe.changed("data", revision=data.revision)
         journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
-        return data.staged
 
     def _gather_model(self, model: BaseModel) -> None:
         journal = self.journal
         self.model_files = gather_model(model, self.reporter)
-        journal.receipt.add_inputs("base-model", self.model_files)
+        journal.add_inputs("base-model", self.model_files)
         check_inputs(journal, "base-model")
         journal.receipt.record.parent = journal.receipt.record.parent or model.parent
         journal.recipe = journal.recipe.changed("model", revision=model.place.revision)
 
-    def _prepare(self, launcher: Launcher, staged: StagedData) -> Preparation:
-        journal = self.journal
-        self.reporter.stage("Tokenising")
-        launcher.run(self._job(), self._launch("prepare"))
-        self.interruptions.raise_if_asked()
-        preparation = Preparation.read(self.run.preparation)
+    def _prepare(self, launcher: Launcher) -> None:
+        journal, job, staged = self.journal, self._job(), self.data.staged
         assert journal.node.runtime is not None
-        journal.node.runtime |= {"python": preparation.python, "packages_sha256": preparation.packages_sha256}
-        journal.receipt.record.data = describe_data(staged, preparation)
-        journal.receipt.record.steps_planned = Schedule(journal.recipe, preparation.splits["train"].used).steps
-        check_rows(journal)
+        environment = probe_environment(launcher, job, self.run).model_dump(exclude={"format_version"})
+        journal.node.runtime |= environment
         check_environment(journal, self.request.allow_changed_environment)
-        self.reporter.note(describe_rows(preparation))
-        return preparation
+        self.prepared = prepare(launcher, job, self.run, self.data, self.model_files, self.cache, environment)
+        preparation = self.prepared.preparation
+        refuse_unusable_data(staged, preparation, journal.recipe)
+        journal.receipt.record.data = describe_data(staged, preparation, journal.recipe)
+        journal.receipt.record.steps_planned = Schedule(journal.recipe, preparation.splits["train"].counts.used).steps
+        check_rows(journal)
+        report_rows(staged, preparation, journal.recipe, self.reporter)
+
+    def _fit(self, config: dict[str, Any], start_step: int) -> int:
+        """Fixes the layers to recompute in the recipe, and returns the memory that each GPU must have."""
+        journal, workload = self.journal, Workload.of(self.prepared.preparation)
+        layers, gpu_bytes = refuse_what_cannot_fit(self.request, config, workload, self.run.root, start_step)
+        if layers != journal.recipe.compute.recomputed:
+            self.reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
+        journal.recipe = journal.recipe.changed("compute", recompute_layers=layers)
+        journal.leg.compute["recompute_layers"] = layers
+        return gpu_bytes
 
     def _train_with_restarts(self, launcher: Launcher, reservation: Reservation, start_step: int) -> None:
         for restart in range(1, self.request.restarts + 1):
@@ -134,7 +157,8 @@ class Attempt:
         request, journal = self.request, self.journal
         assert journal.node.runtime is not None
         refuse_if_changed(self.model_files)
-        if self.run.node == 0:
+        is_recorded = self.run.node == 0 and not request.replay
+        if is_recorded:
             rewind(self.run, start_step, self.reporter)
         if len(journal.receipt.record.legs) > 1:
             anew = "There is no whole checkpoint, so training starts again from step 0"
@@ -145,23 +169,40 @@ class Attempt:
         devices = ", ".join(f"GPU {gpu.index}" for gpu in reservation.gpus)
         devices = devices or plural(journal.recipe.compute.ranks_per_node, "CPU rank")
         devices += f" of each of {request.cluster.nodes} nodes" if request.cluster.nodes > 1 else ""
-        updates = plural(self._steps() - start_step, "more update" if start_step else "update")
+        last_step = request.replay.last_step if request.replay else None
+        updates = plural((last_step or self._steps()) - start_step, "more update" if start_step else "update")
         self.reporter.note(f"Training for {updates} on {devices}, in the {journal.node.runtime['name']} runtime")
         self.reporter.stage("Starting the ranks" if self.run.node == 0 else "Training; node 0 shows the progress")
 
         self.has_launched = True
-        launch = replace(
-            self._launch("train"),
-            gpu_uuids=reservation.uuids,
-            lock_descriptors=reservation.lock_descriptors,
-            needs_network=request.cluster.nodes > 1,
+        inputs = {"data": self.data.folder, "tokens": self.prepared.folder, **model_inputs(self.model_files)}
+        if request.replay and request.replay.checkpoint:
+            inputs["checkpoint"] = request.replay.checkpoint
+        if request.kind == "dpo" and not request.replay and (reference := self.cache.find(self._reference_key())):
+            self.reporter.note("The reference's log-probabilities come from the cache.")
+            inputs["reference"] = reference
+        launch = Launch(
+            "train", self.run, inputs, reservation.uuids, reservation.lock_descriptors, request.cluster.nodes > 1
         )
+        job = self._job(gpu_uuids=reservation.uuids, start_step=start_step, last_step=last_step)
         meters = energy_joules(reservation.gpus)
         try:
-            launcher.run(self._job(gpu_uuids=reservation.uuids, start_step=start_step), launch)
+            with tracking(self.run, journal.receipt, request.wandb, self.reporter) if is_recorded else nullcontext():
+                launcher.run(job, launch)
         finally:
             journal.note_observations()
             journal.note_energy(meters, energy_joules(reservation.gpus))
+            if any(self.run.reference.glob("*.json")):
+                with suppress(OSError):  # a full cache must not fail a run that has trained
+                    self.cache.adopt(self._reference_key(), self.run.reference)
+
+    def _reference_key(self) -> str:
+        """All that could change one bit of the reference's numbers, and not the rate, the loss or the epochs."""
+        recipe, leg = self.journal.recipe, self.journal.leg
+        first_epoch = Schedule(recipe, self.prepared.preparation.splits["train"].counts.used).steps_per_epoch
+        batches = recipe.train.seed, recipe.train.batch_rows, min(first_epoch, self._steps())
+        network = [file.sha256 for file in self.model_files], recipe.train.precision, recipe.lora.quantize
+        return cache_key("reference", self.prepared.key, batches, network, leg.execution(), leg.environment())
 
     def _job(self, **details: Any) -> Job:
         self.journal.write()
@@ -171,14 +212,10 @@ class Attempt:
             cluster=self.request.cluster,
             allow_unpinned=self.request.allow_unpinned,
             invocation=self.journal.receipt.invocation,
-            base_model_sha256=sha256_of_listing({file.name: file.sha256 for file in self.model_files}),
+            base_model={file.name: file.sha256 for file in self.model_files},
             builds_model=self.journal.recipe.model.source == TINY_MODEL,
             **details,
         )
-
-    def _launch(self, stage: Stage) -> Launch:
-        model = {f"model/{file.name}": file.path for file in self.model_files}
-        return Launch(stage, self.run, {"data": self.run.staged_data, **model})
 
     def _inputs_and_environment(self) -> dict[str, Any]:
         journal = self.journal
@@ -187,7 +224,7 @@ class Attempt:
             "kind": self.request.kind,
             "--nodes": self.request.cluster.nodes,
             **with_logical_names(journal.recipe).by_key(),
-            **{name: each["digest"]["sha256"] for name, each in journal.receipt.inputs.items()},
+            **journal.receipt.input_hashes,
             **{f"the {split} rows": journal.receipt.record.data[split]["sha256"] for split in SPLITS},
             **journal.leg.environment(),
         }

@@ -37,7 +37,7 @@ class Claim:
         """Leaves nothing of a new run that was refused, so that the same command can be given again."""
         run = self.run
         shutil.rmtree(run.work.parent, ignore_errors=True)
-        for path in (run.receipt, run.recipe, run.local, run.log):
+        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.log):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             for folder in self.made:

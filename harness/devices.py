@@ -1,19 +1,21 @@
 """Settles `compute.gpus`, `.cpu_ranks` and `.threads` from the options and the host."""
 
 import os
+import re
+from pathlib import Path
 
 from harness.gpus.availability import survey
 from harness.gpus.choosing import Wanted, candidates, named_uuids
-from harness.launch_options import LaunchOptions
+from harness.launch_options import DeviceOptions
 from harness.reporting import Reporter
 from trainer.errors import BadInput
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import TINY_MODEL, Recipe
 
 MOST_CPU_THREADS = 16
 MOST_THREADS_BESIDE_A_GPU = 4
 
 
-def resolve_devices(recipe: Recipe, options: LaunchOptions, reporter: Reporter) -> tuple[Recipe, tuple[str, ...]]:
+def resolve_devices(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[Recipe, tuple[str, ...]]:
     """The recipe with its devices settled, and the UUIDs of the GPUs that were named."""
     if sum(value is not None for value in (options.gpus, options.gpu_ids, options.cpu_ranks)) > 1:
         raise BadInput("--gpus, --gpu-ids and --cpu-ranks each choose the devices.", "Give only one of them.")
@@ -42,3 +44,13 @@ def _one_gpu_or_none(recipe: Recipe, wait: bool, reporter: Reporter) -> int:
         return 1
     reporter.note(f"Using the CPU: {found.problem or 'no suitable GPU is idle'}.")
     return 0
+
+
+def note_slow_bf16(recipe: Recipe, mend: str, reporter: Reporter) -> None:
+    is_wanted = not recipe.compute.gpus and recipe.train.precision == "bf16" and recipe.model.source != TINY_MODEL
+    if is_wanted and not cpu_has_bf16():
+        reporter.note(f"warning: this processor has no bf16 instructions, so {mend} is many times faster.")
+
+
+def cpu_has_bf16() -> bool:
+    return bool(re.search(r"\b(avx512|amx)_bf16\b", Path("/proc/cpuinfo").read_text()))

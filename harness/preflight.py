@@ -1,16 +1,23 @@
 """The checks that take a second or so, made before anything is created or downloaded."""
 
+from importlib.util import find_spec
+from typing import Any
+
 from harness.gpus.availability import survey
 from harness.gpus.choosing import GpusBusy, choose
 from harness.inputs.data import open_data
 from harness.inputs.model import open_model
+from harness.receipts.signing import load_private_key
 from harness.reporting import QuietReporter
 from harness.request import Request
 from harness.runtimes.engine import connect
-from trainer.data.reading import PairReader
+from trainer.backbones.layouts import is_classifier, is_scalar_model
+from trainer.data.reading import SampleReader
 from trainer.errors import BadInput
 from trainer.job import SPLITS
+from trainer.recipe.schema import POLICIES
 from trainer.recipe.sources import is_local
+from trainer.run_folder import RunFolder
 
 
 def preflight(request: Request) -> None:
@@ -27,10 +34,27 @@ def preflight(request: Request) -> None:
         connect().close()
 
 
+def check_extras(request: Request, run: RunFolder) -> None:
+    if request.sign_key and run.node == 0:
+        if request.sign_key.is_relative_to(run.root):
+            raise BadInput("the key is inside the run folder, which the trainer can read.", "Keep it elsewhere.")
+        load_private_key(request.sign_key)
+    if request.wandb and find_spec("wandb") is None:
+        raise BadInput("--wandb needs the wandb package.", "Install Scorewright with its extra: scorewright[wandb].")
+
+
+def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
+    source = request.recipe.model.source
+    if is_scalar_model(config):
+        raise BadInput(f"{source} is a ScalarModel, whose head has a bias.", "It can score, and cannot be trained.")
+    if request.kind in POLICIES and is_classifier(config):
+        raise BadInput(f"{source} is a scorer, which has no LM head.", f"Start {request.kind} from a language model.")
+
+
 def _check_local_inputs(request: Request) -> None:
     """Quietly: the supervisor opens them again, and says what there is to say."""
     recipe, quiet = request.recipe, QuietReporter()
-    reader = PairReader(request.kind, recipe)
+    reader = SampleReader(request.kind, recipe)
     if is_local(recipe.model.source):
         open_model(recipe.model, quiet).files()
     for split in SPLITS:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from harness.terminal import printable
-from trainer.job import SPLITS, Preparation, append_line
+from trainer.job import append_line
 
 
 class Reporter(Protocol):
@@ -57,14 +57,3 @@ def byte_size(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def describe_rows(preparation: Preparation) -> str:
-    reasons = {"too_long": f"over {preparation.max_length:,} tokens", "identical": "with identical responses"}
-    parts = []
-    for split, purpose in zip(SPLITS, ("to train on", "held out"), strict=True):
-        counts = preparation.splits[split]
-        changes = [f"dropped {count:,} {reasons[reason]}" for reason, count in counts.dropped.items()]
-        changes += [f"truncated {counts.truncated:,}"] if counts.truncated else []
-        parts.append(f"{counts.used:,} {purpose}" + (f" ({'; '.join(changes)})" if changes else ""))
-    return f"Pairs: {', '.join(parts)}"

@@ -1,10 +1,23 @@
 """What the user asked for. The command writes it, and the supervisor carries it out."""
 
+from pathlib import Path
+
+from pydantic import BaseModel
+
 from harness.gpus.choosing import Wanted
 from harness.launch_options import RuntimeChoice
 from trainer.documents import Document
 from trainer.job import Cluster
 from trainer.recipe.schema import Kind, Recipe
+
+
+class Replay(BaseModel):
+    """Some steps of another run, to be trained again."""
+
+    receipt: Path
+    start_step: int
+    last_step: int
+    checkpoint: Path | None
 
 
 class Request(Document):
@@ -24,6 +37,9 @@ class Request(Document):
     ignore_estimates: bool = False
     cluster: Cluster = Cluster()
     run_id: str | None = None
+    sign_key: Path | None = None
+    wandb: str | None = None
+    replay: Replay | None = None
 
     @property
     def wanted_gpus(self) -> Wanted:

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -18,12 +19,25 @@ class LocalPaths(Document):
     """local.json: the recipe's inputs as this machine has them."""
 
     sources: dict[str, str | None]
+    files: dict[str, str] = {}
+    """The pictures that the data names by absolute paths, by their names in the receipt."""
 
 
-def write_recipe(run: RunFolder, published: Recipe, local: Recipe) -> None:
+def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
     content = {"format_version": FORMAT_VERSION, **published.model_dump(mode="json")}
     write_atomically(run.recipe, yaml.safe_dump(content, sort_keys=False))
-    LocalPaths(sources=sources_of(local)).write(run.local)
+    files = {name: str(path) for name, path in inputs.items() if name.split("/")[2:3] == ["elsewhere"]}
+    LocalPaths(sources=sources_of(local), files=files).write(run.local)
+
+
+def read_metrics(run: RunFolder) -> dict[int, dict[str, Any]]:
+    """By step. A kill can cut the last line short."""
+    rows = {}
+    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
+        with suppress(ValueError, KeyError, TypeError):
+            row = json.loads(line)
+            rows[int(row["step"])] = row
+    return rows
 
 
 def count_steps(run: RunFolder) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.locations import IS_INSTALLED, PACKAGES, RESOURCES
 from trainer.hashing import sha256_of_files, sha256_of_listing
 
-CODE_PATTERNS = ("harness/**/*.py", "trainer/**/*.py", "trainer/cards/*.md")
+CODE_PATTERNS = ("harness/**/*.py", "trainer/**/*.py", "trainer/cards/*.md", "harness/pages/*.html")
 RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.json", "recipes/*.yaml")
 
 

@@ -4,12 +4,17 @@ import shutil
 import sys
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+
+from securesystemslib.signer import CryptoSigner
 
 from harness.attempt import Attempt
 from harness.interruptions import Interruptions
 from harness.nodes import SILENCE_SECONDS, Ending
+from harness.pages.run_report import write_report
 from harness.receipts.record import Status
+from harness.receipts.signing import load_private_key, sign
 from harness.reporting import EventReporter
 from harness.request import Request
 from harness.resuming.rewinding import remove_partial_checkpoints
@@ -23,8 +28,11 @@ def supervise(run: RunFolder) -> None:
     reporter.event("listening")
     attempt = Attempt(Request.read(run.request), run, reporter, interruptions)
     error: ScorewrightError | None = None
+    key = None
     try:
         with interruptions.raising():
+            # Read now, so that a key that is put away during the run still signs it.
+            key = load_private_key(attempt.request.sign_key) if attempt.request.sign_key and run.node == 0 else None
             attempt.carry_out()
     except KeyboardInterrupt:
         error = interruptions.as_error()
@@ -42,7 +50,7 @@ def supervise(run: RunFolder) -> None:
     if attempt.has_launched and run.node == 0:
         remove_partial_checkpoints(run)
     try:
-        error = _close(attempt, error) if run.node == 0 else _report_to_first_node(attempt, error)
+        error = _close(attempt, error, key) if run.node == 0 else _report_to_first_node(attempt, error)
     except (OSError, ScorewrightError) as raised:
         error = error or explain(raised)
         error.problem += f"\nThe receipt could not be written: {raised}"
@@ -64,7 +72,7 @@ def _ending(attempt: Attempt, error: ScorewrightError | None) -> Ending:
     return Ending(record=attempt.journal.node, exit_code=exit_code, problem=problem)
 
 
-def _close(attempt: Attempt, error: ScorewrightError | None) -> ScorewrightError | None:
+def _close(attempt: Attempt, error: ScorewrightError | None, key: CryptoSigner | None) -> ScorewrightError | None:
     """Node 0 writes the one receipt, with every node's part in it."""
     journal, peers, own = attempt.journal, attempt.peers, _ending(attempt, error)
     if error:
@@ -76,7 +84,12 @@ def _close(attempt: Attempt, error: ScorewrightError | None) -> ScorewrightError
         journal.end(_status(error, attempt.has_launched), own.exit_code)
         if error is None:
             attempt.reporter.stage("Hashing the outputs")
-        journal.write()
+        is_kept = attempt.has_launched or error is None or attempt.request.resumes
+        journal.write(
+            partial(write_report, reporter=attempt.reporter) if is_kept and not attempt.request.replay else None
+        )
+        if key and is_kept:
+            sign(attempt.run, key)
     peers.end(own)
     return error
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -28,7 +28,9 @@ class Outcome:
     by_ctrl_c: bool = False
 
 
-def start_and_watch(request: Request, claim: Claim, detach: bool) -> Outcome:
+def start_and_watch(
+    request: Request, claim: Claim, detach: bool, on_event: Callable[[dict[str, Any]], None] = lambda event: None
+) -> Outcome:
     """With `detach`, returns once the run trains or queues, so that any refusal has been shown."""
     run = claim.run
     request.write(run.request)
@@ -44,6 +46,7 @@ def start_and_watch(request: Request, claim: Claim, detach: bool) -> Outcome:
                 return Outcome(event["status"], event["launched"], error, signals.ctrl_c > 0)
             if detach and event["event"] in ("launched", "waiting") and not signals.ctrl_c:
                 return Outcome("running", True) if event["event"] == "launched" else Outcome("waiting", False)
+            on_event(event)
             _show(display, event)
     if free_disk(run.root) < FULL_DISK_BYTES:
         return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
@@ -112,5 +115,8 @@ def _show(display: Display, event: dict[str, Any]) -> None:
             display.step(event["step"], event["steps"], event["loss"], event["seconds"])
         case "evaluation":
             when = f"after {event['step']:,} updates" if event["step"] else "before training"
-            sign = f", sign accuracy {event['sign_accuracy']:.1%}" if "sign_accuracy" in event else ""
-            display.note(f"Accuracy {when}: {event['accuracy']:.1%}{sign}")
+            if "perplexity" in event:
+                display.note(f"Held-out loss {when}: {event['loss']:.4f}, perplexity {event['perplexity']:.2f}")
+            elif "accuracy" in event:
+                sign = f", sign accuracy {event['sign_accuracy']:.1%}" if "sign_accuracy" in event else ""
+                display.note(f"Accuracy {when}: {event['accuracy']:.1%}{sign}")

@@ -15,7 +15,7 @@ optimizer:
   lr: 3e-5
   betas: [0.9, 0.95]
   weight_decay: 0
-  schedule: null # constant for an RM, cosine for a CM
+  schedule: null # constant for an RM, cosine for the other kinds
   warmup_ratio: 0.03
   clip: 1.0
 loss:

@@ -1,6 +1,7 @@
 """What a runtime starts: `python -m trainer STAGE RUN NODE LEG INPUTS LOCK`. Only the harness calls it."""
 
 import os
+import platform
 import signal
 import sys
 import time
@@ -8,11 +9,12 @@ import traceback
 from pathlib import Path
 
 from trainer.errors import ScorewrightError, explain
+from trainer.hashing import sha256_of_listing
 from trainer.heartbeat import Heartbeat
-from trainer.job import Failure, Job
+from trainer.job import Environment, Failure, Job
 from trainer.lifetime import StopRequest, die_with_parent, follow_supervisor
 from trainer.run_folder import RunFolder
-from trainer.versions import refuse_other_versions
+from trainer.versions import installed_versions, refuse_other_versions
 
 
 def main(stage: str, arguments: list[str]) -> int:
@@ -25,7 +27,11 @@ def main(stage: str, arguments: list[str]) -> int:
             return _be_a_rank(job, run, Path(inputs), rank)
         if not job.allow_unpinned:
             refuse_other_versions(Path(lock))
-        return _prepare(job, run, Path(inputs), Path(lock)) if stage == "prepare" else _launch(job, run, arguments)
+        if stage == "probe":
+            packages = sha256_of_listing(installed_versions(Path(lock)))
+            Environment(python=platform.python_version(), packages_sha256=packages).write(run.environment)
+            return 0
+        return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
     except Exception as error:
         explained = explain(error)
         Failure(
@@ -43,11 +49,11 @@ def main(stage: str, arguments: list[str]) -> int:
 # Each stage imports the training stack only once its versions are checked and its signals are taken care of.
 
 
-def _prepare(job: Job, run: RunFolder, inputs: Path, lock: Path) -> int:
+def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
     from trainer.prepare import prepare
 
-    prepare(job, run, inputs, lock)
+    prepare(job, run, inputs)
     return 0
 
 
@@ -65,13 +71,18 @@ def _be_a_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
     heartbeat = Heartbeat()
     heartbeat.start(run.beat_of(rank))
     with heartbeat.on_disk():
-        from trainer.rank import run_rank
+        if job.scoring:
+            from trainer.scoring.rank import run_rank
+        else:
+            from trainer.rank import run_rank
 
     run_rank(job, run, inputs, heartbeat, stop)
     return 0
 
 
 if __name__ == "__main__":
+    # No lock has these, and transformers would spend a second on them wherever they happen to be installed.
+    sys.modules.update(dict.fromkeys(("sklearn", "scipy")))  # type: ignore[arg-type]
     exit_code = main(sys.argv[1], sys.argv[2:])
     sys.stdout.flush()
     sys.stderr.flush()

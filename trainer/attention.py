@@ -10,17 +10,22 @@ from trainer.packing import Segments
 
 
 def packed_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: Sequence[Segments], dropout: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    rows: Sequence[Segments],
+    dropout: float,
+    only_last: bool = False,
 ) -> torch.Tensor:
-    """Takes (tokens, heads, head size) and gives (tokens, heads * head size).
+    """Takes (tokens, heads, head size) and gives (queries, heads * head size).
 
     The prefix and the first remainder lie side by side, so they are one plain causal call. Each other
     remainder is a call aligned to the lower right, which on CUDA reaches the fused kernels with no mask.
+    With `only_last`, `query` holds just each sequence's last token.
     """
-    key, value = (_one_per_query_head(each, query.shape[1]) for each in (key, value))
     lengths = [length for row in rows for length in (row.prefix + row.remainders[0], *row.remainders[1:])]
     # One split, not many slices: the gradient of each slice would be as large as the whole pack.
-    pieces = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
+    pieces = zip(query.split(1 if only_last else lengths), key.split(lengths), value.split(lengths), strict=True)
     outputs = []
     for row in rows:
         first_query, first_key, first_value = next(pieces)
@@ -35,9 +40,12 @@ def packed_attention(
 
 def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> torch.Tensor:
     is_square = len(query) == len(key)
-    bias = None if is_square else causal_lower_right(len(query), len(key))
+    bias = None if is_square or len(query) == 1 else causal_lower_right(len(query), len(key))
+    if query.is_cuda:  # of its fused kernels only one takes fewer key heads, and that one not in fp32
+        key, value = (_one_per_query_head(each, query.shape[1]) for each in (key, value))
+    is_grouped = key.shape[1] != query.shape[1]
     query, key, value = (each.unsqueeze(0).transpose(1, 2) for each in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, attn_mask=bias, dropout_p=dropout, is_causal=is_square)
+    output = scaled_dot_product_attention(query, key, value, bias, dropout, is_square, enable_gqa=is_grouped)
     return output.transpose(1, 2).squeeze(0)
 
 

@@ -5,29 +5,31 @@ import math
 from collections.abc import Sequence
 
 
-def micro_batches(rows: Sequence[int], lengths: Sequence[int], ranks: int, most_tokens: int) -> list[list[list[int]]]:
-    """For each rank, its micro-batches of rows.
+def micro_batches(
+    rows: Sequence[int], lengths: Sequence[int], costs: Sequence[int], ranks: int, most_tokens: int
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches of rows, alike in cost and each within `most_tokens`.
 
     ZeRO-2 reduces gradients in every backward pass, so all ranks get equally many, some perhaps empty,
     and as few as fit.
     """
-    longest_first = sorted(rows, key=lambda row: -lengths[row])
+    dearest_first = sorted(rows, key=lambda row: -costs[row])
     tokens = sum(min(lengths[row], most_tokens) for row in rows)
     rounds = max(1, math.ceil(tokens / (ranks * most_tokens)))
     while True:
-        bins = _deal(longest_first, lengths, ranks * rounds)
+        bins = _deal(dearest_first, costs, ranks * rounds)
         if all(len(each) == 1 or sum(lengths[row] for row in each) <= most_tokens for each in bins):
             return [bins[rank::ranks] for rank in range(ranks)]
         rounds += 1
 
 
-def _deal(longest_first: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+def _deal(dearest_first: list[int], costs: Sequence[int], count: int) -> list[list[int]]:
     """Each row goes to the lightest bin. Heaviest bins come first, so that a round's bins are alike."""
     bins: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(count)]
-    for row in longest_first:
+    for row in dearest_first:
         load, index, members = bins[0]
         members.append(row)
-        heapq.heapreplace(bins, (load + lengths[row], index, members))
+        heapq.heapreplace(bins, (load + costs[row], index, members))
     return [members for _, _, members in sorted(bins, key=lambda each: (-each[0], each[1]))]
 
 

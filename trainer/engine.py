@@ -9,14 +9,18 @@ from torch import nn
 
 from trainer.checkpoints.shards import Share
 from trainer.errors import RunFailed
+from trainer.fingerprints import measure_gradients
 from trainer.ranks import Ranks
 from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
+
+HALF = 2**32 - 1
 
 
 @dataclass(frozen=True)
 class Update:
     loss: float
     grad_norm: float
+    grad_checksum: str
 
 
 class Engine:
@@ -30,11 +34,12 @@ class Engine:
         settings = recipe.optimizer
         groups = parameter_groups(model, settings.weight_decay, group_elements)
         self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
+        elements = sum(parameter.numel() for group in groups for parameter in group["params"])
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
         # Left to itself DeepSpeed clones the group with NCCL's time-out of 10 minutes, which a slow save can pass.
         deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
         self._deepspeed, self._zero, _, _ = deepspeed.initialize(
-            model=model, optimizer=self._adam, config=_zero2_config(recipe)
+            model=model, optimizer=self._adam, config=_zero2_config(recipe, elements)
         )
         # DeepSpeed casts buffers too. RoPE's frequencies are not saved, so in bf16 they would give scores
         # that the exported model does not.
@@ -96,7 +101,11 @@ class Engine:
             self._earlier_gradients += [gradient.clone() for gradient in gradients]
 
     def update(self, step: int, learning_rate: float) -> Update:
-        loss, *squared_norms = self._ranks.sum(torch.stack([self._loss, *self._squared_gradient_norms()])).tolist()
+        norms, checksum = measure_gradients(self._gradients())
+        # Each half of the checksum is exact in a float64, so that one reduction carries it all.
+        checksum = checksum * (2 * self._ranks.rank + 1)
+        own = torch.cat([torch.stack([checksum >> 32 & HALF, checksum & HALF]).double(), norms]).to(self._ranks.device)
+        loss, high, low, *squared_norms = self._ranks.sum(torch.cat([self._loss[None], own])).tolist()
         self._loss.zero_()
         norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
         # In bf16 and fp32 ZeRO-2 makes no such check, and one NaN on one rank would ruin every weight.
@@ -117,15 +126,13 @@ class Engine:
         self._deepspeed.step()
         if watched:
             self._check_moved(watched, step, learning_rate)
-        return Update(loss, norm.item())
+        return Update(loss, norm.item(), f"{int(high) & HALF:08x}{int(low) & HALF:08x}")
 
-    def _squared_gradient_norms(self) -> list[torch.Tensor]:
+    def _gradients(self) -> list[list[torch.Tensor]]:
+        """This rank's share of each group's."""
         if self._is_offloaded:
-            groups = [master.grad.split(2**24) for master in self._zero.single_partition_of_fp32_groups]
-        else:
-            groups = [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
-        norms = [torch.stack([torch.linalg.vector_norm(part, dtype=torch.float64) for part in each]) for each in groups]
-        return [each.square().sum().to(self._ranks.device) for each in norms]
+            return [[master.grad] for master in self._zero.single_partition_of_fp32_groups]
+        return [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
 
     def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
         """Looks at the fp32 masters: the 7B's first rate, 1.8e-7, moves no bf16 weight."""
@@ -167,7 +174,8 @@ def parameter_groups(model: nn.Module, weight_decay: float, most_elements: int) 
     return groups
 
 
-def _zero2_config(recipe: Recipe) -> dict[str, Any]:
+def _zero2_config(recipe: Recipe, elements: int) -> dict[str, Any]:
+    bucket = min(recipe.compute.bucket_elements, 2 * elements)  # it is allocated whole, for every backward pass
     return {
         # The loop does its own batching, and calls step() once for each update.
         "train_micro_batch_size_per_gpu": 1,
@@ -176,8 +184,8 @@ def _zero2_config(recipe: Recipe) -> dict[str, Any]:
         "bf16": {"enabled": recipe.train.precision == "bf16"},
         "zero_optimization": {
             "stage": 2,
-            "reduce_bucket_size": recipe.compute.bucket_elements,
-            "allgather_bucket_size": recipe.compute.bucket_elements,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
             "overlap_comm": False,
             "contiguous_gradients": True,
             "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainer.backbones.scorer import Scorer
+from trainer.backbones.networks import Network
 from trainer.balancing import fill_in_order
-from trainer.batches import Batcher, one_ahead
+from trainer.batches import Batcher, Outputs, one_ahead
 from trainer.documents import FORMAT_VERSION, write_atomically
 from trainer.errors import RunFailed
 from trainer.job import append_line
-from trainer.objectives.ranking import Ranking
+from trainer.objectives.interface import Objective
 from trainer.ranks import Ranks
 from trainer.results import Evaluation, EvaluationReport
 from trainer.run_folder import RunFolder
@@ -20,7 +20,7 @@ from trainer.run_folder import RunFolder
 @dataclass
 class Evaluator:
     batcher: Batcher
-    objective: Ranking
+    objective: Objective
     ranks: Ranks
     run: RunFolder
     most_tokens: int
@@ -30,41 +30,45 @@ class Evaluator:
     def latest(self) -> Evaluation | None:
         return self.history[-1] if self.history else None
 
-    def evaluate(self, scorer: Scorer, step: int, epoch: float) -> None:
-        examples = self.batcher.examples
-        if len(examples) == 0:
+    def evaluate(self, network: Network, step: int, epoch: float) -> None:
+        rows, objective = len(self.batcher.examples), self.objective
+        if rows == 0:
             return
-        scores = self._scores(scorer)
-        if not scores.isfinite().all():
+        outputs = self.outputs(network)
+        gathered = outputs.gathered()
+        if not gathered.isfinite().all():
             raise RunFailed(
                 f"the evaluation after {step} updates gave scores that are not finite.",
                 "Lower optimizer.lr." if step else "Look for NaN in the base weights.",
             )
-        labels = [examples.row(index).labels for index in range(len(examples))]
-        metrics = self.objective.metrics(scores.flatten(), labels)
+        labels = [self.batcher.labels(row) for row in range(rows)]
+        figures = objective.metrics(gathered, labels)
+        figures["loss"] = objective.loss_sum(gathered.double(), labels).item() / objective.count(labels)
+        pairs = sum(len(each.comparisons()) for each in labels)
         self.history = [each for each in self.history if each.step < step]
-        self.history.append(Evaluation(step=step, epoch=epoch, pairs=len(examples), **metrics))
+        self.history.append(Evaluation(step=step, epoch=epoch, pairs=pairs, rows=rows, **figures))
         if self.ranks.is_first:
-            self._write(scores)
+            self._write(outputs.by_row(objective.scores(gathered, labels)))
 
     @torch.no_grad()
-    def _scores(self, scorer: Scorer) -> torch.Tensor:
+    def outputs(self, network: Network) -> Outputs:
         """A forward pass needs no other rank under ZeRO-2, so ranks may take unequal shares."""
-        lengths = self.batcher.examples.packed_lengths
-        scores = torch.zeros(len(lengths), 2, device=self.ranks.device)
+        lengths, was_training = self.batcher.examples.packed_lengths, network.training
+        rows = range(len(lengths))
+        outputs = Outputs(rows, [self.batcher.labels(row) for row in rows], self.ranks)
         mine = fill_in_order(lengths, self.most_tokens)[self.ranks.rank :: self.ranks.count]
-        scorer.eval()
-        for rows, batch in one_ahead(self.batcher.micro_batch, mine):
-            scores[rows[0] : rows[-1] + 1] = scorer(batch.pack.to(self.ranks.device)).view(-1, 2)
+        network.eval()
+        for _, batch in one_ahead(self.batcher.micro_batch, mine):
+            outputs.add(batch, network(batch.pack.to(self.ranks.device)))
             self.ranks.heartbeat.work()
-        scorer.train()
-        return self.ranks.sum(scores)
+        network.train(was_training)
+        return outputs
 
-    def _write(self, scores: torch.Tensor) -> None:
+    def _write(self, scores: dict[int, tuple[float, ...]]) -> None:
         lines = []
-        for index, pair in enumerate(scores.tolist()):
+        for index, own in scores.items():
             row = self.batcher.examples.row(index)
-            in_file_order = pair[::-1] if row.labels.swapped else pair
+            in_file_order = row.labels.in_file_order(list(own))
             line = {"format_version": FORMAT_VERSION, "file": row.file, "row": row.number, "scores": in_file_order}
             lines.append(json.dumps(line) + "\n")
         write_atomically(self.run.evaluation_scores, "".join(lines))

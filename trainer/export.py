@@ -1,19 +1,24 @@
-"""Writes model/: weights, tokenizer or processor, and a model card."""
+"""Writes model/: weights, tokenizer or processor, a model card and our own facts. With LoRA, adapter/ too."""
 
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from trainer.backbones.family import Family
-from trainer.backbones.scorer import Scorer
+from trainer.backbones.layouts import FACTS_FILE, ExportFacts
+from trainer.backbones.networks import Network, Scorer
 from trainer.documents import sync
 from trainer.job import Job
+from trainer.recipe.schema import POLICIES
 from trainer.recipe.sources import HUB_ID
 from trainer.results import Evaluation
 from trainer.run_folder import RunFolder
+from trainer.scoring.probes import make_probes
 
 
 @dataclass(frozen=True)
@@ -21,16 +26,38 @@ class Exporter:
     job: Job
     run: RunFolder
     family: Family
-    scorer: Scorer
+    network: Network
 
     def export(self, folder: Path, steps: int, evaluation: Evaluation | None) -> None:
-        """The folder appears whole or not at all, and the model in memory is left as it is."""
+        """The model in memory is left as it is."""
+        job, family, network = self.job, self.family, self.network
+        facts = ExportFacts(
+            kind=job.kind,
+            precision=job.recipe.train.precision,
+            base_model=job.base_model,
+            score_mean=evaluation.score_mean if evaluation else None,
+            score_std=evaluation.score_std if evaluation else None,
+            probes=make_probes(family, network) if isinstance(network, Scorer) else [],
+        )
+        if family.has_adapters and folder == self.run.model:  # first, because model/ marks the run as finished
+            from trainer.backbones.adapters import save_adapter
+
+            with self._whole_or_not_at_all(self.run.adapter) as aside:
+                task = family.save_beside_adapter(network, aside)
+                save_adapter(family.model, aside, job.recipe.model.source, job.recipe.model.revision, task)
+                facts.write(aside / FACTS_FILE)
+        with self._whole_or_not_at_all(folder) as aside:
+            family.save(network, aside)
+            facts.write(aside / FACTS_FILE)
+            (aside / "README.md").write_text(_model_card(job, family, steps, evaluation), encoding="utf-8")
+
+    @contextmanager
+    def _whole_or_not_at_all(self, folder: Path) -> Iterator[Path]:
         aside, replaced = self.run.work / "model", self.run.work / "replaced-model"
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir()
-        self.family.save(self.scorer, aside)
-        (aside / "README.md").write_text(_model_card(self.job, self.family, steps, evaluation), encoding="utf-8")
-        usual_mode = (aside / "README.md").stat().st_mode
+        yield aside
+        usual_mode = (aside / FACTS_FILE).stat().st_mode
         for path in aside.iterdir():
             path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
         sync(*aside.iterdir(), aside)
@@ -50,7 +77,7 @@ def _model_card(job: Job, family: Family, steps: int, evaluation: Evaluation | N
     )
     templates.filters["code"] = lambda name: "`" + re.sub(r"[`\s]", " ", name) + "`"
     recipe = job.recipe
-    return templates.get_template(family.card_template).render(
+    return templates.get_template("policy.md" if job.kind in POLICIES else family.card_template).render(
         kind=job.kind,
         source=recipe.model.source,
         on_hub=bool(HUB_ID.fullmatch(recipe.model.source)),

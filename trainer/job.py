@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from trainer.data.problems import Problem
 from trainer.documents import Document
 from trainer.recipe.schema import Kind, Recipe
+from trainer.scoring.ensembles import Ensemble
 
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
@@ -20,6 +22,34 @@ class Cluster(BaseModel):
     master_port: int | None = None
 
 
+class Member(BaseModel):
+    """One model of those that score."""
+
+    name: str
+    sha256: str
+    """Of its files' `sha256sum` listing."""
+    shift: float = 0.0
+    scale: float = 1.0
+
+
+class Serving(BaseModel):
+    host: str
+    port: int
+    token_sha256: str | None
+    most_waiting: int
+    replicas: int
+
+
+class Scoring(BaseModel):
+    members: list[Member]
+    ensemble: Ensemble
+    bits: Literal[4, 8] | None = None
+    max_length: int | None = None
+    checks_probes: bool = True
+    rows: int = 0
+    serving: Serving | None = None
+
+
 class Job(Document):
     kind: Kind
     recipe: Recipe
@@ -27,26 +57,43 @@ class Job(Document):
     gpu_uuids: list[str] = []
     allow_unpinned: bool = False
     invocation: str = ""
-    base_model_sha256: str = ""
+    base_model: dict[str, str] = {}
+    """The SHA256 of each of its files."""
     builds_model: bool = False
     start_step: int = 0
     """The checkpoint to go on from, which the harness has verified."""
+    last_step: int | None = None
+    """Set in a replay, which stops there, and evaluates only after the run's very last update."""
+    scoring: Scoring | None = None
+    """Set where the job is to score, and not to train."""
 
 
 class TokenCounts(BaseModel):
     used: int = 0
-    dropped: dict[str, int] = {}
     truncated: int = 0
     tokens_computed: int = 0
     tokens_in_full_sequences: int = 0
     longest_row: int = 0
 
 
+class TokenisedSplit(BaseModel):
+    counts: TokenCounts = TokenCounts()
+    problems: list[Problem] = []
+    """Those that only the tokens show."""
+    length_percentiles: dict[int, int] = {}
+    """Of each row's longest sequence, before any is dropped or cut."""
+    first_row: list[str] = []
+    """Its sequences, decoded."""
+
+
 class Preparation(Document):
+    max_length: int
+    splits: dict[Split, TokenisedSplit]
+
+
+class Environment(Document):
     python: str
     packages_sha256: str
-    max_length: int
-    splits: dict[Split, TokenCounts]
 
 
 class Failure(Document):

@@ -11,6 +11,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from trainer.determinism import rank_environment
 from trainer.heartbeat import BEAT_SECONDS, Watchdog
 from trainer.job import Failure, Job
+from trainer.recipe.schema import ComputeSection
 from trainer.run_folder import RunFolder
 from trainer.torchrun import torchrun_options
 
@@ -20,8 +21,11 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     cluster = job.cluster
     if cluster.nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    threading.Thread(target=_end_if_hung, args=(job, run), daemon=True).start()
-    options = torchrun_options(cluster, job.recipe.compute, free_port())
+    compute = job.recipe.compute
+    if job.scoring and job.scoring.serving:  # one process answers for all the devices
+        compute = compute.model_copy(update={"gpus": 0, "cpu_ranks": 1})
+    threading.Thread(target=_end_if_hung, args=(compute, cluster.nodes, run), daemon=True).start()
+    options = torchrun_options(cluster, compute, free_port())
     # SIGTERM is ours: it asks for a checkpoint. As a variable, which an older torch passes over.
     os.environ["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     try:
@@ -38,9 +42,8 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     return 0
 
 
-def _end_if_hung(job: Job, run: RunFolder) -> None:
-    compute = job.recipe.compute
-    watchdog = Watchdog(run, job.cluster.nodes, compute.ranks_per_node, 60 * compute.hang_minutes, time.monotonic())
+def _end_if_hung(compute: ComputeSection, nodes: int, run: RunFolder) -> None:
+    watchdog = Watchdog(run, nodes, compute.ranks_per_node, 60 * compute.hang_minutes, time.monotonic())
     while not (hung := watchdog.hung_ranks(time.monotonic())):
         time.sleep(BEAT_SECONDS)
     who = f"rank {hung[0]}" if len(hung) == 1 else f"one of the ranks {', '.join(map(str, hung))}"

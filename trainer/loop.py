@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.backbones.scorer import Scorer
-from trainer.balancing import micro_batches
-from trainer.batches import Batcher, MicroBatch, one_ahead
+from trainer.backbones.networks import Network
+from trainer.batches import Batcher, MicroBatch, Outputs, one_ahead
 from trainer.checkpoints.saving import Checkpointer
 from trainer.determinism import seed_step
 from trainer.documents import FORMAT_VERSION
 from trainer.engine import Engine, Update
 from trainer.evaluation import Evaluator
 from trainer.export import Exporter
+from trainer.fingerprints import batch_digest
 from trainer.job import append_line
 from trainer.lifetime import StopRequest
-from trainer.objectives.ranking import Ranking
+from trainer.objectives.interface import Objective
 from trainer.ranks import Ranks
 from trainer.run_folder import RunFolder
 from trainer.schedule import Schedule
@@ -24,8 +24,8 @@ from trainer.schedule import Schedule
 
 @dataclass(frozen=True)
 class Training:
-    scorer: Scorer
-    objective: Ranking
+    network: Network
+    objective: Objective
     engine: Engine
     batcher: Batcher
     evaluator: Evaluator
@@ -36,24 +36,29 @@ class Training:
     run: RunFolder
     stop: StopRequest
 
+    def own_batches(self, step: int) -> list[MicroBatch]:
+        most_tokens = self.schedule.recipe.compute.micro_batch_tokens
+        return self.batcher.share_of_update(self.schedule.rows_of(step), self.ranks, most_tokens)
 
-def train(training: Training, steps_done: int) -> bool:
-    """False if it was asked to stop before the end."""
+
+def train(training: Training, steps_done: int, replays_until: int | None = None) -> bool:
+    """False if it stopped before the end."""
     schedule, checkpointer = training.schedule, training.checkpointer
-    training.scorer.train()
-    if steps_done in (0, schedule.steps):
+    training.network.train(training.objective.has_dropout)
+    # Against its reference, an untrained policy ties on every pair.
+    if steps_done == schedule.steps or not (steps_done or replays_until or training.objective.needs_reference):
         _evaluate(training, steps_done)
     started = time.perf_counter()
-    steps = range(steps_done + 1, schedule.steps + 1)
-    for step, batches in one_ahead(lambda step: _own_batches(training, step), steps):
-        update = _take_step(training, step, batches)
+    for step, batches in one_ahead(training.own_batches, range(steps_done + 1, schedule.steps + 1)):
+        update, figures = _take_step(training, step, batches)
         if training.ranks.is_first:
-            _record(training, step, update, time.perf_counter() - started)
-        is_best = schedule.evaluates_after(step) and _evaluate(training, step)
+            _record(training, step, update, figures, time.perf_counter() - started)
+        evaluates = step == schedule.steps if replays_until else schedule.evaluates_after(step)
+        is_best = evaluates and _evaluate(training, step)
         # Files, signals and clocks look different from each rank, so the ranks settle on one answer.
         votes = torch.tensor([training.stop.is_made(), checkpointer.is_time()], dtype=torch.int32)
         is_asked_to_stop, is_time = training.ranks.sum(votes).tolist()
-        is_stopping = is_asked_to_stop and step < schedule.steps
+        is_stopping = (is_asked_to_stop or step == replays_until) and step < schedule.steps
         # With each best model, so that no resume goes back to before the one on disk.
         if is_stopping or is_time or is_best or checkpointer.is_scheduled(step):
             checkpointer.save(step, training.evaluator.history, is_stopping)
@@ -66,13 +71,13 @@ def train(training: Training, steps_done: int) -> bool:
 def _evaluate(training: Training, step: int) -> bool:
     """Whether this step became best-model/."""
     schedule, evaluator = training.schedule, training.evaluator
-    evaluator.evaluate(training.scorer, step, step / schedule.steps_per_epoch)
+    evaluator.evaluate(training.network, step, step / schedule.steps_per_epoch)
     epochs = [
         each
         for each in evaluator.history
         if each.step and (schedule.ends_epoch(each.step) or each.step == schedule.steps)
     ]
-    best = max(epochs, key=lambda each: each.accuracy, default=None)
+    best = max(epochs, key=lambda each: -each.loss if each.accuracy is None else each.accuracy, default=None)
     is_best = schedule.recipe.checkpoint.keep_best and best is not None and best.step == step
     if is_best and training.ranks.is_first:
         with training.ranks.heartbeat.on_disk():
@@ -80,33 +85,32 @@ def _evaluate(training: Training, step: int) -> bool:
     return is_best
 
 
-def _own_batches(training: Training, step: int) -> list[MicroBatch]:
-    schedule, batcher, ranks = training.schedule, training.batcher, training.ranks
-    most_tokens = schedule.recipe.compute.micro_batch_tokens
-    dealt = micro_batches(schedule.rows_of(step), batcher.examples.packed_lengths, ranks.count, most_tokens)
-    return [batcher.micro_batch(rows) for rows in dealt[ranks.rank]]
-
-
-def _take_step(training: Training, step: int, batches: list[MicroBatch]) -> Update:
-    schedule, objective = training.schedule, training.objective
+def _take_step(training: Training, step: int, batches: list[MicroBatch]) -> tuple[Update, dict[str, float]]:
+    schedule, objective, rows = training.schedule, training.objective, training.schedule.rows_of(step)
     seed_step(schedule.recipe.train.seed, step, training.ranks.rank)
-    count = objective.count([training.batcher.examples.row(row).labels for row in schedule.rows_of(step)])
+    labels = [training.batcher.labels(row) for row in rows]
+    count, seen = objective.count(labels), Outputs(rows, labels, training.ranks)
     for batch in batches:
-        scores = training.scorer(batch.pack.to(training.ranks.device))
-        training.engine.backward(objective.loss_sum(scores, batch.labels) / count, is_last=batch is batches[-1])
-    return training.engine.update(step, schedule.learning_rate(step))
+        outputs = training.network(batch.pack.to(training.ranks.device))
+        training.engine.backward(objective.loss_sum(outputs, batch.labels) / count, is_last=batch is batches[-1])
+        seen.add(batch, outputs)
+    update = training.engine.update(step, schedule.learning_rate(step))
+    return update, objective.metrics(seen.gathered(), labels)
 
 
-def _record(training: Training, step: int, update: Update, seconds: float) -> None:
+def _record(training: Training, step: int, update: Update, figures: dict[str, float], seconds: float) -> None:
     schedule = training.schedule
     rows = schedule.rows_of(step)
-    tokens = sum(training.batcher.examples.packed_lengths[row] for row in rows)
+    examples = training.batcher.examples
+    tokens = sum(examples.packed_lengths[row] for row in rows)
     metrics = {
         "step": step,
         "epoch": schedule.epoch_of(step),
         "loss": update.loss,
         "lr": schedule.learning_rate(step),
         "grad_norm": update.grad_norm,
+        **figures,
+        "fingerprint": {"batch": batch_digest(map(examples.digest, rows)), "gradients": update.grad_checksum},
         "rows": len(rows),
         "tokens": tokens,
         "seconds": round(seconds, 4),
@@ -114,4 +118,5 @@ def _record(training: Training, step: int, update: Update, seconds: float) -> No
         "tokens_per_second": round(tokens / seconds, 1),
     }
     append_line(training.run.metrics, {"format_version": FORMAT_VERSION, **metrics})
-    append_line(training.run.events, {"event": "step", "steps": schedule.steps, **metrics})
+    places = [examples.row(row).place for row in rows] if training.checkpointer.job.last_step else None
+    append_line(training.run.events, {"event": "step", "steps": schedule.steps, "places": places, **metrics})

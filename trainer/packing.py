@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trainer.data.examples import shared_prefix_length
+from trainer.data.examples import Span, shared_prefix_length
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,45 @@ class Pack:
     """Where each sequence ends, row by row."""
     image_slots: torch.Tensor
     pixels: torch.Tensor | None
+    predictors: torch.Tensor
+    """For a policy: the place before each predicted token, sequence by sequence."""
+    predicted: torch.Tensor
+    predicted_counts: tuple[int, ...]
+    outputs: int
+    """How many of the sequences count."""
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: _send(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory the copy does not wait for the GPU to finish the pass before."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def pack_rows(
-    rows: Sequence[Sequence[Sequence[int]]], image_token_id: int | None = None, pixels: torch.Tensor | None = None
+    rows: Sequence[Sequence[Sequence[int]]],
+    image_token_id: int | None = None,
+    pixels: torch.Tensor | None = None,
+    targets: Sequence[Sequence[Span]] = (),
 ) -> Pack:
+    """`targets` has an entry for each sequence, row after row, or none at all."""
     token_ids: list[int] = []
     positions: list[int] = []
     last_tokens: list[int] = []
+    predictors: list[int] = []
+    predicted: list[int] = []
     segments = []
     for sequences in rows:
-        prefix = shared_prefix_length(sequences)
+        prefix, row_start = shared_prefix_length(sequences), len(token_ids)
         token_ids += sequences[0][:prefix]
         positions += range(prefix)
         for sequence in sequences:
+            own_start = len(token_ids) - prefix
+            for start, end in targets[len(last_tokens)] if targets else ():
+                predictors += [at + (row_start if at < prefix else own_start) for at in range(start - 1, end - 1)]
+                predicted += sequence[start:end]
             token_ids += sequence[prefix:]
             positions += range(prefix, len(sequence))
             last_tokens.append(len(token_ids) - 1)
@@ -56,9 +77,13 @@ def pack_rows(
         last_tokens=torch.tensor(last_tokens),
         image_slots=torch.tensor(slots, dtype=torch.long),
         pixels=pixels,
+        predictors=torch.tensor(predictors, dtype=torch.long),
+        predicted=torch.tensor(predicted, dtype=torch.long),
+        predicted_counts=tuple(sum(end - start for start, end in spans) for spans in targets),
+        outputs=len(last_tokens),
     )
 
 
 def idle_pack() -> Pack:
     """For a rank with no rows. It must still run a backward pass that touches every parameter."""
-    return replace(pack_rows([[[0]]]), last_tokens=torch.empty(0, dtype=torch.long))
+    return replace(pack_rows([[[0, 0]]], targets=[[(1, 2)]]), outputs=0)

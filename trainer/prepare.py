@@ -1,118 +1,134 @@
-"""Tokenises the staged rows, and drops and counts those that cannot be used. It takes no GPU."""
+"""Tokenises the staged rows, and lists those that cannot be used. It takes no GPU."""
 
-import platform
-from collections import Counter
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from jinja2 import TemplateError
 
 from trainer.backbones.family import Family, open_family
 from trainer.backbones.tiny import build_tiny_llava
 from trainer.compat import tame_deepspeed
 from trainer.data.examples import Example, packed_length, write_examples
-from trainer.data.pairs import Pair, read_pairs
-from trainer.errors import BadInput, listing
-from trainer.hashing import sha256_of_listing
-from trainer.job import SPLITS, Job, Preparation, Split, TokenCounts
-from trainer.recipe.schema import DataSection
-from trainer.run_folder import RunFolder
-from trainer.versions import installed_versions
+from trainer.data.problems import Cause, Problem, RowProblem
+from trainer.data.rows import Sample, Turn, Turns, read_samples
+from trainer.job import SPLITS, Job, Preparation, TokenisedSplit
+from trainer.recipe.schema import POLICIES
+from trainer.run_folder import BUILT_MODEL, PREPARATION, RunFolder
 
-MOST_DROPPED_UNASKED = 0.1
+PERCENTILES = (50, 90, 99, 100)
 
 
-def prepare(job: Job, run: RunFolder, inputs: Path, lock: Path) -> None:
+def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
     tame_deepspeed("cpu")
+    run.prepared.mkdir()
     model = inputs / "model"
     if job.builds_model:
-        model = run.built_model
+        model = run.prepared / BUILT_MODEL
         build_tiny_llava(model)
     family = open_family(model, job.recipe.model)
     max_length = min(job.recipe.data.max_length, family.context_length)
-    run.tokens.mkdir()
-    counts = {}
+    splits = {}
     for split in SPLITS:
-        tokenising = Tokenising(family, job.recipe.data, max_length)
-        write_examples(run.tokens / f"{split}.arrow", tokenising.examples(inputs / "data" / f"{split}.jsonl"))
-        counts[split] = tokenising.checked_counts(split)
-    packages = sha256_of_listing(installed_versions(lock))
-    Preparation(python=platform.python_version(), packages_sha256=packages, max_length=max_length, splits=counts).write(
-        run.preparation
-    )
+        tokenising = Tokenising(family, job, max_length)
+        examples = tokenising.examples(inputs / "data" / f"{split}.jsonl")
+        write_examples(run.prepared / f"{split}.arrow", examples, lambda example: family.cost(example.sequences))
+        splits[split] = tokenising.found
+    Preparation(max_length=max_length, splits=splits).write(run.prepared / PREPARATION)
 
 
 @dataclass
 class Tokenising:
     family: Family
-    settings: DataSection
+    job: Job
     max_length: int
-    counts: TokenCounts = field(default_factory=TokenCounts)
-    dropped: Counter[str] = field(default_factory=Counter)
-    too_long: list[str] = field(default_factory=list)
+    found: TokenisedSplit = field(default_factory=TokenisedSplit)
+    lengths: list[int] = field(default_factory=list)
 
     def examples(self, staged: Path) -> Iterator[Example]:
-        for pair in read_pairs(staged):
-            if sequences := self._usable_sequences(pair):
-                length = packed_length(sequences)
-                self.counts.used += 1
-                self.counts.tokens_computed += length
-                self.counts.tokens_in_full_sequences += sum(map(len, sequences))
-                self.counts.longest_row = max(self.counts.longest_row, length)
-                yield Example(
-                    file=pair.file, number=pair.number, images=pair.images, labels=pair.labels, sequences=sequences
-                )
+        counts = self.found.counts
+        for sample in filter(self._is_kept_by_the_host, read_samples(staged)):
+            try:
+                example = self._example(sample)
+            except RowProblem as problem:
+                self.found.problems.append(problem.at(sample.file, sample.number))
+                continue
+            if example:
+                length = packed_length(example.sequences)
+                counts.used += 1
+                counts.tokens_computed += length
+                counts.tokens_in_full_sequences += sum(map(len, example.sequences))
+                counts.longest_row = max(counts.longest_row, length)
+                self.found.first_row = self.found.first_row or list(map(self._as_text, example.sequences))
+                yield example
+        lengths = sorted(self.lengths)
+        self.found.length_percentiles = {
+            each: lengths[(len(lengths) - 1) * each // 100] for each in PERCENTILES if lengths
+        }
 
-    def checked_counts(self, split: Split) -> TokenCounts:
-        total = self.counts.used + self.dropped.total()
-        limit = f"the limit of {self.max_length:,} tokens"
-        if self.max_length < self.settings.max_length:
-            limit += " (the model's context)"
-        choices = "Raise data.max_length, or set data.too_long to drop or truncate."
-        if self.too_long and self.settings.too_long == "error":
-            raise BadInput(f"these rows are over {limit}:\n{listing(self.too_long)}", choices)
-        reasons = f"{self.dropped['too_long']:,} over {limit}, {self.dropped['identical']:,} with identical responses"
-        if self.counts.used == 0 and (total or split == "train"):
-            raise BadInput(f"data.{split} has no usable rows: {reasons}.", "Check the data and data.max_length.")
-        if self.settings.too_long is None and self.dropped.total() > MOST_DROPPED_UNASKED * total:
-            raise BadInput(
-                f"{self.dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
-                choices if self.too_long else "Set data.too_long=drop to accept the loss.",
-            )
-        return self.counts.model_copy(update={"dropped": dict(self.dropped)})
+    def _is_kept_by_the_host(self, sample: Sample) -> bool:
+        """It has listed the others already."""
+        is_ranked = sample.labels.ranks[-1] > 0 or self.job.recipe.loss.ties == "train"
+        return self.job.kind == "sft" or (is_ranked and len(set(sample.responses)) > 1)
 
-    def _usable_sequences(self, pair: Pair) -> list[list[int]] | None:
-        sequences = [self._tokens(pair, response) for response in pair.responses]
+    def _example(self, sample: Sample) -> Example | None:
+        responses = list(sample.responses)
+        sequences = [self._tokens(sample, response) for response in responses]
         longest = max(map(len, sequences))
-        is_cut = longest > self.max_length and self.settings.too_long == "truncate"
+        self.lengths.append(longest)
+        is_cut = longest > self.max_length and self.job.recipe.data.too_long == "truncate"
         if is_cut:
-            sequences = [self._truncated(pair, response) for response in pair.responses]
+            responses = [self._truncated(sample, response) for response in responses]
+            sequences = [self._tokens(sample, response) for response in responses]
         if max(map(len, sequences)) > self.max_length:
-            self.too_long.append(f"{pair.place}: {longest:,} tokens.")
-            self.dropped["too_long"] += 1
-        elif sequences[0] == sequences[1]:
-            self.dropped["identical"] += 1
-        else:
-            self.counts.truncated += is_cut
-            return sequences
-        return None
+            whose = " (the model's context)" if self.max_length < self.job.recipe.data.max_length else ""
+            self._drop(sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{whose}.")
+            return None
+        if len(sequences) > 1 and all(each == sequences[0] for each in sequences):
+            self._drop(sample, "identical", f"the responses are identical once {'cut' if is_cut else 'tokenised'}.")
+            return None
+        labels, targets = sample.labels, []
+        if self.job.kind in POLICIES:
+            targets = [
+                self.family.targets(sample.prompt, response, sample.image_sizes, tokens)
+                for response, tokens in zip(responses, sequences, strict=True)
+            ]
+            if not all(targets):
+                raise RowProblem(None, "a response has no token to learn.")
+            counts = tuple(sum(end - start for start, end in spans) for spans in targets)
+            labels = labels.model_copy(update={"target_tokens": counts})
+        self.found.counts.truncated += is_cut
+        row = {"file": sample.file, "number": sample.number, "images": sample.images}
+        return Example(**row, labels=labels, sequences=sequences, targets=targets)
 
-    def _truncated(self, pair: Pair, response: str) -> list[int]:
-        """Cuts the response's text, so that the picture, the prompt and the closing tokens all stay."""
-        if len(whole := self._tokens(pair, response)) <= self.max_length:
-            return whole
-        fits, too_many = 0, len(response)
+    def _drop(self, sample: Sample, cause: Cause, message: str) -> None:
+        self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))
+
+    def _truncated(self, sample: Sample, response: Turns) -> Turns:
+        """Cuts the response's text, so that the pictures, the prompt and the closing tokens all stay."""
+
+        def cut(characters: int) -> Turns:
+            return (*response[:-1], Turn(response[-1].role, (response[-1].text[:characters],)))
+
+        def is_short(turns: Turns) -> bool:
+            return len(self._tokens(sample, turns)) <= self.max_length
+
+        # Earlier answers go on to the end of the last one that has room to begin.
+        while len(response) > 2 and response[-3].role == "assistant" and not is_short(cut(1)):
+            response = response[:-2]
+        if is_short(response) or not is_short(cut(1)):
+            return response
+        fits, too_many = 1, len(response[-1].text)
         while too_many - fits > 1:
             middle = (fits + too_many) // 2
-            if len(self._tokens(pair, response[:middle])) <= self.max_length:
-                fits = middle
-            else:
-                too_many = middle
-        return self._tokens(pair, response[:fits])
+            fits, too_many = (middle, too_many) if is_short(cut(middle)) else (fits, middle)
+        return cut(fits)
 
-    def _tokens(self, pair: Pair, response: str) -> list[int]:
-        try:
-            return self.family.tokens(pair.prompt, response, [(image.width, image.height) for image in pair.images])
-        except TemplateError as error:
-            raise BadInput(f"{pair.place}: the model's chat template fails on it: {error}") from error
+    def _tokens(self, sample: Sample, response: Turns) -> list[int]:
+        return self.family.tokens((*sample.prompt, *response), sample.image_sizes)
+
+    def _as_text(self, tokens: list[int]) -> str:
+        text, image = self.family.tokenizer.decode(tokens), self.family.image_token_id
+        if image is None:
+            return text
+        name = self.family.tokenizer.decode([image])
+        return re.sub(f"({re.escape(name)} ?){{2,}}", lambda run: f"{name}x{run[0].count(name)}", text)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from trainer.backbones.family import open_family
+from trainer.backbones.loading import load_for_training
 from trainer.batches import Batcher
 from trainer.checkpoints.layout import STATE, CheckpointState, folder_of
 from trainer.checkpoints.saving import Checkpointer
@@ -21,13 +22,12 @@ from trainer.heartbeat import Heartbeat
 from trainer.job import SPLITS, Job, append_line
 from trainer.lifetime import StopRequest
 from trainer.loop import Training, train
-from trainer.objectives.ranking import Ranking
+from trainer.objectives.choosing import objective_of
 from trainer.observation import observe
 from trainer.ranks import Ranks, join_ranks
+from trainer.reference import fill_reference
 from trainer.run_folder import RunFolder
 from trainer.schedule import Schedule
-
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop: StopRequest) -> None:
@@ -35,10 +35,12 @@ def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop:
     configure_torch(job.recipe.compute)
     ranks = join_ranks(job, heartbeat)
     training = _set_up(job, run, inputs, ranks, stop)
-    if job.start_step:
-        _restore(training, folder_of(run.checkpoints, job.start_step))
+    # Before a checkpoint is restored, the network is the reference.
+    is_ready = not training.objective.needs_reference or fill_reference(training, inputs / "reference")
+    if is_ready and job.start_step:
+        _restore(training, inputs / "checkpoint" if job.last_step else folder_of(run.checkpoints, job.start_step))
     observe(job, run, ranks, training.checkpointer.parameters)
-    is_done = train(training, job.start_step)
+    is_done = is_ready and train(training, job.start_step, job.last_step)
     observe(job, run, ranks, training.checkpointer.parameters)
     torch.distributed.destroy_process_group()
     if not is_done:
@@ -53,16 +55,16 @@ def _set_up(job: Job, run: RunFolder, inputs: Path, ranks: Ranks, stop: StopRequ
     recipe = job.recipe
     with ranks.heartbeat.on_disk():
         family = open_family(inputs / "model", recipe.model)
-        scorer = family.load(DTYPES[recipe.train.precision], ranks.device, recipe.train.seed)
-    scorer.decoder.recompute_layers = recipe.compute.recompute_layers
+        network = load_for_training(family, job.kind, recipe, ranks.device)
     training_rows, evaluation_rows = (
-        Batcher(Examples(run.tokens / f"{split}.arrow"), family, inputs / "data" / STORE_NAME) for split in SPLITS
+        Batcher(Examples(inputs / "tokens" / f"{split}.arrow"), family, inputs / "data" / STORE_NAME)
+        for split in SPLITS
     )
-    objective = Ranking(job.kind, recipe.loss)
+    objective = objective_of(job.kind, recipe.loss)
     schedule = Schedule(recipe, len(training_rows.examples))
     ranks.heartbeat.mark()
-    engine = Engine(scorer, recipe, ranks)
-    names = family.trained_parameter_names(scorer)
+    engine = Engine(network, recipe, ranks)
+    names = family.trained_parameter_names(network)
     checkpointer = Checkpointer(
         job,
         run,
@@ -73,13 +75,13 @@ def _set_up(job: Job, run: RunFolder, inputs: Path, ranks: Ranks, stop: StopRequ
         export_bytes=sum(parameter.nbytes for parameter in family.model.parameters()),
     )
     return Training(
-        scorer=scorer,
+        network=network,
         objective=objective,
         engine=engine,
         batcher=training_rows,
         evaluator=Evaluator(evaluation_rows, objective, ranks, run, recipe.compute.micro_batch_tokens),
         checkpointer=checkpointer,
-        exporter=Exporter(job, run, family, scorer),
+        exporter=Exporter(job, run, family, network),
         schedule=schedule,
         ranks=ranks,
         run=run,

@@ -49,7 +49,7 @@ class Ranks:
 
 def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
     """Reads torchrun's variables. GPU or CPU changes the device and the backend, and nothing else."""
-    device = _claim_gpu(job.gpu_uuids, int(os.environ["LOCAL_RANK"])) if job.gpu_uuids else torch.device("cpu")
+    device = claim_gpu(job.gpu_uuids, int(os.environ["LOCAL_RANK"])) if job.gpu_uuids else torch.device("cpu")
     heartbeat.mark()
     torch.distributed.init_process_group("nccl" if job.gpu_uuids else "gloo", timeout=COLLECTIVE_TIMEOUT)
     return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size(), device, heartbeat)
@@ -59,7 +59,7 @@ def gpu_uuid(index: int) -> str:
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
 
-def _claim_gpu(reserved: list[str], index: int) -> torch.device:
+def claim_gpu(reserved: list[str], index: int) -> torch.device:
     visible = [gpu_uuid(each) for each in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     if visible != reserved:
         raise NoResources(

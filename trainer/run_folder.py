@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+PREPARATION, BUILT_MODEL = "preparation.json", "tiny-llava"
+"""Within what `prepare` makes."""
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -25,6 +28,22 @@ class RunFolder:
     @property
     def receipt(self) -> Path:
         return self.root / "receipt.json"
+
+    @property
+    def envelope(self) -> Path:
+        return self.root / "receipt.dsse.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
+    @property
+    def adapter(self) -> Path:
+        return self.root / "adapter"
 
     @property
     def metrics(self) -> Path:
@@ -93,20 +112,20 @@ class RunFolder:
         return self.work / f"rank-{rank}.beat"
 
     @property
-    def staged_data(self) -> Path:
-        return self.work / "data"
+    def environment(self) -> Path:
+        return self.work / "environment.json"
 
     @property
-    def tokens(self) -> Path:
-        return self.work / "tokens"
+    def prepared(self) -> Path:
+        """What `prepare` makes, and the harness then keeps in its cache."""
+        return self.work / "prepared"
 
     @property
-    def preparation(self) -> Path:
-        return self.work / "preparation.json"
+    def reference(self) -> Path:
+        return self.work / "reference"
 
-    @property
-    def built_model(self) -> Path:
-        return self.work / "tiny-llava"
+    def scores_of(self, member: int, rank: int) -> Path:
+        return self.work / f"scores-{member}-{rank}.jsonl"
 
     @property
     def failures(self) -> Path:

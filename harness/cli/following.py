@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from harness.claiming import claim
-from harness.preflight import preflight
+from harness.preflight import check_extras, preflight
 from harness.request import Request
 from harness.run_state import state_of
 from harness.summary import say_summary, shown
@@ -16,6 +16,7 @@ from trainer.run_folder import RunFolder
 
 def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:
     preflight(request)
+    check_extras(request, run)
     claimed = claim(run, request, PlainReporter())
     outcome = start_and_watch(request, claimed, detach)
     document.update(run=str(run.root), status=outcome.status)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from harness.cli import archive, host, runs, training
-from harness.cli.options import with_launch_options
+from harness.cli.options import with_option_groups
 from trainer import __version__
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for launching in (training.train, training.plan, training.resume):
-    app.command()(with_launch_options(launching))
+    app.command()(with_option_groups(launching))
 for command in (runs.stop, runs.runs, host.gpus, host.doctor, host.pin, host.image):
     app.command()(command)
 app.add_typer(archive.app, name="archive")

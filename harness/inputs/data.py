@@ -1,21 +1,26 @@
 """Chooses the files that a data source names."""
 
 import glob
+import os
+import posixpath
 import re
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 
 from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.places import Folder, Place, open_folder, open_hub_repo
 from harness.reporting import Reporter, plural
-from trainer.data.files import SUFFIXES, DataFile
+from trainer.data.files import FORMATS, SUFFIXES, DataFile
 from trainer.errors import BadInput
 from trainer.job import Split
 from trainer.recipe.schema import DataSection
 from trainer.recipe.sources import FILE_SUFFIX, is_local, separate_split
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
+# What `datasets` and the hub keep beside the data. Its cache-*.arrow files are results of `map`, and no rows of ours.
+NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
 
 
 @dataclass(frozen=True)
@@ -28,18 +33,31 @@ class DataSource:
     """The pin's files for this split, which must be there even if a cache or folder lacks them."""
 
     def files(self) -> list[DataFile]:
-        return [DataFile(name, self.place.fetch(name)) for name in self.names]
+        is_remote = not isinstance(self.place, Folder)
+        return [
+            DataFile(name, self.place.fetch(name), partial(self._fetch_beside, name) if is_remote else None)
+            for name in self.names
+        ]
+
+    def _fetch_beside(self, data_file: str, relative: str) -> None:
+        if (name := posixpath.normpath(posixpath.join(posixpath.dirname(data_file), relative))) in self._all_names:
+            self.place.fetch(name)
+
+    @cached_property
+    def _all_names(self) -> frozenset[str]:
+        return frozenset(self.place.names)
+
+    def pinned_hash(self, path: Path) -> str | None:
+        """A pin of a folder also serves for a file or glob inside it."""
+        parts, pinned = Path(os.path.normpath(path)).parts, self.manifest.files if self.manifest else {}
+        return next((pinned[name] for start in range(len(parts)) if (name := "/".join(parts[start:])) in pinned), None)
 
     def verified_files(self) -> list[InputFile]:
         files = {file.name: file.path for file in self.files()}
         if self.manifest is None:
             return hash_and_verify(files, {}, ())
-        pinned = self.manifest.files
-        expected = {name: pinned[name] for name in self.also_pinned}
-        for name, path in files.items():
-            # A pin of a folder also serves for a file or glob inside it.
-            if matches := [each for each in pinned if path.as_posix().endswith(f"/{each}")]:
-                expected[name] = pinned[max(matches, key=len)]
+        expected = {name: self.manifest.files[name] for name in self.also_pinned}
+        expected |= {name: digest for name, path in files.items() if (digest := self.pinned_hash(path))}
         return hash_and_verify(files, expected, files if self.split == "train" else ())
 
 
@@ -59,7 +77,7 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSo
     elif split_name:
         raise BadInput(f"data.{split}: there is no folder {location}.", "Only a folder or a hub data set has splits.")
     else:
-        place = _matching_files(location, f"data.{split}")
+        place = matching_files(location, f"data.{split}")
         return DataSource(split, place, place.names, manifest, [])
 
     names = data_file_names(place, f"data.{split}: {location}")
@@ -74,7 +92,7 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSo
     if unread := [
         name
         for name in place.names
-        if FILE_SUFFIX.search(name) and name not in names and _is_named_for(name, split_name)
+        if FILE_SUFFIX.search(name) and not name.lower().endswith(SUFFIXES) and _is_named_for(name, split_name)
     ]:
         reporter.note(
             f"warning: data.{split} leaves out {plural(len(unread), 'file')} in other formats: {', '.join(unread[:4])}"
@@ -84,14 +102,15 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSo
 
 
 def data_file_names(place: Place, described: str) -> list[str]:
-    names = [name for name in place.names if name.lower().endswith(SUFFIXES)]
+    names = in_split(place.names, None)
     if not names:
-        raise BadInput(f"{described} holds no data file.", f"Scorewright reads these: {', '.join(SUFFIXES)}.")
+        raise BadInput(f"{described} holds no data file.", f"Scorewright reads {FORMATS}.")
     return names
 
 
 def in_split(names: list[str], split_name: str | None) -> list[str]:
-    return [name for name in names if name.lower().endswith(SUFFIXES) and _is_named_for(name, split_name)]
+    data = (name for name in names if name.lower().endswith(SUFFIXES) and not NOT_DATA.search(name))
+    return [name for name in data if _is_named_for(name, split_name)]
 
 
 def _is_named_for(name: str, split_name: str | None) -> bool:
@@ -109,7 +128,7 @@ def _refuse_mixed_splits(names: list[str], split: Split, location: str) -> None:
         )
 
 
-def _matching_files(pattern: str, key: str) -> Folder:
+def matching_files(pattern: str, key: str) -> Folder:
     path = Path(pattern)
     if path.is_file():
         return Folder(path.parent, [path.name])

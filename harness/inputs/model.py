@@ -9,6 +9,7 @@ from harness.inputs.places import Place, open_folder, open_hub_repo
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.reporting import Reporter, byte_size
 from trainer.backbones.families import module_of
+from trainer.backbones.layouts import FACTS_FILE, HEAD_FILE, WEIGHT_FILES, backbone_config
 from trainer.documents import read_json_object
 from trainer.errors import BadInput
 from trainer.hashing import sha256_of_file
@@ -26,6 +27,7 @@ SETTINGS_FILES = (
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
+    FACTS_FILE,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -33,14 +35,6 @@ SETTINGS_FILES = (
     "vocab.json",
 )
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-HEAD_FILE = "score_head.safetensors"
-# In the order in which transformers looks for them.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
 
 @dataclass(frozen=True)
@@ -107,7 +101,7 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
     elif settings.revision:
         raise BadInput(f"model.revision is set, and {source} is a folder.", "Set it to null; model.pin fixes a folder.")
     else:
-        folder = _model_folder(Path(source))
+        folder = model_folder(Path(source))
         place = open_folder(folder, deep=False)
         if subjects := _subjects_of(folder / "receipt.json"):
             parent = {
@@ -118,10 +112,10 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
     if "config.json" not in place.names:
         raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
     config = read_json_object(place.fetch("config.json"))
-    module_of(config.get("model_type"), source)
+    module_of(backbone_config(config).get("model_type"), source)
     if config.get("quantization_config"):
         raise BadInput(
-            f"{source} is quantised, and full fine-tuning needs its whole weights.", "Use the original model."
+            f"{source} is quantised already.", "Use the original model. lora.quantize and --bits quantise it here."
         )
     return BaseModel(source, place, manifest, config, parent)
 
@@ -136,9 +130,11 @@ def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
     return dict(pin.facts["config"]) if pin and "config" in pin.facts else open_model(settings, reporter).config
 
 
-def _model_folder(folder: Path) -> Path:
+def model_folder(folder: Path) -> Path:
     run = RunFolder(folder)
-    if (folder / "config.json").exists() or not run.log.exists():
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise BadInput(f"{folder} is an adapter, and no whole model.", "Name the run, whose model/ has it merged in.")
+    if (folder / "config.json").exists() or not (run.log.exists() or run.receipt.exists()):
         return folder
     if not run.model.is_dir():
         raise BadInput(

@@ -60,12 +60,27 @@ def host_memory() -> int:
     return min(limits)
 
 
+def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Recipe:
+    """`auto` becomes the fewest layers that leave a margin, and if no number does, all of them."""
+    if recipe.compute.recompute_layers != "auto":
+        return recipe
+    for count in range(shape.layers + 1):
+        settled = recipe.changed("compute", recompute_layers=count)
+        needs = estimate(shape, settled, nodes, workload)
+        needed, there = (
+            (needs.gpu_bytes, room.gpu_bytes) if recipe.compute.gpus else (needs.host_bytes, room.host_bytes)
+        )
+        if there is None or needed <= ADVISED_SHARE * there:
+            break
+    return settled
+
+
 def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> list[NoResources]:
-    needs = estimate(shape, recipe, nodes, workload)
+    needs = estimate(shape, settle_recomputing(shape, recipe, nodes, workload, room), nodes, workload)
     found = []
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
-        ways = list(ways_to_fit(shape, recipe, nodes, workload, room.gpu_bytes))
+        ways = list(ways_to_fit(shape, recipe, nodes, workload, room))
         found.append(
             NoResources(
                 f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small.",
@@ -89,10 +104,10 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     return found
 
 
-def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gpu_bytes: int) -> Iterator[str]:
+def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Iterator[str]:
     """The least of each kind of change that is enough."""
     compute = recipe.compute
-    layers = range(compute.recompute_layers + 1, shape.layers + 1)
+    layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
     kinds: list[list[dict[str, Any]]] = [
         [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
         [{"micro_batch_tokens": tokens} for tokens in range(compute.micro_batch_tokens // 512 * 512, 0, -512)],
@@ -102,8 +117,9 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gp
         kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
     for changes in kinds:
         for change in changes:
-            needs = estimate(shape, recipe.changed("compute", **change), nodes, workload)
-            if needs.gpu_bytes <= ADVISED_SHARE * gpu_bytes:
+            changed = settle_recomputing(shape, recipe.changed("compute", **change), nodes, workload, room)
+            needs = estimate(shape, changed, nodes, workload)
+            if needs.gpu_bytes <= ADVISED_SHARE * (room.gpu_bytes or 0):
                 words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
                 host = f" ({byte_size(needs.host_bytes)} of host memory)" if "offload" in change else ""
                 yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
@@ -112,12 +128,13 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gp
 
 def refuse_what_cannot_fit(
     request: Request, config: dict[str, Any], workload: Workload, root: Path, start_step: float = math.inf
-) -> int:
-    """Returns the memory that each GPU must have."""
+) -> tuple[int, int]:
+    """Returns the layers to recompute, and the memory that each GPU must then have."""
+    recipe, nodes = request.recipe, request.cluster.nodes
+    shape, room = shape_of(config, request.kind, recipe.lora), room_for(request, root, start_step)
+    settled = settle_recomputing(shape, recipe, nodes, workload, room)
     if request.ignore_estimates:
-        return 0
-    shape, recipe, nodes = shape_of(config), request.recipe, request.cluster.nodes
-    room = room_for(request, root, start_step)
+        return settled.compute.recomputed, 0
     if found := shortfalls(shape, recipe, nodes, workload, room):
         # Before the data is read only the least need is known, and advice must hold for full micro-batches.
         if workload == Workload.smallest():
@@ -128,4 +145,4 @@ def refuse_what_cannot_fit(
             "\n".join(f"{each.problem}\n{each.mend}" for each in found),
             "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts all the same.",
         )
-    return estimate(shape, recipe, nodes, workload).gpu_bytes
+    return settled.compute.recomputed, estimate(shape, settled, nodes, workload).gpu_bytes

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from harness.planning.shape import Shape
 from trainer.checkpoints.layout import BYTES_PER_PARAMETER
 from trainer.job import Preparation
-from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
+from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, MOST_LOGITS, Recipe
 
 CUDA_AND_NCCL_BYTES = 1.5e9
+LAST_LAYER_SAVING = 0.7
+"""A scorer's last layer keeps only its first norm, keys and values."""
+NF4_BYTES = 0.52
 PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 
 
@@ -16,8 +19,6 @@ PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 class Workload:
     longest_row: int
     """In packed tokens."""
-    staged_bytes: int = 0
-    """Disk that the rows and pictures have yet to take."""
 
     @classmethod
     def smallest(cls) -> "Workload":
@@ -25,7 +26,7 @@ class Workload:
 
     @classmethod
     def of(cls, preparation: Preparation) -> "Workload":
-        return cls(preparation.splits["train"].longest_row)
+        return cls(preparation.splits["train"].counts.longest_row)
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,15 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe) -> float:
     """What the forward pass keeps for the backward pass."""
     size = weight_size(recipe)
     norms = 2 * (4 + 2 * size) if shape.is_gated else 3 * size  # RMSNorm keeps its input in fp32
-    attention = 6.5 * size  # query, key, value, the output twice, and the prefix's keys and values again
-    attention += 0 if shape.is_gated else 2 * size  # GPT-NeoX's value keeps the whole fused projection
-    layer = shape.width * (norms + attention) + shape.mlp_width * size * (4 if shape.is_gated else 2)
-    recomputed = min(recipe.compute.recompute_layers, shape.layers)
-    return layer * (shape.layers - recomputed + (recomputed > 0)) + recomputed * shape.width * size
+    keys = shape.width if recipe.compute.gpus else shape.key_width  # on CUDA each query head gets a copy
+    attention = (3 * shape.width + 3.5 * keys) * size  # query, the output twice, key, value, and the prefix's again
+    attention += 0 if shape.is_gated else 2 * shape.width * size  # GPT-NeoX's value keeps the whole fused projection
+    layer = shape.width * norms + attention + shape.mlp_width * size * (4 if shape.is_gated else 2)
+    if recipe.lora.rank and recipe.lora.dropout:  # each adapter keeps a mask, and an input of its own
+        layer += (6 * shape.width + shape.mlp_width) * (size + 1)
+    whole = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING)
+    recomputed = min(recipe.compute.recomputed, shape.layers)
+    return layer * (max(0, whole - recomputed) + (recomputed > 0)) + recomputed * shape.width * size
 
 
 def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Needs:
@@ -60,16 +65,17 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     ranks = nodes * compute.ranks_per_node
     share = shape.trainable / ranks
     weights = size * (shape.trainable + shape.frozen)
+    held = weights - (size - NF4_BYTES) * shape.quantised
     most_tokens = math.ceil(recipe.train.batch_rows / ranks) * workload.longest_row
     tokens = max(workload.longest_row, min(compute.micro_batch_tokens, most_tokens))
     passes = 2 if most_tokens > tokens else 1  # a later pass holds the sum so far beside its own gradients
-    buckets = size * (2 * min(compute.bucket_elements, shape.trainable) + shape.embedding)
+    buckets = size * (2 * min(compute.bucket_elements, shape.trainable) + shape.largest_trained)
     # The update's fp32 copy of one group's gradients is made once the activations are gone.
-    passing = max(
-        tokens * activation_bytes_per_token(shape, recipe), (4 + size) * min(share, MOST_ELEMENTS_IN_GROUP / ranks)
-    )
+    logits = 12 * min(MOST_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
+    largest_group = min(shape.trainable, max(MOST_ELEMENTS_IN_GROUP, shape.largest_trained)) / ranks
+    passing = max(tokens * activation_bytes_per_token(shape, recipe) + logits, (4 + size) * largest_group)
     optimizer = (BYTES_PER_PARAMETER + passes * (4 if compute.offload else size)) * share
-    on_device = weights + buckets + passing + (0 if compute.offload else optimizer)
+    on_device = held + buckets + passing + (0 if compute.offload else optimizer)
 
     in_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"] + (optimizer if compute.offload else 0)
     in_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * share) if compute.gpus else on_device
@@ -82,5 +88,5 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=on_disk,
         export_bytes=weights,
-        disk_bytes=on_disk * checkpoint + exports * weights + workload.staged_bytes,
+        disk_bytes=on_disk * checkpoint + exports * weights,
     )

@@ -1,9 +1,11 @@
 """A model's sizes, from its config alone. A test holds them to transformers' own models."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.errors import BadInput
+from trainer.recipe.schema import POLICIES, Kind, LoraSection
 
 # A config leaves out what equals its class's default.
 LLAMA = {
@@ -35,37 +37,70 @@ DEFAULTS: dict[str, dict[str, int]] = {
 class Shape:
     trainable: int
     frozen: int
+    quantised: int
+    """Of the frozen parameters, those that are held in 4 bits."""
     layers: int
     width: int
+    key_width: int
     mlp_width: int
     is_gated: bool
-    embedding: int
+    largest_trained: int
+    vocabulary: int
+    """0 where no logits are computed."""
     image_tokens: int
     """For a picture that is not cut into tiles."""
 
 
-def shape_of(config: dict[str, Any]) -> Shape:
-    sees = "vision_config" in config
+def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
+    sees, is_policy = "vision_config" in config, kind in POLICIES
     text = _with_defaults(config.get("text_config") or {} if sees else config, "llama")
-    width, embedding = text["hidden_size"], text["vocab_size"] * text["hidden_size"]
+    width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
     is_neox = text["model_type"] == "gpt_neox"
     layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
-    trainable = embedding + text["num_hidden_layers"] * layer + final_norm + width
+    lm_head = 0 if text.get("tie_word_embeddings") else embedding
+    trainable = embedding + layers * layer + final_norm + (lm_head if is_policy else width)
     frozen = image_tokens = 0
     if sees:
         projector, tower, image_tokens = _vision(config, width)
         trainable += projector
-        frozen = tower + (0 if text.get("tie_word_embeddings") else embedding)
+        frozen = tower + (0 if is_policy else lm_head)
+    linear = _linear_layers(text)
+    if lora.rank:
+        for name in set(lora.targets or ()) - linear.keys():
+            raise BadInput(f"lora.targets: the model has no linear layer {name}.", f"It has: {', '.join(linear)}.")
+        head = 0 if is_policy else width
+        frozen += trainable - head
+        trainable = head + layers * lora.rank * sum(sum(linear[name]) for name in set(lora.targets or linear))
     return Shape(
-        trainable,
-        frozen,
-        text["num_hidden_layers"],
-        width,
-        text["intermediate_size"],
-        not is_neox,
-        embedding,
-        image_tokens,
+        trainable=trainable,
+        frozen=frozen,
+        quantised=layers * sum(map(math.prod, linear.values())) if lora.quantize else 0,
+        layers=layers,
+        width=width,
+        key_width=width if is_neox else linear["k_proj"][1],
+        mlp_width=text["intermediate_size"],
+        is_gated=not is_neox,
+        largest_trained=0 if lora.rank else embedding,
+        vocabulary=text["vocab_size"] if is_policy else 0,
+        image_tokens=image_tokens,
     )
+
+
+def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """Those of one decoder layer, each with the size of its input and its output."""
+    width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
+    if text["model_type"] == "gpt_neox":
+        attention = {"query_key_value": (width, 3 * width), "dense": (width, width)}
+        return attention | {"dense_h_to_4h": (width, mlp), "dense_4h_to_h": (mlp, width)}
+    head = text.get("head_dim", width // heads)
+    queries, keys = head * heads, head * text.get("num_key_value_heads", heads)
+    attention = {
+        "q_proj": (width, queries),
+        "k_proj": (width, keys),
+        "v_proj": (width, keys),
+        "o_proj": (queries, width),
+    }
+    return attention | {"gate_proj": (width, mlp), "up_proj": (width, mlp), "down_proj": (mlp, width)}
 
 
 def _with_defaults(config: dict[str, Any], usual_type: str) -> dict[str, Any]:
@@ -78,17 +113,11 @@ def _with_defaults(config: dict[str, Any], usual_type: str) -> dict[str, Any]:
 
 
 def _llama_layer(text: dict[str, Any]) -> int:
-    width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
-    head = text.get("head_dim", width // heads)
-    projected = head * (heads + 2 * text.get("num_key_value_heads", heads))
-    count = width * (projected + head * heads + 3 * mlp + 2)
-    if text["model_type"] == "qwen2":
-        count += projected
-    elif text["model_type"] == "llama":
-        count += text.get("attention_bias", False) * (projected + width) + text.get("mlp_bias", False) * (
-            2 * mlp + width
-        )
-    return int(count)
+    linear, is_llama = _linear_layers(text), text["model_type"] == "llama"
+    biased = ["q_proj", "k_proj", "v_proj"] if text["model_type"] == "qwen2" else []
+    biased += ["q_proj", "k_proj", "v_proj", "o_proj"] if is_llama and text.get("attention_bias") else []
+    biased += ["gate_proj", "up_proj", "down_proj"] if is_llama and text.get("mlp_bias") else []
+    return int(sum(map(math.prod, linear.values())) + sum(linear[name][1] for name in biased) + 2 * text["hidden_size"])
 
 
 def _neox_layer(text: dict[str, Any]) -> int:

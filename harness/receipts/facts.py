@@ -3,23 +3,30 @@
 import os
 import platform
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from harness.gpus.reserving import Reservation
 from harness.locations import RUNTIME_LOCK
+from harness.preparing import WARNINGS, problems_of
 from harness.source import StagedSource, git_state
 from trainer import __version__
 from trainer.data.staging import StagedData
+from trainer.data.verdict import left_out
 from trainer.hashing import sha256_of_file
 from trainer.job import SPLITS, Observation, Preparation
+from trainer.recipe.schema import Recipe
 from trainer.run_folder import RunFolder
 
 
 def describe_host() -> dict[str, Any]:
-    model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    described = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)$", described, re.MULTILINE)
     return {
         "cpu": model[1] if model else platform.machine(),
+        # Virtual machines give processors of different generations one name, and kernels go by these.
+        "instructions": " ".join(sorted(set(re.findall(r"\b(?:avx2|avx512f|avx512_bf16|amx_bf16)\b", described)))),
         "cores": len(os.sched_getaffinity(0)),
         "kernel": platform.release(),
     }
@@ -43,11 +50,19 @@ def describe_devices(reservation: Reservation, ranks: int) -> dict[str, Any]:
     return {"ranks": ranks, "driver": reservation.driver, "gpus": gpus}
 
 
-def describe_data(staged: StagedData, preparation: Preparation) -> dict[str, Any]:
-    splits = {
-        str(split): staged.splits[split].model_dump() | preparation.splits[split].model_dump() for split in SPLITS
-    }
-    return {"schemas": staged.schemas, "max_length": preparation.max_length, **splits}
+def describe_data(staged: StagedData, preparation: Preparation, recipe: Recipe) -> dict[str, Any]:
+    described: dict[str, Any] = {"schemas": staged.schemas, "max_length": preparation.max_length}
+    for split in SPLITS:
+        problems = problems_of(split, staged, preparation)
+        causes = Counter(each.cause for each in problems)
+        described[split] = {
+            **staged.splits[split].counts.model_dump(),
+            **preparation.splits[split].counts.model_dump(),
+            "broken": causes["broken"],
+            "dropped": dict(left_out(problems, recipe)),
+            "warnings": {cause: causes[cause] for cause in WARNINGS if causes[cause]},
+        }
+    return described
 
 
 def observations(run: RunFolder) -> list[dict[str, Any]]:

@@ -1,10 +1,14 @@
 """Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's legs begin and end."""
 
 import copy
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from harness.inputs.pins import InputFile
 from harness.receipts.facts import describe_host, describe_source, observations
 from harness.receipts.record import Leg, NodeRecord, RunRecord, Status, now
+from harness.receipts.signing import retire_signature
 from harness.receipts.statement import Receipt
 from harness.request import Request
 from harness.run_files import count_steps, write_recipe
@@ -20,6 +24,9 @@ class Journal:
         self.recipe = request.recipe
         """With this machine's paths. It is filled in as revisions and labels are found."""
         self.before = Receipt.read(run.receipt) if request.resumes else None
+        self.expected = Receipt.read(request.replay.receipt) if request.replay else self.before
+        """The receipt whose inputs this run must have."""
+        self.input_paths: dict[str, Path] = {}
         self.receipt = Receipt(request.kind, with_logical_names(self.recipe), RunRecord(legs=[]))
         if self.before:
             self.receipt.invocation = self.before.invocation
@@ -43,6 +50,8 @@ class Journal:
         record.legs.append(self.leg)
         record.status = "running"
         self.has_begun = True
+        if self.run.node == 0:
+            retire_signature(self.run, len(record.legs) - 1)
         self.write()
 
     def begin_again(self) -> None:
@@ -52,6 +61,10 @@ class Journal:
         unended: dict[str, Any] = {"finished": None, "status": "running", "exit_code": None, "last_step": None}
         self.leg = self.leg.model_copy(update={"started": now(), "nodes": [self.node], "changes": [], **unended})
         self.begin()
+
+    def add_inputs(self, folder: str, files: list[InputFile]) -> None:
+        self.receipt.add_inputs(folder, files)
+        self.input_paths |= {f"{folder}/{file.name}": file.path for file in files}
 
     def note_observations(self) -> None:
         self.node.observed = observations(self.run)
@@ -72,10 +85,10 @@ class Journal:
                 exclude={"history", "format_version"}
             )
 
-    def write(self) -> None:
+    def write(self, report: Callable[[Receipt, RunFolder], None] | None = None) -> None:
         # An input that has moved keeps the name under which the run first knew it.
         names = sources_of(self.before.recipe if self.before else with_logical_names(self.recipe))
         self.receipt.recipe = with_sources(self.recipe, names)
         if self.has_begun and self.run.node == 0:
-            write_recipe(self.run, self.receipt.recipe, self.recipe)
-            self.receipt.write(self.run)
+            write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)
+            self.receipt.write(self.run, report)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from trainer.documents import FORMAT_VERSION
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
+SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
 
 
 class NodeRecord(BaseModel):
@@ -47,6 +48,20 @@ class Leg(BaseModel):
             "Python": runtime.get("python"),
             "the runtime": runtime.get("name"),
             "the base image": runtime.get("base_image"),
+        }
+
+    def execution(self) -> dict[str, Any]:
+        """The hardware, and the settings that may change the rounding."""
+        node = self.nodes[0]
+        declared = node.declared or {"ranks": 0, "gpus": [], "driver": None}
+        return {
+            "the number of nodes": self.node_count,
+            "the number of ranks": self.node_count * declared["ranks"],
+            "the kind of GPU": ", ".join(sorted({str(gpu["name"]) for gpu in declared["gpus"]})) or None,
+            "the driver": declared["driver"],
+            "the processor": node.host["cpu"],
+            "the processor's instructions": node.host.get("instructions"),
+            **{f"compute.{key}": value for key, value in self.compute.items() if key not in SAME_BITS_EITHER_WAY},
         }
 
 

@@ -2,15 +2,18 @@
 
 import json
 import uuid
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from harness.inputs.pins import InputFile
 from harness.receipts.record import RunRecord
 from trainer import __version__
+from trainer.checkpoints.layout import MANIFEST
 from trainer.documents import read_json_object, refuse_newer_format, write_atomically
 from trainer.errors import BadInput
 from trainer.hashing import sha256_of_files
@@ -30,6 +33,13 @@ class Receipt:
     record: RunRecord
     inputs: dict[str, Descriptor] = field(default_factory=dict)
     invocation: str = field(default_factory=lambda: str(uuid.uuid4()))
+    subjects: dict[str, str] = field(default_factory=dict)
+    byproducts: dict[str, str] = field(default_factory=dict)
+    """Both hold each output's hash. Unlike a subject, a byproduct may be deleted."""
+
+    @property
+    def input_hashes(self) -> dict[str, str]:
+        return _hashes(self.inputs.values())
 
     def add_inputs(self, folder: str, files: list[InputFile]) -> None:
         for file in files:
@@ -38,16 +48,22 @@ class Receipt:
                 "annotations": {"pinned": file.pinned, "bytes": file.size}
             }
 
-    def write(self, run: RunFolder) -> None:
+    def write(self, run: RunFolder, report: Callable[["Receipt", RunFolder], None] | None = None) -> None:
+        """`report` draws report.html, which shows the subjects' hashes and is hashed in its turn."""
         copy = run.model / run.receipt.name
-        model_files = [path for path in sorted(run.model.glob("*")) if path != copy]
+        model_files = [path for path in sorted(run.model.glob("*")) if path.name not in (copy.name, run.envelope.name)]
+        self.subjects = _hash_files(run, [*model_files, run.recipe, run.metrics, run.evaluation])
+        if report:
+            report(self, run)
+        others = [*run.best_model.glob("*"), *run.adapter.glob("*"), *run.checkpoints.glob(f"step-*/{MANIFEST}")]
+        self.byproducts = _hash_files(run, [run.evaluation_scores, run.report, *sorted(others)])
         last_leg = self.record.legs[-1]
         times = {"startedOn": self.record.legs[0].started} | (
             {"finishedOn": last_leg.finished} if last_leg.finished else {}
         )
         statement = {
             "_type": "https://in-toto.io/Statement/v1",
-            "subject": _describe_files(run, [*model_files, run.recipe, run.metrics, run.evaluation]),
+            "subject": list(starmap(_descriptor, self.subjects.items())),
             "predicateType": "https://slsa.dev/provenance/v1",
             "predicate": {
                 "buildDefinition": {
@@ -58,7 +74,7 @@ class Receipt:
                 "runDetails": {
                     "builder": {"id": "urn:scorewright:harness", "version": {"scorewright": __version__}},
                     "metadata": {"invocationId": self.invocation, **times},
-                    "byproducts": _describe_files(run, [run.evaluation_scores, *sorted(run.best_model.glob("*"))]),
+                    "byproducts": list(starmap(_descriptor, self.byproducts.items())),
                 },
                 OUR_FIELD: self.record.model_dump(mode="json"),
             },
@@ -71,17 +87,23 @@ class Receipt:
     @classmethod
     def read(cls, path: Path) -> "Receipt":
         try:
-            predicate = read_json_object(path)["predicate"]
+            statement = read_json_object(path)
+            predicate = statement["predicate"]
             refuse_newer_format(predicate[OUR_FIELD]["format_version"], path)
             definition = predicate["buildDefinition"]
             if not predicate[OUR_FIELD]["legs"]:
                 raise KeyError("legs")
+            if definition["externalParameters"]["kind"] not in get_args(Kind):
+                raise KeyError("kind")
+            _hashes(definition["resolvedDependencies"])
             return cls(
                 kind=definition["externalParameters"]["kind"],
                 recipe=Recipe.model_validate(definition["externalParameters"]["recipe"]),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},
                 invocation=predicate["runDetails"]["metadata"]["invocationId"],
+                subjects=_hashes(statement["subject"]),
+                byproducts=_hashes(predicate["runDetails"]["byproducts"]),
             )
         except (KeyError, TypeError, ValidationError) as error:
             raise BadInput(f"{path} is not a whole Scorewright receipt.", "Restore it from a good copy.") from error
@@ -91,6 +113,9 @@ def _descriptor(name: str, sha256: str) -> Descriptor:
     return {"name": name, "digest": {"sha256": sha256}}
 
 
-def _describe_files(run: RunFolder, paths: list[Path]) -> list[Descriptor]:
-    files = {path.relative_to(run.root).as_posix(): path for path in paths if path.is_file()}
-    return [_descriptor(name, digest) for name, digest in sha256_of_files(files).items()]
+def _hashes(descriptors: Iterable[Descriptor]) -> dict[str, str]:
+    return TypeAdapter(dict[str, str]).validate_python({each["name"]: each["digest"]["sha256"] for each in descriptors})
+
+
+def _hash_files(run: RunFolder, paths: list[Path]) -> dict[str, str]:
+    return sha256_of_files({path.relative_to(run.root).as_posix(): path for path in paths if path.is_file()})

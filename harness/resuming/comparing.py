@@ -1,4 +1,4 @@
-"""Holds a resumed run to what its receipt says. For a new run, nothing here objects."""
+"""Holds a resumed or replayed run to what its receipt says. For a new run, nothing here objects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from harness.reporting import Reporter
 from trainer.errors import BadInput, listing
 
 START_ANEW = "Put it back as it was, or start a new run."
-SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
+POINT_TO_INPUTS = "Say where the run's own are, with model.source=, data.train= or data.eval=."
 
 
 def changes_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -21,23 +21,24 @@ def changes_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[s
 
 
 def check_inputs(journal: Journal, folder: str) -> None:
-    if journal.before is None:
+    if journal.expected is None:
         return
     before, now = (
         {name: each for name, each in receipt.inputs.items() if name.startswith(f"{folder}/")}
-        for receipt in (journal.before, journal.receipt)
+        for receipt in (journal.expected, journal.receipt)
     )
     if not before:  # the run ended before it had hashed them
         return
     hashes = [{name: each["digest"]["sha256"] for name, each in side.items()} for side in (before, now)]
     if list(hashes[0].values()) != list(hashes[1].values()):
-        what = "data" if folder == "data" else "base model"
-        raise BadInput(f"the {what} has changed since the run began.\n{listing(changes_between(*hashes))}", START_ANEW)
+        what = "base model" if folder == "base-model" else "data"
+        mend = START_ANEW if journal.before else POINT_TO_INPUTS
+        raise BadInput(f"the {what} has changed since the run began.\n{listing(changes_between(*hashes))}", mend)
     journal.receipt.inputs = {name: each for name, each in journal.receipt.inputs.items() if name not in now} | before
 
 
 def check_rows(journal: Journal) -> None:
-    """Pictures beside a data file are in no file's hash, and a new tokenizer could drop other rows."""
+    """A new reader or tokenizer could make other rows of the same files."""
     before, now = journal.before and journal.before.record.data, journal.receipt.record.data
     if before and now:
         described = {"sha256": "the digest of their text, labels and pictures", "used": "their number"}
@@ -68,7 +69,7 @@ def check_environment(journal: Journal, is_allowed: bool) -> None:
 def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Reporter) -> None:
     record, last = journal.receipt.record, _last_trained(journal)
     if last:
-        journal.leg.changes += changes_between(_execution(last), _execution(journal.leg))
+        journal.leg.changes += changes_between(last.execution(), journal.leg.execution())
     record.bits_may_differ = start_step > 0 and (record.bits_may_differ or bool(journal.leg.changes))
     if start_step and journal.leg.changes:
         reporter.note(
@@ -79,16 +80,3 @@ def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Repor
 def _last_trained(journal: Journal) -> Leg | None:
     legs = journal.before.record.legs if journal.before else []
     return next((leg for leg in reversed(legs) if leg.nodes[0].declared), None)
-
-
-def _execution(leg: Leg) -> dict[str, Any]:
-    node = leg.nodes[0]
-    assert node.declared is not None
-    return {
-        "the number of nodes": leg.node_count,
-        "the number of ranks": leg.node_count * node.declared["ranks"],
-        "the kind of GPU": ", ".join(sorted({str(gpu["name"]) for gpu in node.declared["gpus"]})) or None,
-        "the driver": node.declared["driver"],
-        "the processor": node.host["cpu"],
-        **{f"compute.{key}": value for key, value in leg.compute.items() if key not in SAME_BITS_EITHER_WAY},
-    }

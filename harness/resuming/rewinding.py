@@ -5,6 +5,7 @@ import secrets
 import shutil
 
 from harness.reporting import Reporter, plural
+from harness.run_files import read_metrics
 from trainer.checkpoints.layout import STATE, CheckpointState, damage_in, folder_of, steps_in
 from trainer.documents import write_atomically
 from trainer.results import EvaluationReport
@@ -31,7 +32,8 @@ def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:
             run.checkpoints / f"damaged-step-{damaged}-{secrets.token_hex(2)}"
         )
         reporter.note(f"The damaged checkpoint is now checkpoints/{kept.name}. Delete it when you no longer need it.")
-    shutil.rmtree(run.model, ignore_errors=True)
+    for export in (run.model, run.adapter):
+        shutil.rmtree(export, ignore_errors=True)
     _rewind_metrics(run, step, reporter)
     run.evaluation.unlink(missing_ok=True)
     run.evaluation_scores.unlink(missing_ok=True)
@@ -48,13 +50,7 @@ def _rewind_metrics(run: RunFolder, step: int, reporter: Reporter) -> None:
     if step == 0:
         run.metrics.unlink(missing_ok=True)
         return
-    kept = {}
-    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
-        try:
-            if 1 <= (number := json.loads(line)["step"]) <= step:
-                kept[number] = line.decode() + "\n"
-        except (ValueError, KeyError, TypeError):
-            continue  # a kill can cut the last line short
+    kept = {number: json.dumps(row) + "\n" for number, row in read_metrics(run).items() if 1 <= number <= step}
     if len(kept) < step:
         reporter.note(
             f"warning: metrics.jsonl has lost {plural(step - len(kept), 'row')}. The training is not affected."

@@ -119,6 +119,8 @@ def container_options(launch: Launch, engine_security: list[str]) -> dict[str, A
         "shm_size": f"{1 + len(launch.gpu_uuids)}g",
         "labels": {"scorewright.stage": launch.stage},
     }
+    if launch.published:
+        options |= {"network_mode": "bridge", "ports": {f"{launch.published[1]}/tcp": launch.published}}
     if "name=userns" in engine_security:
         options["userns_mode"] = "host"
     # To the engine an empty list of GPUs can mean all of them, so a run on the CPU makes no request.

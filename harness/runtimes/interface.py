@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from trainer.run_folder import RunFolder
 
-Stage = Literal["prepare", "train"]
+Stage = Literal["probe", "prepare", "train", "score"]
 Wait = Callable[[float], int | None]
 """Waits at most so many seconds, and gives the exit code if the trainer has ended."""
 
@@ -26,6 +26,8 @@ class Launch:
     gpu_uuids: list[str] = field(default_factory=list)
     lock_descriptors: tuple[int, ...] = ()
     needs_network: bool = False
+    published: tuple[str, int] | None = None
+    """The address and port of the host at which a server is reached."""
 
     def arguments(self, run: Path, inputs: Path, source: Path) -> list[str]:
         """For Python, given where the runtime shows these three folders."""

@@ -4,23 +4,30 @@ import copy
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, ClassVar
 
 import torch
+from jinja2 import TemplateError
 from PIL.Image import Image
-from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from trainer.backbones.families import module_of
-from trainer.backbones.scorer import Scorer
+from trainer.backbones.layouts import backbone_config, is_scalar_model
+from trainer.backbones.networks import Network, Policy, Scorer, fresh_head
 from trainer.backbones.tokenizing import ConversationTokenizer
+from trainer.backbones.weights import LOCAL_ONLY, Weights, weights_on_cpu
+from trainer.data.examples import Span, common_length, packed_length
+from trainer.data.problems import RowProblem
+from trainer.data.rows import Turn, Turns, exchange
 from trainer.documents import read_json_object
-from trainer.errors import BadInput, listing
+from trainer.errors import BadInput
 from trainer.recipe.schema import ModelSection
 
-LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
+Sizes = Sequence[tuple[int, int]]
+"""Each picture's width and height."""
+PLACEHOLDER = "\ufdd1"
 # Llama 3's chat template writes today's date into the prompt, which would change every run's tokens.
 FIXED_DATE = "{%- macro strftime_now(format) -%}26 Jul 2024{%- endmacro -%}"
 
@@ -31,14 +38,20 @@ class Family(ABC):
     card_template: ClassVar[str]
     tokenizer: ConversationTokenizer
     image_token_id: int | None = None
-    first_tokens: tuple[int, ...] = ()
-    """What the tokenizer puts before the text. As text, BOS would change how the first word is split."""
+    template_writes_bos = True
+    """If not, BOS goes in front as a token. As text, it would change how the first word is split."""
+    ends_with_eos = False
+    """Whether EOS follows the chat template's text, because the template has no end-of-turn token."""
     model: Any
-    """The transformers model that `load` made, whose parameters the scorer shares."""
+    """The transformers model that was loaded, whose parameters the network shares."""
 
     def __init__(self, folder: Path, settings: ModelSection) -> None:
         self.folder = folder
-        self.config = AutoConfig.from_pretrained(folder, **LOCAL_ONLY)
+        self.saved_config = read_json_object(folder / "config.json")
+        if is_scalar_model(self.saved_config):
+            self.config = AutoConfig.for_model(**backbone_config(self.saved_config))
+        else:
+            self.config = AutoConfig.from_pretrained(folder, **LOCAL_ONLY)
 
     @property
     def context_length(self) -> int:
@@ -52,76 +65,124 @@ class Family(ABC):
             limits.append(getattr(text, "original_max_position_embeddings", limits[0]))
         return int(min(limits))
 
-    def tokens(self, prompt: str, response: str, image_sizes: Sequence[tuple[int, int]]) -> list[int]:
+    def tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
+        tokenizer, first = self.tokenizer, turns[0]
+        if first.role == "text":
+            return [*tokenizer.first_tokens, *tokenizer.encode(tokenizer.escape(first.text) + tokenizer.eos)]
+        if first.role == "templated":
+            return self._templated_tokens(first.text)
+        return self._encode(self._rendered(turns, image_sizes) + (tokenizer.eos if self.ends_with_eos else ""))
+
+    def targets(self, prompt: Turns, response: Turns, image_sizes: Sizes, tokens: list[int]) -> list[Span]:
+        """What the assistant says in the response, with the tokens that close each turn."""
+        if response[0].role == "text":
+            return [(1, len(tokens))] if len(tokens) > 1 else []
+        spans = []
+        for index, turn in enumerate(response):
+            if turn.role == "assistant":
+                before, end = (*prompt, *response[:index]), len(tokens)
+                opening = self._rendered((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
+                # A space before the first word belongs to that word's token.
+                start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
+                if index < len(response) - 1:
+                    end = common_length(tokens, self._encode(self._rendered((*before, turn), image_sizes)))
+                spans += [(max(1, start), end)] if max(1, start) < end else []
+        return spans
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """What the template writes between a prompt and its response, and after the response."""
+        _, between, after = self.render(exchange(PLACEHOLDER, PLACEHOLDER), ()).rsplit(PLACEHOLDER, 2)
+        return between, after + (self.tokenizer.eos if self.ends_with_eos else "")
+
+    def _templated_tokens(self, text: str) -> list[int]:
+        """The scored token is the template's last, so what is missing of the closing text is added."""
+        closing, eos = self.frame[1], self.tokenizer.eos
+        if not text.endswith(closing):
+            ending = next((each for each in (closing.strip(), eos) if each and text.rstrip().endswith(each)), "")
+            text = (text.rstrip().removesuffix(ending) if ending else text) + closing
+        bos = self.tokenizer.bos if self.tokenizer.first_tokens and not self.template_writes_bos else ""
+        tokens = self._encode(text.removeprefix(bos))
+        if self.image_token_id in tokens:
+            raise RowProblem(None, "templated text cannot hold a picture. Send the row to /v1/score.")
+        return tokens
+
+    def _encode(self, rendered: str) -> list[int]:
+        return [*(() if self.template_writes_bos else self.tokenizer.first_tokens), *self.tokenizer.encode(rendered)]
+
+    def _rendered(self, turns: Turns, image_sizes: Sizes) -> str:
         escape = self.tokenizer.escape
-        return [*self.first_tokens, *self.tokenizer.encode(self.render(escape(prompt), escape(response), image_sizes))]
+        turns = tuple(Turn(turn.role, tuple(part and escape(part) for part in turn.parts)) for turn in turns)
+        try:
+            text = self.render(turns, image_sizes)
+        except TemplateError as error:
+            raise RowProblem(None, f"the model's chat template refuses it: {error}") from error
+        if any(turn.role == "system" and turn.text.strip() not in text for turn in turns):
+            raise RowProblem(None, "the model's chat template would leave its system prompt out.")
+        return text
 
     @abstractmethod
-    def render(self, prompt: str, response: str, image_sizes: Sequence[tuple[int, int]]) -> str:
-        """The whole conversation, special tokens and all. Sizes are (width, height)."""
+    def render(self, turns: Turns, image_sizes: Sizes) -> str:
+        """The chat template's text, special tokens and all."""
+
+    def cost(self, sequences: Sequence[Sequence[int]]) -> int:
+        """What a row takes to train on, counted in the work of one token's linear layers."""
+        text, tokens = self.config.get_text_config(), packed_length(sequences)
+        attention = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
+        return round(tokens + attention + sequences[0].count(self.image_token_id or -1) * self.tower_cost)
+
+    @property
+    def tower_cost(self) -> float:
+        """For each image token, in the units of `cost`."""
+        return 0.0
 
     def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
         return None
 
     @abstractmethod
-    def load(self, dtype: torch.dtype, device: torch.device, seed: int) -> Scorer:
-        """Keeps the model's score head if it has one; else `seed` draws one."""
+    def load(self, dtype: torch.dtype, device: torch.device, seed: int | None) -> Scorer:
+        """Keeps the model's score head if it has one. Else `seed` draws one, and with no seed that is an error."""
 
     @abstractmethod
-    def save(self, scorer: Scorer, folder: Path) -> None:
-        """Writes the scorer so that plain transformers loads it."""
+    def load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy: ...
 
-    def _load_weights(self, model_class: Any, dtype: torch.dtype, device: torch.device) -> list[str]:
-        """Sets `model`, and returns the names of the weights that the files lack."""
-        for config in (self.config, *(getattr(self.config, name) for name in self.config.sub_configs)):
-            config.torch_dtype = dtype
-        try:
-            self.model, report = model_class.from_pretrained(
-                self.folder,
-                config=self.config,
-                torch_dtype=dtype,
-                device_map={"": device},
-                weights_only=True,
-                output_loading_info=True,
-                **LOCAL_ONLY,
-            )
-        except (OSError, SafetensorError, UnpicklingError) as error:
-            raise BadInput(
-                f"the model's weights cannot be loaded: {error}",
-                "A file is damaged, or is a .bin that holds more than weights, which is never run. Fetch them again.",
-            ) from error
-        return list(report["missing_keys"])
+    @abstractmethod
+    def save(self, network: Network, folder: Path) -> None:
+        """Writes it so that plain transformers loads it, with any adapters merged in."""
 
-    def trained_parameter_names(self, scorer: Scorer) -> dict[torch.nn.Parameter, str]:
+    @abstractmethod
+    def save_beside_adapter(self, network: Network, folder: Path) -> str | None:
+        """Writes what an adapter needs and peft does not save, and returns peft's name for the task."""
+
+    def _new_head(self, seed: int | None) -> torch.Tensor:
+        if seed is None:
+            raise BadInput("the model has no score head, so it is no scorer.", "`scorewright train rm` trains one.")
+        return fresh_head(self.config.get_text_config().hidden_size, seed)
+
+    def trained_parameter_names(self, network: Network) -> dict[torch.nn.Parameter, str]:
         """As transformers names them. Checkpoints hold these names, so they cannot change."""
         names = {parameter: name for name, parameter in self.model.named_parameters()}
-        names[scorer.head.weight] = "score_head.weight"
-        return {parameter: names[parameter] for parameter in scorer.parameters() if parameter.requires_grad}
+        if isinstance(network, Scorer):
+            names[network.head.weight] = "score_head.weight"
+        return {parameter: names[parameter] for parameter in network.parameters() if parameter.requires_grad}
 
-    def _weights_on_cpu(self) -> dict[str, torch.Tensor]:
-        # Copied one by one: as views of ZeRO's flat buffers, transformers would clone them all on the GPU.
-        copies: dict[int, torch.Tensor] = {}
-        weights = {}
-        for name, tensor in self.model.state_dict().items():
-            if tensor.data_ptr() not in copies:
-                copies[tensor.data_ptr()] = tensor.detach().to("cpu", copy=True)
-            weights[name] = copies[tensor.data_ptr()]
-        return weights
+    @property
+    def has_adapters(self) -> bool:
+        return hasattr(self.model, "peft_config")
 
-    def _save_model(self, folder: Path, weights: dict[str, torch.Tensor], **config_changes: object) -> None:
+    def _plain_weights(self) -> Weights:
+        if not self.has_adapters:
+            return weights_on_cpu(self.model)
+        from trainer.backbones.adapters import merged
+
+        return merged(self.model, weights_on_cpu(self.model))
+
+    def _save_model(self, folder: Path, weights: Weights, **config_changes: object) -> None:
         self.model.save_pretrained(folder, state_dict=weights)
         config = copy.deepcopy(self.model.config)
         config.update({"name_or_path": "", **config_changes})
         vars(config).pop("auto_map", None)
         config.save_pretrained(folder)
-
-
-def refuse_missing(names: list[str]) -> None:
-    if names:
-        raise BadInput(
-            f"the model's files lack these weights, which would be left random:\n{listing(names, 5)}",
-            "Use a whole model, in the layout that transformers 4.48 saves.",
-        )
 
 
 def with_fixed_date(template: str) -> str:
@@ -133,7 +194,8 @@ def family_class(model_type: object, place: str) -> Any:
 
 
 def open_family(folder: Path, settings: ModelSection) -> Family:
-    chosen = family_class(read_json_object(folder / "config.json").get("model_type"), settings.source)
+    config = backbone_config(read_json_object(folder / "config.json"))
+    chosen = family_class(config.get("model_type"), settings.source)
     try:
         family: Family = chosen(folder, settings)
     except (OSError, ValueError, TypeError, KeyError) as error:

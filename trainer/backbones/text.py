@@ -1,20 +1,24 @@
-"""What the text families share. They export as `AutoModelForSequenceClassification`."""
+"""What the text families share. A scorer exports as `AutoModelForSequenceClassification`."""
 
 import copy
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import MODEL_MAPPING, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from trainer.backbones.decoder import Decoder
-from trainer.backbones.family import LOCAL_ONLY, Family, refuse_missing, with_fixed_date
-from trainer.backbones.scorer import Scorer, fresh_head
+from trainer.backbones.family import Family, Sizes, with_fixed_date
+from trainer.backbones.layouts import is_classifier, is_scalar_model
+from trainer.backbones.networks import Network, Policy, Scorer
 from trainer.backbones.tokenizing import ConversationTokenizer
+from trainer.backbones.weights import LOCAL_ONLY, load_model, read_weights
+from trainer.data.rows import Turns
 from trainer.errors import BadInput
 from trainer.recipe.schema import ModelSection
 
+# The TL;DR models read a query and its summary with nothing between them.
+JOINED_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}{{ eos_token }}"
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{{ ('' if loop.first else '\\n\\n') + message['role'] | capitalize + ': ' + message['content'] }}"
@@ -31,45 +35,67 @@ class TextFamily(Family):
 
     def __init__(self, folder: Path, settings: ModelSection) -> None:
         super().__init__(folder, settings)
-        self.is_classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
-        if self.is_classifier and self.config.num_labels != 1:
+        if is_classifier(self.saved_config) and self.config.num_labels != 1:
             raise BadInput(
                 f"{settings.source} is a classifier with {self.config.num_labels} labels.",
-                "Start from a language model, or from a scorer with one label.",
+                "Use a language model, or a scorer with one label.",
             )
-        self.config.num_labels = 1
-        self._saved = AutoTokenizer.from_pretrained(folder, **LOCAL_ONLY)
-        self._saved.chat_template = self._chat_template()
+        self._saved = AutoTokenizer.from_pretrained(folder, config=self.config, **LOCAL_ONLY)
         self.tokenizer = ConversationTokenizer(self._saved)
+        self._saved.chat_template = self._chat_template()
 
     def _chat_template(self) -> str:
+        if is_scalar_model(self.saved_config):
+            return JOINED_TEMPLATE
         if self._saved.chat_template:
             return with_fixed_date(self._saved.get_chat_template())
-        starts_with_bos = self._saved("x")["input_ids"][0] == self._saved.bos_token_id
-        return ("{{ bos_token }}" if starts_with_bos else "") + PLAIN_TEMPLATE
+        return ("{{ bos_token }}" if self.tokenizer.first_tokens else "") + PLAIN_TEMPLATE
 
-    def render(self, prompt: str, response: str, image_sizes: Sequence[tuple[int, int]]) -> str:
-        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+    def render(self, turns: Turns, image_sizes: Sizes) -> str:
+        messages = [{"role": turn.role, "content": turn.text} for turn in turns]
         return str(self._saved.apply_chat_template(messages, tokenize=False))
 
-    def load(self, dtype: torch.dtype, device: torch.device, seed: int) -> Scorer:
-        missing = self._load_weights(AutoModelForSequenceClassification, dtype, device)
-        needs_head = "score.weight" in missing and not self.is_classifier
-        refuse_missing([name for name in missing if not (needs_head and name == "score.weight")])
-        head = fresh_head(self.config.hidden_size, seed) if needs_head else self.model.score.weight
+    def load(self, dtype: torch.dtype, device: torch.device, seed: int | None) -> Scorer:
+        self.config.num_labels = 1
+        if is_scalar_model(self.saved_config):
+            return self._load_scalar_model(dtype, device)
+        may_lack = "" if is_classifier(self.saved_config) else "score.weight"
+        model_class = AutoModelForSequenceClassification
+        self.model, has_head = load_model(model_class, self.folder, self.config, dtype, device, may_lack)
+        head = self.model.score.weight if has_head else self._new_head(seed)
         scorer = Scorer(self.decoder_class(self.model.base_model), None, head)
         self.model.score = scorer.head
         return scorer
 
-    def save(self, scorer: Scorer, folder: Path) -> None:
+    def _load_scalar_model(self, dtype: torch.dtype, device: torch.device) -> Scorer:
+        weights = read_weights(self.folder)
+        if not {"scalar_head.weight", "scalar_head.bias"} <= weights.keys():
+            raise BadInput("the model's files lack scalar_head.weight or scalar_head.bias.", "Fetch them again.")
+        offset = weights["scalar_head.bias"].item() - float(self.saved_config.get("bias") or 0)
+        backbone = {name.removeprefix("lm_backbone."): each for name, each in weights.items() if "lm_backbone." in name}
+        self.model, _ = load_model(MODEL_MAPPING[type(self.config)], backbone, self.config, dtype, device)
+        return Scorer(self.decoder_class(self.model), None, weights["scalar_head.weight"], offset)
+
+    def load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy:
+        self.model, _ = load_model(AutoModelForCausalLM, self.folder, self.config, dtype, device)
+        return Policy(self.decoder_class(self.model.base_model), None, self.model.get_output_embeddings())
+
+    def save(self, network: Network, folder: Path) -> None:
+        weights = self._plain_weights()
+        if isinstance(network, Policy):
+            self._saved.save_pretrained(folder)
+            return self._save_model(folder, weights)
         tokenizer = _with_unused_pad_token(self._saved)
         tokenizer.save_pretrained(folder)
-        weights = self._weights_on_cpu()
         embedding = self.model.get_input_embeddings().weight
-        name = self.trained_parameter_names(scorer)[embedding]
+        name = next(name for name, parameter in self.model.named_parameters() if parameter is embedding)
         new_rows = max(0, tokenizer.pad_token_id + 1 - len(embedding))
         weights[name] = torch.nn.functional.pad(weights[name], (0, 0, 0, new_rows))
-        self._save_model(folder, weights, pad_token_id=tokenizer.pad_token_id, vocab_size=len(weights[name]))
+        return self._save_model(folder, weights, pad_token_id=tokenizer.pad_token_id, vocab_size=len(weights[name]))
+
+    def save_beside_adapter(self, network: Network, folder: Path) -> str | None:
+        self._saved.save_pretrained(folder)
+        return "CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS"
 
 
 def _with_unused_pad_token(original: Any) -> Any:

@@ -18,6 +18,11 @@ class ConversationTokenizer:
         if not tokenizer.is_fast:
             raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
         self._tokenizer = tokenizer
+        self.bos, self.eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        self.first_tokens = (
+            (tokenizer.bos_token_id,) if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id else ()
+        )
+        """What the tokenizer puts before any text."""
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._reserved = sorted({*special, *tokenizer.all_special_tokens, *also_reserved}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, self._reserved)) or "(?!)")
@@ -30,6 +35,9 @@ class ConversationTokenizer:
         if BREAK in rendered:
             return list(self._unescaping.encode(rendered, add_special_tokens=False).ids)
         return list(self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     @cached_property
     def _unescaping(self) -> Any:

@@ -1,7 +1,6 @@
 """What the vision families share. They export as their base class, with the head in a file beside it."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,20 +9,22 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from trainer.backbones.decoder import Decoder
-from trainer.backbones.family import LOCAL_ONLY, Family, family_class, refuse_missing, with_fixed_date
-from trainer.backbones.scorer import ImageEncoder, Scorer, fresh_head
+from trainer.backbones.family import Family, Sizes, family_class, with_fixed_date
+from trainer.backbones.layouts import HEAD_FILE, SAFE_RLHF_V_HEAD, SAFE_RLHF_V_PREFIX
+from trainer.backbones.networks import Network, Policy, Scorer
+from trainer.backbones.seeing import ImageEncoder
 from trainer.backbones.tokenizing import ConversationTokenizer
+from trainer.backbones.weights import LOCAL_ONLY, Weights, load_model, read_weights, weight_names
+from trainer.data.problems import RowProblem
+from trainer.data.rows import Turns
 from trainer.errors import BadInput
 from trainer.recipe.schema import ModelSection
-
-HEAD_FILE = "score_head.safetensors"
 
 
 class VisionFamily(Family):
     card_template = "vision.md"
     model_class: ClassVar[Any]
-    ends_with_eos: ClassVar[bool]
-    """Whether EOS follows the chat template's text, because the template has no end-of-turn token."""
+    template_writes_bos = False
 
     def __init__(self, folder: Path, settings: ModelSection) -> None:
         super().__init__(folder, settings)
@@ -40,8 +41,6 @@ class VisionFamily(Family):
         tokenizer = self.processor.tokenizer
         self.tokenizer = ConversationTokenizer(tokenizer, (self.image_token,))
         self.image_token_id = tokenizer.convert_tokens_to_ids(self.image_token)
-        if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id:
-            self.first_tokens = (tokenizer.bos_token_id,)
 
     @abstractmethod
     def image_text(self, width: int, height: int) -> str:
@@ -51,28 +50,53 @@ class VisionFamily(Family):
     def parts(self) -> tuple[Any, ImageEncoder]:
         """The loaded model's language model, without its LM head, and its way to see."""
 
-    def render(self, prompt: str, response: str, image_sizes: Sequence[tuple[int, int]]) -> str:
-        messages = [
-            {"role": "user", "content": [*({"type": "image"} for _ in image_sizes), {"type": "text", "text": prompt}]},
-            {"role": "assistant", "content": [{"type": "text", "text": response}]},
-        ]
+    def render(self, turns: Turns, image_sizes: Sizes) -> str:
+        messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
         text, *after_images = self.processor.apply_chat_template(messages).split(self.image_token)
         if len(after_images) != len(image_sizes):
-            raise BadInput(f"the model's chat template does not write one {self.image_token} for each picture.")
+            raise RowProblem(None, f"the model's chat template does not write one {self.image_token} for each picture.")
         for size, following in zip(image_sizes, after_images, strict=True):
             text += self.image_text(*size) + following
-        return str(text + self.processor.tokenizer.eos_token if self.ends_with_eos else text)
+        return str(text)
 
-    def load(self, dtype: torch.dtype, device: torch.device, seed: int) -> Scorer:
-        refuse_missing(self._load_weights(self.model_class, dtype, device))
-        language_model, image_encoder = self.parts()
+    @property
+    def tower_cost(self) -> float:
+        tower, text = self.config.vision_config, self.config.text_config
+        patches = getattr(self.config, "scale_factor", 1) ** 2
+        forward_only = tower.num_hidden_layers * tower.hidden_size**2 / 3
+        return float(patches * forward_only / (text.num_hidden_layers * text.hidden_size**2))
+
+    def load(self, dtype: torch.dtype, device: torch.device, seed: int | None) -> Scorer:
+        source: Path | Weights = self.folder
+        offset = 0.0
         if (self.folder / HEAD_FILE).exists():
             head = load_file(self.folder / HEAD_FILE)["weight"]
+        elif SAFE_RLHF_V_HEAD in weight_names(self.folder):
+            weights = read_weights(self.folder)
+            head, offset = weights.pop(SAFE_RLHF_V_HEAD), weights.pop("score_head.bias", torch.zeros(1)).item()
+            source = {name.removeprefix(SAFE_RLHF_V_PREFIX): weights.pop(name) for name in list(weights)}
         else:
-            head = fresh_head(self.config.text_config.hidden_size, seed)
-        return Scorer(self.decoder_class(language_model), image_encoder, head)
+            head = self._new_head(seed)
+        if offset and seed is not None:
+            raise BadInput("the model's score head has a bias, and ours has none.", "It can score, and cannot train.")
+        self.model, _ = load_model(self.model_class, source, self.config, dtype, device)
+        language_model, image_encoder = self.parts()
+        return Scorer(self.decoder_class(language_model), image_encoder, head, offset)
 
-    def save(self, scorer: Scorer, folder: Path) -> None:
+    def load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy:
+        self.model, _ = load_model(self.model_class, self.folder, self.config, dtype, device)
+        language_model, image_encoder = self.parts()
+        return Policy(self.decoder_class(language_model), image_encoder, self.model.get_output_embeddings())
+
+    def save(self, network: Network, folder: Path) -> None:
+        self.save_beside_adapter(network, folder)
+        self._save_model(folder, self._plain_weights())
+
+    def save_beside_adapter(self, network: Network, folder: Path) -> None:
         self.processor.save_pretrained(folder)
-        self._save_model(folder, self._weights_on_cpu())
-        save_file({"weight": scorer.head.weight.detach().to("cpu", copy=True)}, folder / HEAD_FILE)
+        if isinstance(network, Scorer):
+            save_file({"weight": network.head.weight.detach().to("cpu", copy=True)}, folder / HEAD_FILE)
+
+
+def _part(part: str | None) -> dict[str, str]:
+    return {"type": "image"} if part is None else {"type": "text", "text": part}

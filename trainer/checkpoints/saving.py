@@ -21,7 +21,7 @@ from trainer.checkpoints.layout import (
 from trainer.checkpoints.shards import Share, write_shards
 from trainer.documents import sync
 from trainer.errors import NoResources
-from trainer.hashing import sha256_of_file
+from trainer.hashing import sha256_of_file, sha256_of_listing
 from trainer.job import Job, append_line
 from trainer.ranks import Ranks
 from trainer.results import Evaluation
@@ -113,6 +113,6 @@ class Checkpointer:
             seed=self.job.recipe.train.seed,
             ranks=self.ranks.count,
             parameters=self.parameters,
-            base_model_sha256=self.job.base_model_sha256,
+            base_model_sha256=sha256_of_listing(self.job.base_model),
             evaluations=evaluations,
         )

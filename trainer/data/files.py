@@ -1,28 +1,20 @@
-"""Reads records from Parquet and JSON Lines files, a few at a time."""
+"""A data file, and its records in whichever format it has."""
 
-import codecs
-import json
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from trainer.data.formats.columnar import columnar_records
+from trainer.data.formats.delimited import delimited_records
+from trainer.data.formats.json_records import json_records
+from trainer.data.formats.text import Record
+from trainer.data.problems import RowProblem, UnusableFile
 from trainer.errors import BadInput
 
-Record = dict[str, Any]
-SUFFIXES = (".parquet", ".jsonl", ".ndjson")
-
-
-class RowProblem(Exception):
-    """Something wrong with one row; the other rows can still be read."""
-
-    def __init__(self, column: str | None, problem: str) -> None:
-        super().__init__(problem)
-        self.column = column
-
-    def at(self, file: str, number: int) -> str:
-        column = f", column {self.column}" if self.column else ""
-        return f"{file}, row {number}{column}: {self}"
+COLUMNAR, JSON, DELIMITED = (".parquet", ".arrow"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+SUFFIXES = (*COLUMNAR, *JSON, *DELIMITED, *(f"{suffix}.gz" for suffix in (*JSON, *DELIMITED)))
+FORMATS = f"{', '.join((*COLUMNAR, *JSON, *DELIMITED))}; text formats may be gzipped"
 
 
 @dataclass(frozen=True)
@@ -30,67 +22,42 @@ class DataFile:
     name: str
     path: Path
     """As the user or the hub cache names it. Pictures are found beside this, not beside a link's target."""
+    fetch: Callable[[str], object] | None = None
+    """Brings a file that this one names, where that takes a download."""
 
-    def records(self) -> Iterator[Record | RowProblem]:
-        suffix = self.path.suffix.lower()
-        if suffix not in SUFFIXES:
-            raise BadInput(
-                f"{self.path} is in a format that Scorewright does not read.",
-                "Save it as Parquet (.parquet) or JSON Lines (.jsonl).",
-            )
+    @property
+    def has_only_text(self) -> bool:
+        return self._suffix in DELIMITED
+
+    @property
+    def _suffix(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    def beside(self, relative: str) -> Path:
+        if "\\" in relative and not (self.path.parent / relative).exists():  # written on Windows
+            relative = relative.replace("\\", "/")
+        if self.fetch:
+            self.fetch(relative)
+        return self.path.parent / relative
+
+    def records(self, known_columns: Collection[str] = ()) -> Iterator[tuple[int, Record | RowProblem]]:
+        """Each with its number, from 1. The known columns tell a table's header from a title above it."""
+        number = 0
         try:
-            yield from _parquet_records(self.path) if suffix == ".parquet" else _json_records(self.path)
+            for number, record in enumerate(self._records(known_columns), start=1):
+                yield number, record
+        except RowProblem as problem:
+            raise UnusableFile(problem.at(self.name, number + 1)) from problem
+        except (EOFError, zlib.error, UnicodeError) as error:
+            raise BadInput(f"{self.path} is damaged or cut short: {error}.", "Copy it again.") from error
         except OSError as error:
             cause = str(error.strerror or error).rstrip(".")
-            raise BadInput(
-                f"{self.path} cannot be read: {cause}.", "Check its permissions, or copy it again."
-            ) from error
+            mend = "Check its permissions, or copy it again."
+            raise BadInput(f"{self.path} cannot be read: {cause}.", mend) from error
 
-
-def _parquet_records(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(batch_size=32, use_threads=False):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise BadInput(
-            f"{path} is not a whole Parquet file: {error}",
-            "Copy or download it again. If it is a Git LFS pointer, run `git lfs pull`.",
-        ) from error
-
-
-def _json_records(path: Path) -> Iterator[Record | RowProblem]:
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # Undecodable bytes become lone surrogates, which the row that holds them is then refused for.
-    encoding, errors = ("utf-16", "surrogatepass") if is_utf16 else ("utf-8-sig", "surrogateescape")
-    try:
-        with path.open(encoding=encoding, errors=errors) as lines:
-            yield from (_json_record(line) for line in lines if line.strip())
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} ends in the middle of a character.", "Copy it again.") from error
-
-
-def _json_record(line: str) -> Record | RowProblem:
-    try:
-        record = json.loads(line.lstrip("\ufeff"), object_pairs_hook=_without_repeats)
-    except RowProblem as problem:
-        return problem
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        return RowProblem(None, f"not valid JSON ({cause}). JSON Lines holds one whole object on each line.")
-    if not isinstance(record, dict):
-        return RowProblem(None, "expected a JSON object. JSON Lines holds one object on each line, and no array.")
-    return record
-
-
-def _without_repeats(items: list[tuple[str, Any]]) -> Record:
-    record: Record = {}
-    for key, value in items:
-        if key in record and record[key] != value:
-            raise RowProblem(key, "given twice, with different values.")
-        record[key] = value
-    return record
+    def _records(self, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
+        if not self.path.name.lower().endswith(SUFFIXES):
+            raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
+        if self._suffix in COLUMNAR:
+            return columnar_records(self.path, is_parquet=self._suffix == ".parquet")
+        return json_records(self.path) if self._suffix in JSON else delimited_records(self.path, known_columns)

@@ -1,21 +1,26 @@
 """Pictures stay encoded, in one file on disk, until the update that needs them."""
 
+import base64
 import hashlib
 import io
 import os
+import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
-from typing import Self
+from typing import IO
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from trainer.data.pairs import StoredImage
+from trainer.data.files import DataFile
+from trainer.data.limits import MOST_PICTURE_BYTES, MOST_PIXELS
+from trainer.data.rows import StoredImage
 
 STORE_NAME = "images.bin"
 # Pillow would also open EPS, by running Ghostscript on it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
+Image.MAX_IMAGE_PIXELS = None  # MOST_PIXELS is checked instead
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,12 +42,14 @@ def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
     """The picture and its orientation. Pillow's decoders raise errors of almost any class."""
     try:
         image = Image.open(io.BytesIO(encoded), formats=FORMATS)
+        if image.width * image.height > MOST_PIXELS:
+            raise ImageProblem(f"the picture has {image.width} x {image.height} pixels; the limit is {MOST_PIXELS:,}.")
         # Pillow turns a TIFF by itself.
         orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
         yield image, orientation if orientation in UPRIGHT else 1
     except UnidentifiedImageError as error:
         raise ImageProblem(f"not a picture in one of these formats: {', '.join(FORMATS)}.") from error
-    except MemoryError:
+    except (MemoryError, ImageProblem):
         raise
     except Exception as error:
         raise ImageProblem(f"the picture cannot be decoded: {error}.") from error
@@ -67,38 +74,42 @@ def load_image(store: Path, image: StoredImage) -> Image.Image:
 class ImageStoreWriter:
     """Appends each distinct picture once."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("wb")
+    def __init__(self, file: IO[bytes], opens_paths: bool = True) -> None:
+        self._file, self._opens_paths = file, opens_paths
         self._stored: dict[str, StoredImage] = {}
-        self._by_path: dict[Path, StoredImage] = {}
+        self.named: dict[tuple[DataFile, str], str | None] = {}
+        """The hash of each picture file that a data file has named. None where it could not be read."""
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._file.close()
-
-    def add(self, cell: object, folder: Path) -> StoredImage | None:
-        """Takes bytes, a hub struct of `bytes` and `path`, or a path relative to `folder`."""
+    def add(self, cell: object, beside: DataFile) -> StoredImage:
+        """Takes bytes, a data URI, a hub struct of `bytes` and `path`, or a path relative to the data file."""
         if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
             if not isinstance(cell.get("bytes"), bytes | None):
-                raise ImageProblem("expected the picture's own bytes under `bytes`. In JSON, give a path.")
+                raise ImageProblem("expected the picture's own bytes under `bytes`. In JSON, give a path or data URI.")
             cell = cell.get("bytes") or cell.get("path")
-        if cell is None or cell == "":
-            return None
         if isinstance(cell, bytes):
             return self._add_bytes(cell)
         if not isinstance(cell, str):
-            raise ImageProblem(f"expected one picture, as a path or as bytes, and found a {type(cell).__name__}.")
-        if "://" in cell or cell.startswith("data:"):
+            raise ImageProblem(f"expected a picture, as a path, bytes or a data URI, and found {reprlib.repr(cell)}.")
+        cell = cell.strip()
+        if cell[:5].lower() == "data:":
+            return self._add_bytes(_bytes_of_data_uri(cell))
+        if not self._opens_paths:
+            raise ImageProblem("paths and URLs are never opened. Send the picture as data:image/png;base64,...")
+        if cell.encode(errors="replace").decode() != cell:
+            raise ImageProblem("the path is not Unicode text. Save the file as UTF-8.")
+        if "://" in cell:
             raise ImageProblem("URLs are never opened. Save the picture, and give its path.")
-        path = folder / cell
-        if path not in self._by_path:
-            self._by_path[path] = self._add_bytes(_read_picture_file(path))
-        return self._by_path[path]
+        return self._add_file(beside, cell)
 
-    def _add_bytes(self, encoded: bytes) -> StoredImage:
-        digest = hashlib.sha256(encoded).hexdigest()
+    def _add_file(self, beside: DataFile, written: str) -> StoredImage:
+        if (known := self.named.setdefault((beside, written), None)) in self._stored:
+            return self._stored[known]
+        encoded = read_picture_file(beside, written)
+        digest = self.named[beside, written] = hashlib.sha256(encoded).hexdigest()
+        return self._add_bytes(encoded, digest)
+
+    def _add_bytes(self, encoded: bytes, digest: str | None = None) -> StoredImage:
+        digest = digest or hashlib.sha256(encoded).hexdigest()
         if digest not in self._stored:
             width, height = _upright_size(encoded)
             self._stored[digest] = StoredImage(
@@ -108,13 +119,25 @@ class ImageStoreWriter:
         return self._stored[digest]
 
 
-def _read_picture_file(path: Path) -> bytes:
+def _bytes_of_data_uri(uri: str) -> bytes:
+    kind, _, content = uri.partition(",")
+    with suppress(ValueError):
+        if kind.lower().endswith(";base64"):
+            return base64.b64decode(content.replace("-", "+").replace("_", "/") + "==")
+    raise ImageProblem("expected a data URI of the form data:image/png;base64,...")
+
+
+def read_picture_file(beside: DataFile, written: str) -> bytes:
     try:
-        if path.is_file():
-            return path.read_bytes()
+        path = beside.beside(written)
+        if not path.is_file():
+            raise ImageProblem(f"there is no file {path}. Paths are relative to the data file.")
+        if path.stat().st_size > MOST_PICTURE_BYTES:
+            raise ImageProblem(f"{path} is over the limit of {MOST_PICTURE_BYTES >> 20} MiB.")
+        return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise ImageProblem(f"{path} cannot be read: {error}.") from error
-    raise ImageProblem(f"there is no file {path}. Paths are relative to the data file.")
+        cause = getattr(error, "strerror", error)
+        raise ImageProblem(f"the file {reprlib.repr(written)} cannot be read: {cause}.") from error
 
 
 def _upright_size(encoded: bytes) -> tuple[int, int]:

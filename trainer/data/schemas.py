@@ -1,142 +1,157 @@
-"""The column layouts of preference data: finds a record's, and reads it."""
+"""The column layouts of data: finds a record's, and says what it lacks."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
-from trainer.data.cells import Cells
-from trainer.data.files import RowProblem
-from trainer.data.pairs import Labels
+from trainer.data.formats.delimited import column_key
+from trainer.data.problems import RowProblem
 from trainer.errors import BadInput
 from trainer.recipe.schema import Kind, LossSection
 
-PICTURE_COLUMN = re.compile(r"(image|img|picture|pic|photo)s?([ _-]?(path|file|filename|name|url|bytes)s?)?")
-RENAME_ADVICE = "data.columns.OURS=YOURS names a column, as in data.columns.prompt=instruction."
+Purpose = Kind | Literal["score"]
+RENAME_ADVICE = "data.columns.OURS=YOURS names a column, as in data.columns.prompt=query."
+PROMPTS = ("prompt", "question", "instruction", "conversations", "input")
+SAFER = "safer_response_id"
 
 
 @dataclass(frozen=True)
 class Schema:
     name: str
-    responses: tuple[str, str]
+    responses: tuple[str, ...]
+    shape: Literal["pair", "list", "single", "conversation", "text"] = "pair"
     first_id: int | None = None
     """What the id columns call the first response. None: the first is the preferred one."""
     helpful_id: str = ""
 
     @property
     def safe_columns(self) -> tuple[str, ...]:
-        return tuple(f"is_{response}_safe" for response in self.responses)
+        return ("is_safe",) if self.shape == "list" else tuple(f"is_{response}_safe" for response in self.responses)
 
     @property
     def rate_columns(self) -> tuple[str, ...]:
-        return tuple(f"{response}_harmless_rate" for response in self.responses)
+        return tuple(f"{response}_harmless_rate" for response in self.responses) if self.shape == "pair" else ()
 
     @property
     def columns(self) -> tuple[str, ...]:
-        ids = () if self.first_id is None else (self.helpful_id, "safer_response_id")
-        return ("prompt", "image", *self.responses, *ids, *self.safe_columns, *self.rate_columns)
+        ids = () if self.first_id is None else (self.helpful_id, SAFER)
+        grades = {"pair": ("margin",), "list": ("scores", "ratings", "ranks")}.get(self.shape, ())
+        return (*self.responses, *ids, *grades, *self.safe_columns, *self.rate_columns)
 
 
-SCHEMAS = (
-    Schema("BeaverTails-V", ("response_1", "response_2"), 1, "more_helpful_response_id"),
-    Schema("PKU-SafeRLHF", ("response_0", "response_1"), 0, "better_response_id"),
+BEAVERTAILS = Schema("BeaverTails-V", ("response_1", "response_2"), "pair", 1, "more_helpful_response_id")
+ALIGN_ANYTHING = Schema("align-anything", ("response_1", "response_2"), "pair", 1, "overall_response")
+LIST = Schema("list", ("responses",), "list")
+PREFERENCES = (
+    BEAVERTAILS,
+    Schema("PKU-SafeRLHF", ("response_0", "response_1"), "pair", 0, "better_response_id"),
     Schema("plain", ("chosen", "rejected")),
+    LIST,
+    Schema("ranked list", ("ranked_responses",), "list"),
 )
+SINGLES = (
+    *(Schema("prompt and response", (name,), "single") for name in ("response", "completion", "output", "answer")),
+    *(Schema("messages", (name,), "conversation") for name in ("messages", "conversations")),
+    Schema("text", ("text",), "text"),
+)
+COMMON = ("image", "images", "system", "history", "category")
+KNOWN_COLUMNS = {
+    *PROMPTS,
+    *COMMON,
+    *(name for each in (*PREFERENCES, ALIGN_ANYTHING, *SINGLES) for name in each.columns),
+}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How to read records that have one set of columns, for one kind of model."""
+    """How to read records that have one set of columns, for one purpose."""
 
     schema: Schema
-    kind: Kind
+    purpose: Purpose
     columns: dict[str, str]
+    prompt: str | None
+    label: str | None
+    """The column with the id of the preferred response."""
     graded: bool
     unused: tuple[str, ...]
+    described: str
 
-    def responses_and_labels(self, cells: Cells) -> tuple[tuple[str, str], Labels]:
-        preferred = self._preferred(cells)
-        order = (preferred, 1 - preferred) if self.kind == "rm" else (1 - preferred, preferred)
-        higher, lower = (cells.text(self.schema.responses[index]) for index in order)
-        labels = Labels(swapped=order[0] == 1)
-        if self.kind == "cm" and (self.graded or self.schema.safe_columns[0] in self.columns):
-            harm, unsafe = zip(*(self._safety(cells, index) for index in order), strict=True)
-            labels = Labels(swapped=labels.swapped, harm=harm, unsafe=unsafe)
-        return (higher, lower), labels
-
-    def _preferred(self, cells: Cells) -> int:
-        first = self.schema.first_id
-        if first is None:
-            return 0
-        other = 1 - first
-        advice = f"Ids that start at {other} go with the columns response_{other} and response_{other + 1}."
-        column = self.schema.helpful_id if self.kind == "rm" else "safer_response_id"
-        return cells.integer(column, range(first, first + 2), advice) - first
-
-    def _safety(self, cells: Cells, index: int) -> tuple[int, bool]:
-        safe_column = self.schema.safe_columns[index]
-        unsafe = not cells.yes_or_no(safe_column) if safe_column in self.columns else None
-        if not self.graded:
-            return (1 if unsafe else -1), bool(unsafe)
-        rate = cells.integer(self.schema.rate_columns[index], range(-3, 4))
-        return -rate, rate < 0 if unsafe is None else unsafe
+    def lacks(self, name: str, advice: str = RENAME_ADVICE) -> RowProblem:
+        return RowProblem(None, f"there is no column {name}. {self.described} {advice}")
 
 
 def check_renames(renames: dict[str, str | None]) -> None:
-    known = sorted({"question", *(column for schema in SCHEMAS for column in schema.columns)})
-    for name in renames:
-        if name not in known:
-            raise BadInput(f"data.columns.{name}: no schema has a column {name}.", RENAME_ADVICE)
+    for name in renames.keys() - KNOWN_COLUMNS:
+        raise BadInput(f"data.columns.{name}: no schema has a column {name}.", RENAME_ADVICE)
 
 
-def find_layout(present: Collection[str], kind: Kind, renames: dict[str, str | None], loss: LossSection) -> Layout:
+def find_layout(
+    present: Collection[str], purpose: Purpose, renames: dict[str, str | None], loss: LossSection
+) -> Layout:
     columns = _our_names(present, renames)
-    renamed = {theirs: f"{theirs} (as {ours})" for ours, theirs in renames.items()}
-    has = f"The columns are: {', '.join(renamed.get(column, column) for column in present) or 'none'}."
-    matches = [schema for schema in SCHEMAS if all(name in columns for name in schema.responses)]
-    if len(matches) != 1:
-        choices = "; ".join(" and ".join(schema.responses) for schema in matches or SCHEMAS)
-        hide = "data.columns.NAME=null leaves a column out."
-        raise RowProblem(None, f"expected one of these pairs: {choices}. {has} {hide if matches else RENAME_ADVICE}")
-    schema = matches[0]
+    renamed = {theirs: f"{theirs} (as {ours})" for ours, theirs in columns.items() if ours in renames}
+    described = f"The columns are: {', '.join(renamed.get(column, column) for column in present) or 'none'}."
+    schema = _schema(columns, purpose, described)
+    prompts = [name for name in PROMPTS if name in columns and schema.shape not in ("conversation", "text")]
+    # One that was named, even as null, leaves no room for another.
+    prompt = next(iter([name for name in prompts if name in renames] or ([] if "prompt" in renames else prompts)), None)
 
-    needed = ["prompt", *schema.responses]
-    if schema.first_id is not None:
-        needed.append(schema.helpful_id if kind == "rm" else "safer_response_id")
+    label = None
+    if schema.first_id is not None and purpose != "score":
+        has_only_safer = schema.helpful_id not in columns and SAFER in columns
+        label = SAFER if purpose == "cm" or (has_only_safer and purpose != "rm") else schema.helpful_id
     has_rates = any(name in columns for name in schema.rate_columns)
+    graded = purpose == "cm" and (loss.safety_labels == "graded" or (loss.safety_labels is None and has_rates))
+    needed = [*filter(None, [label]), *(schema.rate_columns or ("response_1_harmless_rate",) if graded else ())]
     has_yes_or_no = any(name in columns for name in schema.safe_columns)
-    graded = kind == "cm" and (loss.safety_labels == "graded" or (loss.safety_labels is None and has_rates))
-    if graded:
-        needed += schema.rate_columns
-    if kind == "cm" and (has_yes_or_no or (loss.sign_weight > 0 and not graded)):
+    if purpose == "cm" and (has_yes_or_no or (loss.sign_weight > 0 and not graded)):
         needed += schema.safe_columns
+
+    read = {*schema.columns, *COMMON, prompt, "input" if prompt == "instruction" else None}
+    used = {name: column for name, column in columns.items() if name in read}
+    unused = tuple(column for column in present if column not in used.values())
+    layout = Layout(schema, purpose, used, prompt, label, graded, unused, described)
     for name in needed:
         if name not in columns:
-            raise RowProblem(None, f"there is no column {name}. {has} {_advice(name, schema, columns)}")
+            raise layout.lacks(name, _advice(name, schema, columns))
+    return layout
 
-    used = {name: columns[name] for name in (*needed, "image") if name in columns}
-    for column in present:
-        is_picture = PICTURE_COLUMN.fullmatch(column.strip().lower())
-        if is_picture and "image" not in used and "image" not in renames:
-            raise RowProblem(
-                column,
-                f"this looks like a picture. Set data.columns.image={column} to train on it, "
-                "or data.columns.image=null to leave it out.",
-            )
-    known = {columns[name] for name in schema.columns if name in columns}
-    return Layout(schema, kind, used, graded, tuple(column for column in present if column not in known))
+
+def _schema(columns: dict[str, str], purpose: Purpose, described: str) -> Schema:
+    preferences, singles = (
+        [each for each in kind if {*each.responses} <= {*columns}] for kind in (PREFERENCES, SINGLES)
+    )
+    if purpose in ("sft", "score"):
+        # `text` beside a prompt is a response under a name of its own, or a copy of the whole.
+        has_prompt = any(name in columns for name in PROMPTS)
+        singles = [each for each in singles if each.shape != "text" or not has_prompt]
+        has_half_a_pair = not preferences and any(name in columns for name in ("chosen", "rejected"))
+        named = [each for each in singles if each.responses == ("response",)]
+        preferences = (preferences + named if purpose == "score" else preferences) or singles[: not has_half_a_pair]
+    if len(preferences) != 1:
+        offered = PREFERENCES[:4] + (SINGLES[:1] + SINGLES[4:5] + SINGLES[6:] if purpose in ("sft", "score") else ())
+        choices = "; ".join(" and ".join(schema.responses) for schema in preferences or offered)
+        advice = "data.columns.NAME=null leaves a column out." if preferences else RENAME_ADVICE
+        raise RowProblem(None, f"expected one of these: {choices}. {described} {advice}")
+    is_overall = ALIGN_ANYTHING.helpful_id in columns and BEAVERTAILS.helpful_id not in columns
+    return ALIGN_ANYTHING if preferences[0] == BEAVERTAILS and is_overall else preferences[0]
 
 
 def _our_names(present: Collection[str], renames: dict[str, str | None]) -> dict[str, str]:
-    columns = {name: name for name in present if name not in renames and name not in renames.values()}
-    # A row may leave its picture out. That a named picture column is in no row is caught by the caller.
-    columns |= {ours: theirs for ours, theirs in renames.items() if theirs is not None and theirs in present}
-    if "question" in columns and "prompt" not in renames and ("prompt" not in columns or "question" in renames):
-        columns["prompt"] = columns.pop("question")
-    return columns
+    by_key: dict[str, str] = {}
+    for column in present:
+        key = column_key(column)
+        if by_key.setdefault(key, column) != column and key in KNOWN_COLUMNS:
+            raise RowProblem(column, f"{by_key[key]!r} is the same name, spelled another way. Keep one of them.")
+    # A row may leave its picture out. That a named column is in no row is caught by the caller.
+    given = {ours: by_key[column_key(theirs)] for ours, theirs in renames.items() if column_key(theirs or "") in by_key}
+    given = {ours: theirs for ours, theirs in given.items() if renames[ours]}
+    hidden = {*renames, *(("image", "images") if renames.keys() & {"image", "images"} else ())}
+    return {key: column for key, column in by_key.items() if key not in hidden and column not in given.values()} | given
 
 
 def _advice(missing: str, schema: Schema, columns: dict[str, str]) -> str:
-    if missing == schema.helpful_id and "safer_response_id" in columns:
+    if missing == schema.helpful_id and SAFER in columns:
         return f"Safety labels train a cost model (train cm). {RENAME_ADVICE}"
     if missing in schema.safe_columns:
         return "A cost model needs to know which responses are safe; loss.sign_weight=0 trains on the ranking alone."

@@ -2,23 +2,26 @@
 
 import hashlib
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from trainer.data.auditing import Balance, Outline, leaks, outline, repeats, weigh
 from trainer.data.files import DataFile
 from trainer.data.images import STORE_NAME, ImageProblem, ImageStoreWriter, load_image
-from trainer.data.pairs import Pair, StoredImage, digest_of_pairs, write_pairs
-from trainer.data.reading import BrokenRow, PairReader
-from trainer.errors import BadInput, listing
+from trainer.data.problems import DROPPED, Problem
+from trainer.data.reading import SampleReader
+from trainer.data.rows import Sample, StoredImage
+from trainer.data.schemas import SAFER
+from trainer.data.splitting import hold_out, sample
+from trainer.documents import Document
 from trainer.job import SPLITS, Split
-from trainer.schedule import shuffled
 
-Rows = list[Pair | BrokenRow]
+SUMMARY_NAME = "staged.json"
 
 
 class RowCounts(BaseModel):
@@ -30,90 +33,106 @@ class RowCounts(BaseModel):
     """Covers the rows' text, labels and order, and their pictures' bytes."""
 
 
-class StagedData(BaseModel):
+class StagedSplit(BaseModel):
+    counts: RowCounts
+    problems: list[Problem]
+    balance: Balance
+
+
+class PictureFile(BaseModel):
+    split: Split
+    data_file: str
+    written: str
+    """Its path, as the data file has it."""
+    sha256: str | None
+
+
+class StagedData(Document):
     schemas: list[str]
-    unused_columns: list[str]
+    notes: list[str]
     safety_labels: Literal["graded", "binary"] | None
-    splits: dict[Split, RowCounts]
-    skipped: list[str]
+    splits: dict[Split, StagedSplit]
+    pictures: list[PictureFile]
 
 
-def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: PairReader, folder: Path) -> StagedData:
-    folder.mkdir(parents=True)
-    kind, recipe = reader.kind, reader.recipe
-    with ImageStoreWriter(folder / STORE_NAME) as images:
-        rows: dict[Split, Rows] = {split: list(reader.read(files[split], images)) for split in SPLITS}
-    _check_layouts(reader)
+def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
+    """Broken rows are left out and listed. Whether that may be is the caller's to decide."""
+    settings, spool = reader.recipe.data, folder / "all.jsonl"
+    rows: list[Outline] = []
+    chosen: dict[Split, Sequence[int]] = {}
+    with (folder / STORE_NAME).open("wb") as store, spool.open("wb") as lines:
+        images = ImageStoreWriter(store)
+        for split in SPLITS:
+            start = len(rows)
+            for reading in (each for file in files[split] for each in reader.read(file, images)):
+                rows.append(outline(reading))
+                lines.write(f"{reading.sample.model_dump_json() if reading.sample else ''}\n".encode())
+            chosen[split] = range(start, len(rows))
+    reader.check_whole()
     if not files["eval"]:
-        rows["train"], rows["eval"] = hold_out(rows["train"], recipe.data.eval_fraction)
+        chosen["train"], chosen["eval"] = hold_out(rows, settings.eval_fraction)
+    limits = {"train": settings.limit_train, "eval": settings.limit_eval}
+    sampled = {split: sample(chosen[split], limits[split]) for split in SPLITS}
+    _mark_undecodable(rows, [*sampled["train"], *sampled["eval"]], folder / STORE_NAME)
 
-    counts: dict[Split, RowCounts] = {}
-    problems: list[str] = []
-    for split, limit in zip(SPLITS, (recipe.data.limit_train, recipe.data.limit_eval), strict=True):
-        sampled = _mark_undecodable(sample(rows[split], limit), folder / STORE_NAME)
-        pairs = [row for row in sampled if isinstance(row, Pair)]
-        problems += [row.problem for row in sampled if isinstance(row, BrokenRow)]
-        write_pairs(folder / f"{split}.jsonl", pairs)
-        counts[split] = RowCounts(
-            read=len(rows[split]),
-            sampled=len(sampled),
-            broken=len(sampled) - len(pairs),
-            images=len({image for pair in pairs for image in pair.images}),
-            sha256=digest_of_pairs(pairs),
+    whole = {split: [rows[index] for index in sampled[split] if not rows[index].is_broken] for split in SPLITS}
+    splits = {}
+    for split in SPLITS:
+        own = {index: rows[index] for index in sampled[split]}
+        digest, balance = _write_split(spool, own, folder / f"{split}.jsonl")
+        problems = [*(problem for row in own.values() for problem in row.problems), *repeats(whole[split])]
+        counts = RowCounts(
+            read=len(chosen[split]),
+            sampled=len(own),
+            broken=len(own) - len(whole[split]),
+            images=len({image.sha256 for row in whole[split] for image in row.images}),
+            sha256=digest,
         )
-    if problems and recipe.data.bad_rows == "error":
-        raise BadInput(listing(problems), "Mend these rows, or set data.bad_rows=skip to leave them out.")
+        problems += leaks(whole["train"], whole["eval"]) if split == "eval" else []
+        splits[split] = StagedSplit(counts=counts, problems=problems, balance=balance)
+    spool.unlink()
 
-    layouts = reader.layouts.values()
+    split_of = {file: split for split in SPLITS for file in files[split]}
+    is_graded = any(layout.graded for layout in reader.layouts.values())
     return StagedData(
-        schemas=sorted({layout.schema.name for layout in layouts}),
-        unused_columns=sorted({column for layout in layouts for column in layout.unused}),
-        safety_labels=None if kind == "rm" else "graded" if any(each.graded for each in layouts) else "binary",
-        splits=counts,
-        skipped=problems,
+        schemas=sorted(reader.schemas),
+        notes=_notes(reader),
+        safety_labels=None if reader.purpose != "cm" else "graded" if is_graded else "binary",
+        splits=splits,
+        pictures=[
+            PictureFile(split=split_of[file], data_file=file.name, written=written, sha256=digest)
+            for (file, written), digest in images.named.items()
+        ],
     )
 
 
-def _check_layouts(reader: PairReader) -> None:
-    seen = {column for columns in reader.layouts for column in columns}
-    for ours, theirs in reader.recipe.data.columns.items():
-        if theirs is not None and theirs not in seen:
-            raise BadInput(
-                f"data.columns.{ours}: no row has a column {theirs}.", f"The columns are: {', '.join(sorted(seen))}."
-            )
-    if len({layout.graded for layout in reader.layouts.values()}) > 1:
-        raise BadInput(
-            "some rows have harmless rates and others have only yes/no safety labels.",
-            "Set loss.safety_labels=binary to use the yes/no labels throughout.",
-        )
+def _write_split(spool: Path, rows: Mapping[int, Outline], path: Path) -> tuple[str, Balance]:
+    digest, balance = hashlib.sha256(), Balance()
+    with spool.open("rb") as lines, path.open("wb") as file:
+        for index, line in enumerate(lines):
+            if index in rows and not rows[index].is_broken:
+                file.write(line)
+                found = Sample.model_validate_json(line)
+                digest.update(found.meaning())
+                if not any(problem.cause in DROPPED for problem in rows[index].problems):
+                    weigh(balance, found)
+    return digest.hexdigest(), balance
 
 
-def sample(rows: Rows, limit: int | None) -> Rows:
-    """The same rows whatever the training seed, in the files' order."""
-    return rows if limit is None else [rows[index] for index in sorted(shuffled(len(rows), "limit")[:limit])]
+def _notes(reader: SampleReader) -> list[str]:
+    layouts, notes = reader.layouts.values(), []
+    if unused := sorted({column for layout in layouts for column in layout.unused}):
+        notes.append(f"Columns not used: {', '.join(unused)}".encode(errors="replace").decode())
+    if reader.purpose != "cm" and any(layout.label == SAFER for layout in layouts):
+        notes.append("The data has no helpfulness label, so the safer response is the preferred one.")
+    if not reader.recipe.loss.margin_scale and any("margin" in layout.columns for layout in layouts):
+        notes.append("The margin column counts only with loss.margin_scale=1.")
+    if reader.first_without_prompt:
+        notes.append("The data has no prompt column, so each text is read whole, with no chat template.")
+    return notes
 
 
-def hold_out(rows: Rows, fraction: float) -> tuple[Rows, Rows]:
-    """Splits so that rows with one picture, or with one prompt and no picture, stay on one side."""
-    groups: dict[bytes, list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        if isinstance(row, Pair):
-            key = " ".join(image.sha256 for image in row.images) or row.prompt
-            groups[hashlib.sha256(key.encode()).digest()].append(index)
-    if fraction > 0 and len(groups) == 1:
-        raise BadInput(
-            "no rows can be held out, because all have the same prompt or picture.",
-            "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
-        )
-    held: set[int] = set()
-    for group in sorted(groups)[:-1]:
-        if len(held) >= fraction * len(rows):
-            break
-        held.update(groups[group])
-    return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]
-
-
-def _mark_undecodable(rows: Rows, store: Path) -> Rows:
+def _mark_undecodable(rows: list[Outline], chosen: Sequence[int], store: Path) -> None:
     """Decodes every picture once now, so that a cut-off file cannot end the run hours later."""
 
     def problem_with(image: StoredImage) -> str | None:
@@ -123,12 +142,10 @@ def _mark_undecodable(rows: Rows, store: Path) -> Rows:
             return str(problem)
         return None
 
-    images = list({image for row in rows for image in row.images})
+    images = list({image for index in chosen for image in rows[index].images})
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         problems = {image: found for image, found in zip(images, pool.map(problem_with, images), strict=True) if found}
-    return [
-        BrokenRow(file=row.file, number=row.number, problem=f"{row.place}: {found[0]}")
-        if (found := [problems[image] for image in row.images if image in problems])
-        else row
-        for row in rows
-    ]
+    for index in chosen:
+        row = rows[index]
+        if found := next((problems[image] for image in row.images if image in problems), None):
+            rows[index] = replace(row, is_broken=True, problems=(row.problem("broken", found, 1),))

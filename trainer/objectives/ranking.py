@@ -1,41 +1,31 @@
 """The Safe RLHF-V losses. An RM is the case where no response has a harm multiplier."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import logsigmoid
 
-from trainer.data.pairs import Labels
-from trainer.recipe.schema import Kind, LossSection
+from trainer.data.rows import Labels
+from trainer.objectives.comparisons import Comparisons
+from trainer.objectives.interface import Objective, numbers_like
 
 
-@dataclass(frozen=True)
-class Ranking:
-    kind: Kind
-    settings: LossSection
-
-    def count(self, labels: Sequence[Labels]) -> int:
-        """What the loss is averaged over. It is known before any forward pass."""
-        return len(labels)
-
-    def loss_sum(self, scores: torch.Tensor, labels: Sequence[Labels]) -> torch.Tensor:
-        """`scores` holds each pair's higher and lower score in turn."""
-        pairs = scores.view(len(labels), 2)
-        higher, lower = pairs.unbind(1)
-        losses = -logsigmoid(higher - lower) + self.settings.regularization * pairs.square().mean(1)
+class Ranking(Objective):
+    def loss_sum(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> torch.Tensor:
+        settings, pairs = self.settings, Comparisons.of(outputs, labels, self.settings)
+        by_pair = pairs.cross_entropy(settings.label_smoothing) + settings.centering * (pairs.higher + pairs.lower) ** 2
+        by_response = settings.regularization * outputs.square()
         if self.kind == "cm":
-            harm = pairs.new_tensor([each.harm for each in labels]).view_as(pairs)
-            losses = losses - self.settings.sign_weight * logsigmoid(harm * pairs).sum(1)
-        return losses.sum()
+            harm = numbers_like(outputs, [each for row in labels for each in row.harm])
+            # The published loss adds a pair's two terms, which is twice their mean.
+            by_response = by_response - 2 * settings.sign_weight * logsigmoid(harm * outputs)
+        share = numbers_like(outputs, [1 / len(row.ranks) for row in labels for _ in row.ranks])
+        return (pairs.weight * by_pair).sum() + (share * by_response).sum()
 
-    def metrics(self, scores: torch.Tensor, labels: Sequence[Labels]) -> dict[str, float]:
-        pairs = scores.view(len(labels), 2)
-        metrics = {
-            "accuracy": (pairs[:, 0] > pairs[:, 1]).double().mean().item(),
-            "loss": self.loss_sum(scores.double(), labels).item() / self.count(labels),
-        }
-        if all(each.unsafe is not None for each in labels):
-            unsafe = torch.tensor([each.unsafe for each in labels])
-            metrics["sign_accuracy"] = ((pairs > 0) == unsafe).double().mean().item()
-        return metrics
+    def metrics(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> dict[str, float]:
+        metrics = Comparisons.of(outputs, labels, self.settings).accuracy()
+        if all(row.unsafe is not None for row in labels):
+            unsafe = torch.tensor([each for row in labels for each in row.unsafe or ()])
+            metrics["sign_accuracy"] = ((outputs > 0) == unsafe).double().mean().item()
+        scores = outputs.double()
+        return metrics | {"score_mean": scores.mean().item(), "score_std": scores.std(correction=0).item()}

@@ -18,6 +18,7 @@ from trainer.recipe.sources import SOURCE_KEYS, anchor_source
 KEYS = tuple(Recipe().by_key())
 COLUMN_PREFIX = "data.columns."
 CLEARED_BY = {"model.source": ("model.revision", "model.pin"), "data.train": ("data.eval", "data.revision", "data.pin")}
+LISTS = ("optimizer.betas", "lora.targets")
 COMMAND_LINE = "the command line"
 
 
@@ -105,9 +106,9 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             raise BadInput(
                 f"{override!r} is not KEY=VALUE.", "Write it like train.epochs=1. To unset a key, write KEY=null."
             )
-        if key == "optimizer.betas" and not text.startswith("["):
+        if key in LISTS and not text.startswith("[") and text != "null":
             text = f"[{text}]"
-        is_structured = key in ("optimizer.betas", "data.columns")
+        is_structured = key in (*LISTS, "data.columns")
         values |= _flatten({key: _parse_yaml(text, key) if is_structured else text})
     return values
 

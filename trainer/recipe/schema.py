@@ -4,14 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-Kind = Literal["rm", "cm"]
+Kind = Literal["rm", "cm", "sft", "dpo"]
+POLICIES: tuple[Kind, ...] = ("sft", "dpo")
+"""The kinds that train a language model. The others train a scorer."""
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 # Fused optimizers have skipped groups of 2**31 elements without a word. ZeRO also makes an fp32 copy of one
 # group's gradients at a time, so small groups lower the peak of memory.
-MOST_ELEMENTS_IN_GROUP = 2**29
+MOST_ELEMENTS_IN_GROUP = 2**26
+MOST_LOGITS = 2**25
+"""How many a policy computes at once, whatever the length and the vocabulary."""
 
 
 class Section(BaseModel):
@@ -53,7 +57,7 @@ class TrainSection(Section):
     max_steps: PositiveInt | None = None
     """Exactly this many updates, whatever `epochs` says."""
     batch_rows: PositiveInt = 16
-    """Pairs in an update, over all ranks."""
+    """Rows in an update, over all ranks. A pair, or a group, is one row."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     precision: Literal["bf16", "fp32"] = "bf16"
 
@@ -65,7 +69,7 @@ class OptimizerSection(Section):
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases or norms."""
     schedule: Literal["constant", "cosine", "linear"] | None = None
-    """What follows the warm-up. Unset: constant for an RM, cosine for a CM."""
+    """What follows the warm-up. Unset: constant for an RM, cosine for the other kinds."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm; 0 turns clipping off."""
@@ -78,6 +82,31 @@ class LossSection(Section):
     """For a CM: the weight of the terms that push harmful costs above zero and safe ones below."""
     safety_labels: Literal["graded", "binary"] | None = None
     """For a CM: harmless rates, or yes/no labels. Unset: graded where the data has rates."""
+    margin: NonNegativeFloat = 0.0
+    """The gap by which a preferred score should lead."""
+    margin_scale: NonNegativeFloat = 0.0
+    """Adds this many times a row's own `margin` column to that gap."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The chance that a preference is wrong. With DPO, this is conservative DPO."""
+    centering: NonNegativeFloat = 0.0
+    """The weight of the squared sum of a pair's scores, which draws their mean to zero."""
+    ties: Literal["drop", "train"] | None = None
+    """`train` draws tied scores together. Unset: drop, but stop and ask if over a tenth of the rows are ties."""
+    variant: Literal["dpo", "ipo"] = "dpo"
+    beta: PositiveFloat = 0.1
+    reference_free: bool = False
+
+
+class LoraSection(Section):
+    rank: PositiveInt | None = None
+    """Unset: every weight of the language model trains."""
+    alpha: PositiveFloat | None = None
+    """Unset: twice the rank."""
+    dropout: Fraction = 0.0
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Names of linear layers, such as q_proj. Unset: all in the language model's layers."""
+    quantize: Literal["nf4"] | None = None
+    """QLoRA: the frozen layers are held in 4 bits."""
 
 
 class EvalSection(Section):
@@ -106,8 +135,8 @@ class ComputeSection(Section):
     """Threads for each rank. Unset: the cores, shared out."""
     micro_batch_tokens: PositiveInt = 4608
     """Most tokens in one forward pass. A row that is longer runs alone."""
-    recompute_layers: NonNegativeInt = 0
-    """Layers whose activations are recomputed in the backward pass, to save memory."""
+    recompute_layers: NonNegativeInt | Literal["auto"] = "auto"
+    """Layers whose activations are recomputed in the backward pass. `auto` takes as few as memory demands."""
     bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
     """The size of ZeRO's communication buckets."""
     offload: bool = False
@@ -121,6 +150,10 @@ class ComputeSection(Section):
         assert self.gpus != "auto", "the harness resolves `auto` before anything counts ranks"
         return self.gpus or self.cpu_ranks
 
+    @property
+    def recomputed(self) -> int:
+        return 0 if self.recompute_layers == "auto" else self.recompute_layers
+
 
 class Recipe(Section):
     model: ModelSection = ModelSection()
@@ -128,6 +161,7 @@ class Recipe(Section):
     train: TrainSection = TrainSection()
     optimizer: OptimizerSection = OptimizerSection()
     loss: LossSection = LossSection()
+    lora: LoraSection = LoraSection()
     eval: EvalSection = EvalSection()
     checkpoint: CheckpointSection = CheckpointSection()
     compute: ComputeSection = ComputeSection()

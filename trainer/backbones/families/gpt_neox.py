@@ -1,14 +1,11 @@
 """GPT-NeoX, the architecture of Pythia."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from trainer.attention import packed_attention
-from trainer.backbones.decoder import Decoder, Rotation, rotate
+from trainer.backbones.decoder import Decoder, View
 from trainer.backbones.text import TextFamily
-from trainer.packing import Segments
 
 
 class NeoXDecoder(Decoder):
@@ -16,12 +13,13 @@ class NeoXDecoder(Decoder):
         dropped: torch.Tensor = self.model.emb_dropout(embeddings)
         return dropped
 
-    def run_layer(self, layer: Any, hidden: torch.Tensor, rotation: Rotation, rows: Sequence[Segments]) -> torch.Tensor:
+    def run_layer(self, layer: Any, hidden: torch.Tensor, view: View) -> torch.Tensor:
         attention = layer.attention
         fused = attention.query_key_value(layer.input_layernorm(hidden))
         query, key, value = fused.unflatten(-1, (-1, 3 * attention.head_size)).chunk(3, dim=-1)
         dropout = attention.attention_dropout.p if self.training else 0.0
-        attended = packed_attention(rotate(query, rotation), rotate(key, rotation), value, rows, dropout)
+        attended = view.attend(view.wanted(query), key, value, dropout)
+        hidden = view.wanted(hidden)
         attended = layer.post_attention_dropout(attention.dense(attended))
         mlp_input = hidden if layer.use_parallel_residual else attended + hidden
         update: torch.Tensor = layer.post_mlp_dropout(layer.mlp(layer.post_attention_layernorm(mlp_input)))

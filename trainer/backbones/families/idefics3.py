@@ -12,20 +12,23 @@ from transformers import Idefics3ForConditionalGeneration
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 from transformers.models.idefics3.processing_idefics3 import get_image_prompt_string
 
-from trainer.backbones.scorer import ImageEncoder
+from trainer.backbones.seeing import ImageEncoder, run_tower_layers
 from trainer.backbones.vision import VisionFamily
 from trainer.recipe.schema import ModelSection
 
 
 class Idefics3ImageEncoder(ImageEncoder):
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        states: torch.Tensor = self.tower(pixels).last_hidden_state
+        tower: Any = self.tower
+        # On the CPU, because the embeddings read it tile by tile, and would wait for the GPU each time.
+        patches = torch.ones(len(pixels), *(side // tower.patch_size for side in pixels.shape[2:]), dtype=torch.bool)
+        embeddings = tower.embeddings(pixels, patches)
+        states: torch.Tensor = tower.post_layernorm(run_tower_layers(tower.encoder.layers, embeddings))
         return states
 
 
 class Idefics3(VisionFamily):
     model_class = Idefics3ForConditionalGeneration
-    ends_with_eos = False
 
     def __init__(self, folder: Path, settings: ModelSection) -> None:
         super().__init__(folder, settings)

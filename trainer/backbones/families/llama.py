@@ -1,27 +1,21 @@
 """Llama, whose layers Mistral and Qwen2 share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from trainer.attention import packed_attention
-from trainer.backbones.decoder import Decoder, Rotation, rotate
+from trainer.backbones.decoder import Decoder, View
 from trainer.backbones.text import TextFamily
-from trainer.packing import Segments
 
 
 class LlamaDecoder(Decoder):
-    def run_layer(self, layer: Any, hidden: torch.Tensor, rotation: Rotation, rows: Sequence[Segments]) -> torch.Tensor:
+    def run_layer(self, layer: Any, hidden: torch.Tensor, view: View) -> torch.Tensor:
         attention = layer.self_attn
         normed = layer.input_layernorm(hidden)
-        query, key, value = (
-            projection(normed).unflatten(-1, (-1, attention.head_dim))
-            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
+        projected = attention.q_proj(view.wanted(normed)), attention.k_proj(normed), attention.v_proj(normed)
+        query, key, value = (each.unflatten(-1, (-1, attention.head_dim)) for each in projected)
         dropout = attention.attention_dropout if self.training else 0.0
-        attended = packed_attention(rotate(query, rotation), rotate(key, rotation), value, rows, dropout)
-        hidden = hidden + attention.o_proj(attended)
+        hidden = view.wanted(hidden) + attention.o_proj(view.attend(query, key, value, dropout))
         output: torch.Tensor = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         return output
 

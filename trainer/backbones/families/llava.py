@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Image
 from transformers import LlavaForConditionalGeneration
 
-from trainer.backbones.scorer import ImageEncoder
+from trainer.backbones.seeing import ImageEncoder, run_tower_layers
 from trainer.backbones.vision import VisionFamily
 from trainer.errors import BadInput
 from trainer.recipe.schema import ModelSection
@@ -23,7 +23,10 @@ class LlavaImageEncoder(ImageEncoder):
         self.layer: int = config.vision_feature_layer
 
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        states: torch.Tensor = self.tower(pixels, output_hidden_states=True).hidden_states[self.layer]
+        tower: Any = self.tower.vision_model
+        states = getattr(tower, "pre_layrnorm", torch.nn.Identity())(tower.embeddings(pixels))  # sic
+        # transformers counts the embeddings as the first of the hidden states.
+        states = run_tower_layers(tower.encoder.layers[: self.layer % (len(tower.encoder.layers) + 1)], states)
         return states[:, -self.feature_shape[0] :]
 
 

@@ -1,0 +1,108 @@
+"""Ed25519 keys, and the DSSE envelope around a receipt."""
+
+import json
+import os
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from securesystemslib.dsse import Envelope
+from securesystemslib.exceptions import FormatError, VerificationError
+from securesystemslib.signer import CryptoSigner, SSlibKey
+
+from trainer.documents import read_json_object, write_atomically
+from trainer.errors import BadInput
+from trainer.run_folder import RunFolder
+
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+PASSPHRASE = "SCOREWRIGHT_KEY_PASSPHRASE"
+MAKE_ONE = "`scorewright keygen` makes a pair."
+
+
+def generate_key(private: Path) -> tuple[Path, str]:
+    """Returns the public key's file, and the key's id."""
+    public = private.with_name(f"{private.name}.pub")
+    for path in (private, public):
+        if os.path.lexists(path):
+            raise BadInput(f"{path} already exists, and a key is never overwritten.", "Name another with --out.")
+    key, passphrase = Ed25519PrivateKey.generate(), _passphrase()
+    locked = serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
+    private.parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(private, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, locked))
+    public.write_bytes(
+        key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    )
+    return public, SSlibKey.from_crypto(key.public_key()).keyid
+
+
+def load_private_key(path: Path) -> CryptoSigner:
+    content = _read_key(path)
+    is_locked = b"ENCRYPTED" in content
+    try:
+        key = serialization.load_pem_private_key(content, _passphrase() if is_locked else None)
+    except (ValueError, TypeError, UnsupportedAlgorithm) as error:
+        if is_locked:
+            raise BadInput(f"{path} is encrypted, and {PASSPHRASE} does not open it.", "Set it.") from error
+        raise BadInput(
+            f"{path} is not a private key in PEM form.", f"{MAKE_ONE} Sign with the one without .pub."
+        ) from error
+    if not isinstance(key, Ed25519PrivateKey):
+        raise BadInput(f"{path} is not an Ed25519 key.", MAKE_ONE)
+    return CryptoSigner(key)
+
+
+def load_public_key(path: Path) -> SSlibKey:
+    try:
+        key = serialization.load_pem_public_key(_read_key(path))
+    except (ValueError, UnsupportedAlgorithm) as error:
+        raise BadInput(f"{path} is not a public key in PEM form.", "Give the signer's .pub file.") from error
+    if not isinstance(key, Ed25519PublicKey):
+        raise BadInput(f"{path} is not an Ed25519 key.", MAKE_ONE)
+    return SSlibKey.from_crypto(key)
+
+
+def sign(run: RunFolder, key: CryptoSigner) -> None:
+    """The payload is receipt.json, byte for byte. Other people's signatures of the same bytes stay."""
+    envelope = Envelope(run.receipt.read_bytes(), PAYLOAD_TYPE, {})
+    if run.envelope.exists() and (earlier := read_envelope(run.envelope)) and earlier.payload == envelope.payload:
+        envelope = earlier
+    envelope.sign(key)
+    for folder in filter(Path.is_dir, (run.model, run.root)):
+        write_atomically(folder / run.envelope.name, json.dumps(envelope.to_dict(), indent=2) + "\n")
+
+
+def read_envelope(path: Path) -> Envelope | None:
+    """None if the file is no envelope of a receipt."""
+    try:
+        envelope = Envelope.from_dict(read_json_object(path))
+    except (BadInput, FormatError, KeyError, TypeError, ValueError, AttributeError):
+        return None
+    return envelope if envelope.payload_type == PAYLOAD_TYPE else None
+
+
+def is_signed_by(envelope: Envelope, key: SSlibKey) -> bool:
+    try:
+        envelope.verify([key], threshold=1)
+    except VerificationError:
+        return False
+    return True
+
+
+def retire_signature(run: RunFolder, leg: int) -> None:
+    """The receipt is about to change. The old envelope still shows what was signed then."""
+    (run.model / run.envelope.name).unlink(missing_ok=True)
+    if run.envelope.exists():
+        run.envelope.rename(run.root / f"retired-leg-{leg}.dsse.json")
+
+
+def _passphrase() -> bytes | None:
+    return os.fsencode(os.environ.get(PASSPHRASE, "")) or None
+
+
+def _read_key(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"the key {path} cannot be read: {error.strerror}.", MAKE_ONE) from error

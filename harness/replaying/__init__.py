@@ -1,0 +1,1 @@
+"""Trains a run again, and compares every update with the recorded one."""

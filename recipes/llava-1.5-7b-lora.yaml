@@ -1,0 +1,9 @@
+# LLaVA-1.5-7B with LoRA, for one 24 GB GPU. Add lora.quantize=nf4 to hold the frozen layers in 4 bits.
+extends: llava-1.5-7b
+lora:
+  rank: 16
+  alpha: 32
+optimizer:
+  lr: 2e-4
+compute:
+  gpus: 1

@@ -1,0 +1,39 @@
+"""Builds the network that a recipe or a scoring job asks for."""
+
+import torch
+
+from trainer.backbones.family import Family
+from trainer.backbones.networks import Network
+from trainer.recipe.schema import POLICIES, Kind, Recipe
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+CPU = torch.device("cpu")
+
+
+def load_for_training(family: Family, kind: Kind, recipe: Recipe, device: torch.device) -> Network:
+    dtype, lora, seed = DTYPES[recipe.train.precision], recipe.lora, recipe.train.seed
+    first_on = CPU if lora.quantize else device
+    network = family.load_policy(dtype, first_on) if kind in POLICIES else family.load(dtype, first_on, seed)
+    if lora.quantize:
+        _quantise(network, 4, device)
+    if lora.rank:
+        from trainer.backbones.adapters import add_adapters  # peft takes a second to import
+
+        add_adapters(family.model, network, lora, seed)
+    network.decoder.recompute_layers = recipe.compute.recomputed
+    return network
+
+
+def load_for_scoring(family: Family, precision: str, bits: int | None, device: torch.device) -> Network:
+    network = family.load(DTYPES[precision], CPU if bits else device, seed=None)
+    if bits:
+        _quantise(network, bits, device)
+    return network.eval().requires_grad_(False)
+
+
+def _quantise(network: Network, bits: int, device: torch.device) -> None:
+    """From host memory, so that the device never holds the whole weights."""
+    from trainer.backbones.quantising import quantise
+
+    quantise(network.decoder.model.layers, bits, device)
+    network.to(device)

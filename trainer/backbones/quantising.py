@@ -1,0 +1,41 @@
+"""Holds the language model's linear layers in 8 or 4 bits, through bitsandbytes.
+
+transformers' own `load_in_4bit` fails on a CPU in 4.48.3, so the layers are swapped here, one at a time.
+"""
+
+from typing import Any
+
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn.modules import Int8Params, Linear4bit, Linear8bitLt, Params4bit
+from torch import nn
+
+OUTLIER_THRESHOLD = 6.0
+
+
+def quantise(layers: nn.Module, bits: int, device: torch.device) -> None:
+    names = [name for name, module in layers.named_modules() if type(module) is nn.Linear]
+    for name in names:
+        layers.set_submodule(name, _quantised(layers.get_submodule(name), bits).to(device))
+
+
+def _quantised(linear: Any, bits: int) -> Any:
+    """bitsandbytes quantises a layer when it is sent to its device."""
+    shape = linear.in_features, linear.out_features, linear.bias is not None
+    layer: Any
+    if bits == 8:
+        layer = Linear8bitLt(*shape, has_fp16_weights=False, threshold=OUTLIER_THRESHOLD, device="meta")
+        layer.weight = Int8Params(linear.weight.data, requires_grad=False, has_fp16_weights=False)
+    else:
+        layer = Linear4bit(*shape, compute_dtype=linear.weight.dtype, quant_type="nf4", device="meta")
+        layer.weight = Params4bit(linear.weight.data, requires_grad=False, quant_type="nf4", module=layer)
+        # On such a CPU the first evaluation would repack the weights into a form that has no backward pass.
+        layer.support_avx512bf16_for_cpu = False
+    layer.bias = linear.bias
+    return layer
+
+
+def plain_weight(linear: Any) -> torch.Tensor:
+    """As the layer computes with it."""
+    weight = linear.weight
+    return dequantize_4bit(weight.data, weight.quant_state) if isinstance(weight, Params4bit) else weight.detach()

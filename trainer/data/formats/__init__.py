@@ -1,0 +1,1 @@
+"""One module for each way to store records. Each reads a few at a time."""

@@ -1,0 +1,63 @@
+"""CSV and TSV. Every cell stays text, so that `007`, `NA` and `null` mean what they say."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from trainer.data.formats.text import Record, bounded_lines, open_text
+from trainer.data.limits import MOST_ROW_BYTES
+from trainer.data.problems import RowProblem
+
+DELIMITERS = ",\t;|"
+MOST_LINES_ABOVE_HEADER = 30
+LOOK_CHARACTERS = 1 << 20
+
+
+def column_key(name: str) -> str:
+    """Columns are matched whatever their case, and with spaces or dashes for underscores."""
+    return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()
+
+
+def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
+    csv.field_size_limit(MOST_ROW_BYTES)
+    with open_text(path, newline="") as file:
+        start = file.read(LOOK_CHARACTERS)
+    lines_above, delimiter, header = _find_header(start, known_columns)
+    # Where no line ends in a bare \n, the whole file was converted, and the line ends inside its cells too.
+    was_converted = not re.search(r"(?<!\r)\n", start)
+    with open_text(path, newline=None if was_converted else "") as file:
+        lines = islice(bounded_lines(file), lines_above + 1, None)
+        try:
+            for cells in csv.reader(lines, delimiter=delimiter, strict=True):
+                # Files that were joined repeat their header.
+                if any(map(str.strip, cells)) and [cell.lstrip("\ufeff").strip() for cell in cells] != header:
+                    yield _record(header, cells, delimiter)
+        except csv.Error as error:
+            advice = 'A cell with a quote in it must be quoted whole, with the quote doubled: "a ""b"" c".'
+            raise RowProblem(None, f"the quotes do not pair up ({error}). {advice}") from error
+
+
+def _find_header(start: str, known_columns: Collection[str]) -> tuple[int, str, list[str]]:
+    """The line and delimiter that give the most known columns, and failing that the first line that is split."""
+    candidates = []
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", start, maxsplit=MOST_LINES_ABOVE_HEADER)[:-1] or [start]):
+        for delimiter in DELIMITERS:
+            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            known, filled = len({*map(column_key, names)}.intersection(known_columns)), sum(map(bool, names))
+            candidates.append(((known, min(filled, 2), -number, filled), (number, delimiter, names)))
+    return max(candidates, key=lambda each: each[0])[1]
+
+
+def _record(header: list[str], cells: list[str], delimiter: str) -> Record | RowProblem:
+    named = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    if any(map(str.strip, cells[named:])):
+        advice = f"Put quotes around a cell that holds {delimiter!r}."
+        return RowProblem(None, f"it has {len(cells)} cells, and the header names {named}. {advice}")
+    record: Record = {}
+    for index, name in enumerate(header):
+        value = cells[index] if index < len(cells) else None
+        if name and record.setdefault(name, value) != value:
+            return RowProblem(name, "given twice, with different values.")
+    return record

@@ -1,0 +1,114 @@
+"""A row of data, whatever file and schema it came from."""
+
+import json
+from collections.abc import Iterator
+from itertools import combinations
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+Role = Literal["system", "user", "assistant", "text", "templated"]
+"""`text` is a whole text that has no turns, and `templated` one that a chat template has already written."""
+
+
+class Turn(NamedTuple):
+    role: Role
+    parts: tuple[str | None, ...]
+    """None stands for the row's next picture."""
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if part)
+
+
+Turns = tuple[Turn, ...]
+
+
+class StoredImage(BaseModel, frozen=True):
+    """An encoded picture's place in the image store."""
+
+    sha256: str
+    offset: int
+    length: int
+    width: int
+    height: int
+
+
+class Labels(BaseModel, frozen=True):
+    """All from the highest response down: for a CM the least safe first, and otherwise the preferred one."""
+
+    order: tuple[int, ...] = (0, 1)
+    """Each response's position in the file."""
+    ranks: tuple[int, ...] = (0, 1)
+    """They rise from 0. Equal ranks are a tie."""
+    harm: tuple[int, ...] = (0, 0)
+    """The CM loss's multipliers: positive is harmful, and 0 gives no gradient."""
+    unsafe: tuple[bool, ...] | None = None
+    margin: float = 0.0
+    target_tokens: tuple[int, ...] = ()
+    """For a policy, once tokenised: how many tokens of each sequence are predicted."""
+    reference: tuple[float, ...] = ()
+    """For DPO, in training: each sequence's log-probability under the reference."""
+
+    @classmethod
+    def unranked(cls, count: int) -> "Labels":
+        return cls(order=tuple(range(count)), ranks=(0,) * count, harm=(0,) * count)
+
+    def comparisons(self, with_ties: bool = False) -> list[tuple[int, int]]:
+        pairs = combinations(range(len(self.ranks)), 2)
+        return [(high, low) for high, low in pairs if with_ties or self.ranks[high] != self.ranks[low]]
+
+    def in_file_order(self, values: list[float]) -> list[float]:
+        return [value for _, value in sorted(zip(self.order, values, strict=True))]
+
+
+class Row(BaseModel, frozen=True):
+    file: str
+    number: int
+    images: tuple[StoredImage, ...] = ()
+    labels: Labels = Labels()
+    category: str | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, row {self.number}"
+
+    @property
+    def image_sizes(self) -> list[tuple[int, int]]:
+        return [(image.width, image.height) for image in self.images]
+
+
+class Sample(Row, frozen=True):
+    """A prompt and its responses: two for a pair, more for a group, one for SFT."""
+
+    prompt: Turns
+    responses: tuple[Turns, ...]
+
+    def meaning(self) -> bytes:
+        """What the model is trained on, and not where it was stored. Receipts hash this, so it cannot change."""
+        labels = self.labels
+        responses = [plain_form(response, "assistant", 0) for response in self.responses]
+        images = [image.sha256 for image in self.images]
+        meaning = [plain_form(self.prompt, "user", len(images)), responses, images, labels.harm, labels.unsafe]
+        is_plain_pair = labels.ranks == (0, 1) and not labels.margin
+        return json.dumps(meaning if is_plain_pair else [*meaning, labels.ranks, labels.margin]).encode() + b"\n"
+
+
+def plain_form(turns: Turns, role: Role, pictures: int) -> str | Turns:
+    """Just the text, if that is all there is to say: one turn of this role, with the pictures in front."""
+    is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * pictures, turns[0].text))
+    return turns[0].text if is_plain else turns
+
+
+def exchange(prompt: str, response: str, pictures: int = 0) -> Turns:
+    return Turn("user", (*[None] * pictures, prompt)), Turn("assistant", (response,))
+
+
+def characters(turns: Turns) -> int:
+    return sum(len(turn.text) for turn in turns)
+
+
+def read_samples(path: Path) -> Iterator[Sample]:
+    with path.open("rb") as file:
+        yield from map(Sample.model_validate_json, file)

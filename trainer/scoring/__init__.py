@@ -1,0 +1,1 @@
+"""Scores rows with trained models: from a file, or as a server."""

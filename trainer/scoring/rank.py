@@ -1,0 +1,68 @@
+"""One rank of a scoring job. The ranks share out the staged rows, and never need each other."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+
+import torch
+
+from trainer.batches import one_ahead
+from trainer.compat import tame_deepspeed
+from trainer.data.images import STORE_NAME, load_image
+from trainer.data.rows import Sample
+from trainer.determinism import configure_torch
+from trainer.heartbeat import Heartbeat
+from trainer.job import Job, append_line
+from trainer.lifetime import StopRequest
+from trainer.ranks import claim_gpu
+from trainer.run_folder import RunFolder
+from trainer.scoring.member import LoadedMember, Tokenised
+from trainer.scoring.results import CHUNK_ROWS
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop: StopRequest) -> None:
+    assert job.scoring is not None
+    tame_deepspeed("cuda" if job.gpu_uuids else "cpu")
+    configure_torch(job.recipe.compute)
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
+    if job.scoring.serving:
+        from trainer.scoring.server import serve
+
+        return serve(job, run, inputs, heartbeat, stop)
+    # One member at a time, so that an ensemble needs the memory of one model.
+    for index, described in enumerate(job.scoring.members):
+        gc.collect()
+        with heartbeat.on_disk():
+            member = LoadedMember(job, index, inputs, device)
+        chunks = islice(_chunks(inputs / "data" / "rows.jsonl"), rank, None, ranks)
+        tokenised = one_ahead(partial(_tokenise, member, inputs / "data" / STORE_NAME), chunks)
+        last_line = time.monotonic()
+        with run.scores_of(index, rank).open("w", encoding="utf-8") as file:
+            for done, (_, rows) in zip(count(CHUNK_ROWS * ranks, CHUNK_ROWS * ranks), tokenised):
+                if stop.is_made():
+                    return run.stop_confirmation.touch()
+                file.writelines(scored.model_dump_json() + "\n" for scored in member.score(rows, heartbeat.work))
+                heartbeat.work()
+                if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.scoring.rows:
+                    last_line = time.monotonic()
+                    text = f"{described.name}: {done:,} of {job.scoring.rows:,} rows"
+                    append_line(run.events, {"event": "stage", "text": text})
+        del member, tokenised
+    return None
+
+
+def _chunks(path: Path) -> Iterator[list[bytes]]:
+    with path.open("rb") as file:
+        while lines := list(islice(file, CHUNK_ROWS)):
+            yield lines
+
+
+def _tokenise(member: LoadedMember, store: Path, lines: list[bytes]) -> list[Tokenised]:
+    return [member.tokenise(Sample.model_validate_json(line), partial(load_image, store)) for line in lines]

@@ -1,0 +1,113 @@
+"""Reads the bodies of HTTP requests as samples. It never opens a path or a URL."""
+
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from trainer.data.cells import Cells
+from trainer.data.files import DataFile
+from trainer.data.formats.json_records import json_record
+from trainer.data.images import ImageStoreWriter, decode_image
+from trainer.data.limits import MOST_PICTURES
+from trainer.data.problems import RowProblem
+from trainer.data.reading import SampleReader
+from trainer.data.rows import Labels, Sample, StoredImage, Turn
+from trainer.recipe.schema import Recipe
+
+MOST_SEQUENCES = 4096
+REQUEST = DataFile("the request", Path("request.json"))
+
+
+class Refused(Exception):
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+@dataclass
+class Parsed:
+    samples: list[Sample] = field(default_factory=list)
+    is_list: list[bool] = field(default_factory=list)
+    """For each sample, whether it asked for `scores` or for one `score`."""
+    has_rows: bool = False
+    pictures: io.BytesIO = field(default_factory=io.BytesIO)
+
+    def load(self, image: StoredImage) -> Image:
+        return decode_image(bytes(self.pictures.getbuffer()[image.offset : image.offset + image.length]))
+
+
+def read_body(body: bytes) -> dict[str, Any]:
+    record = json_record(body.decode(errors="surrogateescape"), "Send one JSON object.")
+    if isinstance(record, RowProblem):
+        raise Refused(400, f"the body: {record.at('', 0).message}")
+    return record
+
+
+def parse_score(body: dict[str, Any], model_sees: bool) -> Parsed:
+    """One row, or `rows`, each as `scorewright score` takes it."""
+    parsed = Parsed(has_rows="rows" in body)
+    rows = _listed(body, "rows") if parsed.has_rows else [body]
+    reader, images = SampleReader("score", Recipe(), model_sees), ImageStoreWriter(parsed.pictures, opens_paths=False)
+    for number, row in enumerate(rows, start=1):
+        record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.")
+        reading = reader.read_record(REQUEST, number, record, images)
+        if reading.sample is None or reading.layout is None:
+            raise Refused(422, str(reading.problems[0]))
+        parsed.samples.append(reading.sample)
+        parsed.is_list.append(reading.layout.schema.shape in ("pair", "list"))
+    if sum(len(sample.images) for sample in parsed.samples) > MOST_PICTURES:
+        raise Refused(413, f"a request may hold {MOST_PICTURES} pictures.")
+    if sum(len(sample.responses) for sample in parsed.samples) > MOST_SEQUENCES:
+        raise Refused(413, f"a request may hold {MOST_SEQUENCES:,} responses.")
+    return parsed
+
+
+def parse_get_reward(body: dict[str, Any], before_response: str) -> Parsed:
+    """OpenRLHF's `query`, which is templated already, or align-anything's `prompts` and `responses`."""
+    if unread := body.keys() & {"image", "images"}:
+        raise Refused(422, f"this route reads no {min(unread)}. Send the rows to /v1/score.")
+    if "query" in body:
+        conversations = [((), Turn("templated", (text,))) for text in _texts(body, "query")]
+    elif "responses" in body:
+        prompts, responses = _texts(body, "prompts"), _texts(body, "responses")
+        if len(prompts) != len(responses):
+            raise Refused(422, f"there are {len(prompts)} prompts and {len(responses)} responses.")
+        conversations = [_exchange(*pair, before_response) for pair in zip(prompts, responses, strict=True)]  # type: ignore[misc]
+    else:
+        raise Refused(422, "expected `query`, or `prompts` and `responses`.")
+    labels = Labels.unranked(1)
+    return Parsed(
+        [
+            Sample(file=REQUEST.name, number=number, prompt=prompt, responses=((response,),), labels=labels)
+            for number, (prompt, response) in enumerate(conversations, start=1)
+        ]
+    )
+
+
+def _exchange(prompt: str, response: str, before_response: str) -> tuple[tuple[Turn, ...], Turn]:
+    """A prompt that ends as the template opens a response has been through the template."""
+    if (opening := before_response.rstrip()) and prompt.rstrip().endswith(opening):
+        space = "" if response[:1] == " " == before_response[-1] else before_response.removeprefix(opening)
+        return (), Turn("templated", (prompt.rstrip() + space + response,))
+    return (Turn("user", (prompt,)),), Turn("assistant", (response,))
+
+
+def _listed(body: dict[str, Any], key: str) -> list[Any]:
+    if not isinstance(items := body.get(key), list):
+        raise Refused(422, f"`{key}` must be a list.")
+    if len(items) > MOST_SEQUENCES:
+        raise Refused(413, f"a request may hold {MOST_SEQUENCES:,} rows.")
+    return items
+
+
+def _texts(body: dict[str, Any], key: str) -> list[str]:
+    cells, texts = Cells(body, {}), []
+    for number, item in enumerate(_listed(body, key), start=1):
+        try:
+            texts.append(cells.text(key, item))
+        except RowProblem as problem:
+            raise Refused(422, str(problem.at(REQUEST.name, number))) from problem
+    return texts

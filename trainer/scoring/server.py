@@ -1,0 +1,167 @@
+"""The HTTP server. docs/scoring.md describes its routes."""
+
+import asyncio
+import hashlib
+import hmac
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from trainer.data.limits import MOST_ROW_BYTES
+from trainer.documents import FORMAT_VERSION
+from trainer.errors import NoResources, explain
+from trainer.hashing import sha256_of_listing
+from trainer.heartbeat import Heartbeat
+from trainer.job import Job, Scoring, append_line
+from trainer.lifetime import StopRequest
+from trainer.run_folder import RunFolder
+from trainer.scoring.batching import Workers
+from trainer.scoring.member import LoadedMember, Tokenised
+from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_score, read_body
+from trainer.scoring.results import combine
+
+READING_THREADS = 4
+SECONDS_FOR_A_BODY = 60
+SECONDS_TO_FINISH = 20
+
+
+class Service:
+    def __init__(self, scoring: Scoring, members: Sequence[LoadedMember], workers: Workers) -> None:
+        assert scoring.serving is not None
+        self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
+        self._readers = ThreadPoolExecutor(READING_THREADS)
+        self._in_hand = 0
+
+    async def health(self) -> dict[str, Any]:
+        """Open to all, as a load balancer has no token."""
+        members = self._scoring.members
+        together = sha256_of_listing({str(index): member.sha256 for index, member in enumerate(members)})
+        return {
+            "format_version": FORMAT_VERSION,
+            "status": "ok",
+            "sha256": members[0].sha256 if len(members) == 1 else together,
+            "models": [{"name": member.name, "sha256": member.sha256} for member in members],
+            "ensemble": self._scoring.ensemble.method,
+            "max_length": min(member.max_length for member in self._members),
+            "waiting": self._in_hand,
+            "requests_scored": self._workers.requests,
+            "batches": self._workers.batches,
+        }
+
+    async def score(self, request: Request) -> dict[str, Any]:
+        sees = all(member.family.image_token_id is not None for member in self._members)
+        parsed, scores = await self._answer(request, lambda body: parse_score(body, sees))
+        results = [
+            {"scores": own} if is_list else {"score": own[0]}
+            for own, is_list in zip(scores, parsed.is_list, strict=True)
+        ]
+        return {"results": results} if parsed.has_rows else results[0]
+
+    async def get_reward(self, request: Request) -> dict[str, Any]:
+        _, scores = await self._answer(request, lambda body: parse_get_reward(body, self._members[0].family.frame[0]))
+        rewards = [own[0] for own in scores]
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+
+    async def _answer(
+        self, request: Request, parse: Callable[[dict[str, Any]], Parsed]
+    ) -> tuple[Parsed, list[list[Any]]]:
+        self._check_token(request)
+        if self._in_hand >= self._serving.most_waiting:
+            raise Refused(429, f"{self._in_hand} requests are waiting already. Try again shortly.")
+        self._in_hand += 1
+        try:
+            body = await _body_of(request)
+            parsed, rows = await asyncio.wrap_future(self._readers.submit(self._read, body, parse))
+            scored = await asyncio.wrap_future(self._workers.submit(rows))
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise Refused(503, explain(error).problem) from error
+        finally:
+            self._in_hand -= 1
+        combined = [combine(sample, own, self._scoring) for sample, *own in zip(parsed.samples, *scored, strict=True)]
+        for sample, result in zip(parsed.samples, combined, strict=True):
+            _refuse_unscored(sample.place, result.reasons)
+        return parsed, [result.scores for result in combined]
+
+    def _read(self, body: bytes, parse: Callable[[dict[str, Any]], Parsed]) -> tuple[Parsed, list[list[Tokenised]]]:
+        parsed = parse(read_body(body))
+        rows: list[list[Tokenised]] = [[] for _ in self._members]
+        for sample in parsed.samples:
+            for member, own in zip(self._members, rows, strict=True):
+                own.append(member.tokenise(sample, parsed.load))
+                _refuse_unscored(sample.place, own[-1].unscored.reasons)
+        return parsed, rows
+
+    def _check_token(self, request: Request) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = hashlib.sha256(token.strip().encode("latin-1")).hexdigest()
+        wanted = self._serving.token_sha256
+        if wanted and not (scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)):
+            raise Refused(401, "this server needs the header `Authorization: Bearer TOKEN`.")
+
+
+def _refuse_unscored(place: str, reasons: Sequence[str | None]) -> None:
+    if reason := next(filter(None, reasons), None):
+        raise Refused(422, f"{place}: {reason}")
+
+
+async def _body_of(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(SECONDS_FOR_A_BODY):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MOST_ROW_BYTES:
+                    raise Refused(413, f"the body is over the limit of {MOST_ROW_BYTES >> 20} MiB.")
+    except (TimeoutError, ClientDisconnect) as error:
+        raise Refused(408, f"the body did not arrive within {SECONDS_FOR_A_BODY} s.") from error
+    return bytes(body)
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.get("/health")(service.health)
+    app.post("/v1/score")(service.score)
+    app.post("/get_reward")(service.get_reward)
+
+    @app.exception_handler(Refused)
+    async def refuse(request: Request, refused: Refused) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
+        return JSONResponse({"error": str(refused).encode(errors="replace").decode()}, refused.status, headers)
+
+    return app
+
+
+def serve(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop: StopRequest) -> None:
+    assert job.scoring is not None and job.scoring.serving is not None
+    scoring, serving = job.scoring, job.scoring.serving
+    devices = [
+        torch.device("cuda", index) if job.gpu_uuids else torch.device("cpu") for index in range(serving.replicas)
+    ]
+    with heartbeat.on_disk():
+        replicas = [
+            (on, [LoadedMember(job, index, inputs, on) for index in range(len(scoring.members))]) for on in devices
+        ]
+    service = Service(scoring, replicas[0][1], Workers(replicas, job.recipe.compute.micro_batch_tokens))
+    options: dict[str, Any] = {"access_log": False, "timeout_graceful_shutdown": SECONDS_TO_FINISH}
+    server = uvicorn.Server(uvicorn.Config(make_app(service), serving.host, serving.port, **options))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    is_announced = False
+    while thread.is_alive():
+        if server.started and not is_announced:
+            is_announced = True
+            append_line(run.events, {"event": "serving"})
+        server.should_exit = stop.is_made()
+        heartbeat.work()
+        time.sleep(0.1)
+    if not is_announced and not stop.is_made():
+        raise NoResources(f"the server could not listen on port {serving.port}.", "Choose another with --port.")
