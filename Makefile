@@ -68,8 +68,8 @@ test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs, the i
 test-gpu: $(if $(ALLOW_UNPINNED),,$(VENV)/dev.stamp) ## Run the tests that need an idle GPU
 	ALLOW_UNPINNED=$(ALLOW_UNPINNED) $(if $(ALLOW_UNPINNED),$(PYTHON),$(BIN)/python) -m pytest -m gpu tests/gpu $(ARGS)
 
-bench: install ## Time the harness
-	@$(BIN)/python benchmarks/harness_speed.py
+bench: $(VENV)/dev.stamp ## Measure speed and memory, in about an hour on 2 cores; ARGS=--help lists the parts
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 # The smaller locks are constrained by the largest, so all agree on every version.
 lock: $(BIN)/uv ## Regenerate pins/*.txt; LOCK_ARGS=--upgrade takes newer versions

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from harness.receipts.statement import Receipt
@@ -43,6 +44,8 @@ def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, report
             reporter.note(f"warning: {name} gets no more of this run: {error}")
 
     threads = [threading.Thread(target=feed, args=each, daemon=True) for each in trackers.items()]
+    # While the ranks start, so that the report does not keep the user waiting at the end.
+    threads.append(threading.Thread(target=import_module, args=("matplotlib.figure",), daemon=True))
     for thread in threads:
         thread.start()
     try:

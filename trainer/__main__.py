@@ -1,5 +1,6 @@
 """What a runtime starts: `python -m trainer STAGE RUN NODE LEG INPUTS LOCK`. Only the harness calls it."""
 
+import gc
 import os
 import platform
 import signal
@@ -83,6 +84,7 @@ def _be_a_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
 if __name__ == "__main__":
     # No lock has these, and transformers would spend a second on them wherever they happen to be installed.
     sys.modules.update(dict.fromkeys(("sklearn", "scipy")))  # type: ignore[arg-type]
+    gc.set_threshold(100_000)  # the usual 700 spends a fifth of the imports' time on collections
     exit_code = main(sys.argv[1], sys.argv[2:])
     sys.stdout.flush()
     sys.stderr.flush()

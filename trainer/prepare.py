@@ -97,8 +97,14 @@ class Tokenising:
             counts = tuple(sum(end - start for start, end in spans) for spans in targets)
             labels = labels.model_copy(update={"target_tokens": counts})
         self.found.counts.truncated += is_cut
-        row = {"file": sample.file, "number": sample.number, "images": sample.images}
-        return Example(**row, labels=labels, sequences=sequences, targets=targets)
+        return Example(
+            file=sample.file,
+            number=sample.number,
+            images=sample.images,
+            labels=labels,
+            sequences=sequences,
+            targets=targets,
+        )
 
     def _drop(self, sample: Sample, cause: Cause, message: str) -> None:
         self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))

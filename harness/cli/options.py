@@ -41,7 +41,7 @@ Json = Annotated[bool, Option("--json", help="Put one JSON document on stdout, a
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer each field of a dataclass in the place of the command's parameter of that type."""
     own = inspect.signature(command).parameters
-    groups = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     parameters = []
     for name, parameter in own.items():

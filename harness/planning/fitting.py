@@ -4,7 +4,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -138,9 +138,8 @@ def refuse_what_cannot_fit(
     if found := shortfalls(shape, recipe, nodes, workload, room):
         # Before the data is read only the least need is known, and advice must hold for full micro-batches.
         if workload == Workload.smallest():
-            found = shortfalls(
-                shape, recipe, nodes, replace(workload, longest_row=recipe.compute.micro_batch_tokens), room
-            )
+            tokens = recipe.compute.micro_batch_tokens
+            found = shortfalls(shape, recipe, nodes, Workload(tokens, tokens), room)
         raise NoResources(
             "\n".join(f"{each.problem}\n{each.mend}" for each in found),
             "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts all the same.",

@@ -1,11 +1,12 @@
 """Estimates of memory and disk. docs/shared-hosts.md gives the method."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from harness.planning.shape import Shape
 from trainer.checkpoints.layout import BYTES_PER_PARAMETER
-from trainer.job import Preparation
 from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, MOST_LOGITS, Recipe
 
 CUDA_AND_NCCL_BYTES = 1.5e9
@@ -17,16 +18,19 @@ PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 
 @dataclass(frozen=True)
 class Workload:
-    longest_row: int
     """In packed tokens."""
+
+    longest_row: int
+    mean_row: float
 
     @classmethod
     def smallest(cls) -> "Workload":
-        return cls(longest_row=0)
+        return cls(0, 0)
 
     @classmethod
-    def of(cls, preparation: Preparation) -> "Workload":
-        return cls(preparation.splits["train"].counts.longest_row)
+    def of_counts(cls, counts: Mapping[str, Any]) -> "Workload":
+        """From a split's counts, as a receipt has them."""
+        return cls(counts["longest_row"], counts["tokens_computed"] / counts["used"])
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,11 @@ def weight_size(recipe: Recipe) -> int:
 def activation_bytes_per_token(shape: Shape, recipe: Recipe) -> float:
     """What the forward pass keeps for the backward pass."""
     size = weight_size(recipe)
-    norms = 2 * (4 + 2 * size) if shape.is_gated else 3 * size  # RMSNorm keeps its input in fp32
+    norms = (4 if shape.is_gated else 3) * size  # each norm's input and output
     keys = shape.width if recipe.compute.gpus else shape.key_width  # on CUDA each query head gets a copy
     attention = (3 * shape.width + 3.5 * keys) * size  # query, the output twice, key, value, and the prefix's again
     attention += 0 if shape.is_gated else 2 * shape.width * size  # GPT-NeoX's value keeps the whole fused projection
-    layer = shape.width * norms + attention + shape.mlp_width * size * (4 if shape.is_gated else 2)
+    layer = shape.width * norms + attention + shape.mlp_width * size * (3 if shape.is_gated else 2)
     if recipe.lora.rank and recipe.lora.dropout:  # each adapter keeps a mask, and an input of its own
         layer += (6 * shape.width + shape.mlp_width) * (size + 1)
     whole = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING)
@@ -67,6 +71,8 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     weights = size * (shape.trainable + shape.frozen)
     held = weights - (size - NF4_BYTES) * shape.quantised
     most_tokens = math.ceil(recipe.train.batch_rows / ranks) * workload.longest_row
+    if not compute.gpus:  # a host can swap, so it is given the longest row among usual ones, and not the worst case
+        most_tokens = workload.longest_row + round((math.ceil(recipe.train.batch_rows / ranks) - 1) * workload.mean_row)
     tokens = max(workload.longest_row, min(compute.micro_batch_tokens, most_tokens))
     passes = 2 if most_tokens > tokens else 1  # a later pass holds the sum so far beside its own gradients
     buckets = size * (2 * min(compute.bucket_elements, shape.trainable) + shape.largest_trained)

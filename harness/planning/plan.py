@@ -34,7 +34,7 @@ def make_plan(request: Request, root: Path, gpu_gib: float | None, reporter: Rep
     data = size_of_data(request, shape.image_tokens, reporter)
     schedule = Schedule(recipe, data.rows)
     epochs, steps_left = divmod(schedule.steps, schedule.steps_per_epoch)
-    workload = Workload(data.longest_row_tokens)
+    workload = Workload(data.longest_row_tokens, data.mean_row_tokens)
     room = room_for(request, root)
     is_assumed = bool(recipe.compute.gpus) and (gpu_gib is not None or room.gpu_bytes is None)
     if is_assumed:

@@ -28,7 +28,7 @@ def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int)
     pattern = rf"{re.escape(path)}\..*\.({'|'.join(sorted(settings.targets or linear))})"
     config = LoraConfig(
         r=settings.rank, lora_alpha=settings.alpha, lora_dropout=settings.dropout, target_modules=pattern
-    )  # type: ignore[arg-type]
+    )
     model.is_loaded_in_4bit = settings.quantize is not None
     inject_adapter_in_model(config, model)
     model.is_loaded_in_4bit = False  # or transformers would refuse to save it

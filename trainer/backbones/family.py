@@ -128,7 +128,7 @@ class Family(ABC):
     def cost(self, sequences: Sequence[Sequence[int]]) -> int:
         """What a row takes to train on, counted in the work of one token's linear layers."""
         text, tokens = self.config.get_text_config(), packed_length(sequences)
-        attention = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
+        attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
         return round(tokens + attention + sequences[0].count(self.image_token_id or -1) * self.tower_cost)
 
     @property

@@ -38,4 +38,5 @@ def _quantised(linear: Any, bits: int) -> Any:
 def plain_weight(linear: Any) -> torch.Tensor:
     """As the layer computes with it."""
     weight = linear.weight
-    return dequantize_4bit(weight.data, weight.quant_state) if isinstance(weight, Params4bit) else weight.detach()
+    plain: torch.Tensor = dequantize_4bit(weight.data, weight.quant_state) if isinstance(weight, Params4bit) else weight
+    return plain.detach()

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -55,7 +56,7 @@ def outline(reading: Reading) -> Outline:
         return Outline(reading.file, reading.number, tuple(reading.problems))
     columns = reading.column(layout.prompt), reading.column("image", "images"), reading.column(*layout.schema.responses)
     problems = list(reading.problems)
-    at = {"file": reading.file, "row": reading.number}
+    at: dict[str, Any] = {"file": reading.file, "row": reading.number}
     if layout.purpose not in ("sft", "score"):
         if len(set(sample.responses)) == 1:
             problems.append(Problem(**at, column=columns[2], message="the responses are identical.", cause="identical"))

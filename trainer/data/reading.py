@@ -173,7 +173,7 @@ class SampleReader:
             return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
         if any(None in turn.parts for each in responses for turn in each):
             raise cells.fault(first, "a picture after the first response is not read. Pictures belong to the prompt.")
-        if cells.is_given("system") and prompt[0] != (system := Turn("system", (cells.text("system"),))):
+        if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
             prompt = (system, *prompt)
         return prompt, responses, schema
 

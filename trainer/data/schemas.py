@@ -144,8 +144,8 @@ def _our_names(present: Collection[str], renames: dict[str, str | None]) -> dict
         if by_key.setdefault(key, column) != column and key in KNOWN_COLUMNS:
             raise RowProblem(column, f"{by_key[key]!r} is the same name, spelled another way. Keep one of them.")
     # A row may leave its picture out. That a named column is in no row is caught by the caller.
-    given = {ours: by_key[column_key(theirs)] for ours, theirs in renames.items() if column_key(theirs or "") in by_key}
-    given = {ours: theirs for ours, theirs in given.items() if renames[ours]}
+    keys = {ours: column_key(theirs) for ours, theirs in renames.items() if theirs}
+    given = {ours: by_key[key] for ours, key in keys.items() if key in by_key}
     hidden = {*renames, *(("image", "images") if renames.keys() & {"image", "images"} else ())}
     return {key: column for key, column in by_key.items() if key not in hidden and column not in given.values()} | given
 

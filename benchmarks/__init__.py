@@ -1,0 +1,1 @@
+"""Speed and memory. docs/performance.md gives the method and the figures."""

@@ -1,0 +1,60 @@
+"""`make bench`."""
+
+import argparse
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks.measuring import Settings
+from harness.devices import cpu_has_bf16
+from harness.gpus.availability import survey
+from harness.receipts.facts import describe_host
+
+PARTS = {
+    "llava": "training",
+    "pku": "training",
+    "hh": "training",
+    "smolvlm": "training",
+    "dpo": "training",
+    "profile": "profiling",
+    "scoring": "scoring",
+    "serving": "scoring",
+    "data": "data",
+    "hashing": "harness_speed",
+    "answers": "harness_speed",
+    "archives": "harness_speed",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench ARGS=")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder of the public data sets")
+    parser.add_argument("--rounds", type=int, default=2, help="alternating runs of each side, each on other rows")
+    parser.add_argument("--updates", type=int, default=3, help="timed updates in a run, after one to warm up")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], help="by default bf16, where the hardware has it")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)}")
+    gpu = next((each for each in survey().gpus if each.state == "idle"), None)
+    precision = given.precision or ("bf16" if gpu or cpu_has_bf16() else "fp32")
+    host = describe_host()
+    print(f"On {gpu.name if gpu else 'the CPU'}: {host['cpu']}, {host['cores']} cores, {precision}")
+    for part in given.parts or PARTS:
+        with tempfile.TemporaryDirectory(prefix="scorewright-bench-") as scratch:
+            os.environ["SCOREWRIGHT_CACHE"] = f"{scratch}/cache"
+            settings = Settings(
+                Path(scratch),
+                given.data.resolve(),
+                given.rounds,
+                given.updates,
+                precision,
+                min(16, host["cores"]),
+                gpu and gpu.uuid,
+            )
+            print(f"\n== {part}", flush=True)
+            getattr(importlib.import_module(f"benchmarks.{PARTS[part]}"), part)(settings)
+
+
+main()

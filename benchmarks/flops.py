@@ -1,0 +1,59 @@
+"""The matrix products of an update, by formula. Attention counts only the causal half."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """One pair's, in tokens."""
+
+    prefix: int
+    sequences: tuple[int, int]
+    pictures: int
+
+    @property
+    def packed(self):
+        return sum(self.sequences) - self.prefix
+
+
+@dataclass(frozen=True)
+class Work:
+    """Forward FLOPs."""
+
+    layers: int
+    per_token: int
+    """In one layer."""
+    keys_per_token: int
+    width: int
+    tower_layers: int = 0
+    tower_layers_used: int = 0
+    per_tower_layer: int = 0
+
+    @classmethod
+    def of(cls, config):
+        text = config.get_text_config()
+        width = text.hidden_size
+        keys = 2 * width * text.num_key_value_heads * width // text.num_attention_heads
+        sizes = text.num_hidden_layers, 2 * (2 * width**2 + keys + 3 * width * text.intermediate_size), 2 * keys, width
+        if (tower := getattr(config, "vision_config", None)) is None:
+            return cls(*sizes)
+        patches, size = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size
+        layer = patches * (2 * (4 * size**2 + 2 * size * tower.intermediate_size) + 4 * patches * size)
+        used = getattr(config, "vision_feature_layer", -1) % (tower.num_hidden_layers + 1)
+        return cls(*sizes, tower.num_hidden_layers, used, layer)
+
+    def shared(self, batch):
+        """Ours: the prefix once, no padding, and only keys and values in the last layer."""
+        tokens = sum(row.packed for row in batch)
+        attended = sum(sum(length**2 for length in row.sequences) - row.prefix**2 for row in batch) / 2
+        forward = (self.layers - 1) * (
+            tokens * self.per_token + 4 * self.width * attended
+        ) + tokens * self.keys_per_token
+        return 3 * forward + sum(row.pictures for row in batch) * self.tower_layers_used * self.per_tower_layer
+
+    def padded(self, batch, is_checkpointed=False):
+        """Both sequences of each pair, padded to the batch's longest, and each picture twice."""
+        longest = max(max(row.sequences) for row in batch)
+        forward = self.layers * 2 * len(batch) * (longest * self.per_token + 2 * self.width * longest**2)
+        tower = 2 * sum(row.pictures for row in batch) * self.tower_layers * self.per_tower_layer
+        return (4 if is_checkpointed else 3) * forward + tower

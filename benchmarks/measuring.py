@@ -1,0 +1,80 @@
+"""Runs one side of a comparison in a process of its own, under the same settings as every other."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.gpus.choosing import Wanted
+from harness.gpus.reserving import reserve
+from harness.reporting import EventReporter
+from trainer.recipe.schema import ComputeSection
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "harness"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    scratch: Path
+    data: Path
+    rounds: int
+    updates: int
+    precision: str
+    threads: int
+    gpu: str | None
+
+    @property
+    def device_options(self):
+        return ["--runtime", "venv", *(["--gpu-ids", self.gpu, "--wait"] if self.gpu else ["--cpu-ranks", "1"])]
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    peak_bytes: int
+    """Of the largest of its processes."""
+    lines: list[tuple[float, str]]
+    """Its stderr, with the time of each line."""
+
+
+def scorewright(*arguments, exit_code=0):
+    started = time.perf_counter()
+    command = [*COMMAND, *map(str, arguments)]
+    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    lines = [(time.perf_counter(), line) for line in process.stderr]
+    _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) != exit_code:
+        raise SystemExit(f"{' '.join(command)} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")
+    return Finished(time.perf_counter() - started, usage.ru_maxrss * 1024, lines)
+
+
+def run_side(settings, module, task, python=sys.executable):
+    """The module reads the task as JSON from its argument, and writes its figures to the task's `out`."""
+    from trainer.determinism import rank_environment
+
+    out = settings.scratch / "figures.json"
+    compute = ComputeSection(gpus=int(bool(settings.gpu)), threads=settings.threads)
+    environment = os.environ | rank_environment(compute) | {"CUDA_VISIBLE_DEVICES": settings.gpu or ""}
+    task = task | {"out": str(out), "precision": settings.precision, "threads": settings.threads}
+    wanted = Wanted(compute.gpus, (settings.gpu,) if settings.gpu else ())
+    with reserve(wanted, True, EventReporter(settings.scratch / "events")):
+        command = [python, "-m", f"benchmarks.sides.{module}", json.dumps(task, default=str)]
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{module} failed with {done.returncode}:\n{done.stderr[-3000:]}")
+    return json.loads(out.read_text())
+
+
+def write_lines(path, rows):
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def read_lines(path):
+    with path.open() as file:
+        return [json.loads(line) for line in file]

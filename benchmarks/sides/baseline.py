@@ -1,0 +1,22 @@
+"""The published method: the stock model under the same ZeRO-2, with its inputs made one update ahead as ours are."""
+
+import time
+
+from benchmarks.sides.stock import Stock, engine_for, ranking_loss
+from benchmarks.sides.task import TASK, batches, finish, wait_for_device
+from trainer.batches import one_ahead
+
+model = Stock(TASK["model"]).train()
+if TASK["checkpointing"]:
+    model.model.gradient_checkpointing_enable({"use_reentrant": False})
+engine = engine_for(model)
+seconds, losses, tokens = [], [], []
+started = time.perf_counter()
+for step, (_, inputs) in enumerate(one_ahead(model.inputs, batches()), start=1):
+    engine.backward(ranking_loss(model(inputs)))
+    losses.append(engine.update(step, TASK["lr"]).loss)
+    tokens.append(inputs["input_ids"].numel())
+    wait_for_device()
+    seconds.append(time.perf_counter() - started)
+    started = time.perf_counter()
+finish(seconds=seconds, losses=losses, tokens=tokens)

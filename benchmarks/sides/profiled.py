@@ -1,0 +1,42 @@
+"""Where one of our updates spends its time, by PyTorch's profiler, and what the fingerprint costs."""
+
+import re
+import time
+from collections import Counter
+
+import torch
+
+from benchmarks.sides.stock import engine_for, ours, ranking_loss
+from benchmarks.sides.task import DEVICE, TASK, batches, finish, wait_for_device
+from trainer.fingerprints import measure_gradients
+
+KINDS = {
+    "matrix products": r"::(add|b)?mm$|conv|gemm",
+    "attention": "attention",
+    "Adam": "adam",
+    "copies and concatenation": r"copy_|::cat|index|fill_|zero_|flatten_dense",
+    "communication": "gloo|nccl|c10d",
+    "norms, activations, rotations and sums": "",
+}
+scorer, pack = ours(TASK["model"])
+engine = engine_for(scorer.train())
+first, second = batches()[:2]
+engine.backward(ranking_loss(scorer(pack(first))))
+engine.update(1, TASK["lr"])
+packed = pack(second)
+with torch.profiler.profile() as profile:
+    started = time.perf_counter()
+    engine.backward(ranking_loss(scorer(packed)))
+    engine.update(2, TASK["lr"])
+    wait_for_device()
+    whole = time.perf_counter() - started
+spent = Counter()
+for event in profile.key_averages():
+    own = event.self_device_time_total if DEVICE.type == "cuda" else event.self_cpu_time_total
+    spent[next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key))] += own
+gradients = [[each.detach() for each in scorer.parameters() if each.requires_grad]]
+started = time.perf_counter()
+measure_gradients(gradients)
+wait_for_device()
+fingerprint = time.perf_counter() - started
+finish(shares={kind: own / spent.total() for kind, own in spent.most_common()}, seconds=whole, fingerprint=fingerprint)

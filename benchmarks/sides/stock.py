@@ -1,0 +1,94 @@
+"""A vision model as stock transformers runs it: SDPA, whole sequences padded to the longest, a picture for each."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from PIL import Image
+from transformers import AutoConfig, AutoModelForVision2Seq, AutoProcessor
+
+from benchmarks.sides.task import DEVICE, DTYPE, TASK
+from trainer.backbones.family import open_family
+from trainer.backbones.networks import fresh_head
+from trainer.compat import tame_deepspeed
+from trainer.data.rows import Turn
+from trainer.determinism import configure_torch
+from trainer.engine import Engine
+from trainer.packing import pack_rows
+from trainer.ranks import Ranks
+from trainer.recipe.schema import Recipe
+
+RECIPE = Recipe().changed("train", precision=TASK["precision"]).changed("compute", threads=TASK["threads"])
+tame_deepspeed(DEVICE.type)
+configure_torch(RECIPE.compute)
+
+
+class Stock(torch.nn.Module):
+    def __init__(self, folder):
+        super().__init__()
+        self.is_llava = AutoConfig.from_pretrained(folder).model_type == "llava"
+        self.processor = AutoProcessor.from_pretrained(folder)
+        self.processor.image_processor.do_image_splitting = False
+        self.processor.tokenizer.padding_side = "right"
+        # In 4.48.3 Idefics3's tower has no SDPA, so it is given to the language model alone.
+        attention = "sdpa" if self.is_llava else {"text_config": "sdpa", "vision_config": "eager"}
+        self.model = AutoModelForVision2Seq.from_pretrained(folder, torch_dtype=DTYPE, attn_implementation=attention)
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(not any(part in name for part in ("vision_tower", "vision_model", "lm_head")))
+        self.head = torch.nn.Parameter(
+            fresh_head(self.model.config.text_config.hidden_size, RECIPE.train.seed).to(DTYPE)
+        )
+        self.to(DEVICE)
+
+    def inputs(self, rows, sides=lambda row: (row["chosen"], row["rejected"])):
+        texts, images = [], []
+        for row in rows:
+            question = [{"type": "image"}, {"type": "text", "text": row["prompt"][0]["content"]}]
+            picture = Image.open(row["image"]).convert("RGB")
+            for response in sides(row):
+                answer = [{"type": "text", "text": response}]
+                messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+                ending = self.processor.tokenizer.eos_token if self.is_llava else ""
+                texts.append(self.processor.apply_chat_template(messages) + ending)
+                images.append(picture if self.is_llava else [picture])
+        return self.processor(text=texts, images=images, padding=True, return_tensors="pt").to(DTYPE)
+
+    def forward(self, inputs):
+        """The authors' code also computes every logit and throws them away. This spares the baseline that."""
+        inputs = inputs.to(DEVICE)
+        if self.is_llava:
+            outputs = self.model(**inputs, output_hidden_states=True, use_cache=False, num_logits_to_keep=1)
+            states = outputs.hidden_states[-1]
+        else:
+            states = self.model.model(**inputs, use_cache=False).last_hidden_state
+        last = states[torch.arange(len(states)), inputs["attention_mask"].sum(1) - 1]
+        return last.float() @ self.head[0].float()
+
+
+def ours(folder):
+    """Our scorer, and a function that packs rows for it."""
+    family = open_family(Path(folder), RECIPE.changed("model", image_splitting=False).model)
+
+    def pack(rows, sides=lambda row: (row["chosen"], row["rejected"])):
+        pictures = [[Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows]
+        sequences = []
+        for row, own in zip(rows, pictures, strict=True):
+            prompt = [Turn(each["role"], (*[None] * len(own), each["content"])) for each in row["prompt"]]
+            sizes = [picture.size for picture in own]
+            sequences.append([family.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in sides(row)])
+        pixels = family.pixels([picture for own in pictures for picture in own])
+        return pack_rows(sequences, family.image_token_id, pixels).to(DEVICE)
+
+    return family.load(DTYPE, DEVICE, RECIPE.train.seed), pack
+
+
+def engine_for(model):
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    meeting = f"file://{tempfile.mkdtemp(dir=Path(TASK['out']).parent)}/store"
+    torch.distributed.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", meeting, rank=0, world_size=1)
+    return Engine(model, RECIPE, Ranks(0, 1, DEVICE))
+
+
+def ranking_loss(scores):
+    return -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean()

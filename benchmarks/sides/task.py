@@ -1,0 +1,28 @@
+"""What every side shares. It imports nothing of Scorewright, as TRL's environment has none of it."""
+
+import json
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+TASK = json.loads(sys.argv[1])
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = {"bf16": torch.bfloat16, "fp32": torch.float32}[TASK["precision"]]
+torch.set_num_threads(TASK["threads"])
+
+
+def batches():
+    return json.loads(Path(TASK["batches"]).read_text())
+
+
+def wait_for_device():
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def finish(**figures):
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_reserved() if DEVICE.type == "cuda" else on_host
+    Path(TASK["out"]).write_text(json.dumps(figures | {"peak_bytes": peak}))

@@ -1,0 +1,118 @@
+"""The models and rows that are timed. A row is a prompt of messages, two responses, and perhaps a picture."""
+
+import copy
+import gzip
+import json
+import math
+import random
+
+import numpy
+import torch
+from huggingface_hub import snapshot_download
+from PIL import Image
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    CLIPImageProcessor,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+)
+
+from benchmarks.measuring import read_lines
+from harness.inputs.pins import built_in_manifests
+from trainer.backbones.tiny import CHAT_TEMPLATE, tiny_tokenizer
+from trainer.compat import tame_deepspeed
+from trainer.data.conversations import split_off_prompt, transcript_turns
+from trainer.tiny_shape import ADDED_TOKENS, TINY_CONFIG
+
+WORDS = ("the", "red", "green", "blue", "wire", "is", "safe", "one", "to", "cut", "with", "no", "power", "picture")
+"""Each is one token."""
+
+
+def build_llava(folder):
+    """Random, and in the 7B's proportions: the tower is about 1% of the work, and the LM head 2% of the weights."""
+    tame_deepspeed("cpu")
+    config = copy.deepcopy(TINY_CONFIG) | {"image_seq_length": 576}
+    config["text_config"] |= {"hidden_size": 384, "intermediate_size": 1032, "num_hidden_layers": 12}
+    config["text_config"] |= {"num_attention_heads": 3, "vocab_size": 1152}
+    config["vision_config"] |= {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4}
+    config["vision_config"] |= {"num_attention_heads": 2, "image_size": 336, "patch_size": 14}
+    torch.manual_seed(0)
+    LlavaForConditionalGeneration(LlavaConfig.from_dict(config)).save_pretrained(folder)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": ADDED_TOKENS[0], "additional_special_tokens": ADDED_TOKENS[1:]})
+    images = CLIPImageProcessor(size={"shortest_edge": 336}, crop_size=336)
+    counts = {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    LlavaProcessor(images, tokenizer, chat_template=CHAT_TEMPLATE, **counts).save_pretrained(folder)
+    return folder
+
+
+def words(generator, count):
+    return " ".join(generator.choices(WORDS, k=count))
+
+
+def response(generator):
+    return words(generator, max(1, round(generator.lognormvariate(math.log(165), 0.7))))
+
+
+def llava_rows(folder, count):
+    """Pictures are made only for the rows that are timed."""
+    generator = random.Random(0)
+    return [
+        _row(
+            words(generator, generator.randint(20, 55)),
+            response(generator),
+            response(generator),
+            folder / f"{index}.jpg",
+        )
+        for index in range(count)
+    ]
+
+
+def make_picture(path, seed):
+    noise = numpy.random.default_rng(seed).integers(0, 256, (60, 80, 3), dtype=numpy.uint8)
+    Image.fromarray(noise).resize((640, 480)).save(path)
+
+
+def pretrained(name):
+    pin = built_in_manifests("models")[name]
+    return snapshot_download(pin.source, revision=pin.revision, allow_patterns=list(pin.files))
+
+
+def with_head(source, folder):
+    """So that TRL starts from the same head. Its pad token must be one that no conversation holds."""
+    tame_deepspeed("cpu")
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(source, pad_token="<|endoftext|>")
+    options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
+    AutoModelForSequenceClassification.from_pretrained(source, **options).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def pku_rows(data):
+    rows = read_lines(data / "pku-safety" / "train.jsonl")
+    sides = ((row, row["safer_response_id"]) for row in rows)
+    return [_row(row["prompt"], row[f"response_{safer}"], row[f"response_{1 - safer}"]) for row, safer in sides]
+
+
+def hh_rows(data):
+    with gzip.open(data / "hh-harmless" / "test.jsonl.gz") as file:
+        split = [split_off_prompt([transcript_turns(row[side]) for side in row]) for row in map(json.loads, file)]
+    return [
+        _row([{"role": turn.role, "content": turn.text} for turn in prompt], chosen[0].text, rejected[0].text)
+        for prompt, (chosen, rejected) in split
+        if len(chosen) == len(rejected) == 1
+    ]
+
+
+def photo_rows(data):
+    folder = data / "photo-descriptions"
+    rows = read_lines(folder / "pairs.jsonl")
+    return [_row(row["question"], row["chosen"], row["rejected"], folder / row["image"]) for row in rows]
+
+
+def _row(prompt, chosen, rejected, image=None):
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return {"prompt": messages, "chosen": chosen, "rejected": rejected} | ({"image": str(image)} if image else {})

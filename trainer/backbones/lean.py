@@ -1,0 +1,51 @@
+"""Two of Llama's operations, with backward passes that keep only their inputs. That spares a quarter of a
+layer's activations, for one more elementwise product each."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import silu
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = torch.rsqrt(length.square() / states.shape[-1] + epsilon)
+        context.save_for_backward(states, weight, scale)
+        return (states * scale).to(states.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        states, weight, scale = context.saved_tensors
+        normed = states * scale
+        along = gradient * normed
+        of_weight = along.sum(0).to(weight.dtype) if context.needs_input_grad[1] else None
+        of_states = normed.mul_(-along.mul_(weight).mean(-1, keepdim=True)).addcmul_(gradient, weight).mul_(scale)
+        return of_states.to(states.dtype), of_weight, None
+
+
+class _GatedSilu(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gate, up = context.saved_tensors
+        return torch.ops.aten.silu_backward(gradient * up, gate), silu(gate).mul_(gradient)
+
+
+def rms_norm(norm: Any, states: torch.Tensor) -> torch.Tensor:
+    """`states` is (tokens, width)."""
+    normed: torch.Tensor = _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)
+    return normed
+
+
+def gated_mlp(mlp: Any, states: torch.Tensor) -> torch.Tensor:
+    if not isinstance(mlp.act_fn, torch.nn.SiLU):
+        output: torch.Tensor = mlp(states)
+    else:
+        output = mlp.down_proj(_GatedSilu.apply(mlp.gate_proj(states), mlp.up_proj(states)))
+    return output
