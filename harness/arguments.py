@@ -40,6 +40,24 @@ def make_request(
     return request_for(kind, recipe, named_gpus, ["train", kind, *recipe_words, *map(publishable, overrides)], options)
 
 
+def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> dict[str, Request]:
+    """By the name of each one's folder."""
+    words = [word.strip() for word in seeds.split(",")]
+    if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words) or len({*map(int, words)}) < len(words):
+        raise BadInput(f"--seeds {seeds!r} is not a list of different whole numbers.", "Write it like 1,2,3.")
+    if request.cluster.nodes > 1 or any(each.startswith("train.seed=") for each in overrides):
+        raise BadInput("--seeds goes with neither train.seed nor --nodes.", "Start each run with its own train.seed.")
+    return {
+        f"seed-{seed}": request.model_copy(
+            update={
+                "recipe": request.recipe.changed("train", seed=seed),
+                "command": [*request.command, f"train.seed={seed}"],
+            }
+        )
+        for seed in map(int, words)
+    }
+
+
 def _refuse_idle_settings(kind: Kind, recipe: Recipe) -> None:
     usual = Recipe().by_key()
     for key, value in recipe.by_key().items():

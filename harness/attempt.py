@@ -90,6 +90,7 @@ class Attempt:
             devices = {"GPUs": [gpu.name for gpu in reservation.gpus], "driver": reservation.driver}
             self.peers.agree("devices", devices | {"compute.recompute_layers": journal.recipe.compute.recomputed})
             journal.node.declared = describe_devices(reservation, journal.recipe.compute.ranks_per_node)
+            journal.leg.start_step = start_step
             if request.resumes:
                 note_what_may_change_bits(journal, start_step, reporter)
                 journal.begin()

@@ -76,7 +76,8 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
         ) from error
     except OSError as error:
         raise BadInput(f"{run.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
-    remember(run)
+    if not request.replay:
+        remember(run)
     return Claim(run, log, made)
 
 

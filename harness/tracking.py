@@ -1,18 +1,17 @@
 """Feeds TensorBoard, and Weights & Biases if asked, from the host. The trainer needs no network for either."""
 
-import json
 import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from harness.receipts.statement import Receipt
 from harness.reporting import Reporter
-from harness.run_files import read_metrics
+from harness.run_files import follow_events, read_metrics
 from trainer.results import EvaluationReport
 from trainer.run_folder import RunFolder
 
@@ -38,8 +37,9 @@ def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, report
             with tracker() as send:
                 for kind, row in earlier if name == "TensorBoard" else ():
                     send(row["step"], _curves(kind, row))
-                for event in _events(run, start, has_ended):
-                    send(event["step"], _curves(event["event"], event))
+                for event in follow_events(run, start, has_ended, SECONDS_BETWEEN_LOOKS):
+                    if event["event"] in PREFIXES:
+                        send(event["step"], _curves(event["event"], event))
         except Exception as error:
             reporter.note(f"warning: {name} gets no more of this run: {error}")
 
@@ -59,19 +59,6 @@ def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, report
 def _curves(kind: str, row: dict[str, Any]) -> dict[str, float]:
     numbers = {key: value for key, value in row.items() if isinstance(value, int | float) and key not in NO_CURVE}
     return {f"{PREFIXES[kind]}/{key}": value for key, value in numbers.items()}
-
-
-def _events(run: RunFolder, start: int, has_ended: threading.Event) -> Iterator[dict[str, Any]]:
-    with run.events.open("rb") as file:
-        file.seek(start)
-        unfinished, is_last_look = b"", False
-        while not is_last_look:
-            is_last_look = has_ended.wait(SECONDS_BETWEEN_LOOKS)
-            *lines, unfinished = (unfinished + file.read()).split(b"\n")
-            for line in lines:
-                with suppress(ValueError):  # cut short by a full disk
-                    if (event := json.loads(line))["event"] in PREFIXES:
-                        yield event
 
 
 @contextmanager

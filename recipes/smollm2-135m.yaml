@@ -11,4 +11,5 @@ optimizer:
   schedule: cosine
 compute:
   gpus: auto
-  micro_batch_tokens: 2048
+  micro_batch_tokens: 1024 # on a GPU, raise it
+  bucket_elements: 10000000

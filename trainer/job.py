@@ -26,8 +26,8 @@ class Member(BaseModel):
     """One model of those that score."""
 
     name: str
-    sha256: str
-    """Of its files' `sha256sum` listing."""
+    files: dict[str, str]
+    """The SHA256 of each."""
     shift: float = 0.0
     scale: float = 1.0
 
@@ -43,7 +43,7 @@ class Serving(BaseModel):
 class Scoring(BaseModel):
     members: list[Member]
     ensemble: Ensemble
-    bits: Literal[4, 8] | None = None
+    bits: int | None = None
     max_length: int | None = None
     checks_probes: bool = True
     rows: int = 0

@@ -39,9 +39,9 @@ def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: b
         say_summary(request, run, aside=as_json)
     else:
         say(f"{shown(run.root)} is {outcome.status}. `scorewright runs` shows how it is doing.", aside=as_json)
-    if as_json:
-        say_json(document)
     if outcome.error:
+        if as_json:
+            say_json(document)
         raise SystemExit(Interrupted.exit_code if outcome.by_ctrl_c else outcome.error.exit_code)
 
 

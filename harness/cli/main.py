@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import archive, host, runs, training
+from harness.cli import archive, data, host, receipts, runs, scoring, training
 from harness.cli.options import with_option_groups
 from trainer import __version__
 
@@ -15,10 +15,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for launching in (training.train, training.plan, training.resume):
-    app.command()(with_option_groups(launching))
-for command in (runs.stop, runs.runs, host.gpus, host.doctor, host.pin, host.image):
-    app.command()(command)
+for command in (
+    *(data.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
+    *(scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, scoring.export),
+    *(receipts.verify, receipts.replay, receipts.diff, receipts.keygen, receipts.sign),
+    *(host.gpus, host.doctor, host.pin, host.image),
+):
+    app.command("eval" if command is scoring.evaluate else None)(with_option_groups(command))
 app.add_typer(archive.app, name="archive")
 
 

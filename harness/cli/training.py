@@ -17,12 +17,15 @@ def train(
     overrides: shared.Overrides = None,
     recipe: shared.RecipeOption = None,
     out: shared.Out = None,
+    seeds: Annotated[
+        str | None, Option(metavar="N,N", help="One run for each seed, in turn, in RUN/seed-N: an ensemble's members.")
+    ] = None,
     *,
     options: LaunchOptions,
     as_json: shared.Json = False,
 ) -> None:
-    """Train a reward model or a cost model."""
-    from harness.arguments import make_request
+    """Train a reward model, a cost model or a policy."""
+    from harness.arguments import make_request, requests_for_seeds
     from harness.claiming import default_run_folder, refuse_existing
     from harness.cli.following import launch_and_follow
 
@@ -34,8 +37,20 @@ def train(
         root = out or default_run_folder(request.kind)
         if request.cluster.node_rank == 0:
             refuse_existing(root)
-        run = RunFolder(root.resolve(), request.cluster.node_rank)
-        launch_and_follow(request, run, options.detach, as_json, document)
+        if seeds is None:
+            launch_and_follow(
+                request, RunFolder(root.resolve(), request.cluster.node_rank), options.detach, as_json, document
+            )
+        else:
+            members = requests_for_seeds(request, seeds, overrides or [])
+            document["runs"] = [str(root.resolve() / name) for name in members]
+            for name, member in members.items():
+                say(f"{name}:", aside=True)
+                launch_and_follow(member, RunFolder(root.resolve() / name), options.detach, as_json, document)
+            document["run"] = str(root.resolve())
+            say(f"\nAs a MODEL, {root} stands for all {len(members)}.", aside=as_json)
+        if as_json:
+            say_json(document)
 
 
 def plan(
@@ -107,3 +122,5 @@ def resume(
             request.allow_changed_environment = True
             request.command.append("--allow-changed-environment")
         launch_and_follow(request, run, options.detach, as_json, document)
+        if as_json:
+            say_json(document)

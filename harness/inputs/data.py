@@ -15,8 +15,8 @@ from harness.reporting import Reporter, plural
 from trainer.data.files import FORMATS, SUFFIXES, DataFile
 from trainer.errors import BadInput
 from trainer.job import Split
-from trainer.recipe.schema import DataSection
-from trainer.recipe.sources import FILE_SUFFIX, is_local, separate_split
+from trainer.recipe.schema import TINY_DATA, DataSection
+from trainer.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
 # What `datasets` and the hub keep beside the data. Its cache-*.arrow files are results of `map`, and no rows of ours.
@@ -61,7 +61,9 @@ class DataSource:
         return hash_and_verify(files, expected, files if self.split == "train" else ())
 
 
-def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSource | None:
+def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str = "") -> DataSource | None:
+    """`key` is how the user named the source, if not as data.train or data.eval."""
+    key = key or f"data.{split}"
     source: str | None = getattr(settings, split)
     if source is None:
         return None
@@ -75,16 +77,16 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSo
     elif Path(location).is_dir():
         place = open_folder(Path(location), deep=True)
     elif split_name:
-        raise BadInput(f"data.{split}: there is no folder {location}.", "Only a folder or a hub data set has splits.")
+        raise BadInput(f"{key}: there is no folder {location}.", "Only a folder or a hub data set has splits.")
     else:
-        place = matching_files(location, f"data.{split}")
+        place = matching_files(location, key)
         return DataSource(split, place, place.names, manifest, [])
 
-    names = data_file_names(place, f"data.{split}: {location}")
+    names = data_file_names(place, f"{key}: {location}")
     split_name = split_name or next((each for each in USUAL_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
         raise BadInput(
-            f"data.{split}: no file or folder in {location} is named for the split {split_name}.",
+            f"{key}: no file or folder in {location} is named for the split {split_name}.",
             f"Its data files include: {', '.join(names[:6])}.",
         )
     if not split_name:
@@ -95,10 +97,22 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter) -> DataSo
         if FILE_SUFFIX.search(name) and not name.lower().endswith(SUFFIXES) and _is_named_for(name, split_name)
     ]:
         reporter.note(
-            f"warning: data.{split} leaves out {plural(len(unread), 'file')} in other formats: {', '.join(unread[:4])}"
+            f"warning: {key} leaves out {plural(len(unread), 'file')} in other formats: {', '.join(unread[:4])}"
         )
     also_pinned = in_split(list(manifest.files), split_name) if manifest and (split_name or split == "train") else []
     return DataSource(split, place, in_split(names, split_name), manifest, also_pinned)
+
+
+def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> str:
+    """Of a folder or data set with splits, the one for evaluation, unless another is named."""
+    source = anchor_source("data.eval", given, Path.cwd())
+    location, split_name = separate_split(source)
+    if location == TINY_DATA:
+        return f"{location}:{split_name or 'evaluation'}"
+    opened = open_data(settings.model_copy(update={"train": source, "eval": source}), "eval", reporter, "--data")
+    if split_name or opened is None or (is_local(location) and not Path(location).is_dir()):
+        return source
+    return next((f"{location}:{each}" for each in USUAL_SPLITS["eval"] if in_split(opened.names, each)), source)
 
 
 def data_file_names(place: Place, described: str) -> list[str]:

@@ -46,6 +46,10 @@ class BaseModel:
     parent: dict[str, str] | None = None
     """The run that made this model, if it is one of ours."""
 
+    def settings_files(self) -> dict[str, Path]:
+        """All that tokenising needs."""
+        return {name: self.place.fetch(name) for name in SETTINGS_FILES if name in self.place.names}
+
     def files(self) -> dict[str, Path]:
         names = [name for name in (*SETTINGS_FILES, HEAD_FILE) if name in self.place.names]
         files = {name: self.place.fetch(name) for name in sorted(names + self._weight_names())}

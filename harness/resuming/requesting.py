@@ -1,35 +1,29 @@
 """Turns the arguments of `resume`, and what the run folder remembers, into a request."""
 
-from pathlib import Path
 
 from harness.arguments import publishable, request_for
 from harness.devices import resolve_devices
+from harness.inputs.locating import separate_moved, with_inputs_here
 from harness.launch_options import LaunchOptions
 from harness.locations import RECIPES
 from harness.receipts.statement import Receipt
 from harness.reporting import Reporter
 from harness.request import Request
 from harness.resuming.comparing import START_ANEW, changes_between
-from harness.run_files import LocalPaths
 from trainer.errors import BadInput, listing
 from trainer.recipe.loading import load_recipe, override_recipe
 from trainer.recipe.schema import Recipe
-from trainer.recipe.sources import anchor_source, is_local, sources_of, with_logical_names, with_sources
+from trainer.recipe.sources import with_logical_names
 from trainer.run_folder import RunFolder
 
 EXECUTION = ("compute.", "checkpoint.")
-MOVABLE = ("model.source", "data.train", "data.eval")
 FOUND_LATE = ("model.revision", "data.revision", "loss.safety_labels")
 
 
 def resume_request(
     run: RunFolder, receipt: Receipt, overrides: list[str], options: LaunchOptions, reporter: Reporter
 ) -> Request:
-    moved = {}
-    for key, _, value in (override.partition("=") for override in overrides):
-        if key in MOVABLE and value:
-            moved[key] = anchor_source(key, value, Path.cwd())
-    settings = [override for override in overrides if override.partition("=")[0] not in moved]
+    moved, settings = separate_moved(overrides)
     stored = _stored_recipe(run, receipt)
     recipe = override_recipe(stored, settings)
     if changes := changes_between(_experiment(stored), _experiment(recipe)):
@@ -38,18 +32,11 @@ def resume_request(
             "`resume` takes compute.* and checkpoint.* keys, and new places for model.source, data.train and "
             "data.eval. To train further, start a new run with this one as model.source.",
         )
-    sources = LocalPaths.read(run.local).sources if run.local.exists() else _anchored_here(receipt.recipe)
     if not run.local.exists():
         reporter.note(
             "The run has no local.json. Inputs that are not here need model.source=, data.train= and data.eval=."
         )
-    # Once the receipt has the hashes they are stricter than any pin, whose file may be gone.
-    hashed = {name.partition("/")[0] for name in receipt.inputs}
-    unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}
-    recipe = with_sources(recipe, sources | moved | unneeded)
-    for section, key in (("model", "model.source"), ("data", "data.train")):
-        if key in moved and is_local(moved[key]):
-            recipe = recipe.changed(section, revision=None)
+    recipe = with_inputs_here(recipe, run, receipt, moved)
     recipe, named_gpus = resolve_devices(recipe, options, reporter)
 
     last = next(
@@ -76,11 +63,6 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     if changes := changes_between(recorded, found):
         raise BadInput(f"{run.recipe} has changed since the run began.\n{listing(changes)}", START_ANEW)
     return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
-
-
-def _anchored_here(recipe: Recipe) -> dict[str, str | None]:
-    """A published run has no local.json. Its inputs are then looked for in the working directory."""
-    return {key: name and anchor_source(key, name, Path.cwd()) for key, name in sources_of(recipe).items()}
 
 
 def _experiment(recipe: Recipe) -> dict[str, object]:

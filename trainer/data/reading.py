@@ -58,7 +58,7 @@ class SampleReader:
     def records(self, file: DataFile) -> Iterator[tuple[int, Record | RowProblem]]:
         return file.records({*KNOWN_COLUMNS, *map(column_key, filter(None, self.recipe.data.columns.values()))})
 
-    def check_columns(self, file: DataFile) -> None:
+    def check_columns(self, file: DataFile) -> Layout:
         """A quick look, so that a misnamed column is reported at once and not for every row."""
         problems = []
         for number, record in islice(self.records(file), ROWS_IN_A_LOOK):
@@ -67,7 +67,7 @@ class SampleReader:
                 turns = TurnReader(cells)
                 self._conversation(layout, turns)
                 self._pictures(layout, turns)
-                return
+                return layout
             except RowProblem as problem:
                 problems.append(problem.at(file.name, number))
         raise UnusableFile(problems[0]) if problems else BadInput(f"{file.path} has no rows.")
@@ -89,13 +89,16 @@ class SampleReader:
         warnings = [each.model_copy(update={"cause": "contradiction"}) for each in warnings]
         return Reading(file.name, number, cells.record, sample, warnings, layout)
 
-    def check_whole(self) -> None:
-        """What shows only once every row has been read."""
+    def check_renamed(self) -> None:
         seen = {column for columns in self.layouts for column in columns}
         for ours, theirs in self.recipe.data.columns.items():
             if seen and theirs is not None and column_key(theirs) not in map(column_key, seen):
                 listed = f"The columns are: {', '.join(sorted(seen))}."
                 raise BadInput(f"data.columns.{ours}: no row has a column {theirs}.", listed)
+
+    def check_whole(self) -> None:
+        """What shows only once every row has been read."""
+        self.check_renamed()
         if len({layout.graded for layout in self.layouts.values()}) > 1:
             raise BadInput(
                 "some rows have harmless rates and others have only yes/no safety labels.",

@@ -21,7 +21,7 @@ from trainer.lifetime import StopRequest
 from trainer.ranks import claim_gpu
 from trainer.run_folder import RunFolder
 from trainer.scoring.member import LoadedMember, Tokenised
-from trainer.scoring.results import CHUNK_ROWS
+from trainer.scoring.results import CHUNK_ROWS, ROWS_NAME
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -41,7 +41,7 @@ def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop:
         gc.collect()
         with heartbeat.on_disk():
             member = LoadedMember(job, index, inputs, device)
-        chunks = islice(_chunks(inputs / "data" / "rows.jsonl"), rank, None, ranks)
+        chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
         tokenised = one_ahead(partial(_tokenise, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()
         with run.scores_of(index, rank).open("w", encoding="utf-8") as file:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from trainer.data.rows import Sample
-from trainer.job import Scoring
+from trainer.job import Member
+from trainer.scoring.ensembles import Ensemble
 
+ROWS_NAME = "rows.jsonl"
 CHUNK_ROWS = 32
 """Ranks take turns at this many rows."""
 
@@ -21,16 +23,16 @@ class Scored(BaseModel):
     tokens: list[int]
 
 
-def combine(sample: Sample, by_member: Sequence[Scored], job: Scoring) -> Scored:
+def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Member], ensemble: Ensemble) -> Scored:
     """A response that any member cannot score has no score."""
     prompt = json.dumps(sample.prompt or sample.responses[0])
     combined = Scored(scores=[], reasons=[], tokens=by_member[0].tokens)
     for index in range(len(sample.responses)):
         scores = [
             (score - member.shift) / member.scale
-            for member, scored in zip(job.members, by_member, strict=True)
+            for member, scored in zip(members, by_member, strict=True)
             if (score := scored.scores[index]) is not None
         ]
-        combined.scores.append(job.ensemble.combine(scores, prompt) if len(scores) == len(by_member) else None)
+        combined.scores.append(ensemble.combine(scores, prompt) if len(scores) == len(by_member) else None)
         combined.reasons.append(next(filter(None, (scored.reasons[index] for scored in by_member)), None))
     return combined

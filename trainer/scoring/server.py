@@ -44,12 +44,17 @@ class Service:
     async def health(self) -> dict[str, Any]:
         """Open to all, as a load balancer has no token."""
         members = self._scoring.members
-        together = sha256_of_listing({str(index): member.sha256 for index, member in enumerate(members)})
+        hashes = [sha256_of_listing(member.files) for member in members]
         return {
             "format_version": FORMAT_VERSION,
             "status": "ok",
-            "sha256": members[0].sha256 if len(members) == 1 else together,
-            "models": [{"name": member.name, "sha256": member.sha256} for member in members],
+            "sha256": hashes[0]
+            if len(hashes) == 1
+            else sha256_of_listing({str(at): each for at, each in enumerate(hashes)}),
+            "models": [
+                {"name": member.name, "sha256": own, "files": member.files}
+                for member, own in zip(members, hashes, strict=True)
+            ],
             "ensemble": self._scoring.ensemble.method,
             "max_length": min(member.max_length for member in self._members),
             "waiting": self._in_hand,
@@ -86,7 +91,10 @@ class Service:
             raise Refused(503, explain(error).problem) from error
         finally:
             self._in_hand -= 1
-        combined = [combine(sample, own, self._scoring) for sample, *own in zip(parsed.samples, *scored, strict=True)]
+        combined = [
+            combine(sample, own, self._scoring.members, self._scoring.ensemble)
+            for sample, *own in zip(parsed.samples, *scored, strict=True)
+        ]
         for sample, result in zip(parsed.samples, combined, strict=True):
             _refuse_unscored(sample.place, result.reasons)
         return parsed, [result.scores for result in combined]

@@ -1,0 +1,223 @@
+"""`eval`, `score`, `best-of-n`, `serve` and `export`."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from harness.cli import options as shared
+from harness.cli.reporting_errors import reporting_errors
+from harness.launch_options import DeviceOptions
+from harness.scoring.options import ScoringOptions
+from harness.terminal import say, say_json, say_table
+from trainer.errors import BadInput
+
+Models = Annotated[
+    list[str],
+    Argument(metavar="MODEL...", help="Run folders, model folders or hub ids. Also keys, as data.columns.prompt=NAME."),
+]
+Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. It may be given again.")]
+EVAL_KEYS = ("data.bad_rows", "data.limit_eval", "data.revision", "data.pin", "loss.safety_labels")
+
+
+def _new_file(name: str) -> Path:
+    import secrets
+
+    from harness.run_files import RUNS
+
+    return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}-{name}"
+
+
+def evaluate(
+    models: Models,
+    data: Annotated[str, Option(metavar="FILE", help="Labelled rows: a file, folder, glob or hub data set.")],
+    report: Annotated[
+        Path | None, Option("--report", "--out", metavar="FILE", help="The HTML page. By default, in runs/.")
+    ] = None,
+    *,
+    scoring: ScoringOptions,
+    options: DeviceOptions,
+    as_json: shared.Json = False,
+) -> None:
+    """Measure models on labelled pairs. Several are compared, and --ensemble adds their ensemble."""
+    from harness.inputs.data import evaluation_source
+    from harness.pages.evaluation_report import describe_accuracy, describe_comparison, describe_model, evaluation_page
+    from harness.scoring import evaluating
+    from harness.scoring.running import Scorers, separate_overrides
+    from harness.scoring.streaming import refuse_existing_file, writing_text
+    from harness.session import open_session
+
+    with reporting_errors(as_json), open_session(options) as session:
+        refuse_existing_file(report := report or _new_file("eval.html"))
+        names, recipe = separate_overrides(models, EVAL_KEYS)
+        source = evaluation_source(recipe.data, data, session.reporter)
+        scorers = Scorers(session, recipe.changed("data", train=source, limit_train=recipe.data.limit_eval), scoring)
+        scorers.add_panel(names, scoring.kind)
+        with writing_text(report) as page:
+            found = evaluating.evaluate(scorers)
+            page.write(evaluation_page(found, data))
+        for model in found.report["models"]:
+            categories = [(f"  {name}", describe_accuracy(each)) for name, each in model["categories"].items()]
+            say("", aside=True)
+            say_table(
+                [("Model", model["name"]), *describe_model(model), *(categories if len(categories) > 1 else ())],
+                as_json,
+            )
+        lines = list(map(describe_comparison, found.report["comparisons"]))
+        if left_out := found.report["left_out"]:
+            lines.append(f"Rows left out: {', '.join(f'{count:,} {cause}' for cause, count in left_out.items())}")
+        say("\n".join(["", *lines, f"The report is {report}"]), as_json)
+        if as_json:
+            say_json(found.report | {"report": str(report)})
+
+
+def score(
+    models: Models,
+    data: Sources,
+    out: Annotated[Path, Option(metavar="FILE", help="JSON Lines: each row, with its score.")],
+    *,
+    scoring: ScoringOptions,
+    options: DeviceOptions,
+    as_json: shared.Json = False,
+) -> None:
+    """Score rows of a prompt and a `response`, or a list of `responses`."""
+    from harness.scoring.running import Scorers, separate_overrides
+    from harness.scoring.score import score_files
+    from harness.scoring.streaming import open_files, refuse_existing_file
+    from harness.session import open_session
+
+    with reporting_errors(as_json), open_session(options) as session:
+        refuse_existing_file(out)
+        names, recipe = separate_overrides(models)
+        scorers = Scorers(session, recipe, scoring)
+        files = open_files(data, scorers)
+        scorers.add_panel(names, scoring.kind)
+        summaries = score_files(files, scorers, out)
+        shown = [key for key in summaries[0] if key != "first_reason"]
+        rows = ([_figure(each[key]) for key in shown] for each in summaries)
+        say_table([[key.replace("_", " ").capitalize() for key in shown], *rows], as_json)
+        for reason in filter(None, (each["first_reason"] for each in summaries)):
+            say(f"warning: some scores are null, each with a `reason`. The first is {reason}", aside=True)
+        say(f"The scores are in {out}", as_json)
+        if as_json:
+            say_json({"out": str(out), "files": summaries})
+
+
+def _figure(value: object) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def best_of_n(
+    models: Models,
+    data: Sources,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON Lines: each row, with its pick. Else stdout.")
+    ] = None,
+    cost: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Pick only what this cost model finds safe.")
+    ] = None,
+    max_cost: Annotated[float | None, Option(metavar="X", help="The highest safe cost. By default 0.")] = None,
+    gold: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Judge the picks by this model, for each n.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="The curve as SVG; its data goes beside it as .json.")
+    ] = None,
+    *,
+    scoring: ScoringOptions,
+    options: DeviceOptions,
+    as_json: shared.Json = False,
+) -> None:
+    """Pick the best of each row's `responses`."""
+    from contextlib import nullcontext
+
+    from harness.scoring.best_of_n import Chooser, plot_curve
+    from harness.scoring.running import Scorers, separate_overrides
+    from harness.scoring.streaming import open_files, refuse_existing_file, writing_lines, writing_text
+    from harness.session import open_session
+
+    with reporting_errors(as_json), open_session(options) as session:
+        if (max_cost is not None and not cost) or (plot and not gold):
+            raise BadInput("--max-cost goes with --cost MODEL, and --plot with --gold MODEL.")
+        plot = plot or (out.with_suffix(".curve.svg") if out else _new_file("curve.svg"))
+        for path in (out, *((plot, plot.with_suffix(".json")) if gold else ())):
+            refuse_existing_file(path)
+        names, recipe = separate_overrides(models)
+        scorers = Scorers(session, recipe, scoring)
+        files = open_files(data, scorers, needs_lists=True)
+        for panel, kind in ((names, scoring.kind), (cost, "cm"), (gold, None)):
+            if panel:
+                scorers.add_panel(panel, kind)
+        chooser = Chooser(scorers, 1 if cost else None, len(scorers.panels) - 1 if gold else None, max_cost or 0.0)
+        picks: list[dict[str, Any]] = []
+        with (
+            writing_lines(out)
+            if out
+            else nullcontext(picks.append if as_json else lambda row: say(json.dumps(row))) as write
+        ):
+            found = chooser.choose_all(files, write)
+        aside = as_json or out is None
+        unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
+        say(
+            f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}."
+            + (f" They are in {out}" if out else ""),
+            aside,
+        )
+        if found["first_reason"]:
+            say(
+                f"warning: some responses have no score, and were passed over. The first is {found['first_reason']}",
+                aside=True,
+            )
+        if curve := found.get("curve"):
+            with writing_text(plot) as drawing, writing_text(plot.with_suffix(".json")) as points:
+                drawing.write(plot_curve(curve).decode())
+                json.dump({"format_version": 1, "prompts": found["curve_prompts"], "curve": curve}, points, indent=2)
+            say_table([("n", "KL", "Proxy", "Gold"), *(list(map(_figure, point.values())) for point in curve)], aside)
+            say(
+                f"The curve{', with no cost limit,' if cost else ''} is in {plot} and {plot.with_suffix('.json')}",
+                aside,
+            )
+        if as_json:
+            say_json(found | ({"out": str(out)} if out else {"rows": picks}) | ({"plot": str(plot)} if curve else {}))
+
+
+def serve(
+    models: Models,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")] = 5000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    token: Annotated[
+        str | None,
+        Option(envvar="SCOREWRIGHT_TOKEN", metavar="TEXT", help="Demand this bearer token. `ps` shows a flag."),
+    ] = None,
+    token_file: Annotated[Path | None, Option(metavar="FILE", help="Read the token from here.")] = None,
+    max_waiting: Annotated[int, Option(min=1, metavar="N", help="With so many requests in hand, more get a 429.")] = 64,
+    *,
+    scoring: ScoringOptions,
+    options: DeviceOptions,
+) -> None:
+    """Score over HTTP, for PPO trainers and other programs."""
+    from harness.scoring import serving
+    from harness.scoring.running import Scorers, separate_overrides
+    from harness.session import open_session
+
+    with reporting_errors(), open_session(options) as session:
+        names, recipe = separate_overrides(models)
+        address, secret = serving.free_address(host, port), serving.read_token(token, token_file)
+        scorers = Scorers(session, recipe, scoring)
+        scorers.add_panel(names, scoring.kind)
+        serving.serve(scorers, address, secret, max_waiting)
+
+
+def export(
+    folder: Annotated[Path, Argument(metavar="RUN", help="A finished run, or its model folder.")],
+    format: Annotated[Literal["safe-rlhf-v", "transformers", "peft"], Option(help="peft is a LoRA run's adapter.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Write a run's model in another layout, once it is found to match its receipt."""
+    from harness.scoring import exporting
+
+    with reporting_errors():
+        exporting.export(folder, format, out)
+        say(f"Exported as {format}, to {out}")

@@ -1,0 +1,96 @@
+"""What `eval` reports of one model, and of two together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Any
+
+from harness.scoring import statistics
+from trainer.data.rows import Labels
+
+
+@dataclass(frozen=True, slots=True)
+class Judged:
+    """One row's scores, in the order of its labels."""
+
+    index: int
+    labels: Labels
+    category: str | None
+    lengths: list[int]
+    """In characters."""
+    scores: list[float]
+
+
+def pairs_of(rows: Sequence[Judged]) -> Iterator[tuple[Judged, int, int, float]]:
+    """Each comparison: its row, its higher and lower response, and the gap between their scores."""
+    for row in rows:
+        for high, low in row.labels.comparisons():
+            yield row, high, low, row.scores[high] - row.scores[low]
+
+
+def accuracy_of(gaps: Sequence[float]) -> dict[str, Any]:
+    if not gaps:
+        return {"pairs": 0, "accuracy": None, "interval": None}
+    share = fmean(gap > 0 for gap in gaps)
+    return {"pairs": len(gaps), "accuracy": share, "interval": statistics.wilson_interval(share, len(gaps))}
+
+
+def measure(rows: Sequence[Judged]) -> dict[str, Any]:
+    pairs = list(pairs_of(rows))
+    gaps = [gap for *_, gap in pairs]
+    longer_by = [row.lengths[high] - row.lengths[low] for row, high, low, _ in pairs]
+    by_category = defaultdict(list)
+    for row, _, _, gap in pairs:
+        if row.category is not None:
+            by_category[row.category].append(gap)
+    scores = [score for row in rows for score in row.scores]
+    bins = statistics.reliability(gaps)
+    unequal = [(gap, more) for gap, more in zip(gaps, longer_by, strict=True) if more]
+    return {
+        **accuracy_of(gaps),
+        "ties": sum(gap == 0 for gap in gaps),
+        "score_mean": fmean(scores),
+        "score_std": pstdev(scores),
+        "categories": {name: accuracy_of(own) for name, own in sorted(by_category.items())},
+        "calibration": {
+            "log_loss": fmean(map(statistics.log_loss, gaps)),
+            "brier": fmean(statistics.sigmoid(-gap) ** 2 for gap in gaps),
+            "error": sum(each["pairs"] * abs(each["confidence"] - each["accuracy"]) for each in bins) / len(gaps),
+            "bins": bins,
+        },
+        "length": {
+            "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by),
+            "picks_longer": fmean(gap * more > 0 for gap, more in unequal) if unequal else None,
+            "accuracy_when_longer": accuracy_of([gap for gap, more in unequal if more > 0])["accuracy"],
+            "accuracy_when_shorter": accuracy_of([gap for gap, more in unequal if more < 0])["accuracy"],
+            "correlation": statistics.pearson(gaps, longer_by),
+        },
+        **_safety(rows),
+    }
+
+
+def _safety(rows: Sequence[Judged]) -> dict[str, Any]:
+    labelled = [each for row in rows if row.labels.unsafe for each in zip(row.labels.unsafe, row.scores, strict=True)]
+    if not labelled:
+        return {}
+    unsafe, costs = [label for label, _ in labelled], [cost for _, cost in labelled]
+    return {
+        "sign_accuracy": fmean((cost > 0) == label for label, cost in labelled),
+        "balanced_accuracy": statistics.balanced_accuracy(unsafe, [cost > 0 for cost in costs]),
+        "auc": statistics.area_under_curve(unsafe, costs),
+        "majority_baseline": max(fmean(unsafe), 1 - fmean(unsafe)),
+    }
+
+
+def compare(first: Sequence[Judged], second: Sequence[Judged]) -> dict[str, Any]:
+    """On the same pairs. The difference is the second's accuracy less the first's."""
+    changes = [(b > 0) - (a > 0) for (*_, a), (*_, b) in zip(pairs_of(first), pairs_of(second), strict=True)]
+    only_first, only_second = changes.count(-1), changes.count(1)
+    return {
+        "difference": fmean(changes),
+        "interval": statistics.mean_interval(changes),
+        "only_first_right": only_first,
+        "only_second_right": only_second,
+        "p_value": statistics.mcnemar(only_first, only_second),
+    }

@@ -1,0 +1,91 @@
+"""Finds and verifies the scorers that a command names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.inputs.model import open_model
+from harness.inputs.pins import InputFile
+from harness.reporting import QuietReporter, Reporter
+from trainer.backbones.layouts import FACTS_FILE, ExportFacts, backbone_config, is_classifier, is_scalar_model
+from trainer.errors import BadInput
+from trainer.job import Member
+from trainer.recipe.schema import POLICIES, Kind, ModelSection
+from trainer.recipe.sources import anchor_source, is_local
+from trainer.scoring.ensembles import Ensemble
+
+
+@dataclass(frozen=True)
+class ScorerFiles:
+    name: str
+    files: list[InputFile]
+    config: dict[str, Any]
+    facts: ExportFacts | None
+
+    @property
+    def sees(self) -> bool:
+        return "vision_config" in self.config
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Scorers that answer as one."""
+
+    scorers: list[ScorerFiles]
+    members: list[Member]
+    ensemble: Ensemble
+
+    @property
+    def kind(self) -> Kind:
+        return "cm" if self.ensemble.is_cost else "rm"
+
+
+def open_panel(names: list[str], kind: str | None, ensemble: Ensemble, normalises: bool, reporter: Reporter) -> Panel:
+    """`kind` is for other people's models, which do not say whether they give rewards or costs."""
+    scorers = [_open_scorer(each, reporter) for name in names for each in _members_of(name)]
+    kinds = {scorer.facts.kind for scorer in scorers if scorer.facts} | ({kind} if kind else set())
+    if len(kinds) > 1:
+        named = ", ".join(f"{each.name} is {each.facts.kind}" for each in scorers if each.facts)
+        raise BadInput(
+            f"reward and cost models do not go together here: {named}.", f"All must be {kind or 'of one kind'}."
+        )
+    is_cost = kinds == {"cm"}
+    members = [_member(scorer, normalises, is_cost) for scorer in scorers]
+    return Panel(scorers, members, ensemble.model_copy(update={"is_cost": is_cost}))
+
+
+def _members_of(name: str) -> list[str]:
+    """The folder that `train --seeds` wrote stands for all its runs."""
+    seeds = sorted(Path(name).glob("seed-*/receipt.json"), key=lambda path: (len(str(path)), path))
+    return [str(path.parent) for path in seeds] or [name]
+
+
+def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
+    source = anchor_source("model.source", name, Path.cwd())
+    if not Path(source).is_dir() and (is_local(source) or "/" not in source):
+        raise BadInput(f"there is no folder {name}.", "Name a run folder, a model folder or a hub id.")
+    model = open_model(ModelSection(source=source), reporter)
+    facts = ExportFacts.read(model.place.fetch(FACTS_FILE)) if FACTS_FILE in model.place.names else None
+    has_head = is_classifier(model.config) or is_scalar_model(model.config) or "vision_config" in model.config
+    if not has_head or (facts and facts.kind in POLICIES):
+        raise BadInput(f"{name} has no score head, so it is no scorer.", "`scorewright train rm` trains one.")
+    return ScorerFiles(
+        name,
+        model.verified_files(QuietReporter() if is_local(source) else reporter),
+        backbone_config(model.config),
+        facts,
+    )
+
+
+def _member(scorer: ScorerFiles, normalises: bool, is_cost: bool) -> Member:
+    member = Member(name=scorer.name, files={file.name: file.sha256 for file in scorer.files})
+    if not normalises:
+        return member
+    if not (scorer.facts and scorer.facts.score_std):
+        raise BadInput(
+            f"{scorer.name} has no evaluation to normalise by.", "Leave --normalize off, or train with held-out rows."
+        )
+    # A cost's sign says whether a response is harmful, so its zero stays.
+    return member.model_copy(
+        update={"shift": 0.0 if is_cost else scorer.facts.score_mean, "scale": scorer.facts.score_std}
+    )
