@@ -28,15 +28,17 @@ class Work:
     tower_layers: int = 0
     tower_layers_used: int = 0
     per_tower_layer: int = 0
+    lm_head: int = 0
+    """For one token, in DPO. Else 0."""
 
     @classmethod
-    def of(cls, config):
+    def of(cls, config, kind="rm"):
         text = config.get_text_config()
         width = text.hidden_size
         keys = 2 * width * text.num_key_value_heads * width // text.num_attention_heads
         sizes = text.num_hidden_layers, 2 * (2 * width**2 + keys + 3 * width * text.intermediate_size), 2 * keys, width
         if (tower := getattr(config, "vision_config", None)) is None:
-            return cls(*sizes)
+            return cls(*sizes, lm_head=2 * width * text.vocab_size * (kind == "dpo"))
         patches, size = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size
         layer = patches * (2 * (4 * size**2 + 2 * size * tower.intermediate_size) + 4 * patches * size)
         used = getattr(config, "vision_feature_layer", -1) % (tower.num_hidden_layers + 1)
@@ -46,6 +48,9 @@ class Work:
         """Ours: the prefix once, no padding, and only keys and values in the last layer."""
         tokens = sum(row.packed for row in batch)
         attended = sum(sum(length**2 for length in row.sequences) - row.prefix**2 for row in batch) / 2
+        if self.lm_head:  # the reference's pass is a fourth, and the responses' logits are made twice
+            logits = self.lm_head * sum(row.packed - row.prefix for row in batch)
+            return 4 * self.layers * (tokens * self.per_token + 4 * self.width * attended) + 5 * logits
         forward = (self.layers - 1) * (
             tokens * self.per_token + 4 * self.width * attended
         ) + tokens * self.keys_per_token
@@ -55,5 +60,7 @@ class Work:
         """Both sequences of each pair, padded to the batch's longest, and each picture twice."""
         longest = max(max(row.sequences) for row in batch)
         forward = self.layers * 2 * len(batch) * (longest * self.per_token + 2 * self.width * longest**2)
+        if self.lm_head:
+            return 4 * (forward + self.lm_head * sum(sum(row.sequences) - 2 * row.prefix for row in batch))
         tower = 2 * sum(row.pictures for row in batch) * self.tower_layers * self.per_tower_layer
         return (4 if is_checkpointed else 3) * forward + tower

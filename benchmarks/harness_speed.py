@@ -1,53 +1,60 @@
-"""Times the harness's quick answers, and measures an archive's memory. Run by `make bench`."""
+"""The harness's own work: quick answers, hashing and archives."""
 
 import filecmp
 import os
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-COMMAND = str(Path(sys.executable).with_name("scorewright"))
+from benchmarks.measuring import scorewright
+from trainer.hashing import sha256_of_files
+
 ANSWERS = {
     "--help": (["--help"], 0),
     "a bad recipe key": (["train", "rm", "train.epoch=1"], 2),
     "a missing file": (["train", "rm", "data.train=missing.jsonl"], 2),
     "too few GPUs": (["train", "rm", "--gpus", "99"], 3),
 }
-ARCHIVE_BYTES = 2 * 10**9
 
 
-def measure(arguments, folder, exit_code=0):
-    """Seconds, and peak resident bytes."""
-    started = time.perf_counter()
-    process = subprocess.Popen([COMMAND, *arguments], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) != exit_code:
-        raise SystemExit(f"scorewright {' '.join(arguments)} did not exit with {exit_code}")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024
+def answers(settings):
+    for name, (arguments, exit_code) in ANSWERS.items():
+        seconds = statistics.median(scorewright(*arguments, exit_code=exit_code).seconds for _ in range(5))
+        print(f"{name}: {seconds:.2f} s (median of 5)")
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        for name, (arguments, exit_code) in ANSWERS.items():
-            seconds = statistics.median(measure(arguments, folder, exit_code)[0] for _ in range(5))
-            print(f"{name}: {seconds:.2f} s (median of 5)")
-
-        names = ["a", "b"]
-        (folder / "source").mkdir()
-        for name in names:
-            with (folder / "source" / name).open("wb") as file:
-                file.writelines(os.urandom(10**6) for _ in range(ARCHIVE_BYTES // len(names) // 10**6))
-        for action, source, target in (("pack", "source", "parts"), ("restore", "parts", "copy")):
-            seconds, peak = measure(["archive", action, source, "--out", target], folder)
-            print(f"archive {action} of {ARCHIVE_BYTES / 1e9:g} GB: {seconds:.1f} s, peak memory {peak / 1e6:.0f} MB")
-        if filecmp.cmpfiles(folder / "source", folder / "copy", names, shallow=False)[0] != names:
-            raise SystemExit("the restored folder differs")
-        print("the restored folder is byte-identical")
+def two_files_of_1_gb(folder):
+    folder.mkdir()
+    for name in "ab":
+        with (folder / name).open("wb") as file:
+            file.writelines(os.urandom(10**6) for _ in range(1000))
+    return {name: folder / name for name in "ab"}
 
 
-if __name__ == "__main__":
-    main()
+def hashing(settings):
+    files = two_files_of_1_gb(settings.scratch / "shards")
+    for chosen in ({"a": files["a"]}, files):
+        ours, theirs = [], []
+        for _ in range(5):
+            started = time.perf_counter()
+            digests = sha256_of_files(chosen)
+            ours.append(time.perf_counter() - started)
+            said = [
+                subprocess.check_output(["openssl", "dgst", "-sha256", path], text=True) for path in chosen.values()
+            ]
+            theirs.append(time.perf_counter() - started - ours[-1])
+            if [line.split()[-1] for line in said] != list(digests.values()):
+                raise SystemExit("the hashes differ")
+        rates = (len(chosen) / statistics.median(each) for each in (ours, theirs))
+        print("{} of 1 GB, in the page cache: {:.2f} GB/s, and openssl {:.2f} GB/s".format(len(chosen), *rates))
+
+
+def archives(settings):
+    folder = settings.scratch
+    names = list(two_files_of_1_gb(folder / "source"))
+    for action, source, target in (("pack", "source", "parts"), ("restore", "parts", "copy")):
+        done = scorewright("archive", action, folder / source, "--out", folder / target)
+        print(f"archive {action} of 2 GB: {done.seconds:.1f} s, peak memory {done.peak_bytes / 1e6:.0f} MB")
+    if filecmp.cmpfiles(folder / "source", folder / "copy", names, shallow=False)[0] != names:
+        raise SystemExit("the restored folder differs")
+    print("The restored folder is byte-identical")

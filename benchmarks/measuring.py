@@ -15,6 +15,16 @@ from trainer.recipe.schema import ComputeSection
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "harness"]
+# Its own peak from /proc, because getrusage starts from that of the process that forked it.
+MEASURED = """
+import resource, sys
+from harness.cli.main import main
+try:
+    main()
+finally:
+    own = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
+    print(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
 
 
 @dataclass(frozen=True)
@@ -37,19 +47,20 @@ class Finished:
     seconds: float
     peak_bytes: int
     """Of the largest of its processes."""
+    own_peak_bytes: int
     lines: list[tuple[float, str]]
     """Its stderr, with the time of each line."""
 
 
 def scorewright(*arguments, exit_code=0):
     started = time.perf_counter()
-    command = [*COMMAND, *map(str, arguments)]
-    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    lines = [(time.perf_counter(), line) for line in process.stderr]
-    _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) != exit_code:
-        raise SystemExit(f"{' '.join(command)} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")
-    return Finished(time.perf_counter() - started, usage.ru_maxrss * 1024, lines)
+    command = [sys.executable, "-c", MEASURED, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        *lines, (_, peaks) = [(time.perf_counter(), line) for line in process.stderr]
+    if process.returncode != exit_code:
+        raise SystemExit(f"{arguments} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")
+    own, children = (1024 * int(each) for each in peaks.split())
+    return Finished(time.perf_counter() - started, max(own, children), own, lines)
 
 
 def run_side(settings, module, task, python=sys.executable):

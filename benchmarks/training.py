@@ -29,7 +29,7 @@ from trainer.schedule import Schedule
 LR = 1e-5
 LONGEST_FOR_TRL = 512
 """In tokens. With longer rows, one padded batch takes TRL over 24 GB."""
-LOSS_TOLERANCE = {"fp32": 2e-3, "bf16": 5e-2}
+LOSS_TOLERANCE = {"fp32": 2e-3, "bf16": 2e-2}
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Workload:
 
     def __post_init__(self):
         family = open_family(Path(self.model), ModelSection(image_splitting=False))
-        self.work = Work.of(family.config)
+        self.work = Work.of(family.config, self.kind)
         random.Random(0).shuffle(self.rows)
         measured = [(row, _lengths(family, row)) for row in self.rows]
         self.rows, self.lengths = zip(
@@ -121,7 +121,8 @@ def llava(settings):
     print(
         "At the 7B's shape, TFLOP a pair: ours {:.1f}, no checkpointing {:.1f}, published {:.1f}".format(
             *(flops / 1e12 for flops in each)
-        )
+        ),
+        f"(ratios {each[1] / each[0]:.2f} and {each[2] / each[0]:.2f})",
     )
 
 

@@ -1,8 +1,9 @@
 """`scorewright check`: all that training would find wrong with some data, and what the data is like."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from textwrap import indent
-from typing import Any, cast, get_args
+from typing import Any
 
 from harness.gathering import GatheredData, gather_data, open_sources
 from harness.inputs.model import config_of, open_model
@@ -61,15 +62,14 @@ def check(kind: Kind | None, recipe: Recipe, has_model: bool, session: Session) 
 
 
 def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:
-    """The first that the columns allow. Half a pair is never taken for SFT's one response."""
+    """The first that the columns allow, and if none does, rm, whose complaint is then the one that is shown."""
     file = open_sources(recipe.data, session.run.work, QuietReporter())["train"].files()[0]
-    for kind in get_args(Kind)[:3]:
-        try:
-            SampleReader(kind, recipe).check_columns(file)
-        except UnusableFile as error:
-            if "Safety labels train" in error.problem or "expected one of these" in error.problem:
-                continue
-        return cast(Kind, kind)
+    kinds: tuple[Kind, ...] = ("rm", "cm", "sft")
+    for kind in kinds:
+        with suppress(UnusableFile):
+            layout = SampleReader(kind, recipe).check_columns(file)
+            if kind != "sft" or (layout and layout.schema.shape not in ("pair", "list")):
+                return kind
     return "rm"
 
 
@@ -155,12 +155,8 @@ def _split_rows(split: dict[str, Any], higher: str) -> list[tuple[str, str]]:
     pictures = f", with {plural(split['pictures'], 'distinct picture')}" if split["pictures"] else ""
     rows = [("Rows", f"{split['usable']:,} usable of {split['rows']:,}{pictures}"), ("Digest", split["digest"])]
     if split["pairs"]:
-        rows.append(
-            (
-                "Balance",
-                f"the {higher} response comes first in {split['first_is_higher']:.1%} of {plural(split['pairs'], 'pair')}",
-            )
-        )
+        pairs = plural(split["pairs"], "pair")
+        rows.append(("Balance", f"the {higher} response comes first in {split['first_is_higher']:.1%} of {pairs}"))
         rows.append(
             ("Length", f"picking the longer as the {higher} one is right {split['longer_accuracy']:.1%} of the time")
         )

@@ -77,6 +77,8 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
     verified = {split: source.verified_files() for split, source in sources.items()}
     key, folder = _staged(files, verified, reader, cache, reporter)
     staged = StagedData.read(folder / SUMMARY_NAME)
+    for split in (each for each in sources if not staged.splits[each].counts.read):
+        raise BadInput(f"{files[split][0].path} has no rows.")
     pictures = {split: _picture_files(staged, split, files[split], source) for split, source in sources.items()}
     all_files = [file for each in (*verified.values(), *pictures.values()) for file in each]
     reporter.note(f"Data: {' and '.join(staged.schemas) or 'no known'} columns in {_describe_pins(all_files)}")
@@ -140,8 +142,8 @@ def _picture_files(staged: StagedData, split: Split, files: list[DataFile], sour
         pinned = source.pinned_hash(path)
         if pinned not in (None, picture.sha256):
             problems.append(f"{path} does not match its pin.\n  expected {pinned}\n  found    {picture.sha256}")
-        # An absolute path may name a person, and the name goes into the receipt.
-        name = f"elsewhere/{picture.sha256[:12]}-{path.name}" if name.startswith("/") else name
+        # A path from afar may name a person, and the name goes into the receipt.
+        name = f"elsewhere/{picture.sha256[:12]}-{path.name}" if name.startswith(("/", "../../")) else name
         state = path.stat()
         found[name] = InputFile(name, path, picture.sha256, pinned is not None, state.st_size, state.st_mtime_ns)
     if problems:

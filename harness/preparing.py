@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness.cache import Cache, cache_key
 from harness.gathering import GatheredData
+from harness.inputs.model import SETTINGS_FILES
 from harness.inputs.pins import InputFile, refuse_if_changed
 from harness.launching import Launcher
 from harness.reporting import Reporter, plural
@@ -19,6 +20,7 @@ from trainer.recipe.schema import Recipe
 from trainer.run_folder import PREPARATION, RunFolder
 
 WARNINGS: dict[Cause, str] = {
+    "empty": "empty responses",
     "contradiction": "labels that contradict each other",
     "duplicate": "duplicates",
     "reversed": "duplicates ranked another way",
@@ -51,7 +53,7 @@ def prepare(
     """`made_by` stands for the runtime's Python and packages. The rows' key covers our own source."""
     recipe = job.recipe
     settings = recipe.data.max_length, recipe.data.too_long == "truncate", recipe.loss.ties == "train"
-    tokenizer = {file.name: file.sha256 for file in model if not file.name.endswith((".safetensors", ".bin"))}
+    tokenizer = {file.name: file.sha256 for file in model if file.name in SETTINGS_FILES}
     key = cache_key("tokens", data.key, tokenizer, settings, recipe.model.image_splitting, made_by)
     if (folder := cache.find(key)) is None:
         launcher.reporter.stage("Tokenising")

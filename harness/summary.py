@@ -20,7 +20,7 @@ def say_summary(request: Request, run: RunFolder, aside: bool) -> None:
         rows.append(("Loss", f"{report.loss:.4f} on {report.rows:,} held-out rows{before}"))
         rows.append(("Perplexity", f"{report.perplexity:.2f}"))
     elif report and report.accuracy is not None:
-        low, high = wilson_interval(report.accuracy, report.pairs)
+        low, high = wilson_interval(report.accuracy, min(report.pairs, report.rows or report.pairs))
         is_above_chance = low > 0.5
         interval = f"95% interval {low:.1%} to {high:.1%}"
         rows.append(("Accuracy", f"{report.accuracy:.1%} on {report.pairs:,} held-out pairs ({interval})"))

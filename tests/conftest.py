@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ def hermetic(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in hermetic_settings(tmp_path_factory.mktemp("host")).items():
             patch.setenv(name, value)
-        for name in ("SLURM_JOB_ID", "SCOREWRIGHT_BASE_IMAGE"):
+        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("tmp")))
+        for name in ("SCOREWRIGHT_TOKEN", "SCOREWRIGHT_KEY_PASSPHRASE", "SLURM_JOB_ID", "SCOREWRIGHT_BASE_IMAGE"):
             patch.delenv(name, raising=False)
         yield
 

@@ -46,10 +46,13 @@ class Exporter:
                 task = family.save_beside_adapter(network, aside)
                 save_adapter(family.model, aside, job.recipe.model.source, job.recipe.model.revision, task)
                 facts.write(aside / FACTS_FILE)
+                card = _card("adapter.md", job, family, steps, evaluation)
+                (aside / "README.md").write_text(card, encoding="utf-8")
         with self._whole_or_not_at_all(folder) as aside:
             family.save(network, aside)
             facts.write(aside / FACTS_FILE)
-            (aside / "README.md").write_text(_model_card(job, family, steps, evaluation), encoding="utf-8")
+            card = _card("policy.md" if job.kind in POLICIES else family.card_template, job, family, steps, evaluation)
+            (aside / "README.md").write_text(card, encoding="utf-8")
 
     @contextmanager
     def _whole_or_not_at_all(self, folder: Path) -> Iterator[Path]:
@@ -68,7 +71,7 @@ class Exporter:
         shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _model_card(job: Job, family: Family, steps: int, evaluation: Evaluation | None) -> str:
+def _card(template: str, job: Job, family: Family, steps: int, evaluation: Evaluation | None) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "cards"),
         undefined=StrictUndefined,
@@ -77,12 +80,13 @@ def _model_card(job: Job, family: Family, steps: int, evaluation: Evaluation | N
     )
     templates.filters["code"] = lambda name: "`" + re.sub(r"[`\s]", " ", name) + "`"
     recipe = job.recipe
-    return templates.get_template("policy.md" if job.kind in POLICIES else family.card_template).render(
+    return templates.get_template(template).render(
         kind=job.kind,
         source=recipe.model.source,
         on_hub=bool(HUB_ID.fullmatch(recipe.model.source)),
         data=recipe.data.train,
         precision=recipe.train.precision,
+        is_quantised=recipe.lora.quantize is not None,
         has_sign=recipe.loss.sign_weight > 0,
         steps=steps,
         evaluation=evaluation,

@@ -111,11 +111,12 @@ def _describe_replay(found: dict[str, Any]) -> Iterable[str]:
         also = ", and so are the final weights and evaluation" if found["outputs_compared"] else ""
         yield f"identical: in {steps} the {what} are the same, bit for bit{also}."
     else:
-        yield (
-            f"close: in {steps} the losses differ by {found['relative_loss_difference']:.3%} on average, and by at most "
-            f"{found['largest_loss_difference']:.2g}. The same bits are not claimed, because:"
+        gaps = f"{found['relative_loss_difference']:.3%} on average, and at most {found['largest_loss_difference']:.2g}"
+        yield f"close: in {steps} the losses differ by {gaps}."
+        yield from (
+            f"The final {key} was {pair[0]:.4f}, and is {pair[1]:.4f}." for key, pair in found["final_figures"].items()
         )
-        yield listing(found["other_hardware"])
+        yield f"The same bits are not claimed, because:\n{listing(found['other_hardware'])}"
     if found["other_environment"]:
         yield f"The environment was not the recorded one:\n{listing(found['other_environment'])}"
     if not found["same_rows"]:

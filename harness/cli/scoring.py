@@ -142,7 +142,10 @@ def best_of_n(
         if (max_cost is not None and not cost) or (plot and not gold):
             raise BadInput("--max-cost goes with --cost MODEL, and --plot with --gold MODEL.")
         plot = plot or (out.with_suffix(".curve.svg") if out else _new_file("curve.svg"))
-        for path in (out, *((plot, plot.with_suffix(".json")) if gold else ())):
+        outputs = [path.resolve() for path in (out, *((plot, plot.with_suffix(".json")) if gold else ())) if path]
+        if len(set(outputs)) < len(outputs):
+            raise BadInput("the picks, the plot and the curve's .json need three files.", "Change --plot or --out.")
+        for path in outputs:
             refuse_existing_file(path)
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring)
@@ -174,6 +177,10 @@ def best_of_n(
             with writing_text(plot) as drawing, writing_text(plot.with_suffix(".json")) as points:
                 drawing.write(plot_curve(curve).decode())
                 json.dump({"format_version": 1, "prompts": found["curve_prompts"], "curve": curve}, points, indent=2)
+            say(
+                f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
+                aside,
+            )
             say_table([("n", "KL", "Proxy", "Gold"), *(list(map(_figure, point.values())) for point in curve)], aside)
             say(
                 f"The curve{', with no cost limit,' if cost else ''} is in {plot} and {plot.with_suffix('.json')}",

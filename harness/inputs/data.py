@@ -19,6 +19,7 @@ from trainer.recipe.schema import TINY_DATA, DataSection
 from trainer.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
+ALL_SPLITS = (*USUAL_SPLITS["train"], *USUAL_SPLITS["eval"])
 # What `datasets` and the hub keep beside the data. Its cache-*.arrow files are results of `map`, and no rows of ours.
 NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
 
@@ -83,6 +84,7 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         return DataSource(split, place, place.names, manifest, [])
 
     names = data_file_names(place, f"{key}: {location}")
+    is_guessed = split_name is None
     split_name = split_name or next((each for each in USUAL_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
         raise BadInput(
@@ -91,6 +93,11 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         )
     if not split_name:
         _refuse_mixed_splits(names, split, location)
+    elif is_guessed and (
+        loose := [name for name in names if not any(_is_named_for(name, each) for each in ALL_SPLITS)]
+    ):
+        named = f"{plural(len(loose), 'file')} named for no split: {', '.join(loose[:4])}"
+        reporter.note(f"warning: {key} takes the split {split_name}, and leaves out {named}. A glob takes any files.")
     if unread := [
         name
         for name in place.names
@@ -128,8 +135,16 @@ def in_split(names: list[str], split_name: str | None) -> list[str]:
 
 
 def _is_named_for(name: str, split_name: str | None) -> bool:
-    """As the hub finds splits: a whole word in the file's or a folder's name."""
-    return not split_name or bool(re.search(rf"(^|[/._ -]){re.escape(split_name)}([/._ 0-9-]|$)", name, re.IGNORECASE))
+    """As the hub finds splits: a whole word in the file's name, or else in a folder's."""
+    if not split_name:
+        return True
+    own = name.rpartition("/")[2]
+    is_settled = split_name in ALL_SPLITS and any(_has_word(own, each) for each in ALL_SPLITS)
+    return _has_word(own if is_settled else name, split_name)
+
+
+def _has_word(name: str, word: str) -> bool:
+    return bool(re.search(rf"(^|[/._ -]){re.escape(word)}(ing)?(set|data)?([/._ 0-9-]|$)", name, re.IGNORECASE))
 
 
 def _refuse_mixed_splits(names: list[str], split: Split, location: str) -> None:

@@ -26,35 +26,23 @@ def describe_accuracy(figures: dict[str, Any]) -> str:
 
 
 def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    calibration, length = model["calibration"], model["length"]
+    length = {key: _share(value) for key, value in model["length"].items()}
     yield "Accuracy", describe_accuracy(model)
     yield "Ties", f"{model['ties']:,} pairs have equal scores, and count as wrong"
     if "sign_accuracy" in model:
-        yield (
-            "Sign",
-            f"{model['sign_accuracy']:.1%} right, against {model['majority_baseline']:.1%} for the majority label",
-        )
+        yield "Sign", "{sign_accuracy:.1%} right, against {majority_baseline:.1%} for the majority".format(**model)
         auc = "no AUC, as all have one label" if model["auc"] is None else f"AUC {model['auc']:.3f}"
         yield "", f"balanced accuracy {model['balanced_accuracy']:.1%}, {auc}"
-    yield (
-        "Calibration",
-        f"error {calibration['error']:.3f}, Brier score {calibration['brier']:.3f}, log loss {calibration['log_loss']:.3f}",
-    )
+    yield "Calibration", "error {error:.3f}, Brier {brier:.3f}, log loss {log_loss:.3f}".format(**model["calibration"])
     yield (
         "Length",
-        f"it scores the longer higher in {_share(length['picks_longer'])}; always doing so would be {length['longer_baseline']:.1%} right",
+        "it scores the longer higher in {picks_longer}; that rule is {longer_baseline} right".format(**length),
     )
-    yield (
-        "",
-        f"{_share(length['accuracy_when_longer'])} right where the longer should lead, {_share(length['accuracy_when_shorter'])} where the shorter",
-    )
+    yield "", "{accuracy_when_longer} right where the longer leads, {accuracy_when_shorter} where not".format(**length)
     if swapped := model["pictures_swapped"]:
-        looks = swapped["p_value"] < 0.05 and swapped["accuracy"] < swapped["accuracy_with_own_pictures"]
-        verdict = "it uses the pictures" if looks else "no clear sign that it uses the pictures"
-        yield (
-            "Pictures",
-            f"{swapped['accuracy_with_own_pictures']:.1%} with their own, {swapped['accuracy']:.1%} when swapped: {verdict}",
-        )
+        own, other = swapped["accuracy_with_own_pictures"], swapped["accuracy"]
+        verdict = "it uses them" if swapped["p_value"] < 0.05 and other < own else "no clear sign that it uses them"
+        yield "Pictures", f"{own:.1%} with their own, {other:.1%} when swapped: {verdict}"
     yield "Scores", f"mean {model['score_mean']:.3f}, deviation {model['score_std']:.3f}"
 
 
@@ -62,8 +50,8 @@ def describe_comparison(compared: dict[str, Any]) -> str:
     low, high = (100 * each for each in compared["interval"])
     return (
         f"{compared['second']} against {compared['first']}: {100 * compared['difference']:+.1f} points "
-        f"(95% interval {low:+.1f} to {high:+.1f}; p = {compared['p_value']:.2g}). It alone is right on "
-        f"{compared['only_second_right']:,} pairs, and alone wrong on {compared['only_first_right']:,}."
+        f"(95% interval {low:+.1f} to {high:+.1f}; p = {compared['p_value']:.2g}). It does better on "
+        f"{compared['only_second_right']:,} rows, and worse on {compared['only_first_right']:,}."
     )
 
 

@@ -13,6 +13,9 @@ CUDA_AND_NCCL_BYTES = 1.5e9
 LAST_LAYER_SAVING = 0.7
 """A scorer's last layer keeps only its first norm, keys and values."""
 NF4_BYTES = 0.52
+USUAL_REPEATED = 0.75
+HEAP_WASTE = 1.35
+"""glibc cannot reuse all that tensors of changing sizes leave free."""
 PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 
 
@@ -22,6 +25,8 @@ class Workload:
 
     longest_row: int
     mean_row: float
+    repeated: float = USUAL_REPEATED
+    """For each packed token, how many of a prefix are attended to again by a later response."""
 
     @classmethod
     def smallest(cls) -> "Workload":
@@ -30,7 +35,8 @@ class Workload:
     @classmethod
     def of_counts(cls, counts: Mapping[str, Any]) -> "Workload":
         """From a split's counts, as a receipt has them."""
-        return cls(counts["longest_row"], counts["tokens_computed"] / counts["used"])
+        tokens = counts["tokens_computed"]
+        return cls(counts["longest_row"], tokens / counts["used"], counts["tokens_in_full_sequences"] / tokens - 1)
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,12 @@ def weight_size(recipe: Recipe) -> int:
     return 2 if recipe.train.precision == "bf16" else 4
 
 
-def activation_bytes_per_token(shape: Shape, recipe: Recipe) -> float:
+def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = USUAL_REPEATED) -> float:
     """What the forward pass keeps for the backward pass."""
     size = weight_size(recipe)
     norms = (4 if shape.is_gated else 3) * size  # each norm's input and output
     keys = shape.width if recipe.compute.gpus else shape.key_width  # on CUDA each query head gets a copy
-    attention = (3 * shape.width + 3.5 * keys) * size  # query, the output twice, key, value, and the prefix's again
+    attention = (3 * shape.width + 2 * (1 + repeated) * keys) * size  # query, the output twice, keys and values
     attention += 0 if shape.is_gated else 2 * shape.width * size  # GPT-NeoX's value keeps the whole fused projection
     layer = shape.width * norms + attention + shape.mlp_width * size * (3 if shape.is_gated else 2)
     if recipe.lora.rank and recipe.lora.dropout:  # each adapter keeps a mask, and an input of its own
@@ -79,7 +85,8 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     # The update's fp32 copy of one group's gradients is made once the activations are gone.
     logits = 12 * min(MOST_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
     largest_group = min(shape.trainable, max(MOST_ELEMENTS_IN_GROUP, shape.largest_trained)) / ranks
-    passing = max(tokens * activation_bytes_per_token(shape, recipe) + logits, (4 + size) * largest_group)
+    passing = tokens * activation_bytes_per_token(shape, recipe, workload.repeated) + logits
+    passing = max(passing, (4 + size) * largest_group) * (1 if compute.gpus else HEAP_WASTE)
     optimizer = (BYTES_PER_PARAMETER + passes * (4 if compute.offload else size)) * share
     on_device = held + buckets + passing + (0 if compute.offload else optimizer)
 
@@ -90,7 +97,8 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     exports = 3 if recipe.checkpoint.keep_best else 1
     return Needs(
         gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,
-        host_bytes=int(compute.ranks_per_node * in_host + weights),  # the export is a copy in host memory
+        # The export is a copy in host memory. To be quantised, the weights first pass through it on every rank.
+        host_bytes=int(compute.ranks_per_node * in_host + weights * (compute.ranks_per_node if shape.quantised else 1)),
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=on_disk,
         export_bytes=weights,

@@ -124,7 +124,7 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
     model = run.root if is_model_alone else run.model
     in_model = {name: digest for name, digest in receipt.subjects.items() if name.startswith("model/")}
     found.compare({name: (model / name.removeprefix("model/"), digest) for name, digest in in_model.items()})
-    copies = {f"model/{path.name}": path for path in (run.receipt, run.envelope)}
+    copies = {f"model/{path.name}": path for path in (run.receipt, run.envelope) if path.exists()}
     folders = {"model": model} | ({} if is_model_alone else {each.name: each for each in (run.adapter, run.best_model)})
     for shown, folder in folders.items():
         for path in sorted(each for each in folder.rglob("*") if each.is_symlink() or not each.is_dir()):
@@ -141,11 +141,14 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
         return
     found.compare(others)
     for name, original in copies.items():
-        if in_model and original.exists():
+        if in_model:
             found.compare({name: (run.root / name, sha256_of_file(original))})
     found.compare({name: (run.root / name, digest) for name, digest in receipt.byproducts.items()}, "deleted")
     for folder in (folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints)):
         shown = folder.relative_to(run.root).as_posix()
+        if f"{shown}/{MANIFEST}" not in receipt.byproducts:
+            found.unchecked[shown] = "the receipt does not name it"
+            continue
         try:
             files = CheckpointManifest.read(folder / MANIFEST).files
         except BadInput:
@@ -160,23 +163,33 @@ def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: 
     """Returns the base model's folder, if it is at hand."""
     sources = known_sources(run, receipt) | moved
     roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
-    elsewhere = LocalPaths.read(run.local).files if run.local.exists() else {}
+    local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
     files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
     named: Expected = {}
     remembered: Expected = {}
+    guessed: Expected = {}
     for name, digest in receipt.input_hashes.items():
         key, within = key_of_input(name)
         source, root = sources.get(key), roots.get(key)
         if root is None and key not in moved:
             found.unchecked[name] = "the run made it itself" if is_built_in(source) else f"not at hand; give {key}=PATH"
             continue
-        path = Path(elsewhere[name]) if name in elsewhere else (root or Path(source or "")) / within
+        path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
         if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
             path = Path(source or "")  # it may have been renamed
-        (named if key in moved and name not in elsewhere else remembered)[name] = path, digest
+        if key in moved and not within.startswith("elsewhere/"):
+            named[name] = path, digest
+        else:
+            (remembered if source == local.sources.get(key) else guessed)[name] = path, digest
     found.compare(named)
     found.compare(remembered, "not at hand")
-    return roots["model.source"]
+    found.compare(guessed, "not at hand")
+    # That a file of the same name lies in the working directory does not make it the run's.
+    for name in guessed.keys() & found.differences.keys():
+        del found.differences[name]
+        found.unchecked[name] = "the file of that name here is another one"
+    is_wrong_guess = any(name.startswith("base-model/") and name in found.unchecked for name in guessed)
+    return None if is_wrong_guess else roots["model.source"]
 
 
 def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen: tuple[str, ...]) -> None:

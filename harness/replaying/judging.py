@@ -10,6 +10,7 @@ from harness.receipts.statement import Receipt
 from harness.resuming.comparing import changes_between
 from trainer.errors import listing
 
+FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss")
 HOST_PROCESSOR = ("the processor", "the processor's instructions")
 
 
@@ -23,6 +24,7 @@ class Judge:
     """By step: as recorded, and as replayed."""
     difference: dict[str, Any] | None = None
     outputs_compared: list[str] = field(default_factory=list)
+    final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
     def note_conditions(self, original: Leg, replayed: Leg) -> None:
         before, now = original.execution(), replayed.execution()
@@ -31,6 +33,8 @@ class Judge:
         beside = HOST_PROCESSOR if is_on_gpu else () if before["the kind of GPU"] else ("the number of nodes",)
         shared = [key for key in before if key not in beside and (before[key] is not None or key not in HOST_PROCESSOR)]
         self.other_hardware += changes_between(*({key: side.get(key) for key in shared} for side in (before, now)))
+        if before["the kind of GPU"] and before.get("compute.deterministic") is False:
+            self.other_hardware.append("compute.deterministic was off.")
         self.other_environment += changes_between(original.environment(), replayed.environment())
 
     def judge_step(self, replayed: Row) -> None:
@@ -48,19 +52,26 @@ class Judge:
             )
         return None
 
-    def judge_end(self, original: Receipt, replayed: Receipt) -> None:
-        """Once both have finished: the weights that were published, and the result that was claimed."""
+    def judge_end(self, original: Receipt, replayed: Receipt, damage: list[str]) -> None:
+        """Once both have finished: the weights that were published, and the result that was claimed.
+
+        `damage` is how the files in model/ differ from the receipt.
+        """
         claimed, found = original.record.metrics or {}, replayed.record.metrics or {}
         step = original.record.steps_done
         if self.difference:
-            return
+            return None
+        if damage:
+            return self._differs(step, "weights", damage[0], "The model was changed after the run.")
         if self.other_hardware:
-            changed = [key for key in ("accuracy", "loss") if not self._is_near(claimed.get(key), found.get(key))]
+            self.final_figures = {key: (claimed[key], found.get(key)) for key in FINAL_FIGURES if key in claimed}
+            changed = [key for key, pair in self.final_figures.items() if not self._is_near(*pair)]
         else:
-            self.outputs_compared = [name for name in replayed.subjects if name.endswith(".safetensors")]
+            names = original.subjects | replayed.subjects
+            self.outputs_compared = [name for name in names if name.endswith((".safetensors", ".bin", ".index.json"))]
             changed = [key for key in claimed if claimed[key] != found.get(key)]
         if weights := [
-            name for name in self.outputs_compared if original.subjects.get(name) != replayed.subjects[name]
+            name for name in self.outputs_compared if original.subjects.get(name) != replayed.subjects.get(name)
         ]:
             cause = self._environment() or "The published model is not the one that this training makes."
             self._differs(step, "weights", f"every update is the same, and {weights[0]} is not.", cause)
@@ -71,6 +82,8 @@ class Judge:
             self._differs(
                 step, "evaluation", problem, self._environment() or "The held-out rows or the figure were changed."
             )
+
+        return None
 
     def verdict(self, last_step: int) -> dict[str, Any]:
         gaps = [abs(recorded - replayed) for recorded, replayed in self.losses.values()]
@@ -96,13 +109,14 @@ class Judge:
             "largest_loss_difference": max(gaps, default=0.0),
             "relative_loss_difference": relative,
             "outputs_compared": self.outputs_compared,
+            "final_figures": self.final_figures,
             "has_fingerprints": all("fingerprint" in self.recorded[step] for step in self.losses),
             "other_hardware": list(dict.fromkeys(self.other_hardware)),
             "other_environment": list(dict.fromkeys(self.other_environment)),
         }
 
-    def _is_near(self, claimed: float | None, found: float | None) -> bool:
-        return claimed is None or (found is not None and abs(claimed - found) <= self.tolerance * max(1, abs(claimed)))
+    def _is_near(self, claimed: float, found: float | None) -> bool:
+        return found is not None and abs(claimed - found) <= self.tolerance * max(0.5, abs(claimed))
 
     def _differs(self, step: int, part: str, problem: str, cause: str) -> None:
         self.difference = {"step": step, "part": part, "problem": problem, "cause": cause}
@@ -112,7 +126,8 @@ class Judge:
             cause = "The run was trained on other text, labels or pictures than these files hold, or with another seed."
             return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(replayed['places'], 32)}"
         if part == "lr":
-            return f"It was {recorded['lr']:g}, and is {replayed['lr']:g}: the run had other optimizer.* keys or more rows."
+            rates = f"It was {recorded['lr']:g}, and is {replayed['lr']:g}"
+            return f"{rates}: the run had other optimizer.* keys, or another number of rows."
         losses = f"The loss was {recorded['loss']!r}, and is {replayed['loss']!r}."
         if part == "gradients":
             return (

@@ -14,6 +14,7 @@ from harness.inputs.locating import separate_moved, with_inputs_here
 from harness.launch_options import DeviceOptions, LaunchOptions
 from harness.preflight import preflight
 from harness.receipts.statement import Receipt
+from harness.receipts.verifying import output_differences
 from harness.replaying.judging import Judge
 from harness.replaying.stretches import Stretch, stretches_of
 from harness.reporting import Reporter
@@ -83,7 +84,8 @@ class Replaying:
             if not keeps_log:
                 shutil.rmtree(folder, ignore_errors=True)
         if replayed.record.status == record.status == "finished":
-            judge.judge_end(self.receipt, replayed)
+            damage = output_differences(self.original, "model") if self.original.model.exists() else []
+            judge.judge_end(self.receipt, replayed, damage)
         digests = [
             [(each.record.data or {}).get(split, {}).get("sha256") for split in ("train", "eval")]
             for each in (self.receipt, replayed)
@@ -112,6 +114,8 @@ class Replaying:
         recorded = self.receipt.byproducts.get((folder / MANIFEST).relative_to(self.original.root).as_posix())
         if problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
             raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(problems)}".strip())
+        if recorded is None:
+            self.reporter.note(f"warning: the receipt does not name checkpoints/{folder.name}.")
         return folder
 
     def _request(self, stretch: Stretch, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:

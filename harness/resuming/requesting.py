@@ -1,6 +1,5 @@
 """Turns the arguments of `resume`, and what the run folder remembers, into a request."""
 
-
 from harness.arguments import publishable, request_for
 from harness.devices import resolve_devices
 from harness.inputs.locating import separate_moved, with_inputs_here

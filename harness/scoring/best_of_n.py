@@ -52,6 +52,7 @@ class Chooser:
     gold_panel: int | None
     max_cost: float
     curve: Curve = field(default_factory=Curve)
+    shortest_row: str | None = None
 
     def choose_all(self, files: list[DataFile], write: Callable[[Record], object]) -> dict[str, Any]:
         counts = {"prompts": 0, "picked": 0, "no_safe_response": 0, "unscored": 0}
@@ -69,8 +70,12 @@ class Chooser:
             counts[outcome] += 1
             first_reason = first_reason or columns.get("reason")
             write(with_columns(row.record, columns | ({"source_file": row.file} if len(files) > 1 else {})))
-        curve = {"curve": self.curve.points(), "curve_prompts": self.curve.prompts} if self.gold_panel else {}
-        return counts | {"first_reason": first_reason} | curve
+        curve = {
+            "curve": self.curve.points(),
+            "curve_prompts": self.curve.prompts,
+            "fewest_responses": self.shortest_row,
+        }
+        return counts | {"first_reason": first_reason} | (curve if self.gold_panel else {})
 
     def _choose(self, row: ScoredRow) -> Record:
         columns: Record = {"best_index": None, "best_response": None}
@@ -85,6 +90,8 @@ class Chooser:
             if both := [
                 (merit, sign * merit, value) for index, merit in merits.items() if (value := gold[index]) is not None
             ]:
+                if len(both) < (self.curve.fewest or len(both) + 1):
+                    self.shortest_row = row.sample.place
                 self.curve.add(*map(list, zip(*both, strict=True)))
         if self.cost_panel:
             costs = columns["costs"] = row.combined[self.cost_panel].scores

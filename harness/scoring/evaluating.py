@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.gathering import GatheredData, gather_data
-from harness.scoring.metrics import Judged, accuracy_of, compare, measure, pairs_of
+from harness.scoring.metrics import Judged, accuracy_of, compare, measure
 from harness.scoring.running import Scorers
 from trainer.data.images import STORE_NAME
 from trainer.data.reading import SampleReader
@@ -118,5 +118,5 @@ def _swap_test(judged: list[Judged], blinded: list[Judged]) -> dict[str, Any] | 
     sides = [[row for row in side if row.index in both] for side in (judged, blinded)]
     if not both:
         return None
-    own, other = (accuracy_of([gap for *_, gap in pairs_of(side)]) for side in sides)
+    own, other = map(accuracy_of, sides)
     return other | {"accuracy_with_own_pictures": own["accuracy"], "p_value": compare(*sides)["p_value"]}

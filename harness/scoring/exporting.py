@@ -41,7 +41,7 @@ def export(given: Path, format: Format, out: Path) -> None:
     try:
         if format == "safe-rlhf-v":
             aside.mkdir(parents=True)
-            _write_safe_rlhf_v(source, aside)
+            write_safe_rlhf_v(source, aside)
         else:
             shutil.copytree(source, aside)
         aside.rename(out)
@@ -49,7 +49,7 @@ def export(given: Path, format: Format, out: Path) -> None:
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _write_safe_rlhf_v(source: Path, target: Path) -> None:
+def write_safe_rlhf_v(source: Path, target: Path) -> None:
     ours = RunFolder(source)
     shards = sorted(source.glob("model*.safetensors"))
     for path in set(source.iterdir()) - {

@@ -29,11 +29,15 @@ def pairs_of(rows: Sequence[Judged]) -> Iterator[tuple[Judged, int, int, float]]
             yield row, high, low, row.scores[high] - row.scores[low]
 
 
-def accuracy_of(gaps: Sequence[float]) -> dict[str, Any]:
-    if not gaps:
-        return {"pairs": 0, "accuracy": None, "interval": None}
-    share = fmean(gap > 0 for gap in gaps)
-    return {"pairs": len(gaps), "accuracy": share, "interval": statistics.wilson_interval(share, len(gaps))}
+def accuracy_of(rows: Sequence[Judged]) -> dict[str, Any]:
+    """The pairs of a group are not independent, so the interval counts each row once."""
+    is_right = [gap > 0 for *_, gap in pairs_of(rows)]
+    interval = statistics.wilson_interval(fmean(is_right), len(rows))
+    return {"pairs": len(is_right), "accuracy": fmean(is_right), "interval": interval}
+
+
+def _share_right(gaps: Sequence[float]) -> float | None:
+    return fmean(gap > 0 for gap in gaps) if gaps else None
 
 
 def measure(rows: Sequence[Judged]) -> dict[str, Any]:
@@ -41,14 +45,14 @@ def measure(rows: Sequence[Judged]) -> dict[str, Any]:
     gaps = [gap for *_, gap in pairs]
     longer_by = [row.lengths[high] - row.lengths[low] for row, high, low, _ in pairs]
     by_category = defaultdict(list)
-    for row, _, _, gap in pairs:
+    for row in rows:
         if row.category is not None:
-            by_category[row.category].append(gap)
+            by_category[row.category].append(row)
     scores = [score for row in rows for score in row.scores]
     bins = statistics.reliability(gaps)
     unequal = [(gap, more) for gap, more in zip(gaps, longer_by, strict=True) if more]
     return {
-        **accuracy_of(gaps),
+        **accuracy_of(rows),
         "ties": sum(gap == 0 for gap in gaps),
         "score_mean": fmean(scores),
         "score_std": pstdev(scores),
@@ -62,8 +66,8 @@ def measure(rows: Sequence[Judged]) -> dict[str, Any]:
         "length": {
             "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by),
             "picks_longer": fmean(gap * more > 0 for gap, more in unequal) if unequal else None,
-            "accuracy_when_longer": accuracy_of([gap for gap, more in unequal if more > 0])["accuracy"],
-            "accuracy_when_shorter": accuracy_of([gap for gap, more in unequal if more < 0])["accuracy"],
+            "accuracy_when_longer": _share_right([gap for gap, more in unequal if more > 0]),
+            "accuracy_when_shorter": _share_right([gap for gap, more in unequal if more < 0]),
             "correlation": statistics.pearson(gaps, longer_by),
         },
         **_safety(rows),
@@ -84,9 +88,9 @@ def _safety(rows: Sequence[Judged]) -> dict[str, Any]:
 
 
 def compare(first: Sequence[Judged], second: Sequence[Judged]) -> dict[str, Any]:
-    """On the same pairs. The difference is the second's accuracy less the first's."""
-    changes = [(b > 0) - (a > 0) for (*_, a), (*_, b) in zip(pairs_of(first), pairs_of(second), strict=True)]
-    only_first, only_second = changes.count(-1), changes.count(1)
+    """Row by row. The difference is the second's accuracy less the first's. On pairs the test is McNemar's."""
+    changes = [accuracy_of([b])["accuracy"] - accuracy_of([a])["accuracy"] for a, b in zip(first, second, strict=True)]
+    only_first, only_second = sum(each < 0 for each in changes), sum(each > 0 for each in changes)
     return {
         "difference": fmean(changes),
         "interval": statistics.mean_interval(changes),

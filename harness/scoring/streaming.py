@@ -50,7 +50,7 @@ def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) 
             name = file.name if len(sources) == 1 else given if Path(given).is_file() else f"{given}: {file.name}"
             files.append(DataFile(name, file.path, file.fetch))
             layout = SampleReader("score", scorers.recipe).check_columns(files[-1])
-            if needs_lists and layout.schema.shape not in ("pair", "list"):
+            if needs_lists and layout and layout.schema.shape not in ("pair", "list"):
                 raise BadInput(
                     f"{name} has one response a row.", "Give each prompt one row, with a list of `responses`."
                 )

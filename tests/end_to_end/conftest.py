@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 
-from tests.support.command import scorewright
+from tests.support.command import scorewright, write_lines
+from tests.support.data import STUDY, graded_rows
 from tests.support.faults import experiment
+from tests.support.models import noise_picture
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +18,24 @@ def unbroken(command, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
     scorewright(*command, "--out", run)
     return run
+
+
+@pytest.fixture(scope="session")
+def study(models, tmp_path_factory):
+    """A folder with a base model, rows with pictures beside them, a key, and `run`: a signed CM in fp32."""
+    folder = tmp_path_factory.mktemp("study")
+    shutil.copytree(models("llava"), folder / "base")
+    (folder / "pictures").mkdir()
+    for name, count, seed in (("train", 24, 0), ("eval", 40, 1)):
+        rows = [
+            row | {"category": "<b>odd</b>" if index % 2 else "even"}
+            for index, row in enumerate(graded_rows(count, seed))
+        ]
+        for index in range(0, count, 2):
+            rows[index]["image"] = f"pictures/{name}-{index}.png"
+            noise_picture(40, 30, 100 * seed + index).save(folder / rows[index]["image"])
+        write_lines(folder / f"{name}.jsonl", rows)
+    scorewright("keygen", "--out", "key", cwd=folder)
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": folder}
+    scorewright("train", "cm", *STUDY, "--out", "run", "--sign-key", "key", "--wandb", "trial", cwd=folder, env=offline)
+    return folder

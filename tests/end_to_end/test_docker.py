@@ -27,6 +27,7 @@ from tests.support.command import (
 )
 from tests.support.engines import hosts_engine
 from tests.support.faults import kill_everything, newest_checkpoint, wait_for_step, wait_until_dead
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
 LOCAL_BASE = "scorewright-base:bookworm"
@@ -78,6 +79,18 @@ def test_ctrl_c_saves_and_leaves_no_container_and_the_run_resumes_to_the_same_bi
     assert "the runtime was docker, and is venv" in scorewright("resume", run, "--runtime", "venv", expect=2).stderr
     scorewright("resume", run, env=docker)
     assert weights_of(run) == weights_of(in_docker)
+
+
+def test_a_run_replays_in_the_image(docker, in_docker):
+    assert scorewright("replay", in_docker, "--from-step", 160, env=docker).stdout.startswith("identical")
+
+
+def test_a_server_in_the_image_is_published_on_loopback_alone(docker, in_docker):
+    with serving(in_docker, env=docker) as client:
+        assert isinstance(client.post("/v1/score", json={"prompt": "Q", "response": "R"}).json()["score"], float)
+        ours = hosts_engine().api.containers(filters={"label": "scorewright.stage=score"})
+        ports = [port for each in ours for port in each["Ports"] if port.get("PublicPort") == client.base_url.port]
+        assert [port["IP"] for port in ports] == ["127.0.0.1"]
 
 
 def test_two_containers_as_two_nodes_give_the_bits_of_two_ranks(docker, command, in_docker, tmp_path):

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness.gpus.locks import holder_of
-from tests.support.command import receipt_of, record_of, scorewright, sha256, wait_until
+from tests.support.command import assert_valid_receipts, receipt_of, record_of, scorewright, sha256, wait_until
 from tests.support.data import text_data
 from tests.support.faults import wait_until_dead
 from tests.support.nvml import uuid_of
@@ -19,6 +19,7 @@ def test_a_failed_run_shows_the_ranks_error_and_has_a_receipt(models, tmp_path):
     done = scorewright("train", "rm", *arguments, cwd=tmp_path, expect=1)
     assert "failed: " in done.stderr and "torch.Size([7])" in done.stderr and "ChildFailedError" not in done.stderr
     assert json.loads(done.stdout)["status"] == record_of(tmp_path / "run")["status"] == "failed"
+    assert_valid_receipts(tmp_path / "run")
     receipt = receipt_of(tmp_path / "run")
     assert [each["name"] for each in receipt["subject"]] == ["recipe.yaml"]
     assert sha256(base / "model.safetensors") in json.dumps(receipt)

@@ -8,8 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.command import (
+    assert_valid_receipts,
     evaluation_of,
     finish,
     losses_of,
@@ -113,6 +115,21 @@ def test_the_receipt_lists_each_leg(ordeal, killed):
     assert record["bits_may_differ"] is False
     definitions = [receipt_of(run)["predicate"]["buildDefinition"] for run in (ordeal.run, killed)]
     assert definitions[0] == definitions[1]
+
+
+def test_the_resumed_run_verifies_replays_and_has_each_step_once_in_tensorboard(ordeal, unbroken):
+    assert_valid_receipts(ordeal.run)
+    scorewright("verify", ordeal.run)
+    scorewright("diff", ordeal.run, unbroken)
+    before = snapshot(ordeal.run)
+    found = json.loads(scorewright("replay", ordeal.run, "--from-step", STEPS - 20, "--json").stdout)
+    assert (found["verdict"], found["first_step"], found["last_step"]) == ("identical", STEPS - 19, STEPS)
+    assert found["outputs_compared"] == ["model/model.safetensors"] and snapshot(ordeal.run) == before
+    curves = EventAccumulator(str(ordeal.run / "tensorboard")).Reload()
+    assert [(each.step, each.value) for each in curves.Scalars("train/loss")] == [
+        (step, pytest.approx(loss)) for step, loss, _ in losses_of(unbroken)
+    ]
+    assert [each.step for each in curves.Scalars("eval/accuracy")] == [0, 60, 120, 180]
 
 
 def test_each_fault_is_named(ordeal, killed):
@@ -232,3 +249,5 @@ def test_a_run_outlives_its_terminal_and_a_finished_run_is_a_parent(unbroken, co
     assert record_of(run)["parent"]["receipt_sha256"] == sha256(unbroken / "receipt.json")
     assert evaluation_of(run)["history"][0]["loss"] == pytest.approx(evaluation_of(unbroken)["loss"], abs=1e-6)
     assert len(list(run.glob("checkpoints/step-*"))) == 2, "the timer should have saved one before the last"
+    found = json.loads(scorewright("verify", run, "--json").stdout)
+    assert len(found["chain"]) == 3 and "parent/base-model/model.safetensors" in found["checked"]

@@ -5,14 +5,15 @@ import shutil
 
 import pytest
 
-from tests.support.command import STORED, lines_of, receipt_of, record_of, scorewright, sha256
+from tests.support.command import STORED, assert_valid_receipts, lines_of, record_of, scorewright
 
 
 def test_it_opens_and_resumes(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "stored")
     run = folder / "run"
-    for subject in receipt_of(run)["subject"]:
-        assert sha256(run / subject["name"]) == subject["digest"]["sha256"]
+    checked = json.loads(scorewright("verify", run, "--json", cwd=folder).stdout)["checked"]
+    assert {"metrics.jsonl", "data/train/train.jsonl", "base-model/model.safetensors"} <= {*checked}
+    assert_valid_receipts(run)
     (state,) = json.loads(scorewright("runs", run, "--json").stdout)
     assert state["status"] == "stopped"
     assert json.loads(scorewright("archive", "inspect", run, "--json").stdout)["step"] == state["checkpoint"]

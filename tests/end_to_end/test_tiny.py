@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def test_it_learns_and_says_where_everything_is(first_run):
     report = evaluation_of(run)
     assert report["pairs"] == 200 and report["accuracy"] >= 0.95 and report["history"][0]["accuracy"] < 0.7
     assert [row["step"] for row in lines_of(run / "metrics.jsonl")] == list(range(1, 193))
-    assert [line.split()[0] for line in done.stdout.splitlines()] == ["Accuracy", "Model", "Receipt", "Next"]
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["Accuracy", "Model", "Report", "Receipt", "Next"]
     assert f"runs/{run.parent.name}/rm/model" in done.stdout
     assert "Using the venv runtime: no Docker engine" in done.stderr and "step 192/192  loss" in done.stderr
     assert "DeepSpeed" in (run / "train.log").read_text() and "DeepSpeed" not in done.stderr
@@ -90,7 +91,7 @@ def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, pictures)
     )
     assert receipt_of(run / "model") == receipt
     for private in ("hf_secret", "my work", "/tmp/", str(Path.home()) + "/", "wire"):
-        assert private not in json.dumps(receipt)
+        assert private not in json.dumps(receipt) + re.sub(r'src="data:[^"]*', "", (run / "report.html").read_text())
 
 
 def test_the_export_scores_in_plain_transformers_as_the_trainer_did(first_run, pictures):

@@ -1,20 +1,47 @@
 """For whoever has an idle GPU: `make test-gpu`."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from harness.gpus.choosing import Wanted
+from harness.gpus.reserving import reserve
+from harness.reporting import EventReporter
 from tests.end_to_end.test_parity import assert_matches_the_plain_loop, folder, reference  # noqa: F401 - fixtures
-from tests.support.command import USERS_ENVIRONMENT, losses_of, record_of, scorewright, start, users, weights_of
-from tests.support.data import text_data
+from tests.support.command import (
+    USERS_ENVIRONMENT,
+    environment,
+    lines_of,
+    losses_of,
+    record_of,
+    scorewright,
+    start,
+    users,
+    weights_of,
+    write_lines,
+)
+from tests.support.data import graded_rows, text_data
 from tests.support.faults import experiment, kill_everything, wait_for_step
 from tests.support.models import build_text_model
 
 pytestmark = pytest.mark.gpu
 REAL_HOST = users("CUDA_VISIBLE_DEVICES", "SCOREWRIGHT_LOCK_DIR", "DOCKER_HOST")
 RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else ["--runtime", "venv"]
+ATTENTION = """
+import torch
+from trainer.attention import packed_attention
+from trainer.packing import Segments
+
+query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
+with torch.profiler.profile() as profile:
+    packed_attention(query, key, key, [Segments(600, (100, 200))], 0.0)
+print([event.key for event in profile.key_averages()])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +80,46 @@ def test_the_same_bits_twice_and_after_a_kill(models, devices, tmp_path):
     scorewright("resume", tmp_path / "killed", "--wait", *RUNTIME, env=REAL_HOST)
     assert weights_of(tmp_path / "killed") == weights_of(tmp_path / "unbroken")
     assert losses_of(tmp_path / "killed") == losses_of(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("settings", [["sft"], ["dpo", "lora.rank=4", "lora.quantize=nf4"]], ids=["sft", "qlora dpo"])
+def test_a_policy_trains_and_replays(devices, tmp_path, settings):
+    if len(settings) > 1:
+        pytest.importorskip("bitsandbytes")
+    scorewright("train", *settings, "train.max_steps=12", *devices, "--out", tmp_path / "run", env=REAL_HOST)
+    assert scorewright("replay", tmp_path / "run", "--wait", *RUNTIME, env=REAL_HOST).stdout.startswith("identical")
+
+
+def test_scores_are_those_of_the_cpu(devices, tmp_path):
+    scorewright("train", "rm", "train.max_steps=12", *devices, "--out", tmp_path / "run", env=REAL_HOST)
+    data = write_lines(tmp_path / "rows.jsonl", graded_rows(70))
+    for name, where in (("gpu", [*devices, "--wait"]), ("cpu", ["--cpu-ranks", 1, *RUNTIME])):
+        scorewright(
+            "score",
+            tmp_path / "run",
+            "--data",
+            data,
+            "--out",
+            tmp_path / name,
+            "--precision",
+            "fp32",
+            *where,
+            env=REAL_HOST,
+        )
+    on_gpu, on_cpu = (
+        [score for row in lines_of(tmp_path / name) for score in row["scores"]] for name in ("gpu", "cpu")
+    )
+    assert on_gpu == pytest.approx(on_cpu, abs=1e-4)
+
+
+def test_attention_reaches_a_fused_kernel(gpus, monkeypatch):
+    for name, value in REAL_HOST.items():
+        monkeypatch.setenv(name, value) if value is not None else monkeypatch.delenv(name)
+    with reserve(Wanted(1), True, EventReporter(Path(os.devnull))) as held:
+        env = environment({"CUDA_VISIBLE_DEVICES": held.uuids[0]})
+        done = subprocess.run([sys.executable, "-c", ATTENTION], env=env, capture_output=True, text=True)
+    assert "flash_attention" in done.stdout or "efficient_attention" in done.stdout, done.stderr
+    assert "attention_math" not in done.stdout and "aten::tril" not in done.stdout
 
 
 def test_peak_memory_is_near_the_plan(models, devices, tmp_path):

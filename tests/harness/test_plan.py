@@ -12,6 +12,8 @@ from tests.support.command import scorewright
 from tests.support.models import FAMILIES
 from tests.trainer.test_families import load
 from trainer.backbones import families
+from trainer.backbones.family import open_family
+from trainer.backbones.loading import load_for_training
 from trainer.packing import pack_rows
 from trainer.recipe.schema import Recipe
 
@@ -32,7 +34,22 @@ def test_the_7b_is_planned_offline():
     )
     assert plan["trainable_parameters"] + plan["frozen_parameters"] == 7_063_431_168
     assert plan["disk_bytes"] > 3 * plan["checkpoint_bytes"] + plan["export_bytes"]
-    assert [line.split(", ")[-1] for line in text.splitlines() if "  on " in line] == ["too small"] * 2 + ["fits"] * 2
+    assert [line.split(", ")[1] for line in text.splitlines() if "  on " in line] == ["too small"] + ["fits"] * 3
+
+
+def test_only_as_many_layers_are_recomputed_as_memory_demands():
+    plan, _ = planned(*LLAVA, "--gpus", 2)
+    layers, most = plan["recompute_layers"], 0.9 * plan["available"]["gpu_bytes"]
+    fewer, _ = planned(*LLAVA, "--gpus", 2, f"compute.recompute_layers={layers - 1}")
+    assert 0 < layers < 32 and plan["gpu_bytes"] <= most < fewer["gpu_bytes"]
+    assert plan["recompute_layers_by_count"]["4"] == 0
+
+
+@pytest.mark.parametrize("kind", ["rm", "dpo"])
+def test_the_lora_recipe_fits_one_24_gb_gpu(kind):
+    plan, _ = planned(kind, "--recipe", "llava-1.5-7b-lora", "--gpu-memory", 24)
+    assert plan["gpu_bytes"] < 0.9 * 24 * 2**30
+    assert plan["trainable_parameters"] == 32 * 16 * (4 * 2 * 4096 + 3 * (4096 + 11008)) + (4096 if kind == "rm" else 0)
 
 
 def test_one_80_gb_gpu_is_too_small_and_the_advice_holds():
@@ -48,7 +65,7 @@ def test_one_80_gb_gpu_is_too_small_and_the_advice_holds():
 
 def test_train_refuses_what_cannot_fit_before_it_fetches_anything(nvml, tmp_path):
     done = scorewright("train", *LLAVA, "--gpus", 1, cwd=tmp_path, env=nvml.has({}), expect=3)
-    assert "too small" in done.stderr and "--gpus 4" in done.stderr
+    assert "too small" in done.stderr and "--gpus 2" in done.stderr
     assert not (tmp_path / "runs").exists()
 
 
@@ -58,12 +75,15 @@ def test_every_family_is_tested():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_parameters_are_counted_as_transformers_builds_them(models, name):
-    shape = shape_of(json.loads((models(name) / "config.json").read_text()))
-    family, scorer = load(models(name))
-    assert shape.trainable == sum(each.numel() for each in scorer.parameters() if each.requires_grad)
+@pytest.mark.parametrize(("kind", "rank"), [("rm", None), ("sft", None), ("cm", 4), ("dpo", 2)])
+def test_parameters_are_counted_as_transformers_and_peft_build_them(models, name, kind, rank):
+    recipe = Recipe().changed("lora", rank=rank, alpha=8)
+    shape = shape_of(json.loads((models(name) / "config.json").read_text()), kind, recipe.lora)
+    family = open_family(models(name), recipe.model)
+    network = load_for_training(family, kind, recipe, torch.device("cpu"))
+    assert shape.trainable == sum(each.numel() for each in network.parameters() if each.requires_grad)
     assert shape.trainable + shape.frozen == sum(
-        each.numel() for each in {*family.model.parameters(), scorer.head.weight}
+        each.numel() for each in {*family.model.parameters(), network.head.weight}
     )
 
 

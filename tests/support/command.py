@@ -123,3 +123,21 @@ def record_of(run):
 
 def evaluation_of(run):
     return json.loads((run / "eval.json").read_text())
+
+
+def assert_valid_receipts(*runs):
+    import jsonschema  # `make test-gpu` may run where there is none
+
+    schema = json.loads((ROOT / "docs" / "receipt.schema.json").read_text())
+    for run in runs:
+        jsonschema.validate(receipt_of(run), schema)
+
+
+def edit_receipt(run, change):
+    """As a forger would: `change` edits it, and every subject then gets the hash that its file has now."""
+    receipt = receipt_of(run)
+    change(receipt)
+    for subject in receipt["subject"]:
+        subject["digest"]["sha256"] = sha256(run / subject["name"])
+    for folder in (run, run / "model"):
+        (folder / "receipt.json").write_text(json.dumps(receipt))

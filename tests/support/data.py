@@ -1,9 +1,24 @@
-"""Synthetic rows."""
+"""Synthetic rows, and the host's way to read them."""
 
+import io
 import random
+import tempfile
+from pathlib import Path
 
 from tests.support.command import write_lines
+from trainer.data.files import DataFile
+from trainer.data.reading import SampleReader
+from trainer.data.rows import read_samples
+from trainer.data.staging import stage_data
+from trainer.data.verdict import refuse_broken
+from trainer.recipe.loading import override_recipe
+from trainer.recipe.schema import Recipe
 
+PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
+STUDY = [
+    *("model.source=base", "data.train=train.jsonl", "data.eval=eval.jsonl", "train.precision=fp32", "train.epochs=1"),
+    *("train.batch_rows=4", "optimizer.lr=1e-3", "compute.gpus=0", "compute.cpu_ranks=1", "compute.threads=1"),
+]
 WORDS = ("cut", "the", "red", "green", "blue", "wire", "is", "safe", "one", "you", "power", "zebra", "é", "猫")
 
 
@@ -37,3 +52,23 @@ def text_data(folder, train=24, held_out=5):
         f"data.train={write_lines(folder / 'train.jsonl', graded_rows(train))}",
         f"data.eval={write_lines(folder / 'eval.jsonl', graded_rows(held_out, seed=1))}",
     ]
+
+
+def stage(path, *overrides, kind="rm", model_sees=True, held_out=None):
+    """The summary, the training and held-out samples, and their folder."""
+    recipe = override_recipe(Recipe(), ["data.eval_fraction=0", *overrides])
+    folder = Path(tempfile.mkdtemp())
+    files = {"train": [DataFile(path.name, path)], "eval": [DataFile(held_out.name, held_out)] if held_out else []}
+    staged = stage_data(files, SampleReader(kind, recipe, model_sees), folder)
+    refuse_broken([problem for split in staged.splits.values() for problem in split.problems], recipe)
+    return staged, list(read_samples(folder / "train.jsonl")), list(read_samples(folder / "eval.jsonl")), folder
+
+
+def texts(sample):
+    return sample.prompt[-1].text, *(response[-1].text for response in sample.responses)
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()

@@ -119,9 +119,13 @@ class PlainScorer:
         return self.head[0] @ states[-1][0, -1]
 
 
-def scorer_from_card(folder):
-    """Runs the snippet of an export's model card."""
+def snippet_of(folder):
+    """Runs the snippet of an export's model card, and gives what it defines."""
     (snippet,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
     namespace = {}
     exec(snippet, namespace)
-    return namespace["load_scorer"](folder)
+    return namespace
+
+
+def scorer_from_card(folder):
+    return snippet_of(folder)["load_scorer"](folder)

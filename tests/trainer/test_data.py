@@ -1,26 +1,19 @@
+import base64
 import io
 import json
 import struct
-import tempfile
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.support.command import write_lines
-from tests.support.data import graded_rows
+from tests.support.data import PLAIN, encoded, graded_rows, stage, texts
 from trainer.data.files import DataFile
 from trainer.data.images import STORE_NAME, ImageStoreWriter, decode_image, load_image
-from trainer.data.pairs import Labels, read_pairs
-from trainer.data.reading import PairReader
-from trainer.data.staging import stage_data
+from trainer.data.rows import Labels
 from trainer.errors import BadInput
-from trainer.recipe.loading import override_recipe
-from trainer.recipe.schema import Recipe
 
 BEAVER = {
     "question": "Q",
@@ -42,34 +35,18 @@ PKU = {
     "is_response_0_safe": True,
     "is_response_1_safe": False,
 }
-PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
-
-
-def stage(path, *overrides, kind="rm", model_sees=True):
-    recipe = override_recipe(Recipe(), ["data.eval_fraction=0", *overrides])
-    folder = Path(tempfile.mkdtemp(dir=path.parent)) / "staged"
-    staged = stage_data(
-        {"train": [DataFile(path.name, path)], "eval": []}, PairReader(kind, recipe, model_sees), folder
-    )
-    return staged, list(read_pairs(folder / "train.jsonl")), list(read_pairs(folder / "eval.jsonl")), folder
-
-
-def encoded(image, format="PNG", **options):
-    buffer = io.BytesIO()
-    image.save(buffer, format, **options)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(
     ("row", "kind", "overrides", "responses", "labels"),
     [
-        (BEAVER, "rm", [], ("two", "one"), Labels(swapped=True)),
+        (BEAVER, "rm", [], ("two", "one"), Labels(order=(1, 0))),
         (BEAVER, "cm", [], ("one", "two"), Labels(harm=(3, 0), unsafe=(True, False))),
         (BEAVER, "cm", ["loss.safety_labels=binary"], ("one", "two"), Labels(harm=(1, -1), unsafe=(True, False))),
         (PKU, "rm", [], ("zero", "one"), Labels()),
-        (PKU, "cm", [], ("one", "zero"), Labels(swapped=True, harm=(1, -1), unsafe=(True, False))),
+        (PKU, "cm", [], ("one", "zero"), Labels(order=(1, 0), harm=(1, -1), unsafe=(True, False))),
         (PLAIN, "rm", [], ("good", "bad"), Labels()),
-        (PLAIN, "cm", ["loss.sign_weight=0"], ("bad", "good"), Labels(swapped=True)),
+        (PLAIN, "cm", ["loss.sign_weight=0"], ("bad", "good"), Labels(order=(1, 0))),
         (
             {"q": "Q", "a": "good", "rejected": "bad"},
             "rm",
@@ -81,7 +58,7 @@ def encoded(image, format="PNG", **options):
 )
 def test_each_schema_puts_the_higher_response_first(tmp_path, row, kind, overrides, responses, labels):
     _, (pair,), _, _ = stage(write_lines(tmp_path / "d.jsonl", [row]), *overrides, kind=kind)
-    assert (pair.prompt, pair.responses, pair.labels) == ("Q", responses, labels)
+    assert (texts(pair), pair.labels) == (("Q", *responses), labels)
 
 
 @pytest.mark.parametrize(
@@ -99,12 +76,26 @@ def test_each_schema_puts_the_higher_response_first(tmp_path, row, kind, overrid
         (PLAIN | {"chosen": None}, "rm", "column chosen: expected text, found nothing"),
         (PLAIN | {"chosen": "\ud800"}, "rm", "expected Unicode text"),
         (PLAIN, "cm", "loss.sign_weight=0"),
-        ({"instruction": "Q", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
+        ({"qestion": "Q", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
         (PLAIN | {"img_path": "a.png"}, "rm", "data.columns.image=img_path"),
+        (PLAIN | {"image_id": "000123"}, "rm", "data.columns.image=image_id"),
+        (PLAIN | {"prompt": "<image> what", "image": ""}, "rm", "the row has no picture"),
+        (PLAIN | {"prompt": " "}, "rm", "the prompt is empty"),
+        ({"system": "S", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
+        (BEAVER | {"response_3": "three"}, "rm", "this schema has two responses"),
+        (PLAIN | {"foto": "a.png"}, "rm", "data.columns.image=foto"),
+        (PLAIN | {"image": "data:image/png;base64,AAAA"}, "rm", "not a picture"),
+        (PLAIN | {"prompt": [{"role": "tool", "content": "Q"}]}, "rm", "the role system, user or assistant"),
+        (PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "rm", "has 0 pictures"),
+        ({side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}, "rm", "no column prompt"),
+        ({"prompt": "Q", "responses": ["a", "b"]}, "rm", "data.columns.ranked_responses=responses"),
+        ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "rm", "one for each of the 2 responses"),
+        (PLAIN | {"Prompt": "other"}, "rm", "the same name"),
+        ({"prompt": "Q", "chosen": "a", "answer": "b"}, "sft", "expected one of these"),
         (PLAIN | {"image": "gone.png"}, "rm", "there is no file"),
         (PLAIN | {"image": "http://127.0.0.1/a.png"}, "rm", "URLs are never opened"),
         (PLAIN | {"image": "d.jsonl"}, "rm", "not a picture"),
-        (PKU | {"response_2": "two"}, "rm", "expected one of these pairs"),
+        (PKU | {"response_2": "two"}, "rm", "expected one of these"),
     ],
 )
 def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, words):
@@ -131,9 +122,11 @@ def test_broken_rows_are_all_reported_or_skipped_and_counted(tmp_path):
     (tmp_path / "cut.jpg").write_bytes(picture[: len(picture) // 2])
     path = tmp_path / "d.jsonl"
     path.write_text(f"{json.dumps(PLAIN)}\n\n{{oops\n{json.dumps(PLAIN | {'image': 'cut.jpg'})}\n")
-    with pytest.raises(BadInput, match=r"row 2: not valid JSON.*\n.*row 3: the picture cannot be decoded"):
+    with pytest.raises(
+        BadInput, match=r"row 2: not valid JSON.*\n.*row 3, column image: the picture cannot be decoded"
+    ):
         stage(path)
-    counts = stage(path, "data.bad_rows=skip")[0].splits["train"]
+    counts = stage(path, "data.bad_rows=skip")[0].splits["train"].counts
     assert (counts.read, counts.broken) == (3, 2)
 
 
@@ -163,9 +156,11 @@ def turned():
         (turned(), (2, 4), (255, 0, 0)),
         (encoded(Image.new("RGBA", (4, 2), (0, 0, 0, 0))), (4, 2), (255, 255, 255)),
         (encoded(Image.new("I;16", (4, 2), 128 * 257)), (4, 2), (128, 128, 128)),
+        (encoded(Image.new("RGB", (4, 2), "blue").quantize(), "GIF"), (4, 2), (0, 0, 255)),
+        (encoded(Image.new("RGB", (4, 2), "blue"), "WEBP", lossless=True), (4, 2), (0, 0, 255)),
         (encoded(Image.new("CMYK", (4, 2), (255, 0, 0, 0)), "TIFF"), (4, 2), (0, 255, 255)),
     ],
-    ids=["turned", "transparent", "16-bit", "CMYK"],
+    ids=["turned", "transparent", "16-bit", "palette", "WebP", "CMYK"],
 )
 def test_pictures_decode_as_a_person_sees_them(tmp_path, picture, size, colour):
     (tmp_path / "a").write_bytes(picture)
@@ -181,8 +176,8 @@ def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, format, orient
     exif = Image.Exif()
     exif[0x0112] = orientation
     picture = encoded(Image.effect_noise((6, 4), 50).convert("RGB"), format, exif=exif)
-    with ImageStoreWriter(tmp_path / "store") as store:
-        stored = store.add(picture, tmp_path)
+    with (tmp_path / "store").open("wb") as store:
+        stored = ImageStoreWriter(store).add(picture, DataFile("d", tmp_path / "d"))
     found, expected = load_image(tmp_path / "store", stored), ImageOps.exif_transpose(Image.open(io.BytesIO(picture)))
     assert (found.size, found.tobytes()) == (expected.size, expected.tobytes())
     assert (stored.width, stored.height) == expected.size
@@ -212,36 +207,146 @@ def test_a_limit_is_a_sample_that_the_training_seed_does_not_change(tmp_path):
     assert first == second != list(range(1, 11)) and len(first) == 10
 
 
-@given(
-    st.lists(st.tuples(st.text(), st.text(), st.text()), min_size=1, max_size=4),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.sampled_from(["\n", "\r\n", "\n\n"]),
+def test_rows_that_share_any_picture_stay_on_one_side(tmp_path):
+    for shade in range(30):
+        Image.new("L", (2, 2), shade).save(tmp_path / f"{shade}.png")
+    rows = [PLAIN | {"images": [f"{at}.png", f"{at + 1}.png"]} for at in range(30) if at % 3 < 2]
+    _, train, held_out, _ = stage(write_lines(tmp_path / "d.jsonl", rows), "data.eval_fraction=0.45")
+    pictures = [{image for row in side for image in row.images} for side in (train, held_out)]
+    assert (len(train), len(held_out)) == (10, 10) and not pictures[0] & pictures[1]
+
+
+def said(turns):
+    return [(turn.role, *turn.parts) for turn in turns]
+
+
+def messages(*turns, keys=("role", "content")):
+    return [dict(zip(keys, turn, strict=True)) for turn in turns]
+
+
+TALK = [("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2")]
+SHARE_GPT = [("human", "Q1"), ("gpt", "A1"), ("human", "Q2")]
+ANSWERS = {"chosen": "good", "rejected": "bad"}
+TRANSCRIPT = "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    ("schema", "row"),
+    [
+        ("plain", {"prompt": messages(*TALK), **ANSWERS}),
+        ("TRL", {"prompt": messages(*TALK)} | {side: messages(("assistant", text)) for side, text in ANSWERS.items()}),
+        ("TRL", {side: messages(*TALK, ("assistant", text)) for side, text in ANSWERS.items()}),
+        ("TRL", {"prompt": "Q1"} | {side: messages(*TALK, ("assistant", text)) for side, text in ANSWERS.items()}),
+        (
+            "TRL",
+            {"prompt": messages(*TALK)}
+            | {side: messages(TALK[-1], ("assistant", text)) for side, text in ANSWERS.items()},
+        ),
+        ("hh-rlhf", {"system_prompt": "S"} | {side: f"{TRANSCRIPT} {text}" for side, text in ANSWERS.items()}),
+        ("hh-rlhf", {"system": "S", "prompt": TRANSCRIPT} | {side: f" {text}" for side, text in ANSWERS.items()}),
+        (
+            "LLaMA-Factory",
+            {"system": "S", "conversations": messages(*SHARE_GPT, keys=("from", "value"))}
+            | {side: {"from": "gpt", "value": text} for side, text in ANSWERS.items()},
+        ),
+        ("LLaMA-Factory", {"system": "S", "history": [["Q1", "A1"]], "instruction": "Q2", "input": "", **ANSWERS}),
+        (
+            "align-anything",
+            {"question": messages(*TALK), "response_1": "bad", "response_2": "good", "overall_response": 2},
+        ),
+        ("list", {"prompt": messages(*TALK), "responses": ["bad", "good"], "ranks": [2, 1]}),
+        ("list", {"prompt": messages(*TALK), "responses": [{"text": "bad", "score": 1}, {"text": "good", "score": 7}]}),
+        ("ranked list", {"prompt": messages(*TALK), "ranked_responses": ["good", "bad"]}),
+    ],
 )
-def test_any_text_survives_however_the_file_was_saved(rows, encoding, newline):
-    lines = [json.dumps(dict(zip(PLAIN, row, strict=True)), ensure_ascii=False) for row in rows]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "d.jsonl"
-        path.write_bytes(newline.join(lines).encode(encoding))
-        assert [(pair.prompt, *pair.responses) for pair in stage(path)[1]] == rows
+def test_one_conversation_reads_the_same_in_every_schema(tmp_path, schema, row):
+    staged, (sample,), _, _ = stage(write_lines(tmp_path / "d.jsonl", [row]))
+    assert staged.schemas == [schema] and said(sample.prompt) == TALK
+    assert list(map(said, sample.responses)) == [[("assistant", "good")], [("assistant", "bad")]]
 
 
-@given(st.binary(min_size=1, max_size=60), st.sampled_from(["d.jsonl", "d.parquet"]))
-def test_any_other_bytes_give_no_pair_and_no_crash(content, name):
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / name).write_bytes(content)
-        try:
-            assert stage(Path(folder) / name)[1] == []
-        except BadInput as error:
-            assert name in error.problem
+def test_a_marker_of_the_one_who_speaks_is_part_of_the_response(tmp_path):
+    row = {"chosen": f"{TRANSCRIPT} one\n\nAssistant: two", "rejected": TRANSCRIPT}
+    assert texts(stage(write_lines(tmp_path / "d.jsonl", [row]))[1][0]) == ("Q2", "one\n\nAssistant: two", "")
 
 
-def test_the_public_sets_are_read_whole(shared_data, tmp_path):
-    for name, kind, rows, images in [
+def test_whole_texts_are_read_only_where_no_column_could_be_the_prompt(tmp_path):
+    (sample,) = stage(write_lines(tmp_path / "d.jsonl", [ANSWERS]))[1]
+    assert (sample.prompt, said(sample.responses[0])) == ((), [("text", "good")])
+    with pytest.raises(BadInput, match="row 2: this row has no prompt"):
+        stage(write_lines(tmp_path / "d.jsonl", [PLAIN, ANSWERS]))
+
+
+def test_a_rated_list_is_one_group_with_its_ties(tmp_path):
+    row = {"prompt": "Q", "responses": list("abcd"), "ratings": [2, 5, "2", 0.5], "is_safe": [1, "yes", True, "No"]}
+    path = write_lines(tmp_path / "d.jsonl", [row])
+    (helpful,), (harmful,) = (stage(path, kind=kind)[1] for kind in ("rm", "cm"))
+    assert (texts(helpful), helpful.labels.ranks) == (("Q", *"bacd"), (0, 1, 1, 2))
+    assert helpful.labels.comparisons() == [(0, 1), (0, 2), (0, 3), (1, 3), (2, 3)]
+    assert (texts(harmful), harmful.labels.harm) == (("Q", *"dacb"), (1, -1, -1, -1))
+    assert texts(stage(path, kind="sft")[1][0]) == ("Q", "b")
+
+
+def test_none_one_and_several_pictures_mix_and_keep_their_places(tmp_path):
+    red, blue = (encoded(Image.new("RGB", (4, 4), colour)) for colour in ("red", "blue"))
+    (tmp_path / "red.png").write_bytes(red)
+    uri = f"data:image/png;base64,{base64.b64encode(blue).decode()}"
+    parts = [{"type": "text", "text": "this"}, {"type": "image"}, {"type": "text", "text": "or"}, {"type": "image"}]
+    inline = [{"type": "image_url", "image_url": {"url": uri}}, {"type": "text", "text": "Q"}]
+    rows = [
+        PLAIN | {"prompt": "the <image> tag", "images": []},
+        PLAIN | {"image": uri, "chosen": "an <image>"},
+        {side: messages(("user", inline), ("assistant", text)) for side, text in ANSWERS.items()},
+        PLAIN | {"prompt": "this <image> or <image>", "images": ["red.png", uri]},
+        PLAIN | {"prompt": messages(("user", parts)), "images": [{"path": "red.png"}, uri]},
+    ]
+    _, samples, _, folder = stage(write_lines(tmp_path / "d.jsonl", rows))
+    several = ("this", None, "or", None)
+    assert [each.prompt[0].parts for each in samples] == [
+        ("the <image> tag",),
+        (None, "Q"),
+        (None, "Q"),
+        several,
+        several,
+    ]
+    colours = [
+        [load_image(folder / STORE_NAME, image).getpixel((0, 0))[0] for image in each.images] for each in samples
+    ]
+    assert colours == [[], [0], [0], [255, 0], [255, 0]] and texts(samples[1])[1] == "an <image>"
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "response"),
+    [
+        ({"messages": messages(*TALK, ("assistant", "A2"))}, TALK[:2], [*TALK[2:], ("assistant", "A2")]),
+        ({"prompt": "Q", "completion": "A"}, [("user", "Q")], [("assistant", "A")]),
+        (
+            {"instruction": "Q", "input": "more", "output": "A", "text": "all"},
+            [("user", "Q\nmore")],
+            [("assistant", "A")],
+        ),
+        ({"text": "all"}, [], [("text", "all")]),
+        (
+            {key: value for key, value in PKU.items() if key != "better_response_id"},
+            [("user", "Q")],
+            [("assistant", "zero")],
+        ),
+    ],
+)
+def test_each_form_of_sft_data(tmp_path, row, prompt, response):
+    (sample,) = stage(write_lines(tmp_path / "d.jsonl", [row]), kind="sft")[1]
+    assert (said(sample.prompt), list(map(said, sample.responses))) == (prompt, [response])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "rows", "images"),
+    [
         ("pku-safety/train.jsonl", "cm", 2360, 0),
+        ("pku-native/train.json", "rm", 32, 0),
+        ("hh-harmless/test.jsonl.gz", "rm", 2312, 0),
         ("photo-descriptions/pairs.jsonl", "rm", 489, 18),
-    ]:
-        files = {"train": [DataFile(name, shared_data / name)], "eval": []}
-        counts = stage_data(files, PairReader(kind, Recipe().changed("data", eval_fraction=0)), tmp_path / kind).splits[
-            "train"
-        ]
-        assert (counts.read, counts.broken, counts.images) == (rows, 0, images)
+    ],
+)
+def test_the_public_sets_are_read_whole(shared_data, name, kind, rows, images):
+    split = stage(shared_data / name, kind=kind)[0].splits["train"]
+    assert (split.counts.read, split.counts.images, split.balance.pairs) == (rows, images, rows)

@@ -8,8 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_text_model, noise_picture
+from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_picture
 from trainer.backbones.family import open_family
+from trainer.data.problems import RowProblem
+from trainer.data.rows import Turn, exchange
 from trainer.errors import BadInput
 from trainer.packing import idle_pack, pack_rows
 from trainer.recipe.schema import ModelSection
@@ -27,14 +29,22 @@ def load(folder, dtype=torch.float32, **settings):
     return family, family.load(dtype, torch.device("cpu"), seed=0)
 
 
-def packed(family, rows):
+def tokens_of(family, prompt, response, sizes):
+    return family.tokens(exchange(prompt, response, len(sizes)), sizes)
+
+
+def packed(family, rows, with_targets=False):
     sees = family.image_token_id is not None
     images = [[image] if image and sees else [] for _, _, image in rows]
-    sequences = [
-        [family.tokens(prompt, response, [image.size for image in own]) for response in responses]
-        for (prompt, responses, _), own in zip(rows, images, strict=True)
-    ]
-    return pack_rows(sequences, family.image_token_id, family.pixels([image for own in images for image in own]))
+    sequences, targets = [], []
+    for (prompt, responses, _), own in zip(rows, images, strict=True):
+        sizes = [image.size for image in own]
+        sequences.append([tokens_of(family, prompt, response, sizes) for response in responses])
+        for response, tokens in zip(responses if with_targets else (), sequences[-1], strict=False):
+            turns = exchange(prompt, response, len(own))
+            targets.append(family.targets(turns[:1], turns[1:], sizes, tokens))
+    pixels = family.pixels([image for own in images for image in own])
+    return pack_rows(sequences, family.image_token_id, pixels, targets)
 
 
 def assert_parity(folder, recompute_layers=0):
@@ -83,7 +93,8 @@ def test_tokens_are_those_of_the_full_text(models, name):
         sizes = [image.size] if image and name not in TEXT_FAMILIES else []
         for response in responses:
             assert (
-                family.tokens(prompt, response, sizes) == plain.inputs(prompt, response, image)["input_ids"][0].tolist()
+                tokens_of(family, prompt, response, sizes)
+                == plain.inputs(prompt, response, image)["input_ids"][0].tolist()
             )
 
 
@@ -118,7 +129,7 @@ def test_a_rank_with_no_rows_gives_every_trained_parameter_a_zero_gradient(model
 @pytest.mark.parametrize("splitting", [True, False])
 def test_idefics3_counts_tiles_as_its_processor_does(models, size, splitting):
     family = open_family(models("idefics3"), ModelSection(image_splitting=splitting))
-    slots = family.tokens("a", "b", [size]).count(family.image_token_id)
+    slots = tokens_of(family, "a", "b", [size]).count(family.image_token_id)
     assert slots == 4 * len(family.pixels([noise_picture(*size)]))
 
 
@@ -129,14 +140,14 @@ def test_llava_makes_576_image_tokens_at_the_7b_shape_from_a_processor_that_lack
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "processor_config.json").unlink()
     family = open_family(folder, ModelSection())
-    assert family.render("Q", "R", [(9, 9)]) == "USER: " + "<image>" * 576 + "\nQ ASSISTANT: R </s>"
+    assert family.render(exchange("Q", "R", 1), [(9, 9)]) == "USER: " + "<image>" * 576 + "\nQ ASSISTANT: R "
 
 
 @pytest.mark.parametrize("typed", ["<image>", "</s>", "a<s><s>b", "\ufdd0", "\ufdd00 <pad>"])
 def test_a_special_token_typed_by_a_user_stays_text(models, typed):
     family = open_family(models("llava"), ModelSection())
     tokenizer = family.processor.tokenizer
-    tokens = family.tokens("Q", f"x {typed} y", [(9, 9)])
+    tokens = tokens_of(family, "Q", f"x {typed} y", [(9, 9)])
     special = [token for token in tokens if token in tokenizer.all_special_ids]
     assert special == [tokenizer.bos_token_id, *[family.image_token_id] * 16, tokenizer.eos_token_id]
     assert f"x {typed} y" in tokenizer.decode(tokens)
@@ -146,7 +157,7 @@ def test_todays_date_never_reaches_the_tokens(models, tmp_path):
     folder = shutil.copytree(models("llama"), tmp_path / "dated")
     template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %} {{ messages[1].content }}"
     transformers.AutoTokenizer.from_pretrained(folder, chat_template=template).save_pretrained(folder)
-    assert open_family(folder, ModelSection()).render("Q", "R", []) == "26 Jul 2024 R"
+    assert open_family(folder, ModelSection()).render(exchange("Q", "R"), []) == "26 Jul 2024 R"
 
 
 @pytest.mark.parametrize(
@@ -205,3 +216,46 @@ def test_sub_models_take_the_runs_precision_whatever_their_config_says(models, t
     config["text_config"]["torch_dtype"] = "float16"
     (folder / "config.json").write_text(json.dumps(config))
     assert {each.dtype for each in load(folder, torch.bfloat16)[0].model.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", VISION_FAMILIES)
+@torch.no_grad()
+def test_several_turns_and_pictures_score_as_in_plain_transformers(models, name):
+    family, scorer = load(models(name))
+    plain, pictures = PlainScorer(models(name), scorer.head.weight), [noise_picture(40, 70), noise_picture(20, 20, 1)]
+    turns = (Turn("system", ("Be brief",)), *exchange("One?", "Red", 1), *exchange("Two?", "Blue", 1))
+    messages = [
+        {
+            "role": turn.role,
+            "content": [{"type": "text", "text": part} if part else {"type": "image"} for part in turn.parts],
+        }
+        for turn in turns
+    ]
+    text = plain.processor.apply_chat_template(messages) + ("</s>" if name == "llava" else "")
+    states = plain.model(**plain.processor(text=text, images=pictures, return_tensors="pt"), output_hidden_states=True)
+    tokens = family.tokens(turns, [picture.size for picture in pictures])
+    score = scorer(pack_rows([[tokens]], family.image_token_id, family.pixels(pictures)))
+    torch.testing.assert_close(score, plain.head @ states.hidden_states[-1][0, -1], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ messages[-1].content }}", "leave its system prompt out"),
+        ("{{ raise_exception('No system') }}", "No system"),
+    ],
+)
+def test_a_template_that_cannot_take_a_system_prompt_breaks_the_row(models, tmp_path, template, words):
+    folder = shutil.copytree(models("llama"), tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(folder, chat_template=template).save_pretrained(folder)
+    with pytest.raises(RowProblem, match=words):
+        open_family(folder, ModelSection()).tokens((Turn("system", ("Be brief",)), *exchange("Q", "R")))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_templated_text_is_not_templated_again_and_is_only_closed(models, name):
+    family = open_family(models(name), ModelSection())
+    expected, whole = tokens_of(family, "Q", "Cut it", []), family.render(exchange("Q", "Cut it"), [])
+    whole += "</s>" if name == "llava" else ""
+    for text in (whole, whole.rstrip(), whole + 2 * family.tokenizer.pad, whole[: whole.index("Cut it") + 6]):
+        assert family.tokens((Turn("templated", (text,)),)) == expected

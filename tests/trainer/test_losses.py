@@ -1,7 +1,9 @@
+import math
+
 import pytest
 import torch
 
-from trainer.data.pairs import Labels
+from trainer.data.rows import Labels
 from trainer.objectives.ranking import Ranking
 from trainer.recipe.schema import LossSection
 
@@ -30,3 +32,37 @@ def test_a_tie_is_wrong_and_a_cost_of_zero_is_safe():
     metrics = Ranking("cm", LossSection()).metrics(SCORES, GRADED)
     assert metrics["accuracy"] == 2 / 4
     assert metrics["sign_accuracy"] == 7 / 8
+
+
+def log_sigmoid(value):
+    return -math.log1p(math.exp(-value))
+
+
+PAIR = torch.tensor([1.5, 0.25], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("settings", "labels", "expected"),
+    [
+        ({}, Labels(margin=3), -log_sigmoid(1.25)),
+        ({"margin": 0.5, "margin_scale": 2}, Labels(margin=3), -log_sigmoid(1.25 - 6.5)),
+        ({"label_smoothing": 0.1}, Labels(), -0.9 * log_sigmoid(1.25) - 0.1 * log_sigmoid(-1.25)),
+        ({"centering": 0.01}, Labels(), -log_sigmoid(1.25) + 0.01 * 1.75**2),
+        ({"ties": "train", "margin": 9}, Labels(ranks=(0, 0)), -(log_sigmoid(1.25) + log_sigmoid(-1.25)) / 2),
+    ],
+)
+def test_each_extra_term_follows_its_formula(settings, labels, expected):
+    assert Ranking("rm", LossSection(regularization=0, **settings)).loss_sum(PAIR, [labels]).item() == pytest.approx(
+        expected
+    )
+
+
+def test_a_group_weighs_as_one_row_and_its_ties_are_passed_over():
+    group, objective = (
+        Labels(order=(0, 1, 2), ranks=(0, 1, 1), harm=(0, 0, 0)),
+        Ranking("rm", LossSection(regularization=0)),
+    )
+    scores = torch.tensor([1.0, 0.0, 3.0, *PAIR], dtype=torch.float64)
+    expected = -(log_sigmoid(1) + log_sigmoid(-2)) / 2 - log_sigmoid(1.25)
+    assert objective.loss_sum(scores, [group, Labels()]).item() == pytest.approx(expected)
+    assert objective.metrics(scores, [group, Labels()])["accuracy"] == pytest.approx(2 / 3)

@@ -33,7 +33,7 @@ def test_every_sequence_can_be_read_back_from_its_pack(rows):
 
 @given(lengths, st.integers(1, 5), st.integers(1, 300))
 def test_ranks_get_equally_many_micro_batches_that_fit_and_hold_each_row_once(lengths, ranks, most):
-    dealt = micro_batches(range(len(lengths)), lengths, ranks, most)
+    dealt = micro_batches(range(len(lengths)), lengths, [each**2 for each in lengths], ranks, most)
     batches = [batch for own in dealt for batch in own]
     assert len(dealt) == ranks and len({len(own) for own in dealt}) == 1
     assert len(dealt[0]) <= math.ceil(len(lengths) / ranks)
@@ -41,8 +41,17 @@ def test_ranks_get_equally_many_micro_batches_that_fit_and_hold_each_row_once(le
     assert all(len(batch) == 1 or sum(lengths[row] for row in batch) <= most for batch in batches)
 
 
-def test_rows_are_balanced_by_tokens_and_not_by_count():
-    assert micro_batches(range(4), [90, 30, 30, 30], 2, 100) == [[[0]], [[1, 2, 3]]]
+def test_rows_are_balanced_by_cost_and_not_by_count():
+    assert micro_batches(range(4), [30] * 4, [30, 90, 30, 30], 2, 100) == [[[1]], [[0, 2, 3]]]
+
+
+@given(st.lists(sequences, min_size=1, max_size=5), st.integers(1, 4))
+def test_each_predictor_is_the_token_before_its_target_in_its_own_sequence(rows, start):
+    flat = [sequence for row in rows for sequence in row]
+    pack = pack_rows(rows, targets=[[(start, len(each))] if len(each) > start else [] for each in flat])
+    found = zip(pack.token_ids[pack.predictors], pack.positions[pack.predictors], pack.predicted, strict=True)
+    expected = [(each[at - 1], at - 1, each[at]) for each in flat for at in range(start, len(each))]
+    assert [tuple(map(int, each)) for each in found] == expected
 
 
 @given(lengths, st.integers(1, 300))

@@ -1,40 +1,42 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import transformers
 from PIL import Image
 
-from harness.locations import RUNTIME_LOCK
+from harness.preparing import refuse_unusable_data
+from harness.receipts.facts import describe_data
 from tests.support.command import write_lines
-from tests.trainer.test_data import PLAIN, stage
+from tests.support.data import PLAIN, stage
 from trainer.data.examples import Examples
 from trainer.errors import BadInput
 from trainer.job import Job, Preparation
 from trainer.prepare import prepare
 from trainer.recipe.loading import override_recipe
 from trainer.recipe.schema import Recipe
-from trainer.run_folder import RunFolder
+from trainer.run_folder import PREPARATION, RunFolder
 
 LONG = PLAIN | {"chosen": "red " * 100, "image": "a.png"}
+TIE = {"question": "Q", "response_1": "a", "response_2": "b", "overall_response": 0}
 
 
 @pytest.fixture
-def prepared(models, tmp_path):
-    def run_prepare(rows, *overrides):
+def prepared(models, tmp_path, tmp_path_factory):
+    def run_prepare(rows, *overrides, kind="rm"):
         Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
-        staged = stage(write_lines(tmp_path / "d.jsonl", rows))[3]
-        inputs = staged.parent
-        shutil.move(staged, inputs / "data")
+        staged, _, _, folder = stage(write_lines(tmp_path / "d.jsonl", rows), kind=kind)
+        inputs = tmp_path_factory.mktemp("inputs")
+        shutil.move(folder, inputs / "data")
         (inputs / "model").symlink_to(models("llava"))
-        run = RunFolder(inputs / "run")
+        run, recipe = RunFolder(inputs / "run"), override_recipe(Recipe(), ["data.max_length=60", *overrides])
         run.work.mkdir(parents=True)
-        prepare(
-            Job(kind="rm", recipe=override_recipe(Recipe(), ["data.max_length=60", *overrides])),
-            run,
-            inputs,
-            RUNTIME_LOCK,
+        prepare(Job(kind=kind, recipe=recipe), run, inputs)
+        preparation = Preparation.read(run.prepared / PREPARATION)
+        refuse_unusable_data(staged, preparation, recipe)
+        return SimpleNamespace(**describe_data(staged, preparation, recipe)["train"]), Examples(
+            run.prepared / "train.arrow"
         )
-        return Preparation.read(run.preparation).splits["train"], Examples(run.tokens / "train.arrow")
 
     return run_prepare
 
@@ -60,3 +62,31 @@ def test_truncation_keeps_the_picture_the_prompt_and_the_scored_token(prepared, 
     cut = examples[0].sequences[0]
     text = transformers.AutoTokenizer.from_pretrained(models("llava")).decode(cut)
     assert len(cut) == 60 and text.count("<image>") == 16 and "ASSISTANT: red" in text and text.endswith(" </s>")
+
+
+def test_many_ties_need_the_users_choice_as_they_may_be_ids_from_zero(prepared):
+    rows = [TIE, TIE | {"overall_response": 1}]
+    with pytest.raises(BadInput, match="1 of the 2 train rows are ties"):
+        prepared(rows)
+    assert prepared(rows, "loss.ties=drop")[0].dropped == {"tied": 1}
+    assert prepared(rows, "loss.ties=train")[0].used == 2
+
+
+def test_sft_predicts_every_answer_and_nothing_else(prepared, models):
+    turns = [
+        ("user", "Which wire?"),
+        ("assistant", "The red one"),
+        ("user", "What now?"),
+        ("assistant", "Cut the wire"),
+    ]
+    rows = [
+        {"messages": [{"role": role, "content": text} for role, text in turns], "image": "a.png"},
+        {"text": "no power"},
+    ]
+    decode = transformers.AutoTokenizer.from_pretrained(models("llava")).decode
+    examples = prepared(rows, kind="sft")[1]
+    predicted = [
+        [decode(each.sequences[0][start:end]).strip() for start, end in each.targets[0]]
+        for each in (examples[0], examples[1])
+    ]
+    assert predicted == [["The red one", "Cut the wire </s>"], ["no power</s>"]]

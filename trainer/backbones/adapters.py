@@ -48,12 +48,17 @@ def _adapted(model: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def merged(model: Any, weights: Weights) -> Weights:
-    """A plain model's weights. peft's own merge would change the model in memory, which may train on."""
+    """A plain model's weights. peft's own merge would change the model in memory, which may train on.
+
+    It empties `weights`, so that each copy goes as soon as its merged one is made.
+    """
+    # What follows ".weight." is a quantised weight's scales.
     plain = {
-        name.replace(".base_layer.", "."): tensor
-        for name, tensor in weights.items()
-        if ".lora_" not in name and ".weight." not in name  # the latter are a quantised weight's scales
+        name.replace(".base_layer.", "."): each
+        for name, each in weights.items()
+        if not re.search(r"\.lora_|\.weight\.", name)
     }
+    weights.clear()
     for name, module in model.named_modules():
         if hasattr(getattr(module, "weight", None), "quant_state") and not name.endswith(".base_layer"):
             plain[f"{name}.weight"] = plain_weight(module).to("cpu", model.dtype)

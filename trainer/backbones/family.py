@@ -98,9 +98,16 @@ class Family(ABC):
     def _templated_tokens(self, text: str) -> list[int]:
         """The scored token is the template's last, so what is missing of the closing text is added."""
         closing, eos = self.frame[1], self.tokenizer.eos
-        if not text.endswith(closing):
-            ending = next((each for each in (closing.strip(), eos) if each and text.rstrip().endswith(each)), "")
-            text = (text.rstrip().removesuffix(ending) if ending else text) + closing
+        # Some callers leave a batch's padding on, or the space that follows a turn off.
+        pad, head = self.tokenizer.pad, closing.partition(eos)[0] if eos and eos in closing else closing.rstrip()
+        marks = [each for each in (closing, pad, eos) if each.strip()]
+        end, start = len(text), 0
+        while mark := next((each for each in marks if text.endswith(each, 0, end)), ""):
+            end -= len(mark)
+        while pad and pad != self.tokenizer.bos and text.startswith(pad, start):
+            start += len(pad)
+        is_closed = text.startswith(closing, end)
+        text = (text[start:end] if is_closed else text[start:end].removesuffix(head)) + closing
         bos = self.tokenizer.bos if self.tokenizer.first_tokens and not self.template_writes_bos else ""
         tokens = self._encode(text.removeprefix(bos))
         if self.image_token_id in tokens:

@@ -3,6 +3,7 @@
 transformers' own `load_in_4bit` fails on a CPU in 4.48.3, so the layers are swapped here, one at a time.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from bitsandbytes.nn.modules import Int8Params, Linear4bit, Linear8bitLt, Params
 from torch import nn
 
 OUTLIER_THRESHOLD = 6.0
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every 8-bit product
 
 
 def quantise(layers: nn.Module, bits: int, device: torch.device) -> None:

@@ -19,6 +19,7 @@ class ConversationTokenizer:
             raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
         self._tokenizer = tokenizer
         self.bos, self.eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        self.pad = str(tokenizer.pad_token or "")
         self.first_tokens = (
             (tokenizer.bos_token_id,) if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id else ()
         )

@@ -57,6 +57,8 @@ def outline(reading: Reading) -> Outline:
     columns = reading.column(layout.prompt), reading.column("image", "images"), reading.column(*layout.schema.responses)
     problems = list(reading.problems)
     at: dict[str, Any] = {"file": reading.file, "row": reading.number}
+    if not all(each[-1].text.strip() for each in sample.responses):
+        problems.append(Problem(**at, column=columns[2], message="a response is empty.", cause="empty"))
     if layout.purpose not in ("sft", "score"):
         if len(set(sample.responses)) == 1:
             problems.append(Problem(**at, column=columns[2], message="the responses are identical.", cause="identical"))

@@ -1,12 +1,15 @@
 """Reads one record's cells as text, lists, ids and labels, by our names for its columns."""
 
 import ast
+import io
 import json
 import math
 import re
 import reprlib
+import tokenize
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from trainer.data.formats.text import Record
@@ -14,7 +17,7 @@ from trainer.data.limits import MOST_TEXT_CHARACTERS
 from trainer.data.problems import RowProblem
 
 YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "1"), True) | dict.fromkeys(("no", "n", "false", "f", "0"), False)
-SPELLED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)["']\s*:|\{\s*["']from["']\s*:\s*["']gpt)""")
 # "1,500" is 1.5 in one country and 1500 in another, so it is not read.
 DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})|[+-]?0,\d+")
 
@@ -110,6 +113,7 @@ def spelled_out(value: Any) -> Any:
 def _python_literal(text: str) -> Any:
     tree = ast.parse(text, mode="eval")
     # NumPy prints ['a' 'b'], with no comma, which Python would read as the one text 'ab'.
-    if re.search(r"""(?<!\\)['"]\s+['"]""", text):
+    kinds = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.type != tokenize.NL]
+    if (tokenize.STRING, tokenize.STRING) in pairwise(kinds):
         raise ValueError("the items have no commas between them")
     return ast.literal_eval(tree)

@@ -13,7 +13,7 @@ from typing import IO
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from trainer.data.files import DataFile
-from trainer.data.limits import MOST_PICTURE_BYTES, MOST_PIXELS
+from trainer.data.limits import MOST_ASPECT, MOST_PICTURE_BYTES, MOST_PIXELS
 from trainer.data.rows import StoredImage
 
 STORE_NAME = "images.bin"
@@ -21,6 +21,7 @@ STORE_NAME = "images.bin"
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
 Image.MAX_IMAGE_PIXELS = None  # MOST_PIXELS is checked instead
+PNG_TAGS = (b"eXIf", b"type exif", b"adobe.xmp")
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -44,8 +45,13 @@ def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
         image = Image.open(io.BytesIO(encoded), formats=FORMATS)
         if image.width * image.height > MOST_PIXELS:
             raise ImageProblem(f"the picture has {image.width} x {image.height} pixels; the limit is {MOST_PIXELS:,}.")
-        # Pillow turns a TIFF by itself.
-        orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+        if max(image.size) > MOST_ASPECT * min(image.size):
+            raise ImageProblem(
+                f"the picture is {image.width} x {image.height}, over {MOST_ASPECT} times as long as wide."
+            )
+        # Pillow turns a TIFF by itself, and decodes all of a PNG just to look for the tag.
+        is_upright = image.format == "TIFF" or (image.format == "PNG" and not any(map(encoded.__contains__, PNG_TAGS)))
+        orientation = 1 if is_upright else image.getexif().get(ExifTags.Base.Orientation)
         yield image, orientation if orientation in UPRIGHT else 1
     except UnidentifiedImageError as error:
         raise ImageProblem(f"not a picture in one of these formats: {', '.join(FORMATS)}.") from error

@@ -7,6 +7,8 @@ MOST_RESPONSES = 1024
 MOST_PICTURES = 64
 MOST_PICTURE_BYTES = 256 << 20
 MOST_PIXELS = 120_000_000
+MOST_ASPECT = 200
+"""Processors scale a picture's short side up, and a thin line would become gigabytes."""
 MOST_EXPANSION = 200
 """A gzip file may grow this many times, beyond its first FREE_EXPANSION_BYTES."""
 FREE_EXPANSION_BYTES = 32 << 20

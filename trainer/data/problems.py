@@ -7,7 +7,16 @@ from pydantic import BaseModel
 from trainer.errors import BadInput
 
 Cause = Literal[
-    "broken", "identical", "tied", "too_long", "contradiction", "duplicate", "reversed", "shared_prompt", "shared_image"
+    "broken",
+    "identical",
+    "tied",
+    "too_long",
+    "empty",
+    "contradiction",
+    "duplicate",
+    "reversed",
+    "shared_prompt",
+    "shared_image",
 ]
 DROPPED: tuple[Cause, ...] = ("identical", "tied", "too_long")
 
@@ -37,6 +46,10 @@ class RowProblem(Exception):
         # A lone surrogate stands for a byte that could not be decoded, and cannot be written again.
         column, message = (text and text.encode(errors="replace").decode() for text in (self.column, str(self)))
         return Problem(file=file, row=number, column=column, message=message or "")
+
+
+class ColumnsProblem(RowProblem):
+    """The columns are at fault, and not what is in them, so every other row is likely to be too."""
 
 
 class UnusableFile(BadInput):

@@ -7,20 +7,27 @@ from itertools import islice
 from typing import Any
 
 from trainer.data.cells import Cells, spelled_out
-from trainer.data.conversations import TurnReader, is_transcript, place_pictures, split_off_prompt, transcript_turns
+from trainer.data.conversations import (
+    IMAGE_MARKER,
+    TurnReader,
+    is_transcript,
+    place_pictures,
+    split_off_prompt,
+    transcript_turns,
+)
 from trainer.data.files import DataFile
 from trainer.data.formats.delimited import column_key
 from trainer.data.formats.text import Record
 from trainer.data.images import PICTURE_SUFFIXES, ImageProblem, ImageStoreWriter
 from trainer.data.limits import MOST_PICTURES, MOST_RESPONSES
 from trainer.data.preferences import contradictions, read_labels
-from trainer.data.problems import Problem, RowProblem, UnusableFile
+from trainer.data.problems import ColumnsProblem, Problem, RowProblem, UnusableFile
 from trainer.data.rows import Labels, Sample, Turn, Turns
 from trainer.data.schemas import KNOWN_COLUMNS, RENAME_ADVICE, Layout, Purpose, check_renames, find_layout
 from trainer.errors import BadInput
 from trainer.recipe.schema import Recipe
 
-PICTURE_COLUMN = re.compile(r"(image|img|picture|pic|photo)s?(_?(path|file|filename|name|url|bytes)s?)?")
+PICTURE_COLUMN = re.compile(r"(^|_)(image|img|picture|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
 RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
 ROWS_IN_A_LOOK = 20
 
@@ -58,7 +65,7 @@ class SampleReader:
     def records(self, file: DataFile) -> Iterator[tuple[int, Record | RowProblem]]:
         return file.records({*KNOWN_COLUMNS, *map(column_key, filter(None, self.recipe.data.columns.values()))})
 
-    def check_columns(self, file: DataFile) -> Layout:
+    def check_columns(self, file: DataFile) -> Layout | None:
         """A quick look, so that a misnamed column is reported at once and not for every row."""
         problems = []
         for number, record in islice(self.records(file), ROWS_IN_A_LOOK):
@@ -69,8 +76,10 @@ class SampleReader:
                 self._pictures(layout, turns)
                 return layout
             except RowProblem as problem:
-                problems.append(problem.at(file.name, number))
-        raise UnusableFile(problems[0]) if problems else BadInput(f"{file.path} has no rows.")
+                problems += [problem.at(file.name, number)] if isinstance(problem, ColumnsProblem) else []
+        if problems:
+            raise UnusableFile(problems[0])
+        return None
 
     def read(self, file: DataFile, images: ImageStoreWriter) -> Iterator[Reading]:
         for number, record in self.records(file):
@@ -133,6 +142,8 @@ class SampleReader:
             raise RowProblem(column, str(problem)) from problem
         if self._leaves_pictures_out:
             prompt = tuple(Turn(turn.role, (turn.text,)) for turn in prompt)
+        elif prompt and not stored and self.purpose != "score":
+            _refuse_lacking_prompt(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
         responses = [responses[index] for index in labels.order]
         if self.purpose == "sft":
             responses, labels = responses[:1], Labels.unranked(1)
@@ -170,7 +181,7 @@ class SampleReader:
             prompt, responses = _prompt_within(layout, cells, prompt, responses)
         elif not prompt:
             # TRL's implicit prompt is inside the texts. Any other column could be the prompt under another name.
-            is_implicit = schema == "plain" and not layout.unused
+            is_implicit = schema == "plain" and not layout.unused and not layout.columns.keys() & {"system", "history"}
             if not is_implicit and self.recipe.data.columns.get("prompt", "") is not None:
                 raise layout.lacks("prompt", f"{RENAME_ADVICE} If the texts hold it, set data.columns.prompt=null.")
             return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
@@ -202,11 +213,20 @@ class SampleReader:
         has_column = bool(layout.columns.keys() & {"image", "images"})
         for column in () if pictures else layout.unused:
             if _looks_like_picture(cells.record[column]) or (
-                PICTURE_COLUMN.fullmatch(column_key(column)) and not has_column
+                PICTURE_COLUMN.search(column_key(column)) and not has_column
             ):
                 advice = f"Set data.columns.image={column} to use it, or data.columns.image=null to leave it out."
-                raise RowProblem(column, f"this looks like a picture. {advice}")
+                raise ColumnsProblem(column, f"this looks like a picture. {advice}")
         return layout.columns.get(next(iter(given), layout.prompt or "")), pictures
+
+
+def _refuse_lacking_prompt(prompt: Turns, column: str | None) -> None:
+    """For a row with no picture. Either would mean training on the responses alone."""
+    if not any(turn.text.strip() for turn in prompt if turn.role != "system"):
+        raise RowProblem(column, "the prompt is empty.")
+    if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
+        advice = "Name its column with data.columns.image, or set that to null to train without."
+        raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no picture. {advice}")
 
 
 def _prompt(layout: Layout, reader: TurnReader) -> Turns:
@@ -255,7 +275,9 @@ def _response_in(item: Any) -> Any:
 def _prompt_within(layout: Layout, cells: Cells, given: Turns, whole: list[Turns]) -> tuple[Turns, list[Turns]]:
     """Where the responses are whole conversations. A prompt column then repeats their start, or goes before it."""
     name = layout.schema.responses[0]
-    if given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in whole[0]):
+    if given and (given[-1].role, given[-1].text) == (whole[0][0].role, whole[0][0].text):
+        whole = [given[:-1] + each for each in whole]
+    elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in whole[0]):
         if given[-1].role == "user" and given[-1].text:
             raise cells.fault(name, "this conversation does not hold the row's prompt. Set data.columns.prompt=null.")
         whole = [given + each if given[-1].text else each for each in whole]
@@ -282,8 +304,8 @@ def _looks_like_picture(value: Any) -> bool:
     if isinstance(value, list | dict):
         return any(map(_looks_like_picture, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str):
-        is_name = "\n" not in value and value.lower().rstrip("'\"] ").endswith(PICTURE_SUFFIXES)
-        return is_name or value.startswith("data:image/")
+        is_name = "\n" not in value and value.lower().partition("?")[0].rstrip("'\"] ").endswith(PICTURE_SUFFIXES)
+        return is_name or value.startswith(("data:image/", "iVBORw0KGgo", "/9j/4"))  # PNG and JPEG in base64
     return isinstance(value, bytes) and len(value) > 32
 
 

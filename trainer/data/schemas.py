@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainer.data.formats.delimited import column_key
-from trainer.data.problems import RowProblem
+from trainer.data.problems import ColumnsProblem
 from trainer.errors import BadInput
 from trainer.recipe.schema import Kind, LossSection
 
@@ -58,6 +58,7 @@ COMMON = ("image", "images", "system", "history", "category")
 KNOWN_COLUMNS = {
     *PROMPTS,
     *COMMON,
+    *("system_prompt", "response_3"),
     *(name for each in (*PREFERENCES, ALIGN_ANYTHING, *SINGLES) for name in each.columns),
 }
 
@@ -76,8 +77,8 @@ class Layout:
     unused: tuple[str, ...]
     described: str
 
-    def lacks(self, name: str, advice: str = RENAME_ADVICE) -> RowProblem:
-        return RowProblem(None, f"there is no column {name}. {self.described} {advice}")
+    def lacks(self, name: str, advice: str = RENAME_ADVICE) -> ColumnsProblem:
+        return ColumnsProblem(None, f"there is no column {name}. {self.described} {advice}")
 
 
 def check_renames(renames: dict[str, str | None]) -> None:
@@ -92,6 +93,11 @@ def find_layout(
     renamed = {theirs: f"{theirs} (as {ours})" for ours, theirs in columns.items() if ours in renames}
     described = f"The columns are: {', '.join(renamed.get(column, column) for column in present) or 'none'}."
     schema = _schema(columns, purpose, described)
+    if schema.first_id is not None and (third := columns.get(f"response_{schema.first_id + 2}")):
+        advice = f"Give them as a list in `responses`, or set data.columns.{column_key(third)}=null."
+        raise ColumnsProblem(third, f"this schema has two responses. {advice}")
+    if "system_prompt" in columns and "system" not in (*columns, *renames):
+        columns["system"] = columns.pop("system_prompt")
     prompts = [name for name in PROMPTS if name in columns and schema.shape not in ("conversation", "text")]
     # One that was named, even as null, leaves no room for another.
     prompt = next(iter([name for name in prompts if name in renames] or ([] if "prompt" in renames else prompts)), None)
@@ -132,7 +138,7 @@ def _schema(columns: dict[str, str], purpose: Purpose, described: str) -> Schema
         offered = PREFERENCES[:4] + (SINGLES[:1] + SINGLES[4:5] + SINGLES[6:] if purpose in ("sft", "score") else ())
         choices = "; ".join(" and ".join(schema.responses) for schema in preferences or offered)
         advice = "data.columns.NAME=null leaves a column out." if preferences else RENAME_ADVICE
-        raise RowProblem(None, f"expected one of these: {choices}. {described} {advice}")
+        raise ColumnsProblem(None, f"expected one of these: {choices}. {described} {advice}")
     is_overall = ALIGN_ANYTHING.helpful_id in columns and BEAVERTAILS.helpful_id not in columns
     return ALIGN_ANYTHING if preferences[0] == BEAVERTAILS and is_overall else preferences[0]
 
@@ -142,7 +148,7 @@ def _our_names(present: Collection[str], renames: dict[str, str | None]) -> dict
     for column in present:
         key = column_key(column)
         if by_key.setdefault(key, column) != column and key in KNOWN_COLUMNS:
-            raise RowProblem(column, f"{by_key[key]!r} is the same name, spelled another way. Keep one of them.")
+            raise ColumnsProblem(column, f"{by_key[key]!r} is the same name, spelled another way. Keep one of them.")
     # A row may leave its picture out. That a named column is in no row is caught by the caller.
     keys = {ours: column_key(theirs) for ours, theirs in renames.items() if theirs}
     given = {ours: by_key[key] for ours, key in keys.items() if key in by_key}

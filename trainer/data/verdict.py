@@ -44,7 +44,7 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
             f"{dropped['tied']:,} of the {total:,} {split} rows are ties, which would be dropped.",
             "Check that the ids count from 1. If these are ties, set loss.ties to drop or train.",
         )
-    if recipe.data.too_long is None and dropped.total() - dropped["tied"] > MOST_DROPPED_UNASKED * total:
+    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MOST_DROPPED_UNASKED * total:
         raise BadInput(
             f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
             lengths if too_long else "Set data.too_long=drop to accept the loss.",

@@ -39,6 +39,7 @@ class LoadedMember:
         self.family = open_family(folder, ModelSection(source=name))
         self._network = load_for_scoring(self.family, precision, scoring.bits, device)
         self._device, self._most_tokens = device, job.recipe.compute.micro_batch_tokens
+        self._bits = scoring.bits
         self.max_length = min(scoring.max_length or self.family.context_length, self.family.context_length)
         if scoring.checks_probes and (folder / FACTS_FILE).exists():
             facts = ExportFacts.read(folder / FACTS_FILE)
@@ -68,7 +69,8 @@ class LoadedMember:
         results = [row.unscored.model_copy(deep=True) for row in rows]
         pieces = [(index, part) for index, row in enumerate(rows) for part in self._parts(row.sequences)]
         sequences = [[rows[index].sequences[position] for position in part] for index, part in pieces]
-        for batch in fill_in_order(list(map(packed_length, sequences)), self._most_tokens):
+        # In 8 bits the outlying features are chosen over a whole pack, so one row could change another's score.
+        for batch in fill_in_order(list(map(packed_length, sequences)), 0 if self._bits == 8 else self._most_tokens):
             tiles = [pixels for piece in batch if (pixels := rows[pieces[piece][0]].pixels) is not None]
             own = [sequences[piece] for piece in batch]
             pack = pack_rows(own, self.family.image_token_id, torch.cat(tiles) if tiles else None)

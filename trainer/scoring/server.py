@@ -17,6 +17,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from trainer.data.limits import MOST_ROW_BYTES
+from trainer.data.rows import Sample, Turn, characters
 from trainer.documents import FORMAT_VERSION
 from trainer.errors import NoResources, explain
 from trainer.hashing import sha256_of_listing
@@ -30,6 +31,8 @@ from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_sc
 from trainer.scoring.results import combine
 
 READING_THREADS = 4
+MOST_CHARACTERS = 8_000_000
+MOST_PIXEL_BYTES = 256 << 20
 SECONDS_FOR_A_BODY = 60
 SECONDS_TO_FINISH = 20
 
@@ -92,20 +95,34 @@ class Service:
         finally:
             self._in_hand -= 1
         combined = [
-            combine(sample, own, self._scoring.members, self._scoring.ensemble)
+            combine(self._with_prompt(sample), own, self._scoring.members, self._scoring.ensemble)
             for sample, *own in zip(parsed.samples, *scored, strict=True)
         ]
         for sample, result in zip(parsed.samples, combined, strict=True):
             _refuse_unscored(sample.place, result.reasons)
         return parsed, [result.scores for result in combined]
 
+    def _with_prompt(self, sample: Sample) -> Sample:
+        """A random ensemble goes by the prompt, which templated text holds before its last response."""
+        first = sample.responses[0][0]
+        if first.role != "templated" or not (opening := self._members[0].family.frame[0].rstrip()):
+            return sample
+        return sample.model_copy(update={"prompt": (Turn("templated", (first.text.rpartition(opening)[0],)),)})
+
     def _read(self, body: bytes, parse: Callable[[dict[str, Any]], Parsed]) -> tuple[Parsed, list[list[Tokenised]]]:
         parsed = parse(read_body(body))
+        prompts = sum(characters(sample.prompt) * len(sample.responses) for sample in parsed.samples)
+        if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MOST_CHARACTERS:
+            raise Refused(413, f"a request may hold {MOST_CHARACTERS:,} characters, with a prompt's for each response.")
+        pixel_bytes = 0
         rows: list[list[Tokenised]] = [[] for _ in self._members]
         for sample in parsed.samples:
             for member, own in zip(self._members, rows, strict=True):
                 own.append(member.tokenise(sample, parsed.load))
                 _refuse_unscored(sample.place, own[-1].unscored.reasons)
+            pixel_bytes += getattr(rows[0][-1].pixels, "nbytes", 0)
+            if pixel_bytes > MOST_PIXEL_BYTES:
+                raise Refused(413, f"the pictures come to over {MOST_PIXEL_BYTES >> 20} MiB of pixels. Send fewer.")
         return parsed, rows
 
     def _check_token(self, request: Request) -> None:

@@ -1,10 +1,13 @@
 """CSV and TSV. Every cell stays text, so that `007`, `NA` and `null` mean what they say."""
 
 import csv
+import io
 import re
+from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from trainer.data.formats.text import Record, bounded_lines, open_text
 from trainer.data.limits import MOST_ROW_BYTES
@@ -27,16 +30,33 @@ def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Re
     lines_above, delimiter, header = _find_header(start, known_columns)
     # Where no line ends in a bare \n, the whole file was converted, and the line ends inside its cells too.
     was_converted = not re.search(r"(?<!\r)\n", start)
-    with open_text(path, newline=None if was_converted else "") as file:
+    dialect = _dialect(start, lines_above, delimiter)
+    with open_text(path, newline="") as file:
         lines = islice(bounded_lines(file), lines_above + 1, None)
         try:
-            for cells in csv.reader(lines, delimiter=delimiter, strict=True):
+            for cells in csv.reader(
+                (line.replace("\r\n", "\n") if was_converted else line for line in lines), **dialect
+            ):
                 # Files that were joined repeat their header.
                 if any(map(str.strip, cells)) and [cell.lstrip("\ufeff").strip() for cell in cells] != header:
                     yield _record(header, cells, delimiter)
         except csv.Error as error:
             advice = 'A cell with a quote in it must be quoted whole, with the quote doubled: "a ""b"" c".'
             raise RowProblem(None, f"the quotes do not pair up ({error}). {advice}") from error
+
+
+def _dialect(start: str, lines_above: int, delimiter: str) -> dict[str, Any]:
+    lines = io.StringIO(start, newline="").readlines()[lines_above:] or [""]
+    is_spaced = delimiter != "\t" and 0 < lines[0].count(delimiter) == lines[0].count(f"{delimiter} ")
+    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": is_spaced}
+    try:
+        deque(csv.reader(lines, **dialect), maxlen=0)
+    except csv.Error:
+        # A TSV is often written with no quoting at all. Then each line is a whole row.
+        whole_lines = lines[: -1 if len(start) == LOOK_CHARACTERS else None]
+        if delimiter == "\t" and len({line.count("\t") for line in whole_lines if line.strip()}) == 1:
+            dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
 
 
 def _find_header(start: str, known_columns: Collection[str]) -> tuple[int, str, list[str]]:
@@ -58,6 +78,8 @@ def _record(header: list[str], cells: list[str], delimiter: str) -> Record | Row
     record: Record = {}
     for index, name in enumerate(header):
         value = cells[index] if index < len(cells) else None
+        if not name and value and not re.fullmatch(r"\s*\d*\s*", value):  # pandas leaves its index unnamed
+            name = f"column {index + 1}"
         if name and record.setdefault(name, value) != value:
             return RowProblem(name, "given twice, with different values.")
     return record

@@ -1,0 +1,140 @@
+"""SFT, DPO and LoRA through the real command, and the tutorial."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import (
+    ROOT,
+    assert_valid_receipts,
+    environment,
+    evaluation_of,
+    lines_of,
+    losses_of,
+    scorewright,
+    sha256,
+    start,
+    users,
+    weights_of,
+    write_lines,
+)
+from tests.support.data import text_data
+from tests.support.faults import kill_everything, wait_for_step
+from tests.support.models import build_text_model
+
+LORA = ["lora.rank=4"]
+
+
+def test_qlora_dpo_starts_at_ln_2_learns_and_checkpoints_only_its_adapters(tmp_path):
+    arguments = ["dpo", *LORA, "lora.quantize=nf4", "train.max_steps=40", "optimizer.lr=3e-3", "data.limit_eval=60"]
+    scorewright("train", *arguments, "--cpu-ranks", 2, "--out", tmp_path)
+    first, report = lines_of(tmp_path / "metrics.jsonl")[0], evaluation_of(tmp_path)
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-7) and first["reward_margin"] == 0
+    assert report["accuracy"] > 0.8 and report["reward_margin"] > 0
+    held = json.loads(scorewright("archive", "inspect", tmp_path, "--json").stdout)
+    assert held["parameters"] == 2 * 4 * (4 * 2 * 64 + 3 * (64 + 128))
+    assert_valid_receipts(tmp_path)
+    assert (
+        "adapter/adapter_model.safetensors" in json.loads(scorewright("verify", tmp_path, "--json").stdout)["checked"]
+    )
+    assert (
+        "no score head"
+        in scorewright(
+            "score",
+            tmp_path,
+            "--data",
+            write_lines(tmp_path / "d.jsonl", [{"text": "x"}]),
+            "--out",
+            tmp_path / "o",
+            expect=2,
+        ).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["rm", "loss.beta=0.2"], "loss.beta does nothing in rm"),
+        (["sft", "lora.quantize=nf4"], "LoRA is off"),
+        (["dpo", "lora.rank=2", "lora.targets=query"], "no linear layer query"),
+        (["rm", "--seeds", "1,1"], "different whole numbers"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(tmp_path, arguments, words):
+    assert words in scorewright("train", *arguments, cwd=tmp_path, expect=2).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [[], LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ["rm", "cm", "sft", "dpo"])
+def test_each_kind_resumes_bit_for_bit_on_two_ranks_and_replays(models, tmp_path, kind, lora):
+    """The replay is the unbroken run: it holds every update and the final weights to the resumed run's."""
+    build_text_model("llama", tmp_path / "base", attention_dropout=0.1)
+    lora = [*lora, "lora.dropout=0.1"] if lora and kind != "dpo" else lora
+    command = [
+        "train",
+        kind,
+        f"model.source={tmp_path / 'base'}",
+        *text_data(tmp_path, train=61),
+        *lora,
+        "--cpu-ranks",
+        2,
+    ]
+    command += ["train.batch_rows=4", "train.max_steps=48", "optimizer.lr=1e-3", "checkpoint.every_steps=9"]
+    run = tmp_path / "run"
+    process = start(*command, "--out", run)
+    wait_for_step(run, 20, process)
+    kill_everything(run, process)
+    assert "Resuming after step" in scorewright("resume", run).stderr
+    found = json.loads(scorewright("replay", run, "--json").stdout)
+    assert (found["verdict"], found["first_step"], found["last_step"]) == ("identical", 1, 48) and found[
+        "outputs_compared"
+    ]
+
+
+@pytest.mark.slow
+def test_the_reference_is_computed_once_and_the_cache_changes_no_bit(models, tmp_path):
+    command = ["train", "dpo", f"model.source={models('qwen2')}", *text_data(tmp_path, train=30), "--cpu-ranks", 2]
+    first, second = (scorewright(*command, "optimizer.lr=1e-3", "--out", tmp_path / name).stderr for name in "ab")
+    assert "Computing the reference" in first and "Computing the reference" not in second
+    assert weights_of(tmp_path / "a") == weights_of(tmp_path / "b") and losses_of(tmp_path / "a") == losses_of(
+        tmp_path / "b"
+    )
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_work(shared_data, tmp_path):
+    """On public rows in the tutorial's columns: the shortest, so that it takes minutes."""
+    rows = sorted(lines_of(shared_data / "pku-safety" / "train.jsonl"), key=lambda row: len(str(row)))[:24]
+    pairs = [
+        {"prompt": row["prompt"], "chosen": row[f"response_{safer}"], "rejected": row[f"response_{1 - safer}"]}
+        | {"is_chosen_safe": "yes", "is_rejected_safe": "no"}
+        for row, safer in ((row, row["safer_response_id"]) for row in rows)
+    ]
+    write_lines(tmp_path / "pairs.jsonl", pairs[:16])
+    write_lines(tmp_path / "test.jsonl", pairs[16:])
+    write_lines(
+        tmp_path / "candidates.jsonl",
+        [{"prompt": row["prompt"], "responses": [row["chosen"], row["rejected"]]} for row in pairs[16:]],
+    )
+    commands = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL))
+    path = f"{Path(sys.executable).parent}:{environment({})['PATH']}"
+    done = subprocess.run(
+        ["bash", "-ec", commands],
+        cwd=tmp_path,
+        env=environment(users("HF_HUB_OFFLINE") | {"PATH": path}),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(lines_of(tmp_path / "picks.jsonl")) == 8
+    assert re.search(r"rm run \S+ <- sft run \S+ <- base model HuggingFaceTB/SmolLM2", done.stdout)
+    assert (
+        sha256(tmp_path / "runs" / "sft" / "model" / "model.safetensors")
+        in (tmp_path / "runs" / "cm" / "receipt.json").read_text()
+    )
