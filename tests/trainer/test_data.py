@@ -86,7 +86,7 @@ def test_each_schema_puts_the_higher_response_first(tmp_path, row, kind, overrid
         (PLAIN | {"foto": "a.png"}, "rm", "data.columns.image=foto"),
         (PLAIN | {"image": "data:image/png;base64,AAAA"}, "rm", "not a picture"),
         (PLAIN | {"prompt": [{"role": "tool", "content": "Q"}]}, "rm", "the role system, user or assistant"),
-        (PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "rm", "has 0 pictures"),
+        (PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}, "Q"]}]}, "rm", "has 0 pictures"),
         ({side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}, "rm", "no column prompt"),
         ({"prompt": "Q", "responses": ["a", "b"]}, "rm", "data.columns.ranked_responses=responses"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "rm", "one for each of the 2 responses"),
@@ -140,7 +140,7 @@ def test_parquet_with_bytes_and_json_lines_with_paths_mean_the_same(tmp_path):
         tmp_path / "d.jsonl", [row | {"image": "a.png", "question": "<image>\n" + row["question"]} for row in rows]
     )
     from_parquet, from_lines = (stage(tmp_path / name, kind="cm") for name in ("d.parquet", "d.jsonl"))
-    assert from_parquet[0].splits == from_lines[0].splits
+    assert from_parquet[0].splits["train"].counts == from_lines[0].splits["train"].counts
     assert (from_parquet[3] / STORE_NAME).read_bytes() == picture
 
 

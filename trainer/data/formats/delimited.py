@@ -47,7 +47,8 @@ def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Re
 
 def _dialect(start: str, lines_above: int, delimiter: str) -> dict[str, Any]:
     lines = io.StringIO(start, newline="").readlines()[lines_above:] or [""]
-    is_spaced = delimiter != "\t" and 0 < lines[0].count(delimiter) == lines[0].count(f"{delimiter} ")
+    # As people type it: the header and the first rows have a space after every delimiter.
+    is_spaced = delimiter != "\t" and all(each.count(delimiter) == each.count(f"{delimiter} ") for each in lines[:5])
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": is_spaced}
     try:
         deque(csv.reader(lines, **dialect), maxlen=0)
