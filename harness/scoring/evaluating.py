@@ -76,7 +76,11 @@ def evaluate(scorers: Scorers) -> Evaluated:
         {"first": names[0], "second": name, **compare(judged[0], other)}
         for name, other in zip(names[1:], judged[1:], strict=True)
     ]
-    report = {"format_version": FORMAT_VERSION, "kind": panel.kind, "precision": scorers.recipe.train.precision}
+    report: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "kind": panel.kind,
+        "precision": scorers.recipe.train.precision,
+    }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
     return Evaluated(
         report | models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}, judged, staged

@@ -70,7 +70,10 @@ def reference(folder):
     return plain, updates
 
 
-@pytest.mark.parametrize(("ranks", "offload"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(
+    ("ranks", "offload"),
+    [(2, False), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, False), (2, True)])],
+)
 def test_ten_updates_match_a_plain_adamw_loop(folder, reference, ranks, offload):
     arguments = [f"compute.offload={offload}", "--cpu-ranks", ranks]
     assert_matches_the_plain_loop(folder, reference, folder / f"on-{ranks}-{offload}", arguments)

@@ -102,6 +102,7 @@ def test_a_run_goes_on_alike_on_other_numbers_of_ranks(models, tmp_path):
         assert first > 0 and found[first : first + 10] == pytest.approx(expected[first : first + 10], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_two_runs_on_three_ranks_give_the_same_bits(tmp_path):
     for name in "ab":
         scorewright(
@@ -124,6 +125,7 @@ def start_nodes(command, run, *extras, env=None):
     return [start(*command, *extra, *meeting, "--node-rank", node, env=settings) for node, extra in enumerate(extras)]
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_bits_of_two_ranks_and_one_receipt(command, unbroken, tmp_path):
     for node in start_nodes(command, tmp_path / "run", [], []):
         finish(node)

@@ -181,6 +181,7 @@ def test_a_published_run_is_not_failed_for_a_stranger_of_the_same_name(copy):
     assert not found.differences and list(found.unchecked) == ["data/train/train.jsonl"]
 
 
+@pytest.mark.slow
 def test_replay_confirms_a_finished_run_on_another_machine(copy):
     (copy / "run" / "local.json").unlink()
     text = scorewright("replay", "run").stdout

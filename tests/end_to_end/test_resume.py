@@ -188,6 +188,7 @@ def test_a_changed_experiment_is_refused_and_the_run_is_left_alone(moved, comman
     assert "train.seed was 42, and is 43" in scorewright("resume", moved, expect=2).stderr
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named_and_none_is_left(moved):
     process = start("resume", moved, "compute.hang_minutes=0.15")
     wait_for_step(moved, 1, process)
@@ -198,7 +199,8 @@ def test_a_hung_rank_is_named_and_none_is_left(moved):
 
 
 @pytest.mark.parametrize(
-    ("how", "code"), [("ctrl-c", 130), ("stop", 4), pytest.param("sigterm", 4, marks=pytest.mark.slow)]
+    ("how", "code"),
+    [("stop", 4), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("ctrl-c", 130), ("sigterm", 4)])],
 )
 def test_each_way_to_stop_saves_a_checkpoint_first(moved, how, code):
     process = start("resume", moved, "checkpoint.every_steps=null", "--json", start_new_session=True)

@@ -121,6 +121,7 @@ def test_a_run_is_never_overwritten(first_run):
     assert sha256(run / "receipt.json") == before
 
 
+@pytest.mark.slow
 def test_the_cost_model_learns_too_under_a_progress_bar(tmp_path):
     screen, terminal = pty.openpty()
     settings = environment({"TERM": "xterm", "COLUMNS": 100})

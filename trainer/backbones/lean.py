@@ -39,13 +39,13 @@ class _GatedSilu(torch.autograd.Function):
 
 def rms_norm(norm: Any, states: torch.Tensor) -> torch.Tensor:
     """`states` is (tokens, width)."""
-    normed: torch.Tensor = _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)
+    normed: torch.Tensor = _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
     return normed
 
 
 def gated_mlp(mlp: Any, states: torch.Tensor) -> torch.Tensor:
-    if not isinstance(mlp.act_fn, torch.nn.SiLU):
-        output: torch.Tensor = mlp(states)
-    else:
-        output = mlp.down_proj(_GatedSilu.apply(mlp.gate_proj(states), mlp.up_proj(states)))
+    gate, up = mlp.gate_proj(states), mlp.up_proj(states)
+    is_silu = isinstance(mlp.act_fn, torch.nn.SiLU)
+    gated = _GatedSilu.apply(gate, up) if is_silu else mlp.act_fn(gate) * up  # type: ignore[no-untyped-call]
+    output: torch.Tensor = mlp.down_proj(gated)
     return output

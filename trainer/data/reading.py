@@ -166,10 +166,10 @@ class SampleReader:
         cells, schema, first = reader.cells, layout.schema.name, layout.schema.responses[0]
         if layout.schema.shape == "text":
             return (), [(Turn("text", (cells.text(first),)),)], schema
-        prompt = _prompt(layout, reader) if layout.prompt else ()
+        prompt: Turns = _prompt(layout, reader) if layout.prompt else ()
         responses = _responses(layout, reader)
-        if prompt and is_transcript(prompt) and prompt[0].text.rstrip().endswith("\n\nAssistant:"):
-            prompt, responses = (), [(Turn("text", (prompt[0].text + each[0].text,)),) for each in responses]
+        if prompt and is_transcript(prompt) and (start := prompt[0].text).rstrip().endswith("\n\nAssistant:"):
+            prompt, responses = (), [(Turn("text", (start + each[0].text,)),) for each in responses]
         if not prompt and all(map(is_transcript, responses)):
             responses, schema = [transcript_turns(each[0].text) for each in responses], "hh-rlhf"
         elif schema == "plain" and layout.prompt in ("instruction", "conversations"):

@@ -16,7 +16,8 @@ class LlamaDecoder(Decoder):
         projected = attention.q_proj(view.wanted(normed)), attention.k_proj(normed), attention.v_proj(normed)
         query, key, value = (each.unflatten(-1, (-1, attention.head_dim)) for each in projected)
         dropout = attention.attention_dropout if self.training else 0.0
-        hidden = view.wanted(hidden) + attention.o_proj(view.attend(query, key, value, dropout))
+        attended: torch.Tensor = attention.o_proj(view.attend(query, key, value, dropout))
+        hidden = view.wanted(hidden) + attended
         return hidden + gated_mlp(layer.mlp, rms_norm(layer.post_attention_layernorm, hidden))
 
     def final_norm(self, hidden: torch.Tensor) -> torch.Tensor:
