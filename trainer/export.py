@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from trainer.backbones.family import Family
 from trainer.backbones.layouts import FACTS_FILE, ExportFacts
 from trainer.backbones.networks import Network, Scorer
+from trainer.backbones.tokenizing import keep_tokenizer_as_saved
 from trainer.documents import sync
 from trainer.job import Job
 from trainer.recipe.schema import POLICIES
@@ -60,6 +61,7 @@ class Exporter:
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir()
         yield aside
+        keep_tokenizer_as_saved(aside)
         usual_mode = (aside / FACTS_FILE).stat().st_mode
         for path in aside.iterdir():
             path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask

@@ -64,5 +64,7 @@ def _compute(training: Training) -> Reference | None:
             return None
     if len(training.evaluator.batcher.examples) == 0 or job.last_step not in (None, schedule.steps):
         return Reference(train=found, eval={})
+    if ranks.is_first:
+        append_line(training.run.events, {"event": "stage", "text": "Computing those of the held-out rows"})
     held_out = training.evaluator.outputs(network)
     return Reference(train=found, eval=held_out.by_row(held_out.gathered()))

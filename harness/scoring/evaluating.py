@@ -38,6 +38,8 @@ def evaluate(scorers: Scorers) -> Evaluated:
     refuse_broken(problems, recipe)
     staged = session.run.work / "data"
     rows, swapped = _stage(data, staged)
+    if swapped:
+        session.reporter.note(f"The {len(swapped):,} rows with pictures are scored twice: once with another row's.")
     skipped = Counter[str](left_out(problems, recipe)) + Counter(broken=data.staged.splits["train"].counts.broken)
 
     names = [member.name for member in panel.members]

@@ -12,10 +12,12 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModel, AutoTokenizer, Qwen2TokenizerFast
 from uv import find_uv_bin
 
-from tests.support.command import evaluation_of, lines_of, scorewright, sha256, write_lines
-from tests.support.models import scorer_from_card
+from harness.inputs.pins import built_in_manifests
+from tests.support.command import evaluation_of, lines_of, scorewright, sha256, users, write_lines
+from tests.support.models import FAMILIES, SHAPE, scorer_from_card
 from tests.support.serving import serving
 from tests.trainer.test_export import exported
 from tests.trainer.test_families import ROWS
@@ -257,17 +259,38 @@ def newest_python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("newest")
     subprocess.run([find_uv_bin(), "-q", "venv", "--no-project", "--python", sys.executable, folder], check=True)
     packages = ["transformers", f"torch=={torch.__version__.partition('+')[0]}", "torchvision", "pillow", "jinja2"]
-    subprocess.run([find_uv_bin(), "-q", "pip", "install", "--python", folder, *packages], check=True, cwd=folder)
+    subprocess.run(
+        [find_uv_bin(), "-q", "pip", "install", "--compile-bytecode", "--python", folder, *packages],
+        check=True,
+        cwd=folder,
+    )
     yield folder / "bin" / "python"
     shutil.rmtree(folder)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "qwen2", "mistral", "gpt_neox", "llava", "idefics3"])
+@pytest.mark.parametrize("name", [*FAMILIES, "smollm2-135m"])
 def test_an_export_scores_the_same_under_the_newest_transformers(models, newest_python, tmp_path, name):
-    folder, scores = exported(models(name), tmp_path / "run")
+    base, asked = tmp_path / "base", [*ROWS, ("Steps:\n\n1. count", ("Answers:  \n1. 42", "no"), None)]
+    if name in ("qwen2", "smollm2-135m"):  # transformers 5 holds Qwen2 to its own kind of tokenizer
+        pin = built_in_manifests("models")["smollm2-135m"]
+        scorewright("pin", pin.source, "--out", tmp_path / "pin.json", env=users("HF_HUB_OFFLINE"))
+        tokenizer = AutoTokenizer.from_pretrained(pin.source, revision=pin.revision)
+        if name == "qwen2":
+            files = tokenizer.save_vocabulary(str(tmp_path))
+            tokenizer = Qwen2TokenizerFast(
+                *files, chat_template=tokenizer.chat_template, additional_special_tokens=["<|im_start|>", "<|im_end|>"]
+            )
+        shape = SHAPE | {"vocab_size": len(tokenizer), "num_key_value_heads": 2}
+        AutoModel.from_config(AutoConfig.for_model("qwen2" if name == "qwen2" else "llama", **shape)).save_pretrained(
+            base
+        )
+        tokenizer.save_pretrained(base)
+    else:
+        base = models(name)
+    folder, scores = exported(base, tmp_path / "run", asked)
     rows = []
-    for index, (prompt, responses, image) in enumerate(ROWS):
+    for index, (prompt, responses, image) in enumerate(asked):
         pictures = [str(tmp_path / f"{index}.png")] if image and name in ("llava", "idefics3") else []
         for path in pictures:
             image.save(path)

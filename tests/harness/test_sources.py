@@ -6,10 +6,12 @@ from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from PIL import Image
 
 from harness.inputs.data import open_data
 from harness.terminal import PlainReporter
 from tests.support.command import scorewright
+from tests.support.data import encoded
 from trainer.errors import BadInput
 from trainer.recipe.loading import override_recipe
 from trainer.recipe.schema import Recipe
@@ -56,6 +58,10 @@ def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsy
 @pytest.fixture
 def hub(tmp_path):
     files = {"data/x/train.jsonl": b'{"prompt": "Q", "chosen": 1, "rejected": "b"}\n', "README.md": b"about"}
+    files["test.csv"], files["pics/a.png"] = (
+        b"prompt,chosen,rejected,image\nQ,a,b,pics/a.png",
+        encoded(Image.new("L", (2, 2))),
+    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -89,13 +95,18 @@ def hub(tmp_path):
 def test_a_hub_data_set_is_fetched_pinned_and_then_read_offline(hub, tmp_path):
     scorewright("pin", "owner/set", "--data", "--out", "pin.json", cwd=tmp_path, env=hub)
     pin = json.loads((tmp_path / "pin.json").read_text())
-    assert (pin["revision"], list(pin["files"])) == (COMMIT, ["data/x/train.jsonl"])
+    assert (pin["revision"], list(pin["files"])) == (COMMIT, ["data/x/train.jsonl", "test.csv", "pics/a.png"])
     command = ["train", "rm", "data.train=owner/set:train", "data.pin=pin.json"]
     offline = {"cwd": tmp_path, "env": hub | {"HF_HUB_OFFLINE": "1"}, "expect": 2}
     assert "data/x/train.jsonl, row 1, column chosen" in scorewright(*command, **offline).stderr
-    (blob,) = (tmp_path / "hf").glob("hub/*/blobs/*")
+    (blob,) = (tmp_path / "hf").glob("hub/*/snapshots/*/data/x/train.jsonl")
     blob.write_bytes(blob.read_bytes().replace(b"Q", b"R"))
     assert "does not match its pin" in scorewright(*command, **offline).stderr
+
+
+def test_a_hub_data_set_brings_the_pictures_that_it_names(hub, tmp_path):
+    done = scorewright("check", "owner/set:test", f"data.revision={COMMIT}", "--json", cwd=tmp_path, env=hub)
+    assert json.loads(done.stdout)["pictures"] == 1
 
 
 def test_a_name_that_is_neither_a_path_nor_on_the_hub(hub, tmp_path):

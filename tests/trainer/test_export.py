@@ -10,12 +10,12 @@ from trainer.recipe.schema import Recipe
 from trainer.run_folder import RunFolder
 
 
-def exported(folder, root):
+def exported(folder, root, rows=ROWS):
     family, scorer = load(folder)
     with torch.no_grad():
         for parameter in filter(lambda each: each.requires_grad, scorer.parameters()):
             parameter += 0.02 * torch.randn_like(parameter)
-        scores = scorer(packed(family, ROWS))
+        scores = scorer(packed(family, rows))
     run = RunFolder(root)
     run.work.mkdir(parents=True)
     Exporter(Job(kind="rm", recipe=Recipe()), run, family, scorer).export(run.model, steps=1, evaluation=None)

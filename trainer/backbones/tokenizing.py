@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -53,3 +54,11 @@ class ConversationTokenizer:
         ]
         definition["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
+
+
+def keep_tokenizer_as_saved(folder: Path) -> None:
+    """Given a model's own class, transformers 5 builds the tokenizer anew, and SmolLM2's then splits numbers
+    another way. The general class takes tokenizer.json as it is, in every version."""
+    path = folder / "tokenizer_config.json"
+    general = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | general, indent=2) + "\n")

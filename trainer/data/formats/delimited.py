@@ -47,8 +47,9 @@ def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Re
 
 def _dialect(start: str, lines_above: int, delimiter: str) -> dict[str, Any]:
     lines = io.StringIO(start, newline="").readlines()[lines_above:] or [""]
-    # As people type it: the header and the first rows have a space after every delimiter.
-    is_spaced = delimiter != "\t" and all(each.count(delimiter) == each.count(f"{delimiter} ") for each in lines[:5])
+    # As people type it: a space after each delimiter, in the header and from the first row on.
+    header, first_row, *_ = [*islice(csv.reader(lines, delimiter=delimiter), 2), [], []]
+    is_spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in (*header[1:], *first_row[1:2]))
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": is_spaced}
     try:
         deque(csv.reader(lines, **dialect), maxlen=0)
