@@ -10,8 +10,8 @@ from trainer.checkpoints.layout import BYTES_PER_PARAMETER
 from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, MOST_LOGITS, Recipe
 
 CUDA_AND_NCCL_BYTES = 1.5e9
-LAST_LAYER_SAVING = 0.7
-"""A scorer's last layer keeps only its first norm, keys and values."""
+LAST_LAYER_SAVING = {True: 0.7, False: 0.4}
+"""A scorer's last layer keeps only its first norm, keys and values. With no gate, they come fused with the queries."""
 NF4_BYTES = 0.52
 USUAL_REPEATED = 0.75
 HEAP_WASTE = 1.35
@@ -65,7 +65,7 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
     layer = shape.width * norms + attention + shape.mlp_width * size * (3 if shape.is_gated else 2)
     if recipe.lora.rank and recipe.lora.dropout:  # each adapter keeps a mask, and an input of its own
         layer += (6 * shape.width + shape.mlp_width) * (size + 1)
-    whole = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING)
+    whole = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING[shape.is_gated])
     recomputed = min(recipe.compute.recomputed, shape.layers)
     return layer * (max(0, whole - recomputed) + (recomputed > 0)) + recomputed * shape.width * size
 

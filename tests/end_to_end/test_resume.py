@@ -251,5 +251,6 @@ def test_a_run_outlives_its_terminal_and_a_finished_run_is_a_parent(unbroken, co
     assert record_of(run)["parent"]["receipt_sha256"] == sha256(unbroken / "receipt.json")
     assert evaluation_of(run)["history"][0]["loss"] == pytest.approx(evaluation_of(unbroken)["loss"], abs=1e-6)
     assert len(list(run.glob("checkpoints/step-*"))) == 2, "the timer should have saved one before the last"
+    wait_until_dead(run)
     found = json.loads(scorewright("verify", run, "--json").stdout)
     assert len(found["chain"]) == 3 and "parent/base-model/model.safetensors" in found["checked"]

@@ -33,7 +33,7 @@ def test_the_7b_is_planned_offline():
         79_543_074_816,
     )
     assert plan["trainable_parameters"] + plan["frozen_parameters"] == 7_063_431_168
-    assert plan["disk_bytes"] > 3 * plan["checkpoint_bytes"] + plan["export_bytes"]
+    assert plan["disk_bytes"] == 3 * plan["checkpoint_bytes"] + plan["export_bytes"]
     assert [line.split(", ")[1] for line in text.splitlines() if "  on " in line] == ["too small"] + ["fits"] * 3
 
 
