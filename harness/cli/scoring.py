@@ -137,6 +137,7 @@ def best_of_n(
     from harness.scoring.running import Scorers, separate_overrides
     from harness.scoring.streaming import open_files, refuse_existing_file, writing_lines, writing_text
     from harness.session import open_session
+    from trainer.documents import FORMAT_VERSION
 
     with reporting_errors(as_json), open_session(options) as session:
         if (max_cost is not None and not cost) or (plot and not gold):
@@ -176,7 +177,7 @@ def best_of_n(
         if curve := found.get("curve"):
             with writing_text(plot) as drawing, writing_text(plot.with_suffix(".json")) as points:
                 drawing.write(plot_curve(curve).decode())
-                json.dump({"format_version": 1, "prompts": found["curve_prompts"], "curve": curve}, points, indent=2)
+                json.dump({"format_version": FORMAT_VERSION, "prompts": found["curve_prompts"], "curve": curve}, points, indent=2)
             say(
                 f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
                 aside,

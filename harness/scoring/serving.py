@@ -3,13 +3,12 @@
 import hashlib
 import ipaddress
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 from harness.runtimes.container import DockerRuntime
 from harness.scoring.running import Scorers
 from harness.terminal import say
-from trainer.errors import BadInput, NoResources, Stopped
+from trainer.errors import BadInput, Interrupted, NoResources, Stopped
 from trainer.job import Serving
 
 
@@ -52,5 +51,9 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, most_wa
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     session.on_event["serving"] = lambda: say(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
-    with suppress(Stopped):  # SIGTERM is how a server ends
+    try:
         scorers.launch(launcher, {}, serving=serving, published=address if is_published else None)
+    except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print
+        raise SystemExit(error.exit_code) from None
+    except Stopped:
+        return

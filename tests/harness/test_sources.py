@@ -45,14 +45,14 @@ def test_a_local_source(tmp_path, monkeypatch, split, source, names):
 
 
 def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsys):
-    for name in ("data.jsonl", "test.jsonl", "train-2.jsonl.gz"):
+    for name in ("data.jsonl", "test.jsonl", "train-2.xlsx"):
         (tmp_path / name).touch()
     settings = override_recipe(Recipe(), [f"data.train={tmp_path}"]).data
     with pytest.raises(BadInput, match=r"test\.jsonl, which is named for another split"):
         open_data(settings, "train", PlainReporter())
     (tmp_path / "train-1.jsonl").touch()
     assert open_data(settings, "train", PlainReporter()).names == ["train-1.jsonl"]
-    assert "leaves out 1 file in other formats: train-2.jsonl.gz" in capsys.readouterr().err
+    assert "leaves out 1 file in other formats: train-2.xlsx" in capsys.readouterr().err
 
 
 @pytest.fixture
