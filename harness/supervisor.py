@@ -114,4 +114,5 @@ def _status(error: ScorewrightError | None, has_launched: bool) -> Status:
 
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # tensorboardX would import it wherever it is installed
     supervise(RunFolder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])))

@@ -85,6 +85,7 @@ def ordeal(killed, tmp_path_factory):
     flip_a_byte(newest_checkpoint(run) / "rank-1-00003.safetensors")
     process = start("resume", run)
     wait_for_step(run, 1, process)
+    seen.libraries = [each.path for each in supervisor_of(run).memory_maps()]
     supervisor_of(run).kill()
     seen.orphaned = finish(process, expect=1).stderr
     wait_until_dead(run)
@@ -137,6 +138,10 @@ def test_each_fault_is_named(ordeal, killed):
     assert "still alive" in ordeal.alive[0] and ordeal.alive[1] == "running"
     assert f"checkpoints/{ordeal.damaged} is damaged: rank-1-00003.safetensors does not match" in ordeal.orphaned
     assert "Restart 1 of 1, because rank 1 was killed by a signal" in ordeal.restarted
+
+
+def test_the_supervisor_never_loads_torch(ordeal):
+    assert ordeal.libraries and not any("libtorch" in path for path in ordeal.libraries)
 
 
 def test_the_trainer_saves_and_stops_when_its_supervisor_dies(ordeal):
