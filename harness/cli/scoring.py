@@ -177,7 +177,11 @@ def best_of_n(
         if curve := found.get("curve"):
             with writing_text(plot) as drawing, writing_text(plot.with_suffix(".json")) as points:
                 drawing.write(plot_curve(curve).decode())
-                json.dump({"format_version": FORMAT_VERSION, "prompts": found["curve_prompts"], "curve": curve}, points, indent=2)
+                json.dump(
+                    {"format_version": FORMAT_VERSION, "prompts": found["curve_prompts"], "curve": curve},
+                    points,
+                    indent=2,
+                )
             say(
                 f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
                 aside,
