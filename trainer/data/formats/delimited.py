@@ -48,8 +48,9 @@ def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Re
 def _dialect(start: str, lines_above: int, delimiter: str) -> dict[str, Any]:
     lines = io.StringIO(start, newline="").readlines()[lines_above:] or [""]
     # As people type it: a space after each delimiter, in the header and from the first row on.
-    header, first_row, *_ = [*islice(csv.reader(lines, delimiter=delimiter), 2), [], []]
-    is_spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in (*header[1:], *first_row[1:2]))
+    first_two = list(islice(csv.reader(lines, delimiter=delimiter), 2))
+    telling = [cell for index, cells in enumerate(first_two) for cell in cells[1 : 2 if index else None]]
+    is_spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in telling)
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": is_spaced}
     try:
         deque(csv.reader(lines, **dialect), maxlen=0)
