@@ -94,7 +94,8 @@ def _has_data(settings, name):
 def _text_workload(settings, rows, kind="rm"):
     model = workloads.pretrained("smollm2-135m")
     model = workloads.with_head(model, settings.scratch / "model") if kind == "rm" else model
-    return Workload(model, rows, 8, kind, ("--recipe", "smollm2-135m"), LONGEST_FOR_TRL)
+    batch_rows = 8 if kind == "rm" else 4  # TRL's logits and second model need the room
+    return Workload(model, rows, batch_rows, kind, ("--recipe", "smollm2-135m"), LONGEST_FOR_TRL)
 
 
 def pku_workload(settings):
