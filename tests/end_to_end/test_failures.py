@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -25,6 +26,7 @@ def test_a_failed_run_shows_the_ranks_error_and_has_a_receipt(models, tmp_path):
     assert sha256(base / "model.safetensors") in json.dumps(receipt)
 
 
+@pytest.mark.slow
 def test_a_detached_run_queues_takes_the_freed_gpu_and_checks_its_uuid(nvml, tmp_path, monkeypatch):
     """CUDA cannot see the stand-in's GPUs, which is what an engine that ignores the request looks like."""
     env, run = nvml.has({"used": 5000}, {"used": 5000}), tmp_path / "run"

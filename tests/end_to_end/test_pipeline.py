@@ -30,6 +30,7 @@ from tests.support.models import build_text_model
 LORA = ["lora.rank=4"]
 
 
+@pytest.mark.slow
 def test_qlora_dpo_starts_at_ln_2_learns_and_checkpoints_only_its_adapters(tmp_path):
     arguments = ["dpo", *LORA, "lora.quantize=nf4", "train.max_steps=40", "optimizer.lr=3e-3", "data.limit_eval=60"]
     scorewright("train", *arguments, "--cpu-ranks", 2, "--out", tmp_path)

@@ -46,6 +46,7 @@ def whole_tensors(folder):
     return {name: torch.cat(parts, dim=1) for name, parts in whole.items()}
 
 
+@pytest.mark.slow
 def test_masters_and_moments_pass_exactly_from_2_ranks_to_1_and_on_to_3(unbroken, command, tmp_path):
     (tmp_path / "worker.py").write_text(RELOAD_AND_SAVE)
     base = command[2].removeprefix("model.source=")

@@ -200,6 +200,7 @@ def altered(study, tmp_path_factory):
     return folder / "run", step, index + 1
 
 
+@pytest.mark.slow
 def test_replay_names_the_first_step_that_used_an_altered_label(study, altered, tmp_path):
     run, step, row = shutil.copytree(altered[0], tmp_path / "run"), *altered[1:]
     original = f"data.train={study / 'train.jsonl'}"
@@ -217,6 +218,7 @@ def changed_sections(first, second):
     }, found
 
 
+@pytest.mark.slow
 def test_diff_names_a_data_file_and_the_step_where_the_runs_part(study, altered):
     causes, found = changed_sections(study / "run", altered[0])
     assert causes == {"data": ["data/train/train.jsonl", "train rows, sha256"]}

@@ -239,6 +239,7 @@ def test_a_second_ctrl_c_stops_at_once(moved):
     assert record_of(moved)["status"] == "interrupted" and not processes_of(moved, "trainer")
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_terminal_and_a_finished_run_is_a_parent(unbroken, command, tmp_path):
     run = tmp_path / "child"
     further = [
