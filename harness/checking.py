@@ -9,7 +9,7 @@ from harness.gathering import GatheredData, gather_data, open_sources
 from harness.inputs.model import config_of, open_model
 from harness.inputs.pins import hash_and_verify
 from harness.preparing import WARNINGS, prepare, probe_environment, problems_of, refuse_unusable_data
-from harness.reporting import QuietReporter, plural
+from harness.reporting import StagesOnly, plural
 from harness.session import Session
 from harness.terminal import say, say_table
 from trainer.data.problems import DROPPED, Problem, UnusableFile
@@ -63,7 +63,7 @@ def check(kind: Kind | None, recipe: Recipe, has_model: bool, session: Session) 
 
 def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:
     """The first that the columns allow, and if none does, rm, whose complaint is then the one that is shown."""
-    file = open_sources(recipe.data, session.run.work, QuietReporter())["train"].files()[0]
+    file = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))["train"].files()[0]
     kinds: tuple[Kind, ...] = ("rm", "cm", "sft")
     for kind in kinds:
         with suppress(UnusableFile):

@@ -25,6 +25,16 @@ class QuietReporter:
     note = stage
 
 
+class StagesOnly:
+    """For a first look at an input, whose notes come later. Its downloads and waits are shown now."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.stage = reporter.stage
+
+    def note(self, text: str) -> None:
+        pass
+
+
 class EventReporter:
     """The supervisor's: it writes to a file, which the command in the terminal follows while it is there."""
 

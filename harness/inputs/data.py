@@ -9,8 +9,9 @@ from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 
+from harness.inputs.hub import HubRepo, open_hub_repo
 from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
-from harness.inputs.places import Folder, Place, open_folder, open_hub_repo
+from harness.inputs.places import Folder, Place, open_folder
 from harness.reporting import Reporter, plural
 from trainer.data.files import FORMATS, SUFFIXES, DataFile
 from trainer.errors import BadInput
@@ -107,7 +108,15 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
             f"warning: {key} leaves out {plural(len(unread), 'file')} in other formats: {', '.join(unread[:4])}"
         )
     also_pinned = in_split(list(manifest.files), split_name) if manifest and (split_name or split == "train") else []
-    return DataSource(split, place, in_split(names, split_name), manifest, also_pinned)
+    names = in_split(names, split_name)
+    if isinstance(place, HubRepo):
+        place.refuse_part([*names, *also_pinned])
+        if not (place.is_listed or also_pinned):
+            reporter.note(
+                f"warning: {key} may be incomplete. It takes the {plural(len(names), 'file')} in the hub's cache, "
+                "and no listing was kept to compare them with. `scorewright check` keeps one, where the hub answers."
+            )
+    return DataSource(split, place, names, manifest, also_pinned)
 
 
 def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> str:

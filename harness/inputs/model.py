@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.inputs.hub import open_hub_repo
 from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
-from harness.inputs.places import Place, open_folder, open_hub_repo
+from harness.inputs.places import Place, open_folder
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.reporting import Reporter, byte_size
 from trainer.backbones.families import module_of

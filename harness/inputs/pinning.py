@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from harness.inputs.data import data_file_names
+from harness.inputs.hub import HubRepo, open_hub_repo
 from harness.inputs.model import open_model
 from harness.inputs.pins import Manifest
-from harness.inputs.places import Folder, Place, open_folder, open_hub_repo
+from harness.inputs.places import Folder, Place, open_folder
 from harness.reporting import Reporter
 from trainer.data.images import PICTURE_SUFFIXES
+from trainer.errors import NoResources
 from trainer.hashing import sha256_of_files
 from trainer.recipe.schema import ModelSection
 from trainer.recipe.sources import anchor_source, is_local, logical_name
@@ -31,5 +33,10 @@ def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Re
         place = Folder(path.parent, [path.name]) if path.is_file() else open_folder(path, deep=True)
     names = data_file_names(place, f"{source} is not a model's folder, as it has no config.json, and it")
     names += [name for name in place.names if name.lower().endswith(PICTURE_SUFFIXES)]
+    if isinstance(place, HubRepo) and not place.is_listed:
+        raise NoResources(
+            f"the hub does not answer, and its cache may hold only a part of {source}.",
+            "Pin it where the hub can be reached, or pin a folder that you know to be whole.",
+        )
     files = sha256_of_files({name: place.fetch(name) for name in names})
     return Manifest(source=logical_name(source), revision=place.revision, files=files)

@@ -1,0 +1,197 @@
+"""A hub repository as a place: its listing, its downloads, and what its cache can stand for offline."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+from urllib.parse import quote
+
+from harness.inputs.pins import Manifest
+from harness.inputs.places import open_folder
+from harness.reporting import Reporter
+from trainer.documents import Document
+from trainer.errors import BadInput, NoResources, ScorewrightError, listing
+
+RepoType = Literal["model", "dataset"]
+Result = TypeVar("Result")
+TIMEOUT_SECONDS = 30
+TOO_MANY_REQUESTS = 429
+MAX_RETRIES = 6
+MAX_WAIT_SECONDS = 300
+NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.[\w.]+)")
+WAIT_OR_LOG_IN = "The hub limits requests. Run this again in some minutes; with HF_TOKEN set, the limit is higher."
+
+
+class Listing(Document):
+    """All of a commit's files. The hub's cache knows only those that were downloaded."""
+
+    revision: str
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    repo: str
+    repo_type: RepoType
+    revision: str
+    names: list[str]
+    reporter: Reporter
+    is_reachable: bool = True
+    is_listed: bool = True
+    """False where `names` is only what the cache holds."""
+
+    def fetch(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        if cached := self._cached(name):
+            return cached
+        self.reporter.stage(f"Downloading {self.repo}: {name}")
+        try:
+            path = _with_retries(
+                lambda: hf_hub_download(self.repo, name, revision=self.revision, repo_type=self.repo_type),
+                self.reporter,
+            )
+        except (OSError, ValueError) as error:
+            raise self._download_error(name, error) from error
+        return Path(path)
+
+    def refuse_part(self, names: list[str]) -> None:
+        """Offline, every one of these files must be in the cache, and so must the shards that their names imply."""
+        if self.is_reachable:
+            return
+        wanted = sorted({*names, *(() if self.is_listed else _all_shards(names))})
+        if missing := [name for name in wanted if not self._cached(name)]:
+            raise NoResources(
+                f"the hub does not answer, and its cache has only {len(wanted) - len(missing):,} of the "
+                f"{len(wanted):,} files that are needed of {self.repo}. It lacks:\n{listing(missing, 3)}",
+                "Run this once where the hub can be reached, with the same HF_HOME, to fetch the rest.",
+            )
+
+    def _cached(self, name: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self.repo, name, revision=self.revision, repo_type=self.repo_type)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _download_error(self, name: str, error: Exception) -> ScorewrightError:
+        status, _ = _answer(error)
+        if status in (401, 403):
+            return BadInput(
+                f"{self.repo} is gated or private: the hub refuses {name} ({status}).",
+                "Ask for access on its hub page, and set HF_TOKEN to a token of that account that may read it.",
+            )
+        if status == TOO_MANY_REQUESTS:
+            return NoResources(f"{name} of {self.repo} could not be downloaded: too many requests.", WAIT_OR_LOG_IN)
+        return NoResources(
+            f"{name} of {self.repo} could not be downloaded: {_first_line(error)}",
+            "Check the network and the free space in the hub's cache (HF_HOME), then run this again.",
+        )
+
+
+def open_hub_repo(
+    repo: str, repo_type: RepoType, revision: str | None, manifest: Manifest | None, reporter: Reporter
+) -> HubRepo:
+    if manifest and manifest.revision and manifest.source.lower() == repo.lower():
+        revision = revision or manifest.revision
+        if manifest.complete and manifest.revision.startswith(revision):
+            return HubRepo(manifest.source, repo_type, manifest.revision, sorted(manifest.files), reporter)
+
+    from huggingface_hub import HfApi
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    try:
+        info = _with_retries(
+            lambda: HfApi().repo_info(repo, repo_type=repo_type, revision=revision, timeout=TIMEOUT_SECONDS), reporter
+        )
+    except (OSError, ValueError) as error:
+        if cached := _cached_repo(repo, repo_type, revision, reporter):
+            reporter.note(f"The hub gave no listing of {repo}, so the files in its cache are used.")
+            return cached
+        status, _ = _answer(error)
+        if 400 <= status < TOO_MANY_REQUESTS or isinstance(error, ValueError):
+            at = f" at revision {revision}" if revision else ""
+            raise BadInput(
+                f"{repo} is not a path here, and the hub has no such {repo_type}{at} that you may read.",
+                "Check the name. A private or gated one needs HF_TOKEN.",
+            ) from error
+        raise NoResources(
+            f"{repo} is not a path here or in the hub's cache, and the hub does not answer: {_first_line(error)}",
+            WAIT_OR_LOG_IN
+            if status == TOO_MANY_REQUESTS
+            else "Check the name and the network, or download it elsewhere and name its folder.",
+        ) from error
+    assert info.sha is not None
+    found = Listing(revision=info.sha, names=sorted(file.rfilename for file in info.siblings or ()))
+    with suppress(OSError):  # a shared cache may be read-only
+        for name in {info.sha, revision}:
+            path = _listing_path(repo, repo_type, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            found.write(path)
+    return HubRepo(repo, repo_type, found.revision, found.names, reporter)
+
+
+def _cached_repo(repo: str, repo_type: RepoType, revision: str | None, reporter: Reporter) -> HubRepo | None:
+    from huggingface_hub import snapshot_download
+
+    snapshot = None
+    with suppress(OSError, ValueError):
+        snapshot = Path(snapshot_download(repo, repo_type=repo_type, revision=revision, local_files_only=True))
+    if (path := _listing_path(repo, repo_type, snapshot.name if snapshot else revision)).exists():
+        kept = Listing.read(path)
+        return HubRepo(repo, repo_type, kept.revision, kept.names, reporter, is_reachable=False)
+    if snapshot is None:
+        return None
+    names = open_folder(snapshot, deep=True).names
+    return HubRepo(repo, repo_type, snapshot.name, names, reporter, is_reachable=False, is_listed=False)
+
+
+def _listing_path(repo: str, repo_type: RepoType, revision: str | None) -> Path:
+    """Under HF_HOME, so that it is copied to an offline host with the files."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    name = quote(f"{repo_type}/{repo}@{revision or 'main'}", safe="")
+    return Path(HF_ASSETS_CACHE, "scorewright", f"{name}.json")
+
+
+def _all_shards(names: list[str]) -> list[str]:
+    """`train-00002-of-00003.parquet` implies two others. Most count from 0, and some from 1."""
+    shards = [match for name in names if (match := NUMBERED_SHARD.fullmatch(name))]
+    from_one = {(match[1], match[3]) for match in shards if match[2] == match[4]}
+    return [
+        f"{stem}{number + ((stem, ending) in from_one):05}{ending}"
+        for stem, ending, count in {(match[1], match[3], int(match[4])) for match in shards}
+        for number in range(count)
+    ]
+
+
+def _with_retries(request: Callable[[], Result], reporter: Reporter) -> Result:
+    """huggingface_hub retries a server's errors, and not its limit on requests."""
+    for retry in range(MAX_RETRIES):
+        try:
+            return request()
+        except OSError as error:
+            status, asked_seconds = _answer(error)
+            if status != TOO_MANY_REQUESTS:
+                raise
+            seconds = min(2**retry if asked_seconds is None else asked_seconds, MAX_WAIT_SECONDS)
+            reporter.stage(f"The hub has had too many requests. Trying again in {seconds} s")
+            time.sleep(seconds)
+    return request()
+
+
+def _answer(error: Exception) -> tuple[int, int | None]:
+    """The HTTP status behind an error, or 0, and the seconds that the hub asks us to wait."""
+    for each in (error, error.__cause__):
+        if (response := getattr(each, "response", None)) is not None:
+            wait = response.headers.get("Retry-After") or response.headers.get("RateLimit", "").rpartition("t=")[2]
+            return response.status_code, int(wait) if wait.isdecimal() else None
+    return 0, None
+
+
+def _first_line(error: Exception) -> str:
+    # A signed download address is a credential.
+    return re.sub(r"\?\S+", "", str(error).strip().partition("\n")[0])[:300]

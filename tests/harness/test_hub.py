@@ -1,0 +1,108 @@
+"""Data from a hub that the test serves: downloads, refusals, and the cache offline."""
+
+import json
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+from tests.support.command import scorewright
+from tests.support.data import encoded
+from tests.support.hub import COMMIT, serve_hub
+
+CHECK = ["check", "owner/set:train", f"data.revision={COMMIT}", "data.eval_fraction=0", "--json"]
+
+
+@pytest.fixture
+def hub(tmp_path):
+    files = {
+        "data/x/train.jsonl": b'{"prompt": "Q", "chosen": 1, "rejected": "b"}\n',
+        "README.md": b"about",
+        "test.csv": b"prompt,chosen,rejected,image\nQ,a,b,pics/a.png",
+        "pics/a.png": encoded(Image.new("L", (2, 2))),
+    }
+    with serve_hub(files, tmp_path / "hf") as served:
+        yield served
+
+
+def shards(count, name="data/{:02}/train.jsonl"):
+    rows = ({"prompt": f"Q{index}", "chosen": "a", "rejected": "b"} for index in range(count))
+    return {name.format(index): json.dumps(row).encode() for index, row in enumerate(rows)}
+
+
+def test_a_hub_data_set_is_fetched_pinned_and_then_read_offline(hub, tmp_path):
+    scorewright("pin", "owner/set", "--data", "--out", "pin.json", cwd=tmp_path, env=hub.env)
+    pin = json.loads((tmp_path / "pin.json").read_text())
+    assert (pin["revision"], list(pin["files"])) == (COMMIT, ["data/x/train.jsonl", "test.csv", "pics/a.png"])
+    command = ["train", "rm", "data.train=owner/set:train", "data.pin=pin.json"]
+    offline = {"cwd": tmp_path, "env": hub.offline, "expect": 2}
+    assert "data/x/train.jsonl, row 1, column chosen" in scorewright(*command, **offline).stderr
+    (blob,) = (tmp_path / "hf").glob("hub/*/snapshots/*/data/x/train.jsonl")
+    blob.write_bytes(blob.read_bytes().replace(b"Q", b"R"))
+    assert "does not match its pin" in scorewright(*command, **offline).stderr
+
+
+def test_a_hub_data_set_brings_the_pictures_that_it_names(hub, tmp_path):
+    done = scorewright("check", "owner/set:test", f"data.revision={COMMIT}", "--json", cwd=tmp_path, env=hub.env)
+    assert json.loads(done.stdout)["pictures"] == 1
+
+
+def test_a_name_that_is_neither_a_path_nor_on_the_hub(hub, tmp_path):
+    done = scorewright("train", "rm", "data.train=owner/typo", cwd=tmp_path, env=hub.env, expect=2)
+    assert "owner/typo is not a path here, and the hub has no such dataset" in done.stderr
+
+
+def test_a_part_of_a_split_in_the_cache_is_never_taken_for_the_whole(tmp_path):
+    with serve_hub(shards(20), tmp_path / "hf") as hub:
+        hub.refuse = lambda method, path: (404, {}) if "/07/" in path else None
+        scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=3)
+        said = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3).stderr
+        assert "only 7 of the 20 files" in said and "data/07/train.jsonl" in said
+
+        hub.refuse = lambda method, path: None
+        newest = [word for word in CHECK if "revision" not in word]
+        online, offline = (scorewright(*newest, cwd=tmp_path, env=env) for env in (hub.env, hub.offline))
+        assert json.loads(offline.stdout) == json.loads(online.stdout) and "may be incomplete" not in offline.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [
+        ("train-{:05}-of-00003.jsonl", 3, "only 2 of the 3 files"),
+        ("train-{}.jsonl", 0, "warning: data.train may be incomplete"),
+    ],
+)
+def test_a_cache_that_another_program_filled_has_no_listing(tmp_path, name, code, words):
+    snapshot = tmp_path / "hf" / "hub" / "datasets--owner--set" / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    for each, content in shards(2, name).items():
+        (snapshot / each).write_bytes(content)
+    with serve_hub({}, tmp_path / "hf") as hub:
+        assert words in scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=code).stderr
+
+
+def test_too_many_requests_are_waited_out_for_the_listing_and_each_download(tmp_path):
+    asked = Counter()
+
+    def refuse_at_first(*request):
+        asked[request] += 1
+        return (429, {"Retry-After": "0"}) if asked[request] == 1 else None
+
+    with serve_hub(shards(2), tmp_path / "hf") as hub:
+        hub.refuse = refuse_at_first
+        assert "too many requests" in scorewright(*CHECK, cwd=tmp_path, env=hub.env).stderr
+    assert {method for method, _ in asked} == {"GET", "HEAD"} and min(asked.values()) > 1
+
+
+@pytest.mark.parametrize(
+    ("refusal", "code", "words"),
+    [
+        ((429, {"Retry-After": "0"}), 3, "The hub limits requests"),
+        ((401, {"X-Error-Code": "GatedRepo"}), 2, "owner/set is gated or private"),
+        ((403, {}), 2, "owner/set is gated or private"),
+    ],
+)
+def test_a_refused_download_names_its_cause(hub, tmp_path, refusal, code, words):
+    hub.refuse = lambda method, path: refusal if "/resolve/" in path else None
+    said = scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=code).stderr
+    assert words in said and "HF_TOKEN" in said

@@ -1,0 +1,43 @@
+"""A hub on loopback, with one data set."""
+
+import json
+import threading
+from contextlib import contextmanager
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+COMMIT = "c" * 40
+
+
+@contextmanager
+def serve_hub(files, home):
+    """The test may set `refuse`, which takes a request's method and path, and gives a status and headers or None."""
+    hub = SimpleNamespace(files=files, refuse=lambda method, path: None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            listing = {"id": "owner/set", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            body = files.get(self.path.removeprefix(f"/datasets/owner/set/resolve/{COMMIT}/"))
+            body = json.dumps(listing).encode() if self.path.startswith("/api/datasets/owner/set") else body
+            status, headers = 200 if body else 404, {"ETag": sha256(body or b"").hexdigest(), "X-Repo-Commit": COMMIT}
+            if refusal := hub.refuse(self.command, self.path):
+                (status, headers), body = refusal, None
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body or ""), **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if body and self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        unset = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN"))
+        hub.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": home, **unset}
+        hub.offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+        yield hub
+        server.shutdown()
