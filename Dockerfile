@@ -3,9 +3,11 @@ ARG BASE_IMAGE=nvidia/cuda:12.8.1-base-ubuntu24.04@sha256:133c78a0575303be34164d
 FROM ${BASE_IMAGE}
 
 # Distributions withdraw superseded packages, so these cannot be pinned. The receipt records Python's version.
+# Without libibverbs and its providers, NCCL falls back from InfiniBand to TCP without a word.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates ibverbs-providers libibverbs1 python3 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pins/bootstrap.txt pins/build.txt pins/runtime.txt /opt/locks/

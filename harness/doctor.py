@@ -15,6 +15,7 @@ from harness.locations import RUNTIME_LOCK, cache_folder
 from harness.planning.fitting import free_disk
 from harness.reporting import byte_size, plural
 from harness.run_files import RUNS
+from harness.runtimes.cuda_base import driver_refusal
 from harness.runtimes.engine import USE_VENV, DockerUnavailable, connect, shows_toolkit
 from harness.runtimes.image import base_image, find_image, image_tag
 from harness.runtimes.venv import find_python
@@ -59,6 +60,8 @@ def _driver(found: Survey) -> Finding:
         return Finding(
             "driver", "problem", f"{detail}: {found.gpus[0].reason}", "`scorewright gpus` gives each GPU's reason."
         )
+    if refusal := driver_refusal(found):
+        return Finding("driver", "note", f"{detail}; {refusal.problem}", refusal.mend)
     return Finding("driver", "ok", detail)
 
 

@@ -5,11 +5,13 @@ from typing import Any
 
 from harness.gpus.availability import survey
 from harness.gpus.choosing import GpusBusy, choose
+from harness.gpus.probe import probe
 from harness.inputs.data import open_data
 from harness.inputs.model import open_model
 from harness.receipts.signing import load_private_key
 from harness.reporting import QuietReporter
 from harness.request import Request
+from harness.runtimes.cuda_base import driver_refusal
 from harness.runtimes.engine import connect
 from trainer.backbones.layouts import is_classifier, is_scalar_model
 from trainer.data.reading import SampleReader
@@ -31,6 +33,8 @@ def preflight(request: Request) -> None:
     if request.runtime == "docker":
         if request.allow_unpinned:
             raise BadInput("--allow-unpinned trains with this interpreter's packages.", "Drop --runtime docker.")
+        if request.wanted_gpus.count and (refusal := driver_refusal(probe())):
+            raise refusal
         connect().close()
 
 

@@ -43,11 +43,15 @@ def image() -> None:
     """Build the training image, unless it is there, and print its tag."""
     from tempfile import TemporaryDirectory
 
+    from harness.gpus.probe import probe
+    from harness.runtimes.cuda_base import driver_refusal
     from harness.runtimes.engine import connect
     from harness.runtimes.image import ensure_image
     from harness.source import stage_source
 
     with reporting_errors(), TemporaryDirectory() as folder:
+        if refusal := driver_refusal(probe()):
+            say(f"warning: {refusal.problem} {refusal.mend}", aside=True)
         say(ensure_image(connect(), stage_source(Path(folder)), PlainReporter()))
 
 

@@ -78,7 +78,9 @@ def _launch(request: Request) -> dict[str, Any]:
         except NoResources as error:
             devices = f"not now: {error.problem.splitlines()[0]}"
     return {
-        "runtime": foresee_runtime(request.runtime, request.allow_unpinned, request.cluster.nodes > 1),
+        "runtime": foresee_runtime(
+            request.runtime, request.allow_unpinned, request.cluster.nodes > 1, bool(compute.gpus)
+        ),
         "devices": devices,
         "gpu_uuids": uuids,
         "threads_per_rank": compute.threads,

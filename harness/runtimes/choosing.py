@@ -4,9 +4,13 @@ import os
 import sys
 from pathlib import Path
 
+from docker import DockerClient
+
+from harness.gpus.probe import probe
 from harness.launch_options import RuntimeChoice
 from harness.reporting import Reporter
 from harness.runtimes.container import DockerRuntime
+from harness.runtimes.cuda_base import driver_refusal
 from harness.runtimes.engine import USE_VENV, DockerUnavailable, connect, shows_toolkit
 from harness.runtimes.image import base_image, ensure_image, find_image, image_tag
 from harness.runtimes.interface import Runtime
@@ -27,7 +31,7 @@ def open_runtime(
         reason = UNDER_SLURM
     elif choice != "venv":
         try:
-            client = connect()
+            client = _connect_for(needs_gpus)
             if needs_gpus and not shows_toolkit(client):  # said now, and not after hours in the queue
                 reporter.note(
                     f"warning: no NVIDIA Container Toolkit was found. Install it before the launch. {USE_VENV}"
@@ -42,7 +46,7 @@ def open_runtime(
     return VenvRuntime(ensure_python(reporter), source), reason
 
 
-def foresee_runtime(choice: RuntimeChoice, allow_unpinned: bool, has_network: bool) -> str:
+def foresee_runtime(choice: RuntimeChoice, allow_unpinned: bool, has_network: bool, needs_gpus: bool) -> str:
     """What `open_runtime` would give, in words, with nothing built or pulled."""
     if allow_unpinned:
         return f"venv, {sys.executable}, with whatever packages it has"
@@ -50,12 +54,18 @@ def foresee_runtime(choice: RuntimeChoice, allow_unpinned: bool, has_network: bo
     if choice == "venv" or _is_slurms(choice):
         return venv if choice == "venv" else f"{venv}, because {UNDER_SLURM}"
     try:
-        client = connect()
+        client = _connect_for(needs_gpus)
     except DockerUnavailable as error:
         return f"not now: {error.problem}" if choice == "docker" else f"{venv}, because {error.problem}"
     tag = image_tag(client, digest_of(source_files()))
     image = tag if tag and find_image(client, tag) else f"an image to be built on {base_image().partition('@')[0]}"
     return f"docker, {image}; read-only, as you, with {'the host' if has_network else 'no'} network"
+
+
+def _connect_for(needs_gpus: bool) -> DockerClient:
+    if needs_gpus and (refusal := driver_refusal(probe())):
+        raise refusal
+    return connect()
 
 
 def _is_slurms(choice: RuntimeChoice) -> bool:

@@ -18,8 +18,12 @@ from harness.source import StagedSource
 from trainer.errors import RunFailed
 
 
+def pinned_base_image() -> str:
+    return (PINS / "base-image").read_text().strip()
+
+
 def base_image() -> str:
-    return os.environ.get("SCOREWRIGHT_BASE_IMAGE") or (PINS / "base-image").read_text().strip()
+    return os.environ.get("SCOREWRIGHT_BASE_IMAGE") or pinned_base_image()
 
 
 def find_image(client: DockerClient, name: str) -> Image | None:

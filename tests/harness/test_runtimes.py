@@ -1,15 +1,18 @@
 """When `auto` falls back to the venv, and when it must not."""
 
+import re
 import socket
 
 import pytest
 
+from harness.gpus.probe import Gpu, Survey
 from harness.runtimes.choosing import open_runtime
+from harness.runtimes.cuda_base import driver_refusal
 from harness.runtimes.engine import DockerUnavailable, shows_toolkit
 from harness.runtimes.interface import Launch
 from harness.source import stage_source
 from harness.terminal import PlainReporter
-from tests.support.command import USERS_ENVIRONMENT
+from tests.support.command import USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
 from trainer.determinism import rank_environment
 from trainer.errors import RunFailed
@@ -68,3 +71,32 @@ def test_the_hosts_settings_cannot_undo_determinism_on_a_gpu(tmp_path, monkeypat
             "OMP_NUM_THREADS": "3",
         }.items()
     )
+
+
+@pytest.mark.parametrize(
+    ("driver", "name", "is_accepted"),
+    [
+        ("570.124.06", "NVIDIA GeForce RTX 4090", True),
+        ("580.65.06", "NVIDIA H100 80GB HBM3", True),
+        ("535.183.01", "NVIDIA A100-SXM4-80GB", True),
+        ("550.54.15", "NVIDIA RTX A6000", True),
+        ("550.54.15", "NVIDIA GeForce RTX 4090", False),
+        ("565.57.01", "NVIDIA TITAN RTX", False),
+        ("545.23.08", "NVIDIA A100-SXM4-80GB", False),
+        ("525.147.05", "NVIDIA A100-SXM4-80GB", False),
+    ],
+)
+def test_the_cuda_base_accepts_what_its_requirement_lists(monkeypatch, driver, name, is_accepted):
+    host = Survey([Gpu(0, "idle", "", name=name)], driver)
+    assert (driver_refusal(host) is None) == is_accepted
+    monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", "ubuntu:24.04")
+    assert driver_refusal(host) is None
+
+
+def test_a_driver_that_the_base_refuses_is_named_before_anything_is_built(nvml, tmp_path):
+    env = nvml.has({}, driver="545.23.08")
+    refused = scorewright("train", "rm", "--gpus", 1, "--runtime", "docker", cwd=tmp_path, env=env, expect=3).stderr
+    planned = scorewright("plan", "rm", "--recipe", "llava-1.5-7b", "--gpus", 1, env=env).stdout
+    for said in (refused, scorewright("doctor", env=env).stdout):
+        assert "refuses driver 545.23.08" in said and "--runtime venv" in said and "SCOREWRIGHT_BASE_IMAGE" in said
+    assert re.search(r"Runtime +venv, .* refuses driver 545", planned) and not (tmp_path / "runs").exists()
