@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO
 
+from harness.held_folder import held_open
 from harness.nodes import JOIN_SECONDS, meeting_folder
 from harness.reporting import Reporter
 from harness.request import Request
@@ -32,10 +33,12 @@ class Claim:
     """Open and locked. The supervisor inherits it, and the lock with it."""
     made: list[Path]
     """The folders that were not there before, innermost first."""
+    held: RunFolder
+    """The run folder, wherever it is moved meanwhile."""
 
     def withdraw(self) -> None:
         """Leaves nothing of a new run that was refused, so that the same command can be given again."""
-        run = self.run
+        run = self.held
         shutil.rmtree(run.work.parent, ignore_errors=True)
         for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.log):
             path.unlink(missing_ok=True)
@@ -78,7 +81,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
         raise BadInput(f"{run.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
     if not request.replay:
         remember(run)
-    return Claim(run, log, made)
+    return Claim(run, log, made, held_open(run))
 
 
 def _lock(log: IO[bytes], run: RunFolder) -> None:

@@ -32,7 +32,8 @@ def resolve_devices(recipe: Recipe, options: DeviceOptions, reporter: Reporter) 
 
     if recipe.compute.threads is None:
         share = len(os.sched_getaffinity(0)) // recipe.compute.ranks_per_node
-        most = MOST_THREADS_BESIDE_A_GPU if recipe.compute.gpus else MOST_CPU_THREADS
+        computes_on_host = not recipe.compute.gpus or recipe.compute.offload
+        most = MOST_CPU_THREADS if computes_on_host else MOST_THREADS_BESIDE_A_GPU
         recipe = recipe.changed("compute", threads=max(1, min(share, most)))
     return recipe, named
 

@@ -14,11 +14,11 @@ class Interruptions:
     """A signal raises KeyboardInterrupt, which libraries let through, except where that could leave a
     container behind or a receipt unwritten. There it is only noted."""
 
-    def __init__(self, stop_file: Path) -> None:
+    def __init__(self, stop_file: Path, also_gently: tuple[signal.Signals, ...] = ()) -> None:
         self.gently = False
         self.at_once = False
         self._may_raise = False
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, *also_gently):
             signal.signal(number, self._receive)
         threading.Thread(target=_signal_when_there, args=(stop_file,), daemon=True).start()
 

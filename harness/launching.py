@@ -32,7 +32,7 @@ class Launcher:
         job.write(run.job)
         oom_kills_before = oom_kills()
         with self.interruptions.deferred():
-            exit_code = self._follow(job, launch)
+            exit_code = self._follow(launch)
         if exit_code == 0 and launch.stage in ("train", "score"):
             if run.stop_confirmation.exists():
                 raise Stopped("the run was stopped.")
@@ -43,7 +43,7 @@ class Launcher:
                 raise Stopped("the run was stopped while it was starting.")
             raise self.peers.blame(first_cause(run, exit_code, oom_kills() - oom_kills_before))
 
-    def _follow(self, job: Job, launch: Launch) -> int | None:
+    def _follow(self, launch: Launch) -> int | None:
         """The exit code, or None if the user would not wait for one."""
         stops_itself = launch.stage in ("train", "score")
         is_stopping = False
@@ -58,9 +58,7 @@ class Launcher:
                 if self.interruptions.gently and not is_stopping:
                     is_stopping = True
                     launch.run.stop_request.touch()
-                    saves = launch.stage == "train" and job.recipe.checkpoint.keep
-                    how = " after this update, with a checkpoint" if saves else ""
-                    self.reporter.note(f"Stopping{how}. Ctrl-C again stops at once.")
+                    self.reporter.note("Stopping. Ctrl-C again stops at once.")
                 if has_real_failure(launch.run):
                     failed_at = failed_at or time.monotonic()
                     if time.monotonic() - failed_at > SECONDS_TO_FALL:

@@ -82,6 +82,12 @@ def state_of(run: RunFolder) -> RunState:
     )
 
 
+def describe_stop(run: RunFolder) -> str:
+    state = state_of(run)
+    saved = f"the newest checkpoint is of step {state.checkpoint:,}" if state.checkpoint else "there is no checkpoint"
+    return f"Stopped after step {state.steps_done:,}; {saved}."
+
+
 def remember(run: RunFolder) -> None:
     """So that `runs` also finds a run whose --out is elsewhere. A read-only home is no reason to refuse one."""
     with suppress(OSError):

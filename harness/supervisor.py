@@ -1,6 +1,7 @@
 """The one detached process that sees a run through: inputs, runtime, GPUs, launch, receipt."""
 
 import shutil
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from securesystemslib.signer import CryptoSigner
 
 from harness.attempt import Attempt
+from harness.held_folder import held_open, present_place, with_present_name
 from harness.interruptions import Interruptions
 from harness.nodes import SILENCE_SECONDS, Ending
 from harness.pages.run_report import write_report
@@ -18,12 +20,13 @@ from harness.receipts.signing import load_private_key, sign
 from harness.reporting import EventReporter
 from harness.request import Request
 from harness.resuming.rewinding import remove_partial_checkpoints
+from harness.run_state import remember
 from trainer.errors import Interrupted, RunFailed, ScorewrightError, Stopped, error_with_code, explain
 from trainer.run_folder import RunFolder
 
 
 def supervise(run: RunFolder) -> None:
-    interruptions = Interruptions(run.stop_request)
+    interruptions = Interruptions(run.stop_request, also_gently=(signal.SIGHUP,))
     reporter = EventReporter(run.events)
     reporter.event("listening")
     attempt = Attempt(Request.read(run.request), run, reporter, interruptions)
@@ -49,12 +52,15 @@ def supervise(run: RunFolder) -> None:
             shutil.rmtree(path, ignore_errors=True)
     if attempt.has_launched and run.node == 0:
         remove_partial_checkpoints(run)
+    if not attempt.request.replay:
+        remember(present_place(run))
     try:
         error = _close(attempt, error, key) if run.node == 0 else _report_to_first_node(attempt, error)
     except (OSError, ScorewrightError) as raised:
         error = error or explain(raised)
         error.problem += f"\nThe receipt could not be written: {raised}"
     if error:
+        error.problem, error.mend = (with_present_name(text, run) for text in (error.problem, error.mend))
         reporter.log(f"error: {error.problem}\n{error.mend}")
     reporter.event(
         "end",
@@ -115,4 +121,4 @@ def _status(error: ScorewrightError | None, has_launched: bool) -> Status:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tensorboardX would import it wherever it is installed
-    supervise(RunFolder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])))
+    supervise(held_open(RunFolder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))))

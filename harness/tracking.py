@@ -102,7 +102,13 @@ def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
     )
     config = {"kind": receipt.kind, **receipt.recipe.by_key()}
     with wandb.init(
-        entity or None, name, dir=run.root, id=receipt.invocation, resume="allow", config=config, settings=private
+        entity or None,
+        name,
+        dir=run.root.resolve(),
+        id=receipt.invocation,
+        resume="allow",
+        config=config,
+        settings=private,
     ) as sent:
         sent.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resume does
         yield lambda step, curves: sent.log({"step": step, **curves})

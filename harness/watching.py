@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from harness.claiming import Claim
+from harness.held_folder import present_place
 from harness.locations import IS_INSTALLED, PACKAGES
 from harness.planning.fitting import free_disk
 from harness.progress import Display, open_display
 from harness.request import Request
+from harness.run_state import describe_stop, has_live_trainer
 from trainer.errors import NoResources, RunFailed, ScorewrightError, error_with_code
+from trainer.run_folder import RunFolder
 
 FULL_DISK_BYTES = 1 << 20
 
@@ -32,14 +35,14 @@ def start_and_watch(
     request: Request, claim: Claim, detach: bool, on_event: Callable[[dict[str, Any]], None] = lambda event: None
 ) -> Outcome:
     """With `detach`, returns once the run trains or queues, so that any refusal has been shown."""
-    run = claim.run
+    run = claim.held
     request.write(run.request)
     run.events.touch()
     signals = Signals()
     # Opened first: the supervisor deletes the file when it ends.
     with run.events.open("rb") as events, open_display() as display:
         supervisor = _start_supervisor(claim)
-        for event in _follow(events, supervisor, signals):
+        for event in _follow(events, supervisor, signals, run):
             if event["event"] == "end":
                 supervisor.wait()
                 error = event["error"] and error_with_code(**event["error"])
@@ -51,9 +54,8 @@ def start_and_watch(
     if free_disk(run.root) < FULL_DISK_BYTES:
         return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
     problem = f"the run's supervisor died, with exit code {supervisor.returncode}."
-    return Outcome(
-        "died", True, RunFailed(problem, f"The trainer saves a checkpoint and stops. The full log is {run.log}.")
-    )
+    state = "Its trainer is still stopping." if has_live_trainer(run) else describe_stop(run)
+    return Outcome("died", True, RunFailed(problem, f"{state} The full log is {present_place(run).log}."))
 
 
 class Signals:
@@ -86,11 +88,14 @@ def _start_supervisor(claim: Claim) -> "subprocess.Popen[bytes]":
         )
 
 
-def _follow(events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: Signals) -> Iterator[dict[str, Any]]:
+def _follow(
+    events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: Signals, run: RunFolder
+) -> Iterator[dict[str, Any]]:
+    """A trainer that has lost its supervisor stops by itself, and is followed until it has, or until a signal."""
     unfinished = b""
     is_listening = False
     while True:
-        has_ended = supervisor.poll() is not None
+        has_ended = supervisor.poll() is not None and (bool(signals.to_pass_on) or not has_live_trainer(run))
         *lines, unfinished = (unfinished + events.read()).split(b"\n")
         for line in lines:
             is_listening = True  # it writes nothing before its signal handlers are in place

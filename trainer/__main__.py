@@ -3,7 +3,6 @@
 import gc
 import os
 import platform
-import signal
 import sys
 import time
 import traceback
@@ -13,15 +12,18 @@ from trainer.errors import ScorewrightError, explain
 from trainer.hashing import sha256_of_listing
 from trainer.heartbeat import Heartbeat
 from trainer.job import Environment, Failure, Job
-from trainer.lifetime import StopRequest, die_with_parent, follow_supervisor
+from trainer.lifetime import StopRequest, die_with_parent, follow_supervisor, on_stop_signal
 from trainer.run_folder import RunFolder
 from trainer.versions import installed_versions, refuse_other_versions
 
 
 def main(stage: str, arguments: list[str]) -> int:
     root, node, leg, inputs, lock = arguments
-    run = RunFolder(Path(root), int(node), int(leg))
     rank = int(os.environ["RANK"]) if stage == "rank" else None
+    # The working directory follows the run folder if that is renamed, and the ranks inherit it.
+    if rank is None:
+        os.chdir(root)
+    run = RunFolder(Path(), int(node), int(leg))
     try:
         job = Job.read(run.job)
         if rank is not None:
@@ -59,7 +61,7 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
 
 
 def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
-    signal.signal(signal.SIGTERM, lambda number, frame: run.stop_request.touch())
+    on_stop_signal(run.stop_request.touch)
     follow_supervisor(run, when_gone=run.stop_request.touch)
     from trainer.launch import launch
 

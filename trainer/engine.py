@@ -11,7 +11,7 @@ from trainer.checkpoints.shards import Share
 from trainer.errors import RunFailed
 from trainer.fingerprints import measure_gradients
 from trainer.ranks import Ranks
-from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
+from trainer.recipe.schema import Recipe
 
 HALF = 2**32 - 1
 
@@ -24,15 +24,13 @@ class Update:
 
 
 class Engine:
-    def __init__(
-        self, model: nn.Module, recipe: Recipe, ranks: Ranks, group_elements: int = MOST_ELEMENTS_IN_GROUP
-    ) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
         import deepspeed  # only after compat.tame_deepspeed
 
         self._ranks = ranks
         self._is_offloaded = recipe.compute.offload
         settings = recipe.optimizer
-        groups = parameter_groups(model, settings.weight_decay, group_elements)
+        groups = parameter_groups(model, settings.weight_decay, recipe.compute.group_size(ranks.count))
         self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
         elements = sum(parameter.numel() for group in groups for parameter in group["params"])
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
@@ -47,8 +45,10 @@ class Engine:
             for name, original in originals.items():
                 setattr(module, name, original.to(ranks.device))
         self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
-        self._earlier_gradients: list[torch.Tensor] = []
+        self._passes = 0
         self._unproven_groups = set(range(len(groups)))
+        if self._is_offloaded:
+            self._zero.copy_grads_in_partition = self._add_up_on_host
 
     @property
     def masters(self) -> list[torch.Tensor]:
@@ -83,22 +83,26 @@ class Engine:
             )
         return state
 
-    def backward(self, loss: torch.Tensor, is_last: bool = True) -> None:
+    def backward(self, loss: torch.Tensor) -> None:
         """`loss` is this micro-batch's part of the global batch's loss. Gradients add up until `update`."""
         self._loss += loss.detach()
         self._ranks.heartbeat.mark()
         self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
-        if self._is_offloaded:
-            self._add_up_on_host(is_last)
+        self._passes += 1
 
-    def _add_up_on_host(self, is_last: bool) -> None:
-        """Offloaded, DeepSpeed 0.16.2 keeps only the first and last pass's gradients, so it is given one at a time."""
-        gradients = [master.grad for master in self._zero.single_partition_of_fp32_groups]
-        for gradient, earlier in zip(gradients, self._earlier_gradients, strict=False):
-            gradient += earlier
-        self._earlier_gradients.clear()
-        if not is_last:
-            self._earlier_gradients += [gradient.clone() for gradient in gradients]
+    def _add_up_on_host(self, parameter: Any) -> None:
+        """Moves this rank's share of a reduced gradient into the sum on the host.
+
+        DeepSpeed 0.16.2's own way keeps only the first and last pass's gradients.
+        """
+        group, source, target, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        share = parameter.grad.view(-1).narrow(0, source, count).cpu()
+        total = self._zero.single_partition_of_fp32_groups[group].grad.narrow(0, target, count)
+        if self._passes:
+            total.add_(share)
+        else:
+            total.copy_(share)
+        parameter.grad = None
 
     def update(self, step: int, learning_rate: float) -> Update:
         norms, checksum = measure_gradients(self._gradients())
@@ -107,6 +111,7 @@ class Engine:
         own = torch.cat([torch.stack([checksum >> 32 & HALF, checksum & HALF]).double(), norms]).to(self._ranks.device)
         loss, high, low, *squared_norms = self._ranks.sum(torch.cat([self._loss[None], own])).tolist()
         self._loss.zero_()
+        self._passes = 0
         norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
         # In bf16 and fp32 ZeRO-2 makes no such check, and one NaN on one rank would ruin every weight.
         if not (math.isfinite(loss) and norm.isfinite()):

@@ -11,6 +11,7 @@ from trainer.batches import Batcher, Outputs, one_ahead
 from trainer.documents import FORMAT_VERSION, write_atomically
 from trainer.errors import RunFailed
 from trainer.job import append_line
+from trainer.lifetime import StopRequest
 from trainer.objectives.interface import Objective
 from trainer.ranks import Ranks
 from trainer.results import Evaluation, EvaluationReport
@@ -30,11 +31,13 @@ class Evaluator:
     def latest(self) -> Evaluation | None:
         return self.history[-1] if self.history else None
 
-    def evaluate(self, network: Network, step: int, epoch: float) -> None:
+    def evaluate(self, network: Network, step: int, epoch: float, stop: StopRequest | None = None) -> bool:
+        """False if `stop` was made before it ended. Nothing is recorded then."""
         rows, objective = len(self.batcher.examples), self.objective
         if rows == 0:
-            return
-        outputs = self.outputs(network)
+            return True
+        if (outputs := self.outputs(network, stop)) is None:
+            return False
         gathered = outputs.gathered()
         if not gathered.isfinite().all():
             raise RunFailed(
@@ -49,20 +52,24 @@ class Evaluator:
         self.history.append(Evaluation(step=step, epoch=epoch, pairs=pairs, rows=rows, **figures))
         if self.ranks.is_first:
             self._write(outputs.by_row(objective.scores(gathered, labels)))
+        return True
 
     @torch.no_grad()
-    def outputs(self, network: Network) -> Outputs:
-        """A forward pass needs no other rank under ZeRO-2, so ranks may take unequal shares."""
+    def outputs(self, network: Network, stop: StopRequest | None = None) -> Outputs | None:
+        """None if `stop` cut any rank short. A forward pass needs no other rank, so shares may be unequal."""
         lengths, was_training = self.batcher.examples.packed_lengths, network.training
         rows = range(len(lengths))
         outputs = Outputs(rows, [self.batcher.labels(row) for row in rows], self.ranks)
         mine = fill_in_order(lengths, self.most_tokens)[self.ranks.rank :: self.ranks.count]
         network.eval()
+        is_cut_short = False
         for _, batch in one_ahead(self.batcher.micro_batch, mine):
+            if is_cut_short := stop is not None and stop.is_made():
+                break
             outputs.add(batch, network(batch.pack.to(self.ranks.device)))
             self.ranks.heartbeat.work()
         network.train(was_training)
-        return outputs
+        return None if self.ranks.sum(torch.tensor(int(is_cut_short))) else outputs
 
     def _write(self, scores: dict[int, tuple[float, ...]]) -> None:
         lines = []

@@ -45,6 +45,13 @@ def follow_supervisor(run: RunFolder, when_gone: Callable[[], object]) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
+def on_stop_signal(handle: Callable[[], object]) -> None:
+    """SIGHUP means the same as SIGTERM, except under `nohup`."""
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGTERM,) if is_under_nohup else (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: handle())
+
+
 class StopRequest:
     """The request to checkpoint and stop. It goes through a file, as Docker and torchrun both follow a signal
     with a kill long before 80 GB are saved. Slurm sends SIGTERM to every process, so that means the same."""
@@ -52,9 +59,9 @@ class StopRequest:
     def __init__(self, run: RunFolder) -> None:
         self._file = run.stop_request
         self._signalled = False
-        signal.signal(signal.SIGTERM, self._receive)
+        on_stop_signal(self._receive)
 
-    def _receive(self, number: int, frame: object) -> None:
+    def _receive(self) -> None:
         self._signalled = True
 
     def is_made(self) -> bool:

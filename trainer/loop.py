@@ -45,44 +45,58 @@ def train(training: Training, steps_done: int, replays_until: int | None = None)
     """False if it stopped before the end."""
     schedule, checkpointer = training.schedule, training.checkpointer
     training.network.train(training.objective.has_dropout)
-    # Against its reference, an untrained policy ties on every pair.
-    if steps_done == schedule.steps or not (steps_done or replays_until or training.objective.needs_reference):
-        _evaluate(training, steps_done)
+    if _starts_by_evaluating(training, steps_done, bool(replays_until)) and not _evaluate(training, steps_done):
+        return False
     started = time.perf_counter()
     for step, batches in one_ahead(training.own_batches, range(steps_done + 1, schedule.steps + 1)):
         update, figures = _take_step(training, step, batches)
         if training.ranks.is_first:
             _record(training, step, update, figures, time.perf_counter() - started)
-        evaluates = step == schedule.steps if replays_until else schedule.evaluates_after(step)
-        is_best = evaluates and _evaluate(training, step)
         # Files, signals and clocks look different from each rank, so the ranks settle on one answer.
         votes = torch.tensor([training.stop.is_made(), checkpointer.is_time()], dtype=torch.int32)
         is_asked_to_stop, is_time = training.ranks.sum(votes).tolist()
         is_stopping = (is_asked_to_stop or step == replays_until) and step < schedule.steps
-        # With each best model, so that no resume goes back to before the one on disk.
-        if is_stopping or is_time or is_best or checkpointer.is_scheduled(step):
+        # Before the evaluation, which a resume can make again: a scheduler's kill does not wait for it.
+        if is_stopping or is_time or checkpointer.is_scheduled(step):
             checkpointer.save(step, training.evaluator.history, is_stopping)
-        if is_stopping:
+        evaluates = step == schedule.steps if replays_until else schedule.evaluates_after(step)
+        if is_stopping or (evaluates and not _evaluate(training, step)):
             return False
         started = time.perf_counter()
     return True
 
 
+def _starts_by_evaluating(training: Training, steps_done: int, is_replay: bool) -> bool:
+    if steps_done == training.schedule.steps:
+        return True
+    if is_replay:
+        return False
+    if steps_done == 0:  # against its reference, an untrained policy ties on every pair
+        return not training.objective.needs_reference
+    is_made = any(each.step == steps_done for each in training.evaluator.history)
+    return training.schedule.evaluates_after(steps_done) and not is_made
+
+
 def _evaluate(training: Training, step: int) -> bool:
-    """Whether this step became best-model/."""
+    """Evaluates, and keeps the model if it is the best. False if a stop cut that short; the last is never cut."""
     schedule, evaluator = training.schedule, training.evaluator
-    evaluator.evaluate(training.network, step, step / schedule.steps_per_epoch)
+    stop = training.stop if step < schedule.steps else None
+    if not evaluator.evaluate(training.network, step, step / schedule.steps_per_epoch, stop):
+        training.checkpointer.save(step, evaluator.history, is_stopping=True)
+        return False
     epochs = [
         each
         for each in evaluator.history
         if each.step and (schedule.ends_epoch(each.step) or each.step == schedule.steps)
     ]
     best = max(epochs, key=lambda each: -each.loss if each.accuracy is None else each.accuracy, default=None)
-    is_best = schedule.recipe.checkpoint.keep_best and best is not None and best.step == step
-    if is_best and training.ranks.is_first:
-        with training.ranks.heartbeat.on_disk():
-            training.exporter.export(training.run.best_model, step, best)
-    return is_best
+    if schedule.recipe.checkpoint.keep_best and best is not None and best.step == step:
+        if training.ranks.is_first:
+            with training.ranks.heartbeat.on_disk():
+                training.exporter.export(training.run.best_model, step, best)
+        # So that no resume goes back to before the best model on disk.
+        training.checkpointer.save(step, evaluator.history)
+    return True
 
 
 def _take_step(training: Training, step: int, batches: list[MicroBatch]) -> tuple[Update, dict[str, float]]:
@@ -92,7 +106,7 @@ def _take_step(training: Training, step: int, batches: list[MicroBatch]) -> tupl
     count, seen = objective.count(labels), Outputs(rows, labels, training.ranks)
     for batch in batches:
         outputs = training.network(batch.pack.to(training.ranks.device))
-        training.engine.backward(objective.loss_sum(outputs, batch.labels) / count, is_last=batch is batches[-1])
+        training.engine.backward(objective.loss_sum(outputs, batch.labels) / count)
         seen.add(batch, outputs)
     update = training.engine.update(step, schedule.learning_rate(step))
     return update, objective.metrics(seen.gathered(), labels)

@@ -66,5 +66,6 @@ def _compute(training: Training) -> Reference | None:
         return Reference(train=found, eval={})
     if ranks.is_first:
         append_line(training.run.events, {"event": "stage", "text": "Computing those of the held-out rows"})
-    held_out = training.evaluator.outputs(network)
+    if (held_out := training.evaluator.outputs(network, training.stop)) is None:
+        return None
     return Reference(train=found, eval=held_out.by_row(held_out.gathered()))

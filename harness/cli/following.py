@@ -4,9 +4,10 @@ import shlex
 from typing import Any
 
 from harness.claiming import claim
+from harness.held_folder import present_place
 from harness.preflight import check_extras, preflight
 from harness.request import Request
-from harness.run_state import state_of
+from harness.run_state import describe_stop, state_of
 from harness.summary import say_summary, shown
 from harness.terminal import PlainReporter, say, say_json
 from harness.watching import start_and_watch
@@ -19,6 +20,9 @@ def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: b
     check_extras(request, run)
     claimed = claim(run, request, PlainReporter())
     outcome = start_and_watch(request, claimed, detach)
+    if (now := present_place(claimed.held)) != run:
+        say(f"The run folder was moved, and is now {shown(now.root)}.", aside=True)
+        run = now
     document.update(run=str(run.root), status=outcome.status)
     is_unwanted = outcome.status == "refused" or outcome.by_ctrl_c
     if outcome.error and is_unwanted and not outcome.launched and not request.resumes and request.cluster.nodes == 1:
@@ -43,9 +47,3 @@ def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: b
         if as_json:
             say_json(document)
         raise SystemExit(Interrupted.exit_code if outcome.by_ctrl_c else outcome.error.exit_code)
-
-
-def describe_stop(run: RunFolder) -> str:
-    state = state_of(run)
-    saved = f"the newest checkpoint is of step {state.checkpoint:,}" if state.checkpoint else "there is no checkpoint"
-    return f"Stopped after step {state.steps_done:,}; {saved}."

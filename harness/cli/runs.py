@@ -55,15 +55,14 @@ def stop(folder: shared.RunArgument) -> None:
     import time
     from contextlib import suppress
 
-    from harness.cli.following import describe_stop
-    from harness.run_state import find_run, live_status, state_of, work_folders
+    from harness.run_state import describe_stop, find_run, live_status, state_of, work_folders
     from harness.summary import shown
 
     with reporting_errors():
         run = find_run(folder)
         was_alive = live_status(run) is not None
         if was_alive:
-            say("Waiting for the run to save a checkpoint and stop", aside=True)
+            say("Waiting for the run to stop", aside=True)
         while live_status(run):
             for work in work_folders(run):
                 with suppress(FileNotFoundError):  # it has just ended

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.planning.shape import Shape
 from trainer.checkpoints.layout import BYTES_PER_PARAMETER
-from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, MOST_LOGITS, Recipe
+from trainer.recipe.schema import MOST_LOGITS, Recipe
 
 CUDA_AND_NCCL_BYTES = 1.5e9
 LAST_LAYER_SAVING = {True: 0.7, False: 0.4}
@@ -84,7 +84,7 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     buckets = size * (2 * min(compute.bucket_elements, shape.trainable) + shape.largest_trained)
     # The update's fp32 copy of one group's gradients is made once the activations are gone.
     logits = 12 * min(MOST_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
-    largest_group = min(shape.trainable, max(MOST_ELEMENTS_IN_GROUP, shape.largest_trained)) / ranks
+    largest_group = min(shape.trainable, max(compute.group_size(ranks), shape.largest_trained)) / ranks
     passing = tokens * activation_bytes_per_token(shape, recipe, workload.repeated) + logits
     passing = max(passing, (4 + size) * largest_group) * (1 if compute.gpus else HEAP_WASTE)
     optimizer = (BYTES_PER_PARAMETER + passes * (4 if compute.offload else size)) * share

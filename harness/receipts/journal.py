@@ -21,7 +21,9 @@ from trainer.run_folder import RunFolder
 class Journal:
     def __init__(self, request: Request, run: RunFolder, source: StagedSource) -> None:
         self.run = run
-        self.recipe = request.recipe
+        compute = request.recipe.compute
+        group_size = compute.group_size(request.cluster.nodes * compute.ranks_per_node)
+        self.recipe = request.recipe.changed("compute", group_elements=group_size)
         """With this machine's paths. It is filled in as revisions and labels are found."""
         self.before = Receipt.read(run.receipt) if request.resumes else None
         self.expected = Receipt.read(request.replay.receipt) if request.replay else self.before

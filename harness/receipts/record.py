@@ -1,11 +1,12 @@
 """Scorewright's own part of a receipt: what happened, where, and with what result."""
 
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from trainer.documents import FORMAT_VERSION
+from trainer.recipe.schema import UNRECORDED_COMPUTE
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
@@ -33,7 +34,7 @@ class Leg(BaseModel):
     """The step of the checkpoint that it went on from."""
     last_step: int | None = None
     source: dict[str, Any]
-    compute: dict[str, Any]
+    compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: UNRECORDED_COMPUTE | recorded)]
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []

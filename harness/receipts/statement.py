@@ -17,7 +17,7 @@ from trainer.checkpoints.layout import MANIFEST
 from trainer.documents import read_json_object, refuse_newer_format, write_atomically
 from trainer.errors import BadInput
 from trainer.hashing import sha256_of_files
-from trainer.recipe.schema import Kind, Recipe
+from trainer.recipe.schema import UNRECORDED_COMPUTE, Kind, Recipe
 from trainer.run_folder import RunFolder
 
 # SLSA's form for a field that it does not define.
@@ -96,9 +96,10 @@ class Receipt:
             if definition["externalParameters"]["kind"] not in get_args(Kind):
                 raise KeyError("kind")
             _hashes(definition["resolvedDependencies"])
+            recipe = definition["externalParameters"]["recipe"]
             return cls(
                 kind=definition["externalParameters"]["kind"],
-                recipe=Recipe.model_validate(definition["externalParameters"]["recipe"]),
+                recipe=Recipe.model_validate(recipe | {"compute": UNRECORDED_COMPUTE | recipe["compute"]}),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},
                 invocation=predicate["runDetails"]["metadata"]["invocationId"],

@@ -42,19 +42,19 @@ class VenvRuntime:
     @contextmanager
     def start(self, launch: Launch) -> Iterator[Wait]:
         with tempfile.TemporaryDirectory(prefix="scorewright-") as scratch, launch.run.log.open("ab") as log:
-            home = Path(scratch)
+            home, root = Path(scratch), launch.run.root.resolve()
             for name, path in launch.inputs.items():
                 (home / "inputs" / name).parent.mkdir(parents=True, exist_ok=True)
-                (home / "inputs" / name).symlink_to(path.resolve())
+                (home / "inputs" / name).symlink_to(_link_target(path, root))
             # Through a link, because PYTHONPATH cannot hold a path with a colon in it.
-            (home / "source").symlink_to(self.source.folder)
+            (home / "source").symlink_to(_link_target(self.source.folder, root))
             environment = {name: os.environ[name] for name in HOST_SETTINGS if name in os.environ}
             environment |= launch.environment(home, home / "source")
             environment |= {"TMPDIR": scratch, "PYTHONUSERBASE": site.getuserbase()}
             process = subprocess.Popen(
-                [self.python, *launch.arguments(launch.run.root, home / "inputs", home / "source")],
+                [self.python, *launch.arguments(root, home / "inputs", home / "source")],
                 env=environment,
-                cwd=home,
+                cwd=root,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -70,6 +70,12 @@ class VenvRuntime:
                 yield wait
             finally:
                 _kill_with_children(process)
+
+
+def _link_target(path: Path, root: Path) -> Path:
+    """What lies in the run folder is reached through the trainer's working directory, which survives a rename."""
+    real = path.resolve()
+    return Path("/proc/self/cwd") / real.relative_to(root) if real.is_relative_to(root) else real
 
 
 def _kill_with_children(process: "subprocess.Popen[bytes]") -> None:

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from tests.support.command import scorewright, write_lines
+from tests.support.command import scorewright, start, steps_done, write_lines
 from tests.support.data import STUDY, graded_rows
-from tests.support.faults import experiment
+from tests.support.faults import STEPS_PER_EPOCH, experiment, kill_everything, wait_for_step
 from tests.support.models import noise_picture
 
 
@@ -39,3 +39,19 @@ def study(models, tmp_path_factory):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": folder}
     scorewright("train", "cm", *STUDY, "--out", "run", "--sign-key", "key", "--wandb", "trial", cwd=folder, env=offline)
     return folder
+
+
+@pytest.fixture(scope="session")
+def killed(command, tmp_path_factory):
+    """Killed with -9, all of it at once, in the middle of epoch 2."""
+    run = tmp_path_factory.mktemp("killed") / "run"
+    process = start(*command, "--out", run)
+    wait_for_step(run, STEPS_PER_EPOCH + 5, process)
+    kill_everything(run, process)
+    assert STEPS_PER_EPOCH < steps_done(run) < 2 * STEPS_PER_EPOCH
+    return run
+
+
+@pytest.fixture
+def moved(killed, tmp_path):
+    return shutil.copytree(killed, tmp_path / "moved")

@@ -26,7 +26,13 @@ from tests.support.command import (
     weights_of,
 )
 from tests.support.engines import hosts_engine
-from tests.support.faults import kill_everything, newest_checkpoint, wait_for_step, wait_until_dead
+from tests.support.faults import (
+    kill_everything,
+    newest_checkpoint,
+    rename_while_it_trains,
+    wait_for_step,
+    wait_until_dead,
+)
 from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
@@ -79,6 +85,20 @@ def test_ctrl_c_saves_and_leaves_no_container_and_the_run_resumes_to_the_same_bi
     assert "the runtime was docker, and is venv" in scorewright("resume", run, "--runtime", "venv", expect=2).stderr
     scorewright("resume", run, env=docker)
     assert weights_of(run) == weights_of(in_docker)
+
+
+def test_a_run_in_the_image_goes_on_when_its_folder_is_renamed(docker, command, in_docker, tmp_path):
+    process = start(*command, "--out", tmp_path / "run", env=docker)
+    run = rename_while_it_trains(tmp_path / "run", process)
+    finish(process)
+    assert weights_of(run) == weights_of(in_docker) and record_of(run)["status"] == "finished"
+
+
+def test_the_image_has_the_infiniband_libraries_that_nccl_loads(docker):
+    program = "import ctypes, os; ctypes.CDLL('libibverbs.so.1'); print(*os.listdir('/etc/libibverbs.d'))"
+    tag = scorewright("image", env=docker).stdout.strip()
+    said = hosts_engine().containers.run(tag, ["-c", program], entrypoint="python", network_mode="none", remove=True)
+    assert b"mlx5.driver" in said
 
 
 def test_a_run_replays_in_the_image(docker, in_docker):

@@ -23,11 +23,11 @@ from trainer.recipe.schema import Recipe
 
 base, source, target = map(pathlib.Path, sys.argv[1:])
 tame_deepspeed("cpu")
-recipe = Recipe().changed("compute", bucket_elements=5000)
+recipe = Recipe().changed("compute", bucket_elements=5000, group_elements=9000)
 ranks = join_ranks(Job(kind="cm", recipe=recipe), Heartbeat())
 family = open_family(base, recipe.model)
 scorer = family.load(torch.bfloat16, ranks.device, seed=0)
-engine = Engine(scorer, recipe, ranks, group_elements=9000)
+engine = Engine(scorer, recipe, ranks)
 names = family.trained_parameter_names(scorer)
 read_shards(engine.shares(names), source)
 engine.continue_after(1)

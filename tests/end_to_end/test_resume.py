@@ -15,7 +15,6 @@ from tests.support.command import (
     evaluation_of,
     finish,
     losses_of,
-    processes_of,
     receipt_of,
     record_of,
     scorewright,
@@ -27,7 +26,6 @@ from tests.support.command import (
 )
 from tests.support.faults import (
     STEPS,
-    STEPS_PER_EPOCH,
     flip_a_byte,
     freeze_while,
     is_saving,
@@ -52,22 +50,6 @@ def snapshot(run):
         for path in run.rglob("*")
         if path.is_file() and path.name != "train.log" and ".work" not in path.parts
     }
-
-
-@pytest.fixture(scope="module")
-def killed(command, tmp_path_factory):
-    """Killed with -9, all of it at once, in the middle of epoch 2."""
-    run = tmp_path_factory.mktemp("killed") / "run"
-    process = start(*command, "--out", run)
-    wait_for_step(run, STEPS_PER_EPOCH + 5, process)
-    kill_everything(run, process)
-    assert STEPS_PER_EPOCH < steps_done(run) < 2 * STEPS_PER_EPOCH
-    return run
-
-
-@pytest.fixture
-def moved(killed, tmp_path):
-    return shutil.copytree(killed, tmp_path / "moved")
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +128,7 @@ def test_the_supervisor_never_loads_torch(ordeal):
 
 def test_the_trainer_saves_and_stops_when_its_supervisor_dies(ordeal):
     assert ordeal.left_by_orphan["checkpoint"] == ordeal.left_by_orphan["steps_done"] < STEPS
+    assert f"the newest checkpoint is of step {ordeal.left_by_orphan['checkpoint']}." in ordeal.orphaned
 
 
 def test_resuming_a_finished_run_changes_nothing(unbroken):
@@ -201,42 +184,6 @@ def test_a_hung_rank_is_named_and_none_is_left(moved):
     assert "rank 0 hung" in finish(process, expect=1).stderr
     wait_until_dead(moved)
     assert record_of(moved)["status"] == "failed"
-
-
-@pytest.mark.parametrize(
-    ("how", "code"),
-    [("stop", 4), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("ctrl-c", 130), ("sigterm", 4)])],
-)
-def test_each_way_to_stop_saves_a_checkpoint_first(moved, how, code):
-    process = start("resume", moved, "checkpoint.every_steps=null", "--json", start_new_session=True)
-    wait_for_step(moved, 1, process)
-    if how == "ctrl-c":
-        process.send_signal(signal.SIGINT)
-    elif how == "sigterm":  # to every process, as Slurm sends it
-        for each in (process, supervisor_of(moved), *processes_of(moved, "trainer")):
-            each.send_signal(signal.SIGTERM)
-    else:
-        ranks = ranks_of(moved)
-        ranks[0].suspend()  # or this short run would end while the command starts
-        stopping = start("stop", moved)
-        wait_until(lambda: any(moved.glob(".work/*/stop")), stopping)
-        ranks[0].resume()
-        assert "scorewright resume" in finish(stopping).stdout
-    assert json.loads(finish(process, expect=code).stdout)["status"] == record_of(moved)["status"] == "stopped"
-    assert newest_checkpoint(moved).name == f"step-{steps_done(moved)}" and steps_done(moved) < STEPS
-    assert not processes_of(moved, "trainer")
-
-
-@pytest.mark.slow
-def test_a_second_ctrl_c_stops_at_once(moved):
-    process = start("resume", moved)
-    wait_for_step(moved, 1, process)
-    ranks_of(moved)[0].suspend()  # so that the first can never be carried out
-    process.send_signal(signal.SIGINT)
-    wait_until(lambda: any(moved.glob(".work/*/stop")), process)
-    process.send_signal(signal.SIGINT)
-    finish(process, expect=130)
-    assert record_of(moved)["status"] == "interrupted" and not processes_of(moved, "trainer")
 
 
 @pytest.mark.slow

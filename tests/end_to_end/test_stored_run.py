@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.command import STORED, assert_valid_receipts, lines_of, record_of, scorewright
+from tests.support.command import STORED, assert_valid_receipts, lines_of, receipt_of, record_of, scorewright
 
 
 def test_it_opens_and_resumes(tmp_path):
@@ -22,5 +22,8 @@ def test_it_opens_and_resumes(tmp_path):
     leg = record_of(run)["legs"][-1]
     assert (leg["status"], leg["start_step"]) == ("finished", state["checkpoint"])
     assert any("digest of Scorewright's source" in change for change in leg["changes"])
+    recipe = receipt_of(run)["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
+    assert leg["compute"]["group_elements"] == recipe["compute"]["group_elements"] == 2**26
+    assert not any("group_elements" in change for change in leg["changes"])
     unbroken = json.loads((folder / "unbroken-losses.json").read_text())
     assert [row["loss"] for row in lines_of(run / "metrics.jsonl")] == pytest.approx(unbroken, abs=1e-4)

@@ -52,6 +52,11 @@ def wait_for_step(run, step, command=None):
     wait_until(has_reached, command)
 
 
+def rename_while_it_trains(run, process):
+    wait_for_step(run, steps_done(run) + 1, process)
+    return run.rename(run.with_name("renamed"))
+
+
 def freeze_while(run, is_in_the_act, command):
     """Stops rank 0 at a moment when this holds."""
     first = ranks_of(run)[0]

@@ -13,15 +13,15 @@ from tests.trainer.test_families import ROWS, load, packed
 from trainer.engine import Engine, parameter_groups
 from trainer.errors import RunFailed
 from trainer.launch import free_port
-from trainer.recipe.schema import MOST_ELEMENTS_IN_GROUP, Recipe
+from trainer.recipe.schema import Recipe
 
-RECIPE = Recipe().changed("compute", bucket_elements=10_000)
+RECIPE = Recipe().changed("compute", bucket_elements=10_000, group_elements=30_000)
 
 
 @pytest.fixture
 def in_bf16(models, one_rank):
     family, scorer = load(models("llava"), torch.bfloat16)
-    engine = Engine(scorer, RECIPE, one_rank, group_elements=30_000)
+    engine = Engine(scorer, RECIPE, one_rank)
 
     def step(rate):
         engine.backward(scorer(packed(family, ROWS)).square().sum())
@@ -73,7 +73,7 @@ def test_a_rate_below_the_spacing_of_fp32_is_no_false_alarm(in_bf16):
 def test_the_7bs_groups_are_small_and_spare_norms_from_decay():
     with torch.device("meta"):
         model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=32_064))
-    groups = parameter_groups(model, 0.1, MOST_ELEMENTS_IN_GROUP)
+    groups = parameter_groups(model, 0.1, Recipe().compute.group_size(ranks=4))
     sizes = [sum(each.numel() for each in group["params"]) for group in groups]
     assert max(sizes) < 2**31 and sum(sizes) == model.num_parameters()
     undecayed = {id(each) for group in groups if group["weight_decay"] == 0 for each in group["params"]}
@@ -152,3 +152,17 @@ def test_deepspeed_imports_on_a_gpu_host_with_no_compiler_only_with_the_guard(tm
     done = subprocess.run(command, env=environment(settings), capture_output=True, text=True)
     assert (done.returncode == 0) == (mode == "guarded"), done.stderr
     assert mode == "guarded" or "CUDA_HOME does not exist" in done.stderr
+
+
+def test_offloaded_passes_add_up_in_place(models, one_rank):
+    family, scorer = load(models("llama"), torch.float32)
+    _, plain = load(models("llama"), torch.float32)
+    engine = Engine(scorer, RECIPE.changed("compute", offload=True).changed("train", precision="fp32"), one_rank)
+    packs = [packed(family, [row]) for row in ROWS[:3]]
+    for _ in range(2):  # the second update must not start from the first one's sum
+        plain.zero_grad()
+        for pack in packs:
+            engine.backward(scorer(pack).square().sum())
+            plain(pack).square().sum().backward()
+        expected = torch.nn.utils.get_total_norm([each.grad for each in plain.parameters()])
+        assert engine.update(1, 0.0).grad_norm == pytest.approx(expected.item(), rel=1e-5)

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.locations import RECIPES
+from tests.support.command import STORED
 from trainer.errors import BadInput
 from trainer.recipe.loading import KEYS, load_recipe
 from trainer.recipe.schema import Recipe
@@ -94,3 +95,8 @@ def test_any_override_gives_a_recipe_or_a_clear_refusal(key, value):
         assert isinstance(load(f"{key}={value}"), Recipe)
     except BadInput as error:
         assert error.problem
+
+
+def test_a_runs_recipe_that_records_no_grouping_keeps_the_old_one():
+    stored, built_in = (load_recipe(name, [], RECIPES) for name in (str(STORED / "run" / "recipe.yaml"), "tiny"))
+    assert (stored.compute.group_size(ranks=4), built_in.compute.group_size(ranks=4)) == (2**26, 2**30)

@@ -41,6 +41,7 @@ class Checkpointer:
     parameters: int
     export_bytes: int
     last_saved: float = field(default_factory=time.monotonic)
+    saved_step: int = 0
 
     def is_time(self) -> bool:
         """Only rank 0 looks at its clock, so that all ranks come to one answer."""
@@ -57,11 +58,13 @@ class Checkpointer:
 
     def save(self, step: int, evaluations: list[Evaluation], is_stopping: bool = False) -> None:
         settings = self.job.recipe.checkpoint
-        if settings.keep == 0:
+        if settings.keep == 0 or step in (self.job.start_step, self.saved_step):
             return
         aside = self.run.checkpoints / f".step-{step}.partial"
         with self.ranks.heartbeat.on_disk():
             has_room = self.ranks.is_first and self._make_room(aside, step, is_stopping)
+        if has_room and is_stopping and not self.job.last_step:
+            append_line(self.run.events, {"event": "stage", "text": f"Saving the checkpoint of step {step:,}"})
         if self.ranks.sum(torch.tensor(int(has_room))):
             with self.ranks.heartbeat.on_disk():
                 aside.mkdir(exist_ok=True)  # another node's view of the folder may lag
@@ -70,6 +73,7 @@ class Checkpointer:
             if self.ranks.is_first:
                 with self.ranks.heartbeat.on_disk():
                     self._publish(aside, self._state(step, evaluations), all_digests)
+            self.saved_step = step
         self.last_saved = time.monotonic()
 
     def _make_room(self, aside: Path, step: int, is_stopping: bool) -> bool:

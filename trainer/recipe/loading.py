@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from trainer.documents import refuse_newer_format
 from trainer.errors import BadInput, listing
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import UNRECORDED_COMPUTE, Recipe
 from trainer.recipe.sources import SOURCE_KEYS, anchor_source
 
 KEYS = tuple(Recipe().by_key())
@@ -78,11 +78,12 @@ def _read_chain(path: Path, built_in: Path, children: list[Path]) -> list[Layer]
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
     if not isinstance(content, dict):
         raise BadInput(f"{path} is not a recipe.", "A recipe holds `key: value` lines, such as `train.epochs: 1`.")
-    refuse_newer_format(content.pop("format_version", None), path)
+    refuse_newer_format(version := content.pop("format_version", None), path)
     parent = content.pop("extends", None)
     layer = Layer(str(path), path.parent, _flatten(content))
     if parent is None:
-        return [layer]
+        is_from_a_run = version is not None
+        return [Layer(str(path), None, _flatten({"compute": UNRECORDED_COMPUTE})), layer] if is_from_a_run else [layer]
     parent_path = _find(str(parent), path.parent, built_in)
     return [*_read_chain(parent_path, built_in, [*children, path.resolve()]), layer]
 

@@ -11,9 +11,9 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
-# Fused optimizers have skipped groups of 2**31 elements without a word. ZeRO also makes an fp32 copy of one
-# group's gradients at a time, so small groups lower the peak of memory.
-MOST_ELEMENTS_IN_GROUP = 2**26
+SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
+UNRECORDED_COMPUTE = {"group_elements": SMALL_GROUP}
+"""How a run was trained whose records lack these keys."""
 MOST_LOGITS = 2**25
 """How many a policy computes at once, whatever the length and the vocabulary."""
 
@@ -139,6 +139,8 @@ class ComputeSection(Section):
     """Layers whose activations are recomputed in the backward pass. `auto` takes as few as memory demands."""
     bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
     """The size of ZeRO's communication buckets."""
+    group_elements: Annotated[int, Field(ge=1, lt=2**31)] | Literal["auto"] = "auto"
+    """Most elements in one of ZeRO's parameter groups. Fused optimizers have skipped 2**31 without a word."""
     offload: bool = False
     """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
     deterministic: bool = True
@@ -149,6 +151,14 @@ class ComputeSection(Section):
     def ranks_per_node(self) -> int:
         assert self.gpus != "auto", "the harness resolves `auto` before anything counts ranks"
         return self.gpus or self.cpu_ranks
+
+    def group_size(self, ranks: int) -> int:
+        """In a pass, a rank keeps the whole gradient of each parameter that touches its share of a group, so
+        ranks that share gradients need groups of many parameters. Otherwise small ones are better, because an
+        update copies one group's share to fp32."""
+        if self.group_elements != "auto":
+            return self.group_elements
+        return LARGE_GROUP if ranks > 1 and not self.offload else SMALL_GROUP
 
     @property
     def recomputed(self) -> int:
