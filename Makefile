@@ -9,7 +9,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 	--no-annotate --custom-compile-command "make lock" $(LOCK_ARGS)
 TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
 
-.PHONY: help install train-rm train-cm train-sft train-dpo image base-image lint test test-slow test-gpu bench lock
+.PHONY: help install train-rm train-cm train-sft train-dpo image base-image lint test test-slow test-gpu gpu-report bench lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -65,8 +65,14 @@ test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs, the i
 	$(BIN)/pytest -m slow $(ARGS)
 
 # With ALLOW_UNPINNED=1 nothing is installed: PYTHON's own torch 2.x and other packages are used, and recorded.
-test-gpu: $(if $(ALLOW_UNPINNED),,$(VENV)/dev.stamp) ## Run the tests that need an idle GPU
-	ALLOW_UNPINNED=$(ALLOW_UNPINNED) $(if $(ALLOW_UNPINNED),$(PYTHON),$(BIN)/python) -m pytest -m gpu tests/gpu $(ARGS)
+GPU_STACK = $(if $(ALLOW_UNPINNED),,$(VENV)/dev.stamp)
+GPU_PYTHON = $(if $(ALLOW_UNPINNED),$(PYTHON),$(BIN)/python)
+
+test-gpu: $(GPU_STACK) ## Run the tests that need an idle GPU
+	ALLOW_UNPINNED=$(ALLOW_UNPINNED) $(GPU_PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+
+gpu-report: $(GPU_STACK) ## Measure parity, bits, speed and memory on one idle GPU, into gpu-report/
+	@$(GPU_PYTHON) -m benchmarks.gpu_report $(if $(ALLOW_UNPINNED),--allow-unpinned) $(ARGS)
 
 bench: $(VENV)/dev.stamp ## Measure speed and memory, in about an hour on 2 cores; ARGS=--help lists the parts
 	@$(BIN)/python -m benchmarks $(ARGS)

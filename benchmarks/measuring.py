@@ -36,10 +36,12 @@ class Settings:
     precision: str
     threads: int
     gpu: str | None
+    allow_unpinned: bool = False
 
     @property
     def device_options(self):
-        return ["--runtime", "venv", *(["--gpu-ids", self.gpu, "--wait"] if self.gpu else ["--cpu-ranks", "1"])]
+        runtime = ["--allow-unpinned"] if self.allow_unpinned else ["--runtime", "venv"]
+        return [*runtime, *(["--gpu-ids", self.gpu, "--wait"] if self.gpu else ["--cpu-ranks", "1"])]
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def run_side(settings, module, task, python=sys.executable):
     compute = ComputeSection(gpus=int(bool(settings.gpu)), threads=settings.threads)
     environment = os.environ | rank_environment(compute) | {"CUDA_VISIBLE_DEVICES": settings.gpu or ""}
     task = task | {"out": str(out), "precision": settings.precision, "threads": settings.threads}
+    task["device"] = "cuda" if settings.gpu else "cpu"
     wanted = Wanted(compute.gpus, (settings.gpu,) if settings.gpu else ())
     with reserve(wanted, True, EventReporter(settings.scratch / "events")):
         command = [python, "-m", f"benchmarks.sides.{module}", json.dumps(task, default=str)]

@@ -112,7 +112,8 @@ def llava(settings):
     found = run_side(settings, "activations", {"model": workload.model, "batches": workload.write_batches(settings, 0)})
     print(f"Activations kept, against no checkpointing: {found['ours'] / found['baseline']:.2f}")
     rate = sum(run["flops"] for run in ours) / sum(sum(run["seconds"]) for run in ours)
-    print(f"Our rate: {rate / 1e9:.0f} GFLOP/s, {rate / found['matrix_rate']:.0%} of a matrix product's")
+    best = run_side(settings, "matrix_rate", {})["rate"]
+    print(f"Our rate: {rate / 1e9:.0f} GFLOP/s, {rate / best:.0%} of a matrix product's")
     large = Work.of(LlavaConfig.from_dict(built_in_manifests("models")["llava-1.5-7b"].facts["config"]))
     batches = in_batches(workload.lengths, workload.batch_rows)
     each = [
@@ -159,7 +160,8 @@ def compare(settings, workload, sides):
         ]
         for name in list(runs)[:: -1 if round_number % 2 else 1]:
             if name == "ours":
-                found, flops = _ours(settings, workload, batches, round_number), sum(map(workload.work.shared, lengths))
+                found = time_ours(settings, workload, batches, round_number)
+                flops = sum(map(workload.work.shared, lengths))
             else:
                 module, options = sides[name]
                 task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR, **options}
@@ -178,19 +180,20 @@ def _flops(workload, rows, options):
     )
 
 
-def _ours(settings, workload, batches, round_number):
+def time_ours(settings, workload, batches, round_number):
     wanted = [row for batch in json.loads(batches.read_text()) for row in batch]
     schedule = Schedule(Recipe().changed("train", batch_rows=workload.batch_rows, epochs=1), len(wanted))
     order = [index for step in range(schedule.steps) for index in schedule.rows_of(step + 1)]
     data = write_lines(settings.scratch / "rows.jsonl", (wanted[order.index(index)] for index in range(len(wanted))))
     run = settings.scratch / f"run-{round_number}"
-    done = scorewright(
-        *("train", workload.kind, *workload.overrides, f"model.source={workload.model}", f"data.train={data}"),
+    arguments = [
+        *(workload.kind, *workload.overrides, f"model.source={workload.model}", f"data.train={data}"),
         *("data.eval_fraction=0", "train.epochs=1", f"train.batch_rows={workload.batch_rows}", "checkpoint.keep=0"),
         *(f"optimizer.lr={LR}", "optimizer.schedule=constant", "optimizer.warmup_ratio=0", "loss.regularization=0"),
-        *(f"train.precision={settings.precision}", f"compute.threads={settings.threads}", "--out", run),
+        *(f"train.precision={settings.precision}", f"compute.threads={settings.threads}"),
         *settings.device_options,
-    )
+    ]
+    done = scorewright("train", *arguments, "--out", run)
     metrics, receipt = read_lines(run / "metrics.jsonl"), Receipt.read(run / "receipt.json")
     seconds = [row["seconds"] for row in metrics]
     if workload.kind == "dpo":  # the reference's pass comes first, and each update is charged its share
@@ -203,6 +206,7 @@ def _ours(settings, workload, batches, round_number):
     shape = shape_of(read_json_object(Path(workload.model) / "config.json"), workload.kind)
     needs = estimate(shape, receipt.recipe, 1, PlannedWorkload.of_counts(receipt.record.data["train"]))
     return {
+        "arguments": arguments,
         "seconds": seconds,
         "losses": [row["loss"] for row in metrics],
         "tokens": [row["tokens"] for row in metrics],

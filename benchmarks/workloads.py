@@ -30,19 +30,54 @@ WORDS = ("the", "red", "green", "blue", "wire", "is", "safe", "one", "to", "cut"
 """Each is one token."""
 
 
-def build_llava(folder):
-    """Random, and in the 7B's proportions: the tower is about 1% of the work, and the LM head 2% of the weights."""
+SMALL_LLAVA = {
+    "text_config": {
+        "hidden_size": 384,
+        "intermediate_size": 1032,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 3,
+        "vocab_size": 1152,
+    },
+    "vision_config": {
+        "hidden_size": 128,
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "image_size": 336,
+        "patch_size": 14,
+    },
+}
+"""In the 7B's proportions: the vision encoder is about 1% of the work, and the LM head 2% of the weights."""
+MAX_DRAWN = 2**24
+
+
+def random_weights(model):
+    """Each matrix repeats one draw from an offset of its own, because drawing billions takes minutes."""
+    generator, weights = torch.Generator().manual_seed(0), {}
+    drawn = (0.02 * torch.randn(min(MAX_DRAWN, model.num_parameters()), generator=generator)).bfloat16()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            weights[name] = torch.full(parameter.shape, float(name.endswith("weight")), dtype=drawn.dtype)
+        else:
+            start = torch.randint(len(drawn), (), generator=generator).item()
+            repeated = drawn.repeat(math.ceil((start + parameter.numel()) / len(drawn)))
+            weights[name] = repeated[start : start + parameter.numel()].view(parameter.shape).clone()
+    return weights
+
+
+def build_llava(folder, sizes=None):
+    """A random LLaVA. `sizes` changes the small one's config."""
     tame_deepspeed("cpu")
-    config = copy.deepcopy(TINY_CONFIG) | {"image_seq_length": 576}
-    config["text_config"] |= {"hidden_size": 384, "intermediate_size": 1032, "num_hidden_layers": 12}
-    config["text_config"] |= {"num_attention_heads": 3, "vocab_size": 1152}
-    config["vision_config"] |= {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4}
-    config["vision_config"] |= {"num_attention_heads": 2, "image_size": 336, "patch_size": 14}
-    torch.manual_seed(0)
-    LlavaForConditionalGeneration(LlavaConfig.from_dict(config)).save_pretrained(folder)
+    config = copy.deepcopy(TINY_CONFIG)
+    for part, small in SMALL_LLAVA.items():
+        config[part] |= small | (sizes or {}).get(part, {})
+    side = config["vision_config"]["image_size"]
+    with torch.device("meta"):
+        model = LlavaForConditionalGeneration(LlavaConfig.from_dict(config | {"image_seq_length": (side // 14) ** 2}))
+    model.save_pretrained(folder, state_dict=random_weights(model))
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"pad_token": ADDED_TOKENS[0], "additional_special_tokens": ADDED_TOKENS[1:]})
-    images = CLIPImageProcessor(size={"shortest_edge": 336}, crop_size=336)
+    images = CLIPImageProcessor(size={"shortest_edge": side}, crop_size=side)
     counts = {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
     LlavaProcessor(images, tokenizer, chat_template=CHAT_TEMPLATE, **counts).save_pretrained(folder)
     return folder

@@ -135,10 +135,7 @@ class Attempt:
 
     def _fit(self, config: dict[str, Any], start_step: int) -> int:
         """Fixes the layers to recompute in the recipe, and returns the memory that each GPU must have."""
-        journal, workload = (
-            self.journal,
-            Workload.of_counts(self.prepared.preparation.splits["train"].counts.model_dump()),
-        )
+        journal, workload = self.journal, Workload.of_preparation(self.prepared.preparation)
         layers, gpu_bytes = refuse_what_cannot_fit(self.request, config, workload, self.run.root, start_step)
         if layers != journal.recipe.compute.recomputed:
             self.reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")

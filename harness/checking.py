@@ -6,9 +6,8 @@ from textwrap import indent
 from typing import Any
 
 from harness.gathering import GatheredData, gather_data, open_sources
-from harness.inputs.model import config_of, open_model
-from harness.inputs.pins import hash_and_verify
-from harness.preparing import WARNINGS, prepare, probe_environment, problems_of, refuse_unusable_data
+from harness.inputs.model import config_of
+from harness.preparing import WARNINGS, problems_of, refuse_unusable_data, tokenise
 from harness.reporting import StagesOnly, plural
 from harness.session import Session
 from harness.terminal import say, say_table
@@ -17,8 +16,8 @@ from trainer.data.reading import SampleReader
 from trainer.data.rows import Sample, read_samples
 from trainer.data.verdict import REASONS, left_out
 from trainer.errors import BadInput, listing
-from trainer.job import SPLITS, Job, Preparation, Split
-from trainer.recipe.schema import TINY_MODEL, Kind, Recipe
+from trainer.job import SPLITS, Preparation, Split
+from trainer.recipe.schema import Kind, Recipe
 
 MOST_SHOWN_OF_A_CAUSE = 10
 MOST_CHARACTERS_SHOWN = 700
@@ -42,7 +41,7 @@ def check(kind: Kind | None, recipe: Recipe, has_model: bool, session: Session) 
         return Checked(
             {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}, error
         )
-    preparation = _tokenise(kind, recipe, data, session) if has_model else None
+    preparation = tokenise(kind, recipe, data, session, session.launcher()).preparation if has_model else None
     splits = {split: _describe_split(split, data, preparation, recipe) for split in SPLITS}
     problems = [problem for split in SPLITS for problem in problems_of(split, data.staged, preparation)]
     first = next(read_samples(data.folder / "train.jsonl"), None)
@@ -71,15 +70,6 @@ def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:
             if kind != "sft" or (layout and layout.schema.shape not in ("pair", "list")):
                 return kind
     return "rm"
-
-
-def _tokenise(kind: Kind, recipe: Recipe, data: GatheredData, session: Session) -> Preparation:
-    is_built = recipe.model.source == TINY_MODEL
-    files = [] if is_built else hash_and_verify(open_model(recipe.model, session.reporter).settings_files(), {}, ())
-    job = Job(kind=kind, recipe=recipe, builds_model=is_built, allow_unpinned=session.options.allow_unpinned)
-    launcher = session.launcher()
-    environment = probe_environment(launcher, job, session.run).model_dump(exclude={"format_version"})
-    return prepare(launcher, job, session.run, data, files, session.cache, environment).preparation
 
 
 def _describe_split(

@@ -6,17 +6,18 @@ from pathlib import Path
 
 from harness.cache import Cache, cache_key
 from harness.gathering import GatheredData
-from harness.inputs.model import SETTINGS_FILES
-from harness.inputs.pins import InputFile, refuse_if_changed
+from harness.inputs.model import SETTINGS_FILES, open_model
+from harness.inputs.pins import InputFile, hash_and_verify, refuse_if_changed
 from harness.launching import Launcher
 from harness.reporting import Reporter, plural
 from harness.runtimes.interface import Launch
+from harness.session import Session
 from trainer.data.problems import Cause, Problem
 from trainer.data.staging import StagedData
 from trainer.data.verdict import REASONS, left_out, refuse_broken, refuse_unusable
 from trainer.errors import listing
 from trainer.job import SPLITS, Environment, Job, Preparation, Split
-from trainer.recipe.schema import Recipe
+from trainer.recipe.schema import TINY_MODEL, Kind, Recipe
 from trainer.run_folder import PREPARATION, RunFolder
 
 WARNINGS: dict[Cause, str] = {
@@ -62,6 +63,15 @@ def prepare(
         refuse_if_changed(model)
         folder = cache.adopt(key, run.prepared)
     return Prepared(Preparation.read(folder / PREPARATION), folder, key)
+
+
+def tokenise(kind: Kind, recipe: Recipe, data: GatheredData, session: Session, launcher: Launcher) -> Prepared:
+    """For a command that does not train, so no weights are fetched."""
+    is_built = recipe.model.source == TINY_MODEL
+    files = [] if is_built else hash_and_verify(open_model(recipe.model, session.reporter).settings_files(), {}, ())
+    job = Job(kind=kind, recipe=recipe, builds_model=is_built, allow_unpinned=session.options.allow_unpinned)
+    environment = probe_environment(launcher, job, session.run).model_dump(exclude={"format_version"})
+    return prepare(launcher, job, session.run, data, files, session.cache, environment)
 
 
 def model_inputs(files: list[InputFile], folder: str = "model") -> dict[str, Path]:

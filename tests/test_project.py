@@ -37,7 +37,7 @@ def test_actions_are_pinned_by_commit_and_call_targets_that_exist():
     actions, targets = re.findall(r"uses: (\S+)", text), set(re.findall(r"run: make ([a-z-]+)", text))
     assert actions and all(re.fullmatch(r"[\w/-]+@[0-9a-f]{40}", action) for action in actions)
     assert (
-        {"lint", "test", "image", "test-gpu"}
+        {"lint", "test", "image", "test-gpu", "test-slow", "gpu-report"}
         <= targets
         <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
     )

@@ -34,6 +34,8 @@ def main(stage: str, arguments: list[str]) -> int:
             packages = sha256_of_listing(installed_versions(Path(lock)))
             Environment(python=platform.python_version(), packages_sha256=packages).write(run.environment)
             return 0
+        if stage == "rehearse":
+            return _rehearse(job, run)
         return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
     except Exception as error:
         explained = explain(error)
@@ -57,6 +59,14 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
     from trainer.prepare import prepare
 
     prepare(job, run, inputs)
+    return 0
+
+
+def _rehearse(job: Job, run: RunFolder) -> int:
+    follow_supervisor(run, when_gone=lambda: os._exit(1))
+    from trainer.rehearsal.update import rehearse
+
+    rehearse(job, run)
     return 0
 
 

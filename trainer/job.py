@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from trainer.data.problems import Problem
 from trainer.documents import Document
 from trainer.recipe.schema import Kind, Recipe
+from trainer.rehearsal.messages import Rehearsal
 from trainer.scoring.ensembles import Ensemble
 
 Split = Literal["train", "eval"]
@@ -66,6 +67,7 @@ class Job(Document):
     """Set in a replay, which stops there, and evaluates only after the run's very last update."""
     scoring: Scoring | None = None
     """Set where the job is to score, and not to train."""
+    rehearsal: Rehearsal | None = None
 
 
 class TokenCounts(BaseModel):
@@ -84,11 +86,13 @@ class TokenisedSplit(BaseModel):
     """Of each row's longest sequence, before any is dropped or cut."""
     first_row: list[str] = []
     """Its sequences, decoded."""
+    longest_place: str = ""
 
 
 class Preparation(Document):
     max_length: int
     splits: dict[Split, TokenisedSplit]
+    image_token_id: int | None = None
 
 
 class Environment(Document):

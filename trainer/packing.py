@@ -40,7 +40,7 @@ class Pack:
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory the copy does not wait for the GPU to finish the pass before."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def pack_rows(

@@ -33,7 +33,8 @@ def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
         examples = tokenising.examples(inputs / "data" / f"{split}.jsonl")
         write_examples(run.prepared / f"{split}.arrow", examples, lambda example: family.cost(example.sequences))
         splits[split] = tokenising.found
-    Preparation(max_length=max_length, splits=splits).write(run.prepared / PREPARATION)
+    preparation = Preparation(max_length=max_length, splits=splits, image_token_id=family.image_token_id)
+    preparation.write(run.prepared / PREPARATION)
 
 
 @dataclass
@@ -57,7 +58,8 @@ class Tokenising:
                 counts.used += 1
                 counts.tokens_computed += length
                 counts.tokens_in_full_sequences += sum(map(len, example.sequences))
-                counts.longest_row = max(counts.longest_row, length)
+                if length > counts.longest_row:
+                    counts.longest_row, self.found.longest_place = length, sample.place
                 self.found.first_row = self.found.first_row or list(map(self._as_text, example.sequences))
                 yield example
         lengths = sorted(self.lengths)

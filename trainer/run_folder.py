@@ -124,6 +124,11 @@ class RunFolder:
     def reference(self) -> Path:
         return self.work / "reference"
 
+    @property
+    def usage(self) -> Path:
+        """What a rehearsal found."""
+        return self.work / "usage.json"
+
     def scores_of(self, member: int, rank: int) -> Path:
         return self.work / f"scores-{member}-{rank}.jsonl"
 

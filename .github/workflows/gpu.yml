@@ -12,7 +12,7 @@ concurrency:
 
 jobs:
   gpu:
-    name: GPU tests and a tiny run
+    name: GPU tests, the report and a tiny run
     runs-on: [self-hosted, linux, x64, gpu]
     timeout-minutes: 120
     steps:
@@ -20,6 +20,8 @@ jobs:
         with:
           persist-credentials: false
       - run: make test-gpu
+      - if: ${{ !cancelled() }}
+        run: make gpu-report
       - run: make train-rm GPUS=1 ARGS="--wait --out runs/gpu"
       - if: always()
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7
@@ -28,3 +30,4 @@ jobs:
           path: |
             runs/gpu/receipt.json
             runs/gpu/train.log
+            gpu-report/

@@ -25,7 +25,7 @@ configure_torch(RECIPE.compute)
 
 
 class Stock(torch.nn.Module):
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=DTYPE):
         super().__init__()
         self.is_llava = AutoConfig.from_pretrained(folder).model_type == "llava"
         self.processor = AutoProcessor.from_pretrained(folder)
@@ -33,11 +33,11 @@ class Stock(torch.nn.Module):
         self.processor.tokenizer.padding_side = "right"
         # In 4.48.3 Idefics3's tower has no SDPA, so it is given to the language model alone.
         attention = "sdpa" if self.is_llava else {"text_config": "sdpa", "vision_config": "eager"}
-        self.model = AutoModelForVision2Seq.from_pretrained(folder, torch_dtype=DTYPE, attn_implementation=attention)
+        self.model = AutoModelForVision2Seq.from_pretrained(folder, torch_dtype=dtype, attn_implementation=attention)
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not any(part in name for part in ("vision_tower", "vision_model", "lm_head")))
         self.head = torch.nn.Parameter(
-            fresh_head(self.model.config.text_config.hidden_size, RECIPE.train.seed).to(DTYPE)
+            fresh_head(self.model.config.text_config.hidden_size, RECIPE.train.seed).to(dtype)
         )
         self.to(DEVICE)
 
@@ -52,7 +52,7 @@ class Stock(torch.nn.Module):
                 ending = self.processor.tokenizer.eos_token if self.is_llava else ""
                 texts.append(self.processor.apply_chat_template(messages) + ending)
                 images.append(picture if self.is_llava else [picture])
-        return self.processor(text=texts, images=images, padding=True, return_tensors="pt").to(DTYPE)
+        return self.processor(text=texts, images=images, padding=True, return_tensors="pt").to(self.model.dtype)
 
     def forward(self, inputs):
         """The authors' code also computes every logit and throws them away. This spares the baseline that."""
@@ -66,10 +66,17 @@ class Stock(torch.nn.Module):
         return last.float() @ self.head[0].float()
 
 
+def family_of(folder):
+    return open_family(Path(folder), RECIPE.changed("model", image_splitting=False).model)
+
+
 def ours(folder):
     """Our scorer, and a function that packs rows for it."""
-    family = open_family(Path(folder), RECIPE.changed("model", image_splitting=False).model)
+    family = family_of(folder)
+    return family.load(DTYPE, DEVICE, RECIPE.train.seed), packer(family)
 
+
+def packer(family):
     def pack(rows, sides=lambda row: (row["chosen"], row["rejected"])):
         pictures = [[Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows]
         sequences = []
@@ -80,7 +87,7 @@ def ours(folder):
         pixels = family.pixels([picture for own in pictures for picture in own])
         return pack_rows(sequences, family.image_token_id, pixels).to(DEVICE)
 
-    return family.load(DTYPE, DEVICE, RECIPE.train.seed), pack
+    return pack
 
 
 def engine_for(model):

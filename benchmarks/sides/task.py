@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 TASK = json.loads(sys.argv[1])
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device(TASK["device"])
 DTYPE = {"bf16": torch.bfloat16, "fp32": torch.float32}[TASK["precision"]]
 torch.set_num_threads(TASK["threads"])
 

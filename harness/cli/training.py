@@ -64,14 +64,20 @@ def plan(
         float | None,
         Option(min=1, metavar="GB", help="Plan for GPUs sold as this size. By default this host's, or 80."),
     ] = None,
+    rehearse: Annotated[
+        bool, Option("--rehearse", help="Also run the real model and engine at full size, on no device.")
+    ] = False,
     as_json: shared.Json = False,
 ) -> None:
     """Say what `train` would do and need. It takes no GPU, and fetches no weights."""
+    from contextlib import nullcontext
     from dataclasses import replace
 
     from harness.arguments import make_request
     from harness.planning.plan import make_plan, say_plan
+    from harness.planning.rehearsal import Rehearser
     from harness.run_files import RUNS
+    from harness.session import open_session
 
     with reporting_errors(as_json):
         if options.nodes > 1:  # a plan needs only the count
@@ -79,7 +85,9 @@ def plan(
                 options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan"
             )
         request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
-        planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter())
+        with open_session(options) if rehearse else nullcontext() as session:
+            rehearser = Rehearser(request, session) if session else None
+            planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter(), rehearser)
         say_plan(planned, aside=as_json)
         if as_json:
             say_json(planned)

@@ -40,8 +40,8 @@ def as_image(axes: "Axes") -> dict[str, str]:
     return {"title": axes.get_title(), "uri": f"data:image/svg+xml;base64,{base64.b64encode(as_svg(axes)).decode()}"}
 
 
-def render(template: str, **content: Any) -> str:
-    loader = FileSystemLoader(Path(__file__).parent)
+def render(template: str, *other_folders: Path, **content: Any) -> str:
+    loader = FileSystemLoader([Path(__file__).parent, *other_folders])
     templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     templates.filters["percent"] = lambda share: "-" if share is None else f"{share:.1%}"
     templates.filters["figure"] = _figure

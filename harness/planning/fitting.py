@@ -4,7 +4,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +81,15 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
         ways = list(ways_to_fit(shape, recipe, nodes, workload, room))
+        problem = (
+            f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small."
+        )
+        if workload.longest_row > recipe.compute.micro_batch_tokens:
+            place = f" ({workload.longest_place})" if workload.longest_place else ""
+            problem += f" The longest row{place} has {workload.longest_row:,} tokens, and takes a pass of its own."
         found.append(
             NoResources(
-                f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small.",
+                problem,
                 "It would fit with: " + "; or ".join(ways) + "." if ways else "Use larger GPUs, or a smaller model.",
             )
         )
@@ -113,6 +119,8 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
         [{"micro_batch_tokens": tokens} for tokens in range(compute.micro_batch_tokens // 512 * 512, 0, -512)],
         [{"recompute_layers": count} for count in layers],
     ]
+    if compute.group_elements != "auto":
+        kinds.append([{"group_elements": "auto"}])
     if not compute.offload:
         kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
     for changes in kinds:
@@ -124,6 +132,12 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
                 host = f" ({byte_size(needs.host_bytes)} of host memory)" if "offload" in change else ""
                 yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
                 break
+    for tokens in range(workload.longest_row // 512 * 512, compute.micro_batch_tokens - 1, -512):
+        shorter = replace(workload, longest_row=tokens)
+        changed = settle_recomputing(shape, recipe, nodes, shorter, room)
+        if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_SHARE * (room.gpu_bytes or 0):
+            yield f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)"
+            break
 
 
 def refuse_what_cannot_fit(

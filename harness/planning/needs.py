@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from harness.planning.partitions import partition
 from harness.planning.shape import Shape
 from trainer.checkpoints.layout import BYTES_PER_PARAMETER
+from trainer.job import Preparation
 from trainer.recipe.schema import MOST_LOGITS, Recipe
 
 CUDA_AND_NCCL_BYTES = 1.5e9
 LAST_LAYER_SAVING = {True: 0.7, False: 0.4}
 """A scorer's last layer keeps only its first norm, keys and values. With no gate, they come fused with the queries."""
-NF4_BYTES = 0.52
+NF4_BYTES = 0.5 + 4 / 64
+"""Four bits, and an fp32 scale for each block of 64."""
 USUAL_REPEATED = 0.75
 HEAP_WASTE = 1.35
 """glibc cannot reuse all that tensors of changing sizes leave free."""
@@ -27,6 +30,8 @@ class Workload:
     mean_row: float
     repeated: float = USUAL_REPEATED
     """For each packed token, how many of a prefix are attended to again by a later response."""
+    longest_place: str = ""
+    longest_held_out: int = 0
 
     @classmethod
     def smallest(cls) -> "Workload":
@@ -37,6 +42,12 @@ class Workload:
         """From a split's counts, as a receipt has them."""
         tokens = counts["tokens_computed"]
         return cls(counts["longest_row"], tokens / counts["used"], counts["tokens_in_full_sequences"] / tokens - 1)
+
+    @classmethod
+    def of_preparation(cls, preparation: Preparation) -> "Workload":
+        train, held_out = preparation.splits["train"], preparation.splits["eval"]
+        workload = cls.of_counts(train.counts.model_dump())
+        return replace(workload, longest_place=train.longest_place, longest_held_out=held_out.counts.longest_row)
 
 
 @dataclass(frozen=True)
@@ -70,27 +81,45 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
     return layer * (max(0, whole - recomputed) + (recomputed > 0)) + recomputed * shape.width * size
 
 
+def largest_pass(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:
+    """Its tokens, and 2 if an update can take more than one pass, else 1."""
+    rows = math.ceil(recipe.train.batch_rows / ranks)
+    # A host can swap, so it is given the longest row among usual ones, and not the worst case.
+    others = workload.longest_row if recipe.compute.gpus else workload.mean_row
+    in_update = workload.longest_row + round((rows - 1) * others)
+    tokens = max(workload.longest_row, min(recipe.compute.micro_batch_tokens, in_update))
+    return tokens, 2 if in_update > tokens else 1
+
+
+def _pass_bytes(shape: Shape, recipe: Recipe, tokens: int, workload: Workload) -> float:
+    """What a pass holds beside the weights' gradients."""
+    size = weight_size(recipe)
+    logits = 12 * min(MOST_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
+    in_flight = 3 * (shape.mlp_width + shape.width) * size  # what one layer works on, for each token
+    training = tokens * (activation_bytes_per_token(shape, recipe, workload.repeated) + in_flight)
+    return logits + max(training, 2 * workload.longest_held_out * in_flight)
+
+
 def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Needs:
     compute, size = recipe.compute, weight_size(recipe)
     ranks = nodes * compute.ranks_per_node
-    share = shape.trainable / ranks
+    partitions = partition(shape, compute.group_size(ranks), ranks)
+    share, largest = sum(partitions.sizes), max(shape.matrices)
     weights = size * (shape.trainable + shape.frozen)
-    held = weights - (size - NF4_BYTES) * shape.quantised
-    most_tokens = math.ceil(recipe.train.batch_rows / ranks) * workload.longest_row
-    if not compute.gpus:  # a host can swap, so it is given the longest row among usual ones, and not the worst case
-        most_tokens = workload.longest_row + round((math.ceil(recipe.train.batch_rows / ranks) - 1) * workload.mean_row)
-    tokens = max(workload.longest_row, min(compute.micro_batch_tokens, most_tokens))
-    passes = 2 if most_tokens > tokens else 1  # a later pass holds the sum so far beside its own gradients
-    buckets = size * (2 * min(compute.bucket_elements, shape.trainable) + shape.largest_trained)
-    # The update's fp32 copy of one group's gradients is made once the activations are gone.
-    logits = 12 * min(MOST_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
-    largest_group = min(shape.trainable, max(compute.group_size(ranks), shape.largest_trained)) / ranks
-    passing = tokens * activation_bytes_per_token(shape, recipe, workload.repeated) + logits
-    passing = max(passing, (4 + size) * largest_group) * (1 if compute.gpus else HEAP_WASTE)
-    optimizer = (BYTES_PER_PARAMETER + passes * (4 if compute.offload else size)) * share
-    on_device = held + buckets + passing + (0 if compute.offload else optimizer)
-
-    in_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"] + (optimizer if compute.offload else 0)
+    tokens, passes = largest_pass(recipe, ranks, workload)
+    # A bucket is copied to be reduced, and so is a gradient that is larger than a bucket.
+    buckets = size * 2 * max(min(compute.bucket_elements, shape.trainable), largest)
+    # The update's fp32 copy of one partition is made once the activations are gone.
+    passing = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
+    on_device = weights - (size - NF4_BYTES) * shape.quantised + buckets + passing * (1 if compute.gpus else HEAP_WASTE)
+    in_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"]
+    if compute.offload:
+        # The fp32 weights are pinned, and torch rounds each pinned block up to a power of two.
+        rounding = sum((1 << (each - 1).bit_length()) - each for each in partitions.sizes) if compute.gpus else 0
+        in_host += (BYTES_PER_PARAMETER + 4) * share + 4 * rounding + 2 * size * largest
+        on_device += size * largest  # DeepSpeed's staging buffer
+    else:  # a later pass holds the sum so far beside its own gradients
+        on_device += BYTES_PER_PARAMETER * share + passes * size * max(partitions.gradients)
     in_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * share) if compute.gpus else on_device
     checkpoint = BYTES_PER_PARAMETER * shape.trainable
     on_disk = recipe.checkpoint.keep + 1 if recipe.checkpoint.keep else 0  # the new one is whole before the oldest goes

@@ -44,7 +44,8 @@ class Shape:
     key_width: int
     mlp_width: int
     is_gated: bool
-    largest_trained: int
+    matrices: tuple[int, ...]
+    """The size of each trained matrix, in the model's order."""
     vocabulary: int
     """0 where no logits are computed."""
     image_tokens: int
@@ -58,19 +59,23 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
     is_neox = text["model_type"] == "gpt_neox"
     layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
     lm_head = 0 if text.get("tie_word_embeddings") else embedding
-    trainable = embedding + layers * layer + final_norm + (lm_head if is_policy else width)
+    linear, head = _linear_layers(text), lm_head if is_policy else width
+    trainable = embedding + layers * layer + final_norm + head
+    matrices = [embedding, *list(map(math.prod, linear.values())) * layers]
     frozen = image_tokens = 0
     if sees:
-        projector, tower, image_tokens = _vision(config, width)
-        trainable += projector
+        projector, biases, tower, image_tokens = _vision(config, width)
+        trainable += sum(projector) + biases
+        matrices += projector
         frozen = tower + (0 if is_policy else lm_head)
-    linear = _linear_layers(text)
     if lora.rank:
         for name in set(lora.targets or ()) - linear.keys():
             raise BadInput(f"lora.targets: the model has no linear layer {name}.", f"It has: {', '.join(linear)}.")
         head = 0 if is_policy else width
         frozen += trainable - head
-        trainable = head + layers * lora.rank * sum(sum(linear[name]) for name in set(lora.targets or linear))
+        adapted = [sides for name, sides in linear.items() if name in (lora.targets or linear)]
+        matrices = [lora.rank * side for sides in adapted for side in sides] * layers
+        trainable = head + sum(matrices)
     return Shape(
         trainable=trainable,
         frozen=frozen,
@@ -80,7 +85,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
         key_width=width if is_neox else linear["k_proj"][1],
         mlp_width=text["intermediate_size"],
         is_gated=not is_neox,
-        largest_trained=0 if lora.rank else embedding,
+        matrices=(*matrices, head) if head else tuple(matrices),
         vocabulary=text["vocab_size"] if is_policy else 0,
         image_tokens=image_tokens,
     )
@@ -125,8 +130,8 @@ def _neox_layer(text: dict[str, Any]) -> int:
     return int(width * (4 * width + 2 * mlp + 5) + mlp + text.get("attention_bias", True) * 4 * width)
 
 
-def _vision(config: dict[str, Any], text_width: int) -> tuple[int, int, int]:
-    """The projector's parameters, the tower's, and a picture's tokens."""
+def _vision(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
+    """The projector's matrices and its biases, the tower's parameters, and a picture's tokens."""
     is_llava = config["model_type"] == "llava"
     tower = _with_defaults(config["vision_config"], "clip_vision_model" if is_llava else "idefics3_vision")
     width, patch = tower["hidden_size"], tower["patch_size"]
@@ -135,6 +140,6 @@ def _vision(config: dict[str, Any], text_width: int) -> tuple[int, int, int]:
     parameters = width * (3 * patch**2 + patches + ends) + tower["num_hidden_layers"] * _neox_layer(tower)
     if is_llava:
         biases = 2 * config.get("multimodal_projector_bias", True)
-        return text_width * (width + text_width + biases), parameters, patches
+        return [text_width * width, text_width**2], biases * text_width, parameters, patches
     merged = config.get("scale_factor", 2) ** 2
-    return text_width * width * merged, parameters, patches // merged
+    return [text_width * width * merged], 0, parameters, patches // merged

@@ -1,21 +1,26 @@
-"""How much data a run has, from its pin where that says, and otherwise by reading it."""
+"""How much data a run has: from its pin, from its rows' bytes, or from their tokens."""
 
 import math
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 from harness.cache import Cache
 from harness.gathering import gather_data
 from harness.inputs.pins import find_manifest
-from harness.preparing import refuse_unusable_data
+from harness.planning.needs import Workload
+from harness.preparing import Prepared, refuse_unusable_data
 from harness.reporting import Reporter
 from harness.request import Request
+from trainer.data.examples import Examples, shared_prefix_length
 from trainer.data.reading import SampleReader
 from trainer.data.rows import Sample, read_samples
 from trainer.recipe.sources import is_local, separate_split
+from trainer.rehearsal.messages import RowSize
 
 BYTES_PER_TOKEN = 4
 TEMPLATE_TOKENS = 10
@@ -23,39 +28,75 @@ TEMPLATE_TOKENS = 10
 
 @dataclass(frozen=True)
 class DataSize:
+    basis: Literal["pin", "bytes", "tokens"]
     rows: int
-    """Before any are dropped for their length, which takes the tokenizer."""
-    mean_row_tokens: int
-    longest_row_tokens: int
+    """Only tokens show which rows are dropped for their length, so the other bases count those too."""
+    workload: Workload
+    row: Callable[[int], RowSize]
+    """A pin knows only the mean row."""
+    lengths: Sequence[int] = ()
+    costs: Sequence[int] = ()
 
 
-def size_of_data(request: Request, image_tokens: int, reporter: Reporter) -> DataSize:
+def size_from_pin(request: Request, image_tokens: int) -> DataSize | None:
     settings = request.recipe.data
     location, split = separate_split(settings.train)
     manifest = None if is_local(location) else find_manifest("data", settings.pin, location, settings.revision)
-    if manifest and (rows := manifest.facts.get("rows", {}).get(split or "train")):
-        facts = manifest.facts
-        rows -= 0 if settings.eval else math.ceil(rows * settings.eval_fraction)
-        second = 0 if request.kind == "sft" else facts["mean_response_tokens"]
-        mean = image_tokens + facts["mean_prompt_tokens"] + facts["mean_response_tokens"] + second
-        longest = min(settings.max_length, facts["longest_sequence"]) + second
-        return DataSize(min(rows, settings.limit_train or rows), mean, longest)
+    if not manifest or not (rows := manifest.facts.get("rows", {}).get(split or "train")):
+        return None
+    facts = manifest.facts
+    rows -= 0 if settings.eval else math.ceil(rows * settings.eval_fraction)
+    responses = (facts["mean_response_tokens"],) * (1 if request.kind == "sft" else 2)
+    prefix = image_tokens + facts["mean_prompt_tokens"]
+    mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
+    longest = min(settings.max_length, facts["longest_sequence"]) + sum(responses[1:])
+    return DataSize("pin", min(rows, settings.limit_train or rows), Workload(longest, mean.tokens), lambda _: mean)
 
+
+def size_from_bytes(request: Request, image_tokens: int, reporter: Reporter) -> DataSize:
+    max_length = request.recipe.data.max_length
     with TemporaryDirectory(prefix="scorewright-") as scratch, Cache(Path(scratch), reporter) as cache:
         data = gather_data(SampleReader(request.kind, request.recipe, image_tokens > 0), Path(scratch), cache, reporter)
         refuse_unusable_data(data.staged, None, request.recipe)
-        lengths = [_tokens(sample, image_tokens) for sample in read_samples(data.folder / "train.jsonl")]
-    if too_long := sum(longer > settings.max_length for _, longer in lengths):
-        reporter.note(f"warning: about {too_long:,} of {len(lengths):,} rows look longer than data.max_length.")
-    packed = [tokens for tokens, _ in lengths]
-    longest = max(tokens * min(1, settings.max_length / longer) for tokens, longer in lengths)
-    return DataSize(len(packed), round(fmean(packed)), round(longest))
+        whole = [_guess_size(sample, image_tokens) for sample in read_samples(data.folder / "train.jsonl")]
+    if too_long := sum(row.prefix + max(row.suffixes) > max_length for row in whole):
+        reporter.note(f"warning: about {too_long:,} of {len(whole):,} rows look longer than data.max_length.")
+    rows = [_within(row, max_length) for row in whole]
+    lengths = [row.tokens for row in rows]
+    return DataSize("bytes", len(rows), Workload(max(lengths), fmean(lengths)), rows.__getitem__, lengths, lengths)
 
 
-def _tokens(sample: Sample, image_tokens: int) -> tuple[int, int]:
-    """In the packed row, and in its longest sequence."""
+def size_from_tokens(prepared: Prepared) -> DataSize:
+    examples, image_token = Examples(prepared.folder / "train.arrow"), prepared.preparation.image_token_id
+
+    def row(index: int) -> RowSize:
+        example = examples[index]
+        prefix, first = shared_prefix_length(example.sequences), example.sequences[0]
+        return RowSize(
+            prefix=prefix,
+            suffixes=tuple(len(sequence) - prefix for sequence in example.sequences),
+            predicted=example.labels.target_tokens,
+            image_tokens=0 if image_token is None else first.count(image_token),
+        )
+
+    workload = Workload.of_preparation(prepared.preparation)
+    return DataSize("tokens", len(examples), workload, row, examples.packed_lengths, examples.costs)
+
+
+def _guess_size(sample: Sample, image_tokens: int) -> RowSize:
     texts = ["".join(turn.text for turn in turns) for turns in (sample.prompt, *sample.responses)]
     shared = os.path.commonprefix(texts[1:])  # noqa: RUF071 - they are texts, not paths
-    common, prompt, *responses = (len(text.encode()) / BYTES_PER_TOKEN for text in (shared, *texts))
-    start = len(sample.images) * image_tokens + TEMPLATE_TOKENS * max(1, len(sample.prompt)) + prompt
-    return round(start + sum(responses) - common * (len(responses) - 1)), round(start + max(responses))
+    common, prompt, *responses = (round(len(text.encode()) / BYTES_PER_TOKEN) for text in (shared, *texts))
+    images = len(sample.images) * image_tokens
+    return RowSize(
+        prefix=images + TEMPLATE_TOKENS * max(1, len(sample.prompt)) + prompt + common,
+        suffixes=tuple(max(1, each - common) for each in responses),
+        predicted=tuple(max(1, each) for each in responses),
+        image_tokens=images,
+    )
+
+
+def _within(row: RowSize, max_length: int) -> RowSize:
+    """A guess can be too high, so a row that looks too long is counted as one that just fits."""
+    longest = row.prefix + max(row.suffixes)
+    return row if longest <= max_length else row.scaled_to(row.tokens * max_length // longest)

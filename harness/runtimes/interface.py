@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from trainer.run_folder import RunFolder
 
-Stage = Literal["probe", "prepare", "train", "score"]
+Stage = Literal["probe", "prepare", "rehearse", "train", "score"]
 Wait = Callable[[float], int | None]
 """Waits at most so many seconds, and gives the exit code if the trainer has ended."""
 

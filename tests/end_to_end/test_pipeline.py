@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.command import (
     ROOT,
@@ -25,9 +26,47 @@ from tests.support.command import (
 )
 from tests.support.data import text_data
 from tests.support.faults import kill_everything, wait_for_step
-from tests.support.models import build_text_model
+from tests.support.models import PlainScorer, build_text_model
 
 LORA = ["lora.rank=4"]
+
+
+def log_probability(plain, row, number):
+    """By plain transformers, of one response and the tokens that close its turn."""
+    tokens = plain.inputs(row["question"], row[f"response_{number}"])["input_ids"][0]
+    asked = [{"role": "user", "content": row["question"]}]
+    start = len(
+        plain.tokenizer.encode(
+            plain.tokenizer.apply_chat_template(asked, tokenize=False) + "<s>assistant\n", add_special_tokens=False
+        )
+    )
+    by_token = plain.model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+    return by_token[start - 1 :].sum().item(), len(tokens) - start
+
+
+def train_policy(kind, base, folder):
+    """Returns the trained model and the base in plain transformers, and the run."""
+    settings = ["train.precision=fp32", "train.batch_rows=8", "train.epochs=6", "optimizer.lr=3e-3", "--cpu-ranks", 1]
+    done = scorewright("train", kind, f"model.source={base}", *text_data(folder), *settings, "--out", folder / "run")
+    return [PlainScorer(each, torch.zeros(1)) for each in (folder / "run" / "model", base)], done
+
+
+def test_sft_exports_a_policy_with_the_held_out_loss_that_it_reports(models, tmp_path):
+    (trained, _), _ = train_policy("sft", models("llama"), tmp_path)
+    rows, report = lines_of(tmp_path / "eval.jsonl"), evaluation_of(tmp_path / "run")
+    totals, counts = zip(*(log_probability(trained, row, row["more_helpful_response_id"]) for row in rows), strict=True)
+    assert report["loss"] == pytest.approx(-sum(totals) / sum(counts), abs=1e-4)
+    assert report["loss"] < 0.8 * report["history"][0]["loss"]
+
+
+def test_dpo_measures_the_policy_against_its_reference(models, tmp_path):
+    (trained, base), done = train_policy("dpo", models("llama"), tmp_path)
+    assert "Computing the reference" in done.stderr
+    assert losses_of(tmp_path / "run")[0][1] == pytest.approx(math.log(2), abs=1e-6)
+    found = lines_of(tmp_path / "run" / "eval_scores.jsonl")
+    for row, own in zip(lines_of(tmp_path / "eval.jsonl"), found, strict=True):
+        rewards = [0.1 * (log_probability(trained, row, n)[0] - log_probability(base, row, n)[0]) for n in (1, 2)]
+        assert own["scores"] == pytest.approx(rewards, abs=1e-4) and min(map(abs, rewards)) > 1e-3
 
 
 @pytest.mark.slow

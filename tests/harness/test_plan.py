@@ -1,14 +1,19 @@
 import json
 import pkgutil
+import re
 
 import pytest
 import torch
 import transformers
 
+from harness.arguments import make_request
 from harness.inputs.pins import built_in_manifests
-from harness.planning.needs import activation_bytes_per_token
+from harness.launch_options import LaunchOptions
+from harness.planning.fitting import Room, shortfalls
+from harness.planning.needs import Workload, activation_bytes_per_token
 from harness.planning.shape import shape_of
-from tests.support.command import scorewright
+from harness.reporting import QuietReporter
+from tests.support.command import scorewright, write_lines
 from tests.support.models import FAMILIES
 from tests.trainer.test_families import load
 from trainer.backbones import families
@@ -69,6 +74,35 @@ def test_train_refuses_what_cannot_fit_before_it_fetches_anything(nvml, tmp_path
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_row_too_long_for_the_gpu_is_named_before_one_is_taken(models, nvml, tmp_path):
+    """The GPU is busy, so a run that got as far as reserving it would wait."""
+    group = {"prompt": "Q", "responses": [f"{index} " + "猫" * 600 for index in range(16)], "scores": list(range(16))}
+    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": "Q", "responses": ["a", "b"], "scores": [1, 0]}, group])
+    arguments = ["rm", f"model.source={models('llama')}", f"data.train={data}", "data.eval_fraction=0", "--gpus", 1]
+    env = nvml.has({"total": 1960, "used": 500, "pid": 1})
+    done = scorewright("train", *arguments, "compute.recompute_layers=0", "--wait", cwd=tmp_path, env=env, expect=3)
+    assert re.search(r"The longest row \(rows.jsonl, row 2\) has 28,\d+ tokens", done.stderr), done.stderr
+
+
+def test_the_advice_for_a_long_row_holds():
+    shape, room = (
+        shape_of(built_in_manifests("models")["llava-1.5-7b"].facts["config"]),
+        Room(85 * 10**9, 10**12, 10**12),
+    )
+    recipe, workload = Recipe().changed("compute", recompute_layers=0), Workload(16_000, 1_000)
+    (problem,) = shortfalls(shape, recipe, 1, workload, room)
+    assert "micro_batch_tokens" not in problem.mend
+    longest = int(re.search(r"no row over ([\d,]+) tokens", problem.mend)[1].replace(",", ""))
+    assert longest > 4608 and not shortfalls(shape, recipe, 1, Workload(longest, 1_000), room)
+
+
+def test_an_offloaded_optimizer_gets_the_hosts_cores(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    for offload, threads in ((False, 4), (True, 16)):
+        request = make_request("rm", "llava-1.5-7b", [f"compute.offload={offload}"], LaunchOptions(), QuietReporter())
+        assert request.recipe.compute.threads == threads
+
+
 def test_every_family_is_tested():
     assert all(families.module_of(name, "") for name in FAMILIES)
     assert len(FAMILIES) == len(list(pkgutil.iter_modules(families.__path__)))
@@ -81,7 +115,9 @@ def test_parameters_are_counted_as_transformers_and_peft_build_them(models, name
     shape = shape_of(json.loads((models(name) / "config.json").read_text()), kind, recipe.lora)
     family = open_family(models(name), recipe.model)
     network = load_for_training(family, kind, recipe, torch.device("cpu"))
-    assert shape.trainable == sum(each.numel() for each in network.parameters() if each.requires_grad)
+    trained = [each for each in network.parameters() if each.requires_grad]
+    assert shape.trainable == sum(each.numel() for each in trained)
+    assert list(shape.matrices) == [each.numel() for each in trained if each.ndim > 1]
     assert shape.trainable + shape.frozen == sum(
         each.numel() for each in {*family.model.parameters(), network.head.weight}
     )

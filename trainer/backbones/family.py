@@ -153,6 +153,11 @@ class Family(ABC):
     @abstractmethod
     def load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy: ...
 
+    @classmethod
+    @abstractmethod
+    def skeleton(cls, config: Any, is_policy: bool) -> tuple[Any, Network]:
+        """Builds the model and its network from a config alone, for the meta device."""
+
     @abstractmethod
     def save(self, network: Network, folder: Path) -> None:
         """Writes it so that plain transformers loads it, with any adapters merged in."""

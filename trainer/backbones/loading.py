@@ -1,5 +1,7 @@
 """Builds the network that a recipe or a scoring job asks for."""
 
+from typing import Any
+
 import torch
 
 from trainer.backbones.family import Family
@@ -14,14 +16,19 @@ def load_for_training(family: Family, kind: Kind, recipe: Recipe, device: torch.
     dtype, lora, seed = DTYPES[recipe.train.precision], recipe.lora, recipe.train.seed
     first_on = CPU if lora.quantize else device
     network = family.load_policy(dtype, first_on) if kind in POLICIES else family.load(dtype, first_on, seed)
+    set_up_for_training(family.model, network, recipe, device)
+    return network
+
+
+def set_up_for_training(model: Any, network: Network, recipe: Recipe, device: torch.device) -> None:
+    lora = recipe.lora
     if lora.quantize:
         _quantise(network, 4, device)
     if lora.rank:
         from trainer.backbones.adapters import add_adapters  # peft takes a second to import
 
-        add_adapters(family.model, network, lora, seed)
+        add_adapters(model, network, lora, recipe.train.seed)
     network.decoder.recompute_layers = recipe.compute.recomputed
-    return network
 
 
 def load_for_scoring(family: Family, precision: str, bits: int | None, device: torch.device) -> Network:

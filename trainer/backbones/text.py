@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from transformers import MODEL_MAPPING, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    MODEL_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from trainer.backbones.decoder import Decoder
 from trainer.backbones.family import Family, Sizes, with_fixed_date
@@ -79,6 +85,14 @@ class TextFamily(Family):
     def load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy:
         self.model, _ = load_model(AutoModelForCausalLM, self.folder, self.config, dtype, device)
         return Policy(self.decoder_class(self.model.base_model), None, self.model.get_output_embeddings())
+
+    @classmethod
+    def skeleton(cls, config: Any, is_policy: bool) -> tuple[Any, Network]:
+        model = (AutoModelForCausalLM if is_policy else AutoModel).from_config(config)
+        decoder = cls.decoder_class(model.base_model)
+        if is_policy:
+            return model, Policy(decoder, None, model.get_output_embeddings())
+        return model, Scorer(decoder, None, torch.empty(1, config.hidden_size))
 
     def save(self, network: Network, folder: Path) -> None:
         weights = self._plain_weights()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from trainer.backbones.decoder import Decoder
+from trainer.backbones.families import module_of
 from trainer.backbones.family import Family, Sizes, family_class, with_fixed_date
 from trainer.backbones.layouts import HEAD_FILE, SAFE_RLHF_V_HEAD, SAFE_RLHF_V_PREFIX
 from trainer.backbones.networks import Network, Policy, Scorer
@@ -28,8 +29,7 @@ class VisionFamily(Family):
 
     def __init__(self, folder: Path, settings: ModelSection) -> None:
         super().__init__(folder, settings)
-        language = family_class(self.config.text_config.model_type, f"the language model of {settings.source}")
-        self.decoder_class: type[Decoder] = language.decoder_class
+        module_of(self.config.text_config.model_type, f"the language model of {settings.source}")
         self.processor = AutoProcessor.from_pretrained(folder, **LOCAL_ONLY)
         if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
             raise BadInput(
@@ -46,9 +46,16 @@ class VisionFamily(Family):
     def image_text(self, width: int, height: int) -> str:
         """What the processor puts in the place of one picture."""
 
+    @staticmethod
     @abstractmethod
-    def parts(self) -> tuple[Any, ImageEncoder]:
-        """The loaded model's language model, without its LM head, and its way to see."""
+    def parts(model: Any) -> tuple[Any, ImageEncoder]:
+        """The model's language model, without its LM head, and its image encoder."""
+
+    @classmethod
+    def _body(cls, model: Any) -> tuple[Decoder, ImageEncoder]:
+        language_model, image_encoder = cls.parts(model)
+        language = family_class(model.config.text_config.model_type, "the language model")
+        return language.decoder_class(language_model), image_encoder
 
     def render(self, turns: Turns, image_sizes: Sizes) -> str:
         messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
@@ -80,13 +87,18 @@ class VisionFamily(Family):
         if offset and seed is not None:
             raise BadInput("the model's score head has a bias, and ours has none.", "It can score, and cannot train.")
         self.model, _ = load_model(self.model_class, source, self.config, dtype, device)
-        language_model, image_encoder = self.parts()
-        return Scorer(self.decoder_class(language_model), image_encoder, head, offset)
+        return Scorer(*self._body(self.model), head, offset)
 
     def load_policy(self, dtype: torch.dtype, device: torch.device) -> Policy:
         self.model, _ = load_model(self.model_class, self.folder, self.config, dtype, device)
-        language_model, image_encoder = self.parts()
-        return Policy(self.decoder_class(language_model), image_encoder, self.model.get_output_embeddings())
+        return Policy(*self._body(self.model), self.model.get_output_embeddings())
+
+    @classmethod
+    def skeleton(cls, config: Any, is_policy: bool) -> tuple[Any, Network]:
+        model = cls.model_class(config)
+        if is_policy:
+            return model, Policy(*cls._body(model), model.get_output_embeddings())
+        return model, Scorer(*cls._body(model), torch.empty(1, config.text_config.hidden_size))
 
     def save(self, network: Network, folder: Path) -> None:
         self.save_beside_adapter(network, folder)

@@ -73,8 +73,9 @@ class Idefics3(VisionFamily):
         pixels: torch.Tensor = processed["pixel_values"][0]
         return pixels
 
-    def parts(self) -> tuple[Any, ImageEncoder]:
-        inner, tower = self.model.model, self.config.vision_config
+    @staticmethod
+    def parts(model: Any) -> tuple[Any, ImageEncoder]:
+        inner, tower = model.model, model.config.vision_config
         shape = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size
         return inner.text_model, Idefics3ImageEncoder(inner.vision_model, inner.connector, shape)
 

@@ -47,13 +47,10 @@ class Llava(VisionFamily):
         self.processor.patch_size = tower.patch_size
         self.processor.num_additional_image_tokens = CLASS_TOKENS[tower.model_type]
         self.processor.vision_feature_select_strategy = self.config.vision_feature_select_strategy
-        drops_first = self.config.vision_feature_select_strategy == "default"
-        self.tokens_per_image = (
-            (tower.image_size // tower.patch_size) ** 2 + CLASS_TOKENS[tower.model_type] - drops_first
-        )
+        self.tokens_per_image = _tokens_per_image(self.config)
 
     def image_text(self, width: int, height: int) -> str:
-        return self.image_token * int(self.tokens_per_image)
+        return self.image_token * self.tokens_per_image
 
     def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
         if not images:
@@ -63,8 +60,14 @@ class Llava(VisionFamily):
         pixels: torch.Tensor = processed["pixel_values"]
         return pixels
 
-    def parts(self) -> tuple[Any, ImageEncoder]:
-        return self.model.language_model.base_model, LlavaImageEncoder(self.model, self.tokens_per_image)
+    @staticmethod
+    def parts(model: Any) -> tuple[Any, ImageEncoder]:
+        return model.language_model.base_model, LlavaImageEncoder(model, _tokens_per_image(model.config))
+
+
+def _tokens_per_image(config: Any) -> int:
+    tower, drops_first = config.vision_config, config.vision_feature_select_strategy == "default"
+    return int((tower.image_size // tower.patch_size) ** 2 + CLASS_TOKENS[tower.model_type] - drops_first)
 
 
 FAMILY = Llava

@@ -1,0 +1,1 @@
+"""`make gpu-report`: what one idle GPU can show of Scorewright, in minutes and with no network."""

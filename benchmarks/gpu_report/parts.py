@@ -1,0 +1,144 @@
+"""The parts of the report. A part's docstring is its title on the page."""
+
+import json
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from benchmarks.gpu_report.trial import PAIRS, Trial
+from benchmarks.measuring import COMMAND, ROOT, read_lines, run_side, scorewright
+from benchmarks.training import LOSS_TOLERANCE, LR
+from harness.planning.fitting import ADVISED_SHARE
+from harness.receipts.statement import Receipt
+from harness.reporting import byte_size, plural
+from trainer.hashing import sha256_of_file
+
+FP32_BOUND = 1e-4
+BF16_FACTOR = 3
+"""In bf16 both sides round, so ours may be this many times as far from fp32 as plain transformers is."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["passed", "failed", "measured", "error"]
+    summary: str
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+def parity(trial: Trial) -> Finding:
+    """Scores and gradients against plain transformers"""
+    found = run_side(trial.settings, "parity", {"model": trial.small.model, "batches": trial.batches})
+    figures = {name: value for name, value in found.items() if name.endswith("_error")}
+    holds = max(figures["fp32_score_error"], figures["fp32_gradient_error"]) <= FP32_BOUND
+    summary = "In fp32, scores differ by {fp32_score_error:.1e} and gradients by {fp32_gradient_error:.1e}."
+    if "bf16_score_error" in figures:
+        summary += (
+            " In bf16, gradients are {bf16_gradient_error:.1e} from fp32's; plain, {plain_bf16_gradient_error:.1e}."
+        )
+        for name in ("bf16_score_error", "bf16_gradient_error"):
+            holds &= figures[name] <= BF16_FACTOR * figures[f"plain_{name}"]
+    return Finding("passed" if holds else "failed", summary.format(**figures), figures)
+
+
+def published(trial: Trial) -> Finding:
+    """Updates a second against the published method"""
+    return _speed(trial, checkpointing=True)
+
+
+def no_checkpointing(trial: Trial) -> Finding:
+    """Updates a second against the same without checkpointing"""
+    return _speed(trial, checkpointing=False)
+
+
+def _speed(trial: Trial, checkpointing: bool) -> Finding:
+    ours, task = trial.ours, {"model": trial.wide.model, "batches": trial.batches, "lr": LR}
+    theirs = run_side(trial.settings, "baseline", task | {"checkpointing": checkpointing})
+    rate, baseline_rate = (len(side["seconds"][1:]) / sum(side["seconds"][1:]) for side in (ours, theirs))
+    shape = {"layers": trial.wide.work.layers, "width": trial.wide.work.width}
+    figures = shape | {
+        "pairs_in_update": PAIRS,
+        "timed_updates": trial.settings.updates,
+        "updates_per_second": rate,
+        "baseline_updates_per_second": baseline_rate,
+        "ratio": rate / baseline_rate,
+        "first_loss_difference": abs(ours["losses"][0] - theirs["losses"][0]),
+        "baseline_peak_bytes": theirs["peak_bytes"],
+    }
+    if figures["first_loss_difference"] > LOSS_TOLERANCE[trial.settings.precision]:
+        return Finding("failed", "The two sides do not compute the same loss, so their speeds do not compare.", figures)
+    model = f"{plural(shape['layers'], 'layer')} of width {shape['width']:,}"
+    summary = f"{rate:.2f} against {baseline_rate:.2f} updates a second, {figures['ratio']:.2f} times, with {model}."
+    return Finding("measured", summary, figures)
+
+
+def matrix_rate(trial: Trial) -> Finding:
+    """Our share of the device's matrix-product rate"""
+    wide, seconds = trial.wide, sum(trial.ours["seconds"][1:])
+    timed = [[wide.lengths[row] for row in batch] for batch in wide.chosen(trial.settings, 0)[1:]]
+    rate, best = sum(map(wide.work.shared, timed)) / seconds, run_side(trial.settings, "matrix_rate", {})["rate"]
+    figures = {"tflops": rate / 1e12, "matrix_tflops": best / 1e12, "share": rate / best}
+    summary = "{tflops:.3g} TFLOP/s, which is {share:.0%} of a large matrix product's {matrix_tflops:.3g}."
+    return Finding("measured", summary.format(**figures), figures)
+
+
+def memory(trial: Trial) -> Finding:
+    """Peak memory against the plan and the rehearsal"""
+    ours = trial.ours
+    command = [*COMMAND, "plan", *map(str, ours["arguments"]), "--rehearse", "--json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    plan = json.loads(done.stdout)
+    figures = {
+        "measured_bytes": ours["device_bytes"] or ours["peak_bytes"],
+        "planned_bytes": plan["gpu_bytes"] or plan["host_bytes"],
+        "rehearsed_bytes": sum(plan["rehearsal"]["at_peak"].values()),
+    }
+    measured, planned, rehearsed = map(byte_size, figures.values())
+    if not trial.gpu:  # at this size the process is nearly all libraries
+        summary = f"The process took {measured}. The plan said {planned}, and the rehearsal {rehearsed} of tensors."
+        return Finding("measured", summary, figures)
+    figures["reserved_by_torch_bytes"] = ours["peak_bytes"]
+    summary = f"The driver counted {measured}. The plan said {planned}, and the rehearsal {rehearsed}."
+    is_within_margin = ADVISED_SHARE * figures["measured_bytes"] <= figures["planned_bytes"]
+    return Finding("passed" if is_within_margin else "failed", summary, figures)
+
+
+def twice(trial: Trial) -> Finding:
+    """The same bits in two runs"""
+    return compare_bits(trial.unbroken, trial.train("again"))
+
+
+def killed(trial: Trial) -> Finding:
+    """The same bits after a kill and a resume"""
+    unbroken, run = trial.unbroken, trial.train_and_kill("killed")
+    killed_after = len(read_lines(run / "metrics.jsonl"))
+    scorewright("resume", run, *trial.settings.device_options)
+    resumed_after = Receipt.read(run / "receipt.json").record.legs[-1].start_step
+    if not 0 < (resumed_after or 0) < len(read_lines(run / "metrics.jsonl")):
+        raise RuntimeError("the kill did not fall between a checkpoint and the end, so it shows nothing.")
+    found = compare_bits(unbroken, run)
+    summary = f"Killed after update {killed_after}, and resumed after {resumed_after}. {found.summary}"
+    return Finding(
+        found.status, summary, found.figures | {"killed_after": killed_after, "resumed_after": resumed_after}
+    )
+
+
+def compare_bits(first: Path, second: Path) -> Finding:
+    updates = [
+        [(row["loss"], row["fingerprint"]) for row in read_lines(run / "metrics.jsonl")] for run in (first, second)
+    ]
+    differing = next((step for step, (one, other) in enumerate(zip(*updates, strict=True), 1) if one != other), None)
+    weights = [[sha256_of_file(path) for path in sorted(run.glob("model/*.safetensors"))] for run in (first, second)]
+    is_same = bool(weights[0]) and weights[0] == weights[1]
+    figures = {"updates": len(updates[0]), "first_differing_update": differing, "same_weights": is_same}
+    if differing or not is_same:
+        return Finding("failed", f"Update {differing} differs." if differing else "The weights differ.", figures)
+    return Finding("passed", f"All {len(updates[0])} updates and the weights are identical.", figures)
+
+
+PARTS: dict[str, Callable[[Trial], Finding]] = {
+    part.__name__: part for part in (parity, published, no_checkpointing, matrix_rate, memory, twice, killed)
+}

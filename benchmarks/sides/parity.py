@@ -1,0 +1,37 @@
+"""How far our scores and gradients lie from those of plain transformers in fp32, on one batch."""
+
+import torch
+
+from benchmarks.sides.stock import RECIPE, Stock, family_of, packer, ranking_loss
+from benchmarks.sides.task import DEVICE, DTYPE, TASK, batches, finish
+
+rows = batches()[0]
+
+
+def outcome(scores, parameters):
+    ranking_loss(scores).backward()
+    return scores.detach(), torch.cat([parameters[name].grad.float().flatten() for name in sorted(parameters)])
+
+
+def plain(dtype):
+    stock = Stock(TASK["model"], dtype)
+    trained = {name: each for name, each in stock.model.named_parameters() if each.requires_grad}
+    return outcome(stock(stock.inputs(rows)), trained | {"score_head.weight": stock.head})
+
+
+def packed(dtype):
+    family = family_of(TASK["model"])
+    scorer = family.load(dtype, DEVICE, RECIPE.train.seed)
+    trained = {name: each for each, name in family.trained_parameter_names(scorer).items()}
+    return outcome(scorer(packer(family)(rows)), trained)
+
+
+scores, gradients = plain(torch.float32)
+sides = {"fp32": packed(torch.float32)}
+if torch.bfloat16 == DTYPE:
+    sides |= {"bf16": packed(DTYPE), "plain_bf16": plain(DTYPE)}
+errors = {}
+for name, (own_scores, own_gradients) in sides.items():
+    errors[f"{name}_score_error"] = (own_scores - scores).abs().max().item()
+    errors[f"{name}_gradient_error"] = ((own_gradients - gradients).norm() / gradients.norm()).item()
+finish(**errors)

@@ -1,0 +1,77 @@
+"""`make gpu-report`, as far as it can run with no GPU."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.gpu_report.parts import PARTS, compare_bits
+from benchmarks.gpu_report.trial import widest_that_fits
+from tests.support.command import ROOT, environment, lines_of, write_lines
+from tests.support.faults import flip_a_byte
+
+
+def report(folder, *arguments, env=None):
+    command = ["make", "gpu-report", "ALLOW_UNPINNED=1", f"PYTHON={sys.executable}"]
+    arguments = " ".join(["--out", str(folder), *arguments])
+    done = subprocess.run(
+        [*command, f"ARGS={arguments}"], cwd=ROOT, env=environment(env), capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr
+    written = folder / "report.json"
+    return done, json.loads(written.read_text()) if written.exists() else None
+
+
+def test_on_a_cpu_it_says_so_and_compares_with_plain_transformers(tmp_path):
+    done, found = report(tmp_path, "parity")
+    assert done.returncode == 0 and found["gpu"] is None and found["allow_unpinned"]
+    parity = found["parts"]["parity"]
+    assert parity["status"] == "passed" and 0 < parity["figures"]["fp32_gradient_error"] < 1e-4
+    page = (tmp_path / "report.html").read_text()
+    assert "No GPU was used" in page and parity["title"] in page
+
+
+@pytest.mark.slow
+def test_every_part_runs_in_a_small_size(tmp_path):
+    done, found = report(tmp_path)
+    assert done.returncode == 0, done.stdout
+    parts = {name: part["figures"] for name, part in found["parts"].items()}
+    assert list(parts) == list(PARTS) and all(parts.values())
+    assert parts["twice"]["same_weights"] and parts["killed"]["same_weights"]
+    assert 0 < parts["killed"]["resumed_after"] <= parts["killed"]["killed_after"] < parts["killed"]["updates"]
+    assert 0 < parts["memory"]["rehearsed_bytes"] < parts["memory"]["measured_bytes"]
+
+
+@pytest.mark.slow
+def test_on_a_gpu_that_cuda_cannot_use_each_part_gives_its_own_error(nvml, tmp_path):
+    """The driver is a stand-in. A layer of the 7B's width is still built, and the command is started on it."""
+    done, found = report(tmp_path, "parity", "memory", "twice", env=nvml.has({"total": 20_000}))
+    assert done.returncode and found["gpu"]["name"] == "H100"
+    assert [part["status"] for part in found["parts"].values()] == ["error"] * 3
+    assert all("CUDA sees no GPU" in found["parts"][name]["error"] for name in ("memory", "twice"))
+    assert "CUDA sees no GPU" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_busy_gpu_is_not_replaced_by_the_cpu(nvml, tmp_path):
+    done, found = report(tmp_path, env=nvml.has({"used": 5000, "pid": 1}))
+    assert done.returncode and found is None and "--cpu" in done.stderr
+
+
+def test_other_bits_are_found(unbroken, tmp_path):
+    assert compare_bits(unbroken, unbroken).status == "passed"
+    other = shutil.copytree(unbroken, tmp_path / "other")
+    flip_a_byte(other / "model" / "model.safetensors")
+    assert compare_bits(unbroken, other).summary == "The weights differ."
+    rows = lines_of(other / "metrics.jsonl")
+    rows[6]["fingerprint"]["gradients"] = "0" * 16
+    write_lines(other / "metrics.jsonl", rows)
+    assert compare_bits(unbroken, other).summary == "Update 7 differs."
+
+
+def test_larger_gpus_get_more_layers_of_the_7b():
+    texts = [widest_that_fits(gib * 2**30, 1500, "bf16")["text_config"] for gib in (24, 80, 140)]
+    assert {text["hidden_size"] for text in texts} == {4096}
+    assert 1 <= texts[0]["num_hidden_layers"] < texts[1]["num_hidden_layers"] < texts[2]["num_hidden_layers"] < 32

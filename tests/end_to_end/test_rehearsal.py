@@ -1,0 +1,125 @@
+"""`plan --rehearse`, against the quick estimate, against arithmetic, and against real runs."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from tests.support.command import scorewright, write_lines
+from tests.support.data import sentence, text_data
+from tests.support.live_peak import live_peaks
+from tests.support.models import FAMILIES, build_text_model, noise_picture
+from trainer.recipe.loading import override_recipe
+from trainer.recipe.schema import Recipe
+
+FULL, LORA = ["--recipe", "llava-1.5-7b"], ["--recipe", "llava-1.5-7b-lora"]
+
+
+def rehearsed(*arguments, **options):
+    done = scorewright("plan", *arguments, "--rehearse", "--json", **options)
+    return json.loads(done.stdout), done.stderr
+
+
+def assert_the_estimate_is_just_above(plan):
+    assert plan["rehearsed_gpu_bytes"] <= plan["gpu_bytes"] <= 1.1 * plan["rehearsed_gpu_bytes"]
+
+
+def test_the_main_job_needs_at_most_68_gb_on_four_gpus():
+    plan, text = rehearsed("rm", *FULL)
+    assert_the_estimate_is_just_above(plan)
+    assert plan["rehearsed_gpu_bytes"] <= 68e9 and plan["recompute_layers"] == 0
+    rehearsal, trained = plan["rehearsal"], plan["trainable_parameters"]
+    assert rehearsal["pass_tokens"] == [4608, 4608] and len(rehearsal["tensor_bytes_by_rank"]) == 4
+    assert sum(rehearsal["at_peak"].values()) == plan["rehearsed_gpu_bytes"]
+    assert rehearsal["at_peak"]["weights"] == pytest.approx(2 * (trained + plan["frozen_parameters"]), rel=1e-4)
+    assert rehearsal["at_peak"]["optimizer"] == pytest.approx(12 * trained / 4, rel=1e-4)
+    # Two all-reduces of the bf16 gradients, and one all-gather of the bf16 weights.
+    assert plan["communicated_bytes"] == pytest.approx((2 + 2 + 1) * 3 / 4 * 2 * trained, rel=1e-4)
+    assert "on the GPU of the worst rank" in text and "a rank sends 49.7 GB" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["rm", *FULL, "--gpus", 2],
+        ["rm", *FULL, "--gpus", 8],
+        ["dpo", *FULL],
+        ["sft", *FULL, "--gpus", 2],
+        ["cm", *FULL, "compute.group_elements=67108864"],
+        ["rm", *LORA],
+        ["rm", *LORA, "--gpu-memory", 24],
+        ["dpo", *LORA, "--gpu-memory", 24],
+        ["rm", *LORA, "lora.quantize=nf4", "--gpu-memory", 16],
+    ],
+    ids=lambda arguments: " ".join(map(str, arguments)),
+)
+def test_the_estimate_of_the_7b_is_never_under_the_rehearsal(arguments):
+    assert_the_estimate_is_just_above(rehearsed(*arguments)[0])
+
+
+@pytest.mark.slow
+def test_offloaded_the_plan_counts_all_that_the_host_holds():
+    plan, _ = rehearsed("rm", *FULL, "--gpus", 1, "compute.offload=true")
+    assert_the_estimate_is_just_above(plan)
+    offloaded = plan["rehearsal"]["offloaded_bytes"]
+    # The fp32 weights, moments and gradients, and the rounding of pinned blocks. A clone would add 26.5 GB.
+    assert 8e9 < offloaded - 16 * plan["trainable_parameters"] < 10e9
+    assert 0 < plan["host_bytes"] - offloaded - plan["export_bytes"] < 5e9  # the process, and a checkpoint's shards
+
+
+@pytest.mark.slow
+def test_with_no_tokenizer_the_lengths_are_guessed_and_it_says_so(tmp_path):
+    plan, text = rehearsed("rm", *LORA, *text_data(tmp_path))
+    assert plan["rehearsal"]["lengths_from"] == "bytes" and "guessed from their bytes" in text
+    assert plan["rehearsal"]["at_peak"]["weights"] > 14e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_rehearsed_without_its_weights(models, tmp_path, family):
+    base = shutil.copytree(models(family), tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    kind = ("rm", "cm", "sft", "dpo")[FAMILIES.index(family) % 4]
+    plan, _ = rehearsed(kind, f"model.source={base}", *text_data(tmp_path), "--gpus", 2, "--nodes", 8)
+    assert plan["rehearsal"]["lengths_from"] == "tokens" and len(plan["rehearsal"]["tensor_bytes_by_rank"]) == 8
+    assert plan["rehearsal"]["at_peak"]["optimizer"] == pytest.approx(12 * plan["trainable_parameters"] / 16, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kind", "overrides"),
+    [
+        ("llama", "rm", ["compute.cpu_ranks=2"]),
+        ("llama", "dpo", ["compute.cpu_ranks=1", "lora.rank=8", "lora.alpha=16", "compute.recompute_layers=3"]),
+        ("gpt_neox", "sft", ["compute.cpu_ranks=2", "compute.offload=true", "train.precision=fp32"]),
+        ("idefics3", "cm", ["compute.cpu_ranks=1"]),
+    ],
+)
+def test_the_peak_is_within_5_percent_of_a_real_run(models, tmp_path, family, kind, overrides):
+    base, generator = models(family), random.Random(0)
+    if family != "idefics3":
+        base = tmp_path / "base"
+        build_text_model(family, base, hidden_size=256, intermediate_size=688, num_hidden_layers=6)
+    noise_picture(90, 60).save(tmp_path / "noise.png")
+    rows = [
+        {name: sentence(generator, 90) for name in ("question", "response_1", "response_2")}
+        | {
+            "more_helpful_response_id": 1,
+            "safer_response_id": 2,
+            "is_response_1_safe": "no",
+            "is_response_2_safe": "yes",
+        }
+        | ({"image": "noise.png"} if family == "idefics3" else {})
+        for _ in range(32)
+    ]
+    overrides = [
+        *(f"model.source={base}", f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}", "data.eval_fraction=0"),
+        *("train.epochs=1", "train.max_steps=3", "checkpoint.keep=0", "compute.gpus=0", "compute.threads=1"),
+        *("compute.micro_batch_tokens=1024", "compute.bucket_elements=1000000", *overrides),
+    ]
+    plan, _ = rehearsed(kind, *overrides)
+    assert len(plan["rehearsal"]["pass_tokens"]) == 2
+    real = live_peaks(kind, override_recipe(Recipe(), overrides), tmp_path)
+    print(f"rehearsed {plan['rehearsal']['tensor_bytes_by_rank']}, real {real}")
+    assert list(plan["rehearsal"]["tensor_bytes_by_rank"].values()) == pytest.approx(real, rel=0.05)

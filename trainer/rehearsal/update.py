@@ -1,0 +1,107 @@
+"""Takes one update as each rank would, and reports what it uses."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_utils import no_init_weights
+
+from trainer.backbones.family import family_class
+from trainer.backbones.loading import DTYPES, set_up_for_training
+from trainer.backbones.networks import Network
+from trainer.compat import tame_deepspeed
+from trainer.data.rows import Labels
+from trainer.engine import Engine
+from trainer.job import Job, append_line
+from trainer.objectives.choosing import objective_of
+from trainer.packing import Pack, idle_pack, pack_rows
+from trainer.recipe.schema import POLICIES
+from trainer.rehearsal.memory import DEVICE, Ledger
+from trainer.rehearsal.messages import RankUsage, RowSize, Usage
+from trainer.rehearsal.stand_ins import as_rank
+from trainer.run_folder import RunFolder
+
+
+def rehearse(job: Job, run: RunFolder) -> None:
+    assert job.rehearsal
+    tame_deepspeed("cpu")
+    usages = []
+    for rank in job.rehearsal.passes:
+        append_line(run.events, {"event": "stage", "text": f"Rehearsing rank {rank} of {job.rehearsal.ranks}"})
+        usages.append(rehearse_rank(job, rank))
+    Usage(ranks=usages).write(run.usage)
+
+
+def rehearse_rank(job: Job, rank: int) -> RankUsage:
+    assert job.rehearsal
+    recipe, passes, has_gpu = job.recipe, job.rehearsal.passes[rank], bool(job.recipe.compute.gpus)
+    model, network = _build(job)
+    objective = objective_of(job.kind, recipe.loss)
+    with as_rank(rank, job.rehearsal.ranks, has_gpu) as ranks, Ledger(has_gpu) as ledger:
+        weights = [*model.parameters(), *model.buffers(), *network.parameters()]
+        ledger.assign([*weights, *_quantisation_scales(network)], "weights")
+        ledger.use = "optimizer"
+        engine = Engine(network, recipe, ranks)
+        ledger.assign(weights, "weights")  # ZeRO has moved them into flat buffers of its own
+        engine.continue_after(1)  # every update but the first has Adam's moments beside its activations
+        network.train(objective.has_dropout)
+        ledger.host_peak = 0  # ZeRO flattens each group on the host, before any moment is made
+        for rows in passes:
+            ranks.ring.sent, ledger.use, ledger.buffer_use = 0, "activations", None
+            outputs = network(_pack(rows, job, model.config))
+            loss = objective.loss_sum(outputs, [_labels(row) for row in rows])
+            ledger.use, ledger.buffer_use = "temporary", "gradients"
+            engine.backward(loss)
+        sent_in_pass = ranks.ring.sent
+        engine.update(2, recipe.optimizer.lr)
+        return RankUsage(
+            rank=rank,
+            at_peak=ledger.at_peak,
+            host_bytes=ledger.host_peak,
+            sent_in_pass=sent_in_pass,
+            sent_in_step=ranks.ring.sent - sent_in_pass,
+        )
+
+
+def _build(job: Job) -> tuple[Any, Network]:
+    assert job.rehearsal
+    recipe, config = job.recipe, AutoConfig.for_model(**job.rehearsal.config)
+    family = family_class(config.model_type, recipe.model.source)
+    with torch.device("meta"), no_init_weights():
+        model, network = family.skeleton(config, job.kind in POLICIES)
+    model.tie_weights()
+    for module in (model, network):
+        module.to(DTYPES[recipe.train.precision])
+    set_up_for_training(model, network, recipe, DEVICE)
+    if recipe.lora.quantize:  # bitsandbytes does it when a layer reaches any other device
+        for parameter in network.parameters():
+            if hasattr(parameter, "quant_state"):
+                parameter._quantize(DEVICE)
+    return model, network
+
+
+def _quantisation_scales(network: Network) -> list[torch.Tensor]:
+    return [each.quant_state.absmax for each in network.parameters() if hasattr(each, "quant_state")]
+
+
+def _pack(rows: list[RowSize], job: Job, config: Any) -> Pack:
+    assert job.rehearsal
+    sequences = [[[0] * row.prefix + [index + 1] * own for index, own in enumerate(row.suffixes)] for row in rows]
+    targets = [
+        [(row.prefix + own - predicted, row.prefix + own)]
+        for row in (rows if job.kind in POLICIES else ())
+        for own, predicted in zip(row.suffixes, row.predicted, strict=True)
+    ]
+    pack = pack_rows(sequences, targets=targets) if rows else idle_pack()
+    if image_tokens := sum(row.image_tokens for row in rows):
+        tiles, side = image_tokens // job.rehearsal.tokens_per_tile, config.vision_config.image_size
+        pixels = torch.empty(tiles, 3, side, side, device=DEVICE)
+        pack = replace(pack, image_slots=torch.arange(image_tokens), pixels=pixels)
+    return pack.to(DEVICE)
+
+
+def _labels(row: RowSize) -> Labels:
+    count = len(row.suffixes)
+    order = tuple(range(count))
+    return Labels(order=order, ranks=order, harm=(0,) * count, target_tokens=row.predicted, reference=(0.0,) * count)
