@@ -4,8 +4,8 @@ import re
 import signal
 from pathlib import Path
 
-from trainer.errors import NoResources, RunFailed, ScorewrightError, error_with_code
-from trainer.job import Failure
+from trainer.errors import NoResources, RunFailed, ScorewrightError, error_with_code, full_disk
+from trainer.job import FULL_DISK_EXIT_CODE, Failure
 from trainer.run_folder import RunFolder
 
 # torchrun ends the other ranks with SIGTERM once one has failed.
@@ -35,6 +35,8 @@ def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> S
     failures = sorted(
         map(Failure.read, run.failures.glob("*.json")), key=lambda each: (is_consequence(each), each.time)
     )
+    if exit_code == FULL_DISK_EXIT_CODE and all(map(is_consequence, failures)):
+        return full_disk("The trainer could not write to the run's folder.")
     see_log = f"The full log is {run.log}."
     if failures and failures[0].signal is None:
         first = failures[0]

@@ -6,12 +6,13 @@ import platform
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
-from trainer.errors import ScorewrightError, explain
+from trainer.errors import ScorewrightError, explain, is_full_disk
 from trainer.hashing import sha256_of_listing
 from trainer.heartbeat import Heartbeat
-from trainer.job import Environment, Failure, Job
+from trainer.job import FULL_DISK_EXIT_CODE, Environment, Failure, Job
 from trainer.lifetime import StopRequest, die_with_parent, follow_supervisor, on_stop_signal
 from trainer.run_folder import RunFolder
 from trainer.versions import installed_versions, refuse_other_versions
@@ -38,7 +39,14 @@ def main(stage: str, arguments: list[str]) -> int:
             return _rehearse(job, run)
         return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
     except Exception as error:
-        explained = explain(error)
+        with suppress(OSError):
+            traceback.print_exc()
+        return _report(error, rank, run.failures / f"{stage if rank is None else rank}.json")
+
+
+def _report(error: Exception, rank: int | None, path: Path) -> int:
+    explained = explain(error)
+    try:
         Failure(
             time=time.time(),
             rank=rank,
@@ -46,9 +54,12 @@ def main(stage: str, arguments: list[str]) -> int:
             problem=explained.problem,
             mend=explained.mend,
             is_crash=explained.exit_code == 1 and not isinstance(error, ScorewrightError),
-        ).write(run.failures / f"{stage if rank is None else rank}.json")
-        traceback.print_exc()
-        return explained.exit_code
+        ).write(path)
+    except OSError as unwritten:
+        if is_full_disk(unwritten):
+            return FULL_DISK_EXIT_CODE
+        raise
+    return explained.exit_code
 
 
 # Each stage imports the training stack only once its versions are checked and its signals are taken care of.

@@ -52,9 +52,15 @@ def explain(error: Exception) -> ScorewrightError:
         )
     if isinstance(error, MemoryError) or "can't allocate memory" in text:
         return NoResources("the host ran out of memory.", "Use fewer ranks, or lower compute.micro_batch_tokens.")
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
-        return NoResources(f"the disk is full. {summary}", "Free some space, or put the run elsewhere with --out.")
-    return RunFailed(summary)
+    return full_disk(summary) if is_full_disk(error) else RunFailed(summary)
+
+
+def is_full_disk(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error)
+
+
+def full_disk(detail: str) -> NoResources:
+    return NoResources(f"the disk is full. {detail}", "Free some space, or put the run elsewhere with --out.")
 
 
 def listing(problems: list[str], most: int = 10) -> str:

@@ -14,6 +14,8 @@ from trainer.scoring.ensembles import Ensemble
 
 Split = Literal["train", "eval"]
 SPLITS: tuple[Split, ...] = ("train", "eval")
+FULL_DISK_EXIT_CODE = 28
+"""How the trainer ends when the disk has no room even for its `Failure`."""
 
 
 class Cluster(BaseModel):

@@ -10,7 +10,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from trainer.determinism import rank_environment
 from trainer.heartbeat import BEAT_SECONDS, Watchdog
-from trainer.job import Failure, Job
+from trainer.job import FULL_DISK_EXIT_CODE, Failure, Job
 from trainer.recipe.schema import ComputeSection
 from trainer.run_folder import RunFolder
 from trainer.torchrun import torchrun_options
@@ -38,7 +38,8 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
                 problem, number = failure.signal_name(), -failure.exitcode
                 killed = Failure(time=failure.timestamp, rank=rank, exit_code=1, problem=problem, signal=number)
                 killed.write(run.failures / f"{rank}.json")
-        return 1
+        exit_codes = [failure.exitcode for failure in error.failures.values()]
+        return FULL_DISK_EXIT_CODE if FULL_DISK_EXIT_CODE in exit_codes else 1
     return 0
 
 
