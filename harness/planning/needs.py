@@ -78,7 +78,8 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
         layer += (6 * shape.width + shape.mlp_width) * (size + 1)
     whole = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING[shape.is_gated])
     recomputed = min(recipe.compute.recomputed, shape.layers)
-    return layer * (max(0, whole - recomputed) + (recomputed > 0)) + recomputed * shape.width * size
+    # The first layers are recomputed, one at a time, once the backward pass has freed the others.
+    return layer * max(whole - recomputed, recomputed > 0) + recomputed * shape.width * size
 
 
 def largest_pass(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:

@@ -36,6 +36,7 @@ USES = {
     "gradients": "gradients and communication buckets",
     "activations": "activations",
     "temporary": "temporaries of the backward pass or the update",
+    "images": "decoded images",
     "cuda": "allowed for CUDA and NCCL",
 }
 

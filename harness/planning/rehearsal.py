@@ -64,7 +64,10 @@ class Rehearser:
         ranks = self.request.cluster.nodes * recipe.compute.ranks_per_node
         by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
-        rehearsal = Rehearsal(config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, passes=passes)
+        held = 2 * math.ceil(recipe.train.batch_rows / ranks)
+        rehearsal = Rehearsal(
+            config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=held, passes=passes
+        )
         request, run = self.request, self.session.run
         job = Job(kind=request.kind, recipe=recipe, allow_unpinned=request.allow_unpinned, rehearsal=rehearsal)
         self.launcher.run(job, Launch("rehearse", run, {}))

@@ -50,7 +50,8 @@ def size_from_pin(request: Request, image_tokens: int) -> DataSize | None:
     prefix = image_tokens + facts["mean_prompt_tokens"]
     mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
     longest = min(settings.max_length, facts["longest_sequence"]) + sum(responses[1:])
-    return DataSize("pin", min(rows, settings.limit_train or rows), Workload(longest, mean.tokens), lambda _: mean)
+    workload = Workload(longest, mean.tokens, _repeated([mean]))
+    return DataSize("pin", min(rows, settings.limit_train or rows), workload, lambda _: mean)
 
 
 def size_from_bytes(request: Request, image_tokens: int, reporter: Reporter) -> DataSize:
@@ -63,7 +64,8 @@ def size_from_bytes(request: Request, image_tokens: int, reporter: Reporter) -> 
         reporter.note(f"warning: about {too_long:,} of {len(whole):,} rows look longer than data.max_length.")
     rows = [_within(row, max_length) for row in whole]
     lengths = [row.tokens for row in rows]
-    return DataSize("bytes", len(rows), Workload(max(lengths), fmean(lengths)), rows.__getitem__, lengths, lengths)
+    workload = Workload(max(lengths), fmean(lengths), _repeated(rows))
+    return DataSize("bytes", len(rows), workload, rows.__getitem__, lengths, lengths)
 
 
 def size_from_tokens(prepared: Prepared) -> DataSize:
@@ -81,6 +83,10 @@ def size_from_tokens(prepared: Prepared) -> DataSize:
 
     workload = Workload.of_preparation(prepared.preparation)
     return DataSize("tokens", len(examples), workload, row, examples.packed_lengths, examples.costs)
+
+
+def _repeated(rows: list[RowSize]) -> float:
+    return sum(row.prefix * (len(row.suffixes) - 1) for row in rows) / sum(row.tokens for row in rows)
 
 
 def _guess_size(sample: Sample, image_tokens: int) -> RowSize:

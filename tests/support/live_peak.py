@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.command import environment
 from tests.support.data import stage
 from trainer import attention
+from trainer.batches import Batcher
 from trainer.heartbeat import Heartbeat
 from trainer.job import Job
 from trainer.launch import free_port
@@ -51,7 +52,11 @@ class LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        for tensor in tree_leaves((args, result)):
+        self.count((args, result))
+        return result
+
+    def count(self, tensors):
+        for tensor in tree_leaves(tensors):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
                 storage = tensor.untyped_storage()
                 if id(storage) not in self.sizes:
@@ -59,7 +64,6 @@ class LiveTensors(TorchDispatchMode):
                     self.live += storage.nbytes()
                     weakref.finalize(storage, self.free, id(storage))
         self.peak = max(self.peak, self.live)
-        return result
 
     def free(self, key):
         self.live -= self.sizes.pop(key)
@@ -71,7 +75,16 @@ def _be_a_rank(folder):
     run = RunFolder(folder / "run")
     # torch cannot make its subclass of Tensor under a mode. The mask that it stands for is still counted.
     attention.causal_lower_right = _disable_current_modes()(attention.causal_lower_right)
-    with LiveTensors() as tensors:
+    tensors, make_batch = LiveTensors(), Batcher.micro_batch
+
+    def micro_batch(*arguments):
+        """It runs in another thread, where the mode is not active."""
+        batch = make_batch(*arguments)
+        tensors.count(batch.pack.pixels)
+        return batch
+
+    Batcher.micro_batch = micro_batch
+    with tensors:
         run_rank(Job.read(run.job), run, folder / "inputs", Heartbeat(), StopRequest(run))
     (folder / f"peak-{os.getpid()}").write_text(str(tensors.peak))
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from trainer.documents import Document
 
-Use = Literal["weights", "optimizer", "gradients", "activations", "temporary"]
+Use = Literal["weights", "optimizer", "gradients", "activations", "temporary", "images"]
 
 
 class RowSize(BaseModel, frozen=True):
@@ -37,6 +37,8 @@ class Rehearsal(BaseModel):
     config: dict[str, Any]
     tokens_per_tile: int
     ranks: int
+    rows_in_memory: int
+    """A rank keeps the decoded images of its rows for this update and the next."""
     passes: dict[int, Passes]
     """The passes of one update, for each rank that is to be rehearsed."""
 

@@ -18,7 +18,7 @@ from trainer.objectives.choosing import objective_of
 from trainer.packing import Pack, idle_pack, pack_rows
 from trainer.recipe.schema import POLICIES
 from trainer.rehearsal.memory import DEVICE, Ledger
-from trainer.rehearsal.messages import RankUsage, RowSize, Usage
+from trainer.rehearsal.messages import Passes, RankUsage, Rehearsal, RowSize, Usage
 from trainer.rehearsal.stand_ins import as_rank
 from trainer.run_folder import RunFolder
 
@@ -47,9 +47,11 @@ def rehearse_rank(job: Job, rank: int) -> RankUsage:
         engine.continue_after(1)  # every update but the first has Adam's moments beside its activations
         network.train(objective.has_dropout)
         ledger.host_peak = 0  # ZeRO flattens each group on the host, before any moment is made
+        ledger.use = "images"
+        pixels = _decoded_images(job.rehearsal, passes, model.config)
         for rows in passes:
             ranks.ring.sent, ledger.use, ledger.buffer_use = 0, "activations", None
-            outputs = network(_pack(rows, job, model.config))
+            outputs = network(_pack(rows, job, pixels))
             loss = objective.loss_sum(outputs, [_labels(row) for row in rows])
             ledger.use, ledger.buffer_use = "temporary", "gradients"
             engine.backward(loss)
@@ -85,7 +87,16 @@ def _quantisation_scales(network: Network) -> list[torch.Tensor]:
     return [each.quant_state.absmax for each in network.parameters() if hasattr(each, "quant_state")]
 
 
-def _pack(rows: list[RowSize], job: Job, config: Any) -> Pack:
+def _decoded_images(rehearsal: Rehearsal, passes: Passes, config: Any) -> torch.Tensor:
+    """All the tiles that wait in host memory, taking the rehearsed rows as typical."""
+    tiles = [row.image_tokens // rehearsal.tokens_per_tile for rows in passes for row in rows if row.image_tokens]
+    if not tiles:
+        return torch.empty(0)
+    count = max(sum(tiles), sum(tiles) * rehearsal.rows_in_memory // sum(map(len, passes)))
+    return torch.empty(count, 3, config.vision_config.image_size, config.vision_config.image_size, device="cpu")
+
+
+def _pack(rows: list[RowSize], job: Job, pixels: torch.Tensor) -> Pack:
     assert job.rehearsal
     sequences = [[[0] * row.prefix + [index + 1] * own for index, own in enumerate(row.suffixes)] for row in rows]
     targets = [
@@ -95,9 +106,8 @@ def _pack(rows: list[RowSize], job: Job, config: Any) -> Pack:
     ]
     pack = pack_rows(sequences, targets=targets) if rows else idle_pack()
     if image_tokens := sum(row.image_tokens for row in rows):
-        tiles, side = image_tokens // job.rehearsal.tokens_per_tile, config.vision_config.image_size
-        pixels = torch.empty(tiles, 3, side, side, device=DEVICE)
-        pack = replace(pack, image_slots=torch.arange(image_tokens), pixels=pixels)
+        tiles = image_tokens // job.rehearsal.tokens_per_tile
+        pack = replace(pack, image_slots=torch.arange(image_tokens), pixels=pixels[:tiles])
     return pack.to(DEVICE)
 
 
