@@ -15,14 +15,15 @@ from trainer.recipe.schema import ComputeSection
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "harness"]
-# Its own peak from /proc, because getrusage starts from that of the process that forked it.
+# Its own peak from /proc, because getrusage starts from that of the process that forked it. gVisor's has none.
 MEASURED = """
-import resource, sys
+import re, resource, sys
 from harness.cli.main import main
 try:
     main()
 finally:
-    own = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
+    found = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())
+    own = found[1] if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 """
 

@@ -66,6 +66,6 @@ def _compute(training: Training) -> Reference | None:
         return Reference(train=found, eval={})
     if ranks.is_first:
         append_line(training.run.events, {"event": "stage", "text": "Computing those of the held-out rows"})
-    if (held_out := training.evaluator.outputs(network, training.stop)) is None:
-        return None
+    held_out = training.evaluator.outputs(network)  # a stop here would discard the training rows' too
+    assert held_out is not None
     return Reference(train=found, eval=held_out.by_row(held_out.gathered()))

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -58,6 +59,8 @@ def main() -> int:
     has_bf16 = (gpu.capability or (0, 0)) >= (8, 0) if gpu else cpu_has_bf16()
     precision, report = "bf16" if has_bf16 else "fp32", _heading(gpu, found.driver, given.allow_unpinned)
     report["precision"] = precision
+    if found.problem and not given.cpu:
+        print(f"No GPU is used: {found.problem}.")
     print(f"On {gpu.name}, in {precision}" if gpu else "On the CPU, in a small size. This says nothing of any GPU.")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="scorewright-report-") as scratch:
@@ -99,12 +102,14 @@ def _run_part(name: str, trial: Trial) -> dict[str, Any]:
 
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(limit)
+    trial.obtained = {}
     try:
         finding = PARTS[name](trial)
         json.dumps(finding.figures, allow_nan=False)
     except (Exception, SystemExit) as error:
         last_line = (str(error).strip() or type(error).__name__).splitlines()[-1]
-        finding, problem = Finding("error", last_line), traceback.format_exc()[-MAX_ERROR_CHARACTERS:]
+        figures = {name: value for name, value in trial.obtained.items() if math.isfinite(value)}
+        finding, problem = Finding("error", last_line, figures), traceback.format_exc()[-MAX_ERROR_CHARACTERS:]
     finally:
         signal.alarm(0)
         _kill_children()

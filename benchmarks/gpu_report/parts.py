@@ -42,65 +42,71 @@ def parity(trial: Trial) -> Finding:
     return Finding("passed" if holds else "failed", summary.format(**figures), figures)
 
 
+def speed(trial: Trial) -> Finding:
+    """Our updates a second"""
+    work, rate = trial.wide.work, _rate(trial.ours)
+    figures = {"layers": work.layers, "width": work.width, "pairs_in_update": PAIRS}
+    figures |= {"timed_updates": trial.settings.updates, "updates_per_second": rate}
+    summary = f"{rate:.2f} updates a second, with {plural(work.layers, 'layer')} of width {work.width:,}."
+    return Finding("measured", summary, figures)
+
+
 def published(trial: Trial) -> Finding:
     """Updates a second against the published method"""
-    return _speed(trial, checkpointing=True)
+    return _against_baseline(trial, checkpointing=True)
 
 
 def no_checkpointing(trial: Trial) -> Finding:
     """Updates a second against the same without checkpointing"""
-    return _speed(trial, checkpointing=False)
+    return _against_baseline(trial, checkpointing=False)
 
 
-def _speed(trial: Trial, checkpointing: bool) -> Finding:
-    ours, task = trial.ours, {"model": trial.wide.model, "batches": trial.batches, "lr": LR}
-    theirs = run_side(trial.settings, "baseline", task | {"checkpointing": checkpointing})
-    rate, baseline_rate = (len(side["seconds"][1:]) / sum(side["seconds"][1:]) for side in (ours, theirs))
-    shape = {"layers": trial.wide.work.layers, "width": trial.wide.work.width}
-    figures = shape | {
-        "pairs_in_update": PAIRS,
-        "timed_updates": trial.settings.updates,
-        "updates_per_second": rate,
-        "baseline_updates_per_second": baseline_rate,
-        "ratio": rate / baseline_rate,
-        "first_loss_difference": abs(ours["losses"][0] - theirs["losses"][0]),
-        "baseline_peak_bytes": theirs["peak_bytes"],
-    }
+def _against_baseline(trial: Trial, checkpointing: bool) -> Finding:
+    task = {"model": trial.wide.model, "batches": trial.batches, "lr": LR, "checkpointing": checkpointing}
+    theirs, figures = run_side(trial.settings, "baseline", task), trial.obtained
+    figures |= {"baseline_updates_per_second": _rate(theirs), "baseline_peak_bytes": theirs["peak_bytes"]}
+    figures["ratio"] = _rate(trial.ours) / _rate(theirs)
+    figures["first_loss_difference"] = abs(trial.ours["losses"][0] - theirs["losses"][0])
     if figures["first_loss_difference"] > LOSS_TOLERANCE[trial.settings.precision]:
         return Finding("failed", "The two sides do not compute the same loss, so their speeds do not compare.", figures)
-    model = f"{plural(shape['layers'], 'layer')} of width {shape['width']:,}"
-    summary = f"{rate:.2f} against {baseline_rate:.2f} updates a second, {figures['ratio']:.2f} times, with {model}."
-    return Finding("measured", summary, figures)
+    summary = "It takes {baseline_updates_per_second:.2f} updates a second, and we take {ratio:.2f} times as many."
+    return Finding("measured", summary.format(**figures), figures)
+
+
+def _rate(side: dict[str, Any]) -> float:
+    """The first update warms up."""
+    return len(side["seconds"][1:]) / sum(side["seconds"][1:])
 
 
 def matrix_rate(trial: Trial) -> Finding:
     """Our share of the device's matrix-product rate"""
+    figures = trial.obtained
+    figures["matrix_tflops"] = run_side(trial.settings, "matrix_rate", {})["rate"] / 1e12
     wide, seconds = trial.wide, sum(trial.ours["seconds"][1:])
     timed = [[wide.lengths[row] for row in batch] for batch in wide.chosen(trial.settings, 0)[1:]]
-    rate, best = sum(map(wide.work.shared, timed)) / seconds, run_side(trial.settings, "matrix_rate", {})["rate"]
-    figures = {"tflops": rate / 1e12, "matrix_tflops": best / 1e12, "share": rate / best}
+    figures["tflops"] = sum(map(wide.work.shared, timed)) / seconds / 1e12
+    figures["share"] = figures["tflops"] / figures["matrix_tflops"]
     summary = "{tflops:.3g} TFLOP/s, which is {share:.0%} of a large matrix product's {matrix_tflops:.3g}."
     return Finding("measured", summary.format(**figures), figures)
 
 
 def memory(trial: Trial) -> Finding:
     """Peak memory against the plan and the rehearsal"""
-    ours = trial.ours
+    ours, figures = trial.ours, trial.obtained
+    figures["measured_bytes"] = ours["device_bytes"] or ours["peak_bytes"]
+    if trial.gpu:
+        figures["reserved_by_torch_bytes"] = ours["peak_bytes"]
     command = [*COMMAND, "plan", *map(str, ours["arguments"]), "--rehearse", "--json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)
     plan = json.loads(done.stdout)
-    figures = {
-        "measured_bytes": ours["device_bytes"] or ours["peak_bytes"],
-        "planned_bytes": plan["gpu_bytes"] or plan["host_bytes"],
-        "rehearsed_bytes": sum(plan["rehearsal"]["at_peak"].values()),
-    }
-    measured, planned, rehearsed = map(byte_size, figures.values())
+    figures["planned_bytes"] = plan["gpu_bytes"] or plan["host_bytes"]
+    figures["rehearsed_bytes"] = sum(plan["rehearsal"]["at_peak"].values())
+    measured, planned, rehearsed = (byte_size(figures[f"{way}_bytes"]) for way in ("measured", "planned", "rehearsed"))
     if not trial.gpu:  # at this size the process is nearly all libraries
         summary = f"The process took {measured}. The plan said {planned}, and the rehearsal {rehearsed} of tensors."
         return Finding("measured", summary, figures)
-    figures["reserved_by_torch_bytes"] = ours["peak_bytes"]
     summary = f"The driver counted {measured}. The plan said {planned}, and the rehearsal {rehearsed}."
     is_within_margin = ADVISED_SHARE * figures["measured_bytes"] <= figures["planned_bytes"]
     return Finding("passed" if is_within_margin else "failed", summary, figures)
@@ -140,5 +146,5 @@ def compare_bits(first: Path, second: Path) -> Finding:
 
 
 PARTS: dict[str, Callable[[Trial], Finding]] = {
-    part.__name__: part for part in (parity, published, no_checkpointing, matrix_rate, memory, twice, killed)
+    part.__name__: part for part in (parity, speed, published, no_checkpointing, matrix_rate, memory, twice, killed)
 }

@@ -40,6 +40,8 @@ CPU_SIZES = {
 class Trial:
     settings: Settings
     gpu: Gpu | None
+    obtained: dict[str, Any] = field(default_factory=dict)
+    """What the current part has measured so far, which is reported even if the part then breaks."""
     _failure: BaseException | None = field(default=None, init=False)
 
     @cached_property

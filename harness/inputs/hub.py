@@ -4,7 +4,8 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 from urllib.parse import quote
@@ -21,8 +22,11 @@ TIMEOUT_SECONDS = 30
 TOO_MANY_REQUESTS = 429
 MAX_RETRIES = 6
 MAX_WAIT_SECONDS = 300
+NO_ACCESS = (401, 403)
+COMMIT = re.compile("[0-9a-f]{40}")
 NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.[\w.]+)")
 WAIT_OR_LOG_IN = "The hub limits requests. Run this again in some minutes; with HF_TOKEN set, the limit is higher."
+ASK_FOR_ACCESS = "Ask for access on its hub page, and set HF_TOKEN to a token of that account that may read it."
 
 
 class Listing(Document):
@@ -42,6 +46,7 @@ class HubRepo:
     is_reachable: bool = True
     is_listed: bool = True
     """False where `names` is only what the cache holds."""
+    is_forbidden: bool = False
 
     def fetch(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
@@ -64,9 +69,14 @@ class HubRepo:
             return
         wanted = sorted({*names, *(() if self.is_listed else _all_shards(names))})
         if missing := [name for name in wanted if not self._cached(name)]:
+            part = (
+                f"its cache has only {len(wanted) - len(missing):,} of the {len(wanted):,} files that are needed of "
+                f"{self.repo}. It lacks:\n{listing(missing, 3)}"
+            )
+            if self.is_forbidden:
+                raise BadInput(f"the hub says that {self.repo} is gated or private, and {part}", ASK_FOR_ACCESS)
             raise NoResources(
-                f"the hub does not answer, and its cache has only {len(wanted) - len(missing):,} of the "
-                f"{len(wanted):,} files that are needed of {self.repo}. It lacks:\n{listing(missing, 3)}",
+                f"the hub does not answer, and {part}",
                 "Run this once where the hub can be reached, with the same HF_HOME, to fetch the rest.",
             )
 
@@ -78,11 +88,8 @@ class HubRepo:
 
     def _download_error(self, name: str, error: Exception) -> ScorewrightError:
         status, _ = _answer(error)
-        if status in (401, 403):
-            return BadInput(
-                f"{self.repo} is gated or private: the hub refuses {name} ({status}).",
-                "Ask for access on its hub page, and set HF_TOKEN to a token of that account that may read it.",
-            )
+        if status in NO_ACCESS:
+            return BadInput(f"{self.repo} is gated or private: the hub refuses {name} ({status}).", ASK_FOR_ACCESS)
         if status == TOO_MANY_REQUESTS:
             return NoResources(f"{name} of {self.repo} could not be downloaded: too many requests.", WAIT_OR_LOG_IN)
         return NoResources(
@@ -103,15 +110,18 @@ def open_hub_repo(
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     disable_progress_bars()
+    ask = partial(HfApi().repo_info, repo, repo_type=repo_type, revision=revision, timeout=TIMEOUT_SECONDS)
+    # A commit's files never change, so a listing that was kept of one is not worth a wait.
+    is_known = COMMIT.fullmatch(revision or "") and _listing_path(repo, repo_type, revision).exists()
     try:
-        info = _with_retries(
-            lambda: HfApi().repo_info(repo, repo_type=repo_type, revision=revision, timeout=TIMEOUT_SECONDS), reporter
-        )
+        info = ask() if is_known else _with_retries(ask, reporter)
     except (OSError, ValueError) as error:
-        if cached := _cached_repo(repo, repo_type, revision, reporter):
-            reporter.note(f"The hub gave no listing of {repo}, so the files in its cache are used.")
-            return cached
         status, _ = _answer(error)
+        if cached := _cached_repo(repo, repo_type, revision, reporter):
+            if is_known and status == TOO_MANY_REQUESTS:
+                return replace(cached, is_reachable=True)
+            reporter.note(f"The hub gave no listing of {repo}, so the files in its cache are used.")
+            return replace(cached, is_forbidden=status in NO_ACCESS)
         if 400 <= status < TOO_MANY_REQUESTS or isinstance(error, ValueError):
             at = f" at revision {revision}" if revision else ""
             raise BadInput(

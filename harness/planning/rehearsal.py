@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from harness.gathering import gather_data
+from harness.gpus.probe import probe
 from harness.inputs.model import VOCABULARY_FILES, open_model
 from harness.launching import Launcher
 from harness.planning.needs import CUDA_AND_NCCL_BYTES, largest_pass
@@ -34,7 +35,8 @@ class Rehearser:
 
     @cached_property
     def launcher(self) -> Launcher:
-        return self.session.launcher()
+        """In the runtime that `train` would choose on this host, so that no image is built which its driver refuses."""
+        return self.session.launcher(needs_gpus=self.request.wanted_gpus.count > 0 and bool(probe().gpus))
 
     def size_of_rows(self, image_tokens: int) -> DataSize:
         """In tokens, as `train` would count them, unless the model's tokenizer is not to be had."""
@@ -114,7 +116,8 @@ def _passes_of_pin(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Pas
     (tokens, passes), mean = largest_pass(recipe, ranks, data.workload), data.row(0)
     count = 1 if tokens > recipe.compute.micro_batch_tokens else max(1, tokens // mean.tokens)
     rows = [mean.scaled_to((tokens + index) // count) for index in range(count)]
-    usual_passes = math.ceil(recipe.train.batch_rows * mean.tokens / (ranks * tokens))
+    room = recipe.compute.micro_batch_tokens
+    usual_passes = math.ceil(recipe.train.batch_rows * min(mean.tokens, room) / (ranks * room))
     return [[rows] * passes] * ranks, max(passes, usual_passes)
 
 

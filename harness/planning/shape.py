@@ -136,10 +136,12 @@ def _vision(config: dict[str, Any], text_width: int) -> tuple[list[int], int, in
     tower = _with_defaults(config["vision_config"], "clip_vision_model" if is_llava else "idefics3_vision")
     width, patch = tower["hidden_size"], tower["patch_size"]
     patches = (tower["image_size"] // patch) ** 2
-    ends = 6 if tower["model_type"] == "clip_vision_model" else 3  # the class token, norms and biases
+    has_class_token = tower["model_type"] == "clip_vision_model"
+    ends = 6 if has_class_token else 3  # the class token, norms and biases
     parameters = width * (3 * patch**2 + patches + ends) + tower["num_hidden_layers"] * _neox_layer(tower)
     if is_llava:
         biases = 2 * config.get("multimodal_projector_bias", True)
-        return [text_width * width, text_width**2], biases * text_width, parameters, patches
+        tokens = patches + has_class_token - (config.get("vision_feature_select_strategy", "default") == "default")
+        return [text_width * width, text_width**2], biases * text_width, parameters, tokens
     merged = config.get("scale_factor", 2) ** 2
     return [text_width * width * merged], 0, parameters, patches // merged

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from benchmarks.gpu_report.parts import PARTS, compare_bits
-from benchmarks.gpu_report.trial import widest_that_fits
+from benchmarks.gpu_report.trial import Trial, widest_that_fits
+from benchmarks.measuring import Settings
 from tests.support.command import ROOT, environment, lines_of, write_lines
 from tests.support.faults import flip_a_byte
 
@@ -25,7 +26,7 @@ def report(folder, *arguments, env=None):
 
 
 def test_on_a_cpu_it_says_so_and_compares_with_plain_transformers(tmp_path):
-    done, found = report(tmp_path, "parity")
+    done, found = report(tmp_path, "parity", "--cpu")
     assert done.returncode == 0 and found["gpu"] is None and found["allow_unpinned"]
     parity = found["parts"]["parity"]
     assert parity["status"] == "passed" and 0 < parity["figures"]["fp32_gradient_error"] < 1e-4
@@ -35,7 +36,7 @@ def test_on_a_cpu_it_says_so_and_compares_with_plain_transformers(tmp_path):
 
 @pytest.mark.slow
 def test_every_part_runs_in_a_small_size(tmp_path):
-    done, found = report(tmp_path)
+    done, found = report(tmp_path, "--cpu")
     assert done.returncode == 0, done.stdout
     parts = {name: part["figures"] for name, part in found["parts"].items()}
     assert list(parts) == list(PARTS) and all(parts.values())
@@ -52,6 +53,16 @@ def test_on_a_gpu_that_cuda_cannot_use_each_part_gives_its_own_error(nvml, tmp_p
     assert [part["status"] for part in found["parts"].values()] == ["error"] * 3
     assert all("CUDA sees no GPU" in found["parts"][name]["error"] for name in ("memory", "twice"))
     assert "CUDA sees no GPU" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_broken_run_of_ours_hides_no_other_side(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu_report.trial.time_ours", lambda *_: sys.exit("out of memory"))
+    trial = Trial(Settings(tmp_path, tmp_path, 1, 2, "fp32", 1, None), None)
+    for part, figure in {"published": "baseline_updates_per_second", "matrix_rate": "matrix_tflops"}.items():
+        with pytest.raises(SystemExit, match="out of memory"):
+            PARTS[part](trial)
+        assert trial.obtained[figure] > 0
 
 
 @pytest.mark.slow

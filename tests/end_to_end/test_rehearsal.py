@@ -60,6 +60,12 @@ def test_the_estimate_of_the_7b_is_never_under_the_rehearsal(arguments):
 
 
 @pytest.mark.slow
+def test_rows_longer_than_a_pass_take_one_each():
+    plan, _ = rehearsed("rm", *LORA, "train.batch_rows=8", "compute.micro_batch_tokens=512")
+    assert plan["rehearsal"]["passes"] == 8
+
+
+@pytest.mark.slow
 def test_offloaded_the_plan_counts_all_that_the_host_holds():
     plan, _ = rehearsed("rm", *FULL, "--gpus", 1, "compute.offload=true")
     assert_the_estimate_is_just_above(plan)

@@ -59,6 +59,13 @@ def test_a_part_of_a_split_in_the_cache_is_never_taken_for_the_whole(tmp_path):
         said = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3).stderr
         assert "only 7 of the 20 files" in said and "data/07/train.jsonl" in said
 
+        hub.refuse = lambda method, path: (401, {})
+        said = scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=2).stderr
+        assert "gated or private" in said and "only 7 of the 20 files" in said and "HF_TOKEN" in said
+
+        hub.refuse = lambda method, path: (429, {"Retry-After": "0"}) if "/api/" in path else None
+        assert "Trying again" not in scorewright(*CHECK, cwd=tmp_path, env=hub.env).stderr
+
         hub.refuse = lambda method, path: None
         newest = [word for word in CHECK if "revision" not in word]
         online, offline = (scorewright(*newest, cwd=tmp_path, env=env) for env in (hub.env, hub.offline))

@@ -132,6 +132,16 @@ def test_each_pins_shape_is_its_models(models, name):
     assert shape.trainable + shape.frozen == model.num_parameters() + shape.width
 
 
+@pytest.mark.parametrize("encoder", ["clip_vision_model", "siglip_vision_model"])
+@pytest.mark.parametrize("strategy", ["default", "full"])
+def test_an_image_has_as_many_tokens_as_transformers_gives_it(models, encoder, strategy):
+    config = json.loads((models("llava") / "config.json").read_text()) | {"vision_feature_select_strategy": strategy}
+    config["vision_config"]["model_type"] = encoder
+    model = transformers.LlavaForConditionalGeneration(transformers.AutoConfig.for_model(**config))
+    pixels = torch.zeros(1, 3, *[model.config.vision_config.image_size] * 2)
+    assert shape_of(config).image_tokens == model.get_image_features(pixels, -1, strategy).shape[1]
+
+
 @pytest.mark.parametrize(("name", "precision"), [("llava", "bf16"), ("llava", "fp32"), ("gpt_neox", "bf16")])
 def test_the_activation_estimate_is_near_what_autograd_keeps(models, name, precision):
     _, scorer = load(models(name), torch.bfloat16 if precision == "bf16" else torch.float32)

@@ -97,6 +97,7 @@ def test_a_driver_that_the_base_refuses_is_named_before_anything_is_built(nvml, 
     env = nvml.has({}, driver="545.23.08")
     refused = scorewright("train", "rm", "--gpus", 1, "--runtime", "docker", cwd=tmp_path, env=env, expect=3).stderr
     planned = scorewright("plan", "rm", "--recipe", "llava-1.5-7b", "--gpus", 1, env=env).stdout
-    for said in (refused, scorewright("doctor", env=env).stdout):
+    rehearsed = scorewright("plan", "rm", "--gpus", 1, "--rehearse", "--runtime", "docker", env=env, expect=3).stderr
+    for said in (refused, rehearsed, scorewright("doctor", env=env).stdout):
         assert "refuses driver 545.23.08" in said and "--runtime venv" in said and "SCOREWRIGHT_BASE_IMAGE" in said
     assert re.search(r"Runtime +venv, .* refuses driver 545", planned) and not (tmp_path / "runs").exists()
