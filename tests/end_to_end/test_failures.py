@@ -12,6 +12,7 @@ from tests.support.faults import wait_until_dead
 from tests.support.nvml import uuid_of
 
 
+@pytest.mark.slow
 def test_a_failed_run_shows_the_ranks_error_and_has_a_receipt(models, tmp_path):
     base = shutil.copytree(models("llama"), tmp_path / "base")
     weights = load_file(base / "model.safetensors") | {"model.norm.weight": torch.ones(7)}

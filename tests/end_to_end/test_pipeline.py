@@ -46,7 +46,8 @@ def log_probability(plain, row, number):
 
 def train_policy(kind, base, folder):
     """Returns the trained model and the base in plain transformers, and the run."""
-    settings = ["train.precision=fp32", "train.batch_rows=8", "train.epochs=6", "optimizer.lr=3e-3", "--cpu-ranks", 1]
+    settings = ["train.precision=fp32", "train.batch_rows=8", "train.epochs=6", "optimizer.lr=3e-3"]
+    settings += ["compute.threads=1", "--cpu-ranks", 1]
     done = scorewright("train", kind, f"model.source={base}", *text_data(folder), *settings, "--out", folder / "run")
     return [PlainScorer(each, torch.zeros(1)) for each in (folder / "run" / "model", base)], done
 

@@ -1,4 +1,4 @@
-"""One run is broken in turn in each way, and must still end with the unbroken run's bits."""
+"""However a run is broken, it must still end with the unbroken run's bits."""
 
 import json
 import os
@@ -54,6 +54,7 @@ def snapshot(run):
 
 @pytest.fixture(scope="module")
 def ordeal(killed, tmp_path_factory):
+    """One run, broken in turn in each way."""
     run = shutil.copytree(killed, tmp_path_factory.mktemp("ordeal") / "moved")
     seen = SimpleNamespace(run=run)
 
@@ -67,7 +68,6 @@ def ordeal(killed, tmp_path_factory):
     flip_a_byte(newest_checkpoint(run) / "rank-1-00003.safetensors")
     process = start("resume", run)
     wait_for_step(run, 1, process)
-    seen.libraries = [each.path for each in supervisor_of(run).memory_maps()]
     supervisor_of(run).kill()
     seen.orphaned = finish(process, expect=1).stderr
     wait_until_dead(run)
@@ -80,6 +80,7 @@ def ordeal(killed, tmp_path_factory):
     return seen
 
 
+@pytest.mark.slow
 def test_the_weights_and_every_loss_are_the_unbroken_runs(ordeal, unbroken):
     run = ordeal.run
     assert weights_of(run) == weights_of(unbroken)
@@ -91,6 +92,7 @@ def test_the_weights_and_every_loss_are_the_unbroken_runs(ordeal, unbroken):
     assert sorted(path.name for path in run.glob("checkpoints/[.s]*")) == [f"step-{STEPS - 20}", f"step-{STEPS}"]
 
 
+@pytest.mark.slow
 def test_the_receipt_lists_each_leg(ordeal, killed):
     record = record_of(ordeal.run)
     assert [leg["status"] for leg in record["legs"]] == ["died", "died", "died", "failed", "finished"]
@@ -100,21 +102,42 @@ def test_the_receipt_lists_each_leg(ordeal, killed):
     assert definitions[0] == definitions[1]
 
 
-def test_the_resumed_run_verifies_replays_and_has_each_step_once_in_tensorboard(ordeal, unbroken):
-    assert_valid_receipts(ordeal.run)
-    scorewright("verify", ordeal.run)
-    scorewright("diff", ordeal.run, unbroken)
-    before = snapshot(ordeal.run)
-    found = json.loads(scorewright("replay", ordeal.run, "--from-step", STEPS - 20, "--json").stdout)
+def assert_it_verifies_replays_and_has_each_step_once_in_tensorboard(run, unbroken):
+    assert_valid_receipts(run)
+    scorewright("verify", run)
+    scorewright("diff", run, unbroken)
+    before = snapshot(run)
+    found = json.loads(scorewright("replay", run, "--from-step", STEPS - 20, "--json").stdout)
     assert (found["verdict"], found["first_step"], found["last_step"]) == ("identical", STEPS - 19, STEPS)
-    assert found["outputs_compared"] == ["model/model.safetensors"] and snapshot(ordeal.run) == before
-    curves = EventAccumulator(str(ordeal.run / "tensorboard")).Reload()
+    assert found["outputs_compared"] == ["model/model.safetensors"] and snapshot(run) == before
+    curves = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [(each.step, each.value) for each in curves.Scalars("train/loss")] == [
         (step, pytest.approx(loss)) for step, loss, _ in losses_of(unbroken)
     ]
     assert [each.step for each in curves.Scalars("eval/accuracy")] == [0, 60, 120, 180]
 
 
+def test_a_killed_run_resumes_past_a_damaged_checkpoint_and_a_dead_rank_to_the_same_bits(moved, unbroken):
+    damaged = newest_checkpoint(moved)
+    flip_a_byte(damaged / "rank-1-00003.safetensors")
+    process = start("resume", moved, "--restarts", 1)
+    wait_for_step(moved, 1, process)
+    libraries = [each.path for each in supervisor_of(moved).memory_maps()]
+    ranks_of(moved)[1].kill()
+    said = finish(process).stderr
+    assert f"checkpoints/{damaged.name} is damaged" in said and "Restart 1 of 1, because rank 1 was killed" in said
+    assert [leg["status"] for leg in record_of(moved)["legs"]] == ["died", "failed", "finished"]
+    assert libraries and not any("libtorch" in path for path in libraries), "the supervisor must not load torch"
+    assert weights_of(moved) == weights_of(unbroken) and losses_of(moved) == losses_of(unbroken)
+    assert_it_verifies_replays_and_has_each_step_once_in_tensorboard(moved, unbroken)
+
+
+@pytest.mark.slow
+def test_after_every_fault_it_verifies_and_replays(ordeal, unbroken):
+    assert_it_verifies_replays_and_has_each_step_once_in_tensorboard(ordeal.run, unbroken)
+
+
+@pytest.mark.slow
 def test_each_fault_is_named(ordeal, killed):
     assert listed(killed)["status"] == "died"
     assert "still alive" in ordeal.alive[0] and ordeal.alive[1] == "running"
@@ -122,10 +145,7 @@ def test_each_fault_is_named(ordeal, killed):
     assert "Restart 1 of 1, because rank 1 was killed by a signal" in ordeal.restarted
 
 
-def test_the_supervisor_never_loads_torch(ordeal):
-    assert ordeal.libraries and not any("libtorch" in path for path in ordeal.libraries)
-
-
+@pytest.mark.slow
 def test_the_trainer_saves_and_stops_when_its_supervisor_dies(ordeal):
     assert ordeal.left_by_orphan["checkpoint"] == ordeal.left_by_orphan["steps_done"] < STEPS
     assert f"the newest checkpoint is of step {ordeal.left_by_orphan['checkpoint']}." in ordeal.orphaned

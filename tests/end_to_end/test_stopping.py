@@ -18,7 +18,7 @@ from tests.support.command import (
     weights_of,
     write_lines,
 )
-from tests.support.data import graded_rows
+from tests.support.data import graded_rows, text_data
 from tests.support.faults import (
     STEPS,
     STEPS_PER_EPOCH,
@@ -88,6 +88,20 @@ def test_a_stop_does_not_wait_for_an_evaluation_and_the_resume_makes_it(command,
     assert evaluation_of(run) == evaluation_of(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
+def test_a_stop_during_the_held_out_rows_keeps_dpos_reference(models, tmp_path):
+    run, data = tmp_path / "run", text_data(tmp_path, train=16, held_out=1500)
+    settings = ["train.max_steps=2", "compute.threads=1", "--cpu-ranks", 1]
+    process = start("train", "dpo", f"model.source={models('llama')}", *data, *settings, "--out", run)
+    wait_until(
+        lambda: any("the held-out rows" in path.read_text() for path in run.glob(".work/*/events.jsonl")), process
+    )
+    process.send_signal(signal.SIGTERM)
+    assert "Computing the reference" in finish(process, expect=4).stderr
+    assert "Computing the reference" not in scorewright("resume", run).stderr
+
+
+@pytest.mark.slow
 def test_a_renamed_run_saves_there_when_its_supervisors_group_is_hung_up_on(moved):
     process = start("resume", moved, "checkpoint.every_steps=null")
     supervisor = wait_until(lambda: processes_of(moved, "harness.supervisor"), process)[0]

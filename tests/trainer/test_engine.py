@@ -113,6 +113,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_both_before_the_update(tmp_path):
     (tmp_path / "worker.py").write_text(TWO_RANKS)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -140,7 +141,13 @@ assert not deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"]
 """
 
 
-@pytest.mark.parametrize(("mode", "has_cuda_folder"), [("guarded", True), ("guarded", False), ("plain", False)])
+@pytest.mark.parametrize(
+    ("mode", "has_cuda_folder"),
+    [
+        ("guarded", True),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("guarded", False), ("plain", False)]),
+    ],
+)
 def test_deepspeed_imports_on_a_gpu_host_with_no_compiler_only_with_the_guard(tmp_path, mode, has_cuda_folder):
     command = [sys.executable, "-c", GPU_HOST, mode, tmp_path if has_cuda_folder else ""]
     (tmp_path / "df").symlink_to("/bin/df")
