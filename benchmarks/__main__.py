@@ -28,7 +28,7 @@ PARTS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="make bench ARGS=")
+    parser = argparse.ArgumentParser(prog="make bench", usage='%(prog)s ARGS="[PART ...] [OPTION ...]"')
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder of the public data sets")
     parser.add_argument("--rounds", type=int, default=2, help="alternating runs of each side, each on other rows")

@@ -158,6 +158,6 @@ def _split_rows(split: dict[str, Any], higher: str) -> list[tuple[str, str]]:
         )
     if (tokens := split["tokens"]) and tokens["percentiles"]:
         lengths = "median {:,}, 90% within {:,}, 99% within {:,}, longest {:,}".format(*tokens["percentiles"].values())
-        cost = f"drops {split['dropped'].get('too_long', 0):,} rows and cuts {tokens['truncated']:,}"
+        cost = f"drops {plural(split['dropped'].get('too_long', 0), 'row')} and cuts {tokens['truncated']:,}"
         rows += [("Tokens", lengths), ("Limit", f"{tokens['limit']:,} tokens, which {cost}")]
     return rows

@@ -37,7 +37,7 @@ MAX_ERROR_CHARACTERS = 2000
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="make gpu-report ARGS=")
+    parser = argparse.ArgumentParser(prog="make gpu-report", usage='%(prog)s ARGS="[PART ...] [OPTION ...]"')
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="the folder for the JSON and the page")
     parser.add_argument("--cpu", action="store_true", help="run in a small size on the CPU, as where there is no GPU")

@@ -69,7 +69,9 @@ def _against_baseline(trial: Trial, checkpointing: bool) -> Finding:
     figures["first_loss_difference"] = abs(trial.ours["losses"][0] - theirs["losses"][0])
     if figures["first_loss_difference"] > LOSS_TOLERANCE[trial.settings.precision]:
         return Finding("failed", "The two sides do not compute the same loss, so their speeds do not compare.", figures)
-    summary = "It takes {baseline_updates_per_second:.2f} updates a second, and we take {ratio:.2f} times as many."
+    summary = (
+        "The baseline makes {baseline_updates_per_second:.2f} updates a second. Our rate is {ratio:.2f} times that."
+    )
     return Finding("measured", summary.format(**figures), figures)
 
 

@@ -13,7 +13,7 @@ from harness.planning.needs import CUDA_AND_NCCL_BYTES, largest_pass
 from harness.planning.partitions import partition
 from harness.planning.shape import Shape
 from harness.planning.sizing import DataSize, size_from_bytes, size_from_tokens
-from harness.preparing import refuse_unusable_data, tokenise
+from harness.preparing import refuse_unusable_data, report_rows, tokenise
 from harness.request import Request
 from harness.runtimes.interface import Launch
 from harness.session import Session
@@ -49,6 +49,7 @@ class Rehearser:
         refuse_unusable_data(data.staged, None, request.recipe)
         prepared = tokenise(request.kind, request.recipe, data, session, self.launcher)
         refuse_unusable_data(data.staged, prepared.preparation, request.recipe)
+        report_rows(data.staged, prepared.preparation, request.recipe, session.reporter)
         return size_from_tokens(prepared)
 
     def _why_no_tokenizer(self) -> str | None:

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.support.command import scorewright, write_lines
-from tests.support.data import sentence, text_data
+from tests.support.data import graded_rows, sentence, text_data
 from tests.support.live_peak import live_peaks
 from tests.support.models import FAMILIES, build_text_model, noise_picture
 from trainer.recipe.loading import override_recipe
@@ -80,6 +80,15 @@ def test_with_no_tokenizer_the_lengths_are_guessed_and_it_says_so(tmp_path):
     plan, text = rehearsed("rm", *LORA, *text_data(tmp_path))
     assert plan["rehearsal"]["lengths_from"] == "bytes" and "guessed from their bytes" in text
     assert plan["rehearsal"]["at_peak"]["weights"] > 14e9
+
+
+@pytest.mark.slow
+def test_rows_that_training_would_drop_are_counted(models, tmp_path):
+    rows = graded_rows(24)
+    rows[7]["question"] = sentence(random.Random(0), 400)
+    data = [*text_data(tmp_path), f"data.train={write_lines(tmp_path / 'long.jsonl', rows)}", "data.max_length=200"]
+    plan, text = rehearsed("rm", f"model.source={models('llama')}", *data)
+    assert plan["rows"] == 23 and "Rows: 23 to train on (dropped 1 over 200 tokens), 5 held out" in text
 
 
 @pytest.mark.slow
