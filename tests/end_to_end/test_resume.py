@@ -215,7 +215,9 @@ def test_a_run_outlives_its_terminal_and_a_finished_run_is_a_parent(unbroken, co
         "checkpoint.every_steps=null",
         "checkpoint.every_minutes=0.0001",
     ]
-    process = start(*command, *further, "--cpu-ranks", 1, "--out", run, start_new_session=True)
+    # Under nohup, as a long suite is often run, the command would inherit an ignored SIGHUP.
+    terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
+    process = start(*command, *further, "--cpu-ranks", 1, "--out", run, **terminal)
     wait_until((run / "receipt.json").exists, process)
     os.killpg(process.pid, signal.SIGHUP)
     finish(process, expect=-signal.SIGHUP)
