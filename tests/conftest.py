@@ -28,6 +28,8 @@ def hermetic(tmp_path_factory):
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(family) is the folder of a small random model of that family."""
+    import torch
+
     from tests.support.models import build_model
     from trainer.compat import tame_deepspeed
 
@@ -36,7 +38,8 @@ def models(tmp_path_factory):
 
     def folder_of(family):
         if not (root / family).exists():
-            build_model(family, root / family)
+            with torch.random.fork_rng(devices=[]):  # so that the first test to ask draws what any other would
+                build_model(family, root / family)
         return root / family
 
     return folder_of
