@@ -58,8 +58,10 @@ lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# Most tests wait for one process that is starting, so two run at once.
+# In the files' own order the long ones come first, and the short ones fill the gaps.
 test: lint ## Lint, then run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs, the image and the fault campaign
 	$(BIN)/pytest -m slow $(ARGS)

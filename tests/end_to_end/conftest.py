@@ -8,6 +8,14 @@ from tests.support.faults import STEPS_PER_EPOCH, experiment, kill_everything, w
 from tests.support.models import noise_picture
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a run go to one worker, so that it is trained once. Others stay with their file."""
+    for item in items:
+        shared = [name for name in ("command", "study") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def command(models, tmp_path_factory):
     return experiment(tmp_path_factory.mktemp("experiment"))
