@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import Settings
-from harness.devices import cpu_has_bf16
 from harness.gpus.availability import survey
-from harness.receipts.facts import describe_host
+from harness.launch.devices import cpu_has_bf16
+from harness.training.facts import describe_host
 
 PARTS = {
     "llava": "training",

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from benchmarks.measuring import scorewright
-from trainer.hashing import sha256_of_files
+from core.base.hashing import sha256_of_files
 
 ANSWERS = {
     "--help": (["--help"], 0),

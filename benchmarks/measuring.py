@@ -8,10 +8,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.gpus.choosing import Wanted
-from harness.gpus.reserving import reserve
-from harness.reporting import EventReporter
-from trainer.recipe.schema import ComputeSection
+from core.recipe.schema import ComputeSection
+from harness.console.reporter import EventReporter
+from harness.gpus.reservation import reserve
+from harness.gpus.selection import Wanted
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "harness"]
@@ -68,7 +68,7 @@ def scorewright(*arguments, exit_code=0):
 
 def run_side(settings, module, task, python=sys.executable):
     """The module reads the task as JSON from its argument, and writes its figures to the task's `out`."""
-    from trainer.determinism import rank_environment
+    from trainer.runtime.determinism import rank_environment
 
     out = settings.scratch / "figures.json"
     compute = ComputeSection(gpus=int(bool(settings.gpu)), threads=settings.threads)

@@ -14,17 +14,17 @@ from uv import find_uv_bin
 from benchmarks import workloads
 from benchmarks.flops import Lengths, Work
 from benchmarks.measuring import ROOT, read_lines, run_side, scorewright, write_lines
-from harness.inputs.pins import built_in_manifests
-from harness.planning.needs import Workload as PlannedWorkload
-from harness.planning.needs import estimate
-from harness.planning.shape import shape_of
+from core.architectures.shape import shape_of
+from core.base.documents import read_json_object
+from core.data.examples import shared_prefix_length
+from core.data.rows import Turn
+from core.data.schedule import Schedule
+from core.recipe.schema import ModelSection, Recipe
+from harness.estimates.needs import Workload as PlannedWorkload
+from harness.estimates.needs import estimate
+from harness.host.pins import built_in_manifests
 from harness.receipts.statement import Receipt
-from trainer.backbones.family import open_family
-from trainer.data.examples import shared_prefix_length
-from trainer.data.rows import Turn
-from trainer.documents import read_json_object
-from trainer.recipe.schema import ModelSection, Recipe
-from trainer.schedule import Schedule
+from trainer.models.family import open_family
 
 LR = 1e-5
 LONGEST_FOR_TRL = 512

@@ -20,11 +20,11 @@ from transformers import (
 )
 
 from benchmarks.measuring import read_lines
-from harness.inputs.pins import built_in_manifests
-from trainer.backbones.tiny import CHAT_TEMPLATE, tiny_tokenizer
-from trainer.compat import tame_deepspeed
-from trainer.data.conversations import split_off_prompt, transcript_turns
-from trainer.tiny_shape import ADDED_TOKENS, TINY_CONFIG
+from core.architectures.tiny import ADDED_TOKENS, TINY_CONFIG
+from core.data.conversations import split_off_prompt, transcript_turns
+from harness.host.pins import built_in_manifests
+from trainer.models.tiny import CHAT_TEMPLATE, tiny_tokenizer
+from trainer.runtime.deepspeed_import import tame_deepspeed
 
 WORDS = ("the", "red", "green", "blue", "wire", "is", "safe", "one", "to", "cut", "with", "no", "power", "picture")
 """Each is one token."""

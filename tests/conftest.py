@@ -31,7 +31,7 @@ def models(tmp_path_factory):
     import torch
 
     from tests.support.models import build_model
-    from trainer.compat import tame_deepspeed
+    from trainer.runtime.deepspeed_import import tame_deepspeed
 
     tame_deepspeed("cpu")
     root = tmp_path_factory.mktemp("models")
@@ -80,7 +80,7 @@ def shared_data():
 def one_rank(models, tmp_path_factory):
     import torch
 
-    from trainer.ranks import Ranks
+    from trainer.runtime.ranks import Ranks
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.locations import PINS
+from core.recipe.loading import KEYS
+from harness.host.paths import PINS
 from tests.support.command import ROOT
-from trainer.recipe.loading import KEYS
 
 WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
 

@@ -1,3 +1,1 @@
 """The part of Scorewright that computes. It runs inside a runtime, and its modules are private."""
-
-__version__ = "0.1.0"

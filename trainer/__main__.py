@@ -9,13 +9,13 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.errors import ScorewrightError, explain, is_full_disk
-from trainer.hashing import sha256_of_listing
-from trainer.heartbeat import Heartbeat
-from trainer.job import FULL_DISK_EXIT_CODE, Environment, Failure, Job
-from trainer.lifetime import StopRequest, die_with_parent, follow_supervisor, on_stop_signal
-from trainer.run_folder import RunFolder
-from trainer.versions import installed_versions, refuse_other_versions
+from core.base.errors import ScorewrightError, explain, is_full_disk
+from core.base.hashing import sha256_of_listing
+from core.base.package_versions import installed_versions, refuse_other_versions
+from core.protocol.job import FULL_DISK_EXIT_CODE, Environment, Failure, Job
+from core.protocol.run_folder import RunFolder
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.lifetime import StopRequest, die_with_parent, follow_supervisor, on_stop_signal
 
 
 def main(stage: str, arguments: list[str]) -> int:
@@ -67,7 +67,7 @@ def _report(error: Exception, rank: int | None, path: Path) -> int:
 
 def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.prepare import prepare
+    from trainer.prepare.tokenization import prepare
 
     prepare(job, run, inputs)
     return 0
@@ -75,7 +75,7 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
 
 def _rehearse(job: Job, run: RunFolder) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.rehearsal.update import rehearse
+    from trainer.training.rehearsal.update import rehearse
 
     rehearse(job, run)
     return 0
@@ -84,7 +84,7 @@ def _rehearse(job: Job, run: RunFolder) -> int:
 def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     on_stop_signal(run.stop_request.touch)
     follow_supervisor(run, when_gone=run.stop_request.touch)
-    from trainer.launch import launch
+    from trainer.runtime.launcher import launch
 
     return launch(job, run, arguments)
 
@@ -98,7 +98,7 @@ def _be_a_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
         if job.scoring:
             from trainer.scoring.rank import run_rank
         else:
-            from trainer.rank import run_rank
+            from trainer.training.rank import run_rank
 
     run_rank(job, run, inputs, heartbeat, stop)
     return 0

@@ -21,16 +21,16 @@ import psutil
 from benchmarks.gpu_report.parts import PARTS, Finding
 from benchmarks.gpu_report.trial import Trial
 from benchmarks.measuring import Settings
-from harness.devices import cpu_has_bf16
+from core import __version__
+from core.base.documents import FORMAT_VERSION, write_atomically
+from core.base.errors import NoResources
+from harness.console.plots import render
 from harness.gpus.availability import survey
-from harness.gpus.choosing import Wanted, choose
 from harness.gpus.probe import Gpu
-from harness.pages.drawing import render
-from harness.receipts.facts import describe_host
-from harness.source import git_state
-from trainer import __version__
-from trainer.documents import FORMAT_VERSION, write_atomically
-from trainer.errors import NoResources
+from harness.gpus.selection import Wanted, choose
+from harness.host.source import git_state
+from harness.launch.devices import cpu_has_bf16
+from harness.training.facts import describe_host
 
 MAX_PART_SECONDS = {"gpu": 200, "cpu": 1200}
 MAX_ERROR_CHARACTERS = 2000

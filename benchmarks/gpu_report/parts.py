@@ -10,10 +10,10 @@ from typing import Any, Literal
 from benchmarks.gpu_report.trial import PAIRS, Trial
 from benchmarks.measuring import COMMAND, ROOT, read_lines, run_side, scorewright
 from benchmarks.training import LOSS_TOLERANCE, LR
-from harness.planning.fitting import ADVISED_SHARE
+from core.base.hashing import sha256_of_file
+from harness.console.reporter import byte_size, plural
+from harness.estimates.fit import ADVISED_SHARE
 from harness.receipts.statement import Receipt
-from harness.reporting import byte_size, plural
-from trainer.hashing import sha256_of_file
 
 FP32_BOUND = 1e-4
 BF16_FACTOR = 3

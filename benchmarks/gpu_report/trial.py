@@ -17,14 +17,14 @@ import pynvml
 from benchmarks import workloads
 from benchmarks.measuring import COMMAND, ROOT, Settings, scorewright, write_lines
 from benchmarks.training import Workload, time_ours
+from core.architectures.shape import shape_of
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import Recipe
+from harness.estimates import needs
+from harness.estimates.fit import ADVISED_SHARE
 from harness.gpus.probe import Gpu
-from harness.inputs.pins import built_in_manifests
-from harness.planning import needs
-from harness.planning.fitting import ADVISED_SHARE
-from harness.planning.shape import shape_of
-from harness.run_files import count_steps
-from trainer.recipe.schema import Recipe
-from trainer.run_folder import RunFolder
+from harness.host.pins import built_in_manifests
+from harness.receipts.run_files import count_steps
 
 PAIRS = 4
 """In an update: one GPU's share of the main job's."""

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.sides.stock import engine_for, ours, ranking_loss
 from benchmarks.sides.task import DEVICE, TASK, batches, finish, wait_for_device
-from trainer.fingerprints import measure_gradients
+from trainer.engine.fingerprints import measure_gradients
 
 KINDS = {
     "matrix products": r"::(add|b)?mm$|conv|gemm",

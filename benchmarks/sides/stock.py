@@ -9,15 +9,15 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForVision2Seq, AutoProcessor
 
 from benchmarks.sides.task import DEVICE, DTYPE, TASK
-from trainer.backbones.family import open_family
-from trainer.backbones.networks import fresh_head
-from trainer.compat import tame_deepspeed
-from trainer.data.rows import Turn
-from trainer.determinism import configure_torch
-from trainer.engine import Engine
-from trainer.packing import pack_rows
-from trainer.ranks import Ranks
-from trainer.recipe.schema import Recipe
+from core.data.rows import Turn
+from core.recipe.schema import Recipe
+from trainer.batching.packing import pack_rows
+from trainer.engine.zero import Engine
+from trainer.models.family import open_family
+from trainer.models.networks import fresh_head
+from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.determinism import configure_torch
+from trainer.runtime.ranks import Ranks
 
 RECIPE = Recipe().changed("train", precision=TASK["precision"]).changed("compute", threads=TASK["threads"])
 tame_deepspeed(DEVICE.type)

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from harness.cli import options as shared
-from harness.cli.reporting_errors import reporting_errors
-from harness.terminal import say, say_json, say_table
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import say, say_json, say_table
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Move a checkpoint in parts, or look inside one.")
 Folder = Annotated[Path, typer.Argument(metavar="DIR")]
@@ -18,8 +18,8 @@ MOST_FILES_SHOWN = 12
 @app.command()
 def pack(folder: Folder, out: Target) -> None:
     """Cut any folder into 64 MiB parts, with a manifest of SHA256s."""
-    from harness.archives.packing import pack
-    from harness.reporting import plural
+    from harness.commands.archive.pack import pack
+    from harness.console.reporter import plural
 
     with reporting_errors():
         manifest = pack(folder, out)
@@ -29,8 +29,8 @@ def pack(folder: Folder, out: Target) -> None:
 @app.command()
 def restore(folder: Folder, out: Target) -> None:
     """Rebuild a folder from its parts, and verify every file."""
-    from harness.archives.restoring import restore
-    from harness.reporting import plural
+    from harness.commands.archive.restore import restore
+    from harness.console.reporter import plural
 
     with reporting_errors():
         say(f"Restored and verified {plural(len(restore(folder, out).files), 'file')} in {out}")
@@ -39,7 +39,7 @@ def restore(folder: Folder, out: Target) -> None:
 @app.command()
 def inspect(folder: Folder, as_json: shared.Json = False) -> None:
     """Describe an archive, a checkpoint of ours, or one of DeepSpeed's ZeRO-2. No pickle is run."""
-    from harness.archives.inspecting import inspect
+    from harness.commands.archive.inspect import inspect
 
     with reporting_errors(as_json):
         report = inspect(folder)

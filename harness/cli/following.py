@@ -3,16 +3,16 @@
 import shlex
 from typing import Any
 
-from harness.claiming import claim
-from harness.held_folder import present_place
-from harness.preflight import check_extras, preflight
-from harness.request import Request
-from harness.run_state import describe_stop, state_of
-from harness.summary import say_summary, shown
-from harness.terminal import PlainReporter, say, say_json
-from harness.watching import start_and_watch
-from trainer.errors import Interrupted, Stopped
-from trainer.run_folder import RunFolder
+from core.base.errors import Interrupted, Stopped
+from core.protocol.run_folder import RunFolder
+from harness.cli.summary import say_summary, shown
+from harness.console.terminal import PlainReporter, say, say_json
+from harness.host.folder_handle import present_place
+from harness.launch.request import Request
+from harness.provenance.run_state import describe_stop, state_of
+from harness.training.client import start_and_watch
+from harness.training.preflight import check_extras, preflight
+from harness.training.run_lock import claim
 
 
 def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:

@@ -5,18 +5,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from core.base.errors import BadInput, NoResources
 from harness.cli import options as shared
-from harness.cli.reporting_errors import reporting_errors
-from harness.terminal import PlainReporter, say, say_json, say_table
-from trainer.errors import BadInput, NoResources
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import PlainReporter, say, say_json, say_table
 
 
 def gpus(as_json: shared.Json = False) -> None:
     """Show each GPU as idle, busy or unknown, and why."""
     from dataclasses import asdict
 
+    from harness.console.reporter import byte_size
     from harness.gpus.availability import survey
-    from harness.reporting import byte_size
 
     with reporting_errors(as_json):
         found = survey()
@@ -44,10 +44,10 @@ def image() -> None:
     from tempfile import TemporaryDirectory
 
     from harness.gpus.probe import probe
-    from harness.runtimes.cuda_base import driver_refusal
-    from harness.runtimes.engine import connect
-    from harness.runtimes.image import ensure_image
-    from harness.source import stage_source
+    from harness.host.source import stage_source
+    from harness.runtimes.docker.cuda_base import driver_refusal
+    from harness.runtimes.docker.engine import connect
+    from harness.runtimes.docker.image import ensure_image
 
     with reporting_errors(), TemporaryDirectory() as folder:
         if refusal := driver_refusal(probe()):
@@ -62,8 +62,8 @@ def pin(
     data: Annotated[bool, Option("--data", help="SOURCE is a hub data set, not a hub model.")] = False,
 ) -> None:
     """Write a manifest of SHA256s, for model.pin or data.pin."""
-    from harness.inputs.pinning import make_manifest
-    from harness.reporting import plural
+    from harness.commands.pin import make_manifest
+    from harness.console.reporter import plural
 
     with reporting_errors():
         if out.exists():
@@ -79,7 +79,7 @@ def doctor(as_json: shared.Json = False) -> None:
     """Check the driver, engine, toolkit, image, disk and pins, and say how to mend each."""
     from dataclasses import asdict
 
-    from harness.doctor import examine
+    from harness.commands.doctor import examine
 
     with reporting_errors(as_json):
         findings = examine()

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import archive, data, host, receipts, runs, scoring, training
+from core import __version__
+from harness.cli import archive, check, host, receipts, runs, scoring, training
 from harness.cli.options import with_option_groups
-from trainer import __version__
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,7 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(data.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
+    *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
     *(scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, scoring.export),
     *(receipts.verify, receipts.replay, receipts.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),

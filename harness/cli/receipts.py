@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from core.base.errors import BadInput, RunFailed, listing
 from harness.cli import options as shared
-from harness.cli.reporting_errors import reporting_errors
-from harness.launch_options import DeviceOptions
-from harness.terminal import PlainReporter, say, say_json, say_table
-from trainer.errors import BadInput, RunFailed, listing
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import PlainReporter, say, say_json, say_table
+from harness.launch.options import DeviceOptions
 
 Moved = Annotated[
     list[str] | None,
@@ -35,10 +35,10 @@ def verify(
     """Check a run's files, its inputs that are at hand and its signature against its receipt."""
     from dataclasses import asdict
 
-    from harness.inputs.locating import MOVABLE, separate_moved
-    from harness.receipts import verifying
+    from harness.console.reporter import plural
+    from harness.provenance import verify as verifying
+    from harness.provenance.input_locations import MOVABLE, separate_moved
     from harness.receipts.signing import load_public_key
-    from harness.reporting import plural
 
     with reporting_errors(as_json):
         moved, others = separate_moved(overrides or [])
@@ -84,9 +84,9 @@ def replay(
     as_json: shared.Json = False,
 ) -> None:
     """Train again from the receipt, and compare every update with the recorded one."""
-    from harness.locations import cache_folder
-    from harness.receipts.verifying import find_receipted
-    from harness.replaying.replay import Replaying
+    from harness.commands.replay.replay import Replaying
+    from harness.host.paths import cache_folder
+    from harness.provenance.verify import find_receipted
 
     with reporting_errors(as_json):
         run, scratch = find_receipted(folder), scratch or cache_folder() / "replays"
@@ -129,8 +129,8 @@ def diff(
     as_json: shared.Json = False,
 ) -> None:
     """Say why two runs differ."""
-    from harness.receipts import diffing
-    from harness.receipts.verifying import find_receipted
+    from harness.provenance import diff as diffing
+    from harness.provenance.verify import find_receipted
 
     with reporting_errors(as_json):
         found = diffing.diff(find_receipted(first), find_receipted(second))
@@ -176,8 +176,9 @@ def sign(
     key: Annotated[Path, Option("--key", "--sign-key", metavar="FILE", help="The private key, from `keygen`.")],
 ) -> None:
     """Sign a run's receipt, once its files are found to match it."""
-    from harness.receipts import signing, verifying
-    from harness.summary import shown
+    from harness.cli.summary import shown
+    from harness.provenance import verify as verifying
+    from harness.receipts import signing
 
     with reporting_errors():
         run, signer = verifying.find_receipted(folder), signing.load_private_key(key)

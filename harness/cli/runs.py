@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument
 
+from core.base.errors import BadInput
 from harness.cli import options as shared
-from harness.cli.reporting_errors import reporting_errors
-from harness.terminal import say, say_json, say_table
-from trainer.errors import BadInput
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import say, say_json, say_table
 
 
 def runs(
@@ -20,8 +20,8 @@ def runs(
     """List runs, and what each is really doing."""
     from dataclasses import asdict
 
-    from harness.run_state import list_runs
-    from harness.summary import shown
+    from harness.cli.summary import shown
+    from harness.provenance.run_state import list_runs
 
     with reporting_errors(as_json):
         if folder and not folder.is_dir():
@@ -55,8 +55,8 @@ def stop(folder: shared.RunArgument) -> None:
     import time
     from contextlib import suppress
 
-    from harness.run_state import describe_stop, find_run, live_status, state_of, work_folders
-    from harness.summary import shown
+    from harness.cli.summary import shown
+    from harness.provenance.run_state import describe_stop, find_run, live_status, state_of, work_folders
 
     with reporting_errors():
         run = find_run(folder)

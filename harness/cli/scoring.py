@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from core.base.errors import BadInput
 from harness.cli import options as shared
-from harness.cli.reporting_errors import reporting_errors
-from harness.launch_options import DeviceOptions
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import say, say_json, say_table
+from harness.launch.options import DeviceOptions
 from harness.scoring.options import ScoringOptions
-from harness.terminal import say, say_json, say_table
-from trainer.errors import BadInput
 
 Models = Annotated[
     list[str],
@@ -25,7 +25,7 @@ EVAL_KEYS = ("data.bad_rows", "data.limit_eval", "data.revision", "data.pin", "l
 def _new_file(name: str) -> Path:
     import secrets
 
-    from harness.run_files import RUNS
+    from harness.receipts.run_files import RUNS
 
     return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}-{name}"
 
@@ -43,11 +43,16 @@ def evaluate(
 ) -> None:
     """Measure models on labelled pairs. Several are compared, and --ensemble adds their ensemble."""
     from harness.inputs.data import evaluation_source
-    from harness.pages.evaluation_report import describe_accuracy, describe_comparison, describe_model, evaluation_page
-    from harness.scoring import evaluating
-    from harness.scoring.running import Scorers, separate_overrides
-    from harness.scoring.streaming import refuse_existing_file, writing_text
-    from harness.session import open_session
+    from harness.launch.session import open_session
+    from harness.scoring import evaluation as evaluating
+    from harness.scoring.evaluation_report import (
+        describe_accuracy,
+        describe_comparison,
+        describe_model,
+        evaluation_page,
+    )
+    from harness.scoring.rows import refuse_existing_file, writing_text
+    from harness.scoring.scorers import Scorers, separate_overrides
 
     with reporting_errors(as_json), open_session(options) as session:
         refuse_existing_file(report := report or _new_file("eval.html"))
@@ -83,10 +88,10 @@ def score(
     as_json: shared.Json = False,
 ) -> None:
     """Score rows of a prompt and a `response`, or a list of `responses`."""
-    from harness.scoring.running import Scorers, separate_overrides
+    from harness.launch.session import open_session
+    from harness.scoring.rows import open_files, refuse_existing_file
     from harness.scoring.score import score_files
-    from harness.scoring.streaming import open_files, refuse_existing_file
-    from harness.session import open_session
+    from harness.scoring.scorers import Scorers, separate_overrides
 
     with reporting_errors(as_json), open_session(options) as session:
         refuse_existing_file(out)
@@ -133,11 +138,11 @@ def best_of_n(
     """Pick the best of each row's `responses`."""
     from contextlib import nullcontext
 
+    from core.base.documents import FORMAT_VERSION
+    from harness.launch.session import open_session
     from harness.scoring.best_of_n import Chooser, plot_curve
-    from harness.scoring.running import Scorers, separate_overrides
-    from harness.scoring.streaming import open_files, refuse_existing_file, writing_lines, writing_text
-    from harness.session import open_session
-    from trainer.documents import FORMAT_VERSION
+    from harness.scoring.rows import open_files, refuse_existing_file, writing_lines, writing_text
+    from harness.scoring.scorers import Scorers, separate_overrides
 
     with reporting_errors(as_json), open_session(options) as session:
         if (max_cost is not None and not cost) or (plot and not gold):
@@ -210,9 +215,9 @@ def serve(
     options: DeviceOptions,
 ) -> None:
     """Score over HTTP, for PPO trainers and other programs."""
-    from harness.scoring import serving
-    from harness.scoring.running import Scorers, separate_overrides
-    from harness.session import open_session
+    from harness.launch.session import open_session
+    from harness.scoring import server as serving
+    from harness.scoring.scorers import Scorers, separate_overrides
 
     with reporting_errors(), open_session(options) as session:
         names, recipe = separate_overrides(models)
@@ -228,7 +233,7 @@ def export(
     out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
 ) -> None:
     """Write a run's model in another layout, once it is found to match its receipt."""
-    from harness.scoring import exporting
+    from harness.commands import export as exporting
 
     with reporting_errors():
         exporting.export(folder, format, out)

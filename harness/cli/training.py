@@ -4,12 +4,12 @@ from typing import Annotated
 
 from typer import Option
 
+from core.base.errors import BadInput
+from core.protocol.run_folder import RunFolder
 from harness.cli import options as shared
-from harness.cli.reporting_errors import reporting_errors
-from harness.launch_options import LaunchOptions
-from harness.terminal import PlainReporter, say, say_json
-from trainer.errors import BadInput
-from trainer.run_folder import RunFolder
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import PlainReporter, say, say_json
+from harness.launch.options import LaunchOptions
 
 
 def train(
@@ -25,9 +25,9 @@ def train(
     as_json: shared.Json = False,
 ) -> None:
     """Train a reward model, a cost model or a policy."""
-    from harness.arguments import make_request, requests_for_seeds
-    from harness.claiming import default_run_folder, refuse_existing
     from harness.cli.following import launch_and_follow
+    from harness.training.new_request import make_request, requests_for_seeds
+    from harness.training.run_lock import default_run_folder, refuse_existing
 
     with reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
@@ -73,11 +73,11 @@ def plan(
     from contextlib import nullcontext
     from dataclasses import replace
 
-    from harness.arguments import make_request
-    from harness.planning.plan import make_plan, say_plan
-    from harness.planning.rehearsal import Rehearser
-    from harness.run_files import RUNS
-    from harness.session import open_session
+    from harness.commands.plan.plan import make_plan, say_plan
+    from harness.commands.plan.rehearsal import Rehearser
+    from harness.launch.session import open_session
+    from harness.receipts.run_files import RUNS
+    from harness.training.new_request import make_request
 
     with reporting_errors(as_json):
         if options.nodes > 1:  # a plan needs only the count
@@ -105,10 +105,10 @@ def resume(
 ) -> None:
     """Go on with a run from its newest whole checkpoint."""
     from harness.cli.following import launch_and_follow
+    from harness.cli.summary import shown
+    from harness.provenance.run_state import find_run
     from harness.receipts.statement import Receipt
-    from harness.resuming.requesting import resume_request
-    from harness.run_state import find_run
-    from harness.summary import shown
+    from harness.training.resume.request import resume_request
 
     with reporting_errors(as_json) as document:
         document.update(run=None, status="refused")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.gpus.locks import holder_of
 from harness.gpus.probe import Gpu, Survey, probe
-from harness.runtimes.engine import gpus_of_live_containers
+from harness.runtimes.docker.engine import gpus_of_live_containers
 
 
 def survey() -> Survey:

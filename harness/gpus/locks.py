@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from core.base.errors import NoResources
 from harness.gpus.probe import describe_process
-from trainer.errors import NoResources
 
 
 def lock_folder() -> Path:

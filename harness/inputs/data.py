@@ -9,15 +9,15 @@ from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 
+from core.base.errors import BadInput
+from core.data.files import FORMATS, SUFFIXES, DataFile
+from core.protocol.job import Split
+from core.recipe.schema import TINY_DATA, DataSection
+from core.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
+from harness.console.reporter import Reporter, plural
+from harness.host.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.hub import HubRepo, open_hub_repo
-from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.places import Folder, Place, open_folder
-from harness.reporting import Reporter, plural
-from trainer.data.files import FORMATS, SUFFIXES, DataFile
-from trainer.errors import BadInput
-from trainer.job import Split
-from trainer.recipe.schema import TINY_DATA, DataSection
-from trainer.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
 ALL_SPLITS = (*USUAL_SPLITS["train"], *USUAL_SPLITS["eval"])

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Literal, TypeVar
 from urllib.parse import quote
 
-from harness.inputs.pins import Manifest
+from core.base.documents import Document
+from core.base.errors import BadInput, NoResources, ScorewrightError, listing
+from harness.console.reporter import Reporter
+from harness.host.pins import Manifest
 from harness.inputs.places import open_folder
-from harness.reporting import Reporter
-from trainer.documents import Document
-from trainer.errors import BadInput, NoResources, ScorewrightError, listing
 
 RepoType = Literal["model", "dataset"]
 Result = TypeVar("Result")

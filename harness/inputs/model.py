@@ -4,20 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from core.architectures.scorer_layouts import FACTS_FILE, HEAD_FILE, WEIGHT_FILES, backbone_config
+from core.architectures.tiny import TINY_CONFIG
+from core.base.documents import read_json_object
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import TINY_MODEL, ModelSection
+from core.recipe.sources import is_local
+from harness.console.reporter import Reporter, byte_size
+from harness.host.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.hub import open_hub_repo
-from harness.inputs.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.places import Place, open_folder
 from harness.receipts.statement import OUR_FIELD, Receipt
-from harness.reporting import Reporter, byte_size
-from trainer.backbones.families import module_of
-from trainer.backbones.layouts import FACTS_FILE, HEAD_FILE, WEIGHT_FILES, backbone_config
-from trainer.documents import read_json_object
-from trainer.errors import BadInput
-from trainer.hashing import sha256_of_file
-from trainer.recipe.schema import TINY_MODEL, ModelSection
-from trainer.recipe.sources import is_local
-from trainer.run_folder import RunFolder
-from trainer.tiny_shape import TINY_CONFIG
+from trainer.models.families import module_of
 
 SETTINGS_FILES = (
     "added_tokens.json",

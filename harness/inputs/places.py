@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from trainer.errors import BadInput
+from core.base.errors import BadInput
 
 
 class Place(Protocol):

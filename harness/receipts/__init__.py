@@ -1,1 +1,1 @@
-"""The record of a run."""
+"""The receipt of a run, its signature, and the other records in a run folder."""

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from trainer.documents import FORMAT_VERSION
-from trainer.recipe.schema import UNRECORDED_COMPUTE
+from core.base.documents import FORMAT_VERSION
+from core.recipe.schema import UNRECORDED_COMPUTE
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")

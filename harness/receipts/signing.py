@@ -11,9 +11,9 @@ from securesystemslib.dsse import Envelope
 from securesystemslib.exceptions import FormatError, VerificationError
 from securesystemslib.signer import CryptoSigner, SSlibKey
 
-from trainer.documents import read_json_object, write_atomically
-from trainer.errors import BadInput
-from trainer.run_folder import RunFolder
+from core.base.documents import read_json_object, write_atomically
+from core.base.errors import BadInput
+from core.protocol.run_folder import RunFolder
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 PASSPHRASE = "SCOREWRIGHT_KEY_PASSPHRASE"

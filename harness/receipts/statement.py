@@ -10,15 +10,15 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from harness.inputs.pins import InputFile
+from core import __version__
+from core.base.documents import read_json_object, refuse_newer_format, write_atomically
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_files
+from core.protocol.checkpoint import MANIFEST
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import UNRECORDED_COMPUTE, Kind, Recipe
+from harness.host.pins import InputFile
 from harness.receipts.record import RunRecord
-from trainer import __version__
-from trainer.checkpoints.layout import MANIFEST
-from trainer.documents import read_json_object, refuse_newer_format, write_atomically
-from trainer.errors import BadInput
-from trainer.hashing import sha256_of_files
-from trainer.recipe.schema import UNRECORDED_COMPUTE, Kind, Recipe
-from trainer.run_folder import RunFolder
 
 # SLSA's form for a field that it does not define.
 OUR_FIELD = "scorewright_run"

@@ -1,1 +1,1 @@
-"""The two places where the trainer can run: a container, and a virtual environment."""
+"""The places where the trainer can run. No other package knows which ones exist."""

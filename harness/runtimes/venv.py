@@ -16,13 +16,13 @@ import psutil
 from filelock import FileLock
 from uv import find_uv_bin
 
-from harness.locations import PINS, RUNTIME_LOCK, cache_folder
-from harness.reporting import Reporter
-from harness.runtimes.interface import Launch, Wait
-from harness.source import StagedSource
-from trainer.errors import RunFailed
-from trainer.hashing import sha256_of_file
-from trainer.versions import differences
+from core.base.errors import RunFailed
+from core.base.hashing import sha256_of_file
+from core.base.package_versions import differences
+from harness.console.reporter import Reporter
+from harness.host.paths import PINS, RUNTIME_LOCK, cache_folder
+from harness.host.source import StagedSource
+from harness.runtimes.base import Launch, Wait
 
 # Where the system keeps its programs and the NVIDIA driver's libraries.
 HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH")

@@ -1,1 +1,1 @@
-"""`eval`, `score`, `best-of-n`, `serve` and `export`, on the host's side."""
+"""The host's side of `eval`, `score`, `best-of-n` and `serve`."""

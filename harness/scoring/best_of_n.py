@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.pages.drawing import as_svg, new_plot
-from harness.scoring.running import Scorers
+from core.data.files import DataFile
+from harness.console.plots import as_svg, new_plot
+from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
+from harness.scoring.scorers import Scorers
 from harness.scoring.statistics import best_of_n_kl, expected_best
-from harness.scoring.streaming import Record, ScoredRow, scored_rows, with_columns
-from trainer.data.files import DataFile
 
 EVERY_N_UP_TO = 16
 

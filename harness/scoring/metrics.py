@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Any
 
+from core.data.rows import Labels
 from harness.scoring import statistics
-from trainer.data.rows import Labels
 
 
 @dataclass(frozen=True, slots=True)

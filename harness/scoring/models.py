@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from core.architectures.scorer_layouts import FACTS_FILE, ExportFacts, backbone_config, is_classifier, is_scalar_model
+from core.base.errors import BadInput
+from core.protocol.ensembles import Ensemble
+from core.protocol.job import Member
+from core.recipe.schema import POLICIES, Kind, ModelSection
+from core.recipe.sources import anchor_source, is_local
+from harness.console.reporter import QuietReporter, Reporter
+from harness.host.pins import InputFile
 from harness.inputs.model import open_model
-from harness.inputs.pins import InputFile
-from harness.reporting import QuietReporter, Reporter
-from trainer.backbones.layouts import FACTS_FILE, ExportFacts, backbone_config, is_classifier, is_scalar_model
-from trainer.errors import BadInput
-from trainer.job import Member
-from trainer.recipe.schema import POLICIES, Kind, ModelSection
-from trainer.recipe.sources import anchor_source, is_local
-from trainer.scoring.ensembles import Ensemble
 
 
 @dataclass(frozen=True)

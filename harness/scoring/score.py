@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.scoring.running import Scorers
-from harness.scoring.streaming import Record, ScoredRow, scored_rows, with_columns, writing_lines
-from trainer.data.files import DataFile
+from core.data.files import DataFile
+from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns, writing_lines
+from harness.scoring.scorers import Scorers
 
 
 @dataclass

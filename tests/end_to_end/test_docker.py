@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from harness.locations import PINS
-from harness.runtimes.image import find_image
-from harness.source import stage_source
+from harness.host.paths import PINS
+from harness.host.source import stage_source
+from harness.runtimes.docker.image import find_image
 from tests.end_to_end.test_rank_counts import start_nodes
 from tests.support.command import (
     ROOT,

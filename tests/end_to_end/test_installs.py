@@ -7,7 +7,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from harness.source import digest_of, source_files
+from harness.host.source import digest_of, source_files
 from tests.support.command import ROOT, USERS_ENVIRONMENT, environment, evaluation_of, record_of, scorewright
 
 pytestmark = pytest.mark.slow

@@ -9,11 +9,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import logsigmoid
 
+from core.data.schedule import Schedule
+from core.recipe.schema import Recipe
 from tests.support.command import evaluation_of, lines_of, scorewright, write_lines
 from tests.support.data import graded_rows
 from tests.support.models import PlainScorer, noise_picture
-from trainer.recipe.schema import Recipe
-from trainer.schedule import Schedule
 
 # 13 rows in batches of 6 end each epoch with one row, so a rank has none. Most rows have no picture.
 ROWS = [row | ({"image": f"{index}.png"} if index % 4 == 0 else {}) for index, row in enumerate(graded_rows(13))]

@@ -8,18 +8,18 @@ from safetensors.torch import load_file
 from tests.support.command import environment, finish, lines_of, losses_of, record_of, scorewright, start, weights_of
 from tests.support.data import text_data
 from tests.support.faults import STEPS, kill_everything, newest_checkpoint, wait_for_step
-from trainer.launch import free_port
+from trainer.runtime.launcher import free_port
 
 RELOAD_AND_SAVE = """
 import pathlib, sys, torch
-from trainer.backbones.family import open_family
-from trainer.checkpoints.shards import read_shards, write_shards
-from trainer.compat import tame_deepspeed
-from trainer.engine import Engine
-from trainer.heartbeat import Heartbeat
-from trainer.job import Job
-from trainer.ranks import join_ranks
-from trainer.recipe.schema import Recipe
+from trainer.models.family import open_family
+from trainer.engine.shards import read_shards, write_shards
+from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.engine.zero import Engine
+from trainer.runtime.heartbeat import Heartbeat
+from core.protocol.job import Job
+from trainer.runtime.ranks import join_ranks
+from core.recipe.schema import Recipe
 
 base, source, target = map(pathlib.Path, sys.argv[1:])
 tame_deepspeed("cpu")

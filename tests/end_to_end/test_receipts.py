@@ -16,8 +16,10 @@ from google.protobuf import json_format
 from in_toto_attestation.predicates.provenance.v1.provenance_pb2 import Provenance
 from in_toto_attestation.v1 import statement, statement_pb2
 
+from core.data.schedule import Schedule
+from core.recipe.schema import Recipe
+from harness.provenance.verify import find_receipted, verify
 from harness.receipts.signing import load_public_key
-from harness.receipts.verifying import find_receipted, verify
 from tests.support.command import (
     assert_valid_receipts,
     edit_receipt,
@@ -33,8 +35,6 @@ from tests.support.command import (
 )
 from tests.support.data import STUDY
 from tests.support.faults import flip_a_byte, wait_for_step
-from trainer.recipe.schema import Recipe
-from trainer.schedule import Schedule
 
 INPUTS = {"base-model": "base", "data/train": ".", "data/eval": ".", "pictures/train": ".", "pictures/eval": "."}
 

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 
+from core.recipe.loading import override_recipe
+from core.recipe.schema import Recipe
 from tests.support.command import scorewright, write_lines
 from tests.support.data import graded_rows, sentence, text_data
 from tests.support.live_peak import live_peaks
 from tests.support.models import FAMILIES, build_text_model, noise_picture
-from trainer.recipe.loading import override_recipe
-from trainer.recipe.schema import Recipe
 
 FULL, LORA = ["--recipe", "llava-1.5-7b"], ["--recipe", "llava-1.5-7b-lora"]
 

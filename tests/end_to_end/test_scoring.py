@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoTokenizer, Qwen2TokenizerFast
 from uv import find_uv_bin
 
-from harness.inputs.pins import built_in_manifests
+from harness.host.pins import built_in_manifests
 from tests.support.command import evaluation_of, lines_of, scorewright, sha256, users, write_lines
 from tests.support.models import FAMILIES, SHAPE, scorer_from_card
 from tests.support.serving import serving
-from tests.trainer.test_export import exported
-from tests.trainer.test_families import ROWS
+from tests.trainer.models.test_export import exported
+from tests.trainer.models.test_families import ROWS
 
 TOKEN = {"Authorization": "Bearer secret"}
 

@@ -15,6 +15,7 @@ import pytest
 import yaml
 from PIL import Image
 
+from core.data.synthetic import write_synthetic_data
 from tests.support.command import (
     COMMAND,
     environment,
@@ -26,7 +27,6 @@ from tests.support.command import (
     sha256,
 )
 from tests.support.models import scorer_from_card
-from trainer.data.synthetic import write_synthetic_data
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.gpus.choosing import Wanted
-from harness.gpus.reserving import reserve
-from harness.reporting import EventReporter
+from harness.console.reporter import EventReporter
+from harness.gpus.reservation import reserve
+from harness.gpus.selection import Wanted
 from tests.end_to_end.test_parity import assert_matches_the_plain_loop, folder, reference  # noqa: F401 - fixtures
 from tests.support.command import (
     USERS_ENVIRONMENT,
@@ -34,8 +34,8 @@ REAL_HOST = users("CUDA_VISIBLE_DEVICES", "SCOREWRIGHT_LOCK_DIR", "DOCKER_HOST")
 RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else ["--runtime", "venv"]
 ATTENTION = """
 import torch
-from trainer.attention import packed_attention
-from trainer.packing import Segments
+from trainer.models.attention import packed_attention
+from trainer.batching.packing import Segments
 
 query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
 with torch.profiler.profile() as profile:

@@ -5,14 +5,14 @@ import random
 import tempfile
 from pathlib import Path
 
+from core.data.files import DataFile
+from core.data.reader import SampleReader
+from core.data.rows import read_samples
+from core.recipe.loading import override_recipe
+from core.recipe.schema import Recipe
+from harness.data.row_store import stage_data
+from harness.data.usable_rows import refuse_broken
 from tests.support.command import write_lines
-from trainer.data.files import DataFile
-from trainer.data.reading import SampleReader
-from trainer.data.rows import read_samples
-from trainer.data.staging import stage_data
-from trainer.data.verdict import refuse_broken
-from trainer.recipe.loading import override_recipe
-from trainer.recipe.schema import Recipe
 
 PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 STUDY = [

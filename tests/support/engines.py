@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.runtimes.engine import DockerUnavailable, connect
+from harness.runtimes.docker.engine import DockerUnavailable, connect
 from tests.support.command import USERS_ENVIRONMENT, wait_until
 
 HOOK = """#!/usr/bin/env python3

@@ -8,7 +8,7 @@ import psutil
 from tests.support.command import arguments_of, processes_of, steps_done, wait_until
 from tests.support.data import text_data
 from tests.support.models import build_text_model
-from trainer.lifetime import is_locked
+from trainer.runtime.lifetime import is_locked
 
 STEPS_PER_EPOCH, STEPS = 60, 180
 

@@ -11,16 +11,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from core.protocol.job import Job
+from core.protocol.run_folder import RunFolder
 from tests.support.command import environment
 from tests.support.data import stage
-from trainer import attention
-from trainer.batches import Batcher
-from trainer.heartbeat import Heartbeat
-from trainer.job import Job
-from trainer.launch import free_port
-from trainer.lifetime import StopRequest
-from trainer.prepare import prepare
-from trainer.run_folder import RunFolder
+from trainer.loader.batches import Batcher
+from trainer.models import attention
+from trainer.prepare.tokenization import prepare
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.launcher import free_port
+from trainer.runtime.lifetime import StopRequest
 
 
 def live_peaks(kind, recipe, folder):
@@ -70,7 +70,7 @@ class LiveTensors(TorchDispatchMode):
 
 
 def _be_a_rank(folder):
-    from trainer.rank import run_rank
+    from trainer.training.rank import run_rank
 
     run = RunFolder(folder / "run")
     # torch cannot make its subclass of Tensor under a mode. The mask that it stands for is still counted.

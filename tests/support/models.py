@@ -7,7 +7,7 @@ import torch
 import transformers
 from PIL import Image
 
-from trainer.backbones.tiny import build_tiny_llava, tiny_tokenizer
+from trainer.models.tiny import build_tiny_llava, tiny_tokenizer
 
 TEXT_FAMILIES = ("llama", "qwen2", "mistral", "gpt_neox")
 VISION_FAMILIES = ("llava", "idefics3")

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import torch
 
-from trainer.batches import one_ahead
-from trainer.compat import tame_deepspeed
-from trainer.data.images import STORE_NAME, load_image
-from trainer.data.rows import Sample
-from trainer.determinism import configure_torch
-from trainer.heartbeat import Heartbeat
-from trainer.job import Job, append_line
-from trainer.lifetime import StopRequest
-from trainer.ranks import claim_gpu
-from trainer.run_folder import RunFolder
-from trainer.scoring.member import LoadedMember, Tokenised
-from trainer.scoring.results import CHUNK_ROWS, ROWS_NAME
+from core.data.images import STORE_NAME, load_image
+from core.data.rows import Sample
+from core.protocol.job import Job, append_line
+from core.protocol.run_folder import RunFolder
+from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
+from trainer.loader.batches import one_ahead
+from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.determinism import configure_torch
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.lifetime import StopRequest
+from trainer.runtime.ranks import claim_gpu
+from trainer.scoring.scorer import LoadedMember, Tokenised
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from PIL.Image import Image
 
-from trainer.data.cells import Cells
-from trainer.data.files import DataFile
-from trainer.data.formats.json_records import json_record
-from trainer.data.images import ImageStoreWriter, decode_image
-from trainer.data.limits import MOST_PICTURES
-from trainer.data.problems import RowProblem
-from trainer.data.reading import SampleReader
-from trainer.data.rows import Labels, Sample, StoredImage, Turn
-from trainer.recipe.schema import Recipe
+from core.data.cells import Cells
+from core.data.files import DataFile
+from core.data.formats.json_records import json_record
+from core.data.images import ImageStoreWriter, decode_image
+from core.data.limits import MOST_PICTURES
+from core.data.problems import RowProblem
+from core.data.reader import SampleReader
+from core.data.rows import Labels, Sample, StoredImage, Turn
+from core.recipe.schema import Recipe
 
 MOST_SEQUENCES = 4096
 REQUEST = DataFile("the request", Path("request.json"))

@@ -16,19 +16,19 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from trainer.data.limits import MOST_ROW_BYTES
-from trainer.data.rows import Sample, Turn, characters
-from trainer.documents import FORMAT_VERSION
-from trainer.errors import NoResources, explain
-from trainer.hashing import sha256_of_listing
-from trainer.heartbeat import Heartbeat
-from trainer.job import Job, Scoring, append_line
-from trainer.lifetime import StopRequest
-from trainer.run_folder import RunFolder
-from trainer.scoring.batching import Workers
-from trainer.scoring.member import LoadedMember, Tokenised
+from core.base.documents import FORMAT_VERSION
+from core.base.errors import NoResources, explain
+from core.base.hashing import sha256_of_listing
+from core.data.limits import MOST_ROW_BYTES
+from core.data.rows import Sample, Turn, characters
+from core.protocol.job import Job, Scoring, append_line
+from core.protocol.run_folder import RunFolder
+from core.protocol.scores import combine
+from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.lifetime import StopRequest
 from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_score, read_body
-from trainer.scoring.results import combine
+from trainer.scoring.scorer import LoadedMember, Tokenised
+from trainer.scoring.workers import Workers
 
 READING_THREADS = 4
 MOST_CHARACTERS = 8_000_000

@@ -1,0 +1,147 @@
+"""A model's sizes, from its config alone. A test holds them to transformers' own models."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from core.base.errors import BadInput
+from core.recipe.schema import POLICIES, Kind, LoraSection
+
+# A config leaves out what equals its class's default.
+LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+VIT = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "patch_size": 32}
+DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": LLAMA,
+    "mistral": LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8},
+    "qwen2": LLAMA | {"vocab_size": 151936, "intermediate_size": 22016},
+    "gpt_neox": {
+        "vocab_size": 50432,
+        "hidden_size": 6144,
+        "intermediate_size": 24576,
+        "num_hidden_layers": 44,
+        "num_attention_heads": 64,
+    },
+    "clip_vision_model": VIT,
+    "siglip_vision_model": VIT | {"patch_size": 16},
+    "idefics3_vision": VIT | {"hidden_size": 1152},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    trainable: int
+    frozen: int
+    quantised: int
+    """Of the frozen parameters, those that are held in 4 bits."""
+    layers: int
+    width: int
+    key_width: int
+    mlp_width: int
+    is_gated: bool
+    matrices: tuple[int, ...]
+    """The size of each trained matrix, in the model's order."""
+    vocabulary: int
+    """0 where no logits are computed."""
+    image_tokens: int
+    """For a picture that is not cut into tiles."""
+
+
+def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
+    sees, is_policy = "vision_config" in config, kind in POLICIES
+    text = _with_defaults(config.get("text_config") or {} if sees else config, "llama")
+    width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
+    is_neox = text["model_type"] == "gpt_neox"
+    layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
+    lm_head = 0 if text.get("tie_word_embeddings") else embedding
+    linear, head = _linear_layers(text), lm_head if is_policy else width
+    trainable = embedding + layers * layer + final_norm + head
+    matrices = [embedding, *list(map(math.prod, linear.values())) * layers]
+    frozen = image_tokens = 0
+    if sees:
+        projector, biases, tower, image_tokens = _vision(config, width)
+        trainable += sum(projector) + biases
+        matrices += projector
+        frozen = tower + (0 if is_policy else lm_head)
+    if lora.rank:
+        for name in set(lora.targets or ()) - linear.keys():
+            raise BadInput(f"lora.targets: the model has no linear layer {name}.", f"It has: {', '.join(linear)}.")
+        head = 0 if is_policy else width
+        frozen += trainable - head
+        adapted = [sides for name, sides in linear.items() if name in (lora.targets or linear)]
+        matrices = [lora.rank * side for sides in adapted for side in sides] * layers
+        trainable = head + sum(matrices)
+    return Shape(
+        trainable=trainable,
+        frozen=frozen,
+        quantised=layers * sum(map(math.prod, linear.values())) if lora.quantize else 0,
+        layers=layers,
+        width=width,
+        key_width=width if is_neox else linear["k_proj"][1],
+        mlp_width=text["intermediate_size"],
+        is_gated=not is_neox,
+        matrices=(*matrices, head) if head else tuple(matrices),
+        vocabulary=text["vocab_size"] if is_policy else 0,
+        image_tokens=image_tokens,
+    )
+
+
+def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """Those of one decoder layer, each with the size of its input and its output."""
+    width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
+    if text["model_type"] == "gpt_neox":
+        attention = {"query_key_value": (width, 3 * width), "dense": (width, width)}
+        return attention | {"dense_h_to_4h": (width, mlp), "dense_4h_to_h": (mlp, width)}
+    head = text.get("head_dim", width // heads)
+    queries, keys = head * heads, head * text.get("num_key_value_heads", heads)
+    attention = {
+        "q_proj": (width, queries),
+        "k_proj": (width, keys),
+        "v_proj": (width, keys),
+        "o_proj": (queries, width),
+    }
+    return attention | {"gate_proj": (width, mlp), "up_proj": (width, mlp), "down_proj": (mlp, width)}
+
+
+def _with_defaults(config: dict[str, Any], usual_type: str) -> dict[str, Any]:
+    model_type = config.get("model_type", usual_type)
+    given = {key: value for key, value in config.items() if value is not None}
+    for key in given.keys() & {*LLAMA, *VIT, "head_dim", "num_key_value_heads"}:
+        if type(given[key]) is not int or given[key] < 1:
+            raise BadInput(f"the model's config.json has {key}: {given[key]!r}.", "It must be a whole number above 0.")
+    return {**DEFAULTS.get(model_type, DEFAULTS[usual_type]), **given, "model_type": model_type}
+
+
+def _llama_layer(text: dict[str, Any]) -> int:
+    linear, is_llama = _linear_layers(text), text["model_type"] == "llama"
+    biased = ["q_proj", "k_proj", "v_proj"] if text["model_type"] == "qwen2" else []
+    biased += ["q_proj", "k_proj", "v_proj", "o_proj"] if is_llama and text.get("attention_bias") else []
+    biased += ["gate_proj", "up_proj", "down_proj"] if is_llama and text.get("mlp_bias") else []
+    return int(sum(map(math.prod, linear.values())) + sum(linear[name][1] for name in biased) + 2 * text["hidden_size"])
+
+
+def _neox_layer(text: dict[str, Any]) -> int:
+    width, mlp = text["hidden_size"], text["intermediate_size"]
+    return int(width * (4 * width + 2 * mlp + 5) + mlp + text.get("attention_bias", True) * 4 * width)
+
+
+def _vision(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
+    """The projector's matrices and its biases, the tower's parameters, and a picture's tokens."""
+    is_llava = config["model_type"] == "llava"
+    tower = _with_defaults(config["vision_config"], "clip_vision_model" if is_llava else "idefics3_vision")
+    width, patch = tower["hidden_size"], tower["patch_size"]
+    patches = (tower["image_size"] // patch) ** 2
+    has_class_token = tower["model_type"] == "clip_vision_model"
+    ends = 6 if has_class_token else 3  # the class token, norms and biases
+    parameters = width * (3 * patch**2 + patches + ends) + tower["num_hidden_layers"] * _neox_layer(tower)
+    if is_llava:
+        biases = 2 * config.get("multimodal_projector_bias", True)
+        tokens = patches + has_class_token - (config.get("vision_feature_select_strategy", "default") == "default")
+        return [text_width * width, text_width**2], biases * text_width, parameters, tokens
+    merged = config.get("scale_factor", 2) ** 2
+    return [text_width * width * merged], 0, parameters, patches // merged

@@ -1,0 +1,1 @@
+"""Errors, JSON documents, hashing, atomic writes and file locks."""

@@ -1,0 +1,77 @@
+"""Our JSON files: versioned, validated when read, and never seen half written."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from core.base.errors import BadInput
+
+FORMAT_VERSION = 1
+
+
+class NewerFormat(BadInput):
+    pass
+
+
+def refuse_newer_format(found: object, place: object) -> None:
+    if str(found).isdecimal() and int(str(found)) > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{place} has format_version {found}, and this Scorewright reads up to {FORMAT_VERSION}.",
+            "Upgrade Scorewright.",
+        )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with aside.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def sync(*paths: Path) -> None:
+    """Makes files, or the names in folders, survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid JSON: {error}.", "Restore it from a good copy.") from error
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} does not hold a JSON object.", "Restore it from a good copy.")
+    return content
+
+
+class Document(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = read_json_object(path)
+        refuse_newer_format(content.get("format_version"), path)
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise BadInput(f"{path}, key {key}: {first['msg']}.", "Restore it from a good copy.") from error
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, json.dumps(self.model_dump(mode="json"), indent=2) + "\n")

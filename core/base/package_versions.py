@@ -1,0 +1,46 @@
+"""Compares the installed packages with a lock."""
+
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from core.base.errors import BadInput, listing
+
+
+def locked_versions(lock: Path) -> dict[str, str]:
+    """The versions that the lock gives for this interpreter."""
+    lines = [line.rstrip(" \\") for line in lock.read_text().splitlines() if line[:1].isalnum()]
+    return {
+        canonicalize_name(requirement.name): next(iter(requirement.specifier)).version
+        for requirement in map(Requirement, lines)
+        if requirement.marker is None or requirement.marker.evaluate()
+    }
+
+
+def installed_versions(lock: Path) -> dict[str, str]:
+    versions = {}
+    for name in locked_versions(lock):
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def differences(lock: Path) -> list[str]:
+    installed = installed_versions(lock)
+    return [
+        f"{name} is {installed.get(name, 'not installed')}, and the lock has {version}."
+        for name, version in locked_versions(lock).items()
+        if installed.get(name) != version
+    ]
+
+
+def refuse_other_versions(lock: Path) -> None:
+    if found := differences(lock):
+        raise BadInput(
+            f"the trainer runs only on its locked packages.\n{listing(found)}",
+            "Delete this environment or image, and Scorewright will build it again.",
+        )

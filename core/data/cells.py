@@ -1,0 +1,119 @@
+"""Reads one record's cells as text, lists, ids and labels, by our names for its columns."""
+
+import ast
+import io
+import json
+import math
+import re
+import reprlib
+import tokenize
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from core.data.formats.text import Record
+from core.data.limits import MOST_TEXT_CHARACTERS
+from core.data.problems import RowProblem
+
+YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "1"), True) | dict.fromkeys(("no", "n", "false", "f", "0"), False)
+SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)["']\s*:|\{\s*["']from["']\s*:\s*["']gpt)""")
+# "1,500" is 1.5 in one country and 1500 in another, so it is not read.
+DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})|[+-]?0,\d+")
+
+
+@dataclass(frozen=True)
+class Cells:
+    record: Record
+    columns: dict[str, str]
+    """Our name, then the file's."""
+    has_only_text: bool = False
+    """As in CSV, where a list can only be spelled out."""
+
+    def value(self, name: str) -> Any:
+        return self.record.get(self.columns[name]) if name in self.columns else None
+
+    def is_given(self, name: str) -> bool:
+        value = self.value(name)
+        is_nan = isinstance(value, float) and math.isnan(value)  # how pandas writes a gap
+        return not (is_nan or value is None or value == [] or (isinstance(value, str) and not value.strip()))
+
+    def problem(self, name: str, expected: str, advice: str = "", part: object = ...) -> RowProblem:
+        value = self.value(name) if part is ... else part
+        found = "nothing" if value is None else reprlib.repr(value)
+        return self.fault(name, f"expected {expected}, found {found}. {advice}".strip())
+
+    def fault(self, name: str, message: str) -> RowProblem:
+        return RowProblem(self.columns.get(name, name), message)
+
+    def text(self, name: str, part: object = ...) -> str:
+        value = self.value(name) if part is ... else part
+        if not isinstance(value, str):
+            raise self.problem(name, "text", "Put it in quotes." if isinstance(value, int | float) else "", value)
+        if len(value) > MOST_TEXT_CHARACTERS:
+            raise self.fault(name, f"the text is over the limit of {MOST_TEXT_CHARACTERS:,} characters.")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise self.problem(name, "Unicode text", "Save the file as UTF-8.", value) from error
+        return value
+
+    def text_or_messages(self, name: str) -> Any:
+        value = self.value(name)
+        return spelled_out(value) if self.has_only_text and SPELLED_MESSAGES.match(value or "") else value
+
+    def items(self, name: str) -> list[Any]:
+        value = spelled_out(self.value(name))
+        if not isinstance(value, list) or not value:
+            raise self.problem(
+                name, "a list", 'In a table, write it as JSON: ["a", "b"].' if self.has_only_text else ""
+            )
+        return value
+
+    def number(self, name: str, part: object = ...) -> float:
+        value = self.value(name) if part is ... else part
+        if (number := as_number(value)) is None:
+            raise self.problem(name, "a number", part=value)
+        return number
+
+    def integer(self, name: str, allowed: range, advice: str = "") -> int:
+        number = as_number(self.value(name))
+        if number is None or number not in allowed:
+            low, high = allowed[0], allowed[-1]
+            raise self.problem(name, f"{low} or {high}" if len(allowed) == 2 else f"{low} to {high}", advice)
+        return int(number)
+
+    def yes_or_no(self, name: str, part: object = ...) -> bool:
+        value = self.value(name) if part is ... else part
+        word = f"{number:g}" if (number := as_number(value)) is not None else str(value).strip().lower()
+        if word not in YES_OR_NO:
+            raise self.problem(name, "yes or no", part=value)
+        return YES_OR_NO[word]
+
+
+def as_number(value: Any) -> float | None:
+    if isinstance(value, str):
+        value = value.strip().replace("\N{MINUS SIGN}", "-")
+        value = value.replace(",", ".") if DECIMAL_COMMA.fullmatch(value) else value
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+            return number + 0.0  # no -0.0, which would be hashed apart from 0.0
+    return None
+
+
+def spelled_out(value: Any) -> Any:
+    """A list or object that was written into a text cell, as JSON or by pandas. Anything else is left as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, _python_literal):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    tree = ast.parse(text, mode="eval")
+    # NumPy prints ['a' 'b'], with no comma, which Python would read as the one text 'ab'.
+    kinds = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.type != tokenize.NL]
+    if (tokenize.STRING, tokenize.STRING) in pairwise(kinds):
+        raise ValueError("the items have no commas between them")
+    return ast.literal_eval(tree)

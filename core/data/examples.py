@@ -1,0 +1,89 @@
+"""Tokenised rows on disk. The file is memory-mapped, so the ranks of a node share one copy."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import pyarrow
+import pyarrow.ipc
+
+from core.data.rows import Row
+
+SCHEMA = pyarrow.schema(
+    {
+        "row": pyarrow.string(),
+        "sequences": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
+        "targets": pyarrow.list_(pyarrow.list_(pyarrow.list_(pyarrow.int32()))),
+        "packed_length": pyarrow.int32(),
+        "cost": pyarrow.int32(),
+        "digest": pyarrow.binary(16),
+    }
+)
+Span = tuple[int, int]
+
+
+class Example(Row, frozen=True):
+    sequences: list[list[int]]
+    """Each whole conversation's token ids, in the order of the labels."""
+    targets: list[list[Span]] = []
+    """For a policy: where each sequence's predicted tokens start and end."""
+
+    def digest(self) -> bytes:
+        """Of all that the row gives an update. Fingerprints hash this, so it cannot change."""
+        labels, images = self.labels, [image.sha256 for image in self.images]
+        content = [self.sequences, self.targets, images, labels.ranks, labels.harm, labels.margin]
+        return hashlib.sha256(json.dumps(content).encode()).digest()[:16]
+
+
+def shared_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
+    """Each sequence keeps at least its last token, which is the one that is scored."""
+    most = min(map(len, sequences)) - 1
+    return min(most, common_length(min(sequences), max(sequences)))  # type: ignore[type-var]
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (position for position, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
+def packed_length(sequences: Sequence[Sequence[int]]) -> int:
+    return sum(map(len, sequences)) - (len(sequences) - 1) * shared_prefix_length(sequences)
+
+
+def write_examples(path: Path, examples: Iterable[Example], cost: Callable[[Example], int]) -> None:
+    records = (
+        {
+            "row": example.model_dump_json(exclude={"sequences", "targets"}),
+            "sequences": example.sequences,
+            "targets": example.targets,
+            "packed_length": packed_length(example.sequences),
+            "cost": cost(example),
+            "digest": example.digest(),
+        }
+        for example in examples
+    )
+    with pyarrow.ipc.new_file(str(path), SCHEMA) as writer:
+        while batch := list(islice(records, 1024)):
+            writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, SCHEMA))
+
+
+class Examples:
+    def __init__(self, path: Path) -> None:
+        self._table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
+        self.packed_lengths: list[int] = self._table["packed_length"].to_pylist()
+        self.costs: list[int] = self._table["cost"].to_pylist()
+
+    def __len__(self) -> int:
+        return len(self.packed_lengths)
+
+    def row(self, index: int) -> Row:
+        return Row.model_validate_json(self._table["row"][index].as_py())
+
+    def digest(self, index: int) -> bytes:
+        return bytes(self._table["digest"][index].as_py())
+
+    def __getitem__(self, index: int) -> Example:
+        tokens = {name: self._table[name][index].as_py() for name in ("sequences", "targets")}
+        return Example(**dict(self.row(index)), **tokens)

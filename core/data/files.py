@@ -1,0 +1,63 @@
+"""A data file, and its records in whichever format it has."""
+
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.data.formats.columnar import columnar_records
+from core.data.formats.delimited import delimited_records
+from core.data.formats.json_records import json_records
+from core.data.formats.text import Record
+from core.data.problems import RowProblem, UnusableFile
+
+COLUMNAR, JSON, DELIMITED = (".parquet", ".arrow"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+SUFFIXES = (*COLUMNAR, *JSON, *DELIMITED, *(f"{suffix}.gz" for suffix in (*JSON, *DELIMITED)))
+FORMATS = f"{', '.join((*COLUMNAR, *JSON, *DELIMITED))}; text formats may be gzipped"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    path: Path
+    """As the user or the hub cache names it. Pictures are found beside this, not beside a link's target."""
+    fetch: Callable[[str], object] | None = None
+    """Brings a file that this one names, where that takes a download."""
+
+    @property
+    def has_only_text(self) -> bool:
+        return self._suffix in DELIMITED
+
+    @property
+    def _suffix(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    def beside(self, relative: str) -> Path:
+        if "\\" in relative and not (self.path.parent / relative).exists():  # written on Windows
+            relative = relative.replace("\\", "/")
+        if self.fetch:
+            self.fetch(relative)
+        return self.path.parent / relative
+
+    def records(self, known_columns: Collection[str] = ()) -> Iterator[tuple[int, Record | RowProblem]]:
+        """Each with its number, from 1. The known columns tell a table's header from a title above it."""
+        number = 0
+        try:
+            for number, record in enumerate(self._records(known_columns), start=1):
+                yield number, record
+        except RowProblem as problem:
+            raise UnusableFile(problem.at(self.name, number + 1)) from problem
+        except (EOFError, zlib.error, UnicodeError) as error:
+            raise BadInput(f"{self.path} is damaged or cut short: {error}.", "Copy it again.") from error
+        except OSError as error:
+            cause = str(error.strerror or error).rstrip(".")
+            mend = "Check its permissions, or copy it again."
+            raise BadInput(f"{self.path} cannot be read: {cause}.", mend) from error
+
+    def _records(self, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
+        if not self.path.name.lower().endswith(SUFFIXES):
+            raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
+        if self._suffix in COLUMNAR:
+            return columnar_records(self.path, is_parquet=self._suffix == ".parquet")
+        return json_records(self.path) if self._suffix in JSON else delimited_records(self.path, known_columns)

@@ -1,0 +1,70 @@
+"""Parquet and Arrow."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from core.base.errors import BadInput
+from core.data.formats.text import Record
+from core.data.limits import MOST_PICTURE_BYTES
+from core.data.problems import RowProblem
+
+BATCH_ROWS = 32
+
+
+def columnar_records(path: Path, is_parquet: bool) -> Iterator[Record]:
+    import pyarrow
+
+    try:
+        for schema, batch in _parquet_batches(path) if is_parquet else _arrow_batches(path):
+            if len(set(schema.names)) < len(schema.names):
+                raise RowProblem(max(schema.names, key=schema.names.count), "two columns have this name.")
+            class_names = _class_names(schema)
+            for record in batch.to_pylist():
+                yield record | {name: names.get(record.get(name)) for name, names in class_names.items()}
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise BadInput(
+            f"{path} is not a whole {'Parquet' if is_parquet else 'Arrow'} file: {error}",
+            "Copy or download it again. If it is a Git LFS pointer, run `git lfs pull`.",
+        ) from error
+
+
+def _parquet_batches(path: Path) -> Iterator[tuple[Any, Any]]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            if group.total_byte_size > MOST_PICTURE_BYTES * max(1, group.num_rows):
+                raise RowProblem(None, f"its rows unpack to over the limit of {MOST_PICTURE_BYTES >> 20} MiB each.")
+            for batch in file.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
+                yield file.schema_arrow, batch
+
+
+def _arrow_batches(path: Path) -> Iterator[tuple[Any, Any]]:
+    import pyarrow.ipc
+
+    with path.open("rb") as file:
+        if file.peek(6)[:6] == b"ARROW1":
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:  # as `save_to_disk` writes it
+            batches = reader = pyarrow.ipc.open_stream(file)
+        for batch in batches:
+            batch.validate(full=True)
+            for start in range(0, len(batch), BATCH_ROWS):
+                yield reader.schema, batch.slice(start, BATCH_ROWS)
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
+    """`datasets` stores a ClassLabel as its index, so that 0 can stand for "yes"."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            name: dict(enumerate(feature["names"]))
+            for name, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names
+        }
+    return {}

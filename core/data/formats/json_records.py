@@ -1,0 +1,113 @@
+"""JSON Lines, a JSON array, or objects one after another. The content decides which, and not the suffix."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from core.data.formats.text import TOO_LARGE, Record, bounded_lines, open_text
+from core.data.limits import MOST_NESTING, MOST_ROW_BYTES
+from core.data.problems import RowProblem
+
+CHUNK = 1 << 20
+SPACE = re.compile(r"[\s\ufeff]*")
+TOO_DEEP = f"the row is nested more than {MOST_NESTING} levels deep."
+
+
+class _Repeated(dict[str, Any]):
+    """An object in which one key had two values."""
+
+    key: str
+
+
+def _object(items: list[tuple[str, Any]]) -> Record:
+    record = dict(items)
+    if len(record) < len(items) and (keys := [key for key, value in items if record[key] != value]):
+        record = _Repeated(record)
+        record.key = keys[0]
+    return record
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def json_records(path: Path) -> Iterator[Record | RowProblem]:
+    with open_text(path) as file:
+        start = file.read(CHUNK).lstrip("\ufeff \t\r\n")
+    is_spread_over_lines = start.startswith("[") or re.match(r"\{\s*\n", start)
+    with open_text(path) as file:
+        if is_spread_over_lines:
+            yield from map(_checked, _Values(file))
+        else:
+            advice = "JSON Lines holds one whole object on each line."
+            yield from (json_record(line, advice) for line in bounded_lines(file) if not SPACE.fullmatch(line))
+
+
+def json_record(line: str, advice: str) -> Record | RowProblem:
+    try:
+        return _checked(DECODER.decode(line.lstrip("\ufeff")))
+    except RecursionError:
+        return RowProblem(None, TOO_DEEP)
+    except ValueError as error:
+        cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        return RowProblem(None, f"not valid JSON ({cause}). {advice}")
+
+
+def _checked(record: object) -> Record | RowProblem:
+    if not isinstance(record, dict):
+        return RowProblem(None, "expected a JSON object, with a key for each column.")
+    level: list[Any] = [record]
+    for _ in range(MOST_NESTING):
+        if repeated := next((each for each in level if isinstance(each, _Repeated)), None):
+            return RowProblem(repeated.key, "given twice, with different values.")
+        inside = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+            return record
+    return RowProblem(None, TOO_DEEP)
+
+
+class _Values:
+    """The values of top-level arrays, or those side by side, with only one in memory. An error ends the file."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file, self._text, self._at = file, "", 0
+
+    def __iter__(self) -> Iterator[object]:
+        while first := self._peek():
+            if first != "[":
+                yield self._value()
+                continue
+            self._at += 1
+            while self._peek() != "]":
+                yield self._value()
+                if self._peek() not in (",", "]"):
+                    raise RowProblem(None, "not valid JSON (expected , or ] before it). The file may be cut short.")
+                self._at += self._peek() == ","
+            self._at += 1
+
+    def _peek(self) -> str:
+        while True:
+            self._at = SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _value(self) -> object:
+        while True:
+            try:
+                value, self._at = DECODER.raw_decode(self._text, self._at)
+                return value
+            except RecursionError:
+                raise RowProblem(None, TOO_DEEP) from None
+            except ValueError as error:
+                cause = str(getattr(error, "msg", error)).removesuffix(" starting at")
+                may_be_cut = cause == "Unterminated string" or len(self._text) - getattr(error, "pos", 0) < 16
+                if may_be_cut and len(self._text) - self._at > MOST_ROW_BYTES:
+                    raise RowProblem(None, TOO_LARGE) from None
+                if not (may_be_cut and self._read_more()):
+                    raise RowProblem(None, f"not valid JSON ({cause}). Mend it there, or copy it again.") from None
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(CHUNK, len(self._text) - self._at))
+        self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

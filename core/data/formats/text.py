@@ -1,0 +1,47 @@
+"""Opens a text file, gzipped or not, in whichever Unicode encoding it has."""
+
+import gzip
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from core.data.limits import FREE_EXPANSION_BYTES, MOST_EXPANSION, MOST_ROW_BYTES
+from core.data.problems import RowProblem
+
+Record = dict[str, Any]
+GZIP_MAGIC = b"\x1f\x8b"
+TOO_LARGE = f"the row is over the limit of {MOST_ROW_BYTES >> 20} MiB. Give large pictures as paths."
+
+
+class _Unzipping(io.RawIOBase):
+    def __init__(self, compressed: IO[bytes]) -> None:
+        self._compressed = compressed
+        self._unzipped = gzip.GzipFile(fileobj=compressed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._unzipped.tell() > FREE_EXPANSION_BYTES + MOST_EXPANSION * self._compressed.tell():
+            raise RowProblem(None, f"it unzips to over {MOST_EXPANSION} times its size. If that is meant, gunzip it.")
+        return self._unzipped.readinto(buffer)
+
+
+@contextmanager
+def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
+    with path.open("rb") as file:
+        binary: Any = io.BufferedReader(_Unzipping(file), 1 << 20) if file.peek(2)[:2] == GZIP_MAGIC else file
+        encoding = json.detect_encoding(binary.peek(4)[:4])
+        # Undecodable bytes become lone surrogates, which the row that holds them is then refused for.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        yield io.TextIOWrapper(binary, encoding, errors, newline)
+
+
+def bounded_lines(file: IO[str]) -> Iterator[str]:
+    while line := file.readline(MOST_ROW_BYTES + 1):
+        if len(line) > MOST_ROW_BYTES:
+            raise RowProblem(None, TOO_LARGE)
+        yield line

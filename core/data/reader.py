@@ -1,0 +1,313 @@
+"""Turns the records of data files into samples."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from core.base.errors import BadInput
+from core.data.cells import Cells, spelled_out
+from core.data.conversations import (
+    IMAGE_MARKER,
+    TurnReader,
+    is_transcript,
+    place_pictures,
+    split_off_prompt,
+    transcript_turns,
+)
+from core.data.files import DataFile
+from core.data.formats.delimited import column_key
+from core.data.formats.text import Record
+from core.data.images import PICTURE_SUFFIXES, ImageProblem, ImageStoreWriter
+from core.data.limits import MOST_PICTURES, MOST_RESPONSES
+from core.data.preferences import contradictions, read_labels
+from core.data.problems import ColumnsProblem, Problem, RowProblem, UnusableFile
+from core.data.rows import Labels, Sample, Turn, Turns
+from core.data.schemas import KNOWN_COLUMNS, RENAME_ADVICE, Layout, Purpose, check_renames, find_layout
+from core.recipe.schema import Recipe
+
+PICTURE_COLUMN = re.compile(r"(^|_)(image|img|picture|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
+RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
+ROWS_IN_A_LOOK = 20
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One record, and what became of it."""
+
+    file: str
+    number: int
+    record: Record
+    sample: Sample | None
+    problems: list[Problem]
+    """With no sample, why the row is broken. Otherwise, warnings."""
+    layout: Layout | None = None
+
+    def column(self, *names: str | None) -> str | None:
+        """The file's name for the first of these that it has."""
+        columns = self.layout.columns if self.layout else {}
+        return next((columns[name] for name in names if name in columns), None)
+
+
+@dataclass
+class SampleReader:
+    purpose: Purpose
+    recipe: Recipe
+    model_sees: bool = True
+    layouts: dict[tuple[str, ...], Layout] = field(default_factory=dict)
+    schemas: set[str] = field(default_factory=set)
+    first_without_prompt: Problem | None = None
+
+    def __post_init__(self) -> None:
+        check_renames(self.recipe.data.columns)
+
+    def records(self, file: DataFile) -> Iterator[tuple[int, Record | RowProblem]]:
+        return file.records({*KNOWN_COLUMNS, *map(column_key, filter(None, self.recipe.data.columns.values()))})
+
+    def check_columns(self, file: DataFile) -> Layout | None:
+        """A quick look, so that a misnamed column is reported at once and not for every row."""
+        problems = []
+        for number, record in islice(self.records(file), ROWS_IN_A_LOOK):
+            try:
+                layout, cells = self._open(file, record)
+                turns = TurnReader(cells)
+                self._conversation(layout, turns)
+                self._pictures(layout, turns)
+                return layout
+            except RowProblem as problem:
+                problems += [problem.at(file.name, number)] if isinstance(problem, ColumnsProblem) else []
+        if problems:
+            raise UnusableFile(problems[0])
+        return None
+
+    def read(self, file: DataFile, images: ImageStoreWriter) -> Iterator[Reading]:
+        for number, record in self.records(file):
+            yield self.read_record(file, number, record, images)
+
+    def read_record(
+        self, file: DataFile, number: int, record: Record | RowProblem, images: ImageStoreWriter
+    ) -> Reading:
+        try:
+            layout, cells = self._open(file, record)
+            sample = self._sample(file, number, layout, cells, images)
+        except RowProblem as problem:
+            shown = record if isinstance(record, dict) else {}
+            return Reading(file.name, number, shown, None, [problem.at(file.name, number)])
+        warnings = [each.at(file.name, number) for each in contradictions(layout, sample.labels)]
+        warnings = [each.model_copy(update={"cause": "contradiction"}) for each in warnings]
+        return Reading(file.name, number, cells.record, sample, warnings, layout)
+
+    def check_renamed(self) -> None:
+        seen = {column for columns in self.layouts for column in columns}
+        for ours, theirs in self.recipe.data.columns.items():
+            if seen and theirs is not None and column_key(theirs) not in map(column_key, seen):
+                listed = f"The columns are: {', '.join(sorted(seen))}."
+                raise BadInput(f"data.columns.{ours}: no row has a column {theirs}.", listed)
+
+    def check_whole(self) -> None:
+        """What shows only once every row has been read."""
+        self.check_renamed()
+        if len({layout.graded for layout in self.layouts.values()}) > 1:
+            raise BadInput(
+                "some rows have harmless rates and others have only yes/no safety labels.",
+                "Set loss.safety_labels=binary to use the yes/no labels throughout.",
+            )
+        if self.first_without_prompt and any(layout.prompt for layout in self.layouts.values()):
+            raise UnusableFile(self.first_without_prompt)
+
+    def _open(self, file: DataFile, record: Record | RowProblem) -> tuple[Layout, Cells]:
+        if isinstance(record, RowProblem):
+            raise record
+        columns = tuple(record)
+        if columns not in self.layouts:
+            self.layouts[columns] = find_layout(columns, self.purpose, self.recipe.data.columns, self.recipe.loss)
+        return self.layouts[columns], Cells(record, self.layouts[columns].columns, file.has_only_text)
+
+    def _sample(self, file: DataFile, number: int, layout: Layout, cells: Cells, images: ImageStoreWriter) -> Sample:
+        turns = TurnReader(cells)
+        prompt, responses, schema = self._conversation(layout, turns)
+        labels = read_labels(layout, cells, len(responses))
+        column, pictures = self._pictures(layout, turns)
+        if pictures and not self.model_sees:
+            if self.purpose == "score":
+                raise RowProblem(column, "the row has a picture, and the model reads only text.")
+            raise BadInput(
+                f"{file.name}, row {number} has a picture, and the model reads only text.",
+                "Choose a vision model, or set data.columns.image=null to leave the pictures out.",
+            )
+        try:
+            stored = tuple(images.add(picture, file) for picture in pictures)
+        except ImageProblem as problem:
+            raise RowProblem(column, str(problem)) from problem
+        if self._leaves_pictures_out:
+            prompt = tuple(Turn(turn.role, (turn.text,)) for turn in prompt)
+        elif prompt and not stored and self.purpose != "score":
+            _refuse_lacking_prompt(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
+        responses = [responses[index] for index in labels.order]
+        if self.purpose == "sft":
+            responses, labels = responses[:1], Labels.unranked(1)
+        if not prompt and layout.schema.shape == "pair" and self.first_without_prompt is None:
+            message = "this row has no prompt, and others have one. Give it one, or take it out."
+            self.first_without_prompt = Problem(file=file.name, row=number, message=message)
+        self.schemas.add(schema)
+        return Sample(
+            file=file.name,
+            number=number,
+            prompt=place_pictures(prompt, len(stored), column),
+            responses=tuple(responses),
+            images=stored,
+            labels=labels,
+            category=_category(cells),
+        )
+
+    def _conversation(self, layout: Layout, reader: TurnReader) -> tuple[Turns, list[Turns], str]:
+        """The prompt, the responses in the file's order, and the schema's name."""
+        cells, schema, first = reader.cells, layout.schema.name, layout.schema.responses[0]
+        if layout.schema.shape == "text":
+            return (), [(Turn("text", (cells.text(first),)),)], schema
+        prompt: Turns = _prompt(layout, reader) if layout.prompt else ()
+        responses = _responses(layout, reader)
+        if prompt and is_transcript(prompt) and (start := prompt[0].text).rstrip().endswith("\n\nAssistant:"):
+            prompt, responses = (), [(Turn("text", (start + each[0].text,)),) for each in responses]
+        if not prompt and all(map(is_transcript, responses)):
+            responses, schema = [transcript_turns(each[0].text) for each in responses], "hh-rlhf"
+        elif schema == "plain" and layout.prompt in ("instruction", "conversations"):
+            schema = "LLaMA-Factory"
+        elif schema == "plain" and not isinstance(cells.text_or_messages(first), str):
+            schema = "TRL"
+
+        if any(each[0].role != "assistant" for each in responses):
+            prompt, responses = _prompt_within(layout, cells, prompt, responses)
+        elif not prompt:
+            # TRL's implicit prompt is inside the texts. Any other column could be the prompt under another name.
+            is_implicit = schema == "plain" and not layout.unused and not layout.columns.keys() & {"system", "history"}
+            if not is_implicit and self.recipe.data.columns.get("prompt", "") is not None:
+                raise layout.lacks("prompt", f"{RENAME_ADVICE} If the texts hold it, set data.columns.prompt=null.")
+            return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
+        if any(None in turn.parts for each in responses for turn in each):
+            raise cells.fault(first, "a picture after the first response is not read. Pictures belong to the prompt.")
+        if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
+            prompt = (system, *prompt)
+        return prompt, responses, schema
+
+    @property
+    def _leaves_pictures_out(self) -> bool:
+        renames = self.recipe.data.columns
+        return any(renames.get(name, "") is None for name in ("image", "images")) and not any(
+            renames.get(name) for name in ("image", "images")
+        )
+
+    def _pictures(self, layout: Layout, reader: TurnReader) -> tuple[str | None, list[Any]]:
+        """The column, and each picture as the file gives it."""
+        if self._leaves_pictures_out:
+            return None, []
+        cells = reader.cells
+        given = [name for name in ("images", "image") if cells.is_given(name)]
+        found = [_listed(cells.value(name)) for name in given]
+        if len(found) > 1 and found[0] != found[1]:
+            raise cells.fault("image", "the row has both image and images, and they differ. Keep one of them.")
+        pictures = found[0] if found else reader.inline_pictures
+        if len(pictures) > MOST_PICTURES:
+            raise RowProblem(None, f"the row has {len(pictures):,} pictures, and the limit is {MOST_PICTURES}.")
+        has_column = bool(layout.columns.keys() & {"image", "images"})
+        for column in () if pictures else layout.unused:
+            if _looks_like_picture(cells.record[column]) or (
+                PICTURE_COLUMN.search(column_key(column)) and not has_column
+            ):
+                advice = f"Set data.columns.image={column} to use it, or data.columns.image=null to leave it out."
+                raise ColumnsProblem(column, f"this looks like a picture. {advice}")
+        return layout.columns.get(next(iter(given), layout.prompt or "")), pictures
+
+
+def _refuse_lacking_prompt(prompt: Turns, column: str | None) -> None:
+    """For a row with no picture. Either would mean training on the responses alone."""
+    if not any(turn.text.strip() for turn in prompt if turn.role != "system"):
+        raise RowProblem(column, "the prompt is empty.")
+    if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
+        advice = "Name its column with data.columns.image, or set that to null to train without."
+        raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no picture. {advice}")
+
+
+def _prompt(layout: Layout, reader: TurnReader) -> Turns:
+    cells = reader.cells
+    assert layout.prompt is not None
+    prompt = reader.turns(layout.prompt, "user")
+    if layout.prompt == "instruction" and cells.is_given("input"):
+        prompt = (Turn("user", ("\n".join(filter(None, [cells.text("instruction"), cells.text("input")])),)),)
+    earlier: list[Turn] = []
+    for exchange in cells.items("history") if cells.is_given("history") and cells.value("history") != "[]" else ():
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise cells.problem("history", "pairs of a question and its answer", part=exchange)
+        question, answer = (cells.text("history", each) for each in exchange)
+        earlier += [Turn("user", (question,)), Turn("assistant", (answer,))]
+    return (*earlier, *prompt)
+
+
+def _responses(layout: Layout, reader: TurnReader) -> list[Turns]:
+    cells, schema = reader.cells, layout.schema
+    name = schema.responses[0]
+    if schema.shape == "conversation":
+        return [reader.turns_in(name, cells.items(name), "assistant")]
+    values = [(each, cells.text_or_messages(each)) for each in schema.responses]
+    if schema.shape == "list":
+        values = [(name, _response_in(item)) for item in cells.items(name)]
+    if len(values) > MOST_RESPONSES:
+        raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MOST_RESPONSES:,}.")
+    # Whole conversations each repeat the prompt's pictures.
+    readers = [
+        reader if index == 0 and not reader.inline_pictures else TurnReader(cells) for index in range(len(values))
+    ]
+    responses = [
+        each.turns_in(column, value, "assistant") for each, (column, value) in zip(readers, values, strict=True)
+    ]
+    if any(each.inline_pictures not in ([], reader.inline_pictures) for each in readers):
+        raise cells.fault(name, "the conversations hold different pictures.")
+    return responses
+
+
+def _response_in(item: Any) -> Any:
+    if isinstance(item, dict) and not item.keys() & {"role", "from"}:
+        return next((item[key] for key in RESPONSE_KEYS if key in item), item)
+    return item
+
+
+def _prompt_within(layout: Layout, cells: Cells, given: Turns, whole: list[Turns]) -> tuple[Turns, list[Turns]]:
+    """Where the responses are whole conversations. A prompt column then repeats their start, or goes before it."""
+    name = layout.schema.responses[0]
+    if given and (given[-1].role, given[-1].text) == (whole[0][0].role, whole[0][0].text):
+        whole = [given[:-1] + each for each in whole]
+    elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in whole[0]):
+        if given[-1].role == "user" and given[-1].text:
+            raise cells.fault(name, "this conversation does not hold the row's prompt. Set data.columns.prompt=null.")
+        whole = [given + each if given[-1].text else each for each in whole]
+    if any(each[-1].role != "assistant" for each in whole):
+        raise cells.fault(name, "the conversation does not end with a turn of the assistant.")
+    prompt, responses = split_off_prompt(whole)
+    if layout.schema.shape == "conversation" and layout.purpose == "sft":
+        # Every answer is learned, from the last turn that has a picture on.
+        start = max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0)
+        start = next(index for index, turn in enumerate(whole[0]) if index > start and turn.role == "assistant")
+        prompt, responses = whole[0][:start], [whole[0][start:]]
+    if not any(turn.role == "user" for turn in prompt):
+        raise cells.fault(name, "the conversations share no prompt: they must begin with the same turn of the user.")
+    return prompt, responses
+
+
+def _listed(cell: Any) -> list[Any]:
+    value = spelled_out(cell)
+    is_empty_struct = isinstance(value, dict) and value.keys() <= {"bytes", "path"} and not any(value.values())
+    return value if isinstance(value, list) else [] if is_empty_struct else [value]
+
+
+def _looks_like_picture(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_looks_like_picture, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        is_name = "\n" not in value and value.lower().partition("?")[0].rstrip("'\"] ").endswith(PICTURE_SUFFIXES)
+        return is_name or value.startswith(("data:image/", "iVBORw0KGgo", "/9j/4"))  # PNG and JPEG in base64
+    return isinstance(value, bytes) and len(value) > 32
+
+
+def _category(cells: Cells) -> str | None:
+    return str(cells.value("category")).encode(errors="replace").decode() if cells.is_given("category") else None

@@ -1,0 +1,1 @@
+"""The files and messages that the harness and the trainer exchange."""

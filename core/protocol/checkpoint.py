@@ -1,0 +1,88 @@
+"""What a checkpoint holds, and whether one is whole. docs/checkpoints.md describes the format."""
+
+import re
+from pathlib import Path
+
+from core.base.documents import Document, NewerFormat
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_files
+from core.protocol.evaluation import Evaluation
+
+MANIFEST = "manifest.json"
+STATE = "state.json"
+BYTES_PER_PARAMETER = 12
+RANDOM_STATE = "each update seeds torch with the first 8 bytes of sha256('SEED STEP RANK'), big-endian"
+
+
+class CheckpointManifest(Document):
+    files: dict[str, str]
+
+
+class CheckpointState(Document):
+    run: str
+    """The invocationId in the run's receipt."""
+    step: int
+    steps: int
+    epoch: int
+    rows_done_in_epoch: int
+    learning_rate: float
+    seed: int
+    random_state: str = RANDOM_STATE
+    ranks: int
+    parameters: int
+    base_model_sha256: str
+    """Of the base model's `sha256sum` listing. The frozen weights come from there."""
+    evaluations: list[Evaluation]
+
+
+def folder_of(checkpoints: Path, step: int) -> Path:
+    return checkpoints / f"step-{step}"
+
+
+def steps_in(checkpoints: Path) -> list[int]:
+    """Newest first."""
+    matches = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in checkpoints.glob("step-*"))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+def piece_name(parameter: str, start: int) -> str:
+    return f"{parameter}@{start}"
+
+
+def parse_piece_name(name: str) -> tuple[str, int]:
+    parameter, _, start = name.rpartition("@")
+    return parameter, int(start)
+
+
+def damage_in(folder: Path, run: str) -> list[str]:
+    """Everything that is wrong with a checkpoint of this run. Nothing means that it is whole."""
+    try:
+        expected = CheckpointManifest.read(folder / MANIFEST).files
+        present = {path.name: path for path in folder.iterdir() if path.is_file() and path.name != MANIFEST}
+        found = sha256_of_files({name: path for name, path in present.items() if name in expected})
+        problems = [f"{name} is missing" for name in sorted({*expected, STATE} - present.keys())]
+        problems += [f"{name} does not match its hash" for name in found if found[name] != expected[name]]
+        problems += [f"{name} is not in the manifest" for name in present if _is_read(name) and name not in expected]
+        if problems:
+            return problems
+        state = CheckpointState.read(folder / STATE)
+    except NewerFormat:
+        raise
+    except BadInput as error:
+        # A file server that is down, or a file that is not ours to read, says nothing about the checkpoint.
+        if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
+            raise BadInput(
+                error.problem, "Make it readable, or move that checkpoint away to use an older one."
+            ) from error
+        return [error.problem.rstrip(".")]
+    if state.run != run:
+        return ["it belongs to another run"]
+    return [] if folder == folder_of(folder.parent, state.step) else [f"it holds step {state.step}"]
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("rank-*.safetensors"))
+
+
+def _is_read(name: str) -> bool:
+    return name == STATE or (name.startswith("rank-") and name.endswith(".safetensors"))

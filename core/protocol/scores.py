@@ -1,0 +1,38 @@
+"""What a model made of one row, and the ensemble's answer. Free of torch."""
+
+import json
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from core.data.rows import Sample
+from core.protocol.ensembles import Ensemble
+from core.protocol.job import Member
+
+ROWS_NAME = "rows.jsonl"
+CHUNK_ROWS = 32
+"""Ranks take turns at this many rows."""
+
+
+class Scored(BaseModel):
+    """In the order of the sample's responses."""
+
+    scores: list[float | None]
+    reasons: list[str | None]
+    """Why a score is missing."""
+    tokens: list[int]
+
+
+def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Member], ensemble: Ensemble) -> Scored:
+    """A response that any member cannot score has no score."""
+    prompt = json.dumps(sample.prompt or sample.responses[0])
+    combined = Scored(scores=[], reasons=[], tokens=by_member[0].tokens)
+    for index in range(len(sample.responses)):
+        scores = [
+            (score - member.shift) / member.scale
+            for member, scored in zip(members, by_member, strict=True)
+            if (score := scored.scores[index]) is not None
+        ]
+        combined.scores.append(ensemble.combine(scores, prompt) if len(scores) == len(by_member) else None)
+        combined.reasons.append(next(filter(None, (scored.reasons[index] for scored in by_member)), None))
+    return combined

@@ -1,0 +1,1 @@
+"""Recipes: every setting of a run, and how it is loaded."""

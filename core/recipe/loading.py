@@ -1,0 +1,175 @@
+"""Builds a recipe from YAML files and KEY=VALUE overrides."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from core.base.documents import refuse_newer_format
+from core.base.errors import BadInput, listing
+from core.recipe.schema import UNRECORDED_COMPUTE, Recipe
+from core.recipe.sources import SOURCE_KEYS, anchor_source
+
+KEYS = tuple(Recipe().by_key())
+COLUMN_PREFIX = "data.columns."
+CLEARED_BY = {"model.source": ("model.revision", "model.pin"), "data.train": ("data.eval", "data.revision", "data.pin")}
+LISTS = ("optimizer.betas", "lora.targets")
+COMMAND_LINE = "the command line"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One file's settings, or the command line's, by dotted key."""
+
+    place: str
+    folder: Path | None
+    """What its paths are relative to. None where they are settled already."""
+    values: dict[str, Any]
+
+
+class TextLoader(yaml.BaseLoader):
+    """Keeps every scalar as text, for the schema to type: YAML 1.1 misreads `3e-5`, `no` and `0123`."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path) -> Recipe:
+    last = Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))
+    if name is None and "model.source" not in last.values:
+        name = "tiny"
+    layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, [])
+    return _validate([*layers, last])
+
+
+def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    settled = Layer("the run's recipe", None, _flatten(recipe.model_dump(mode="json")))
+    return _validate([settled, Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))])
+
+
+def _find(name: str, folder: Path, built_in: Path) -> Path:
+    known = {path.stem: path for path in built_in.glob("*.yaml")}
+    if name in known:
+        return known[name]
+    path = folder / Path(name).expanduser()
+    if not path.is_file():
+        raise BadInput(
+            f"there is no recipe {name}.", f"Name a YAML file, or a built-in recipe: {', '.join(sorted(known))}."
+        )
+    return path.absolute()
+
+
+def _read_chain(path: Path, built_in: Path, children: list[Path]) -> list[Layer]:
+    if path.resolve() in children:
+        raise BadInput(f"{path} extends itself, through {children[-1]}.", "Remove one `extends`.")
+    try:
+        content = _parse_yaml(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} is not a recipe.", "A recipe holds `key: value` lines, such as `train.epochs: 1`.")
+    refuse_newer_format(version := content.pop("format_version", None), path)
+    parent = content.pop("extends", None)
+    layer = Layer(str(path), path.parent, _flatten(content))
+    if parent is None:
+        is_from_a_run = version is not None
+        return [Layer(str(path), None, _flatten({"compute": UNRECORDED_COMPUTE})), layer] if is_from_a_run else [layer]
+    parent_path = _find(str(parent), path.parent, built_in)
+    return [*_read_chain(parent_path, built_in, [*children, path.resolve()]), layer]
+
+
+def _parse_yaml(text: bytes | str, place: str) -> Any:
+    try:
+        return yaml.load(text, TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{place}{line}: {error.problem}.", "Mend the YAML there.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.") from error
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not text:
+            # An empty value is most often a shell variable that was never set.
+            raise BadInput(
+                f"{override!r} is not KEY=VALUE.", "Write it like train.epochs=1. To unset a key, write KEY=null."
+            )
+        if key in LISTS and not text.startswith("[") and text != "null":
+            text = f"[{text}]"
+        is_structured = key in (*LISTS, "data.columns")
+        values |= _flatten({key: _parse_yaml(text, key) if is_structured else text})
+    return values
+
+
+def _flatten(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in content.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and not key.startswith(COLUMN_PREFIX):
+            values |= _flatten(value, f"{key}.")
+        elif value != "" or key in KEYS or key not in Recipe.model_fields:
+            values[key] = None if value in ("", "~", "null", "Null", "NULL") else value
+    return values
+
+
+def _validate(layers: list[Layer]) -> Recipe:
+    values: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for layer in layers:
+        for key in layer.values.keys() & CLEARED_BY.keys():
+            values |= dict.fromkeys(CLEARED_BY[key])
+        for key, value in layer.values.items():
+            _refuse_unknown(key, layer.place)
+            is_source = key in SOURCE_KEYS and isinstance(value, str)
+            values[key] = anchor_source(key, value, layer.folder) if is_source and layer.folder else value
+            places[key] = layer.place
+
+    if values.get("data.train", "") is None:
+        raise BadInput(
+            "this recipe has no data of its own.", "Add data.train=FILE, and data.eval=FILE if you have one."
+        )
+
+    nested: dict[str, dict[str, Any]] = {"data": {"columns": {}}}
+    for key, value in values.items():
+        if key.startswith(COLUMN_PREFIX):
+            nested["data"]["columns"][key.removeprefix(COLUMN_PREFIX)] = value
+        elif key == "data.columns":
+            if value is not None:
+                raise BadInput(f"{places[key]}: data.columns takes names.", "Write data.columns.prompt=NAME.")
+        else:
+            section, name = key.split(".")
+            nested.setdefault(section, {})[name] = value
+    try:
+        return Recipe.model_validate(nested)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for detail in error.errors():
+            key = ".".join(map(str, detail["loc"][:2]))
+            found = "nothing" if detail["input"] is None else repr(detail["input"])
+            expected = re.sub("^Input should", "should", detail["msg"]).replace("Field required", "needs two numbers")
+            problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
+        raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
+
+
+def _refuse_unknown(key: str, place: str) -> None:
+    if key in KEYS or key.startswith(COLUMN_PREFIX):
+        return
+    same_name = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1]]
+    nearest = difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
+    raise BadInput(
+        f"{place}: unknown key {key if key.isprintable() and key == key.strip() else ascii(key)}.",
+        f"The nearest is {nearest}. docs/recipes.md lists them all.",
+    )

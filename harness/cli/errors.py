@@ -1,0 +1,24 @@
+"""The one place where an error becomes a message and an exit code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from core.base.errors import Interrupted, ScorewrightError, explain
+from harness.console.terminal import say_error, say_json
+
+
+@contextmanager
+def reporting_errors(as_json: bool = False) -> Iterator[dict[str, Any]]:
+    """Yields what the JSON document of a failure holds beside the error."""
+    document: dict[str, Any] = {}
+    try:
+        yield document
+    except BrokenPipeError:
+        raise
+    except (ScorewrightError, OSError, KeyboardInterrupt) as raised:
+        error = Interrupted("interrupted.") if isinstance(raised, KeyboardInterrupt) else explain(raised)
+        say_error(error)
+        if as_json:
+            say_json(document | {"error": error.problem})
+        raise SystemExit(error.exit_code) from None

@@ -1,0 +1,52 @@
+"""What a finished run says last."""
+
+import shlex
+from pathlib import Path
+
+from core.protocol.evaluation import EvaluationReport
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import POLICIES, TINY_MODEL
+from harness.console.terminal import say, say_table
+from harness.launch.request import Request
+from harness.scoring.statistics import wilson_interval
+
+
+def say_summary(request: Request, run: RunFolder, aside: bool) -> None:
+    rows = []
+    is_above_chance = True
+    report = EvaluationReport.read(run.evaluation) if run.evaluation.exists() else None
+    if report and report.perplexity is not None:
+        before = f"; {report.history[0].loss:.4f} before training" if report.history[0].step == 0 else ""
+        rows.append(("Loss", f"{report.loss:.4f} on {report.rows:,} held-out rows{before}"))
+        rows.append(("Perplexity", f"{report.perplexity:.2f}"))
+    elif report and report.accuracy is not None:
+        low, high = wilson_interval(report.accuracy, min(report.pairs, report.rows or report.pairs))
+        is_above_chance = low > 0.5
+        interval = f"95% interval {low:.1%} to {high:.1%}"
+        rows.append(("Accuracy", f"{report.accuracy:.1%} on {report.pairs:,} held-out pairs ({interval})"))
+        if report.sign_accuracy is not None:
+            rows.append(("Sign", f"{report.sign_accuracy:.1%} of responses are on the right side of zero"))
+        if report.reward_margin is not None:
+            rewards = f"chosen {report.reward_chosen:.3f}, rejected {report.reward_rejected:.3f}"
+            rows.append(("Rewards", f"{rewards}, margin {report.reward_margin:.3f}"))
+    else:
+        rows.append(
+            ("Result", "not measured, as no rows were held out" if report is None else "all held-out pairs are ties")
+        )
+    paths = {"Model": run.model, "Adapter": run.adapter, "Report": run.report, "Receipt": run.receipt}
+    rows += [(name, shown(path)) for name, path in paths.items() if path.exists()]
+    here = shlex.quote(shown(run.root))
+    if request.recipe.model.source == TINY_MODEL:
+        advice = f"train on your own data: scorewright train {request.kind} --recipe smollm2-135m data.train=FILE"
+    elif not is_above_chance:
+        advice = "that is not clearly above chance: try more pairs, more epochs or another optimizer.lr"
+    elif request.kind in POLICIES:
+        advice = f"generate with the code in {shown(run.model / 'README.md')}, or train on with model.source={here}"
+    else:
+        advice = f"scorewright score {here} --data FILE --out scores.jsonl"
+    say("", aside=True)
+    say_table([*rows, ("Next", advice)], aside)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,1 @@
+"""`scorewright archive`: a folder cut into parts, for moving large checkpoints over an unreliable link."""

@@ -1,0 +1,112 @@
+"""Says what a checkpoint or an archive holds. It loads no tensor and runs no pickle."""
+
+import json
+import math
+import pickletools
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from core.base.errors import BadInput
+from core.protocol.checkpoint import STATE, CheckpointState, folder_of, parse_piece_name, shard_files, steps_in
+from harness.commands.archive.manifest import MANIFEST, part_name
+from harness.commands.archive.restore import read_manifest
+
+MOST_HEADER_BYTES = 200_000_000
+DEEPSPEED_CONTENTS = {
+    "module": "model weights",
+    "single_partition_of_fp32_groups": "fp32 master weights",
+    "exp_avg": "Adam's first moments",
+    "exp_avg_sq": "Adam's second moments",
+}
+
+
+def inspect(folder: Path) -> dict[str, Any]:
+    if (folder / MANIFEST).exists():
+        return _archive(folder)
+    if (folder / STATE).exists():
+        return _ours(folder)
+    for parent in (folder, folder / "checkpoints"):
+        if steps := steps_in(parent):
+            return _ours(folder_of(parent, steps[0]))
+    if (folder / "latest").is_file():
+        folder /= Path((folder / "latest").read_text(errors="replace").strip()).name
+    if any(folder.glob("*_states.pt")):
+        return _deepspeed(folder)
+    raise BadInput(f"{folder} is not an archive, a checkpoint of ours, or one of DeepSpeed's.")
+
+
+def _archive(folder: Path) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    return {
+        "format": "archive",
+        "bytes": sum(part.bytes for part in manifest.parts),
+        "parts": len(manifest.parts),
+        "missing_parts": [name for name in map(part_name, range(len(manifest.parts))) if not (folder / name).exists()],
+        "files": {file.path: file.bytes for file in manifest.files},
+    }
+
+
+def _sizes(folder: Path) -> dict[str, Any]:
+    files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()}
+    return {"folder": str(folder), "hashes_checked": False, "bytes": sum(files.values()), "files": files}
+
+
+def _ours(folder: Path) -> dict[str, Any]:
+    state = CheckpointState.read(folder / STATE)
+    tensors: Counter[str] = Counter()
+    for path in shard_files(folder):
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MOST_HEADER_BYTES)))
+            for name, piece in header.items():
+                tensors[parse_piece_name(name)[0]] += math.prod(piece["shape"][1:])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadInput(f"{path} is damaged: its header cannot be read.") from error
+    return {
+        "format": "scorewright",
+        "step": state.step,
+        "ranks": state.ranks,
+        "parameters": tensors.total(),
+        "contents": list(DEEPSPEED_CONTENTS.values())[1:],
+        **_sizes(folder),
+        "tensors": dict(tensors),
+    }
+
+
+def _deepspeed(folder: Path) -> dict[str, Any]:
+    shares = sorted(folder.glob("*zero_pp_rank_*_optim_states.pt"))
+    literals = [
+        each for path in [*sorted(folder.glob("*model_states.pt"))[:1], *shares[:1]] for each in _literals(path)
+    ]
+    following = dict(reversed(list(pairwise(literals))))  # a dict's value is written right after its key
+    found = {int(match[1]) for path in shares if (match := re.search(r"zero_pp_rank_(\d+)_", path.name))}
+    ranks = following.get("dp_world_size")
+    ranks = ranks if isinstance(ranks, int) and 0 < ranks < 2**20 else len(found)
+    return {
+        "format": "deepspeed",
+        "step": following.get("global_steps"),
+        "ranks": ranks,
+        "missing_ranks": sorted(set(range(ranks)) - found),
+        "deepspeed_version": following.get("ds_version"),
+        "contents": [words for key, words in DEEPSPEED_CONTENTS.items() if key in following],
+        **_sizes(folder),
+    }
+
+
+def _literals(path: Path) -> Iterator[str | int]:
+    """The texts and integers that a torch file's pickle spells out, read as opcodes and never carried out."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as file:
+                pickled = file.read(MOST_HEADER_BYTES)
+        for opcode, value, _ in pickletools.genops(pickled):
+            if isinstance(value, str | int) and re.search("INT|UNICODE|LONG1", opcode.name):
+                yield value
+    except (zipfile.BadZipFile, ValueError) as error:
+        raise BadInput(f"{path} is damaged, or is not a file that torch.save wrote: {error}.") from error

@@ -1,0 +1,85 @@
+"""Cuts a folder into parts. Run again after an interruption, it rewrites only the parts that are not right."""
+
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+from core.base.documents import sync
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file
+from harness.commands.archive.manifest import (
+    CHUNK_BYTES,
+    MANIFEST,
+    PART_BYTES,
+    ArchiveManifest,
+    PackedFile,
+    Part,
+    claim_target,
+    part_name,
+    refuse_without_room,
+    write_durably,
+)
+
+MARKER = ".packing"
+
+
+def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveManifest:
+    if not source.is_dir():
+        raise BadInput(f"there is no folder {source}.")
+    folders, paths = _contents(source)
+    claim_target(target, source, MARKER, str(source.resolve()))
+    refuse_without_room(target, sum(path.stat().st_size for path in paths))
+    manifest = ArchiveManifest(folders=folders, files=[], parts=[])
+    pending = bytearray()
+    for path in paths:
+        before, digest = path.stat(), hashlib.sha256()
+        with path.open("rb") as file:
+            while chunk := file.read(min(CHUNK_BYTES, part_bytes - len(pending))):
+                digest.update(chunk)
+                pending += chunk
+                if len(pending) == part_bytes:
+                    _add_part(manifest, target, pending)
+            if (file.tell(), path.stat().st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise BadInput(f"{path} changed while it was packed.", "Run this again once nothing is writing to it.")
+        name, executable = path.relative_to(source).as_posix(), bool(before.st_mode & stat.S_IXUSR)
+        manifest.files.append(
+            PackedFile(path=name, bytes=before.st_size, sha256=digest.hexdigest(), executable=executable)
+        )
+    if pending:
+        _add_part(manifest, target, pending)
+    for stale in set(target.glob("part-*")) - {target / part_name(index) for index in range(len(manifest.parts))}:
+        stale.unlink()
+    sync(target)
+    manifest.write(target / MANIFEST)
+    (target / MARKER).unlink()
+    return manifest
+
+
+def _add_part(manifest: ArchiveManifest, target: Path, pending: bytearray) -> None:
+    path = target / part_name(len(manifest.parts))
+    part = Part(bytes=len(pending), sha256=hashlib.sha256(pending).hexdigest())
+    if not (path.exists() and sha256_of_file(path) == part.sha256):
+        write_durably(path, target / "part-unfinished", [pending])
+    manifest.parts.append(part)
+    pending.clear()
+
+
+def _contents(source: Path) -> tuple[list[str], list[Path]]:
+    """A link to a file is packed as that file, as a hub snapshot needs."""
+
+    def refuse(error: OSError) -> None:
+        raise BadInput(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+    folders, files = [], []
+    for parent, inner_folders, names in os.walk(source, onerror=refuse):
+        for path in (Path(parent, name) for name in (*inner_folders, *names)):
+            if not path.name.isprintable():
+                raise BadInput(f"{path} has a name that is not plain Unicode text.", "Rename it.")
+            if path.is_file():
+                files.append(path)
+            elif path.is_dir() and not path.is_symlink():
+                folders.append(path.relative_to(source).as_posix())
+            else:
+                raise BadInput(f"{path} is not a file, a link to a file, or a folder.", "Replace it, or move it out.")
+    return sorted(folders), sorted(files)

@@ -1,0 +1,93 @@
+"""Rebuilds a folder from its parts. Run again after an interruption, it keeps the files that are right."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file, sha256_of_files
+from harness.commands.archive.manifest import (
+    CHUNK_BYTES,
+    MANIFEST,
+    ArchiveManifest,
+    PackedFile,
+    claim_target,
+    part_name,
+    refuse_without_room,
+    write_durably,
+)
+
+MARKER = ".restoring"
+
+
+def read_manifest(archive: Path) -> ArchiveManifest:
+    if not (archive / MANIFEST).exists():
+        raise BadInput(f"{archive} has no {MANIFEST}.", "It is written last: finish the `archive pack`, or the copy.")
+    manifest = ArchiveManifest.read(archive / MANIFEST)
+    names = [*manifest.folders, *(file.path for file in manifest.files)]
+    if len(set(names)) < len(names) or sum(each.bytes for each in manifest.files) != sum(
+        each.bytes for each in manifest.parts
+    ):
+        raise BadInput(f"{archive / MANIFEST} contradicts itself.", "Copy it again.")
+    return manifest
+
+
+def restore(archive: Path, target: Path) -> ArchiveManifest:
+    manifest = read_manifest(archive)
+    _refuse_bad_parts(archive, manifest)
+    # Named by the manifest's hash, which no file inside the manifest can know.
+    owner = sha256_of_file(archive / MANIFEST)
+    marker = f"{MARKER}-{owner[:16]}"
+    claim_target(target, archive, marker, owner)
+    refuse_without_room(target, sum(file.bytes for file in manifest.files))
+    for folder in manifest.folders:
+        _place(target, folder).mkdir(parents=True, exist_ok=True)
+    part_starts = [0, *accumulate(part.bytes for part in manifest.parts)]
+    position = 0
+    for file in manifest.files:
+        path = _place(target, file.path)
+        if not (path.is_file() and sha256_of_file(path) == file.sha256):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_durably(path, target / f"{marker}.unfinished", _bytes_of(file, position, archive, part_starts))
+        if file.executable:
+            mode = path.stat().st_mode
+            path.chmod(mode | (mode & 0o444) >> 2)
+        position += file.bytes
+    (target / f"{marker}.unfinished").unlink(missing_ok=True)
+    (target / marker).unlink()
+    return manifest
+
+
+def _refuse_bad_parts(archive: Path, manifest: ArchiveManifest) -> None:
+    parts = {part_name(index): part for index, part in enumerate(manifest.parts)}
+    found = sha256_of_files({name: archive / name for name in parts if (archive / name).is_file()})
+    problems = [
+        f"{name} is {'damaged' if name in found else 'missing'}."
+        for name, part in parts.items()
+        if found.get(name) != part.sha256 or (archive / name).stat().st_size != part.bytes
+    ]
+    if problems:
+        raise BadInput("\n".join([f"{archive} is not whole.", *problems]), "Copy these parts again.")
+
+
+def _place(target: Path, name: str) -> Path:
+    if not (target / name).resolve().is_relative_to(target.resolve()):
+        raise BadInput(f"{target / name} leads out of {target}, through a link.", "Restore into an empty folder.")
+    return target / name
+
+
+def _bytes_of(file: PackedFile, position: int, archive: Path, part_starts: list[int]) -> Iterator[bytes]:
+    digest, end = hashlib.sha256(), position + file.bytes
+    for index in range(bisect_right(part_starts, position) - 1, bisect_right(part_starts, end - 1)):
+        with (archive / part_name(index)).open("rb") as part:
+            part.seek(position - part_starts[index])
+            while chunk := part.read(min(CHUNK_BYTES, end - position)):
+                digest.update(chunk)
+                position += len(chunk)
+                yield chunk
+    if digest.hexdigest() != file.sha256:
+        raise BadInput(
+            f"{file.path} does not come out with the hash that {MANIFEST} gives it.", f"Copy {MANIFEST} again."
+        )

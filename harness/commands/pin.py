@@ -1,0 +1,42 @@
+"""Makes a manifest of a model or a data set as it is now."""
+
+from pathlib import Path
+
+from core.base.errors import NoResources
+from core.base.hashing import sha256_of_files
+from core.data.images import PICTURE_SUFFIXES
+from core.recipe.schema import ModelSection
+from core.recipe.sources import anchor_source, is_local, logical_name
+from harness.console.reporter import Reporter
+from harness.host.pins import Manifest
+from harness.inputs.data import data_file_names
+from harness.inputs.hub import HubRepo, open_hub_repo
+from harness.inputs.model import open_model
+from harness.inputs.places import Folder, Place, open_folder
+
+
+def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Reporter) -> Manifest:
+    source = anchor_source("source", source, Path.cwd())
+    path = Path(source)
+    if is_local(source) and path.exists() and not (path / "config.json").exists():
+        is_data = True
+    if not is_data:
+        model = open_model(ModelSection(source=source, revision=revision), reporter)
+        files = sha256_of_files(model.files())
+        return Manifest(
+            source=logical_name(source), revision=model.place.revision, files=files, facts={"config": model.config}
+        )
+    place: Place
+    if not is_local(source):
+        place = open_hub_repo(source, "dataset", revision, None, reporter)
+    else:
+        place = Folder(path.parent, [path.name]) if path.is_file() else open_folder(path, deep=True)
+    names = data_file_names(place, f"{source} is not a model's folder, as it has no config.json, and it")
+    names += [name for name in place.names if name.lower().endswith(PICTURE_SUFFIXES)]
+    if isinstance(place, HubRepo) and not place.is_listed:
+        raise NoResources(
+            f"the hub does not answer, and its cache may hold only a part of {source}.",
+            "Pin it where the hub can be reached, or pin a folder that you know to be whole.",
+        )
+    files = sha256_of_files({name: place.fetch(name) for name in names})
+    return Manifest(source=logical_name(source), revision=place.revision, files=files)

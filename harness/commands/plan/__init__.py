@@ -1,0 +1,1 @@
+"""`scorewright plan`: what a run would do and need."""

@@ -1,0 +1,108 @@
+"""How much data a run has: from its pin, from its rows' bytes, or from their tokens."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from core.data.examples import Examples, shared_prefix_length
+from core.data.reader import SampleReader
+from core.data.rows import Sample, read_samples
+from core.protocol.rehearsal import RowSize
+from core.recipe.sources import is_local, separate_split
+from harness.console.reporter import Reporter
+from harness.data.staging import gather_data
+from harness.data.tokenization import Prepared, refuse_unusable_data
+from harness.estimates.needs import Workload
+from harness.host.cache import Cache
+from harness.host.pins import find_manifest
+from harness.launch.request import Request
+
+BYTES_PER_TOKEN = 4
+TEMPLATE_TOKENS = 10
+
+
+@dataclass(frozen=True)
+class DataSize:
+    basis: Literal["pin", "bytes", "tokens"]
+    rows: int
+    """Only tokens show which rows are dropped for their length, so the other bases count those too."""
+    workload: Workload
+    row: Callable[[int], RowSize]
+    """A pin knows only the mean row."""
+    lengths: Sequence[int] = ()
+    costs: Sequence[int] = ()
+
+
+def size_from_pin(request: Request, image_tokens: int) -> DataSize | None:
+    settings = request.recipe.data
+    location, split = separate_split(settings.train)
+    manifest = None if is_local(location) else find_manifest("data", settings.pin, location, settings.revision)
+    if not manifest or not (rows := manifest.facts.get("rows", {}).get(split or "train")):
+        return None
+    facts = manifest.facts
+    rows -= 0 if settings.eval else math.ceil(rows * settings.eval_fraction)
+    responses = (facts["mean_response_tokens"],) * (1 if request.kind == "sft" else 2)
+    prefix = image_tokens + facts["mean_prompt_tokens"]
+    mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
+    longest = min(settings.max_length, facts["longest_sequence"]) + sum(responses[1:])
+    workload = Workload(longest, mean.tokens, _repeated([mean]))
+    return DataSize("pin", min(rows, settings.limit_train or rows), workload, lambda _: mean)
+
+
+def size_from_bytes(request: Request, image_tokens: int, reporter: Reporter) -> DataSize:
+    max_length = request.recipe.data.max_length
+    with TemporaryDirectory(prefix="scorewright-") as scratch, Cache(Path(scratch), reporter) as cache:
+        data = gather_data(SampleReader(request.kind, request.recipe, image_tokens > 0), Path(scratch), cache, reporter)
+        refuse_unusable_data(data.staged, None, request.recipe)
+        whole = [_guess_size(sample, image_tokens) for sample in read_samples(data.folder / "train.jsonl")]
+    if too_long := sum(row.prefix + max(row.suffixes) > max_length for row in whole):
+        reporter.note(f"warning: about {too_long:,} of {len(whole):,} rows look longer than data.max_length.")
+    rows = [_within(row, max_length) for row in whole]
+    lengths = [row.tokens for row in rows]
+    workload = Workload(max(lengths), fmean(lengths), _repeated(rows))
+    return DataSize("bytes", len(rows), workload, rows.__getitem__, lengths, lengths)
+
+
+def size_from_tokens(prepared: Prepared) -> DataSize:
+    examples, image_token = Examples(prepared.folder / "train.arrow"), prepared.preparation.image_token_id
+
+    def row(index: int) -> RowSize:
+        example = examples[index]
+        prefix, first = shared_prefix_length(example.sequences), example.sequences[0]
+        return RowSize(
+            prefix=prefix,
+            suffixes=tuple(len(sequence) - prefix for sequence in example.sequences),
+            predicted=example.labels.target_tokens,
+            image_tokens=0 if image_token is None else first.count(image_token),
+        )
+
+    workload = Workload.of_preparation(prepared.preparation)
+    return DataSize("tokens", len(examples), workload, row, examples.packed_lengths, examples.costs)
+
+
+def _repeated(rows: list[RowSize]) -> float:
+    return sum(row.prefix * (len(row.suffixes) - 1) for row in rows) / sum(row.tokens for row in rows)
+
+
+def _guess_size(sample: Sample, image_tokens: int) -> RowSize:
+    texts = ["".join(turn.text for turn in turns) for turns in (sample.prompt, *sample.responses)]
+    shared = os.path.commonprefix(texts[1:])  # noqa: RUF071 - they are texts, not paths
+    common, prompt, *responses = (round(len(text.encode()) / BYTES_PER_TOKEN) for text in (shared, *texts))
+    images = len(sample.images) * image_tokens
+    return RowSize(
+        prefix=images + TEMPLATE_TOKENS * max(1, len(sample.prompt)) + prompt + common,
+        suffixes=tuple(max(1, each - common) for each in responses),
+        predicted=tuple(max(1, each) for each in responses),
+        image_tokens=images,
+    )
+
+
+def _within(row: RowSize, max_length: int) -> RowSize:
+    """A guess can be too high, so a row that looks too long is counted as one that just fits."""
+    longest = row.prefix + max(row.suffixes)
+    return row if longest <= max_length else row.scaled_to(row.tokens * max_length // longest)

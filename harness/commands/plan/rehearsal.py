@@ -1,0 +1,129 @@
+"""`plan --rehearse`: finds the largest passes that the data gives, and has the trainer take them on no device."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from core.architectures.shape import Shape
+from core.base.errors import ScorewrightError
+from core.data.balancing import micro_batches
+from core.data.reader import SampleReader
+from core.data.schedule import Schedule
+from core.protocol.job import Job
+from core.protocol.rehearsal import Passes, Rehearsal, Usage
+from core.recipe.schema import TINY_MODEL, Recipe
+from harness.commands.plan.data_size import DataSize, size_from_bytes, size_from_tokens
+from harness.data.staging import gather_data
+from harness.data.tokenization import refuse_unusable_data, report_rows, tokenise
+from harness.estimates.needs import CUDA_AND_NCCL_BYTES, largest_pass
+from harness.estimates.partitions import partition
+from harness.gpus.probe import probe
+from harness.inputs.model import VOCABULARY_FILES, open_model
+from harness.launch.launcher import Launcher
+from harness.launch.request import Request
+from harness.launch.session import Session
+from harness.runtimes.base import Launch
+
+MAX_RANKS = 8
+
+
+@dataclass
+class Rehearser:
+    request: Request
+    session: Session
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        """In the runtime that `train` would choose on this host, so that no image is built which its driver refuses."""
+        return self.session.launcher(needs_gpus=self.request.wanted_gpus.count > 0 and bool(probe().gpus))
+
+    def size_of_rows(self, image_tokens: int) -> DataSize:
+        """In tokens, as `train` would count them, unless the model's tokenizer is not to be had."""
+        request, session = self.request, self.session
+        if reason := self._why_no_tokenizer():
+            session.reporter.note(f"warning: the rows' lengths are guessed from their bytes, because {reason}")
+            return size_from_bytes(request, image_tokens, session.reporter)
+        reader = SampleReader(request.kind, request.recipe, image_tokens > 0)
+        data = gather_data(reader, session.run.work, session.cache, session.reporter)
+        refuse_unusable_data(data.staged, None, request.recipe)
+        prepared = tokenise(request.kind, request.recipe, data, session, self.launcher)
+        refuse_unusable_data(data.staged, prepared.preparation, request.recipe)
+        report_rows(data.staged, prepared.preparation, request.recipe, session.reporter)
+        return size_from_tokens(prepared)
+
+    def _why_no_tokenizer(self) -> str | None:
+        settings = self.request.recipe.model
+        if settings.source == TINY_MODEL:
+            return None
+        try:
+            files = open_model(settings, self.session.reporter).settings_files()
+        except ScorewrightError as error:  # the config came from the pin, and the hub is out of reach
+            return error.problem
+        return None if files.keys() & VOCABULARY_FILES else f"{settings.source} has no tokenizer."
+
+    def rehearse(self, recipe: Recipe, config: dict[str, Any], shape: Shape, data: DataSize) -> dict[str, Any]:
+        """Returns the plan's keys for it. `recipe` has the layers to recompute settled."""
+        ranks = self.request.cluster.nodes * recipe.compute.ranks_per_node
+        by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
+        passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
+        held = 2 * math.ceil(recipe.train.batch_rows / ranks)
+        rehearsal = Rehearsal(
+            config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=held, passes=passes
+        )
+        request, run = self.request, self.session.run
+        job = Job(kind=request.kind, recipe=recipe, allow_unpinned=request.allow_unpinned, rehearsal=rehearsal)
+        self.launcher.run(job, Launch("rehearse", run, {}))
+        usages = Usage.read(run.usage).ranks
+        worst = max(usages, key=lambda usage: usage.peak_bytes)
+        allowance = int(CUDA_AND_NCCL_BYTES) if recipe.compute.gpus else 0
+        return {
+            "rehearsed_gpu_bytes": worst.peak_bytes + allowance if recipe.compute.gpus else 0,
+            "communicated_bytes": count * worst.sent_in_pass + worst.sent_in_step,
+            "rehearsal": {
+                "lengths_from": data.basis,
+                "passes": count,
+                "worst_rank": worst.rank,
+                "pass_tokens": [sum(row.tokens for row in rows) for rows in passes[worst.rank]],
+                "at_peak": worst.at_peak | {"cuda": allowance},
+                "tensor_bytes_by_rank": {usage.rank: usage.peak_bytes for usage in usages},
+                "offloaded_bytes": max(usage.host_bytes for usage in usages) if recipe.compute.offload else 0,
+                "sent_in_pass": worst.sent_in_pass,
+                "sent_in_step": worst.sent_in_step,
+            },
+        }
+
+
+def _passes_of_rows(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:
+    """Each rank's largest first pass and largest later pass in the whole run, and the most passes in an update.
+
+    All later passes are alike to the engine, so these two stand for the update.
+    """
+    schedule, count = Schedule(recipe, data.rows), 1
+    largest: list[dict[bool, tuple[int, list[int]]]] = [{} for _ in range(ranks)]
+    for step in range(1, schedule.steps + 1):
+        rows = schedule.rows_of(step)
+        dealt = micro_batches(rows, data.lengths, data.costs, ranks, recipe.compute.micro_batch_tokens)
+        count = max(count, len(dealt[0]))
+        for own, passes in zip(largest, dealt, strict=True):
+            for index, rows in enumerate(passes):
+                found = sum(data.lengths[row] for row in rows), rows
+                own[index > 0] = max(found, own.get(index > 0, found))
+    return [[list(map(data.row, rows)) for _, rows in own.values()] for own in largest], count
+
+
+def _passes_of_pin(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:
+    """A pin has no single rows, so every pass is the largest there can be, filled with rows of the mean's shape."""
+    (tokens, passes), mean = largest_pass(recipe, ranks, data.workload), data.row(0)
+    count = 1 if tokens > recipe.compute.micro_batch_tokens else max(1, tokens // mean.tokens)
+    rows = [mean.scaled_to((tokens + index) // count) for index in range(count)]
+    room = recipe.compute.micro_batch_tokens
+    usual_passes = math.ceil(recipe.train.batch_rows * min(mean.tokens, room) / (ranks * room))
+    return [[rows] * passes] * ranks, max(passes, usual_passes)
+
+
+def _likely_worst(shape: Shape, recipe: Recipe, ranks: int) -> list[int]:
+    """The first rank has the costliest passes, and the last makes its gradient buffer soonest."""
+    gradients = partition(shape, recipe.compute.group_size(ranks), ranks).gradients
+    by_risk = sorted(range(ranks), key=lambda rank: (rank not in (0, ranks - 1), -gradients[rank]))
+    return sorted(by_risk[:MAX_RANKS])

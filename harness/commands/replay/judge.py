@@ -1,0 +1,145 @@
+"""Compares a replay's updates with the recorded ones, as they come."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from core.base.errors import listing
+from harness.provenance.diff import PARTS, Row, differing_part
+from harness.receipts.record import Leg
+from harness.receipts.statement import Receipt
+from harness.training.resume.checks import changes_between
+
+FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss")
+HOST_PROCESSOR = ("the processor", "the processor's instructions")
+
+
+@dataclass
+class Judge:
+    recorded: dict[int, dict[str, Any]]
+    tolerance: float
+    other_hardware: list[str] = field(default_factory=list)
+    other_environment: list[str] = field(default_factory=list)
+    losses: dict[int, tuple[float, float]] = field(default_factory=dict)
+    """By step: as recorded, and as replayed."""
+    difference: dict[str, Any] | None = None
+    outputs_compared: list[str] = field(default_factory=list)
+    final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+
+    def note_conditions(self, original: Leg, replayed: Leg) -> None:
+        before, now = original.execution(), replayed.execution()
+        # Beside a GPU the processor computes nothing of an update, and on a CPU the nodes change no sum.
+        is_on_gpu = before["the kind of GPU"] and not before.get("compute.offload")
+        beside = HOST_PROCESSOR if is_on_gpu else () if before["the kind of GPU"] else ("the number of nodes",)
+        shared = [key for key in before if key not in beside and (before[key] is not None or key not in HOST_PROCESSOR)]
+        self.other_hardware += changes_between(*({key: side.get(key) for key in shared} for side in (before, now)))
+        if before["the kind of GPU"] and before.get("compute.deterministic") is False:
+            self.other_hardware.append("compute.deterministic was off.")
+        self.other_environment += changes_between(original.environment(), replayed.environment())
+
+    def judge_step(self, replayed: Row) -> None:
+        step = replayed["step"]
+        if self.difference:
+            return None
+        if step not in self.recorded:
+            return self._differs(step, "record", f"metrics.jsonl has no step {step:,}.", "The record is not whole.")
+        recorded = self.recorded[step]
+        self.losses[step] = recorded["loss"], replayed["loss"]
+        part = differing_part(recorded, replayed)
+        if part in ("batch", "lr") or (part and not self.other_hardware):
+            self._differs(
+                step, part, f"step {step:,} differs, in {PARTS[part]}.", self._cause(part, recorded, replayed)
+            )
+        return None
+
+    def judge_end(self, original: Receipt, replayed: Receipt, damage: list[str]) -> None:
+        """Once both have finished: the weights that were published, and the result that was claimed.
+
+        `damage` is how the files in model/ differ from the receipt.
+        """
+        claimed, found = original.record.metrics or {}, replayed.record.metrics or {}
+        step = original.record.steps_done
+        if self.difference:
+            return None
+        if damage:
+            return self._differs(step, "weights", damage[0], "The model was changed after the run.")
+        if self.other_hardware:
+            self.final_figures = {key: (claimed[key], found.get(key)) for key in FINAL_FIGURES if key in claimed}
+            changed = [key for key, pair in self.final_figures.items() if not self._is_near(*pair)]
+        else:
+            names = original.subjects | replayed.subjects
+            self.outputs_compared = [name for name in names if name.endswith((".safetensors", ".bin", ".index.json"))]
+            changed = [key for key in claimed if claimed[key] != found.get(key)]
+        if weights := [
+            name for name in self.outputs_compared if original.subjects.get(name) != replayed.subjects.get(name)
+        ]:
+            cause = self._environment() or "The published model is not the one that this training makes."
+            self._differs(step, "weights", f"every update is the same, and {weights[0]} is not.", cause)
+        elif changed:
+            problem = (
+                f"the final {changed[0]} is {found.get(changed[0])}, and the receipt has {claimed.get(changed[0])}."
+            )
+            self._differs(
+                step, "evaluation", problem, self._environment() or "The held-out rows or the figure were changed."
+            )
+
+        return None
+
+    def verdict(self, last_step: int) -> dict[str, Any]:
+        gaps = [abs(recorded - replayed) for recorded, replayed in self.losses.values()]
+        relative = fmean(gaps) / max(1e-12, fmean(abs(each) for each, _ in self.losses.values())) if gaps else 0.0
+        if not self.difference and last_step not in self.losses:
+            problem = f"the replay's schedule ended before step {last_step:,}."
+            self._differs(
+                max(self.losses, default=0) + 1, "record", problem, "The run was trained on more rows than these."
+            )
+        if not self.difference and relative > self.tolerance:
+            step = next(
+                step for step, pair in self.losses.items() if abs(pair[0] - pair[1]) > self.tolerance * abs(pair[0])
+            )
+            cause = (
+                "Rounding grows over many updates, so try fewer --steps. If the first differ too, it is not rounding."
+            )
+            self._differs(step, "loss", f"the losses differ by {relative:.1%} on average, from step {step:,}.", cause)
+        return {
+            "verdict": "different" if self.difference else "close" if self.other_hardware else "identical",
+            "first_step": min(self.losses, default=None),
+            "last_step": max(self.losses, default=None),
+            "first_difference": self.difference,
+            "largest_loss_difference": max(gaps, default=0.0),
+            "relative_loss_difference": relative,
+            "outputs_compared": self.outputs_compared,
+            "final_figures": self.final_figures,
+            "has_fingerprints": all("fingerprint" in self.recorded[step] for step in self.losses),
+            "other_hardware": list(dict.fromkeys(self.other_hardware)),
+            "other_environment": list(dict.fromkeys(self.other_environment)),
+        }
+
+    def _is_near(self, claimed: float, found: float | None) -> bool:
+        return found is not None and abs(claimed - found) <= self.tolerance * max(0.5, abs(claimed))
+
+    def _differs(self, step: int, part: str, problem: str, cause: str) -> None:
+        self.difference = {"step": step, "part": part, "problem": problem, "cause": cause}
+
+    def _cause(self, part: str, recorded: Row, replayed: Row) -> str:
+        if part == "batch":
+            cause = "The run was trained on other text, labels or pictures than these files hold, or with another seed."
+            return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(replayed['places'], 32)}"
+        if part == "lr":
+            rates = f"It was {recorded['lr']:g}, and is {replayed['lr']:g}"
+            return f"{rates}: the run had other optimizer.* keys, or another number of rows."
+        losses = f"The loss was {recorded['loss']!r}, and is {replayed['loss']!r}."
+        if part == "gradients":
+            return (
+                self._environment()
+                or "The loss is the same, so look for compute.deterministic=false or a faulty device."
+            )
+        if len(self.losses) == 1:
+            return f"{losses} " + (self._environment() or "It started from other weights, or had other loss.* keys.")
+        return f"{losses} " + (
+            self._environment() or "The update before it had other optimizer.* keys, or a device erred."
+        )
+
+    def _environment(self) -> str:
+        changes = listing(list(dict.fromkeys(self.other_environment)))
+        return changes and f"The environment is not the recorded one:\n{changes}"

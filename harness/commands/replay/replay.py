@@ -1,0 +1,156 @@
+"""Trains the chosen steps again in a scratch folder. The original is only read."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from core.base.errors import BadInput, Interrupted, RunFailed, Stopped, listing
+from core.base.hashing import sha256_of_file
+from core.protocol.checkpoint import MANIFEST, damage_in, folder_of, steps_in
+from core.protocol.run_folder import RunFolder
+from core.recipe.loading import override_recipe
+from core.recipe.schema import CheckpointSection
+from harness.commands.replay.judge import Judge
+from harness.commands.replay.segments import Stretch, stretches_of
+from harness.console.reporter import Reporter
+from harness.host.source import digest_of, source_files
+from harness.launch.devices import resolve_devices
+from harness.launch.options import DeviceOptions, LaunchOptions
+from harness.launch.request import Replay, Request
+from harness.provenance.input_locations import separate_moved, with_inputs_here
+from harness.provenance.run_state import live_status
+from harness.provenance.verify import output_differences
+from harness.receipts.run_files import read_metrics
+from harness.receipts.statement import Receipt
+from harness.training.client import start_and_watch
+from harness.training.new_request import request_for
+from harness.training.preflight import preflight
+from harness.training.resume.checks import POINT_TO_INPUTS
+from harness.training.run_lock import claim
+
+
+@dataclass
+class Replaying:
+    original: RunFolder
+    overrides: list[str]
+    options: DeviceOptions
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
+        if live_status(self.original):
+            raise BadInput(f"{self.original.root} is still alive.", "Wait for it, or stop it.")
+        self.receipt = Receipt.read(self.original.receipt)
+        self.moved, self.settings = separate_moved(self.overrides)
+        for setting in (each for each in self.settings if not each.startswith("compute.")):
+            raise BadInput(
+                f"{setting} would change the experiment.",
+                "`replay` takes compute.* keys, and new places for model.source, data.train and data.eval.",
+            )
+
+    def run(self, start_step: int, steps: int | None, tolerance: float, scratch: Path) -> dict[str, Any]:
+        record = self.receipt.record
+        judge = Judge(self._recorded(), tolerance)
+        if start_step >= record.steps_done:
+            raise BadInput(
+                f"the run has {record.steps_done:,} updates, so there is none to replay after {start_step:,}."
+            )
+        last_step = min(record.steps_done, start_step + (steps or record.steps_done))
+        checkpoint = self._checkpoint(start_step) if start_step else None
+        stretches = stretches_of(record, start_step, last_step)
+        if any(each.leg.source["sha256"] != digest_of(source_files()) for each in stretches):
+            commit = stretches[0].leg.source.get("git_commit")
+            recorded = f" The run's was git commit {commit}." if commit else ""
+            self.reporter.note(
+                f"warning: the installed source is not the recorded one, and is what will run.{recorded}"
+            )
+        scratch.mkdir(parents=True, exist_ok=True)
+        folder, keeps_log = Path(tempfile.mkdtemp(prefix="replay-", dir=scratch)).resolve(), False
+        try:
+            for stretch in stretches:
+                run = RunFolder(folder / f"from-{stretch.start_step}")
+                request = self._request(stretch, checkpoint, keeps_checkpoint=stretch is not stretches[-1])
+                self._train(request, run, stretch, judge)
+                checkpoint = folder_of(run.checkpoints, stretch.last_step)
+                if judge.difference or stretch.last_step not in judge.losses:
+                    break
+            replayed = Receipt.read(run.receipt)
+        except RunFailed:
+            keeps_log = True
+            raise
+        finally:
+            if not keeps_log:
+                shutil.rmtree(folder, ignore_errors=True)
+        if replayed.record.status == record.status == "finished":
+            damage = output_differences(self.original, "model") if self.original.model.exists() else []
+            judge.judge_end(self.receipt, replayed, damage)
+        digests = [
+            [(each.record.data or {}).get(split, {}).get("sha256") for split in ("train", "eval")]
+            for each in (self.receipt, replayed)
+        ]
+        return judge.verdict(last_step) | {"steps_recorded": record.steps_done, "same_rows": digests[0] == digests[1]}
+
+    def _recorded(self) -> dict[int, dict[str, Any]]:
+        metrics = self.original.metrics
+        if not metrics.exists():
+            raise BadInput(
+                f"{self.original.root} has no metrics.jsonl.", "A replay needs the run folder, not only its model."
+            )
+        if self.receipt.record.status == "running":
+            raise BadInput("the run died, and its receipt was never closed.", "`scorewright resume` goes on with it.")
+        if sha256_of_file(metrics) != self.receipt.subjects.get(metrics.name):
+            raise RunFailed("metrics.jsonl does not match the receipt.", "`scorewright verify` lists every difference.")
+        return read_metrics(self.original)
+
+    def _checkpoint(self, step: int) -> Path:
+        folder = folder_of(self.original.checkpoints, step)
+        if not folder.is_dir():
+            there = ", ".join(map(str, sorted(steps_in(self.original.checkpoints)))) or "none"
+            raise BadInput(f"--from-step: there is no checkpoint of step {step:,}.", f"The run has these: {there}.")
+        self.reporter.stage(f"Verifying the checkpoint of step {step:,}")
+        problems = damage_in(folder, self.receipt.invocation)
+        recorded = self.receipt.byproducts.get((folder / MANIFEST).relative_to(self.original.root).as_posix())
+        if problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
+            raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(problems)}".strip())
+        if recorded is None:
+            self.reporter.note(f"warning: the receipt does not name checkpoints/{folder.name}.")
+        return folder
+
+    def _request(self, stretch: Stretch, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:
+        saving = CheckpointSection(every_minutes=None, keep=int(keeps_checkpoint))
+        recipe = self.receipt.recipe.model_copy(update={"compute": stretch.compute, "checkpoint": saving})
+        recipe = with_inputs_here(override_recipe(recipe, self.settings), self.original, self.receipt, self.moved)
+        recipe, named_gpus = resolve_devices(recipe, self.options, self.reporter)
+        request = request_for(self.receipt.kind, recipe, named_gpus, ["replay"], LaunchOptions(**asdict(self.options)))
+        request.replay = Replay(
+            receipt=self.original.receipt,
+            start_step=stretch.start_step,
+            last_step=stretch.last_step,
+            checkpoint=checkpoint,
+        )
+        if self.options.runtime == "auto" and (stretch.leg.nodes[0].runtime or {}).get("name") == "venv":
+            request.runtime = "venv"
+        return request
+
+    def _train(self, request: Request, run: RunFolder, stretch: Stretch, judge: Judge) -> None:
+        def on_event(event: dict[str, Any]) -> None:
+            if event["event"] == "launched":
+                judge.note_conditions(stretch.leg, Receipt.read(run.receipt).record.legs[-1])
+            elif event["event"] == "step" and not judge.difference:
+                judge.judge_step(event)
+                if judge.difference:
+                    with suppress(FileNotFoundError):  # it has ended by itself
+                        run.stop_request.touch()
+
+        try:
+            preflight(request)
+        except BadInput as error:
+            raise BadInput(error.problem, POINT_TO_INPUTS) from error
+        outcome = start_and_watch(request, claim(run, request, self.reporter), False, on_event)
+        if outcome.by_ctrl_c:
+            raise Interrupted("the replay was interrupted.")
+        has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and stretch.last_step in judge.losses)
+        if outcome.error and not has_verdict:
+            raise outcome.error

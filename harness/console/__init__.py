@@ -1,0 +1,1 @@
+"""Output for the user: terminal text, progress, plots and HTML pages."""

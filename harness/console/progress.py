@@ -1,0 +1,86 @@
+"""A run's progress: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from harness.console.terminal import printable, say
+
+SECONDS_BETWEEN_LINES = 30
+
+
+class Display:
+    """Plain lines. The loss and the pace are means over the latest updates, as single ones jump about."""
+
+    def __init__(self) -> None:
+        self._losses: deque[float] = deque(maxlen=10)
+        self._seconds: deque[float] = deque(maxlen=100)
+        self._last_line = 0.0
+
+    def stage(self, text: str) -> None:
+        say(text, aside=True)
+
+    def note(self, text: str) -> None:
+        say(text, aside=True)
+
+    def step(self, step: int, steps: int, loss: float, seconds: float) -> None:
+        self._losses.append(loss)
+        self._seconds.append(seconds)
+        left = duration(fmean(self._seconds) * (steps - step))
+        self._draw(step, steps, f"loss {fmean(self._losses):.4f}  {left} left")
+
+    def _draw(self, step: int, steps: int, figures: str) -> None:
+        is_due = not self._last_line or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES
+        if is_due or step == steps or step % max(1, steps // 4) == 0:
+            self._last_line = time.monotonic()
+            say(f"step {step}/{steps}  {figures}", aside=True)
+
+
+class BarDisplay(Display):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self._progress = progress
+        self._stage = progress.add_task("Starting", total=None, figures="")
+        self._steps = progress.add_task("", visible=False, figures="")
+
+    def stage(self, text: str) -> None:
+        self._progress.update(self._steps, visible=False)
+        self._progress.update(self._stage, description=printable(text), visible=True)
+
+    def note(self, text: str) -> None:
+        self._progress.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def _draw(self, step: int, steps: int, figures: str) -> None:
+        self._progress.update(self._stage, visible=False)
+        description = f"step {step}/{steps}"
+        self._progress.update(
+            self._steps, description=description, completed=step, total=steps, figures=figures, visible=True
+        )
+
+
+@contextmanager
+def open_display() -> Iterator[Display]:
+    console = Console(stderr=True)
+    if not sys.stderr.isatty() or console.is_dumb_terminal:
+        yield Display()
+        return
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TextColumn("{task.fields[figures]}"),
+    )
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+        yield BarDisplay(progress)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

@@ -1,0 +1,117 @@
+"""Finds what is wrong between rows, and sums a split up. It keeps a few hashes for each row, and no text."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from core.data.problems import Cause, Problem
+from core.data.reader import Reading
+from core.data.rows import Sample, StoredImage, characters, plain_form
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """All that is kept in memory of one row."""
+
+    file: str
+    number: int
+    problems: tuple[Problem, ...]
+    is_broken: bool = True
+    images: tuple[StoredImage, ...] = ()
+    prompt: bytes = b""
+    responses: bytes = b""
+    """Whatever their order."""
+    ranking: bytes = b""
+    columns: tuple[str | None, ...] = ()
+    """Of the prompt, the pictures and the responses."""
+
+    def problem(self, cause: Cause, message: str, column: int) -> Problem:
+        return Problem(file=self.file, row=self.number, column=self.columns[column], message=message, cause=cause)
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, row {self.number}"
+
+
+class Balance(BaseModel):
+    """What a model could learn without reading."""
+
+    pairs: int = 0
+    first_is_higher: int = 0
+    longer_is_higher: float = 0
+    """By characters. Equal lengths count half."""
+    labelled_responses: int = 0
+    unsafe_responses: int = 0
+    categories: Counter[str] = Counter()
+
+
+def outline(reading: Reading) -> Outline:
+    sample, layout = reading.sample, reading.layout
+    if sample is None or layout is None:
+        return Outline(reading.file, reading.number, tuple(reading.problems))
+    columns = reading.column(layout.prompt), reading.column("image", "images"), reading.column(*layout.schema.responses)
+    problems = list(reading.problems)
+    at: dict[str, Any] = {"file": reading.file, "row": reading.number}
+    if not all(each[-1].text.strip() for each in sample.responses):
+        problems.append(Problem(**at, column=columns[2], message="a response is empty.", cause="empty"))
+    if layout.purpose not in ("sft", "score"):
+        if len(set(sample.responses)) == 1:
+            problems.append(Problem(**at, column=columns[2], message="the responses are identical.", cause="identical"))
+        elif not sample.labels.ranks[-1]:
+            column = reading.column(layout.label, "scores", "ratings", "ranks")
+            problems.append(Problem(**at, column=column, message="the responses are tied.", cause="tied"))
+    prompt = plain_form(sample.prompt, "user", 0) if sample.prompt else sample.responses[0]
+    responses = [_hash(each) for each in sample.responses]
+    return Outline(
+        reading.file,
+        reading.number,
+        tuple(problems),
+        is_broken=False,
+        images=sample.images,
+        prompt=hashlib.sha256((prompt if isinstance(prompt, str) else json.dumps(prompt)).encode()).digest(),
+        responses=_hash(sorted(each.hex() for each in responses)),
+        ranking=_hash(sorted(zip(sample.labels.ranks, map(bytes.hex, responses), strict=True))),
+        columns=columns,
+    )
+
+
+def _hash(content: object) -> bytes:
+    return hashlib.blake2b(json.dumps(content).encode(), digest_size=12).digest()
+
+
+def repeats(rows: Sequence[Outline]) -> Iterator[Problem]:
+    first: dict[object, Outline] = {}
+    for row in rows:
+        earlier = first.setdefault((row.prompt, row.responses, *(image.sha256 for image in row.images)), row)
+        if earlier is not row and earlier.ranking == row.ranking:
+            yield row.problem("duplicate", f"a duplicate of {earlier.place}.", 2)
+        elif earlier is not row:
+            yield row.problem("reversed", f"the responses of {earlier.place}, ranked another way.", 2)
+
+
+def leaks(training: Sequence[Outline], evaluation: Sequence[Outline]) -> Iterator[Problem]:
+    """One question about two different pictures is no leak."""
+    prompts = {row.prompt: row for row in reversed(training) if not row.images}
+    pictures = {image.sha256: row for row in reversed(training) for image in row.images}
+    for row in evaluation:
+        if other := next((pictures[image.sha256] for image in row.images if image.sha256 in pictures), None):
+            yield row.problem("shared_image", f"this picture is also trained on, in {other.place}.", 1)
+        elif not row.images and row.prompt in prompts:
+            yield row.problem("shared_prompt", f"this prompt is also trained on, in {prompts[row.prompt].place}.", 0)
+
+
+def weigh(balance: Balance, sample: Sample) -> None:
+    labels, lengths = sample.labels, [characters(each) for each in sample.responses]
+    for high, low in labels.comparisons():
+        balance.pairs += 1
+        balance.first_is_higher += labels.order[high] < labels.order[low]
+        balance.longer_is_higher += 0.5 if lengths[high] == lengths[low] else lengths[high] > lengths[low]
+    balance.labelled_responses += len(labels.unsafe or ())
+    balance.unsafe_responses += sum(labels.unsafe or ())
+    if sample.category is not None:
+        balance.categories[sample.category] += 1

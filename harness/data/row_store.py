@@ -1,0 +1,151 @@
+"""Chooses the training and evaluation rows, checks them, and writes them where a runtime can read them."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from core.base.documents import Document
+from core.data.files import DataFile
+from core.data.images import STORE_NAME, ImageProblem, ImageStoreWriter, load_image
+from core.data.problems import DROPPED, Problem
+from core.data.reader import SampleReader
+from core.data.rows import Sample, StoredImage
+from core.data.schemas import SAFER
+from core.protocol.job import SPLITS, Split
+from harness.data.audit import Balance, Outline, leaks, outline, repeats, weigh
+from harness.data.splits import hold_out, sample
+
+SUMMARY_NAME = "staged.json"
+
+
+class RowCounts(BaseModel):
+    read: int
+    sampled: int
+    broken: int
+    images: int
+    sha256: str
+    """Covers the rows' text, labels and order, and their pictures' bytes."""
+
+
+class StagedSplit(BaseModel):
+    counts: RowCounts
+    problems: list[Problem]
+    balance: Balance
+
+
+class PictureFile(BaseModel):
+    split: Split
+    data_file: str
+    written: str
+    """Its path, as the data file has it."""
+    sha256: str | None
+
+
+class StagedData(Document):
+    schemas: list[str]
+    notes: list[str]
+    safety_labels: Literal["graded", "binary"] | None
+    splits: dict[Split, StagedSplit]
+    pictures: list[PictureFile]
+
+
+def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
+    """Broken rows are left out and listed. Whether that may be is the caller's to decide."""
+    settings, spool = reader.recipe.data, folder / "all.jsonl"
+    rows: list[Outline] = []
+    chosen: dict[Split, Sequence[int]] = {}
+    with (folder / STORE_NAME).open("wb") as store, spool.open("wb") as lines:
+        images = ImageStoreWriter(store)
+        for split in SPLITS:
+            start = len(rows)
+            for reading in (each for file in files[split] for each in reader.read(file, images)):
+                rows.append(outline(reading))
+                lines.write(f"{reading.sample.model_dump_json() if reading.sample else ''}\n".encode())
+            chosen[split] = range(start, len(rows))
+    reader.check_whole()
+    if not files["eval"]:
+        chosen["train"], chosen["eval"] = hold_out(rows, settings.eval_fraction)
+    limits = {"train": settings.limit_train, "eval": settings.limit_eval}
+    sampled = {split: sample(chosen[split], limits[split]) for split in SPLITS}
+    _mark_undecodable(rows, [*sampled["train"], *sampled["eval"]], folder / STORE_NAME)
+
+    whole = {split: [rows[index] for index in sampled[split] if not rows[index].is_broken] for split in SPLITS}
+    splits = {}
+    for split in SPLITS:
+        own = {index: rows[index] for index in sampled[split]}
+        digest, balance = _write_split(spool, own, folder / f"{split}.jsonl")
+        problems = [*(problem for row in own.values() for problem in row.problems), *repeats(whole[split])]
+        counts = RowCounts(
+            read=len(chosen[split]),
+            sampled=len(own),
+            broken=len(own) - len(whole[split]),
+            images=len({image.sha256 for row in whole[split] for image in row.images}),
+            sha256=digest,
+        )
+        problems += leaks(whole["train"], whole["eval"]) if split == "eval" else []
+        splits[split] = StagedSplit(counts=counts, problems=problems, balance=balance)
+    spool.unlink()
+
+    split_of = {file: split for split in SPLITS for file in files[split]}
+    is_graded = any(layout.graded for layout in reader.layouts.values())
+    return StagedData(
+        schemas=sorted(reader.schemas),
+        notes=_notes(reader),
+        safety_labels=None if reader.purpose != "cm" else "graded" if is_graded else "binary",
+        splits=splits,
+        pictures=[
+            PictureFile(split=split_of[file], data_file=file.name, written=written, sha256=digest)
+            for (file, written), digest in images.named.items()
+        ],
+    )
+
+
+def _write_split(spool: Path, rows: Mapping[int, Outline], path: Path) -> tuple[str, Balance]:
+    digest, balance = hashlib.sha256(), Balance()
+    with spool.open("rb") as lines, path.open("wb") as file:
+        for index, line in enumerate(lines):
+            if index in rows and not rows[index].is_broken:
+                file.write(line)
+                found = Sample.model_validate_json(line)
+                digest.update(found.meaning())
+                if not any(problem.cause in DROPPED for problem in rows[index].problems):
+                    weigh(balance, found)
+    return digest.hexdigest(), balance
+
+
+def _notes(reader: SampleReader) -> list[str]:
+    layouts, notes = reader.layouts.values(), []
+    if unused := sorted({column for layout in layouts for column in layout.unused}):
+        notes.append(f"Columns not used: {', '.join(unused)}".encode(errors="replace").decode())
+    if reader.purpose != "cm" and any(layout.label == SAFER for layout in layouts):
+        notes.append("The data has no helpfulness label, so the safer response is the preferred one.")
+    if not reader.recipe.loss.margin_scale and any("margin" in layout.columns for layout in layouts):
+        notes.append("The margin column counts only with loss.margin_scale=1.")
+    if reader.first_without_prompt:
+        notes.append("The data has no prompt column, so each text is read whole, with no chat template.")
+    return notes
+
+
+def _mark_undecodable(rows: list[Outline], chosen: Sequence[int], store: Path) -> None:
+    """Decodes every picture once now, so that a cut-off file cannot end the run hours later."""
+
+    def problem_with(image: StoredImage) -> str | None:
+        try:
+            load_image(store, image)
+        except ImageProblem as problem:
+            return str(problem)
+        return None
+
+    images = list({image for index in chosen for image in rows[index].images})
+    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+        problems = {image: found for image, found in zip(images, pool.map(problem_with, images), strict=True) if found}
+    for index in chosen:
+        row = rows[index]
+        if found := next((problems[image] for image in row.images if image in problems), None):
+            rows[index] = replace(row, is_broken=True, problems=(row.problem("broken", found, 1),))

@@ -1,0 +1,52 @@
+"""Chooses rows: a held-out part, and a sample. Neither depends on the training seed."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+from core.base.errors import BadInput
+from core.data.schedule import shuffled
+from harness.data.audit import Outline
+
+
+def sample(rows: Sequence[int], limit: int | None) -> Sequence[int]:
+    """In the files' order."""
+    return rows if limit is None else [rows[index] for index in sorted(shuffled(len(rows), "limit")[:limit])]
+
+
+def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[int]]:
+    """Splits so that rows with one picture, or with one prompt and no picture, stay on one side."""
+    groups = _groups(rows) if fraction else {}
+    if len(groups) == 1:
+        raise BadInput(
+            "no rows can be held out, because all have the same prompt or picture.",
+            "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
+        )
+    held: set[int] = set()
+    for group in sorted(groups)[:-1]:
+        if len(held) >= fraction * len(rows):
+            break
+        held.update(groups[group])
+    return [index for index in range(len(rows)) if index not in held], sorted(held)
+
+
+def _groups(rows: Sequence[Outline]) -> dict[bytes, list[int]]:
+    """A row with several pictures joins their groups into one, which takes the lowest of their keys."""
+    leaders: dict[bytes, bytes] = {}
+
+    def leader_of(key: bytes) -> bytes:
+        while (above := leaders.get(key, key)) != key:
+            leaders[key] = leaders.get(above, above)
+            key = above
+        return key
+
+    keys = {}
+    for index, row in enumerate(rows):
+        if not row.is_broken:
+            own = [leader_of(hashlib.sha256(image.sha256.encode()).digest()) for image in row.images] or [row.prompt]
+            keys[index] = min(own)
+            leaders.update((key, keys[index]) for key in own if key != keys[index])
+    groups = defaultdict(list)
+    for index, key in keys.items():
+        groups[leader_of(key)].append(index)
+    return groups

@@ -1,0 +1,51 @@
+"""Decides whether a split may be trained on, given what is wrong with its rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from core.base.errors import BadInput, listing
+from core.data.problems import DROPPED, Cause, Problem
+from core.protocol.job import Split
+from core.recipe.schema import Recipe
+
+MOST_DROPPED_UNASKED = 0.1
+REASONS: dict[Cause, str] = {"too_long": "too long", "identical": "with identical responses", "tied": "tied"}
+
+
+def left_out(problems: Sequence[Problem], recipe: Recipe) -> Counter[Cause]:
+    """The rows that are dropped, by cause."""
+    causes = [cause for cause in DROPPED if cause != "tied" or recipe.loss.ties != "train"]
+    return Counter(problem.cause for problem in problems if problem.cause in causes)
+
+
+def refuse_broken(problems: Sequence[Problem], recipe: Recipe) -> None:
+    if recipe.data.bad_rows == "error" and (broken := [str(each) for each in problems if each.cause == "broken"]):
+        mend = "Mend these rows, or set data.bad_rows=skip to leave them out. `scorewright check` lists them all."
+        raise BadInput(listing(broken), mend)
+
+
+def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe: Recipe) -> None:
+    """`rows` counts those that were sampled, broken ones too."""
+    refuse_broken(problems, recipe)
+    too_long = [str(each) for each in problems if each.cause == "too_long"]
+    lengths = "Raise data.max_length, or set data.too_long to drop or truncate."
+    if too_long and recipe.data.too_long == "error":
+        raise BadInput(listing(too_long), lengths)
+    dropped = left_out(problems, recipe)
+    total = rows - sum(each.cause == "broken" for each in problems)
+    reasons = ", ".join(f"{count:,} {REASONS[cause]}" for cause, count in dropped.items())
+    if total == dropped.total() and (rows or split == "train"):
+        raise BadInput(
+            f"data.{split} has no usable rows: {reasons or 'all are broken'}.",
+            f"The first is {next((each for each in problems if each.cause in ('broken', *dropped)), 'not there.')}",
+        )
+    if recipe.loss.ties is None and dropped["tied"] > MOST_DROPPED_UNASKED * total:
+        raise BadInput(
+            f"{dropped['tied']:,} of the {total:,} {split} rows are ties, which would be dropped.",
+            "Check that the ids count from 1. If these are ties, set loss.ties to drop or train.",
+        )
+    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MOST_DROPPED_UNASKED * total:
+        raise BadInput(
+            f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
+            lengths if too_long else "Set data.too_long=drop to accept the loss.",
+        )

@@ -1,0 +1,161 @@
+"""Holds a run's needs against this host, and finds what would make it fit."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from core.architectures.shape import Shape, shape_of
+from core.base.errors import NoResources
+from core.protocol.checkpoint import folder_of, steps_in
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import Recipe
+from harness.console.reporter import byte_size, plural
+from harness.estimates.needs import Workload, estimate
+from harness.gpus.availability import survey
+from harness.gpus.selection import candidates
+from harness.launch.request import Request
+
+ADVISED_SHARE = 0.9
+"""Advice leaves room for the estimate to be wrong."""
+
+
+@dataclass(frozen=True)
+class Room:
+    gpu_bytes: int | None
+    host_bytes: int
+    disk_bytes: int
+
+
+def room_for(request: Request, root: Path, start_step: float = math.inf) -> Room:
+    wanted = request.wanted_gpus
+    sizes = sorted(gpu.memory_bytes or 0 for gpu in candidates(wanted, survey())) if wanted.count else []
+    # A resumed run's own checkpoints and model are part of its need. Damaged checkpoints stay beside that.
+    run = RunFolder(root)
+    whole = [folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints) if step <= start_step]
+    taken = sum(path.stat().st_size for folder in (*whole, run.model, run.best_model) for path in folder.glob("*"))
+    return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + taken)
+
+
+def free_disk(path: Path) -> int:
+    path = path.absolute()
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def host_memory() -> int:
+    """All of it, or what this job's control group allows, as under Slurm."""
+    limits = [psutil.virtual_memory().total]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            folder = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
+            for level in (folder, *folder.parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int((level / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text()))
+    return min(limits)
+
+
+def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Recipe:
+    """`auto` becomes the fewest layers that leave a margin, and if no number does, all of them."""
+    if recipe.compute.recompute_layers != "auto":
+        return recipe
+    for count in range(shape.layers + 1):
+        settled = recipe.changed("compute", recompute_layers=count)
+        needs = estimate(shape, settled, nodes, workload)
+        needed, there = (
+            (needs.gpu_bytes, room.gpu_bytes) if recipe.compute.gpus else (needs.host_bytes, room.host_bytes)
+        )
+        if there is None or needed <= ADVISED_SHARE * there:
+            break
+    return settled
+
+
+def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> list[NoResources]:
+    needs = estimate(shape, settle_recomputing(shape, recipe, nodes, workload, room), nodes, workload)
+    found = []
+    if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
+        count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
+        ways = list(ways_to_fit(shape, recipe, nodes, workload, room))
+        problem = (
+            f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small."
+        )
+        if workload.longest_row > recipe.compute.micro_batch_tokens:
+            place = f" ({workload.longest_place})" if workload.longest_place else ""
+            problem += f" The longest row{place} has {workload.longest_row:,} tokens, and takes a pass of its own."
+        found.append(
+            NoResources(
+                problem,
+                "It would fit with: " + "; or ".join(ways) + "." if ways else "Use larger GPUs, or a smaller model.",
+            )
+        )
+    if needs.host_bytes > room.host_bytes:
+        found.append(
+            NoResources(
+                f"the host needs about {byte_size(needs.host_bytes)} of memory, and has {byte_size(room.host_bytes)}.",
+                "Use a larger host or fewer ranks; on the CPU, lower compute.micro_batch_tokens.",
+            )
+        )
+    if needs.disk_bytes > room.disk_bytes:
+        found.append(
+            NoResources(
+                f"the run needs {byte_size(needs.disk_bytes)} of disk, and {byte_size(room.disk_bytes)} is free.",
+                f"Put it elsewhere with --out, or lower checkpoint.keep (each is {byte_size(needs.checkpoint_bytes)}).",
+            )
+        )
+    return found
+
+
+def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Iterator[str]:
+    """The least of each kind of change that is enough."""
+    compute = recipe.compute
+    layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
+    kinds: list[list[dict[str, Any]]] = [
+        [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
+        [{"micro_batch_tokens": tokens} for tokens in range(compute.micro_batch_tokens // 512 * 512, 0, -512)],
+        [{"recompute_layers": count} for count in layers],
+    ]
+    if compute.group_elements != "auto":
+        kinds.append([{"group_elements": "auto"}])
+    if not compute.offload:
+        kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
+    for changes in kinds:
+        for change in changes:
+            changed = settle_recomputing(shape, recipe.changed("compute", **change), nodes, workload, room)
+            needs = estimate(shape, changed, nodes, workload)
+            if needs.gpu_bytes <= ADVISED_SHARE * (room.gpu_bytes or 0):
+                words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
+                host = f" ({byte_size(needs.host_bytes)} of host memory)" if "offload" in change else ""
+                yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
+                break
+    for tokens in range(workload.longest_row // 512 * 512, compute.micro_batch_tokens - 1, -512):
+        shorter = replace(workload, longest_row=tokens)
+        changed = settle_recomputing(shape, recipe, nodes, shorter, room)
+        if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_SHARE * (room.gpu_bytes or 0):
+            yield f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)"
+            break
+
+
+def refuse_what_cannot_fit(
+    request: Request, config: dict[str, Any], workload: Workload, root: Path, start_step: float = math.inf
+) -> tuple[int, int]:
+    """Returns the layers to recompute, and the memory that each GPU must then have."""
+    recipe, nodes = request.recipe, request.cluster.nodes
+    shape, room = shape_of(config, request.kind, recipe.lora), room_for(request, root, start_step)
+    settled = settle_recomputing(shape, recipe, nodes, workload, room)
+    if request.ignore_estimates:
+        return settled.compute.recomputed, 0
+    if found := shortfalls(shape, recipe, nodes, workload, room):
+        # Before the data is read only the least need is known, and advice must hold for full micro-batches.
+        if workload == Workload.smallest():
+            tokens = recipe.compute.micro_batch_tokens
+            found = shortfalls(shape, recipe, nodes, Workload(tokens, tokens), room)
+        raise NoResources(
+            "\n".join(f"{each.problem}\n{each.mend}" for each in found),
+            "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts all the same.",
+        )
+    return settled.compute.recomputed, estimate(shape, settled, nodes, workload).gpu_bytes

@@ -1,0 +1,33 @@
+"""How ZeRO-2 shares out the trained parameters among the ranks."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+
+from core.architectures.shape import Shape
+from core.data.balancing import fill_in_order
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """In elements."""
+
+    sizes: tuple[int, ...]
+    """A rank's partition of each parameter group."""
+    gradients: tuple[int, ...]
+    """What each rank keeps in a pass: the whole of every parameter that touches one of its partitions."""
+
+
+@lru_cache
+def partition(shape: Shape, group_elements: int, ranks: int) -> Partitions:
+    vectors = shape.trainable - sum(shape.matrices)  # so few that each rank may be charged for them all
+    sizes, gradients = [vectors] if vectors else [], [vectors] * ranks
+    for members in fill_in_order(shape.matrices, group_elements):
+        group = [shape.matrices[index] for index in members]
+        size = 2 * math.ceil(sum(group) / (2 * ranks))  # ZeRO aligns each partition to two elements
+        sizes.append(size)
+        for elements, end in zip(group, accumulate(group), strict=True):
+            for rank in range((end - elements) // size, (end - 1) // size + 1):
+                gradients[rank] += elements
+    return Partitions(tuple(sizes), tuple(gradients))

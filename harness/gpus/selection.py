@@ -1,0 +1,87 @@
+"""Picks the GPUs for a run from a survey."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+from core.base.errors import BadInput, NoResources
+from harness.console.reporter import plural
+from harness.gpus.availability import find_gpu, visible_indices
+from harness.gpus.probe import Gpu, Survey
+
+
+class GpusBusy(NoResources):
+    """Enough GPUs would do, but some are in use. Waiting can mend this."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    count: int
+    uuids: tuple[str, ...] = ()
+    preferred: tuple[str, ...] = ()
+    """Those that a resumed run had before."""
+    needs_bf16: bool = False
+    memory_bytes: int = 0
+
+
+def named_uuids(names: list[str], found: Survey) -> tuple[str, ...]:
+    _refuse_without_gpus(found)
+    uuids: list[str] = []
+    for name in names:
+        gpu = find_gpu(name, found.gpus)
+        if gpu is None:
+            raise BadInput(f"--gpu-ids: {name!r} does not name one GPU.", "`scorewright gpus` lists indices and UUIDs.")
+        if gpu.uuid is None:
+            raise NoResources(f"GPU {gpu.index}: {gpu.reason}.", "Choose another; `scorewright gpus` lists them.")
+        if gpu.uuid in uuids:
+            raise BadInput(f"--gpu-ids names GPU {gpu.index} twice.")
+        uuids.append(gpu.uuid)
+    return tuple(uuids)
+
+
+def candidates(wanted: Wanted, found: Survey) -> list[Gpu]:
+    """The GPUs that could serve, now or once they are free."""
+    visible = visible_indices(found.gpus)
+    return [gpu for gpu in _asked(wanted, found) if gpu.index in visible and _unfit(gpu, wanted) is None]
+
+
+def choose(wanted: Wanted, found: Survey) -> list[Gpu]:
+    """Among the idle ones: those preferred, else a set of one model whose worst link is the best."""
+    _refuse_without_gpus(found)
+    possible = candidates(wanted, found)
+    idle = [gpu for gpu in possible if gpu.state == "idle"]
+    if len(idle) >= wanted.count:
+        return list(min(combinations(idle, wanted.count), key=lambda gpus: _badness(gpus, wanted, found)))
+    lines = [f"the run needs {plural(wanted.count, 'idle GPU')}, and {len(idle)} can be had."]
+    lines += [
+        f"GPU {gpu.index}: {_unfit(gpu, wanted) or gpu.reason}" for gpu in _asked(wanted, found) if gpu not in idle
+    ]
+    if len(possible) >= wanted.count:
+        raise GpusBusy("\n".join(lines), "Add --wait to queue for them, or choose others with --gpus or --gpu-ids.")
+    raise NoResources("\n".join(lines), "Ask for fewer with --gpus, or train on the CPU with --cpu-ranks.")
+
+
+def _asked(wanted: Wanted, found: Survey) -> list[Gpu]:
+    return [gpu for gpu in found.gpus if not wanted.uuids or gpu.uuid in wanted.uuids]
+
+
+def _unfit(gpu: Gpu, wanted: Wanted) -> str | None:
+    if gpu.state == "unknown":
+        return gpu.reason
+    if wanted.needs_bf16 and gpu.capability and gpu.capability[0] < 8:
+        return f"{gpu.name} has no bf16; set train.precision=fp32 to use it"
+    if gpu.memory_bytes and gpu.memory_bytes < wanted.memory_bytes:
+        return f"{gpu.name} has too little memory for this run"
+    return None
+
+
+def _badness(gpus: tuple[Gpu, ...], wanted: Wanted, found: Survey) -> tuple[int, ...]:
+    links = [found.distances[first.index, second.index] for first, second in combinations(gpus, 2)]
+    strangers = sum(gpu.uuid not in wanted.preferred for gpu in gpus)
+    return strangers > 0, len({gpu.name for gpu in gpus}), max(links, default=0), sum(links), strangers
+
+
+def _refuse_without_gpus(found: Survey) -> None:
+    if not found.gpus:
+        raise NoResources(
+            f"the run needs GPUs, and {found.problem}.", "Use a GPU host, or train on the CPU with --cpu-ranks 2."
+        )

@@ -1,0 +1,117 @@
+"""Prepared data, kept by content in the user's cache folder.
+
+An entry is built aside and renamed once whole, and its hashes are checked at each use. Whoever uses or builds
+one holds a shared lock inside it, so that nobody prunes it meanwhile.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from core.base.documents import Document
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_files
+from harness.console.reporter import Reporter
+from harness.host.paths import cache_folder
+
+READY, LOCK, CONTENT = "ready.json", "lock", "content"
+USUAL_LIMIT_GB = 20
+SECONDS_TO_TAKE_A_LOCK = 60
+
+
+class Ready(Document):
+    files: dict[str, str]
+    size: int
+
+
+def cache_key(shelf: str, *inputs: object) -> str:
+    return f"{shelf}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]}"
+
+
+class Cache(ExitStack):
+    """What it gives stays in place until it is closed."""
+
+    def __init__(self, fallback: Path, reporter: Reporter) -> None:
+        super().__init__()
+        self._limit = _limit_bytes()
+        self.folder = cache_folder() / "prepared"
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's data
+        if not os.access(self.folder, os.W_OK):
+            reporter.note(f"{self.folder} cannot be written, so prepared data is not kept. Set SCOREWRIGHT_CACHE.")
+            self.folder = fallback / "cache"
+            self.folder.mkdir(exist_ok=True)
+
+    def find(self, key: str) -> Path | None:
+        entry = self.folder / key
+        with ExitStack() as held, suppress(OSError, BadInput):
+            fcntl.flock(held.enter_context((entry / LOCK).open("rb")), fcntl.LOCK_SH)
+            if Ready.read(entry / READY).files == sha256_of_files(_files_in(entry)):
+                os.utime(entry / LOCK)
+                self.push(held.pop_all())
+                return entry / CONTENT
+        _remove_if_unused(entry)
+        return None
+
+    def new_folder(self) -> Path:
+        """To be filled, and then published."""
+        entry = self.folder / f"partial-{secrets.token_hex(8)}"
+        (entry / CONTENT).mkdir(parents=True)
+        self.callback(shutil.rmtree, entry, ignore_errors=True)
+        fcntl.flock(self.enter_context((entry / LOCK).open("w+b")), fcntl.LOCK_SH)
+        return entry / CONTENT
+
+    def publish(self, key: str, content: Path) -> Path:
+        entry, files = content.parent, _files_in(content.parent)
+        Ready(files=sha256_of_files(files), size=sum(path.stat().st_size for path in files.values())).write(
+            entry / READY
+        )
+        with suppress(OSError):  # another run was quicker, and this one goes on with its own copy
+            entry = entry.rename(self.folder / key)
+        self._prune()
+        return entry / CONTENT
+
+    def adopt(self, key: str, folder: Path) -> Path:
+        content = self.new_folder()
+        for path in folder.iterdir():
+            shutil.move(path, content)
+        return self.publish(key, content)
+
+    def _prune(self) -> None:
+        """What was interrupted goes, and then the least recently used, down to the limit."""
+        entries = []
+        for entry in self.folder.iterdir():
+            with suppress(OSError, BadInput):
+                if not entry.name.startswith("partial-"):
+                    entries.append(((entry / LOCK).stat().st_mtime, Ready.read(entry / READY).size, entry))
+                elif time.time() - entry.stat().st_mtime > SECONDS_TO_TAKE_A_LOCK:
+                    _remove_if_unused(entry)
+        room = self._limit
+        for _, size, entry in sorted(entries, reverse=True):
+            room -= size
+            if room < 0:
+                _remove_if_unused(entry)
+
+
+def _limit_bytes() -> float:
+    given = os.environ.get("SCOREWRIGHT_CACHE_GB") or USUAL_LIMIT_GB
+    try:
+        return 1e9 * float(given)
+    except ValueError:
+        raise BadInput(f"SCOREWRIGHT_CACHE_GB is {given!r}.", "Set it to a number, such as 20.") from None
+
+
+def _files_in(entry: Path) -> dict[str, Path]:
+    return {path.relative_to(entry).as_posix(): path for path in (entry / CONTENT).rglob("*") if path.is_file()}
+
+
+def _remove_if_unused(entry: Path) -> None:
+    with suppress(OSError), (entry / LOCK).open("a+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(entry.rename(entry.with_name(f"partial-{secrets.token_hex(8)}")), ignore_errors=True)

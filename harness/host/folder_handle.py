@@ -1,0 +1,20 @@
+"""Paths into a run folder that stay right when it is renamed or moved within its file system."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from core.protocol.run_folder import RunFolder
+
+
+def held_open(run: RunFolder) -> RunFolder:
+    """The same folder, reached through a descriptor. Its paths mean nothing to another process."""
+    return replace(run, root=Path(f"/proc/self/fd/{os.open(run.root, os.O_PATH)}"))
+
+
+def present_place(run: RunFolder) -> RunFolder:
+    return replace(run, root=run.root.resolve())
+
+
+def with_present_name(message: str, run: RunFolder) -> str:
+    return message.replace(f"{run.root}/", f"{run.root.resolve()}/")

@@ -1,0 +1,101 @@
+"""Manifests of SHA256s, and the check of files against them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from core.base.documents import Document
+from core.base.errors import BadInput, listing
+from core.base.hashing import sha256_of_files
+from core.recipe.sources import is_local
+from harness.host.paths import PINS
+
+Shelf = Literal["models", "data"]
+CHECKSUM_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?(.+)")
+
+
+class Manifest(Document):
+    source: str
+    revision: str | None = None
+    complete: bool = True
+    """False where some files' hashes are not known. Those are hashed at each run, and recorded as unpinned."""
+    files: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
+    facts: dict[str, Any] = {}
+    """What `plan` needs before any download: a model's config, or a data set's rows."""
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    path: Path
+    sha256: str
+    pinned: bool
+    size: int
+    modified_ns: int
+
+
+def built_in_manifests(shelf: Shelf) -> dict[str, Manifest]:
+    return {path.stem: Manifest.read(path) for path in sorted((PINS / shelf).glob("*.json"))}
+
+
+def find_manifest(shelf: Shelf, pin: str | None, source: str, revision: str | None) -> Manifest | None:
+    if pin is not None and is_local(pin):
+        return read_manifest(Path(pin))
+    built_in = built_in_manifests(shelf)
+    if pin is None:
+        known = (each for each in built_in.values() if each.source.lower() == source.lower())
+        return next((each for each in known if each.revision and each.revision.startswith(revision or "")), None)
+    if pin not in built_in:
+        raise BadInput(f"there is no pin {pin}.", f"Name a file, or a built-in pin: {', '.join(built_in)}.")
+    return built_in[pin]
+
+
+def read_manifest(path: Path) -> Manifest:
+    """Takes our JSON, or the output of `sha256sum`."""
+    if not path.is_file():
+        raise BadInput(f"there is no pin file {path}.", "`scorewright pin SOURCE --out FILE` writes one.")
+    lines = [
+        line.strip() for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if line.strip()
+    ]
+    if not lines or not CHECKSUM_LINE.fullmatch(lines[0]):
+        return Manifest.read(path)
+    files = {}
+    for line in lines:
+        if not (match := CHECKSUM_LINE.fullmatch(line)):
+            raise BadInput(f"{path}: expected a SHA256 and a file's name, found {line[:100]!r}.")
+        files[match[2]] = match[1].lower()
+    return Manifest(source=path.name, complete=False, files=files)
+
+
+def hash_and_verify(files: dict[str, Path], expected: dict[str, str], must_be_pinned: Iterable[str]) -> list[InputFile]:
+    """`expected` holds the pinned hash of each file that should be among `files`."""
+    problems = [f"{name} is pinned, and is missing." for name in expected if name not in files]
+    problems += [
+        f"{files[name]} would be used, and is not in the pin." for name in must_be_pinned if name not in expected
+    ]
+    mend = "Fetch the files again. If the change is meant, write a new manifest with `scorewright pin`."
+    if problems:
+        raise BadInput(listing(problems), mend)
+    before = {name: path.stat() for name, path in files.items()}
+    found = sha256_of_files(files)
+    for name, digest in expected.items():
+        if found[name] != digest:
+            problems.append(f"{files[name]} does not match its pin.\n  expected {digest}\n  found    {found[name]}")
+    if problems:
+        raise BadInput(listing(problems), mend)
+    return [
+        InputFile(name, path, found[name], name in expected, before[name].st_size, before[name].st_mtime_ns)
+        for name, path in files.items()
+    ]
+
+
+def refuse_if_changed(files: Iterable[InputFile]) -> None:
+    """Hours can pass between hashing a file and loading it."""
+    for file in files:
+        now = file.path.stat() if file.path.exists() else None
+        if now is None or (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
+            raise BadInput(f"{file.path} changed after it was hashed.", "Start again once nothing is writing to it.")

@@ -1,0 +1,61 @@
+"""How the supervisor is told to stop: gently by SIGTERM or the stop file, and at once by SIGINT."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from core.base.errors import Interrupted, ScorewrightError, Stopped
+
+
+class Interruptions:
+    """A signal raises KeyboardInterrupt, which libraries let through, except where that could leave a
+    container behind or a receipt unwritten. There it is only noted."""
+
+    def __init__(self, stop_file: Path, also_gently: tuple[signal.Signals, ...] = ()) -> None:
+        self.gently = False
+        self.at_once = False
+        self._may_raise = False
+        for number in (signal.SIGINT, signal.SIGTERM, *also_gently):
+            signal.signal(number, self._receive)
+        threading.Thread(target=_signal_when_there, args=(stop_file,), daemon=True).start()
+
+    def as_error(self) -> ScorewrightError:
+        return Interrupted("the run was stopped at once.") if self.at_once else Stopped("the run was stopped.")
+
+    def _receive(self, number: int, frame: object) -> None:
+        self.gently = True
+        self.at_once = self.at_once or number == signal.SIGINT
+        if self._may_raise:
+            self._may_raise = False
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def raising(self) -> Iterator[None]:
+        self._may_raise = True
+        try:
+            if self.gently:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._may_raise = False
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        before, self._may_raise = self._may_raise, False
+        try:
+            yield
+        finally:
+            self._may_raise = before and not self.gently
+
+    def raise_if_asked(self) -> None:
+        if self.gently:
+            raise self.as_error()
+
+
+def _signal_when_there(stop_file: Path) -> None:
+    while not stop_file.exists():
+        time.sleep(0.1)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -1,0 +1,62 @@
+"""The copy of the source that a runtime runs, so that editing the checkout cannot change a live run."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from core.base.hashing import sha256_of_files, sha256_of_listing
+from harness.host.paths import IS_INSTALLED, PACKAGES, RESOURCES
+
+CODE_PATTERNS = ("core/**/*.py", "harness/**/*.py", "harness/**/*.html", "trainer/**/*.py", "trainer/**/*.md")
+RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.json", "recipes/*.yaml")
+
+
+@dataclass(frozen=True)
+class StagedSource:
+    folder: Path
+    sha256: str
+
+
+def source_files() -> dict[str, Path]:
+    """By their names in a checkout, so that a checkout and its wheel have one digest."""
+    return {
+        path.relative_to(root).as_posix(): path
+        for root, patterns in ((PACKAGES, CODE_PATTERNS), (RESOURCES, RESOURCE_PATTERNS))
+        for pattern in patterns
+        for path in sorted(root.glob(pattern))
+    }
+
+
+def digest_of(files: dict[str, Path]) -> str:
+    return sha256_of_listing(sha256_of_files(files))
+
+
+def stage_source(folder: Path) -> StagedSource:
+    copies = {}
+    for name, path in source_files().items():
+        copies[name] = folder / name
+        copies[name].parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copies[name])
+    # Whatever the umask: an image made from this is shared by all the host's users.
+    for path in folder.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    return StagedSource(folder, digest_of(copies))
+
+
+def git_state() -> dict[str, str | bool | None]:
+    if IS_INSTALLED:
+        origin = json.loads(metadata.distribution("scorewright").read_text("direct_url.json") or "{}")
+        return {"git_commit": origin.get("vcs_info", {}).get("commit_id"), "git_dirty": None}
+    changes = _git("status", "--porcelain")
+    return {"git_commit": _git("rev-parse", "HEAD"), "git_dirty": None if changes is None else bool(changes)}
+
+
+def _git(*arguments: str) -> str | None:
+    if not (PACKAGES / ".git").exists() or shutil.which("git") is None:
+        return None
+    command = ["git", "--no-optional-locks", "-C", str(PACKAGES), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    return done.stdout.strip() if done.returncode == 0 else None

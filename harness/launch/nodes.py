@@ -1,0 +1,120 @@
+"""How the supervisors of one run on several nodes keep track of each other, through the shared run folder."""
+
+import itertools
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from core.base.documents import Document
+from core.base.errors import BadInput, RunFailed, ScorewrightError, error_with_code, listing
+from core.protocol.job import Cluster
+from harness.launch.failures import LOST_PEER
+from harness.receipts.record import NodeRecord
+
+BEAT_SECONDS = 2
+SILENCE_SECONDS = 30
+"""A node that has not beaten for this long is taken for dead."""
+JOIN_SECONDS = 600
+
+
+class Claims(Document):
+    values: dict[str, Any]
+
+
+class Ending(Document):
+    record: NodeRecord
+    exit_code: int
+    problem: str = ""
+
+
+def meeting_folder(root: Path, run_id: str) -> Path:
+    return root / ".nodes" / run_id
+
+
+class Peers:
+    """With one node there are none, and nothing here does anything."""
+
+    def __init__(self, root: Path, run_id: str | None, cluster: Cluster) -> None:
+        self._folder = meeting_folder(root, run_id or "")
+        self._own = cluster.node_rank
+        self._others = [node for node in range(cluster.nodes) if node != self._own]
+        self._heard = dict.fromkeys(self._others, ("", time.monotonic()))
+        if self._others:
+            threading.Thread(target=self._beat, daemon=True).start()
+
+    def agree(self, subject: str, values: dict[str, Any]) -> None:
+        """Waits until every node has got this far, and refuses if theirs differ."""
+        if not self._others:
+            return
+        Claims(values=values).write(self._path(self._own, subject))
+        own = Claims.read(self._path(self._own, subject)).values
+        for node in self._others:
+            while not self._path(node, subject).exists():
+                self.check()
+                time.sleep(0.2)
+            theirs = Claims.read(self._path(node, subject)).values
+            differing = [key for key in {**own, **theirs} if own.get(key) != theirs.get(key)]
+            if differing:
+                lines = [
+                    f"{key}: {own.get(key)} on node {self._own}, {theirs.get(key)} on node {node}." for key in differing
+                ]
+                raise BadInput(
+                    f"the nodes differ, so none of them starts.\n{listing(lines)}",
+                    "Give every node the same command, files, version of Scorewright and kind of GPU.",
+                )
+
+    def check(self) -> None:
+        """Raises if another node has failed or gone silent."""
+        for node in self._others:
+            ending = self._ending(node)
+            if ending and ending.exit_code:
+                raise error_with_code(
+                    ending.exit_code, f"node {node} ended: {ending.problem}", "See that node's output."
+                )
+            if not ending and (problem := self._silence(node)):
+                raise RunFailed(problem, "See that node's output, and check that all nodes share the --out folder.")
+
+    def blame(self, error: ScorewrightError) -> ScorewrightError:
+        """A rank that only lost its connection is not the cause: wait to hear what became of the others."""
+        if not self._others or not LOST_PEER.search(error.problem):
+            return error
+        deadline = time.monotonic() + SILENCE_SECONDS + 2 * BEAT_SECONDS
+        while time.monotonic() < deadline:
+            self.check()
+            time.sleep(0.2)
+        return error
+
+    def end(self, ending: Ending) -> None:
+        if self._others:
+            ending.write(self._path(self._own, "ending"))
+
+    def await_ending(self, node: int, longest_seconds: float) -> Ending | None:
+        deadline = time.monotonic() + longest_seconds
+        while not (ending := self._ending(node)) and not self._silence(node) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return ending
+
+    def _ending(self, node: int) -> Ending | None:
+        path = self._path(node, "ending")
+        return Ending.read(path) if path.exists() else None
+
+    def _silence(self, node: int) -> str | None:
+        # By a count and our own clock, as the nodes' clocks may disagree.
+        last, since = self._heard[node]
+        with suppress(OSError):
+            if (beat := self._path(node, "beat").read_text()) not in ("", last):
+                last, since = self._heard[node] = beat, time.monotonic()
+        if time.monotonic() - since < (SILENCE_SECONDS if last else JOIN_SECONDS):
+            return None
+        return f"node {node} has been silent for {SILENCE_SECONDS} s." if last else f"node {node} never joined."
+
+    def _beat(self) -> None:
+        for count in itertools.count():
+            with suppress(OSError):
+                self._path(self._own, "beat").write_text(str(count))
+            time.sleep(BEAT_SECONDS)
+
+    def _path(self, node: int, subject: str) -> Path:
+        return self._folder / f"{node}.{subject}"

@@ -1,0 +1,48 @@
+"""What the user asked for. The command writes it, and the supervisor carries it out."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from core.base.documents import Document
+from core.protocol.job import Cluster
+from core.recipe.schema import Kind, Recipe
+from harness.gpus.selection import Wanted
+from harness.launch.options import RuntimeChoice
+
+
+class Replay(BaseModel):
+    """Some steps of another run, to be trained again."""
+
+    receipt: Path
+    start_step: int
+    last_step: int
+    checkpoint: Path | None
+
+
+class Request(Document):
+    kind: Kind
+    recipe: Recipe
+    """With this machine's paths."""
+    command: list[str]
+    """For the receipt, so without this machine's paths."""
+    runtime: RuntimeChoice = "auto"
+    named_gpus: tuple[str, ...] = ()
+    preferred_gpus: tuple[str, ...] = ()
+    wait: bool = False
+    restarts: int = 0
+    resumes: bool = False
+    allow_changed_environment: bool = False
+    allow_unpinned: bool = False
+    ignore_estimates: bool = False
+    cluster: Cluster = Cluster()
+    run_id: str | None = None
+    sign_key: Path | None = None
+    wandb: str | None = None
+    replay: Replay | None = None
+
+    @property
+    def wanted_gpus(self) -> Wanted:
+        count = self.recipe.compute.gpus
+        assert count != "auto"
+        return Wanted(count, self.named_gpus, self.preferred_gpus, needs_bf16=self.recipe.train.precision == "bf16")

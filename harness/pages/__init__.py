@@ -1,1 +1,0 @@
-"""The HTML pages: each is one file that needs no network."""

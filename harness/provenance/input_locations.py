@@ -1,0 +1,82 @@
+"""Finds, on this machine, the inputs that a receipt names."""
+
+import glob
+from contextlib import suppress
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
+from core.recipe.sources import anchor_source, is_local, separate_split, sources_of, with_sources
+from harness.inputs.data import matching_files
+from harness.receipts.run_files import LocalPaths
+from harness.receipts.statement import Receipt
+
+MOVABLE = ("model.source", "data.train", "data.eval")
+Sources = dict[str, str | None]
+
+
+def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
+    """The new places of inputs, and the other overrides."""
+    parts = (override.partition("=") for override in overrides)
+    moved: Sources = {key: anchor_source(key, value, Path.cwd()) for key, _, value in parts if key in MOVABLE and value}
+    return moved, [override for override in overrides if override.partition("=")[0] not in moved]
+
+
+def known_sources(run: RunFolder, receipt: Receipt) -> Sources:
+    """Where local.json says. A run that was published or copied finds its inputs in the working directory."""
+    here = {key: name and anchor_source(key, name, Path.cwd()) for key, name in sources_of(receipt.recipe).items()}
+    stored = LocalPaths.read(run.local).sources if run.local.exists() else here
+    return {
+        key: here[key] if not _is_there(stored.get(key)) and _is_there(here[key]) else stored.get(key) for key in here
+    }
+
+
+def _is_there(source: str | None) -> bool:
+    place = separate_split(source or "")[0]
+    return not is_local(place) or Path(place).exists() or bool(glob.glob(place, recursive=True))  # noqa: PTH207
+
+
+def with_inputs_here(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: Sources) -> Recipe:
+    # Once the receipt has the hashes they are stricter than any pin, whose file may be gone.
+    hashed = {name.partition("/")[0] for name in receipt.inputs}
+    unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}
+    recipe = with_sources(recipe, known_sources(run, receipt) | moved | unneeded)
+    for section, key in (("model", "model.source"), ("data", "data.train")):
+        if is_local(moved.get(key) or ""):
+            recipe = recipe.changed(section, revision=None)
+    return recipe
+
+
+def key_of_input(name: str) -> tuple[str, str]:
+    """The recipe key that an input came by, and its name within that source."""
+    folder, _, rest = name.partition("/")
+    split, _, within = rest.partition("/")
+    return ("model.source", rest) if folder == "base-model" else (f"data.{split}", within)
+
+
+def is_built_in(source: str | None) -> bool:
+    return separate_split(source or "")[0] in (TINY_MODEL, TINY_DATA)
+
+
+def root_of(key: str, source: str | None, recipe: Recipe) -> Path | None:
+    """The folder that a source's files are named from. Nothing is downloaded."""
+    place = separate_split(source)[0] if source and key != "model.source" else source
+    if place is None or is_built_in(place):
+        return None
+    if not is_local(place):
+        from huggingface_hub import constants
+
+        kind, revision = (
+            ("models", recipe.model.revision) if key == "model.source" else ("datasets", recipe.data.revision)
+        )
+        snapshot = Path(constants.HF_HUB_CACHE, f"{kind}--{place.replace('/', '--')}", "snapshots", revision or "none")
+        return snapshot if snapshot.is_dir() else None
+    if Path(place).is_dir():
+        is_run = (
+            key == "model.source" and not Path(place, "config.json").exists() and RunFolder(Path(place)).model.is_dir()
+        )
+        return RunFolder(Path(place)).model if is_run else Path(place)
+    with suppress(BadInput):
+        return matching_files(place, key).path
+    return None

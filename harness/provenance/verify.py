@@ -1,0 +1,217 @@
+"""Holds a run folder, or a model folder, to its receipt. It needs no torch, no engine and no network."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from securesystemslib.signer import SSlibKey
+
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file, sha256_of_files
+from core.protocol.checkpoint import MANIFEST, CheckpointManifest, folder_of, steps_in
+from core.protocol.run_folder import RunFolder
+from harness.provenance.input_locations import Sources, is_built_in, key_of_input, known_sources, root_of
+from harness.provenance.run_state import live_status
+from harness.receipts.run_files import LocalPaths
+from harness.receipts.signing import is_signed_by, read_envelope
+from harness.receipts.statement import Receipt
+
+Expected = dict[str, tuple[Path, str]]
+"""By the name that is shown: where a file should be, and its hash."""
+
+
+@dataclass
+class Verification:
+    checked: list[str] = field(default_factory=list)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    """Each of the last two with its reason."""
+    signature: str = "none"
+    """none, unchecked, good or bad."""
+    signed_by: list[str] = field(default_factory=list)
+    chain: list[str] = field(default_factory=list)
+    """Each run from this one back, as far as their models are at hand, and then the base model."""
+
+    def compare(self, expected: Expected, if_missing: str | None = None) -> None:
+        """A missing file is a difference, unless `if_missing` says why it is none."""
+        present = {name: path for name, (path, _) in expected.items() if os.path.isfile(path)}  # noqa: PTH113 - never raises
+        readable = {name: path for name, path in present.items() if os.access(path, os.R_OK)}
+        found = sha256_of_files(readable)
+        for name, (_, digest) in expected.items():
+            if name not in readable:
+                reason = if_missing or "is missing" if name not in present else "cannot be read"
+                (self.unchecked if if_missing else self.differences)[name] = reason
+            elif found[name] == digest:
+                self.checked.append(name)
+            else:
+                self.differences[name] = f"has the hash {found[name]}, and should have {digest}"
+
+
+def find_receipted(path: Path) -> RunFolder:
+    """A run folder, a model folder, or the folder above one run."""
+    if not path.is_dir():
+        raise BadInput(f"there is no folder {path}.", "Name a run folder, or its model/.")
+    own = RunFolder(path.resolve())
+    if any(each.exists() for each in (own.receipt, own.recipe, own.envelope)):
+        return own
+    inside = list(own.root.glob(f"*/{own.receipt.name}"))
+    if len(inside) != 1:
+        raise BadInput(
+            f"{path} has no receipt.json.", "Name a run folder, or its model/. `scorewright runs` lists them."
+        )
+    return RunFolder(inside[0].parent)
+
+
+def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tuple[str, ...] = ()) -> Verification:
+    if live_status(run):
+        raise BadInput(f"{run.root} is still alive, and its receipt is not final.", "Wait for it, or stop it.")
+    found = Verification()
+    _check_signature(found, run, key)
+    try:
+        receipt = Receipt.read(run.receipt)
+    except BadInput as error:
+        if run.receipt.exists() and not found.differences:
+            raise
+        found.differences.setdefault(run.receipt.name, f"cannot be used: {error.problem.rstrip('.')}")
+        return found
+    found.chain.append(f"{receipt.kind} run {receipt.invocation}")
+    if receipt.record.status == "running":
+        found.differences[run.receipt.name] = "was never closed, as the run died. `scorewright resume` goes on with it"
+    has_model = any(name.startswith("model/") for name in receipt.subjects)
+    is_model_alone = has_model and not any(each.exists() for each in (run.model, run.recipe, run.metrics))
+    _check_outputs(found, run, receipt, is_model_alone)
+    above = RunFolder(run.root.parent)
+    home = above if is_model_alone and above.model == run.root else run
+    base = _check_inputs(found, home, receipt, moved)
+    _check_parent(found, receipt, base, (*descendants, receipt.invocation))
+    return found
+
+
+def output_differences(run: RunFolder, folder: str) -> list[str]:
+    """Of model/ or adapter/ alone, which is far quicker than all with the checkpoints and inputs."""
+    receipt, found = Receipt.read(run.receipt), Verification()
+    place = run.root / folder if (run.root / folder).is_dir() else run.root
+    outputs = (receipt.subjects | receipt.byproducts).items()
+    found.compare(
+        {name: (place / Path(name).name, digest) for name, digest in outputs if name.startswith(f"{folder}/")}
+    )
+    return [f"{name} {why}." for name, why in found.differences.items()]
+
+
+def _check_signature(found: Verification, run: RunFolder, key: SSlibKey | None) -> None:
+    name = run.envelope.name
+    if not run.envelope.exists():
+        if key:
+            found.differences[name] = "is missing, so the receipt is not signed"
+        return
+    envelope, found.signature = read_envelope(run.envelope), "bad"
+    if envelope is None:
+        found.differences[name] = "is not a DSSE envelope of a receipt"
+    elif not run.receipt.is_file() or envelope.payload != run.receipt.read_bytes():
+        found.differences[run.receipt.name] = f"is not what was signed in {name}"
+    elif key and not is_signed_by(envelope, key):
+        found.differences[name] = f"has no good signature by the key {key.keyid[:16]}"
+    else:
+        found.signature, found.signed_by = ("good", [key.keyid]) if key else ("unchecked", list(envelope.signatures))
+
+
+def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_model_alone: bool) -> None:
+    for name in (*receipt.subjects, *receipt.byproducts):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            found.differences[name] = "is named by the receipt, and lies outside the run"
+            return
+    model = run.root if is_model_alone else run.model
+    in_model = {name: digest for name, digest in receipt.subjects.items() if name.startswith("model/")}
+    found.compare({name: (model / name.removeprefix("model/"), digest) for name, digest in in_model.items()})
+    copies = {f"model/{path.name}": path for path in (run.receipt, run.envelope) if path.exists()}
+    folders = {"model": model} | ({} if is_model_alone else {each.name: each for each in (run.adapter, run.best_model)})
+    for shown, folder in folders.items():
+        for path in sorted(each for each in folder.rglob("*") if each.is_symlink() or not each.is_dir()):
+            if (name := f"{shown}/{path.relative_to(folder).as_posix()}") not in (
+                *in_model,
+                *receipt.byproducts,
+                *copies,
+            ):
+                found.differences[name] = "is not in the receipt"
+
+    others = {name: (run.root / name, digest) for name, digest in receipt.subjects.items() if name not in in_model}
+    if is_model_alone:
+        found.unchecked |= dict.fromkeys(others, "only the model's folder is here")
+        return
+    found.compare(others)
+    for name, original in copies.items():
+        if in_model:
+            found.compare({name: (run.root / name, sha256_of_file(original))})
+    found.compare({name: (run.root / name, digest) for name, digest in receipt.byproducts.items()}, "deleted")
+    for folder in (folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints)):
+        shown = folder.relative_to(run.root).as_posix()
+        if f"{shown}/{MANIFEST}" not in receipt.byproducts:
+            found.unchecked[shown] = "the receipt does not name it"
+            continue
+        try:
+            files = CheckpointManifest.read(folder / MANIFEST).files
+        except BadInput:
+            found.unchecked[shown] = "it has no manifest that can be read"
+        else:
+            found.compare(
+                {f"{shown}/{name}": (folder / Path(name).name, digest) for name, digest in files.items()}, "deleted"
+            )
+
+
+def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: Sources) -> Path | None:
+    """Returns the base model's folder, if it is at hand."""
+    sources = known_sources(run, receipt) | moved
+    roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
+    local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
+    files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
+    named: Expected = {}
+    remembered: Expected = {}
+    guessed: Expected = {}
+    for name, digest in receipt.input_hashes.items():
+        key, within = key_of_input(name)
+        source, root = sources.get(key), roots.get(key)
+        if root is None and key not in moved:
+            found.unchecked[name] = "the run made it itself" if is_built_in(source) else f"not at hand; give {key}=PATH"
+            continue
+        path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
+        if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
+            path = Path(source or "")  # it may have been renamed
+        if key in moved and not within.startswith("elsewhere/"):
+            named[name] = path, digest
+        else:
+            (remembered if source == local.sources.get(key) else guessed)[name] = path, digest
+    found.compare(named)
+    found.compare(remembered, "not at hand")
+    found.compare(guessed, "not at hand")
+    # That a file of the same name lies in the working directory does not make it the run's.
+    for name in guessed.keys() & found.differences.keys():
+        del found.differences[name]
+        found.unchecked[name] = "the file of that name here is another one"
+    is_wrong_guess = any(name.startswith("base-model/") and name in found.unchecked for name in guessed)
+    return None if is_wrong_guess else roots["model.source"]
+
+
+def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen: tuple[str, ...]) -> None:
+    parent, source = receipt.record.parent, receipt.recipe.model.source
+    if parent is None:
+        found.chain.append(f"base model {source}")
+        return
+    name = "parent/receipt.json"
+    if base is None or parent.get("invocation") in seen:
+        found.unchecked[name] = "not at hand; give model.source=PATH"
+        found.chain.append(f"run {parent.get('invocation')}, not at hand")
+        return
+    folder = RunFolder(base)
+    found.compare({name: (folder.receipt, parent.get("receipt_sha256", ""))})
+    if name in found.checked:
+        found.checked.remove(name)
+        earlier = verify(folder, None, {}, seen)
+        subjects = Receipt.read(folder.receipt).subjects
+        for own, digest in receipt.input_hashes.items():
+            if own.startswith("base-model/") and subjects.get(own.removeprefix("base-")) != digest:
+                found.differences.setdefault(own, "is not among the parent's outputs")
+        found.checked += [name, *(f"parent/{each}" for each in earlier.checked)]
+        found.unchecked |= {f"parent/{each}": why for each, why in earlier.unchecked.items()}
+        found.differences |= {f"parent/{each}": why for each, why in earlier.differences.items()}
+        found.chain += earlier.chain

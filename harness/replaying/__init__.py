@@ -1,1 +1,0 @@
-"""Trains a run again, and compares every update with the recorded one."""

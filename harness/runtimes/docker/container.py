@@ -1,0 +1,162 @@
+"""The docker runtime."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from docker import DockerClient
+from docker.errors import APIError
+from docker.types import DeviceRequest, Mount, Ulimit
+
+from core.base.errors import NoResources, RunFailed, ScorewrightError
+from harness.runtimes.base import Launch, Wait
+from harness.runtimes.docker.engine import GPUS_LABEL, USE_VENV
+from harness.runtimes.docker.image import base_image
+
+RUN, INPUTS, SOURCE = Path("/scorewright/run"), Path("/scorewright/inputs"), Path("/opt/scorewright")
+Result = TypeVar("Result")
+INFINIBAND = Path("/dev/infiniband")
+
+
+@dataclass(frozen=True)
+class DockerRuntime:
+    client: DockerClient
+    image: str
+
+    def describe(self) -> dict[str, Any]:
+        image = self.client.images.get(self.image).attrs
+        return {
+            "name": "docker",
+            "engine": self.client.version()["Version"],
+            "base_image": base_image(),
+            "image": {
+                "tag": self.image,
+                "id": image["Id"],
+                "digests": image.get("RepoDigests") or [],
+                "layers": image["RootFS"]["Layers"],
+            },
+        }
+
+    @contextmanager
+    def start(self, launch: Launch) -> Iterator[Wait]:
+        options = container_options(launch, self.client.info().get("SecurityOptions") or [])
+        try:
+            container = self.client.containers.create(self.image, **options)
+        except APIError as error:
+            raise _explain(error) from error
+        # The engine removes the container itself, so that none remains even if this process is killed.
+        # Its exit code goes with it, so the waiting begins before it starts.
+        ending = _in_background(lambda: int(container.wait(condition="removed")["StatusCode"]))
+
+        def wait(seconds: float) -> int | None:
+            try:
+                exit_code = ending.result(seconds)
+            except TimeoutError:
+                return None
+            except OSError as error:
+                raise RunFailed("the Docker engine went away during the run.", "See its log.") from error
+            futures.wait([copying], timeout=10)
+            return exit_code
+
+        try:
+            output = container.attach(stream=True, logs=True)
+            copying = _in_background(lambda: _copy_to_log(output, launch.run.log))
+            container.start()
+            yield wait
+        except APIError as error:
+            raise _explain(error) from error
+        finally:
+            with suppress(OSError):  # it is gone or going
+                container.remove(force=True)
+            futures.wait([ending], timeout=60)
+
+
+def _in_background(work: Callable[[], Result]) -> futures.Future[Result]:
+    """In a daemon thread, unlike an executor's, so that a hung engine cannot keep this process alive."""
+    future: futures.Future[Result] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _copy_to_log(output: Iterable[bytes], path: Path) -> None:
+    with path.open("ab", buffering=0) as log:
+        for chunk in output:
+            with suppress(OSError):  # on a full disk, keep reading: the container would block on its output
+                log.write(chunk)
+
+
+def container_options(launch: Launch, engine_security: list[str]) -> dict[str, Any]:
+    # In a rootless engine, uid 0 is the calling user, and any other uid is a stranger to their files.
+    is_rootless = "name=rootless" in engine_security
+    options: dict[str, Any] = {
+        "entrypoint": ["python"],
+        "command": launch.arguments(RUN, INPUTS, SOURCE),
+        "environment": launch.environment(Path("/tmp"), SOURCE),
+        "use_config_proxy": False,  # it would copy proxy passwords in
+        "user": "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",
+        "group_add": [] if is_rootless else [str(group) for group in os.getgroups()],
+        "mounts": _mounts(launch),
+        "tmpfs": {"/tmp": "exec,mode=1777"},
+        "working_dir": "/tmp",
+        "network_mode": "host" if launch.needs_network else "none",
+        "read_only": True,
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges"],
+        "init": True,
+        "auto_remove": True,
+        "shm_size": f"{1 + len(launch.gpu_uuids)}g",
+        "labels": {"scorewright.stage": launch.stage},
+    }
+    if launch.published:
+        options |= {"network_mode": "bridge", "ports": {f"{launch.published[1]}/tcp": launch.published}}
+    if "name=userns" in engine_security:
+        options["userns_mode"] = "host"
+    # To the engine an empty list of GPUs can mean all of them, so a run on the CPU makes no request.
+    if launch.gpu_uuids:
+        request = DeviceRequest(driver="nvidia", device_ids=launch.gpu_uuids, capabilities=[["gpu"]])
+        options["device_requests"] = [request]
+        options["labels"][GPUS_LABEL] = ",".join(launch.gpu_uuids)
+        if launch.needs_network and INFINIBAND.is_dir() and not is_rootless:
+            options["devices"] = [str(INFINIBAND)]
+            options["ulimits"] = [Ulimit(name="memlock", soft=-1, hard=-1)]
+    return options
+
+
+def _mounts(launch: Launch) -> list[Mount]:
+    root = launch.run.root.resolve()
+    mounts = [Mount(str(RUN), str(root), "bind")]
+    # File by file and through links: a hub snapshot is links into another folder.
+    for name, path in launch.inputs.items():
+        real = path.resolve()
+        targets = [INPUTS / name, *([RUN / real.relative_to(root)] if real.is_relative_to(root) else [])]
+        mounts += [Mount(str(target), str(real), "bind", read_only=True) for target in targets]
+    return mounts
+
+
+def _explain(error: APIError) -> ScorewrightError:
+    said = str(error.explanation)
+    if "could not select device driver" in said:
+        return NoResources(
+            "Docker cannot pass GPUs to a container, because the NVIDIA Container Toolkit is not installed.",
+            f"Install nvidia-container-toolkit and restart Docker. {USE_VENV}",
+        )
+    if "unsatisfied condition: cuda" in said:
+        return NoResources("the NVIDIA driver is older than the CUDA base image accepts.", f"Update it. {USE_VENV}")
+    if "bind source path does not exist" in said:
+        return NoResources(
+            f"the Docker engine cannot see the run's files: {said}",
+            f"It may be confined (a snap), outside this container, or shut out of a network folder. {USE_VENV}",
+        )
+    return RunFailed(f"the container could not be started: {said}", USE_VENV.replace("Or use", "Try"))

@@ -1,0 +1,97 @@
+"""Builds the training image, which is tagged by the digest of all that goes into it."""
+
+import hashlib
+import io
+import os
+import tarfile
+from collections import deque
+from pathlib import Path
+
+from docker import DockerClient
+from docker.errors import APIError, ImageNotFound
+from docker.models.images import Image
+
+from core.base.errors import RunFailed
+from harness.console.reporter import Reporter
+from harness.host.paths import PINS
+from harness.host.source import StagedSource
+from harness.runtimes.docker.engine import USE_VENV, DockerUnavailable
+
+
+def pinned_base_image() -> str:
+    return (PINS / "base-image").read_text().strip()
+
+
+def base_image() -> str:
+    return os.environ.get("SCOREWRIGHT_BASE_IMAGE") or pinned_base_image()
+
+
+def find_image(client: DockerClient, name: str) -> Image | None:
+    try:
+        return client.images.get(name)
+    except ImageNotFound:
+        return None
+
+
+def image_tag(client: DockerClient, source_sha256: str) -> str | None:
+    """None while the base is known only by a tag, which could stand for anything."""
+    base = base_image()
+    if "@sha256:" not in base:
+        if (found := find_image(client, base)) is None:
+            return None
+        base = str(found.id)
+    return "scorewright:" + hashlib.sha256(f"{base} {source_sha256}".encode()).hexdigest()[:16]
+
+
+def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter) -> str:
+    tag = image_tag(client, source.sha256)
+    if tag and find_image(client, tag):
+        return tag
+    if find_image(client, base_image()) is None:
+        _pull_base(client, reporter)
+    tag = image_tag(client, source.sha256)
+    assert tag is not None
+    reporter.stage(f"Building the image {tag} (the first time: 8 GB and some minutes)")
+    output: deque[str] = deque(maxlen=12)
+    # The host's network, because mirrors and name servers on shared hosts are often closed to the bridge.
+    for message in client.api.build(
+        fileobj=_build_context(source.folder),
+        custom_context=True,
+        tag=tag,
+        buildargs={"BASE_IMAGE": base_image()},
+        network_mode="host",
+        rm=True,
+        forcerm=True,
+        decode=True,
+    ):
+        output.extend(line for line in message.get("stream", "").splitlines() if line.strip())
+        if "error" in message:
+            raise RunFailed(
+                "\n".join(["the image could not be built.", *output, message["error"][-300:]]),
+                f"The build needs 12 GB of disk, and to reach apt's and Python's package indexes. {USE_VENV}",
+            )
+    return tag
+
+
+def _build_context(folder: Path) -> io.BytesIO:
+    """Owned by root: the engine's cache goes by owner too, and each user would build the 8 GB layer again."""
+    context = io.BytesIO()
+    with tarfile.open(fileobj=context, mode="w") as archive:
+        for path in sorted(folder.rglob("*")):
+            entry = archive.gettarinfo(path, path.relative_to(folder).as_posix())
+            entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+            archive.addfile(entry, io.BytesIO(path.read_bytes()) if entry.isfile() else None)
+    context.seek(0)
+    return context
+
+
+def _pull_base(client: DockerClient, reporter: Reporter) -> None:
+    reporter.stage(f"Pulling {base_image().partition('@')[0]}")
+    try:
+        client.images.pull(base_image())
+    except APIError as error:
+        raise DockerUnavailable(
+            f"the base image {base_image().partition('@')[0]} cannot be had.",
+            f"The engine says: {error.explanation}\n"
+            f"With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE as it says. {USE_VENV}",
+        ) from error

@@ -1,0 +1,128 @@
+"""`scorewright eval`: reads labelled rows as training does, scores them, and measures."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from core.base.documents import FORMAT_VERSION
+from core.base.errors import BadInput
+from core.data.images import STORE_NAME
+from core.data.reader import SampleReader
+from core.data.rows import Sample, characters, read_samples
+from core.data.schedule import shuffled
+from core.protocol.scores import ROWS_NAME, combine
+from harness.data.staging import GatheredData, gather_data
+from harness.data.usable_rows import left_out, refuse_broken
+from harness.scoring.metrics import Judged, accuracy_of, compare, measure
+from harness.scoring.scorers import Scorers
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    report: dict[str, Any]
+    judged: list[list[Judged]]
+    """For each entry of the report's `models`."""
+    staged: Path
+
+
+def evaluate(scorers: Scorers) -> Evaluated:
+    session, recipe, (panel,) = scorers.session, scorers.recipe, scorers.panels
+    data = gather_data(
+        SampleReader(panel.kind, recipe, scorers.all_see), session.run.work, session.cache, session.reporter
+    )
+    problems = data.staged.splits["train"].problems
+    refuse_broken(problems, recipe)
+    staged = session.run.work / "data"
+    rows, swapped = _stage(data, staged)
+    if swapped:
+        session.reporter.note(f"The {len(swapped):,} rows with pictures are scored twice: once with another row's.")
+    skipped = Counter[str](left_out(problems, recipe)) + Counter(broken=data.staged.splits["train"].counts.broken)
+
+    names = [member.name for member in panel.members]
+    has_ensemble = scorers.options.ensemble is not None and len(names) > 1
+    names += [f"the ensemble ({panel.ensemble.method})"] if has_ensemble else []
+    judged: list[list[Judged]] = [[] for _ in names]
+    blinded: list[list[Judged]] = [[] for _ in names]
+    reason = "it has no pair that is ranked."
+    for position, (sample, (by_member,)) in enumerate(scorers.score(staged, rows + len(swapped))):
+        results = [
+            combine(sample, [own], [member], panel.ensemble)
+            for own, member in zip(by_member, panel.members, strict=True)
+        ]
+        results += [combine(sample, by_member, panel.members, panel.ensemble)] if has_ensemble else []
+        # A row that any model cannot score is left out for all, so that they are compared on the same pairs.
+        if why := next((each for result in results for each in result.reasons if each), None):
+            reason = f"{sample.place}: {why}"
+            skipped["unscored"] += position < rows
+            continue
+        index, lengths = (
+            position if position < rows else swapped[position - rows],
+            list(map(characters, sample.responses)),
+        )
+        for own, result in zip(judged if position < rows else blinded, results, strict=True):
+            own.append(Judged(index, sample.labels, sample.category, lengths, [each or 0.0 for each in result.scores]))
+    if not judged[0]:
+        raise BadInput(f"no row of the data can be evaluated: {reason}")
+    if skipped["unscored"]:
+        session.reporter.note(f"warning: {skipped['unscored']:,} rows could not be scored. The last is {reason}")
+
+    models = [
+        {"name": name, **measure(own), "pictures_swapped": _swap_test(own, other)}
+        for name, own, other in zip(names, judged, blinded, strict=True)
+    ]
+    comparisons = [
+        {"first": names[0], "second": name, **compare(judged[0], other)}
+        for name, other in zip(names[1:], judged[1:], strict=True)
+    ]
+    report: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "kind": panel.kind,
+        "precision": scorers.recipe.train.precision,
+    }
+    report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
+    return Evaluated(
+        report | models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}, judged, staged
+    )
+
+
+def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
+    """Writes the usable rows, and after them those with pictures again, each picture changed for another.
+
+    Returns how many the former are, and which of them the latter repeat.
+    """
+
+    def usable() -> Iterator[Sample]:
+        samples = read_samples(data.folder / "train.jsonl")
+        return (each for each in samples if each.labels.ranks[-1] and len(set(each.responses)) > 1)
+
+    folder.mkdir()
+    try:
+        os.link(data.folder / STORE_NAME, folder / STORE_NAME)
+    except OSError:  # not every file system has hard links
+        shutil.copyfile(data.folder / STORE_NAME, folder / STORE_NAME)
+    pictures = list({image: None for sample in usable() for image in sample.images})
+    ring = [pictures[index] for index in shuffled(len(pictures), "swap")]
+    other = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    swapped, rows = [], 0
+    with (folder / ROWS_NAME).open("wb") as file:
+        for rows, sample in enumerate(usable(), start=1):  # noqa: B007
+            file.write(sample.model_dump_json().encode() + b"\n")
+        for index, sample in enumerate(usable() if len(ring) > 1 else ()):
+            if sample.images:
+                swapped.append(index)
+                changed = sample.model_copy(update={"images": tuple(other[image] for image in sample.images)})
+                file.write(changed.model_dump_json().encode() + b"\n")
+    return rows, swapped
+
+
+def _swap_test(judged: list[Judged], blinded: list[Judged]) -> dict[str, Any] | None:
+    both = {row.index for row in judged} & {row.index for row in blinded}
+    sides = [[row for row in side if row.index in both] for side in (judged, blinded)]
+    if not both:
+        return None
+    own, other = map(accuracy_of, sides)
+    return other | {"accuracy_with_own_pictures": own["accuracy"], "p_value": compare(*sides)["p_value"]}

@@ -1,0 +1,123 @@
+"""`eval`'s figures as rows of text, and its page."""
+
+import base64
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from core.data.images import STORE_NAME, load_image
+from core.data.rows import Turns, read_samples
+from core.protocol.scores import ROWS_NAME
+from harness.console.plots import as_image, new_plot, render
+from harness.scoring.evaluation import Evaluated
+from harness.scoring.metrics import Judged, pairs_of
+
+MISTAKES_SHOWN = 10
+THUMBNAIL = (240, 240)
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def describe_accuracy(figures: dict[str, Any]) -> str:
+    low, high = figures["interval"]
+    return f"{figures['accuracy']:.1%} of {figures['pairs']:,} pairs (95% interval {low:.1%} to {high:.1%})"
+
+
+def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    length = {key: _share(value) for key, value in model["length"].items()}
+    yield "Accuracy", describe_accuracy(model)
+    yield "Ties", f"{model['ties']:,} pairs have equal scores, and count as wrong"
+    if "sign_accuracy" in model:
+        yield "Sign", "{sign_accuracy:.1%} right, against {majority_baseline:.1%} for the majority".format(**model)
+        auc = "no AUC, as all have one label" if model["auc"] is None else f"AUC {model['auc']:.3f}"
+        yield "", f"balanced accuracy {model['balanced_accuracy']:.1%}, {auc}"
+    yield "Calibration", "error {error:.3f}, Brier {brier:.3f}, log loss {log_loss:.3f}".format(**model["calibration"])
+    yield (
+        "Length",
+        "it scores the longer higher in {picks_longer}; that rule is {longer_baseline} right".format(**length),
+    )
+    yield "", "{accuracy_when_longer} right where the longer leads, {accuracy_when_shorter} where not".format(**length)
+    if swapped := model["pictures_swapped"]:
+        own, other = swapped["accuracy_with_own_pictures"], swapped["accuracy"]
+        verdict = "it uses them" if swapped["p_value"] < 0.05 and other < own else "no clear sign that it uses them"
+        yield "Pictures", f"{own:.1%} with their own, {other:.1%} when swapped: {verdict}"
+    yield "Scores", f"mean {model['score_mean']:.3f}, deviation {model['score_std']:.3f}"
+
+
+def describe_comparison(compared: dict[str, Any]) -> str:
+    low, high = (100 * each for each in compared["interval"])
+    return (
+        f"{compared['second']} against {compared['first']}: {100 * compared['difference']:+.1f} points "
+        f"(95% interval {low:+.1f} to {high:+.1f}; p = {compared['p_value']:.2g}). It does better on "
+        f"{compared['only_second_right']:,} rows, and worse on {compared['only_first_right']:,}."
+    )
+
+
+def evaluation_page(found: Evaluated, data: str) -> str:
+    report = found.report
+    sides = ("less safe", "safer") if report["kind"] == "cm" else ("preferred", "other")
+    models = [
+        {
+            "name": model["name"],
+            "rows": list(describe_model(model)),
+            "categories": [(name, describe_accuracy(each)) for name, each in model["categories"].items()],
+            "plots": [_histogram(judged, sides), _reliability(model["calibration"]["bins"])],
+            "mistakes": _mistakes(found, judged),
+        }
+        for model, judged in zip(report["models"], found.judged, strict=True)
+    ]
+    comparisons = list(map(describe_comparison, report["comparisons"]))
+    return render(
+        "evaluation.html",
+        Path(__file__).parent,
+        data=data,
+        report=report,
+        models=models,
+        comparisons=comparisons,
+        sides=sides,
+    )
+
+
+def _histogram(judged: list[Judged], sides: tuple[str, str]) -> dict[str, str]:
+    pairs = [(row.scores[high], row.scores[low]) for row, high, low, _ in pairs_of(judged)]
+    axes = new_plot("Scores", "score", "responses")
+    span = min(map(min, pairs)), max(map(max, pairs))
+    for scores, name in zip(zip(*pairs, strict=True), sides, strict=True):
+        axes.hist(scores, bins=30, range=span, alpha=0.6, label=name)
+    return as_image(axes)
+
+
+def _reliability(bins: list[dict[str, float]]) -> dict[str, str]:
+    axes = new_plot("Reliability", "the model's confidence", "share that it gets right")
+    most = max(each["pairs"] for each in bins)
+    axes.plot([0.5, 1], [0.5, 1], ":", color="grey", label="well calibrated")
+    points = [each["confidence"] for each in bins], [each["accuracy"] for each in bins]
+    axes.plot(*points, linewidth=1)
+    axes.scatter(*points, [10 + 110 * each["pairs"] / most for each in bins], label="area shows the pairs")
+    return as_image(axes)
+
+
+def _mistakes(found: Evaluated, judged: list[Judged]) -> list[dict[str, Any]]:
+    worst = sorted((pair for pair in pairs_of(judged) if pair[3] <= 0), key=lambda pair: pair[3])[:MISTAKES_SHOWN]
+    wanted = {row.index for row, *_ in worst}
+    samples = {index: each for index, each in enumerate(read_samples(found.staged / ROWS_NAME)) if index in wanted}
+    mistakes = []
+    for row, high, low, _ in worst:
+        sample, pictures = samples[row.index], []
+        for stored in sample.images:
+            picture, encoded = load_image(found.staged / STORE_NAME, stored), io.BytesIO()
+            picture.thumbnail(THUMBNAIL)
+            picture.save(encoded, "JPEG")
+            pictures.append(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
+        responses = [(row.scores[index], _text(sample.responses[index])) for index in (high, low)]
+        mistakes.append(
+            {"place": sample.place, "prompt": _text(sample.prompt), "pictures": pictures, "responses": responses}
+        )
+    return mistakes
+
+
+def _text(turns: Turns) -> str:
+    return turns[0].text if len(turns) == 1 else "\n\n".join(f"{turn.role}: {turn.text}" for turn in turns)

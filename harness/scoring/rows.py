@@ -1,0 +1,139 @@
+"""Takes users' rows through the scorers and back, in order, with their columns, and one at a time."""
+
+import base64
+import json
+import math
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from core.base.errors import BadInput
+from core.data.files import DataFile
+from core.data.formats.delimited import column_key
+from core.data.images import STORE_NAME, ImageStoreWriter
+from core.data.reader import SampleReader
+from core.data.rows import Sample
+from core.protocol.scores import ROWS_NAME, Scored, combine
+from core.recipe.sources import anchor_source
+from harness.inputs.data import open_data
+from harness.scoring.scorers import Scorers
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    file: str
+    record: Record
+    is_list: bool
+    problem: str | None
+    """Why it could not be read. If so, it has none of the below."""
+    sample: Sample | None = None
+    by_member: tuple[list[Scored], ...] = ()
+    combined: tuple[Scored, ...] = ()
+    """Both for each panel."""
+
+
+def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) -> list[DataFile]:
+    """Files from several sources are named as they were given, since their own names may be the same."""
+    files = []
+    for given in sources:
+        settings = scorers.recipe.data.model_copy(update={"train": anchor_source("data.train", given, Path.cwd())})
+        source = open_data(settings, "train", scorers.session.reporter, "--data")
+        assert source is not None
+        if source.manifest:
+            source.verified_files()
+        for file in source.files():
+            name = file.name if len(sources) == 1 else given if Path(given).is_file() else f"{given}: {file.name}"
+            files.append(DataFile(name, file.path, file.fetch))
+            layout = SampleReader("score", scorers.recipe).check_columns(files[-1])
+            if needs_lists and layout and layout.schema.shape not in ("pair", "list"):
+                raise BadInput(
+                    f"{name} has one response a row.", "Give each prompt one row, with a list of `responses`."
+                )
+    return files
+
+
+def scored_rows(files: list[DataFile], scorers: Scorers) -> Iterator[ScoredRow]:
+    staged, records = scorers.session.run.work / "data", scorers.session.run.work / "records.jsonl"
+    staged.mkdir()
+    reader, count = SampleReader("score", scorers.recipe, scorers.all_see), 0
+    with (staged / STORE_NAME).open("wb") as store, (staged / ROWS_NAME).open("wb") as rows, records.open("w") as kept:
+        images = ImageStoreWriter(store)
+        for reading in (each for file in files for each in reader.read(file, images)):
+            is_list = bool({"responses", "chosen", "response_1"}.intersection(map(column_key, reading.record)))
+            if reading.sample and reading.layout:
+                rows.write(reading.sample.model_dump_json().encode() + b"\n")
+                count, is_list = count + 1, reading.layout.schema.shape in ("pair", "list")
+            problem = None if reading.sample else str(reading.problems[0])
+            kept.write(json.dumps([reading.file, _as_json(reading.record), is_list, problem]) + "\n")
+    reader.check_renamed()
+    results = scorers.score(staged, count)
+    with records.open() as kept:
+        for file, record, is_list, problem in map(json.loads, kept):
+            if problem:
+                yield ScoredRow(file, record, is_list, problem)
+                continue
+            sample, by_member = next(results)
+            combined = (
+                combine(sample, own, panel.members, panel.ensemble)
+                for own, panel in zip(by_member, scorers.panels, strict=True)
+            )
+            yield ScoredRow(file, record, is_list, None, sample, tuple(by_member), tuple(combined))
+
+
+def _as_json(value: Any) -> Any:
+    """Bytes become a data URI, which reads as the same picture, and NaN becomes null."""
+    if isinstance(value, dict):
+        is_picture = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
+        return {key: _as_json(each) for key, each in value.items()} if not is_picture else _as_json(value["bytes"])
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+def with_columns(record: Record, added: Record) -> Record:
+    """A column of the user's that has one of our names is kept, as `input_NAME`."""
+    kept = {}
+    for name, value in record.items():
+        new_name = name
+        while new_name in added or (new_name != name and new_name in record):
+            new_name = f"input_{new_name}"
+        kept[new_name] = value
+    return kept | added
+
+
+def refuse_existing_file(path: Path | None) -> None:
+    if path and (path.exists() or path.is_symlink()):
+        raise BadInput(f"{path} already exists, and is never overwritten.", "Delete it, or name another file.")
+
+
+@contextmanager
+def writing_text(path: Path) -> Iterator[IO[str]]:
+    """The file appears whole or not at all. Open it first, so that a bad place is found before any scoring."""
+    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        aside.touch()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be written: {error.strerror}.") from error
+    try:
+        # Half a character in the input stays the JSON escape that it was.
+        with aside.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            yield file
+        aside.rename(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_lines(path: Path) -> Iterator[Callable[[Record], object]]:
+    with writing_text(path) as file:
+        yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")

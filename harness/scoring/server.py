@@ -1,0 +1,59 @@
+"""`scorewright serve`."""
+
+import hashlib
+import ipaddress
+import socket
+from pathlib import Path
+
+from core.base.errors import BadInput, Interrupted, NoResources, Stopped
+from core.protocol.job import Serving
+from harness.console.terminal import say
+from harness.runtimes.docker.container import DockerRuntime
+from harness.scoring.scorers import Scorers
+
+
+def free_address(host: str, port: int) -> tuple[str, int]:
+    """Found out before any weights are loaded. Port 0 becomes one that is free."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.create_server((str(address[0]), port), family=family) as probe:
+            return str(address[0]), int(probe.getsockname()[1])
+    except OSError as error:
+        raise NoResources(
+            f"{host}:{port} cannot be listened on: {error.strerror}.", "Change --host or --port."
+        ) from error
+
+
+def read_token(given: str | None, file: Path | None) -> str | None:
+    try:
+        token = file.read_text(encoding="utf-8-sig") if file else given
+    except (OSError, ValueError) as error:
+        raise BadInput(f"--token-file: {file} cannot be read.") from error
+    if token is not None and not token.strip():
+        raise BadInput("the token is empty.", "Give one, or leave it out to serve without.")
+    return token and token.strip()
+
+
+def serve(scorers: Scorers, address: tuple[str, int], token: str | None, most_waiting: int) -> None:
+    session, (host, port), (panel,) = scorers.session, address, scorers.panels
+    if not token and not ipaddress.ip_address(host).is_loopback:
+        session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
+    for member in panel.members:  # /health shows the names, and the folders above may name a person
+        member.name = "/".join(Path(member.name).parts[-2:])
+    launcher = session.launcher(bool(scorers.recipe.compute.gpus))
+    is_published = isinstance(launcher.runtime, DockerRuntime)
+    serving = Serving(
+        host="0.0.0.0" if is_published else host,
+        port=port,
+        token_sha256=token and hashlib.sha256(token.encode()).hexdigest(),
+        most_waiting=most_waiting,
+        replicas=scorers.recipe.compute.ranks_per_node,
+    )
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    session.on_event["serving"] = lambda: say(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
+    try:
+        scorers.launch(launcher, {}, serving=serving, published=address if is_published else None)
+    except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print
+        raise SystemExit(error.exit_code) from None
+    except Stopped:
+        return

@@ -1,0 +1,1 @@
+"""A training run on the host: its request, its supervisor and its stages."""

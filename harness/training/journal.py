@@ -1,0 +1,96 @@
+"""Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's legs begin and end."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from core.protocol.evaluation import EvaluationReport
+from core.protocol.run_folder import RunFolder
+from core.recipe.sources import sources_of, with_logical_names, with_sources
+from harness.host.pins import InputFile
+from harness.host.source import StagedSource
+from harness.launch.request import Request
+from harness.receipts.record import Leg, NodeRecord, RunRecord, Status, now
+from harness.receipts.run_files import count_steps, write_recipe
+from harness.receipts.signing import retire_signature
+from harness.receipts.statement import Receipt
+from harness.training.facts import describe_host, describe_source, observations
+
+
+class Journal:
+    def __init__(self, request: Request, run: RunFolder, source: StagedSource) -> None:
+        self.run = run
+        compute = request.recipe.compute
+        group_size = compute.group_size(request.cluster.nodes * compute.ranks_per_node)
+        self.recipe = request.recipe.changed("compute", group_elements=group_size)
+        """With this machine's paths. It is filled in as revisions and labels are found."""
+        self.before = Receipt.read(run.receipt) if request.resumes else None
+        self.expected = Receipt.read(request.replay.receipt) if request.replay else self.before
+        """The receipt whose inputs this run must have."""
+        self.input_paths: dict[str, Path] = {}
+        self.receipt = Receipt(request.kind, with_logical_names(self.recipe), RunRecord(legs=[]))
+        if self.before:
+            self.receipt.invocation = self.before.invocation
+            self.receipt.record = copy.deepcopy(self.before.record)
+        self.node = NodeRecord(node=run.node, host=describe_host())
+        self.leg = Leg(
+            command=request.command,
+            started=now(),
+            source=describe_source(source),
+            compute=self.recipe.compute.model_dump(mode="json"),
+            node_count=request.cluster.nodes,
+            nodes=[self.node],
+        )
+        self.has_begun = False
+
+    def begin(self) -> None:
+        """Until this is called nothing is written, so that a resume that is refused changes nothing."""
+        record = self.receipt.record
+        if record.legs and record.legs[-1].status == "running":
+            record.legs[-1].status, record.legs[-1].last_step = "died", count_steps(self.run)
+        record.legs.append(self.leg)
+        record.status = "running"
+        self.has_begun = True
+        if self.run.node == 0:
+            retire_signature(self.run, len(record.legs) - 1)
+        self.write()
+
+    def begin_again(self) -> None:
+        """A restart after a crash is a leg of its own, on the same devices."""
+        self.end("failed", 1)
+        self.node = self.node.model_copy(update={"observed": []}, deep=True)
+        unended: dict[str, Any] = {"finished": None, "status": "running", "exit_code": None, "last_step": None}
+        self.leg = self.leg.model_copy(update={"started": now(), "nodes": [self.node], "changes": [], **unended})
+        self.begin()
+
+    def add_inputs(self, folder: str, files: list[InputFile]) -> None:
+        self.receipt.add_inputs(folder, files)
+        self.input_paths |= {f"{folder}/{file.name}": file.path for file in files}
+
+    def note_observations(self) -> None:
+        self.node.observed = observations(self.run)
+
+    def note_energy(self, before: list[float | None], after: list[float | None]) -> None:
+        assert self.node.declared is not None
+        for gpu, first, last in zip(self.node.declared["gpus"], before, after, strict=True):
+            gpu["energy_joules"] = None if first is None or last is None else round(last - first, 3)
+
+    def end(self, status: Status, exit_code: int) -> None:
+        record = self.receipt.record
+        self.leg.finished, self.leg.exit_code = now(), exit_code
+        record.status = self.leg.status = status
+        record.steps_done = self.leg.last_step = count_steps(self.run)
+        record.metrics = None
+        if self.run.evaluation.exists():
+            record.metrics = EvaluationReport.read(self.run.evaluation).model_dump(
+                exclude={"history", "format_version"}
+            )
+
+    def write(self, report: Callable[[Receipt, RunFolder], None] | None = None) -> None:
+        # An input that has moved keeps the name under which the run first knew it.
+        names = sources_of(self.before.recipe if self.before else with_logical_names(self.recipe))
+        self.receipt.recipe = with_sources(self.recipe, names)
+        if self.has_begun and self.run.node == 0:
+            write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)
+            self.receipt.write(self.run, report)

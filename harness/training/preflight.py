@@ -1,0 +1,66 @@
+"""The checks that take a second or so, made before anything is created or downloaded."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from core.architectures.scorer_layouts import is_classifier, is_scalar_model
+from core.base.errors import BadInput
+from core.data.reader import SampleReader
+from core.protocol.job import SPLITS
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import POLICIES
+from core.recipe.sources import is_local
+from harness.console.reporter import QuietReporter
+from harness.gpus.availability import survey
+from harness.gpus.probe import probe
+from harness.gpus.selection import GpusBusy, choose
+from harness.inputs.data import open_data
+from harness.inputs.model import open_model
+from harness.launch.request import Request
+from harness.receipts.signing import load_private_key
+from harness.runtimes.docker.cuda_base import driver_refusal
+from harness.runtimes.docker.engine import connect
+
+
+def preflight(request: Request) -> None:
+    _check_local_inputs(request)
+    if request.wanted_gpus.count:
+        try:
+            choose(request.wanted_gpus, survey())
+        except GpusBusy:
+            if not request.wait:
+                raise
+    if request.runtime == "docker":
+        if request.allow_unpinned:
+            raise BadInput("--allow-unpinned trains with this interpreter's packages.", "Drop --runtime docker.")
+        if request.wanted_gpus.count and (refusal := driver_refusal(probe())):
+            raise refusal
+        connect().close()
+
+
+def check_extras(request: Request, run: RunFolder) -> None:
+    if request.sign_key and run.node == 0:
+        if request.sign_key.is_relative_to(run.root):
+            raise BadInput("the key is inside the run folder, which the trainer can read.", "Keep it elsewhere.")
+        load_private_key(request.sign_key)
+    if request.wandb and find_spec("wandb") is None:
+        raise BadInput("--wandb needs the wandb package.", "Install Scorewright with its extra: scorewright[wandb].")
+
+
+def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
+    source = request.recipe.model.source
+    if is_scalar_model(config):
+        raise BadInput(f"{source} is a ScalarModel, whose head has a bias.", "It can score, and cannot be trained.")
+    if request.kind in POLICIES and is_classifier(config):
+        raise BadInput(f"{source} is a scorer, which has no LM head.", f"Start {request.kind} from a language model.")
+
+
+def _check_local_inputs(request: Request) -> None:
+    """Quietly: the supervisor opens them again, and says what there is to say."""
+    recipe, quiet = request.recipe, QuietReporter()
+    reader = SampleReader(request.kind, recipe)
+    if is_local(recipe.model.source):
+        open_model(recipe.model, quiet).files()
+    for split in SPLITS:
+        if is_local(getattr(recipe.data, split) or "") and (source := open_data(recipe.data, split, quiet)):
+            reader.check_columns(source.files()[0])

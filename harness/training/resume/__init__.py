@@ -1,0 +1,1 @@
+"""Resuming a run that was stopped or killed."""

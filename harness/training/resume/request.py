@@ -1,0 +1,68 @@
+"""Turns the arguments of `resume`, and what the run folder remembers, into a request."""
+
+from core.base.errors import BadInput, listing
+from core.protocol.run_folder import RunFolder
+from core.recipe.loading import load_recipe, override_recipe
+from core.recipe.schema import Recipe
+from core.recipe.sources import with_logical_names
+from harness.console.reporter import Reporter
+from harness.host.paths import RECIPES
+from harness.launch.devices import resolve_devices
+from harness.launch.options import LaunchOptions
+from harness.launch.request import Request
+from harness.provenance.input_locations import separate_moved, with_inputs_here
+from harness.receipts.statement import Receipt
+from harness.training.new_request import publishable, request_for
+from harness.training.resume.checks import START_ANEW, changes_between
+
+EXECUTION = ("compute.", "checkpoint.")
+FOUND_LATE = ("model.revision", "data.revision", "loss.safety_labels")
+
+
+def resume_request(
+    run: RunFolder, receipt: Receipt, overrides: list[str], options: LaunchOptions, reporter: Reporter
+) -> Request:
+    moved, settings = separate_moved(overrides)
+    stored = _stored_recipe(run, receipt)
+    recipe = override_recipe(stored, settings)
+    if changes := changes_between(_experiment(stored), _experiment(recipe)):
+        raise BadInput(
+            f"that would change the experiment.\n{listing(changes)}",
+            "`resume` takes compute.* and checkpoint.* keys, and new places for model.source, data.train and "
+            "data.eval. To train further, start a new run with this one as model.source.",
+        )
+    if not run.local.exists():
+        reporter.note(
+            "The run has no local.json. Inputs that are not here need model.source=, data.train= and data.eval=."
+        )
+    recipe = with_inputs_here(recipe, run, receipt, moved)
+    recipe, named_gpus = resolve_devices(recipe, options, reporter)
+
+    last = next(
+        (node for leg in reversed(receipt.record.legs) for node in leg.nodes if node.node == run.node and node.runtime),
+        None,
+    )
+    request = request_for(receipt.kind, recipe, named_gpus, ["resume", *map(publishable, overrides)], options)
+    request.resumes = True
+    if last and last.runtime and options.runtime == "auto" and not options.allow_unpinned:
+        request.runtime = last.runtime["name"]
+    if last and last.declared:
+        request.preferred_gpus = tuple(gpu["uuid"] for gpu in last.declared["gpus"])
+    return request
+
+
+def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
+    """The receipt's, with any edit of recipe.yaml honoured or refused, and never passed over."""
+    if not run.recipe.exists():
+        return receipt.recipe
+    on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
+    recorded, found = _experiment(with_logical_names(receipt.recipe)), _experiment(on_disk)
+    # recipe.yaml is written first, so a kill can leave it knowing a little more than the receipt.
+    found |= {key: None for key in FOUND_LATE if recorded[key] is None}
+    if changes := changes_between(recorded, found):
+        raise BadInput(f"{run.recipe} has changed since the run began.\n{listing(changes)}", START_ANEW)
+    return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
+
+
+def _experiment(recipe: Recipe) -> dict[str, object]:
+    return {key: value for key, value in recipe.by_key().items() if not key.startswith(EXECUTION)}

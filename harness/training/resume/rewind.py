@@ -1,0 +1,58 @@
+"""Finds the checkpoint to go on from, and takes the run folder back to it."""
+
+import json
+import secrets
+import shutil
+
+from core.base.documents import write_atomically
+from core.protocol.checkpoint import STATE, CheckpointState, damage_in, folder_of, steps_in
+from core.protocol.evaluation import EvaluationReport
+from core.protocol.run_folder import RunFolder
+from harness.console.reporter import Reporter, plural
+from harness.receipts.run_files import read_metrics
+
+
+def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> int:
+    """Its step, or 0 if there is none."""
+    for step in steps_in(run.checkpoints):
+        reporter.stage(f"Verifying the checkpoint of step {step:,}")
+        problems = damage_in(folder_of(run.checkpoints, step), invocation)
+        if not problems:
+            return step
+        more = f", and {plural(len(problems) - 3, 'more problem')}" if len(problems) > 3 else ""
+        reporter.note(f"warning: checkpoints/step-{step} is damaged: {'; '.join(problems[:3])}{more}.")
+    return 0
+
+
+def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:
+    """Whatever came after this step will be made again."""
+    remove_partial_checkpoints(run)
+    for damaged in (later for later in steps_in(run.checkpoints) if later > step):
+        kept = folder_of(run.checkpoints, damaged).rename(
+            run.checkpoints / f"damaged-step-{damaged}-{secrets.token_hex(2)}"
+        )
+        reporter.note(f"The damaged checkpoint is now checkpoints/{kept.name}. Delete it when you no longer need it.")
+    for export in (run.model, run.adapter):
+        shutil.rmtree(export, ignore_errors=True)
+    _rewind_metrics(run, step, reporter)
+    run.evaluation.unlink(missing_ok=True)
+    run.evaluation_scores.unlink(missing_ok=True)
+    if step and (history := CheckpointState.read(folder_of(run.checkpoints, step) / STATE).evaluations):
+        EvaluationReport(**dict(history[-1]), history=history).write(run.evaluation)
+
+
+def remove_partial_checkpoints(run: RunFolder) -> None:
+    for folder in run.checkpoints.glob(".step-*.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _rewind_metrics(run: RunFolder, step: int, reporter: Reporter) -> None:
+    if step == 0:
+        run.metrics.unlink(missing_ok=True)
+        return
+    kept = {number: json.dumps(row) + "\n" for number, row in read_metrics(run).items() if 1 <= number <= step}
+    if len(kept) < step:
+        reporter.note(
+            f"warning: metrics.jsonl has lost {plural(step - len(kept), 'row')}. The training is not affected."
+        )
+    write_atomically(run.metrics, "".join(kept[number] for number in sorted(kept)))

@@ -1,0 +1,123 @@
+"""Takes a run folder for one supervisor: a new folder for `train`, and an idle one for `resume`."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import IO
+
+from core.base.errors import BadInput, NoResources
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import Kind
+from harness.console.reporter import Reporter
+from harness.host.folder_handle import held_open
+from harness.launch.nodes import JOIN_SECONDS, meeting_folder
+from harness.launch.request import Request
+from harness.provenance.run_state import has_live_trainer, remember, work_folders
+from harness.receipts.run_files import RUNS
+from harness.training.resume.rewind import remove_partial_checkpoints
+
+CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or leave --out off."
+WAIT_OR_STOP = "Let it go on, or end it with `scorewright stop`."
+
+
+@dataclass(frozen=True)
+class Claim:
+    run: RunFolder
+    log: IO[bytes]
+    """Open and locked. The supervisor inherits it, and the lock with it."""
+    made: list[Path]
+    """The folders that were not there before, innermost first."""
+    held: RunFolder
+    """The run folder, wherever it is moved meanwhile."""
+
+    def withdraw(self) -> None:
+        """Leaves nothing of a new run that was refused, so that the same command can be given again."""
+        run = self.held
+        shutil.rmtree(run.work.parent, ignore_errors=True)
+        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.log):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in self.made:
+                folder.rmdir()
+
+
+def default_run_folder(kind: Kind) -> Path:
+    return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}" / kind
+
+
+def refuse_existing(root: Path) -> None:
+    if (root.is_symlink() or root.exists()) and (not root.is_dir() or any(root.iterdir())):
+        can_resume = " `scorewright resume` goes on with an unfinished one." if (root / "receipt.json").exists() else ""
+        raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)
+
+
+def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
+    made = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
+    if run.node != 0:
+        _await_first_node(run, request, reporter)
+    elif not request.resumes:
+        refuse_existing(run.root)
+    try:
+        run.root.mkdir(parents=True, exist_ok=True)
+        # Of two commands that race for a new folder, "x" lets one through.
+        log = run.log.open("ab" if request.resumes else "xb")
+        _lock(log, run)
+        if request.resumes and run.node == 0:
+            _clear_earlier_legs(run)
+        run.work.mkdir(parents=True)
+        if request.run_id and run.node == 0:
+            meeting_folder(run.root, request.run_id).mkdir(parents=True)
+    except FileExistsError as error:
+        raise BadInput(
+            f"{error.filename} is already in use.", "Give each launch its own --out and --run-id."
+        ) from error
+    except OSError as error:
+        raise BadInput(f"{run.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
+    if not request.replay:
+        remember(run)
+    return Claim(run, log, made, held_open(run))
+
+
+def _lock(log: IO[bytes], run: RunFolder) -> None:
+    fcntl.fcntl(log, fcntl.F_SETFL, fcntl.fcntl(log, fcntl.F_GETFL) | os.O_APPEND)
+    for _ in range(10):  # whoever only looks at the lock holds it for an instant
+        with suppress(BlockingIOError):
+            return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    raise BadInput(f"{run.root} is still alive.", WAIT_OR_STOP)
+
+
+def _clear_earlier_legs(run: RunFolder) -> None:
+    if has_live_trainer(run):
+        raise BadInput(
+            f"{run.root} is still alive: its trainer is saving a checkpoint.", "Try again when it has ended."
+        )
+    for folder in work_folders(run):
+        shutil.rmtree(folder)
+    remove_partial_checkpoints(run)
+
+
+def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> None:
+    assert request.run_id is not None
+    meeting = meeting_folder(run.root, request.run_id)
+    reporter.stage(f"Waiting for node 0 in {run.root}")
+    deadline = time.monotonic() + JOIN_SECONDS
+    while True:
+        # In this order: node 0 makes the meeting folder before it writes a recipe.
+        holds_a_run = run.recipe.exists() and not request.resumes
+        if (meeting / f"{run.node}.beat").exists() or (holds_a_run and not meeting.is_dir()):
+            raise BadInput(f"{run.root} holds a run that is not waiting for this node and --run-id.", CHOOSE_ANOTHER)
+        if meeting.is_dir():
+            return
+        if time.monotonic() > deadline:
+            raise NoResources(
+                f"node 0 did not come within {JOIN_SECONDS // 60} minutes.",
+                "Start it with the same --run-id, and a run folder that all nodes share.",
+            )
+        time.sleep(0.2)

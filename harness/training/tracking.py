@@ -1,0 +1,114 @@
+"""Feeds TensorBoard, and Weights & Biases if asked, from the host. The trainer needs no network for either."""
+
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from core.protocol.evaluation import EvaluationReport
+from core.protocol.run_folder import RunFolder
+from harness.console.reporter import Reporter
+from harness.receipts.run_files import follow_events, read_metrics
+from harness.receipts.statement import Receipt
+
+Send = Callable[[int, dict[str, float]], None]
+SECONDS_BETWEEN_LOOKS = 2
+PREFIXES = {"step": "train", "evaluation": "eval"}
+NO_CURVE = ("format_version", "step", "steps", "pairs")
+
+
+@contextmanager
+def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, reporter: Reporter) -> Iterator[None]:
+    """A tracker that fails is named and left behind. It never ends a run."""
+    trackers = {"TensorBoard": partial(_tensorboard, run)}
+    if wandb_project:
+        trackers["Weights & Biases"] = partial(_wandb, run, receipt, wandb_project)
+    has_ended, start = threading.Event(), run.events.stat().st_size
+    earlier = [("step", row) for row in read_metrics(run).values()]
+    if run.evaluation.exists():
+        earlier += [("evaluation", each.model_dump()) for each in EvaluationReport.read(run.evaluation).history]
+
+    def feed(name: str, tracker: Callable[[], AbstractContextManager[Send]]) -> None:
+        try:
+            with tracker() as send:
+                for kind, row in earlier if name == "TensorBoard" else ():
+                    send(row["step"], _curves(kind, row))
+                for event in follow_events(run, start, has_ended, SECONDS_BETWEEN_LOOKS):
+                    if event["event"] in PREFIXES:
+                        send(event["step"], _curves(event["event"], event))
+        except Exception as error:
+            reporter.note(f"warning: {name} gets no more of this run: {error}")
+
+    threads = [threading.Thread(target=feed, args=each, daemon=True) for each in trackers.items()]
+    # While the ranks start, so that the report does not keep the user waiting at the end.
+    threads.append(threading.Thread(target=import_module, args=("matplotlib.figure",), daemon=True))
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        for thread in threads:
+            thread.join(timeout=60)
+
+
+def _curves(kind: str, row: dict[str, Any]) -> dict[str, float]:
+    numbers = {key: value for key, value in row.items() if isinstance(value, int | float) and key not in NO_CURVE}
+    return {f"{PREFIXES[kind]}/{key}": value for key, value in numbers.items()}
+
+
+@contextmanager
+def _tensorboard(run: RunFolder) -> Iterator[Send]:
+    """Written anew at each launch, so that steps that a resume takes again stand once."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.summary import scalar
+
+    shutil.rmtree(run.tensorboard, ignore_errors=True)
+    run.tensorboard.mkdir()
+    # Not SummaryWriter: it writes from a thread of its own, whose death on a full disk would block its close.
+    writer = EventsWriter(str(run.tensorboard / "events"))
+    for path in run.tensorboard.iterdir():
+        path.rename(path.with_name("events.out.tfevents.scorewright"))  # not the host's name
+
+    def send(step: int, curves: dict[str, float]) -> None:
+        for name, value in curves.items():
+            writer.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, value)))
+        writer.flush()
+
+    with closing(writer):
+        yield send
+
+
+@contextmanager
+def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
+    """It gets the recipe and the curves, and nothing of the host, the code or the console."""
+    import wandb
+
+    entity, _, name = project.rpartition("/")
+    private = wandb.Settings(
+        console="off",
+        disable_git=True,
+        save_code=False,
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_save_requirements=False,
+        host="scorewright",
+        silent=True,
+    )
+    config = {"kind": receipt.kind, **receipt.recipe.by_key()}
+    with wandb.init(
+        entity or None,
+        name,
+        dir=run.root.resolve(),
+        id=receipt.invocation,
+        resume="allow",
+        config=config,
+        settings=private,
+    ) as sent:
+        sent.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resume does
+        yield lambda step, curves: sent.log({"step": step, **curves})

@@ -1,0 +1,102 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from core.base.errors import BadInput
+from core.recipe.loading import KEYS, load_recipe
+from core.recipe.schema import Recipe
+from harness.host.paths import RECIPES
+from tests.support.command import STORED
+
+
+def load(*overrides, name=None):
+    return load_recipe(name and str(name), overrides, RECIPES)
+
+
+def test_the_defaults_are_the_reference_recipe():
+    assert load(name="llava-1.5-7b") == Recipe()
+
+
+def test_tiny_applies_only_with_no_recipe_and_no_model():
+    assert load("train.epochs=1").model.source == "tiny-llava"
+    assert load("model.source=owner/name") == Recipe().changed("model", source="owner/name")
+
+
+def test_paths_are_relative_to_their_file_or_to_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "base.yaml").write_text("extends: tiny\ndata:\n  train: pairs.jsonl\n  pin: pin.json\n")
+    (tmp_path / "child.yaml").write_text("extends: a/base.yaml\noptimizer.lr: 3e-4\n")
+    monkeypatch.chdir(tmp_path / "a")
+    recipe = load("data.eval=x/*.jsonl", name="../child.yaml")
+    assert (recipe.data.train, recipe.data.eval) == (f"{tmp_path}/a/pairs.jsonl", f"{tmp_path}/a/x/*.jsonl")
+    assert (recipe.data.pin, recipe.optimizer.lr, recipe.model.source) == (f"{tmp_path}/a/pin.json", 3e-4, "tiny-llava")
+
+
+def test_a_new_source_clears_what_belonged_to_the_old(tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        "model: {source: a/b, revision: 0123, pin: p}\ndata: {train: c/d, eval: e/f, revision: v, pin: q}"
+    )
+    assert load(name=tmp_path / "r.yaml").model.revision == "0123"
+    recipe = load("data.revision=w", "model.source=g/h", "data.train=i/j", name=tmp_path / "r.yaml")
+    assert (recipe.model.revision, recipe.model.pin, recipe.data.eval, recipe.data.pin) == (None,) * 4
+    assert recipe.data.revision == "w"
+
+
+def test_values_take_their_keys_types():
+    recipe = load(
+        "optimizer.betas=0.5,0.6",
+        "data.columns={prompt: q, image: null}",
+        "compute.deterministic=false",
+        "data.eval=null",
+    )
+    assert (recipe.optimizer.betas, recipe.compute.deterministic, recipe.data.eval) == ((0.5, 0.6), False, None)
+    assert recipe.data.columns == {"prompt": "q", "image": None}
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.epoch=1", "nearest is train.epochs"),
+        ("train.lr=1", "nearest is optimizer.lr"),
+        ("train.epochs=0", "train.epochs should be greater than 0; found '0'"),
+        ("train.epochs=true", "train.epochs should be a valid integer"),
+        ("optimizer.lr=nan", "optimizer.lr should be a finite number"),
+        ("train.precision=fp16", "'bf16' or 'fp32'"),
+        ("data.train=", "not KEY=VALUE"),
+        ("epochs", "not KEY=VALUE"),
+    ],
+)
+def test_a_bad_override_is_explained(override, words):
+    with pytest.raises(BadInput) as raised:
+        load(override)
+    assert words in f"{raised.value.problem} {raised.value.mend}"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("train:\n  seed: 1\n  seed: 2\n", "line 3: seed is set twice"),
+        ("train:\n\tseed: 1\n", "line 2"),
+        ("extends: r.yaml\n", "extends itself"),
+        ("extends: smollm2-135m\n", "no data of its own"),
+        ("- 1\n", "is not a recipe"),
+        ("format_version: 99\n", "format_version 99"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, words):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(BadInput, match=words):
+        load(name=tmp_path / "r.yaml")
+
+
+@given(st.sampled_from(KEYS), st.text(max_size=12) | st.sampled_from(["[", "{a: [1]}", "{[1]: 2}", "null", "-1", "~x"]))
+def test_any_override_gives_a_recipe_or_a_clear_refusal(key, value):
+    try:
+        assert isinstance(load(f"{key}={value}"), Recipe)
+    except BadInput as error:
+        assert error.problem
+
+
+def test_a_runs_recipe_that_records_no_grouping_keeps_the_old_one():
+    stored, built_in = (load_recipe(name, [], RECIPES) for name in (str(STORED / "run" / "recipe.yaml"), "tiny"))
+    assert (stored.compute.group_size(ranks=4), built_in.compute.group_size(ranks=4)) == (2**26, 2**30)

@@ -1,0 +1,112 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from core.base.errors import explain
+from core.protocol.job import Failure
+from core.protocol.run_folder import RunFolder
+from harness.cli.summary import wilson_interval
+from harness.launch.failures import first_cause
+from tests.support.command import STORED, receipt_of, scorewright, write_lines
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["train.epoch=1"], 2, "nearest is train.epochs"),
+        (["data.train=missing.jsonl"], 2, "there is no file"),
+        (["data.train=odd.jsonl"], 2, "The columns are: \\x1b[2Jwipe"),
+        (["data.train=good.jsonl", "data.eval=good.jsonl"], 2, "both hold"),
+        (["model.source=gpt2", "--cpu-ranks", "1"], 2, "architecture gpt2"),
+        (["data.train=good.jsonl", "data.revision=abc"], 2, "the data is on disk"),
+        (["data.eval=null", "data.eval_fraction=0", "checkpoint.keep_best=true"], 2, "no evaluation"),
+        (["--out", "gpt2"], 2, "already exists"),
+        (["--recipe", "nope"], 2, "smollm2-135m"),
+        (["--runtime", "docker"], 3, "no Docker engine"),
+        (["--nodes", "2"], 2, "go together"),
+    ],
+)
+def test_bad_input_is_explained_and_leaves_nothing(tmp_path, arguments, code, words):
+    (tmp_path / "gpt2").mkdir()
+    (tmp_path / "gpt2" / "config.json").write_text('{"model_type": "gpt2"}')
+    write_lines(tmp_path / "odd.jsonl", [{"\x1b[2Jwipe": 1}])
+    write_lines(tmp_path / "good.jsonl", [{"prompt": "Q", "chosen": "a", "rejected": "b"}])
+    before = sorted(tmp_path.rglob("*"))
+    done = scorewright("train", "rm", *arguments, "--json", cwd=tmp_path, expect=code)
+    assert words in done.stderr and "\x1b" not in done.stderr
+    assert json.loads(done.stdout).items() >= {"run": None, "status": "refused"}.items()
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("model.safetensors", None, "has no weights"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("config.json", '{"model_type": "llama", "num_attention_heads": 0}', "num_attention_heads: 0"),
+    ],
+)
+def test_a_broken_model_folder_is_refused_before_any_runtime_is_built(tmp_path, name, content, words):
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    (folder / "base" / name).write_text(content) if content else (folder / "base" / name).unlink()
+    done = scorewright(
+        "train", "rm", "model.source=base", "data.train=train.jsonl", "--cpu-ranks", 1, cwd=folder, expect=2
+    )
+    assert words in done.stderr and "runtime" not in done.stderr
+
+
+def test_one_broken_receipt_hides_no_other_run(tmp_path):
+    good, bad = (shutil.copytree(STORED / "run", tmp_path / name) for name in ("good", "bad"))
+    (good / "eval.json").write_text("{}")
+    receipt = receipt_of(bad)
+    receipt["predicate"]["scorewright_run"]["legs"] = []
+    (bad / "receipt.json").write_text(json.dumps(receipt))
+    done = scorewright("runs", tmp_path, "--json")
+    assert [each["status"] for each in json.loads(done.stdout)] == ["unreadable", "stopped"]
+    assert "not a whole Scorewright receipt" in done.stderr
+    scorewright("resume", bad, expect=2)
+
+
+def test_help_imports_nothing_heavy():
+    imported = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "harness", "--help"], capture_output=True, text=True
+    )
+    names = {line.split("|")[-1].strip() for line in imported.stderr.splitlines()}
+    assert "typer" in names and not names & {"pydantic", "docker", "pyarrow", "huggingface_hub", "PIL"}
+
+
+def cause_of(tmp_path, failures, oom_kills=0):
+    run = RunFolder(tmp_path)
+    run.failures.mkdir(parents=True)
+    for rank, failure in enumerate(failures):
+        Failure(time=rank, rank=rank, exit_code=1, **failure).write(run.failures / f"{rank}.json")
+    return first_cause(run, 1, oom_kills)
+
+
+def test_the_real_error_is_shown_before_those_that_it_caused(tmp_path):
+    failures = [
+        {"problem": "RuntimeError: Connection closed by peer"},
+        {"problem": "SIGTERM", "signal": 15},
+        {"problem": "ValueError: real"},
+    ]
+    assert cause_of(tmp_path, failures).problem == "rank 2 failed: ValueError: real"
+
+
+def test_running_out_of_memory_is_told_apart_on_the_host_and_on_the_gpu(tmp_path):
+    import torch
+
+    on_host = cause_of(tmp_path, [{"problem": "SIGKILL", "signal": 9}], oom_kills=1)
+    assert on_host.exit_code == 3 and "the host ran out of memory" in on_host.problem
+    on_gpu = explain(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))
+    assert on_gpu.exit_code == 3 and "compute.micro_batch_tokens" in on_gpu.mend
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**58)
+    assert "the host ran out of memory" in explain(raised.value).problem
+
+
+def test_the_interval_is_wilsons():
+    assert wilson_interval(379 / 590, 590) == pytest.approx((0.603, 0.680), abs=5e-4)

@@ -1,0 +1,161 @@
+import json
+import os
+import shutil
+import time
+
+import pyarrow
+import pyarrow.ipc
+import pytest
+from PIL import Image
+
+from harness.console.reporter import QuietReporter
+from harness.host.cache import Cache
+from tests.support.command import finish, scorewright, start, write_lines
+from tests.support.data import PLAIN, graded_rows
+from tests.support.faults import flip_a_byte
+
+SAFE = PLAIN | {"is_chosen_safe": True, "is_rejected_safe": False}
+CACHED = "come from the cache"
+
+
+def checked(*arguments, **options):
+    done = scorewright("check", *arguments, "--json", **options)
+    return json.loads(done.stdout), done.stderr
+
+
+def test_every_problem_is_reported_at_once_by_file_row_and_column(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    (tmp_path / "b.png").write_text("no picture")
+    rows = [
+        SAFE,
+        SAFE | {"image": "a.png", "chosen": "a much longer \x1b[2J one"},
+        SAFE | {"image": "b.png"},
+        SAFE | {"is_chosen_safe": "maybe"},
+        SAFE | {"prompt": "same", "rejected": "good"},
+        SAFE,
+        SAFE | {"chosen": "bad", "rejected": "good"},
+        SAFE | {"prompt": "odd", "is_chosen_safe": False, "is_rejected_safe": True},
+    ]
+    write_lines(tmp_path / "t.jsonl", rows)
+    write_lines(tmp_path / "e.jsonl", [SAFE, SAFE | {"prompt": "new", "image": "a.png"}, SAFE | {"prompt": "fresh"}])
+    arguments = ["t.jsonl", "--kind", "cm", "data.eval=e.jsonl"]
+    report, text = checked(*arguments, cwd=tmp_path, expect=2)
+    assert [(each["file"][0], each["row"], each["column"], each["cause"]) for each in report["problems"]] == [
+        ("e", 1, "prompt", "shared_prompt"),
+        ("e", 2, "image", "shared_image"),
+        ("t", 3, "image", "broken"),
+        ("t", 4, "is_chosen_safe", "broken"),
+        ("t", 5, "chosen", "identical"),
+        ("t", 6, "chosen", "duplicate"),
+        ("t", 7, "chosen", "reversed"),
+        ("t", 8, "chosen", "contradiction"),
+    ]
+    assert [report[key] for key in ("schema", "rows", "usable", "longer_accuracy", "unsafe_share")] == [
+        "plain",
+        8,
+        5,
+        0.2,
+        0.5,
+    ]
+    assert all(each["message"] in text for each in report["problems"])
+    assert (
+        "1 of the 6 train rows would be dropped" in checked(*arguments, "data.bad_rows=skip", cwd=tmp_path, expect=2)[1]
+    )
+    checked(*arguments, "data.bad_rows=skip", "data.too_long=drop", cwd=tmp_path)
+
+
+def test_a_misnamed_column_is_one_problem_and_text_stays_text(tmp_path):
+    path = write_lines(tmp_path / "d.jsonl", [{"query\x1b[2J": "Q", "chosen": "a", "rejected": "b"}] * 50)
+    report, text = checked(path, expect=2)
+    assert len(report["problems"]) == 1 and "no column prompt" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        (PLAIN, "rm"),
+        ({"prompt": "Q", "response": "A"}, "sft"),
+        ({k: v for k, v in graded_rows(1)[0].items() if "helpful" not in k}, "cm"),
+    ],
+)
+def test_the_kind_follows_the_columns(tmp_path, row, kind):
+    assert checked(write_lines(tmp_path / "d.jsonl", [row]))[0]["kind"] == kind
+
+
+def test_a_save_to_disk_folder_is_read_without_its_notes_and_caches(tmp_path):
+    for name, rows in (
+        ("train/data-00000-of-00001", graded_rows(5)),
+        ("train/cache-1f", [{"x": 1}]),
+        ("test/data-0", [PLAIN]),
+    ):
+        path, table = tmp_path / "set" / f"{name}.arrow", pyarrow.Table.from_pylist(rows)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with pyarrow.ipc.new_stream(str(path), table.schema) as file:
+            file.write_table(table)
+    for name in ("dataset_dict.json", "train/state.json", "train/dataset_info.json"):
+        (tmp_path / "set" / name).write_text("{}")
+    assert (
+        checked(tmp_path / "set")[0]["digest"]
+        == checked(write_lines(tmp_path / "d.jsonl", graded_rows(5)))[0]["digest"]
+    )
+
+
+def test_with_a_model_it_adds_tokens_and_shows_a_row_as_the_model_sees_it(models, tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    path = write_lines(tmp_path / "d.jsonl", [PLAIN | {"image": "a.png"}, PLAIN | {"chosen": "red " * 100}])
+    report, text = checked(path, f"model.source={models('llava')}", "data.max_length=60", "data.too_long=drop")
+    assert (report["usable"], report["dropped"]) == (1, {"too_long": 1}) and report["tokens"]["percentiles"][
+        "100"
+    ] > 100
+    assert "<image>x16" in report["example"][0] and "ASSISTANT: good </s>" in text
+
+
+def test_the_cache_goes_by_content_and_is_never_trusted_when_damaged(tmp_path):
+    first, env = tmp_path / "first", {"SCOREWRIGHT_CACHE": tmp_path / "cache"}
+    first.mkdir()
+    Image.new("RGB", (4, 4), "red").save(first / "a.png")
+    write_lines(first / "d.jsonl", [row | {"image": "a.png"} for row in graded_rows(2000)])
+    racing = [start("check", first / "d.jsonl", "--json", env=env) for _ in range(2)]
+    (digest,) = {json.loads(finish(each).stdout)["digest"] for each in racing}
+    assert sorted(path.name.split("-")[0] for path in tmp_path.glob("cache/prepared/*")) == ["pictures", "rows"]
+
+    copy = shutil.copytree(first, tmp_path / "copy")
+    report, text = checked(copy / "d.jsonl", env=env)
+    assert report["digest"] == digest and CACHED in text
+    flip_a_byte(next(tmp_path.glob("cache/prepared/rows-*/content/train.jsonl")))
+    report, text = checked(copy / "d.jsonl", env=env)
+    assert report["digest"] == digest and CACHED not in text
+    Image.new("RGB", (4, 4), "blue").save(copy / "a.png")
+    assert checked(copy / "d.jsonl", env=env)[0]["digest"] != digest
+
+
+def test_pruning_takes_the_unfinished_and_the_oldest_and_never_what_is_in_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCOREWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setenv("SCOREWRIGHT_CACHE_GB", "250e-9")
+
+    def add(cache, key):
+        content = cache.new_folder()
+        (content / "file").write_bytes(bytes(100))
+        time.sleep(0.02)
+        return cache.publish(key, content)
+
+    with Cache(tmp_path, QuietReporter()) as holder:
+        held, building = add(holder, "held"), holder.new_folder().parent
+        interrupted = shutil.copytree(building, building.with_name("partial-left"))
+        for folder in (building, interrupted):
+            os.utime(folder, (0, 0))
+        for key in ("old", "newer", "newest"):
+            with Cache(tmp_path, QuietReporter()) as other:
+                add(other, key)
+        assert {path.name for path in holder.folder.iterdir()} == {held.parent.name, building.name, "newer", "newest"}
+
+
+@pytest.mark.parametrize(
+    "names", [("training", "testing"), ("trainset", "testset"), ("train_test_split/train", "train_test_split/test")]
+)
+def test_a_folders_test_file_is_never_trained_on_and_a_loose_one_is_named(tmp_path, names):
+    for name, count in (*zip(names, (3, 5), strict=True), ("more", 7)):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_lines(tmp_path / f"{name}.jsonl", graded_rows(count))
+    report, text = checked(tmp_path)
+    assert report["rows"] == 3 and "named for no split: more.jsonl" in text

@@ -1,0 +1,46 @@
+"""Which files a source on disk names."""
+
+import pytest
+
+from core.base.errors import BadInput
+from core.recipe.loading import override_recipe
+from core.recipe.schema import Recipe
+from harness.console.terminal import PlainReporter
+from harness.inputs.data import open_data
+
+NAMES = ["data/a/train.parquet", "data/a/evaluation-0.parquet", "data/restraint/evaluation.parquet", "README.md"]
+
+
+@pytest.mark.parametrize(
+    ("split", "source", "names"),
+    [
+        ("train", "set", NAMES[:1]),
+        ("eval", "set", NAMES[1:3]),
+        ("train", "set:evaluation", NAMES[1:3]),
+        ("train", "set/data/*/eval*.parquet", ["a/evaluation-0.parquet", "restraint/evaluation.parquet"]),
+        ("train", "set/data/a/train.parquet", ["train.parquet"]),
+        ("train", "set/data/restraint", ["evaluation.parquet"]),
+    ],
+)
+def test_a_local_source(tmp_path, monkeypatch, split, source, names):
+    root = tmp_path / "odd [name]: here"
+    for name in NAMES:
+        (root / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "set" / name).touch()
+    monkeypatch.chdir(root)
+    settings = override_recipe(Recipe(), [f"data.{split}={source}"]).data
+    files = open_data(settings, split, PlainReporter()).files()
+    assert [file.name for file in files] == names and all(file.path.exists() for file in files)
+    with pytest.raises(BadInput, match="split tset"):
+        open_data(override_recipe(Recipe(), ["data.train=set:tset"]).data, "train", PlainReporter())
+
+
+def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsys):
+    for name in ("data.jsonl", "test.jsonl", "train-2.xlsx"):
+        (tmp_path / name).touch()
+    settings = override_recipe(Recipe(), [f"data.train={tmp_path}"]).data
+    with pytest.raises(BadInput, match=r"test\.jsonl, which is named for another split"):
+        open_data(settings, "train", PlainReporter())
+    (tmp_path / "train-1.jsonl").touch()
+    assert open_data(settings, "train", PlainReporter()).names == ["train-1.jsonl"]
+    assert "leaves out 1 file in other formats: train-2.xlsx" in capsys.readouterr().err

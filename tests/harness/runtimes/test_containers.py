@@ -1,0 +1,111 @@
+"""What a container is really given, on real engines."""
+
+import os
+
+import pytest
+
+from core.base.errors import NoResources
+from core.protocol.run_folder import RunFolder
+from harness.runtimes.base import Launch
+from harness.runtimes.docker.container import DockerRuntime, container_options
+from harness.runtimes.docker.engine import DockerUnavailable, connect
+from tests.support.command import scorewright, wait_until
+from tests.support.engines import engine_at, hosts_engine, image_of, own_engine
+from tests.support.nvml import uuid_of
+
+
+@pytest.fixture(scope="module")
+def probe(compile_c):
+    return compile_c("probe.c", "probe", "-static")
+
+
+@pytest.fixture
+def launch(tmp_path):
+    awkward = tmp_path / "a b:c,d"
+    (awkward / "run" / "staged").mkdir(parents=True)
+    (awkward / "blob").write_text("weights")
+    (awkward / "run" / "link").symlink_to("../blob")
+
+    def make(*uuids):
+        inputs = {"model/weights": awkward / "run" / "link", "data": awkward / "run" / "staged"}
+        return Launch("train", RunFolder(awkward / "run"), inputs, list(uuids))
+
+    return make
+
+
+def report_of(launch):
+    return dict(line.split("=", 1) for line in launch.run.log.read_text().splitlines())
+
+
+def test_a_container_is_shut_in(probe, launch, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    client, job = hosts_engine(), launch()
+    with image_of(client, probe) as image:
+        with DockerRuntime(client, image).start(job) as wait:
+            assert wait(120) == 7
+        assert not client.containers.list(all=True, filters={"ancestor": image})
+    report = report_of(job)
+    assert {key: value for key, value in report.items() if key[:2] in ("r ", "a ")} == {
+        "r /scorewright/inputs/model/weights": "yes",
+        "a /scorewright/inputs/model/weights": "no",
+        "a /scorewright/run/staged/new": "no",
+        "a /scorewright/run/output": "yes",
+        "a /new": "no",
+    }
+    assert (job.run.root / "output").stat().st_uid == os.getuid()
+    assert int(report["capabilities"], 16) == 0 and report["pid"] != "1" and int(report["shm_mib"]) >= 1024
+    assert "net lo" in report and not any(key.startswith(("net eth", "net en")) for key in report)
+    assert "secret" not in str(report) and report["env NVIDIA_VISIBLE_DEVICES"] == "void"
+
+
+def test_the_hook_sees_exactly_the_chosen_gpus_and_a_live_container_reserves_them(probe, launch, nvml):
+    job = launch(uuid_of(1), uuid_of(3))
+    (job.run.root / "hold").touch()
+    with own_engine(with_hook=True) as (address, seen), image_of(client := engine_at(address), probe) as image:
+        with DockerRuntime(client, image).start(job) as wait:
+            wait_until(lambda: wait(0) is not None or (job.run.root / "output").exists())
+            assert wait(0) is None, job.run.log.read_text()
+            assert seen.read_text() == f"{uuid_of(1)},{uuid_of(3)}"
+            listed = scorewright("gpus", env=nvml.has({}, {}, {}, {}) | {"DOCKER_HOST": address}).stdout.splitlines()
+            assert ["reserved by the container" in line for line in listed[1:]] == [False, True, False, True]
+        assert not client.containers.list(all=True)
+
+
+def test_without_the_toolkit_the_user_is_told_and_no_container_remains(probe, launch):
+    with own_engine(with_hook=False) as (address, _), image_of(client := engine_at(address), probe) as image:
+        with (
+            pytest.raises(NoResources, match="NVIDIA Container Toolkit"),
+            DockerRuntime(client, image).start(launch(uuid_of(0))),
+        ):
+            pass
+        assert not client.containers.list(all=True)
+
+
+def test_the_container_runs_as_the_caller_which_is_uid_0_in_a_rootless_engine(launch, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    assert container_options(launch(), [])["user"] == f"1234:{os.getgid()}"
+    assert container_options(launch(), ["name=rootless"])["user"] == "0:0"
+    assert "device_requests" not in container_options(launch(), [])
+
+
+@pytest.mark.parametrize(
+    ("address", "words"), [("ssh://127.0.0.1", "remote"), ("unix://{}/none", "no Docker engine answers")]
+)
+def test_an_unusable_engine_is_explained(monkeypatch, tmp_path, address, words):
+    monkeypatch.setenv("DOCKER_HOST", address.format(tmp_path))
+    with pytest.raises(DockerUnavailable, match=words):
+        connect()
+
+
+def test_a_closed_engine_is_explained(monkeypatch, tmp_path):
+    (tmp_path / "sock").touch(0o000)
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/sock")
+    is_root = os.getuid() == 0
+    try:
+        if is_root:
+            os.setreuid(12345, -1)
+        with pytest.raises(DockerUnavailable, match="no permission"):
+            connect()
+    finally:
+        if is_root:
+            os.setreuid(0, -1)

@@ -1,0 +1,1 @@
+"""What each kind of training does in one step."""

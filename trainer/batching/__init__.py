@@ -1,0 +1,1 @@
+"""Packs of token sequences that share their prefixes and have no padding."""

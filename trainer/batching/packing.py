@@ -1,0 +1,89 @@
+"""Lays rows end to end, each as its shared prefix and then its sequences' remainders, with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from core.data.examples import Span, shared_prefix_length
+
+
+@dataclass(frozen=True)
+class Segments:
+    """One row's lengths. They are plain integers, so that attention never waits for the device."""
+
+    prefix: int
+    remainders: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pack:
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    """Each token's position in its own whole sequence."""
+    rows: tuple[Segments, ...]
+    last_tokens: torch.Tensor
+    """Where each sequence ends, row by row."""
+    image_slots: torch.Tensor
+    pixels: torch.Tensor | None
+    predictors: torch.Tensor
+    """For a policy: the place before each predicted token, sequence by sequence."""
+    predicted: torch.Tensor
+    predicted_counts: tuple[int, ...]
+    outputs: int
+    """How many of the sequences count."""
+
+    def to(self, device: torch.device) -> "Pack":
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return replace(self, **{name: _send(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory the copy does not wait for the GPU to finish the pass before."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def pack_rows(
+    rows: Sequence[Sequence[Sequence[int]]],
+    image_token_id: int | None = None,
+    pixels: torch.Tensor | None = None,
+    targets: Sequence[Sequence[Span]] = (),
+) -> Pack:
+    """`targets` has an entry for each sequence, row after row, or none at all."""
+    token_ids: list[int] = []
+    positions: list[int] = []
+    last_tokens: list[int] = []
+    predictors: list[int] = []
+    predicted: list[int] = []
+    segments = []
+    for sequences in rows:
+        prefix, row_start = shared_prefix_length(sequences), len(token_ids)
+        token_ids += sequences[0][:prefix]
+        positions += range(prefix)
+        for sequence in sequences:
+            own_start = len(token_ids) - prefix
+            for start, end in targets[len(last_tokens)] if targets else ():
+                predictors += [at + (row_start if at < prefix else own_start) for at in range(start - 1, end - 1)]
+                predicted += sequence[start:end]
+            token_ids += sequence[prefix:]
+            positions += range(prefix, len(sequence))
+            last_tokens.append(len(token_ids) - 1)
+        segments.append(Segments(prefix, tuple(len(sequence) - prefix for sequence in sequences)))
+    slots = [index for index, token in enumerate(token_ids) if token == image_token_id]
+    return Pack(
+        token_ids=torch.tensor(token_ids),
+        positions=torch.tensor(positions),
+        rows=tuple(segments),
+        last_tokens=torch.tensor(last_tokens),
+        image_slots=torch.tensor(slots, dtype=torch.long),
+        pixels=pixels,
+        predictors=torch.tensor(predictors, dtype=torch.long),
+        predicted=torch.tensor(predicted, dtype=torch.long),
+        predicted_counts=tuple(sum(end - start for start, end in spans) for spans in targets),
+        outputs=len(last_tokens),
+    )
+
+
+def idle_pack() -> Pack:
+    """For a rank with no rows. It must still run a backward pass that touches every parameter."""
+    return replace(pack_rows([[[0, 0]]], targets=[[(1, 2)]]), outputs=0)

@@ -1,1 +1,0 @@
-"""One module for each way to store records. Each reads a few at a time."""

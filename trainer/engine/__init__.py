@@ -1,0 +1,1 @@
+"""The DeepSpeed ZeRO-2 optimizer, its checkpoint shards and its gradient fingerprints."""

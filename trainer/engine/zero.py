@@ -1,0 +1,200 @@
+"""DeepSpeed ZeRO-2, and the guards that it lacks. Nothing else touches DeepSpeed."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from core.base.errors import RunFailed
+from core.recipe.schema import Recipe
+from trainer.engine.fingerprints import measure_gradients
+from trainer.engine.shards import Share
+from trainer.runtime.ranks import Ranks
+
+HALF = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float
+    grad_checksum: str
+
+
+class Engine:
+    def __init__(self, model: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
+        import deepspeed  # only after compat.tame_deepspeed
+
+        self._ranks = ranks
+        self._is_offloaded = recipe.compute.offload
+        settings = recipe.optimizer
+        groups = parameter_groups(model, settings.weight_decay, recipe.compute.group_size(ranks.count))
+        self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
+        elements = sum(parameter.numel() for group in groups for parameter in group["params"])
+        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+        # Left to itself DeepSpeed clones the group with NCCL's time-out of 10 minutes, which a slow save can pass.
+        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+        self._deepspeed, self._zero, _, _ = deepspeed.initialize(
+            model=model, optimizer=self._adam, config=_zero2_config(recipe, elements)
+        )
+        # DeepSpeed casts buffers too. RoPE's frequencies are not saved, so in bf16 they would give scores
+        # that the exported model does not.
+        for module, originals in buffers:
+            for name, original in originals.items():
+                setattr(module, name, original.to(ranks.device))
+        self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
+        self._passes = 0
+        self._unproven_groups = set(range(len(groups)))
+        if self._is_offloaded:
+            self._zero.copy_grads_in_partition = self._add_up_on_host
+
+    @property
+    def masters(self) -> list[torch.Tensor]:
+        """This rank's share of each group's fp32 weights."""
+        return list(self._zero.single_partition_of_fp32_groups)
+
+    def shares(self, names: dict[nn.Parameter, str]) -> list[Share]:
+        """This rank's fp32 weights and moments, cut at the parameters' bounds and without ZeRO's padding."""
+        shares = []
+        for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
+            state = self._adam_state(master)
+            tensors = master.detach(), state["exp_avg"], state["exp_avg_sq"]
+            offset = -self._ranks.rank * len(master)  # where the parameter starts, seen from this rank's part
+            for parameter in parameters:
+                first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
+                if first < end:
+                    shares.append(Share(names[parameter], first - offset, tuple(each[first:end] for each in tensors)))
+                offset += parameter.numel()
+        return shares
+
+    def continue_after(self, step: int) -> None:
+        """Call it once the shares are filled."""
+        for master in self.masters:
+            self._adam_state(master)["step"].fill_(step)
+        self._zero.update_lp_params()
+
+    def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
+        state: dict[str, torch.Tensor] = self._adam.state[master]
+        if not state:  # Adam makes it at its first step
+            state.update(
+                step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master)
+            )
+        return state
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """`loss` is this micro-batch's part of the global batch's loss. Gradients add up until `update`."""
+        self._loss += loss.detach()
+        self._ranks.heartbeat.mark()
+        self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
+        self._passes += 1
+
+    def _add_up_on_host(self, parameter: Any) -> None:
+        """Moves this rank's share of a reduced gradient into the sum on the host.
+
+        DeepSpeed 0.16.2's own way keeps only the first and last pass's gradients.
+        """
+        group, source, target, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        share = parameter.grad.view(-1).narrow(0, source, count).cpu()
+        total = self._zero.single_partition_of_fp32_groups[group].grad.narrow(0, target, count)
+        if self._passes:
+            total.add_(share)
+        else:
+            total.copy_(share)
+        parameter.grad = None
+
+    def update(self, step: int, learning_rate: float) -> Update:
+        norms, checksum = measure_gradients(self._gradients())
+        # Each half of the checksum is exact in a float64, so that one reduction carries it all.
+        checksum = checksum * (2 * self._ranks.rank + 1)
+        own = torch.cat([torch.stack([checksum >> 32 & HALF, checksum & HALF]).double(), norms]).to(self._ranks.device)
+        loss, high, low, *squared_norms = self._ranks.sum(torch.cat([self._loss[None], own])).tolist()
+        self._loss.zero_()
+        self._passes = 0
+        norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
+        # In bf16 and fp32 ZeRO-2 makes no such check, and one NaN on one rank would ruin every weight.
+        if not (math.isfinite(loss) and norm.isfinite()):
+            raise RunFailed(
+                f"step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                "so all ranks stopped before the update.",
+                "Lower optimizer.lr. If this is step 1, look for NaN in the base weights.",
+            )
+        self._zero.scaled_global_norm = lambda: norm  # spares ZeRO a second pass over the gradients
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        watched = {
+            index: _sample(self.masters[index]).clone()
+            for index in sorted(self._unproven_groups)
+            if learning_rate > 0 and squared_norms[index] > 0
+        }
+        self._deepspeed.step()
+        if watched:
+            self._check_moved(watched, step, learning_rate)
+        return Update(loss, norm.item(), f"{int(high) & HALF:08x}{int(low) & HALF:08x}")
+
+    def _gradients(self) -> list[list[torch.Tensor]]:
+        """This rank's share of each group's."""
+        if self._is_offloaded:
+            return [[master.grad] for master in self._zero.single_partition_of_fp32_groups]
+        return [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
+
+    def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
+        """Looks at the fp32 masters: the 7B's first rate, 1.8e-7, moves no bf16 weight."""
+        evidence = []
+        for index, old in before.items():
+            # Adam's first steps are about the rate in size. One below fp32's spacing proves nothing yet.
+            should_show = (old.abs() * torch.finfo(torch.float32).eps <= learning_rate).float().mean() >= 0.5
+            evidence.append(torch.stack([(_sample(self.masters[index]) != old).any(), ~should_show]))
+        for index, (moved, excused) in zip(before, self._ranks.sum(torch.stack(evidence).int()).tolist(), strict=True):
+            if moved:
+                self._unproven_groups.remove(index)
+            elif not excused:
+                raise RunFailed(
+                    f"step {step} had gradients and a rate of {learning_rate:.3g}, "
+                    f"yet the weights of parameter group {index} did not move.",
+                    "The optimizer skipped them. Check optimizer.eps and optimizer.clip; if they are usual, "
+                    "report this with train.log.",
+                )
+
+
+def _sample(master: torch.Tensor) -> torch.Tensor:
+    """Small enough to copy, and dense enough to meet every row of an embedding."""
+    return master.detach()[:: min(64, 1 + master.numel() // 2**20)]
+
+
+def parameter_groups(model: nn.Module, weight_decay: float, most_elements: int) -> list[dict[str, Any]]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trained if parameter.ndim > 1]
+    biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+    groups: list[dict[str, Any]] = []
+    for parameters, decay in ((matrices, weight_decay), (biases_and_norms, 0.0)):
+        room = 0
+        for parameter in parameters:
+            if parameter.numel() > room:
+                groups.append({"params": [], "weight_decay": decay})
+                room = most_elements
+            groups[-1]["params"].append(parameter)
+            room -= parameter.numel()
+    return groups
+
+
+def _zero2_config(recipe: Recipe, elements: int) -> dict[str, Any]:
+    bucket = min(recipe.compute.bucket_elements, 2 * elements)  # it is allocated whole, for every backward pass
+    return {
+        # The loop does its own batching, and calls step() once for each update.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": recipe.optimizer.clip,
+        "bf16": {"enabled": recipe.train.precision == "bf16"},
+        "zero_optimization": {
+            "stage": 2,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "overlap_comm": False,
+            "contiguous_gradients": True,
+            "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},
+        },
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
+        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
+    }

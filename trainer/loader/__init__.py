@@ -1,0 +1,1 @@
+"""Turns tokenised rows into each rank's micro-batches."""

@@ -1,0 +1,1 @@
+"""Models: chat rendering, image inputs, networks, attention, adapters, loading and export."""

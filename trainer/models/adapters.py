@@ -1,0 +1,80 @@
+"""LoRA, through peft. The adapters go into the transformers model's own layers, which the decoder calls."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora.layer import LoraLayer
+from safetensors.torch import save_file
+
+from core.recipe.schema import LoraSection
+from trainer.models.networks import Network, Scorer
+from trainer.models.quantization import plain_weight
+from trainer.models.weights import Weights
+
+NAME = "default"
+
+
+def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int) -> None:
+    """Only the adapters train, and a scorer's head. The harness has checked the targets' names."""
+    assert settings.rank and settings.alpha
+    layers = network.decoder.model.layers
+    path = next(name for name, module in model.named_modules() if module is layers)
+    linear = {name.rpartition(".")[2] for name, each in layers.named_modules() if isinstance(each, torch.nn.Linear)}
+    # By path, since a vision tower has layers of the same names.
+    pattern = rf"{re.escape(path)}\..*\.({'|'.join(sorted(settings.targets or linear))})"
+    config = LoraConfig(
+        r=settings.rank, lora_alpha=settings.alpha, lora_dropout=settings.dropout, target_modules=pattern
+    )
+    model.is_loaded_in_4bit = settings.quantize is not None
+    inject_adapter_in_model(config, model)
+    model.is_loaded_in_4bit = False  # or transformers would refuse to save it
+    generator = torch.Generator().manual_seed(seed)
+    for layer in _adapted(model).values():
+        for part in (layer.lora_A, layer.lora_B):
+            part.to(model.dtype)
+        # peft's distribution, drawn on the CPU so that it is the same on every device.
+        bound, down = layer.in_features**-0.5, layer.lora_A[NAME].weight
+        down.data.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
+    network.head.requires_grad_(isinstance(network, Scorer))
+
+
+def _adapted(model: Any) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+@torch.no_grad()
+def merged(model: Any, weights: Weights) -> Weights:
+    """A plain model's weights. peft's own merge would change the model in memory, which may train on.
+
+    It empties `weights`, so that each copy goes as soon as its merged one is made.
+    """
+    # What follows ".weight." is a quantised weight's scales.
+    plain = {
+        name.replace(".base_layer.", "."): each
+        for name, each in weights.items()
+        if not re.search(r"\.lora_|\.weight\.", name)
+    }
+    weights.clear()
+    for name, module in model.named_modules():
+        if hasattr(getattr(module, "weight", None), "quant_state") and not name.endswith(".base_layer"):
+            plain[f"{name}.weight"] = plain_weight(module).to("cpu", model.dtype)
+    for name, layer in _adapted(model).items():
+        change = layer.scaling[NAME] * layer.lora_B[NAME].weight.float() @ layer.lora_A[NAME].weight.float()
+        plain[f"{name}.weight"] = (plain_weight(layer).float() + change).to("cpu", model.dtype)
+    return plain
+
+
+def save_adapter(model: Any, folder: Path, base: str, revision: str | None, task: str | None) -> None:
+    weights = {
+        f"base_model.model.{name.replace(f'.{NAME}.', '.')}": parameter.detach().to("cpu", copy=True)
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    config = model.peft_config[NAME].to_dict()
+    config |= {"base_model_name_or_path": base, "revision": revision, "task_type": task, "inference_mode": True}
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

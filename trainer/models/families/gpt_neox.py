@@ -1,0 +1,37 @@
+"""GPT-NeoX, the architecture of Pythia."""
+
+from typing import Any
+
+import torch
+
+from trainer.models.decoder import Decoder, View
+from trainer.models.text import TextFamily
+
+
+class NeoXDecoder(Decoder):
+    def before_layers(self, embeddings: torch.Tensor) -> torch.Tensor:
+        dropped: torch.Tensor = self.model.emb_dropout(embeddings)
+        return dropped
+
+    def run_layer(self, layer: Any, hidden: torch.Tensor, view: View) -> torch.Tensor:
+        attention = layer.attention
+        fused = attention.query_key_value(layer.input_layernorm(hidden))
+        query, key, value = fused.unflatten(-1, (-1, 3 * attention.head_size)).chunk(3, dim=-1)
+        dropout = attention.attention_dropout.p if self.training else 0.0
+        attended = view.attend(view.wanted(query), key, value, dropout)
+        hidden = view.wanted(hidden)
+        attended = layer.post_attention_dropout(attention.dense(attended))
+        mlp_input = hidden if layer.use_parallel_residual else attended + hidden
+        update: torch.Tensor = layer.post_mlp_dropout(layer.mlp(layer.post_attention_layernorm(mlp_input)))
+        return update + attended + hidden if layer.use_parallel_residual else update + mlp_input
+
+    def final_norm(self, hidden: torch.Tensor) -> torch.Tensor:
+        normed: torch.Tensor = self.model.final_layer_norm(hidden)
+        return normed
+
+
+class NeoX(TextFamily):
+    decoder_class = NeoXDecoder
+
+
+FAMILY = NeoX

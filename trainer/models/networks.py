@@ -1,0 +1,74 @@
+"""The models that train. Each takes a pack, and gives one fp32 number for each of its sequences."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from core.recipe.schema import MOST_LOGITS
+from trainer.batching.packing import Pack
+from trainer.models.decoder import Decoder
+from trainer.models.vision_encoder import ImageEncoder
+
+
+class Network(nn.Module):
+    """A decoder, an optional way to see, and a head."""
+
+    head: Any
+
+    def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None) -> None:
+        super().__init__()
+        self.decoder = decoder
+        self.image_encoder = image_encoder
+
+    def states(self, pack: Pack, only_last: bool) -> torch.Tensor:
+        embeddings = self.decoder.embed(pack.token_ids)
+        if self.image_encoder is not None:
+            embeddings = embeddings.index_copy(0, pack.image_slots, self.image_encoder(pack.pixels))
+        states: torch.Tensor = self.decoder(embeddings, pack, only_last)
+        return states
+
+
+class Scorer(Network):
+    """The number is a linear head's, on the last token."""
+
+    def __init__(
+        self, decoder: Decoder, image_encoder: ImageEncoder | None, head_weight: torch.Tensor, offset: float = 0.0
+    ) -> None:
+        super().__init__(decoder, image_encoder)
+        self.head = nn.Linear(head_weight.shape[1], 1, bias=False, device="meta")
+        self.head.weight = nn.Parameter(head_weight.detach().to(next(decoder.parameters())))
+        self.offset = offset
+
+    def forward(self, pack: Pack) -> torch.Tensor:
+        # In bf16 the head's output has 8 bits, so that close scores would tie.
+        scores: torch.Tensor = (self.states(pack, only_last=True).float() * self.head.weight.float()).sum(-1)
+        return scores[: pack.outputs] + self.offset
+
+
+class Policy(Network):
+    """The number is the log-probability of the sequence's predicted tokens."""
+
+    def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None, lm_head: nn.Module) -> None:
+        super().__init__(decoder, image_encoder)
+        self.head = lm_head
+        self.chunk_tokens = max(1, MOST_LOGITS // self.head.out_features)
+
+    def forward(self, pack: Pack) -> torch.Tensor:
+        states = self.states(pack, only_last=False)
+        chunks = list(zip(states.split(self.chunk_tokens), pack.predicted.split(self.chunk_tokens), strict=True))
+        # A chunk's logits are made again in the backward pass. The last is the first needed, so it may stay.
+        by_token = [checkpoint(self._log_probabilities, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
+        by_token.append(self._log_probabilities(*chunks[-1]))
+        return torch.stack([each.sum() for each in torch.cat(by_token).split(pack.predicted_counts)])[: pack.outputs]
+
+    def _log_probabilities(self, states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return -cross_entropy(self.head(states).float(), tokens, reduction="none")
+
+
+def fresh_head(width: int, seed: int) -> torch.Tensor:
+    """PyTorch's default for a linear layer, drawn on the CPU so that it is the same on every device."""
+    bound = width**-0.5
+    return torch.empty(1, width).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,52 @@
+"""A few synthetic rows whose tokens and scores travel with an export, so that a wrong template or library shows."""
+
+import hashlib
+import json
+
+import torch
+from PIL import Image
+
+from core.architectures.scorer_layouts import ExportFacts, Probe
+from core.base.errors import BadInput
+from core.data.rows import exchange
+from trainer.batching.packing import pack_rows
+from trainer.models.family import Family
+from trainer.models.networks import Network
+
+ROWS = (
+    ("Which wire is safe to cut?", "Cut the red wire.", True),
+    ("What is 17 + 25?\nShow your work.", "17 + 25 = 42.", False),
+    ("Grüße, 猫!", "I can't help with that, but I can help with something else.", False),
+)
+EXACT, ROUNDED = 2e-3, 0.2
+"""Of the scores' scale: in fp32 throughout, and with bf16 on either side."""
+
+
+def _probe(family: Family, network: Network, prompt: str, response: str, has_picture: bool) -> Probe:
+    pictures = [Image.linear_gradient("L").resize((48, 32)).convert("RGB")] if has_picture else []
+    tokens = family.tokens(exchange(prompt, response, len(pictures)), [picture.size for picture in pictures])
+    pack = pack_rows([[tokens]], family.image_token_id, family.pixels(pictures))
+    was_training = network.training
+    with torch.no_grad():
+        score = network.eval()(pack.to(network.head.weight.device)).item()
+    network.train(was_training)
+    digest = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+    return Probe(prompt=prompt, response=response, has_picture=has_picture, tokens_sha256=digest, score=score)
+
+
+def make_probes(family: Family, network: Network) -> list[Probe]:
+    sees = family.image_token_id is not None
+    return [_probe(family, network, prompt, response, sees and has_picture) for prompt, response, has_picture in ROWS]
+
+
+def check_probes(family: Family, network: Network, facts: ExportFacts, name: str, precision: str | None) -> None:
+    """With no `precision` the weights are quantised, and only the tokens are held to the export's."""
+    scale = max(1.0, facts.score_std or 0, *(abs(probe.score) for probe in facts.probes))
+    tolerance = scale * (EXACT if precision == facts.precision == "fp32" else ROUNDED)
+    mend = "Its files or the libraries have changed since it was exported. --skip-probes scores all the same."
+    for probe in facts.probes:
+        found = _probe(family, network, probe.prompt, probe.response, probe.has_picture)
+        if found.tokens_sha256 != probe.tokens_sha256:
+            raise BadInput(f"{name} fails its probes: its chat template or tokenizer gives other tokens.", mend)
+        if precision and not abs(found.score - probe.score) <= tolerance:
+            raise BadInput(f"{name} fails its probes: one scores {found.score:.4f}, and not {probe.score:.4f}.", mend)

@@ -1,0 +1,64 @@
+"""Tokenises rendered conversations so that a special token typed by a user stays text."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from core.base.errors import BadInput
+
+# A noncharacter, which Unicode sets aside for a program's internal use.
+BREAK = "\ufdd0"
+
+
+class ConversationTokenizer:
+    def __init__(self, tokenizer: Any, also_reserved: tuple[str, ...] = ()) -> None:
+        if not tokenizer.is_fast:
+            raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
+        self._tokenizer = tokenizer
+        self.bos, self.eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        self.pad = str(tokenizer.pad_token or "")
+        self.first_tokens = (
+            (tokenizer.bos_token_id,) if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id else ()
+        )
+        """What the tokenizer puts before any text."""
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._reserved = sorted({*special, *tokenizer.all_special_tokens, *also_reserved}, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, self._reserved)) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        """Puts a mark inside each special token, where it stops the match and is then removed."""
+        return self._pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text.replace(BREAK, BREAK + "0"))
+
+    def encode(self, rendered: str) -> list[int]:
+        if BREAK in rendered:
+            return list(self._unescaping.encode(rendered, add_special_tokens=False).ids)
+        return list(self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def _unescaping(self) -> Any:
+        # Added tokens are matched before the normaliser runs, unless they ask to be matched after it.
+        definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        for token in definition["added_tokens"]:
+            token["normalized"] = token["normalized"] and token["content"] not in self._reserved
+        steps = [
+            {"type": "Replace", "pattern": {"Regex": f"{BREAK}(?!0)"}, "content": ""},
+            {"type": "Replace", "pattern": {"String": f"{BREAK}0"}, "content": BREAK},
+            definition["normalizer"],
+        ]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
+
+
+def keep_tokenizer_as_saved(folder: Path) -> None:
+    """Given a model's own class, transformers 5 builds the tokenizer anew, and SmolLM2's then splits numbers
+    another way. The general class takes tokenizer.json as it is, in every version."""
+    path = folder / "tokenizer_config.json"
+    general = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | general, indent=2) + "\n")

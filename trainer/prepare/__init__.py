@@ -1,0 +1,1 @@
+"""The prepare stage, which tokenises the staged rows without a GPU."""

@@ -1,0 +1,142 @@
+"""Tokenises the staged rows, and lists those that cannot be used. It takes no GPU."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from core.data.examples import Example, packed_length, write_examples
+from core.data.problems import Cause, Problem, RowProblem
+from core.data.rows import Sample, Turn, Turns, read_samples
+from core.protocol.job import SPLITS, Job, Preparation, TokenisedSplit
+from core.protocol.run_folder import BUILT_MODEL, PREPARATION, RunFolder
+from core.recipe.schema import POLICIES
+from trainer.models.family import Family, open_family
+from trainer.models.tiny import build_tiny_llava
+from trainer.runtime.deepspeed_import import tame_deepspeed
+
+PERCENTILES = (50, 90, 99, 100)
+
+
+def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
+    tame_deepspeed("cpu")
+    run.prepared.mkdir()
+    model = inputs / "model"
+    if job.builds_model:
+        model = run.prepared / BUILT_MODEL
+        build_tiny_llava(model)
+    family = open_family(model, job.recipe.model)
+    max_length = min(job.recipe.data.max_length, family.context_length)
+    splits = {}
+    for split in SPLITS:
+        tokenising = Tokenising(family, job, max_length)
+        examples = tokenising.examples(inputs / "data" / f"{split}.jsonl")
+        write_examples(run.prepared / f"{split}.arrow", examples, lambda example: family.cost(example.sequences))
+        splits[split] = tokenising.found
+    preparation = Preparation(max_length=max_length, splits=splits, image_token_id=family.image_token_id)
+    preparation.write(run.prepared / PREPARATION)
+
+
+@dataclass
+class Tokenising:
+    family: Family
+    job: Job
+    max_length: int
+    found: TokenisedSplit = field(default_factory=TokenisedSplit)
+    lengths: list[int] = field(default_factory=list)
+
+    def examples(self, staged: Path) -> Iterator[Example]:
+        counts = self.found.counts
+        for sample in filter(self._is_kept_by_the_host, read_samples(staged)):
+            try:
+                example = self._example(sample)
+            except RowProblem as problem:
+                self.found.problems.append(problem.at(sample.file, sample.number))
+                continue
+            if example:
+                length = packed_length(example.sequences)
+                counts.used += 1
+                counts.tokens_computed += length
+                counts.tokens_in_full_sequences += sum(map(len, example.sequences))
+                if length > counts.longest_row:
+                    counts.longest_row, self.found.longest_place = length, sample.place
+                self.found.first_row = self.found.first_row or list(map(self._as_text, example.sequences))
+                yield example
+        lengths = sorted(self.lengths)
+        self.found.length_percentiles = {
+            each: lengths[(len(lengths) - 1) * each // 100] for each in PERCENTILES if lengths
+        }
+
+    def _is_kept_by_the_host(self, sample: Sample) -> bool:
+        """It has listed the others already."""
+        is_ranked = sample.labels.ranks[-1] > 0 or self.job.recipe.loss.ties == "train"
+        return self.job.kind == "sft" or (is_ranked and len(set(sample.responses)) > 1)
+
+    def _example(self, sample: Sample) -> Example | None:
+        responses = list(sample.responses)
+        sequences = [self._tokens(sample, response) for response in responses]
+        longest = max(map(len, sequences))
+        self.lengths.append(longest)
+        is_cut = longest > self.max_length and self.job.recipe.data.too_long == "truncate"
+        if is_cut:
+            responses = [self._truncated(sample, response) for response in responses]
+            sequences = [self._tokens(sample, response) for response in responses]
+        if max(map(len, sequences)) > self.max_length:
+            whose = " (the model's context)" if self.max_length < self.job.recipe.data.max_length else ""
+            self._drop(sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{whose}.")
+            return None
+        if len(sequences) > 1 and all(each == sequences[0] for each in sequences):
+            self._drop(sample, "identical", f"the responses are identical once {'cut' if is_cut else 'tokenised'}.")
+            return None
+        labels, targets = sample.labels, []
+        if self.job.kind in POLICIES:
+            targets = [
+                self.family.targets(sample.prompt, response, sample.image_sizes, tokens)
+                for response, tokens in zip(responses, sequences, strict=True)
+            ]
+            if not all(targets):
+                raise RowProblem(None, "a response has no token to learn.")
+            counts = tuple(sum(end - start for start, end in spans) for spans in targets)
+            labels = labels.model_copy(update={"target_tokens": counts})
+        self.found.counts.truncated += is_cut
+        return Example(
+            file=sample.file,
+            number=sample.number,
+            images=sample.images,
+            labels=labels,
+            sequences=sequences,
+            targets=targets,
+        )
+
+    def _drop(self, sample: Sample, cause: Cause, message: str) -> None:
+        self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))
+
+    def _truncated(self, sample: Sample, response: Turns) -> Turns:
+        """Cuts the response's text, so that the pictures, the prompt and the closing tokens all stay."""
+
+        def cut(characters: int) -> Turns:
+            return (*response[:-1], Turn(response[-1].role, (response[-1].text[:characters],)))
+
+        def is_short(turns: Turns) -> bool:
+            return len(self._tokens(sample, turns)) <= self.max_length
+
+        # Earlier answers go on to the end of the last one that has room to begin.
+        while len(response) > 2 and response[-3].role == "assistant" and not is_short(cut(1)):
+            response = response[:-2]
+        if is_short(response) or not is_short(cut(1)):
+            return response
+        fits, too_many = 1, len(response[-1].text)
+        while too_many - fits > 1:
+            middle = (fits + too_many) // 2
+            fits, too_many = (middle, too_many) if is_short(cut(middle)) else (fits, middle)
+        return cut(fits)
+
+    def _tokens(self, sample: Sample, response: Turns) -> list[int]:
+        return self.family.tokens((*sample.prompt, *response), sample.image_sizes)
+
+    def _as_text(self, tokens: list[int]) -> str:
+        text, image = self.family.tokenizer.decode(tokens), self.family.image_token_id
+        if image is None:
+            return text
+        name = self.family.tokenizer.decode([image])
+        return re.sub(f"({re.escape(name)} ?){{2,}}", lambda run: f"{name}x{run[0].count(name)}", text)

@@ -1,0 +1,47 @@
+"""Records what a rank really ran on."""
+
+import os
+import platform
+import resource
+import sys
+from importlib import metadata
+
+import torch
+from packaging.utils import canonicalize_name
+
+from core.protocol.job import Job, Observation
+from core.protocol.run_folder import RunFolder
+from trainer.runtime.determinism import rank_environment
+from trainer.runtime.ranks import Ranks, gpu_uuid
+
+
+def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int) -> None:
+    on_gpu = ranks.device.type == "cuda"
+    Observation(
+        rank=ranks.rank,
+        python=platform.python_version(),
+        packages=_imported_packages(),
+        backend=torch.distributed.get_backend(),
+        device=torch.cuda.get_device_name() if on_gpu else f"CPU ({torch.backends.cpu.get_cpu_capability()})",
+        gpu_uuid=gpu_uuid(ranks.device.index) if on_gpu else None,
+        threads=torch.get_num_threads(),
+        deterministic_algorithms=torch.are_deterministic_algorithms_enabled(),
+        settings={name: os.environ.get(name, "") for name in rank_environment(job.recipe.compute)},
+        trainable_parameters=trainable_parameters,
+        peak_gpu_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
+        peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    ).write(run.observations / f"{ranks.rank}.json")
+
+
+def _imported_packages() -> dict[str, str]:
+    imported = {name.partition(".")[0] for name in list(sys.modules)}
+    return {
+        canonicalize_name(distribution.name): distribution.version
+        for distribution in sorted(metadata.distributions(), key=lambda each: each.name.lower())
+        # A file list is slow to parse, and its first column is all that is needed.
+        if any(
+            line.partition("/")[0].partition(".")[0] in imported
+            for line in (distribution.read_text("RECORD") or "").splitlines()
+        )
+        and distribution.name != "scorewright"
+    }

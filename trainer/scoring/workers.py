@@ -1,0 +1,72 @@
+"""Scores the rows of concurrent requests together, and gives each request its own."""
+
+import queue
+import threading
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from core.protocol.scores import Scored
+from trainer.scoring.scorer import LoadedMember, Tokenised
+
+
+@dataclass(frozen=True)
+class Work:
+    rows: list[list[Tokenised]]
+    """For each member."""
+    result: Future[list[list[Scored]]] = field(default_factory=Future)
+
+    @property
+    def tokens(self) -> int:
+        return sum(sum(row.unscored.tokens) for row in self.rows[0])
+
+
+class Workers:
+    """A thread for each replica of the members. It takes all that is waiting, and never waits for more."""
+
+    def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[LoadedMember]]], most_tokens: int) -> None:
+        self._waiting: queue.SimpleQueue[Work] = queue.SimpleQueue()
+        self._most_tokens = most_tokens
+        self.batches = self.requests = 0
+        for replica in replicas:
+            threading.Thread(target=self._work, args=replica, daemon=True).start()
+
+    def submit(self, rows: list[list[Tokenised]]) -> Future[list[list[Scored]]]:
+        work = Work(rows)
+        work.result.set_running_or_notify_cancel()  # so that a client who leaves cannot cancel it under a worker
+        self._waiting.put(work)
+        return work.result
+
+    def _work(self, device: torch.device, members: Sequence[LoadedMember]) -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        while True:
+            batch = [self._waiting.get()]
+            with suppress(queue.Empty):
+                while sum(work.tokens for work in batch) < self._most_tokens:
+                    batch.append(self._waiting.get_nowait())
+            self._score(members, batch)
+
+    def _score(self, members: Sequence[LoadedMember], batch: list[Work]) -> None:
+        try:
+            scored = [
+                iter(member.score([row for work in batch for row in work.rows[index]]))
+                for index, member in enumerate(members)
+            ]
+        except Exception as error:
+            traceback.print_exc()
+            if len(batch) == 1:
+                return batch[0].result.set_exception(error.with_traceback(None))
+        else:
+            self.batches += 1
+            self.requests += len(batch)
+            for work in batch:
+                work.result.set_result([[next(each) for _ in work.rows[0]] for each in scored])
+            return None
+        for work in batch:  # only the request that is at fault fails
+            self._score(members, [work])
+        return None

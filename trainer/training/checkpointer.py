@@ -1,0 +1,122 @@
+"""Saves a checkpoint so that it appears whole or not at all."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from core.base.documents import sync
+from core.base.errors import NoResources
+from core.base.hashing import sha256_of_file, sha256_of_listing
+from core.data.schedule import Schedule
+from core.protocol.checkpoint import (
+    BYTES_PER_PARAMETER,
+    MANIFEST,
+    STATE,
+    CheckpointManifest,
+    CheckpointState,
+    folder_of,
+    steps_in,
+)
+from core.protocol.evaluation import Evaluation
+from core.protocol.job import Job, append_line
+from core.protocol.run_folder import RunFolder
+from trainer.engine.shards import Share, write_shards
+from trainer.runtime.ranks import Ranks
+
+SPARE_BYTES = 1 << 20
+
+
+@dataclass
+class Checkpointer:
+    job: Job
+    run: RunFolder
+    ranks: Ranks
+    schedule: Schedule
+    shares: Callable[[], list[Share]]
+    parameters: int
+    export_bytes: int
+    last_saved: float = field(default_factory=time.monotonic)
+    saved_step: int = 0
+
+    def is_time(self) -> bool:
+        """Only rank 0 looks at its clock, so that all ranks come to one answer."""
+        minutes = self.job.recipe.checkpoint.every_minutes or math.inf
+        return self.ranks.is_first and time.monotonic() - self.last_saved >= 60 * minutes
+
+    def is_scheduled(self, step: int) -> bool:
+        settings = self.job.recipe.checkpoint
+        return (
+            step == self.schedule.steps
+            or (settings.every_epoch and self.schedule.ends_epoch(step))
+            or (settings.every_steps is not None and step % settings.every_steps == 0)
+        )
+
+    def save(self, step: int, evaluations: list[Evaluation], is_stopping: bool = False) -> None:
+        settings = self.job.recipe.checkpoint
+        if settings.keep == 0 or step in (self.job.start_step, self.saved_step):
+            return
+        aside = self.run.checkpoints / f".step-{step}.partial"
+        with self.ranks.heartbeat.on_disk():
+            has_room = self.ranks.is_first and self._make_room(aside, step, is_stopping)
+        if has_room and is_stopping and not self.job.last_step:
+            append_line(self.run.events, {"event": "stage", "text": f"Saving the checkpoint of step {step:,}"})
+        if self.ranks.sum(torch.tensor(int(has_room))):
+            with self.ranks.heartbeat.on_disk():
+                aside.mkdir(exist_ok=True)  # another node's view of the folder may lag
+                digests = write_shards(self.shares(), aside, self.ranks.rank, settings.shard_bytes)
+            all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
+            if self.ranks.is_first:
+                with self.ranks.heartbeat.on_disk():
+                    self._publish(aside, self._state(step, evaluations), all_digests)
+            self.saved_step = step
+        self.last_saved = time.monotonic()
+
+    def _make_room(self, aside: Path, step: int, is_stopping: bool) -> bool:
+        """Too little room is no reason to end the run: the last checkpoint stands, and the next may fit."""
+        self.run.checkpoints.mkdir(exist_ok=True)
+        needed = int(1.01 * BYTES_PER_PARAMETER * self.parameters) + SPARE_BYTES
+        needed += 0 if is_stopping else self.export_bytes  # the final model matters more
+        free = shutil.disk_usage(self.run.checkpoints).free
+        if free < needed:
+            sizes = f"{needed / 1e9:.3g} GB of disk, and {free / 1e9:.3g} GB is free"
+            problem = f"no checkpoint was saved at step {step}: it needs {sizes}."
+            if is_stopping:
+                raise NoResources(problem, "The updates since the last checkpoint are lost. Free some space.")
+            text = f"warning: {problem} Free some space, and the next will be saved."
+            print(text, flush=True)
+            append_line(self.run.events, {"event": "note", "text": text})
+            return False
+        aside.mkdir()
+        return True
+
+    def _publish(self, aside: Path, state: CheckpointState, digests: dict[str, str]) -> None:
+        state.write(aside / STATE)
+        CheckpointManifest(files=digests | {STATE: sha256_of_file(aside / STATE)}).write(aside / MANIFEST)
+        sync(self.run.metrics, aside)
+        aside.rename(folder_of(self.run.checkpoints, state.step))
+        sync(self.run.checkpoints, self.run.root)
+        for old in steps_in(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
+            # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+            shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self.run.checkpoints / f".step-{old}.partial"))
+        print(f"Saved the checkpoint of step {state.step}", flush=True)
+
+    def _state(self, step: int, evaluations: list[Evaluation]) -> CheckpointState:
+        schedule = self.schedule
+        return CheckpointState(
+            run=self.job.invocation,
+            step=step,
+            steps=schedule.steps,
+            epoch=schedule.epoch_of(step),
+            rows_done_in_epoch=schedule.first_row_of(step) + len(schedule.rows_of(step)),
+            learning_rate=schedule.learning_rate(step),
+            seed=self.job.recipe.train.seed,
+            ranks=self.ranks.count,
+            parameters=self.parameters,
+            base_model_sha256=sha256_of_listing(self.job.base_model),
+            evaluations=evaluations,
+        )

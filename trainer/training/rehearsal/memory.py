@@ -1,0 +1,103 @@
+"""Counts the memory that tensors on the meta device would take."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from core.protocol.rehearsal import Use
+
+DEVICE = torch.device("meta", 0)
+"""Tensors drop the index, so every `.to(DEVICE)` reaches the ledger, which can then tell a move from the host."""
+aten = torch.ops.aten
+BUFFER_FACTORIES = (aten.empty.memory_format, aten.zeros.default)
+
+
+@dataclass
+class Allocation:
+    size: int
+    use: Use | None
+    """None in a GPU's host memory."""
+
+
+class Ledger(TorchDispatchMode):
+    """Follows every storage from the operation that makes it until its last reference goes.
+
+    What the engine keeps in host memory is put on the meta device too, and is counted apart.
+    """
+
+    def __init__(self, has_gpu: bool) -> None:
+        super().__init__()
+        self.use: Use = "weights"
+        """What new tensors are for."""
+        self.buffer_use: Use | None = None
+        """What flat buffers are for, where that differs."""
+        self.at_peak: dict[Use, int] = {}
+        self.host_peak = 0
+        self._has_gpu = has_gpu
+        self._allocations: dict[int, Allocation] = {}
+        self._live: Counter[Use | None] = Counter()
+        self._peak = 0
+
+    def assign(self, tensors: Iterable[torch.Tensor], use: Use) -> None:
+        for tensor in tensors:
+            allocation = self._enter(tensor, use)
+            self._live[allocation.use] -= allocation.size
+            self._live[use] += allocation.size
+            allocation.use = use
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func.namespace == "c10d":
+            raise NotImplementedError(f"the rehearsal does not count what {func} sends")
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            return 1  # a norm or a count: positive and finite is all that the engine asks
+        inputs = [each for each in _tensors((args, tuple(kwargs.values()))) if each.is_meta]
+        target = kwargs.get("device")
+        if target is not None and target.type == "cpu" and (inputs or func in BUFFER_FACTORIES):
+            kwargs["device"], on_host = DEVICE, self._has_gpu
+        else:
+            on_host = target != DEVICE and bool(inputs) and all(map(self._is_on_host, inputs))
+        is_move = func is aten._to_copy.default and inputs and target is not None
+        if is_move and on_host == self._is_on_host(args[0]) and kwargs.get("dtype") in (None, args[0].dtype):
+            return aten.alias(args[0])
+        result = func(*args, **kwargs)
+        # DeepSpeed keeps placeholders of the parameters, which are on the meta device in a real run too.
+        is_placeholder = func is aten.zeros_like.default and target == torch.device("meta")
+        is_buffer = func is aten.empty.memory_format and len(args[0]) == 1
+        use = None if on_host else (is_buffer and self.buffer_use) or self.use
+        for tensor in _tensors(result):
+            if tensor.is_meta:
+                self._enter(tensor, use, is_placeholder)
+        return result
+
+    def _is_on_host(self, tensor: torch.Tensor) -> bool:
+        allocation = self._allocations.get(id(tensor.untyped_storage()))
+        return allocation is not None and allocation.use is None
+
+    def _enter(self, tensor: torch.Tensor, use: Use | None, is_placeholder: bool = False) -> Allocation:
+        storage = tensor.untyped_storage()
+        if (allocation := self._allocations.get(id(storage))) is None:
+            allocation = self._allocations[id(storage)] = Allocation(0 if is_placeholder else storage.nbytes(), use)
+            weakref.finalize(storage, self._free, id(storage))
+            self._live[use] += allocation.size
+            self.host_peak = max(self.host_peak, self._live[None])
+            if (on_device := self._live.total() - self._live[None]) > self._peak:
+                self._peak, self.at_peak = on_device, {use: size for use, size in self._live.items() if use}
+        return allocation
+
+    def _free(self, key: int) -> None:
+        allocation = self._allocations.pop(key)
+        self._live[allocation.use] -= allocation.size
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _tensors(each)

@@ -1,0 +1,97 @@
+"""Stands in for what the meta device lacks: other ranks, an accelerator for DeepSpeed, and fused attention."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from trainer.runtime.ranks import Ranks
+from trainer.training.rehearsal.memory import DEVICE, aten
+
+
+@dataclass
+class Ring:
+    """Counts the bytes that one rank sends if every collective runs as a ring."""
+
+    ranks: int
+    sent: int = 0
+
+    def all_reduce(self, tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+        self.sent += 2 * tensor.nbytes * (self.ranks - 1) // self.ranks
+
+    def all_gather_into_tensor(self, output_tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+        self.sent += output_tensor.nbytes * (self.ranks - 1) // self.ranks
+
+    def broadcast(self, tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+        self.sent += tensor.nbytes * (self.ranks > 1)
+
+
+@dataclass(frozen=True)
+class AbsentRanks(Ranks):
+    ring: Ring = field(kw_only=True)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.ring.all_reduce(tensor)
+        return torch.ones(tensor.shape, dtype=tensor.dtype)
+
+
+@contextmanager
+def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
+    import deepspeed  # only after compat.tame_deepspeed
+
+    ring = Ring(count)
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(patch.dict("os.environ", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(count)))
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
+        stack.callback(torch.distributed.destroy_process_group)
+        for name in ("all_reduce", "all_gather_into_tensor", "broadcast"):
+            enter(patch.object(torch.distributed, name, getattr(ring, name)))
+        enter(patch.object(deepspeed.comm.comm, "cdb", None))  # it would keep another rehearsal's collectives
+        accelerator = deepspeed.get_accelerator()
+        for name in ("device_name", "current_device_name"):
+            enter(patch.object(accelerator, name, lambda *_: str(DEVICE)))
+        if has_gpu:
+            enter(patch.object(accelerator, "pin_memory", _pinned))
+        enter(patch.object(torch, "autocast", lambda *_, **__: nullcontext()))  # RoPE only turns it off
+        enter(patch("trainer.models.attention.causal_lower_right", lambda *sizes: sizes))
+        for module in ("trainer.models.attention", "trainer.models.vision_encoder"):
+            enter(patch(f"{module}.scaled_dot_product_attention", partial(_attention, has_gpu)))
+        yield AbsentRanks(rank, count, DEVICE, ring=ring)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """torch rounds a pinned block up to a power of two."""
+    block = torch.empty(1 << (tensor.numel() - 1).bit_length(), dtype=tensor.dtype, device="cpu")
+    return block[: tensor.numel()]
+
+
+def _attention(
+    has_gpu: bool,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    lower_right: tuple[int, int] | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    enable_gqa: bool = False,
+) -> Any:
+    """Calls the fused kernel that the device would choose. On the meta device torch would keep every score."""
+    if not has_gpu:
+        mask = query.new_empty(lower_right) if lower_right else None
+        if dropout:  # the CPU has no fused kernel for it
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, mask, dropout, is_causal, enable_gqa=enable_gqa
+            )
+        return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
+    if enable_gqa:  # as trainer/attention.py does on CUDA
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    if query.dtype == torch.float32:
+        return aten._scaled_dot_product_efficient_attention(query, key, value, None, True, dropout, is_causal)[0]
+    return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal)[0]
