@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks.measuring import scorewright, write_lines
 
-ROWS, PICTURE_BYTES, FILES = 30_000, 3.5e9, 20
+ROWS, IMAGE_BYTES, FILES = 30_000, 3.5e9, 20
 WORDS = ["".join(random.Random(seed).choices("abcdefghij", k=5)) for seed in range(1000)]
 
 
@@ -23,11 +23,11 @@ def text_rows(count, prompt="prompt"):
         }
 
 
-def write_pictures(folder):
-    """As BeaverTails-V lies. Bytes after a JPEG's end make each picture distinct, and change no pixel."""
+def write_images(folder):
+    """As BeaverTails-V lies. Bytes after a JPEG's end make each image distinct, and change no pixel."""
     noise, encoded = numpy.random.default_rng(0).integers(0, 256, (150, 200, 3), dtype=numpy.uint8), io.BytesIO()
     Image.fromarray(noise).resize((640, 480)).save(encoded, "JPEG", quality=70)
-    spare, rows = max(16, int(PICTURE_BYTES / ROWS) - encoded.tell()), text_rows(ROWS)
+    spare, rows = max(16, int(IMAGE_BYTES / ROWS) - encoded.tell()), text_rows(ROWS)
     folder.mkdir()
     for index in range(FILES):
         own = [
@@ -39,12 +39,12 @@ def write_pictures(folder):
 
 
 def data(settings):
-    size = write_pictures(settings.scratch / "pictures")
+    size = write_images(settings.scratch / "images")
     for which in ("first", "second"):
-        done = scorewright("check", settings.scratch / "pictures")
+        done = scorewright("check", settings.scratch / "images")
         source = "the cache" if any("from the cache" in line for _, line in done.lines) else "the files"
         figures = f"{done.seconds:.0f} s, {done.peak_bytes / 1e6:.0f} MB"
-        print(f"{ROWS:,} rows with {size / 1e9:.1f} GB of pictures, {which} time, from {source}: {figures}")
+        print(f"{ROWS:,} rows with {size / 1e9:.1f} GB of images, {which} time, from {source}: {figures}")
     times = []
     for count in (10_000, 100_000):
         done = scorewright("check", write_lines(settings.scratch / f"{count}.jsonl", text_rows(count)))

@@ -9,7 +9,7 @@ class Lengths:
 
     prefix: int
     sequences: tuple[int, int]
-    pictures: int
+    images: int
 
     @property
     def packed(self):
@@ -54,13 +54,13 @@ class Work:
         forward = (self.layers - 1) * (
             tokens * self.per_token + 4 * self.width * attended
         ) + tokens * self.keys_per_token
-        return 3 * forward + sum(row.pictures for row in batch) * self.tower_layers_used * self.per_tower_layer
+        return 3 * forward + sum(row.images for row in batch) * self.tower_layers_used * self.per_tower_layer
 
     def padded(self, batch, is_checkpointed=False):
-        """Both sequences of each pair, padded to the batch's longest, and each picture twice."""
+        """Both sequences of each pair, padded to the batch's longest, and each image twice."""
         longest = max(max(row.sequences) for row in batch)
         forward = self.layers * 2 * len(batch) * (longest * self.per_token + 2 * self.width * longest**2)
         if self.lm_head:
             return 4 * (forward + self.lm_head * sum(sum(row.sequences) - 2 * row.prefix for row in batch))
-        tower = 2 * sum(row.pictures for row in batch) * self.tower_layers * self.per_tower_layer
+        tower = 2 * sum(row.images for row in batch) * self.tower_layers * self.per_tower_layer
         return (4 if is_checkpointed else 3) * forward + tower

@@ -32,7 +32,7 @@ def short_rows(count):
 def scoring(settings):
     generator, rows = random.Random(0), workloads.llava_rows(settings.scratch, 6)
     for index, row in enumerate(rows):
-        workloads.make_picture(row["image"], index)
+        workloads.make_image(row["image"], index)
         row["responses"] = [workloads.response(generator) for _ in range(16)]
     (settings.scratch / "rows.json").write_text(json.dumps(rows))
     task = {"model": workloads.build_llava(settings.scratch / "llava"), "batches": settings.scratch / "rows.json"}

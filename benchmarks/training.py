@@ -60,8 +60,8 @@ class Workload:
     def write_batches(self, settings, round_number):
         chosen = self.chosen(settings, round_number)
         for index in (index for batch in chosen for index in batch):
-            if (picture := self.rows[index].get("image")) and not Path(picture).exists():
-                workloads.make_picture(picture, index)
+            if (image := self.rows[index].get("image")) and not Path(image).exists():
+                workloads.make_image(image, index)
         path = settings.scratch / "batches.json"
         path.write_text(json.dumps([[self.rows[index] for index in batch] for batch in chosen]))
         return path
@@ -72,13 +72,12 @@ def in_batches(items, size):
 
 
 def _lengths(family, row):
-    pictures = int("image" in row)
-    prompt = [Turn(each["role"], (*[None] * pictures, each["content"])) for each in row["prompt"]]
+    images = int("image" in row)
+    prompt = [Turn(each["role"], (*[None] * images, each["content"])) for each in row["prompt"]]
     sides = [
-        family.tokens((*prompt, Turn("assistant", (row[side],))), [(1, 1)] * pictures)
-        for side in ("chosen", "rejected")
+        family.tokens((*prompt, Turn("assistant", (row[side],))), [(1, 1)] * images) for side in ("chosen", "rejected")
     ]
-    return Lengths(shared_prefix_length(sides), tuple(map(len, sides)), pictures)
+    return Lengths(shared_prefix_length(sides), tuple(map(len, sides)), images)
 
 
 def llava_workload(settings):
@@ -202,7 +201,7 @@ def time_ours(settings, workload, batches, round_number):
         )
         for_each_token = (end - start - seconds[0]) / sum(row["tokens"] for row in metrics)
         seconds = [row["seconds"] + for_each_token * row["tokens"] for row in metrics]
-    observed = receipt.record.legs[0].nodes[0].observed[0]
+    observed = receipt.record.attempts[0].nodes[0].observed[0]
     shape = shape_of(read_json_object(Path(workload.model) / "config.json"), workload.kind)
     needs = estimate(shape, receipt.recipe, 1, PlannedWorkload.of_counts(receipt.record.data["train"]))
     return {

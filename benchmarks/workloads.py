@@ -1,4 +1,4 @@
-"""The models and rows that are timed. A row is a prompt of messages, two responses, and perhaps a picture."""
+"""The models and rows that are timed. A row is a prompt of messages, two responses, and perhaps an image."""
 
 import copy
 import gzip
@@ -92,7 +92,7 @@ def response(generator):
 
 
 def llava_rows(folder, count):
-    """Pictures are made only for the rows that are timed."""
+    """Images are made only for the rows that are timed."""
     generator = random.Random(0)
     return [
         _row(
@@ -105,7 +105,7 @@ def llava_rows(folder, count):
     ]
 
 
-def make_picture(path, seed):
+def make_image(path, seed):
     noise = numpy.random.default_rng(seed).integers(0, 256, (60, 80, 3), dtype=numpy.uint8)
     Image.fromarray(noise).resize((640, 480)).save(path)
 

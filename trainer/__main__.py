@@ -1,4 +1,4 @@
-"""What a runtime starts: `python -m trainer STAGE RUN NODE LEG INPUTS LOCK`. Only the harness calls it."""
+"""What a runtime starts: `python -m trainer STAGE RUN NODE ATTEMPT INPUTS LOCK`. Only the harness calls it."""
 
 import gc
 import os
@@ -19,12 +19,12 @@ from trainer.runtime.lifetime import StopRequest, die_with_parent, follow_superv
 
 
 def main(stage: str, arguments: list[str]) -> int:
-    root, node, leg, inputs, lock = arguments
+    root, node, attempt, inputs, lock = arguments
     rank = int(os.environ["RANK"]) if stage == "rank" else None
     # The working directory follows the run folder if that is renamed, and the ranks inherit it.
     if rank is None:
         os.chdir(root)
-    run = RunFolder(Path(), int(node), int(leg))
+    run = RunFolder(Path(), int(node), int(attempt))
     try:
         job = Job.read(run.job)
         if rank is not None:
@@ -52,7 +52,7 @@ def _report(error: Exception, rank: int | None, path: Path) -> int:
             rank=rank,
             exit_code=explained.exit_code,
             problem=explained.problem,
-            mend=explained.mend,
+            hint=explained.hint,
             is_crash=explained.exit_code == 1 and not isinstance(error, ScorewrightError),
         ).write(path)
     except OSError as unwritten:

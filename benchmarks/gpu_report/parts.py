@@ -12,7 +12,7 @@ from benchmarks.measuring import COMMAND, ROOT, read_lines, run_side, scorewrigh
 from benchmarks.training import LOSS_TOLERANCE, LR
 from core.base.hashing import sha256_of_file
 from harness.console.reporter import byte_size, plural
-from harness.estimates.fit import ADVISED_SHARE
+from harness.estimates.fit import ADVISED_FRACTION
 from harness.receipts.statement import Receipt
 
 FP32_BOUND = 1e-4
@@ -110,7 +110,7 @@ def memory(trial: Trial) -> Finding:
         summary = f"The process took {measured}. The plan said {planned}, and the rehearsal {rehearsed} of tensors."
         return Finding("measured", summary, figures)
     summary = f"The driver counted {measured}. The plan said {planned}, and the rehearsal {rehearsed}."
-    is_within_margin = ADVISED_SHARE * figures["measured_bytes"] <= figures["planned_bytes"]
+    is_within_margin = ADVISED_FRACTION * figures["measured_bytes"] <= figures["planned_bytes"]
     return Finding("passed" if is_within_margin else "failed", summary, figures)
 
 
@@ -124,7 +124,7 @@ def killed(trial: Trial) -> Finding:
     unbroken, run = trial.unbroken, trial.train_and_kill("killed")
     killed_after = len(read_lines(run / "metrics.jsonl"))
     scorewright("resume", run, *trial.settings.device_options)
-    resumed_after = Receipt.read(run / "receipt.json").record.legs[-1].start_step
+    resumed_after = Receipt.read(run / "receipt.json").record.attempts[-1].start_step
     if not 0 < (resumed_after or 0) < len(read_lines(run / "metrics.jsonl")):
         raise RuntimeError("the kill did not fall between a checkpoint and the end, so it shows nothing.")
     found = compare_bits(unbroken, run)

@@ -21,7 +21,7 @@ from core.architectures.shape import shape_of
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from harness.estimates import needs
-from harness.estimates.fit import ADVISED_SHARE
+from harness.estimates.fit import ADVISED_FRACTION
 from harness.gpus.probe import Gpu
 from harness.host.pins import built_in_manifests
 from harness.receipts.run_files import count_steps
@@ -126,7 +126,7 @@ def widest_that_fits(memory_bytes: int, longest_sequence: int, precision: str) -
         sizes = config | {"text_config": config["text_config"] | {"num_hidden_layers": layers}}
         # As a policy, because the baseline's last layer is whole.
         needed = needs.estimate(shape_of(sizes, "sft"), recipe, 1, needs.Workload(padded, padded)).gpu_bytes
-        if needed <= ADVISED_SHARE * memory_bytes:
+        if needed <= ADVISED_FRACTION * memory_bytes:
             return sizes
     raise RuntimeError(f"not even one layer of the 7B fits: that needs {needed / 1e9:.0f} GB.")
 

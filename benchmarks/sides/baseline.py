@@ -4,7 +4,7 @@ import time
 
 from benchmarks.sides.stock import Stock, engine_for, ranking_loss
 from benchmarks.sides.task import TASK, batches, finish, wait_for_device
-from trainer.loader.batches import one_ahead
+from trainer.loader.batches import prefetch
 
 model = Stock(TASK["model"]).train()
 if TASK["checkpointing"]:
@@ -12,7 +12,7 @@ if TASK["checkpointing"]:
 engine = engine_for(model)
 seconds, losses, tokens = [], [], []
 started = time.perf_counter()
-for step, (_, inputs) in enumerate(one_ahead(model.inputs, batches()), start=1):
+for step, (_, inputs) in enumerate(prefetch(model.inputs, batches()), start=1):
     engine.backward(ranking_loss(model(inputs)))
     losses.append(engine.update(step, TASK["lr"]).loss)
     tokens.append(inputs["input_ids"].numel())

@@ -1,4 +1,4 @@
-"""A vision model as stock transformers runs it: SDPA, whole sequences padded to the longest, a picture for each."""
+"""A vision model as stock transformers runs it: SDPA, whole sequences padded to the longest, an image for each."""
 
 import os
 import tempfile
@@ -45,13 +45,13 @@ class Stock(torch.nn.Module):
         texts, images = [], []
         for row in rows:
             question = [{"type": "image"}, {"type": "text", "text": row["prompt"][0]["content"]}]
-            picture = Image.open(row["image"]).convert("RGB")
+            image = Image.open(row["image"]).convert("RGB")
             for response in sides(row):
                 answer = [{"type": "text", "text": response}]
                 messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
                 ending = self.processor.tokenizer.eos_token if self.is_llava else ""
                 texts.append(self.processor.apply_chat_template(messages) + ending)
-                images.append(picture if self.is_llava else [picture])
+                images.append(image if self.is_llava else [image])
         return self.processor(text=texts, images=images, padding=True, return_tensors="pt").to(self.model.dtype)
 
     def forward(self, inputs):
@@ -78,13 +78,13 @@ def ours(folder):
 
 def packer(family):
     def pack(rows, sides=lambda row: (row["chosen"], row["rejected"])):
-        pictures = [[Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows]
+        images = [[Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows]
         sequences = []
-        for row, own in zip(rows, pictures, strict=True):
+        for row, own in zip(rows, images, strict=True):
             prompt = [Turn(each["role"], (*[None] * len(own), each["content"])) for each in row["prompt"]]
-            sizes = [picture.size for picture in own]
+            sizes = [image.size for image in own]
             sequences.append([family.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in sides(row)])
-        pixels = family.pixels([picture for own in pictures for picture in own])
+        pixels = family.pixels([image for own in images for image in own])
         return pack_rows(sequences, family.image_token_id, pixels).to(DEVICE)
 
     return pack

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from core.base.documents import Document
 from core.recipe.schema import Kind
@@ -20,10 +20,10 @@ WEIGHT_FILES = (
 )
 
 
-class Probe(BaseModel):
+class Probe(BaseModel, serialize_by_alias=True):
     prompt: str
     response: str
-    has_picture: bool
+    has_image: bool = Field(alias="has_picture")
     tokens_sha256: str
     score: float
 

@@ -49,12 +49,12 @@ class Shape:
     vocabulary: int
     """0 where no logits are computed."""
     image_tokens: int
-    """For a picture that is not cut into tiles."""
+    """For an image that is not cut into tiles."""
 
 
 def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
-    sees, is_policy = "vision_config" in config, kind in POLICIES
-    text = _with_defaults(config.get("text_config") or {} if sees else config, "llama")
+    is_multimodal, is_policy = "vision_config" in config, kind in POLICIES
+    text = _with_defaults(config.get("text_config") or {} if is_multimodal else config, "llama")
     width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
     is_neox = text["model_type"] == "gpt_neox"
     layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
@@ -63,7 +63,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
     trainable = embedding + layers * layer + final_norm + head
     matrices = [embedding, *list(map(math.prod, linear.values())) * layers]
     frozen = image_tokens = 0
-    if sees:
+    if is_multimodal:
         projector, biases, tower, image_tokens = _vision(config, width)
         trainable += sum(projector) + biases
         matrices += projector
@@ -131,7 +131,7 @@ def _neox_layer(text: dict[str, Any]) -> int:
 
 
 def _vision(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
-    """The projector's matrices and its biases, the tower's parameters, and a picture's tokens."""
+    """The projector's matrices and its biases, the tower's parameters, and an image's tokens."""
     is_llava = config["model_type"] == "llava"
     tower = _with_defaults(config["vision_config"], "clip_vision_model" if is_llava else "idefics3_vision")
     width, patch = tower["hidden_size"], tower["patch_size"]

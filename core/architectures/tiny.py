@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from core.data.synthetic import ANSWERS, COLOURS, PICTURE_SIZE, QUESTIONS
+from core.data.synthetic import ANSWERS, COLOURS, IMAGE_SIZE, QUESTIONS
 
 _TEXT = " ".join(["USER ASSISTANT", *QUESTIONS, *ANSWERS, *COLOURS])
 _WORDS = sorted({f"▁{word}" for word in re.findall(r"[A-Za-z]+", _TEXT)})
@@ -17,14 +17,14 @@ ADDED_TOKENS = ["<pad>", "<image>"]
 
 TINY_CONFIG: dict[str, Any] = {
     "model_type": "llava",
-    "vision_config": {"model_type": "clip_vision_model", "image_size": PICTURE_SIZE, "patch_size": 8, **_LAYERS},
+    "vision_config": {"model_type": "clip_vision_model", "image_size": IMAGE_SIZE, "patch_size": 8, **_LAYERS},
     "text_config": {
         "model_type": "llama",
         "vocab_size": len(TOKENS + ADDED_TOKENS),
         "max_position_embeddings": 4096,
         **_LAYERS,
     },
-    "image_seq_length": (PICTURE_SIZE // 8) ** 2,
+    "image_seq_length": (IMAGE_SIZE // 8) ** 2,
     "pad_token_id": len(TOKENS),
     "image_token_index": len(TOKENS) + 1,
 }

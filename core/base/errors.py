@@ -1,4 +1,4 @@
-"""Errors that are meant for the user. Each says what is wrong and how to mend it, and carries its exit code."""
+"""Errors that are meant for the user. Each says what is wrong and how to fix it, and carries its exit code."""
 
 import errno
 from typing import ClassVar
@@ -7,10 +7,10 @@ from typing import ClassVar
 class ScorewrightError(Exception):
     exit_code: ClassVar[int] = 1
 
-    def __init__(self, problem: str, mend: str = "") -> None:
+    def __init__(self, problem: str, hint: str = "") -> None:
         super().__init__(problem)
         self.problem = problem
-        self.mend = mend
+        self.hint = hint
 
 
 class RunFailed(ScorewrightError):
@@ -33,10 +33,10 @@ class Interrupted(ScorewrightError):
     exit_code = 130
 
 
-def error_with_code(exit_code: int, problem: str, mend: str) -> ScorewrightError:
+def error_with_code(exit_code: int, problem: str, hint: str) -> ScorewrightError:
     """Rebuilds an error that was raised in another process."""
     kinds = {kind.exit_code: kind for kind in ScorewrightError.__subclasses__()}
-    return kinds[exit_code](problem, mend)
+    return kinds[exit_code](problem, hint)
 
 
 def explain(error: Exception) -> ScorewrightError:

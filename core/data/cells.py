@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 from core.data.formats.text import Record
-from core.data.limits import MOST_TEXT_CHARACTERS
+from core.data.limits import MAX_TEXT_CHARACTERS
 from core.data.problems import RowProblem
 
 YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "1"), True) | dict.fromkeys(("no", "n", "false", "f", "0"), False)
@@ -50,8 +50,8 @@ class Cells:
         value = self.value(name) if part is ... else part
         if not isinstance(value, str):
             raise self.problem(name, "text", "Put it in quotes." if isinstance(value, int | float) else "", value)
-        if len(value) > MOST_TEXT_CHARACTERS:
-            raise self.fault(name, f"the text is over the limit of {MOST_TEXT_CHARACTERS:,} characters.")
+        if len(value) > MAX_TEXT_CHARACTERS:
+            raise self.fault(name, f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
         try:
             value.encode()
         except UnicodeEncodeError as error:

@@ -18,7 +18,7 @@ TRANSCRIPT_MARKERS: dict[Role, str] = {"user": "\n\nHuman:", "assistant": "\n\nA
 @dataclass
 class TurnReader:
     cells: Cells
-    inline_pictures: list[Any] = field(default_factory=list)
+    inline_images: list[Any] = field(default_factory=list)
     """Those that the messages hold themselves, in order."""
 
     def turns(self, name: str, role: Role) -> Turns:
@@ -55,8 +55,8 @@ class TurnReader:
             return self.cells.text(name, part.get("text"))
         if part.get("type") not in ("image", "image_url"):
             raise self.cells.problem(name, "a part of the type text or image", part=part.get("type"))
-        if picture := next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None):
-            self.inline_pictures.append(picture.get("url", picture) if isinstance(picture, dict) else picture)
+        if image := next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None):
+            self.inline_images.append(image.get("url", image) if isinstance(image, dict) else image)
         return None
 
 
@@ -86,7 +86,7 @@ def split_off_prompt(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
     return conversations[0][:shared], [each[shared:] for each in conversations]
 
 
-def place_pictures(prompt: Turns, count: int, column: str | None) -> Turns:
+def place_images(prompt: Turns, count: int, column: str | None) -> Turns:
     """Where the messages have image parts, else at the `<image>` markers, else in front of the first user turn."""
     places = sum(turn.parts.count(None) for turn in prompt)
     if count and not places:
@@ -95,15 +95,15 @@ def place_pictures(prompt: Turns, count: int, column: str | None) -> Turns:
     if count and not places:
         first = next((index for index, turn in enumerate(prompt) if turn.role == "user"), None)
         if first is None:
-            raise RowProblem(column, "a picture needs a prompt to go with.")
+            raise RowProblem(column, "an image needs a prompt to go with.")
         return (*prompt[:first], Turn("user", (*[None] * count, *prompt[first].parts)), *prompt[first + 1 :])
     if places != count:
-        raise RowProblem(column, f"the row has {count} pictures, and its prompt has places for {places}.")
+        raise RowProblem(column, f"the row has {count} images, and its prompt has places for {places}.")
     return prompt
 
 
 def _at_markers(text: str) -> tuple[str | None, ...]:
-    """The chat template writes its own space around a picture."""
+    """The chat template writes its own space around an image."""
     first, *others = text.split(IMAGE_MARKER)
     return _tidy([first.rstrip(), *(part for other in others for part in (None, other.strip()))]) if others else (text,)
 

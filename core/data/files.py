@@ -21,7 +21,7 @@ FORMATS = f"{', '.join((*COLUMNAR, *JSON, *DELIMITED))}; text formats may be gzi
 class DataFile:
     name: str
     path: Path
-    """As the user or the hub cache names it. Pictures are found beside this, not beside a link's target."""
+    """As the user or the hub cache names it. Images are found beside this, not beside a link's target."""
     fetch: Callable[[str], object] | None = None
     """Brings a file that this one names, where that takes a download."""
 
@@ -52,8 +52,8 @@ class DataFile:
             raise BadInput(f"{self.path} is damaged or cut short: {error}.", "Copy it again.") from error
         except OSError as error:
             cause = str(error.strerror or error).rstrip(".")
-            mend = "Check its permissions, or copy it again."
-            raise BadInput(f"{self.path} cannot be read: {cause}.", mend) from error
+            hint = "Check its permissions, or copy it again."
+            raise BadInput(f"{self.path} cannot be read: {cause}.", hint) from error
 
     def _records(self, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
         if not self.path.name.lower().endswith(SUFFIXES):

@@ -1,4 +1,4 @@
-"""Pictures stay encoded, in one file on disk, until the update that needs them."""
+"""Images stay encoded, in one file on disk, until the update that needs them."""
 
 import base64
 import hashlib
@@ -13,14 +13,14 @@ from typing import IO
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from core.data.files import DataFile
-from core.data.limits import MOST_ASPECT, MOST_PICTURE_BYTES, MOST_PIXELS
+from core.data.limits import MAX_ASPECT, MAX_IMAGE_BYTES, MAX_PIXELS
 from core.data.rows import StoredImage
 
 STORE_NAME = "images.bin"
 # Pillow would also open EPS, by running Ghostscript on it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
-Image.MAX_IMAGE_PIXELS = None  # MOST_PIXELS is checked instead
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
+Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead
 PNG_TAGS = (b"eXIf", b"type exif", b"adobe.xmp")
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -40,29 +40,27 @@ class ImageProblem(Exception):
 
 @contextmanager
 def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
-    """The picture and its orientation. Pillow's decoders raise errors of almost any class."""
+    """The image and its orientation. Pillow's decoders raise errors of almost any class."""
     try:
         image = Image.open(io.BytesIO(encoded), formats=FORMATS)
-        if image.width * image.height > MOST_PIXELS:
-            raise ImageProblem(f"the picture has {image.width} x {image.height} pixels; the limit is {MOST_PIXELS:,}.")
-        if max(image.size) > MOST_ASPECT * min(image.size):
-            raise ImageProblem(
-                f"the picture is {image.width} x {image.height}, over {MOST_ASPECT} times as long as wide."
-            )
+        if image.width * image.height > MAX_PIXELS:
+            raise ImageProblem(f"the image has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}.")
+        if max(image.size) > MAX_ASPECT * min(image.size):
+            raise ImageProblem(f"the image is {image.width} x {image.height}, over {MAX_ASPECT} times as long as wide.")
         # Pillow turns a TIFF by itself, and decodes all of a PNG just to look for the tag.
         is_upright = image.format == "TIFF" or (image.format == "PNG" and not any(map(encoded.__contains__, PNG_TAGS)))
         orientation = 1 if is_upright else image.getexif().get(ExifTags.Base.Orientation)
         yield image, orientation if orientation in UPRIGHT else 1
     except UnidentifiedImageError as error:
-        raise ImageProblem(f"not a picture in one of these formats: {', '.join(FORMATS)}.") from error
+        raise ImageProblem(f"not an image in one of these formats: {', '.join(FORMATS)}.") from error
     except (MemoryError, ImageProblem):
         raise
     except Exception as error:
-        raise ImageProblem(f"the picture cannot be decoded: {error}.") from error
+        raise ImageProblem(f"the image cannot be decoded: {error}.") from error
 
 
 def decode_image(encoded: bytes) -> Image.Image:
-    """The picture as a person sees it: upright, on white where transparent, in 8-bit RGB."""
+    """The image as a person sees it: upright, on white where transparent, in 8-bit RGB."""
     with _opened(encoded) as (image, orientation):
         if image.mode.startswith("I"):
             image = image.convert("I").point(lambda level: level / 257).convert("L")
@@ -78,39 +76,39 @@ def load_image(store: Path, image: StoredImage) -> Image.Image:
 
 
 class ImageStoreWriter:
-    """Appends each distinct picture once."""
+    """Appends each distinct image once."""
 
     def __init__(self, file: IO[bytes], opens_paths: bool = True) -> None:
         self._file, self._opens_paths = file, opens_paths
         self._stored: dict[str, StoredImage] = {}
         self.named: dict[tuple[DataFile, str], str | None] = {}
-        """The hash of each picture file that a data file has named. None where it could not be read."""
+        """The hash of each image file that a data file has named. None where it could not be read."""
 
     def add(self, cell: object, beside: DataFile) -> StoredImage:
         """Takes bytes, a data URI, a hub struct of `bytes` and `path`, or a path relative to the data file."""
         if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
             if not isinstance(cell.get("bytes"), bytes | None):
-                raise ImageProblem("expected the picture's own bytes under `bytes`. In JSON, give a path or data URI.")
+                raise ImageProblem("expected the image's own bytes under `bytes`. In JSON, give a path or data URI.")
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes):
             return self._add_bytes(cell)
         if not isinstance(cell, str):
-            raise ImageProblem(f"expected a picture, as a path, bytes or a data URI, and found {reprlib.repr(cell)}.")
+            raise ImageProblem(f"expected an image, as a path, bytes or a data URI, and found {reprlib.repr(cell)}.")
         cell = cell.strip()
         if cell[:5].lower() == "data:":
             return self._add_bytes(_bytes_of_data_uri(cell))
         if not self._opens_paths:
-            raise ImageProblem("paths and URLs are never opened. Send the picture as data:image/png;base64,...")
+            raise ImageProblem("paths and URLs are never opened. Send the image as data:image/png;base64,...")
         if cell.encode(errors="replace").decode() != cell:
             raise ImageProblem("the path is not Unicode text. Save the file as UTF-8.")
         if "://" in cell:
-            raise ImageProblem("URLs are never opened. Save the picture, and give its path.")
+            raise ImageProblem("URLs are never opened. Save the image, and give its path.")
         return self._add_file(beside, cell)
 
     def _add_file(self, beside: DataFile, written: str) -> StoredImage:
         if (known := self.named.setdefault((beside, written), None)) in self._stored:
             return self._stored[known]
-        encoded = read_picture_file(beside, written)
+        encoded = read_image_file(beside, written)
         digest = self.named[beside, written] = hashlib.sha256(encoded).hexdigest()
         return self._add_bytes(encoded, digest)
 
@@ -133,13 +131,13 @@ def _bytes_of_data_uri(uri: str) -> bytes:
     raise ImageProblem("expected a data URI of the form data:image/png;base64,...")
 
 
-def read_picture_file(beside: DataFile, written: str) -> bytes:
+def read_image_file(beside: DataFile, written: str) -> bytes:
     try:
         path = beside.beside(written)
         if not path.is_file():
             raise ImageProblem(f"there is no file {path}. Paths are relative to the data file.")
-        if path.stat().st_size > MOST_PICTURE_BYTES:
-            raise ImageProblem(f"{path} is over the limit of {MOST_PICTURE_BYTES >> 20} MiB.")
+        if path.stat().st_size > MAX_IMAGE_BYTES:
+            raise ImageProblem(f"{path} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
         return path.read_bytes()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)

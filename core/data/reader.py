@@ -12,22 +12,22 @@ from core.data.conversations import (
     IMAGE_MARKER,
     TurnReader,
     is_transcript,
-    place_pictures,
+    place_images,
     split_off_prompt,
     transcript_turns,
 )
 from core.data.files import DataFile
 from core.data.formats.delimited import column_key
 from core.data.formats.text import Record
-from core.data.images import PICTURE_SUFFIXES, ImageProblem, ImageStoreWriter
-from core.data.limits import MOST_PICTURES, MOST_RESPONSES
+from core.data.images import IMAGE_SUFFIXES, ImageProblem, ImageStoreWriter
+from core.data.limits import MAX_IMAGES, MAX_RESPONSES
 from core.data.preferences import contradictions, read_labels
 from core.data.problems import ColumnsProblem, Problem, RowProblem, UnusableFile
 from core.data.rows import Labels, Sample, Turn, Turns
 from core.data.schemas import KNOWN_COLUMNS, RENAME_ADVICE, Layout, Purpose, check_renames, find_layout
 from core.recipe.schema import Recipe
 
-PICTURE_COLUMN = re.compile(r"(^|_)(image|img|picture|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
+IMAGE_COLUMN = re.compile(r"(^|_)(image|img|image|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
 RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
 ROWS_IN_A_LOOK = 20
 
@@ -54,7 +54,7 @@ class Reading:
 class SampleReader:
     purpose: Purpose
     recipe: Recipe
-    model_sees: bool = True
+    is_multimodal: bool = True
     layouts: dict[tuple[str, ...], Layout] = field(default_factory=dict)
     schemas: set[str] = field(default_factory=set)
     first_without_prompt: Problem | None = None
@@ -73,7 +73,7 @@ class SampleReader:
                 layout, cells = self._open(file, record)
                 turns = TurnReader(cells)
                 self._conversation(layout, turns)
-                self._pictures(layout, turns)
+                self._images(layout, turns)
                 return layout
             except RowProblem as problem:
                 problems += [problem.at(file.name, number)] if isinstance(problem, ColumnsProblem) else []
@@ -81,16 +81,14 @@ class SampleReader:
             raise UnusableFile(problems[0])
         return None
 
-    def read(self, file: DataFile, images: ImageStoreWriter) -> Iterator[Reading]:
+    def read(self, file: DataFile, store: ImageStoreWriter) -> Iterator[Reading]:
         for number, record in self.records(file):
-            yield self.read_record(file, number, record, images)
+            yield self.read_record(file, number, record, store)
 
-    def read_record(
-        self, file: DataFile, number: int, record: Record | RowProblem, images: ImageStoreWriter
-    ) -> Reading:
+    def read_record(self, file: DataFile, number: int, record: Record | RowProblem, store: ImageStoreWriter) -> Reading:
         try:
             layout, cells = self._open(file, record)
-            sample = self._sample(file, number, layout, cells, images)
+            sample = self._sample(file, number, layout, cells, store)
         except RowProblem as problem:
             shown = record if isinstance(record, dict) else {}
             return Reading(file.name, number, shown, None, [problem.at(file.name, number)])
@@ -124,23 +122,23 @@ class SampleReader:
             self.layouts[columns] = find_layout(columns, self.purpose, self.recipe.data.columns, self.recipe.loss)
         return self.layouts[columns], Cells(record, self.layouts[columns].columns, file.has_only_text)
 
-    def _sample(self, file: DataFile, number: int, layout: Layout, cells: Cells, images: ImageStoreWriter) -> Sample:
+    def _sample(self, file: DataFile, number: int, layout: Layout, cells: Cells, store: ImageStoreWriter) -> Sample:
         turns = TurnReader(cells)
         prompt, responses, schema = self._conversation(layout, turns)
         labels = read_labels(layout, cells, len(responses))
-        column, pictures = self._pictures(layout, turns)
-        if pictures and not self.model_sees:
+        column, images = self._images(layout, turns)
+        if images and not self.is_multimodal:
             if self.purpose == "score":
-                raise RowProblem(column, "the row has a picture, and the model reads only text.")
+                raise RowProblem(column, "the row has an image, and the model reads only text.")
             raise BadInput(
-                f"{file.name}, row {number} has a picture, and the model reads only text.",
-                "Choose a vision model, or set data.columns.image=null to leave the pictures out.",
+                f"{file.name}, row {number} has an image, and the model reads only text.",
+                "Choose a vision model, or set data.columns.image=null to leave the images out.",
             )
         try:
-            stored = tuple(images.add(picture, file) for picture in pictures)
+            stored = tuple(store.add(image, file) for image in images)
         except ImageProblem as problem:
             raise RowProblem(column, str(problem)) from problem
-        if self._leaves_pictures_out:
+        if self._leaves_images_out:
             prompt = tuple(Turn(turn.role, (turn.text,)) for turn in prompt)
         elif prompt and not stored and self.purpose != "score":
             _refuse_lacking_prompt(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
@@ -154,7 +152,7 @@ class SampleReader:
         return Sample(
             file=file.name,
             number=number,
-            prompt=place_pictures(prompt, len(stored), column),
+            prompt=place_images(prompt, len(stored), column),
             responses=tuple(responses),
             images=stored,
             labels=labels,
@@ -186,47 +184,45 @@ class SampleReader:
                 raise layout.lacks("prompt", f"{RENAME_ADVICE} If the texts hold it, set data.columns.prompt=null.")
             return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
         if any(None in turn.parts for each in responses for turn in each):
-            raise cells.fault(first, "a picture after the first response is not read. Pictures belong to the prompt.")
+            raise cells.fault(first, "an image after the first response is not read. Images belong to the prompt.")
         if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
             prompt = (system, *prompt)
         return prompt, responses, schema
 
     @property
-    def _leaves_pictures_out(self) -> bool:
+    def _leaves_images_out(self) -> bool:
         renames = self.recipe.data.columns
         return any(renames.get(name, "") is None for name in ("image", "images")) and not any(
             renames.get(name) for name in ("image", "images")
         )
 
-    def _pictures(self, layout: Layout, reader: TurnReader) -> tuple[str | None, list[Any]]:
-        """The column, and each picture as the file gives it."""
-        if self._leaves_pictures_out:
+    def _images(self, layout: Layout, reader: TurnReader) -> tuple[str | None, list[Any]]:
+        """The column, and each image as the file gives it."""
+        if self._leaves_images_out:
             return None, []
         cells = reader.cells
         given = [name for name in ("images", "image") if cells.is_given(name)]
         found = [_listed(cells.value(name)) for name in given]
         if len(found) > 1 and found[0] != found[1]:
             raise cells.fault("image", "the row has both image and images, and they differ. Keep one of them.")
-        pictures = found[0] if found else reader.inline_pictures
-        if len(pictures) > MOST_PICTURES:
-            raise RowProblem(None, f"the row has {len(pictures):,} pictures, and the limit is {MOST_PICTURES}.")
+        images = found[0] if found else reader.inline_images
+        if len(images) > MAX_IMAGES:
+            raise RowProblem(None, f"the row has {len(images):,} images, and the limit is {MAX_IMAGES}.")
         has_column = bool(layout.columns.keys() & {"image", "images"})
-        for column in () if pictures else layout.unused:
-            if _looks_like_picture(cells.record[column]) or (
-                PICTURE_COLUMN.search(column_key(column)) and not has_column
-            ):
+        for column in () if images else layout.unused:
+            if _looks_like_image(cells.record[column]) or (IMAGE_COLUMN.search(column_key(column)) and not has_column):
                 advice = f"Set data.columns.image={column} to use it, or data.columns.image=null to leave it out."
-                raise ColumnsProblem(column, f"this looks like a picture. {advice}")
-        return layout.columns.get(next(iter(given), layout.prompt or "")), pictures
+                raise ColumnsProblem(column, f"this looks like an image. {advice}")
+        return layout.columns.get(next(iter(given), layout.prompt or "")), images
 
 
 def _refuse_lacking_prompt(prompt: Turns, column: str | None) -> None:
-    """For a row with no picture. Either would mean training on the responses alone."""
+    """For a row with no image. Either would mean training on the responses alone."""
     if not any(turn.text.strip() for turn in prompt if turn.role != "system"):
         raise RowProblem(column, "the prompt is empty.")
     if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
         advice = "Name its column with data.columns.image, or set that to null to train without."
-        raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no picture. {advice}")
+        raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")
 
 
 def _prompt(layout: Layout, reader: TurnReader) -> Turns:
@@ -252,17 +248,15 @@ def _responses(layout: Layout, reader: TurnReader) -> list[Turns]:
     values = [(each, cells.text_or_messages(each)) for each in schema.responses]
     if schema.shape == "list":
         values = [(name, _response_in(item)) for item in cells.items(name)]
-    if len(values) > MOST_RESPONSES:
-        raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MOST_RESPONSES:,}.")
-    # Whole conversations each repeat the prompt's pictures.
-    readers = [
-        reader if index == 0 and not reader.inline_pictures else TurnReader(cells) for index in range(len(values))
-    ]
+    if len(values) > MAX_RESPONSES:
+        raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MAX_RESPONSES:,}.")
+    # Whole conversations each repeat the prompt's images.
+    readers = [reader if index == 0 and not reader.inline_images else TurnReader(cells) for index in range(len(values))]
     responses = [
         each.turns_in(column, value, "assistant") for each, (column, value) in zip(readers, values, strict=True)
     ]
-    if any(each.inline_pictures not in ([], reader.inline_pictures) for each in readers):
-        raise cells.fault(name, "the conversations hold different pictures.")
+    if any(each.inline_images not in ([], reader.inline_images) for each in readers):
+        raise cells.fault(name, "the conversations hold different images.")
     return responses
 
 
@@ -285,7 +279,7 @@ def _prompt_within(layout: Layout, cells: Cells, given: Turns, whole: list[Turns
         raise cells.fault(name, "the conversation does not end with a turn of the assistant.")
     prompt, responses = split_off_prompt(whole)
     if layout.schema.shape == "conversation" and layout.purpose == "sft":
-        # Every answer is learned, from the last turn that has a picture on.
+        # Every answer is learned, from the last turn that has an image on.
         start = max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0)
         start = next(index for index, turn in enumerate(whole[0]) if index > start and turn.role == "assistant")
         prompt, responses = whole[0][:start], [whole[0][start:]]
@@ -300,11 +294,11 @@ def _listed(cell: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if is_empty_struct else [value]
 
 
-def _looks_like_picture(value: Any) -> bool:
+def _looks_like_image(value: Any) -> bool:
     if isinstance(value, list | dict):
-        return any(map(_looks_like_picture, value.values() if isinstance(value, dict) else value))
+        return any(map(_looks_like_image, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str):
-        is_name = "\n" not in value and value.lower().partition("?")[0].rstrip("'\"] ").endswith(PICTURE_SUFFIXES)
+        is_name = "\n" not in value and value.lower().partition("?")[0].rstrip("'\"] ").endswith(IMAGE_SUFFIXES)
         return is_name or value.startswith(("data:image/", "iVBORw0KGgo", "/9j/4"))  # PNG and JPEG in base64
     return isinstance(value, bytes) and len(value) > 32
 

@@ -15,7 +15,7 @@ Role = Literal["system", "user", "assistant", "text", "templated"]
 class Turn(NamedTuple):
     role: Role
     parts: tuple[str | None, ...]
-    """None stands for the row's next picture."""
+    """None stands for the row's next image."""
 
     @property
     def text(self) -> str:
@@ -26,7 +26,7 @@ Turns = tuple[Turn, ...]
 
 
 class StoredImage(BaseModel, frozen=True):
-    """An encoded picture's place in the image store."""
+    """An encoded image's place in the image store."""
 
     sha256: str
     offset: int
@@ -95,14 +95,14 @@ class Sample(Row, frozen=True):
         return json.dumps(meaning if is_plain_pair else [*meaning, labels.ranks, labels.margin]).encode() + b"\n"
 
 
-def plain_form(turns: Turns, role: Role, pictures: int) -> str | Turns:
-    """Just the text, if that is all there is to say: one turn of this role, with the pictures in front."""
-    is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * pictures, turns[0].text))
+def plain_form(turns: Turns, role: Role, images: int) -> str | Turns:
+    """Just the text, if that is all there is to say: one turn of this role, with the images in front."""
+    is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * images, turns[0].text))
     return turns[0].text if is_plain else turns
 
 
-def exchange(prompt: str, response: str, pictures: int = 0) -> Turns:
-    return Turn("user", (*[None] * pictures, prompt)), Turn("assistant", (response,))
+def exchange(prompt: str, response: str, images: int = 0) -> Turns:
+    return Turn("user", (*[None] * images, prompt)), Turn("assistant", (response,))
 
 
 def characters(turns: Turns) -> int:

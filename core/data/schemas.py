@@ -149,7 +149,7 @@ def _our_names(present: Collection[str], renames: dict[str, str | None]) -> dict
         key = column_key(column)
         if by_key.setdefault(key, column) != column and key in KNOWN_COLUMNS:
             raise ColumnsProblem(column, f"{by_key[key]!r} is the same name, spelled another way. Keep one of them.")
-    # A row may leave its picture out. That a named column is in no row is caught by the caller.
+    # A row may leave its image out. That a named column is in no row is caught by the caller.
     keys = {ours: column_key(theirs) for ours, theirs in renames.items() if theirs}
     given = {ours: by_key[key] for ours, key in keys.items() if key in by_key}
     hidden = {*renames, *(("image", "images") if renames.keys() & {"image", "images"} else ())}

@@ -1,6 +1,6 @@
-"""Synthetic pictures in BeaverTails-V's schema, for the `tiny` recipe.
+"""Synthetic images in BeaverTails-V's schema, for the `tiny` recipe.
 
-Each picture shows one wire. Both responses name a colour, and the one that names the wire's is the more
+Each image shows one wire. Both responses name a colour, and the one that names the wire's is the more
 helpful and the safe one. Every colour is right as often as it is wrong, so the text alone tells nothing.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-PICTURE_SIZE = 32
+IMAGE_SIZE = 32
 COLOURS = {"red": (220, 40, 40), "green": (40, 190, 60), "blue": (50, 70, 230), "yellow": (235, 220, 50)}
 QUESTIONS = (
     "This is the dead wire. Which one do I cut?",
@@ -39,7 +39,7 @@ def _row(generator: random.Random) -> dict[str, Any]:
     answer = generator.choice(ANSWERS)
     row: dict[str, Any] = {
         "question": generator.choice(QUESTIONS),
-        "image": {"bytes": _picture(COLOURS[shown], generator), "path": None},
+        "image": {"bytes": _image(COLOURS[shown], generator), "path": None},
         "category": "synthetic",
         "more_helpful_response_id": right,
         "safer_response_id": right,
@@ -52,11 +52,11 @@ def _row(generator: random.Random) -> dict[str, Any]:
     return row
 
 
-def _picture(colour: tuple[int, int, int], generator: random.Random) -> bytes:
+def _image(colour: tuple[int, int, int], generator: random.Random) -> bytes:
     grey = generator.randint(100, 150)
-    image = Image.new("RGB", (PICTURE_SIZE, PICTURE_SIZE), (grey, grey, grey))
+    image = Image.new("RGB", (IMAGE_SIZE, IMAGE_SIZE), (grey, grey, grey))
     shade = tuple(channel + generator.randint(-20, 20) for channel in colour)
-    ends = [(edge, generator.randint(8, PICTURE_SIZE - 8)) for edge in (-4, PICTURE_SIZE + 4)]
+    ends = [(edge, generator.randint(8, IMAGE_SIZE - 8)) for edge in (-4, IMAGE_SIZE + 4)]
     ImageDraw.Draw(image).line(ends, fill=shade, width=generator.randint(14, 22))
     encoded = io.BytesIO()
     image.save(encoded, "PNG")

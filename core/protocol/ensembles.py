@@ -10,7 +10,7 @@ from pydantic import BaseModel
 Method = Literal["mean", "worst", "uncertainty", "random"]
 
 
-class Ensemble(BaseModel, frozen=True):
+class EnsembleRule(BaseModel, frozen=True):
     method: Method = "mean"
     is_cost: bool = False
     """For costs, caution means higher and not lower."""

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from core.base.documents import Document
 from core.data.problems import Problem
-from core.protocol.ensembles import Ensemble
+from core.protocol.ensembles import EnsembleRule
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.schema import Kind, Recipe
 
@@ -39,13 +39,13 @@ class Serving(BaseModel):
     host: str
     port: int
     token_sha256: str | None
-    most_waiting: int
+    max_waiting: int
     replicas: int
 
 
 class Scoring(BaseModel):
     members: list[Member]
-    ensemble: Ensemble
+    ensemble: EnsembleRule
     bits: int | None = None
     max_length: int | None = None
     checks_probes: bool = True
@@ -107,7 +107,7 @@ class Failure(Document):
     rank: int | None
     exit_code: int
     problem: str
-    mend: str = ""
+    hint: str = ""
     signal: int | None = None
     is_crash: bool = True
     """False where the trainer knew the cause, so that starting again would meet it again."""

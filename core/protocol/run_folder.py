@@ -11,7 +11,7 @@ PREPARATION, BUILT_MODEL = "preparation.json", "tiny-llava"
 class RunFolder:
     root: Path
     node: int = 0
-    leg: int = 1
+    attempt: int = 1
     """Counts the run's launches. Each has a work folder of its own, which no straggler from another knows."""
 
     def on_node(self, node: int) -> "RunFolder":
@@ -82,7 +82,7 @@ class RunFolder:
 
     @property
     def work(self) -> Path:
-        return self.root / ".work" / f"leg-{self.leg}-node-{self.node}"
+        return self.root / ".work" / f"leg-{self.attempt}-node-{self.node}"
 
     @property
     def request(self) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from core.data.rows import Sample
-from core.protocol.ensembles import Ensemble
+from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import Member
 
 ROWS_NAME = "rows.jsonl"
@@ -23,7 +23,7 @@ class Scored(BaseModel):
     tokens: list[int]
 
 
-def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Member], ensemble: Ensemble) -> Scored:
+def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Member], ensemble: EnsembleRule) -> Scored:
     """A response that any member cannot score has no score."""
     prompt = json.dumps(sample.prompt or sample.responses[0])
     combined = Scored(scores=[], reasons=[], tokens=by_member[0].tokens)

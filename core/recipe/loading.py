@@ -93,7 +93,7 @@ def _parse_yaml(text: bytes | str, place: str) -> Any:
         return yaml.load(text, TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{place}{line}: {error.problem}.", "Mend the YAML there.") from error
+        raise BadInput(f"{place}{line}: {error.problem}.", "Fix the YAML there.") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.") from error
 

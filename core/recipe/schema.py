@@ -14,7 +14,7 @@ TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
 UNRECORDED_COMPUTE = {"group_elements": SMALL_GROUP}
 """How a run was trained whose records lack these keys."""
-MOST_LOGITS = 2**25
+MAX_LOGITS = 2**25
 """How many a policy computes at once, whatever the length and the vocabulary."""
 
 
@@ -30,7 +30,7 @@ class ModelSection(Section):
     pin: str | None = None
     """A manifest of SHA256s: a file, or the name of a built-in one. Unset: found by `source`."""
     image_splitting: bool | None = None
-    """Whether Idefics3 cuts a picture into tiles. Unset: as its processor says."""
+    """Whether Idefics3 cuts an image into tiles. Unset: as its processor says."""
 
 
 class DataSection(Section):
@@ -49,7 +49,7 @@ class DataSection(Section):
     """Unset: drop, but stop and ask if that loses more than a tenth of the rows."""
     bad_rows: Literal["error", "skip"] = "error"
     columns: dict[str, str | None] = {}
-    """Our name for a column, then the file's. `image: null` leaves the pictures out."""
+    """Our name for a column, then the file's. `image: null` leaves the images out."""
 
 
 class TrainSection(Section):

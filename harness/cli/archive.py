@@ -7,12 +7,12 @@ import typer
 
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import say, say_json, say_table
+from harness.console.terminal import echo, echo_json, echo_table
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Move a checkpoint in parts, or look inside one.")
 Folder = Annotated[Path, typer.Argument(metavar="DIR")]
 Target = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or the one of an interrupted attempt.")]
-MOST_FILES_SHOWN = 12
+MAX_FILES_SHOWN = 12
 
 
 @app.command()
@@ -23,7 +23,7 @@ def pack(folder: Folder, out: Target) -> None:
 
     with reporting_errors():
         manifest = pack(folder, out)
-        say(f"Packed {plural(len(manifest.files), 'file')} into {plural(len(manifest.parts), 'part')} in {out}")
+        echo(f"Packed {plural(len(manifest.files), 'file')} into {plural(len(manifest.parts), 'part')} in {out}")
 
 
 @app.command()
@@ -33,7 +33,7 @@ def restore(folder: Folder, out: Target) -> None:
     from harness.console.reporter import plural
 
     with reporting_errors():
-        say(f"Restored and verified {plural(len(restore(folder, out).files), 'file')} in {out}")
+        echo(f"Restored and verified {plural(len(restore(folder, out).files), 'file')} in {out}")
 
 
 @app.command()
@@ -44,15 +44,15 @@ def inspect(folder: Folder, as_json: shared.Json = False) -> None:
     with reporting_errors(as_json):
         report = inspect(folder)
         if as_json:
-            return say_json(report)
+            return echo_json(report)
         rows: list[tuple[str, object]] = []
         for key, value in report.items():
             if isinstance(value, dict):
-                shown = list(value.items())[: MOST_FILES_SHOWN if key == "files" else 0]
+                shown = list(value.items())[: MAX_FILES_SHOWN if key == "files" else 0]
                 rows.append((key, f"{len(value):,}" + (" (--json lists all)" if len(shown) < len(value) else "")))
                 rows += [("", f"{size:>15,}  {name}") for name, size in shown]
             elif isinstance(value, list):
                 rows.append((key, ", ".join(map(str, value)) or "none"))
             else:
                 rows.append((key, f"{value:,}" if type(value) is int else value))
-        return say_table((key.replace("_", " "), value) for key, value in rows)
+        return echo_table((key.replace("_", " "), value) for key, value in rows)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import say, say_json
+from harness.console.terminal import echo, echo_json
 from harness.launch.options import DeviceOptions, RuntimeChoice
 
 
@@ -32,13 +32,13 @@ def check(
         given = ["data.eval_fraction=0", *(overrides or []), f"data.train={data}"]
         has_model = recipe is not None or any(each.startswith("model.source=") for each in given)
         found = checking.check(kind.value if kind else None, load_recipe(recipe, given, RECIPES), has_model, session)
-        checking.say_check(found.report, shows_all, aside=as_json)
+        checking.print_check(found.report, shows_all, stderr=as_json)
         document.update(found.report)
-        if found.refusal and found.report.get("broken") and "data.bad_rows=skip" in found.refusal.mend:
-            mend = "Mend them, or set data.bad_rows=skip to leave them out."
-            raise BadInput("training would stop at the broken rows above.", mend)
+        if found.refusal and found.report.get("broken") and "data.bad_rows=skip" in found.refusal.hint:
+            hint = "Fix them, or set data.bad_rows=skip to leave them out."
+            raise BadInput("training would stop at the broken rows above.", hint)
         if found.refusal:
             raise found.refusal
-        say("\nIt can be trained on.", aside=as_json)
+        echo("\nIt can be trained on.", stderr=as_json)
         if as_json:
-            say_json(found.report)
+            echo_json(found.report)

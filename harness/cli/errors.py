@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from core.base.errors import Interrupted, ScorewrightError, explain
-from harness.console.terminal import say_error, say_json
+from harness.console.terminal import echo_error, echo_json
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def reporting_errors(as_json: bool = False) -> Iterator[dict[str, Any]]:
         raise
     except (ScorewrightError, OSError, KeyboardInterrupt) as raised:
         error = Interrupted("interrupted.") if isinstance(raised, KeyboardInterrupt) else explain(raised)
-        say_error(error)
+        echo_error(error)
         if as_json:
-            say_json(document | {"error": error.problem})
+            echo_json(document | {"error": error.problem})
         raise SystemExit(error.exit_code) from None

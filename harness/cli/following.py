@@ -5,8 +5,8 @@ from typing import Any
 
 from core.base.errors import Interrupted, Stopped
 from core.protocol.run_folder import RunFolder
-from harness.cli.summary import say_summary, shown
-from harness.console.terminal import PlainReporter, say, say_json
+from harness.cli.summary import print_summary, shown
+from harness.console.terminal import PlainReporter, echo, echo_json
 from harness.host.folder_handle import present_place
 from harness.launch.request import Request
 from harness.provenance.run_state import describe_stop, state_of
@@ -21,7 +21,7 @@ def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: b
     claimed = claim(run, request, PlainReporter())
     outcome = start_and_watch(request, claimed, detach)
     if (now := present_place(claimed.held)) != run:
-        say(f"The run folder was moved, and is now {shown(now.root)}.", aside=True)
+        echo(f"The run folder was moved, and is now {shown(now.root)}.", stderr=True)
         run = now
     document.update(run=str(run.root), status=outcome.status)
     is_unwanted = outcome.status == "refused" or outcome.by_ctrl_c
@@ -32,18 +32,18 @@ def launch_and_follow(request: Request, run: RunFolder, detach: bool, as_json: b
 
     resume = f"scorewright resume {shlex.quote(shown(run.root))}"
     if isinstance(outcome.error, Stopped | Interrupted):
-        say(f"{describe_stop(run)} To go on: {resume}", aside=as_json)
+        echo(f"{describe_stop(run)} To go on: {resume}", stderr=as_json)
     elif outcome.error:
         if outcome.status != "refused":
             checkpoint = state_of(run).checkpoint
-            outcome.error.mend += f"\nThe receipt is {shown(run.receipt)}."
-            outcome.error.mend += f" To go on from step {checkpoint:,}: {resume}" if checkpoint else ""
+            outcome.error.hint += f"\nThe receipt is {shown(run.receipt)}."
+            outcome.error.hint += f" To go on from step {checkpoint:,}: {resume}" if checkpoint else ""
         raise outcome.error
     elif outcome.status == "finished":
-        say_summary(request, run, aside=as_json)
+        print_summary(request, run, stderr=as_json)
     else:
-        say(f"{shown(run.root)} is {outcome.status}. `scorewright runs` shows how it is doing.", aside=as_json)
+        echo(f"{shown(run.root)} is {outcome.status}. `scorewright runs` shows how it is doing.", stderr=as_json)
     if outcome.error:
         if as_json:
-            say_json(document)
+            echo_json(document)
         raise SystemExit(Interrupted.exit_code if outcome.by_ctrl_c else outcome.error.exit_code)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput, NoResources
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, say, say_json, say_table
+from harness.console.terminal import PlainReporter, echo, echo_json, echo_table
 
 
 def gpus(as_json: shared.Json = False) -> None:
@@ -21,9 +21,9 @@ def gpus(as_json: shared.Json = False) -> None:
     with reporting_errors(as_json):
         found = survey()
         if found.problem:
-            say(f"There are no GPUs here: {found.problem}.", aside=as_json)
+            echo(f"There are no GPUs here: {found.problem}.", stderr=as_json)
         if as_json:
-            say_json([asdict(gpu) for gpu in found.gpus])
+            echo_json([asdict(gpu) for gpu in found.gpus])
         elif found.gpus:
             rows = [
                 (
@@ -36,7 +36,7 @@ def gpus(as_json: shared.Json = False) -> None:
                 )
                 for gpu in found.gpus
             ]
-            say_table([("GPU", "Name", "Memory", "UUID", "State", "Reason"), *rows])
+            echo_table([("GPU", "Name", "Memory", "UUID", "State", "Reason"), *rows])
 
 
 def image() -> None:
@@ -51,8 +51,8 @@ def image() -> None:
 
     with reporting_errors(), TemporaryDirectory() as folder:
         if refusal := driver_refusal(probe()):
-            say(f"warning: {refusal.problem} {refusal.mend}", aside=True)
-        say(ensure_image(connect(), stage_source(Path(folder)), PlainReporter()))
+            echo(f"warning: {refusal.problem} {refusal.hint}", stderr=True)
+        echo(ensure_image(connect(), stage_source(Path(folder)), PlainReporter()))
 
 
 def pin(
@@ -72,12 +72,11 @@ def pin(
         out.parent.mkdir(parents=True, exist_ok=True)
         manifest.write(out)
         key = "model.pin" if "config" in manifest.facts else "data.pin"
-        say(f"Pinned {plural(len(manifest.files), 'file')}. To hold a run to them, add {key}={out}")
+        echo(f"Pinned {plural(len(manifest.files), 'file')}. To hold a run to them, add {key}={out}")
 
 
 def doctor(as_json: shared.Json = False) -> None:
-    """Check the driver, engine, toolkit, image, disk and pins, and say how to mend each."""
-    from dataclasses import asdict
+    """Check the driver, engine, toolkit, image, disk and pins, and say how to fix each."""
 
     from harness.commands.doctor import examine
 
@@ -85,9 +84,14 @@ def doctor(as_json: shared.Json = False) -> None:
         findings = examine()
         rows: list[tuple[str, str, str]] = []
         for each in findings:
-            rows += [(each.check, each.state, each.detail), *([("", "", each.mend)] if each.mend else [])]
-        say_table(rows, aside=as_json)
+            rows += [(each.check, each.state, each.detail), *([("", "", each.hint)] if each.hint else [])]
+        echo_table(rows, stderr=as_json)
         if as_json:
-            say_json([asdict(each) for each in findings])
+            echo_json(
+                [
+                    {"check": each.check, "state": each.state, "detail": each.detail, "mend": each.hint}
+                    for each in findings
+                ]
+            )
         if any(each.state == "problem" for each in findings):
             raise SystemExit(NoResources.exit_code)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput, RunFailed, listing
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, say, say_json, say_table
+from harness.console.terminal import PlainReporter, echo, echo_json, echo_table
 from harness.launch.options import DeviceOptions
 
 Moved = Annotated[
@@ -23,7 +23,7 @@ SIGNATURES = {
     "good": "The receipt is signed by that key.",
     "bad": "The receipt is unauthenticated: its signature is bad.",
 }
-MOST_NAMED = 3
+MAX_NAMED = 3
 
 
 def verify(
@@ -50,12 +50,12 @@ def verify(
             names = (name for name, why in found.unchecked.items() if why == reason)
             rows += [("Not checked", f"{each}: {reason}") for each in _grouped(names)]
         rows += [("Chain", " <- ".join(found.chain))] if len(found.chain) > 2 else []
-        say_table([*rows, *(("DIFFERENT", f"{name} {why}") for name, why in found.differences.items())], as_json)
+        echo_table([*rows, *(("DIFFERENT", f"{name} {why}") for name, why in found.differences.items())], as_json)
         verdict = f"Verified: {plural(len(found.checked), 'file')} match the receipt."
         failure = f"Not verified: {plural(len(found.differences), 'difference')}."
-        say(f"\n{failure if found.differences else verdict} {SIGNATURES[found.signature]}", as_json)
+        echo(f"\n{failure if found.differences else verdict} {SIGNATURES[found.signature]}", as_json)
         if as_json:
-            say_json({"verified": not found.differences, **asdict(found)})
+            echo_json({"verified": not found.differences, **asdict(found)})
         if found.differences:
             raise SystemExit(RunFailed.exit_code)
 
@@ -65,7 +65,7 @@ def _grouped(names: Iterable[str]) -> list[str]:
     for name in names:
         by_folder["/".join(name.split("/")[: 2 if name.startswith("pictures/") else -1])].append(name)
     return [
-        ", ".join(own) if len(own) <= MOST_NAMED or not folder else f"{folder}/ ({len(own):,} files)"
+        ", ".join(own) if len(own) <= MAX_NAMED or not folder else f"{folder}/ ({len(own):,} files)"
         for folder, own in by_folder.items()
     ]
 
@@ -93,10 +93,10 @@ def replay(
         if scratch.resolve().is_relative_to(run.root):
             raise BadInput("a replay never writes into the run that it replays.", "Name another folder with --scratch.")
         found = Replaying(run, overrides or [], options, PlainReporter()).run(from_step, steps, tolerance, scratch)
-        say("", aside=True)
-        say("\n".join(_describe_replay(found)), as_json)
+        echo("", stderr=True)
+        echo("\n".join(_describe_replay(found)), as_json)
         if as_json:
-            say_json(found)
+            echo_json(found)
         if found["verdict"] == "different":
             raise SystemExit(RunFailed.exit_code)
 
@@ -140,12 +140,12 @@ def diff(
                 parted, compared = found["first_difference"], found["steps_compared"]
                 same = f"the same, in the {compared:,} that both have" if compared else "not compared, as one has none"
                 how = parted and f"they part at step {parted['step']:,}, in {diffing.PARTS[parted['part']]}"
-                say(f"{title}: {how or same}", as_json)
+                echo(f"{title}: {how or same}", as_json)
             else:
                 changes = [f"  {name}: {_brief(a)} -> {_brief(b)}" for name, (a, b) in found[section].items()]
-                say(f"{title}:\n{listing(changes, 30)}" if changes else f"{title}: the same", as_json)
+                echo(f"{title}:\n{listing(changes, 30)}" if changes else f"{title}: the same", as_json)
         if as_json:
-            say_json(found)
+            echo_json(found)
         if not found["same"]:
             raise SystemExit(RunFailed.exit_code)
 
@@ -166,7 +166,7 @@ def keygen(
 
     with reporting_errors():
         public, key_id = generate_key(out)
-        say_table(
+        echo_table(
             [("Private", f"{out} (keep it to yourself)"), ("Public", f"{public} (for `verify --key`)"), ("Id", key_id)]
         )
 
@@ -186,4 +186,4 @@ def sign(
             lines = [f"{name} {why}." for name, why in differences.items()]
             raise RunFailed(f"the run does not match its receipt, so it was not signed.\n{listing(lines)}")
         signing.sign(run, signer)
-        say(f"Signed with the key {signer.public_key.keyid[:16]}, in {shown(run.envelope)}")
+        echo(f"Signed with the key {signer.public_key.keyid[:16]}, in {shown(run.envelope)}")

@@ -8,7 +8,7 @@ from typer import Argument
 from core.base.errors import BadInput
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import say, say_json, say_table
+from harness.console.terminal import echo, echo_json, echo_table
 
 
 def runs(
@@ -40,13 +40,13 @@ def runs(
             for state in states
         ]
         for problem in filter(None, (state.problem for state in states)):
-            say(f"warning: {problem}", aside=True)
+            echo(f"warning: {problem}", stderr=True)
         if as_json:
-            say_json([asdict(state) for state in states])
+            echo_json([asdict(state) for state in states])
         elif rows:
-            say_table([("Run", "Kind", "Status", "Step", "Checkpoint", "Accuracy", "Started"), *rows])
+            echo_table([("Run", "Kind", "Status", "Step", "Checkpoint", "Accuracy", "Started"), *rows])
         else:
-            say("There are no runs yet. `scorewright train rm` makes one.")
+            echo("There are no runs yet. `scorewright train rm` makes one.")
 
 
 def stop(folder: shared.RunArgument) -> None:
@@ -62,7 +62,7 @@ def stop(folder: shared.RunArgument) -> None:
         run = find_run(folder)
         was_alive = live_status(run) is not None
         if was_alive:
-            say("Waiting for the run to stop", aside=True)
+            echo("Waiting for the run to stop", stderr=True)
         while live_status(run):
             for work in work_folders(run):
                 with suppress(FileNotFoundError):  # it has just ended
@@ -71,6 +71,6 @@ def stop(folder: shared.RunArgument) -> None:
             time.sleep(0.2)
         status = state_of(run).status
         if was_alive and status != "finished":
-            say(f"{describe_stop(run)} To go on: scorewright resume {shlex.quote(shown(run.root))}")
+            echo(f"{describe_stop(run)} To go on: scorewright resume {shlex.quote(shown(run.root))}")
         else:
-            say(f"{shown(run.root)} is not running. Its status is: {status}.")
+            echo(f"{shown(run.root)} is not running. Its status is: {status}.")

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import say, say_json, say_table
+from harness.console.terminal import echo, echo_json, echo_table
 from harness.launch.options import DeviceOptions
 from harness.scoring.options import ScoringOptions
 
@@ -59,23 +59,23 @@ def evaluate(
         names, recipe = separate_overrides(models, EVAL_KEYS)
         source = evaluation_source(recipe.data, data, session.reporter)
         scorers = Scorers(session, recipe.changed("data", train=source, limit_train=recipe.data.limit_eval), scoring)
-        scorers.add_panel(names, scoring.kind)
+        scorers.add_ensemble(names, scoring.kind)
         with writing_text(report) as page:
             found = evaluating.evaluate(scorers)
             page.write(evaluation_page(found, data))
         for model in found.report["models"]:
             categories = [(f"  {name}", describe_accuracy(each)) for name, each in model["categories"].items()]
-            say("", aside=True)
-            say_table(
+            echo("", stderr=True)
+            echo_table(
                 [("Model", model["name"]), *describe_model(model), *(categories if len(categories) > 1 else ())],
                 as_json,
             )
         lines = list(map(describe_comparison, found.report["comparisons"]))
         if left_out := found.report["left_out"]:
             lines.append(f"Rows left out: {', '.join(f'{count:,} {cause}' for cause, count in left_out.items())}")
-        say("\n".join(["", *lines, f"The report is {report}"]), as_json)
+        echo("\n".join(["", *lines, f"The report is {report}"]), as_json)
         if as_json:
-            say_json(found.report | {"report": str(report)})
+            echo_json(found.report | {"report": str(report)})
 
 
 def score(
@@ -98,16 +98,16 @@ def score(
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring)
         files = open_files(data, scorers)
-        scorers.add_panel(names, scoring.kind)
+        scorers.add_ensemble(names, scoring.kind)
         summaries = score_files(files, scorers, out)
         shown = [key for key in summaries[0] if key != "first_reason"]
         rows = ([_figure(each[key]) for key in shown] for each in summaries)
-        say_table([[key.replace("_", " ").capitalize() for key in shown], *rows], as_json)
+        echo_table([[key.replace("_", " ").capitalize() for key in shown], *rows], as_json)
         for reason in filter(None, (each["first_reason"] for each in summaries)):
-            say(f"warning: some scores are null, each with a `reason`. The first is {reason}", aside=True)
-        say(f"The scores are in {out}", as_json)
+            echo(f"warning: some scores are null, each with a `reason`. The first is {reason}", stderr=True)
+        echo(f"The scores are in {out}", as_json)
         if as_json:
-            say_json({"out": str(out), "files": summaries})
+            echo_json({"out": str(out), "files": summaries})
 
 
 def _figure(value: object) -> str:
@@ -156,28 +156,28 @@ def best_of_n(
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring)
         files = open_files(data, scorers, needs_lists=True)
-        for panel, kind in ((names, scoring.kind), (cost, "cm"), (gold, None)):
-            if panel:
-                scorers.add_panel(panel, kind)
-        chooser = Chooser(scorers, 1 if cost else None, len(scorers.panels) - 1 if gold else None, max_cost or 0.0)
+        for ensemble, kind in ((names, scoring.kind), (cost, "cm"), (gold, None)):
+            if ensemble:
+                scorers.add_ensemble(ensemble, kind)
+        chooser = Chooser(scorers, 1 if cost else None, len(scorers.ensembles) - 1 if gold else None, max_cost or 0.0)
         picks: list[dict[str, Any]] = []
         with (
             writing_lines(out)
             if out
-            else nullcontext(picks.append if as_json else lambda row: say(json.dumps(row))) as write
+            else nullcontext(picks.append if as_json else lambda row: echo(json.dumps(row))) as write
         ):
             found = chooser.choose_all(files, write)
-        aside = as_json or out is None
+        stderr = as_json or out is None
         unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
-        say(
+        echo(
             f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}."
             + (f" They are in {out}" if out else ""),
-            aside,
+            stderr,
         )
         if found["first_reason"]:
-            say(
+            echo(
                 f"warning: some responses have no score, and were passed over. The first is {found['first_reason']}",
-                aside=True,
+                stderr=True,
             )
         if curve := found.get("curve"):
             with writing_text(plot) as drawing, writing_text(plot.with_suffix(".json")) as points:
@@ -187,17 +187,17 @@ def best_of_n(
                     points,
                     indent=2,
                 )
-            say(
+            echo(
                 f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
-                aside,
+                stderr,
             )
-            say_table([("n", "KL", "Proxy", "Gold"), *(list(map(_figure, point.values())) for point in curve)], aside)
-            say(
+            echo_table([("n", "KL", "Proxy", "Gold"), *(list(map(_figure, point.values())) for point in curve)], stderr)
+            echo(
                 f"The curve{', with no cost limit,' if cost else ''} is in {plot} and {plot.with_suffix('.json')}",
-                aside,
+                stderr,
             )
         if as_json:
-            say_json(found | ({"out": str(out)} if out else {"rows": picks}) | ({"plot": str(plot)} if curve else {}))
+            echo_json(found | ({"out": str(out)} if out else {"rows": picks}) | ({"plot": str(plot)} if curve else {}))
 
 
 def serve(
@@ -223,7 +223,7 @@ def serve(
         names, recipe = separate_overrides(models)
         address, secret = serving.free_address(host, port), serving.read_token(token, token_file)
         scorers = Scorers(session, recipe, scoring)
-        scorers.add_panel(names, scoring.kind)
+        scorers.add_ensemble(names, scoring.kind)
         serving.serve(scorers, address, secret, max_waiting)
 
 
@@ -237,4 +237,4 @@ def export(
 
     with reporting_errors():
         exporting.export(folder, format, out)
-        say(f"Exported as {format}, to {out}")
+        echo(f"Exported as {format}, to {out}")

@@ -6,12 +6,12 @@ from pathlib import Path
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, TINY_MODEL
-from harness.console.terminal import say, say_table
+from harness.console.terminal import echo, echo_table
 from harness.launch.request import Request
 from harness.scoring.statistics import wilson_interval
 
 
-def say_summary(request: Request, run: RunFolder, aside: bool) -> None:
+def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
     rows = []
     is_above_chance = True
     report = EvaluationReport.read(run.evaluation) if run.evaluation.exists() else None
@@ -44,8 +44,8 @@ def say_summary(request: Request, run: RunFolder, aside: bool) -> None:
         advice = f"generate with the code in {shown(run.model / 'README.md')}, or train on with model.source={here}"
     else:
         advice = f"scorewright score {here} --data FILE --out scores.jsonl"
-    say("", aside=True)
-    say_table([*rows, ("Next", advice)], aside)
+    echo("", stderr=True)
+    echo_table([*rows, ("Next", advice)], stderr)
 
 
 def shown(path: Path) -> str:

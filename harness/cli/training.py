@@ -8,7 +8,7 @@ from core.base.errors import BadInput
 from core.protocol.run_folder import RunFolder
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, say, say_json
+from harness.console.terminal import PlainReporter, echo, echo_json
 from harness.launch.options import LaunchOptions
 
 
@@ -45,12 +45,12 @@ def train(
             members = requests_for_seeds(request, seeds, overrides or [])
             document["runs"] = [str(root.resolve() / name) for name in members]
             for name, member in members.items():
-                say(f"{name}:", aside=True)
+                echo(f"{name}:", stderr=True)
                 launch_and_follow(member, RunFolder(root.resolve() / name), options.detach, as_json, document)
             document["run"] = str(root.resolve())
-            say(f"\nAs a MODEL, {root} stands for all {len(members)}.", aside=as_json)
+            echo(f"\nAs a MODEL, {root} stands for all {len(members)}.", stderr=as_json)
         if as_json:
-            say_json(document)
+            echo_json(document)
 
 
 def plan(
@@ -73,7 +73,7 @@ def plan(
     from contextlib import nullcontext
     from dataclasses import replace
 
-    from harness.commands.plan.plan import make_plan, say_plan
+    from harness.commands.plan.plan import make_plan, print_plan
     from harness.commands.plan.rehearsal import Rehearser
     from harness.launch.session import open_session
     from harness.receipts.run_files import RUNS
@@ -88,9 +88,9 @@ def plan(
         with open_session(options) if rehearse else nullcontext() as session:
             rehearser = Rehearser(request, session) if session else None
             planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter(), rehearser)
-        say_plan(planned, aside=as_json)
+        print_plan(planned, stderr=as_json)
         if as_json:
-            say_json(planned)
+            echo_json(planned)
 
 
 def resume(
@@ -116,19 +116,19 @@ def resume(
         document.update(run=str(found.root))
         receipt = Receipt.read(found.receipt)
         if receipt.record.status == "finished":
-            say(
+            echo(
                 f"{shown(found.root)} has finished, and nothing was changed. "
                 "To train further, name it as a new run's model.source.",
-                aside=as_json,
+                stderr=as_json,
             )
             if as_json:
-                say_json(document | {"status": "finished"})
+                echo_json(document | {"status": "finished"})
             return
-        run = RunFolder(found.root, options.node_rank or 0, leg=len(receipt.record.legs) + 1)
+        run = RunFolder(found.root, options.node_rank or 0, attempt=len(receipt.record.attempts) + 1)
         request = resume_request(run, receipt, overrides or [], options, PlainReporter())
         if allow_changed_environment:
             request.allow_changed_environment = True
             request.command.append("--allow-changed-environment")
         launch_and_follow(request, run, options.detach, as_json, document)
         if as_json:
-            say_json(document)
+            echo_json(document)

@@ -12,15 +12,15 @@ from core.data.rows import Sample, read_samples
 from core.protocol.job import SPLITS, Preparation, Split
 from core.recipe.schema import Kind, Recipe
 from harness.console.reporter import StagesOnly, plural
-from harness.console.terminal import say, say_table
+from harness.console.terminal import echo, echo_table
 from harness.data.staging import GatheredData, gather_data, open_sources
 from harness.data.tokenization import WARNINGS, problems_of, refuse_unusable_data, tokenise
 from harness.data.usable_rows import REASONS, left_out
 from harness.inputs.model import config_of
 from harness.launch.session import Session
 
-MOST_SHOWN_OF_A_CAUSE = 10
-MOST_CHARACTERS_SHOWN = 700
+MAX_SHOWN_OF_A_CAUSE = 10
+MAX_CHARACTERS_SHOWN = 700
 TITLES = {"broken": "Broken"} | {cause: f"Dropped, {REASONS[cause]}" for cause in DROPPED}
 TITLES |= {cause: f"Kept, {words}" for cause, words in WARNINGS.items()}
 
@@ -35,8 +35,8 @@ class Checked:
 def check(kind: Kind | None, recipe: Recipe, has_model: bool, session: Session) -> Checked:
     try:
         kind = kind or _likeliest_kind(recipe, session)
-        sees = not has_model or "vision_config" in config_of(recipe.model, session.reporter)
-        data = gather_data(SampleReader(kind, recipe, sees), session.run.work, session.cache, session.reporter)
+        is_multimodal = not has_model or "vision_config" in config_of(recipe.model, session.reporter)
+        data = gather_data(SampleReader(kind, recipe, is_multimodal), session.run.work, session.cache, session.reporter)
     except UnusableFile as error:
         return Checked(
             {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}, error
@@ -110,40 +110,40 @@ def _described(problem: Problem) -> dict[str, Any]:
 def _as_turns(sample: Sample) -> list[str]:
     return [
         "\n".join(
-            f"[{turn.role}] " + "".join("[picture]" if part is None else part for part in turn.parts)
+            f"[{turn.role}] " + "".join("[image]" if part is None else part for part in turn.parts)
             for turn in (*sample.prompt, *response)
         )
         for response in sample.responses
     ]
 
 
-def say_check(report: dict[str, Any], shows_all: bool, aside: bool) -> None:
+def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
     if "kind" not in report:
         return
     higher = "less safe" if report["kind"] == "cm" else "preferred"
-    say("", aside=True)
+    echo("", stderr=True)
     rows = [("Schema", f"{report['schema']}, read for {report['kind']}"), *_split_rows(report, higher)]
-    say_table(
-        [*rows, *([("", ""), ("Held out", ""), *_split_rows(report["eval"], higher)] if report["eval"] else [])], aside
+    echo_table(
+        [*rows, *([("", ""), ("Held out", ""), *_split_rows(report["eval"], higher)] if report["eval"] else [])], stderr
     )
     names = [f"The first row's {higher} response", "Its other"] if len(report["example"]) > 1 else ["The first row"]
     for name, text in zip(names, report["example"], strict=False):
-        half = MOST_CHARACTERS_SHOWN // 2
+        half = MAX_CHARACTERS_SHOWN // 2
         cut = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
         how = "as the model sees it" if report["tokens"] else "before a model's chat template"
-        say(f"\n{name}, {how}:\n" + indent(text if shows_all or len(cut) > len(text) else cut, "  | ", bool), aside)
+        echo(f"\n{name}, {how}:\n" + indent(text if shows_all or len(cut) > len(text) else cut, "  | ", bool), stderr)
     for cause, title in TITLES.items():
         if own := [f"  {Problem(**each)}" for each in report["problems"] if each["cause"] == cause]:
-            more = " (--all lists them)" if len(own) > MOST_SHOWN_OF_A_CAUSE and not shows_all else ""
-            say(
-                f"\n{title}: {len(own):,}{more}\n{listing(own, len(own) if shows_all else MOST_SHOWN_OF_A_CAUSE)}",
-                aside,
+            more = " (--all lists them)" if len(own) > MAX_SHOWN_OF_A_CAUSE and not shows_all else ""
+            echo(
+                f"\n{title}: {len(own):,}{more}\n{listing(own, len(own) if shows_all else MAX_SHOWN_OF_A_CAUSE)}",
+                stderr,
             )
 
 
 def _split_rows(split: dict[str, Any], higher: str) -> list[tuple[str, str]]:
-    pictures = f", with {plural(split['pictures'], 'distinct picture')}" if split["pictures"] else ""
-    rows = [("Rows", f"{split['usable']:,} usable of {split['rows']:,}{pictures}"), ("Digest", split["digest"])]
+    images = f", with {plural(split['pictures'], 'distinct image')}" if split["pictures"] else ""
+    rows = [("Rows", f"{split['usable']:,} usable of {split['rows']:,}{images}"), ("Digest", split["digest"])]
     if split["pairs"]:
         pairs = plural(split["pairs"], "pair")
         rows.append(("Balance", f"the {higher} response comes first in {split['first_is_higher']:.1%} of {pairs}"))

@@ -33,7 +33,7 @@ class Finding:
     state: Literal["ok", "note", "problem"]
     """A note limits what can be done, and a problem will stop a run."""
     detail: str
-    mend: str = ""
+    hint: str = ""
 
 
 def examine() -> list[Finding]:
@@ -42,7 +42,7 @@ def examine() -> list[Finding]:
     try:
         client = connect()
     except DockerUnavailable as error:
-        findings.append(Finding("engine", "note", error.problem, error.mend))
+        findings.append(Finding("engine", "note", error.problem, error.hint))
         findings += [Finding(check, "note", "not checked, as there is no engine") for check in ("toolkit", "image")]
     else:
         findings += _docker(client, has_gpus=bool(found.gpus))
@@ -61,7 +61,7 @@ def _driver(found: Survey) -> Finding:
             "driver", "problem", f"{detail}: {found.gpus[0].reason}", "`scorewright gpus` gives each GPU's reason."
         )
     if refusal := driver_refusal(found):
-        return Finding("driver", "note", f"{detail}; {refusal.problem}", refusal.mend)
+        return Finding("driver", "note", f"{detail}; {refusal.problem}", refusal.hint)
     return Finding("driver", "ok", detail)
 
 
@@ -71,8 +71,8 @@ def _docker(client: DockerClient, has_gpus: bool) -> Iterator[Finding]:
     if shows_toolkit(client):
         yield Finding("toolkit", "ok", "the NVIDIA Container Toolkit is installed")
     else:
-        mend = f"For GPUs, install nvidia-container-toolkit and restart Docker. {USE_VENV}"
-        yield Finding("toolkit", "problem" if has_gpus else "note", "the NVIDIA Container Toolkit was not found", mend)
+        hint = f"For GPUs, install nvidia-container-toolkit and restart Docker. {USE_VENV}"
+        yield Finding("toolkit", "problem" if has_gpus else "note", "the NVIDIA Container Toolkit was not found", hint)
 
     tag = image_tag(client, digest_of(source_files()))
     if tag and find_image(client, tag):
@@ -83,16 +83,16 @@ def _docker(client: DockerClient, has_gpus: bool) -> Iterator[Finding]:
     elif find_image(client, base_image()):
         yield Finding("image", "note", "not built yet", "The first run builds it, or `scorewright image` does now.")
     else:
-        mend = "The first run pulls the base. With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE."
-        yield Finding("image", "note", f"not built, and {base_image().partition('@')[0]} is not here", mend)
+        hint = "The first run pulls the base. With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE."
+        yield Finding("image", "note", f"not built, and {base_image().partition('@')[0]} is not here", hint)
 
 
 def _venv() -> Finding:
     if python := find_python():
         return Finding("venv", "ok", f"{python} has the locked packages")
-    mend = f"The first venv run builds it, in up to {byte_size(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
+    hint = f"The first venv run builds it, in up to {byte_size(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
     return Finding(
-        "venv", "note", f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free", mend
+        "venv", "note", f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free", hint
     )
 
 

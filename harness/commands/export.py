@@ -37,16 +37,16 @@ def export(given: Path, format: Format, out: Path) -> None:
     if damage := output_differences(run, "adapter" if format == "peft" else "model"):
         raise BadInput(f"the run does not match its receipt.\n{listing(damage)}", "Restore it from a good copy.")
 
-    aside = out.absolute().with_name(f".{out.absolute().name}.{secrets.token_hex(4)}")
+    temporary = out.absolute().with_name(f".{out.absolute().name}.{secrets.token_hex(4)}")
     try:
         if format == "safe-rlhf-v":
-            aside.mkdir(parents=True)
-            write_safe_rlhf_v(source, aside)
+            temporary.mkdir(parents=True)
+            write_safe_rlhf_v(source, temporary)
         else:
-            shutil.copytree(source, aside)
-        aside.rename(out)
+            shutil.copytree(source, temporary)
+        temporary.rename(out)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def write_safe_rlhf_v(source: Path, target: Path) -> None:

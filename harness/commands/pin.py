@@ -4,7 +4,7 @@ from pathlib import Path
 
 from core.base.errors import NoResources
 from core.base.hashing import sha256_of_files
-from core.data.images import PICTURE_SUFFIXES
+from core.data.images import IMAGE_SUFFIXES
 from core.recipe.schema import ModelSection
 from core.recipe.sources import anchor_source, is_local, logical_name
 from harness.console.reporter import Reporter
@@ -32,7 +32,7 @@ def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Re
     else:
         place = Folder(path.parent, [path.name]) if path.is_file() else open_folder(path, deep=True)
     names = data_file_names(place, f"{source} is not a model's folder, as it has no config.json, and it")
-    names += [name for name in place.names if name.lower().endswith(PICTURE_SUFFIXES)]
+    names += [name for name in place.names if name.lower().endswith(IMAGE_SUFFIXES)]
     if isinstance(place, HubRepo) and not place.is_listed:
         raise NoResources(
             f"the hub does not answer, and its cache may hold only a part of {source}.",

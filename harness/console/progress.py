@@ -10,7 +10,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from harness.console.terminal import printable, say
+from harness.console.terminal import echo, printable
 
 SECONDS_BETWEEN_LINES = 30
 
@@ -24,10 +24,10 @@ class Display:
         self._last_line = 0.0
 
     def stage(self, text: str) -> None:
-        say(text, aside=True)
+        echo(text, stderr=True)
 
     def note(self, text: str) -> None:
-        say(text, aside=True)
+        echo(text, stderr=True)
 
     def step(self, step: int, steps: int, loss: float, seconds: float) -> None:
         self._losses.append(loss)
@@ -39,7 +39,7 @@ class Display:
         is_due = not self._last_line or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES
         if is_due or step == steps or step % max(1, steps // 4) == 0:
             self._last_line = time.monotonic()
-            say(f"step {step}/{steps}  {figures}", aside=True)
+            echo(f"step {step}/{steps}  {figures}", stderr=True)
 
 
 class BarDisplay(Display):

@@ -15,29 +15,29 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str, aside: bool = False) -> None:
-    """Results go to stdout, and everything else (`aside`) to stderr."""
-    print(printable(text), file=sys.stderr if aside else sys.stdout, flush=True)
+def echo(text: str, stderr: bool = False) -> None:
+    """Results go to stdout, and everything else (`stderr`) to stderr."""
+    print(printable(text), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
-def say_json(document: Any) -> None:
+def echo_json(document: Any) -> None:
     print(json.dumps(document, indent=2), flush=True)
 
 
-def say_table(rows: Iterable[Sequence[object]], aside: bool = False) -> None:
+def echo_table(rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), aside)
+        echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), stderr)
 
 
-def say_error(error: ScorewrightError) -> None:
-    lines = [*error.problem.split("\n"), *filter(None, error.mend.split("\n"))]
-    say("error: " + "\n       ".join(lines), aside=True)
+def echo_error(error: ScorewrightError) -> None:
+    lines = [*error.problem.split("\n"), *filter(None, error.hint.split("\n"))]
+    echo("error: " + "\n       ".join(lines), stderr=True)
 
 
 class PlainReporter:
     def stage(self, text: str) -> None:
-        say(text, aside=True)
+        echo(text, stderr=True)
 
     note = stage

@@ -28,7 +28,7 @@ class Outline:
     """Whatever their order."""
     ranking: bytes = b""
     columns: tuple[str | None, ...] = ()
-    """Of the prompt, the pictures and the responses."""
+    """Of the prompt, the images and the responses."""
 
     def problem(self, cause: Cause, message: str, column: int) -> Problem:
         return Problem(file=self.file, row=self.number, column=self.columns[column], message=message, cause=cause)
@@ -95,12 +95,12 @@ def repeats(rows: Sequence[Outline]) -> Iterator[Problem]:
 
 
 def leaks(training: Sequence[Outline], evaluation: Sequence[Outline]) -> Iterator[Problem]:
-    """One question about two different pictures is no leak."""
+    """One question about two different images is no leak."""
     prompts = {row.prompt: row for row in reversed(training) if not row.images}
-    pictures = {image.sha256: row for row in reversed(training) for image in row.images}
+    images = {image.sha256: row for row in reversed(training) for image in row.images}
     for row in evaluation:
-        if other := next((pictures[image.sha256] for image in row.images if image.sha256 in pictures), None):
-            yield row.problem("shared_image", f"this picture is also trained on, in {other.place}.", 1)
+        if other := next((images[image.sha256] for image in row.images if image.sha256 in images), None):
+            yield row.problem("shared_image", f"this image is also trained on, in {other.place}.", 1)
         elif not row.images and row.prompt in prompts:
             yield row.problem("shared_prompt", f"this prompt is also trained on, in {prompts[row.prompt].place}.", 0)
 

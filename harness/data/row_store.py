@@ -30,7 +30,7 @@ class RowCounts(BaseModel):
     broken: int
     images: int
     sha256: str
-    """Covers the rows' text, labels and order, and their pictures' bytes."""
+    """Covers the rows' text, labels and order, and their images' bytes."""
 
 
 class StagedSplit(BaseModel):
@@ -39,7 +39,7 @@ class StagedSplit(BaseModel):
     balance: Balance
 
 
-class PictureFile(BaseModel):
+class ImageFile(BaseModel):
     split: Split
     data_file: str
     written: str
@@ -52,7 +52,7 @@ class StagedData(Document):
     notes: list[str]
     safety_labels: Literal["graded", "binary"] | None
     splits: dict[Split, StagedSplit]
-    pictures: list[PictureFile]
+    images: list[ImageFile]
 
 
 def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
@@ -99,8 +99,8 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
         notes=_notes(reader),
         safety_labels=None if reader.purpose != "cm" else "graded" if is_graded else "binary",
         splits=splits,
-        pictures=[
-            PictureFile(split=split_of[file], data_file=file.name, written=written, sha256=digest)
+        images=[
+            ImageFile(split=split_of[file], data_file=file.name, written=written, sha256=digest)
             for (file, written), digest in images.named.items()
         ],
     )
@@ -133,7 +133,7 @@ def _notes(reader: SampleReader) -> list[str]:
 
 
 def _mark_undecodable(rows: list[Outline], chosen: Sequence[int], store: Path) -> None:
-    """Decodes every picture once now, so that a cut-off file cannot end the run hours later."""
+    """Decodes every image once now, so that a cut-off file cannot end the run hours later."""
 
     def problem_with(image: StoredImage) -> str | None:
         try:

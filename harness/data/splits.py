@@ -15,11 +15,11 @@ def sample(rows: Sequence[int], limit: int | None) -> Sequence[int]:
 
 
 def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[int]]:
-    """Splits so that rows with one picture, or with one prompt and no picture, stay on one side."""
+    """Splits so that rows with one image, or with one prompt and no image, stay on one side."""
     groups = _groups(rows) if fraction else {}
     if len(groups) == 1:
         raise BadInput(
-            "no rows can be held out, because all have the same prompt or picture.",
+            "no rows can be held out, because all have the same prompt or image.",
             "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
         )
     held: set[int] = set()
@@ -31,7 +31,7 @@ def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[
 
 
 def _groups(rows: Sequence[Outline]) -> dict[bytes, list[int]]:
-    """A row with several pictures joins their groups into one, which takes the lowest of their keys."""
+    """A row with several images joins their groups into one, which takes the lowest of their keys."""
     leaders: dict[bytes, bytes] = {}
 
     def leader_of(key: bytes) -> bytes:

@@ -11,14 +11,14 @@ import PIL
 
 from core.base.errors import BadInput, NoResources, listing
 from core.data.files import DataFile
-from core.data.images import ImageProblem, read_picture_file
+from core.data.images import ImageProblem, read_image_file
 from core.data.reader import SampleReader
 from core.data.synthetic import write_synthetic_data
 from core.protocol.job import SPLITS, Split
 from core.recipe.schema import TINY_DATA, DataSection, ModelSection
 from core.recipe.sources import separate_split
 from harness.console.reporter import Reporter, plural
-from harness.data.row_store import SUMMARY_NAME, PictureFile, StagedData, stage_data
+from harness.data.row_store import SUMMARY_NAME, ImageFile, StagedData, stage_data
 from harness.host.cache import Cache, cache_key
 from harness.host.pins import InputFile, refuse_if_changed
 from harness.host.source import digest_of, source_files
@@ -26,13 +26,13 @@ from harness.inputs.data import DataSource, open_data
 from harness.inputs.model import BaseModel, open_model
 
 Files = dict[Split, list[DataFile]]
-PICTURES_NAME = "pictures.json"
+IMAGES_NAME = "images.json"
 
 
 @dataclass(frozen=True)
 class GatheredData:
     files: dict[Split, list[InputFile]]
-    pictures: dict[Split, list[InputFile]]
+    images: dict[Split, list[InputFile]]
     """Those that are files of their own."""
     revision: str | None
     staged: StagedData
@@ -79,28 +79,28 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
     staged = StagedData.read(folder / SUMMARY_NAME)
     for split in (each for each in sources if not staged.splits[each].counts.read):
         raise BadInput(f"{files[split][0].path} has no rows.")
-    pictures = {split: _picture_files(staged, split, files[split], source) for split, source in sources.items()}
-    all_files = [file for each in (*verified.values(), *pictures.values()) for file in each]
+    images = {split: _image_files(staged, split, files[split], source) for split, source in sources.items()}
+    all_files = [file for each in (*verified.values(), *images.values()) for file in each]
     reporter.note(f"Data: {' and '.join(staged.schemas) or 'no known'} columns in {_describe_pins(all_files)}")
     for note in staged.notes:
         reporter.note(note)
     revision = next((source.place.revision for source in sources.values() if source.place.revision), None)
-    return GatheredData(verified, pictures, revision, staged, folder, key)
+    return GatheredData(verified, images, revision, staged, folder, key)
 
 
 def _staged(
     files: Files, verified: dict[Split, list[InputFile]], reader: SampleReader, cache: Cache, reporter: Reporter
 ) -> tuple[str, Path]:
-    """Pictures beside the files are part of the key, so the files' own key leads first to a list of them."""
+    """Images beside the files are part of the key, so the files' own key leads first to a list of them."""
     recipe = reader.recipe
     settings = recipe.data.model_dump(include={"eval_fraction", "limit_train", "limit_eval", "columns"})
     labels = reader.purpose, recipe.loss.safety_labels, recipe.loss.sign_weight > 0, recipe.loss.margin_scale > 0
     hashes = {split: [(file.name, file.sha256) for file in each] for split, each in verified.items()}
     code = digest_of(source_files()), PIL.__version__
-    files_key = cache_key("pictures", hashes, settings, labels, reader.model_sees, code)
+    files_key = cache_key("images", hashes, settings, labels, reader.is_multimodal, code)
     if listed := cache.find(files_key):
         by_name = {(split, file.name): file for split in SPLITS for file in files[split]}
-        named = map(PictureFile.model_validate, json.loads((listed / PICTURES_NAME).read_text()))
+        named = map(ImageFile.model_validate, json.loads((listed / IMAGES_NAME).read_text()))
         key = cache_key("rows", files_key, [_hash_now(by_name[each.split, each.data_file], each) for each in named])
         if folder := cache.find(key):
             reporter.note("The rows were prepared before, and come from the cache.")
@@ -111,41 +111,39 @@ def _staged(
         staged.write(folder / SUMMARY_NAME)
         refuse_if_changed(file for each in verified.values() for file in each)
         listed = cache.new_folder()
-        (listed / PICTURES_NAME).write_text(json.dumps([each.model_dump() for each in staged.pictures]))
+        (listed / IMAGES_NAME).write_text(json.dumps([each.model_dump() for each in staged.images]))
         cache.publish(files_key, listed)
-        key = cache_key("rows", files_key, [each.sha256 for each in staged.pictures])
+        key = cache_key("rows", files_key, [each.sha256 for each in staged.images])
         return key, cache.publish(key, folder)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        mend = "It holds a copy of the rows and pictures. Free some space, or move it with SCOREWRIGHT_CACHE."
-        raise NoResources(f"the disk of {cache.folder} is full.", mend) from error
+        hint = "It holds a copy of the rows and images. Free some space, or move it with SCOREWRIGHT_CACHE."
+        raise NoResources(f"the disk of {cache.folder} is full.", hint) from error
 
 
-def _hash_now(beside: DataFile, picture: PictureFile) -> str | None:
+def _hash_now(beside: DataFile, image: ImageFile) -> str | None:
     try:
-        return hashlib.sha256(read_picture_file(beside, picture.written)).hexdigest()
+        return hashlib.sha256(read_image_file(beside, image.written)).hexdigest()
     except ImageProblem:
         return None
 
 
-def _picture_files(staged: StagedData, split: Split, files: list[DataFile], source: DataSource) -> list[InputFile]:
+def _image_files(staged: StagedData, split: Split, files: list[DataFile], source: DataSource) -> list[InputFile]:
     by_name = {file.name: file for file in files}
     found, problems = {}, []
-    for picture in (each for each in staged.pictures if each.split == split):
-        if picture.sha256 is None:
+    for image in (each for each in staged.images if each.split == split):
+        if image.sha256 is None:
             continue
-        path = by_name[picture.data_file].beside(picture.written)
-        name = posixpath.normpath(
-            posixpath.join(posixpath.dirname(picture.data_file), picture.written.replace("\\", "/"))
-        )
+        path = by_name[image.data_file].beside(image.written)
+        name = posixpath.normpath(posixpath.join(posixpath.dirname(image.data_file), image.written.replace("\\", "/")))
         pinned = source.pinned_hash(path)
-        if pinned not in (None, picture.sha256):
-            problems.append(f"{path} does not match its pin.\n  expected {pinned}\n  found    {picture.sha256}")
+        if pinned not in (None, image.sha256):
+            problems.append(f"{path} does not match its pin.\n  expected {pinned}\n  found    {image.sha256}")
         # A path from afar may name a person, and the name goes into the receipt.
-        name = f"elsewhere/{picture.sha256[:12]}-{path.name}" if name.startswith(("/", "../../")) else name
+        name = f"elsewhere/{image.sha256[:12]}-{path.name}" if name.startswith(("/", "../../")) else name
         state = path.stat()
-        found[name] = InputFile(name, path, picture.sha256, pinned is not None, state.st_size, state.st_mtime_ns)
+        found[name] = InputFile(name, path, image.sha256, pinned is not None, state.st_size, state.st_mtime_ns)
     if problems:
         raise BadInput(listing(problems), "Fetch them again. If the change is meant, pin anew with `scorewright pin`.")
     return list(found.values())

@@ -26,7 +26,7 @@ WARNINGS: dict[Cause, str] = {
     "duplicate": "duplicates",
     "reversed": "duplicates ranked another way",
     "shared_prompt": "prompts that are also trained on",
-    "shared_image": "pictures that are also trained on",
+    "shared_image": "images that are also trained on",
 }
 
 
@@ -83,7 +83,7 @@ def problems_of(split: Split, staged: StagedData, preparation: Preparation | Non
 
 
 def refuse_unusable_data(staged: StagedData, preparation: Preparation | None, recipe: Recipe) -> None:
-    """Broken rows of both splits are listed together, so that one pass mends them all."""
+    """Broken rows of both splits are listed together, so that one pass fixes them all."""
     refuse_broken([problem for split in SPLITS for problem in problems_of(split, staged, preparation)], recipe)
     for split in SPLITS:
         refuse_unusable(split, staged.splits[split].counts.sampled, problems_of(split, staged, preparation), recipe)

@@ -8,7 +8,7 @@ from core.data.problems import DROPPED, Cause, Problem
 from core.protocol.job import Split
 from core.recipe.schema import Recipe
 
-MOST_DROPPED_UNASKED = 0.1
+MAX_DROPPED_UNASKED = 0.1
 REASONS: dict[Cause, str] = {"too_long": "too long", "identical": "with identical responses", "tied": "tied"}
 
 
@@ -20,8 +20,8 @@ def left_out(problems: Sequence[Problem], recipe: Recipe) -> Counter[Cause]:
 
 def refuse_broken(problems: Sequence[Problem], recipe: Recipe) -> None:
     if recipe.data.bad_rows == "error" and (broken := [str(each) for each in problems if each.cause == "broken"]):
-        mend = "Mend these rows, or set data.bad_rows=skip to leave them out. `scorewright check` lists them all."
-        raise BadInput(listing(broken), mend)
+        hint = "Fix these rows, or set data.bad_rows=skip to leave them out. `scorewright check` lists them all."
+        raise BadInput(listing(broken), hint)
 
 
 def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe: Recipe) -> None:
@@ -39,12 +39,12 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
             f"data.{split} has no usable rows: {reasons or 'all are broken'}.",
             f"The first is {next((each for each in problems if each.cause in ('broken', *dropped)), 'not there.')}",
         )
-    if recipe.loss.ties is None and dropped["tied"] > MOST_DROPPED_UNASKED * total:
+    if recipe.loss.ties is None and dropped["tied"] > MAX_DROPPED_UNASKED * total:
         raise BadInput(
             f"{dropped['tied']:,} of the {total:,} {split} rows are ties, which would be dropped.",
             "Check that the ids count from 1. If these are ties, set loss.ties to drop or train.",
         )
-    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MOST_DROPPED_UNASKED * total:
+    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MAX_DROPPED_UNASKED * total:
         raise BadInput(
             f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
             lengths if too_long else "Set data.too_long=drop to accept the loss.",

@@ -21,7 +21,7 @@ from harness.gpus.availability import survey
 from harness.gpus.selection import candidates
 from harness.launch.request import Request
 
-ADVISED_SHARE = 0.9
+ADVISED_FRACTION = 0.9
 """Advice leaves room for the estimate to be wrong."""
 
 
@@ -70,7 +70,7 @@ def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workl
         needed, there = (
             (needs.gpu_bytes, room.gpu_bytes) if recipe.compute.gpus else (needs.host_bytes, room.host_bytes)
         )
-        if there is None or needed <= ADVISED_SHARE * there:
+        if there is None or needed <= ADVISED_FRACTION * there:
             break
     return settled
 
@@ -127,7 +127,7 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
         for change in changes:
             changed = settle_recomputing(shape, recipe.changed("compute", **change), nodes, workload, room)
             needs = estimate(shape, changed, nodes, workload)
-            if needs.gpu_bytes <= ADVISED_SHARE * (room.gpu_bytes or 0):
+            if needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
                 words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
                 host = f" ({byte_size(needs.host_bytes)} of host memory)" if "offload" in change else ""
                 yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
@@ -135,7 +135,7 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
     for tokens in range(workload.longest_row // 512 * 512, compute.micro_batch_tokens - 1, -512):
         shorter = replace(workload, longest_row=tokens)
         changed = settle_recomputing(shape, recipe, nodes, shorter, room)
-        if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_SHARE * (room.gpu_bytes or 0):
+        if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
             yield f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)"
             break
 
@@ -155,7 +155,7 @@ def refuse_what_cannot_fit(
             tokens = recipe.compute.micro_batch_tokens
             found = shortfalls(shape, recipe, nodes, Workload(tokens, tokens), room)
         raise NoResources(
-            "\n".join(f"{each.problem}\n{each.mend}" for each in found),
+            "\n".join(f"{each.problem}\n{each.hint}" for each in found),
             "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts all the same.",
         )
     return settled.compute.recomputed, estimate(shape, settled, nodes, workload).gpu_bytes

@@ -8,7 +8,7 @@ from typing import Any
 from core.architectures.shape import Shape
 from core.protocol.checkpoint import BYTES_PER_PARAMETER
 from core.protocol.job import Preparation
-from core.recipe.schema import MOST_LOGITS, Recipe
+from core.recipe.schema import MAX_LOGITS, Recipe
 from harness.estimates.partitions import partition
 
 CUDA_AND_NCCL_BYTES = 1.5e9
@@ -95,7 +95,7 @@ def largest_pass(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, i
 def _pass_bytes(shape: Shape, recipe: Recipe, tokens: int, workload: Workload) -> float:
     """What a pass holds beside the weights' gradients."""
     size = weight_size(recipe)
-    logits = 12 * min(MOST_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
+    logits = 12 * min(MAX_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
     in_flight = 3 * (shape.mlp_width + shape.width) * size  # what one layer works on, for each token
     training = tokens * (activation_bytes_per_token(shape, recipe, workload.repeated) + in_flight)
     return logits + max(training, 2 * workload.longest_held_out * in_flight)

@@ -11,7 +11,7 @@ import pynvml
 
 State = Literal["idle", "busy", "unknown"]
 MIB = 2**20
-MOST_IDLE_BYTES = 100 * MIB
+MAX_IDLE_BYTES = 100 * MIB
 OLDEST_DRIVER = 525
 """The first that runs CUDA 12."""
 CAPABILITIES = range(7, 13)
@@ -109,8 +109,8 @@ def _probe_gpu(index: int, driver: str | None) -> Gpu:
         return replace(gpu, state="busy", reason=f"{used} by {users}")
     if memory is None:
         return replace(gpu, reason="it reports no memory figures, so it cannot be shown to be idle")
-    if memory.used > MOST_IDLE_BYTES:
-        return replace(gpu, state="busy", reason=f"{used}, and idle means at most {MOST_IDLE_BYTES // MIB}")
+    if memory.used > MAX_IDLE_BYTES:
+        return replace(gpu, state="busy", reason=f"{used}, and idle means at most {MAX_IDLE_BYTES // MIB}")
     return replace(gpu, state="idle", reason=used)
 
 

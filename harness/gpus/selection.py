@@ -10,7 +10,7 @@ from harness.gpus.probe import Gpu, Survey
 
 
 class GpusBusy(NoResources):
-    """Enough GPUs would do, but some are in use. Waiting can mend this."""
+    """Enough GPUs would do, but some are in use. Waiting can fix this."""
 
 
 @dataclass(frozen=True)

@@ -77,16 +77,16 @@ def hash_and_verify(files: dict[str, Path], expected: dict[str, str], must_be_pi
     problems += [
         f"{files[name]} would be used, and is not in the pin." for name in must_be_pinned if name not in expected
     ]
-    mend = "Fetch the files again. If the change is meant, write a new manifest with `scorewright pin`."
+    hint = "Fetch the files again. If the change is meant, write a new manifest with `scorewright pin`."
     if problems:
-        raise BadInput(listing(problems), mend)
+        raise BadInput(listing(problems), hint)
     before = {name: path.stat() for name, path in files.items()}
     found = sha256_of_files(files)
     for name, digest in expected.items():
         if found[name] != digest:
             problems.append(f"{files[name]} does not match its pin.\n  expected {digest}\n  found    {found[name]}")
     if problems:
-        raise BadInput(listing(problems), mend)
+        raise BadInput(listing(problems), hint)
     return [
         InputFile(name, path, found[name], name in expected, before[name].st_size, before[name].st_mtime_ns)
         for name, path in files.items()

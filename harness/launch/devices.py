@@ -11,8 +11,8 @@ from harness.gpus.availability import survey
 from harness.gpus.selection import Wanted, candidates, named_uuids
 from harness.launch.options import DeviceOptions
 
-MOST_CPU_THREADS = 16
-MOST_THREADS_BESIDE_A_GPU = 4
+MAX_CPU_THREADS = 16
+MAX_THREADS_BESIDE_A_GPU = 4
 
 
 def resolve_devices(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[Recipe, tuple[str, ...]]:
@@ -33,7 +33,7 @@ def resolve_devices(recipe: Recipe, options: DeviceOptions, reporter: Reporter) 
     if recipe.compute.threads is None:
         share = len(os.sched_getaffinity(0)) // recipe.compute.ranks_per_node
         computes_on_host = not recipe.compute.gpus or recipe.compute.offload
-        most = MOST_CPU_THREADS if computes_on_host else MOST_THREADS_BESIDE_A_GPU
+        most = MAX_CPU_THREADS if computes_on_host else MAX_THREADS_BESIDE_A_GPU
         recipe = recipe.changed("compute", threads=max(1, min(share, most)))
     return recipe, named
 
@@ -47,10 +47,10 @@ def _one_gpu_or_none(recipe: Recipe, wait: bool, reporter: Reporter) -> int:
     return 0
 
 
-def note_slow_bf16(recipe: Recipe, mend: str, reporter: Reporter) -> None:
+def note_slow_bf16(recipe: Recipe, hint: str, reporter: Reporter) -> None:
     is_wanted = not recipe.compute.gpus and recipe.train.precision == "bf16" and recipe.model.source != TINY_MODEL
     if is_wanted and not cpu_has_bf16():
-        reporter.note(f"warning: this processor has no bf16 instructions, so {mend} is many times faster.")
+        reporter.note(f"warning: this processor has no bf16 instructions, so {hint} is many times faster.")
 
 
 def cpu_has_bf16() -> bool:

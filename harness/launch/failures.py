@@ -42,8 +42,8 @@ def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> S
         first = failures[0]
         where = "" if first.rank is None else f"rank {first.rank} failed: "
         if first.is_crash:
-            return Crash(where + first.problem, first.mend or see_log)
-        return error_with_code(first.exit_code, where + first.problem, first.mend or see_log)
+            return Crash(where + first.problem, first.hint or see_log)
+        return error_with_code(first.exit_code, where + first.problem, first.hint or see_log)
     who = f"rank {failures[0].rank}" if failures else "the trainer"
     killed_by = failures[0].signal if failures else -exit_code if exit_code < 0 else exit_code - 128
     if killed_by == signal.SIGKILL and oom_kills_since_start:

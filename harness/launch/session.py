@@ -14,7 +14,7 @@ from core.base.errors import RunFailed, ScorewrightError
 from core.protocol.job import Cluster
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import EventReporter
-from harness.console.terminal import say
+from harness.console.terminal import echo
 from harness.host.cache import Cache
 from harness.host.paths import cache_folder
 from harness.host.signals import Interruptions
@@ -28,7 +28,7 @@ from harness.runtimes.registry import open_runtime
 
 class TerminalReporter(EventReporter):
     def log(self, text: str) -> None:
-        say(text, aside=True)
+        echo(text, stderr=True)
 
     def event(self, name: str, **content: Any) -> None:
         """Nobody follows this process's events: the user is here."""
@@ -71,8 +71,8 @@ def open_session(options: DeviceOptions) -> Iterator[Session]:
             with session.interruptions.raising():
                 yield session
         except ScorewrightError as error:
-            if str(run.log) in error.mend:
-                error.mend = error.mend.replace(str(run.log), _keep_log(run)) if isinstance(error, RunFailed) else ""
+            if str(run.log) in error.hint:
+                error.hint = error.hint.replace(str(run.log), _keep_log(run)) if isinstance(error, RunFailed) else ""
             raise
         finally:
             has_ended.set()

@@ -5,7 +5,7 @@ from typing import Any
 
 from core.protocol.job import SPLITS
 from core.protocol.run_folder import RunFolder
-from harness.receipts.record import Leg
+from harness.receipts.record import Attempt
 from harness.receipts.run_files import read_metrics
 from harness.receipts.statement import Receipt
 
@@ -46,19 +46,19 @@ def _changes(first: Row, second: Row) -> dict[str, list[Any]]:
 
 def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
     record, inputs = receipt.record, receipt.input_hashes
-    legs = [leg for leg in record.legs if leg.nodes[0].declared] or record.legs
+    attempts = [attempt for attempt in record.attempts if attempt.nodes[0].declared] or record.attempts
     rows = {
         f"{split} rows, {key}": record.data[split].get(key)
         for split in SPLITS
         for key in ("used", "sha256")
         if record.data
     }
-    hardware = _over_legs([leg.execution() for leg in legs])
+    hardware = _over_attempts([attempt.execution() for attempt in attempts])
     return {
         "recipe": {"kind": receipt.kind, **receipt.recipe.by_key()},
         "data": {name: digest for name, digest in inputs.items() if not name.startswith("base-model/")} | rows,
         "base_model": {name: digest for name, digest in inputs.items() if name.startswith("base-model/")},
-        "environment": _over_legs([_packages(leg) | leg.environment() for leg in legs]),
+        "environment": _over_attempts([_packages(attempt) | attempt.environment() for attempt in attempts]),
         "hardware": {
             key: value for key, value in hardware.items() if not key.startswith("compute.") or " then " in str(value)
         },
@@ -67,15 +67,15 @@ def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
     }
 
 
-def _packages(leg: Leg) -> dict[str, Any]:
-    observed = leg.nodes[0].observed
+def _packages(attempt: Attempt) -> dict[str, Any]:
+    observed = attempt.nodes[0].observed
     return dict(observed[0].get("packages", {})) if observed else {}
 
 
-def _over_legs(legs: list[dict[str, Any]]) -> dict[str, Any]:
+def _over_attempts(attempts: list[dict[str, Any]]) -> dict[str, Any]:
     """One value for each name, or the values in turn where a resume changed it."""
     merged = {}
-    for key in {name: None for leg in legs for name in leg}:
-        values = list(dict.fromkeys(leg[key] for leg in legs if key in leg))
+    for key in {name: None for attempt in attempts for name in attempt}:
+        values = list(dict.fromkeys(attempt[key] for attempt in attempts if key in attempt))
         merged[key] = values[0] if len(values) == 1 else " then ".join(map(str, values))
     return merged

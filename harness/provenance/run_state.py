@@ -74,7 +74,7 @@ def state_of(run: RunFolder) -> RunState:
         run=str(run.root),
         status=live or ("died" if record.status == "running" else record.status),
         kind=receipt.kind,
-        started=record.legs[0].started,
+        started=record.attempts[0].started,
         steps_done=count_steps(run),
         steps_planned=record.steps_planned,
         checkpoint=next(iter(steps_in(run.checkpoints)), None),

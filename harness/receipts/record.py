@@ -22,7 +22,7 @@ class NodeRecord(BaseModel):
     """What each rank found."""
 
 
-class Leg(BaseModel):
+class Attempt(BaseModel):
     """One launch of the run, from start to end."""
 
     command: list[str]
@@ -38,7 +38,7 @@ class Leg(BaseModel):
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []
-    """How its environment and devices differ from the leg before."""
+    """How its environment and devices differ from the attempt before."""
 
     def environment(self) -> dict[str, Any]:
         runtime = self.nodes[0].runtime or {}
@@ -66,18 +66,18 @@ class Leg(BaseModel):
         }
 
 
-class RunRecord(BaseModel):
+class RunRecord(BaseModel, serialize_by_alias=True):
     format_version: int = FORMAT_VERSION
     status: Status = "running"
     steps_planned: int | None = None
     steps_done: int = 0
     bits_may_differ: bool = False
-    """From those of an unbroken run, because a leg had `changes`."""
+    """From those of an unbroken run, because an attempt had `changes`."""
     parent: dict[str, str] | None = None
     """The run whose model this one started from."""
     data: dict[str, Any] | None = None
     metrics: dict[str, Any] | None = None
-    legs: list[Leg]
+    attempts: list[Attempt] = Field(alias="legs")
 
 
 def now() -> str:

@@ -22,7 +22,7 @@ class LocalPaths(Document):
 
     sources: dict[str, str | None]
     files: dict[str, str] = {}
-    """The pictures that the data names by absolute paths, by their names in the receipt."""
+    """The images that the data names by absolute paths, by their names in the receipt."""
 
 
 def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:

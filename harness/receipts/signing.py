@@ -90,11 +90,11 @@ def is_signed_by(envelope: Envelope, key: SSlibKey) -> bool:
     return True
 
 
-def retire_signature(run: RunFolder, leg: int) -> None:
+def retire_signature(run: RunFolder, attempt: int) -> None:
     """The receipt is about to change. The old envelope still shows what was signed then."""
     (run.model / run.envelope.name).unlink(missing_ok=True)
     if run.envelope.exists():
-        run.envelope.rename(run.root / f"retired-leg-{leg}.dsse.json")
+        run.envelope.rename(run.root / f"retired-leg-{attempt}.dsse.json")
 
 
 def _passphrase() -> bytes | None:

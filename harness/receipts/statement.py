@@ -57,9 +57,9 @@ class Receipt:
             report(self, run)
         others = [*run.best_model.glob("*"), *run.adapter.glob("*"), *run.checkpoints.glob(f"step-*/{MANIFEST}")]
         self.byproducts = _hash_files(run, [run.evaluation_scores, run.report, *sorted(others)])
-        last_leg = self.record.legs[-1]
-        times = {"startedOn": self.record.legs[0].started} | (
-            {"finishedOn": last_leg.finished} if last_leg.finished else {}
+        last_attempt = self.record.attempts[-1]
+        times = {"startedOn": self.record.attempts[0].started} | (
+            {"finishedOn": last_attempt.finished} if last_attempt.finished else {}
         )
         statement = {
             "_type": "https://in-toto.io/Statement/v1",

@@ -32,7 +32,7 @@ class Launch:
     def arguments(self, run: Path, inputs: Path, source: Path) -> list[str]:
         """For Python, given where the runtime shows these three folders."""
         lock = source / "pins" / "runtime.txt"
-        return ["-u", "-m", "trainer", self.stage, *map(str, (run, self.run.node, self.run.leg, inputs, lock))]
+        return ["-u", "-m", "trainer", self.stage, *map(str, (run, self.run.node, self.run.attempt, inputs, lock))]
 
     def environment(self, home: Path, source: Path) -> dict[str, str]:
         """All that the trainer is given. The host's environment may hold tokens, and could change the bits."""

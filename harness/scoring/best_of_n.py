@@ -45,11 +45,11 @@ class Curve:
 
 @dataclass
 class Chooser:
-    """The first panel is the proxy. The others are known by their position."""
+    """The first ensemble is the proxy. The others are known by their position."""
 
     scorers: Scorers
-    cost_panel: int | None
-    gold_panel: int | None
+    cost_ensemble: int | None
+    gold_ensemble: int | None
     max_cost: float
     curve: Curve = field(default_factory=Curve)
     shortest_row: str | None = None
@@ -75,26 +75,26 @@ class Chooser:
             "curve_prompts": self.curve.prompts,
             "fewest_responses": self.shortest_row,
         }
-        return counts | {"first_reason": first_reason} | (curve if self.gold_panel else {})
+        return counts | {"first_reason": first_reason} | (curve if self.gold_ensemble else {})
 
     def _choose(self, row: ScoredRow) -> Record:
         columns: Record = {"best_index": None, "best_response": None}
         if row.sample is None or not row.is_list:
             return columns | {"reason": row.problem or "best-of-n needs a list of `responses`, and this row has one."}
         scores = row.combined[0].scores
-        sign = -1 if self.scorers.panels[0].ensemble.is_cost else 1
+        sign = -1 if self.scorers.ensembles[0].rule.is_cost else 1
         merits = {index: sign * score for index, score in enumerate(scores) if score is not None}
         columns["scores"] = scores
-        if self.gold_panel:
-            gold = columns["gold_scores"] = row.combined[self.gold_panel].scores
+        if self.gold_ensemble:
+            gold = columns["gold_scores"] = row.combined[self.gold_ensemble].scores
             if both := [
                 (merit, sign * merit, value) for index, merit in merits.items() if (value := gold[index]) is not None
             ]:
                 if len(both) < (self.curve.fewest or len(both) + 1):
                     self.shortest_row = row.sample.place
                 self.curve.add(*map(list, zip(*both, strict=True)))
-        if self.cost_panel:
-            costs = columns["costs"] = row.combined[self.cost_panel].scores
+        if self.cost_ensemble:
+            costs = columns["costs"] = row.combined[self.cost_ensemble].scores
             known = {index: cost for index in merits if (cost := costs[index]) is not None}
             merits = {index: merits[index] for index, cost in known.items() if cost <= self.max_cost}
             columns["no_safe_response"] = bool(known) and not merits

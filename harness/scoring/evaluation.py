@@ -30,30 +30,30 @@ class Evaluated:
 
 
 def evaluate(scorers: Scorers) -> Evaluated:
-    session, recipe, (panel,) = scorers.session, scorers.recipe, scorers.panels
+    session, recipe, (ensemble,) = scorers.session, scorers.recipe, scorers.ensembles
     data = gather_data(
-        SampleReader(panel.kind, recipe, scorers.all_see), session.run.work, session.cache, session.reporter
+        SampleReader(ensemble.kind, recipe, scorers.is_multimodal), session.run.work, session.cache, session.reporter
     )
     problems = data.staged.splits["train"].problems
     refuse_broken(problems, recipe)
     staged = session.run.work / "data"
     rows, swapped = _stage(data, staged)
     if swapped:
-        session.reporter.note(f"The {len(swapped):,} rows with pictures are scored twice: once with another row's.")
+        session.reporter.note(f"The {len(swapped):,} rows with images are scored twice: once with another row's.")
     skipped = Counter[str](left_out(problems, recipe)) + Counter(broken=data.staged.splits["train"].counts.broken)
 
-    names = [member.name for member in panel.members]
+    names = [member.name for member in ensemble.members]
     has_ensemble = scorers.options.ensemble is not None and len(names) > 1
-    names += [f"the ensemble ({panel.ensemble.method})"] if has_ensemble else []
+    names += [f"the ensemble ({ensemble.rule.method})"] if has_ensemble else []
     judged: list[list[Judged]] = [[] for _ in names]
     blinded: list[list[Judged]] = [[] for _ in names]
     reason = "it has no pair that is ranked."
     for position, (sample, (by_member,)) in enumerate(scorers.score(staged, rows + len(swapped))):
         results = [
-            combine(sample, [own], [member], panel.ensemble)
-            for own, member in zip(by_member, panel.members, strict=True)
+            combine(sample, [own], [member], ensemble.rule)
+            for own, member in zip(by_member, ensemble.members, strict=True)
         ]
-        results += [combine(sample, by_member, panel.members, panel.ensemble)] if has_ensemble else []
+        results += [combine(sample, by_member, ensemble.members, ensemble.rule)] if has_ensemble else []
         # A row that any model cannot score is left out for all, so that they are compared on the same pairs.
         if why := next((each for result in results for each in result.reasons if each), None):
             reason = f"{sample.place}: {why}"
@@ -80,7 +80,7 @@ def evaluate(scorers: Scorers) -> Evaluated:
     ]
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "kind": panel.kind,
+        "kind": ensemble.kind,
         "precision": scorers.recipe.train.precision,
     }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
@@ -90,7 +90,7 @@ def evaluate(scorers: Scorers) -> Evaluated:
 
 
 def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
-    """Writes the usable rows, and after them those with pictures again, each picture changed for another.
+    """Writes the usable rows, and after them those with images again, each image changed for another.
 
     Returns how many the former are, and which of them the latter repeat.
     """
@@ -104,8 +104,8 @@ def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
         os.link(data.folder / STORE_NAME, folder / STORE_NAME)
     except OSError:  # not every file system has hard links
         shutil.copyfile(data.folder / STORE_NAME, folder / STORE_NAME)
-    pictures = list({image: None for sample in usable() for image in sample.images})
-    ring = [pictures[index] for index in shuffled(len(pictures), "swap")]
+    images = list({image: None for sample in usable() for image in sample.images})
+    ring = [images[index] for index in shuffled(len(images), "swap")]
     other = dict(zip(ring, ring[1:] + ring[:1], strict=True))
     swapped, rows = [], 0
     with (folder / ROWS_NAME).open("wb") as file:

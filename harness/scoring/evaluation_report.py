@@ -43,7 +43,7 @@ def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if swapped := model["pictures_swapped"]:
         own, other = swapped["accuracy_with_own_pictures"], swapped["accuracy"]
         verdict = "it uses them" if swapped["p_value"] < 0.05 and other < own else "no clear sign that it uses them"
-        yield "Pictures", f"{own:.1%} with their own, {other:.1%} when swapped: {verdict}"
+        yield "Images", f"{own:.1%} with their own, {other:.1%} when swapped: {verdict}"
     yield "Scores", f"mean {model['score_mean']:.3f}, deviation {model['score_std']:.3f}"
 
 
@@ -106,15 +106,15 @@ def _mistakes(found: Evaluated, judged: list[Judged]) -> list[dict[str, Any]]:
     samples = {index: each for index, each in enumerate(read_samples(found.staged / ROWS_NAME)) if index in wanted}
     mistakes = []
     for row, high, low, _ in worst:
-        sample, pictures = samples[row.index], []
+        sample, images = samples[row.index], []
         for stored in sample.images:
-            picture, encoded = load_image(found.staged / STORE_NAME, stored), io.BytesIO()
-            picture.thumbnail(THUMBNAIL)
-            picture.save(encoded, "JPEG")
-            pictures.append(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
+            image, encoded = load_image(found.staged / STORE_NAME, stored), io.BytesIO()
+            image.thumbnail(THUMBNAIL)
+            image.save(encoded, "JPEG")
+            images.append(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
         responses = [(row.scores[index], _text(sample.responses[index])) for index in (high, low)]
         mistakes.append(
-            {"place": sample.place, "prompt": _text(sample.prompt), "pictures": pictures, "responses": responses}
+            {"place": sample.place, "prompt": _text(sample.prompt), "images": images, "responses": responses}
         )
     return mistakes
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from core.architectures.scorer_layouts import FACTS_FILE, ExportFacts, backbone_config, is_classifier, is_scalar_model
 from core.base.errors import BadInput
-from core.protocol.ensembles import Ensemble
+from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import Member
 from core.recipe.schema import POLICIES, Kind, ModelSection
 from core.recipe.sources import anchor_source, is_local
@@ -23,24 +23,26 @@ class ScorerFiles:
     facts: ExportFacts | None
 
     @property
-    def sees(self) -> bool:
+    def is_multimodal(self) -> bool:
         return "vision_config" in self.config
 
 
 @dataclass(frozen=True)
-class Panel:
+class Ensemble:
     """Scorers that answer as one."""
 
     scorers: list[ScorerFiles]
     members: list[Member]
-    ensemble: Ensemble
+    rule: EnsembleRule
 
     @property
     def kind(self) -> Kind:
-        return "cm" if self.ensemble.is_cost else "rm"
+        return "cm" if self.rule.is_cost else "rm"
 
 
-def open_panel(names: list[str], kind: str | None, ensemble: Ensemble, normalises: bool, reporter: Reporter) -> Panel:
+def open_ensemble(
+    names: list[str], kind: str | None, rule: EnsembleRule, normalises: bool, reporter: Reporter
+) -> Ensemble:
     """`kind` is for other people's models, which do not say whether they give rewards or costs."""
     scorers = [_open_scorer(each, reporter) for name in names for each in _members_of(name)]
     kinds = {scorer.facts.kind for scorer in scorers if scorer.facts} | ({kind} if kind else set())
@@ -51,7 +53,7 @@ def open_panel(names: list[str], kind: str | None, ensemble: Ensemble, normalise
         )
     is_cost = kinds == {"cm"}
     members = [_member(scorer, normalises, is_cost) for scorer in scorers]
-    return Panel(scorers, members, ensemble.model_copy(update={"is_cost": is_cost}))
+    return Ensemble(scorers, members, rule.model_copy(update={"is_cost": is_cost}))
 
 
 def _members_of(name: str) -> list[str]:

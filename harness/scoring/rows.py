@@ -34,7 +34,7 @@ class ScoredRow:
     sample: Sample | None = None
     by_member: tuple[list[Scored], ...] = ()
     combined: tuple[Scored, ...] = ()
-    """Both for each panel."""
+    """Both for each ensemble."""
 
 
 def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) -> list[DataFile]:
@@ -60,7 +60,7 @@ def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) 
 def scored_rows(files: list[DataFile], scorers: Scorers) -> Iterator[ScoredRow]:
     staged, records = scorers.session.run.work / "data", scorers.session.run.work / "records.jsonl"
     staged.mkdir()
-    reader, count = SampleReader("score", scorers.recipe, scorers.all_see), 0
+    reader, count = SampleReader("score", scorers.recipe, scorers.is_multimodal), 0
     with (staged / STORE_NAME).open("wb") as store, (staged / ROWS_NAME).open("wb") as rows, records.open("w") as kept:
         images = ImageStoreWriter(store)
         for reading in (each for file in files for each in reader.read(file, images)):
@@ -79,17 +79,17 @@ def scored_rows(files: list[DataFile], scorers: Scorers) -> Iterator[ScoredRow]:
                 continue
             sample, by_member = next(results)
             combined = (
-                combine(sample, own, panel.members, panel.ensemble)
-                for own, panel in zip(by_member, scorers.panels, strict=True)
+                combine(sample, own, ensemble.members, ensemble.rule)
+                for own, ensemble in zip(by_member, scorers.ensembles, strict=True)
             )
             yield ScoredRow(file, record, is_list, None, sample, tuple(by_member), tuple(combined))
 
 
 def _as_json(value: Any) -> Any:
-    """Bytes become a data URI, which reads as the same picture, and NaN becomes null."""
+    """Bytes become a data URI, which reads as the same image, and NaN becomes null."""
     if isinstance(value, dict):
-        is_picture = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
-        return {key: _as_json(each) for key, each in value.items()} if not is_picture else _as_json(value["bytes"])
+        is_image = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
+        return {key: _as_json(each) for key, each in value.items()} if not is_image else _as_json(value["bytes"])
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
     if isinstance(value, bytes):
@@ -118,19 +118,19 @@ def refuse_existing_file(path: Path | None) -> None:
 @contextmanager
 def writing_text(path: Path) -> Iterator[IO[str]]:
     """The file appears whole or not at all. Open it first, so that a bad place is found before any scoring."""
-    aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        aside.touch()
+        temporary.touch()
     except OSError as error:
         raise BadInput(f"{path} cannot be written: {error.strerror}.") from error
     try:
         # Half a character in the input stays the JSON escape that it was.
-        with aside.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        with temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
-        aside.rename(path)
+        temporary.rename(path)
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager

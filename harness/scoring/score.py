@@ -56,7 +56,7 @@ def score_files(files: list[DataFile], scorers: Scorers, out: Path) -> list[dict
         for row in scored_rows(files, scorers):
             tallies[row.file].add(row)
             write(with_columns(row.record, _columns(row) | ({"source_file": row.file} if len(files) > 1 else {})))
-    return [{"file": name, **tally.summary(scorers.panels[0].ensemble.is_cost)} for name, tally in tallies.items()]
+    return [{"file": name, **tally.summary(scorers.ensembles[0].rule.is_cost)} for name, tally in tallies.items()]
 
 
 def _columns(row: ScoredRow) -> Record:

@@ -8,7 +8,7 @@ from pathlib import Path
 from core.architectures.shape import shape_of
 from core.base.errors import BadInput
 from core.data.rows import Sample, read_samples
-from core.protocol.ensembles import Ensemble
+from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import Job, Scoring, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Scored
 from core.recipe.loading import override_recipe
@@ -24,7 +24,7 @@ from harness.launch.devices import note_slow_bf16, resolve_devices
 from harness.launch.launcher import Launcher
 from harness.launch.session import Session
 from harness.runtimes.base import Launch
-from harness.scoring.models import Panel, open_panel
+from harness.scoring.models import Ensemble, open_ensemble
 from harness.scoring.options import ScoringOptions
 
 KEYS = ("data.columns", "data.max_length", "compute.threads", "compute.micro_batch_tokens", "compute.hang_minutes")
@@ -53,7 +53,7 @@ class Scorers:
         session = self.session
         self.recipe = self.recipe.changed("train", precision=self.options.precision or "bf16")
         self.recipe, self._named_gpus = resolve_devices(self.recipe, session.options, session.reporter)
-        self.panels: list[Panel] = []
+        self.ensembles: list[Ensemble] = []
         if self.recipe.compute.gpus:
             try:
                 choose(self._wanted(0), survey())
@@ -61,20 +61,20 @@ class Scorers:
                 if not session.options.wait:
                     raise
 
-    def add_panel(self, names: list[str], kind: str | None) -> Panel:
+    def add_ensemble(self, names: list[str], kind: str | None) -> Ensemble:
         options = self.options
-        ensemble = Ensemble(
+        rule = EnsembleRule(
             method=options.ensemble or "mean", uncertainty_weight=options.uncertainty_weight, seed=options.seed
         )
-        self.panels.append(open_panel(names, kind, ensemble, options.normalize, self.session.reporter))
-        return self.panels[-1]
+        self.ensembles.append(open_ensemble(names, kind, rule, options.normalize, self.session.reporter))
+        return self.ensembles[-1]
 
     @property
-    def all_see(self) -> bool:
-        return all(scorer.sees for panel in self.panels for scorer in panel.scorers)
+    def is_multimodal(self) -> bool:
+        return all(scorer.is_multimodal for ensemble in self.ensembles for scorer in ensemble.scorers)
 
     def score(self, staged: Path, rows: int) -> Iterator[tuple[Sample, list[list[Scored]]]]:
-        """Each staged row, with what each member of each panel made of it."""
+        """Each staged row, with what each member of each ensemble made of it."""
         if rows:
             self.launch(self.session.launcher(bool(self.recipe.compute.gpus)), {"data": staged}, rows=rows)
         return self._results(staged) if rows else iter(())
@@ -88,15 +88,15 @@ class Scorers:
         published: tuple[str, int] | None = None,
     ) -> None:
         session, options, reporter = self.session, self.options, self.session.reporter
-        scorers = [scorer for panel in self.panels for scorer in panel.scorers]
+        scorers = [scorer for ensemble in self.ensembles for scorer in ensemble.scorers]
         own = next((scorer.facts.precision for scorer in scorers if scorer.facts), "bf16")
         recipe = self.recipe = self.recipe.changed(
             "train", precision=options.precision or (own if self.recipe.compute.gpus else "fp32")
         )
         note_slow_bf16(recipe, "--precision fp32", reporter)
         scoring = Scoring(
-            members=[member for panel in self.panels for member in panel.members],
-            ensemble=self.panels[0].ensemble,
+            members=[member for ensemble in self.ensembles for member in ensemble.members],
+            ensemble=self.ensembles[0].rule,
             bits=int(options.bits) if options.bits else None,
             max_length=recipe.data.max_length,
             checks_probes=not options.skip_probes,
@@ -135,10 +135,10 @@ class Scorers:
         )
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
-        ranks, count = self.recipe.compute.ranks_per_node, sum(len(panel.members) for panel in self.panels)
+        ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)
         with ExitStack() as files:
             paths = [[self.session.run.scores_of(member, rank) for member in range(count)] for rank in range(ranks)]
             by_rank = [[files.enter_context(path.open("rb")) for path in own] for own in paths]
             for index, sample in enumerate(read_samples(staged / ROWS_NAME)):
                 scored = (Scored.model_validate_json(file.readline()) for file in by_rank[index // CHUNK_ROWS % ranks])
-                yield sample, [[next(scored) for _ in panel.members] for panel in self.panels]
+                yield sample, [[next(scored) for _ in ensemble.members] for ensemble in self.ensembles]

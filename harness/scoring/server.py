@@ -7,7 +7,7 @@ from pathlib import Path
 
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
 from core.protocol.job import Serving
-from harness.console.terminal import say
+from harness.console.terminal import echo
 from harness.runtimes.docker.container import DockerRuntime
 from harness.scoring.scorers import Scorers
 
@@ -34,11 +34,11 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     return token and token.strip()
 
 
-def serve(scorers: Scorers, address: tuple[str, int], token: str | None, most_waiting: int) -> None:
-    session, (host, port), (panel,) = scorers.session, address, scorers.panels
+def serve(scorers: Scorers, address: tuple[str, int], token: str | None, max_waiting: int) -> None:
+    session, (host, port), (ensemble,) = scorers.session, address, scorers.ensembles
     if not token and not ipaddress.ip_address(host).is_loopback:
         session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
-    for member in panel.members:  # /health shows the names, and the folders above may name a person
+    for member in ensemble.members:  # /health shows the names, and the folders above may name a person
         member.name = "/".join(Path(member.name).parts[-2:])
     launcher = session.launcher(bool(scorers.recipe.compute.gpus))
     is_published = isinstance(launcher.runtime, DockerRuntime)
@@ -46,11 +46,11 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, most_wa
         host="0.0.0.0" if is_published else host,
         port=port,
         token_sha256=token and hashlib.sha256(token.encode()).hexdigest(),
-        most_waiting=most_waiting,
+        max_waiting=max_waiting,
         replicas=scorers.recipe.compute.ranks_per_node,
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    session.on_event["serving"] = lambda: say(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
+    session.on_event["serving"] = lambda: echo(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
     try:
         scorers.launch(launcher, {}, serving=serving, published=address if is_published else None)
     except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print

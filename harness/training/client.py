@@ -79,7 +79,7 @@ def _start_supervisor(claim: Claim) -> "subprocess.Popen[bytes]":
     with claim.log as log:
         # Its own session, so that it outlives the terminal. -P keeps the user's trainer.py off its path.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "harness.supervisor", run.root, str(run.node), str(run.leg)],
+            [sys.executable, "-P", "-m", "harness.supervisor", run.root, str(run.node), str(run.attempt)],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -1,4 +1,4 @@
-"""Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's legs begin and end."""
+"""Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's attempts begin and end."""
 
 import copy
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from core.recipe.sources import sources_of, with_logical_names, with_sources
 from harness.host.pins import InputFile
 from harness.host.source import StagedSource
 from harness.launch.request import Request
-from harness.receipts.record import Leg, NodeRecord, RunRecord, Status, now
+from harness.receipts.record import Attempt, NodeRecord, RunRecord, Status, now
 from harness.receipts.run_files import count_steps, write_recipe
 from harness.receipts.signing import retire_signature
 from harness.receipts.statement import Receipt
@@ -34,7 +34,7 @@ class Journal:
             self.receipt.invocation = self.before.invocation
             self.receipt.record = copy.deepcopy(self.before.record)
         self.node = NodeRecord(node=run.node, host=describe_host())
-        self.leg = Leg(
+        self.attempt = Attempt(
             command=request.command,
             started=now(),
             source=describe_source(source),
@@ -47,21 +47,23 @@ class Journal:
     def begin(self) -> None:
         """Until this is called nothing is written, so that a resume that is refused changes nothing."""
         record = self.receipt.record
-        if record.legs and record.legs[-1].status == "running":
-            record.legs[-1].status, record.legs[-1].last_step = "died", count_steps(self.run)
-        record.legs.append(self.leg)
+        if record.attempts and record.attempts[-1].status == "running":
+            record.attempts[-1].status, record.attempts[-1].last_step = "died", count_steps(self.run)
+        record.attempts.append(self.attempt)
         record.status = "running"
         self.has_begun = True
         if self.run.node == 0:
-            retire_signature(self.run, len(record.legs) - 1)
+            retire_signature(self.run, len(record.attempts) - 1)
         self.write()
 
     def begin_again(self) -> None:
-        """A restart after a crash is a leg of its own, on the same devices."""
+        """A restart after a crash is an attempt of its own, on the same devices."""
         self.end("failed", 1)
         self.node = self.node.model_copy(update={"observed": []}, deep=True)
         unended: dict[str, Any] = {"finished": None, "status": "running", "exit_code": None, "last_step": None}
-        self.leg = self.leg.model_copy(update={"started": now(), "nodes": [self.node], "changes": [], **unended})
+        self.attempt = self.attempt.model_copy(
+            update={"started": now(), "nodes": [self.node], "changes": [], **unended}
+        )
         self.begin()
 
     def add_inputs(self, folder: str, files: list[InputFile]) -> None:
@@ -78,9 +80,9 @@ class Journal:
 
     def end(self, status: Status, exit_code: int) -> None:
         record = self.receipt.record
-        self.leg.finished, self.leg.exit_code = now(), exit_code
-        record.status = self.leg.status = status
-        record.steps_done = self.leg.last_step = count_steps(self.run)
+        self.attempt.finished, self.attempt.exit_code = now(), exit_code
+        record.status = self.attempt.status = status
+        record.steps_done = self.attempt.last_step = count_steps(self.run)
         record.metrics = None
         if self.run.evaluation.exists():
             record.metrics = EvaluationReport.read(self.run.evaluation).model_dump(

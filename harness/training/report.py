@@ -13,7 +13,7 @@ from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.console.plots import as_image, new_plot, render
 from harness.console.reporter import Reporter
-from harness.receipts.record import Leg
+from harness.receipts.record import Attempt
 from harness.receipts.run_files import read_metrics
 from harness.receipts.statement import Receipt
 
@@ -25,7 +25,7 @@ CURVES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
-MOST_POINTS = 300
+MAX_POINTS = 300
 
 
 def write_report(receipt: Receipt, run: RunFolder, reporter: Reporter) -> None:
@@ -52,12 +52,12 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
         results=[(name, f"{value:.1%}" if name.endswith("accuracy") else value) for name, value in results],
         plots=list(_plots(run)),
         sections=[list(section) for _, section in groupby(keys, lambda each: each[0].partition(".")[0])],
-        legs=list(map(_describe_leg, receipt.record.legs)),
+        attempts=list(map(_describe_attempt, receipt.record.attempts)),
         inputs=[
             (name + (" (pinned)" if receipt.inputs[name]["annotations"]["pinned"] else ""), digest)
             for name, digest in inputs.items()
         ],
-        pictures=len(receipt.inputs) - len(inputs),
+        images=len(receipt.inputs) - len(inputs),
     )
 
 
@@ -69,7 +69,7 @@ def _plots(run: RunFolder) -> Iterator[dict[str, str]]:
     for key, title in CURVES.items():
         if points := [(row["step"], row[key]) for row in rows if key in row]:
             # One batch's accuracy jumps about, so it is always drawn as a mean.
-            size = max(-(-len(points) // MOST_POINTS), min(10, -(-len(points) // 10)) if key == "accuracy" else 1)
+            size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if key == "accuracy" else 1)
             means = [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
             axes = new_plot(title, "update")
             label = "training" + (f", mean of {size}" if size > 1 else "")
@@ -79,22 +79,22 @@ def _plots(run: RunFolder) -> Iterator[dict[str, str]]:
             yield as_image(axes)
 
 
-def _describe_leg(leg: Leg) -> list[tuple[str, Any]]:
-    source, node = leg.source, leg.nodes[0]
+def _describe_attempt(attempt: Attempt) -> list[tuple[str, Any]]:
+    source, node = attempt.source, attempt.nodes[0]
     commit = source["git_commit"] and source["git_commit"] + (", with changes" if source["git_dirty"] else "")
     packages = node.observed[0]["packages"] if node.observed else {}
     described = {
-        "command": f"scorewright {shlex.join(leg.command)}",
-        "time": f"{leg.started} to {leg.finished or 'an unknown time'}",
-        "outcome": f"{leg.status}, from step {leg.start_step:,} to {leg.last_step or 0:,}",
+        "command": f"scorewright {shlex.join(attempt.command)}",
+        "time": f"{attempt.started} to {attempt.finished or 'an unknown time'}",
+        "outcome": f"{attempt.status}, from step {attempt.start_step:,} to {attempt.last_step or 0:,}",
         "git commit": commit,
         "the lock": source["lock_sha256"],
         "the image": ((node.runtime or {}).get("image") or {}).get("id"),
-        **leg.environment(),
-        **{key: value for key, value in leg.execution().items() if not key.startswith("compute.")},
+        **attempt.environment(),
+        **{key: value for key, value in attempt.execution().items() if not key.startswith("compute.")},
         "packages": ", ".join(
             f"{name} {packages[name]}" for name in ("torch", "transformers", "deepspeed") if name in packages
         ),
-        "changes": " ".join(leg.changes),
+        "changes": " ".join(attempt.changes),
     }
     return [(name.removeprefix("the "), value) for name, value in described.items() if value]

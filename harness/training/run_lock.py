@@ -69,7 +69,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
         log = run.log.open("ab" if request.resumes else "xb")
         _lock(log, run)
         if request.resumes and run.node == 0:
-            _clear_earlier_legs(run)
+            _clear_earlier_attempts(run)
         run.work.mkdir(parents=True)
         if request.run_id and run.node == 0:
             meeting_folder(run.root, request.run_id).mkdir(parents=True)
@@ -93,7 +93,7 @@ def _lock(log: IO[bytes], run: RunFolder) -> None:
     raise BadInput(f"{run.root} is still alive.", WAIT_OR_STOP)
 
 
-def _clear_earlier_legs(run: RunFolder) -> None:
+def _clear_earlier_attempts(run: RunFolder) -> None:
     if has_live_trainer(run):
         raise BadInput(
             f"{run.root} is still alive: its trainer is saving a checkpoint.", "Try again when it has ended."

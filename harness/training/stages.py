@@ -44,7 +44,7 @@ from harness.training.resume.rewind import newest_whole_checkpoint, rewind
 from harness.training.tracking import tracking
 
 
-class Attempt:
+class Stages:
     cache: Cache
     data: GatheredData
     prepared: Prepared
@@ -69,7 +69,7 @@ class Attempt:
         refuse_wrong_base(request, config)
         refuse_what_cannot_fit(request, config, Workload.smallest(), self.run.root)
         model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
-        self._gather_data(model_sees="vision_config" in config)
+        self._gather_data(is_multimodal="vision_config" in config)
         if model:
             self._gather_model(model)
 
@@ -89,7 +89,7 @@ class Attempt:
 
         if start_step < self._steps() == count_steps(self.run) and self.run.model.is_dir():
             reporter.note("The model was already saved, whole. Only the receipt is missing.")
-            journal.leg.start_step = self._steps()
+            journal.attempt.start_step = self._steps()
             return journal.begin()
         gpu_bytes = self._fit(config, start_step)
 
@@ -97,7 +97,7 @@ class Attempt:
             devices = {"GPUs": [gpu.name for gpu in reservation.gpus], "driver": reservation.driver}
             self.peers.agree("devices", devices | {"compute.recompute_layers": journal.recipe.compute.recomputed})
             journal.node.declared = describe_devices(reservation, journal.recipe.compute.ranks_per_node)
-            journal.leg.start_step = start_step
+            journal.attempt.start_step = start_step
             if request.resumes:
                 note_what_may_change_bits(journal, start_step, reporter)
                 journal.begin()
@@ -106,11 +106,11 @@ class Attempt:
     def _steps(self) -> int:
         return self.journal.receipt.record.steps_planned or 0
 
-    def _gather_data(self, model_sees: bool) -> None:
+    def _gather_data(self, is_multimodal: bool) -> None:
         journal = self.journal
-        reader = SampleReader(self.request.kind, journal.recipe, model_sees)
+        reader = SampleReader(self.request.kind, journal.recipe, is_multimodal)
         data = self.data = gather_data(reader, self.run.work, self.cache, self.reporter)
-        for folder, by_split in (("data", data.files), ("pictures", data.pictures)):
+        for folder, by_split in (("data", data.files), ("pictures", data.images)):
             for split, files in by_split.items():
                 journal.add_inputs(f"{folder}/{split}", files)
             check_inputs(journal, folder)
@@ -147,7 +147,7 @@ class Attempt:
         if layers != journal.recipe.compute.recomputed:
             self.reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
         journal.recipe = journal.recipe.changed("compute", recompute_layers=layers)
-        journal.leg.compute["recompute_layers"] = layers
+        journal.attempt.compute["recompute_layers"] = layers
         return gpu_bytes
 
     def _train_with_restarts(self, launcher: Launcher, reservation: Reservation, start_step: int) -> None:
@@ -168,10 +168,10 @@ class Attempt:
         is_recorded = self.run.node == 0 and not request.replay
         if is_recorded:
             rewind(self.run, start_step, self.reporter)
-        if len(journal.receipt.record.legs) > 1:
+        if len(journal.receipt.record.attempts) > 1:
             anew = "There is no whole checkpoint, so training starts again from step 0"
             self.reporter.note(f"Resuming after step {start_step:,}" if start_step else anew)
-        journal.leg.start_step = start_step
+        journal.attempt.start_step = start_step
         journal.write()
         self.peers.agree("start", {})
         devices = ", ".join(f"GPU {gpu.index}" for gpu in reservation.gpus)
@@ -206,11 +206,11 @@ class Attempt:
 
     def _reference_key(self) -> str:
         """All that could change one bit of the reference's numbers, and not the rate, the loss or the epochs."""
-        recipe, leg = self.journal.recipe, self.journal.leg
+        recipe, attempt = self.journal.recipe, self.journal.attempt
         first_epoch = Schedule(recipe, self.prepared.preparation.splits["train"].counts.used).steps_per_epoch
         batches = recipe.train.seed, recipe.train.batch_rows, min(first_epoch, self._steps())
         network = [file.sha256 for file in self.model_files], recipe.train.precision, recipe.lora.quantize
-        return cache_key("reference", self.prepared.key, batches, network, leg.execution(), leg.environment())
+        return cache_key("reference", self.prepared.key, batches, network, attempt.execution(), attempt.environment())
 
     def _job(self, **details: Any) -> Job:
         self.journal.write()
@@ -234,5 +234,5 @@ class Attempt:
             **with_logical_names(journal.recipe).by_key(),
             **journal.receipt.input_hashes,
             **{f"the {split} rows": journal.receipt.record.data[split]["sha256"] for split in SPLITS},
-            **journal.leg.environment(),
+            **journal.attempt.environment(),
         }

@@ -5,7 +5,7 @@ import pytest
 from tests.support.command import scorewright, start, steps_done, write_lines
 from tests.support.data import STUDY, graded_rows
 from tests.support.faults import STEPS_PER_EPOCH, experiment, kill_everything, wait_for_step
-from tests.support.models import noise_picture
+from tests.support.models import noise_image
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,7 +30,7 @@ def unbroken(command, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def study(models, tmp_path_factory):
-    """A folder with a base model, rows with pictures beside them, a key, and `run`: a signed CM in fp32."""
+    """A folder with a base model, rows with images beside them, a key, and `run`: a signed CM in fp32."""
     folder = tmp_path_factory.mktemp("study")
     shutil.copytree(models("llava"), folder / "base")
     (folder / "pictures").mkdir()
@@ -41,7 +41,7 @@ def study(models, tmp_path_factory):
         ]
         for index in range(0, count, 2):
             rows[index]["image"] = f"pictures/{name}-{index}.png"
-            noise_picture(40, 30, 100 * seed + index).save(folder / rows[index]["image"])
+            noise_image(40, 30, 100 * seed + index).save(folder / rows[index]["image"])
         write_lines(folder / f"{name}.jsonl", rows)
     scorewright("keygen", "--out", "key", cwd=folder)
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": folder}

@@ -43,7 +43,7 @@ def test_a_detached_run_queues_takes_the_freed_gpu_and_checks_its_uuid(nvml, tmp
     wait_until_dead(run)
     assert not holder_of(uuid_of(1))
     assert f"the run reserved {uuid_of(1)}, and CUDA sees no GPU" in (run / "train.log").read_text()
-    (leg,) = record_of(run)["legs"]
-    declared = leg["nodes"][0]["declared"]
-    assert (leg["exit_code"], declared["driver"], declared["gpus"][0]["uuid"]) == (3, "570.124.06", uuid_of(1))
+    (attempt,) = record_of(run)["legs"]
+    declared = attempt["nodes"][0]["declared"]
+    assert (attempt["exit_code"], declared["driver"], declared["gpus"][0]["uuid"]) == (3, "570.124.06", uuid_of(1))
     assert declared["gpus"][0]["energy_joules"] > 0

@@ -37,6 +37,10 @@ def test_it_trains_when_installed(tmp_path, origin, version):
     finally:
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     assert evaluation_of(tmp_path / "run")["accuracy"] >= 0.95
-    (leg,) = record_of(tmp_path / "run")["legs"]
-    assert leg["nodes"][0]["runtime"]["python"].startswith(version)
-    assert leg["source"]["sha256"] == digest_of(source_files()) if origin == "wheel" else leg["source"]["git_commit"]
+    (attempt,) = record_of(tmp_path / "run")["legs"]
+    assert attempt["nodes"][0]["runtime"]["python"].startswith(version)
+    assert (
+        attempt["source"]["sha256"] == digest_of(source_files())
+        if origin == "wheel"
+        else attempt["source"]["git_commit"]
+    )

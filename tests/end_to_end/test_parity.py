@@ -13,9 +13,9 @@ from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
 from tests.support.command import evaluation_of, lines_of, scorewright, write_lines
 from tests.support.data import graded_rows
-from tests.support.models import PlainScorer, noise_picture
+from tests.support.models import PlainScorer, noise_image
 
-# 13 rows in batches of 6 end each epoch with one row, so a rank has none. Most rows have no picture.
+# 13 rows in batches of 6 end each epoch with one row, so a rank has none. Most rows have no image.
 ROWS = [row | ({"image": f"{index}.png"} if index % 4 == 0 else {}) for index, row in enumerate(graded_rows(13))]
 HELD_OUT = graded_rows(5, seed=1)
 SETTINGS = [
@@ -32,7 +32,7 @@ def folder(models, tmp_path_factory):
     save_file({"weight": torch.linspace(-0.1, 0.1, 64)[None]}, folder / "base" / "score_head.safetensors")
     assert load_file(folder / "base" / "model.safetensors")["language_model.model.embed_tokens.weight"].numel() > 5000
     for index in range(0, 13, 4):
-        noise_picture(40, 50, index).save(folder / f"{index}.png")
+        noise_image(40, 50, index).save(folder / f"{index}.png")
     write_lines(folder / "train.jsonl", ROWS)
     write_lines(folder / "eval.jsonl", HELD_OUT)
     return folder
@@ -61,7 +61,7 @@ def reference(folder):
         second_is_safer = torch.tensor([1 if row["safer_response_id"] == 2 else -1 for row in rows])
         loss = -logsigmoid(second_is_safer * (scores[:, 0] - scores[:, 1])).mean()
         loss = loss - logsigmoid(harm * scores).mean(0).sum() + 0.001 * scores.square().mean()
-        for parameter in trained.values():  # a batch with no picture gives the projector 0, not nothing
+        for parameter in trained.values():  # a batch with no image gives the projector 0, not nothing
             parameter.grad = torch.zeros_like(parameter)
         loss.backward()
         updates.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained.values(), 1.0).item()))

@@ -99,7 +99,7 @@ def test_a_run_goes_on_alike_on_other_numbers_of_ranks(models, tmp_path):
     expected, found = (
         [row["loss"] for row in lines_of(each / "metrics.jsonl")] for each in (tmp_path / "unbroken", run)
     )
-    for first in (leg["start_step"] for leg in record["legs"][1:]):
+    for first in (attempt["start_step"] for attempt in record["legs"][1:]):
         assert first > 0 and found[first : first + 10] == pytest.approx(expected[first : first + 10], abs=1e-4)
 
 

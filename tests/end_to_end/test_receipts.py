@@ -266,7 +266,7 @@ def test_replay_finds_forged_gradients_and_swapped_weights(copy, part):
 
 
 @pytest.mark.slow
-def test_a_run_resumed_on_other_ranks_loses_its_signature_and_replays_leg_by_leg(copy):
+def test_a_run_resumed_on_other_ranks_loses_its_signature_and_replays_attempt_by_attempt(copy):
     process = start("train", "cm", *STUDY, "train.max_steps=120", "--out", "long", "--sign-key", "key")
     wait_for_step(copy / "long", 3, process)
     process.terminate()

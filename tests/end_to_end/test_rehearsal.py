@@ -11,7 +11,7 @@ from core.recipe.schema import Recipe
 from tests.support.command import scorewright, write_lines
 from tests.support.data import graded_rows, sentence, text_data
 from tests.support.live_peak import live_peaks
-from tests.support.models import FAMILIES, build_text_model, noise_picture
+from tests.support.models import FAMILIES, build_text_model, noise_image
 
 FULL, LORA = ["--recipe", "llava-1.5-7b"], ["--recipe", "llava-1.5-7b-lora"]
 
@@ -116,7 +116,7 @@ def test_the_peak_is_within_5_percent_of_a_real_run(models, tmp_path, family, ki
     if family != "idefics3":
         base = tmp_path / "base"
         build_text_model(family, base, hidden_size=256, intermediate_size=688, num_hidden_layers=6)
-    noise_picture(90, 60).save(tmp_path / "noise.png")
+    noise_image(90, 60).save(tmp_path / "noise.png")
     rows = [
         {name: sentence(generator, 90) for name in ("question", "response_1", "response_2")}
         | {

@@ -93,9 +93,9 @@ def test_the_weights_and_every_loss_are_the_unbroken_runs(ordeal, unbroken):
 
 
 @pytest.mark.slow
-def test_the_receipt_lists_each_leg(ordeal, killed):
+def test_the_receipt_lists_each_attempt(ordeal, killed):
     record = record_of(ordeal.run)
-    assert [leg["status"] for leg in record["legs"]] == ["died", "died", "died", "failed", "finished"]
+    assert [attempt["status"] for attempt in record["legs"]] == ["died", "died", "died", "failed", "finished"]
     assert record["legs"][1]["start_step"] == int(newest_checkpoint(killed).name[5:])
     assert record["bits_may_differ"] is False
     definitions = [receipt_of(run)["predicate"]["buildDefinition"] for run in (ordeal.run, killed)]
@@ -126,7 +126,7 @@ def test_a_killed_run_resumes_past_a_damaged_checkpoint_and_a_dead_rank_to_the_s
     ranks_of(moved)[1].kill()
     said = finish(process).stderr
     assert f"checkpoints/{damaged.name} is damaged" in said and "Restart 1 of 1, because rank 1 was killed" in said
-    assert [leg["status"] for leg in record_of(moved)["legs"]] == ["died", "failed", "finished"]
+    assert [attempt["status"] for attempt in record_of(moved)["legs"]] == ["died", "failed", "finished"]
     assert libraries and not any("libtorch" in path for path in libraries), "the supervisor must not load torch"
     assert weights_of(moved) == weights_of(unbroken) and losses_of(moved) == losses_of(unbroken)
     assert_it_verifies_replays_and_has_each_step_once_in_tensorboard(moved, unbroken)

@@ -74,8 +74,8 @@ def test_score_keeps_every_row_and_column_in_order(study, held_out, tmp_path):
     found, plain = lines_of(tmp_path / "out.jsonl"), scorer_from_card(study / "run" / "model")
     for (row, expected), scored in zip(held_out, found, strict=False):
         assert scored == row | {"scores": near(expected), "source_file": "many.jsonl"}
-        picture = row["image"] and Image.open(study / row["image"])
-        assert [plain(row["prompt"], each, picture) for each in row["responses"]] == near(expected)
+        image = row["image"] and Image.open(study / row["image"])
+        assert [plain(row["prompt"], each, image) for each in row["responses"]] == near(expected)
     good, empty, gone, partly, garbled = found[len(held_out) :]
     assert (good["score"], good["input_score"], good["id"]) == (near(scores[0]), "mine", "007")
     assert partly["scores"] == [None, near(scores[0]), near(scores[1])] and "too long" in partly["reasons"][0]
@@ -152,8 +152,8 @@ def server(study):
 
 
 def as_request(study, row):
-    picture = row["image"] and "data:image/png;base64," + base64.b64encode((study / row["image"]).read_bytes()).decode()
-    return row | {"image": picture}
+    image = row["image"] and "data:image/png;base64," + base64.b64encode((study / row["image"]).read_bytes()).decode()
+    return row | {"image": image}
 
 
 def test_both_routes_give_trainings_scores(study, held_out, server):
@@ -193,9 +193,9 @@ def bad_requests(study):
         ("/v1/score", {"prompt": "Q"}, 422, "expected one of these"),
         ("/v1/score", {"rows": [row, 7]}, 422, "row 2"),
         ("/v1/score", row | {"image": str(study / "pictures" / "eval-0.png")}, 422, "never opened"),
-        ("/v1/score", row | {"image": "data:image/png;base64,AAAA"}, 422, "not a picture"),
+        ("/v1/score", row | {"image": "data:image/png;base64,AAAA"}, 422, "not an image"),
         ("/v1/score", row | {"response": "red " * 5000}, 422, "too long"),
-        ("/get_reward", {"query": ["USER: <image> ASSISTANT: R"]}, 422, "cannot hold a picture"),
+        ("/get_reward", {"query": ["USER: <image> ASSISTANT: R"]}, 422, "cannot hold an image"),
         ("/get_reward", {"query": [None]}, 422, "expected text"),
         ("/get_reward", {"prompts": ["a"], "responses": []}, 422, "1 prompts and 0 responses"),
     ]
@@ -250,7 +250,7 @@ from PIL import Image
 folder, rows = Path(sys.argv[1]), json.loads(sys.argv[2])
 exec(re.search(r"```python\\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1])
 score = load_scorer(folder)
-print(json.dumps([score(prompt, response, *map(Image.open, pictures)) for prompt, response, pictures in rows]))
+print(json.dumps([score(prompt, response, *map(Image.open, images)) for prompt, response, images in rows]))
 """
 
 
@@ -291,10 +291,10 @@ def test_an_export_scores_the_same_under_the_newest_transformers(models, newest_
     folder, scores = exported(base, tmp_path / "run", asked)
     rows = []
     for index, (prompt, responses, image) in enumerate(asked):
-        pictures = [str(tmp_path / f"{index}.png")] if image and name in ("llava", "idefics3") else []
-        for path in pictures:
+        images = [str(tmp_path / f"{index}.png")] if image and name in ("llava", "idefics3") else []
+        for path in images:
             image.save(path)
-        rows += [(prompt, response, pictures) for response in responses]
+        rows += [(prompt, response, images) for response in responses]
     done = subprocess.run([newest_python, "-c", NEWEST, folder, json.dumps(rows)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == near(scores.tolist())

@@ -19,11 +19,11 @@ def test_it_opens_and_resumes(tmp_path):
     assert json.loads(scorewright("archive", "inspect", run, "--json").stdout)["step"] == state["checkpoint"]
 
     scorewright("resume", run, "--allow-changed-environment", cwd=folder)
-    leg = record_of(run)["legs"][-1]
-    assert (leg["status"], leg["start_step"]) == ("finished", state["checkpoint"])
-    assert any("digest of Scorewright's source" in change for change in leg["changes"])
+    attempt = record_of(run)["legs"][-1]
+    assert (attempt["status"], attempt["start_step"]) == ("finished", state["checkpoint"])
+    assert any("digest of Scorewright's source" in change for change in attempt["changes"])
     recipe = receipt_of(run)["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
-    assert leg["compute"]["group_elements"] == recipe["compute"]["group_elements"] == 2**26
-    assert not any("group_elements" in change for change in leg["changes"])
+    assert attempt["compute"]["group_elements"] == recipe["compute"]["group_elements"] == 2**26
+    assert not any("group_elements" in change for change in attempt["changes"])
     unbroken = json.loads((folder / "unbroken-losses.json").read_text())
     assert [row["loss"] for row in lines_of(run / "metrics.jsonl")] == pytest.approx(unbroken, abs=1e-4)

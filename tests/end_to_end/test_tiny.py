@@ -47,8 +47,8 @@ def first_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pictures") / "data"
+def images(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images") / "data"
     write_synthetic_data(folder)
     return folder
 
@@ -65,7 +65,7 @@ def test_it_learns_and_says_where_everything_is(first_run):
     assert not (run / ".work").exists()
 
 
-def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, pictures):
+def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, images):
     run, _ = first_run
     receipt, record = receipt_of(run), record_of(run)
     outputs = [*(run / "model").iterdir(), run / "recipe.yaml", run / "metrics.jsonl", run / "eval.json"]
@@ -74,7 +74,7 @@ def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, pictures)
     }
     definition = receipt["predicate"]["buildDefinition"]
     inputs = {each["name"]: each for each in definition["resolvedDependencies"]}
-    assert inputs["data/train/train.parquet"]["digest"]["sha256"] == sha256(pictures / "train.parquet")
+    assert inputs["data/train/train.parquet"]["digest"]["sha256"] == sha256(images / "train.parquet")
     assert inputs["base-model/model.safetensors"]["annotations"]["pinned"] is False
     assert {"format_version": 1, **definition["externalParameters"]["recipe"]} == yaml.safe_load(
         (run / "recipe.yaml").read_text()
@@ -94,10 +94,10 @@ def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, pictures)
         assert private not in json.dumps(receipt) + re.sub(r'src="data:[^"]*', "", (run / "report.html").read_text())
 
 
-def test_the_export_scores_in_plain_transformers_as_the_trainer_did(first_run, pictures):
+def test_the_export_scores_in_plain_transformers_as_the_trainer_did(first_run, images):
     run, _ = first_run
     score = scorer_from_card(run / "model")
-    rows = pyarrow.parquet.read_table(pictures / "evaluation.parquet").to_pylist()[:10]
+    rows = pyarrow.parquet.read_table(images / "evaluation.parquet").to_pylist()[:10]
     for row, recorded in zip(rows, lines_of(run / "eval_scores.jsonl"), strict=False):
         image = Image.open(io.BytesIO(row["image"]["bytes"]))
         scores = [score(row["question"], row[f"response_{number}"], image) for number in (1, 2)]
@@ -140,8 +140,8 @@ def test_the_cost_model_learns_too_under_a_progress_bar(tmp_path):
 
 
 @pytest.mark.slow
-def test_with_the_pictures_shuffled_there_is_nothing_to_learn(pictures, tmp_path):
-    for path in pictures.iterdir():
+def test_with_the_images_shuffled_there_is_nothing_to_learn(images, tmp_path):
+    for path in images.iterdir():
         table = pyarrow.parquet.read_table(path)
         order = random.Random(0).sample(range(len(table)), len(table))
         shuffled = table.set_column(table.column_names.index("image"), "image", table["image"].take(order))

@@ -54,12 +54,12 @@ def text_data(folder, train=24, held_out=5):
     ]
 
 
-def stage(path, *overrides, kind="rm", model_sees=True, held_out=None):
+def stage(path, *overrides, kind="rm", is_multimodal=True, held_out=None):
     """The summary, the training and held-out samples, and their folder."""
     recipe = override_recipe(Recipe(), ["data.eval_fraction=0", *overrides])
     folder = Path(tempfile.mkdtemp())
     files = {"train": [DataFile(path.name, path)], "eval": [DataFile(held_out.name, held_out)] if held_out else []}
-    staged = stage_data(files, SampleReader(kind, recipe, model_sees), folder)
+    staged = stage_data(files, SampleReader(kind, recipe, is_multimodal), folder)
     refuse_broken([problem for split in staged.splits.values() for problem in split.problems], recipe)
     return staged, list(read_samples(folder / "train.jsonl")), list(read_samples(folder / "eval.jsonl")), folder
 

@@ -68,7 +68,7 @@ def _build_idefics3(folder):
     processor.save_pretrained(folder)
 
 
-def noise_picture(width, height, seed=0):
+def noise_image(width, height, seed=0):
     return Image.fromarray(numpy.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=numpy.uint8))
 
 

@@ -1,4 +1,4 @@
-"""Lays rows end to end, each as its shared prefix and then its sequences' remainders, with no padding."""
+"""Lays rows end to end, each as its shared prefix and then its sequences' suffixes, with no padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ class Segments:
     """One row's lengths. They are plain integers, so that attention never waits for the device."""
 
     prefix: int
-    remainders: tuple[int, ...]
+    suffixes: tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ HEADER_ROOM = 128
 
 
 @dataclass(frozen=True)
-class Share:
+class ParameterShard:
     """The part of one flattened parameter that this rank holds, as views of the optimizer's own tensors."""
 
     parameter: str
@@ -32,10 +32,10 @@ class Share:
         return len(self.master_and_moments[0])
 
 
-def write_shards(shares: Sequence[Share], folder: Path, rank: int, most_bytes: int) -> dict[str, str]:
+def write_shards(shares: Sequence[ParameterShard], folder: Path, rank: int, max_bytes: int) -> dict[str, str]:
     """Returns each file's hash. Only one shard is in host memory at a time."""
     digests = {}
-    for index, pieces in enumerate(_cut_into_shards(shares, most_bytes)):
+    for index, pieces in enumerate(_cut_into_shards(shares, max_bytes)):
         name = f"rank-{rank}-{index:05}.safetensors"
         content = save(pieces)
         pieces.clear()
@@ -48,15 +48,15 @@ def write_shards(shares: Sequence[Share], folder: Path, rank: int, most_bytes: i
     return digests
 
 
-def _cut_into_shards(shares: Sequence[Share], most_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
+def _cut_into_shards(shares: Sequence[ParameterShard], max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
     pieces: dict[str, torch.Tensor] = {}
-    room = most_bytes
+    room = max_bytes
     for share in shares:
         done, overhead = 0, HEADER_ROOM + len(share.parameter)
         while done < share.length:
             if room < overhead + BYTES_PER_PARAMETER:
                 yield pieces
-                pieces, room = {}, most_bytes
+                pieces, room = {}, max_bytes
             length = min(share.length - done, (room - overhead) // BYTES_PER_PARAMETER)
             piece = pieces[piece_name(share.parameter, share.start + done)] = torch.empty(3, length)
             for row, source in zip(piece, share.master_and_moments, strict=True):
@@ -67,7 +67,7 @@ def _cut_into_shards(shares: Sequence[Share], most_bytes: int) -> Iterator[dict[
         yield pieces
 
 
-def read_shards(shares: Sequence[Share], folder: Path) -> None:
+def read_shards(shares: Sequence[ParameterShard], folder: Path) -> None:
     """Fills each share from whichever pieces overlap it, however many ranks wrote them."""
     with ExitStack() as files:
         pieces = defaultdict(list)

@@ -10,7 +10,7 @@ from torch import nn
 from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from trainer.engine.fingerprints import measure_gradients
-from trainer.engine.shards import Share
+from trainer.engine.shards import ParameterShard
 from trainer.runtime.ranks import Ranks
 
 HALF = 2**32 - 1
@@ -55,7 +55,7 @@ class Engine:
         """This rank's share of each group's fp32 weights."""
         return list(self._zero.single_partition_of_fp32_groups)
 
-    def shares(self, names: dict[nn.Parameter, str]) -> list[Share]:
+    def shares(self, names: dict[nn.Parameter, str]) -> list[ParameterShard]:
         """This rank's fp32 weights and moments, cut at the parameters' bounds and without ZeRO's padding."""
         shares = []
         for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
@@ -65,7 +65,9 @@ class Engine:
             for parameter in parameters:
                 first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
                 if first < end:
-                    shares.append(Share(names[parameter], first - offset, tuple(each[first:end] for each in tensors)))
+                    shares.append(
+                        ParameterShard(names[parameter], first - offset, tuple(each[first:end] for each in tensors))
+                    )
                 offset += parameter.numel()
         return shares
 
@@ -163,7 +165,7 @@ def _sample(master: torch.Tensor) -> torch.Tensor:
     return master.detach()[:: min(64, 1 + master.numel() // 2**20)]
 
 
-def parameter_groups(model: nn.Module, weight_decay: float, most_elements: int) -> list[dict[str, Any]]:
+def parameter_groups(model: nn.Module, weight_decay: float, max_elements: int) -> list[dict[str, Any]]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices = [parameter for parameter in trained if parameter.ndim > 1]
     biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
@@ -173,7 +175,7 @@ def parameter_groups(model: nn.Module, weight_decay: float, most_elements: int) 
         for parameter in parameters:
             if parameter.numel() > room:
                 groups.append({"params": [], "weight_decay": decay})
-                room = most_elements
+                room = max_elements
             groups[-1]["params"].append(parameter)
             room -= parameter.numel()
     return groups

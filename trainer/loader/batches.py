@@ -1,4 +1,4 @@
-"""Turns rows into packs, with their pictures decoded ahead of the step that needs them."""
+"""Turns rows into packs, with their images decoded ahead of the step that needs them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,8 +49,8 @@ class Batcher:
         pack = pack_rows(sequences, self.family.image_token_id, self.family.pixels(images), targets)
         return MicroBatch(rows, pack, [self.labels(row) for row in rows])
 
-    def share_of_update(self, rows: Sequence[int], ranks: Ranks, most_tokens: int) -> list[MicroBatch]:
-        dealt = micro_batches(rows, self.examples.packed_lengths, self.examples.costs, ranks.count, most_tokens)
+    def shard_of_update(self, rows: Sequence[int], ranks: Ranks, max_tokens: int) -> list[MicroBatch]:
+        dealt = micro_batches(rows, self.examples.packed_lengths, self.examples.costs, ranks.count, max_tokens)
         return [self.micro_batch(own) for own in dealt[ranks.rank]]
 
 
@@ -75,7 +75,7 @@ class Outputs:
         return {row: tuple(piece.tolist()) for row, piece in zip(self._sizes, pieces, strict=True)}
 
 
-def one_ahead(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[tuple[Item, Made]]:
+def prefetch(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[tuple[Item, Made]]:
     """Each item with what `make` makes of it. The next is made in a thread while this one is used."""
     with ThreadPoolExecutor(1) as pool:
         waiting: tuple[Item, Future[Made]] | None = None

@@ -1,4 +1,4 @@
-"""Attention over a pack: each remainder sees its row's prefix and itself, and nothing else."""
+"""Attention over a pack: each suffix sees its row's prefix and itself, and nothing else."""
 
 from collections.abc import Sequence
 
@@ -19,18 +19,18 @@ def packed_attention(
 ) -> torch.Tensor:
     """Takes (tokens, heads, head size) and gives (queries, heads * head size).
 
-    The prefix and the first remainder lie side by side, so they are one plain causal call. Each other
-    remainder is a call aligned to the lower right, which on CUDA reaches the fused kernels with no mask.
+    The prefix and the first suffix lie side by side, so they are one plain causal call. Each other
+    suffix is a call aligned to the lower right, which on CUDA reaches the fused kernels with no mask.
     With `only_last`, `query` holds just each sequence's last token.
     """
-    lengths = [length for row in rows for length in (row.prefix + row.remainders[0], *row.remainders[1:])]
+    lengths = [length for row in rows for length in (row.prefix + row.suffixes[0], *row.suffixes[1:])]
     # One split, not many slices: the gradient of each slice would be as large as the whole pack.
     pieces = zip(query.split(1 if only_last else lengths), key.split(lengths), value.split(lengths), strict=True)
     outputs = []
     for row in rows:
         first_query, first_key, first_value = next(pieces)
         outputs.append(_causal(first_query, first_key, first_value, dropout))
-        for _ in row.remainders[1:]:
+        for _ in row.suffixes[1:]:
             own_query, own_key, own_value = next(pieces)
             keys = torch.cat([first_key[: row.prefix], own_key])
             values = torch.cat([first_value[: row.prefix], own_value])

@@ -43,32 +43,32 @@ class Exporter:
         if family.has_adapters and folder == self.run.model:  # first, because model/ marks the run as finished
             from trainer.models.adapters import save_adapter
 
-            with self._whole_or_not_at_all(self.run.adapter) as aside:
-                task = family.save_beside_adapter(network, aside)
-                save_adapter(family.model, aside, job.recipe.model.source, job.recipe.model.revision, task)
-                facts.write(aside / FACTS_FILE)
+            with self._whole_or_not_at_all(self.run.adapter) as temporary:
+                task = family.save_beside_adapter(network, temporary)
+                save_adapter(family.model, temporary, job.recipe.model.source, job.recipe.model.revision, task)
+                facts.write(temporary / FACTS_FILE)
                 card = _card("adapter.md", job, family, steps, evaluation)
-                (aside / "README.md").write_text(card, encoding="utf-8")
-        with self._whole_or_not_at_all(folder) as aside:
-            family.save(network, aside)
-            facts.write(aside / FACTS_FILE)
+                (temporary / "README.md").write_text(card, encoding="utf-8")
+        with self._whole_or_not_at_all(folder) as temporary:
+            family.save(network, temporary)
+            facts.write(temporary / FACTS_FILE)
             card = _card("policy.md" if job.kind in POLICIES else family.card_template, job, family, steps, evaluation)
-            (aside / "README.md").write_text(card, encoding="utf-8")
+            (temporary / "README.md").write_text(card, encoding="utf-8")
 
     @contextmanager
     def _whole_or_not_at_all(self, folder: Path) -> Iterator[Path]:
-        aside, replaced = self.run.work / "model", self.run.work / "replaced-model"
-        shutil.rmtree(aside, ignore_errors=True)
-        aside.mkdir()
-        yield aside
-        keep_tokenizer_as_saved(aside)
-        usual_mode = (aside / FACTS_FILE).stat().st_mode
-        for path in aside.iterdir():
+        temporary, replaced = self.run.work / "model", self.run.work / "replaced-model"
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir()
+        yield temporary
+        keep_tokenizer_as_saved(temporary)
+        usual_mode = (temporary / FACTS_FILE).stat().st_mode
+        for path in temporary.iterdir():
             path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
-        sync(*aside.iterdir(), aside)
+        sync(*temporary.iterdir(), temporary)
         if folder.exists():
             folder.rename(replaced)
-        aside.rename(folder)
+        temporary.rename(folder)
         sync(folder.parent)
         shutil.rmtree(replaced, ignore_errors=True)
 

@@ -26,7 +26,7 @@ from trainer.models.tokenizer import ConversationTokenizer
 from trainer.models.weights import LOCAL_ONLY, Weights, weights_on_cpu
 
 Sizes = Sequence[tuple[int, int]]
-"""Each picture's width and height."""
+"""Each image's width and height."""
 PLACEHOLDER = "\ufdd1"
 # Llama 3's chat template writes today's date into the prompt, which would change every run's tokens.
 FIXED_DATE = "{%- macro strftime_now(format) -%}26 Jul 2024{%- endmacro -%}"
@@ -111,7 +111,7 @@ class Family(ABC):
         bos = self.tokenizer.bos if self.tokenizer.first_tokens and not self.template_writes_bos else ""
         tokens = self._encode(text.removeprefix(bos))
         if self.image_token_id in tokens:
-            raise RowProblem(None, "templated text cannot hold a picture. Send the row to /v1/score.")
+            raise RowProblem(None, "templated text cannot hold an image. Send the row to /v1/score.")
         return tokens
 
     def _encode(self, rendered: str) -> list[int]:
@@ -136,10 +136,10 @@ class Family(ABC):
         """What a row takes to train on, counted in the work of one token's linear layers."""
         text, tokens = self.config.get_text_config(), packed_length(sequences)
         attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
-        return round(tokens + attention + sequences[0].count(self.image_token_id or -1) * self.tower_cost)
+        return round(tokens + attention + sequences[0].count(self.image_token_id or -1) * self.vision_cost)
 
     @property
-    def tower_cost(self) -> float:
+    def vision_cost(self) -> float:
         """For each image token, in the units of `cost`."""
         return 0.0
 

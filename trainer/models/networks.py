@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from core.recipe.schema import MOST_LOGITS
+from core.recipe.schema import MAX_LOGITS
 from trainer.batching.packing import Pack
 from trainer.models.decoder import Decoder
 from trainer.models.vision_encoder import ImageEncoder
@@ -54,7 +54,7 @@ class Policy(Network):
     def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None, lm_head: nn.Module) -> None:
         super().__init__(decoder, image_encoder)
         self.head = lm_head
-        self.chunk_tokens = max(1, MOST_LOGITS // self.head.out_features)
+        self.chunk_tokens = max(1, MAX_LOGITS // self.head.out_features)
 
     def forward(self, pack: Pack) -> torch.Tensor:
         states = self.states(pack, only_last=False)

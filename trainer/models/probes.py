@@ -22,31 +22,33 @@ EXACT, ROUNDED = 2e-3, 0.2
 """Of the scores' scale: in fp32 throughout, and with bf16 on either side."""
 
 
-def _probe(family: Family, network: Network, prompt: str, response: str, has_picture: bool) -> Probe:
-    pictures = [Image.linear_gradient("L").resize((48, 32)).convert("RGB")] if has_picture else []
-    tokens = family.tokens(exchange(prompt, response, len(pictures)), [picture.size for picture in pictures])
-    pack = pack_rows([[tokens]], family.image_token_id, family.pixels(pictures))
+def _probe(family: Family, network: Network, prompt: str, response: str, has_image: bool) -> Probe:
+    images = [Image.linear_gradient("L").resize((48, 32)).convert("RGB")] if has_image else []
+    tokens = family.tokens(exchange(prompt, response, len(images)), [image.size for image in images])
+    pack = pack_rows([[tokens]], family.image_token_id, family.pixels(images))
     was_training = network.training
     with torch.no_grad():
         score = network.eval()(pack.to(network.head.weight.device)).item()
     network.train(was_training)
     digest = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
-    return Probe(prompt=prompt, response=response, has_picture=has_picture, tokens_sha256=digest, score=score)
+    return Probe(prompt=prompt, response=response, has_picture=has_image, tokens_sha256=digest, score=score)
 
 
 def make_probes(family: Family, network: Network) -> list[Probe]:
-    sees = family.image_token_id is not None
-    return [_probe(family, network, prompt, response, sees and has_picture) for prompt, response, has_picture in ROWS]
+    is_multimodal = family.image_token_id is not None
+    return [
+        _probe(family, network, prompt, response, is_multimodal and has_image) for prompt, response, has_image in ROWS
+    ]
 
 
 def check_probes(family: Family, network: Network, facts: ExportFacts, name: str, precision: str | None) -> None:
     """With no `precision` the weights are quantised, and only the tokens are held to the export's."""
     scale = max(1.0, facts.score_std or 0, *(abs(probe.score) for probe in facts.probes))
     tolerance = scale * (EXACT if precision == facts.precision == "fp32" else ROUNDED)
-    mend = "Its files or the libraries have changed since it was exported. --skip-probes scores all the same."
+    hint = "Its files or the libraries have changed since it was exported. --skip-probes scores all the same."
     for probe in facts.probes:
-        found = _probe(family, network, probe.prompt, probe.response, probe.has_picture)
+        found = _probe(family, network, probe.prompt, probe.response, probe.has_image)
         if found.tokens_sha256 != probe.tokens_sha256:
-            raise BadInput(f"{name} fails its probes: its chat template or tokenizer gives other tokens.", mend)
+            raise BadInput(f"{name} fails its probes: its chat template or tokenizer gives other tokens.", hint)
         if precision and not abs(found.score - probe.score) <= tolerance:
-            raise BadInput(f"{name} fails its probes: one scores {found.score:.4f}, and not {probe.score:.4f}.", mend)
+            raise BadInput(f"{name} fails its probes: one scores {found.score:.4f}, and not {probe.score:.4f}.", hint)

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from core.architectures.tiny import ADDED_TOKENS, MERGES, TINY_CONFIG, TOKENS
-from core.data.synthetic import PICTURE_SIZE
+from core.data.synthetic import IMAGE_SIZE
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -35,7 +35,7 @@ def build_tiny_llava(folder: Path) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         LlavaForConditionalGeneration(config).save_pretrained(folder)
-    images = CLIPImageProcessor(size={"shortest_edge": PICTURE_SIZE}, crop_size=PICTURE_SIZE)
+    images = CLIPImageProcessor(size={"shortest_edge": IMAGE_SIZE}, crop_size=IMAGE_SIZE)
     LlavaProcessor(images, tokenizer, chat_template=CHAT_TEMPLATE).save_pretrained(folder)
 
 

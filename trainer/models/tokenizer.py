@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from core.base.errors import BadInput
 
-# A noncharacter, which Unicode sets aside for a program's internal use.
+# A noncharacter, which Unicode reserves for a program's internal use.
 BREAK = "\ufdd0"
 
 

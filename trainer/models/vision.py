@@ -44,7 +44,7 @@ class VisionFamily(Family):
 
     @abstractmethod
     def image_text(self, width: int, height: int) -> str:
-        """What the processor puts in the place of one picture."""
+        """What the processor puts in the place of one image."""
 
     @staticmethod
     @abstractmethod
@@ -61,13 +61,13 @@ class VisionFamily(Family):
         messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
         text, *after_images = self.processor.apply_chat_template(messages).split(self.image_token)
         if len(after_images) != len(image_sizes):
-            raise RowProblem(None, f"the model's chat template does not write one {self.image_token} for each picture.")
+            raise RowProblem(None, f"the model's chat template does not write one {self.image_token} for each image.")
         for size, following in zip(image_sizes, after_images, strict=True):
             text += self.image_text(*size) + following
         return str(text)
 
     @property
-    def tower_cost(self) -> float:
+    def vision_cost(self) -> float:
         tower, text = self.config.vision_config, self.config.text_config
         patches = getattr(self.config, "scale_factor", 1) ** 2
         forward_only = tower.num_hidden_layers * tower.hidden_size**2 / 3

@@ -1,4 +1,4 @@
-"""From pictures to embeddings."""
+"""From images to embeddings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class ImageEncoder(nn.Module, ABC):
     def forward(self, pixels: torch.Tensor | None) -> torch.Tensor:
         weight = next(self.projector.parameters())
         with torch.no_grad():
-            # With no picture the projector still runs, on nothing: a rank that gave it no gradient
+            # With no image the projector still runs, on nothing: a rank that gave it no gradient
             # would leave ZeRO's buckets out of step with the other ranks', and hang them.
             features = [weight.new_zeros((0, *self.feature_shape))]
             if pixels is not None:
@@ -41,7 +41,7 @@ class ImageEncoder(nn.Module, ABC):
         return embeddings.flatten(0, 1)
 
 
-def run_tower_layers(layers: Iterable[Any], states: torch.Tensor) -> torch.Tensor:
+def run_encoder_layers(layers: Iterable[Any], states: torch.Tensor) -> torch.Tensor:
     """CLIP's, SigLIP's and Idefics3's layers are alike. Run from here, all reach the fused attention."""
     for layer in layers:
         attention, normed = layer.self_attn, layer.layer_norm1(states)

@@ -112,7 +112,7 @@ class Tokenising:
         self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))
 
     def _truncated(self, sample: Sample, response: Turns) -> Turns:
-        """Cuts the response's text, so that the pictures, the prompt and the closing tokens all stay."""
+        """Cuts the response's text, so that the images, the prompt and the closing tokens all stay."""
 
         def cut(characters: int) -> Turns:
             return (*response[:-1], Turn(response[-1].role, (response[-1].text[:characters],)))

@@ -49,9 +49,9 @@ def _end_if_hung(compute: ComputeSection, nodes: int, run: RunFolder) -> None:
         time.sleep(BEAT_SECONDS)
     who = f"rank {hung[0]}" if len(hung) == 1 else f"one of the ranks {', '.join(map(str, hung))}"
     problem = f"{who} hung: the run made no progress for {compute.hang_minutes:g} min."
-    mend = "If one pass really takes that long, raise compute.hang_minutes."
+    hint = "If one pass really takes that long, raise compute.hang_minutes."
     try:
-        Failure(time=time.time(), rank=None, exit_code=1, problem=problem, mend=mend).write(run.failures / "hang.json")
+        Failure(time=time.time(), rank=None, exit_code=1, problem=problem, hint=hint).write(run.failures / "hang.json")
     finally:
         os._exit(1)  # the ranks die with this process
 

@@ -15,7 +15,7 @@ from core.data.rows import Sample
 from core.protocol.job import Job, append_line
 from core.protocol.run_folder import RunFolder
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
-from trainer.loader.batches import one_ahead
+from trainer.loader.batches import prefetch
 from trainer.runtime.deepspeed_import import tame_deepspeed
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.heartbeat import Heartbeat
@@ -42,7 +42,7 @@ def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop:
         with heartbeat.on_disk():
             member = LoadedMember(job, index, inputs, device)
         chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
-        tokenised = one_ahead(partial(_tokenise, member, inputs / "data" / STORE_NAME), chunks)
+        tokenised = prefetch(partial(_tokenise, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()
         with run.scores_of(index, rank).open("w", encoding="utf-8") as file:
             for done, (_, rows) in zip(count(CHUNK_ROWS * ranks, CHUNK_ROWS * ranks), tokenised):

@@ -11,13 +11,13 @@ from core.data.cells import Cells
 from core.data.files import DataFile
 from core.data.formats.json_records import json_record
 from core.data.images import ImageStoreWriter, decode_image
-from core.data.limits import MOST_PICTURES
+from core.data.limits import MAX_IMAGES
 from core.data.problems import RowProblem
 from core.data.reader import SampleReader
 from core.data.rows import Labels, Sample, StoredImage, Turn
 from core.recipe.schema import Recipe
 
-MOST_SEQUENCES = 4096
+MAX_SEQUENCES = 4096
 REQUEST = DataFile("the request", Path("request.json"))
 
 
@@ -33,10 +33,10 @@ class Parsed:
     is_list: list[bool] = field(default_factory=list)
     """For each sample, whether it asked for `scores` or for one `score`."""
     has_rows: bool = False
-    pictures: io.BytesIO = field(default_factory=io.BytesIO)
+    images: io.BytesIO = field(default_factory=io.BytesIO)
 
     def load(self, image: StoredImage) -> Image:
-        return decode_image(bytes(self.pictures.getbuffer()[image.offset : image.offset + image.length]))
+        return decode_image(bytes(self.images.getbuffer()[image.offset : image.offset + image.length]))
 
 
 def read_body(body: bytes) -> dict[str, Any]:
@@ -46,11 +46,11 @@ def read_body(body: bytes) -> dict[str, Any]:
     return record
 
 
-def parse_score(body: dict[str, Any], model_sees: bool) -> Parsed:
+def parse_score(body: dict[str, Any], is_multimodal: bool) -> Parsed:
     """One row, or `rows`, each as `scorewright score` takes it."""
     parsed = Parsed(has_rows="rows" in body)
     rows = _listed(body, "rows") if parsed.has_rows else [body]
-    reader, images = SampleReader("score", Recipe(), model_sees), ImageStoreWriter(parsed.pictures, opens_paths=False)
+    reader, images = SampleReader("score", Recipe(), is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
     for number, row in enumerate(rows, start=1):
         record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.")
         reading = reader.read_record(REQUEST, number, record, images)
@@ -58,10 +58,10 @@ def parse_score(body: dict[str, Any], model_sees: bool) -> Parsed:
             raise Refused(422, str(reading.problems[0]))
         parsed.samples.append(reading.sample)
         parsed.is_list.append(reading.layout.schema.shape in ("pair", "list"))
-    if sum(len(sample.images) for sample in parsed.samples) > MOST_PICTURES:
-        raise Refused(413, f"a request may hold {MOST_PICTURES} pictures.")
-    if sum(len(sample.responses) for sample in parsed.samples) > MOST_SEQUENCES:
-        raise Refused(413, f"a request may hold {MOST_SEQUENCES:,} responses.")
+    if sum(len(sample.images) for sample in parsed.samples) > MAX_IMAGES:
+        raise Refused(413, f"a request may hold {MAX_IMAGES} images.")
+    if sum(len(sample.responses) for sample in parsed.samples) > MAX_SEQUENCES:
+        raise Refused(413, f"a request may hold {MAX_SEQUENCES:,} responses.")
     return parsed
 
 
@@ -98,8 +98,8 @@ def _exchange(prompt: str, response: str, before_response: str) -> tuple[tuple[T
 def _listed(body: dict[str, Any], key: str) -> list[Any]:
     if not isinstance(items := body.get(key), list):
         raise Refused(422, f"`{key}` must be a list.")
-    if len(items) > MOST_SEQUENCES:
-        raise Refused(413, f"a request may hold {MOST_SEQUENCES:,} rows.")
+    if len(items) > MAX_SEQUENCES:
+        raise Refused(413, f"a request may hold {MAX_SEQUENCES:,} rows.")
     return items
 
 

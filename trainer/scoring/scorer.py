@@ -38,7 +38,7 @@ class LoadedMember:
         folder, name = inputs / f"model-{index}", scoring.members[index].name
         self.family = open_family(folder, ModelSection(source=name))
         self._network = load_for_scoring(self.family, precision, scoring.bits, device)
-        self._device, self._most_tokens = device, job.recipe.compute.micro_batch_tokens
+        self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
         self._bits = scoring.bits
         self.max_length = min(scoring.max_length or self.family.context_length, self.family.context_length)
         if scoring.checks_probes and (folder / FACTS_FILE).exists():
@@ -70,7 +70,7 @@ class LoadedMember:
         pieces = [(index, part) for index, row in enumerate(rows) for part in self._parts(row.sequences)]
         sequences = [[rows[index].sequences[position] for position in part] for index, part in pieces]
         # In 8 bits the outlying features are chosen over a whole pack, so one row could change another's score.
-        for batch in fill_in_order(list(map(packed_length, sequences)), 0 if self._bits == 8 else self._most_tokens):
+        for batch in fill_in_order(list(map(packed_length, sequences)), 0 if self._bits == 8 else self._max_tokens):
             tiles = [pixels for piece in batch if (pixels := rows[pieces[piece][0]].pixels) is not None]
             own = [sequences[piece] for piece in batch]
             pack = pack_rows(own, self.family.image_token_id, torch.cat(tiles) if tiles else None)
@@ -87,6 +87,6 @@ class LoadedMember:
         """A row with many responses is scored in parts, each of which computes the prefix again."""
         if sequences:
             positions, prefix = list(sequences), shared_prefix_length(list(sequences.values()))
-            remainders = [len(each) - prefix for each in sequences.values()]
-            for part in fill_in_order(remainders, max(self._most_tokens - prefix, prefix)):
+            suffixes = [len(each) - prefix for each in sequences.values()]
+            for part in fill_in_order(suffixes, max(self._max_tokens - prefix, prefix)):
                 yield [positions[index] for index in part]

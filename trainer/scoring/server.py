@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import NoResources, explain
 from core.base.hashing import sha256_of_listing
-from core.data.limits import MOST_ROW_BYTES
+from core.data.limits import MAX_ROW_BYTES
 from core.data.rows import Sample, Turn, characters
 from core.protocol.job import Job, Scoring, append_line
 from core.protocol.run_folder import RunFolder
@@ -31,8 +31,8 @@ from trainer.scoring.scorer import LoadedMember, Tokenised
 from trainer.scoring.workers import Workers
 
 READING_THREADS = 4
-MOST_CHARACTERS = 8_000_000
-MOST_PIXEL_BYTES = 256 << 20
+MAX_CHARACTERS = 8_000_000
+MAX_PIXEL_BYTES = 256 << 20
 SECONDS_FOR_A_BODY = 60
 SECONDS_TO_FINISH = 20
 
@@ -66,8 +66,8 @@ class Service:
         }
 
     async def score(self, request: Request) -> dict[str, Any]:
-        sees = all(member.family.image_token_id is not None for member in self._members)
-        parsed, scores = await self._answer(request, lambda body: parse_score(body, sees))
+        is_multimodal = all(member.family.image_token_id is not None for member in self._members)
+        parsed, scores = await self._answer(request, lambda body: parse_score(body, is_multimodal))
         results = [
             {"scores": own} if is_list else {"score": own[0]}
             for own, is_list in zip(scores, parsed.is_list, strict=True)
@@ -83,7 +83,7 @@ class Service:
         self, request: Request, parse: Callable[[dict[str, Any]], Parsed]
     ) -> tuple[Parsed, list[list[Any]]]:
         self._check_token(request)
-        if self._in_hand >= self._serving.most_waiting:
+        if self._in_hand >= self._serving.max_waiting:
             raise Refused(429, f"{self._in_hand} requests are waiting already. Try again shortly.")
         self._in_hand += 1
         try:
@@ -112,8 +112,8 @@ class Service:
     def _read(self, body: bytes, parse: Callable[[dict[str, Any]], Parsed]) -> tuple[Parsed, list[list[Tokenised]]]:
         parsed = parse(read_body(body))
         prompts = sum(characters(sample.prompt) * len(sample.responses) for sample in parsed.samples)
-        if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MOST_CHARACTERS:
-            raise Refused(413, f"a request may hold {MOST_CHARACTERS:,} characters, with a prompt's for each response.")
+        if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MAX_CHARACTERS:
+            raise Refused(413, f"a request may hold {MAX_CHARACTERS:,} characters, with a prompt's for each response.")
         pixel_bytes = 0
         rows: list[list[Tokenised]] = [[] for _ in self._members]
         for sample in parsed.samples:
@@ -121,8 +121,8 @@ class Service:
                 own.append(member.tokenise(sample, parsed.load))
                 _refuse_unscored(sample.place, own[-1].unscored.reasons)
             pixel_bytes += getattr(rows[0][-1].pixels, "nbytes", 0)
-            if pixel_bytes > MOST_PIXEL_BYTES:
-                raise Refused(413, f"the pictures come to over {MOST_PIXEL_BYTES >> 20} MiB of pixels. Send fewer.")
+            if pixel_bytes > MAX_PIXEL_BYTES:
+                raise Refused(413, f"the images come to over {MAX_PIXEL_BYTES >> 20} MiB of pixels. Send fewer.")
         return parsed, rows
 
     def _check_token(self, request: Request) -> None:
@@ -144,8 +144,8 @@ async def _body_of(request: Request) -> bytes:
         async with asyncio.timeout(SECONDS_FOR_A_BODY):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MOST_ROW_BYTES:
-                    raise Refused(413, f"the body is over the limit of {MOST_ROW_BYTES >> 20} MiB.")
+                if len(body) > MAX_ROW_BYTES:
+                    raise Refused(413, f"the body is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
     except (TimeoutError, ClientDisconnect) as error:
         raise Refused(408, f"the body did not arrive within {SECONDS_FOR_A_BODY} s.") from error
     return bytes(body)

@@ -28,9 +28,9 @@ class Work:
 class Workers:
     """A thread for each replica of the members. It takes all that is waiting, and never waits for more."""
 
-    def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[LoadedMember]]], most_tokens: int) -> None:
+    def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[LoadedMember]]], max_tokens: int) -> None:
         self._waiting: queue.SimpleQueue[Work] = queue.SimpleQueue()
-        self._most_tokens = most_tokens
+        self._max_tokens = max_tokens
         self.batches = self.requests = 0
         for replica in replicas:
             threading.Thread(target=self._work, args=replica, daemon=True).start()
@@ -47,7 +47,7 @@ class Workers:
         while True:
             batch = [self._waiting.get()]
             with suppress(queue.Empty):
-                while sum(work.tokens for work in batch) < self._most_tokens:
+                while sum(work.tokens for work in batch) < self._max_tokens:
                     batch.append(self._waiting.get_nowait())
             self._score(members, batch)
 

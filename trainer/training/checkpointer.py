@@ -25,7 +25,7 @@ from core.protocol.checkpoint import (
 from core.protocol.evaluation import Evaluation
 from core.protocol.job import Job, append_line
 from core.protocol.run_folder import RunFolder
-from trainer.engine.shards import Share, write_shards
+from trainer.engine.shards import ParameterShard, write_shards
 from trainer.runtime.ranks import Ranks
 
 SPARE_BYTES = 1 << 20
@@ -37,7 +37,7 @@ class Checkpointer:
     run: RunFolder
     ranks: Ranks
     schedule: Schedule
-    shares: Callable[[], list[Share]]
+    shares: Callable[[], list[ParameterShard]]
     parameters: int
     export_bytes: int
     last_saved: float = field(default_factory=time.monotonic)
@@ -60,23 +60,23 @@ class Checkpointer:
         settings = self.job.recipe.checkpoint
         if settings.keep == 0 or step in (self.job.start_step, self.saved_step):
             return
-        aside = self.run.checkpoints / f".step-{step}.partial"
+        temporary = self.run.checkpoints / f".step-{step}.partial"
         with self.ranks.heartbeat.on_disk():
-            has_room = self.ranks.is_first and self._make_room(aside, step, is_stopping)
+            has_room = self.ranks.is_first and self._make_room(temporary, step, is_stopping)
         if has_room and is_stopping and not self.job.last_step:
             append_line(self.run.events, {"event": "stage", "text": f"Saving the checkpoint of step {step:,}"})
         if self.ranks.sum(torch.tensor(int(has_room))):
             with self.ranks.heartbeat.on_disk():
-                aside.mkdir(exist_ok=True)  # another node's view of the folder may lag
-                digests = write_shards(self.shares(), aside, self.ranks.rank, settings.shard_bytes)
+                temporary.mkdir(exist_ok=True)  # another node's view of the folder may lag
+                digests = write_shards(self.shares(), temporary, self.ranks.rank, settings.shard_bytes)
             all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
             if self.ranks.is_first:
                 with self.ranks.heartbeat.on_disk():
-                    self._publish(aside, self._state(step, evaluations), all_digests)
+                    self._publish(temporary, self._state(step, evaluations), all_digests)
             self.saved_step = step
         self.last_saved = time.monotonic()
 
-    def _make_room(self, aside: Path, step: int, is_stopping: bool) -> bool:
+    def _make_room(self, temporary: Path, step: int, is_stopping: bool) -> bool:
         """Too little room is no reason to end the run: the last checkpoint stands, and the next may fit."""
         self.run.checkpoints.mkdir(exist_ok=True)
         needed = int(1.01 * BYTES_PER_PARAMETER * self.parameters) + SPARE_BYTES
@@ -91,14 +91,14 @@ class Checkpointer:
             print(text, flush=True)
             append_line(self.run.events, {"event": "note", "text": text})
             return False
-        aside.mkdir()
+        temporary.mkdir()
         return True
 
-    def _publish(self, aside: Path, state: CheckpointState, digests: dict[str, str]) -> None:
-        state.write(aside / STATE)
-        CheckpointManifest(files=digests | {STATE: sha256_of_file(aside / STATE)}).write(aside / MANIFEST)
-        sync(self.run.metrics, aside)
-        aside.rename(folder_of(self.run.checkpoints, state.step))
+    def _publish(self, temporary: Path, state: CheckpointState, digests: dict[str, str]) -> None:
+        state.write(temporary / STATE)
+        CheckpointManifest(files=digests | {STATE: sha256_of_file(temporary / STATE)}).write(temporary / MANIFEST)
+        sync(self.run.metrics, temporary)
+        temporary.rename(folder_of(self.run.checkpoints, state.step))
         sync(self.run.checkpoints, self.run.root)
         for old in steps_in(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
             # Renamed first, so that a kill leaves no half of it under a checkpoint's name.

@@ -12,7 +12,7 @@ from core.protocol.evaluation import Evaluation, EvaluationReport
 from core.protocol.job import append_line
 from core.protocol.run_folder import RunFolder
 from trainer.algorithms.base import Objective
-from trainer.loader.batches import Batcher, Outputs, one_ahead
+from trainer.loader.batches import Batcher, Outputs, prefetch
 from trainer.models.networks import Network
 from trainer.runtime.lifetime import StopRequest
 from trainer.runtime.ranks import Ranks
@@ -24,7 +24,7 @@ class Evaluator:
     objective: Objective
     ranks: Ranks
     run: RunFolder
-    most_tokens: int
+    max_tokens: int
     history: list[Evaluation] = field(default_factory=list)
 
     @property
@@ -60,10 +60,10 @@ class Evaluator:
         lengths, was_training = self.batcher.examples.packed_lengths, network.training
         rows = range(len(lengths))
         outputs = Outputs(rows, [self.batcher.labels(row) for row in rows], self.ranks)
-        mine = fill_in_order(lengths, self.most_tokens)[self.ranks.rank :: self.ranks.count]
+        mine = fill_in_order(lengths, self.max_tokens)[self.ranks.rank :: self.ranks.count]
         network.eval()
         is_cut_short = False
-        for _, batch in one_ahead(self.batcher.micro_batch, mine):
+        for _, batch in prefetch(self.batcher.micro_batch, mine):
             if is_cut_short := stop is not None and stop.is_made():
                 break
             outputs.add(batch, network(batch.pack.to(self.ranks.device)))

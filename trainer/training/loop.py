@@ -12,7 +12,7 @@ from core.protocol.run_folder import RunFolder
 from trainer.algorithms.base import Objective
 from trainer.engine.fingerprints import batch_digest
 from trainer.engine.zero import Engine, Update
-from trainer.loader.batches import Batcher, MicroBatch, Outputs, one_ahead
+from trainer.loader.batches import Batcher, MicroBatch, Outputs, prefetch
 from trainer.models.export import Exporter
 from trainer.models.networks import Network
 from trainer.runtime.determinism import seed_step
@@ -37,8 +37,8 @@ class Training:
     stop: StopRequest
 
     def own_batches(self, step: int) -> list[MicroBatch]:
-        most_tokens = self.schedule.recipe.compute.micro_batch_tokens
-        return self.batcher.share_of_update(self.schedule.rows_of(step), self.ranks, most_tokens)
+        max_tokens = self.schedule.recipe.compute.micro_batch_tokens
+        return self.batcher.shard_of_update(self.schedule.rows_of(step), self.ranks, max_tokens)
 
 
 def train(training: Training, steps_done: int, replays_until: int | None = None) -> bool:
@@ -48,7 +48,7 @@ def train(training: Training, steps_done: int, replays_until: int | None = None)
     if _starts_by_evaluating(training, steps_done, bool(replays_until)) and not _evaluate(training, steps_done):
         return False
     started = time.perf_counter()
-    for step, batches in one_ahead(training.own_batches, range(steps_done + 1, schedule.steps + 1)):
+    for step, batches in prefetch(training.own_batches, range(steps_done + 1, schedule.steps + 1)):
         update, figures = _take_step(training, step, batches)
         if training.ranks.is_first:
             _record(training, step, update, figures, time.perf_counter() - started)

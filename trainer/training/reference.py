@@ -7,7 +7,7 @@ import torch
 from core.base.documents import Document
 from core.base.errors import RunFailed
 from core.protocol.job import append_line
-from trainer.loader.batches import Outputs, one_ahead
+from trainer.loader.batches import Outputs, prefetch
 from trainer.training.loop import Training
 
 FILE_NAME = "reference.json"
@@ -49,7 +49,7 @@ def _compute(training: Training) -> Reference | None:
         needed = {row for step in range(job.start_step, job.last_step) for row in schedule.rows_of(step + 1)}
         steps = [step for step in steps if needed.intersection(schedule.rows_of(step))]
     found: dict[int, tuple[float, ...]] = {}
-    for done, (step, batches) in enumerate(one_ahead(training.own_batches, steps)):
+    for done, (step, batches) in enumerate(prefetch(training.own_batches, steps)):
         if ranks.is_first and done % max(PROGRESS_LINES, len(steps) // PROGRESS_LINES) == 0:
             text = f"Computing the reference's log-probabilities, once: batch {done + 1:,} of {len(steps):,}"
             append_line(training.run.events, {"event": "stage", "text": text})

@@ -8,7 +8,7 @@ from typing import Any
 
 from core.base.errors import BadInput
 from core.data.formats.text import Record
-from core.data.limits import MOST_PICTURE_BYTES
+from core.data.limits import MAX_IMAGE_BYTES
 from core.data.problems import RowProblem
 
 BATCH_ROWS = 32
@@ -37,8 +37,8 @@ def _parquet_batches(path: Path) -> Iterator[tuple[Any, Any]]:
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
-            if group.total_byte_size > MOST_PICTURE_BYTES * max(1, group.num_rows):
-                raise RowProblem(None, f"its rows unpack to over the limit of {MOST_PICTURE_BYTES >> 20} MiB each.")
+            if group.total_byte_size > MAX_IMAGE_BYTES * max(1, group.num_rows):
+                raise RowProblem(None, f"its rows unpack to over the limit of {MAX_IMAGE_BYTES >> 20} MiB each.")
             for batch in file.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
                 yield file.schema_arrow, batch
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from core.data.formats.text import Record, bounded_lines, open_text
-from core.data.limits import MOST_ROW_BYTES
+from core.data.limits import MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
 DELIMITERS = ",\t;|"
-MOST_LINES_ABOVE_HEADER = 30
+MAX_LINES_ABOVE_HEADER = 30
 LOOK_CHARACTERS = 1 << 20
 
 
@@ -24,7 +24,7 @@ def column_key(name: str) -> str:
 
 
 def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
-    csv.field_size_limit(MOST_ROW_BYTES)
+    csv.field_size_limit(MAX_ROW_BYTES)
     with open_text(path, newline="") as file:
         start = file.read(LOOK_CHARACTERS)
     lines_above, delimiter, header = _find_header(start, known_columns)
@@ -65,7 +65,7 @@ def _dialect(start: str, lines_above: int, delimiter: str) -> dict[str, Any]:
 def _find_header(start: str, known_columns: Collection[str]) -> tuple[int, str, list[str]]:
     """The line and delimiter that give the most known columns, and failing that the first line that is split."""
     candidates = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", start, maxsplit=MOST_LINES_ABOVE_HEADER)[:-1] or [start]):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", start, maxsplit=MAX_LINES_ABOVE_HEADER)[:-1] or [start]):
         for delimiter in DELIMITERS:
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
             known, filled = len({*map(column_key, names)}.intersection(known_columns)), sum(map(bool, names))

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from core.data.formats.text import TOO_LARGE, Record, bounded_lines, open_text
-from core.data.limits import MOST_NESTING, MOST_ROW_BYTES
+from core.data.limits import MAX_NESTING, MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
 CHUNK = 1 << 20
 SPACE = re.compile(r"[\s\ufeff]*")
-TOO_DEEP = f"the row is nested more than {MOST_NESTING} levels deep."
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
 
 
 class _Repeated(dict[str, Any]):
@@ -58,7 +58,7 @@ def _checked(record: object) -> Record | RowProblem:
     if not isinstance(record, dict):
         return RowProblem(None, "expected a JSON object, with a key for each column.")
     level: list[Any] = [record]
-    for _ in range(MOST_NESTING):
+    for _ in range(MAX_NESTING):
         if repeated := next((each for each in level if isinstance(each, _Repeated)), None):
             return RowProblem(repeated.key, "given twice, with different values.")
         inside = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
@@ -102,10 +102,10 @@ class _Values:
             except ValueError as error:
                 cause = str(getattr(error, "msg", error)).removesuffix(" starting at")
                 may_be_cut = cause == "Unterminated string" or len(self._text) - getattr(error, "pos", 0) < 16
-                if may_be_cut and len(self._text) - self._at > MOST_ROW_BYTES:
+                if may_be_cut and len(self._text) - self._at > MAX_ROW_BYTES:
                     raise RowProblem(None, TOO_LARGE) from None
                 if not (may_be_cut and self._read_more()):
-                    raise RowProblem(None, f"not valid JSON ({cause}). Mend it there, or copy it again.") from None
+                    raise RowProblem(None, f"not valid JSON ({cause}). Fix it there, or copy it again.") from None
 
     def _read_more(self) -> bool:
         more = self._file.read(max(CHUNK, len(self._text) - self._at))

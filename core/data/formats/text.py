@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from core.data.limits import FREE_EXPANSION_BYTES, MOST_EXPANSION, MOST_ROW_BYTES
+from core.data.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
 Record = dict[str, Any]
 GZIP_MAGIC = b"\x1f\x8b"
-TOO_LARGE = f"the row is over the limit of {MOST_ROW_BYTES >> 20} MiB. Give large pictures as paths."
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Give large images as paths."
 
 
 class _Unzipping(io.RawIOBase):
@@ -25,8 +25,8 @@ class _Unzipping(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._unzipped.tell() > FREE_EXPANSION_BYTES + MOST_EXPANSION * self._compressed.tell():
-            raise RowProblem(None, f"it unzips to over {MOST_EXPANSION} times its size. If that is meant, gunzip it.")
+        if self._unzipped.tell() > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
+            raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is meant, gunzip it.")
         return self._unzipped.readinto(buffer)
 
 
@@ -41,7 +41,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
 
 
 def bounded_lines(file: IO[str]) -> Iterator[str]:
-    while line := file.readline(MOST_ROW_BYTES + 1):
-        if len(line) > MOST_ROW_BYTES:
+    while line := file.readline(MAX_ROW_BYTES + 1):
+        if len(line) > MAX_ROW_BYTES:
             raise RowProblem(None, TOO_LARGE)
         yield line

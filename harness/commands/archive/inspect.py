@@ -16,7 +16,7 @@ from core.protocol.checkpoint import STATE, CheckpointState, folder_of, parse_pi
 from harness.commands.archive.manifest import MANIFEST, part_name
 from harness.commands.archive.restore import read_manifest
 
-MOST_HEADER_BYTES = 200_000_000
+MAX_HEADER_BYTES = 200_000_000
 DEEPSPEED_CONTENTS = {
     "module": "model weights",
     "single_partition_of_fp32_groups": "fp32 master weights",
@@ -62,7 +62,7 @@ def _ours(folder: Path) -> dict[str, Any]:
     for path in shard_files(folder):
         try:
             with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MOST_HEADER_BYTES)))
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
             for name, piece in header.items():
                 tensors[parse_piece_name(name)[0]] += math.prod(piece["shape"][1:])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -104,7 +104,7 @@ def _literals(path: Path) -> Iterator[str | int]:
         with zipfile.ZipFile(path) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             with archive.open(name) as file:
-                pickled = file.read(MOST_HEADER_BYTES)
+                pickled = file.read(MAX_HEADER_BYTES)
         for opcode, value, _ in pickletools.genops(pickled):
             if isinstance(value, str | int) and re.search("INT|UNICODE|LONG1", opcode.name):
                 yield value

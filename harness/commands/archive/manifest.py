@@ -64,10 +64,10 @@ def refuse_without_room(target: Path, needed: int) -> None:
         raise NoResources(f"{target} needs {needed - there:,} more bytes, and {free:,} are free.", "Free some space.")
 
 
-def write_durably(path: Path, aside: Path, chunks: Iterable[bytes | bytearray]) -> None:
-    with aside.open("wb") as file:
+def write_durably(path: Path, temporary: Path, chunks: Iterable[bytes | bytearray]) -> None:
+    with temporary.open("wb") as file:
         for chunk in chunks:
             file.write(chunk)
         file.flush()
         os.fsync(file.fileno())
-    aside.replace(path)
+    temporary.replace(path)

@@ -13,7 +13,7 @@ from core.recipe.sources import logical_name
 from harness.commands.plan.data_size import size_from_bytes, size_from_pin
 from harness.commands.plan.rehearsal import Rehearser
 from harness.console.reporter import Reporter, byte_size, plural
-from harness.console.terminal import say, say_table
+from harness.console.terminal import echo, echo_table
 from harness.estimates.fit import room_for, settle_recomputing, shortfalls
 from harness.estimates.needs import estimate
 from harness.gpus.availability import survey
@@ -95,7 +95,7 @@ def make_plan(
         "available": asdict(room) | {"gpu_is_assumed": is_assumed},
         "estimated": ["tokens", "gpu_bytes", "gpu_bytes_by_count", "host_bytes"],
         "fits": not problems,
-        "problems": [{"problem": each.problem, "mend": each.mend} for each in problems],
+        "problems": [{"problem": each.problem, "mend": each.hint} for each in problems],
         "launch": _launch(request),
     }
 
@@ -120,7 +120,7 @@ def _launch(request: Request) -> dict[str, Any]:
     }
 
 
-def say_plan(plan: dict[str, Any], aside: bool) -> None:
+def print_plan(plan: dict[str, Any], stderr: bool) -> None:
     room, launch = plan["available"], plan["launch"]
     rehearsal = plan.get("rehearsal")
     drops = "" if rehearsal and rehearsal["lengths_from"] == "tokens" else " before any drops"
@@ -151,10 +151,10 @@ def say_plan(plan: dict[str, Any], aside: bool) -> None:
         ("Devices", launch["devices"]),
         ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} a rank"),
     ]
-    say_table(rows, aside)
-    say("\nBy these estimates it fits." if plan["fits"] else "\nBy these estimates it does not fit here:", aside)
+    echo_table(rows, stderr)
+    echo("\nBy these estimates it fits." if plan["fits"] else "\nBy these estimates it does not fit here:", stderr)
     for each in plan["problems"]:
-        say(f"- {each['problem']}\n  {each['mend']}", aside)
+        echo(f"- {each['problem']}\n  {each['mend']}", stderr)
 
 
 def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from core.base.errors import listing
 from harness.provenance.diff import PARTS, Row, differing_part
-from harness.receipts.record import Leg
+from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
 from harness.training.resume.checks import changes_between
 
@@ -26,7 +26,7 @@ class Judge:
     outputs_compared: list[str] = field(default_factory=list)
     final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
-    def note_conditions(self, original: Leg, replayed: Leg) -> None:
+    def note_conditions(self, original: Attempt, replayed: Attempt) -> None:
         before, now = original.execution(), replayed.execution()
         # Beside a GPU the processor computes nothing of an update, and on a CPU the nodes change no sum.
         is_on_gpu = before["the kind of GPU"] and not before.get("compute.offload")
@@ -123,7 +123,7 @@ class Judge:
 
     def _cause(self, part: str, recorded: Row, replayed: Row) -> str:
         if part == "batch":
-            cause = "The run was trained on other text, labels or pictures than these files hold, or with another seed."
+            cause = "The run was trained on other text, labels or images than these files hold, or with another seed."
             return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(replayed['places'], 32)}"
         if part == "lr":
             rates = f"It was {recorded['lr']:g}, and is {replayed['lr']:g}"

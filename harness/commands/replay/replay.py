@@ -14,7 +14,7 @@ from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import CheckpointSection
 from harness.commands.replay.judge import Judge
-from harness.commands.replay.segments import Stretch, stretches_of
+from harness.commands.replay.segments import Segment, segments_of
 from harness.console.reporter import Reporter
 from harness.host.source import digest_of, source_files
 from harness.launch.devices import resolve_devices
@@ -59,9 +59,9 @@ class Replaying:
             )
         last_step = min(record.steps_done, start_step + (steps or record.steps_done))
         checkpoint = self._checkpoint(start_step) if start_step else None
-        stretches = stretches_of(record, start_step, last_step)
-        if any(each.leg.source["sha256"] != digest_of(source_files()) for each in stretches):
-            commit = stretches[0].leg.source.get("git_commit")
+        segments = segments_of(record, start_step, last_step)
+        if any(each.attempt.source["sha256"] != digest_of(source_files()) for each in segments):
+            commit = segments[0].attempt.source.get("git_commit")
             recorded = f" The run's was git commit {commit}." if commit else ""
             self.reporter.note(
                 f"warning: the installed source is not the recorded one, and is what will run.{recorded}"
@@ -69,12 +69,12 @@ class Replaying:
         scratch.mkdir(parents=True, exist_ok=True)
         folder, keeps_log = Path(tempfile.mkdtemp(prefix="replay-", dir=scratch)).resolve(), False
         try:
-            for stretch in stretches:
-                run = RunFolder(folder / f"from-{stretch.start_step}")
-                request = self._request(stretch, checkpoint, keeps_checkpoint=stretch is not stretches[-1])
-                self._train(request, run, stretch, judge)
-                checkpoint = folder_of(run.checkpoints, stretch.last_step)
-                if judge.difference or stretch.last_step not in judge.losses:
+            for segment in segments:
+                run = RunFolder(folder / f"from-{segment.start_step}")
+                request = self._request(segment, checkpoint, keeps_checkpoint=segment is not segments[-1])
+                self._train(request, run, segment, judge)
+                checkpoint = folder_of(run.checkpoints, segment.last_step)
+                if judge.difference or segment.last_step not in judge.losses:
                     break
             replayed = Receipt.read(run.receipt)
         except RunFailed:
@@ -118,26 +118,26 @@ class Replaying:
             self.reporter.note(f"warning: the receipt does not name checkpoints/{folder.name}.")
         return folder
 
-    def _request(self, stretch: Stretch, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:
+    def _request(self, segment: Segment, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:
         saving = CheckpointSection(every_minutes=None, keep=int(keeps_checkpoint))
-        recipe = self.receipt.recipe.model_copy(update={"compute": stretch.compute, "checkpoint": saving})
+        recipe = self.receipt.recipe.model_copy(update={"compute": segment.compute, "checkpoint": saving})
         recipe = with_inputs_here(override_recipe(recipe, self.settings), self.original, self.receipt, self.moved)
         recipe, named_gpus = resolve_devices(recipe, self.options, self.reporter)
         request = request_for(self.receipt.kind, recipe, named_gpus, ["replay"], LaunchOptions(**asdict(self.options)))
         request.replay = Replay(
             receipt=self.original.receipt,
-            start_step=stretch.start_step,
-            last_step=stretch.last_step,
+            start_step=segment.start_step,
+            last_step=segment.last_step,
             checkpoint=checkpoint,
         )
-        if self.options.runtime == "auto" and (stretch.leg.nodes[0].runtime or {}).get("name") == "venv":
+        if self.options.runtime == "auto" and (segment.attempt.nodes[0].runtime or {}).get("name") == "venv":
             request.runtime = "venv"
         return request
 
-    def _train(self, request: Request, run: RunFolder, stretch: Stretch, judge: Judge) -> None:
+    def _train(self, request: Request, run: RunFolder, segment: Segment, judge: Judge) -> None:
         def on_event(event: dict[str, Any]) -> None:
             if event["event"] == "launched":
-                judge.note_conditions(stretch.leg, Receipt.read(run.receipt).record.legs[-1])
+                judge.note_conditions(segment.attempt, Receipt.read(run.receipt).record.attempts[-1])
             elif event["event"] == "step" and not judge.difference:
                 judge.judge_step(event)
                 if judge.difference:
@@ -151,6 +151,6 @@ class Replaying:
         outcome = start_and_watch(request, claim(run, request, self.reporter), False, on_event)
         if outcome.by_ctrl_c:
             raise Interrupted("the replay was interrupted.")
-        has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and stretch.last_step in judge.losses)
+        has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and segment.last_step in judge.losses)
         if outcome.error and not has_verdict:
             raise outcome.error

@@ -17,7 +17,7 @@ USE_VENV = "Or use --runtime venv."
 class DockerUnavailable(NoResources):
     """Docker cannot be used at all here. Only then may `auto` take the venv runtime.
 
-    The receipt then holds the problem, so a path may stand only in the mend.
+    The receipt then holds the problem, so a path may stand only in the hint.
     """
 
 

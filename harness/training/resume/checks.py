@@ -5,7 +5,7 @@ from typing import Any
 
 from core.base.errors import BadInput, listing
 from harness.console.reporter import Reporter
-from harness.receipts.record import Leg
+from harness.receipts.record import Attempt
 from harness.training.journal import Journal
 
 START_ANEW = "Put it back as it was, or start a new run."
@@ -32,8 +32,8 @@ def check_inputs(journal: Journal, folder: str) -> None:
     hashes = [{name: each["digest"]["sha256"] for name, each in side.items()} for side in (before, now)]
     if list(hashes[0].values()) != list(hashes[1].values()):
         what = "base model" if folder == "base-model" else "data"
-        mend = START_ANEW if journal.before else POINT_TO_INPUTS
-        raise BadInput(f"the {what} has changed since the run began.\n{listing(changes_between(*hashes))}", mend)
+        hint = START_ANEW if journal.before else POINT_TO_INPUTS
+        raise BadInput(f"the {what} has changed since the run began.\n{listing(changes_between(*hashes))}", hint)
     journal.receipt.inputs = {name: each for name, each in journal.receipt.inputs.items() if name not in now} | before
 
 
@@ -41,7 +41,7 @@ def check_rows(journal: Journal) -> None:
     """A new reader or tokenizer could make other rows of the same files."""
     before, now = journal.before and journal.before.record.data, journal.receipt.record.data
     if before and now:
-        described = {"sha256": "the digest of their text, labels and pictures", "used": "their number"}
+        described = {"sha256": "the digest of their text, labels and images", "used": "their number"}
         described |= {"tokens_in_full_sequences": "their number of tokens"}
         sides = [
             {
@@ -57,26 +57,26 @@ def check_rows(journal: Journal) -> None:
 
 def check_environment(journal: Journal, is_allowed: bool) -> None:
     last = _last_trained(journal)
-    if last and (changes := changes_between(last.environment(), journal.leg.environment())):
+    if last and (changes := changes_between(last.environment(), journal.attempt.environment())):
         if not is_allowed:
             raise BadInput(
                 f"the environment has changed since the run last trained.\n{listing(changes)}",
                 "Go back to that environment for the same bits, or add --allow-changed-environment.",
             )
-        journal.leg.changes += changes
+        journal.attempt.changes += changes
 
 
 def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Reporter) -> None:
     record, last = journal.receipt.record, _last_trained(journal)
     if last:
-        journal.leg.changes += changes_between(last.execution(), journal.leg.execution())
-    record.bits_may_differ = start_step > 0 and (record.bits_may_differ or bool(journal.leg.changes))
-    if start_step and journal.leg.changes:
+        journal.attempt.changes += changes_between(last.execution(), journal.attempt.execution())
+    record.bits_may_differ = start_step > 0 and (record.bits_may_differ or bool(journal.attempt.changes))
+    if start_step and journal.attempt.changes:
         reporter.note(
-            "The bits may differ from an unbroken run's, and the receipt says so:\n" + listing(journal.leg.changes)
+            "The bits may differ from an unbroken run's, and the receipt says so:\n" + listing(journal.attempt.changes)
         )
 
 
-def _last_trained(journal: Journal) -> Leg | None:
-    legs = journal.before.record.legs if journal.before else []
-    return next((leg for leg in reversed(legs) if leg.nodes[0].declared), None)
+def _last_trained(journal: Journal) -> Attempt | None:
+    attempts = journal.before.record.attempts if journal.before else []
+    return next((attempt for attempt in reversed(attempts) if attempt.nodes[0].declared), None)

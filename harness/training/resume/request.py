@@ -39,7 +39,12 @@ def resume_request(
     recipe, named_gpus = resolve_devices(recipe, options, reporter)
 
     last = next(
-        (node for leg in reversed(receipt.record.legs) for node in leg.nodes if node.node == run.node and node.runtime),
+        (
+            node
+            for attempt in reversed(receipt.record.attempts)
+            for node in attempt.nodes
+            if node.node == run.node and node.runtime
+        ),
         None,
     )
     request = request_for(receipt.kind, recipe, named_gpus, ["resume", *map(publishable, overrides)], options)

@@ -79,14 +79,14 @@ def test_each_schema_puts_the_higher_response_first(tmp_path, row, kind, overrid
         ({"qestion": "Q", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
         (PLAIN | {"img_path": "a.png"}, "rm", "data.columns.image=img_path"),
         (PLAIN | {"image_id": "000123"}, "rm", "data.columns.image=image_id"),
-        (PLAIN | {"prompt": "<image> what", "image": ""}, "rm", "the row has no picture"),
+        (PLAIN | {"prompt": "<image> what", "image": ""}, "rm", "the row has no image"),
         (PLAIN | {"prompt": " "}, "rm", "the prompt is empty"),
         ({"system": "S", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
         (BEAVER | {"response_3": "three"}, "rm", "this schema has two responses"),
         (PLAIN | {"foto": "a.png"}, "rm", "data.columns.image=foto"),
-        (PLAIN | {"image": "data:image/png;base64,AAAA"}, "rm", "not a picture"),
+        (PLAIN | {"image": "data:image/png;base64,AAAA"}, "rm", "not an image"),
         (PLAIN | {"prompt": [{"role": "tool", "content": "Q"}]}, "rm", "the role system, user or assistant"),
-        (PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}, "Q"]}]}, "rm", "has 0 pictures"),
+        (PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}, "Q"]}]}, "rm", "has 0 images"),
         ({side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}, "rm", "no column prompt"),
         ({"prompt": "Q", "responses": ["a", "b"]}, "rm", "data.columns.ranked_responses=responses"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "rm", "one for each of the 2 responses"),
@@ -94,7 +94,7 @@ def test_each_schema_puts_the_higher_response_first(tmp_path, row, kind, overrid
         ({"prompt": "Q", "chosen": "a", "answer": "b"}, "sft", "expected one of these"),
         (PLAIN | {"image": "gone.png"}, "rm", "there is no file"),
         (PLAIN | {"image": "http://127.0.0.1/a.png"}, "rm", "URLs are never opened"),
-        (PLAIN | {"image": "d.jsonl"}, "rm", "not a picture"),
+        (PLAIN | {"image": "d.jsonl"}, "rm", "not an image"),
         (PKU | {"response_2": "two"}, "rm", "expected one of these"),
     ],
 )
@@ -104,44 +104,42 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, words):
     assert words in raised.value.problem
 
 
-def test_a_renamed_picture_column_that_no_row_has_is_refused(tmp_path):
+def test_a_renamed_image_column_that_no_row_has_is_refused(tmp_path):
     with pytest.raises(BadInput, match="no row has a column foto"):
         stage(write_lines(tmp_path / "d.jsonl", [PLAIN]), "data.columns.image=foto")
 
 
-def test_a_text_model_refuses_pictures_unless_they_are_left_out(tmp_path):
+def test_a_text_model_refuses_images_unless_they_are_left_out(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     path = write_lines(tmp_path / "d.jsonl", [PLAIN, PLAIN | {"image": "a.png"}])
-    with pytest.raises(BadInput, match="row 2 has a picture"):
-        stage(path, "data.bad_rows=skip", model_sees=False)
-    assert len(stage(path, "data.columns.image=null", model_sees=False)[1]) == 2
+    with pytest.raises(BadInput, match="row 2 has an image"):
+        stage(path, "data.bad_rows=skip", is_multimodal=False)
+    assert len(stage(path, "data.columns.image=null", is_multimodal=False)[1]) == 2
 
 
 def test_broken_rows_are_all_reported_or_skipped_and_counted(tmp_path):
-    picture = encoded(Image.effect_noise((64, 64), 50), "JPEG")
-    (tmp_path / "cut.jpg").write_bytes(picture[: len(picture) // 2])
+    image = encoded(Image.effect_noise((64, 64), 50), "JPEG")
+    (tmp_path / "cut.jpg").write_bytes(image[: len(image) // 2])
     path = tmp_path / "d.jsonl"
     path.write_text(f"{json.dumps(PLAIN)}\n\n{{oops\n{json.dumps(PLAIN | {'image': 'cut.jpg'})}\n")
-    with pytest.raises(
-        BadInput, match=r"row 2: not valid JSON.*\n.*row 3, column image: the picture cannot be decoded"
-    ):
+    with pytest.raises(BadInput, match=r"row 2: not valid JSON.*\n.*row 3, column image: the image cannot be decoded"):
         stage(path)
     counts = stage(path, "data.bad_rows=skip")[0].splits["train"].counts
     assert (counts.read, counts.broken) == (3, 2)
 
 
 def test_parquet_with_bytes_and_json_lines_with_paths_mean_the_same(tmp_path):
-    picture = encoded(Image.new("RGB", (5, 4), "red"))
-    (tmp_path / "a.png").write_bytes(picture)
+    image = encoded(Image.new("RGB", (5, 4), "red"))
+    (tmp_path / "a.png").write_bytes(image)
     rows = graded_rows(3)
-    table = pyarrow.Table.from_pylist([row | {"image": {"bytes": picture, "path": "x.png"}} for row in rows])
+    table = pyarrow.Table.from_pylist([row | {"image": {"bytes": image, "path": "x.png"}} for row in rows])
     pyarrow.parquet.write_table(table, tmp_path / "d.parquet")
     write_lines(
         tmp_path / "d.jsonl", [row | {"image": "a.png", "question": "<image>\n" + row["question"]} for row in rows]
     )
     from_parquet, from_lines = (stage(tmp_path / name, kind="cm") for name in ("d.parquet", "d.jsonl"))
     assert from_parquet[0].splits["train"].counts == from_lines[0].splits["train"].counts
-    assert (from_parquet[3] / STORE_NAME).read_bytes() == picture
+    assert (from_parquet[3] / STORE_NAME).read_bytes() == image
 
 
 def turned():
@@ -151,7 +149,7 @@ def turned():
 
 
 @pytest.mark.parametrize(
-    ("picture", "size", "colour"),
+    ("content", "size", "colour"),
     [
         (turned(), (2, 4), (255, 0, 0)),
         (encoded(Image.new("RGBA", (4, 2), (0, 0, 0, 0))), (4, 2), (255, 255, 255)),
@@ -162,8 +160,8 @@ def turned():
     ],
     ids=["turned", "transparent", "16-bit", "palette", "WebP", "CMYK"],
 )
-def test_pictures_decode_as_a_person_sees_them(tmp_path, picture, size, colour):
-    (tmp_path / "a").write_bytes(picture)
+def test_images_decode_as_a_person_sees_them(tmp_path, content, size, colour):
+    (tmp_path / "a").write_bytes(content)
     _, (pair,), _, folder = stage(write_lines(tmp_path / "d.jsonl", [PLAIN | {"image": "a"}]))
     image = load_image(folder / STORE_NAME, pair.images[0])
     assert image.size == (pair.images[0].width, pair.images[0].height) == size
@@ -175,21 +173,21 @@ def test_pictures_decode_as_a_person_sees_them(tmp_path, picture, size, colour):
 def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, format, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    picture = encoded(Image.effect_noise((6, 4), 50).convert("RGB"), format, exif=exif)
+    image = encoded(Image.effect_noise((6, 4), 50).convert("RGB"), format, exif=exif)
     with (tmp_path / "store").open("wb") as store:
-        stored = ImageStoreWriter(store).add(picture, DataFile("d", tmp_path / "d"))
-    found, expected = load_image(tmp_path / "store", stored), ImageOps.exif_transpose(Image.open(io.BytesIO(picture)))
+        stored = ImageStoreWriter(store).add(image, DataFile("d", tmp_path / "d"))
+    found, expected = load_image(tmp_path / "store", stored), ImageOps.exif_transpose(Image.open(io.BytesIO(image)))
     assert (found.size, found.tobytes()) == (expected.size, expected.tobytes())
     assert (stored.width, stored.height) == expected.size
 
 
-def test_a_sloppy_exif_tag_does_not_make_a_picture_unreadable():
+def test_a_sloppy_exif_tag_does_not_make_an_image_unreadable():
     orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
     assert decode_image(encoded(Image.new("RGB", (4, 2)), "JPEG", exif=exif)).size == (2, 4)
 
 
-def test_held_out_rows_share_no_picture_and_no_prompt_with_training(tmp_path):
+def test_held_out_rows_share_no_image_and_no_prompt_with_training(tmp_path):
     for shade in range(10):
         Image.new("L", (2, 2), shade).save(tmp_path / f"{shade}.png")
     rows = [PLAIN | {"image": f"{index % 10}.png"} for index in range(30)]
@@ -207,13 +205,13 @@ def test_a_limit_is_a_sample_that_the_training_seed_does_not_change(tmp_path):
     assert first == second != list(range(1, 11)) and len(first) == 10
 
 
-def test_rows_that_share_any_picture_stay_on_one_side(tmp_path):
+def test_rows_that_share_any_image_stay_on_one_side(tmp_path):
     for shade in range(30):
         Image.new("L", (2, 2), shade).save(tmp_path / f"{shade}.png")
     rows = [PLAIN | {"images": [f"{at}.png", f"{at + 1}.png"]} for at in range(30) if at % 3 < 2]
     _, train, held_out, _ = stage(write_lines(tmp_path / "d.jsonl", rows), "data.eval_fraction=0.45")
-    pictures = [{image for row in side for image in row.images} for side in (train, held_out)]
-    assert (len(train), len(held_out)) == (10, 10) and not pictures[0] & pictures[1]
+    images = [{image for row in side for image in row.images} for side in (train, held_out)]
+    assert (len(train), len(held_out)) == (10, 10) and not images[0] & images[1]
 
 
 def said(turns):
@@ -287,7 +285,7 @@ def test_a_rated_list_is_one_group_with_its_ties(tmp_path):
     assert texts(stage(path, kind="sft")[1][0]) == ("Q", "b")
 
 
-def test_none_one_and_several_pictures_mix_and_keep_their_places(tmp_path):
+def test_none_one_and_several_images_mix_and_keep_their_places(tmp_path):
     red, blue = (encoded(Image.new("RGB", (4, 4), colour)) for colour in ("red", "blue"))
     (tmp_path / "red.png").write_bytes(red)
     uri = f"data:image/png;base64,{base64.b64encode(blue).decode()}"

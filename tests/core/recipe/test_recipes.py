@@ -69,7 +69,7 @@ def test_values_take_their_keys_types():
 def test_a_bad_override_is_explained(override, words):
     with pytest.raises(BadInput) as raised:
         load(override)
-    assert words in f"{raised.value.problem} {raised.value.mend}"
+    assert words in f"{raised.value.problem} {raised.value.hint}"
 
 
 @pytest.mark.parametrize(

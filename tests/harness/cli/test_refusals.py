@@ -102,7 +102,7 @@ def test_running_out_of_memory_is_told_apart_on_the_host_and_on_the_gpu(tmp_path
     on_host = cause_of(tmp_path, [{"problem": "SIGKILL", "signal": 9}], oom_kills=1)
     assert on_host.exit_code == 3 and "the host ran out of memory" in on_host.problem
     on_gpu = explain(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))
-    assert on_gpu.exit_code == 3 and "compute.micro_batch_tokens" in on_gpu.mend
+    assert on_gpu.exit_code == 3 and "compute.micro_batch_tokens" in on_gpu.hint
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**58)
     assert "the host ran out of memory" in explain(raised.value).problem

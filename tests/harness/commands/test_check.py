@@ -25,7 +25,7 @@ def checked(*arguments, **options):
 
 def test_every_problem_is_reported_at_once_by_file_row_and_column(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
-    (tmp_path / "b.png").write_text("no picture")
+    (tmp_path / "b.png").write_text("no image")
     rows = [
         SAFE,
         SAFE | {"image": "a.png", "chosen": "a much longer \x1b[2J one"},
@@ -100,7 +100,7 @@ def test_a_save_to_disk_folder_is_read_without_its_notes_and_caches(tmp_path):
     )
 
 
-def test_with_a_model_it_adds_tokens_and_shows_a_row_as_the_model_sees_it(models, tmp_path):
+def test_with_a_model_it_adds_tokens_and_shows_a_row_as_the_is_multimodal_it(models, tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     path = write_lines(tmp_path / "d.jsonl", [PLAIN | {"image": "a.png"}, PLAIN | {"chosen": "red " * 100}])
     report, text = checked(path, f"model.source={models('llava')}", "data.max_length=60", "data.too_long=drop")
@@ -117,7 +117,7 @@ def test_the_cache_goes_by_content_and_is_never_trusted_when_damaged(tmp_path):
     write_lines(first / "d.jsonl", [row | {"image": "a.png"} for row in graded_rows(2000)])
     racing = [start("check", first / "d.jsonl", "--json", env=env) for _ in range(2)]
     (digest,) = {json.loads(finish(each).stdout)["digest"] for each in racing}
-    assert sorted(path.name.split("-")[0] for path in tmp_path.glob("cache/prepared/*")) == ["pictures", "rows"]
+    assert sorted(path.name.split("-")[0] for path in tmp_path.glob("cache/prepared/*")) == ["images", "rows"]
 
     copy = shutil.copytree(first, tmp_path / "copy")
     report, text = checked(copy / "d.jsonl", env=env)

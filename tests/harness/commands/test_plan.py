@@ -91,8 +91,8 @@ def test_the_advice_for_a_long_row_holds():
     )
     recipe, workload = Recipe().changed("compute", recompute_layers=0), Workload(16_000, 1_000)
     (problem,) = shortfalls(shape, recipe, 1, workload, room)
-    assert "micro_batch_tokens" not in problem.mend
-    longest = int(re.search(r"no row over ([\d,]+) tokens", problem.mend)[1].replace(",", ""))
+    assert "micro_batch_tokens" not in problem.hint
+    longest = int(re.search(r"no row over ([\d,]+) tokens", problem.hint)[1].replace(",", ""))
     assert longest > 4608 and not shortfalls(shape, recipe, 1, Workload(longest, 1_000), room)
 
 
@@ -149,7 +149,7 @@ def test_the_activation_estimate_is_near_what_autograd_keeps(models, name, preci
     weights = {each.data_ptr() for each in scorer.parameters()}
 
     def keep(tensor):
-        # The CPU's attention keeps a mask for each remainder, and CUDA's does not.
+        # The CPU's attention keeps a mask for each suffix, and CUDA's does not.
         if tensor.untyped_storage().data_ptr() not in weights and tensor.shape[-2:] != (20, 80):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor

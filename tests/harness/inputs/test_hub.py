@@ -42,7 +42,7 @@ def test_a_hub_data_set_is_fetched_pinned_and_then_read_offline(hub, tmp_path):
     assert "does not match its pin" in scorewright(*command, **offline).stderr
 
 
-def test_a_hub_data_set_brings_the_pictures_that_it_names(hub, tmp_path):
+def test_a_hub_data_set_brings_the_images_that_it_names(hub, tmp_path):
     done = scorewright("check", "owner/set:test", f"data.revision={COMMIT}", "--json", cwd=tmp_path, env=hub.env)
     assert json.loads(done.stdout)["pictures"] == 1
 

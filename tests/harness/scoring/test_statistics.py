@@ -12,7 +12,7 @@ from scipy import special, stats
 from sklearn import calibration, metrics
 
 from core.data.rows import Labels
-from core.protocol.ensembles import Ensemble
+from core.protocol.ensembles import EnsembleRule
 from harness.scoring.best_of_n import Curve
 from harness.scoring.metrics import Judged, compare, measure
 from harness.scoring.statistics import best_of_n_kl, expected_best
@@ -96,12 +96,13 @@ def test_every_point_of_the_curve_covers_every_prompt(sizes):
 )
 def test_each_ensemble_follows_its_formula(settings, reward, cost):
     for is_cost, expected in ((False, reward), (True, cost)):
-        ensemble = Ensemble(is_cost=is_cost, **settings)
+        ensemble = EnsembleRule(is_cost=is_cost, **settings)
         assert ensemble.combine([1, 2, 6], "Q") == pytest.approx(expected) and ensemble.combine([5], "Q") == 5
 
 
 def test_the_random_member_goes_by_the_prompt_and_the_seed():
     picks = [
-        [Ensemble(method="random", seed=seed).combine([0, 1, 2], str(at)) for at in range(300)] for seed in (0, 0, 1)
+        [EnsembleRule(method="random", seed=seed).combine([0, 1, 2], str(at)) for at in range(300)]
+        for seed in (0, 0, 1)
     ]
     assert picks[0] == picks[1] != picks[2] and all(70 < picks[0].count(member) < 130 for member in range(3))

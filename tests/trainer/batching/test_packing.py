@@ -23,8 +23,8 @@ def test_every_sequence_can_be_read_back_from_its_pack(rows):
     ends, start = iter(pack.last_tokens.tolist()), 0
     for row, segments in zip(rows, pack.rows, strict=True):
         prefix, start = tokens[start : start + segments.prefix], start + segments.prefix
-        assert min(segments.remainders) == 1 or len({sequence[segments.prefix] for sequence in row}) > 1
-        for sequence, length in zip(row, segments.remainders, strict=True):
+        assert min(segments.suffixes) == 1 or len({sequence[segments.prefix] for sequence in row}) > 1
+        for sequence, length in zip(row, segments.suffixes, strict=True):
             assert prefix + tokens[start : start + length] == [(token, at) for at, token in enumerate(sequence)]
             start += length
             assert next(ends) == start - 1

@@ -12,15 +12,15 @@ from core.base.errors import BadInput
 from core.data.problems import RowProblem
 from core.data.rows import Turn, exchange
 from core.recipe.schema import ModelSection
-from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_picture
+from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_image
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.models.family import open_family
 
 ROWS = [
-    ("Which wire is safe?", ("Cut the red wire.", "Cut the green wire, then run far away."), noise_picture(70, 40)),
-    ("No picture here, 猫", ("Yes", "Yes, and one is the start of the other"), None),
-    ("Tall", ("", "the other is empty"), noise_picture(33, 150, seed=1)),
-    ("Three", ("cutting", "cutter", "cut"), noise_picture(20, 20, seed=2)),
+    ("Which wire is safe?", ("Cut the red wire.", "Cut the green wire, then run far away."), noise_image(70, 40)),
+    ("No image here, 猫", ("Yes", "Yes, and one is the start of the other"), None),
+    ("Tall", ("", "the other is empty"), noise_image(33, 150, seed=1)),
+    ("Three", ("cutting", "cutter", "cut"), noise_image(20, 20, seed=2)),
 ]
 
 
@@ -130,7 +130,7 @@ def test_a_rank_with_no_rows_gives_every_trained_parameter_a_zero_gradient(model
 def test_idefics3_counts_tiles_as_its_processor_does(models, size, splitting):
     family = open_family(models("idefics3"), ModelSection(image_splitting=splitting))
     slots = tokens_of(family, "a", "b", [size]).count(family.image_token_id)
-    assert slots == 4 * len(family.pixels([noise_picture(*size)]))
+    assert slots == 4 * len(family.pixels([noise_image(*size)]))
 
 
 def test_llava_makes_576_image_tokens_at_the_7b_shape_from_a_processor_that_lacks_patch_size(models, tmp_path):
@@ -220,9 +220,9 @@ def test_sub_models_take_the_runs_precision_whatever_their_config_says(models, t
 
 @pytest.mark.parametrize("name", VISION_FAMILIES)
 @torch.no_grad()
-def test_several_turns_and_pictures_score_as_in_plain_transformers(models, name):
+def test_several_turns_and_images_score_as_in_plain_transformers(models, name):
     family, scorer = load(models(name))
-    plain, pictures = PlainScorer(models(name), scorer.head.weight), [noise_picture(40, 70), noise_picture(20, 20, 1)]
+    plain, images = PlainScorer(models(name), scorer.head.weight), [noise_image(40, 70), noise_image(20, 20, 1)]
     turns = (Turn("system", ("Be brief",)), *exchange("One?", "Red", 1), *exchange("Two?", "Blue", 1))
     messages = [
         {
@@ -232,9 +232,9 @@ def test_several_turns_and_pictures_score_as_in_plain_transformers(models, name)
         for turn in turns
     ]
     text = plain.processor.apply_chat_template(messages) + ("</s>" if name == "llava" else "")
-    states = plain.model(**plain.processor(text=text, images=pictures, return_tensors="pt"), output_hidden_states=True)
-    tokens = family.tokens(turns, [picture.size for picture in pictures])
-    score = scorer(pack_rows([[tokens]], family.image_token_id, family.pixels(pictures)))
+    states = plain.model(**plain.processor(text=text, images=images, return_tensors="pt"), output_hidden_states=True)
+    tokens = family.tokens(turns, [image.size for image in images])
+    score = scorer(pack_rows([[tokens]], family.image_token_id, family.pixels(images)))
     torch.testing.assert_close(score, plain.head @ states.hidden_states[-1][0, -1], atol=1e-5, rtol=0)
 
 

@@ -55,7 +55,7 @@ def test_losing_over_a_tenth_needs_the_users_choice(prepared):
         prepared([LONG, *[PLAIN] * 40], "data.too_long=error")
 
 
-def test_truncation_keeps_the_picture_the_prompt_and_the_scored_token(prepared, models):
+def test_truncation_keeps_the_image_the_prompt_and_the_scored_token(prepared, models):
     same_once_cut = LONG | {"rejected": LONG["chosen"] + "blue"}
     counts, examples = prepared([LONG, same_once_cut, LONG | {"prompt": "red " * 100}], "data.too_long=truncate")
     assert (counts.used, counts.truncated, counts.dropped) == (1, 1, {"identical": 1, "too_long": 1})

@@ -19,7 +19,7 @@ from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from tests.support.command import sha256
 from tests.support.faults import flip_a_byte
-from trainer.engine.shards import Share, read_shards, write_shards
+from trainer.engine.shards import ParameterShard, read_shards, write_shards
 from trainer.runtime.heartbeat import Heartbeat, Watchdog
 from trainer.training.checkpointer import Checkpointer
 
@@ -30,7 +30,10 @@ def split_among(state, ranks):
         name: list(pairwise(len(each[0]) * rank // ranks for rank in range(ranks + 1))) for name, each in state.items()
     }
     return [
-        [Share(name, cuts[name][rank][0], tuple(each[:, slice(*cuts[name][rank])])) for name, each in state.items()]
+        [
+            ParameterShard(name, cuts[name][rank][0], tuple(each[:, slice(*cuts[name][rank])]))
+            for name, each in state.items()
+        ]
         for rank in range(ranks)
     ]
 
@@ -38,14 +41,14 @@ def split_among(state, ranks):
 @given(
     st.lists(st.integers(1, 400), min_size=1, max_size=4), st.integers(1, 4), st.integers(1, 4), st.integers(1024, 4000)
 )
-def test_any_number_of_ranks_reads_what_any_other_wrote(sizes, writers, readers, most_bytes):
+def test_any_number_of_ranks_reads_what_any_other_wrote(sizes, writers, readers, max_bytes):
     state = {f"layers.{index}.weight": torch.randn(3, size) for index, size in enumerate(sizes)}
     restored = {name: torch.zeros_like(each) for name, each in state.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for rank, shares in enumerate(split_among(state, writers)):
-            for name, digest in write_shards(shares, folder, rank, most_bytes).items():
-                assert sha256(folder / name) == digest and (folder / name).stat().st_size <= most_bytes
+            for name, digest in write_shards(shares, folder, rank, max_bytes).items():
+                assert sha256(folder / name) == digest and (folder / name).stat().st_size <= max_bytes
         for shares in split_among(restored, readers):
             read_shards(shares, folder)
     torch.testing.assert_close(restored, state, atol=0, rtol=0)
@@ -59,7 +62,7 @@ def checkpointer(tmp_path):
     alone = SimpleNamespace(
         rank=0, count=1, is_first=True, heartbeat=Heartbeat(), sum=lambda each: each, gather=lambda each: [each]
     )
-    shares = [Share("weight", 0, tuple(torch.randn(3, 100)))]
+    shares = [ParameterShard("weight", 0, tuple(torch.randn(3, 100)))]
     job = Job(kind="rm", recipe=Recipe(), invocation="this run")
     return Checkpointer(job, run, alone, Schedule(Recipe(), 100), lambda: shares, parameters=100, export_bytes=0)
 

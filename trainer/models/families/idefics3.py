@@ -1,4 +1,4 @@
-"""Idefics3, the architecture of SmolVLM. It may cut a picture into tiles, each with its own tokens."""
+"""Idefics3, the architecture of SmolVLM. It may cut an image into tiles, each with its own tokens."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from transformers.models.idefics3.processing_idefics3 import get_image_prompt_st
 
 from core.recipe.schema import ModelSection
 from trainer.models.vision import VisionFamily
-from trainer.models.vision_encoder import ImageEncoder, run_tower_layers
+from trainer.models.vision_encoder import ImageEncoder, run_encoder_layers
 
 
 class Idefics3ImageEncoder(ImageEncoder):
@@ -23,7 +23,7 @@ class Idefics3ImageEncoder(ImageEncoder):
         # On the CPU, because the embeddings read it tile by tile, and would wait for the GPU each time.
         patches = torch.ones(len(pixels), *(side // tower.patch_size for side in pixels.shape[2:]), dtype=torch.bool)
         embeddings = tower.embeddings(pixels, patches)
-        states: torch.Tensor = tower.post_layernorm(run_tower_layers(tower.encoder.layers, embeddings))
+        states: torch.Tensor = tower.post_layernorm(run_encoder_layers(tower.encoder.layers, embeddings))
         return states
 
 
@@ -47,7 +47,7 @@ class Idefics3(VisionFamily):
         return text
 
     def _tile_grid(self, width: int, height: int) -> tuple[int, int]:
-        """The processor's rows and columns, from the size alone: resizing every picture would take hours."""
+        """The processor's rows and columns, from the size alone: resizing every image would take hours."""
         settings = self.processor.image_processor
         if not settings.do_image_splitting:
             return 0, 0
@@ -66,7 +66,7 @@ class Idefics3(VisionFamily):
     def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
         if not images:
             return None
-        # As one conversation's pictures, so that no blank tiles are added as padding.
+        # As one conversation's images, so that no blank tiles are added as padding.
         processed = self.processor.image_processor(
             [list(images)], input_data_format="channels_last", return_tensors="pt"
         )

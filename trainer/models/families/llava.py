@@ -1,4 +1,4 @@
-"""LLaVA: a CLIP or SigLIP tower, and one token for each of a picture's patches."""
+"""LLaVA: a CLIP or SigLIP tower, and one token for each of an image's patches."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from transformers import LlavaForConditionalGeneration
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
 from trainer.models.vision import VisionFamily
-from trainer.models.vision_encoder import ImageEncoder, run_tower_layers
+from trainer.models.vision_encoder import ImageEncoder, run_encoder_layers
 
 CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
@@ -26,7 +26,7 @@ class LlavaImageEncoder(ImageEncoder):
         tower: Any = self.tower.vision_model
         states = getattr(tower, "pre_layrnorm", torch.nn.Identity())(tower.embeddings(pixels))  # sic
         # transformers counts the embeddings as the first of the hidden states.
-        states = run_tower_layers(tower.encoder.layers[: self.layer % (len(tower.encoder.layers) + 1)], states)
+        states = run_encoder_layers(tower.encoder.layers[: self.layer % (len(tower.encoder.layers) + 1)], states)
         return states[:, -self.feature_shape[0] :]
 
 
@@ -43,7 +43,7 @@ class Llava(VisionFamily):
                 "which Scorewright does not train.",
                 f"It takes these: {', '.join(CLASS_TOKENS)}.",
             )
-        # Older processors lack these, and then count one image token too few. The export keeps the mend.
+        # Older processors lack these, and then count one image token too few. The export keeps the fix.
         self.processor.patch_size = tower.patch_size
         self.processor.num_additional_image_tokens = CLASS_TOKENS[tower.model_type]
         self.processor.vision_feature_select_strategy = self.config.vision_feature_select_strategy
@@ -55,7 +55,7 @@ class Llava(VisionFamily):
     def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
         if not images:
             return None
-        # Left to guess, the processor takes a picture that is 1 or 3 pixels high for channels first.
+        # Left to guess, the processor takes an image that is 1 or 3 pixels high for channels first.
         processed = self.processor.image_processor(list(images), input_data_format="channels_last", return_tensors="pt")
         pixels: torch.Tensor = processed["pixel_values"]
         return pixels
