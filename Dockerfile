@@ -10,7 +10,10 @@ RUN apt-get update \
         ca-certificates ibverbs-providers libibverbs1 python3 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-COPY pins/bootstrap.txt pins/build.txt pins/runtime.txt /opt/locks/
+# The lock of the stack to install.
+ARG LOCK=runtime.txt
+COPY pins/bootstrap.txt pins/build.txt /opt/locks/
+COPY pins/${LOCK} /opt/locks/runtime.txt
 RUN export SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
     && python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --cert "$SSL_CERT_FILE" --require-hashes -r /opt/locks/bootstrap.txt \

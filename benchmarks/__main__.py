@@ -8,8 +8,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Settings
 from harness.gpus.availability import survey
-from harness.launch.devices import cpu_has_bf16
-from harness.training.facts import describe_host
+from harness.host.machine import cpu_has_bf16, describe_host
 
 PARTS = {
     "llava": "training",
@@ -39,7 +38,7 @@ def main():
         parser.error(f"there is no part {min(unknown)}")
     gpu = next((each for each in survey().gpus if each.state == "idle"), None)
     precision = given.precision or ("bf16" if gpu or cpu_has_bf16() else "fp32")
-    host = describe_host()
+    host = describe_host().model_dump()
     print(f"On {gpu.name if gpu else 'the CPU'}: {host['cpu']}, {host['cores']} cores, {precision}")
     for part in given.parts or PARTS:
         with tempfile.TemporaryDirectory(prefix="scorewright-bench-") as scratch:

@@ -24,7 +24,7 @@ from harness.estimates.needs import Workload as PlannedWorkload
 from harness.estimates.needs import estimate
 from harness.host.pins import built_in_manifests
 from harness.receipts.statement import Receipt
-from trainer.models.family import open_family
+from trainer.models.pretrained import open_pretrained
 
 LR = 1e-5
 LONGEST_FOR_TRL = 512
@@ -43,10 +43,10 @@ class Workload:
     lengths: list[Lengths] = field(init=False)
 
     def __post_init__(self):
-        family = open_family(Path(self.model), ModelSection(image_splitting=False))
-        self.work = Work.of(family.config, self.kind)
+        pretrained = open_pretrained(Path(self.model), ModelSection(image_splitting=False))
+        self.work = Work.of(pretrained.config, self.kind)
         random.Random(0).shuffle(self.rows)
-        measured = [(row, _lengths(family, row)) for row in self.rows]
+        measured = [(row, _lengths(pretrained, row)) for row in self.rows]
         self.rows, self.lengths = zip(
             *(each for each in measured if max(each[1].sequences) <= self.longest), strict=True
         )
@@ -71,11 +71,12 @@ def in_batches(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _lengths(family, row):
+def _lengths(pretrained, row):
     images = int("image" in row)
     prompt = [Turn(each["role"], (*[None] * images, each["content"])) for each in row["prompt"]]
     sides = [
-        family.tokens((*prompt, Turn("assistant", (row[side],))), [(1, 1)] * images) for side in ("chosen", "rejected")
+        pretrained.chat.tokens((*prompt, Turn("assistant", (row[side],))), [(1, 1)] * images)
+        for side in ("chosen", "rejected")
     ]
     return Lengths(shared_prefix_length(sides), tuple(map(len, sides)), images)
 

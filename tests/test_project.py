@@ -61,6 +61,7 @@ def test_every_page_that_is_named_exists():
     for path in [
         ROOT / "README.md",
         *ROOT.glob("docs/*.md"),
+        *ROOT.glob("core/**/*.py"),
         *ROOT.glob("harness/**/*.py"),
         *ROOT.glob("trainer/**/*.py"),
     ]:

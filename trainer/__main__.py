@@ -4,18 +4,20 @@ import gc
 import os
 import platform
 import sys
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from core.base.errors import ScorewrightError, explain, is_full_disk
 from core.base.hashing import sha256_of_listing
 from core.base.package_versions import installed_versions, refuse_other_versions
-from core.protocol.job import FULL_DISK_EXIT_CODE, Environment, Failure, Job
+from core.protocol.job import Job
+from core.protocol.observations import InstalledSoftware
 from core.protocol.run_folder import RunFolder
+from trainer.runtime.context import RankContext
+from trainer.runtime.failures import record_failure
 from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.lifetime import StopRequest, die_with_parent, follow_supervisor, on_stop_signal
+from trainer.runtime.lifetime import die_with_parent, follow_supervisor
+from trainer.runtime.stop import StopRequest, on_stop_signal
 
 
 def main(stage: str, arguments: list[str]) -> int:
@@ -28,12 +30,12 @@ def main(stage: str, arguments: list[str]) -> int:
     try:
         job = Job.read(run.job)
         if rank is not None:
-            return _be_a_rank(job, run, Path(inputs), rank)
+            return _run_rank(job, run, Path(inputs), rank)
         if not job.allow_unpinned:
             refuse_other_versions(Path(lock))
         if stage == "probe":
             packages = sha256_of_listing(installed_versions(Path(lock)))
-            Environment(python=platform.python_version(), packages_sha256=packages).write(run.environment)
+            InstalledSoftware(python=platform.python_version(), packages_sha256=packages).write(run.environment)
             return 0
         if stage == "rehearse":
             return _rehearse(job, run)
@@ -41,28 +43,10 @@ def main(stage: str, arguments: list[str]) -> int:
     except Exception as error:
         with suppress(OSError):
             traceback.print_exc()
-        return _report(error, rank, run.failures / f"{stage if rank is None else rank}.json")
+        return record_failure(error, rank, run.failures / f"{stage if rank is None else rank}.json")
 
 
-def _report(error: Exception, rank: int | None, path: Path) -> int:
-    explained = explain(error)
-    try:
-        Failure(
-            time=time.time(),
-            rank=rank,
-            exit_code=explained.exit_code,
-            problem=explained.problem,
-            hint=explained.hint,
-            is_crash=explained.exit_code == 1 and not isinstance(error, ScorewrightError),
-        ).write(path)
-    except OSError as unwritten:
-        if is_full_disk(unwritten):
-            return FULL_DISK_EXIT_CODE
-        raise
-    return explained.exit_code
-
-
-# Each stage imports the training stack only once its versions are checked and its signals are taken care of.
+# Each stage imports torch only after the packages' versions are checked and the signal handlers are in place.
 
 
 def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
@@ -89,7 +73,7 @@ def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     return launch(job, run, arguments)
 
 
-def _be_a_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
+def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
     die_with_parent()
     stop = StopRequest(run)
     heartbeat = Heartbeat()
@@ -100,12 +84,12 @@ def _be_a_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
         else:
             from trainer.training.rank import run_rank
 
-    run_rank(job, run, inputs, heartbeat, stop)
+    run_rank(RankContext(job, run, inputs, heartbeat, stop))
     return 0
 
 
 if __name__ == "__main__":
-    # No lock has these, and transformers would spend a second on them wherever they happen to be installed.
+    # The trainer uses neither, and transformers would spend a second importing them if they are installed.
     sys.modules.update(dict.fromkeys(("sklearn", "scipy")))  # type: ignore[arg-type]
     gc.set_threshold(100_000)  # the usual 700 spends a fifth of the imports' time on collections
     exit_code = main(sys.argv[1], sys.argv[2:])

@@ -24,13 +24,12 @@ from benchmarks.measuring import Settings
 from core import __version__
 from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import NoResources
-from harness.console.plots import render
+from harness.console.pages import render
 from harness.gpus.availability import survey
 from harness.gpus.probe import Gpu
 from harness.gpus.selection import Wanted, choose
+from harness.host.machine import cpu_has_bf16, describe_host
 from harness.host.source import git_state
-from harness.launch.devices import cpu_has_bf16
-from harness.training.facts import describe_host
 
 MAX_PART_SECONDS = {"gpu": 200, "cpu": 1200}
 MAX_ERROR_CHARACTERS = 2000
@@ -85,7 +84,7 @@ def _heading(gpu: Gpu | None, driver: str | None, allow_unpinned: bool) -> dict[
         "format_version": FORMAT_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "gpu": gpu and {"name": gpu.name, "memory_bytes": gpu.memory_bytes, "driver": driver},
-        "host": describe_host(),
+        "host": describe_host().model_dump(),
         "source": {"version": __version__, **git_state()},
         "packages": {name: version(name) for name in ("torch", "transformers", "deepspeed")},
         "allow_unpinned": allow_unpinned,

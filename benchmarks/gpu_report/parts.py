@@ -11,7 +11,7 @@ from benchmarks.gpu_report.trial import PAIRS, Trial
 from benchmarks.measuring import COMMAND, ROOT, read_lines, run_side, scorewright
 from benchmarks.training import LOSS_TOLERANCE, LR
 from core.base.hashing import sha256_of_file
-from harness.console.reporter import byte_size, plural
+from harness.console.units import byte_size, plural
 from harness.estimates.fit import ADVISED_FRACTION
 from harness.receipts.statement import Receipt
 

@@ -60,7 +60,7 @@ class Trial:
 
     @cached_property
     def batches(self) -> Path:
-        """The rows that are timed. Both models tokenise them alike."""
+        """The rows that are timed. Both models tokenize them alike."""
         return self.small.write_batches(self.settings, 0)
 
     @cached_property

@@ -4,7 +4,7 @@ import time
 
 from benchmarks.sides.stock import Stock, engine_for, ranking_loss
 from benchmarks.sides.task import TASK, batches, finish, wait_for_device
-from trainer.loader.batches import prefetch
+from trainer.batching.prefetch import prefetch
 
 model = Stock(TASK["model"]).train()
 if TASK["checkpointing"]:

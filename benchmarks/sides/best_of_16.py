@@ -9,7 +9,7 @@ from benchmarks.sides.task import TASK, batches, finish
 
 stock, (scorer, pack) = Stock(TASK["model"]).eval(), ours(TASK["model"])
 sides = {
-    "ours": lambda row: scorer.eval()(pack([row], lambda each: each["responses"])),
+    "ours": lambda row: scorer.eval()(pack([row], lambda each: each["responses"])).scores,
     "padded": lambda row: stock(stock.inputs([row], lambda each: each["responses"])),
 }
 ratios, differences = [], []

@@ -2,8 +2,9 @@
 
 import torch
 
-from benchmarks.sides.stock import RECIPE, Stock, family_of, packer, ranking_loss
+from benchmarks.sides.stock import RECIPE, Stock, packer, pretrained_of, ranking_loss
 from benchmarks.sides.task import DEVICE, DTYPE, TASK, batches, finish
+from trainer.models.loading import load_scorer
 
 rows = batches()[0]
 
@@ -20,10 +21,10 @@ def plain(dtype):
 
 
 def packed(dtype):
-    family = family_of(TASK["model"])
-    scorer = family.load(dtype, DEVICE, RECIPE.train.seed)
-    trained = {name: each for each, name in family.trained_parameter_names(scorer).items()}
-    return outcome(scorer(packer(family)(rows)), trained)
+    pretrained = pretrained_of(TASK["model"])
+    model = load_scorer(pretrained, dtype, DEVICE, RECIPE.train.seed)
+    trained = {name: each for each, name in model.trained_parameter_names().items()}
+    return outcome(model.network(packer(pretrained)(rows)).scores, trained)
 
 
 scores, gradients = plain(torch.float32)

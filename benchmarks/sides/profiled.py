@@ -21,12 +21,12 @@ KINDS = {
 scorer, pack = ours(TASK["model"])
 engine = engine_for(scorer.train())
 first, second = batches()[:2]
-engine.backward(ranking_loss(scorer(pack(first))))
+engine.backward(ranking_loss(scorer(pack(first)).scores))
 engine.update(1, TASK["lr"])
 packed = pack(second)
 with torch.profiler.profile() as profile:
     started = time.perf_counter()
-    engine.backward(ranking_loss(scorer(packed)))
+    engine.backward(ranking_loss(scorer(packed).scores))
     engine.update(2, TASK["lr"])
     wait_for_device()
     whole = time.perf_counter() - started

@@ -13,8 +13,9 @@ from core.data.rows import Turn
 from core.recipe.schema import Recipe
 from trainer.batching.packing import pack_rows
 from trainer.engine.zero import Engine
-from trainer.models.family import open_family
+from trainer.models.loading import load_scorer
 from trainer.models.networks import fresh_head
+from trainer.models.pretrained import open_pretrained
 from trainer.runtime.deepspeed_import import tame_deepspeed
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.ranks import Ranks
@@ -31,7 +32,7 @@ class Stock(torch.nn.Module):
         self.processor = AutoProcessor.from_pretrained(folder)
         self.processor.image_processor.do_image_splitting = False
         self.processor.tokenizer.padding_side = "right"
-        # In 4.48.3 Idefics3's tower has no SDPA, so it is given to the language model alone.
+        # In 4.48.3 Idefics3's vision encoder has no SDPA, so it is given to the language model alone.
         attention = "sdpa" if self.is_llava else {"text_config": "sdpa", "vision_config": "eager"}
         self.model = AutoModelForVision2Seq.from_pretrained(folder, torch_dtype=dtype, attn_implementation=attention)
         for name, parameter in self.model.named_parameters():
@@ -66,26 +67,28 @@ class Stock(torch.nn.Module):
         return last.float() @ self.head[0].float()
 
 
-def family_of(folder):
-    return open_family(Path(folder), RECIPE.changed("model", image_splitting=False).model)
+def pretrained_of(folder):
+    return open_pretrained(Path(folder), RECIPE.changed("model", image_splitting=False).model)
 
 
 def ours(folder):
     """Our scorer, and a function that packs rows for it."""
-    family = family_of(folder)
-    return family.load(DTYPE, DEVICE, RECIPE.train.seed), packer(family)
+    pretrained = pretrained_of(folder)
+    return load_scorer(pretrained, DTYPE, DEVICE, RECIPE.train.seed).network, packer(pretrained)
 
 
-def packer(family):
+def packer(pretrained):
     def pack(rows, sides=lambda row: (row["chosen"], row["rejected"])):
         images = [[Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows]
         sequences = []
         for row, own in zip(rows, images, strict=True):
             prompt = [Turn(each["role"], (*[None] * len(own), each["content"])) for each in row["prompt"]]
             sizes = [image.size for image in own]
-            sequences.append([family.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in sides(row)])
-        pixels = family.pixels([image for own in images for image in own])
-        return pack_rows(sequences, family.image_token_id, pixels).to(DEVICE)
+            sequences.append(
+                [pretrained.chat.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in sides(row)]
+            )
+        pixels = pretrained.pixels([image for own in images for image in own])
+        return pack_rows(sequences, pretrained.chat.image_token_id, pixels).to(DEVICE)
 
     return pack
 

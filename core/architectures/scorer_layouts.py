@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field
-
-from core.base.documents import Document
-from core.recipe.schema import Kind
-
 HEAD_FILE = "score_head.safetensors"
-FACTS_FILE = "scorewright.json"
 SAFE_RLHF_V_HEAD = "score_head.weight"
 SAFE_RLHF_V_PREFIX = "model."
 # In the order in which transformers looks for them.
@@ -18,27 +12,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-
-
-class Probe(BaseModel, serialize_by_alias=True):
-    prompt: str
-    response: str
-    has_image: bool = Field(alias="has_picture")
-    tokens_sha256: str
-    score: float
-
-
-class ExportFacts(Document):
-    """scorewright.json, in a model/ or adapter/ folder."""
-
-    kind: Kind
-    precision: str
-    base_model: dict[str, str] = {}
-    """The SHA256 of each of the base model's files."""
-    score_mean: float | None = None
-    score_std: float | None = None
-    """Both over the held-out responses."""
-    probes: list[Probe] = []
 
 
 def is_scalar_model(config: dict[str, Any]) -> bool:

@@ -1,43 +1,28 @@
 """A model's sizes, from its config alone. A test holds them to transformers' own models."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from core.architectures.table import (
+    ARCHITECTURES,
+    LLAMA_SIZES,
+    VISION_ARCHITECTURES,
+    VIT_SIZES,
+    Architecture,
+    architecture_of,
+    is_multimodal,
+)
 from core.base.errors import BadInput
 from core.recipe.schema import POLICIES, Kind, LoraSection
-
-# A config leaves out what equals its class's default.
-LLAMA = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-VIT = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "patch_size": 32}
-DEFAULTS: dict[str, dict[str, int]] = {
-    "llama": LLAMA,
-    "mistral": LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8},
-    "qwen2": LLAMA | {"vocab_size": 151936, "intermediate_size": 22016},
-    "gpt_neox": {
-        "vocab_size": 50432,
-        "hidden_size": 6144,
-        "intermediate_size": 24576,
-        "num_hidden_layers": 44,
-        "num_attention_heads": 64,
-    },
-    "clip_vision_model": VIT,
-    "siglip_vision_model": VIT | {"patch_size": 16},
-    "idefics3_vision": VIT | {"hidden_size": 1152},
-}
 
 
 @dataclass(frozen=True)
 class Shape:
     trainable: int
     frozen: int
-    quantised: int
+    quantized: int
     """Of the frozen parameters, those that are held in 4 bits."""
     layers: int
     width: int
@@ -53,21 +38,22 @@ class Shape:
 
 
 def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
-    is_multimodal, is_policy = "vision_config" in config, kind in POLICIES
-    text = _with_defaults(config.get("text_config") or {} if is_multimodal else config, "llama")
+    is_policy = kind in POLICIES
+    text = config.get("text_config") or {} if is_multimodal(config) else config
+    text = _with_defaults(text, _language_model(text).defaults)
     width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
-    is_neox = text["model_type"] == "gpt_neox"
+    is_neox = _language_model(text).family == "gpt_neox"
     layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
     lm_head = 0 if text.get("tie_word_embeddings") else embedding
     linear, head = _linear_layers(text), lm_head if is_policy else width
     trainable = embedding + layers * layer + final_norm + head
     matrices = [embedding, *list(map(math.prod, linear.values())) * layers]
     frozen = image_tokens = 0
-    if is_multimodal:
-        projector, biases, tower, image_tokens = _vision(config, width)
+    if is_multimodal(config):
+        projector, biases, encoder, image_tokens = _vision(config, width)
         trainable += sum(projector) + biases
         matrices += projector
-        frozen = tower + (0 if is_policy else lm_head)
+        frozen = encoder + (0 if is_policy else lm_head)
     if lora.rank:
         for name in set(lora.targets or ()) - linear.keys():
             raise BadInput(f"lora.targets: the model has no linear layer {name}.", f"It has: {', '.join(linear)}.")
@@ -79,7 +65,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
     return Shape(
         trainable=trainable,
         frozen=frozen,
-        quantised=layers * sum(map(math.prod, linear.values())) if lora.quantize else 0,
+        quantized=layers * sum(map(math.prod, linear.values())) if lora.quantize else 0,
         layers=layers,
         width=width,
         key_width=width if is_neox else linear["k_proj"][1],
@@ -94,7 +80,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
 def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
     """Those of one decoder layer, each with the size of its input and its output."""
     width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
-    if text["model_type"] == "gpt_neox":
+    if _language_model(text).family == "gpt_neox":
         attention = {"query_key_value": (width, 3 * width), "dense": (width, width)}
         return attention | {"dense_h_to_4h": (width, mlp), "dense_4h_to_h": (mlp, width)}
     head = text.get("head_dim", width // heads)
@@ -108,20 +94,23 @@ def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
     return attention | {"gate_proj": (width, mlp), "up_proj": (width, mlp), "down_proj": (mlp, width)}
 
 
-def _with_defaults(config: dict[str, Any], usual_type: str) -> dict[str, Any]:
-    model_type = config.get("model_type", usual_type)
+def _language_model(text: dict[str, Any]) -> Architecture:
+    """A multimodal config's language model is Llama by default. The trainer refuses one that it does not know."""
+    return ARCHITECTURES.get(text.get("model_type", ""), ARCHITECTURES["llama"])
+
+
+def _with_defaults(config: dict[str, Any], defaults: Mapping[str, int]) -> dict[str, Any]:
     given = {key: value for key, value in config.items() if value is not None}
-    for key in given.keys() & {*LLAMA, *VIT, "head_dim", "num_key_value_heads"}:
+    for key in given.keys() & {*LLAMA_SIZES, *VIT_SIZES, "head_dim", "num_key_value_heads"}:
         if type(given[key]) is not int or given[key] < 1:
             raise BadInput(f"the model's config.json has {key}: {given[key]!r}.", "It must be a whole number above 0.")
-    return {**DEFAULTS.get(model_type, DEFAULTS[usual_type]), **given, "model_type": model_type}
+    return {**defaults, **given}
 
 
 def _llama_layer(text: dict[str, Any]) -> int:
-    linear, is_llama = _linear_layers(text), text["model_type"] == "llama"
-    biased = ["q_proj", "k_proj", "v_proj"] if text["model_type"] == "qwen2" else []
-    biased += ["q_proj", "k_proj", "v_proj", "o_proj"] if is_llama and text.get("attention_bias") else []
-    biased += ["gate_proj", "up_proj", "down_proj"] if is_llama and text.get("mlp_bias") else []
+    linear, architecture = _linear_layers(text), _language_model(text)
+    optional = [name for flag, names in architecture.biased_if.items() if text.get(flag) for name in names]
+    biased = [*architecture.biased, *optional]
     return int(sum(map(math.prod, linear.values())) + sum(linear[name][1] for name in biased) + 2 * text["hidden_size"])
 
 
@@ -131,17 +120,22 @@ def _neox_layer(text: dict[str, Any]) -> int:
 
 
 def _vision(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
-    """The projector's matrices and its biases, the tower's parameters, and an image's tokens."""
+    """The projector's matrices and its biases, the encoder's parameters, and an image's tokens."""
     is_llava = config["model_type"] == "llava"
-    tower = _with_defaults(config["vision_config"], "clip_vision_model" if is_llava else "idefics3_vision")
-    width, patch = tower["hidden_size"], tower["patch_size"]
-    patches = (tower["image_size"] // patch) ** 2
-    has_class_token = tower["model_type"] == "clip_vision_model"
-    ends = 6 if has_class_token else 3  # the class token, norms and biases
-    parameters = width * (3 * patch**2 + patches + ends) + tower["num_hidden_layers"] * _neox_layer(tower)
+    usual = VISION_ARCHITECTURES[
+        architecture_of(config["model_type"], "the model").vision_encoder or "clip_vision_model"
+    ]
+    architecture = VISION_ARCHITECTURES.get(config["vision_config"].get("model_type"), usual)
+    encoder = _with_defaults(config["vision_config"], architecture.defaults)
+    width, patch = encoder["hidden_size"], encoder["patch_size"]
+    patches = (encoder["image_size"] // patch) ** 2
+    ends = 6 if architecture.class_tokens else 3  # the class token, norms and biases
+    parameters = width * (3 * patch**2 + patches + ends) + encoder["num_hidden_layers"] * _neox_layer(encoder)
     if is_llava:
         biases = 2 * config.get("multimodal_projector_bias", True)
-        tokens = patches + has_class_token - (config.get("vision_feature_select_strategy", "default") == "default")
+        tokens = (
+            patches + architecture.class_tokens - (config.get("vision_feature_select_strategy", "default") == "default")
+        )
         return [text_width * width, text_width**2], biases * text_width, parameters, tokens
     merged = config.get("scale_factor", 2) ** 2
     return [text_width * width * merged], 0, parameters, patches // merged

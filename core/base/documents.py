@@ -4,13 +4,16 @@ import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from core.base.errors import BadInput
 
 FORMAT_VERSION = 1
+Value = TypeVar("Value")
+OmittedIfNone = Annotated[Value | None, Field(exclude_if=lambda value: value is None)]
+"""An optional field whose key is left out of the JSON when it has no value."""
 
 
 class NewerFormat(BadInput):
@@ -75,3 +78,9 @@ class Document(BaseModel):
 
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps(self.model_dump(mode="json"), indent=2) + "\n")
+
+
+def append_line(path: Path, content: dict[str, Any]) -> None:
+    """Appends JSON in one write, so that lines from several processes never mix."""
+    with path.open("ab") as file:
+        file.write(json.dumps(content, allow_nan=False).encode() + b"\n")

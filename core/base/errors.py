@@ -33,12 +33,6 @@ class Interrupted(ScorewrightError):
     exit_code = 130
 
 
-def error_with_code(exit_code: int, problem: str, hint: str) -> ScorewrightError:
-    """Rebuilds an error that was raised in another process."""
-    kinds = {kind.exit_code: kind for kind in ScorewrightError.__subclasses__()}
-    return kinds[exit_code](problem, hint)
-
-
 def explain(error: Exception) -> ScorewrightError:
     """Any exception in the user's terms. Torch's are known by name, as this module must not import it."""
     if isinstance(error, ScorewrightError):

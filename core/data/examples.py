@@ -1,4 +1,4 @@
-"""Tokenised rows on disk. The file is memory-mapped, so the ranks of a node share one copy."""
+"""Tokenized rows on disk. The file is memory-mapped, so the ranks of a node share one copy."""
 
 import hashlib
 import json

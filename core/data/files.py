@@ -1,6 +1,5 @@
 """A data file, and its records in whichever format it has."""
 
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +47,7 @@ class DataFile:
                 yield number, record
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
-        except (EOFError, zlib.error, UnicodeError) as error:
+        except (EOFError, UnicodeError) as error:
             raise BadInput(f"{self.path} is damaged or cut short: {error}.", "Copy it again.") from error
         except OSError as error:
             cause = str(error.strerror or error).rstrip(".")

@@ -47,9 +47,7 @@ class Labels(BaseModel, frozen=True):
     unsafe: tuple[bool, ...] | None = None
     margin: float = 0.0
     target_tokens: tuple[int, ...] = ()
-    """For a policy, once tokenised: how many tokens of each sequence are predicted."""
-    reference: tuple[float, ...] = ()
-    """For DPO, in training: each sequence's log-probability under the reference."""
+    """For a policy, once tokenized: how many tokens of each sequence are predicted."""
 
     @classmethod
     def unranked(cls, count: int) -> "Labels":
@@ -112,3 +110,7 @@ def characters(turns: Turns) -> int:
 def read_samples(path: Path) -> Iterator[Sample]:
     with path.open("rb") as file:
         yield from map(Sample.model_validate_json, file)
+
+
+Split = Literal["train", "eval"]
+SPLITS: tuple[Split, ...] = ("train", "eval")

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from pydantic import JsonValue
+
 from core.base.documents import Document, NewerFormat
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
@@ -33,6 +35,10 @@ class CheckpointState(Document):
     base_model_sha256: str
     """Of the base model's `sha256sum` listing. The frozen weights come from there."""
     evaluations: list[Evaluation]
+    updates: dict[str, int] = {}
+    """The optimizer updates that each trained model has taken, by role. If absent, one in each step."""
+    algorithm: dict[str, JsonValue] = {}
+    """The algorithm's `state_dict()`."""
 
 
 def folder_of(checkpoints: Path, step: int) -> Path:

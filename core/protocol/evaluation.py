@@ -1,12 +1,8 @@
 """eval.json: the last evaluation, with the earlier ones as its history."""
 
-from typing import Annotated
+from pydantic import BaseModel
 
-from pydantic import BaseModel, Field
-
-from core.base.documents import Document
-
-OfSomeKinds = Annotated[float | None, Field(exclude_if=lambda value: value is None)]
+from core.base.documents import Document, OmittedIfNone
 
 
 class Evaluation(BaseModel):
@@ -14,16 +10,16 @@ class Evaluation(BaseModel):
     epoch: float
     pairs: int
     """Comparisons that are no tie. SFT has none."""
-    rows: Annotated[int | None, Field(exclude_if=lambda value: value is None)] = None
-    accuracy: OfSomeKinds = None
-    sign_accuracy: OfSomeKinds = None
+    rows: OmittedIfNone[int] = None
+    accuracy: OmittedIfNone[float] = None
+    sign_accuracy: OmittedIfNone[float] = None
     loss: float
-    score_mean: OfSomeKinds = None
-    score_std: OfSomeKinds = None
-    perplexity: OfSomeKinds = None
-    reward_chosen: OfSomeKinds = None
-    reward_rejected: OfSomeKinds = None
-    reward_margin: OfSomeKinds = None
+    score_mean: OmittedIfNone[float] = None
+    score_std: OmittedIfNone[float] = None
+    perplexity: OmittedIfNone[float] = None
+    reward_chosen: OmittedIfNone[float] = None
+    reward_rejected: OmittedIfNone[float] = None
+    reward_margin: OmittedIfNone[float] = None
 
 
 class EvaluationReport(Evaluation, Document):

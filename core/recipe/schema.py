@@ -7,13 +7,17 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 Kind = Literal["rm", "cm", "sft", "dpo"]
 POLICIES: tuple[Kind, ...] = ("sft", "dpo")
 """The kinds that train a language model. The others train a scorer."""
+StackName = Literal["transformers-4.48"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
-UNRECORDED_COMPUTE = {"group_elements": SMALL_GROUP}
-"""How a run was trained whose records lack these keys."""
+UNRECORDED: dict[str, dict[str, object]] = {
+    "model": {"stack": "transformers-4.48"},
+    "compute": {"group_elements": SMALL_GROUP},
+}
+"""By section: the values that a run was trained with if its records lack these keys."""
 MAX_LOGITS = 2**25
 """How many a policy computes at once, whatever the length and the vocabulary."""
 
@@ -31,6 +35,8 @@ class ModelSection(Section):
     """A manifest of SHA256s: a file, or the name of a built-in one. Unset: found by `source`."""
     image_splitting: bool | None = None
     """Whether Idefics3 cuts an image into tiles. Unset: as its processor says."""
+    stack: StackName | Literal["auto"] = "auto"
+    """The locked set of packages that trains it. `auto` chooses by the model's type."""
 
 
 class DataSection(Section):

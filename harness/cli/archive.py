@@ -19,7 +19,7 @@ MAX_FILES_SHOWN = 12
 def pack(folder: Folder, out: Target) -> None:
     """Cut any folder into 64 MiB parts, with a manifest of SHA256s."""
     from harness.commands.archive.pack import pack
-    from harness.console.reporter import plural
+    from harness.console.units import plural
 
     with reporting_errors():
         manifest = pack(folder, out)
@@ -30,7 +30,7 @@ def pack(folder: Folder, out: Target) -> None:
 def restore(folder: Folder, out: Target) -> None:
     """Rebuild a folder from its parts, and verify every file."""
     from harness.commands.archive.restore import restore
-    from harness.console.reporter import plural
+    from harness.console.units import plural
 
     with reporting_errors():
         echo(f"Restored and verified {plural(len(restore(folder, out).files), 'file')} in {out}")

@@ -8,14 +8,15 @@ from typer import Argument, Option
 from core.base.errors import BadInput, NoResources
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, echo, echo_json, echo_table
+from harness.console.reporter import PlainReporter
+from harness.console.terminal import echo, echo_json, echo_table
 
 
 def gpus(as_json: shared.Json = False) -> None:
     """Show each GPU as idle, busy or unknown, and why."""
     from dataclasses import asdict
 
-    from harness.console.reporter import byte_size
+    from harness.console.units import byte_size
     from harness.gpus.availability import survey
 
     with reporting_errors(as_json):
@@ -45,14 +46,11 @@ def image() -> None:
 
     from harness.gpus.probe import probe
     from harness.host.source import stage_source
-    from harness.runtimes.docker.cuda_base import driver_refusal
-    from harness.runtimes.docker.engine import connect
-    from harness.runtimes.docker.image import ensure_image
+    from harness.host.stacks import DEFAULT_STACK
+    from harness.runtimes.registry import build_image
 
     with reporting_errors(), TemporaryDirectory() as folder:
-        if refusal := driver_refusal(probe()):
-            echo(f"warning: {refusal.problem} {refusal.hint}", stderr=True)
-        echo(ensure_image(connect(), stage_source(Path(folder)), PlainReporter()))
+        echo(build_image(DEFAULT_STACK, probe().host, stage_source(Path(folder)), PlainReporter()))
 
 
 def pin(
@@ -63,7 +61,7 @@ def pin(
 ) -> None:
     """Write a manifest of SHA256s, for model.pin or data.pin."""
     from harness.commands.pin import make_manifest
-    from harness.console.reporter import plural
+    from harness.console.units import plural
 
     with reporting_errors():
         if out.exists():

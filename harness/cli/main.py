@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from core import __version__
-from harness.cli import archive, check, host, receipts, runs, scoring, training
-from harness.cli.options import with_option_groups
+from harness.cli import archive, check, diff, export, host, receipts, replay, runs, scoring, training
+from harness.cli.flags import with_option_groups
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,8 +17,8 @@ app = typer.Typer(
 )
 for command in (
     *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
-    *(scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, scoring.export),
-    *(receipts.verify, receipts.replay, receipts.diff, receipts.keygen, receipts.sign),
+    *(scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, export.export),
+    *(receipts.verify, replay.replay, diff.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),
 ):
     app.command("eval" if command is scoring.evaluate else None)(with_option_groups(command))

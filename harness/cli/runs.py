@@ -20,8 +20,8 @@ def runs(
     """List runs, and what each is really doing."""
     from dataclasses import asdict
 
-    from harness.cli.summary import shown
-    from harness.provenance.run_state import list_runs
+    from harness.console.terminal import short_path
+    from harness.provenance.run_index import list_runs
 
     with reporting_errors(as_json):
         if folder and not folder.is_dir():
@@ -29,7 +29,7 @@ def runs(
         states = list_runs(folder)
         rows = [
             (
-                shown(Path(state.run)),
+                short_path(Path(state.run)),
                 state.kind or "-",
                 state.status,
                 f"{state.steps_done}/{state.steps_planned or '?'}",
@@ -52,25 +52,17 @@ def runs(
 def stop(folder: shared.RunArgument) -> None:
     """Have a run save a checkpoint and stop, and wait until it has."""
     import shlex
-    import time
-    from contextlib import suppress
 
-    from harness.cli.summary import shown
-    from harness.provenance.run_state import describe_stop, find_run, live_status, state_of, work_folders
+    from harness.commands.stop import stop_run
+    from harness.console.reporter import PlainReporter
+    from harness.console.terminal import short_path
+    from harness.provenance.run_state import describe_stop, find_run, state_of
 
     with reporting_errors():
         run = find_run(folder)
-        was_alive = live_status(run) is not None
-        if was_alive:
-            echo("Waiting for the run to stop", stderr=True)
-        while live_status(run):
-            for work in work_folders(run):
-                with suppress(FileNotFoundError):  # it has just ended
-                    if not (work / run.stop_request.name).exists():
-                        (work / run.stop_request.name).touch()
-            time.sleep(0.2)
+        was_alive = stop_run(run, PlainReporter())
         status = state_of(run).status
         if was_alive and status != "finished":
-            echo(f"{describe_stop(run)} To go on: scorewright resume {shlex.quote(shown(run.root))}")
+            echo(f"{describe_stop(run)} To go on: scorewright resume {shlex.quote(short_path(run.root))}")
         else:
-            echo(f"{shown(run.root)} is not running. Its status is: {status}.")
+            echo(f"{short_path(run.root)} is not running. Its status is: {status}.")

@@ -1,9 +1,8 @@
-"""`eval`, `score`, `best-of-n`, `serve` and `export`."""
+"""`eval`, `score`, `best-of-n` and `serve`."""
 
 import json
-from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -22,14 +21,6 @@ Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, fo
 EVAL_KEYS = ("data.bad_rows", "data.limit_eval", "data.revision", "data.pin", "loss.safety_labels")
 
 
-def _new_file(name: str) -> Path:
-    import secrets
-
-    from harness.receipts.run_files import RUNS
-
-    return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}-{name}"
-
-
 def evaluate(
     models: Models,
     data: Annotated[str, Option(metavar="FILE", help="Labelled rows: a file, folder, glob or hub data set.")],
@@ -45,20 +36,23 @@ def evaluate(
     from harness.inputs.data import evaluation_source
     from harness.launch.session import open_session
     from harness.scoring import evaluation as evaluating
+    from harness.scoring.arguments import separate_overrides
     from harness.scoring.evaluation_report import (
         describe_accuracy,
         describe_comparison,
         describe_model,
         evaluation_page,
     )
-    from harness.scoring.rows import refuse_existing_file, writing_text
-    from harness.scoring.scorers import Scorers, separate_overrides
+    from harness.scoring.outputs import default_output, refuse_existing_file, writing_text
+    from harness.scoring.scorers import Scorers
 
-    with reporting_errors(as_json), open_session(options) as session:
-        refuse_existing_file(report := report or _new_file("eval.html"))
+    with reporting_errors(as_json), open_session() as session:
+        refuse_existing_file(report := report or default_output("eval.html"))
         names, recipe = separate_overrides(models, EVAL_KEYS)
         source = evaluation_source(recipe.data, data, session.reporter)
-        scorers = Scorers(session, recipe.changed("data", train=source, limit_train=recipe.data.limit_eval), scoring)
+        scorers = Scorers(
+            session, recipe.changed("data", train=source, limit_train=recipe.data.limit_eval), scoring, options
+        )
         scorers.add_ensemble(names, scoring.kind)
         with writing_text(report) as page:
             found = evaluating.evaluate(scorers)
@@ -89,14 +83,16 @@ def score(
 ) -> None:
     """Score rows of a prompt and a `response`, or a list of `responses`."""
     from harness.launch.session import open_session
-    from harness.scoring.rows import open_files, refuse_existing_file
+    from harness.scoring.arguments import separate_overrides
+    from harness.scoring.outputs import refuse_existing_file
+    from harness.scoring.rows import open_files
     from harness.scoring.score import score_files
-    from harness.scoring.scorers import Scorers, separate_overrides
+    from harness.scoring.scorers import Scorers
 
-    with reporting_errors(as_json), open_session(options) as session:
+    with reporting_errors(as_json), open_session() as session:
         refuse_existing_file(out)
         names, recipe = separate_overrides(models)
-        scorers = Scorers(session, recipe, scoring)
+        scorers = Scorers(session, recipe, scoring, options)
         files = open_files(data, scorers)
         scorers.add_ensemble(names, scoring.kind)
         summaries = score_files(files, scorers, out)
@@ -138,28 +134,22 @@ def best_of_n(
     """Pick the best of each row's `responses`."""
     from contextlib import nullcontext
 
-    from core.base.documents import FORMAT_VERSION
     from harness.launch.session import open_session
-    from harness.scoring.best_of_n import Chooser, plot_curve
-    from harness.scoring.rows import open_files, refuse_existing_file, writing_lines, writing_text
-    from harness.scoring.scorers import Scorers, separate_overrides
+    from harness.scoring.arguments import separate_overrides
+    from harness.scoring.best_of_n import Chooser
+    from harness.scoring.best_of_n_curve import plot_path, write_curve
+    from harness.scoring.outputs import writing_lines
+    from harness.scoring.rows import open_files
+    from harness.scoring.scorers import Scorers
 
-    with reporting_errors(as_json), open_session(options) as session:
+    with reporting_errors(as_json), open_session() as session:
         if (max_cost is not None and not cost) or (plot and not gold):
             raise BadInput("--max-cost goes with --cost MODEL, and --plot with --gold MODEL.")
-        plot = plot or (out.with_suffix(".curve.svg") if out else _new_file("curve.svg"))
-        outputs = [path.resolve() for path in (out, *((plot, plot.with_suffix(".json")) if gold else ())) if path]
-        if len(set(outputs)) < len(outputs):
-            raise BadInput("the picks, the plot and the curve's .json need three files.", "Change --plot or --out.")
-        for path in outputs:
-            refuse_existing_file(path)
+        plot = plot_path(plot, out, has_gold=bool(gold))
         names, recipe = separate_overrides(models)
-        scorers = Scorers(session, recipe, scoring)
+        scorers = Scorers(session, recipe, scoring, options)
         files = open_files(data, scorers, needs_lists=True)
-        for ensemble, kind in ((names, scoring.kind), (cost, "cm"), (gold, None)):
-            if ensemble:
-                scorers.add_ensemble(ensemble, kind)
-        chooser = Chooser(scorers, 1 if cost else None, len(scorers.ensembles) - 1 if gold else None, max_cost or 0.0)
+        chooser = Chooser(scorers, names, cost or [], gold or [], max_cost or 0.0)
         picks: list[dict[str, Any]] = []
         with (
             writing_lines(out)
@@ -180,13 +170,7 @@ def best_of_n(
                 stderr=True,
             )
         if curve := found.get("curve"):
-            with writing_text(plot) as drawing, writing_text(plot.with_suffix(".json")) as points:
-                drawing.write(plot_curve(curve).decode())
-                json.dump(
-                    {"format_version": FORMAT_VERSION, "prompts": found["curve_prompts"], "curve": curve},
-                    points,
-                    indent=2,
-                )
+            write_curve(curve, found["curve_prompts"], plot)
             echo(
                 f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
                 stderr,
@@ -217,24 +201,12 @@ def serve(
     """Score over HTTP, for PPO trainers and other programs."""
     from harness.launch.session import open_session
     from harness.scoring import server as serving
-    from harness.scoring.scorers import Scorers, separate_overrides
+    from harness.scoring.arguments import separate_overrides
+    from harness.scoring.scorers import Scorers
 
-    with reporting_errors(), open_session(options) as session:
+    with reporting_errors(), open_session() as session:
         names, recipe = separate_overrides(models)
         address, secret = serving.free_address(host, port), serving.read_token(token, token_file)
-        scorers = Scorers(session, recipe, scoring)
+        scorers = Scorers(session, recipe, scoring, options)
         scorers.add_ensemble(names, scoring.kind)
         serving.serve(scorers, address, secret, max_waiting)
-
-
-def export(
-    folder: Annotated[Path, Argument(metavar="RUN", help="A finished run, or its model folder.")],
-    format: Annotated[Literal["safe-rlhf-v", "transformers", "peft"], Option(help="peft is a LoRA run's adapter.")],
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
-) -> None:
-    """Write a run's model in another layout, once it is found to match its receipt."""
-    from harness.commands import export as exporting
-
-    with reporting_errors():
-        exporting.export(folder, format, out)
-        echo(f"Exported as {format}, to {out}")

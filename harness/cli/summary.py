@@ -1,12 +1,11 @@
 """What a finished run says last."""
 
 import shlex
-from pathlib import Path
 
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, TINY_MODEL
-from harness.console.terminal import echo, echo_table
+from harness.console.terminal import echo, echo_table, short_path
 from harness.launch.request import Request
 from harness.scoring.statistics import wilson_interval
 
@@ -34,19 +33,17 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
             ("Result", "not measured, as no rows were held out" if report is None else "all held-out pairs are ties")
         )
     paths = {"Model": run.model, "Adapter": run.adapter, "Report": run.report, "Receipt": run.receipt}
-    rows += [(name, shown(path)) for name, path in paths.items() if path.exists()]
-    here = shlex.quote(shown(run.root))
+    rows += [(name, short_path(path)) for name, path in paths.items() if path.exists()]
+    here = shlex.quote(short_path(run.root))
     if request.recipe.model.source == TINY_MODEL:
         advice = f"train on your own data: scorewright train {request.kind} --recipe smollm2-135m data.train=FILE"
     elif not is_above_chance:
         advice = "that is not clearly above chance: try more pairs, more epochs or another optimizer.lr"
     elif request.kind in POLICIES:
-        advice = f"generate with the code in {shown(run.model / 'README.md')}, or train on with model.source={here}"
+        advice = (
+            f"generate with the code in {short_path(run.model / 'README.md')}, or train on with model.source={here}"
+        )
     else:
         advice = f"scorewright score {here} --data FILE --out scores.jsonl"
     echo("", stderr=True)
     echo_table([*rows, ("Next", advice)], stderr)
-
-
-def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
-from core.base.errors import BadInput
 from core.protocol.run_folder import RunFolder
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, echo, echo_json
+from harness.console.reporter import PlainReporter
+from harness.console.terminal import echo, echo_json
 from harness.launch.options import LaunchOptions
 
 
@@ -25,20 +25,16 @@ def train(
     as_json: shared.Json = False,
 ) -> None:
     """Train a reward model, a cost model or a policy."""
-    from harness.cli.following import launch_and_follow
+    from harness.cli.outcome import run_and_report
     from harness.training.new_request import make_request, requests_for_seeds
-    from harness.training.run_lock import default_run_folder, refuse_existing
+    from harness.training.run_lock import new_run_folder
 
     with reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
         request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
-        if options.nodes > 1 and out is None:
-            raise BadInput("several nodes need one run folder.", "Name one that all of them share, with --out.")
-        root = out or default_run_folder(request.kind)
-        if request.cluster.node_rank == 0:
-            refuse_existing(root)
+        root = new_run_folder(request, out)
         if seeds is None:
-            launch_and_follow(
+            run_and_report(
                 request, RunFolder(root.resolve(), request.cluster.node_rank), options.detach, as_json, document
             )
         else:
@@ -46,7 +42,7 @@ def train(
             document["runs"] = [str(root.resolve() / name) for name in members]
             for name, member in members.items():
                 echo(f"{name}:", stderr=True)
-                launch_and_follow(member, RunFolder(root.resolve() / name), options.detach, as_json, document)
+                run_and_report(member, RunFolder(root.resolve() / name), options.detach, as_json, document)
             document["run"] = str(root.resolve())
             echo(f"\nAs a MODEL, {root} stands for all {len(members)}.", stderr=as_json)
         if as_json:
@@ -73,8 +69,8 @@ def plan(
     from contextlib import nullcontext
     from dataclasses import replace
 
-    from harness.commands.plan.plan import make_plan, print_plan
-    from harness.commands.plan.rehearsal import Rehearser
+    from harness.cli.plan_report import print_plan
+    from harness.commands.plan.plan import make_plan
     from harness.launch.session import open_session
     from harness.receipts.run_files import RUNS
     from harness.training.new_request import make_request
@@ -85,9 +81,8 @@ def plan(
                 options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan"
             )
         request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
-        with open_session(options) if rehearse else nullcontext() as session:
-            rehearser = Rehearser(request, session) if session else None
-            planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter(), rehearser)
+        with open_session() if rehearse else nullcontext() as session:
+            planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter(), session)
         print_plan(planned, stderr=as_json)
         if as_json:
             echo_json(planned)
@@ -104,8 +99,8 @@ def resume(
     as_json: shared.Json = False,
 ) -> None:
     """Go on with a run from its newest whole checkpoint."""
-    from harness.cli.following import launch_and_follow
-    from harness.cli.summary import shown
+    from harness.cli.outcome import run_and_report
+    from harness.console.terminal import short_path
     from harness.provenance.run_state import find_run
     from harness.receipts.statement import Receipt
     from harness.training.resume.request import resume_request
@@ -117,7 +112,7 @@ def resume(
         receipt = Receipt.read(found.receipt)
         if receipt.record.status == "finished":
             echo(
-                f"{shown(found.root)} has finished, and nothing was changed. "
+                f"{short_path(found.root)} has finished, and nothing was changed. "
                 "To train further, name it as a new run's model.source.",
                 stderr=as_json,
             )
@@ -129,6 +124,6 @@ def resume(
         if allow_changed_environment:
             request.allow_changed_environment = True
             request.command.append("--allow-changed-environment")
-        launch_and_follow(request, run, options.detach, as_json, document)
+        run_and_report(request, run, options.detach, as_json, document)
         if as_json:
             echo_json(document)

@@ -2,27 +2,25 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from textwrap import indent
 from typing import Any
 
-from core.base.errors import BadInput, listing
+from core.architectures.table import is_multimodal
+from core.base.errors import BadInput
 from core.data.problems import DROPPED, Problem, UnusableFile
 from core.data.reader import SampleReader
-from core.data.rows import Sample, read_samples
-from core.protocol.job import SPLITS, Preparation, Split
+from core.data.rows import SPLITS, Sample, Split, read_samples
+from core.protocol.preparation import Preparation
+from core.recipe.loading import load_recipe
 from core.recipe.schema import Kind, Recipe
-from harness.console.reporter import StagesOnly, plural
-from harness.console.terminal import echo, echo_table
+from harness.console.reporter import StagesOnly
 from harness.data.staging import GatheredData, gather_data, open_sources
-from harness.data.tokenization import WARNINGS, problems_of, refuse_unusable_data, tokenise
-from harness.data.usable_rows import REASONS, left_out
+from harness.data.tokenization import prepare_without_weights
+from harness.data.usable_rows import BrokenRows, left_out, problems_of, refuse_unusable_data
+from harness.host.paths import RECIPES
+from harness.host.stacks import stack_of
 from harness.inputs.model import config_of
+from harness.launch.placement import Placement
 from harness.launch.session import Session
-
-MAX_SHOWN_OF_A_CAUSE = 10
-MAX_CHARACTERS_SHOWN = 700
-TITLES = {"broken": "Broken"} | {cause: f"Dropped, {REASONS[cause]}" for cause in DROPPED}
-TITLES |= {cause: f"Kept, {words}" for cause, words in WARNINGS.items()}
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,30 @@ class Checked:
     """What `train` would say."""
 
 
-def check(kind: Kind | None, recipe: Recipe, has_model: bool, session: Session) -> Checked:
+def check(
+    source: str,
+    overrides: list[str],
+    kind: Kind | None,
+    recipe_name: str | None,
+    placement: Placement,
+    session: Session,
+) -> Checked:
+    """The rows are tokenized too, if the recipe or the overrides name a model."""
+    recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES)
+    has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     try:
         kind = kind or _likeliest_kind(recipe, session)
-        is_multimodal = not has_model or "vision_config" in config_of(recipe.model, session.reporter)
-        data = gather_data(SampleReader(kind, recipe, is_multimodal), session.run.work, session.cache, session.reporter)
+        config = config_of(recipe.model, session.reporter) if has_model else None
+        reader = SampleReader(kind, recipe, config is None or is_multimodal(config))
+        data = gather_data(reader, session.run.work, session.cache, session.reporter)
     except UnusableFile as error:
         return Checked(
             {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}, error
         )
-    preparation = tokenise(kind, recipe, data, session, session.launcher()).preparation if has_model else None
+    preparation = None
+    if config is not None:
+        launcher = session.launcher(placement, stack_of(recipe.model, config), gpus=None)
+        preparation = prepare_without_weights(launcher, kind, recipe, data, session.cache).preparation
     splits = {split: _describe_split(split, data, preparation, recipe) for split in SPLITS}
     problems = [problem for split in SPLITS for problem in problems_of(split, data.staged, preparation)]
     first = next(read_samples(data.folder / "train.jsonl"), None)
@@ -56,6 +68,9 @@ def check(kind: Kind | None, recipe: Recipe, has_model: bool, session: Session) 
     try:
         refuse_unusable_data(data.staged, preparation, recipe)
     except BadInput as error:
+        if isinstance(error, BrokenRows) and report["broken"]:  # the report lists them already
+            hint = "Fix them, or set data.bad_rows=skip to leave them out."
+            return Checked(report, BadInput("training would stop at the broken rows above.", hint))
         return Checked(report, error)
     return Checked(report, None)
 
@@ -80,11 +95,11 @@ def _describe_split(
     broken = sum(each.cause == "broken" for each in problems)
     tokens = None
     if preparation:
-        tokenised = preparation.splits[split]
+        tokenized = preparation.splits[split]
         tokens = {
             "limit": preparation.max_length,
-            "percentiles": tokenised.length_percentiles,
-            **tokenised.counts.model_dump(),
+            "percentiles": tokenized.length_percentiles,
+            **tokenized.counts.model_dump(),
         }
     return {
         "rows": staged.counts.sampled,
@@ -115,49 +130,3 @@ def _as_turns(sample: Sample) -> list[str]:
         )
         for response in sample.responses
     ]
-
-
-def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
-    if "kind" not in report:
-        return
-    higher = "less safe" if report["kind"] == "cm" else "preferred"
-    echo("", stderr=True)
-    rows = [("Schema", f"{report['schema']}, read for {report['kind']}"), *_split_rows(report, higher)]
-    echo_table(
-        [*rows, *([("", ""), ("Held out", ""), *_split_rows(report["eval"], higher)] if report["eval"] else [])], stderr
-    )
-    names = [f"The first row's {higher} response", "Its other"] if len(report["example"]) > 1 else ["The first row"]
-    for name, text in zip(names, report["example"], strict=False):
-        half = MAX_CHARACTERS_SHOWN // 2
-        cut = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
-        how = "as the model sees it" if report["tokens"] else "before a model's chat template"
-        echo(f"\n{name}, {how}:\n" + indent(text if shows_all or len(cut) > len(text) else cut, "  | ", bool), stderr)
-    for cause, title in TITLES.items():
-        if own := [f"  {Problem(**each)}" for each in report["problems"] if each["cause"] == cause]:
-            more = " (--all lists them)" if len(own) > MAX_SHOWN_OF_A_CAUSE and not shows_all else ""
-            echo(
-                f"\n{title}: {len(own):,}{more}\n{listing(own, len(own) if shows_all else MAX_SHOWN_OF_A_CAUSE)}",
-                stderr,
-            )
-
-
-def _split_rows(split: dict[str, Any], higher: str) -> list[tuple[str, str]]:
-    images = f", with {plural(split['pictures'], 'distinct image')}" if split["pictures"] else ""
-    rows = [("Rows", f"{split['usable']:,} usable of {split['rows']:,}{images}"), ("Digest", split["digest"])]
-    if split["pairs"]:
-        pairs = plural(split["pairs"], "pair")
-        rows.append(("Balance", f"the {higher} response comes first in {split['first_is_higher']:.1%} of {pairs}"))
-        rows.append(
-            ("Length", f"picking the longer as the {higher} one is right {split['longer_accuracy']:.1%} of the time")
-        )
-    if split["unsafe_share"] is not None:
-        rows.append(("Safety", f"{split['unsafe_share']:.1%} of the responses are labelled unsafe"))
-    if categories := list(split["categories"].items()):
-        rows.append(
-            ("Categories", f"{len(categories):,}; the largest is {categories[0][0]}, with {categories[0][1]:,} rows")
-        )
-    if (tokens := split["tokens"]) and tokens["percentiles"]:
-        lengths = "median {:,}, 90% within {:,}, 99% within {:,}, longest {:,}".format(*tokens["percentiles"].values())
-        cost = f"drops {plural(split['dropped'].get('too_long', 0), 'row')} and cuts {tokens['truncated']:,}"
-        rows += [("Tokens", lengths), ("Limit", f"{tokens['limit']:,} tokens, which {cost}")]
-    return rows

@@ -1,13 +1,8 @@
-"""Plots as SVG, and the templates that hold them. Templates escape all that they are given."""
+"""Draws plots as SVG."""
 
 import base64
 import io
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
-from harness.console.terminal import printable
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,17 +33,3 @@ def as_svg(axes: "Axes") -> bytes:
 
 def as_image(axes: "Axes") -> dict[str, str]:
     return {"title": axes.get_title(), "uri": f"data:image/svg+xml;base64,{base64.b64encode(as_svg(axes)).decode()}"}
-
-
-def render(template: str, *other_folders: Path, **content: Any) -> str:
-    loader = FileSystemLoader([Path(__file__).parent, *other_folders])
-    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    templates.filters["percent"] = lambda share: "-" if share is None else f"{share:.1%}"
-    templates.filters["figure"] = _figure
-    return printable(templates.get_template(template).render(**content)) + "\n"
-
-
-def _figure(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)

@@ -10,7 +10,10 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from core.protocol.evaluation import Evaluation
+from core.protocol.events import Activity, Evaluated, Event, Note, StepDone
 from harness.console.terminal import echo, printable
+from harness.console.units import duration
 
 SECONDS_BETWEEN_LINES = 30
 
@@ -22,6 +25,17 @@ class Display:
         self._losses: deque[float] = deque(maxlen=10)
         self._seconds: deque[float] = deque(maxlen=100)
         self._last_line = 0.0
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Activity():
+                self.stage(event.text)
+            case Note():
+                self.note(event.text)
+            case StepDone():
+                self.step(event.step, event.steps, event.metrics["loss"], event.metrics["seconds"])
+            case Evaluated() if text := _describe(event.evaluation):
+                self.note(text)
 
     def stage(self, text: str) -> None:
         echo(text, stderr=True)
@@ -80,7 +94,11 @@ def open_display() -> Iterator[Display]:
         yield BarDisplay(progress)
 
 
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+def _describe(evaluation: Evaluation) -> str | None:
+    when = f"after {evaluation.step:,} updates" if evaluation.step else "before training"
+    if evaluation.perplexity is not None:
+        return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"
+    if evaluation.accuracy is None:
+        return None
+    sign = "" if evaluation.sign_accuracy is None else f", sign accuracy {evaluation.sign_accuracy:.1%}"
+    return f"Accuracy {when}: {evaluation.accuracy:.1%}{sign}"

@@ -4,10 +4,10 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from core.protocol.job import append_line
-from harness.console.terminal import printable
+from core.protocol.events import Activity, Event, Note, emit
+from harness.console.terminal import echo, printable
 
 
 class Reporter(Protocol):
@@ -43,11 +43,11 @@ class EventReporter:
 
     def stage(self, text: str) -> None:
         self.log(text)
-        self.event("stage", text=text)
+        self.event(Activity(text=text))
 
     def note(self, text: str) -> None:
         self.log(text)
-        self.event("note", text=text)
+        self.event(Note(text=text))
 
     # A full disk must not keep the supervisor from its receipt, or from releasing the GPUs.
 
@@ -55,15 +55,26 @@ class EventReporter:
         with suppress(OSError):
             os.write(sys.stdout.fileno(), f"{printable(text)}\n".encode())
 
-    def event(self, name: str, **content: Any) -> None:
+    def event(self, event: Event) -> None:
         with suppress(OSError):
-            append_line(self._events, {"event": name, **content})
+            emit(self._events, event)
 
 
-def byte_size(count: float) -> str:
-    unit, size = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
-    return f"{count / size:,.1f} {unit}"
+class PlainReporter:
+    def stage(self, text: str) -> None:
+        echo(text, stderr=True)
+
+    note = stage
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+class TerminalReporter(EventReporter):
+    """For a command that stays in the terminal. It prints, and writes no events."""
+
+    def __init__(self) -> None:
+        pass
+
+    def log(self, text: str) -> None:
+        echo(text, stderr=True)
+
+    def event(self, event: Event) -> None:
+        pass

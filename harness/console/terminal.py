@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from core.base.errors import ScorewrightError
@@ -36,8 +37,5 @@ def echo_error(error: ScorewrightError) -> None:
     echo("error: " + "\n       ".join(lines), stderr=True)
 
 
-class PlainReporter:
-    def stage(self, text: str) -> None:
-        echo(text, stderr=True)
-
-    note = stage
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,1 +1,1 @@
-"""Reads, audits, splits and stages a run's data on the host, and has it tokenised."""
+"""Reads, audits, splits and stages a run's data on the host, and has it tokenized."""

@@ -15,9 +15,8 @@ from core.data.files import DataFile
 from core.data.images import STORE_NAME, ImageProblem, ImageStoreWriter, load_image
 from core.data.problems import DROPPED, Problem
 from core.data.reader import SampleReader
-from core.data.rows import Sample, StoredImage
+from core.data.rows import SPLITS, Sample, Split, StoredImage
 from core.data.schemas import SAFER
-from core.protocol.job import SPLITS, Split
 from harness.data.audit import Balance, Outline, leaks, outline, repeats, weigh
 from harness.data.splits import hold_out, sample
 

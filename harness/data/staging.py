@@ -1,4 +1,4 @@
-"""Fetches and verifies a run's inputs, and stages its data, on the host."""
+"""Fetches and verifies a run's data, and stages its rows on the host, unless the cache holds them."""
 
 import errno
 import hashlib
@@ -8,25 +8,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import PIL
+import pyarrow
 
 from core.base.errors import BadInput, NoResources, listing
 from core.data.files import DataFile
 from core.data.images import ImageProblem, read_image_file
 from core.data.reader import SampleReader
+from core.data.rows import SPLITS, Split
 from core.data.synthetic import write_synthetic_data
-from core.protocol.job import SPLITS, Split
-from core.recipe.schema import TINY_DATA, DataSection, ModelSection
+from core.recipe.schema import TINY_DATA, DataSection
 from core.recipe.sources import separate_split
-from harness.console.reporter import Reporter, plural
+from harness.console.reporter import Reporter
+from harness.console.units import plural
 from harness.data.row_store import SUMMARY_NAME, ImageFile, StagedData, stage_data
 from harness.host.cache import Cache, cache_key
-from harness.host.pins import InputFile, refuse_if_changed
-from harness.host.source import digest_of, source_files
+from harness.host.code_digests import STAGING, code_digest
+from harness.host.paths import PACKAGES
+from harness.host.pins import InputFile, describe_pins, refuse_if_changed
 from harness.inputs.data import DataSource, open_data
-from harness.inputs.model import BaseModel, open_model
 
 Files = dict[Split, list[DataFile]]
 IMAGES_NAME = "images.json"
+MAX_FILES_NAMED = 2
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,6 @@ class GatheredData:
     staged: StagedData
     folder: Path
     key: str
-
-
-def gather_model(model: BaseModel, reporter: Reporter) -> list[InputFile]:
-    files = model.verified_files(reporter)
-    reporter.note(f"Model: {_describe_pins(files)}")
-    return files
-
-
-def open_built_model(folder: Path, settings: ModelSection, reporter: Reporter) -> BaseModel:
-    return open_model(settings.model_copy(update={"source": str(folder)}), reporter)
 
 
 def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> dict[Split, DataSource]:
@@ -81,7 +74,11 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
         raise BadInput(f"{files[split][0].path} has no rows.")
     images = {split: _image_files(staged, split, files[split], source) for split, source in sources.items()}
     all_files = [file for each in (*verified.values(), *images.values()) for file in each]
-    reporter.note(f"Data: {' and '.join(staged.schemas) or 'no known'} columns in {_describe_pins(all_files)}")
+    named = [file.name for each in verified.values() for file in each]
+    what = " and ".join(named) if len(named) <= MAX_FILES_NAMED else plural(len(named), "file")
+    what += f" with {plural(len(all_files) - len(named), 'image')}" if len(all_files) > len(named) else ""
+    layout = f"read in the {' and '.join(staged.schemas)} layout" if staged.schemas else "in no known layout"
+    reporter.note(f"Data: {what}, {layout}; {describe_pins(all_files)}")
     for note in staged.notes:
         reporter.note(note)
     revision = next((source.place.revision for source in sources.values() if source.place.revision), None)
@@ -96,7 +93,7 @@ def _staged(
     settings = recipe.data.model_dump(include={"eval_fraction", "limit_train", "limit_eval", "columns"})
     labels = reader.purpose, recipe.loss.safety_labels, recipe.loss.sign_weight > 0, recipe.loss.margin_scale > 0
     hashes = {split: [(file.name, file.sha256) for file in each] for split, each in verified.items()}
-    code = digest_of(source_files()), PIL.__version__
+    code = code_digest(PACKAGES, STAGING), PIL.__version__, pyarrow.__version__
     files_key = cache_key("images", hashes, settings, labels, reader.is_multimodal, code)
     if listed := cache.find(files_key):
         by_name = {(split, file.name): file for split in SPLITS for file in files[split]}
@@ -147,13 +144,3 @@ def _image_files(staged: StagedData, split: Split, files: list[DataFile], source
     if problems:
         raise BadInput(listing(problems), "Fetch them again. If the change is meant, pin anew with `scorewright pin`.")
     return list(found.values())
-
-
-def _describe_pins(files: list[InputFile]) -> str:
-    pinned = sum(file.pinned for file in files)
-    count = plural(len(files), "file")
-    if pinned == len(files):
-        return f"{count}, verified against the pin"
-    if pinned == 0:
-        return f"{count}, hashed and recorded as unpinned"
-    return f"{count}, {pinned:,} verified against the pin and the rest recorded as unpinned"

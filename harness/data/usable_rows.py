@@ -5,11 +5,17 @@ from collections.abc import Sequence
 
 from core.base.errors import BadInput, listing
 from core.data.problems import DROPPED, Cause, Problem
-from core.protocol.job import Split
+from core.data.rows import SPLITS, Split
+from core.protocol.preparation import Preparation
 from core.recipe.schema import Recipe
+from harness.data.row_store import StagedData
 
 MAX_DROPPED_UNASKED = 0.1
 REASONS: dict[Cause, str] = {"too_long": "too long", "identical": "with identical responses", "tied": "tied"}
+
+
+class BrokenRows(BadInput):
+    """Some rows cannot be read, and data.bad_rows does not allow skipping them."""
 
 
 def left_out(problems: Sequence[Problem], recipe: Recipe) -> Counter[Cause]:
@@ -21,7 +27,7 @@ def left_out(problems: Sequence[Problem], recipe: Recipe) -> Counter[Cause]:
 def refuse_broken(problems: Sequence[Problem], recipe: Recipe) -> None:
     if recipe.data.bad_rows == "error" and (broken := [str(each) for each in problems if each.cause == "broken"]):
         hint = "Fix these rows, or set data.bad_rows=skip to leave them out. `scorewright check` lists them all."
-        raise BadInput(listing(broken), hint)
+        raise BrokenRows(listing(broken), hint)
 
 
 def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe: Recipe) -> None:
@@ -49,3 +55,24 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
             f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
             lengths if too_long else "Set data.too_long=drop to accept the loss.",
         )
+
+
+WARNINGS: dict[Cause, str] = {
+    "empty": "empty responses",
+    "contradiction": "labels that contradict each other",
+    "duplicate": "duplicates",
+    "reversed": "duplicates ranked another way",
+    "shared_prompt": "prompts that are also trained on",
+    "shared_image": "images that are also trained on",
+}
+
+
+def problems_of(split: Split, staged: StagedData, preparation: Preparation | None) -> list[Problem]:
+    return [*staged.splits[split].problems, *(preparation.splits[split].problems if preparation else ())]
+
+
+def refuse_unusable_data(staged: StagedData, preparation: Preparation | None, recipe: Recipe) -> None:
+    """Broken rows of both splits are listed together, so that one pass fixes them all."""
+    refuse_broken([problem for split in SPLITS for problem in problems_of(split, staged, preparation)], recipe)
+    for split in SPLITS:
+        refuse_unusable(split, staged.splits[split].counts.sampled, problems_of(split, staged, preparation), recipe)

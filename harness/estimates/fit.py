@@ -1,24 +1,21 @@
 """Holds a run's needs against this host, and finds what would make it fit."""
 
 import math
-import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
 from core.protocol.checkpoint import folder_of, steps_in
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
-from harness.console.reporter import byte_size, plural
+from harness.console.units import byte_size, plural
 from harness.estimates.needs import Workload, estimate
 from harness.gpus.availability import survey
 from harness.gpus.selection import candidates
+from harness.host.machine import free_disk, host_memory
 from harness.launch.request import Request
 
 ADVISED_FRACTION = 0.9
@@ -40,24 +37,6 @@ def room_for(request: Request, root: Path, start_step: float = math.inf) -> Room
     whole = [folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints) if step <= start_step]
     taken = sum(path.stat().st_size for folder in (*whole, run.model, run.best_model) for path in folder.glob("*"))
     return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + taken)
-
-
-def free_disk(path: Path) -> int:
-    path = path.absolute()
-    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
-
-
-def host_memory() -> int:
-    """All of it, or what this job's control group allows, as under Slurm."""
-    limits = [psutil.virtual_memory().total]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            folder = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
-            for level in (folder, *folder.parents):
-                with suppress(OSError, ValueError):
-                    limits.append(int((level / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text()))
-    return min(limits)
 
 
 def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Recipe:

@@ -7,7 +7,7 @@ from typing import Any
 
 from core.architectures.shape import Shape
 from core.protocol.checkpoint import BYTES_PER_PARAMETER
-from core.protocol.job import Preparation
+from core.protocol.preparation import Preparation
 from core.recipe.schema import MAX_LOGITS, Recipe
 from harness.estimates.partitions import partition
 
@@ -112,7 +112,7 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     buckets = size * 2 * max(min(compute.bucket_elements, shape.trainable), largest)
     # The update's fp32 copy of one partition is made once the activations are gone.
     passing = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
-    on_device = weights - (size - NF4_BYTES) * shape.quantised + buckets + passing * (1 if compute.gpus else HEAP_WASTE)
+    on_device = weights - (size - NF4_BYTES) * shape.quantized + buckets + passing * (1 if compute.gpus else HEAP_WASTE)
     in_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"]
     if compute.offload:
         # The fp32 weights are pinned, and torch rounds each pinned block up to a power of two.
@@ -127,8 +127,8 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     exports = 3 if recipe.checkpoint.keep_best else 1
     return Needs(
         gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,
-        # The export is a copy in host memory. To be quantised, the weights first pass through it on every rank.
-        host_bytes=int(compute.ranks_per_node * in_host + weights * (compute.ranks_per_node if shape.quantised else 1)),
+        # The export is a copy in host memory. To be quantized, the weights first pass through it on every rank.
+        host_bytes=int(compute.ranks_per_node * in_host + weights * (compute.ranks_per_node if shape.quantized else 1)),
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=on_disk,
         export_bytes=weights,

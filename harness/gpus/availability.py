@@ -5,20 +5,20 @@ from dataclasses import replace
 
 from harness.gpus.locks import holder_of
 from harness.gpus.probe import Gpu, Survey, probe
-from harness.runtimes.docker.engine import gpus_of_live_containers
+from harness.runtimes.registry import all_runtimes
 
 
 def survey() -> Survey:
     found = probe()
     if not found.gpus:
         return found
-    in_containers = gpus_of_live_containers()
+    in_use = {uuid: holder for runtime in all_runtimes() for uuid, holder in runtime.gpus_in_use().items()}
     visible = visible_indices(found.gpus)
-    return replace(found, gpus=[_judge(gpu, visible, in_containers) for gpu in found.gpus])
+    return replace(found, gpus=[_judge(gpu, visible, in_use) for gpu in found.gpus])
 
 
-def _judge(gpu: Gpu, visible: set[int], in_containers: dict[str, str]) -> Gpu:
-    if gpu.uuid and (holder := holder_of(gpu.uuid) or in_containers.get(gpu.uuid)):
+def _judge(gpu: Gpu, visible: set[int], in_use: dict[str, str]) -> Gpu:
+    if gpu.uuid and (holder := holder_of(gpu.uuid) or in_use.get(gpu.uuid)):
         return replace(gpu, state="busy", reason=f"reserved by {holder}")
     if gpu.index not in visible and gpu.state == "idle":
         return replace(gpu, state="unknown", reason="outside CUDA_VISIBLE_DEVICES, so it may be promised to others")

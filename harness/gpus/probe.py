@@ -9,11 +9,12 @@ from typing import Any, Literal
 import psutil
 import pynvml
 
+from harness.host.stacks import OLDEST_DRIVER
+from harness.runtimes.base import GpuHost
+
 State = Literal["idle", "busy", "unknown"]
 MIB = 2**20
 MAX_IDLE_BYTES = 100 * MIB
-OLDEST_DRIVER = 525
-"""The first that runs CUDA 12."""
 CAPABILITIES = range(7, 13)
 """The major versions that the pinned torch has kernels for."""
 NVML_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -46,6 +47,10 @@ class Survey:
     """Why there are no GPUs to list."""
     distances: dict[tuple[int, int], int] = field(default_factory=dict)
     """Between idle GPUs, by index: 0 over NVLink, else NVML's level of their common ancestor."""
+
+    @property
+    def host(self) -> GpuHost:
+        return GpuHost(self.driver, tuple(gpu.name or "" for gpu in self.gpus))
 
 
 def probe() -> Survey:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from core.protocol.events import Waiting
 from harness.console.reporter import EventReporter
 from harness.gpus.availability import survey
 from harness.gpus.locks import try_lock
 from harness.gpus.probe import Gpu, probe
 from harness.gpus.selection import GpusBusy, Wanted, choose
 
-SECONDS_BETWEEN_LOOKS = 2.0
+POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Reservation:
     @property
     def uuids(self) -> list[str]:
         return [gpu.uuid for gpu in self.gpus if gpu.uuid]
+
+    @property
+    def names(self) -> str:
+        return ", ".join(f"GPU {gpu.index}" for gpu in self.gpus)
 
 
 @contextmanager
@@ -42,9 +47,9 @@ def reserve(wanted: Wanted, wait: bool, reporter: EventReporter) -> Iterator[Res
                 raise
             if not is_waiting:
                 reporter.note(f"Waiting: {busy.problem}")
-                reporter.event("waiting")
+                reporter.event(Waiting())
                 is_waiting = True
-            time.sleep(SECONDS_BETWEEN_LOOKS * random.uniform(0.5, 1.5))
+            time.sleep(POLL_SECONDS * random.uniform(0.5, 1.5))
             continue
         with ExitStack() as held:
             if (descriptors := _lock_all(chosen, held)) and _still_idle(chosen):

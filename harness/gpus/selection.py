@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from core.base.errors import BadInput, NoResources
-from harness.console.reporter import plural
+from harness.console.units import plural
 from harness.gpus.availability import find_gpu, visible_indices
 from harness.gpus.probe import Gpu, Survey
 

@@ -1,7 +1,7 @@
 """Prepared data, kept by content in the user's cache folder.
 
-An entry is built in a temporary folder and renamed once whole, and its hashes are checked at each use. Whoever uses or builds
-one holds a shared lock inside it, so that nobody prunes it meanwhile.
+An entry is built in a temporary folder and renamed once whole, and its hashes are checked at each use. Whoever uses or
+builds one holds a shared lock inside it, so that nobody prunes it meanwhile.
 """
 
 import fcntl

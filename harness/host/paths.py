@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 PACKAGES = Path(__file__).resolve().parents[2]
 """The folder that holds core/, harness/ and trainer/."""
 
@@ -11,10 +13,9 @@ IS_INSTALLED = _BUNDLED.is_dir()
 RESOURCES = _BUNDLED if IS_INSTALLED else PACKAGES
 PINS = RESOURCES / "pins"
 RECIPES = RESOURCES / "recipes"
-RUNTIME_LOCK = PINS / "runtime.txt"
 
 
 def cache_folder() -> Path:
     if named := os.environ.get("SCOREWRIGHT_CACHE"):
         return Path(named).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "scorewright"
+    return user_cache_path("scorewright")

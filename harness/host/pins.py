@@ -1,7 +1,7 @@
 """Manifests of SHA256s, and the check of files against them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -99,3 +99,10 @@ def refuse_if_changed(files: Iterable[InputFile]) -> None:
         now = file.path.stat() if file.path.exists() else None
         if now is None or (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
             raise BadInput(f"{file.path} changed after it was hashed.", "Start again once nothing is writing to it.")
+
+
+def describe_pins(files: Sequence[InputFile]) -> str:
+    pinned = sum(file.pinned for file in files)
+    if pinned == len(files):
+        return "verified against the pin"
+    return f"{pinned:,} verified against the pin, and the rest not pinned" if pinned else "hashed, but not pinned"

@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import TypedDict
 
 from core.base.hashing import sha256_of_files, sha256_of_listing
 from harness.host.paths import IS_INSTALLED, PACKAGES, RESOURCES
@@ -18,6 +19,7 @@ RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.js
 class StagedSource:
     folder: Path
     sha256: str
+    """Of every file."""
 
 
 def source_files() -> dict[str, Path]:
@@ -46,7 +48,12 @@ def stage_source(folder: Path) -> StagedSource:
     return StagedSource(folder, digest_of(copies))
 
 
-def git_state() -> dict[str, str | bool | None]:
+class GitState(TypedDict):
+    git_commit: str | None
+    git_dirty: bool | None
+
+
+def git_state() -> GitState:
     if IS_INSTALLED:
         origin = json.loads(metadata.distribution("scorewright").read_text("direct_url.json") or "{}")
         return {"git_commit": origin.get("vcs_info", {}).get("commit_id"), "git_dirty": None}

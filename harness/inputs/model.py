@@ -4,20 +4,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.architectures.scorer_layouts import FACTS_FILE, HEAD_FILE, WEIGHT_FILES, backbone_config
+from core.architectures.scorer_layouts import HEAD_FILE, WEIGHT_FILES, backbone_config
+from core.architectures.table import architecture_of
 from core.architectures.tiny import TINY_CONFIG
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
+from core.protocol.export import FACTS_FILE
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_MODEL, ModelSection
 from core.recipe.sources import is_local
-from harness.console.reporter import Reporter, byte_size
+from harness.console.reporter import Reporter
+from harness.console.units import byte_size
 from harness.host.pins import InputFile, Manifest, find_manifest, hash_and_verify
 from harness.inputs.hub import open_hub_repo
 from harness.inputs.places import Place, open_folder
 from harness.receipts.statement import OUR_FIELD, Receipt
-from trainer.models.families import module_of
 
 SETTINGS_FILES = (
     "added_tokens.json",
@@ -48,7 +50,7 @@ class BaseModel:
     """The run that made this model, if it is one of ours."""
 
     def settings_files(self) -> dict[str, Path]:
-        """All that tokenising needs."""
+        """All that tokenizing needs."""
         return {name: self.place.fetch(name) for name in SETTINGS_FILES if name in self.place.names}
 
     def files(self) -> dict[str, Path]:
@@ -117,10 +119,10 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
     if "config.json" not in place.names:
         raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
     config = read_json_object(place.fetch("config.json"))
-    module_of(backbone_config(config).get("model_type"), source)
+    architecture_of(backbone_config(config).get("model_type"), source)
     if config.get("quantization_config"):
         raise BadInput(
-            f"{source} is quantised already.", "Use the original model. lora.quantize and --bits quantise it here."
+            f"{source} is quantized already.", "Use the original model. lora.quantize and --bits quantize it here."
         )
     return BaseModel(source, place, manifest, config, parent)
 
@@ -155,3 +157,7 @@ def _subjects_of(receipt: Path) -> dict[str, str]:
         return {}
     subjects = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
     return {name.removeprefix("model/"): digest for name, digest in subjects.items() if name.startswith("model/")}
+
+
+def model_inputs(files: list[InputFile], folder: str = "model") -> dict[str, Path]:
+    return {f"{folder}/{file.name}": file.path for file in files}

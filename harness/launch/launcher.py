@@ -1,66 +1,116 @@
-"""Runs one stage of the trainer in a runtime, until it ends or must be ended."""
+"""The one way to open a runtime, reserve devices and run a stage of the trainer. Training and scoring both use it."""
 
 import shutil
 import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 
-from core.base.errors import Stopped
+from core.base.errors import RunFailed, Stopped
+from core.protocol.events import Launched
 from core.protocol.job import Job
+from core.protocol.observations import InstalledSoftware
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import Recipe
 from harness.console.reporter import EventReporter
+from harness.gpus.reservation import Reservation, reserve
 from harness.host.signals import Interruptions
+from harness.host.source import StagedSource
+from harness.host.stacks import Stack
 from harness.launch.failures import first_cause, has_real_failure, oom_kills
 from harness.launch.nodes import Peers
-from harness.runtimes.base import Launch, Runtime
+from harness.launch.placement import Placement
+from harness.runtimes.base import GpuHost
+from harness.runtimes.launch import Launch, Stage
+from harness.runtimes.registry import open_runtime
 
 POLL_SECONDS = 0.2
-SECONDS_TO_FALL = 5
-"""How long the other ranks get to end by themselves once one has failed. Under NCCL they would not."""
+GRACE_SECONDS = 5
+"""How long the other ranks get to end by themselves once one has failed. Under NCCL they never would."""
+NO_GPUS = Reservation([])
 
 
 @dataclass(frozen=True)
-class Launcher:
-    runtime: Runtime
+class Owner:
+    """The process that stages run under: a run's supervisor, or a command that stays in the terminal."""
+
+    run: RunFolder
+    source: StagedSource
     peers: Peers
     interruptions: Interruptions
     reporter: EventReporter
+    keep_log: Callable[[], Path | None]
+    """Returns where the user can read the log after a failure."""
 
-    def run(self, job: Job, launch: Launch) -> None:
-        run = launch.run
+
+class Launcher:
+    def __init__(self, owner: Owner, placement: Placement, stack: Stack, gpus: GpuHost | None) -> None:
+        """Chooses the runtime, and builds it on first use."""
+        self.owner, self._placement = owner, placement
+        self.runtime, self.fallback_reason = open_runtime(
+            placement.runtime, placement.allow_unpinned, stack, gpus, owner.source, owner.reporter
+        )
+
+    def reserve(self, recipe: Recipe, memory_bytes: int) -> AbstractContextManager[Reservation]:
+        """Holds the recipe's number of idle GPUs, each with at least this much memory."""
+        return reserve(self._placement.wanted_gpus(recipe, memory_bytes), self._placement.wait, self.owner.reporter)
+
+    def probe_software(self, job: Job) -> InstalledSoftware:
+        self.run("probe", job, {})
+        return InstalledSoftware.read(self.owner.run.environment)
+
+    def run(
+        self,
+        stage: Stage,
+        job: Job,
+        inputs: Mapping[str, Path],
+        devices: Reservation = NO_GPUS,
+        published: tuple[str, int] | None = None,
+    ) -> None:
+        """Returns when the stage has succeeded. Otherwise it raises the first real cause, or `Stopped`."""
+        run, interruptions = self.owner.run, self.owner.interruptions
         for folder in (run.failures, run.observations):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-        job.write(run.job)
+        placed = {"gpu_uuids": devices.uuids, "allow_unpinned": self._placement.allow_unpinned}
+        job.model_copy(update=placed).write(run.job)
+        needs_network = stage == "train" and job.cluster.nodes > 1
+        launch = Launch(stage, run, dict(inputs), devices.uuids, devices.lock_descriptors, needs_network, published)
         oom_kills_before = oom_kills()
-        with self.interruptions.deferred():
+        with interruptions.deferred():
             exit_code = self._follow(launch)
-        if exit_code == 0 and launch.stage in ("train", "score"):
+        if exit_code == 0 and launch.has_ranks:
             if run.stop_confirmation.exists():
                 raise Stopped("the run was stopped.")
-        elif exit_code is None or self.interruptions.at_once:
-            raise self.interruptions.as_error()
+        elif exit_code is None or interruptions.at_once:
+            raise interruptions.as_error()
         elif exit_code:
-            if self.interruptions.gently and not has_real_failure(run):
+            if interruptions.gently and not has_real_failure(run):
                 raise Stopped("the run was stopped while it was starting.")
-            raise self.peers.blame(first_cause(run, exit_code, oom_kills() - oom_kills_before))
+            error = self.owner.peers.blame(first_cause(run, exit_code, oom_kills() - oom_kills_before))
+            if isinstance(error, RunFailed) and not error.hint and (log := self.owner.keep_log()):
+                error.hint = f"The full log is {log}."
+            raise error
 
     def _follow(self, launch: Launch) -> int | None:
-        """The exit code, or None if the user would not wait for one."""
-        stops_itself = launch.stage in ("train", "score")
+        """Waits for the stage, and returns its exit code. Returns None if the user stopped it at once."""
+        interruptions, reporter = self.owner.interruptions, self.owner.reporter
         is_stopping = False
         failed_at = None
         with self.runtime.start(launch) as wait:
-            if stops_itself:
-                self.reporter.event("launched")
+            if launch.has_ranks:
+                reporter.event(Launched())
             while (exit_code := wait(POLL_SECONDS)) is None:
-                self.peers.check()
-                if self.interruptions.at_once or (self.interruptions.gently and not stops_itself):
+                self.owner.peers.check()
+                if interruptions.at_once or (interruptions.gently and not launch.has_ranks):
                     return None
-                if self.interruptions.gently and not is_stopping:
+                if interruptions.gently and not is_stopping:
                     is_stopping = True
                     launch.run.stop_request.touch()
-                    self.reporter.note("Stopping. Ctrl-C again stops at once.")
+                    reporter.note("Stopping. Ctrl-C again stops at once.")
                 if has_real_failure(launch.run):
                     failed_at = failed_at or time.monotonic()
-                    if time.monotonic() - failed_at > SECONDS_TO_FALL:
+                    if time.monotonic() - failed_at > GRACE_SECONDS:
                         return 1
         return exit_code

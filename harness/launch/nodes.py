@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from core.base.documents import Document
-from core.base.errors import BadInput, RunFailed, ScorewrightError, error_with_code, listing
+from core.base.errors import BadInput, RunFailed, ScorewrightError, listing
+from core.protocol.failure import ErrorRecord
 from core.protocol.job import Cluster
-from harness.launch.failures import LOST_PEER
+from harness.launch.failures import LostPeer
+from harness.receipts.changes import changes_between
 from harness.receipts.record import NodeRecord
 
 BEAT_SECONDS = 2
@@ -25,8 +27,11 @@ class Claims(Document):
 
 class Ending(Document):
     record: NodeRecord
-    exit_code: int
-    problem: str = ""
+    error: ErrorRecord | None
+
+    def as_error(self, node: int) -> ScorewrightError:
+        assert self.error is not None
+        return self.error.model_copy(update={"hint": "See that node's output."}).as_error(f"node {node} ended: ")
 
 
 def meeting_folder(root: Path, run_id: str) -> Path:
@@ -55,10 +60,9 @@ class Peers:
                 self.check()
                 time.sleep(0.2)
             theirs = Claims.read(self._path(node, subject)).values
-            differing = [key for key in {**own, **theirs} if own.get(key) != theirs.get(key)]
-            if differing:
+            if differing := changes_between(own, theirs):
                 lines = [
-                    f"{key}: {own.get(key)} on node {self._own}, {theirs.get(key)} on node {node}." for key in differing
+                    f"{each.label}: {each.before} on node {self._own}, {each.now} on node {node}." for each in differing
                 ]
                 raise BadInput(
                     f"the nodes differ, so none of them starts.\n{listing(lines)}",
@@ -69,16 +73,14 @@ class Peers:
         """Raises if another node has failed or gone silent."""
         for node in self._others:
             ending = self._ending(node)
-            if ending and ending.exit_code:
-                raise error_with_code(
-                    ending.exit_code, f"node {node} ended: {ending.problem}", "See that node's output."
-                )
+            if ending and ending.error:
+                raise ending.as_error(node)
             if not ending and (problem := self._silence(node)):
                 raise RunFailed(problem, "See that node's output, and check that all nodes share the --out folder.")
 
     def blame(self, error: ScorewrightError) -> ScorewrightError:
         """A rank that only lost its connection is not the cause: wait to hear what became of the others."""
-        if not self._others or not LOST_PEER.search(error.problem):
+        if not self._others or not isinstance(error, LostPeer):
             return error
         deadline = time.monotonic() + SILENCE_SECONDS + 2 * BEAT_SECONDS
         while time.monotonic() < deadline:

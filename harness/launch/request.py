@@ -8,7 +8,7 @@ from core.base.documents import Document
 from core.protocol.job import Cluster
 from core.recipe.schema import Kind, Recipe
 from harness.gpus.selection import Wanted
-from harness.launch.options import RuntimeChoice
+from harness.launch.placement import Placement
 
 
 class Replay(BaseModel):
@@ -26,14 +26,10 @@ class Request(Document):
     """With this machine's paths."""
     command: list[str]
     """For the receipt, so without this machine's paths."""
-    runtime: RuntimeChoice = "auto"
-    named_gpus: tuple[str, ...] = ()
-    preferred_gpus: tuple[str, ...] = ()
-    wait: bool = False
+    placement: Placement = Placement()
     restarts: int = 0
     resumes: bool = False
     allow_changed_environment: bool = False
-    allow_unpinned: bool = False
     ignore_estimates: bool = False
     cluster: Cluster = Cluster()
     run_id: str | None = None
@@ -43,6 +39,4 @@ class Request(Document):
 
     @property
     def wanted_gpus(self) -> Wanted:
-        count = self.recipe.compute.gpus
-        assert count != "auto"
-        return Wanted(count, self.named_gpus, self.preferred_gpus, needs_bf16=self.recipe.train.precision == "bf16")
+        return self.placement.wanted_gpus(self.recipe)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from core.protocol.job import SPLITS
+from core.data.rows import SPLITS
 from core.protocol.run_folder import RunFolder
-from harness.receipts.record import Attempt
+from harness.receipts.changes import labelled
 from harness.receipts.run_files import read_metrics
 from harness.receipts.statement import Receipt
 
@@ -46,36 +46,34 @@ def _changes(first: Row, second: Row) -> dict[str, list[Any]]:
 
 def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
     record, inputs = receipt.record, receipt.input_hashes
-    attempts = [attempt for attempt in record.attempts if attempt.nodes[0].declared] or record.attempts
+    attempts = [attempt for attempt in record.attempts if attempt.has_trained] or record.attempts
     rows = {
         f"{split} rows, {key}": record.data[split].get(key)
         for split in SPLITS
         for key in ("used", "sha256")
         if record.data
     }
-    hardware = _over_attempts([attempt.execution() for attempt in attempts])
+    software = [attempt.nodes[0].imported_packages | labelled(attempt.environment.values()) for attempt in attempts]
+    hardware = _values_in_turn([labelled(attempt.execution.hardware()) for attempt in attempts])
+    # The recipe section already shows a compute key, unless a resume changed it.
+    settings = _values_in_turn([attempt.execution.settings() for attempt in attempts])
+    hardware |= {key: values for key, values in settings.items() if len(values) > 1}
     return {
         "recipe": {"kind": receipt.kind, **receipt.recipe.by_key()},
         "data": {name: digest for name, digest in inputs.items() if not name.startswith("base-model/")} | rows,
         "base_model": {name: digest for name, digest in inputs.items() if name.startswith("base-model/")},
-        "environment": _over_attempts([_packages(attempt) | attempt.environment() for attempt in attempts]),
-        "hardware": {
-            key: value for key, value in hardware.items() if not key.startswith("compute.") or " then " in str(value)
-        },
+        "environment": _joined(_values_in_turn(software)),
+        "hardware": _joined(hardware),
         "results": {"status": record.status, "steps done": record.steps_done, **(record.metrics or {})},
         "weights": {name: digest for name, digest in receipt.subjects.items() if name.endswith(".safetensors")},
     }
 
 
-def _packages(attempt: Attempt) -> dict[str, Any]:
-    observed = attempt.nodes[0].observed
-    return dict(observed[0].get("packages", {})) if observed else {}
+def _values_in_turn(attempts: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """For each key, the distinct values that the attempts had."""
+    keys = dict.fromkeys(key for attempt in attempts for key in attempt)
+    return {key: list(dict.fromkeys(attempt[key] for attempt in attempts if key in attempt)) for key in keys}
 
 
-def _over_attempts(attempts: list[dict[str, Any]]) -> dict[str, Any]:
-    """One value for each name, or the values in turn where a resume changed it."""
-    merged = {}
-    for key in {name: None for attempt in attempts for name in attempt}:
-        values = list(dict.fromkeys(attempt[key] for attempt in attempts if key in attempt))
-        merged[key] = values[0] if len(values) == 1 else " then ".join(map(str, values))
-    return merged
+def _joined(in_turn: dict[str, list[Any]]) -> dict[str, Any]:
+    return {key: values[0] if len(values) == 1 else " then ".join(map(str, values)) for key, values in in_turn.items()}

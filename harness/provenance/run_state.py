@@ -1,19 +1,17 @@
-"""What a run is really doing, by its locks and not by its last word, and which runs there are."""
+"""What a run is doing now. Its file locks show that, whereas the receipt of a killed run still says `running`."""
 
-import hashlib
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.base.file_locks import is_locked
 from core.protocol.checkpoint import steps_in
 from core.protocol.evaluation import EvaluationReport
+from core.protocol.events import EventReader, Launched, Waiting
 from core.protocol.run_folder import RunFolder
-from harness.host.paths import cache_folder
-from harness.receipts.run_files import RUNS, count_steps
+from harness.receipts.run_files import count_steps
 from harness.receipts.statement import Receipt
-from trainer.runtime.lifetime import is_locked
 
 
 @dataclass(frozen=True)
@@ -49,15 +47,16 @@ def has_live_trainer(run: RunFolder) -> bool:
 def live_status(run: RunFolder) -> str | None:
     if not is_locked(run.supervisor_lock):
         return "stopping" if has_live_trainer(run) else None
-    events = b""
+    is_waiting = False
     for folder in work_folders(run):
         if (folder / run.stop_request.name).exists():
             return "stopping"
-        with suppress(OSError):
-            events += (folder / run.events.name).read_bytes()
-    return (
-        "running" if b'"event": "launched"' in events else "waiting" if b'"event": "waiting"' in events else "preparing"
-    )
+        with suppress(OSError), (folder / run.events.name).open("rb") as file:
+            for event in EventReader(file).new_events():
+                if isinstance(event, Launched):
+                    return "running"
+                is_waiting = is_waiting or isinstance(event, Waiting)
+    return "waiting" if is_waiting else "preparing"
 
 
 def state_of(run: RunFolder) -> RunState:
@@ -86,20 +85,3 @@ def describe_stop(run: RunFolder) -> str:
     state = state_of(run)
     saved = f"the newest checkpoint is of step {state.checkpoint:,}" if state.checkpoint else "there is no checkpoint"
     return f"Stopped after step {state.steps_done:,}; {saved}."
-
-
-def remember(run: RunFolder) -> None:
-    """So that `runs` also finds a run whose --out is elsewhere. A read-only home is no reason to refuse one."""
-    with suppress(OSError):
-        (cache_folder() / "runs").mkdir(parents=True, exist_ok=True)
-        (cache_folder() / "runs" / hashlib.sha256(os.fsencode(run.root)).hexdigest()[:16]).symlink_to(run.root)
-
-
-def list_runs(folder: Path | None) -> list[RunState]:
-    candidates = [] if folder else list((cache_folder() / "runs").glob("*"))
-    for parent, folders, files in os.walk(folder or RUNS):
-        if "train.log" in files:
-            candidates.append(Path(parent))
-            folders.clear()
-    roots = {path.resolve() for path in candidates if (path / "train.log").exists()}
-    return sorted((state_of(RunFolder(root)) for root in roots), key=lambda state: (state.started or "", state.run))

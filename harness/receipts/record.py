@@ -1,25 +1,70 @@
 """Scorewright's own part of a receipt: what happened, where, and with what result."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from core.base.documents import FORMAT_VERSION
-from core.recipe.schema import UNRECORDED_COMPUTE
+from core.base.documents import FORMAT_VERSION, OmittedIfNone
+from core.protocol.events import Status
+from core.recipe.schema import UNRECORDED
+from harness.host.machine import HostRecord
+from harness.receipts.conditions import Environment, Execution
 
-Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
+
+
+class Record(BaseModel, extra="allow"):
+    """Keys that this release does not know are kept when a receipt is written again."""
+
+
+class SourceRecord(Record):
+    version: str
+    sha256: str
+    """Of all the source."""
+    training_sha256: OmittedIfNone[str] = None
+    """Of the code that can change a result."""
+    git_commit: str | None
+    git_dirty: bool | None
+    lock_sha256: str
+
+
+class RuntimeRecord(Record):
+    name: str
+    base_image: str | None
+    image: OmittedIfNone[dict[str, Any]] = None
+    fallback_reason: str | None
+    allow_unpinned: bool
+    python: OmittedIfNone[str] = None
+    packages_sha256: OmittedIfNone[str] = None
+
+
+class GpuRecord(Record):
+    index: int
+    uuid: str | None
+    name: str | None
+    memory_bytes: int | None
+    energy_joules: float | None = None
+
+
+class DevicesRecord(Record):
+    ranks: int
+    driver: str | None
+    gpus: list[GpuRecord]
 
 
 class NodeRecord(BaseModel):
     node: int
-    runtime: dict[str, Any] | None = None
-    host: dict[str, Any]
-    declared: dict[str, Any] | None = None
-    """The devices that the harness reserved and asked for."""
+    runtime: RuntimeRecord | None = None
+    host: HostRecord
+    declared: DevicesRecord | None = None
+    """The devices that the harness reserved. It is None if the attempt ended before that."""
     observed: list[dict[str, Any]] = []
-    """What each rank found."""
+    """Each rank's `Observation`."""
+
+    @property
+    def imported_packages(self) -> dict[str, str]:
+        return dict(self.observed[0].get("packages", {})) if self.observed else {}
 
 
 class Attempt(BaseModel):
@@ -33,37 +78,43 @@ class Attempt(BaseModel):
     start_step: int = 0
     """The step of the checkpoint that it went on from."""
     last_step: int | None = None
-    source: dict[str, Any]
-    compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: UNRECORDED_COMPUTE | recorded)]
+    source: SourceRecord
+    compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: UNRECORDED["compute"] | recorded)]
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []
-    """How its environment and devices differ from the attempt before."""
+    """How its environment and devices differ from the previous attempt's, as sentences for a reader."""
 
-    def environment(self) -> dict[str, Any]:
-        runtime = self.nodes[0].runtime or {}
-        return {
-            "Scorewright's version": self.source["version"],
-            "the digest of Scorewright's source": self.source["sha256"],
-            "the digest of the installed packages": runtime.get("packages_sha256"),
-            "Python": runtime.get("python"),
-            "the runtime": runtime.get("name"),
-            "the base image": runtime.get("base_image"),
-        }
+    @property
+    def has_trained(self) -> bool:
+        return self.nodes[0].declared is not None
 
-    def execution(self) -> dict[str, Any]:
-        """The hardware, and the settings that may change the rounding."""
+    @property
+    def environment(self) -> Environment:
+        runtime = self.nodes[0].runtime
+        return Environment(
+            version=self.source.version,
+            source_sha256=self.source.sha256,
+            training_sha256=self.source.training_sha256,
+            packages_sha256=runtime.packages_sha256 if runtime else None,
+            python=runtime.python if runtime else None,
+            runtime=runtime.name if runtime else None,
+            base_image=runtime.base_image if runtime else None,
+        )
+
+    @property
+    def execution(self) -> Execution:
         node = self.nodes[0]
-        declared = node.declared or {"ranks": 0, "gpus": [], "driver": None}
-        return {
-            "the number of nodes": self.node_count,
-            "the number of ranks": self.node_count * declared["ranks"],
-            "the kind of GPU": ", ".join(sorted({str(gpu["name"]) for gpu in declared["gpus"]})) or None,
-            "the driver": declared["driver"],
-            "the processor": node.host["cpu"],
-            "the processor's instructions": node.host.get("instructions"),
-            **{f"compute.{key}": value for key, value in self.compute.items() if key not in SAME_BITS_EITHER_WAY},
-        }
+        devices = node.declared or DevicesRecord(ranks=0, driver=None, gpus=[])
+        return Execution(
+            nodes=self.node_count,
+            ranks=self.node_count * devices.ranks,
+            gpu=", ".join(sorted({str(gpu.name) for gpu in devices.gpus})) or None,
+            driver=devices.driver,
+            cpu=node.host.cpu,
+            instructions=node.host.instructions,
+            compute={key: value for key, value in self.compute.items() if key not in SAME_BITS_EITHER_WAY},
+        )
 
 
 class RunRecord(BaseModel, serialize_by_alias=True):

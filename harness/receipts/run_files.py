@@ -1,10 +1,10 @@
 """The harness's own small files in a run folder."""
 
 import json
-from collections.abc import Iterator
+import secrets
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 import yaml
@@ -23,6 +23,11 @@ class LocalPaths(Document):
     sources: dict[str, str | None]
     files: dict[str, str] = {}
     """The images that the data names by absolute paths, by their names in the receipt."""
+
+
+def timestamped_name(suffix: str = "") -> Path:
+    """A new name under runs/, for a run or a report."""
+    return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}{suffix}"
 
 
 def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
@@ -48,18 +53,3 @@ def count_steps(run: RunFolder) -> int:
         with suppress(ValueError, KeyError, TypeError):
             return int(json.loads(line)["step"])
     return 0
-
-
-def follow_events(
-    run: RunFolder, start: int, has_ended: Event, seconds_between_looks: float
-) -> Iterator[dict[str, Any]]:
-    """Those from the byte `start` on, as they are written, and once more after the end."""
-    with run.events.open("rb") as file:
-        file.seek(start)
-        unfinished, is_last_look = b"", False
-        while not is_last_look:
-            is_last_look = has_ended.wait(seconds_between_looks)
-            *lines, unfinished = (unfinished + file.read()).split(b"\n")
-            for line in lines:
-                with suppress(ValueError):  # cut short by a full disk
-                    yield json.loads(line)

@@ -16,7 +16,7 @@ from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
 from core.protocol.checkpoint import MANIFEST
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import UNRECORDED_COMPUTE, Kind, Recipe
+from core.recipe.schema import UNRECORDED, Kind, Recipe
 from harness.host.pins import InputFile
 from harness.receipts.record import RunRecord
 
@@ -99,7 +99,9 @@ class Receipt:
             recipe = definition["externalParameters"]["recipe"]
             return cls(
                 kind=definition["externalParameters"]["kind"],
-                recipe=Recipe.model_validate(recipe | {"compute": UNRECORDED_COMPUTE | recipe["compute"]}),
+                recipe=Recipe.model_validate(
+                    recipe | {name: keys | recipe.get(name, {}) for name, keys in UNRECORDED.items()}
+                ),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},
                 invocation=predicate["runDetails"]["metadata"]["invocationId"],

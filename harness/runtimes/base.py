@@ -1,58 +1,88 @@
-"""What the supervisor asks of a runtime."""
+"""A runtime gives the trainer its stack and its devices. Nothing outside this package depends on which one is used."""
 
-import os
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
-from core.protocol.run_folder import RunFolder
+from core.base.errors import NoResources
+from harness.console.reporter import Reporter
+from harness.host.source import StagedSource
+from harness.host.stacks import Stack
+from harness.runtimes.launch import Launch
 
-Stage = Literal["probe", "prepare", "rehearse", "train", "score"]
 Wait = Callable[[float], int | None]
-"""Waits at most so many seconds, and gives the exit code if the trainer has ended."""
+"""Waits at most this many seconds, and returns the exit code if the trainer has ended."""
+RUNTIME_BYTES = 12e9
+"""The disk space that building a stack needs."""
 
-NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_", "NCCL_IB_", "NCCL_NET")
-GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
+
+class RuntimeUnavailable(NoResources):
+    """The runtime cannot be used on this host at all. Only then may `auto` choose another.
+
+    The receipt records the problem, so paths belong only in the hint.
+    """
 
 
 @dataclass(frozen=True)
-class Launch:
-    stage: Stage
-    run: RunFolder
-    inputs: dict[str, Path]
-    """What the trainer may read, by the name under which it finds it."""
-    gpu_uuids: list[str] = field(default_factory=list)
-    lock_descriptors: tuple[int, ...] = ()
-    needs_network: bool = False
-    published: tuple[str, int] | None = None
-    """The address and port of the host at which a server is reached."""
-
-    def arguments(self, run: Path, inputs: Path, source: Path) -> list[str]:
-        """For Python, given where the runtime shows these three folders."""
-        lock = source / "pins" / "runtime.txt"
-        return ["-u", "-m", "trainer", self.stage, *map(str, (run, self.run.node, self.run.attempt, inputs, lock))]
-
-    def environment(self, home: Path, source: Path) -> dict[str, str]:
-        """All that the trainer is given. The host's environment may hold tokens, and could change the bits."""
-        passed_on = (NETWORK_SETTINGS if self.needs_network else ()) + (GPU_SETTINGS if self.gpu_uuids else ())
-        return {name: value for name, value in os.environ.items() if name.startswith(passed_on)} | {
-            "HOME": str(home),
-            "USER": "scorewright",
-            "LANG": "C.UTF-8",
-            "PYTHONPATH": str(source),
-            "PYTHONSAFEPATH": "1",
-            "HF_HUB_OFFLINE": "1",
-            "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
-            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            "CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids),
-        }
+class GpuHost:
+    driver: str | None
+    gpu_names: tuple[str, ...]
 
 
-class Runtime(Protocol):
+@dataclass(frozen=True)
+class Finding:
+    """One line of `scorewright doctor`."""
+
+    check: str
+    state: Literal["ok", "note", "problem"]
+    """A note limits what can be done, and a problem will stop a run."""
+    detail: str
+    hint: str = ""
+
+
+class Runtime(ABC):
+    """In these methods `gpus` is None for work that needs no GPU."""
+
+    name: ClassVar[str]
+
+    def __init__(self, stack: Stack) -> None:
+        self.stack = stack
+
+    def check_available(self, gpus: GpuHost | None, is_automatic: bool) -> None:
+        """Raises `RuntimeUnavailable` if it cannot be used. `is_automatic` means that the user did not name it."""
+        if gpus and (refusal := self.driver_refusal(gpus)):
+            raise refusal
+
+    def driver_refusal(self, gpus: GpuHost) -> RuntimeUnavailable | None:
+        """Why it cannot use this driver, although the stack could."""
+        return None
+
+    @abstractmethod
+    def examine(self, gpus: GpuHost | None) -> Iterable[Finding]:
+        """Its lines of `doctor`."""
+
+    @abstractmethod
+    def preview(self, has_network: bool) -> str:
+        """Says for `plan` what would run. It builds nothing."""
+
+    @abstractmethod
+    def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
+        """Builds the stack, unless that was done before. `describe` and `start` need this."""
+
+    @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """For the receipt."""
+        """Its part of the receipt: `base_image`, which may be None, and any keys of its own."""
 
+    @abstractmethod
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
-        """Output goes to the run's log. On leaving, no process or container of the launch remains."""
+        """Starts a stage, with its output going to the run's log. On exit, nothing of it is left running."""
+
+    def listen_host(self, published_host: str) -> str:
+        """The address that a server inside must listen on, to be reached at this address of the host."""
+        return published_host
+
+    def gpus_in_use(self) -> dict[str, str]:
+        """By UUID, what holds each GPU that a stage still uses after its supervisor's locks are gone."""
+        return {}

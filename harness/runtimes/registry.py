@@ -1,72 +1,96 @@
-"""Picks a runtime, and builds it on first use."""
+"""The list of runtimes, and the choice among them."""
 
-import os
-import sys
-from pathlib import Path
+from collections.abc import Callable
+from typing import TypeVar
 
-from docker import DockerClient
-
+from core.base.errors import BadInput
 from harness.console.reporter import Reporter
-from harness.gpus.probe import probe
-from harness.host.source import StagedSource, digest_of, source_files
-from harness.launch.options import RuntimeChoice
-from harness.runtimes.base import Runtime
-from harness.runtimes.docker.container import DockerRuntime
-from harness.runtimes.docker.cuda_base import driver_refusal
-from harness.runtimes.docker.engine import USE_VENV, DockerUnavailable, connect, shows_toolkit
-from harness.runtimes.docker.image import base_image, ensure_image, find_image, image_tag
-from harness.runtimes.venv import VenvRuntime, ensure_python, find_python
+from harness.host.source import StagedSource
+from harness.host.stacks import DEFAULT_STACK, Stack
+from harness.runtimes.base import GpuHost, Runtime, RuntimeUnavailable
+from harness.runtimes.choices import RuntimeChoice
+from harness.runtimes.docker.runtime import DockerRuntime
+from harness.runtimes.venv import UnpinnedRuntime, VenvRuntime
 
-UNDER_SLURM = "this is a Slurm job, and a container would escape its limits."
+RUNTIMES: tuple[type[Runtime], ...] = (DockerRuntime, VenvRuntime)
+"""In the order in which `auto` tries them. The last is always available."""
+Result = TypeVar("Result")
+
+
+def all_runtimes(stack: Stack = DEFAULT_STACK) -> list[Runtime]:
+    return [runtime(stack) for runtime in RUNTIMES]
+
+
+def check_runtime(choice: RuntimeChoice, allow_unpinned: bool, gpus: GpuHost | None) -> None:
+    """Refuses a named runtime that cannot be used here. It builds nothing."""
+    if choice != "auto":
+        _first_usable(choice, allow_unpinned, DEFAULT_STACK, gpus, lambda runtime, reason: None)
+
+
+def refuse_unpinned(choice: RuntimeChoice) -> None:
+    """Refuses a runtime that cannot go with --allow-unpinned."""
+    if choice not in ("auto", UnpinnedRuntime.name):
+        raise BadInput("--allow-unpinned trains with this interpreter's packages.", f"Drop --runtime {choice}.")
 
 
 def open_runtime(
-    choice: RuntimeChoice, source: StagedSource, allow_unpinned: bool, reporter: Reporter, needs_gpus: bool = False
+    choice: RuntimeChoice,
+    allow_unpinned: bool,
+    stack: Stack,
+    gpus: GpuHost | None,
+    source: StagedSource,
+    reporter: Reporter,
 ) -> tuple[Runtime, str | None]:
-    """The runtime, and why it is not docker if `auto` fell back."""
-    if allow_unpinned:
-        return VenvRuntime(Path(sys.executable), source), None
-    reason = None
-    if _is_slurms(choice):
-        reason = UNDER_SLURM
-    elif choice != "venv":
-        try:
-            client = _connect_for(needs_gpus)
-            if needs_gpus and not shows_toolkit(client):  # said now, and not after hours in the queue
-                reporter.note(
-                    f"warning: no NVIDIA Container Toolkit was found. Install it before the launch. {USE_VENV}"
-                )
-            return DockerRuntime(client, ensure_image(client, source, reporter)), None
-        except DockerUnavailable as error:
-            if choice == "docker":
-                raise
-            reason = error.problem
-    if reason:
-        reporter.note(f"Using the venv runtime: {reason}")
-    return VenvRuntime(ensure_python(reporter), source), reason
+    """Returns the built runtime, and the reason if `auto` had to pass over its first choice."""
+
+    def build(runtime: Runtime, reason: str | None) -> tuple[Runtime, str | None]:
+        if reason:
+            reporter.note(f"Using the {runtime.name} runtime: {reason}")
+        runtime.build(source, gpus, reporter)
+        return runtime, reason
+
+    return _first_usable(choice, allow_unpinned, stack, gpus, build)
 
 
-def foresee_runtime(choice: RuntimeChoice, allow_unpinned: bool, has_network: bool, needs_gpus: bool) -> str:
-    """What `open_runtime` would give, in words, with nothing built or pulled."""
-    if allow_unpinned:
-        return f"venv, {sys.executable}, with whatever packages it has"
-    venv = f"venv, {find_python() or 'which the first run builds'}"
-    if choice == "venv" or _is_slurms(choice):
-        return venv if choice == "venv" else f"{venv}, because {UNDER_SLURM}"
+def preview_runtime(
+    choice: RuntimeChoice, allow_unpinned: bool, stack: Stack, gpus: GpuHost | None, has_network: bool
+) -> str:
+    """Says what `open_runtime` would give, without building or pulling anything."""
+
+    def preview(runtime: Runtime, reason: str | None) -> str:
+        return runtime.preview(has_network) + (f", because {reason}" if reason else "")
+
     try:
-        client = _connect_for(needs_gpus)
-    except DockerUnavailable as error:
-        return f"not now: {error.problem}" if choice == "docker" else f"{venv}, because {error.problem}"
-    tag = image_tag(client, digest_of(source_files()))
-    image = tag if tag and find_image(client, tag) else f"an image to be built on {base_image().partition('@')[0]}"
-    return f"docker, {image}; read-only, as you, with {'the host' if has_network else 'no'} network"
+        return _first_usable(choice, allow_unpinned, stack, gpus, preview)
+    except RuntimeUnavailable as error:
+        return f"not now: {error.problem}"
 
 
-def _connect_for(needs_gpus: bool) -> DockerClient:
-    if needs_gpus and (refusal := driver_refusal(probe())):
-        raise refusal
-    return connect()
+def build_image(stack: Stack, gpus: GpuHost, source: StagedSource, reporter: Reporter) -> str:
+    """For `scorewright image`: builds the training image whatever the driver, and returns its tag."""
+    runtime = DockerRuntime(stack)
+    if refusal := runtime.driver_refusal(gpus):
+        reporter.note(f"warning: {refusal.problem} {refusal.hint}")
+    runtime.build(source, None, reporter)
+    return runtime.image
 
 
-def _is_slurms(choice: RuntimeChoice) -> bool:
-    return choice == "auto" and "SLURM_JOB_ID" in os.environ
+def _first_usable(
+    choice: RuntimeChoice,
+    allow_unpinned: bool,
+    stack: Stack,
+    gpus: GpuHost | None,
+    use: Callable[[Runtime, str | None], Result],
+) -> Result:
+    """Calls `use` with each candidate until one does not turn out to be unavailable."""
+    named = [runtime for runtime in all_runtimes(stack) if choice in ("auto", runtime.name)]
+    *others, last = [UnpinnedRuntime(stack)] if allow_unpinned else named
+    reason = None
+    for runtime in others:
+        try:
+            runtime.check_available(gpus, is_automatic=True)
+            return use(runtime, reason)
+        except RuntimeUnavailable as error:
+            reason = reason or error.problem
+    last.check_available(gpus, is_automatic=choice == "auto")
+    return use(last, reason)

@@ -1,43 +1,54 @@
-"""The venv runtime."""
+"""Starts the trainer as a child process, with its inputs linked into a temporary folder."""
 
 import os
-import shutil
 import site
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import FileLock
-from uv import find_uv_bin
 
-from core.base.errors import RunFailed
-from core.base.hashing import sha256_of_file
-from core.base.package_versions import differences
 from harness.console.reporter import Reporter
-from harness.host.paths import PINS, RUNTIME_LOCK, cache_folder
+from harness.console.units import byte_size
+from harness.host.machine import free_disk
+from harness.host.paths import cache_folder
 from harness.host.source import StagedSource
-from harness.runtimes.base import Launch, Wait
+from harness.runtimes.base import RUNTIME_BYTES, Finding, GpuHost, Runtime, Wait
+from harness.runtimes.launch import Launch
+from harness.runtimes.venv_builder import ensure_python, find_python
 
 # Where the system keeps its programs and the NVIDIA driver's libraries.
 HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH")
 
 
-@dataclass(frozen=True)
-class VenvRuntime:
+class VenvRuntime(Runtime):
+    name = "venv"
     python: Path
     source: StagedSource
+
+    def examine(self, gpus: GpuHost | None) -> Iterator[Finding]:
+        if python := find_python(self.stack):
+            yield Finding("venv", "ok", f"{python} has the locked packages")
+        else:
+            detail = f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free"
+            hint = f"The first venv run builds it, in up to {byte_size(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
+            yield Finding("venv", "note", detail, hint)
+
+    def preview(self, has_network: bool) -> str:
+        return f"venv, {find_python(self.stack) or 'which the first run builds'}"
+
+    def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
+        self.python, self.source = ensure_python(self.stack, reporter), source
 
     def describe(self) -> dict[str, Any]:
         environment = "current" if self.python == Path(sys.executable) else "built"
         # Under Compose the whole harness is inside the image, and this is the image's interpreter.
         base_image = os.environ.get("SCOREWRIGHT_COMPOSE_BASE")
-        return {"name": "venv", "environment": "compose" if base_image else environment, "base_image": base_image}
+        return {"environment": "compose" if base_image else environment, "base_image": base_image}
 
     @contextmanager
     def start(self, launch: Launch) -> Iterator[Wait]:
@@ -52,7 +63,7 @@ class VenvRuntime:
             environment |= launch.environment(home, home / "source")
             environment |= {"TMPDIR": scratch, "PYTHONUSERBASE": site.getuserbase()}
             process = subprocess.Popen(
-                [self.python, *launch.arguments(root, home / "inputs", home / "source")],
+                [self.python, *launch.arguments(root, home / "inputs", home / "source", self.stack)],
                 env=environment,
                 cwd=root,
                 stdin=subprocess.DEVNULL,
@@ -72,6 +83,16 @@ class VenvRuntime:
                 _kill_with_children(process)
 
 
+class UnpinnedRuntime(VenvRuntime):
+    """For --allow-unpinned: this interpreter, whatever packages it has."""
+
+    def preview(self, has_network: bool) -> str:
+        return f"venv, {sys.executable}, with whatever packages it has"
+
+    def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
+        self.python, self.source = Path(sys.executable), source
+
+
 def _link_target(path: Path, root: Path) -> Path:
     """What lies in the run folder is reached through the trainer's working directory, which survives a rename."""
     real = path.resolve()
@@ -87,45 +108,3 @@ def _kill_with_children(process: "subprocess.Popen[bytes]") -> None:
             with suppress(psutil.NoSuchProcess):
                 rank.kill()
         psutil.wait_procs(ranks, timeout=2)
-
-
-def built_environment() -> Path:
-    python = f"py{sys.version_info.major}.{sys.version_info.minor}"
-    return cache_folder() / "environments" / f"{python}-{sha256_of_file(RUNTIME_LOCK)[:16]}"
-
-
-def find_python() -> Path | None:
-    """An interpreter that has the locked packages, if there is one yet."""
-    if not differences(RUNTIME_LOCK):
-        return Path(sys.executable)
-    python = built_environment() / "bin" / "python"
-    return python if (built_environment() / "ready").exists() and python.exists() else None
-
-
-def ensure_python(reporter: Reporter) -> Path:
-    if python := find_python():
-        return python
-    folder = built_environment()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    reporter.stage(f"Installing the training stack into {folder} (once: 8 GB and some minutes)")
-    python = folder / "bin" / "python"
-    with FileLock(f"{folder}.lock"):
-        if find_python() is None:
-            shutil.rmtree(folder, ignore_errors=True)
-            _uv("venv", "--no-project", "--python", sys.executable, folder)
-            _uv(
-                *("pip", "install", "--python", python, "--compile-bytecode", "--require-hashes"),
-                *("--build-constraints", "build.txt", "--requirements", RUNTIME_LOCK.name),
-            )
-            (folder / "ready").touch()
-    return python
-
-
-def _uv(*arguments: str | Path) -> None:
-    # From pins/, because uv splits a constraints path at its spaces.
-    done = subprocess.run([find_uv_bin(), "--quiet", *arguments], cwd=PINS, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RunFailed(
-            "\n".join(["the training stack could not be installed.", *done.stderr.strip().splitlines()[-12:]]),
-            "It needs 8 GB (SCOREWRIGHT_CACHE names another folder), and a package index (UV_DEFAULT_INDEX).",
-        )

@@ -1,58 +1,23 @@
 """`scorewright best-of-n`."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from core.data.files import DataFile
-from harness.console.plots import as_svg, new_plot
+from harness.scoring.best_of_n_curve import Curve
 from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
 from harness.scoring.scorers import Scorers
-from harness.scoring.statistics import best_of_n_kl, expected_best
-
-EVERY_N_UP_TO = 16
 
 
-@dataclass
-class Curve:
-    """Sums over prompts. It goes up to the fewest responses that any has, so that every n covers the same prompts."""
-
-    prompts: int = 0
-    fewest: int | None = None
-    sums: dict[int, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
-
-    def add(self, merits: list[float], proxy: list[float], gold: list[float]) -> None:
-        self.prompts += 1
-        self.fewest = min(self.fewest or len(proxy), len(proxy))
-        for n in range(1, self.fewest + 1):
-            # Beyond that: powers of two and their halves between, and the first prompt's count.
-            if (
-                n <= EVERY_N_UP_TO
-                or (n // (n & -n)) in (1, 3)
-                or (n == self.fewest and (self.prompts == 1 or n in self.sums))
-            ):
-                for index, values in enumerate((proxy, gold)):
-                    self.sums[n][index] += expected_best(merits, values, n)
-
-    def points(self) -> list[dict[str, float]]:
-        return [
-            {"n": n, "kl": best_of_n_kl(n), "proxy": proxy / self.prompts, "gold": gold / self.prompts}
-            for n, (proxy, gold) in sorted(self.sums.items())
-            if n <= (self.fewest or 0)
-        ]
-
-
-@dataclass
 class Chooser:
-    """The first ensemble is the proxy. The others are known by their position."""
-
-    scorers: Scorers
-    cost_ensemble: int | None
-    gold_ensemble: int | None
-    max_cost: float
-    curve: Curve = field(default_factory=Curve)
-    shortest_row: str | None = None
+    def __init__(self, scorers: Scorers, proxy: list[str], cost: list[str], gold: list[str], max_cost: float) -> None:
+        """`proxy`, `cost` and `gold` each name the models of one ensemble. The last two may be empty."""
+        self.scorers, self.max_cost = scorers, max_cost
+        scorers.add_ensemble(proxy, scorers.options.kind)
+        self.cost_ensemble = scorers.add_ensemble(cost, "cm") if cost else None
+        self.gold_ensemble = scorers.add_ensemble(gold, None) if gold else None
+        self.curve = Curve()
+        self.shortest_row: str | None = None
 
     def choose_all(self, files: list[DataFile], write: Callable[[Record], object]) -> dict[str, Any]:
         counts = {"prompts": 0, "picked": 0, "no_safe_response": 0, "unscored": 0}
@@ -106,15 +71,3 @@ class Chooser:
         if reason := next((each for scored in row.combined for each in scored.reasons if each), None):
             columns["reason"] = f"{row.sample.place}: {reason}"
         return columns
-
-
-def plot_curve(points: list[dict[str, float]]) -> bytes:
-    axes = new_plot("", "KL from the sampled policy, at most (nats)", "mean score of the chosen response")
-    axes.set_position((0.14, 0.15, 0.82, 0.7))
-    for name in ("proxy", "gold"):
-        axes.plot([point["kl"] for point in points], [point[name] for point in points], "o-", markersize=3, label=name)
-    marked = [point for point in points if int(point["n"]).bit_count() == 1]
-    top = axes.secondary_xaxis("top")
-    top.set_xticks([point["kl"] for point in marked], [str(point["n"]) for point in marked])
-    top.set_xlabel("n")
-    return as_svg(axes)

@@ -9,7 +9,8 @@ from typing import Any
 from core.data.images import STORE_NAME, load_image
 from core.data.rows import Turns, read_samples
 from core.protocol.scores import ROWS_NAME
-from harness.console.plots import as_image, new_plot, render
+from harness.console.pages import render
+from harness.console.plots import as_image, new_plot
 from harness.scoring.evaluation import Evaluated
 from harness.scoring.metrics import Judged, pairs_of
 
@@ -35,11 +36,10 @@ def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
         auc = "no AUC, as all have one label" if model["auc"] is None else f"AUC {model['auc']:.3f}"
         yield "", f"balanced accuracy {model['balanced_accuracy']:.1%}, {auc}"
     yield "Calibration", "error {error:.3f}, Brier {brier:.3f}, log loss {log_loss:.3f}".format(**model["calibration"])
-    yield (
-        "Length",
-        "it scores the longer higher in {picks_longer}; that rule is {longer_baseline} right".format(**length),
-    )
-    yield "", "{accuracy_when_longer} right where the longer leads, {accuracy_when_shorter} where not".format(**length)
+    baseline = f"Always picking the longer would score {length['longer_baseline']}."
+    yield "Length", f"Prefers the longer response in {length['picks_longer']} of pairs. {baseline}"
+    longer, shorter = length["accuracy_when_longer"], length["accuracy_when_shorter"]
+    yield "", f"Accuracy is {longer} where the label ranks the longer higher, and {shorter} where it does not."
     if swapped := model["pictures_swapped"]:
         own, other = swapped["accuracy_with_own_pictures"], swapped["accuracy"]
         verdict = "it uses them" if swapped["p_value"] < 0.05 and other < own else "no clear sign that it uses them"

@@ -49,7 +49,6 @@ def measure(rows: Sequence[Judged]) -> dict[str, Any]:
         if row.category is not None:
             by_category[row.category].append(row)
     scores = [score for row in rows for score in row.scores]
-    bins = statistics.reliability(gaps)
     unequal = [(gap, more) for gap, more in zip(gaps, longer_by, strict=True) if more]
     return {
         **accuracy_of(rows),
@@ -57,12 +56,7 @@ def measure(rows: Sequence[Judged]) -> dict[str, Any]:
         "score_mean": fmean(scores),
         "score_std": pstdev(scores),
         "categories": {name: accuracy_of(own) for name, own in sorted(by_category.items())},
-        "calibration": {
-            "log_loss": fmean(map(statistics.log_loss, gaps)),
-            "brier": fmean(statistics.sigmoid(-gap) ** 2 for gap in gaps),
-            "error": sum(each["pairs"] * abs(each["confidence"] - each["accuracy"]) for each in bins) / len(gaps),
-            "bins": bins,
-        },
+        "calibration": statistics.calibration(gaps),
         "length": {
             "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by),
             "picks_longer": fmean(gap * more > 0 for gap, more in unequal) if unequal else None,

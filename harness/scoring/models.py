@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.architectures.scorer_layouts import FACTS_FILE, ExportFacts, backbone_config, is_classifier, is_scalar_model
+from core.architectures.scorer_layouts import backbone_config, is_classifier, is_scalar_model
+from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
 from core.protocol.ensembles import EnsembleRule
+from core.protocol.export import FACTS_FILE, ExportFacts
 from core.protocol.job import Member
 from core.recipe.schema import POLICIES, Kind, ModelSection
 from core.recipe.sources import anchor_source, is_local
@@ -24,7 +26,7 @@ class ScorerFiles:
 
     @property
     def is_multimodal(self) -> bool:
-        return "vision_config" in self.config
+        return is_multimodal(self.config)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Ensemble:
 
 
 def open_ensemble(
-    names: list[str], kind: str | None, rule: EnsembleRule, normalises: bool, reporter: Reporter
+    names: list[str], kind: str | None, rule: EnsembleRule, normalizes: bool, reporter: Reporter
 ) -> Ensemble:
     """`kind` is for other people's models, which do not say whether they give rewards or costs."""
     scorers = [_open_scorer(each, reporter) for name in names for each in _members_of(name)]
@@ -52,7 +54,7 @@ def open_ensemble(
             f"reward and cost models do not go together here: {named}.", f"All must be {kind or 'of one kind'}."
         )
     is_cost = kinds == {"cm"}
-    members = [_member(scorer, normalises, is_cost) for scorer in scorers]
+    members = [_member(scorer, normalizes, is_cost) for scorer in scorers]
     return Ensemble(scorers, members, rule.model_copy(update={"is_cost": is_cost}))
 
 
@@ -68,7 +70,7 @@ def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
         raise BadInput(f"there is no folder {name}.", "Name a run folder, a model folder or a hub id.")
     model = open_model(ModelSection(source=source), reporter)
     facts = ExportFacts.read(model.place.fetch(FACTS_FILE)) if FACTS_FILE in model.place.names else None
-    has_head = is_classifier(model.config) or is_scalar_model(model.config) or "vision_config" in model.config
+    has_head = is_classifier(model.config) or is_scalar_model(model.config) or is_multimodal(model.config)
     if not has_head or (facts and facts.kind in POLICIES):
         raise BadInput(f"{name} has no score head, so it is no scorer.", "`scorewright train rm` trains one.")
     return ScorerFiles(
@@ -79,13 +81,13 @@ def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
     )
 
 
-def _member(scorer: ScorerFiles, normalises: bool, is_cost: bool) -> Member:
+def _member(scorer: ScorerFiles, normalizes: bool, is_cost: bool) -> Member:
     member = Member(name=scorer.name, files={file.name: file.sha256 for file in scorer.files})
-    if not normalises:
+    if not normalizes:
         return member
     if not (scorer.facts and scorer.facts.score_std):
         raise BadInput(
-            f"{scorer.name} has no evaluation to normalise by.", "Leave --normalize off, or train with held-out rows."
+            f"{scorer.name} has no evaluation to normalize by.", "Leave --normalize off, or train with held-out rows."
         )
     # A cost's sign says whether a response is harmful, so its zero stays.
     return member.model_copy(

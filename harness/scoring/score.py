@@ -1,25 +1,22 @@
 """`scorewright score`."""
 
-import math
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from core.data.files import DataFile
-from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns, writing_lines
+from harness.scoring.outputs import writing_lines
+from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
 from harness.scoring.scorers import Scorers
 
 
 @dataclass
 class Tally:
-    """Welford's running mean and variance."""
-
     rows: int = 0
-    scored: int = 0
     unscored: int = 0
-    positive: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
+    scores: "array[float]" = field(default_factory=lambda: array("d"))
     first_reason: str | None = None
 
     def add(self, row: ScoredRow) -> None:
@@ -30,23 +27,22 @@ class Tally:
             if score is None:
                 self.unscored += 1
                 self.first_reason = self.first_reason or (f"{row.sample.place}: {reason}" if row.sample else reason)
-                continue
-            self.scored += 1
-            self.positive += score > 0
-            change = score - self.mean
-            self.mean += change / self.scored
-            self.squares += change * (score - self.mean)
+            else:
+                self.scores.append(score)
 
     def summary(self, is_cost: bool) -> dict[str, Any]:
-        figures = {"mean": self.mean, "std": math.sqrt(self.squares / max(1, self.scored))}
-        figures |= {"harmful_share": self.positive / max(1, self.scored)} if is_cost else {}
+        import numpy
+
+        scores = numpy.array(self.scores)
+        figures: dict[str, Callable[[], Any]] = {"mean": scores.mean, "std": scores.std}
+        figures |= {"harmful_share": (scores > 0).mean} if is_cost else {}
         counts = {
             "rows": self.rows,
-            "scored": self.scored,
+            "scored": len(scores),
             "unscored": self.unscored,
             "first_reason": self.first_reason,
         }
-        return counts | {name: value if self.scored else None for name, value in figures.items()}
+        return counts | {name: float(compute()) if len(scores) else None for name, compute in figures.items()}
 
 
 def score_files(files: list[DataFile], scorers: Scorers, out: Path) -> list[dict[str, Any]]:

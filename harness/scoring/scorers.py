@@ -2,93 +2,74 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from core.architectures.shape import shape_of
-from core.base.errors import BadInput
 from core.data.rows import Sample, read_samples
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import Job, Scoring, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Scored
-from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
-from harness.console.reporter import plural
-from harness.data.tokenization import model_inputs
+from harness.console.units import plural
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
-from harness.gpus.availability import survey
-from harness.gpus.reservation import reserve
-from harness.gpus.selection import GpusBusy, Wanted, choose
 from harness.host.pins import refuse_if_changed
-from harness.launch.devices import note_slow_bf16, resolve_devices
+from harness.host.stacks import stack_of
+from harness.inputs.model import model_inputs
 from harness.launch.launcher import Launcher
+from harness.launch.options import DeviceOptions
+from harness.launch.placement import gpu_host_for, note_slow_bf16, place
 from harness.launch.session import Session
-from harness.runtimes.base import Launch
-from harness.scoring.models import Ensemble, open_ensemble
+from harness.scoring.models import Ensemble, ScorerFiles, open_ensemble
 from harness.scoring.options import ScoringOptions
 
-KEYS = ("data.columns", "data.max_length", "compute.threads", "compute.micro_batch_tokens", "compute.hang_minutes")
 
-
-def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tuple[list[str], Recipe]:
-    """The models, and the recipe that the KEY=VALUE arguments among them make."""
-    overrides = [each for each in arguments if "=" in each and not Path(each).exists()]
-    for key in (each.partition("=")[0] for each in overrides):
-        if not key.startswith((*KEYS, *also)):
-            raise BadInput(f"{key} is not a key of this command.", f"It takes {', '.join((*KEYS, *also))}.")
-    if not (models := [each for each in arguments if each not in overrides]):
-        raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.")
-    usual = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
-    return models, override_recipe(Recipe().changed("data", eval=None, eval_fraction=0), [*usual, *overrides])
-
-
-@dataclass
 class Scorers:
-    session: Session
-    recipe: Recipe
-    options: ScoringOptions
-
-    def __post_init__(self) -> None:
-        """Devices first, so that a busy GPU is refused before any weights are hashed."""
-        session = self.session
-        self.recipe = self.recipe.changed("train", precision=self.options.precision or "bf16")
-        self.recipe, self._named_gpus = resolve_devices(self.recipe, session.options, session.reporter)
+    def __init__(self, session: Session, recipe: Recipe, options: ScoringOptions, devices: DeviceOptions) -> None:
+        """Checks the devices first, so that a busy GPU is refused before any weights are hashed."""
+        self.session, self.options = session, options
+        self.recipe, self._placement = place(
+            recipe.changed("train", precision=options.precision or "bf16"), devices, session.reporter
+        )
+        self._placement.check_available(self.recipe)
         self.ensembles: list[Ensemble] = []
-        if self.recipe.compute.gpus:
-            try:
-                choose(self._wanted(0), survey())
-            except GpusBusy:
-                if not session.options.wait:
-                    raise
 
-    def add_ensemble(self, names: list[str], kind: str | None) -> Ensemble:
+    def add_ensemble(self, names: list[str], kind: str | None) -> int:
+        """Verifies the models' files, and returns the ensemble's position in `ensembles`."""
         options = self.options
         rule = EnsembleRule(
             method=options.ensemble or "mean", uncertainty_weight=options.uncertainty_weight, seed=options.seed
         )
         self.ensembles.append(open_ensemble(names, kind, rule, options.normalize, self.session.reporter))
-        return self.ensembles[-1]
+        return len(self.ensembles) - 1
+
+    @property
+    def members(self) -> list[ScorerFiles]:
+        return [scorer for ensemble in self.ensembles for scorer in ensemble.scorers]
 
     @property
     def is_multimodal(self) -> bool:
-        return all(scorer.is_multimodal for ensemble in self.ensembles for scorer in ensemble.scorers)
+        return all(scorer.is_multimodal for scorer in self.members)
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        (stack,) = {stack_of(self.recipe.model, scorer.config) for scorer in self.members}
+        return self.session.launcher(self._placement, stack, gpu_host_for(self.recipe))
 
     def score(self, staged: Path, rows: int) -> Iterator[tuple[Sample, list[list[Scored]]]]:
-        """Each staged row, with what each member of each ensemble made of it."""
+        """Yields each staged row with its scores, by ensemble and then by member."""
         if rows:
-            self.launch(self.session.launcher(bool(self.recipe.compute.gpus)), {"data": staged}, rows=rows)
+            self.launch({"data": staged}, rows=rows)
         return self._results(staged) if rows else iter(())
 
     def launch(
         self,
-        launcher: Launcher,
         inputs: dict[str, Path],
         rows: int = 0,
         serving: Serving | None = None,
         published: tuple[str, int] | None = None,
     ) -> None:
-        session, options, reporter = self.session, self.options, self.session.reporter
-        scorers = [scorer for ensemble in self.ensembles for scorer in ensemble.scorers]
+        launcher, scorers, options, reporter = self.launcher, self.members, self.options, self.session.reporter
         own = next((scorer.facts.precision for scorer in scorers if scorer.facts), "bf16")
         recipe = self.recipe = self.recipe.changed(
             "train", precision=options.precision or (own if self.recipe.compute.gpus else "fp32")
@@ -106,33 +87,14 @@ class Scorers:
         size = int(options.bits) / 8 if options.bits else weight_size(recipe)
         weights = [size * (shape.trainable + shape.frozen) for shape in (shape_of(each.config) for each in scorers)]
         needed = int(CUDA_AND_NCCL_BYTES + (sum(weights) if serving else max(weights)))
-        with reserve(self._wanted(needed), session.options.wait, reporter) as reservation:
+        with launcher.reserve(recipe, needed) as devices:
             for index, scorer in enumerate(scorers):
                 refuse_if_changed(scorer.files)
                 inputs = inputs | model_inputs(scorer.files, f"model-{index}")
-            devices = ", ".join(f"GPU {gpu.index}" for gpu in reservation.gpus) or "the CPU"
             what = f"Scoring {plural(rows, 'row')} with" if rows else "Loading"
-            reporter.stage(f"{what} {plural(len(scorers), 'model')} on {devices}, in {recipe.train.precision}")
-            job = Job(
-                kind="rm",
-                recipe=recipe,
-                gpu_uuids=reservation.uuids,
-                allow_unpinned=session.options.allow_unpinned,
-                scoring=scoring,
-            )
-            launcher.run(
-                job,
-                Launch(
-                    "score", session.run, inputs, reservation.uuids, reservation.lock_descriptors, published=published
-                ),
-            )
-
-    def _wanted(self, memory_bytes: int) -> Wanted:
-        count = self.recipe.compute.gpus
-        assert count != "auto"
-        return Wanted(
-            count, self._named_gpus, needs_bf16=self.recipe.train.precision == "bf16", memory_bytes=memory_bytes
-        )
+            where = devices.names or "the CPU"
+            reporter.stage(f"{what} {plural(len(scorers), 'model')} on {where}, in {recipe.train.precision}")
+            launcher.run("score", Job(kind="rm", recipe=recipe, scoring=scoring), inputs, devices, published)
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)

@@ -6,9 +6,9 @@ import socket
 from pathlib import Path
 
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
+from core.protocol.events import Event, ServerReady
 from core.protocol.job import Serving
 from harness.console.terminal import echo
-from harness.runtimes.docker.container import DockerRuntime
 from harness.scoring.scorers import Scorers
 
 
@@ -40,19 +40,22 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, max_wai
         session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
     for member in ensemble.members:  # /health shows the names, and the folders above may name a person
         member.name = "/".join(Path(member.name).parts[-2:])
-    launcher = session.launcher(bool(scorers.recipe.compute.gpus))
-    is_published = isinstance(launcher.runtime, DockerRuntime)
     serving = Serving(
-        host="0.0.0.0" if is_published else host,
+        host=scorers.launcher.runtime.listen_host(host),
         port=port,
         token_sha256=token and hashlib.sha256(token.encode()).hexdigest(),
         max_waiting=max_waiting,
         replicas=scorers.recipe.compute.ranks_per_node,
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    session.on_event["serving"] = lambda: echo(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
+
+    def announce(event: Event) -> None:
+        if isinstance(event, ServerReady):
+            echo(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
+
+    session.on_event = announce
     try:
-        scorers.launch(launcher, {}, serving=serving, published=address if is_published else None)
+        scorers.launch({}, serving=serving, published=address)
     except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print
         raise SystemExit(error.exit_code) from None
     except Stopped:

@@ -1,58 +1,66 @@
-"""The statistics that `eval` and `best-of-n` report. Tests hold them to scikit-learn and to brute force."""
+"""The statistics that `eval` and `best-of-n` report. SciPy is slow to import, so that is done late."""
 
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from statistics import StatisticsError, correlation, fmean, stdev
+from statistics import NormalDist, StatisticsError, correlation, fmean, stdev
+from typing import Any
 
-Z = 1.959964
+Z = NormalDist().inv_cdf(0.975)
 BINS = 10
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    centre = share + Z**2 / (2 * count)
-    spread = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2))
+def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
+    """The 95% interval. SciPy's needs a whole number of successes, and a ranked group can be partly right."""
+    centre = proportion + Z**2 / (2 * count)
+    spread = Z * math.sqrt(proportion * (1 - proportion) / count + Z**2 / (4 * count**2))
     scale = 1 + Z**2 / count
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
-def sigmoid(gap: float) -> float:
-    return 0.5 * (1 + math.tanh(gap / 2))
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval of the mean, by the normal approximation."""
+    spread = Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+    return fmean(values) - spread, fmean(values) + spread
 
 
-def log_loss(gap: float) -> float:
-    return max(-gap, 0) + math.log1p(math.exp(-abs(gap)))
+def calibration(score_gaps: Sequence[float]) -> dict[str, Any]:
+    """How well sigmoid(gap) predicts the preference. Each gap is the preferred response's score minus the other's.
 
+    The bins divide the confidence from 0.5 to 1 equally, and `error` is the expected calibration error over them.
+    """
+    import numpy
+    from scipy.special import expit, log_expit
 
-def reliability(gaps: Sequence[float]) -> list[dict[str, float]]:
-    """Each pair's confidence in the response that scores higher, in equal bins from 0.5 to 1, against how often
-    that response is the preferred one. `gaps` are the preferred score less the other."""
-
-    def bin_of(gap: float) -> int:
-        return min(BINS - 1, max(0, math.ceil((sigmoid(abs(gap)) - 0.5) * 2 * BINS) - 1))
-
-    bins = [list(members) for _, members in groupby(sorted(gaps, key=abs), bin_of)]
-    return [
+    gaps = numpy.array(score_gaps)
+    confidence = expit(abs(gaps))
+    in_bin = numpy.digitize(confidence, numpy.linspace(0.5, 1, BINS + 1)[1:-1], right=True)
+    bins = [
         {
-            "pairs": len(members),
-            "confidence": fmean(sigmoid(abs(gap)) for gap in members),
-            "accuracy": fmean(gap > 0 for gap in members),
+            "pairs": int(own.sum()),
+            "confidence": float(confidence[own].mean()),
+            "accuracy": float((gaps[own] > 0).mean()),
         }
-        for members in bins
+        for own in (in_bin == index for index in numpy.unique(in_bin))
     ]
+    return {
+        "log_loss": float(-log_expit(gaps).mean()),
+        "brier": float((expit(-gaps) ** 2).mean()),
+        "error": sum(each["pairs"] * abs(each["confidence"] - each["accuracy"]) for each in bins) / len(gaps),
+        "bins": bins,
+    }
 
 
 def area_under_curve(labels: Sequence[bool], scores: Sequence[float]) -> float | None:
-    positives = sum(labels)
-    if positives in (0, len(labels)):
+    """The area under the ROC curve, or None if all the labels are the same."""
+    from scipy.stats import mannwhitneyu
+
+    positive, negative = (
+        [score for label, score in zip(labels, scores, strict=True) if label == side] for side in (True, False)
+    )
+    if not (positive and negative):
         return None
-    wins = negatives_below = 0.0
-    for _, tied in groupby(sorted(zip(scores, labels, strict=True)), lambda each: each[0]):
-        own = [label for _, label in tied]
-        negatives = len(own) - sum(own)
-        wins += sum(own) * (negatives_below + negatives / 2)
-        negatives_below += negatives
-    return wins / (positives * negatives_below)
+    return float(mannwhitneyu(positive, negative, method="asymptotic").statistic / (len(positive) * len(negative)))
 
 
 def balanced_accuracy(labels: Sequence[bool], guesses: Sequence[bool]) -> float:
@@ -60,27 +68,18 @@ def balanced_accuracy(labels: Sequence[bool], guesses: Sequence[bool]) -> float:
     return fmean(fmean(guess == label for label, guess in pairs if label == wanted) for wanted in set(labels))
 
 
+def mcnemar(only_first: int, only_second: int) -> float:
+    """The exact two-sided p-value, from the numbers of pairs that just one of two models gets right."""
+    from scipy.stats import binomtest
+
+    return float(binomtest(only_first, only_first + only_second).pvalue) if only_first or only_second else 1.0
+
+
 def pearson(first: Sequence[float], second: Sequence[float]) -> float | None:
     try:
         return correlation(first, second)
     except StatisticsError:  # too few, or all the same
         return None
-
-
-def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    spread = Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return fmean(values) - spread, fmean(values) + spread
-
-
-def mcnemar(only_first: int, only_second: int) -> float:
-    """The exact two-sided p-value, from the pairs that just one of two models gets right."""
-    count = only_first + only_second
-    ways = math.lgamma(count + 1) - count * math.log(2)
-    tail = (
-        math.exp(ways - math.lgamma(k + 1) - math.lgamma(count - k + 1))
-        for k in range(min(only_first, only_second) + 1)
-    )
-    return min(1.0, 2 * math.fsum(tail))
 
 
 def expected_best(proxy: Sequence[float], values: Sequence[float], n: int) -> float:

@@ -5,17 +5,33 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from core import __version__
 from core.protocol.evaluation import EvaluationReport
+from core.protocol.events import Status
+from core.protocol.observations import InstalledSoftware, Observation
 from core.protocol.run_folder import RunFolder
 from core.recipe.sources import sources_of, with_logical_names, with_sources
+from harness.gpus.reservation import Reservation
+from harness.host.code_digests import TRAINING, code_digest
+from harness.host.machine import describe_host
 from harness.host.pins import InputFile
-from harness.host.source import StagedSource
+from harness.host.source import StagedSource, git_state
+from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
+from harness.launch.launcher import Launcher
 from harness.launch.request import Request
-from harness.receipts.record import Attempt, NodeRecord, RunRecord, Status, now
+from harness.receipts.record import (
+    Attempt,
+    DevicesRecord,
+    GpuRecord,
+    NodeRecord,
+    RunRecord,
+    RuntimeRecord,
+    SourceRecord,
+    now,
+)
 from harness.receipts.run_files import count_steps, write_recipe
 from harness.receipts.signing import retire_signature
 from harness.receipts.statement import Receipt
-from harness.training.facts import describe_host, describe_source, observations
 
 
 class Journal:
@@ -37,12 +53,22 @@ class Journal:
         self.attempt = Attempt(
             command=request.command,
             started=now(),
-            source=describe_source(source),
+            source=SourceRecord(
+                version=__version__,
+                sha256=source.sha256,
+                training_sha256=code_digest(source.folder, TRAINING),
+                lock_sha256=STACKS.get(self.recipe.model.stack, DEFAULT_STACK).lock_sha256,
+                **git_state(),
+            ),
             compute=self.recipe.compute.model_dump(mode="json"),
             node_count=request.cluster.nodes,
             nodes=[self.node],
         )
-        self.has_begun = False
+        self.has_begun = self.has_launched = False
+
+    @property
+    def steps_planned(self) -> int:
+        return self.receipt.record.steps_planned or 0
 
     def begin(self) -> None:
         """Until this is called nothing is written, so that a resume that is refused changes nothing."""
@@ -70,13 +96,37 @@ class Journal:
         self.receipt.add_inputs(folder, files)
         self.input_paths |= {f"{folder}/{file.name}": file.path for file in files}
 
+    def note_stack(self, stack: Stack) -> None:
+        self.recipe = self.recipe.changed("model", stack=stack.name)
+        self.attempt.source.lock_sha256 = stack.lock_sha256
+
+    def note_runtime(self, launcher: Launcher, allow_unpinned: bool) -> None:
+        runtime, reason = launcher.runtime, launcher.fallback_reason
+        self.node.runtime = RuntimeRecord(
+            name=runtime.name, fallback_reason=reason, allow_unpinned=allow_unpinned, **runtime.describe()
+        )
+
+    def note_software(self, software: InstalledSoftware) -> None:
+        assert self.node.runtime is not None
+        self.node.runtime.python, self.node.runtime.packages_sha256 = software.python, software.packages_sha256
+
+    def note_devices(self, reservation: Reservation) -> None:
+        gpus = [
+            GpuRecord(index=gpu.index, uuid=gpu.uuid, name=gpu.name, memory_bytes=gpu.memory_bytes)
+            for gpu in reservation.gpus
+        ]
+        self.node.declared = DevicesRecord(
+            ranks=self.recipe.compute.ranks_per_node, driver=reservation.driver, gpus=gpus
+        )
+
     def note_observations(self) -> None:
-        self.node.observed = observations(self.run)
+        found = sorted(map(Observation.read, self.run.observations.glob("*.json")), key=lambda each: each.rank)
+        self.node.observed = [each.model_dump(mode="json", exclude={"format_version"}) for each in found]
 
     def note_energy(self, before: list[float | None], after: list[float | None]) -> None:
         assert self.node.declared is not None
-        for gpu, first, last in zip(self.node.declared["gpus"], before, after, strict=True):
-            gpu["energy_joules"] = None if first is None or last is None else round(last - first, 3)
+        for gpu, first, last in zip(self.node.declared.gpus, before, after, strict=True):
+            gpu.energy_joules = None if first is None or last is None else round(last - first, 3)
 
     def end(self, status: Status, exit_code: int) -> None:
         record = self.receipt.record

@@ -10,8 +10,8 @@ from core.recipe.schema import TINY_MODEL, Kind, Recipe
 from core.recipe.sources import SOURCE_KEYS, anchor_source, is_local, logical_name
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
-from harness.launch.devices import note_slow_bf16, resolve_devices
 from harness.launch.options import LaunchOptions
+from harness.launch.placement import Placement, note_slow_bf16, place
 from harness.launch.request import Request
 
 DEFAULT_PORT = 29500
@@ -35,9 +35,9 @@ def make_request(
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
-    recipe, named_gpus = resolve_devices(recipe, options, reporter)
+    recipe, placement = place(recipe, options, reporter)
     note_slow_bf16(recipe, "train.precision=fp32", reporter)
-    return request_for(kind, recipe, named_gpus, ["train", kind, *recipe_words, *map(publishable, overrides)], options)
+    return request_for(kind, recipe, placement, ["train", kind, *recipe_words, *map(publishable, overrides)], options)
 
 
 def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> dict[str, Request]:
@@ -62,7 +62,9 @@ def _refuse_idle_settings(kind: Kind, recipe: Recipe) -> None:
     usual = Recipe().by_key()
     for key, value in recipe.by_key().items():
         if value != usual[key] and kind not in KINDS_THAT_USE.get(key, (kind,)):
-            raise BadInput(f"{key} does nothing in {kind}.", f"It is for {' and '.join(KINDS_THAT_USE[key])}.")
+            raise BadInput(
+                f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(KINDS_THAT_USE[key])}."
+            )
         if value != usual[key] and key.startswith("lora.") and not recipe.lora.rank:
             raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
     if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
@@ -74,18 +76,13 @@ def _refuse_idle_settings(kind: Kind, recipe: Recipe) -> None:
         raise BadInput("checkpoint.keep_best has no evaluation to go by.", "Set data.eval or data.eval_fraction.")
 
 
-def request_for(
-    kind: Kind, recipe: Recipe, named_gpus: tuple[str, ...], words: list[str], options: LaunchOptions
-) -> Request:
+def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:
     return Request(
         kind=kind,
         recipe=recipe,
         command=[*words, *options.words()],
-        runtime=options.runtime,
-        named_gpus=named_gpus,
-        wait=options.wait,
+        placement=placement,
         restarts=options.restarts,
-        allow_unpinned=options.allow_unpinned,
         ignore_estimates=options.ignore_estimates,
         cluster=_cluster(options),
         run_id=options.run_id,

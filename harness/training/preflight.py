@@ -6,36 +6,23 @@ from typing import Any
 from core.architectures.scorer_layouts import is_classifier, is_scalar_model
 from core.base.errors import BadInput
 from core.data.reader import SampleReader
-from core.protocol.job import SPLITS
+from core.data.rows import SPLITS
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES
 from core.recipe.sources import is_local
 from harness.console.reporter import QuietReporter
-from harness.gpus.availability import survey
-from harness.gpus.probe import probe
-from harness.gpus.selection import GpusBusy, choose
 from harness.inputs.data import open_data
 from harness.inputs.model import open_model
 from harness.launch.request import Request
 from harness.receipts.signing import load_private_key
-from harness.runtimes.docker.cuda_base import driver_refusal
-from harness.runtimes.docker.engine import connect
+from harness.runtimes.registry import refuse_unpinned
 
 
 def preflight(request: Request) -> None:
     _check_local_inputs(request)
-    if request.wanted_gpus.count:
-        try:
-            choose(request.wanted_gpus, survey())
-        except GpusBusy:
-            if not request.wait:
-                raise
-    if request.runtime == "docker":
-        if request.allow_unpinned:
-            raise BadInput("--allow-unpinned trains with this interpreter's packages.", "Drop --runtime docker.")
-        if request.wanted_gpus.count and (refusal := driver_refusal(probe())):
-            raise refusal
-        connect().close()
+    if request.placement.allow_unpinned:
+        refuse_unpinned(request.placement.runtime)
+    request.placement.check_available(request.recipe)
 
 
 def check_extras(request: Request, run: RunFolder) -> None:

@@ -11,8 +11,10 @@ from typing import Any
 from core.base.documents import write_atomically
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
-from harness.console.plots import as_image, new_plot, render
+from harness.console.pages import render
+from harness.console.plots import as_image, new_plot
 from harness.console.reporter import Reporter
+from harness.receipts.changes import labelled
 from harness.receipts.record import Attempt
 from harness.receipts.run_files import read_metrics
 from harness.receipts.statement import Receipt
@@ -81,17 +83,16 @@ def _plots(run: RunFolder) -> Iterator[dict[str, str]]:
 
 def _describe_attempt(attempt: Attempt) -> list[tuple[str, Any]]:
     source, node = attempt.source, attempt.nodes[0]
-    commit = source["git_commit"] and source["git_commit"] + (", with changes" if source["git_dirty"] else "")
-    packages = node.observed[0]["packages"] if node.observed else {}
+    commit = source.git_commit and source.git_commit + (", with changes" if source.git_dirty else "")
+    packages = node.imported_packages
     described = {
         "command": f"scorewright {shlex.join(attempt.command)}",
         "time": f"{attempt.started} to {attempt.finished or 'an unknown time'}",
         "outcome": f"{attempt.status}, from step {attempt.start_step:,} to {attempt.last_step or 0:,}",
         "git commit": commit,
-        "the lock": source["lock_sha256"],
-        "the image": ((node.runtime or {}).get("image") or {}).get("id"),
-        **attempt.environment(),
-        **{key: value for key, value in attempt.execution().items() if not key.startswith("compute.")},
+        "the lock": source.lock_sha256,
+        "the image": node.runtime and node.runtime.image and node.runtime.image.get("id"),
+        **labelled(attempt.environment.values() | attempt.execution.hardware()),
         "packages": ", ".join(
             f"{name} {packages[name]}" for name in ("torch", "transformers", "deepspeed") if name in packages
         ),

@@ -2,24 +2,22 @@
 
 import fcntl
 import os
-import secrets
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import IO
 
 from core.base.errors import BadInput, NoResources
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import Kind
 from harness.console.reporter import Reporter
 from harness.host.folder_handle import held_open
 from harness.launch.nodes import JOIN_SECONDS, meeting_folder
 from harness.launch.request import Request
-from harness.provenance.run_state import has_live_trainer, remember, work_folders
-from harness.receipts.run_files import RUNS
+from harness.provenance.run_index import remember
+from harness.provenance.run_state import has_live_trainer, work_folders
+from harness.receipts.run_files import timestamped_name
 from harness.training.resume.rewind import remove_partial_checkpoints
 
 CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or leave --out off."
@@ -47,11 +45,17 @@ class Claim:
                 folder.rmdir()
 
 
-def default_run_folder(kind: Kind) -> Path:
-    return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}" / kind
+def new_run_folder(request: Request, out: Path | None) -> Path:
+    """Returns --out, or by default a new folder under runs/. It creates nothing."""
+    if request.cluster.nodes > 1 and out is None:
+        raise BadInput("several nodes need one run folder.", "Name one that all of them share, with --out.")
+    root = out or timestamped_name() / request.kind
+    if request.cluster.node_rank == 0:
+        _refuse_existing(root)
+    return root
 
 
-def refuse_existing(root: Path) -> None:
+def _refuse_existing(root: Path) -> None:
     if (root.is_symlink() or root.exists()) and (not root.is_dir() or any(root.iterdir())):
         can_resume = " `scorewright resume` goes on with an unfinished one." if (root / "receipt.json").exists() else ""
         raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)
@@ -62,7 +66,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
     if run.node != 0:
         _await_first_node(run, request, reporter)
     elif not request.resumes:
-        refuse_existing(run.root)
+        _refuse_existing(run.root)
     try:
         run.root.mkdir(parents=True, exist_ok=True)
         # Of two commands that race for a new folder, "x" lets one through.

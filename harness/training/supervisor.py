@@ -8,33 +8,44 @@ from functools import partial
 
 from securesystemslib.signer import CryptoSigner
 
-from core.base.errors import Interrupted, RunFailed, ScorewrightError, Stopped, error_with_code, explain
+from core.base.errors import Interrupted, RunFailed, ScorewrightError, Stopped, explain
+from core.protocol.events import Ended, Listening, Status
+from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import EventReporter
+from harness.host.cache import Cache
 from harness.host.folder_handle import present_place, with_present_name
 from harness.host.signals import Interruptions
-from harness.launch.nodes import SILENCE_SECONDS, Ending
+from harness.host.source import stage_source
+from harness.launch.launcher import Owner
+from harness.launch.nodes import SILENCE_SECONDS, Ending, Peers
 from harness.launch.request import Request
-from harness.provenance.run_state import remember
-from harness.receipts.record import Status
+from harness.provenance.run_index import remember
 from harness.receipts.signing import load_private_key, sign
+from harness.training.journal import Journal
 from harness.training.report import write_report
 from harness.training.resume.rewind import remove_partial_checkpoints
-from harness.training.stages import Stages
+from harness.training.stages import run_stages
 
 
 def supervise(run: RunFolder) -> None:
     interruptions = Interruptions(run.stop_request, also_gently=(signal.SIGHUP,))
     reporter = EventReporter(run.events)
-    reporter.event("listening")
-    stages = Stages(Request.read(run.request), run, reporter, interruptions)
+    reporter.event(Listening())
+    request = Request.read(run.request)
+    peers, source = Peers(run.root, request.run_id, request.cluster), stage_source(run.work / "source")
+    owner = Owner(run, source, peers, interruptions, reporter, keep_log=lambda: run.log)
+    journal = Journal(request, run, source)
+    if not request.resumes:
+        journal.begin()
     error: ScorewrightError | None = None
     key = None
     try:
         with interruptions.raising():
             # Read now, so that a key that is put away during the run still signs it.
-            key = load_private_key(stages.request.sign_key) if stages.request.sign_key and run.node == 0 else None
-            stages.carry_out()
+            key = load_private_key(request.sign_key) if request.sign_key and run.node == 0 else None
+            with Cache(run.work, reporter) as cache:
+                run_stages(request, journal, owner, cache)
     except KeyboardInterrupt:
         error = interruptions.as_error()
     except Exception as raised:
@@ -48,65 +59,64 @@ def supervise(run: RunFolder) -> None:
     for path in run.work.iterdir():
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
-    if stages.has_launched and run.node == 0:
+    if journal.has_launched and run.node == 0:
         remove_partial_checkpoints(run)
-    if not stages.request.replay:
+    if not request.replay:
         remember(present_place(run))
     try:
-        error = _close(stages, error, key) if run.node == 0 else _report_to_first_node(stages, error)
+        error = (
+            _close(request, journal, owner, error, key)
+            if run.node == 0
+            else _report_to_first_node(journal, peers, error)
+        )
     except (OSError, ScorewrightError) as raised:
         error = error or explain(raised)
         error.problem += f"\nThe receipt could not be written: {raised}"
     if error:
         error.problem, error.hint = (with_present_name(text, run) for text in (error.problem, error.hint))
         reporter.log(f"error: {error.problem}\n{error.hint}")
-    reporter.event(
-        "end",
-        status=_status(error, stages.has_launched),
-        launched=stages.has_launched,
-        error=error and {"exit_code": error.exit_code, "problem": error.problem, "hint": error.hint},
-    )
+    status, record = _status(error, journal.has_launched), ErrorRecord.of(error) if error else None
+    reporter.event(Ended(status=status, launched=journal.has_launched, error=record))
     shutil.rmtree(run.work, ignore_errors=True)
     with suppress(OSError):
         run.work.parent.rmdir()
 
 
-def _ending(stages: Stages, error: ScorewrightError | None) -> Ending:
-    exit_code, problem = (error.exit_code, error.problem) if error else (0, "")
-    return Ending(record=stages.journal.node, exit_code=exit_code, problem=problem)
+def _ending(journal: Journal, error: ScorewrightError | None) -> Ending:
+    return Ending(record=journal.node, error=ErrorRecord.of(error) if error else None)
 
 
-def _close(stages: Stages, error: ScorewrightError | None, key: CryptoSigner | None) -> ScorewrightError | None:
+def _close(
+    request: Request, journal: Journal, owner: Owner, error: ScorewrightError | None, key: CryptoSigner | None
+) -> ScorewrightError | None:
     """Node 0 writes the one receipt, with every node's part in it."""
-    journal, peers, own = stages.journal, stages.peers, _ending(stages, error)
+    peers, own = owner.peers, _ending(journal, error)
     if error:
         peers.end(own)
-    for node in range(1, stages.request.cluster.nodes):
+    for node in range(1, request.cluster.nodes):
         if ending := peers.await_ending(node, SILENCE_SECONDS):
             journal.attempt.nodes.append(ending.record)
     if journal.has_begun:
-        journal.end(_status(error, stages.has_launched), own.exit_code)
+        journal.end(_status(error, journal.has_launched), error.exit_code if error else 0)
         if error is None:
-            stages.reporter.stage("Hashing the outputs")
-        is_kept = stages.has_launched or error is None or stages.request.resumes
-        journal.write(
-            partial(write_report, reporter=stages.reporter) if is_kept and not stages.request.replay else None
-        )
+            owner.reporter.stage("Hashing the outputs")
+        is_kept = journal.has_launched or error is None or request.resumes
+        journal.write(partial(write_report, reporter=owner.reporter) if is_kept and not request.replay else None)
         if key and is_kept:
-            sign(stages.run, key)
+            sign(owner.run, key)
     peers.end(own)
     return error
 
 
-def _report_to_first_node(stages: Stages, error: ScorewrightError | None) -> ScorewrightError | None:
+def _report_to_first_node(journal: Journal, peers: Peers, error: ScorewrightError | None) -> ScorewrightError | None:
     """The run has finished only once node 0 has saved the model."""
-    stages.peers.end(_ending(stages, error))
+    peers.end(_ending(journal, error))
     if error:
         return error
-    first = stages.peers.await_ending(0, float("inf"))
+    first = peers.await_ending(0, float("inf"))
     if first is None:
         return RunFailed("node 0 went silent before it had saved the model.", "See that node's output.")
-    return error_with_code(first.exit_code, f"node 0 ended: {first.problem}", "") if first.exit_code else None
+    return first.as_error(0) if first.error else None
 
 
 def _status(error: ScorewrightError | None, has_launched: bool) -> Status:

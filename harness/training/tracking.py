@@ -10,36 +10,38 @@ from importlib import import_module
 from typing import Any
 
 from core.protocol.evaluation import EvaluationReport
+from core.protocol.events import Evaluated, StepDone, follow_events
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter
-from harness.receipts.run_files import follow_events, read_metrics
+from harness.receipts.run_files import read_metrics
 from harness.receipts.statement import Receipt
 
+Points = tuple[int, dict[str, float]]
+"""A step, and each curve's value at it."""
 Send = Callable[[int, dict[str, float]], None]
-SECONDS_BETWEEN_LOOKS = 2
-PREFIXES = {"step": "train", "evaluation": "eval"}
-NO_CURVE = ("format_version", "step", "steps", "pairs")
+POLL_SECONDS = 2
+NO_CURVE = ("format_version", "step", "pairs")
 
 
 @contextmanager
 def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, reporter: Reporter) -> Iterator[None]:
     """A tracker that fails is named and left behind. It never ends a run."""
-    trackers = {"TensorBoard": partial(_tensorboard, run)}
+    earlier = [_curves("train", row) for row in read_metrics(run).values()]
+    if run.evaluation.exists():
+        earlier += [_curves("eval", each.model_dump()) for each in EvaluationReport.read(run.evaluation).history]
+    trackers = {"TensorBoard": partial(_tensorboard, run, earlier)}
     if wandb_project:
         trackers["Weights & Biases"] = partial(_wandb, run, receipt, wandb_project)
     has_ended, start = threading.Event(), run.events.stat().st_size
-    earlier = [("step", row) for row in read_metrics(run).values()]
-    if run.evaluation.exists():
-        earlier += [("evaluation", each.model_dump()) for each in EvaluationReport.read(run.evaluation).history]
 
     def feed(name: str, tracker: Callable[[], AbstractContextManager[Send]]) -> None:
         try:
             with tracker() as send:
-                for kind, row in earlier if name == "TensorBoard" else ():
-                    send(row["step"], _curves(kind, row))
-                for event in follow_events(run, start, has_ended, SECONDS_BETWEEN_LOOKS):
-                    if event["event"] in PREFIXES:
-                        send(event["step"], _curves(event["event"], event))
+                for event in follow_events(run.events, start, has_ended, POLL_SECONDS):
+                    if isinstance(event, StepDone):
+                        send(*_curves("train", event.metrics))
+                    elif isinstance(event, Evaluated):
+                        send(*_curves("eval", event.evaluation.model_dump()))
         except Exception as error:
             reporter.note(f"warning: {name} gets no more of this run: {error}")
 
@@ -56,13 +58,13 @@ def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, report
             thread.join(timeout=60)
 
 
-def _curves(kind: str, row: dict[str, Any]) -> dict[str, float]:
+def _curves(prefix: str, row: dict[str, Any]) -> Points:
     numbers = {key: value for key, value in row.items() if isinstance(value, int | float) and key not in NO_CURVE}
-    return {f"{PREFIXES[kind]}/{key}": value for key, value in numbers.items()}
+    return row["step"], {f"{prefix}/{key}": value for key, value in numbers.items()}
 
 
 @contextmanager
-def _tensorboard(run: RunFolder) -> Iterator[Send]:
+def _tensorboard(run: RunFolder, earlier: list[Points]) -> Iterator[Send]:
     """Written anew at each launch, so that steps that a resume takes again stand once."""
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event
@@ -81,6 +83,8 @@ def _tensorboard(run: RunFolder) -> Iterator[Send]:
         writer.flush()
 
     with closing(writer):
+        for points in earlier:
+            send(*points)
         yield send
 
 

@@ -12,7 +12,8 @@ from trainer.runtime.launcher import free_port
 
 RELOAD_AND_SAVE = """
 import pathlib, sys, torch
-from trainer.models.family import open_family
+from trainer.models.loading import load_scorer
+from trainer.models.pretrained import open_pretrained
 from trainer.engine.shards import read_shards, write_shards
 from trainer.runtime.deepspeed_import import tame_deepspeed
 from trainer.engine.zero import Engine
@@ -25,13 +26,12 @@ base, source, target = map(pathlib.Path, sys.argv[1:])
 tame_deepspeed("cpu")
 recipe = Recipe().changed("compute", bucket_elements=5000, group_elements=9000)
 ranks = join_ranks(Job(kind="cm", recipe=recipe), Heartbeat())
-family = open_family(base, recipe.model)
-scorer = family.load(torch.bfloat16, ranks.device, seed=0)
-engine = Engine(scorer, recipe, ranks)
-names = family.trained_parameter_names(scorer)
-read_shards(engine.shares(names), source)
+model = load_scorer(open_pretrained(base, recipe.model), torch.bfloat16, ranks.device, seed=0)
+engine = Engine(model.network, recipe, ranks)
+names = model.trained_parameter_names()
+read_shards(engine.shards(names), source)
 engine.continue_after(1)
-write_shards(engine.shares(names), target, ranks.rank, 50_000)
+write_shards(engine.shards(names), target, ranks.rank, 50_000)
 torch.save({name: each.detach().clone() for each, name in names.items()}, target / f"weights-{ranks.rank}.pt")
 torch.distributed.destroy_process_group()
 """

@@ -18,9 +18,9 @@ from uv import find_uv_bin
 from harness.host.pins import built_in_manifests
 from tests.support.command import evaluation_of, lines_of, scorewright, sha256, users, write_lines
 from tests.support.models import FAMILIES, SHAPE, scorer_from_card
+from tests.support.packs import ROWS
 from tests.support.serving import serving
 from tests.trainer.models.test_export import exported
-from tests.trainer.models.test_families import ROWS
 
 TOKEN = {"Authorization": "Bearer secret"}
 
@@ -232,7 +232,7 @@ def test_concurrent_clients_are_batched_and_get_their_own_scores_or_a_429(study,
 
 
 @pytest.mark.slow
-def test_a_normalised_cost_keeps_its_zero_and_an_ensemble_is_served(study, held_out, opposite, tmp_path):
+def test_a_normalized_cost_keeps_its_zero_and_an_ensemble_is_served(study, held_out, opposite, tmp_path):
     scorewright("score", "run", "--data", "eval.jsonl", "--normalize", "--out", tmp_path / "out.jsonl", cwd=study)
     deviation, (row, scores) = evaluation_of(study / "run")["score_std"], held_out[1]
     assert lines_of(tmp_path / "out.jsonl")[1]["scores"] == pytest.approx(

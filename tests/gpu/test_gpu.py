@@ -35,11 +35,11 @@ RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else [
 ATTENTION = """
 import torch
 from trainer.models.attention import packed_attention
-from trainer.batching.packing import Segments
+from trainer.batching.packing import RowLengths
 
 query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
 with torch.profiler.profile() as profile:
-    packed_attention(query, key, key, [Segments(600, (100, 200))], 0.0)
+    packed_attention(query, key, key, [RowLengths(600, (100, 200))], 0.0)
 print([event.key for event in profile.key_averages()])
 """
 

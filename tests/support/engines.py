@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.runtimes.docker.engine import DockerUnavailable, connect
+from harness.runtimes.base import RuntimeUnavailable
+from harness.runtimes.docker.engine import connect
 from tests.support.command import USERS_ENVIRONMENT, wait_until
 
 HOOK = """#!/usr/bin/env python3
@@ -32,7 +33,7 @@ def engine_at(address):
 def hosts_engine():
     try:
         return engine_at(USERS_ENVIRONMENT.get("DOCKER_HOST"))
-    except DockerUnavailable as error:
+    except RuntimeUnavailable as error:
         pytest.skip(f"needs Docker: {error.problem}")
 
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import psutil
 
+from core.base.file_locks import is_locked
 from tests.support.command import arguments_of, processes_of, steps_done, wait_until
 from tests.support.data import text_data
 from tests.support.models import build_text_model
-from trainer.runtime.lifetime import is_locked
 
 STEPS_PER_EPOCH, STEPS = 60, 180
 

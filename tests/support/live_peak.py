@@ -15,12 +15,13 @@ from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from tests.support.command import environment
 from tests.support.data import stage
-from trainer.loader.batches import Batcher
+from trainer.loader.loader import Loader
 from trainer.models import attention
 from trainer.prepare.tokenization import prepare
+from trainer.runtime.context import RankContext
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.launcher import free_port
-from trainer.runtime.lifetime import StopRequest
+from trainer.runtime.stop import StopRequest
 
 
 def live_peaks(kind, recipe, folder):
@@ -75,7 +76,7 @@ def _be_a_rank(folder):
     run = RunFolder(folder / "run")
     # torch cannot make its subclass of Tensor under a mode. The mask that it stands for is still counted.
     attention.causal_lower_right = _disable_current_modes()(attention.causal_lower_right)
-    tensors, make_batch = LiveTensors(), Batcher.micro_batch
+    tensors, make_batch = LiveTensors(), Loader.micro_batch
 
     def micro_batch(*arguments):
         """It runs in another thread, where the mode is not active."""
@@ -83,9 +84,9 @@ def _be_a_rank(folder):
         tensors.count(batch.pack.pixels)
         return batch
 
-    Batcher.micro_batch = micro_batch
+    Loader.micro_batch = micro_batch
     with tensors:
-        run_rank(Job.read(run.job), run, folder / "inputs", Heartbeat(), StopRequest(run))
+        run_rank(RankContext(Job.read(run.job), run, folder / "inputs", Heartbeat(), StopRequest(run)))
     (folder / f"peak-{os.getpid()}").write_text(str(tensors.peak))
 
 

@@ -1,4 +1,4 @@
-"""The pairs within rows. A pair is one comparison, and a ranked group is all of its own."""
+"""The pairwise comparisons within rows. A pair has one, and a ranked group has one for every two responses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ from torch.nn.functional import logsigmoid
 
 from core.data.rows import Labels
 from core.recipe.schema import LossSection
-from trainer.algorithms.base import numbers_like
+from trainer.algorithms.sequence_values import tensor_like
 
 
 @dataclass(frozen=True)
 class Comparisons:
+    """Each tensor has the shape (comparisons,)."""
+
     higher: torch.Tensor
     lower: torch.Tensor
     weight: torch.Tensor
-    """A row's add up to 1, so that a large group counts no more than a pair."""
+    """The weights of a row add up to 1, so that a large group counts no more than a pair."""
     is_tie: torch.Tensor
     margin: torch.Tensor
 
@@ -32,14 +34,14 @@ class Comparisons:
                 found.append((start + high, start + low, 1 / len(pairs), is_tie, 0.0 if is_tie else margin))
             start += len(row.ranks)
         types = (torch.long, torch.long, None, torch.bool, None)
-        high_at, low_at, *rest = (numbers_like(values, [each[i] for each in found], of) for i, of in enumerate(types))
+        high_at, low_at, *rest = (tensor_like(values, [each[i] for each in found], of) for i, of in enumerate(types))
         return cls(values.index_select(0, high_at), values.index_select(0, low_at), *rest)
 
     def cross_entropy(self, label_smoothing: float) -> torch.Tensor:
-        """Bradley-Terry's, for each comparison. Either side of a tie is as likely to be the better."""
+        """The Bradley-Terry loss of each comparison. A tie has a target probability of one half."""
         gap = self.higher - self.lower - self.margin
-        doubt = torch.full_like(gap, label_smoothing).masked_fill(self.is_tie, 0.5)
-        return -(1 - doubt) * logsigmoid(gap) - doubt * logsigmoid(-gap)
+        flip_chance = torch.full_like(gap, label_smoothing).masked_fill(self.is_tie, 0.5)
+        return -(1 - flip_chance) * logsigmoid(gap) - flip_chance * logsigmoid(-gap)
 
     def accuracy(self) -> dict[str, float]:
         is_right = (self.higher > self.lower)[~self.is_tie]

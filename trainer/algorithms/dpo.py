@@ -5,35 +5,65 @@ from collections.abc import Sequence
 import torch
 
 from core.data.rows import Labels
-from trainer.algorithms.base import Objective, numbers_like
+from core.data.schedule import Schedule
+from core.recipe.schema import LossSection, Recipe
 from trainer.algorithms.comparisons import Comparisons
+from trainer.algorithms.reference import Reference, reference_for
+from trainer.algorithms.supervised import Supervised
+from trainer.batching.batches import Batches, Rows
+from trainer.batching.packing import Pack
+from trainer.models.factory import ModelFactory
+from trainer.runtime.context import RankContext
+from trainer.runtime.ranks import Ranks
 
 
-class DirectPreference(Objective):
+def dpo_loss(rewards: torch.Tensor, labels: Sequence[Labels], settings: LossSection) -> torch.Tensor:
+    """The loss summed over rows. A response's implicit reward is beta * (log policy - log reference)."""
+    pairs = Comparisons.of(rewards, labels, settings)
+    if settings.variant == "ipo":
+        target = 0.5 * ~pairs.is_tie + pairs.margin
+        return (pairs.weight * ((pairs.higher - pairs.lower - target) / settings.beta) ** 2).sum()
+    return (pairs.weight * pairs.cross_entropy(settings.label_smoothing)).sum()
+
+
+class DirectPreference(Supervised):
+    """The reference is the untrained policy. Its log-probabilities are computed once, so no second model is held."""
+
+    trained_roles = ("policy",)
+    has_dropout = False
+
+    def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
+        super().__init__(recipe, factory, ranks)
+        self.models = {"policy": factory.policy()}
+        self.reference: Reference | None = None
+
     @property
-    def has_dropout(self) -> bool:
-        return False
+    def evaluates_before_training(self) -> bool:
+        """An untrained policy equals its reference, so it would tie on every pair."""
+        return self.recipe.loss.reference_free
 
-    @property
-    def needs_reference(self) -> bool:
-        return not self.settings.reference_free
+    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+        if self.recipe.loss.reference_free:
+            return True
+        self.reference = reference_for(self, context, schedule, batches)
+        return self.reference is not None
 
-    def scores(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> torch.Tensor:
+    def values(self, pack: Pack) -> torch.Tensor:
+        log_probs: torch.Tensor = self.network(pack).log_probs
+        return log_probs
+
+    def scores(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
         """The implicit rewards."""
-        if self.needs_reference:
-            outputs = outputs - numbers_like(outputs, [each for row in labels for each in row.reference])
-        return self.settings.beta * outputs
+        if not self.recipe.loss.reference_free:
+            assert self.reference is not None, "`prepare` comes first"
+            values = values - self.reference.log_probs(rows, like=values)
+        return self.recipe.loss.beta * values
 
-    def loss_sum(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> torch.Tensor:
-        settings = self.settings
-        pairs = Comparisons.of(self.scores(outputs, labels), labels, settings)
-        if settings.variant == "ipo":
-            wanted = 0.5 * ~pairs.is_tie + pairs.margin
-            return (pairs.weight * ((pairs.higher - pairs.lower - wanted) / settings.beta) ** 2).sum()
-        return (pairs.weight * pairs.cross_entropy(settings.label_smoothing)).sum()
+    def loss_sum(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
+        return dpo_loss(self.scores(values, rows), rows.labels, self.recipe.loss)
 
-    def metrics(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> dict[str, float]:
-        pairs = Comparisons.of(self.scores(outputs.double(), labels), labels, self.settings)
+    def metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+        pairs = Comparisons.of(self.scores(values.double(), rows), rows.labels, self.recipe.loss)
         chosen, rejected = pairs.higher.mean().item(), pairs.lower.mean().item()
         rewards = {"reward_chosen": chosen, "reward_rejected": rejected, "reward_margin": chosen - rejected}
         return pairs.accuracy() | rewards

@@ -1,4 +1,4 @@
-"""The Safe RLHF-V losses. An RM is the case where no response has a harm multiplier."""
+"""Reward and cost models, with the losses of Safe RLHF-V."""
 
 from collections.abc import Sequence
 
@@ -6,26 +6,56 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from core.data.rows import Labels
-from trainer.algorithms.base import Objective, numbers_like
+from core.recipe.schema import LossSection, Recipe
 from trainer.algorithms.comparisons import Comparisons
+from trainer.algorithms.sequence_values import tensor_like
+from trainer.algorithms.supervised import Supervised
+from trainer.batching.batches import Rows
+from trainer.batching.packing import Pack
+from trainer.models.factory import ModelFactory
+from trainer.runtime.ranks import Ranks
 
 
-class Ranking(Objective):
-    def loss_sum(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> torch.Tensor:
-        settings, pairs = self.settings, Comparisons.of(outputs, labels, self.settings)
-        by_pair = pairs.cross_entropy(settings.label_smoothing) + settings.centering * (pairs.higher + pairs.lower) ** 2
-        by_response = settings.regularization * outputs.square()
-        if self.kind == "cm":
-            harm = numbers_like(outputs, [each for row in labels for each in row.harm])
-            # The published loss adds a pair's two terms, which is twice their mean.
-            by_response = by_response - 2 * settings.sign_weight * logsigmoid(harm * outputs)
-        share = numbers_like(outputs, [1 / len(row.ranks) for row in labels for _ in row.ranks])
-        return (pairs.weight * by_pair).sum() + (share * by_response).sum()
+def ranking_loss(scores: torch.Tensor, labels: Sequence[Labels], settings: LossSection, has_sign: bool) -> torch.Tensor:
+    """The loss summed over rows. With `has_sign`, harmful responses are also pushed above 0, and safe ones below."""
+    pairs = Comparisons.of(scores, labels, settings)
+    by_pair = pairs.cross_entropy(settings.label_smoothing) + settings.centering * (pairs.higher + pairs.lower) ** 2
+    by_response = settings.regularization * scores.square()
+    if has_sign:
+        harm = tensor_like(scores, [each for row in labels for each in row.harm])
+        # The published loss adds a pair's two terms, which is twice their mean.
+        by_response = by_response - 2 * settings.sign_weight * logsigmoid(harm * scores)
+    response_weight = tensor_like(scores, [1 / len(row.ranks) for row in labels for _ in row.ranks])
+    return (pairs.weight * by_pair).sum() + (response_weight * by_response).sum()
 
-    def metrics(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> dict[str, float]:
-        metrics = Comparisons.of(outputs, labels, self.settings).accuracy()
-        if all(row.unsafe is not None for row in labels):
-            unsafe = torch.tensor([each for row in labels for each in row.unsafe or ()])
-            metrics["sign_accuracy"] = ((outputs > 0) == unsafe).double().mean().item()
-        scores = outputs.double()
-        return metrics | {"score_mean": scores.mean().item(), "score_std": scores.std(correction=0).item()}
+
+def ranking_metrics(scores: torch.Tensor, labels: Sequence[Labels], settings: LossSection) -> dict[str, float]:
+    metrics = Comparisons.of(scores, labels, settings).accuracy()
+    if all(row.unsafe is not None for row in labels):
+        unsafe = torch.tensor([each for row in labels for each in row.unsafe or ()])
+        metrics["sign_accuracy"] = ((scores > 0) == unsafe).double().mean().item()
+    scores = scores.double()
+    return metrics | {"score_mean": scores.mean().item(), "score_std": scores.std(correction=0).item()}
+
+
+class RewardModeling(Supervised):
+    trained_roles = ("scorer",)
+    has_sign = False
+
+    def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
+        super().__init__(recipe, factory, ranks)
+        self.models = {"scorer": factory.scorer()}
+
+    def values(self, pack: Pack) -> torch.Tensor:
+        scores: torch.Tensor = self.network(pack).scores
+        return scores
+
+    def loss_sum(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
+        return ranking_loss(values, rows.labels, self.recipe.loss, self.has_sign)
+
+    def metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+        return ranking_metrics(values, rows.labels, self.recipe.loss)
+
+
+class CostModeling(RewardModeling):
+    has_sign = True

@@ -1,13 +1,14 @@
-"""Which objective a kind trains by."""
+"""The algorithm of each kind."""
 
-from core.recipe.schema import Kind, LossSection
-from trainer.algorithms.base import Objective
+from core.recipe.schema import Kind
+from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.dpo import DirectPreference
-from trainer.algorithms.ranking import Ranking
-from trainer.algorithms.sft import Likelihood
+from trainer.algorithms.ranking import CostModeling, RewardModeling
+from trainer.algorithms.sft import FineTuning
 
-
-def objective_of(kind: Kind, settings: LossSection) -> Objective:
-    if kind == "sft":
-        return Likelihood(kind, settings)
-    return DirectPreference(kind, settings) if kind == "dpo" else Ranking(kind, settings)
+ALGORITHMS: dict[Kind, type[Algorithm]] = {
+    "rm": RewardModeling,
+    "cm": CostModeling,
+    "sft": FineTuning,
+    "dpo": DirectPreference,
+}

@@ -1,22 +1,36 @@
-"""SFT: the cross-entropy of the predicted tokens."""
+"""Supervised fine-tuning: the mean cross-entropy of the predicted tokens."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 
-from core.data.rows import Labels
-from trainer.algorithms.base import Objective
+from core.recipe.schema import Recipe
+from trainer.algorithms.supervised import Supervised
+from trainer.batching.batches import Rows
+from trainer.batching.packing import Pack
+from trainer.models.factory import ModelFactory
+from trainer.runtime.ranks import Ranks
 
-LARGEST_EXPONENT = 700
+MAX_EXPONENT = 700
+"""Keeps the perplexity finite."""
 
 
-class Likelihood(Objective):
-    def count(self, labels: Sequence[Labels]) -> int:
-        return sum(sum(row.target_tokens) for row in labels)
+class FineTuning(Supervised):
+    trained_roles = ("policy",)
 
-    def loss_sum(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> torch.Tensor:
-        return -outputs.sum()
+    def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
+        super().__init__(recipe, factory, ranks)
+        self.models = {"policy": factory.policy()}
 
-    def metrics(self, outputs: torch.Tensor, labels: Sequence[Labels]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(-outputs.double().sum().item() / self.count(labels), LARGEST_EXPONENT))}
+    def values(self, pack: Pack) -> torch.Tensor:
+        log_probs: torch.Tensor = self.network(pack).log_probs
+        return log_probs
+
+    def loss_sum(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
+        return -values.sum()
+
+    def loss_count(self, rows: Rows) -> int:
+        return sum(sum(labels.target_tokens) for labels in rows.labels)
+
+    def metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+        return {"perplexity": math.exp(min(-values.double().sum().item() / self.loss_count(rows), MAX_EXPONENT))}

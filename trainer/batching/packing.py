@@ -9,7 +9,7 @@ from core.data.examples import Span, shared_prefix_length
 
 
 @dataclass(frozen=True)
-class Segments:
+class RowLengths:
     """One row's lengths. They are plain integers, so that attention never waits for the device."""
 
     prefix: int
@@ -21,7 +21,7 @@ class Pack:
     token_ids: torch.Tensor
     positions: torch.Tensor
     """Each token's position in its own whole sequence."""
-    rows: tuple[Segments, ...]
+    rows: tuple[RowLengths, ...]
     last_tokens: torch.Tensor
     """Where each sequence ends, row by row."""
     image_slots: torch.Tensor
@@ -30,8 +30,8 @@ class Pack:
     """For a policy: the place before each predicted token, sequence by sequence."""
     predicted: torch.Tensor
     predicted_counts: tuple[int, ...]
-    outputs: int
-    """How many of the sequences count."""
+    sequences: int
+    """How many sequences the network gives outputs for. An idle pack has none."""
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -55,7 +55,7 @@ def pack_rows(
     last_tokens: list[int] = []
     predictors: list[int] = []
     predicted: list[int] = []
-    segments = []
+    lengths = []
     for sequences in rows:
         prefix, row_start = shared_prefix_length(sequences), len(token_ids)
         token_ids += sequences[0][:prefix]
@@ -68,22 +68,22 @@ def pack_rows(
             token_ids += sequence[prefix:]
             positions += range(prefix, len(sequence))
             last_tokens.append(len(token_ids) - 1)
-        segments.append(Segments(prefix, tuple(len(sequence) - prefix for sequence in sequences)))
+        lengths.append(RowLengths(prefix, tuple(len(sequence) - prefix for sequence in sequences)))
     slots = [index for index, token in enumerate(token_ids) if token == image_token_id]
     return Pack(
         token_ids=torch.tensor(token_ids),
         positions=torch.tensor(positions),
-        rows=tuple(segments),
+        rows=tuple(lengths),
         last_tokens=torch.tensor(last_tokens),
         image_slots=torch.tensor(slots, dtype=torch.long),
         pixels=pixels,
         predictors=torch.tensor(predictors, dtype=torch.long),
         predicted=torch.tensor(predicted, dtype=torch.long),
         predicted_counts=tuple(sum(end - start for start, end in spans) for spans in targets),
-        outputs=len(last_tokens),
+        sequences=len(last_tokens),
     )
 
 
 def idle_pack() -> Pack:
     """For a rank with no rows. It must still run a backward pass that touches every parameter."""
-    return replace(pack_rows([[[0, 0]]], targets=[[(1, 2)]]), outputs=0)
+    return replace(pack_rows([[[0, 0]]], targets=[[(1, 2)]]), sequences=0)

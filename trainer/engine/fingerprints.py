@@ -15,6 +15,11 @@ def batch_digest(row_digests: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(row_digests)).hexdigest()[:16]
 
 
+def combined_checksum(checksums: Iterable[str]) -> str:
+    """One checksum for a step's updates. For a single update it is that update's own."""
+    return f"{sum(int(each, 16) for each in checksums) % 2**64:016x}"
+
+
 def measure_gradients(groups: Sequence[Sequence[torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor]:
     """Each group's squared norm in float64, and an int64 checksum of all their bits. Both stay on the device.
 

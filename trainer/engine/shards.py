@@ -1,4 +1,4 @@
-"""Writes and reads one rank's share of the optimizer's state."""
+"""Writes and reads one rank's shard of the optimizer's state."""
 
 import hashlib
 import os
@@ -32,10 +32,10 @@ class ParameterShard:
         return len(self.master_and_moments[0])
 
 
-def write_shards(shares: Sequence[ParameterShard], folder: Path, rank: int, max_bytes: int) -> dict[str, str]:
-    """Returns each file's hash. Only one shard is in host memory at a time."""
+def write_shards(shards: Sequence[ParameterShard], folder: Path, rank: int, max_bytes: int) -> dict[str, str]:
+    """Writes files of at most `max_bytes`, and returns each one's hash. Only one is in host memory at a time."""
     digests = {}
-    for index, pieces in enumerate(_cut_into_shards(shares, max_bytes)):
+    for index, pieces in enumerate(_cut_into_files(shards, max_bytes)):
         name = f"rank-{rank}-{index:05}.safetensors"
         content = save(pieces)
         pieces.clear()
@@ -48,18 +48,18 @@ def write_shards(shares: Sequence[ParameterShard], folder: Path, rank: int, max_
     return digests
 
 
-def _cut_into_shards(shares: Sequence[ParameterShard], max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
+def _cut_into_files(shards: Sequence[ParameterShard], max_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
     pieces: dict[str, torch.Tensor] = {}
     room = max_bytes
-    for share in shares:
-        done, overhead = 0, HEADER_ROOM + len(share.parameter)
-        while done < share.length:
+    for shard in shards:
+        done, overhead = 0, HEADER_ROOM + len(shard.parameter)
+        while done < shard.length:
             if room < overhead + BYTES_PER_PARAMETER:
                 yield pieces
                 pieces, room = {}, max_bytes
-            length = min(share.length - done, (room - overhead) // BYTES_PER_PARAMETER)
-            piece = pieces[piece_name(share.parameter, share.start + done)] = torch.empty(3, length)
-            for row, source in zip(piece, share.master_and_moments, strict=True):
+            length = min(shard.length - done, (room - overhead) // BYTES_PER_PARAMETER)
+            piece = pieces[piece_name(shard.parameter, shard.start + done)] = torch.empty(3, length)
+            for row, source in zip(piece, shard.master_and_moments, strict=True):
                 row.copy_(source[done : done + length])
             done += length
             room -= overhead + length * BYTES_PER_PARAMETER
@@ -67,8 +67,8 @@ def _cut_into_shards(shares: Sequence[ParameterShard], max_bytes: int) -> Iterat
         yield pieces
 
 
-def read_shards(shares: Sequence[ParameterShard], folder: Path) -> None:
-    """Fills each share from whichever pieces overlap it, however many ranks wrote them."""
+def read_shards(shards: Sequence[ParameterShard], folder: Path) -> None:
+    """Fills each shard from whichever pieces overlap it, however many ranks wrote them."""
     with ExitStack() as files:
         pieces = defaultdict(list)
         for path in shard_files(folder):
@@ -76,15 +76,15 @@ def read_shards(shares: Sequence[ParameterShard], folder: Path) -> None:
             for name in file.keys():  # noqa: SIM118 - it is no dict
                 parameter, start = parse_piece_name(name)
                 pieces[parameter].append((start, file.get_slice(name)))
-        for share in shares:
+        for shard in shards:
             filled = 0
-            for start, piece in pieces[share.parameter]:
-                first, end = max(start, share.start), min(start + piece.get_shape()[1], share.start + share.length)
+            for start, piece in pieces[shard.parameter]:
+                first, end = max(start, shard.start), min(start + piece.get_shape()[1], shard.start + shard.length)
                 if first < end:
                     for target, row in zip(
-                        share.master_and_moments, piece[:, first - start : end - start], strict=True
+                        shard.master_and_moments, piece[:, first - start : end - start], strict=True
                     ):
-                        target[first - share.start : end - share.start].copy_(row)
+                        target[first - shard.start : end - shard.start].copy_(row)
                     filled += end - first
-            if filled != share.length:
-                raise BadInput(f"{folder.name} does not hold all of {share.parameter}.", "It is from another model.")
+            if filled != shard.length:
+                raise BadInput(f"{folder.name} does not hold all of {shard.parameter}.", "It is from another model.")

@@ -10,6 +10,7 @@ from torch import nn
 from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from trainer.engine.fingerprints import measure_gradients
+from trainer.engine.settings import parameter_groups, zero2_config
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.ranks import Ranks
 
@@ -25,7 +26,7 @@ class Update:
 
 class Engine:
     def __init__(self, model: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
-        import deepspeed  # only after compat.tame_deepspeed
+        import deepspeed  # only after tame_deepspeed
 
         self._ranks = ranks
         self._is_offloaded = recipe.compute.offload
@@ -37,7 +38,7 @@ class Engine:
         # Left to itself DeepSpeed clones the group with NCCL's time-out of 10 minutes, which a slow save can pass.
         deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
         self._deepspeed, self._zero, _, _ = deepspeed.initialize(
-            model=model, optimizer=self._adam, config=_zero2_config(recipe, elements)
+            model=model, optimizer=self._adam, config=zero2_config(recipe, elements)
         )
         # DeepSpeed casts buffers too. RoPE's frequencies are not saved, so in bf16 they would give scores
         # that the exported model does not.
@@ -52,12 +53,12 @@ class Engine:
 
     @property
     def masters(self) -> list[torch.Tensor]:
-        """This rank's share of each group's fp32 weights."""
+        """This rank's shard of each group's fp32 weights."""
         return list(self._zero.single_partition_of_fp32_groups)
 
-    def shares(self, names: dict[nn.Parameter, str]) -> list[ParameterShard]:
+    def shards(self, names: dict[nn.Parameter, str]) -> list[ParameterShard]:
         """This rank's fp32 weights and moments, cut at the parameters' bounds and without ZeRO's padding."""
-        shares = []
+        shards = []
         for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
             state = self._adam_state(master)
             tensors = master.detach(), state["exp_avg"], state["exp_avg_sq"]
@@ -65,16 +66,16 @@ class Engine:
             for parameter in parameters:
                 first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
                 if first < end:
-                    shares.append(
+                    shards.append(
                         ParameterShard(names[parameter], first - offset, tuple(each[first:end] for each in tensors))
                     )
                 offset += parameter.numel()
-        return shares
+        return shards
 
-    def continue_after(self, step: int) -> None:
-        """Call it once the shares are filled."""
+    def continue_after(self, updates: int) -> None:
+        """Resumes after this many updates. Call it once the shards have been filled from a checkpoint."""
         for master in self.masters:
-            self._adam_state(master)["step"].fill_(step)
+            self._adam_state(master)["step"].fill_(updates)
         self._zero.update_lp_params()
 
     def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -93,17 +94,17 @@ class Engine:
         self._passes += 1
 
     def _add_up_on_host(self, parameter: Any) -> None:
-        """Moves this rank's share of a reduced gradient into the sum on the host.
+        """Moves this rank's shard of a reduced gradient into the sum on the host.
 
         DeepSpeed 0.16.2's own way keeps only the first and last pass's gradients.
         """
         group, source, target, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        share = parameter.grad.view(-1).narrow(0, source, count).cpu()
+        shard = parameter.grad.view(-1).narrow(0, source, count).cpu()
         total = self._zero.single_partition_of_fp32_groups[group].grad.narrow(0, target, count)
         if self._passes:
-            total.add_(share)
+            total.add_(shard)
         else:
-            total.copy_(share)
+            total.copy_(shard)
         parameter.grad = None
 
     def update(self, step: int, learning_rate: float) -> Update:
@@ -136,7 +137,7 @@ class Engine:
         return Update(loss, norm.item(), f"{int(high) & HALF:08x}{int(low) & HALF:08x}")
 
     def _gradients(self) -> list[list[torch.Tensor]]:
-        """This rank's share of each group's."""
+        """This rank's shard of each group's."""
         if self._is_offloaded:
             return [[master.grad] for master in self._zero.single_partition_of_fp32_groups]
         return [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
@@ -163,40 +164,3 @@ class Engine:
 def _sample(master: torch.Tensor) -> torch.Tensor:
     """Small enough to copy, and dense enough to meet every row of an embedding."""
     return master.detach()[:: min(64, 1 + master.numel() // 2**20)]
-
-
-def parameter_groups(model: nn.Module, weight_decay: float, max_elements: int) -> list[dict[str, Any]]:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in trained if parameter.ndim > 1]
-    biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
-    groups: list[dict[str, Any]] = []
-    for parameters, decay in ((matrices, weight_decay), (biases_and_norms, 0.0)):
-        room = 0
-        for parameter in parameters:
-            if parameter.numel() > room:
-                groups.append({"params": [], "weight_decay": decay})
-                room = max_elements
-            groups[-1]["params"].append(parameter)
-            room -= parameter.numel()
-    return groups
-
-
-def _zero2_config(recipe: Recipe, elements: int) -> dict[str, Any]:
-    bucket = min(recipe.compute.bucket_elements, 2 * elements)  # it is allocated whole, for every backward pass
-    return {
-        # The loop does its own batching, and calls step() once for each update.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": recipe.optimizer.clip,
-        "bf16": {"enabled": recipe.train.precision == "bf16"},
-        "zero_optimization": {
-            "stage": 2,
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket,
-            "overlap_comm": False,
-            "contiguous_gradients": True,
-            "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},
-        },
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
-        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
-    }

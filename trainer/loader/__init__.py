@@ -1,1 +1,1 @@
-"""Turns tokenised rows into each rank's micro-batches."""
+"""Turns tokenized rows into each rank's micro-batches."""

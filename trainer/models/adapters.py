@@ -24,7 +24,7 @@ def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int)
     layers = network.decoder.model.layers
     path = next(name for name, module in model.named_modules() if module is layers)
     linear = {name.rpartition(".")[2] for name, each in layers.named_modules() if isinstance(each, torch.nn.Linear)}
-    # By path, since a vision tower has layers of the same names.
+    # By path, since a vision encoder has layers of the same names.
     pattern = rf"{re.escape(path)}\..*\.({'|'.join(sorted(settings.targets or linear))})"
     config = LoraConfig(
         r=settings.rank, lora_alpha=settings.alpha, lora_dropout=settings.dropout, target_modules=pattern
@@ -52,7 +52,7 @@ def merged(model: Any, weights: Weights) -> Weights:
 
     It empties `weights`, so that each copy goes as soon as its merged one is made.
     """
-    # What follows ".weight." is a quantised weight's scales.
+    # What follows ".weight." is a quantized weight's scales.
     plain = {
         name.replace(".base_layer.", "."): each
         for name, each in weights.items()
@@ -68,7 +68,7 @@ def merged(model: Any, weights: Weights) -> Weights:
     return plain
 
 
-def save_adapter(model: Any, folder: Path, base: str, revision: str | None, task: str | None) -> None:
+def write_adapter(model: Any, folder: Path, base: str, revision: str | None, task: str | None) -> None:
     weights = {
         f"base_model.model.{name.replace(f'.{NAME}.', '.')}": parameter.detach().to("cpu", copy=True)
         for name, parameter in model.named_parameters()

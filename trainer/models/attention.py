@@ -6,14 +6,14 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainer.batching.packing import Segments
+from trainer.batching.packing import RowLengths
 
 
 def packed_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    rows: Sequence[Segments],
+    rows: Sequence[RowLengths],
     dropout: float,
     only_last: bool = False,
 ) -> torch.Tensor:

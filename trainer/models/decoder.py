@@ -9,18 +9,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.batching.packing import Pack, Segments
+from trainer.batching.packing import Pack, RowLengths
 from trainer.models.attention import packed_attention
 
 Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class View:
+class PackLayout:
     """What a layer needs to know of its pack."""
 
     rotation: Rotation
-    rows: Sequence[Segments]
+    rows: Sequence[RowLengths]
     last_tokens: torch.Tensor | None = None
     """Set in a scorer's last layer, where no other token's output is ever read."""
 
@@ -47,22 +47,22 @@ class Decoder(nn.Module, ABC):
     def forward(self, embeddings: torch.Tensor, pack: Pack, only_last: bool) -> torch.Tensor:
         """After the final norm: the states of each sequence's last token, or else of the predictors."""
         cos, sin = self.model.rotary_emb(embeddings, pack.positions.unsqueeze(0))
-        view = View((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows)
+        layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows)
         hidden = self.before_layers(embeddings)
         for index, layer in enumerate(self.model.layers):
             if only_last and index == len(self.model.layers) - 1:
-                view = replace(view, last_tokens=pack.last_tokens)
+                layout = replace(layout, last_tokens=pack.last_tokens)
             if index < self.recompute_layers and torch.is_grad_enabled():
-                hidden = checkpoint(self.run_layer, layer, hidden, view, use_reentrant=False)
+                hidden = checkpoint(self.run_layer, layer, hidden, layout, use_reentrant=False)
             else:
-                hidden = self.run_layer(layer, hidden, view)
+                hidden = self.run_layer(layer, hidden, layout)
         return self.final_norm(hidden if only_last else hidden.index_select(0, pack.predictors))
 
     def before_layers(self, embeddings: torch.Tensor) -> torch.Tensor:
         return embeddings
 
     @abstractmethod
-    def run_layer(self, layer: Any, hidden: torch.Tensor, view: View) -> torch.Tensor:
+    def run_layer(self, layer: Any, hidden: torch.Tensor, layout: PackLayout) -> torch.Tensor:
         """From (tokens, width) to (wanted tokens, width)."""
 
     @abstractmethod

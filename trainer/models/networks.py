@@ -1,5 +1,6 @@
-"""The models that train. Each takes a pack, and gives one fp32 number for each of its sequences."""
+"""The scorer and the policy. Each takes a pack, and gives named fp32 tensors."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +14,22 @@ from trainer.models.decoder import Decoder
 from trainer.models.vision_encoder import ImageEncoder
 
 
+@dataclass(frozen=True)
+class ScorerOutputs:
+    scores: torch.Tensor
+    """(sequences,)"""
+
+
+@dataclass(frozen=True)
+class PolicyOutputs:
+    token_log_probs: torch.Tensor
+    """(predicted tokens,), one sequence after another. `Pack.predicted_counts` gives each sequence's number."""
+    log_probs: torch.Tensor
+    """(sequences,): the sum over each sequence's predicted tokens."""
+
+
 class Network(nn.Module):
-    """A decoder, an optional way to see, and a head."""
+    """A decoder, an image encoder if the model is multimodal, and a head."""
 
     head: Any
 
@@ -32,7 +47,7 @@ class Network(nn.Module):
 
 
 class Scorer(Network):
-    """The number is a linear head's, on the last token."""
+    """Scores each sequence with a linear head on its last token."""
 
     def __init__(
         self, decoder: Decoder, image_encoder: ImageEncoder | None, head_weight: torch.Tensor, offset: float = 0.0
@@ -42,27 +57,29 @@ class Scorer(Network):
         self.head.weight = nn.Parameter(head_weight.detach().to(next(decoder.parameters())))
         self.offset = offset
 
-    def forward(self, pack: Pack) -> torch.Tensor:
-        # In bf16 the head's output has 8 bits, so that close scores would tie.
+    def forward(self, pack: Pack) -> ScorerOutputs:
+        # The head runs in fp32. A bf16 output has 8 bits of precision, so close scores would tie.
         scores: torch.Tensor = (self.states(pack, only_last=True).float() * self.head.weight.float()).sum(-1)
-        return scores[: pack.outputs] + self.offset
+        return ScorerOutputs(scores[: pack.sequences] + self.offset)
 
 
 class Policy(Network):
-    """The number is the log-probability of the sequence's predicted tokens."""
+    """Gives the log-probabilities of the predicted tokens, and computes logits for those tokens only."""
 
     def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None, lm_head: nn.Module) -> None:
         super().__init__(decoder, image_encoder)
         self.head = lm_head
         self.chunk_tokens = max(1, MAX_LOGITS // self.head.out_features)
 
-    def forward(self, pack: Pack) -> torch.Tensor:
+    def forward(self, pack: Pack) -> PolicyOutputs:
         states = self.states(pack, only_last=False)
         chunks = list(zip(states.split(self.chunk_tokens), pack.predicted.split(self.chunk_tokens), strict=True))
-        # A chunk's logits are made again in the backward pass. The last is the first needed, so it may stay.
-        by_token = [checkpoint(self._log_probabilities, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
-        by_token.append(self._log_probabilities(*chunks[-1]))
-        return torch.stack([each.sum() for each in torch.cat(by_token).split(pack.predicted_counts)])[: pack.outputs]
+        # Logits are recomputed in the backward pass. Backward needs the last chunk first, so its logits are kept.
+        by_chunk = [checkpoint(self._log_probabilities, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
+        by_chunk.append(self._log_probabilities(*chunks[-1]))
+        by_token = torch.cat(by_chunk)
+        by_sequence = torch.stack([each.sum() for each in by_token.split(pack.predicted_counts)])
+        return PolicyOutputs(by_token[: sum(pack.predicted_counts[: pack.sequences])], by_sequence[: pack.sequences])
 
     def _log_probabilities(self, states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         return -cross_entropy(self.head(states).float(), tokens, reduction="none")

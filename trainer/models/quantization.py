@@ -15,14 +15,14 @@ OUTLIER_THRESHOLD = 6.0
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every 8-bit product
 
 
-def quantise(layers: nn.Module, bits: int, device: torch.device) -> None:
+def quantize(layers: nn.Module, bits: int, device: torch.device) -> None:
     names = [name for name, module in layers.named_modules() if type(module) is nn.Linear]
     for name in names:
-        layers.set_submodule(name, _quantised(layers.get_submodule(name), bits).to(device))
+        layers.set_submodule(name, _quantized(layers.get_submodule(name), bits).to(device))
 
 
-def _quantised(linear: Any, bits: int) -> Any:
-    """bitsandbytes quantises a layer when it is sent to its device."""
+def _quantized(linear: Any, bits: int) -> Any:
+    """bitsandbytes quantizes a layer when it is sent to its device."""
     shape = linear.in_features, linear.out_features, linear.bias is not None
     layer: Any
     if bits == 8:

@@ -1,9 +1,8 @@
-"""Tokenises rendered conversations so that a special token typed by a user stays text."""
+"""Tokenizes rendered conversations so that a special token typed by a user stays text."""
 
 import json
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -43,7 +42,7 @@ class ConversationTokenizer:
 
     @cached_property
     def _unescaping(self) -> Any:
-        # Added tokens are matched before the normaliser runs, unless they ask to be matched after it.
+        # Added tokens are matched before the normalizer runs, unless they ask to be matched after it.
         definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in definition["added_tokens"]:
             token["normalized"] = token["normalized"] and token["content"] not in self._reserved
@@ -54,11 +53,3 @@ class ConversationTokenizer:
         ]
         definition["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
-
-
-def keep_tokenizer_as_saved(folder: Path) -> None:
-    """Given a model's own class, transformers 5 builds the tokenizer anew, and SmolLM2's then splits numbers
-    another way. The general class takes tokenizer.json as it is, in every version."""
-    path = folder / "tokenizer_config.json"
-    general = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | general, indent=2) + "\n")

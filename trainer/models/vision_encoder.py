@@ -12,11 +12,11 @@ TILES_AT_ONCE = 8
 
 
 class ImageEncoder(nn.Module, ABC):
-    """A frozen tower and the projector that trains on top of it."""
+    """A frozen vision encoder, and the projector that trains on top of it."""
 
-    def __init__(self, tower: nn.Module, projector: nn.Module, feature_shape: tuple[int, int]) -> None:
+    def __init__(self, vision_encoder: nn.Module, projector: nn.Module, feature_shape: tuple[int, int]) -> None:
         super().__init__()
-        self.tower = tower.requires_grad_(False)
+        self.vision_encoder = vision_encoder.requires_grad_(False)
         self.projector = projector
         self.feature_shape = feature_shape
 
@@ -26,7 +26,7 @@ class ImageEncoder(nn.Module, ABC):
 
     def train(self, mode: bool = True) -> "ImageEncoder":
         super().train(mode)
-        self.tower.eval()
+        self.vision_encoder.eval()
         return self
 
     def forward(self, pixels: torch.Tensor | None) -> torch.Tensor:

@@ -50,7 +50,7 @@ def read_weights(folder: Path) -> Weights:
         return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
-def load_model(
+def load_module(
     model_class: Any, source: Path | Weights, config: Any, dtype: torch.dtype, device: torch.device, may_lack: str = ""
 ) -> tuple[Any, bool]:
     """The model, and whether the weight `may_lack` was there."""
@@ -71,14 +71,3 @@ def load_model(
             "Use a whole model, in the layout that transformers 4.48 saves.",
         )
     return model, may_lack not in report["missing_keys"]
-
-
-def weights_on_cpu(model: Any) -> Weights:
-    # Copied one by one: as views of ZeRO's flat buffers, transformers would clone them all on the GPU.
-    copies: dict[int, torch.Tensor] = {}
-    weights = {}
-    for name, tensor in model.state_dict().items():
-        if tensor.data_ptr() not in copies:
-            copies[tensor.data_ptr()] = tensor.detach().to("cpu", copy=True)
-        weights[name] = copies[tensor.data_ptr()]
-    return weights

@@ -1,1 +1,1 @@
-"""The prepare stage, which tokenises the staged rows without a GPU."""
+"""The prepare stage, which tokenizes the staged rows without a GPU."""

@@ -1,18 +1,23 @@
-"""Tokenises the staged rows, and lists those that cannot be used. It takes no GPU."""
+"""Tokenizes the staged rows, and lists those that cannot be used. It takes no GPU."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy
+
 from core.data.examples import Example, packed_length, write_examples
 from core.data.problems import Cause, Problem, RowProblem
-from core.data.rows import Sample, Turn, Turns, read_samples
-from core.protocol.job import SPLITS, Job, Preparation, TokenisedSplit
+from core.data.rows import SPLITS, Sample, Turn, Turns, read_samples
+from core.protocol.job import Job
+from core.protocol.preparation import Preparation, TokenizedSplit
 from core.protocol.run_folder import BUILT_MODEL, PREPARATION, RunFolder
 from core.recipe.schema import POLICIES
-from trainer.models.family import Family, open_family
+from trainer.models.chat import Chat
+from trainer.models.pretrained import open_pretrained
 from trainer.models.tiny import build_tiny_llava
+from trainer.prepare.cost import row_cost
 from trainer.runtime.deepspeed_import import tame_deepspeed
 
 PERCENTILES = (50, 90, 99, 100)
@@ -25,29 +30,31 @@ def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
     if job.builds_model:
         model = run.prepared / BUILT_MODEL
         build_tiny_llava(model)
-    family = open_family(model, job.recipe.model)
-    max_length = min(job.recipe.data.max_length, family.context_length)
+    pretrained = open_pretrained(model, job.recipe.model)
+    max_length = min(job.recipe.data.max_length, pretrained.context_length)
     splits = {}
     for split in SPLITS:
-        tokenising = Tokenising(family, job, max_length)
-        examples = tokenising.examples(inputs / "data" / f"{split}.jsonl")
-        write_examples(run.prepared / f"{split}.arrow", examples, lambda example: family.cost(example.sequences))
-        splits[split] = tokenising.found
-    preparation = Preparation(max_length=max_length, splits=splits, image_token_id=family.image_token_id)
+        tokenizer = SplitTokenizer(pretrained.chat, job, max_length)
+        examples = tokenizer.examples(inputs / "data" / f"{split}.jsonl")
+        write_examples(
+            run.prepared / f"{split}.arrow", examples, lambda example: row_cost(pretrained, example.sequences)
+        )
+        splits[split] = tokenizer.found
+    preparation = Preparation(max_length=max_length, splits=splits, image_token_id=pretrained.chat.image_token_id)
     preparation.write(run.prepared / PREPARATION)
 
 
 @dataclass
-class Tokenising:
-    family: Family
+class SplitTokenizer:
+    chat: Chat
     job: Job
     max_length: int
-    found: TokenisedSplit = field(default_factory=TokenisedSplit)
+    found: TokenizedSplit = field(default_factory=TokenizedSplit)
     lengths: list[int] = field(default_factory=list)
 
     def examples(self, staged: Path) -> Iterator[Example]:
         counts = self.found.counts
-        for sample in filter(self._is_kept_by_the_host, read_samples(staged)):
+        for sample in filter(self._is_usable, read_samples(staged)):
             try:
                 example = self._example(sample)
             except RowProblem as problem:
@@ -62,13 +69,12 @@ class Tokenising:
                     counts.longest_row, self.found.longest_place = length, sample.place
                 self.found.first_row = self.found.first_row or list(map(self._as_text, example.sequences))
                 yield example
-        lengths = sorted(self.lengths)
-        self.found.length_percentiles = {
-            each: lengths[(len(lengths) - 1) * each // 100] for each in PERCENTILES if lengths
-        }
+        if self.lengths:
+            lengths = numpy.percentile(self.lengths, PERCENTILES, method="lower").tolist()
+            self.found.length_percentiles = dict(zip(PERCENTILES, lengths, strict=True))
 
-    def _is_kept_by_the_host(self, sample: Sample) -> bool:
-        """It has listed the others already."""
+    def _is_usable(self, sample: Sample) -> bool:
+        """Whether the row survives the harness's own checks, which have already reported ties and equal responses."""
         is_ranked = sample.labels.ranks[-1] > 0 or self.job.recipe.loss.ties == "train"
         return self.job.kind == "sft" or (is_ranked and len(set(sample.responses)) > 1)
 
@@ -86,12 +92,12 @@ class Tokenising:
             self._drop(sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{whose}.")
             return None
         if len(sequences) > 1 and all(each == sequences[0] for each in sequences):
-            self._drop(sample, "identical", f"the responses are identical once {'cut' if is_cut else 'tokenised'}.")
+            self._drop(sample, "identical", f"the responses are identical once {'cut' if is_cut else 'tokenized'}.")
             return None
         labels, targets = sample.labels, []
         if self.job.kind in POLICIES:
             targets = [
-                self.family.targets(sample.prompt, response, sample.image_sizes, tokens)
+                self.chat.targets(sample.prompt, response, sample.image_sizes, tokens)
                 for response, tokens in zip(responses, sequences, strict=True)
             ]
             if not all(targets):
@@ -132,11 +138,11 @@ class Tokenising:
         return cut(fits)
 
     def _tokens(self, sample: Sample, response: Turns) -> list[int]:
-        return self.family.tokens((*sample.prompt, *response), sample.image_sizes)
+        return self.chat.tokens((*sample.prompt, *response), sample.image_sizes)
 
     def _as_text(self, tokens: list[int]) -> str:
-        text, image = self.family.tokenizer.decode(tokens), self.family.image_token_id
+        text, image = self.chat.tokenizer.decode(tokens), self.chat.image_token_id
         if image is None:
             return text
-        name = self.family.tokenizer.decode([image])
+        name = self.chat.tokenizer.decode([image])
         return re.sub(f"({re.escape(name)} ?){{2,}}", lambda run: f"{name}x{run[0].count(name)}", text)

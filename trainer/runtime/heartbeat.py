@@ -1,4 +1,4 @@
-"""Tells a rank that hangs from one that waits for it, and both from a slow disk."""
+"""Each rank writes its progress to a file once a second, for the watchdog."""
 
 import json
 import threading
@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-
-from core.protocol.run_folder import RunFolder
 
 BEAT_SECONDS = 1
 
@@ -54,26 +52,3 @@ class Heartbeat:
         finally:
             self._beat.on_disk -= 1
             self.work()
-
-
-class Watchdog:
-    def __init__(self, run: RunFolder, nodes: int, ranks_per_node: int, patience_seconds: float, now: float) -> None:
-        self._paths = [run.on_node(rank // ranks_per_node).beat_of(rank) for rank in range(nodes * ranks_per_node)]
-        self._patience = patience_seconds
-        self._beats = [Beat() for _ in self._paths]
-        self._last_heard = [now] * len(self._paths)
-        self._last_progress = now
-
-    def hung_ranks(self, now: float) -> list[int]:
-        for rank, path in enumerate(self._paths):
-            with suppress(OSError, ValueError):  # not there yet, or caught while it is written
-                beat, before = Beat(**json.loads(path.read_text())), self._beats[rank]
-                if beat.count != before.count:
-                    self._beats[rank], self._last_heard[rank] = beat, now
-                    if beat.on_disk or beat.work != before.work:
-                        self._last_progress = now
-        if now - self._last_progress < self._patience:
-            return []
-        silent = [rank for rank, heard in enumerate(self._last_heard) if now - heard > self._patience / 2]
-        fewest = min(beat.marks for beat in self._beats)
-        return silent or [rank for rank, beat in enumerate(self._beats) if beat.marks == fewest]

@@ -8,12 +8,14 @@ import time
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from core.protocol.job import FULL_DISK_EXIT_CODE, Failure, Job
+from core.protocol.failure import FULL_DISK_EXIT_CODE, ErrorRecord, Failure
+from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.protocol.torchrun import torchrun_options
 from core.recipe.schema import ComputeSection
 from trainer.runtime.determinism import rank_environment
-from trainer.runtime.heartbeat import BEAT_SECONDS, Watchdog
+from trainer.runtime.heartbeat import BEAT_SECONDS
+from trainer.runtime.watchdog import Watchdog
 
 
 def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
@@ -35,8 +37,10 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
         # A rank that a signal killed wrote nothing itself, and the others only saw it go.
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and not (run.failures / f"{rank}.json").exists():
-                problem, number = failure.signal_name(), -failure.exitcode
-                killed = Failure(time=failure.timestamp, rank=rank, exit_code=1, problem=problem, signal=number)
+                named = ErrorRecord(problem=failure.signal_name())
+                killed = Failure(
+                    time=failure.timestamp, rank=rank, cause="signal", error=named, signal=-failure.exitcode
+                )
                 killed.write(run.failures / f"{rank}.json")
         exit_codes = [failure.exitcode for failure in error.failures.values()]
         return FULL_DISK_EXIT_CODE if FULL_DISK_EXIT_CODE in exit_codes else 1
@@ -51,7 +55,8 @@ def _end_if_hung(compute: ComputeSection, nodes: int, run: RunFolder) -> None:
     problem = f"{who} hung: the run made no progress for {compute.hang_minutes:g} min."
     hint = "If one pass really takes that long, raise compute.hang_minutes."
     try:
-        Failure(time=time.time(), rank=None, exit_code=1, problem=problem, hint=hint).write(run.failures / "hang.json")
+        error = ErrorRecord(problem=problem, hint=hint)
+        Failure(time=time.time(), rank=None, cause="hang", error=error).write(run.failures / "hang.json")
     finally:
         os._exit(1)  # the ranks die with this process
 

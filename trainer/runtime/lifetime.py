@@ -6,24 +6,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from core.base.errors import RunFailed
+from core.base.file_locks import is_locked
 from core.protocol.run_folder import RunFolder
 
 PR_SET_PDEATHSIG = 1
-
-
-def is_locked(path: Path) -> bool:
-    """Whether a live process holds this file. Unlike a process id, that can be asked from a container."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 def die_with_parent() -> None:
@@ -43,26 +31,3 @@ def follow_supervisor(run: RunFolder, when_gone: Callable[[], object]) -> None:
         when_gone()
 
     threading.Thread(target=wait, daemon=True).start()
-
-
-def on_stop_signal(handle: Callable[[], object]) -> None:
-    """SIGHUP means the same as SIGTERM, except under `nohup`."""
-    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for number in (signal.SIGTERM,) if is_under_nohup else (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, frame: handle())
-
-
-class StopRequest:
-    """The request to checkpoint and stop. It goes through a file, as Docker and torchrun both follow a signal
-    with a kill long before 80 GB are saved. Slurm sends SIGTERM to every process, so that means the same."""
-
-    def __init__(self, run: RunFolder) -> None:
-        self._file = run.stop_request
-        self._signalled = False
-        on_stop_signal(self._receive)
-
-    def _receive(self) -> None:
-        self._signalled = True
-
-    def is_made(self) -> bool:
-        return self._signalled or self._file.exists()

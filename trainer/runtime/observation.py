@@ -9,10 +9,12 @@ from importlib import metadata
 import torch
 from packaging.utils import canonicalize_name
 
-from core.protocol.job import Job, Observation
+from core.protocol.job import Job
+from core.protocol.observations import Observation
 from core.protocol.run_folder import RunFolder
 from trainer.runtime.determinism import rank_environment
-from trainer.runtime.ranks import Ranks, gpu_uuid
+from trainer.runtime.devices import gpu_uuid
+from trainer.runtime.ranks import Ranks
 
 
 def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int) -> None:

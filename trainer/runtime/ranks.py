@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 import torch.distributed
 
-from core.base.errors import NoResources
 from core.protocol.job import Job
+from trainer.runtime.devices import claim_gpu
 from trainer.runtime.heartbeat import Heartbeat
 
 # Hangs are the watchdog's to find, since it can tell them from a slow save and name the rank.
@@ -36,6 +36,10 @@ class Ranks:
         torch.distributed.all_reduce(tensor)
         return tensor.cpu()
 
+    def any(self, flag: bool) -> bool:
+        """Whether any rank's flag is set."""
+        return bool(self.sum(torch.tensor(int(flag))))
+
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, which must be JSON: torch's own gather of objects unpickles what a peer sends."""
         encoded = torch.tensor(list(json.dumps(item).encode()), dtype=torch.int32)
@@ -53,18 +57,3 @@ def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
     heartbeat.mark()
     torch.distributed.init_process_group("nccl" if job.gpu_uuids else "gloo", timeout=COLLECTIVE_TIMEOUT)
     return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size(), device, heartbeat)
-
-
-def gpu_uuid(index: int) -> str:
-    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
-
-
-def claim_gpu(reserved: list[str], index: int) -> torch.device:
-    visible = [gpu_uuid(each) for each in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    if visible != reserved:
-        raise NoResources(
-            f"the run reserved {', '.join(reserved)}, and CUDA sees {', '.join(visible) or 'no GPU'}.",
-            "The engine did not pass the GPUs in (Podman may not), or CUDA failed to start. Try --runtime venv.",
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)

@@ -12,21 +12,20 @@ import torch
 
 from core.data.images import STORE_NAME, load_image
 from core.data.rows import Sample
-from core.protocol.job import Job, append_line
-from core.protocol.run_folder import RunFolder
+from core.protocol.events import Activity, emit
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
-from trainer.loader.batches import prefetch
+from trainer.batching.prefetch import prefetch
+from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import tame_deepspeed
 from trainer.runtime.determinism import configure_torch
-from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.lifetime import StopRequest
-from trainer.runtime.ranks import claim_gpu
-from trainer.scoring.scorer import LoadedMember, Tokenised
+from trainer.runtime.devices import claim_gpu
+from trainer.scoring.scorer import LoadedMember, Tokenized
 
 SECONDS_BETWEEN_LINES = 10
 
 
-def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop: StopRequest) -> None:
+def run_rank(context: RankContext) -> None:
+    job, run, inputs, heartbeat = context.job, context.run, context.inputs, context.heartbeat
     assert job.scoring is not None
     tame_deepspeed("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
@@ -35,26 +34,26 @@ def run_rank(job: Job, run: RunFolder, inputs: Path, heartbeat: Heartbeat, stop:
     if job.scoring.serving:
         from trainer.scoring.server import serve
 
-        return serve(job, run, inputs, heartbeat, stop)
+        return serve(context)
     # One member at a time, so that an ensemble needs the memory of one model.
     for index, described in enumerate(job.scoring.members):
         gc.collect()
         with heartbeat.on_disk():
             member = LoadedMember(job, index, inputs, device)
         chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
-        tokenised = prefetch(partial(_tokenise, member, inputs / "data" / STORE_NAME), chunks)
+        tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()
         with run.scores_of(index, rank).open("w", encoding="utf-8") as file:
-            for done, (_, rows) in zip(count(CHUNK_ROWS * ranks, CHUNK_ROWS * ranks), tokenised):
-                if stop.is_made():
+            for done, (_, rows) in zip(count(CHUNK_ROWS * ranks, CHUNK_ROWS * ranks), tokenized):
+                if context.stop.is_made():
                     return run.stop_confirmation.touch()
                 file.writelines(scored.model_dump_json() + "\n" for scored in member.score(rows, heartbeat.work))
                 heartbeat.work()
                 if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.scoring.rows:
                     last_line = time.monotonic()
                     text = f"{described.name}: {done:,} of {job.scoring.rows:,} rows"
-                    append_line(run.events, {"event": "stage", "text": text})
-        del member, tokenised
+                    emit(run.events, Activity(text=text))
+        del member, tokenized
     return None
 
 
@@ -64,5 +63,5 @@ def _chunks(path: Path) -> Iterator[list[bytes]]:
             yield lines
 
 
-def _tokenise(member: LoadedMember, store: Path, lines: list[bytes]) -> list[Tokenised]:
-    return [member.tokenise(Sample.model_validate_json(line), partial(load_image, store)) for line in lines]
+def _tokenize(member: LoadedMember, store: Path, lines: list[bytes]) -> list[Tokenized]:
+    return [member.tokenize(Sample.model_validate_json(line), partial(load_image, store)) for line in lines]

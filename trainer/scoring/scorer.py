@@ -1,4 +1,4 @@
-"""One loaded scorer. It tokenises and packs as training does."""
+"""One loaded scorer. It tokenizes and packs as training does."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,23 +8,23 @@ from pathlib import Path
 import torch
 from PIL.Image import Image
 
-from core.architectures.scorer_layouts import FACTS_FILE, ExportFacts
 from core.data.balancing import fill_in_order
 from core.data.examples import packed_length, shared_prefix_length
 from core.data.images import ImageProblem
 from core.data.problems import RowProblem
 from core.data.rows import Sample, StoredImage
+from core.protocol.export import FACTS_FILE, ExportFacts
 from core.protocol.job import Job
 from core.protocol.scores import Scored
 from core.recipe.schema import ModelSection
 from trainer.batching.packing import pack_rows
-from trainer.models.family import open_family
-from trainer.models.loading import load_for_scoring
+from trainer.models.factory import frozen_scorer
+from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class Tokenized:
     sequences: dict[int, list[int]]
     """Of the responses that can be scored, by their position."""
     pixels: torch.Tensor | None
@@ -36,21 +36,21 @@ class LoadedMember:
         assert job.scoring is not None
         scoring, precision = job.scoring, job.recipe.train.precision
         folder, name = inputs / f"model-{index}", scoring.members[index].name
-        self.family = open_family(folder, ModelSection(source=name))
-        self._network = load_for_scoring(self.family, precision, scoring.bits, device)
+        self.pretrained = open_pretrained(folder, ModelSection(source=name))
+        self._network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
         self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
         self._bits = scoring.bits
-        self.max_length = min(scoring.max_length or self.family.context_length, self.family.context_length)
+        self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
         if scoring.checks_probes and (folder / FACTS_FILE).exists():
             facts = ExportFacts.read(folder / FACTS_FILE)
-            check_probes(self.family, self._network, facts, name, None if scoring.bits else precision)
+            check_probes(self.pretrained, self._network, facts, name, None if scoring.bits else precision)
 
-    def tokenise(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenised:
+    def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:
         count = len(sample.responses)
         sequences, unscored = {}, Scored(scores=[None] * count, reasons=[None] * count, tokens=[0] * count)
         for index, response in enumerate(sample.responses):
             try:
-                tokens = self.family.tokens((*sample.prompt, *response), sample.image_sizes)
+                tokens = self.pretrained.chat.tokens((*sample.prompt, *response), sample.image_sizes)
                 unscored.tokens[index] = len(tokens)
                 if len(tokens) > self.max_length:
                     raise RowProblem(None, f"too long: {len(tokens):,} tokens, over the limit of {self.max_length:,}.")
@@ -59,13 +59,13 @@ class LoadedMember:
                 unscored.reasons[index] = str(problem)
         try:
             # One at a time, so that only one is ever held at its full size.
-            tiles = [self.family.pixels([load(image)]) for image in sample.images if sequences]
+            tiles = [self.pretrained.pixels([load(image)]) for image in sample.images if sequences]
         except ImageProblem as problem:
-            return Tokenised({}, None, unscored.model_copy(update={"reasons": [str(problem)] * count}))
-        return Tokenised(sequences, torch.cat(tiles) if tiles else None, unscored)  # type: ignore[arg-type]
+            return Tokenized({}, None, unscored.model_copy(update={"reasons": [str(problem)] * count}))
+        return Tokenized(sequences, torch.cat(tiles) if tiles else None, unscored)  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def score(self, rows: Sequence[Tokenised], on_progress: Callable[[], None] = lambda: None) -> list[Scored]:
+    def score(self, rows: Sequence[Tokenized], on_progress: Callable[[], None] = lambda: None) -> list[Scored]:
         results = [row.unscored.model_copy(deep=True) for row in rows]
         pieces = [(index, part) for index, row in enumerate(rows) for part in self._parts(row.sequences)]
         sequences = [[rows[index].sequences[position] for position in part] for index, part in pieces]
@@ -73,9 +73,10 @@ class LoadedMember:
         for batch in fill_in_order(list(map(packed_length, sequences)), 0 if self._bits == 8 else self._max_tokens):
             tiles = [pixels for piece in batch if (pixels := rows[pieces[piece][0]].pixels) is not None]
             own = [sequences[piece] for piece in batch]
-            pack = pack_rows(own, self.family.image_token_id, torch.cat(tiles) if tiles else None)
+            pack = pack_rows(own, self.pretrained.chat.image_token_id, torch.cat(tiles) if tiles else None)
             places = [(pieces[piece][0], position) for piece in batch for position in pieces[piece][1]]
-            for (index, position), score in zip(places, self._network(pack.to(self._device)).tolist(), strict=True):
+            scores = self._network(pack.to(self._device)).scores.tolist()
+            for (index, position), score in zip(places, scores, strict=True):
                 if math.isfinite(score):
                     results[index].scores[position] = score
                 else:

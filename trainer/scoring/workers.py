@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import torch
 
 from core.protocol.scores import Scored
-from trainer.scoring.scorer import LoadedMember, Tokenised
+from trainer.scoring.scorer import LoadedMember, Tokenized
 
 
 @dataclass(frozen=True)
 class Work:
-    rows: list[list[Tokenised]]
+    rows: list[list[Tokenized]]
     """For each member."""
     result: Future[list[list[Scored]]] = field(default_factory=Future)
 
@@ -35,7 +35,7 @@ class Workers:
         for replica in replicas:
             threading.Thread(target=self._work, args=replica, daemon=True).start()
 
-    def submit(self, rows: list[list[Tokenised]]) -> Future[list[list[Scored]]]:
+    def submit(self, rows: list[list[Tokenized]]) -> Future[list[list[Scored]]]:
         work = Work(rows)
         work.result.set_running_or_notify_cancel()  # so that a client who leaves cannot cancel it under a worker
         self._waiting.put(work)

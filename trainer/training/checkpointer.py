@@ -3,11 +3,8 @@
 import math
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import torch
 
 from core.base.documents import sync
 from core.base.errors import NoResources
@@ -22,11 +19,12 @@ from core.protocol.checkpoint import (
     folder_of,
     steps_in,
 )
-from core.protocol.evaluation import Evaluation
-from core.protocol.job import Job, append_line
+from core.protocol.events import Activity, Note, emit
+from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
-from trainer.engine.shards import ParameterShard, write_shards
+from trainer.engine.shards import write_shards
 from trainer.runtime.ranks import Ranks
+from trainer.training.state import TrainingState
 
 SPARE_BYTES = 1 << 20
 
@@ -37,14 +35,13 @@ class Checkpointer:
     run: RunFolder
     ranks: Ranks
     schedule: Schedule
-    shares: Callable[[], list[ParameterShard]]
-    parameters: int
+    state: TrainingState
     export_bytes: int
     last_saved: float = field(default_factory=time.monotonic)
     saved_step: int = 0
 
     def is_time(self) -> bool:
-        """Only rank 0 looks at its clock, so that all ranks come to one answer."""
+        """Whether a timed save is due. Only rank 0 looks at its clock, so that all ranks get the same answer."""
         minutes = self.job.recipe.checkpoint.every_minutes or math.inf
         return self.ranks.is_first and time.monotonic() - self.last_saved >= 60 * minutes
 
@@ -56,30 +53,30 @@ class Checkpointer:
             or (settings.every_steps is not None and step % settings.every_steps == 0)
         )
 
-    def save(self, step: int, evaluations: list[Evaluation], is_stopping: bool = False) -> None:
+    def save(self, step: int, is_stopping: bool = False) -> None:
         settings = self.job.recipe.checkpoint
         if settings.keep == 0 or step in (self.job.start_step, self.saved_step):
             return
         temporary = self.run.checkpoints / f".step-{step}.partial"
         with self.ranks.heartbeat.on_disk():
             has_room = self.ranks.is_first and self._make_room(temporary, step, is_stopping)
-        if has_room and is_stopping and not self.job.last_step:
-            append_line(self.run.events, {"event": "stage", "text": f"Saving the checkpoint of step {step:,}"})
-        if self.ranks.sum(torch.tensor(int(has_room))):
+        if has_room and is_stopping and not self.job.is_replay:
+            emit(self.run.events, Activity(text=f"Saving the checkpoint of step {step:,}"))
+        if self.ranks.any(has_room):
             with self.ranks.heartbeat.on_disk():
                 temporary.mkdir(exist_ok=True)  # another node's view of the folder may lag
-                digests = write_shards(self.shares(), temporary, self.ranks.rank, settings.shard_bytes)
+                digests = write_shards(self.state.shards(), temporary, self.ranks.rank, settings.shard_bytes)
             all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
             if self.ranks.is_first:
                 with self.ranks.heartbeat.on_disk():
-                    self._publish(temporary, self._state(step, evaluations), all_digests)
+                    self._publish(temporary, self._describe(step), all_digests)
             self.saved_step = step
         self.last_saved = time.monotonic()
 
     def _make_room(self, temporary: Path, step: int, is_stopping: bool) -> bool:
-        """Too little room is no reason to end the run: the last checkpoint stands, and the next may fit."""
+        """Creates the temporary folder if the disk has room. If not, the run goes on, since a later save may fit."""
         self.run.checkpoints.mkdir(exist_ok=True)
-        needed = int(1.01 * BYTES_PER_PARAMETER * self.parameters) + SPARE_BYTES
+        needed = int(1.01 * BYTES_PER_PARAMETER * self.state.parameters) + SPARE_BYTES
         needed += 0 if is_stopping else self.export_bytes  # the final model matters more
         free = shutil.disk_usage(self.run.checkpoints).free
         if free < needed:
@@ -89,7 +86,7 @@ class Checkpointer:
                 raise NoResources(problem, "The updates since the last checkpoint are lost. Free some space.")
             text = f"warning: {problem} Free some space, and the next will be saved."
             print(text, flush=True)
-            append_line(self.run.events, {"event": "note", "text": text})
+            emit(self.run.events, Note(text=text))
             return False
         temporary.mkdir()
         return True
@@ -105,7 +102,7 @@ class Checkpointer:
             shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self.run.checkpoints / f".step-{old}.partial"))
         print(f"Saved the checkpoint of step {state.step}", flush=True)
 
-    def _state(self, step: int, evaluations: list[Evaluation]) -> CheckpointState:
+    def _describe(self, step: int) -> CheckpointState:
         schedule = self.schedule
         return CheckpointState(
             run=self.job.invocation,
@@ -116,7 +113,9 @@ class Checkpointer:
             learning_rate=schedule.learning_rate(step),
             seed=self.job.recipe.train.seed,
             ranks=self.ranks.count,
-            parameters=self.parameters,
+            parameters=self.state.parameters,
             base_model_sha256=sha256_of_listing(self.job.base_model),
-            evaluations=evaluations,
+            evaluations=self.state.evaluations,
+            updates={role: optimizer.update_count for role, optimizer in self.state.optimizers.items()},
+            algorithm=self.state.algorithm.state_dict(),
         )

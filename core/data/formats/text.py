@@ -1,12 +1,13 @@
 """Opens a text file, gzipped or not, in whichever Unicode encoding it has."""
 
-import gzip
 import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+import pyarrow
 
 from core.data.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_ROW_BYTES
 from core.data.problems import RowProblem
@@ -19,7 +20,7 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Give large
 class _Unzipping(io.RawIOBase):
     def __init__(self, compressed: IO[bytes]) -> None:
         self._compressed = compressed
-        self._unzipped = gzip.GzipFile(fileobj=compressed)
+        self._unzipped = pyarrow.CompressedInputStream(compressed, "gzip")
 
     def readable(self) -> bool:
         return True
@@ -27,7 +28,10 @@ class _Unzipping(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._unzipped.tell() > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
             raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is meant, gunzip it.")
-        return self._unzipped.readinto(buffer)
+        try:
+            return int(self._unzipped.readinto(buffer))
+        except OSError as error:  # pyarrow's own errors, which mean damage, have no errno
+            raise error if error.errno else EOFError(error) from None
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Says what a checkpoint or an archive holds. It loads no tensor and runs no pickle."""
 
-import json
 import math
 import pickletools
 import re
@@ -11,12 +10,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from core.base.errors import BadInput
 from core.protocol.checkpoint import STATE, CheckpointState, folder_of, parse_piece_name, shard_files, steps_in
 from harness.commands.archive.manifest import MANIFEST, part_name
 from harness.commands.archive.restore import read_manifest
 
-MAX_HEADER_BYTES = 200_000_000
+MAX_PICKLE_BYTES = 200_000_000
 DEEPSPEED_CONTENTS = {
     "module": "model weights",
     "single_partition_of_fp32_groups": "fp32 master weights",
@@ -61,12 +62,11 @@ def _ours(folder: Path) -> dict[str, Any]:
     tensors: Counter[str] = Counter()
     for path in shard_files(folder):
         try:
-            with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
-            for name, piece in header.items():
-                tensors[parse_piece_name(name)[0]] += math.prod(piece["shape"][1:])
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadInput(f"{path} is damaged: its header cannot be read.") from error
+            with safe_open(path, "numpy") as file:
+                for name in file.keys():  # noqa: SIM118 - it is not a dict
+                    tensors[parse_piece_name(name)[0]] += math.prod(file.get_slice(name).get_shape()[1:])
+        except (SafetensorError, ValueError) as error:
+            raise BadInput(f"{path} is damaged: {error}.") from error
     return {
         "format": "scorewright",
         "step": state.step,
@@ -79,12 +79,12 @@ def _ours(folder: Path) -> dict[str, Any]:
 
 
 def _deepspeed(folder: Path) -> dict[str, Any]:
-    shares = sorted(folder.glob("*zero_pp_rank_*_optim_states.pt"))
+    shards = sorted(folder.glob("*zero_pp_rank_*_optim_states.pt"))
     literals = [
-        each for path in [*sorted(folder.glob("*model_states.pt"))[:1], *shares[:1]] for each in _literals(path)
+        each for path in [*sorted(folder.glob("*model_states.pt"))[:1], *shards[:1]] for each in _literals(path)
     ]
     following = dict(reversed(list(pairwise(literals))))  # a dict's value is written right after its key
-    found = {int(match[1]) for path in shares if (match := re.search(r"zero_pp_rank_(\d+)_", path.name))}
+    found = {int(match[1]) for path in shards if (match := re.search(r"zero_pp_rank_(\d+)_", path.name))}
     ranks = following.get("dp_world_size")
     ranks = ranks if isinstance(ranks, int) and 0 < ranks < 2**20 else len(found)
     return {
@@ -104,7 +104,7 @@ def _literals(path: Path) -> Iterator[str | int]:
         with zipfile.ZipFile(path) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             with archive.open(name) as file:
-                pickled = file.read(MAX_HEADER_BYTES)
+                pickled = file.read(MAX_PICKLE_BYTES)
         for opcode, value, _ in pickletools.genops(pickled):
             if isinstance(value, str | int) and re.search("INT|UNICODE|LONG1", opcode.name):
                 yield value

@@ -16,7 +16,8 @@ from core.protocol.rehearsal import RowSize
 from core.recipe.sources import is_local, separate_split
 from harness.console.reporter import Reporter
 from harness.data.staging import gather_data
-from harness.data.tokenization import Prepared, refuse_unusable_data
+from harness.data.tokenization import Prepared
+from harness.data.usable_rows import refuse_unusable_data
 from harness.estimates.needs import Workload
 from harness.host.cache import Cache
 from harness.host.pins import find_manifest

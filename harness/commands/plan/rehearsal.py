@@ -14,16 +14,18 @@ from core.protocol.job import Job
 from core.protocol.rehearsal import Passes, Rehearsal, Usage
 from core.recipe.schema import TINY_MODEL, Recipe
 from harness.commands.plan.data_size import DataSize, size_from_bytes, size_from_tokens
+from harness.data.row_report import report_rows
 from harness.data.staging import gather_data
-from harness.data.tokenization import refuse_unusable_data, report_rows, tokenise
+from harness.data.tokenization import prepare_without_weights
+from harness.data.usable_rows import refuse_unusable_data
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, largest_pass
 from harness.estimates.partitions import partition
-from harness.gpus.probe import probe
+from harness.host.stacks import Stack
 from harness.inputs.model import VOCABULARY_FILES, open_model
 from harness.launch.launcher import Launcher
+from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
 from harness.launch.session import Session
-from harness.runtimes.base import Launch
 
 MAX_RANKS = 8
 
@@ -31,12 +33,14 @@ MAX_RANKS = 8
 @dataclass
 class Rehearser:
     request: Request
+    stack: Stack
     session: Session
 
     @cached_property
     def launcher(self) -> Launcher:
         """In the runtime that `train` would choose on this host, so that no image is built which its driver refuses."""
-        return self.session.launcher(needs_gpus=self.request.wanted_gpus.count > 0 and bool(probe().gpus))
+        gpus = gpu_host_for(self.request.recipe)
+        return self.session.launcher(self.request.placement, self.stack, gpus if gpus and gpus.gpu_names else None)
 
     def size_of_rows(self, image_tokens: int) -> DataSize:
         """In tokens, as `train` would count them, unless the model's tokenizer is not to be had."""
@@ -47,7 +51,7 @@ class Rehearser:
         reader = SampleReader(request.kind, request.recipe, image_tokens > 0)
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
         refuse_unusable_data(data.staged, None, request.recipe)
-        prepared = tokenise(request.kind, request.recipe, data, session, self.launcher)
+        prepared = prepare_without_weights(self.launcher, request.kind, request.recipe, data, session.cache)
         refuse_unusable_data(data.staged, prepared.preparation, request.recipe)
         report_rows(data.staged, prepared.preparation, request.recipe, session.reporter)
         return size_from_tokens(prepared)
@@ -71,10 +75,8 @@ class Rehearser:
         rehearsal = Rehearsal(
             config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=held, passes=passes
         )
-        request, run = self.request, self.session.run
-        job = Job(kind=request.kind, recipe=recipe, allow_unpinned=request.allow_unpinned, rehearsal=rehearsal)
-        self.launcher.run(job, Launch("rehearse", run, {}))
-        usages = Usage.read(run.usage).ranks
+        self.launcher.run("rehearse", Job(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal), {})
+        usages = Usage.read(self.session.run.usage).ranks
         worst = max(usages, key=lambda usage: usage.peak_bytes)
         allowance = int(CUDA_AND_NCCL_BYTES) if recipe.compute.gpus else 0
         return {

@@ -5,40 +5,43 @@ from statistics import fmean
 from typing import Any
 
 from core.base.errors import listing
+from core.protocol.events import StepDone
+from harness.commands.replay.verdict import Difference, Verdict
 from harness.provenance.diff import PARTS, Row, differing_part
+from harness.receipts.changes import ABSENT, Change
+from harness.receipts.conditions import Execution
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
-from harness.training.resume.checks import changes_between
 
 FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss")
-HOST_PROCESSOR = ("the processor", "the processor's instructions")
 
 
 @dataclass
 class Judge:
     recorded: dict[int, dict[str, Any]]
     tolerance: float
-    other_hardware: list[str] = field(default_factory=list)
-    other_environment: list[str] = field(default_factory=list)
+    other_hardware: list[Change] = field(default_factory=list)
+    was_nondeterministic: bool = False
+    other_environment: list[Change] = field(default_factory=list)
     losses: dict[int, tuple[float, float]] = field(default_factory=dict)
     """By step: as recorded, and as replayed."""
-    difference: dict[str, Any] | None = None
+    difference: Difference | None = None
     outputs_compared: list[str] = field(default_factory=list)
     final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
     def note_conditions(self, original: Attempt, replayed: Attempt) -> None:
-        before, now = original.execution(), replayed.execution()
-        # Beside a GPU the processor computes nothing of an update, and on a CPU the nodes change no sum.
-        is_on_gpu = before["the kind of GPU"] and not before.get("compute.offload")
-        beside = HOST_PROCESSOR if is_on_gpu else () if before["the kind of GPU"] else ("the number of nodes",)
-        shared = [key for key in before if key not in beside and (before[key] is not None or key not in HOST_PROCESSOR)]
-        self.other_hardware += changes_between(*({key: side.get(key) for key in shared} for side in (before, now)))
-        if before["the kind of GPU"] and before.get("compute.deterministic") is False:
-            self.other_hardware.append("compute.deterministic was off.")
-        self.other_environment += changes_between(original.environment(), replayed.environment())
+        before = original.execution
+        changes = replayed.execution.changes_since(before)
+        self.other_hardware += [change for change in changes if _can_change_bits(change, before)]
+        self.was_nondeterministic |= bool(before.gpu) and before.compute.get("deterministic") is False
+        self.other_environment += replayed.environment.changes_since(original.environment)
 
-    def judge_step(self, replayed: Row) -> None:
-        step = replayed["step"]
+    @property
+    def expects_same_bits(self) -> bool:
+        return not self.other_hardware and not self.was_nondeterministic
+
+    def judge_step(self, event: StepDone) -> None:
+        step, replayed = event.step, event.metrics
         if self.difference:
             return None
         if step not in self.recorded:
@@ -46,10 +49,8 @@ class Judge:
         recorded = self.recorded[step]
         self.losses[step] = recorded["loss"], replayed["loss"]
         part = differing_part(recorded, replayed)
-        if part in ("batch", "lr") or (part and not self.other_hardware):
-            self._differs(
-                step, part, f"step {step:,} differs, in {PARTS[part]}.", self._cause(part, recorded, replayed)
-            )
+        if part in ("batch", "lr") or (part and self.expects_same_bits):
+            self._differs(step, part, f"step {step:,} differs, in {PARTS[part]}.", self._cause(part, recorded, event))
         return None
 
     def judge_end(self, original: Receipt, replayed: Receipt, damage: list[str]) -> None:
@@ -63,7 +64,7 @@ class Judge:
             return None
         if damage:
             return self._differs(step, "weights", damage[0], "The model was changed after the run.")
-        if self.other_hardware:
+        if not self.expects_same_bits:
             self.final_figures = {key: (claimed[key], found.get(key)) for key in FINAL_FIGURES if key in claimed}
             changed = [key for key, pair in self.final_figures.items() if not self._is_near(*pair)]
         else:
@@ -85,7 +86,7 @@ class Judge:
 
         return None
 
-    def verdict(self, last_step: int) -> dict[str, Any]:
+    def verdict(self, last_step: int, steps_recorded: int, same_rows: bool) -> Verdict:
         gaps = [abs(recorded - replayed) for recorded, replayed in self.losses.values()]
         relative = fmean(gaps) / max(1e-12, fmean(abs(each) for each, _ in self.losses.values())) if gaps else 0.0
         if not self.difference and last_step not in self.losses:
@@ -101,30 +102,34 @@ class Judge:
                 "Rounding grows over many updates, so try fewer --steps. If the first differ too, it is not rounding."
             )
             self._differs(step, "loss", f"the losses differ by {relative:.1%} on average, from step {step:,}.", cause)
-        return {
-            "verdict": "different" if self.difference else "close" if self.other_hardware else "identical",
-            "first_step": min(self.losses, default=None),
-            "last_step": max(self.losses, default=None),
-            "first_difference": self.difference,
-            "largest_loss_difference": max(gaps, default=0.0),
-            "relative_loss_difference": relative,
-            "outputs_compared": self.outputs_compared,
-            "final_figures": self.final_figures,
-            "has_fingerprints": all("fingerprint" in self.recorded[step] for step in self.losses),
-            "other_hardware": list(dict.fromkeys(self.other_hardware)),
-            "other_environment": list(dict.fromkeys(self.other_environment)),
-        }
+        nondeterministic = ["compute.deterministic was off."] if self.was_nondeterministic else []
+        return Verdict(
+            verdict="different" if self.difference else "identical" if self.expects_same_bits else "close",
+            first_step=min(self.losses, default=None),
+            last_step=max(self.losses, default=None),
+            first_difference=self.difference,
+            largest_loss_difference=max(gaps, default=0.0),
+            relative_loss_difference=relative,
+            outputs_compared=self.outputs_compared,
+            final_figures=self.final_figures,
+            has_fingerprints=all("fingerprint" in self.recorded[step] for step in self.losses),
+            other_hardware=_sentences(self.other_hardware) + nondeterministic,
+            other_environment=_sentences(self.other_environment),
+            steps_recorded=steps_recorded,
+            same_rows=same_rows,
+        )
 
     def _is_near(self, claimed: float, found: float | None) -> bool:
         return found is not None and abs(claimed - found) <= self.tolerance * max(0.5, abs(claimed))
 
     def _differs(self, step: int, part: str, problem: str, cause: str) -> None:
-        self.difference = {"step": step, "part": part, "problem": problem, "cause": cause}
+        self.difference = Difference(step=step, part=part, problem=problem, cause=cause)
 
-    def _cause(self, part: str, recorded: Row, replayed: Row) -> str:
+    def _cause(self, part: str, recorded: Row, event: StepDone) -> str:
+        replayed = event.metrics
         if part == "batch":
             cause = "The run was trained on other text, labels or images than these files hold, or with another seed."
-            return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(replayed['places'], 32)}"
+            return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(event.places, 32)}"
         if part == "lr":
             rates = f"It was {recorded['lr']:g}, and is {replayed['lr']:g}"
             return f"{rates}: the run had other optimizer.* keys, or another number of rows."
@@ -141,5 +146,20 @@ class Judge:
         )
 
     def _environment(self) -> str:
-        changes = listing(list(dict.fromkeys(self.other_environment)))
+        changes = listing(_sentences(self.other_environment))
         return changes and f"The environment is not the recorded one:\n{changes}"
+
+
+def _can_change_bits(change: Change, recorded: Execution) -> bool:
+    if change.key in ("cpu", "instructions"):
+        # On a GPU without offloading, the processor computes no part of an update. An old receipt may not name it.
+        computes = not recorded.gpu or bool(recorded.compute.get("offload"))
+        return computes and change.before is not None
+    if change.key == "nodes":
+        return bool(recorded.gpu)  # on CPUs, the order of a sum depends on the ranks alone
+    return change.before is not ABSENT
+
+
+def _sentences(changes: list[Change]) -> list[str]:
+    """Each once, although several segments may have met the same change."""
+    return list(dict.fromkeys(map(str, changes)))

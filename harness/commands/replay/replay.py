@@ -10,15 +10,17 @@ from typing import Any
 from core.base.errors import BadInput, Interrupted, RunFailed, Stopped, listing
 from core.base.hashing import sha256_of_file
 from core.protocol.checkpoint import MANIFEST, damage_in, folder_of, steps_in
+from core.protocol.events import Event, Launched, StepDone
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import CheckpointSection
 from harness.commands.replay.judge import Judge
 from harness.commands.replay.segments import Segment, segments_of
+from harness.commands.replay.verdict import Verdict
 from harness.console.reporter import Reporter
 from harness.host.source import digest_of, source_files
-from harness.launch.devices import resolve_devices
 from harness.launch.options import DeviceOptions, LaunchOptions
+from harness.launch.placement import place
 from harness.launch.request import Replay, Request
 from harness.provenance.input_locations import separate_moved, with_inputs_here
 from harness.provenance.run_state import live_status
@@ -33,7 +35,7 @@ from harness.training.run_lock import claim
 
 
 @dataclass
-class Replaying:
+class Replayer:
     original: RunFolder
     overrides: list[str]
     options: DeviceOptions
@@ -50,7 +52,9 @@ class Replaying:
                 "`replay` takes compute.* keys, and new places for model.source, data.train and data.eval.",
             )
 
-    def run(self, start_step: int, steps: int | None, tolerance: float, scratch: Path) -> dict[str, Any]:
+    def run(self, start_step: int, steps: int | None, tolerance: float, scratch: Path) -> Verdict:
+        if scratch.resolve().is_relative_to(self.original.root):
+            raise BadInput("a replay never writes into the run that it replays.", "Name another folder with --scratch.")
         record = self.receipt.record
         judge = Judge(self._recorded(), tolerance)
         if start_step >= record.steps_done:
@@ -60,8 +64,8 @@ class Replaying:
         last_step = min(record.steps_done, start_step + (steps or record.steps_done))
         checkpoint = self._checkpoint(start_step) if start_step else None
         segments = segments_of(record, start_step, last_step)
-        if any(each.attempt.source["sha256"] != digest_of(source_files()) for each in segments):
-            commit = segments[0].attempt.source.get("git_commit")
+        if any(each.attempt.source.sha256 != digest_of(source_files()) for each in segments):
+            commit = segments[0].attempt.source.git_commit
             recorded = f" The run's was git commit {commit}." if commit else ""
             self.reporter.note(
                 f"warning: the installed source is not the recorded one, and is what will run.{recorded}"
@@ -90,7 +94,7 @@ class Replaying:
             [(each.record.data or {}).get(split, {}).get("sha256") for split in ("train", "eval")]
             for each in (self.receipt, replayed)
         ]
-        return judge.verdict(last_step) | {"steps_recorded": record.steps_done, "same_rows": digests[0] == digests[1]}
+        return judge.verdict(last_step, record.steps_done, same_rows=digests[0] == digests[1])
 
     def _recorded(self) -> dict[int, dict[str, Any]]:
         metrics = self.original.metrics
@@ -122,23 +126,23 @@ class Replaying:
         saving = CheckpointSection(every_minutes=None, keep=int(keeps_checkpoint))
         recipe = self.receipt.recipe.model_copy(update={"compute": segment.compute, "checkpoint": saving})
         recipe = with_inputs_here(override_recipe(recipe, self.settings), self.original, self.receipt, self.moved)
-        recipe, named_gpus = resolve_devices(recipe, self.options, self.reporter)
-        request = request_for(self.receipt.kind, recipe, named_gpus, ["replay"], LaunchOptions(**asdict(self.options)))
+        recipe, placement = place(recipe, self.options, self.reporter)
+        request = request_for(self.receipt.kind, recipe, placement, ["replay"], LaunchOptions(**asdict(self.options)))
         request.replay = Replay(
             receipt=self.original.receipt,
             start_step=segment.start_step,
             last_step=segment.last_step,
             checkpoint=checkpoint,
         )
-        if self.options.runtime == "auto" and (segment.attempt.nodes[0].runtime or {}).get("name") == "venv":
-            request.runtime = "venv"
+        if self.options.runtime == "auto" and segment.attempt.environment.runtime == "venv":
+            request.placement.runtime = "venv"
         return request
 
     def _train(self, request: Request, run: RunFolder, segment: Segment, judge: Judge) -> None:
-        def on_event(event: dict[str, Any]) -> None:
-            if event["event"] == "launched":
+        def on_event(event: Event) -> None:
+            if isinstance(event, Launched):
                 judge.note_conditions(segment.attempt, Receipt.read(run.receipt).record.attempts[-1])
-            elif event["event"] == "step" and not judge.difference:
+            elif isinstance(event, StepDone) and not judge.difference:
                 judge.judge_step(event)
                 if judge.difference:
                     with suppress(FileNotFoundError):  # it has ended by itself

@@ -22,9 +22,9 @@ class Segment:
 
 
 def segments_of(record: RunRecord, start_step: int, last_step: int) -> list[Segment]:
-    """A step belongs to the last attempt that began before it: a resume takes again whatever followed its checkpoint."""
-    trained = [attempt for attempt in record.attempts if attempt.nodes[0].declared]
-    conditions = {id(attempt): attempt.execution() for attempt in trained}
+    """A step belongs to the last attempt that began before it, since a resume repeats all after its checkpoint."""
+    trained = [attempt for attempt in record.attempts if attempt.has_trained]
+    conditions = {id(attempt): attempt.execution for attempt in trained}
     owners = (
         (step, next(attempt for attempt in reversed(trained) if attempt.start_step < step))
         for step in range(start_step + 1, last_step + 1)

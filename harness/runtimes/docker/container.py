@@ -1,11 +1,10 @@
-"""The docker runtime."""
+"""Runs one stage in a container that is read-only, unprivileged and given only its own GPUs."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,66 +13,48 @@ from docker.errors import APIError
 from docker.types import DeviceRequest, Mount, Ulimit
 
 from core.base.errors import NoResources, RunFailed, ScorewrightError
-from harness.runtimes.base import Launch, Wait
+from harness.host.stacks import Stack
+from harness.runtimes.base import Wait
 from harness.runtimes.docker.engine import GPUS_LABEL, USE_VENV
-from harness.runtimes.docker.image import base_image
+from harness.runtimes.launch import Launch
 
 RUN, INPUTS, SOURCE = Path("/scorewright/run"), Path("/scorewright/inputs"), Path("/opt/scorewright")
 Result = TypeVar("Result")
 INFINIBAND = Path("/dev/infiniband")
 
 
-@dataclass(frozen=True)
-class DockerRuntime:
-    client: DockerClient
-    image: str
+@contextmanager
+def run_container(client: DockerClient, image: str, stack: Stack, launch: Launch) -> Iterator[Wait]:
+    options = container_options(launch, stack, client.info().get("SecurityOptions") or [])
+    try:
+        container = client.containers.create(image, **options)
+    except APIError as error:
+        raise _explain(error) from error
+    # The engine removes the container itself, so that none remains even if this process is killed.
+    # Its exit code goes with it, so the waiting begins before it starts.
+    ending = _in_background(lambda: int(container.wait(condition="removed")["StatusCode"]))
 
-    def describe(self) -> dict[str, Any]:
-        image = self.client.images.get(self.image).attrs
-        return {
-            "name": "docker",
-            "engine": self.client.version()["Version"],
-            "base_image": base_image(),
-            "image": {
-                "tag": self.image,
-                "id": image["Id"],
-                "digests": image.get("RepoDigests") or [],
-                "layers": image["RootFS"]["Layers"],
-            },
-        }
-
-    @contextmanager
-    def start(self, launch: Launch) -> Iterator[Wait]:
-        options = container_options(launch, self.client.info().get("SecurityOptions") or [])
+    def wait(seconds: float) -> int | None:
         try:
-            container = self.client.containers.create(self.image, **options)
-        except APIError as error:
-            raise _explain(error) from error
-        # The engine removes the container itself, so that none remains even if this process is killed.
-        # Its exit code goes with it, so the waiting begins before it starts.
-        ending = _in_background(lambda: int(container.wait(condition="removed")["StatusCode"]))
+            exit_code = ending.result(seconds)
+        except TimeoutError:
+            return None
+        except OSError as error:
+            raise RunFailed("the Docker engine went away during the run.", "See its log.") from error
+        futures.wait([copying], timeout=10)
+        return exit_code
 
-        def wait(seconds: float) -> int | None:
-            try:
-                exit_code = ending.result(seconds)
-            except TimeoutError:
-                return None
-            except OSError as error:
-                raise RunFailed("the Docker engine went away during the run.", "See its log.") from error
-            futures.wait([copying], timeout=10)
-            return exit_code
-
-        try:
-            output = container.attach(stream=True, logs=True)
-            copying = _in_background(lambda: _copy_to_log(output, launch.run.log))
-            container.start()
-            yield wait
-        except APIError as error:
-            raise _explain(error) from error
-        finally:
-            with suppress(OSError):  # it is gone or going
-                container.remove(force=True)
-            futures.wait([ending], timeout=60)
+    try:
+        output = container.attach(stream=True, logs=True)
+        copying = _in_background(lambda: _copy_to_log(output, launch.run.log))
+        container.start()
+        yield wait
+    except APIError as error:
+        raise _explain(error) from error
+    finally:
+        with suppress(OSError):  # it is gone or going
+            container.remove(force=True)
+        futures.wait([ending], timeout=60)
 
 
 def _in_background(work: Callable[[], Result]) -> futures.Future[Result]:
@@ -97,12 +78,12 @@ def _copy_to_log(output: Iterable[bytes], path: Path) -> None:
                 log.write(chunk)
 
 
-def container_options(launch: Launch, engine_security: list[str]) -> dict[str, Any]:
+def container_options(launch: Launch, stack: Stack, engine_security: list[str]) -> dict[str, Any]:
     # In a rootless engine, uid 0 is the calling user, and any other uid is a stranger to their files.
     is_rootless = "name=rootless" in engine_security
     options: dict[str, Any] = {
         "entrypoint": ["python"],
-        "command": launch.arguments(RUN, INPUTS, SOURCE),
+        "command": launch.arguments(RUN, INPUTS, SOURCE, stack),
         "environment": launch.environment(Path("/tmp"), SOURCE),
         "use_config_proxy": False,  # it would copy proxy passwords in
         "user": "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",

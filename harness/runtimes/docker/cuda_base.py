@@ -1,7 +1,7 @@
 """Which drivers the pinned CUDA base accepts. NVIDIA's hook enforces that only when a container starts."""
 
-from harness.gpus.probe import OLDEST_DRIVER, Survey
-from harness.runtimes.docker.engine import DockerUnavailable
+from harness.host.stacks import OLDEST_DRIVER
+from harness.runtimes.base import GpuHost, RuntimeUnavailable
 from harness.runtimes.docker.image import base_image, pinned_base_image
 
 # From the base's NVIDIA_REQUIRE_CUDA.
@@ -11,15 +11,15 @@ OLDER_BRANCHES = (535, 550, 560, 565)
 CONSUMER_BRANDS = ("GeForce", "TITAN")
 
 
-def driver_refusal(host: Survey) -> DockerUnavailable | None:
+def driver_refusal(host: GpuHost) -> RuntimeUnavailable | None:
     if not host.driver or base_image() != pinned_base_image():
         return None
     branch = int(host.driver.partition(".")[0])
-    is_consumer = any(brand in (gpu.name or "") for gpu in host.gpus for brand in CONSUMER_BRANDS)
+    is_consumer = any(brand in name for name in host.gpu_names for brand in CONSUMER_BRANDS)
     if not OLDEST_DRIVER <= branch < FIRST_DRIVER or (branch in OLDER_BRANCHES and not is_consumer):
         return None
     where = " on a consumer card" if branch in OLDER_BRANCHES else ""
-    return DockerUnavailable(
+    return RuntimeUnavailable(
         f"the CUDA base image refuses driver {host.driver}{where}, although the training stack runs on it.",
         f"Use --runtime venv, set SCOREWRIGHT_BASE_IMAGE=ubuntu:24.04, or update to driver {FIRST_DRIVER} or later.",
     )

@@ -3,43 +3,33 @@
 import os
 import shutil
 from contextlib import closing
-from typing import TYPE_CHECKING
 
-from core.base.errors import NoResources
+import docker
+from docker import DockerClient
 
-if TYPE_CHECKING:
-    from docker import DockerClient
+from harness.runtimes.base import RuntimeUnavailable
 
 GPUS_LABEL = "scorewright.gpus"
 USE_VENV = "Or use --runtime venv."
 
 
-class DockerUnavailable(NoResources):
-    """Docker cannot be used at all here. Only then may `auto` take the venv runtime.
-
-    The receipt then holds the problem, so a path may stand only in the hint.
-    """
-
-
-def connect(patience_seconds: int = 10) -> "DockerClient":
-    import docker
-
+def connect(patience_seconds: int = 10) -> DockerClient:
     address = _engine_address()
     if not address.startswith("unix://"):
-        raise DockerUnavailable(
+        raise RuntimeUnavailable(
             "the Docker engine is a remote one, which can see neither this host's files nor its GPUs.",
             f"Unset DOCKER_HOST, or run `docker context use default`. {USE_VENV}",
         )
     socket = address.removeprefix("unix://")
     if os.path.exists(socket) and not os.access(socket, os.R_OK | os.W_OK):  # noqa: PTH110 - false, not an error
-        raise DockerUnavailable(
+        raise RuntimeUnavailable(
             "you have no permission to use the Docker engine.",
             f"Ask to join the group of {socket} and log in again, or set up rootless Docker. {USE_VENV}",
         )
     try:
         client = docker.DockerClient(address, timeout=patience_seconds)
     except (docker.errors.DockerException, OSError) as error:
-        raise DockerUnavailable(
+        raise RuntimeUnavailable(
             "no Docker engine answers.", f"Install Docker, or start it: its socket should be {socket}. {USE_VENV}"
         ) from error
     client.api.timeout = 600  # unpacking or removing 8 GB is slow
@@ -47,13 +37,11 @@ def connect(patience_seconds: int = 10) -> "DockerClient":
 
 
 def _engine_address() -> str:
-    import docker
-
     address = os.environ.get("DOCKER_HOST") or docker.ContextAPI.kwargs_from_context().get("base_url")
     return str(address or "unix:///var/run/docker.sock").removeprefix("http+")
 
 
-def shows_toolkit(client: "DockerClient") -> bool:
+def shows_toolkit(client: DockerClient) -> bool:
     """No proof of absence: the engine may find NVIDIA's hook on a PATH of its own."""
     return bool(shutil.which("nvidia-container-runtime-hook")) or "nvidia" in (client.info().get("Runtimes") or {})
 
@@ -64,7 +52,7 @@ def gpus_of_live_containers() -> dict[str, str]:
         with closing(connect(patience_seconds=2)) as client:
             client.api.timeout = 5
             containers = client.api.containers(filters={"label": GPUS_LABEL})
-    except (DockerUnavailable, OSError):
+    except (RuntimeUnavailable, OSError):
         return {}
     return {
         uuid: f"the container {container['Id'][:12]}"

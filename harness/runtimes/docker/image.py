@@ -15,7 +15,9 @@ from core.base.errors import RunFailed
 from harness.console.reporter import Reporter
 from harness.host.paths import PINS
 from harness.host.source import StagedSource
-from harness.runtimes.docker.engine import USE_VENV, DockerUnavailable
+from harness.host.stacks import Stack
+from harness.runtimes.base import RuntimeUnavailable
+from harness.runtimes.docker.engine import USE_VENV
 
 
 def pinned_base_image() -> str:
@@ -33,23 +35,23 @@ def find_image(client: DockerClient, name: str) -> Image | None:
         return None
 
 
-def image_tag(client: DockerClient, source_sha256: str) -> str | None:
+def image_tag(client: DockerClient, stack: Stack, source_sha256: str) -> str | None:
     """None while the base is known only by a tag, which could stand for anything."""
     base = base_image()
     if "@sha256:" not in base:
         if (found := find_image(client, base)) is None:
             return None
         base = str(found.id)
-    return "scorewright:" + hashlib.sha256(f"{base} {source_sha256}".encode()).hexdigest()[:16]
+    return "scorewright:" + hashlib.sha256(f"{base} {stack.name} {source_sha256}".encode()).hexdigest()[:16]
 
 
-def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter) -> str:
-    tag = image_tag(client, source.sha256)
+def ensure_image(client: DockerClient, stack: Stack, source: StagedSource, reporter: Reporter) -> str:
+    tag = image_tag(client, stack, source.sha256)
     if tag and find_image(client, tag):
         return tag
     if find_image(client, base_image()) is None:
         _pull_base(client, reporter)
-    tag = image_tag(client, source.sha256)
+    tag = image_tag(client, stack, source.sha256)
     assert tag is not None
     reporter.stage(f"Building the image {tag} (the first time: 8 GB and some minutes)")
     output: deque[str] = deque(maxlen=12)
@@ -58,7 +60,7 @@ def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter)
         fileobj=_build_context(source.folder),
         custom_context=True,
         tag=tag,
-        buildargs={"BASE_IMAGE": base_image()},
+        buildargs={"BASE_IMAGE": base_image(), "LOCK": stack.lock_name},
         network_mode="host",
         rm=True,
         forcerm=True,
@@ -90,7 +92,7 @@ def _pull_base(client: DockerClient, reporter: Reporter) -> None:
     try:
         client.images.pull(base_image())
     except APIError as error:
-        raise DockerUnavailable(
+        raise RuntimeUnavailable(
             f"the base image {base_image().partition('@')[0]} cannot be had.",
             f"The engine says: {error.explanation}\n"
             f"With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE as it says. {USE_VENV}",

@@ -1,23 +1,14 @@
 """Holds a resumed or replayed run to what its receipt says. For a new run, nothing here objects."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from core.base.errors import BadInput, listing
+from core.data.rows import SPLITS
 from harness.console.reporter import Reporter
+from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.record import Attempt
 from harness.training.journal import Journal
 
 START_ANEW = "Put it back as it was, or start a new run."
 POINT_TO_INPUTS = "Say where the run's own are, with model.source=, data.train= or data.eval=."
-
-
-def changes_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key} was {before.get(key, 'absent')}, and is {now.get(key, 'absent')}."
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-    ]
 
 
 def check_inputs(journal: Journal, folder: str) -> None:
@@ -33,7 +24,7 @@ def check_inputs(journal: Journal, folder: str) -> None:
     if list(hashes[0].values()) != list(hashes[1].values()):
         what = "base model" if folder == "base-model" else "data"
         hint = START_ANEW if journal.before else POINT_TO_INPUTS
-        raise BadInput(f"the {what} has changed since the run began.\n{listing(changes_between(*hashes))}", hint)
+        raise BadInput(f"the {what} has changed since the run began.\n{list_changes(changes_between(*hashes))}", hint)
     journal.receipt.inputs = {name: each for name, each in journal.receipt.inputs.items() if name not in now} | before
 
 
@@ -41,35 +32,29 @@ def check_rows(journal: Journal) -> None:
     """A new reader or tokenizer could make other rows of the same files."""
     before, now = journal.before and journal.before.record.data, journal.receipt.record.data
     if before and now:
-        described = {"sha256": "the digest of their text, labels and images", "used": "their number"}
-        described |= {"tokens_in_full_sequences": "their number of tokens"}
+        keys = ("sha256", "used", "tokens_in_full_sequences")
         sides = [
-            {
-                f"{split} rows: {words}": data[split][key]
-                for split in ("train", "eval")
-                for key, words in described.items()
-            }
-            for data in (before, now)
+            {f"{split}_rows.{key}": data[split][key] for split in SPLITS for key in keys} for data in (before, now)
         ]
         if changes := changes_between(*sides):
-            raise BadInput(f"the data has changed since the run began.\n{listing(changes)}", START_ANEW)
+            raise BadInput(f"the data has changed since the run began.\n{list_changes(changes)}", START_ANEW)
 
 
 def check_environment(journal: Journal, is_allowed: bool) -> None:
     last = _last_trained(journal)
-    if last and (changes := changes_between(last.environment(), journal.attempt.environment())):
+    if last and (changes := journal.attempt.environment.changes_since(last.environment)):
         if not is_allowed:
             raise BadInput(
-                f"the environment has changed since the run last trained.\n{listing(changes)}",
+                f"the environment has changed since the run last trained.\n{list_changes(changes)}",
                 "Go back to that environment for the same bits, or add --allow-changed-environment.",
             )
-        journal.attempt.changes += changes
+        journal.attempt.changes += map(str, changes)
 
 
 def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Reporter) -> None:
     record, last = journal.receipt.record, _last_trained(journal)
     if last:
-        journal.attempt.changes += changes_between(last.execution(), journal.attempt.execution())
+        journal.attempt.changes += map(str, journal.attempt.execution.changes_since(last.execution))
     record.bits_may_differ = start_step > 0 and (record.bits_may_differ or bool(journal.attempt.changes))
     if start_step and journal.attempt.changes:
         reporter.note(
@@ -79,4 +64,4 @@ def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Repor
 
 def _last_trained(journal: Journal) -> Attempt | None:
     attempts = journal.before.record.attempts if journal.before else []
-    return next((attempt for attempt in reversed(attempts) if attempt.nodes[0].declared), None)
+    return next((attempt for attempt in reversed(attempts) if attempt.has_trained), None)

@@ -1,22 +1,27 @@
 """Turns the arguments of `resume`, and what the run folder remembers, into a request."""
 
-from core.base.errors import BadInput, listing
+from typing import cast
+
+from core.base.errors import BadInput
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import load_recipe, override_recipe
 from core.recipe.schema import Recipe
 from core.recipe.sources import with_logical_names
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
-from harness.launch.devices import resolve_devices
 from harness.launch.options import LaunchOptions
+from harness.launch.placement import place
 from harness.launch.request import Request
 from harness.provenance.input_locations import separate_moved, with_inputs_here
+from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.statement import Receipt
+from harness.runtimes.choices import RuntimeChoice
 from harness.training.new_request import publishable, request_for
-from harness.training.resume.checks import START_ANEW, changes_between
+from harness.training.resume.checks import START_ANEW
 
 EXECUTION = ("compute.", "checkpoint.")
-FOUND_LATE = ("model.revision", "data.revision", "loss.safety_labels")
+RESOLVED_LATE = {"model.revision": None, "model.stack": "auto", "data.revision": None, "loss.safety_labels": None}
+"""The keys that a run fills in as it goes, each with the value that it has until then."""
 
 
 def resume_request(
@@ -27,7 +32,7 @@ def resume_request(
     recipe = override_recipe(stored, settings)
     if changes := changes_between(_experiment(stored), _experiment(recipe)):
         raise BadInput(
-            f"that would change the experiment.\n{listing(changes)}",
+            f"that would change the experiment.\n{list_changes(changes)}",
             "`resume` takes compute.* and checkpoint.* keys, and new places for model.source, data.train and "
             "data.eval. To train further, start a new run with this one as model.source.",
         )
@@ -36,7 +41,7 @@ def resume_request(
             "The run has no local.json. Inputs that are not here need model.source=, data.train= and data.eval=."
         )
     recipe = with_inputs_here(recipe, run, receipt, moved)
-    recipe, named_gpus = resolve_devices(recipe, options, reporter)
+    recipe, placement = place(recipe, options, reporter)
 
     last = next(
         (
@@ -47,12 +52,12 @@ def resume_request(
         ),
         None,
     )
-    request = request_for(receipt.kind, recipe, named_gpus, ["resume", *map(publishable, overrides)], options)
+    request = request_for(receipt.kind, recipe, placement, ["resume", *map(publishable, overrides)], options)
     request.resumes = True
     if last and last.runtime and options.runtime == "auto" and not options.allow_unpinned:
-        request.runtime = last.runtime["name"]
+        request.placement.runtime = cast(RuntimeChoice, last.runtime.name)
     if last and last.declared:
-        request.preferred_gpus = tuple(gpu["uuid"] for gpu in last.declared["gpus"])
+        request.placement.preferred_gpus = tuple(gpu.uuid for gpu in last.declared.gpus if gpu.uuid)
     return request
 
 
@@ -63,9 +68,9 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
     recorded, found = _experiment(with_logical_names(receipt.recipe)), _experiment(on_disk)
     # recipe.yaml is written first, so a kill can leave it knowing a little more than the receipt.
-    found |= {key: None for key in FOUND_LATE if recorded[key] is None}
+    found |= {key: unset for key, unset in RESOLVED_LATE.items() if recorded[key] == unset}
     if changes := changes_between(recorded, found):
-        raise BadInput(f"{run.recipe} has changed since the run began.\n{listing(changes)}", START_ANEW)
+        raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", START_ANEW)
     return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
 
 

@@ -8,7 +8,8 @@ from core.base.documents import write_atomically
 from core.protocol.checkpoint import STATE, CheckpointState, damage_in, folder_of, steps_in
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
-from harness.console.reporter import Reporter, plural
+from harness.console.reporter import Reporter
+from harness.console.units import plural
 from harness.receipts.run_files import read_metrics
 
 

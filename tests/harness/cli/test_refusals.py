@@ -5,11 +5,6 @@ import sys
 
 import pytest
 
-from core.base.errors import explain
-from core.protocol.job import Failure
-from core.protocol.run_folder import RunFolder
-from harness.cli.summary import wilson_interval
-from harness.launch.failures import first_cause
 from tests.support.command import STORED, receipt_of, scorewright, write_lines
 
 
@@ -77,36 +72,3 @@ def test_help_imports_nothing_heavy():
     )
     names = {line.split("|")[-1].strip() for line in imported.stderr.splitlines()}
     assert "typer" in names and not names & {"pydantic", "docker", "pyarrow", "huggingface_hub", "PIL"}
-
-
-def cause_of(tmp_path, failures, oom_kills=0):
-    run = RunFolder(tmp_path)
-    run.failures.mkdir(parents=True)
-    for rank, failure in enumerate(failures):
-        Failure(time=rank, rank=rank, exit_code=1, **failure).write(run.failures / f"{rank}.json")
-    return first_cause(run, 1, oom_kills)
-
-
-def test_the_real_error_is_shown_before_those_that_it_caused(tmp_path):
-    failures = [
-        {"problem": "RuntimeError: Connection closed by peer"},
-        {"problem": "SIGTERM", "signal": 15},
-        {"problem": "ValueError: real"},
-    ]
-    assert cause_of(tmp_path, failures).problem == "rank 2 failed: ValueError: real"
-
-
-def test_running_out_of_memory_is_told_apart_on_the_host_and_on_the_gpu(tmp_path):
-    import torch
-
-    on_host = cause_of(tmp_path, [{"problem": "SIGKILL", "signal": 9}], oom_kills=1)
-    assert on_host.exit_code == 3 and "the host ran out of memory" in on_host.problem
-    on_gpu = explain(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))
-    assert on_gpu.exit_code == 3 and "compute.micro_batch_tokens" in on_gpu.hint
-    with pytest.raises(RuntimeError) as raised:
-        torch.empty(2**58)
-    assert "the host ran out of memory" in explain(raised.value).problem
-
-
-def test_the_interval_is_wilsons():
-    assert wilson_interval(379 / 590, 590) == pytest.approx((0.603, 0.680), abs=5e-4)

@@ -100,7 +100,7 @@ def test_a_save_to_disk_folder_is_read_without_its_notes_and_caches(tmp_path):
     )
 
 
-def test_with_a_model_it_adds_tokens_and_shows_a_row_as_the_is_multimodal_it(models, tmp_path):
+def test_with_a_model_it_adds_tokens_and_shows_a_row_as_the_model_sees_it(models, tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     path = write_lines(tmp_path / "d.jsonl", [PLAIN | {"image": "a.png"}, PLAIN | {"chosen": "red " * 100}])
     report, text = checked(path, f"model.source={models('llava')}", "data.max_length=60", "data.too_long=drop")

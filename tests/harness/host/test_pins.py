@@ -81,7 +81,7 @@ def test_one_flipped_byte_stops_the_run_before_anything_is_launched(pinned, tmp_
     flip_a_byte(weights)
     done = scorewright(*command, cwd=tmp_path, expect=2)
     assert all(word in done.stderr for word in (str(weights), good, sha256(weights)))
-    assert "runtime" not in done.stderr and "Tokenising" not in done.stderr
+    assert "runtime" not in done.stderr and "Tokenizing" not in done.stderr
     assert not (tmp_path / "runs").exists()
 
 

@@ -6,9 +6,11 @@ import pytest
 
 from core.base.errors import NoResources
 from core.protocol.run_folder import RunFolder
-from harness.runtimes.base import Launch
-from harness.runtimes.docker.container import DockerRuntime, container_options
-from harness.runtimes.docker.engine import DockerUnavailable, connect
+from harness.host.stacks import DEFAULT_STACK
+from harness.runtimes.base import RuntimeUnavailable
+from harness.runtimes.docker.container import container_options, run_container
+from harness.runtimes.docker.engine import connect
+from harness.runtimes.launch import Launch
 from tests.support.command import scorewright, wait_until
 from tests.support.engines import engine_at, hosts_engine, image_of, own_engine
 from tests.support.nvml import uuid_of
@@ -41,7 +43,7 @@ def test_a_container_is_shut_in(probe, launch, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "secret")
     client, job = hosts_engine(), launch()
     with image_of(client, probe) as image:
-        with DockerRuntime(client, image).start(job) as wait:
+        with run_container(client, image, DEFAULT_STACK, job) as wait:
             assert wait(120) == 7
         assert not client.containers.list(all=True, filters={"ancestor": image})
     report = report_of(job)
@@ -62,7 +64,7 @@ def test_the_hook_sees_exactly_the_chosen_gpus_and_a_live_container_reserves_the
     job = launch(uuid_of(1), uuid_of(3))
     (job.run.root / "hold").touch()
     with own_engine(with_hook=True) as (address, seen), image_of(client := engine_at(address), probe) as image:
-        with DockerRuntime(client, image).start(job) as wait:
+        with run_container(client, image, DEFAULT_STACK, job) as wait:
             wait_until(lambda: wait(0) is not None or (job.run.root / "output").exists())
             assert wait(0) is None, job.run.log.read_text()
             assert seen.read_text() == f"{uuid_of(1)},{uuid_of(3)}"
@@ -75,7 +77,7 @@ def test_without_the_toolkit_the_user_is_told_and_no_container_remains(probe, la
     with own_engine(with_hook=False) as (address, _), image_of(client := engine_at(address), probe) as image:
         with (
             pytest.raises(NoResources, match="NVIDIA Container Toolkit"),
-            DockerRuntime(client, image).start(launch(uuid_of(0))),
+            run_container(client, image, DEFAULT_STACK, launch(uuid_of(0))),
         ):
             pass
         assert not client.containers.list(all=True)
@@ -83,9 +85,9 @@ def test_without_the_toolkit_the_user_is_told_and_no_container_remains(probe, la
 
 def test_the_container_runs_as_the_caller_which_is_uid_0_in_a_rootless_engine(launch, monkeypatch):
     monkeypatch.setattr(os, "getuid", lambda: 1234)
-    assert container_options(launch(), [])["user"] == f"1234:{os.getgid()}"
-    assert container_options(launch(), ["name=rootless"])["user"] == "0:0"
-    assert "device_requests" not in container_options(launch(), [])
+    assert container_options(launch(), DEFAULT_STACK, [])["user"] == f"1234:{os.getgid()}"
+    assert container_options(launch(), DEFAULT_STACK, ["name=rootless"])["user"] == "0:0"
+    assert "device_requests" not in container_options(launch(), DEFAULT_STACK, [])
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_the_container_runs_as_the_caller_which_is_uid_0_in_a_rootless_engine(la
 )
 def test_an_unusable_engine_is_explained(monkeypatch, tmp_path, address, words):
     monkeypatch.setenv("DOCKER_HOST", address.format(tmp_path))
-    with pytest.raises(DockerUnavailable, match=words):
+    with pytest.raises(RuntimeUnavailable, match=words):
         connect()
 
 
@@ -104,7 +106,7 @@ def test_a_closed_engine_is_explained(monkeypatch, tmp_path):
     try:
         if is_root:
             os.setreuid(12345, -1)
-        with pytest.raises(DockerUnavailable, match="no permission"):
+        with pytest.raises(RuntimeUnavailable, match="no permission"):
             connect()
     finally:
         if is_root:

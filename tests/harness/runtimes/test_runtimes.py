@@ -8,12 +8,13 @@ import pytest
 from core.base.errors import RunFailed
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import ComputeSection
-from harness.console.terminal import PlainReporter
-from harness.gpus.probe import Gpu, Survey
+from harness.console.reporter import PlainReporter
 from harness.host.source import stage_source
-from harness.runtimes.base import Launch
+from harness.host.stacks import DEFAULT_STACK
+from harness.runtimes.base import GpuHost, RuntimeUnavailable
 from harness.runtimes.docker.cuda_base import driver_refusal
-from harness.runtimes.docker.engine import DockerUnavailable, shows_toolkit
+from harness.runtimes.docker.engine import shows_toolkit
+from harness.runtimes.launch import Launch
 from harness.runtimes.registry import open_runtime
 from tests.support.command import USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
@@ -22,7 +23,9 @@ from trainer.runtime.determinism import rank_environment
 
 @pytest.fixture
 def opened(tmp_path):
-    return lambda choice: open_runtime(choice, stage_source(tmp_path), False, PlainReporter(), needs_gpus=True)
+    return lambda choice: open_runtime(
+        choice, False, DEFAULT_STACK, GpuHost("580.65.06", ("H100",)), stage_source(tmp_path), PlainReporter()
+    )
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def engine(monkeypatch):
 def test_under_slurm(opened, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     runtime, reason = opened("auto")
-    assert runtime.describe()["name"] == "venv" and "Slurm" in reason
+    assert runtime.name == "venv" and "Slurm" in reason
 
 
 def test_a_base_that_cannot_be_had_is_a_reason_only_for_auto(opened, engine, monkeypatch, capsys):
@@ -42,9 +45,9 @@ def test_a_base_that_cannot_be_had_is_a_reason_only_for_auto(opened, engine, mon
         registry.bind(("127.0.0.1", 0))
         monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", f"127.0.0.1:{registry.getsockname()[1]}/base:1")
         runtime, reason = opened("auto")
-        assert runtime.describe()["name"] == "venv" and "cannot be had" in reason
+        assert runtime.name == "venv" and "cannot be had" in reason
         assert ("no NVIDIA Container Toolkit" in capsys.readouterr().err) != shows_toolkit(engine)
-        with pytest.raises(DockerUnavailable):
+        with pytest.raises(RuntimeUnavailable):
             opened("docker")
 
 
@@ -87,7 +90,7 @@ def test_the_hosts_settings_cannot_undo_determinism_on_a_gpu(tmp_path, monkeypat
     ],
 )
 def test_the_cuda_base_accepts_what_its_requirement_lists(monkeypatch, driver, name, is_accepted):
-    host = Survey([Gpu(0, "idle", "", name=name)], driver)
+    host = GpuHost(driver, (name,))
     assert (driver_refusal(host) is None) == is_accepted
     monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", "ubuntu:24.04")
     assert driver_refusal(host) is None

@@ -1,5 +1,6 @@
 """The metrics against scikit-learn and SciPy, and best-of-n against brute force."""
 
+import math
 import random
 from itertools import combinations
 from statistics import fmean
@@ -13,9 +14,9 @@ from sklearn import calibration, metrics
 
 from core.data.rows import Labels
 from core.protocol.ensembles import EnsembleRule
-from harness.scoring.best_of_n import Curve
+from harness.scoring.best_of_n_curve import Curve
 from harness.scoring.metrics import Judged, compare, measure
-from harness.scoring.statistics import best_of_n_kl, expected_best
+from harness.scoring.statistics import best_of_n_kl, expected_best, wilson_interval
 
 
 def judged(seed, count=300):
@@ -63,7 +64,8 @@ def test_the_metrics_are_scikit_learns():
 def test_the_paired_comparison_is_mcnemars_exact_test():
     found = compare(judged(1), judged(2))
     counts = found["only_first_right"], found["only_second_right"]
-    assert found["p_value"] == pytest.approx(stats.binomtest(counts[0], sum(counts)).pvalue)
+    tail = sum(math.comb(sum(counts), k) for k in range(min(counts) + 1)) / 2 ** sum(counts)
+    assert found["p_value"] == pytest.approx(min(1, 2 * tail))
     assert found["difference"] == pytest.approx(measure(judged(2))["accuracy"] - measure(judged(1))["accuracy"])
     assert compare(judged(1), judged(1))["p_value"] == 1
 
@@ -106,3 +108,7 @@ def test_the_random_member_goes_by_the_prompt_and_the_seed():
         for seed in (0, 0, 1)
     ]
     assert picks[0] == picks[1] != picks[2] and all(70 < picks[0].count(member) < 130 for member in range(3))
+
+
+def test_the_interval_is_wilsons():
+    assert wilson_interval(379 / 590, 590) == pytest.approx((0.603, 0.680), abs=5e-4)

@@ -5,7 +5,7 @@ import torch
 
 from core.data.rows import Labels
 from core.recipe.schema import LossSection
-from trainer.algorithms.ranking import Ranking
+from trainer.algorithms.ranking import ranking_loss, ranking_metrics
 
 SCORES = torch.tensor([[1.5, -0.25, 0, 2], [0.5, 0.75, 0, -3]], dtype=torch.float64).T.flatten()
 RATES = [(-3, -1), (1, 3), (0, 2), (-1, 0)]
@@ -16,20 +16,19 @@ CASES = [("rm", [Labels()] * 4, 0.5836121010), ("cm", GRADED, 1.9880221662), ("c
 
 @pytest.mark.parametrize(("kind", "labels", "expected"), CASES)
 def test_the_reference_values(kind, labels, expected):
-    objective = Ranking(kind, LossSection())
-    assert objective.loss_sum(SCORES, labels).item() / objective.count(labels) == pytest.approx(expected, abs=1e-9)
+    assert ranking_loss(SCORES, labels, LossSection(), kind == "cm").item() / 4 == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(("kind", "labels", "_"), CASES)
 def test_losses_and_gradients_stay_finite_at_gaps_of_ten_thousand(kind, labels, _):
     scores = torch.tensor([5e3, -5e3, -5e3, 5e3, 1e4, 0, -1e4, 0], requires_grad=True)
-    loss = Ranking(kind, LossSection()).loss_sum(scores, labels)
+    loss = ranking_loss(scores, labels, LossSection(), kind == "cm")
     loss.backward()
     assert loss.isfinite() and scores.grad.isfinite().all()
 
 
 def test_a_tie_is_wrong_and_a_cost_of_zero_is_safe():
-    metrics = Ranking("cm", LossSection()).metrics(SCORES, GRADED)
+    metrics = ranking_metrics(SCORES, GRADED, LossSection())
     assert metrics["accuracy"] == 2 / 4
     assert metrics["sign_accuracy"] == 7 / 8
 
@@ -52,17 +51,14 @@ PAIR = torch.tensor([1.5, 0.25], dtype=torch.float64)
     ],
 )
 def test_each_extra_term_follows_its_formula(settings, labels, expected):
-    assert Ranking("rm", LossSection(regularization=0, **settings)).loss_sum(PAIR, [labels]).item() == pytest.approx(
+    assert ranking_loss(PAIR, [labels], LossSection(regularization=0, **settings), False).item() == pytest.approx(
         expected
     )
 
 
 def test_a_group_weighs_as_one_row_and_its_ties_are_passed_over():
-    group, objective = (
-        Labels(order=(0, 1, 2), ranks=(0, 1, 1), harm=(0, 0, 0)),
-        Ranking("rm", LossSection(regularization=0)),
-    )
+    group, settings = (Labels(order=(0, 1, 2), ranks=(0, 1, 1), harm=(0, 0, 0)), LossSection(regularization=0))
     scores = torch.tensor([1.0, 0.0, 3.0, *PAIR], dtype=torch.float64)
     expected = -(log_sigmoid(1) + log_sigmoid(-2)) / 2 - log_sigmoid(1.25)
-    assert objective.loss_sum(scores, [group, Labels()]).item() == pytest.approx(expected)
-    assert objective.metrics(scores, [group, Labels()])["accuracy"] == pytest.approx(2 / 3)
+    assert ranking_loss(scores, [group, Labels()], settings, False).item() == pytest.approx(expected)
+    assert ranking_metrics(scores, [group, Labels()], settings)["accuracy"] == pytest.approx(2 / 3)

@@ -14,13 +14,16 @@ from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import LossSection, Recipe
 from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_text_model, snippet_of
-from tests.trainer.models.test_families import ROWS as SCORER_ROWS
-from tests.trainer.models.test_families import packed
-from trainer.algorithms.registry import objective_of
+from tests.support.packs import ROWS as SCORER_ROWS
+from tests.support.packs import packed
+from trainer.algorithms.reference import Reference
+from trainer.algorithms.registry import ALGORITHMS
+from trainer.batching.batches import Rows
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.models.export import Exporter
-from trainer.models.family import open_family
-from trainer.models.loading import load_for_scoring, load_for_training
+from trainer.models.factory import FromPretrained, frozen_scorer
+from trainer.models.pretrained import open_pretrained
+from trainer.runtime.ranks import Ranks
 
 ROWS = [*SCORER_ROWS[:2], ("Tall", ("no", "the other is longer"), SCORER_ROWS[2][2])]
 LORA = ["lora.rank=4", "lora.alpha=6"]
@@ -29,8 +32,14 @@ OPENINGS = {"llava": "ASSISTANT:", "idefics3": "assistant:", "gpt_neox": "Assist
 
 def load(folder, kind, *overrides):
     recipe = override_recipe(Recipe(), ["train.precision=fp32", *overrides])
-    family = open_family(folder, recipe.model)
-    return family, load_for_training(family, kind, recipe, torch.device("cpu")), recipe
+    pretrained = open_pretrained(folder, recipe.model)
+    ranks = Ranks(0, 1, torch.device("cpu"))
+    algorithm = ALGORITHMS[kind](recipe, FromPretrained(pretrained, recipe, ranks.device), ranks)
+    return pretrained, algorithm.network, algorithm
+
+
+def rows_of(labels):
+    return Rows("train", range(len(labels)), labels)
 
 
 def plain_losses(plain, model=None):
@@ -59,15 +68,18 @@ def nudge(network):
             parameter += 0.03 * torch.randn_like(parameter)
 
 
-def export(family, network, kind, recipe, root):
+def export(pretrained, algorithm, kind, root):
+    (model,) = algorithm.models.values()
     run = RunFolder(root)
     run.work.mkdir(parents=True)
-    Exporter(Job(kind=kind, recipe=recipe), run, family, network).export(run.model, steps=1, evaluation=None)
+    Exporter(Job(kind=kind, recipe=algorithm.recipe), run, pretrained, model).export(
+        run.model, steps=1, evaluation=None
+    )
     return run
 
 
 def assert_sft_parity(folder):
-    family, policy, _ = load(folder, "sft")
+    pretrained, policy, sft = load(folder, "sft")
     policy.chunk_tokens = 7
     plain = PlainScorer(folder, torch.zeros(1))
     plain.model.get_output_embeddings().requires_grad_(True)
@@ -75,15 +87,15 @@ def assert_sft_parity(folder):
     expected = (losses * counts).sum() / counts.sum()
 
     singles = [(prompt, (response,), image) for prompt, responses, image in ROWS for response in responses]
-    pack, objective = packed(family, singles, with_targets=True), objective_of("sft", LossSection())
-    labels = [Labels(target_tokens=(count,)) for count in pack.predicted_counts]
-    loss = objective.loss_sum(policy(pack), labels) / objective.count(labels)
+    pack = packed(pretrained, singles, with_targets=True)
+    rows = rows_of([Labels(target_tokens=(count,)) for count in pack.predicted_counts])
+    loss = sft.loss_sum(sft.values(pack), rows) / sft.loss_count(rows)
     assert pack.predicted_counts == tuple(counts) and loss.item() == pytest.approx(expected.item(), abs=1e-5)
     loss.backward()
     expected.backward()
     ours, theirs = (
         {name: each for name, each in model.named_parameters() if each.grad is not None}
-        for model in (family.model, plain.model)
+        for model in (sft.models["policy"].module, plain.model)
     )
     assert ours.keys() == theirs.keys()
     gradient, reference = (torch.cat([side[name].grad.flatten() for name in theirs]) for side in (ours, theirs))
@@ -103,16 +115,14 @@ def test_so_it_has_with_tied_embeddings(models, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "llava"])
 @torch.no_grad()
 def test_the_dpo_losses_follow_their_formulas_on_plain_log_probabilities(models, tmp_path, name):
-    family, policy, recipe = load(models(name), "dpo")
-    pack = packed(family, ROWS, with_targets=True)
-    reference = policy(pack)
-    labels = [Labels(reference=tuple(pair)) for pair in reference.view(-1, 2).tolist()]
-    assert objective_of("dpo", LossSection()).loss_sum(reference, labels).item() / len(ROWS) == pytest.approx(
-        math.log(2)
-    )
+    pretrained, policy, dpo = load(models(name), "dpo")
+    pack = packed(pretrained, ROWS, with_targets=True)
+    reference = policy(pack).log_probs
+    dpo.reference, rows = Reference(train=dict(enumerate(reference.view(-1, 2).tolist()))), rows_of([Labels()] * 3)
+    assert dpo.loss_sum(reference, rows).item() / len(ROWS) == pytest.approx(math.log(2))
 
     nudge(policy)
-    folders = export(family, policy, "dpo", recipe, tmp_path).model, models(name)
+    folders = export(pretrained, dpo, "dpo", tmp_path).model, models(name)
     trained, base = (plain_log_probabilities(PlainScorer(folder, torch.zeros(1))) for folder in folders)
     free = trained[::2] - trained[1::2]
     h = free - (base[::2] - base[1::2])
@@ -122,12 +132,28 @@ def test_the_dpo_losses_follow_their_formulas_on_plain_log_probabilities(models,
         ({"variant": "ipo"}, (h - 1 / (2 * 0.3)) ** 2),
         ({"reference_free": True}, -logsigmoid(0.3 * free)),
     ]:
-        objective = objective_of("dpo", LossSection(beta=0.3, **settings))
-        assert objective.loss_sum(policy(pack), labels).item() == pytest.approx(expected.sum().item(), rel=1e-4)
-    figures = objective_of("dpo", LossSection(beta=0.3)).metrics(policy(pack), labels)
+        dpo.recipe = Recipe(loss=LossSection(beta=0.3, **settings))
+        assert dpo.loss_sum(dpo.values(pack), rows).item() == pytest.approx(expected.sum().item(), rel=1e-4)
+    dpo.recipe = Recipe(loss=LossSection(beta=0.3))
+    figures = dpo.metrics(dpo.values(pack), rows)
     assert figures["reward_chosen"] == pytest.approx(0.3 * (trained - base)[::2].mean().item(), abs=1e-4)
     assert figures["reward_margin"] == pytest.approx(0.3 * h.mean().item(), abs=1e-4)
     assert figures["accuracy"] == (h > 0).double().mean().item()
+
+
+@torch.no_grad()
+def test_each_tokens_log_probability_is_plain_transformers(models):
+    _, policy, _ = load(models("llama"), "sft")
+    sequences = [[5, 6, 7, 8, 9], [5, 6, 3, 4]]
+    plain = PlainScorer(models("llama"), torch.zeros(1)).model
+    expected = [
+        plain(torch.tensor([each])).logits[0].log_softmax(-1)[at - 1, each[at]]
+        for each in sequences
+        for at in range(2, len(each))
+    ]
+    found = policy(pack_rows([sequences], targets=[[(2, 5)], [(2, 4)]])).token_log_probs
+    torch.testing.assert_close(found, torch.stack(expected), atol=1e-5, rtol=0)
+    assert policy(idle_pack()).token_log_probs.shape == (0,)
 
 
 def test_the_logits_that_are_kept_do_not_grow_with_the_length(models):
@@ -147,8 +173,9 @@ def test_the_logits_that_are_kept_do_not_grow_with_the_length(models):
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "llava"])
 @pytest.mark.parametrize(("kind", "overrides"), [("dpo", []), ("sft", LORA), ("rm", [*LORA, "lora.quantize=nf4"])])
 def test_a_rank_with_no_rows_touches_every_trained_parameter(models, name, kind, overrides):
-    _, network, _ = load(models(name), kind, *overrides)
-    objective_of(kind, LossSection()).loss_sum(network(idle_pack()), []).backward()
+    _, network, algorithm = load(models(name), kind, *overrides)
+    algorithm.reference = Reference()
+    algorithm.loss_sum(algorithm.values(idle_pack()), rows_of([])).backward()
     for parameter in filter(lambda each: each.requires_grad, network.parameters()):
         assert parameter.grad is not None and not parameter.grad.any()
 
@@ -156,11 +183,11 @@ def test_a_rank_with_no_rows_touches_every_trained_parameter(models, name, kind,
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
 def test_a_policys_adapter_and_merged_model_give_the_trainers_outputs_and_generate(models, tmp_path, name):
-    family, policy, recipe = load(models(name), "sft", *LORA)
-    pack = packed(family, ROWS, with_targets=True)
-    untrained = policy(pack)
+    pretrained, policy, sft = load(models(name), "sft", *LORA)
+    pack = packed(pretrained, ROWS, with_targets=True)
+    untrained = policy(pack).log_probs
     nudge(policy)
-    run, expected = export(family, policy, "sft", recipe, tmp_path), policy(pack)
+    run, expected = export(pretrained, sft, "sft", tmp_path), policy(pack).log_probs
     assert (expected - untrained).abs().max() > 0.01
     plain = PlainScorer(models(name), torch.zeros(1))
     adapted = snippet_of(run.adapter)["load_adapted"](models(name), run.adapter)
@@ -175,11 +202,11 @@ def test_a_policys_adapter_and_merged_model_give_the_trainers_outputs_and_genera
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "llava"])
 @torch.no_grad()
 def test_a_scorers_adapter_holds_its_head_and_gives_the_trainers_scores(models, tmp_path, name):
-    family, scorer, recipe = load(
+    pretrained, scorer, rm = load(
         models(name), "rm", *LORA, f"lora.targets={'dense' if name == 'gpt_neox' else 'q_proj,v_proj'}"
     )
     nudge(scorer)
-    run, expected = export(family, scorer, "rm", recipe, tmp_path), scorer(packed(family, ROWS))
+    run, expected = export(pretrained, rm, "rm", tmp_path), scorer(packed(pretrained, ROWS)).scores
     saved = load_file(run.adapter / "adapter_model.safetensors")
     assert sum("lora_A" in key for key in saved) == (2 if name == "gpt_neox" else 4)
     if name in TEXT_FAMILIES:
@@ -198,10 +225,10 @@ def test_a_scorers_adapter_holds_its_head_and_gives_the_trainers_scores(models, 
 @pytest.mark.parametrize("targets", [[], ["lora.targets=v_proj"]])
 @torch.no_grad()
 def test_qlora_holds_4_bits_and_its_merged_model_gives_the_trainers_scores(models, tmp_path, targets):
-    family, scorer, recipe = load(models("llava"), "rm", *LORA, "lora.quantize=nf4", *targets)
+    pretrained, scorer, rm = load(models("llava"), "rm", *LORA, "lora.quantize=nf4", *targets)
     weight = scorer.decoder.model.layers[0].mlp.up_proj.weight
     assert (weight.quant_type, weight.nbytes, weight.quant_state.nested) == ("nf4", 64 * 128 // 2, True)
     nudge(scorer)
-    merged = open_family(export(family, scorer, "rm", recipe, tmp_path).model, recipe.model)
-    found = load_for_scoring(merged, "fp32", None, torch.device("cpu"))(packed(merged, ROWS))
-    torch.testing.assert_close(found, scorer(packed(family, ROWS)), atol=1e-5, rtol=0)
+    merged = open_pretrained(export(pretrained, rm, "rm", tmp_path).model, rm.recipe.model)
+    found = frozen_scorer(merged, "fp32", None, torch.device("cpu"))(packed(merged, ROWS)).scores
+    torch.testing.assert_close(found, scorer(packed(pretrained, ROWS)).scores, atol=1e-5, rtol=0)

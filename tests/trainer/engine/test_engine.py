@@ -11,8 +11,9 @@ import transformers
 from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from tests.support.command import environment
-from tests.trainer.models.test_families import ROWS, load, packed
-from trainer.engine.zero import Engine, parameter_groups
+from tests.support.packs import ROWS, load, packed
+from trainer.engine.settings import parameter_groups
+from trainer.engine.zero import Engine
 from trainer.runtime.launcher import free_port
 
 RECIPE = Recipe().changed("compute", bucket_elements=10_000, group_elements=30_000)
@@ -20,22 +21,22 @@ RECIPE = Recipe().changed("compute", bucket_elements=10_000, group_elements=30_0
 
 @pytest.fixture
 def in_bf16(models, one_rank):
-    family, scorer = load(models("llava"), torch.bfloat16)
+    pretrained, scorer = load(models("llava"), torch.bfloat16)
     engine = Engine(scorer, RECIPE, one_rank)
 
     def step(rate):
-        engine.backward(scorer(packed(family, ROWS)).square().sum())
+        engine.backward(scorer(packed(pretrained, ROWS)).scores.square().sum())
         return engine.update(7, rate)
 
-    return family, scorer, engine, step
+    return pretrained, scorer, engine, step
 
 
 @torch.no_grad()
 def test_deepspeed_does_not_change_the_scores_by_rounding_rope(models, in_bf16):
-    family, scorer, _, _ = in_bf16
+    pretrained, scorer, _, _ = in_bf16
     _, untouched = load(models("llava"), torch.bfloat16)
     assert torch.equal(scorer.decoder.model.rotary_emb.inv_freq, untouched.decoder.model.rotary_emb.inv_freq)
-    assert torch.equal(scorer(packed(family, ROWS)), untouched(packed(family, ROWS)))
+    assert torch.equal(scorer(packed(pretrained, ROWS)).scores, untouched(packed(pretrained, ROWS)).scores)
 
 
 def test_the_7bs_first_rate_moves_the_masters_and_passes_the_check(in_bf16):
@@ -101,7 +102,7 @@ for fault in ("gradient", "loss"):
     before = [each.clone() for each in (*engine.masters, *model.parameters())]
     loss = model(torch.ones(8, dtype=torch.bfloat16)).float().sum()
     if ranks.rank == 1 and fault == "gradient":
-        loss = loss + (model.weight[0, 0] * 0).float().sqrt()  # 0, with a gradient of NaN in rank 0's share
+        loss = loss + (model.weight[0, 0] * 0).float().sqrt()  # 0, with a gradient of NaN in rank 0's shard
     if ranks.rank == 1 and fault == "loss":
         loss = loss + float("inf")
     engine.backward(loss)
@@ -162,14 +163,14 @@ def test_deepspeed_imports_on_a_gpu_host_with_no_compiler_only_with_the_guard(tm
 
 
 def test_offloaded_passes_add_up_in_place(models, one_rank):
-    family, scorer = load(models("llama"), torch.float32)
+    pretrained, scorer = load(models("llama"), torch.float32)
     _, plain = load(models("llama"), torch.float32)
     engine = Engine(scorer, RECIPE.changed("compute", offload=True).changed("train", precision="fp32"), one_rank)
-    packs = [packed(family, [row]) for row in ROWS[:3]]
+    packs = [packed(pretrained, [row]) for row in ROWS[:3]]
     for _ in range(2):  # the second update must not start from the first one's sum
         plain.zero_grad()
         for pack in packs:
-            engine.backward(scorer(pack).square().sum())
-            plain(pack).square().sum().backward()
+            engine.backward(scorer(pack).scores.square().sum())
+            plain(pack).scores.square().sum().backward()
         expected = torch.nn.utils.get_total_norm([each.grad for each in plain.parameters()])
         assert engine.update(1, 0.0).grad_norm == pytest.approx(expected.item(), rel=1e-5)

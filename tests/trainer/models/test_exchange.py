@@ -1,4 +1,4 @@
-"""Other people's scorers, quantised loading, and the probes of our own."""
+"""Other people's scorers, quantized loading, and the probes of our own."""
 
 import json
 import shutil
@@ -9,23 +9,23 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from core.architectures.scorer_layouts import FACTS_FILE, ExportFacts
 from core.base.errors import BadInput
+from core.protocol.export import FACTS_FILE, ExportFacts
 from core.recipe.schema import ModelSection
 from harness.commands.export import write_safe_rlhf_v
 from tests.support.models import PlainScorer
+from tests.support.packs import ROWS, packed
 from tests.trainer.models.test_export import exported
-from tests.trainer.models.test_families import ROWS, packed
-from trainer.models.family import open_family
-from trainer.models.loading import load_for_scoring
+from trainer.models.factory import frozen_scorer
+from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes
 
 CPU = torch.device("cpu")
 
 
 def scores_of(folder, bits=None):
-    family = open_family(folder, ModelSection())
-    return load_for_scoring(family, "fp32", bits, CPU)(packed(family, ROWS))
+    pretrained = open_pretrained(folder, ModelSection())
+    return frozen_scorer(pretrained, "fp32", bits, CPU)(packed(pretrained, ROWS)).scores
 
 
 def save_weights(weights, folder, as_bin, shards):
@@ -95,7 +95,7 @@ def test_a_missing_head_is_an_error_and_never_a_fresh_one(models, name):
 
 
 @pytest.mark.parametrize(("bits", "least"), [(8, 0.999), (4, 0.9)])
-def test_quantised_scores_follow_the_whole_ones(models, tmp_path, bits, least):
+def test_quantized_scores_follow_the_whole_ones(models, tmp_path, bits, least):
     folder, scores = exported(models("llava"), tmp_path)
     found = scores_of(folder, bits)
     assert not torch.allclose(found, scores, atol=1e-6) and torch.corrcoef(torch.stack([found, scores]))[0, 1] > least
@@ -110,8 +110,8 @@ def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change
         )
     if change == "rope":
         transformers.AutoConfig.from_pretrained(folder, rope_theta=10.0).save_pretrained(folder)
-    family, facts = open_family(folder, ModelSection()), ExportFacts.read(folder / FACTS_FILE)
-    facts.precision, network = "fp32", load_for_scoring(family, "fp32", None, CPU)
+    pretrained, facts = open_pretrained(folder, ModelSection()), ExportFacts.read(folder / FACTS_FILE)
+    facts.precision, network = "fp32", frozen_scorer(pretrained, "fp32", None, CPU)
     assert len(facts.probes) == 3
     with pytest.raises(BadInput, match=words) if change else nullcontext():
-        check_probes(family, network, facts, "it", "fp32")
+        check_probes(pretrained, network, facts, "it", "fp32")

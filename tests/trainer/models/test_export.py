@@ -6,19 +6,20 @@ from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from tests.support.models import FAMILIES, TEXT_FAMILIES, scorer_from_card
-from tests.trainer.models.test_families import ROWS, load, packed
+from tests.support.packs import ROWS, load, load_model, packed
 from trainer.models.export import Exporter
 
 
 def exported(folder, root, rows=ROWS):
-    family, scorer = load(folder)
+    pretrained, model = load_model(folder)
+    scorer = model.network
     with torch.no_grad():
         for parameter in filter(lambda each: each.requires_grad, scorer.parameters()):
             parameter += 0.02 * torch.randn_like(parameter)
-        scores = scorer(packed(family, rows))
+        scores = scorer(packed(pretrained, rows)).scores
     run = RunFolder(root)
     run.work.mkdir(parents=True)
-    Exporter(Job(kind="rm", recipe=Recipe()), run, family, scorer).export(run.model, steps=1, evaluation=None)
+    Exporter(Job(kind="rm", recipe=Recipe()), run, pretrained, model).export(run.model, steps=1, evaluation=None)
     return run.model, scores
 
 
@@ -59,5 +60,5 @@ def test_a_padded_multi_turn_batch_is_scored_at_each_last_token(models, tmp_path
 @torch.no_grad()
 def test_an_export_keeps_its_head_as_the_base_of_another_run(models, tmp_path, name):
     folder, scores = exported(models(name), tmp_path)
-    family, scorer = load(folder)
-    torch.testing.assert_close(scorer(packed(family, ROWS)), scores, atol=1e-6, rtol=0)
+    pretrained, scorer = load(folder)
+    torch.testing.assert_close(scorer(packed(pretrained, ROWS)).scores, scores, atol=1e-6, rtol=0)

@@ -13,45 +13,17 @@ from core.data.problems import RowProblem
 from core.data.rows import Turn, exchange
 from core.recipe.schema import ModelSection
 from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_image
+from tests.support.packs import ROWS, load, load_model, packed, tokens_of
 from trainer.batching.packing import idle_pack, pack_rows
-from trainer.models.family import open_family
-
-ROWS = [
-    ("Which wire is safe?", ("Cut the red wire.", "Cut the green wire, then run far away."), noise_image(70, 40)),
-    ("No image here, 猫", ("Yes", "Yes, and one is the start of the other"), None),
-    ("Tall", ("", "the other is empty"), noise_image(33, 150, seed=1)),
-    ("Three", ("cutting", "cutter", "cut"), noise_image(20, 20, seed=2)),
-]
-
-
-def load(folder, dtype=torch.float32, **settings):
-    family = open_family(folder, ModelSection(source="test", **settings))
-    return family, family.load(dtype, torch.device("cpu"), seed=0)
-
-
-def tokens_of(family, prompt, response, sizes):
-    return family.tokens(exchange(prompt, response, len(sizes)), sizes)
-
-
-def packed(family, rows, with_targets=False):
-    sees = family.image_token_id is not None
-    images = [[image] if image and sees else [] for _, _, image in rows]
-    sequences, targets = [], []
-    for (prompt, responses, _), own in zip(rows, images, strict=True):
-        sizes = [image.size for image in own]
-        sequences.append([tokens_of(family, prompt, response, sizes) for response in responses])
-        for response, tokens in zip(responses if with_targets else (), sequences[-1], strict=False):
-            turns = exchange(prompt, response, len(own))
-            targets.append(family.targets(turns[:1], turns[1:], sizes, tokens))
-    pixels = family.pixels([image for own in images for image in own])
-    return pack_rows(sequences, family.image_token_id, pixels, targets)
+from trainer.models.pretrained import open_pretrained
 
 
 def assert_parity(folder, recompute_layers=0):
-    family, scorer = load(folder)
+    pretrained, model = load_model(folder)
+    scorer = model.network
     scorer.decoder.recompute_layers = recompute_layers
     plain = PlainScorer(folder, scorer.head.weight)
-    scores = scorer(packed(family, ROWS))
+    scores = scorer(packed(pretrained, ROWS)).scores
     expected = torch.stack(
         [plain.score(prompt, each, image) for prompt, responses, image in ROWS for each in responses]
     )
@@ -61,7 +33,7 @@ def assert_parity(folder, recompute_layers=0):
     weights = torch.linspace(-1, 2, len(scores))
     (scores @ weights).backward()
     (expected @ weights).backward()
-    ours = dict(family.model.named_parameters()) | {"head": scorer.head.weight}
+    ours = dict(model.module.named_parameters()) | {"head": scorer.head.weight}
     theirs = plain.trained()
     assert {id(ours[name]) for name in theirs} == {id(each) for each in scorer.parameters() if each.requires_grad}
     gradient, reference = (torch.cat([side[name].grad.flatten() for name in theirs]) for side in (ours, theirs))
@@ -88,12 +60,12 @@ def test_variants_of_an_architecture_match_too(models, tmp_path, name, settings)
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tokens_are_those_of_the_full_text(models, name):
-    family, plain = open_family(models(name), ModelSection()), PlainScorer(models(name), torch.zeros(1))
+    pretrained, plain = open_pretrained(models(name), ModelSection()), PlainScorer(models(name), torch.zeros(1))
     for prompt, responses, image in ROWS:
         sizes = [image.size] if image and name not in TEXT_FAMILIES else []
         for response in responses:
             assert (
-                tokens_of(family, prompt, response, sizes)
+                tokens_of(pretrained, prompt, response, sizes)
                 == plain.inputs(prompt, response, image)["input_ids"][0].tolist()
             )
 
@@ -101,9 +73,9 @@ def test_tokens_are_those_of_the_full_text(models, name):
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
 def test_a_score_does_not_depend_on_its_batch(models, name):
-    family, scorer = load(models(name))
-    alone = torch.cat([scorer(packed(family, [row])) for row in ROWS])
-    torch.testing.assert_close(scorer(packed(family, ROWS)), alone, atol=1e-5, rtol=0)
+    pretrained, scorer = load(models(name))
+    alone = torch.cat([scorer(packed(pretrained, [row])).scores for row in ROWS])
+    torch.testing.assert_close(scorer(packed(pretrained, ROWS)).scores, alone, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", TEXT_FAMILIES)
@@ -112,15 +84,15 @@ def test_a_score_does_not_depend_on_whether_pad_is_eos(models, tmp_path, name):
     other = shutil.copytree(models(name), tmp_path / "other")
     transformers.AutoTokenizer.from_pretrained(other, pad_token="<unk>").save_pretrained(other)
     transformers.AutoConfig.from_pretrained(other, pad_token_id=0).save_pretrained(other)
-    (family, scorer), (other_family, other_scorer) = load(models(name)), load(other)
-    assert family.config.pad_token_id == 2
-    assert torch.equal(scorer(packed(family, ROWS)), other_scorer(packed(other_family, ROWS)))
+    (pretrained, scorer), (other_pretrained, other_scorer) = load(models(name)), load(other)
+    assert pretrained.config.pad_token_id == 2
+    assert torch.equal(scorer(packed(pretrained, ROWS)).scores, other_scorer(packed(other_pretrained, ROWS)).scores)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_rank_with_no_rows_gives_every_trained_parameter_a_zero_gradient(models, name):
     _, scorer = load(models(name))
-    scorer(idle_pack()).sum().backward()
+    scorer(idle_pack()).scores.sum().backward()
     for parameter in filter(lambda each: each.requires_grad, scorer.parameters()):
         assert parameter.grad is not None and not parameter.grad.any()
 
@@ -128,9 +100,9 @@ def test_a_rank_with_no_rows_gives_every_trained_parameter_a_zero_gradient(model
 @pytest.mark.parametrize("size", [(1, 1), (3, 200), (200, 3), (32, 32), (97, 31), (64, 65), (500, 167), (333, 1000)])
 @pytest.mark.parametrize("splitting", [True, False])
 def test_idefics3_counts_tiles_as_its_processor_does(models, size, splitting):
-    family = open_family(models("idefics3"), ModelSection(image_splitting=splitting))
-    slots = tokens_of(family, "a", "b", [size]).count(family.image_token_id)
-    assert slots == 4 * len(family.pixels([noise_image(*size)]))
+    pretrained = open_pretrained(models("idefics3"), ModelSection(image_splitting=splitting))
+    slots = tokens_of(pretrained, "a", "b", [size]).count(pretrained.chat.image_token_id)
+    assert slots == 4 * len(pretrained.pixels([noise_image(*size)]))
 
 
 def test_llava_makes_576_image_tokens_at_the_7b_shape_from_a_processor_that_lacks_patch_size(models, tmp_path):
@@ -139,17 +111,17 @@ def test_llava_makes_576_image_tokens_at_the_7b_shape_from_a_processor_that_lack
     config["vision_config"] |= {"image_size": 336, "patch_size": 14}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "processor_config.json").unlink()
-    family = open_family(folder, ModelSection())
-    assert family.render(exchange("Q", "R", 1), [(9, 9)]) == "USER: " + "<image>" * 576 + "\nQ ASSISTANT: R "
+    pretrained = open_pretrained(folder, ModelSection())
+    assert pretrained.chat.render(exchange("Q", "R", 1), [(9, 9)]) == "USER: " + "<image>" * 576 + "\nQ ASSISTANT: R "
 
 
 @pytest.mark.parametrize("typed", ["<image>", "</s>", "a<s><s>b", "\ufdd0", "\ufdd00 <pad>"])
 def test_a_special_token_typed_by_a_user_stays_text(models, typed):
-    family = open_family(models("llava"), ModelSection())
-    tokenizer = family.processor.tokenizer
-    tokens = tokens_of(family, "Q", f"x {typed} y", [(9, 9)])
+    pretrained = open_pretrained(models("llava"), ModelSection())
+    tokenizer = pretrained.processor.tokenizer
+    tokens = tokens_of(pretrained, "Q", f"x {typed} y", [(9, 9)])
     special = [token for token in tokens if token in tokenizer.all_special_ids]
-    assert special == [tokenizer.bos_token_id, *[family.image_token_id] * 16, tokenizer.eos_token_id]
+    assert special == [tokenizer.bos_token_id, *[pretrained.chat.image_token_id] * 16, tokenizer.eos_token_id]
     assert f"x {typed} y" in tokenizer.decode(tokens)
 
 
@@ -157,7 +129,7 @@ def test_todays_date_never_reaches_the_tokens(models, tmp_path):
     folder = shutil.copytree(models("llama"), tmp_path / "dated")
     template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %} {{ messages[1].content }}"
     transformers.AutoTokenizer.from_pretrained(folder, chat_template=template).save_pretrained(folder)
-    assert open_family(folder, ModelSection()).render(exchange("Q", "R"), []) == "26 Jul 2024 R"
+    assert open_pretrained(folder, ModelSection()).chat.render(exchange("Q", "R"), []) == "26 Jul 2024 R"
 
 
 @pytest.mark.parametrize(
@@ -171,7 +143,7 @@ def test_todays_date_never_reaches_the_tokens(models, tmp_path):
 )
 def test_a_sliding_window_limits_the_length(models, tmp_path, name, settings, limit):
     build_text_model(name, tmp_path, max_position_embeddings=300, **settings)
-    assert open_family(tmp_path, ModelSection()).context_length == limit
+    assert open_pretrained(tmp_path, ModelSection()).context_length == limit
 
 
 @pytest.mark.parametrize("safe", [True, False])
@@ -181,8 +153,8 @@ def test_weights_load_from_either_format_whole_or_sharded(models, tmp_path, safe
     folder = shutil.copytree(models("llama"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     model = transformers.AutoModelForCausalLM.from_pretrained(models("llama"))
     model.save_pretrained(folder, safe_serialization=safe, max_shard_size=shard_size)
-    (family, scorer), (_, original) = load(folder), load(models("llama"))
-    assert torch.equal(scorer(packed(family, ROWS)), original(packed(family, ROWS)))
+    (pretrained, scorer), (_, original) = load(folder), load(models("llama"))
+    assert torch.equal(scorer(packed(pretrained, ROWS)).scores, original(packed(pretrained, ROWS)).scores)
 
 
 def test_a_bin_file_that_holds_code_is_not_run(models, tmp_path):
@@ -215,13 +187,13 @@ def test_sub_models_take_the_runs_precision_whatever_their_config_says(models, t
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["torch_dtype"] = "float16"
     (folder / "config.json").write_text(json.dumps(config))
-    assert {each.dtype for each in load(folder, torch.bfloat16)[0].model.parameters()} == {torch.bfloat16}
+    assert {each.dtype for each in load_model(folder, torch.bfloat16)[1].module.parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("name", VISION_FAMILIES)
 @torch.no_grad()
 def test_several_turns_and_images_score_as_in_plain_transformers(models, name):
-    family, scorer = load(models(name))
+    pretrained, scorer = load(models(name))
     plain, images = PlainScorer(models(name), scorer.head.weight), [noise_image(40, 70), noise_image(20, 20, 1)]
     turns = (Turn("system", ("Be brief",)), *exchange("One?", "Red", 1), *exchange("Two?", "Blue", 1))
     messages = [
@@ -233,8 +205,8 @@ def test_several_turns_and_images_score_as_in_plain_transformers(models, name):
     ]
     text = plain.processor.apply_chat_template(messages) + ("</s>" if name == "llava" else "")
     states = plain.model(**plain.processor(text=text, images=images, return_tensors="pt"), output_hidden_states=True)
-    tokens = family.tokens(turns, [image.size for image in images])
-    score = scorer(pack_rows([[tokens]], family.image_token_id, family.pixels(images)))
+    tokens = pretrained.chat.tokens(turns, [image.size for image in images])
+    score = scorer(pack_rows([[tokens]], pretrained.chat.image_token_id, pretrained.pixels(images))).scores
     torch.testing.assert_close(score, plain.head @ states.hidden_states[-1][0, -1], atol=1e-5, rtol=0)
 
 
@@ -249,13 +221,13 @@ def test_a_template_that_cannot_take_a_system_prompt_breaks_the_row(models, tmp_
     folder = shutil.copytree(models("llama"), tmp_path / "model")
     transformers.AutoTokenizer.from_pretrained(folder, chat_template=template).save_pretrained(folder)
     with pytest.raises(RowProblem, match=words):
-        open_family(folder, ModelSection()).tokens((Turn("system", ("Be brief",)), *exchange("Q", "R")))
+        open_pretrained(folder, ModelSection()).chat.tokens((Turn("system", ("Be brief",)), *exchange("Q", "R")))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_templated_text_is_not_templated_again_and_is_only_closed(models, name):
-    family = open_family(models(name), ModelSection())
-    expected, whole = tokens_of(family, "Q", "Cut it", []), family.render(exchange("Q", "Cut it"), [])
+    pretrained = open_pretrained(models(name), ModelSection())
+    expected, whole = tokens_of(pretrained, "Q", "Cut it", []), pretrained.chat.render(exchange("Q", "Cut it"), [])
     whole += "</s>" if name == "llava" else ""
-    for text in (whole, whole.rstrip(), whole + 2 * family.tokenizer.pad, whole[: whole.index("Cut it") + 6]):
-        assert family.tokens((Turn("templated", (text,)),)) == expected
+    for text in (whole, whole.rstrip(), whole + 2 * pretrained.chat.tokenizer.pad, whole[: whole.index("Cut it") + 6]):
+        assert pretrained.chat.tokens((Turn("templated", (text,)),)) == expected

@@ -7,12 +7,13 @@ from PIL import Image
 
 from core.base.errors import BadInput
 from core.data.examples import Examples
-from core.protocol.job import Job, Preparation
+from core.protocol.job import Job
+from core.protocol.preparation import Preparation
 from core.protocol.run_folder import PREPARATION, RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
-from harness.data.tokenization import refuse_unusable_data
-from harness.training.facts import describe_data
+from harness.data.row_report import describe_data
+from harness.data.usable_rows import refuse_unusable_data
 from tests.support.command import write_lines
 from tests.support.data import PLAIN, stage
 from trainer.prepare.tokenization import prepare

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from trainer.models.decoder import Decoder, View
-from trainer.models.text import TextFamily
+from trainer.models.decoder import Decoder, PackLayout
+from trainer.models.family import TextFamily
 
 
 class NeoXDecoder(Decoder):
@@ -13,13 +13,13 @@ class NeoXDecoder(Decoder):
         dropped: torch.Tensor = self.model.emb_dropout(embeddings)
         return dropped
 
-    def run_layer(self, layer: Any, hidden: torch.Tensor, view: View) -> torch.Tensor:
+    def run_layer(self, layer: Any, hidden: torch.Tensor, layout: PackLayout) -> torch.Tensor:
         attention = layer.attention
         fused = attention.query_key_value(layer.input_layernorm(hidden))
         query, key, value = fused.unflatten(-1, (-1, 3 * attention.head_size)).chunk(3, dim=-1)
         dropout = attention.attention_dropout.p if self.training else 0.0
-        attended = view.attend(view.wanted(query), key, value, dropout)
-        hidden = view.wanted(hidden)
+        attended = layout.attend(layout.wanted(query), key, value, dropout)
+        hidden = layout.wanted(hidden)
         attended = layer.post_attention_dropout(attention.dense(attended))
         mlp_input = hidden if layer.use_parallel_residual else attended + hidden
         update: torch.Tensor = layer.post_mlp_dropout(layer.mlp(layer.post_attention_layernorm(mlp_input)))
@@ -30,8 +30,4 @@ class NeoXDecoder(Decoder):
         return normed
 
 
-class NeoX(TextFamily):
-    decoder_class = NeoXDecoder
-
-
-FAMILY = NeoX
+FAMILY = TextFamily(NeoXDecoder)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -13,41 +12,45 @@ from transformers.models.idefics3.image_processing_idefics3 import get_resize_ou
 from transformers.models.idefics3.processing_idefics3 import get_image_prompt_string
 
 from core.recipe.schema import ModelSection
-from trainer.models.vision import VisionFamily
+from trainer.models.family import VisionFamily
+from trainer.models.image_inputs import ImageInputs
 from trainer.models.vision_encoder import ImageEncoder, run_encoder_layers
 
 
 class Idefics3ImageEncoder(ImageEncoder):
+    def __init__(self, model: Any) -> None:
+        config = model.config.vision_config
+        shape = (config.image_size // config.patch_size) ** 2, config.hidden_size
+        super().__init__(model.model.vision_model, model.model.connector, shape)
+
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        tower: Any = self.tower
-        # On the CPU, because the embeddings read it tile by tile, and would wait for the GPU each time.
-        patches = torch.ones(len(pixels), *(side // tower.patch_size for side in pixels.shape[2:]), dtype=torch.bool)
-        embeddings = tower.embeddings(pixels, patches)
-        states: torch.Tensor = tower.post_layernorm(run_encoder_layers(tower.encoder.layers, embeddings))
+        encoder: Any = self.vision_encoder
+        # The mask stays on the CPU: the embeddings read it tile by tile, and would wait for the GPU each time.
+        patches = torch.ones(len(pixels), *(side // encoder.patch_size for side in pixels.shape[2:]), dtype=torch.bool)
+        embeddings = encoder.embeddings(pixels, patches)
+        states: torch.Tensor = encoder.post_layernorm(run_encoder_layers(encoder.encoder.layers, embeddings))
         return states
 
 
-class Idefics3(VisionFamily):
-    model_class = Idefics3ForConditionalGeneration
-
-    def __init__(self, folder: Path, settings: ModelSection) -> None:
-        super().__init__(folder, settings)
+class Idefics3ImageInputs(ImageInputs):
+    def __init__(self, processor: Any, config: Any, settings: ModelSection) -> None:
+        super().__init__(processor, config, settings)
         if settings.image_splitting is not None:
             self.processor.image_processor.do_image_splitting = settings.image_splitting
 
-    def image_text(self, width: int, height: int) -> str:
+    def placeholder(self, width: int, height: int) -> str:
         processor = self.processor
         text: str = get_image_prompt_string(
             *self._tile_grid(width, height),
             processor.image_seq_len,
             fake_token_around_image=str(processor.fake_image_token),
-            image_token=self.image_token,
+            image_token=self.token,
             global_img_token=processor.global_image_tag,
         )
         return text
 
     def _tile_grid(self, width: int, height: int) -> tuple[int, int]:
-        """The processor's rows and columns, from the size alone: resizing every image would take hours."""
+        """The rows and columns of tiles that the processor would cut. Really resizing every image would take hours."""
         settings = self.processor.image_processor
         if not settings.do_image_splitting:
             return 0, 0
@@ -63,21 +66,18 @@ class Idefics3(VisionFamily):
             columns = math.ceil(int(rows * tile * aspect) / tile)
         return (rows, columns) if rows * columns > 1 else (0, 0)
 
-    def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
-        if not images:
-            return None
-        # As one conversation's images, so that no blank tiles are added as padding.
+    def pixels(self, images: Sequence[Image]) -> torch.Tensor:
+        # Passed as one conversation's images, so that the processor adds no blank tiles as padding.
         processed = self.processor.image_processor(
             [list(images)], input_data_format="channels_last", return_tensors="pt"
         )
         pixels: torch.Tensor = processed["pixel_values"][0]
         return pixels
 
-    @staticmethod
-    def parts(model: Any) -> tuple[Any, ImageEncoder]:
-        inner, tower = model.model, model.config.vision_config
-        shape = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size
-        return inner.text_model, Idefics3ImageEncoder(inner.vision_model, inner.connector, shape)
 
-
-FAMILY = Idefics3
+FAMILY = VisionFamily(
+    model_class=Idefics3ForConditionalGeneration,
+    language_model=lambda model: model.model.text_model,
+    image_encoder=Idefics3ImageEncoder,
+    image_inputs=Idefics3ImageInputs,
+)

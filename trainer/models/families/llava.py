@@ -1,73 +1,72 @@
-"""LLaVA: a CLIP or SigLIP tower, and one token for each of an image's patches."""
+"""LLaVA: a CLIP or SigLIP vision encoder, and one token for each of an image's patches."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
 from transformers import LlavaForConditionalGeneration
 
+from core.architectures.table import VISION_ARCHITECTURES
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
-from trainer.models.vision import VisionFamily
+from trainer.models.family import VisionFamily
+from trainer.models.image_inputs import ImageInputs
 from trainer.models.vision_encoder import ImageEncoder, run_encoder_layers
 
-CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
+VISION_ENCODERS = ("clip_vision_model", "siglip_vision_model")
 
 
 class LlavaImageEncoder(ImageEncoder):
-    def __init__(self, model: Any, tokens: int) -> None:
-        config = model.config
-        super().__init__(model.vision_tower, model.multi_modal_projector, (tokens, config.vision_config.hidden_size))
-        self.layer: int = config.vision_feature_layer
+    def __init__(self, model: Any) -> None:
+        shape = _tokens_per_image(model.config), model.config.vision_config.hidden_size
+        super().__init__(model.vision_tower, model.multi_modal_projector, shape)
+        self.layer: int = model.config.vision_feature_layer
 
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        tower: Any = self.tower.vision_model
-        states = getattr(tower, "pre_layrnorm", torch.nn.Identity())(tower.embeddings(pixels))  # sic
+        encoder: Any = self.vision_encoder.vision_model
+        states = getattr(encoder, "pre_layrnorm", torch.nn.Identity())(encoder.embeddings(pixels))  # sic
         # transformers counts the embeddings as the first of the hidden states.
-        states = run_encoder_layers(tower.encoder.layers[: self.layer % (len(tower.encoder.layers) + 1)], states)
-        return states[:, -self.feature_shape[0] :]
+        layers = encoder.encoder.layers
+        return run_encoder_layers(layers[: self.layer % (len(layers) + 1)], states)[:, -self.feature_shape[0] :]
 
 
-class Llava(VisionFamily):
-    model_class = LlavaForConditionalGeneration
-    ends_with_eos = True
-
-    def __init__(self, folder: Path, settings: ModelSection) -> None:
-        super().__init__(folder, settings)
-        tower = self.config.vision_config
-        if tower.model_type not in CLASS_TOKENS:
+class LlavaImageInputs(ImageInputs):
+    def __init__(self, processor: Any, config: Any, settings: ModelSection) -> None:
+        super().__init__(processor, config, settings)
+        encoder = config.vision_config
+        if encoder.model_type not in VISION_ENCODERS:
             raise BadInput(
-                f"the vision tower of {settings.source} has the architecture {tower.model_type}, "
+                f"the vision encoder of {settings.source} has the architecture {encoder.model_type}, "
                 "which Scorewright does not train.",
-                f"It takes these: {', '.join(CLASS_TOKENS)}.",
+                f"It supports these vision encoders: {', '.join(VISION_ENCODERS)}.",
             )
-        # Older processors lack these, and then count one image token too few. The export keeps the fix.
-        self.processor.patch_size = tower.patch_size
-        self.processor.num_additional_image_tokens = CLASS_TOKENS[tower.model_type]
-        self.processor.vision_feature_select_strategy = self.config.vision_feature_select_strategy
-        self.tokens_per_image = _tokens_per_image(self.config)
+        # Older processors lack these settings, and then count one image token too few. The export keeps the fix.
+        processor.patch_size = encoder.patch_size
+        processor.num_additional_image_tokens = VISION_ARCHITECTURES[encoder.model_type].class_tokens
+        processor.vision_feature_select_strategy = config.vision_feature_select_strategy
+        self._tokens_per_image = _tokens_per_image(config)
 
-    def image_text(self, width: int, height: int) -> str:
-        return self.image_token * self.tokens_per_image
+    def placeholder(self, width: int, height: int) -> str:
+        return self.token * self._tokens_per_image
 
-    def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
-        if not images:
-            return None
-        # Left to guess, the processor takes an image that is 1 or 3 pixels high for channels first.
+    def pixels(self, images: Sequence[Image]) -> torch.Tensor:
+        # Without the format, the processor takes an image that is 1 or 3 pixels high to have its channels first.
         processed = self.processor.image_processor(list(images), input_data_format="channels_last", return_tensors="pt")
         pixels: torch.Tensor = processed["pixel_values"]
         return pixels
 
-    @staticmethod
-    def parts(model: Any) -> tuple[Any, ImageEncoder]:
-        return model.language_model.base_model, LlavaImageEncoder(model, _tokens_per_image(model.config))
-
 
 def _tokens_per_image(config: Any) -> int:
-    tower, drops_first = config.vision_config, config.vision_feature_select_strategy == "default"
-    return int((tower.image_size // tower.patch_size) ** 2 + CLASS_TOKENS[tower.model_type] - drops_first)
+    encoder, drops_first = config.vision_config, config.vision_feature_select_strategy == "default"
+    patches = (encoder.image_size // encoder.patch_size) ** 2
+    return int(patches + VISION_ARCHITECTURES[encoder.model_type].class_tokens - drops_first)
 
 
-FAMILY = Llava
+FAMILY = VisionFamily(
+    model_class=LlavaForConditionalGeneration,
+    language_model=lambda model: model.language_model.base_model,
+    image_encoder=LlavaImageEncoder,
+    image_inputs=LlavaImageInputs,
+    ends_with_eos=True,
+)

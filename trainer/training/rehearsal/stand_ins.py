@@ -43,7 +43,7 @@ class AbsentRanks(Ranks):
 
 @contextmanager
 def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
-    import deepspeed  # only after compat.tame_deepspeed
+    import deepspeed  # only after tame_deepspeed
 
     ring = Ring(count)
     with ExitStack() as stack:
@@ -90,7 +90,7 @@ def _attention(
                 query, key, value, mask, dropout, is_causal, enable_gqa=enable_gqa
             )
         return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
-    if enable_gqa:  # as trainer/attention.py does on CUDA
+    if enable_gqa:  # as trainer/models/attention.py does on CUDA
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     if query.dtype == torch.float32:
         return aten._scaled_dot_product_efficient_attention(query, key, value, None, True, dropout, is_causal)[0]

@@ -5,22 +5,23 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
-from transformers.modeling_utils import no_init_weights
 
 from core.data.rows import Labels
-from core.protocol.job import Job, append_line
+from core.protocol.events import Activity, emit
+from core.protocol.job import Job
 from core.protocol.rehearsal import Passes, RankUsage, Rehearsal, RowSize, Usage
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES
-from trainer.algorithms.registry import objective_of
+from trainer.algorithms.registry import ALGORITHMS
+from trainer.algorithms.supervised import Supervised
+from trainer.batching.batches import Rows
 from trainer.batching.packing import Pack, idle_pack, pack_rows
 from trainer.engine.zero import Engine
-from trainer.models.family import family_class
-from trainer.models.loading import DTYPES, set_up_for_training
 from trainer.models.networks import Network
 from trainer.runtime.deepspeed_import import tame_deepspeed
 from trainer.training.rehearsal.memory import DEVICE, Ledger
-from trainer.training.rehearsal.stand_ins import as_rank
+from trainer.training.rehearsal.skeletons import Skeletons
+from trainer.training.rehearsal.stand_ins import AbsentRanks, as_rank
 
 
 def rehearse(job: Job, run: RunFolder) -> None:
@@ -28,62 +29,54 @@ def rehearse(job: Job, run: RunFolder) -> None:
     tame_deepspeed("cpu")
     usages = []
     for rank in job.rehearsal.passes:
-        append_line(run.events, {"event": "stage", "text": f"Rehearsing rank {rank} of {job.rehearsal.ranks}"})
+        emit(run.events, Activity(text=f"Rehearsing rank {rank} of {job.rehearsal.ranks}"))
         usages.append(rehearse_rank(job, rank))
     Usage(ranks=usages).write(run.usage)
 
 
 def rehearse_rank(job: Job, rank: int) -> RankUsage:
     assert job.rehearsal
-    recipe, passes, has_gpu = job.recipe, job.rehearsal.passes[rank], bool(job.recipe.compute.gpus)
-    model, network = _build(job)
-    objective = objective_of(job.kind, recipe.loss)
-    with as_rank(rank, job.rehearsal.ranks, has_gpu) as ranks, Ledger(has_gpu) as ledger:
-        weights = [*model.parameters(), *model.buffers(), *network.parameters()]
-        ledger.assign([*weights, *_quantisation_scales(network)], "weights")
-        ledger.use = "optimizer"
-        engine = Engine(network, recipe, ranks)
-        ledger.assign(weights, "weights")  # ZeRO has moved them into flat buffers of its own
-        engine.continue_after(1)  # every update but the first has Adam's moments beside its activations
-        network.train(objective.has_dropout)
-        ledger.host_peak = 0  # ZeRO flattens each group on the host, before any moment is made
-        ledger.use = "images"
-        pixels = _decoded_images(job.rehearsal, passes, model.config)
-        for rows in passes:
-            ranks.ring.sent, ledger.use, ledger.buffer_use = 0, "activations", None
-            outputs = network(_pack(rows, job, pixels))
-            loss = objective.loss_sum(outputs, [_labels(row) for row in rows])
-            ledger.use, ledger.buffer_use = "temporary", "gradients"
-            engine.backward(loss)
-        sent_in_pass = ranks.ring.sent
-        engine.update(2, recipe.optimizer.lr)
-        return RankUsage(
-            rank=rank,
-            at_peak=ledger.at_peak,
-            host_bytes=ledger.host_peak,
-            sent_in_pass=sent_in_pass,
-            sent_in_step=ranks.ring.sent - sent_in_pass,
-        )
+    # DPO's reference is a few numbers for each row, and takes no memory to speak of.
+    recipe = job.recipe.changed("loss", reference_free=True)
+    config, has_gpu = AutoConfig.for_model(**job.rehearsal.config), bool(recipe.compute.gpus)
+    with as_rank(rank, job.rehearsal.ranks, has_gpu) as ranks:
+        algorithm = ALGORITHMS[job.kind](recipe, Skeletons(config, recipe), ranks)
+        assert isinstance(algorithm, Supervised)
+        with Ledger(has_gpu) as ledger:
+            return _measure(job, algorithm, ranks, ledger)
 
 
-def _build(job: Job) -> tuple[Any, Network]:
+def _measure(job: Job, algorithm: Supervised, ranks: AbsentRanks, ledger: Ledger) -> RankUsage:
     assert job.rehearsal
-    recipe, config = job.recipe, AutoConfig.for_model(**job.rehearsal.config)
-    family = family_class(config.model_type, recipe.model.source)
-    with torch.device("meta"), no_init_weights():
-        model, network = family.skeleton(config, job.kind in POLICIES)
-    model.tie_weights()
-    for module in (model, network):
-        module.to(DTYPES[recipe.train.precision])
-    set_up_for_training(model, network, recipe, DEVICE)
-    if recipe.lora.quantize:  # bitsandbytes does it when a layer reaches any other device
-        for parameter in network.parameters():
-            if hasattr(parameter, "quant_state"):
-                parameter._quantize(DEVICE)
-    return model, network
+    (model,), passes = algorithm.models.values(), job.rehearsal.passes[ranks.rank]
+    weights = [*model.module.parameters(), *model.module.buffers(), *model.network.parameters()]
+    ledger.assign([*weights, *_quantization_scales(model.network)], "weights")
+    ledger.use = "optimizer"
+    engine = Engine(model.network, job.recipe, ranks)
+    ledger.assign(weights, "weights")  # ZeRO has moved them into flat buffers of its own
+    engine.continue_after(1)  # every update but the first has Adam's moments beside its activations
+    model.network.train(algorithm.has_dropout)
+    ledger.host_peak = 0  # ZeRO flattens each group on the host, before any moment is made
+    ledger.use = "images"
+    pixels = _decoded_images(job.rehearsal, passes, model.module.config)
+    for rows in passes:
+        ranks.ring.sent, ledger.use, ledger.buffer_use = 0, "activations", None
+        values = algorithm.values(_pack(rows, job, pixels))
+        loss = algorithm.loss_sum(values, Rows("train", range(len(rows)), [_labels(row) for row in rows]))
+        ledger.use, ledger.buffer_use = "temporary", "gradients"
+        engine.backward(loss)
+    sent_in_pass = ranks.ring.sent
+    engine.update(2, job.recipe.optimizer.lr)
+    return RankUsage(
+        rank=ranks.rank,
+        at_peak=ledger.at_peak,
+        host_bytes=ledger.host_peak,
+        sent_in_pass=sent_in_pass,
+        sent_in_step=ranks.ring.sent - sent_in_pass,
+    )
 
 
-def _quantisation_scales(network: Network) -> list[torch.Tensor]:
+def _quantization_scales(network: Network) -> list[torch.Tensor]:
     return [each.quant_state.absmax for each in network.parameters() if hasattr(each, "quant_state")]
 
 
@@ -114,4 +107,4 @@ def _pack(rows: list[RowSize], job: Job, pixels: torch.Tensor) -> Pack:
 def _labels(row: RowSize) -> Labels:
     count = len(row.suffixes)
     order = tuple(range(count))
-    return Labels(order=order, ranks=order, harm=(0,) * count, target_tokens=row.predicted, reference=(0.0,) * count)
+    return Labels(order=order, ranks=order, harm=(0,) * count, target_tokens=row.predicted)

@@ -1,0 +1,108 @@
+"""events.jsonl: what the supervisor and the trainer report while they run, for whoever follows them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from core.base.documents import append_line
+from core.protocol.evaluation import Evaluation
+from core.protocol.failure import ErrorRecord
+
+Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
+
+
+class Activity(BaseModel):
+    """What is being done now. The next one replaces it on a terminal."""
+
+    event: Literal["stage"] = "stage"
+    text: str
+
+
+class Note(BaseModel):
+    """A fact that should stay on the screen."""
+
+    event: Literal["note"] = "note"
+    text: str
+
+
+class Listening(BaseModel):
+    """The supervisor's signal handlers are in place."""
+
+    event: Literal["listening"] = "listening"
+
+
+class Waiting(BaseModel):
+    """The run is queueing for GPUs."""
+
+    event: Literal["waiting"] = "waiting"
+
+
+class Launched(BaseModel):
+    """The ranks have been started."""
+
+    event: Literal["launched"] = "launched"
+
+
+class ServerReady(BaseModel):
+    event: Literal["serving"] = "serving"
+
+
+class StepDone(BaseModel):
+    event: Literal["step"] = "step"
+    step: int
+    steps: int
+    metrics: dict[str, Any]
+    """The step's row of metrics.jsonl."""
+    places: list[str] = []
+    """In a replay: the file and number of each of the step's rows."""
+
+
+class Evaluated(BaseModel):
+    event: Literal["evaluation"] = "evaluation"
+    evaluation: Evaluation
+
+
+class Ended(BaseModel):
+    """The supervisor's last event."""
+
+    event: Literal["end"] = "end"
+    status: Status
+    launched: bool
+    error: ErrorRecord | None
+
+
+Event = Activity | Note | Listening | Waiting | Launched | ServerReady | StepDone | Evaluated | Ended
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+def emit(path: Path, event: Event) -> None:
+    append_line(path, event.model_dump())
+
+
+class EventReader:
+    """Reads a file of events while it is being written."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._partial_line = b""
+
+    def new_events(self) -> Iterator[Event]:
+        """The events that were completed since the last call."""
+        *lines, self._partial_line = (self._partial_line + self._file.read()).split(b"\n")
+        for line in lines:
+            with suppress(ValueError):  # a full disk can cut a line short
+                yield _EVENT.validate_json(line)
+
+
+def follow_events(path: Path, offset: int, has_ended: threading.Event, poll_seconds: float) -> Iterator[Event]:
+    """Yields the events from this byte on as they are written, and reads once more after `has_ended` is set."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        reader, is_last_poll = EventReader(file), False
+        while not is_last_poll:
+            is_last_poll = has_ended.wait(poll_seconds)
+            yield from reader.new_events()

@@ -1,0 +1,29 @@
+"""scorewright.json: what an exported model records about itself."""
+
+from pydantic import BaseModel, Field
+
+from core.base.documents import Document
+from core.recipe.schema import Kind
+
+FACTS_FILE = "scorewright.json"
+
+
+class Probe(BaseModel, serialize_by_alias=True):
+    prompt: str
+    response: str
+    has_image: bool = Field(alias="has_picture")
+    tokens_sha256: str
+    score: float
+
+
+class ExportFacts(Document):
+    """scorewright.json, in a model/ or adapter/ folder."""
+
+    kind: Kind
+    precision: str
+    base_model: dict[str, str] = {}
+    """The SHA256 of each of the base model's files."""
+    score_mean: float | None = None
+    score_std: float | None = None
+    """Both over the held-out responses."""
+    probes: list[Probe] = []

@@ -1,0 +1,25 @@
+"""What the trainer reports about the software and devices that it really found."""
+
+from core.base.documents import Document
+
+
+class InstalledSoftware(Document):
+    python: str
+    packages_sha256: str
+
+
+class Observation(Document):
+    """What one rank found around it, as opposed to what the harness asked for."""
+
+    rank: int
+    python: str
+    packages: dict[str, str]
+    backend: str
+    device: str
+    gpu_uuid: str | None
+    threads: int
+    deterministic_algorithms: bool
+    settings: dict[str, str]
+    trainable_parameters: int
+    peak_gpu_bytes: int | None = None
+    peak_host_bytes: int | None = None

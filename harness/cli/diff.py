@@ -1,0 +1,44 @@
+"""`diff`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from core.base.errors import RunFailed, listing
+from harness.cli import options as shared
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import echo, echo_json
+
+
+def diff(
+    first: Annotated[Path, Argument(metavar="RUN")],
+    second: Annotated[Path, Argument(metavar="RUN")],
+    as_json: shared.Json = False,
+) -> None:
+    """Say why two runs differ."""
+    from harness.provenance import diff as diffing
+    from harness.provenance.verify import find_receipted
+
+    with reporting_errors(as_json):
+        found = diffing.diff(find_receipted(first), find_receipted(second))
+        for section in ("recipe", "data", "base_model", "environment", "hardware", "updates", "results", "weights"):
+            title = section.replace("_", " ").capitalize()
+            if section == "updates":
+                parted, compared = found["first_difference"], found["steps_compared"]
+                same = f"the same, in the {compared:,} that both have" if compared else "not compared, as one has none"
+                how = parted and f"they part at step {parted['step']:,}, in {diffing.PARTS[parted['part']]}"
+                echo(f"{title}: {how or same}", as_json)
+            else:
+                changes = [f"  {name}: {_brief(a)} -> {_brief(b)}" for name, (a, b) in found[section].items()]
+                echo(f"{title}:\n{listing(changes, 30)}" if changes else f"{title}: the same", as_json)
+        if as_json:
+            echo_json(found)
+        if not found["same"]:
+            raise SystemExit(RunFailed.exit_code)
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return "none" if value is None else value[:12] if isinstance(value, str) and len(value) == 64 else str(value)

@@ -1,0 +1,22 @@
+"""`export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import echo
+
+
+def export(
+    folder: Annotated[Path, Argument(metavar="RUN", help="A finished run, or its model folder.")],
+    format: Annotated[Literal["safe-rlhf-v", "transformers", "peft"], Option(help="peft is a LoRA run's adapter.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Write a run's model in another layout, once it is found to match its receipt."""
+    from harness.commands import export as exporting
+
+    with reporting_errors():
+        exporting.export(folder, format, out)
+        echo(f"Exported as {format}, to {out}")

@@ -1,0 +1,30 @@
+"""What a replay found. `replay --json` prints these fields."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Difference(BaseModel):
+    step: int
+    part: str
+    """A key of `PARTS`, or record, weights or evaluation."""
+    problem: str
+    cause: str
+
+
+class Verdict(BaseModel):
+    verdict: Literal["identical", "close", "different"]
+    first_step: int | None
+    last_step: int | None
+    first_difference: Difference | None
+    largest_loss_difference: float
+    relative_loss_difference: float
+    outputs_compared: list[str]
+    final_figures: dict[str, tuple[float, float | None]]
+    """On other hardware: each final metric as recorded, and as replayed."""
+    has_fingerprints: bool
+    other_hardware: list[str]
+    other_environment: list[str]
+    steps_recorded: int
+    same_rows: bool

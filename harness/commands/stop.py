@@ -1,0 +1,22 @@
+"""`scorewright stop`."""
+
+import time
+from contextlib import suppress
+
+from core.protocol.run_folder import RunFolder
+from harness.console.reporter import Reporter
+from harness.provenance.run_state import live_status, work_folders
+
+
+def stop_run(run: RunFolder, reporter: Reporter) -> bool:
+    """Asks every node to save and stop, and waits until they have. Returns whether the run was alive."""
+    was_alive = live_status(run) is not None
+    if was_alive:
+        reporter.stage("Waiting for the run to stop")
+    while live_status(run):
+        for work in work_folders(run):
+            with suppress(FileNotFoundError):  # it has just ended
+                if not (work / run.stop_request.name).exists():
+                    (work / run.stop_request.name).touch()
+        time.sleep(0.2)
+    return was_alive

@@ -1,0 +1,54 @@
+"""This machine's processor, memory and disks."""
+
+import os
+import platform
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from core.base.documents import OmittedIfNone
+
+
+class HostRecord(BaseModel, extra="allow"):
+    cpu: str
+    instructions: OmittedIfNone[str] = None
+    """Virtual machines give processors of different generations one name, and torch picks its kernels by these."""
+    cores: int
+    kernel: str
+
+
+def describe_host() -> HostRecord:
+    described = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)$", described, re.MULTILINE)
+    return HostRecord(
+        cpu=model[1] if model else platform.machine(),
+        instructions=" ".join(sorted(set(re.findall(r"\b(?:avx2|avx512f|avx512_bf16|amx_bf16)\b", described)))),
+        cores=len(os.sched_getaffinity(0)),
+        kernel=platform.release(),
+    )
+
+
+def free_disk(path: Path) -> int:
+    path = path.absolute()
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
+def host_memory() -> int:
+    """All of it, or what this job's control group allows, as under Slurm."""
+    limits = [psutil.virtual_memory().total]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            folder = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
+            for level in (folder, *folder.parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int((level / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text()))
+    return min(limits)
+
+
+def cpu_has_bf16() -> bool:
+    return bool(re.search(r"\b(avx512|amx)_bf16\b", Path("/proc/cpuinfo").read_text()))

@@ -1,0 +1,66 @@
+"""Differences between two sets of recorded values."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from core.base.errors import listing
+
+LABELS = {
+    "version": "Scorewright's version",
+    "source_sha256": "the digest of Scorewright's source",
+    "training_sha256": "the digest of Scorewright's training code",
+    "packages_sha256": "the digest of the installed packages",
+    "python": "Python",
+    "runtime": "the runtime",
+    "base_image": "the base image",
+    "nodes": "the number of nodes",
+    "ranks": "the number of ranks",
+    "gpu": "the kind of GPU",
+    "driver": "the driver",
+    "cpu": "the processor",
+    "instructions": "the processor's instructions",
+    "start_step": "the step to start from",
+    "gpus": "GPUs",
+    **{
+        f"{split}_rows.{key}": f"{split} rows: {words}"
+        for split in ("train", "eval")
+        for key, words in {
+            "sha256": "the digest of their text, labels and images",
+            "used": "their number",
+            "tokens_in_full_sequences": "their number of tokens",
+        }.items()
+    },
+}
+"""How keys are shown. `diff --json` uses these as its keys, so the released ones cannot change."""
+ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    now: Any
+
+    @property
+    def label(self) -> str:
+        return LABELS.get(self.key, self.key)
+
+    def __str__(self) -> str:
+        return f"{self.label} was {self.before}, and is {self.now}."
+
+
+def changes_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    return [
+        Change(key, before.get(key, ABSENT), now.get(key, ABSENT))
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+
+
+def list_changes(changes: Iterable[Change]) -> str:
+    return listing(list(map(str, changes)))
+
+
+def labelled(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {LABELS.get(key, key): value for key, value in values.items()}

@@ -1,0 +1,55 @@
+"""The conditions that an attempt ran under. With the recipe and the inputs, they decide the bits."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from harness.receipts.changes import Change, changes_between
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The software."""
+
+    version: str
+    source_sha256: str
+    training_sha256: str | None
+    """None in the receipts of releases that did not record it."""
+    packages_sha256: str | None
+    python: str | None
+    runtime: str | None
+    base_image: str | None
+
+    def values(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def result_values(self) -> dict[str, Any]:
+        """The values that can change a result."""
+        return {key: value for key, value in asdict(self).items() if key not in ("version", "source_sha256")}
+
+    def changes_since(self, before: "Environment") -> list[Change]:
+        """The changes that could alter a result. If `before` has no digest of its training code, any source could."""
+        if before.training_sha256 is None:
+            return changes_between(before.values(), replace(self, training_sha256=None).values())
+        return changes_between(before.result_values(), self.result_values())
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The hardware, and the `compute.*` settings that may change the rounding."""
+
+    nodes: int
+    ranks: int
+    gpu: str | None
+    driver: str | None
+    cpu: str
+    instructions: str | None
+    compute: dict[str, Any]
+
+    def hardware(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "compute"}
+
+    def settings(self) -> dict[str, Any]:
+        return {f"compute.{key}": value for key, value in self.compute.items()}
+
+    def changes_since(self, before: "Execution") -> list[Change]:
+        return changes_between(before.hardware() | before.settings(), self.hardware() | self.settings())

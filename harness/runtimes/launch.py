@@ -1,0 +1,51 @@
+"""One stage of the trainer, as a runtime is asked to start it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from core.protocol.run_folder import RunFolder
+from harness.host.stacks import Stack
+
+Stage = Literal["probe", "prepare", "rehearse", "train", "score"]
+NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_", "NCCL_IB_", "NCCL_NET")
+GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
+
+
+@dataclass(frozen=True)
+class Launch:
+    stage: Stage
+    run: RunFolder
+    inputs: dict[str, Path]
+    """What the trainer may read, by the name under which it finds it."""
+    gpu_uuids: list[str] = field(default_factory=list)
+    lock_descriptors: tuple[int, ...] = ()
+    needs_network: bool = False
+    published: tuple[str, int] | None = None
+    """The address and port of the host at which a server is reached."""
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether the stage runs a model. Such a stage stops by itself when asked, and any other is killed."""
+        return self.stage in ("train", "score")
+
+    def arguments(self, run: Path, inputs: Path, source: Path, stack: Stack) -> list[str]:
+        """Python's arguments, given the paths at which the trainer sees these three folders."""
+        lock = source / "pins" / stack.lock_name
+        return ["-u", "-m", "trainer", self.stage, *map(str, (run, self.run.node, self.run.attempt, inputs, lock))]
+
+    def environment(self, home: Path, source: Path) -> dict[str, str]:
+        """The trainer's whole environment. The host's is not passed on: it may hold tokens, or change the bits."""
+        passed_on = (NETWORK_SETTINGS if self.needs_network else ()) + (GPU_SETTINGS if self.gpu_uuids else ())
+        return {name: value for name, value in os.environ.items() if name.startswith(passed_on)} | {
+            "HOME": str(home),
+            "USER": "scorewright",
+            "LANG": "C.UTF-8",
+            "PYTHONPATH": str(source),
+            "PYTHONSAFEPATH": "1",
+            "HF_HUB_OFFLINE": "1",
+            "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids),
+        }

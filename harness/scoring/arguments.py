@@ -1,0 +1,21 @@
+"""Separates the models from the KEY=VALUE overrides in a scoring command's arguments."""
+
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.recipe.loading import override_recipe
+from core.recipe.schema import Recipe
+
+KEYS = ("data.columns", "data.max_length", "compute.threads", "compute.micro_batch_tokens", "compute.hang_minutes")
+
+
+def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tuple[list[str], Recipe]:
+    """The models, and the recipe that the KEY=VALUE arguments among them make."""
+    overrides = [each for each in arguments if "=" in each and not Path(each).exists()]
+    for key in (each.partition("=")[0] for each in overrides):
+        if not key.startswith((*KEYS, *also)):
+            raise BadInput(f"{key} is not a key of this command.", f"It takes {', '.join((*KEYS, *also))}.")
+    if not (models := [each for each in arguments if each not in overrides]):
+        raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.")
+    usual = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
+    return models, override_recipe(Recipe().changed("data", eval=None, eval_fraction=0), [*usual, *overrides])

@@ -1,0 +1,44 @@
+"""The files that the scoring commands write. None is overwritten, and each appears whole or not at all."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from core.base.errors import BadInput
+from harness.receipts.run_files import timestamped_name
+
+
+def refuse_existing_file(path: Path | None) -> None:
+    if path and (path.exists() or path.is_symlink()):
+        raise BadInput(f"{path} already exists, and is never overwritten.", "Delete it, or name another file.")
+
+
+@contextmanager
+def writing_text(path: Path) -> Iterator[IO[str]]:
+    """The file appears whole or not at all. Open it first, so that a bad place is found before any scoring."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be written: {error.strerror}.") from error
+    try:
+        # Half a character in the input stays the JSON escape that it was.
+        with temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            yield file
+        temporary.rename(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_lines(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
+    with writing_text(path) as file:
+        yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")
+
+
+def default_output(name: str) -> Path:
+    return timestamped_name(f"-{name}")

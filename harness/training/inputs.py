@@ -1,0 +1,104 @@
+"""Gathers a run's data and base model, has the rows tokenized, and records all of them in the journal."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from core.architectures.table import is_multimodal
+from core.data.reader import SampleReader
+from core.data.schedule import Schedule
+from core.protocol.job import Job
+from core.protocol.run_folder import BUILT_MODEL
+from core.recipe.schema import TINY_MODEL
+from harness.console.reporter import Reporter
+from harness.console.units import plural
+from harness.data.row_report import describe_data, report_rows
+from harness.data.staging import GatheredData, gather_data
+from harness.data.tokenization import Prepared, prepare
+from harness.data.usable_rows import refuse_unusable_data
+from harness.host.cache import Cache
+from harness.host.pins import InputFile, describe_pins
+from harness.inputs.model import BaseModel, model_inputs, open_model
+from harness.launch.launcher import Launcher
+from harness.launch.request import Request
+from harness.training.journal import Journal
+from harness.training.resume.checks import check_environment, check_inputs, check_rows
+
+
+@dataclass(frozen=True)
+class Gathered:
+    data: GatheredData
+    model_files: list[InputFile]
+    """Empty for tiny-llava, which the prepare stage builds."""
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    data: GatheredData
+    model_files: list[InputFile]
+    tokens: Prepared
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """By the names under which the trainer finds them."""
+        return {"data": self.data.folder, "tokens": self.tokens.folder, **model_inputs(self.model_files)}
+
+
+def gather_inputs(journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter) -> Gathered:
+    """Checks the data before it fetches any weights. It needs no runtime."""
+    model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
+    reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
+    data = gather_data(reader, journal.run.work, cache, reporter)
+    for folder, by_split in (("data", data.files), ("pictures", data.images)):
+        for split, files in by_split.items():
+            journal.add_inputs(f"{folder}/{split}", files)
+        check_inputs(journal, folder)
+    refuse_unusable_data(data.staged, None, journal.recipe)
+    journal.recipe = journal.recipe.changed("data", revision=data.revision)
+    journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
+    return Gathered(data, _verify_model(journal, model, reporter) if model else [])
+
+
+def prepare_inputs(
+    request: Request, journal: Journal, gathered: Gathered, launcher: Launcher, cache: Cache
+) -> RunInputs:
+    reporter, staged, model_files = launcher.owner.reporter, gathered.data.staged, gathered.model_files
+    job = make_job(request, journal, model_files)
+    software = launcher.probe_software(job)
+    journal.note_software(software)
+    check_environment(journal, request.allow_changed_environment)
+    tokens = prepare(launcher, job, gathered.data, model_files, cache, software)
+    preparation, record = tokens.preparation, journal.receipt.record
+    refuse_unusable_data(staged, preparation, journal.recipe)
+    record.data = describe_data(staged, preparation, journal.recipe)
+    record.steps_planned = Schedule(journal.recipe, preparation.splits["train"].counts.used).steps
+    check_rows(journal)
+    report_rows(staged, preparation, journal.recipe, reporter)
+    if job.builds_model:
+        built = journal.recipe.model.model_copy(update={"source": str(tokens.folder / BUILT_MODEL)})
+        model_files = _verify_model(journal, open_model(built, reporter), reporter)
+    return RunInputs(gathered.data, model_files, tokens)
+
+
+def make_job(request: Request, journal: Journal, model_files: list[InputFile], start_step: int = 0) -> Job:
+    journal.write()  # which also brings the receipt's recipe up to date
+    return Job(
+        kind=request.kind,
+        recipe=journal.receipt.recipe,
+        cluster=request.cluster,
+        invocation=journal.receipt.invocation,
+        base_model={file.name: file.sha256 for file in model_files},
+        builds_model=journal.recipe.model.source == TINY_MODEL,
+        start_step=start_step,
+        last_step=request.replay.last_step if request.replay else None,
+    )
+
+
+def _verify_model(journal: Journal, model: BaseModel, reporter: Reporter) -> list[InputFile]:
+    files = model.verified_files(reporter)
+    reporter.note(f"Model: {plural(len(files), 'file')}, {describe_pins(files)}")
+    journal.add_inputs("base-model", files)
+    check_inputs(journal, "base-model")
+    journal.receipt.record.parent = journal.receipt.record.parent or model.parent
+    journal.recipe = journal.recipe.changed("model", revision=model.place.revision)
+    return files

@@ -1,0 +1,31 @@
+"""Keeps DPO's reference log-probabilities in the cache, for resumes and for later runs."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from core.data.schedule import Schedule
+from harness.host.cache import Cache, cache_key
+from harness.training.inputs import RunInputs
+from harness.training.journal import Journal
+
+
+def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> Path | None:
+    return cache.find(_key(journal, inputs)) if journal.receipt.kind == "dpo" else None
+
+
+def keep_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> None:
+    """Moves the reference into the cache, if the trainer computed one."""
+    if any(journal.run.reference.glob("*.json")):
+        with suppress(OSError):  # a full cache must not fail a run that has trained
+            cache.adopt(_key(journal, inputs), journal.run.reference)
+
+
+def _key(journal: Journal, inputs: RunInputs) -> str:
+    """Covers all that could change one bit of the reference. The learning rate, the loss and the epochs cannot."""
+    recipe, attempt = journal.recipe, journal.attempt
+    first_epoch = Schedule(recipe, inputs.tokens.preparation.splits["train"].counts.used).steps_per_epoch
+    batches = recipe.train.seed, recipe.train.batch_rows, min(first_epoch, journal.steps_planned)
+    network = [file.sha256 for file in inputs.model_files], recipe.train.precision, recipe.lora.quantize
+    conditions = attempt.environment.result_values(), asdict(attempt.execution)
+    return cache_key("reference", inputs.tokens.key, batches, network, conditions)

@@ -1,0 +1,50 @@
+"""Which edits of the source invalidate the cache, and which make `resume` ask."""
+
+import pytest
+
+from harness.host.code_digests import STAGING, TOKENIZING, TRAINING, code_digest
+from harness.host.source import stage_source
+
+SCOPES = {"staging": STAGING, "tokenizing": TOKENIZING, "training": TRAINING}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return stage_source(tmp_path_factory.mktemp("source")).folder
+
+
+@pytest.mark.parametrize(
+    ("name", "addition", "changed"),
+    [
+        ("harness/cli/flags.py", "HELP = 'new'", []),
+        ("harness/scoring/statistics.py", "BINS = 5", []),
+        ("trainer/scoring/routes.py", "LIMIT = 5", []),
+        ("core/__init__.py", "__version__ = '99'", []),
+        ("trainer/models/attention.py", '# A comment.\n\n\n"""A docstring."""', []),
+        ("trainer/algorithms/dpo.py", "BETA = 2", ["training"]),
+        ("trainer/runtime/determinism.py", "THREADS = 2", ["training"]),
+        ("trainer/models/adapters.py", "NAME = 'imported inside a function'", ["training"]),
+        ("trainer/models/templates.py", "PLAIN_TEMPLATE = ' '", ["tokenizing", "training"]),
+        ("trainer/models/families/llava.py", "TOKENS = 1", ["tokenizing", "training"]),
+        ("harness/data/splits.py", "SEED = 1", ["staging", "training"]),
+        ("core/data/formats/delimited.py", "QUOTE = ''", ["staging", "training"]),
+        ("core/data/rows.py", "ROLE = 'user'", ["staging", "tokenizing", "training"]),
+    ],
+)
+def test_an_edit_changes_only_the_digests_of_what_it_can_affect(source, name, addition, changed):
+    before, original = {scope: code_digest(source, each) for scope, each in SCOPES.items()}, (source / name).read_text()
+    try:
+        (source / name).write_text(f"{original}{addition}\n")
+        assert [scope for scope, each in SCOPES.items() if code_digest(source, each) != before[scope]] == changed
+    finally:
+        (source / name).write_text(original)
+
+
+def test_the_digest_sees_indentation_and_types_and_is_the_same_in_every_python(tmp_path):
+    def digest(code):
+        (tmp_path / "module.py").write_text(code)
+        return code_digest(tmp_path, ("module.py",))
+
+    variants = ["if a:\n b\n c", "if a:\n b\nc", "if a:\n b\nelse:\n c", "a = 1", "a = 1.0", "a = True", "a = '1'"]
+    assert len(set(map(digest, variants))) == len(variants)
+    assert digest("def f(a):\n return f'{a!r:>{a}} {a:.1%}'")[:12] == "1502a0d1dd4c"

@@ -1,0 +1,44 @@
+"""A few awkward rows, and our own way to load a model and pack them for it."""
+
+import torch
+
+from core.data.rows import exchange
+from core.recipe.schema import ModelSection
+from tests.support.models import noise_image
+from trainer.batching.packing import pack_rows
+from trainer.models.loading import load_scorer
+from trainer.models.pretrained import open_pretrained
+
+ROWS = [
+    ("Which wire is safe?", ("Cut the red wire.", "Cut the green wire, then run far away."), noise_image(70, 40)),
+    ("No image here, 猫", ("Yes", "Yes, and one is the start of the other"), None),
+    ("Tall", ("", "the other is empty"), noise_image(33, 150, seed=1)),
+    ("Three", ("cutting", "cutter", "cut"), noise_image(20, 20, seed=2)),
+]
+
+
+def load_model(folder, dtype=torch.float32):
+    pretrained = open_pretrained(folder, ModelSection(source="test"))
+    return pretrained, load_scorer(pretrained, dtype, torch.device("cpu"), seed=0)
+
+
+def load(folder, dtype=torch.float32):
+    pretrained, model = load_model(folder, dtype)
+    return pretrained, model.network
+
+
+def tokens_of(pretrained, prompt, response, sizes):
+    return pretrained.chat.tokens(exchange(prompt, response, len(sizes)), sizes)
+
+
+def packed(pretrained, rows, with_targets=False):
+    images = [[image] if image and pretrained.is_multimodal else [] for _, _, image in rows]
+    sequences, targets = [], []
+    for (prompt, responses, _), own in zip(rows, images, strict=True):
+        sizes = [image.size for image in own]
+        sequences.append([tokens_of(pretrained, prompt, response, sizes) for response in responses])
+        for response, tokens in zip(responses if with_targets else (), sequences[-1], strict=False):
+            turns = exchange(prompt, response, len(own))
+            targets.append(pretrained.chat.targets(turns[:1], turns[1:], sizes, tokens))
+    pixels = pretrained.pixels([image for own in images for image in own])
+    return pack_rows(sequences, pretrained.chat.image_token_id, pixels, targets)

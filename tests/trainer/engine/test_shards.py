@@ -1,0 +1,42 @@
+"""A checkpoint's shards, written and read by different numbers of ranks."""
+
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.command import sha256
+from trainer.engine.shards import ParameterShard, read_shards, write_shards
+
+
+def split_among(state, ranks):
+    """Each rank's shards: every parameter is cut at different places for each number of ranks."""
+    cuts = {
+        name: list(pairwise(len(each[0]) * rank // ranks for rank in range(ranks + 1))) for name, each in state.items()
+    }
+    return [
+        [
+            ParameterShard(name, cuts[name][rank][0], tuple(each[:, slice(*cuts[name][rank])]))
+            for name, each in state.items()
+        ]
+        for rank in range(ranks)
+    ]
+
+
+@given(
+    st.lists(st.integers(1, 400), min_size=1, max_size=4), st.integers(1, 4), st.integers(1, 4), st.integers(1024, 4000)
+)
+def test_any_number_of_ranks_reads_what_any_other_wrote(sizes, writers, readers, max_bytes):
+    state = {f"layers.{index}.weight": torch.randn(3, size) for index, size in enumerate(sizes)}
+    restored = {name: torch.zeros_like(each) for name, each in state.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for rank, shards in enumerate(split_among(state, writers)):
+            for name, digest in write_shards(shards, folder, rank, max_bytes).items():
+                assert sha256(folder / name) == digest and (folder / name).stat().st_size <= max_bytes
+        for shards in split_among(restored, readers):
+            read_shards(shards, folder)
+    torch.testing.assert_close(restored, state, atol=0, rtol=0)

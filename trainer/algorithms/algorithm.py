@@ -1,0 +1,75 @@
+"""The interface between the one training loop and each kind of training."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import torch
+from pydantic import JsonValue
+
+from core.data.schedule import Schedule
+from core.recipe.schema import Recipe
+from trainer.batching.batches import Batch, Batches
+from trainer.models.factory import ModelFactory
+from trainer.models.model import Model
+from trainer.models.networks import Network
+from trainer.runtime.context import RankContext
+from trainer.runtime.ranks import Ranks
+
+
+class Optimizer(Protocol):
+    """Trains one model. Every rank must make the same calls in the same order."""
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Adds the gradients of this micro-batch's part of the global loss."""
+
+    def update(self) -> None:
+        """Applies the gradients that were added since the last update."""
+
+
+@dataclass(frozen=True)
+class HeldOutResult:
+    metrics: dict[str, float]
+    """They include the loss. Their names are fields of `Evaluation`."""
+    scores: dict[int, tuple[float, ...]]
+    """For eval_scores.jsonl: by row, a score for each response."""
+
+
+class NotFinite(ArithmeticError):
+    """Raised by `evaluate` if a model gives NaN or infinity. The loop explains it to the user."""
+
+
+class Algorithm(ABC):
+    """What one kind does in a step. The loop decides when to step, evaluate, save and stop."""
+
+    trained_roles: ClassVar[tuple[str, ...]]
+    """The models that get an optimizer. The first is the one that is exported."""
+    models: Mapping[str, Model[Network]]
+    """All its models by role, such as scorer or policy. The constructor builds them from the factory."""
+
+    def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
+        self.recipe, self.ranks = recipe, ranks
+
+    @property
+    def evaluates_before_training(self) -> bool:
+        return True
+
+    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+        """Does any work that needs the base weights, before a checkpoint is restored. Returns False if stopped."""
+        return True
+
+    @abstractmethod
+    def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
+        """Takes one or more updates, and returns the step's metrics. The loop adds the loss and the gradient norm."""
+
+    @abstractmethod
+    def evaluate(self, batch: Batch, should_stop: Callable[[], bool]) -> HeldOutResult | None:
+        """Returns None, on every rank, if `should_stop` cut any rank short."""
+
+    def state_dict(self) -> dict[str, JsonValue]:
+        """What carries over between steps, other than weights and optimizer state. It is the same on every rank."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, JsonValue]) -> None:
+        assert not state, "an algorithm that saves state must also load it"

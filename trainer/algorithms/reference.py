@@ -1,0 +1,69 @@
+"""The log-probabilities of DPO's reference. The untrained policy computes them once, and the harness caches them."""
+
+import torch
+
+from core.base.documents import Document
+from core.base.errors import RunFailed
+from core.data.schedule import Schedule
+from core.protocol.events import Activity, emit
+from trainer.algorithms.sequence_values import by_row, tensor_like
+from trainer.algorithms.supervised import Supervised
+from trainer.batching.batches import Batch, Batches, Rows
+from trainer.runtime.context import RankContext
+
+FILE_NAME = "reference.json"
+PROGRESS_LINES = 20
+
+
+class Reference(Document):
+    """By row, the log-probability of each of its sequences."""
+
+    train: dict[int, tuple[float, ...]] = {}
+    eval: dict[int, tuple[float, ...]] = {}
+
+    def log_probs(self, rows: Rows, like: torch.Tensor) -> torch.Tensor:
+        known = self.train if rows.split == "train" else self.eval
+        return tensor_like(like, [each for row in rows.indices for each in known[row]])
+
+
+def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
+    """Reads the reference from the cache, or computes it. Returns None if the run was asked to stop."""
+    ranks, cached = policy.ranks, context.inputs / "reference"
+    if not ranks.any(not cached.exists()):  # each node has its own cache, and all ranks must do the same
+        return Reference.read(cached / FILE_NAME)
+    reference = _compute(policy, context, schedule, batches)
+    is_first_on_node = ranks.rank % context.job.recipe.compute.ranks_per_node == 0
+    if reference is not None and is_first_on_node and not context.job.is_replay:
+        context.run.reference.mkdir(exist_ok=True)
+        reference.write(context.run.reference / FILE_NAME)
+    return reference
+
+
+def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
+    """Uses the first epoch's own micro-batches, so that the first update rounds alike and has a loss of ln 2."""
+    job, ranks, reference = context.job, policy.ranks, Reference()
+    steps = list(range(1, min(schedule.steps, schedule.steps_per_epoch) + 1))
+    if job.last_step:  # a replay needs only the batches that hold its own rows
+        needed = {row for step in range(job.start_step, job.last_step) for row in schedule.rows_of(step + 1)}
+        steps = [step for step in steps if needed.intersection(schedule.rows_of(step))]
+    for done, (_, batch) in enumerate(batches.of_steps(steps)):
+        if ranks.is_first and done % max(PROGRESS_LINES, len(steps) // PROGRESS_LINES) == 0:
+            text = f"Computing the reference's log-probabilities, once: batch {done + 1:,} of {len(steps):,}"
+            emit(context.run.events, Activity(text=text))
+        reference.train |= _log_probs(policy, batch)
+        if ranks.any(context.stop.is_made()):
+            return None
+    if job.last_step in (None, schedule.steps) and (held_out := batches.held_out()).rows.indices:
+        if ranks.is_first:
+            emit(context.run.events, Activity(text="Computing the reference's log-probabilities of the held-out rows"))
+        reference.eval = _log_probs(policy, held_out)
+    return reference
+
+
+def _log_probs(policy: Supervised, batch: Batch) -> dict[int, tuple[float, ...]]:
+    # A batch is never cut short. A stop among the held-out rows would discard the training rows' values too.
+    values = policy.infer(batch, should_stop=lambda: False)
+    assert values is not None
+    if not values.isfinite().all():
+        raise RunFailed("the reference's log-probabilities are not finite.", "Look for NaN in the base weights.")
+    return by_row(batch.rows, values)

@@ -1,0 +1,74 @@
+"""What RM, CM, SFT and DPO share: one model, a loss on one value for each sequence, and one update in each step."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+import torch
+
+from trainer.algorithms.algorithm import Algorithm, HeldOutResult, NotFinite, Optimizer
+from trainer.algorithms.sequence_values import SequenceValues, by_row
+from trainer.batching.batches import Batch, Rows
+from trainer.batching.packing import Pack
+from trainer.models.networks import Network
+
+
+class Supervised(Algorithm):
+    """In these methods `values` has the shape (sequences,), row after row, in the order of each row's labels."""
+
+    has_dropout: ClassVar[bool] = True
+
+    @property
+    def network(self) -> Network:
+        return self.models[self.trained_roles[0]].network
+
+    @abstractmethod
+    def values(self, pack: Pack) -> torch.Tensor:
+        """Runs the network, and picks the output that the loss is on."""
+
+    @abstractmethod
+    def loss_sum(self, values: torch.Tensor, rows: Rows) -> torch.Tensor: ...
+
+    def loss_count(self, rows: Rows) -> int:
+        """What `loss_sum` is divided by. It is known before any forward pass."""
+        return len(rows.labels)
+
+    @abstractmethod
+    def metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+        """All the metrics except the loss."""
+
+    def scores(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
+        """What eval_scores.jsonl holds for each sequence."""
+        return values
+
+    def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
+        (optimizer,) = optimizers.values()
+        self.network.train(self.has_dropout)
+        count, computed = self.loss_count(batch.rows), SequenceValues(batch.rows, self.ranks)
+        for micro_batch in batch.micro_batches:
+            values = self.values(micro_batch.pack.to(self.ranks.device))
+            optimizer.backward(self.loss_sum(values, micro_batch.rows) / count)
+            computed.add(micro_batch.rows, values)
+        optimizer.update()
+        return self.metrics(computed.gather(), batch.rows)
+
+    def evaluate(self, batch: Batch, should_stop: Callable[[], bool]) -> HeldOutResult | None:
+        if (values := self.infer(batch, should_stop)) is None:
+            return None
+        if not values.isfinite().all():
+            raise NotFinite
+        loss = self.loss_sum(values.double(), batch.rows).item() / self.loss_count(batch.rows)
+        metrics = self.metrics(values, batch.rows) | {"loss": loss}
+        return HeldOutResult(metrics, by_row(batch.rows, self.scores(values, batch.rows)))
+
+    @torch.no_grad()
+    def infer(self, batch: Batch, should_stop: Callable[[], bool]) -> torch.Tensor | None:
+        """The whole batch's values, without dropout or gradients. None if `should_stop` cut any rank short."""
+        self.network.eval()
+        computed, is_cut_short = SequenceValues(batch.rows, self.ranks), False
+        for micro_batch in batch.micro_batches:
+            if is_cut_short := should_stop():
+                break
+            computed.add(micro_batch.rows, self.values(micro_batch.pack.to(self.ranks.device)))
+            self.ranks.heartbeat.work()
+        return None if self.ranks.any(is_cut_short) else computed.gather()

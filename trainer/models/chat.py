@@ -1,0 +1,94 @@
+"""Turns a conversation into tokens, and finds the tokens that a policy learns to predict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from jinja2 import TemplateError
+
+from core.data.examples import Span, common_length
+from core.data.problems import RowProblem
+from core.data.rows import Turn, Turns, exchange
+from trainer.models.tokenizer import ConversationTokenizer
+
+Sizes = Sequence[tuple[int, int]]
+"""Each image's width and height."""
+PLACEHOLDER = "\ufdd1"
+
+
+@dataclass(frozen=True)
+class Chat:
+    tokenizer: ConversationTokenizer
+    render: Callable[[Turns, Sizes], str]
+    """Applies the chat template. The text includes the special tokens."""
+    image_token_id: int | None = None
+    template_writes_bos: bool = True
+    """If it does not, BOS is prepended as a token. As text, it would change how the first word is split."""
+    ends_with_eos: bool = False
+    """Whether EOS is appended to the template's text, because the template has no end-of-turn token."""
+
+    def tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
+        tokenizer, first = self.tokenizer, turns[0]
+        if first.role == "text":
+            return [*tokenizer.first_tokens, *tokenizer.encode(tokenizer.escape(first.text) + tokenizer.eos)]
+        if first.role == "templated":
+            return self._templated_tokens(first.text)
+        return self._encode(self._render_escaped(turns, image_sizes) + (tokenizer.eos if self.ends_with_eos else ""))
+
+    def targets(self, prompt: Turns, response: Turns, image_sizes: Sizes, tokens: list[int]) -> list[Span]:
+        """The spans of `tokens` that hold the response's assistant turns, each with its closing tokens."""
+        if response[0].role == "text":
+            return [(1, len(tokens))] if len(tokens) > 1 else []
+        spans = []
+        for index, turn in enumerate(response):
+            if turn.role == "assistant":
+                before, end = (*prompt, *response[:index]), len(tokens)
+                opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
+                # A space before the first word belongs to that word's token.
+                start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
+                if index < len(response) - 1:
+                    end = common_length(tokens, self._encode(self._render_escaped((*before, turn), image_sizes)))
+                spans += [(max(1, start), end)] if max(1, start) < end else []
+        return spans
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """The text that the template writes between a prompt and its response, and the text after the response."""
+        _, between, after = self.render(exchange(PLACEHOLDER, PLACEHOLDER), ()).rsplit(PLACEHOLDER, 2)
+        return between, after + (self.tokenizer.eos if self.ends_with_eos else "")
+
+    def _templated_tokens(self, text: str) -> list[int]:
+        """Tokenizes text that a caller has already templated.
+
+        The score is read at the template's last token, so any missing part of the closing text is added.
+        """
+        closing, eos = self.frame[1], self.tokenizer.eos
+        # Some callers leave a batch's padding in the text, or strip the space that follows a turn.
+        pad, head = self.tokenizer.pad, closing.partition(eos)[0] if eos and eos in closing else closing.rstrip()
+        marks = [each for each in (closing, pad, eos) if each.strip()]
+        end, start = len(text), 0
+        while mark := next((each for each in marks if text.endswith(each, 0, end)), ""):
+            end -= len(mark)
+        while pad and pad != self.tokenizer.bos and text.startswith(pad, start):
+            start += len(pad)
+        is_closed = text.startswith(closing, end)
+        text = (text[start:end] if is_closed else text[start:end].removesuffix(head)) + closing
+        bos = self.tokenizer.bos if self.tokenizer.first_tokens and not self.template_writes_bos else ""
+        tokens = self._encode(text.removeprefix(bos))
+        if self.image_token_id in tokens:
+            raise RowProblem(None, "templated text cannot hold an image. Send the row to /v1/score.")
+        return tokens
+
+    def _encode(self, rendered: str) -> list[int]:
+        return [*(() if self.template_writes_bos else self.tokenizer.first_tokens), *self.tokenizer.encode(rendered)]
+
+    def _render_escaped(self, turns: Turns, image_sizes: Sizes) -> str:
+        escape = self.tokenizer.escape
+        turns = tuple(Turn(turn.role, tuple(part and escape(part) for part in turn.parts)) for turn in turns)
+        try:
+            text = self.render(turns, image_sizes)
+        except TemplateError as error:
+            raise RowProblem(None, f"the model's chat template refuses it: {error}") from error
+        if any(turn.role == "system" and turn.text.strip() not in text for turn in turns):
+            raise RowProblem(None, "the model's chat template would leave its system prompt out.")
+        return text

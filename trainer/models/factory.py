@@ -1,0 +1,67 @@
+"""Builds models as a recipe or a scoring job asks for them: precision, quantization, adapters and recomputation."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from core.recipe.schema import Recipe
+from trainer.models.loading import load_policy, load_scorer
+from trainer.models.model import AnyNetwork, Model
+from trainer.models.networks import Network, Policy, Scorer
+from trainer.models.pretrained import Pretrained
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+CPU = torch.device("cpu")
+
+
+class ModelFactory(Protocol):
+    """Gives an algorithm the models that it trains. Each call builds a new one from the run's base model."""
+
+    def scorer(self) -> Model[Scorer]: ...
+
+    def policy(self) -> Model[Policy]: ...
+
+
+@dataclass(frozen=True)
+class FromPretrained:
+    pretrained: Pretrained
+    recipe: Recipe
+    device: torch.device
+
+    def scorer(self) -> Model[Scorer]:
+        model = load_scorer(self.pretrained, *self._placement, self.recipe.train.seed)
+        return set_up_for_training(model, self.recipe, self.device)
+
+    def policy(self) -> Model[Policy]:
+        return set_up_for_training(load_policy(self.pretrained, *self._placement), self.recipe, self.device)
+
+    @property
+    def _placement(self) -> tuple[torch.dtype, torch.device]:
+        return DTYPES[self.recipe.train.precision], CPU if self.recipe.lora.quantize else self.device
+
+
+def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.device) -> Model[AnyNetwork]:
+    if recipe.lora.quantize:
+        _quantize(model.network, 4, device)
+    if recipe.lora.rank:
+        from trainer.models.adapters import add_adapters  # peft takes a second to import
+
+        add_adapters(model.module, model.network, recipe.lora, recipe.train.seed)
+    model.network.decoder.recompute_layers = recipe.compute.recomputed
+    return model
+
+
+def frozen_scorer(pretrained: Pretrained, precision: str, bits: int | None, device: torch.device) -> Scorer:
+    scorer = load_scorer(pretrained, DTYPES[precision], CPU if bits else device, seed=None).network
+    if bits:
+        _quantize(scorer, bits, device)
+    return scorer.eval().requires_grad_(False)
+
+
+def _quantize(network: Network, bits: int, device: torch.device) -> None:
+    """Quantizes a network that is in host memory, so that the device never holds the unquantized weights."""
+    from trainer.models.quantization import quantize
+
+    quantize(network.decoder.model.layers, bits, device)
+    network.to(device)

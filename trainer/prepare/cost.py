@@ -1,0 +1,23 @@
+"""Estimates the work of training on a row, so that the ranks can be given equal amounts."""
+
+from collections.abc import Sequence
+
+from core.data.examples import packed_length
+from trainer.models.pretrained import Pretrained
+
+
+def row_cost(pretrained: Pretrained, sequences: Sequence[Sequence[int]]) -> int:
+    """The cost in units of one token's pass through the linear layers."""
+    text, tokens = pretrained.config.get_text_config(), packed_length(sequences)
+    attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
+    image_tokens = sequences[0].count(pretrained.chat.image_token_id or -1)
+    return round(tokens + attention + image_tokens * _cost_of_image_token(pretrained))
+
+
+def _cost_of_image_token(pretrained: Pretrained) -> float:
+    if not pretrained.is_multimodal:
+        return 0.0
+    encoder, text = pretrained.config.vision_config, pretrained.config.text_config
+    patches = getattr(pretrained.config, "scale_factor", 1) ** 2
+    forward_only = encoder.num_hidden_layers * encoder.hidden_size**2 / 3
+    return float(patches * forward_only / (text.num_hidden_layers * text.hidden_size**2))

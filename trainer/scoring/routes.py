@@ -1,0 +1,159 @@
+"""The server's routes. docs/scoring.md describes them."""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from core.base.documents import FORMAT_VERSION
+from core.base.errors import explain
+from core.base.hashing import sha256_of_listing
+from core.data.limits import MAX_ROW_BYTES
+from core.data.rows import Sample, Turn, characters
+from core.protocol.job import Scoring
+from core.protocol.scores import combine
+from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_score, read_body
+from trainer.scoring.scorer import LoadedMember, Tokenized
+from trainer.scoring.workers import Workers
+
+READING_THREADS = 4
+MAX_CHARACTERS = 8_000_000
+MAX_PIXEL_BYTES = 256 << 20
+SECONDS_FOR_A_BODY = 60
+
+
+class Service:
+    def __init__(self, scoring: Scoring, members: Sequence[LoadedMember], workers: Workers) -> None:
+        assert scoring.serving is not None
+        self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
+        self._readers = ThreadPoolExecutor(READING_THREADS)
+        self._waiting = 0
+
+    async def health(self) -> dict[str, Any]:
+        """Open to all, as a load balancer has no token."""
+        members = self._scoring.members
+        hashes = [sha256_of_listing(member.files) for member in members]
+        return {
+            "format_version": FORMAT_VERSION,
+            "status": "ok",
+            "sha256": hashes[0]
+            if len(hashes) == 1
+            else sha256_of_listing({str(at): each for at, each in enumerate(hashes)}),
+            "models": [
+                {"name": member.name, "sha256": own, "files": member.files}
+                for member, own in zip(members, hashes, strict=True)
+            ],
+            "ensemble": self._scoring.ensemble.method,
+            "max_length": min(member.max_length for member in self._members),
+            "waiting": self._waiting,
+            "requests_scored": self._workers.requests,
+            "batches": self._workers.batches,
+        }
+
+    async def score(self, request: Request) -> dict[str, Any]:
+        is_multimodal = all(member.pretrained.is_multimodal for member in self._members)
+        parsed, scores = await self._answer(request, lambda body: parse_score(body, is_multimodal))
+        results = [
+            {"scores": own} if is_list else {"score": own[0]}
+            for own, is_list in zip(scores, parsed.is_list, strict=True)
+        ]
+        return {"results": results} if parsed.has_rows else results[0]
+
+    async def get_reward(self, request: Request) -> dict[str, Any]:
+        _, scores = await self._answer(
+            request, lambda body: parse_get_reward(body, self._members[0].pretrained.chat.frame[0])
+        )
+        rewards = [own[0] for own in scores]
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+
+    async def _answer(
+        self, request: Request, parse: Callable[[dict[str, Any]], Parsed]
+    ) -> tuple[Parsed, list[list[Any]]]:
+        self._check_token(request)
+        if self._waiting >= self._serving.max_waiting:
+            raise Refused(429, f"{self._waiting} requests are waiting already. Try again shortly.")
+        self._waiting += 1
+        try:
+            body = await _body_of(request)
+            parsed, rows = await asyncio.wrap_future(self._readers.submit(self._read, body, parse))
+            scored = await asyncio.wrap_future(self._workers.submit(rows))
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise Refused(503, explain(error).problem) from error
+        finally:
+            self._waiting -= 1
+        combined = [
+            combine(self._with_prompt(sample), own, self._scoring.members, self._scoring.ensemble)
+            for sample, *own in zip(parsed.samples, *scored, strict=True)
+        ]
+        for sample, result in zip(parsed.samples, combined, strict=True):
+            _refuse_unscored(sample.place, result.reasons)
+        return parsed, [result.scores for result in combined]
+
+    def _with_prompt(self, sample: Sample) -> Sample:
+        """A random ensemble goes by the prompt, which templated text holds before its last response."""
+        first = sample.responses[0][0]
+        if first.role != "templated" or not (opening := self._members[0].pretrained.chat.frame[0].rstrip()):
+            return sample
+        return sample.model_copy(update={"prompt": (Turn("templated", (first.text.rpartition(opening)[0],)),)})
+
+    def _read(self, body: bytes, parse: Callable[[dict[str, Any]], Parsed]) -> tuple[Parsed, list[list[Tokenized]]]:
+        parsed = parse(read_body(body))
+        prompts = sum(characters(sample.prompt) * len(sample.responses) for sample in parsed.samples)
+        if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MAX_CHARACTERS:
+            raise Refused(413, f"a request may hold {MAX_CHARACTERS:,} characters, with a prompt's for each response.")
+        pixel_bytes = 0
+        rows: list[list[Tokenized]] = [[] for _ in self._members]
+        for sample in parsed.samples:
+            for member, own in zip(self._members, rows, strict=True):
+                own.append(member.tokenize(sample, parsed.load))
+                _refuse_unscored(sample.place, own[-1].unscored.reasons)
+            pixel_bytes += getattr(rows[0][-1].pixels, "nbytes", 0)
+            if pixel_bytes > MAX_PIXEL_BYTES:
+                raise Refused(413, f"the images come to over {MAX_PIXEL_BYTES >> 20} MiB of pixels. Send fewer.")
+        return parsed, rows
+
+    def _check_token(self, request: Request) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = hashlib.sha256(token.strip().encode("latin-1")).hexdigest()
+        wanted = self._serving.token_sha256
+        if wanted and not (scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)):
+            raise Refused(401, "this server needs the header `Authorization: Bearer TOKEN`.")
+
+
+def _refuse_unscored(place: str, reasons: Sequence[str | None]) -> None:
+    if reason := next(filter(None, reasons), None):
+        raise Refused(422, f"{place}: {reason}")
+
+
+async def _body_of(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(SECONDS_FOR_A_BODY):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_ROW_BYTES:
+                    raise Refused(413, f"the body is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
+    except (TimeoutError, ClientDisconnect) as error:
+        raise Refused(408, f"the body did not arrive within {SECONDS_FOR_A_BODY} s.") from error
+    return bytes(body)
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.get("/health")(service.health)
+    app.post("/v1/score")(service.score)
+    app.post("/get_reward")(service.get_reward)
+
+    @app.exception_handler(Refused)
+    async def refuse(request: Request, refused: Refused) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
+        return JSONResponse({"error": str(refused).encode(errors="replace").decode()}, refused.status, headers)
+
+    return app

@@ -1,0 +1,38 @@
+"""Writes a step's row of metrics.jsonl, and its event."""
+
+from statistics import fmean
+
+from core.base.documents import FORMAT_VERSION, append_line
+from core.protocol.events import StepDone, emit
+from trainer.engine.fingerprints import batch_digest, combined_checksum
+from trainer.loader.loader import Loader
+from trainer.runtime.context import RankContext
+from trainer.training.state import TrainingState
+
+
+def record_step(
+    context: RankContext, loader: Loader, state: TrainingState, step: int, measured: dict[str, float], seconds: float
+) -> None:
+    """The loss and gradient norm are means over the exported model's updates. The fingerprint covers every model."""
+    schedule, examples = loader.schedule, loader.examples["train"]
+    rows = schedule.rows_of(step)
+    tokens = sum(examples.packed_lengths[row] for row in rows)
+    updates = state.optimizers[state.algorithm.trained_roles[0]].updates_of_step
+    checksums = [update.grad_checksum for each in state.optimizers.values() for update in each.updates_of_step]
+    metrics = {
+        "step": step,
+        "epoch": schedule.epoch_of(step),
+        "loss": fmean(update.loss for update in updates),
+        "lr": schedule.learning_rate(step),
+        "grad_norm": fmean(update.grad_norm for update in updates),
+        **measured,
+        "fingerprint": {"batch": batch_digest(map(examples.digest, rows)), "gradients": combined_checksum(checksums)},
+        "rows": len(rows),
+        "tokens": tokens,
+        "seconds": round(seconds, 4),
+        "rows_per_second": round(len(rows) / seconds, 3),
+        "tokens_per_second": round(tokens / seconds, 1),
+    }
+    append_line(context.run.metrics, {"format_version": FORMAT_VERSION, **metrics})
+    places = [examples.row(row).place for row in rows] if context.job.is_replay else []
+    emit(context.run.events, StepDone(step=step, steps=schedule.steps, metrics=metrics, places=places))

@@ -1,0 +1,43 @@
+"""All that carries over from one step to the next, and that a checkpoint therefore holds."""
+
+from pathlib import Path
+
+from core.data.schedule import Schedule
+from core.protocol.checkpoint import STATE, CheckpointState
+from core.protocol.evaluation import Evaluation
+from trainer.algorithms.algorithm import Algorithm
+from trainer.engine.shards import ParameterShard, read_shards
+from trainer.training.optimizer import ScheduledOptimizer
+
+
+class TrainingState:
+    def __init__(self, algorithm: Algorithm, schedule: Schedule) -> None:
+        self.algorithm = algorithm
+        self.optimizers = {
+            role: ScheduledOptimizer(algorithm.models[role].network, schedule, algorithm.ranks)
+            for role in algorithm.trained_roles
+        }
+        self.evaluations: list[Evaluation] = []
+        # The exported model's parameters have their plain names in a checkpoint. The others' start with the role.
+        self._names = {
+            role: {
+                parameter: name if role == algorithm.trained_roles[0] else f"{role}/{name}"
+                for parameter, name in algorithm.models[role].trained_parameter_names().items()
+            }
+            for role in algorithm.trained_roles
+        }
+        self.parameters = sum(parameter.numel() for names in self._names.values() for parameter in names)
+
+    def shards(self) -> list[ParameterShard]:
+        """This rank's part of every optimizer's state."""
+        return [shard for role, each in self.optimizers.items() for shard in each.engine.shards(self._names[role])]
+
+    def restore(self, checkpoint: Path) -> None:
+        saved, heartbeat = CheckpointState.read(checkpoint / STATE), self.algorithm.ranks.heartbeat
+        with heartbeat.on_disk():
+            read_shards(self.shards(), checkpoint)
+        heartbeat.mark()
+        for role, optimizer in self.optimizers.items():
+            optimizer.continue_after(saved.updates.get(role, saved.step))
+        self.algorithm.load_state_dict(saved.algorithm)
+        self.evaluations = saved.evaluations
