@@ -11,5 +11,5 @@ optimizer:
   schedule: cosine
 compute:
   gpus: auto
-  micro_batch_tokens: 1024 # on a GPU, raise it
+  micro_batch_tokens: 1024 # raise this on a GPU
   bucket_elements: 10000000

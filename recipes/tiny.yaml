@@ -1,4 +1,4 @@
-# A small random LLaVA and synthetic pictures, both made on the spot. It needs no download and no GPU.
+# A small random LLaVA and synthetic images, both generated locally. It needs no download and no GPU.
 model:
   source: tiny-llava
 data:
