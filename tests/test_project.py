@@ -57,6 +57,17 @@ def test_the_docs_list_exactly_the_recipe_keys():
     assert re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "recipes.md").read_text(), re.M) == list(KEYS)
 
 
+def test_the_architecture_page_names_real_files_and_every_layer():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`((?:core|harness|trainer|tests|docs)/[\w/.-]+)`", text)
+    assert len(paths) > 40 and [path for path in paths if not (ROOT / path).exists()] == []
+    for names, path in re.findall(r"((?:`\w+`(?: or )?)+)\s+in\s+`([\w/]+\.py)`", text):
+        assert all(name in (ROOT / path).read_text() for name in re.findall(r"`(\w+)`", names)), (names, path)
+    for package in ("core", "harness", "trainer"):
+        table = text.partition(f"| `{package}/` |")[2].partition("\n\n")[0]
+        assert all(f"`{path.parent.name}/`" in table for path in ROOT.glob(f"{package}/*/__init__.py"))
+
+
 def test_every_page_that_is_named_exists():
     for path in [
         ROOT / "README.md",
