@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.support.command import hermetic_settings, scorewright, write_lines
 from tests.support.surface import QUICK, SLOW, collect
-from tests.support.surface.calling import ONE_CORE, ONE_STEP, command_tree
+from tests.support.surface.calling import ONE_CORE, command_tree
 from tests.support.surface.lines import is_refined
 from tests.support.surface.samples import pair, write_data
 
@@ -19,7 +19,7 @@ def make_study(folder):
     """Builds what the `study` fixture does, but by commands alone, so that any checkout can."""
     with chdir(folder):
         write_data()
-        common = ["data.train=train.jsonl", *ONE_STEP, *ONE_CORE]
+        common = ["data.train=train.jsonl", "train.epochs=1", "train.batch_rows=4", "train.precision=fp32", *ONE_CORE]
         scorewright("train", "sft", *common, "data.eval_fraction=0", "--out", "first")
         ours = shutil.ignore_patterns("receipt.json", "scorewright.json", "README.md")
         shutil.copytree("first/model", "base", ignore=ours)

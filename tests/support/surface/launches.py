@@ -3,11 +3,12 @@
 import json
 import re
 import shutil
+import signal
 from pathlib import Path
 
-from tests.support.command import record_of, start, write_lines
+from tests.support.command import finish, record_of, start, steps_done, wait_until, write_lines
 from tests.support.serving import serving
-from tests.support.surface.calling import ONE_CORE, ONE_STEP, VENV, launch_json, succeed
+from tests.support.surface.calling import ONE_CORE, ONE_STEP, VENV, call_json, launch_json, succeed
 from tests.support.surface.lines import files_in, keys, keys_in_file
 from tests.support.surface.samples import SKIP_FAULTS, TOO_LONG, edited_copy, stand_in_gpus
 
@@ -42,6 +43,33 @@ def policy_keys(kind, run):
         yield from keys_in_file(f"{kind}'s {name}", run / name)
     record = record_of(run)
     yield from keys(f"{kind}'s scorewright_run", {key: record[key] for key in ("metrics", "parent", "data")})
+
+
+def stopped_run(study):
+    """Lists the statuses and files of a run that is stopped, signed, resumed and stopped again."""
+    run = Path("run")
+    settings = [f"model.source={study / 'base'}", "data.train=train.jsonl", "data.eval=eval.jsonl", *ONE_STEP]
+    yield from stop_midway(run, "train", "rm", *settings, "train.max_steps=100000", *ONE_CORE, "--out", run)
+    succeed("keygen", "--out", "key")
+    succeed("sign", run, "--key", "key")
+    yield from stop_midway(run, "resume", run, "compute.micro_batch_tokens=1024", *VENV)
+    yield from (line for line in files_in("resumed run", run) if "checkpoints/" not in line)
+    attempts = [{key: attempt[key] for key in ("status", "changes")} for attempt in record_of(run)["legs"]]
+    yield from keys("resumed run's legs", attempts)
+
+
+def stop_midway(run, command, *arguments):
+    before, process = steps_done(run), start(command, *arguments, "--json")
+    try:
+        wait_until(lambda: steps_done(run) > before, process)
+        running = call_json("runs", run)
+        succeed("stop", run)
+    except BaseException:
+        process.send_signal(signal.SIGINT)  # or it would train for hours
+        raise
+    stopped = json.loads(finish(process, expect=4).stdout)
+    statuses = [{"status": each["status"]} for each in (*running, *call_json("runs", run))]
+    return [*keys(f"{command} --json, stopped", stopped), *keys("runs --json", statuses)]
 
 
 def failed_run(study):
@@ -120,4 +148,4 @@ def routes(study):
         yield from keys(f"{title}, {reply.status_code}", reply.json())
 
 
-SECTIONS = (policies, failed_run, replay, tokens, scoring, routes)
+SECTIONS = (policies, stopped_run, failed_run, replay, tokens, scoring, routes)
