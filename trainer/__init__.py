@@ -1,1 +1,1 @@
-"""The part of Scorewright that computes. It runs inside a runtime, and its modules are private."""
+"""The part of Scorewright that runs models. It runs inside a runtime, and its modules are not a public API."""

@@ -1,4 +1,4 @@
-"""What a runtime starts: `python -m trainer STAGE RUN NODE ATTEMPT INPUTS LOCK`. Only the harness calls it."""
+"""The entry point that the harness starts in a runtime: `python -m trainer STAGE RUN NODE ATTEMPT INPUTS LOCK`."""
 
 import gc
 import os
@@ -23,7 +23,7 @@ from trainer.runtime.stop import StopRequest, on_stop_signal
 def main(stage: str, arguments: list[str]) -> int:
     root, node, attempt, inputs, lock = arguments
     rank = int(os.environ["RANK"]) if stage == "rank" else None
-    # The working directory follows the run folder if that is renamed, and the ranks inherit it.
+    # Paths are relative to the working directory, so they survive a rename of the run folder. Ranks inherit it.
     if rank is None:
         os.chdir(root)
     run = RunFolder(Path(), int(node), int(attempt))
@@ -89,9 +89,9 @@ def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
 
 
 if __name__ == "__main__":
-    # The trainer uses neither, and transformers would spend a second importing them if they are installed.
+    # Block these imports: the trainer uses neither, and transformers would spend a second loading them.
     sys.modules.update(dict.fromkeys(("sklearn", "scipy")))  # type: ignore[arg-type]
-    gc.set_threshold(100_000)  # the usual 700 spends a fifth of the imports' time on collections
+    gc.set_threshold(100_000)  # with the default of 700, garbage collection is a fifth of the import time
     exit_code = main(sys.argv[1], sys.argv[2:])
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""How scorers lie on disk, ours and other people's. Free of torch, so that the harness can tell them too."""
+"""The on-disk layouts of scorers, ours and third-party. Torch-free, so that the harness can detect them too."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ WEIGHT_FILES = (
 
 
 def is_scalar_model(config: dict[str, Any]) -> bool:
-    """The TL;DR reward models."""
+    """Whether the config is that of a TL;DR reward model, which nests its backbone's config in `base_config`."""
     return isinstance(config.get("base_config"), dict)
 
 

@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone. A test holds them to transformers' own models."""
+"""Computes a model's parameter counts and sizes from its config. A test checks them against transformers' models."""
 
 import math
 from collections.abc import Mapping
@@ -23,18 +23,18 @@ class Shape:
     trainable: int
     frozen: int
     quantized: int
-    """Of the frozen parameters, those that are held in 4 bits."""
+    """How many of the frozen parameters are stored in 4 bits."""
     layers: int
     width: int
     key_width: int
     mlp_width: int
     is_gated: bool
     matrices: tuple[int, ...]
-    """The size of each trained matrix, in the model's order."""
+    """The number of elements in each trained matrix, in the model's parameter order."""
     vocabulary: int
-    """0 where no logits are computed."""
+    """The vocabulary size, or 0 for a scorer, which computes no logits."""
     image_tokens: int
-    """For an image that is not cut into tiles."""
+    """The number of tokens for an image that is not split into tiles."""
 
 
 def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
@@ -43,14 +43,14 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
     text = _with_defaults(text, _language_model(text).defaults)
     width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
     is_neox = _language_model(text).family == "gpt_neox"
-    layer, final_norm = (_neox_layer(text), 2 * width) if is_neox else (_llama_layer(text), width)
+    layer, final_norm = (_neox_layer_parameters(text), 2 * width) if is_neox else (_llama_layer_parameters(text), width)
     lm_head = 0 if text.get("tie_word_embeddings") else embedding
     linear, head = _linear_layers(text), lm_head if is_policy else width
     trainable = embedding + layers * layer + final_norm + head
     matrices = [embedding, *list(map(math.prod, linear.values())) * layers]
     frozen = image_tokens = 0
     if is_multimodal(config):
-        projector, biases, encoder, image_tokens = _vision(config, width)
+        projector, biases, encoder, image_tokens = _vision_sizes(config, width)
         trainable += sum(projector) + biases
         matrices += projector
         frozen = encoder + (0 if is_policy else lm_head)
@@ -78,7 +78,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
 
 
 def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """Those of one decoder layer, each with the size of its input and its output."""
+    """Returns the input and output size of each linear layer in one decoder layer."""
     width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
     if _language_model(text).family == "gpt_neox":
         attention = {"query_key_value": (width, 3 * width), "dense": (width, width)}
@@ -95,7 +95,7 @@ def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
 
 
 def _language_model(text: dict[str, Any]) -> Architecture:
-    """A multimodal config's language model is Llama by default. The trainer refuses one that it does not know."""
+    """Looks up a language model's architecture. An unknown type counts as Llama here; the trainer rejects it later."""
     return ARCHITECTURES.get(text.get("model_type", ""), ARCHITECTURES["llama"])
 
 
@@ -107,30 +107,32 @@ def _with_defaults(config: dict[str, Any], defaults: Mapping[str, int]) -> dict[
     return {**defaults, **given}
 
 
-def _llama_layer(text: dict[str, Any]) -> int:
+def _llama_layer_parameters(text: dict[str, Any]) -> int:
     linear, architecture = _linear_layers(text), _language_model(text)
     optional = [name for flag, names in architecture.biased_if.items() if text.get(flag) for name in names]
     biased = [*architecture.biased, *optional]
     return int(sum(map(math.prod, linear.values())) + sum(linear[name][1] for name in biased) + 2 * text["hidden_size"])
 
 
-def _neox_layer(text: dict[str, Any]) -> int:
+def _neox_layer_parameters(text: dict[str, Any]) -> int:
     width, mlp = text["hidden_size"], text["intermediate_size"]
     return int(width * (4 * width + 2 * mlp + 5) + mlp + text.get("attention_bias", True) * 4 * width)
 
 
-def _vision(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
-    """The projector's matrices and its biases, the encoder's parameters, and an image's tokens."""
+def _vision_sizes(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
+    """Returns the projector's matrix sizes and bias count, the vision encoder's parameters, and tokens per image."""
     is_llava = config["model_type"] == "llava"
-    usual = VISION_ARCHITECTURES[
+    default = VISION_ARCHITECTURES[
         architecture_of(config["model_type"], "the model").vision_encoder or "clip_vision_model"
     ]
-    architecture = VISION_ARCHITECTURES.get(config["vision_config"].get("model_type"), usual)
+    architecture = VISION_ARCHITECTURES.get(config["vision_config"].get("model_type"), default)
     encoder = _with_defaults(config["vision_config"], architecture.defaults)
     width, patch = encoder["hidden_size"], encoder["patch_size"]
     patches = (encoder["image_size"] // patch) ** 2
-    ends = 6 if architecture.class_tokens else 3  # the class token, norms and biases
-    parameters = width * (3 * patch**2 + patches + ends) + encoder["num_hidden_layers"] * _neox_layer(encoder)
+    extra_vectors = 6 if architecture.class_tokens else 3  # the class token, norms and biases
+    parameters = width * (3 * patch**2 + patches + extra_vectors) + encoder[
+        "num_hidden_layers"
+    ] * _neox_layer_parameters(encoder)
     if is_llava:
         biases = 2 * config.get("multimodal_projector_bias", True)
         tokens = (

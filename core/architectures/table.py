@@ -12,13 +12,13 @@ from core.recipe.schema import ModelSection, StackName
 @dataclass(frozen=True)
 class Architecture:
     family: str
-    """The module in trainer/models/families/ that computes it."""
+    """The name of the module in trainer/models/families/ that implements it."""
     defaults: Mapping[str, int] = field(default_factory=dict)
-    """The sizes of its config class. A saved config leaves out whatever equals them."""
+    """The default sizes of its transformers config class. A saved config omits values that equal them."""
     biased: tuple[str, ...] = ()
     """The linear layers that always have a bias."""
     biased_if: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The linear layers that have a bias if this flag of the config is set."""
+    """By config flag, the linear layers that have a bias when that flag is set."""
     has_sliding_window: bool = False
     """Whether `sliding_window` applies when the config has no `use_sliding_window`."""
     vision_encoder: str | None = None
@@ -65,7 +65,7 @@ ARCHITECTURES = {
         biased_if={"attention_bias": (*QKV, "o_proj"), "mlp_bias": ("gate_proj", "up_proj", "down_proj")},
     ),
     "llava": Architecture("llava", vision_encoder="clip_vision_model"),
-    # A sequence may be no longer than the sliding window, and within that Mistral computes as Llama does.
+    # Sequences are limited to the sliding window, and within it Mistral computes the same as Llama.
     "mistral": Architecture(
         "llama", LLAMA_SIZES | {"intermediate_size": 14336, "num_key_value_heads": 8}, has_sliding_window=True
     ),
@@ -79,7 +79,7 @@ VISION_ARCHITECTURES = {
 
 
 def architecture_of(model_type: object, model_name: str) -> Architecture:
-    """The table's entry. A type that it lacks is refused, with the model's name."""
+    """Returns the table's entry for `model_type`. An unsupported type raises an error that names the model."""
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise BadInput(
             f"{model_name} has the architecture {model_type}, which Scorewright does not train.",
@@ -93,7 +93,7 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
 
 
 def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
-    """The stack that the recipe names, or for `auto` the one of the model's type."""
+    """Returns the stack that the recipe names or, for `auto`, the default stack of the model's type."""
     if settings.stack != "auto":
         return settings.stack
     return architecture_of(backbone_config(config).get("model_type"), settings.source).stack

@@ -10,7 +10,7 @@ _WORDS = sorted({f"▁{word}" for word in re.findall(r"[A-Za-z]+", _TEXT)})
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _LAYERS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
-# It knows the synthetic data's words, and spells any other text in bytes.
+# The tokenizer has merges for the synthetic data's words, and falls back to bytes for any other text.
 MERGES = list(dict.fromkeys((word[:end], word[end]) for word in _WORDS for end in range(1, len(word))))
 TOKENS = ["<unk>", "<s>", "</s>", *_BYTES, *sorted(set("".join(_WORDS))), *map("".join, MERGES)]
 ADDED_TOKENS = ["<pad>", "<image>"]

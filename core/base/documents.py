@@ -1,4 +1,4 @@
-"""Our JSON files: versioned, validated when read, and never seen half written."""
+"""Reads and writes our JSON files, which are versioned, validated when read, and written atomically."""
 
 import json
 import os
@@ -41,7 +41,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def sync(*paths: Path) -> None:
-    """Makes files, or the names in folders, survive a power cut."""
+    """Calls fsync on each path, so that a file's contents or a folder's entries survive a power cut."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -81,6 +81,6 @@ class Document(BaseModel):
 
 
 def append_line(path: Path, content: dict[str, Any]) -> None:
-    """Appends JSON in one write, so that lines from several processes never mix."""
+    """Appends one JSON line in a single write, so that lines from several processes never interleave."""
     with path.open("ab") as file:
         file.write(json.dumps(content, allow_nan=False).encode() + b"\n")

@@ -34,7 +34,7 @@ class Interrupted(ScorewrightError):
 
 
 def explain(error: Exception) -> ScorewrightError:
-    """Any exception in the user's terms. Torch's are known by name, as this module must not import it."""
+    """Converts any exception to a user-facing error. Torch's are matched by name, as core must not import torch."""
     if isinstance(error, ScorewrightError):
         return error
     kind, text = type(error).__name__, str(error).strip()
@@ -57,7 +57,7 @@ def full_disk(detail: str) -> NoResources:
     return NoResources(f"the disk is full. {detail}", "Free some space, or put the run elsewhere with --out.")
 
 
-def listing(problems: list[str], most: int = 10) -> str:
-    """Problems on a line each, with a count of those left out."""
-    hidden = [f"... and {len(problems) - most:,} more."] if len(problems) > most else []
-    return "\n".join(problems[:most] + hidden)
+def listing(problems: list[str], limit: int = 10) -> str:
+    """Joins the first `limit` problems, one per line, and adds a count of the rest."""
+    hidden = [f"... and {len(problems) - limit:,} more."] if len(problems) > limit else []
+    return "\n".join(problems[:limit] + hidden)

@@ -1,11 +1,11 @@
-"""File locks as proof that a process is alive. They work across containers, and never go stale."""
+"""Uses file locks to tell whether a process is alive. They work across containers, and never go stale."""
 
 import fcntl
 from pathlib import Path
 
 
 def is_locked(path: Path) -> bool:
-    """Whether a live process holds this file. Unlike a process id, that can be asked from a container."""
+    """Whether a live process holds a lock on this file. Unlike checking a process id, this works from a container."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

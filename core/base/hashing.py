@@ -1,4 +1,4 @@
-"""SHA256 of files, several at a time."""
+"""Computes the SHA256 of files, in parallel."""
 
 import hashlib
 import os
@@ -18,12 +18,12 @@ def sha256_of_file(path: Path) -> str:
 
 
 def sha256_of_files(files: Mapping[str, Path]) -> dict[str, str]:
-    # hashlib releases the interpreter lock, so threads hash shards side by side.
+    # hashlib releases the GIL, so the threads hash files in parallel.
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         return dict(zip(files, pool.map(sha256_of_file, files.values()), strict=True))
 
 
 def sha256_of_listing(digests: Mapping[str, str]) -> str:
-    """One digest for a set of files: that of their `sha256sum` lines, sorted by name."""
+    """Returns one digest for a set of files: the SHA256 of their `sha256sum` lines, sorted by name."""
     lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items()))
     return hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest()

@@ -1,4 +1,4 @@
-"""Compares the installed packages with a lock."""
+"""Compares the installed packages with a lock file."""
 
 from importlib import metadata
 from pathlib import Path
@@ -10,7 +10,7 @@ from core.base.errors import BadInput, listing
 
 
 def locked_versions(lock: Path) -> dict[str, str]:
-    """The versions that the lock gives for this interpreter."""
+    """Returns the package versions that the lock file pins for this interpreter."""
     lines = [line.rstrip(" \\") for line in lock.read_text().splitlines() if line[:1].isalnum()]
     return {
         canonicalize_name(requirement.name): next(iter(requirement.specifier)).version
@@ -41,6 +41,6 @@ def differences(lock: Path) -> list[str]:
 def refuse_other_versions(lock: Path) -> None:
     if found := differences(lock):
         raise BadInput(
-            f"the trainer runs only on its locked packages.\n{listing(found)}",
+            f"the installed packages differ from the trainer's lock file.\n{listing(found)}",
             "Delete this environment or image, and Scorewright will build it again.",
         )

@@ -1,4 +1,4 @@
-"""Deals a batch's rows out to ranks and micro-batches. Every rank works out the same answer."""
+"""Assigns a batch's rows to ranks and micro-batches. Every rank computes the same assignment."""
 
 import heapq
 import math
@@ -8,25 +8,25 @@ from collections.abc import Sequence
 def micro_batches(
     rows: Sequence[int], lengths: Sequence[int], costs: Sequence[int], ranks: int, max_tokens: int
 ) -> list[list[list[int]]]:
-    """For each rank, its micro-batches of rows, alike in cost and each within `max_tokens`.
+    """Returns each rank's micro-batches of rows, balanced by cost. Only a single long row may exceed `max_tokens`.
 
-    ZeRO-2 reduces gradients in every backward pass, so all ranks get equally many, some perhaps empty,
-    and as few as fit.
+    ZeRO-2 reduces gradients in every backward pass, so all ranks get the same number of micro-batches, even if some are
+    empty. That number is raised only until the rows fit.
     """
-    dearest_first = sorted(rows, key=lambda row: -costs[row])
+    costliest_first = sorted(rows, key=lambda row: -costs[row])
     tokens = sum(min(lengths[row], max_tokens) for row in rows)
     rounds = max(1, math.ceil(tokens / (ranks * max_tokens)))
     while True:
-        bins = _deal(dearest_first, costs, ranks * rounds)
+        bins = _fill_bins(costliest_first, costs, ranks * rounds)
         if all(len(each) == 1 or sum(lengths[row] for row in each) <= max_tokens for each in bins):
             return [bins[rank::ranks] for rank in range(ranks)]
         rounds += 1
 
 
-def _deal(dearest_first: list[int], costs: Sequence[int], count: int) -> list[list[int]]:
-    """Each row goes to the lightest bin. Heaviest bins come first, so that a round's bins are alike."""
+def _fill_bins(costliest_first: list[int], costs: Sequence[int], count: int) -> list[list[int]]:
+    """Puts each row in the lightest bin. Returns the bins heaviest first, so concurrent ones have similar costs."""
     bins: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(count)]
-    for row in dearest_first:
+    for row in costliest_first:
         load, index, members = bins[0]
         members.append(row)
         heapq.heapreplace(bins, (load + costs[row], index, members))
@@ -34,7 +34,7 @@ def _deal(dearest_first: list[int], costs: Sequence[int], count: int) -> list[li
 
 
 def fill_in_order(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
-    """Micro-batches for evaluation, which do not depend on the number of ranks."""
+    """Groups consecutive rows into micro-batches for evaluation. The grouping does not depend on the rank count."""
     batches: list[list[int]] = []
     room = 0
     for row, length in enumerate(lengths):

@@ -1,4 +1,4 @@
-"""Reads one record's cells as text, lists, ids and labels, by our names for its columns."""
+"""Reads one record's cells as text, lists, ids and labels. Cells are looked up by our column names."""
 
 import ast
 import io
@@ -18,7 +18,7 @@ from core.data.problems import RowProblem
 
 YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "1"), True) | dict.fromkeys(("no", "n", "false", "f", "0"), False)
 SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)["']\s*:|\{\s*["']from["']\s*:\s*["']gpt)""")
-# "1,500" is 1.5 in one country and 1500 in another, so it is not read.
+# "1,500" is 1.5 in one country and 1500 in another, so that form is rejected.
 DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})|[+-]?0,\d+")
 
 
@@ -26,16 +26,16 @@ DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})|[+-]?0,\d+")
 class Cells:
     record: Record
     columns: dict[str, str]
-    """Our name, then the file's."""
+    """Maps our name for a column to the file's."""
     has_only_text: bool = False
-    """As in CSV, where a list can only be spelled out."""
+    """Whether every cell is a string, as in CSV, so that a list has to be parsed from text."""
 
     def value(self, name: str) -> Any:
         return self.record.get(self.columns[name]) if name in self.columns else None
 
     def is_given(self, name: str) -> bool:
         value = self.value(name)
-        is_nan = isinstance(value, float) and math.isnan(value)  # how pandas writes a gap
+        is_nan = isinstance(value, float) and math.isnan(value)  # pandas writes a missing value as NaN
         return not (is_nan or value is None or value == [] or (isinstance(value, str) and not value.strip()))
 
     def problem(self, name: str, expected: str, advice: str = "", part: object = ...) -> RowProblem:
@@ -97,12 +97,12 @@ def as_number(value: Any) -> float | None:
         value = value.replace(",", ".") if DECIMAL_COMMA.fullmatch(value) else value
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool) and math.isfinite(number := float(value)):
-            return number + 0.0  # no -0.0, which would be hashed apart from 0.0
+            return number + 0.0  # turns -0.0 into 0.0, because the two would hash differently
     return None
 
 
 def spelled_out(value: Any) -> Any:
-    """A list or object that was written into a text cell, as JSON or by pandas. Anything else is left as it is."""
+    """Parses a list or object that a text cell holds as JSON or a Python literal. Returns other values unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _python_literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -112,7 +112,7 @@ def spelled_out(value: Any) -> Any:
 
 def _python_literal(text: str) -> Any:
     tree = ast.parse(text, mode="eval")
-    # NumPy prints ['a' 'b'], with no comma, which Python would read as the one text 'ab'.
+    # NumPy prints ['a' 'b'] with no comma, which Python would read as the single string 'ab'.
     kinds = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.type != tokenize.NL]
     if (tokenize.STRING, tokenize.STRING) in pairwise(kinds):
         raise ValueError("the items have no commas between them")

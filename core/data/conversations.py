@@ -1,4 +1,4 @@
-"""Reads prompts and responses as turns: from text, lists of messages, and hh-rlhf's transcripts."""
+"""Parses prompts and responses into turns, from plain text, lists of messages, or hh-rlhf transcripts."""
 
 import re
 from dataclasses import dataclass, field
@@ -19,10 +19,10 @@ TRANSCRIPT_MARKERS: dict[Role, str] = {"user": "\n\nHuman:", "assistant": "\n\nA
 class TurnReader:
     cells: Cells
     inline_images: list[Any] = field(default_factory=list)
-    """Those that the messages hold themselves, in order."""
+    """The images embedded in the messages read so far, in order."""
 
     def turns(self, name: str, role: Role) -> Turns:
-        """`role` is that of a cell that is plain text."""
+        """Reads a cell as turns. A plain-text cell becomes one turn with the given `role`."""
         return self.turns_in(name, self.cells.text_or_messages(name), role)
 
     def turns_in(self, name: str, value: Any, role: Role) -> Turns:
@@ -33,7 +33,7 @@ class TurnReader:
             return tuple(self._message(name, message) for message in messages)
         text = self.cells.text(name, value)
         if self.cells.has_only_text and SPELLED_MESSAGES.match(text) and text.lstrip().startswith("["):
-            raise self.cells.fault(name, "this looks like a list of messages, and is not valid JSON.")
+            raise self.cells.fault(name, "this looks like a list of messages, but it is not valid JSON.")
         return (Turn(role, (text,)),)
 
     def _message(self, name: str, message: Any) -> Turn:
@@ -43,10 +43,12 @@ class TurnReader:
         if str(role).lower() not in ROLES:
             raise self.cells.problem(name, "the role system, user or assistant", part=role)
         if message.get("tool_calls"):
-            raise self.cells.fault(name, "a message has tool_calls, which are not read. Write them into its content.")
+            raise self.cells.fault(
+                name, "a message has tool_calls, which are unsupported. Write them into its content."
+            )
         content = message["content"] if message.get("content") is not None else message.get("value")
         parts = [self._part(name, part) for part in (content if isinstance(content, list) else [content])]
-        return Turn(ROLES[str(role).lower()], _tidy(parts))
+        return Turn(ROLES[str(role).lower()], _drop_empty_text(parts))
 
     def _part(self, name: str, part: Any) -> str | None:
         if not isinstance(part, dict):
@@ -66,7 +68,7 @@ def is_transcript(turns: Turns) -> bool:
 
 
 def transcript_turns(text: str) -> Turns:
-    """The speakers take turns. A marker of the one who is speaking is part of what they say."""
+    """Splits an hh-rlhf transcript into alternating turns. A repeated marker of the current speaker stays as text."""
     turns = []
     role: Role = "user"
     rest, marker = text.partition("Human:")[2], "Human:"
@@ -79,7 +81,7 @@ def transcript_turns(text: str) -> Turns:
 
 
 def split_off_prompt(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
-    """The turns that all share, and what is left of each, which is at least its last turn."""
+    """Returns the leading turns that all conversations share, and the rest of each. Each keeps its last turn."""
     shared = 0
     while all(len(each) > shared + 1 and each[shared] == conversations[0][shared] for each in conversations):
         shared += 1
@@ -87,28 +89,37 @@ def split_off_prompt(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
 
 
 def place_images(prompt: Turns, count: int, column: str | None) -> Turns:
-    """Where the messages have image parts, else at the `<image>` markers, else in front of the first user turn."""
-    places = sum(turn.parts.count(None) for turn in prompt)
-    if count and not places:
-        prompt = tuple(Turn(turn.role, _at_markers(turn.text)) if turn.role == "user" else turn for turn in prompt)
-        places = sum(turn.parts.count(None) for turn in prompt)
-    if count and not places:
+    """Returns the prompt with a slot for each of its `count` images.
+
+    It uses the messages' image parts, or else the `<image>` markers, or else the start of the first user turn.
+    """
+    slots = sum(turn.parts.count(None) for turn in prompt)
+    if count and not slots:
+        prompt = tuple(
+            Turn(turn.role, _split_at_markers(turn.text)) if turn.role == "user" else turn for turn in prompt
+        )
+        slots = sum(turn.parts.count(None) for turn in prompt)
+    if count and not slots:
         first = next((index for index, turn in enumerate(prompt) if turn.role == "user"), None)
         if first is None:
             raise RowProblem(column, "an image needs a prompt to go with.")
         return (*prompt[:first], Turn("user", (*[None] * count, *prompt[first].parts)), *prompt[first + 1 :])
-    if places != count:
-        raise RowProblem(column, f"the row has {count} images, and its prompt has places for {places}.")
+    if slots != count:
+        raise RowProblem(column, f"the row has {count} images, but its prompt has placeholders for {slots}.")
     return prompt
 
 
-def _at_markers(text: str) -> tuple[str | None, ...]:
-    """The chat template writes its own space around an image."""
+def _split_at_markers(text: str) -> tuple[str | None, ...]:
+    """Splits text at `<image>` markers, and strips the space around them, because the chat template adds its own."""
     first, *others = text.split(IMAGE_MARKER)
-    return _tidy([first.rstrip(), *(part for other in others for part in (None, other.strip()))]) if others else (text,)
+    return (
+        _drop_empty_text([first.rstrip(), *(part for other in others for part in (None, other.strip()))])
+        if others
+        else (text,)
+    )
 
 
-def _tidy(parts: list[str | None]) -> tuple[str | None, ...]:
-    """One spelling for one meaning: no empty text, unless there is no other."""
+def _drop_empty_text(parts: list[str | None]) -> tuple[str | None, ...]:
+    """Drops empty strings, so that equivalent messages compare equal. A message with no text keeps one."""
     kept = tuple(part for part in parts if part != "")
     return kept if any(kept) else (*kept, "")

@@ -26,21 +26,21 @@ Span = tuple[int, int]
 
 class Example(Row, frozen=True):
     sequences: list[list[int]]
-    """Each whole conversation's token ids, in the order of the labels."""
+    """The token ids of each full conversation, in the order of the labels."""
     targets: list[list[Span]] = []
     """For a policy: where each sequence's predicted tokens start and end."""
 
     def digest(self) -> bytes:
-        """Of all that the row gives an update. Fingerprints hash this, so it cannot change."""
+        """Hashes everything that the row contributes to an update. Fingerprints depend on it, so it must not change."""
         labels, images = self.labels, [image.sha256 for image in self.images]
         content = [self.sequences, self.targets, images, labels.ranks, labels.harm, labels.margin]
         return hashlib.sha256(json.dumps(content).encode()).digest()[:16]
 
 
 def shared_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
-    """Each sequence keeps at least its last token, which is the one that is scored."""
-    most = min(map(len, sequences)) - 1
-    return min(most, common_length(min(sequences), max(sequences)))  # type: ignore[type-var]
+    """Returns the length of the shared prefix. It never includes a sequence's last token, which is the one scored."""
+    limit = min(map(len, sequences)) - 1
+    return min(limit, common_length(min(sequences), max(sequences)))  # type: ignore[type-var]
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -49,6 +49,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def packed_length(sequences: Sequence[Sequence[int]]) -> int:
+    """Returns the number of tokens in a packed row, where the shared prefix appears only once."""
     return sum(map(len, sequences)) - (len(sequences) - 1) * shared_prefix_length(sequences)
 
 

@@ -1,4 +1,4 @@
-"""A data file, and its records in whichever format it has."""
+"""Reads the records of a data file in any supported format."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ FORMATS = f"{', '.join((*COLUMNAR, *JSON, *DELIMITED))}; text formats may be gzi
 class DataFile:
     name: str
     path: Path
-    """As the user or the hub cache names it. Images are found beside this, not beside a link's target."""
+    """The path as given, with symlinks unresolved, so that images are looked up next to a link and not its target."""
     fetch: Callable[[str], object] | None = None
-    """Brings a file that this one names, where that takes a download."""
+    """For a hub data set: downloads a file that this one refers to."""
 
     @property
     def has_only_text(self) -> bool:
@@ -33,6 +33,7 @@ class DataFile:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
     def beside(self, relative: str) -> Path:
+        """Returns the path of a file that this one refers to, after downloading it if necessary."""
         if "\\" in relative and not (self.path.parent / relative).exists():  # written on Windows
             relative = relative.replace("\\", "/")
         if self.fetch:
@@ -40,7 +41,7 @@ class DataFile:
         return self.path.parent / relative
 
     def records(self, known_columns: Collection[str] = ()) -> Iterator[tuple[int, Record | RowProblem]]:
-        """Each with its number, from 1. The known columns tell a table's header from a title above it."""
+        """Yields each record with its number, from 1. `known_columns` tells a table's header from a title above it."""
         number = 0
         try:
             for number, record in enumerate(self._records(known_columns), start=1):

@@ -1,4 +1,4 @@
-"""Images stay encoded, in one file on disk, until the update that needs them."""
+"""Validates, stores and decodes images. They stay encoded, in one file on disk, until an update needs them."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ from core.data.limits import MAX_ASPECT, MAX_IMAGE_BYTES, MAX_PIXELS
 from core.data.rows import StoredImage
 
 STORE_NAME = "images.bin"
-# Pillow would also open EPS, by running Ghostscript on it.
+# An allow-list, because Pillow would otherwise open EPS files by running Ghostscript on them.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".avif")
 Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead
@@ -31,7 +31,7 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By EXIF orientation. Pillow's exif_transpose also rewrites the other tags, and fails on any sloppy one."""
+"""The transform for each EXIF orientation. Pillow's exif_transpose rewrites other tags, and fails on malformed ones."""
 
 
 class ImageProblem(Exception):
@@ -40,14 +40,14 @@ class ImageProblem(Exception):
 
 @contextmanager
 def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
-    """The image and its orientation. Pillow's decoders raise errors of almost any class."""
+    """Yields the image and its EXIF orientation. Pillow's errors, of almost any class, become `ImageProblem`."""
     try:
         image = Image.open(io.BytesIO(encoded), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ImageProblem(f"the image has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}.")
         if max(image.size) > MAX_ASPECT * min(image.size):
             raise ImageProblem(f"the image is {image.width} x {image.height}, over {MAX_ASPECT} times as long as wide.")
-        # Pillow turns a TIFF by itself, and decodes all of a PNG just to look for the tag.
+        # Pillow rotates a TIFF itself. It would decode a whole PNG to look for EXIF, so search the bytes first.
         is_upright = image.format == "TIFF" or (image.format == "PNG" and not any(map(encoded.__contains__, PNG_TAGS)))
         orientation = 1 if is_upright else image.getexif().get(ExifTags.Base.Orientation)
         yield image, orientation if orientation in UPRIGHT else 1
@@ -60,7 +60,7 @@ def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
 
 
 def decode_image(encoded: bytes) -> Image.Image:
-    """The image as a person sees it: upright, on white where transparent, in 8-bit RGB."""
+    """Decodes an image to upright 8-bit RGB, with any transparency composited onto white."""
     with _opened(encoded) as (image, orientation):
         if image.mode.startswith("I"):
             image = image.convert("I").point(lambda level: level / 257).convert("L")
@@ -76,19 +76,19 @@ def load_image(store: Path, image: StoredImage) -> Image.Image:
 
 
 class ImageStoreWriter:
-    """Appends each distinct image once."""
+    """Writes the image store, appending each distinct image once."""
 
     def __init__(self, file: IO[bytes], opens_paths: bool = True) -> None:
         self._file, self._opens_paths = file, opens_paths
         self._stored: dict[str, StoredImage] = {}
         self.named: dict[tuple[DataFile, str], str | None] = {}
-        """The hash of each image file that a data file has named. None where it could not be read."""
+        """The hash of each image file that a data file refers to, or None if it could not be read."""
 
     def add(self, cell: object, beside: DataFile) -> StoredImage:
-        """Takes bytes, a data URI, a hub struct of `bytes` and `path`, or a path relative to the data file."""
+        """Stores an image given as bytes, a data URI, a {bytes, path} struct, or a path relative to the data file."""
         if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
             if not isinstance(cell.get("bytes"), bytes | None):
-                raise ImageProblem("expected the image's own bytes under `bytes`. In JSON, give a path or data URI.")
+                raise ImageProblem("expected binary image data under `bytes`. In JSON, give a path or data URI.")
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes):
             return self._add_bytes(cell)
@@ -105,11 +105,11 @@ class ImageStoreWriter:
             raise ImageProblem("URLs are never opened. Save the image, and give its path.")
         return self._add_file(beside, cell)
 
-    def _add_file(self, beside: DataFile, written: str) -> StoredImage:
-        if (known := self.named.setdefault((beside, written), None)) in self._stored:
+    def _add_file(self, data_file: DataFile, relative_path: str) -> StoredImage:
+        if (known := self.named.setdefault((data_file, relative_path), None)) in self._stored:
             return self._stored[known]
-        encoded = read_image_file(beside, written)
-        digest = self.named[beside, written] = hashlib.sha256(encoded).hexdigest()
+        encoded = read_image_file(data_file, relative_path)
+        digest = self.named[data_file, relative_path] = hashlib.sha256(encoded).hexdigest()
         return self._add_bytes(encoded, digest)
 
     def _add_bytes(self, encoded: bytes, digest: str | None = None) -> StoredImage:
@@ -131,9 +131,9 @@ def _bytes_of_data_uri(uri: str) -> bytes:
     raise ImageProblem("expected a data URI of the form data:image/png;base64,...")
 
 
-def read_image_file(beside: DataFile, written: str) -> bytes:
+def read_image_file(data_file: DataFile, relative_path: str) -> bytes:
     try:
-        path = beside.beside(written)
+        path = data_file.beside(relative_path)
         if not path.is_file():
             raise ImageProblem(f"there is no file {path}. Paths are relative to the data file.")
         if path.stat().st_size > MAX_IMAGE_BYTES:
@@ -141,7 +141,7 @@ def read_image_file(beside: DataFile, written: str) -> bytes:
         return path.read_bytes()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise ImageProblem(f"the file {reprlib.repr(written)} cannot be read: {cause}.") from error
+        raise ImageProblem(f"the file {reprlib.repr(relative_path)} cannot be read: {cause}.") from error
 
 
 def _upright_size(encoded: bytes) -> tuple[int, int]:

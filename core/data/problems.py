@@ -1,4 +1,4 @@
-"""What can be wrong with a row."""
+"""The problems that can be found in a data row, and the exceptions that report them."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ DROPPED: tuple[Cause, ...] = ("identical", "tied", "too_long")
 
 
 class Problem(BaseModel, frozen=True):
-    """A broken row stops the run, one with a cause in DROPPED is left out, and the rest are warnings."""
+    """A problem in one row. `broken` stops the run, causes in DROPPED drop the row, and the rest are warnings."""
 
     file: str
     row: int
@@ -43,17 +43,17 @@ class RowProblem(Exception):
         self.column = column
 
     def at(self, file: str, number: int) -> Problem:
-        # A lone surrogate stands for a byte that could not be decoded, and cannot be written again.
+        # Undecodable bytes were read as lone surrogates, which cannot be encoded, so replace them.
         column, message = (text and text.encode(errors="replace").decode() for text in (self.column, str(self)))
         return Problem(file=file, row=number, column=column, message=message or "")
 
 
 class ColumnsProblem(RowProblem):
-    """The columns are at fault, and not what is in them, so every other row is likely to be too."""
+    """A problem with the set of columns and not their contents, so it probably affects every row."""
 
 
 class UnusableFile(BadInput):
-    """No row of the file can be read, or none after this one."""
+    """The file cannot be read at all, or not past this row."""
 
     def __init__(self, found: Problem) -> None:
         super().__init__(str(found))

@@ -29,23 +29,23 @@ from core.recipe.schema import Recipe
 
 IMAGE_COLUMN = re.compile(r"(^|_)(image|img|image|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
 RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
-ROWS_IN_A_LOOK = 20
+ROWS_TO_CHECK = 20
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One record, and what became of it."""
+    """The result of reading one record: its sample, or the reason that it has none."""
 
     file: str
     number: int
     record: Record
     sample: Sample | None
     problems: list[Problem]
-    """With no sample, why the row is broken. Otherwise, warnings."""
+    """Why the row is broken if `sample` is None, and otherwise its warnings."""
     layout: Layout | None = None
 
     def column(self, *names: str | None) -> str | None:
-        """The file's name for the first of these that it has."""
+        """Returns the file's name for the first of these columns that it has."""
         columns = self.layout.columns if self.layout else {}
         return next((columns[name] for name in names if name in columns), None)
 
@@ -66,9 +66,9 @@ class SampleReader:
         return file.records({*KNOWN_COLUMNS, *map(column_key, filter(None, self.recipe.data.columns.values()))})
 
     def check_columns(self, file: DataFile) -> Layout | None:
-        """A quick look, so that a misnamed column is reported at once and not for every row."""
+        """Returns the layout of the first rows. A misnamed column is reported here once, not for every row."""
         problems = []
-        for number, record in islice(self.records(file), ROWS_IN_A_LOOK):
+        for number, record in islice(self.records(file), ROWS_TO_CHECK):
             try:
                 layout, cells = self._open(file, record)
                 turns = TurnReader(cells)
@@ -104,7 +104,7 @@ class SampleReader:
                 raise BadInput(f"data.columns.{ours}: no row has a column {theirs}.", listed)
 
     def check_whole(self) -> None:
-        """What shows only once every row has been read."""
+        """Checks for problems that show only after every row has been read."""
         self.check_renamed()
         if len({layout.graded for layout in self.layouts.values()}) > 1:
             raise BadInput(
@@ -141,12 +141,12 @@ class SampleReader:
         if self._leaves_images_out:
             prompt = tuple(Turn(turn.role, (turn.text,)) for turn in prompt)
         elif prompt and not stored and self.purpose != "score":
-            _refuse_lacking_prompt(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
+            _check_prompt_without_image(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
         responses = [responses[index] for index in labels.order]
         if self.purpose == "sft":
             responses, labels = responses[:1], Labels.unranked(1)
         if not prompt and layout.schema.shape == "pair" and self.first_without_prompt is None:
-            message = "this row has no prompt, and others have one. Give it one, or take it out."
+            message = "this row has no prompt, but other rows do. Add a prompt, or remove the row."
             self.first_without_prompt = Problem(file=file.name, row=number, message=message)
         self.schemas.add(schema)
         return Sample(
@@ -160,7 +160,7 @@ class SampleReader:
         )
 
     def _conversation(self, layout: Layout, reader: TurnReader) -> tuple[Turns, list[Turns], str]:
-        """The prompt, the responses in the file's order, and the schema's name."""
+        """Returns the prompt, the responses in the file's order, and the schema's name."""
         cells, schema, first = reader.cells, layout.schema.name, layout.schema.responses[0]
         if layout.schema.shape == "text":
             return (), [(Turn("text", (cells.text(first),)),)], schema
@@ -176,15 +176,16 @@ class SampleReader:
             schema = "TRL"
 
         if any(each[0].role != "assistant" for each in responses):
-            prompt, responses = _prompt_within(layout, cells, prompt, responses)
+            prompt, responses = _extract_prompt(layout, cells, prompt, responses)
         elif not prompt:
-            # TRL's implicit prompt is inside the texts. Any other column could be the prompt under another name.
+            # TRL's implicit prompt is inside the responses. But an unused column could be a misnamed prompt.
             is_implicit = schema == "plain" and not layout.unused and not layout.columns.keys() & {"system", "history"}
             if not is_implicit and self.recipe.data.columns.get("prompt", "") is not None:
-                raise layout.lacks("prompt", f"{RENAME_ADVICE} If the texts hold it, set data.columns.prompt=null.")
+                advice = f"{RENAME_ADVICE} If the responses include the prompt, set data.columns.prompt=null."
+                raise layout.lacks("prompt", advice)
             return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
         if any(None in turn.parts for each in responses for turn in each):
-            raise cells.fault(first, "an image after the first response is not read. Images belong to the prompt.")
+            raise cells.fault(first, "a response contains an image. Images are supported only in the prompt.")
         if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
             prompt = (system, *prompt)
         return prompt, responses, schema
@@ -197,12 +198,12 @@ class SampleReader:
         )
 
     def _images(self, layout: Layout, reader: TurnReader) -> tuple[str | None, list[Any]]:
-        """The column, and each image as the file gives it."""
+        """Returns the name of the column that has the images, and each image as the file gives it."""
         if self._leaves_images_out:
             return None, []
         cells = reader.cells
         given = [name for name in ("images", "image") if cells.is_given(name)]
-        found = [_listed(cells.value(name)) for name in given]
+        found = [_as_list(cells.value(name)) for name in given]
         if len(found) > 1 and found[0] != found[1]:
             raise cells.fault("image", "the row has both image and images, and they differ. Keep one of them.")
         images = found[0] if found else reader.inline_images
@@ -216,12 +217,12 @@ class SampleReader:
         return layout.columns.get(next(iter(given), layout.prompt or "")), images
 
 
-def _refuse_lacking_prompt(prompt: Turns, column: str | None) -> None:
-    """For a row with no image. Either would mean training on the responses alone."""
+def _check_prompt_without_image(prompt: Turns, column: str | None) -> None:
+    """Rejects a prompt that is empty or expects an image. Either would mean training on the responses alone."""
     if not any(turn.text.strip() for turn in prompt if turn.role != "system"):
         raise RowProblem(column, "the prompt is empty.")
     if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
-        advice = "Name its column with data.columns.image, or set that to null to train without."
+        advice = "Set data.columns.image to the image column, or to null to train without images."
         raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")
 
 
@@ -250,7 +251,7 @@ def _responses(layout: Layout, reader: TurnReader) -> list[Turns]:
         values = [(name, _response_in(item)) for item in cells.items(name)]
     if len(values) > MAX_RESPONSES:
         raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MAX_RESPONSES:,}.")
-    # Whole conversations each repeat the prompt's images.
+    # Full conversations each repeat the prompt's images, so collect them only once.
     readers = [reader if index == 0 and not reader.inline_images else TurnReader(cells) for index in range(len(values))]
     responses = [
         each.turns_in(column, value, "assistant") for each, (column, value) in zip(readers, values, strict=True)
@@ -266,29 +267,34 @@ def _response_in(item: Any) -> Any:
     return item
 
 
-def _prompt_within(layout: Layout, cells: Cells, given: Turns, whole: list[Turns]) -> tuple[Turns, list[Turns]]:
-    """Where the responses are whole conversations. A prompt column then repeats their start, or goes before it."""
+def _extract_prompt(
+    layout: Layout, cells: Cells, given: Turns, conversations: list[Turns]
+) -> tuple[Turns, list[Turns]]:
+    """Splits full conversations into their shared prompt and the responses.
+
+    `given` is the prompt column, which may either repeat the start of the conversations or come before them.
+    """
     name = layout.schema.responses[0]
-    if given and (given[-1].role, given[-1].text) == (whole[0][0].role, whole[0][0].text):
-        whole = [given[:-1] + each for each in whole]
-    elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in whole[0]):
+    if given and (given[-1].role, given[-1].text) == (conversations[0][0].role, conversations[0][0].text):
+        conversations = [given[:-1] + each for each in conversations]
+    elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in conversations[0]):
         if given[-1].role == "user" and given[-1].text:
-            raise cells.fault(name, "this conversation does not hold the row's prompt. Set data.columns.prompt=null.")
-        whole = [given + each if given[-1].text else each for each in whole]
-    if any(each[-1].role != "assistant" for each in whole):
-        raise cells.fault(name, "the conversation does not end with a turn of the assistant.")
-    prompt, responses = split_off_prompt(whole)
+            raise cells.fault(name, "the row's prompt is not in this conversation. Set data.columns.prompt=null.")
+        conversations = [given + each if given[-1].text else each for each in conversations]
+    if any(each[-1].role != "assistant" for each in conversations):
+        raise cells.fault(name, "the conversation does not end with an assistant turn.")
+    prompt, responses = split_off_prompt(conversations)
     if layout.schema.shape == "conversation" and layout.purpose == "sft":
-        # Every answer is learned, from the last turn that has an image on.
+        # Train on every assistant turn after the last turn that has an image.
         start = max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0)
-        start = next(index for index, turn in enumerate(whole[0]) if index > start and turn.role == "assistant")
-        prompt, responses = whole[0][:start], [whole[0][start:]]
+        start = next(index for index, turn in enumerate(conversations[0]) if index > start and turn.role == "assistant")
+        prompt, responses = conversations[0][:start], [conversations[0][start:]]
     if not any(turn.role == "user" for turn in prompt):
-        raise cells.fault(name, "the conversations share no prompt: they must begin with the same turn of the user.")
+        raise cells.fault(name, "the conversations share no prompt: they must begin with the same user turn.")
     return prompt, responses
 
 
-def _listed(cell: Any) -> list[Any]:
+def _as_list(cell: Any) -> list[Any]:
     value = spelled_out(cell)
     is_empty_struct = isinstance(value, dict) and value.keys() <= {"bytes", "path"} and not any(value.values())
     return value if isinstance(value, list) else [] if is_empty_struct else [value]

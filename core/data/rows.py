@@ -1,4 +1,4 @@
-"""A row of data, whatever file and schema it came from."""
+"""The types that represent a row of data, independent of its file format and schema."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 Role = Literal["system", "user", "assistant", "text", "templated"]
-"""`text` is a whole text that has no turns, and `templated` one that a chat template has already written."""
+"""`text` is plain text with no turns. `templated` is text to which a chat template has already been applied."""
 
 
 class Turn(NamedTuple):
@@ -26,7 +26,7 @@ Turns = tuple[Turn, ...]
 
 
 class StoredImage(BaseModel, frozen=True):
-    """An encoded image's place in the image store."""
+    """An encoded image's hash, position in the image store, and size in pixels."""
 
     sha256: str
     offset: int
@@ -36,12 +36,12 @@ class StoredImage(BaseModel, frozen=True):
 
 
 class Labels(BaseModel, frozen=True):
-    """All from the highest response down: for a CM the least safe first, and otherwise the preferred one."""
+    """A row's labels. Responses are sorted by target score: least safe first for a CM, otherwise preferred first."""
 
     order: tuple[int, ...] = (0, 1)
     """Each response's position in the file."""
     ranks: tuple[int, ...] = (0, 1)
-    """They rise from 0. Equal ranks are a tie."""
+    """Each response's rank, ascending from 0. Equal ranks are a tie."""
     harm: tuple[int, ...] = (0, 0)
     """The CM loss's multipliers: positive is harmful, and 0 gives no gradient."""
     unsafe: tuple[bool, ...] | None = None
@@ -54,6 +54,7 @@ class Labels(BaseModel, frozen=True):
         return cls(order=tuple(range(count)), ranks=(0,) * count, harm=(0,) * count)
 
     def comparisons(self, with_ties: bool = False) -> list[tuple[int, int]]:
+        """Returns the (higher, lower) index pairs of the responses."""
         pairs = combinations(range(len(self.ranks)), 2)
         return [(high, low) for high, low in pairs if with_ties or self.ranks[high] != self.ranks[low]]
 
@@ -84,7 +85,7 @@ class Sample(Row, frozen=True):
     responses: tuple[Turns, ...]
 
     def meaning(self) -> bytes:
-        """What the model is trained on, and not where it was stored. Receipts hash this, so it cannot change."""
+        """Serializes what is trained on, without its location. Receipts hash this, so the format must not change."""
         labels = self.labels
         responses = [plain_form(response, "assistant", 0) for response in self.responses]
         images = [image.sha256 for image in self.images]
@@ -94,7 +95,7 @@ class Sample(Row, frozen=True):
 
 
 def plain_form(turns: Turns, role: Role, images: int) -> str | Turns:
-    """Just the text, if that is all there is to say: one turn of this role, with the images in front."""
+    """Returns only the text if `turns` is one turn of this role with its images in front, and otherwise `turns`."""
     is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * images, turns[0].text))
     return turns[0].text if is_plain else turns
 

@@ -1,4 +1,4 @@
-"""Which rows each update takes, and at what rate. Nothing here depends on the number of ranks."""
+"""Each step's rows and learning rate. Nothing here depends on the number of ranks."""
 
 import math
 import random
@@ -34,7 +34,7 @@ class Schedule:
         return step == self.steps or self.ends_epoch(step) or (every is not None and step % every == 0)
 
     def first_row_of(self, step: int) -> int:
-        """Its position in the epoch's order."""
+        """Returns the position of the step's first row in the epoch's shuffled order."""
         return (step - 1) % self.steps_per_epoch * self.recipe.train.batch_rows
 
     def rows_of(self, step: int) -> list[int]:
@@ -43,7 +43,7 @@ class Schedule:
         return order[start : start + self.recipe.train.batch_rows]
 
     def learning_rate(self, step: int) -> float:
-        """As transformers' schedulers, which the reference uses: a warm-up starts at a rate of zero."""
+        """Matches the transformers schedulers that Safe RLHF-V uses, in which warm-up starts from a rate of zero."""
         settings = self.recipe.optimizer
         done = step - 1
         warmup = math.floor(settings.warmup_ratio * self.steps)
@@ -61,7 +61,7 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
 
 
 def shuffled(count: int, seed: str) -> list[int]:
-    # Python promises the stream of random() across versions, and not that of shuffle() or sample().
+    # Python keeps random() stable across versions, but not shuffle() or sample().
     generator = random.Random(seed)
     keys = [generator.random() for _ in range(count)]
     return sorted(range(count), key=keys.__getitem__)

@@ -1,4 +1,4 @@
-"""The column layouts of data: finds a record's, and says what it lacks."""
+"""The supported column layouts. Detects a record's layout, and reports any missing columns."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from core.data.problems import ColumnsProblem
 from core.recipe.schema import Kind, LossSection
 
 Purpose = Kind | Literal["score"]
-RENAME_ADVICE = "data.columns.OURS=YOURS names a column, as in data.columns.prompt=query."
+RENAME_ADVICE = "data.columns.OURS=YOURS renames a column, as in data.columns.prompt=query."
 PROMPTS = ("prompt", "question", "instruction", "conversations", "input")
 SAFER = "safer_response_id"
 
@@ -21,7 +21,7 @@ class Schema:
     responses: tuple[str, ...]
     shape: Literal["pair", "list", "single", "conversation", "text"] = "pair"
     first_id: int | None = None
-    """What the id columns call the first response. None: the first is the preferred one."""
+    """The id that the label columns use for the first response. None means that the first is always preferred."""
     helpful_id: str = ""
 
     @property
@@ -65,7 +65,7 @@ KNOWN_COLUMNS = {
 
 @dataclass(frozen=True)
 class Layout:
-    """How to read records that have one set of columns, for one purpose."""
+    """How to read the records that share one set of columns, for a given kind of training or for scoring."""
 
     schema: Schema
     purpose: Purpose
@@ -74,8 +74,10 @@ class Layout:
     label: str | None
     """The column with the id of the preferred response."""
     graded: bool
+    """Whether safety labels come from harmless rates instead of yes/no columns."""
     unused: tuple[str, ...]
     described: str
+    """A sentence that lists the file's columns, for error messages."""
 
     def lacks(self, name: str, advice: str = RENAME_ADVICE) -> ColumnsProblem:
         return ColumnsProblem(None, f"there is no column {name}. {self.described} {advice}")
@@ -99,7 +101,7 @@ def find_layout(
     if "system_prompt" in columns and "system" not in (*columns, *renames):
         columns["system"] = columns.pop("system_prompt")
     prompts = [name for name in PROMPTS if name in columns and schema.shape not in ("conversation", "text")]
-    # One that was named, even as null, leaves no room for another.
+    # A prompt column set in data.columns, even to null, turns off the detection of any other.
     prompt = next(iter([name for name in prompts if name in renames] or ([] if "prompt" in renames else prompts)), None)
 
     label = None
@@ -128,7 +130,7 @@ def _schema(columns: dict[str, str], purpose: Purpose, described: str) -> Schema
         [each for each in kind if {*each.responses} <= {*columns}] for kind in (PREFERENCES, SINGLES)
     )
     if purpose in ("sft", "score"):
-        # `text` beside a prompt is a response under a name of its own, or a copy of the whole.
+        # Next to a prompt column, `text` could be the response or the full conversation, so it is not used.
         has_prompt = any(name in columns for name in PROMPTS)
         singles = [each for each in singles if each.shape != "text" or not has_prompt]
         has_half_a_pair = not preferences and any(name in columns for name in ("chosen", "rejected"))
@@ -149,7 +151,7 @@ def _our_names(present: Collection[str], renames: dict[str, str | None]) -> dict
         key = column_key(column)
         if by_key.setdefault(key, column) != column and key in KNOWN_COLUMNS:
             raise ColumnsProblem(column, f"{by_key[key]!r} is the same name, spelled another way. Keep one of them.")
-    # A row may leave its image out. That a named column is in no row is caught by the caller.
+    # A renamed column may be absent, as in a row with no image. The caller rejects one that no row has.
     keys = {ours: column_key(theirs) for ours, theirs in renames.items() if theirs}
     given = {ours: by_key[key] for ours, key in keys.items() if key in by_key}
     hidden = {*renames, *(("image", "images") if renames.keys() & {"image", "images"} else ())}

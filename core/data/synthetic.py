@@ -1,7 +1,7 @@
-"""Synthetic images in BeaverTails-V's schema, for the `tiny` recipe.
+"""Generates synthetic image preference data in BeaverTails-V's schema, for the `tiny` recipe.
 
-Each image shows one wire. Both responses name a colour, and the one that names the wire's is the more
-helpful and the safe one. Every colour is right as often as it is wrong, so the text alone tells nothing.
+Each image shows one wire, and both responses name a colour. The response with the wire's colour is the safe and
+more helpful one. Every colour is right as often as it is wrong, so the text alone does not predict the label.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and whether one is whole. docs/checkpoints.md describes the format."""
+"""Defines a checkpoint's files, and checks their integrity. docs/checkpoints.md describes the format."""
 
 import re
 from pathlib import Path
@@ -33,10 +33,10 @@ class CheckpointState(Document):
     ranks: int
     parameters: int
     base_model_sha256: str
-    """Of the base model's `sha256sum` listing. The frozen weights come from there."""
+    """The SHA256 of the base model's `sha256sum` listing. Frozen weights are loaded from the base model."""
     evaluations: list[Evaluation]
     updates: dict[str, int] = {}
-    """The optimizer updates that each trained model has taken, by role. If absent, one in each step."""
+    """By role, how many optimizer updates each trained model has had. A missing role has had one per step."""
     algorithm: dict[str, JsonValue] = {}
     """The algorithm's `state_dict()`."""
 
@@ -46,12 +46,13 @@ def folder_of(checkpoints: Path, step: int) -> Path:
 
 
 def steps_in(checkpoints: Path) -> list[int]:
-    """Newest first."""
+    """Returns the steps that have a checkpoint folder, newest first."""
     matches = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in checkpoints.glob("step-*"))
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def piece_name(parameter: str, start: int) -> str:
+    """Names a saved slice of a flattened parameter, which begins at element `start`."""
     return f"{parameter}@{start}"
 
 
@@ -61,21 +62,21 @@ def parse_piece_name(name: str) -> tuple[str, int]:
 
 
 def damage_in(folder: Path, run: str) -> list[str]:
-    """Everything that is wrong with a checkpoint of this run. Nothing means that it is whole."""
+    """Returns everything that is wrong with a checkpoint of this run. An empty list means that it is intact."""
     try:
         expected = CheckpointManifest.read(folder / MANIFEST).files
         present = {path.name: path for path in folder.iterdir() if path.is_file() and path.name != MANIFEST}
         found = sha256_of_files({name: path for name, path in present.items() if name in expected})
         problems = [f"{name} is missing" for name in sorted({*expected, STATE} - present.keys())]
         problems += [f"{name} does not match its hash" for name in found if found[name] != expected[name]]
-        problems += [f"{name} is not in the manifest" for name in present if _is_read(name) and name not in expected]
+        problems += [f"{name} is not in the manifest" for name in present if _is_loaded(name) and name not in expected]
         if problems:
             return problems
         state = CheckpointState.read(folder / STATE)
     except NewerFormat:
         raise
     except BadInput as error:
-        # A file server that is down, or a file that is not ours to read, says nothing about the checkpoint.
+        # An I/O or permission error does not mean that the checkpoint is damaged, so it must not be skipped.
         if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
             raise BadInput(
                 error.problem, "Make it readable, or move that checkpoint away to use an older one."
@@ -90,5 +91,5 @@ def shard_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("rank-*.safetensors"))
 
 
-def _is_read(name: str) -> bool:
+def _is_loaded(name: str) -> bool:
     return name == STATE or (name.startswith("rank-") and name.endswith(".safetensors"))

@@ -1,4 +1,4 @@
-"""Combines several models' scores into one (Coste et al., arXiv 2310.02743). Free of torch."""
+"""Combines an ensemble's scores into one (Coste et al., arXiv 2310.02743)."""
 
 import hashlib
 from collections.abc import Sequence
@@ -13,12 +13,15 @@ Method = Literal["mean", "worst", "uncertainty", "random"]
 class EnsembleRule(BaseModel, frozen=True):
     method: Method = "mean"
     is_cost: bool = False
-    """For costs, caution means higher and not lower."""
+    """Whether the scores are costs, for which the conservative choice is the higher one."""
     uncertainty_weight: float = 0.5
     seed: int = 0
 
     def combine(self, scores: Sequence[float], prompt: str) -> float:
-        """The random member goes by the prompt, so that its responses can be compared, in any order of rows."""
+        """Combines the members' scores for one response.
+
+        `random` picks a member by hashing the prompt, so one prompt's responses are comparable, whatever the row order.
+        """
         if self.method == "worst":
             return max(scores) if self.is_cost else min(scores)
         if self.method == "random":

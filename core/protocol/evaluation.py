@@ -9,7 +9,7 @@ class Evaluation(BaseModel):
     step: int
     epoch: float
     pairs: int
-    """Comparisons that are no tie. SFT has none."""
+    """The number of comparisons that are not ties. It is 0 for SFT."""
     rows: OmittedIfNone[int] = None
     accuracy: OmittedIfNone[float] = None
     sign_accuracy: OmittedIfNone[float] = None

@@ -1,4 +1,4 @@
-"""events.jsonl: what the supervisor and the trainer report while they run, for whoever follows them."""
+"""events.jsonl: the progress events that the supervisor and the trainer write while they run."""
 
 import threading
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ Status = Literal["running", "finished", "failed", "refused", "stopped", "interru
 
 
 class Activity(BaseModel):
-    """What is being done now. The next one replaces it on a terminal."""
+    """The current activity. On a terminal, the next one overwrites it."""
 
     event: Literal["stage"] = "stage"
     text: str
 
 
 class Note(BaseModel):
-    """A fact that should stay on the screen."""
+    """A message that stays on the screen."""
 
     event: Literal["note"] = "note"
     text: str
@@ -58,7 +58,7 @@ class StepDone(BaseModel):
     metrics: dict[str, Any]
     """The step's row of metrics.jsonl."""
     places: list[str] = []
-    """In a replay: the file and number of each of the step's rows."""
+    """Set only in a replay: the file and row number of each row in the step."""
 
 
 class Evaluated(BaseModel):
@@ -91,7 +91,7 @@ class EventReader:
         self._partial_line = b""
 
     def new_events(self) -> Iterator[Event]:
-        """The events that were completed since the last call."""
+        """Yields the events whose lines were completed since the last call."""
         *lines, self._partial_line = (self._partial_line + self._file.read()).split(b"\n")
         for line in lines:
             with suppress(ValueError):  # a full disk can cut a line short
@@ -99,7 +99,7 @@ class EventReader:
 
 
 def follow_events(path: Path, offset: int, has_ended: threading.Event, poll_seconds: float) -> Iterator[Event]:
-    """Yields the events from this byte on as they are written, and reads once more after `has_ended` is set."""
+    """Yields events from byte `offset` as they are written. After `has_ended` is set, it reads once more and stops."""
     with path.open("rb") as file:
         file.seek(offset)
         reader, is_last_poll = EventReader(file), False

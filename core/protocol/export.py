@@ -25,5 +25,5 @@ class ExportFacts(Document):
     """The SHA256 of each of the base model's files."""
     score_mean: float | None = None
     score_std: float | None = None
-    """Both over the held-out responses."""
+    """The mean and standard deviation are both over the held-out responses."""
     probes: list[Probe] = []

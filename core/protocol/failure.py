@@ -1,4 +1,4 @@
-"""Errors as they pass between processes."""
+"""The records in which errors pass between processes."""
 
 import signal as signals
 from typing import Literal, Self
@@ -9,10 +9,10 @@ from core.base.documents import Document
 from core.base.errors import ScorewrightError
 
 FULL_DISK_EXIT_CODE = 28
-"""The trainer's exit code when the disk has no room even for its `Failure`."""
+"""The trainer's exit code when the disk is too full even to write its `Failure`."""
 
 FailureCause = Literal["known", "crash", "hang", "signal", "lost_peer"]
-"""`known` is an error that the trainer can explain, so a restart would meet it again."""
+"""`known` is an error that the trainer can explain. It would recur after a restart."""
 
 
 class ErrorRecord(BaseModel):
@@ -40,5 +40,5 @@ class Failure(Document):
 
     @property
     def is_consequence(self) -> bool:
-        """Whether it only followed from another rank's failure. torchrun ends the survivors with SIGTERM."""
+        """Whether this failure was caused by another rank's. torchrun ends the surviving ranks with SIGTERM."""
         return self.cause == "lost_peer" or self.signal == signals.SIGTERM

@@ -16,11 +16,11 @@ class Cluster(BaseModel):
 
 
 class Member(BaseModel):
-    """One model of those that score."""
+    """One scorer in an ensemble, or the only scorer."""
 
     name: str
     files: dict[str, str]
-    """The SHA256 of each."""
+    """The SHA256 of each of the model's files."""
     shift: float = 0.0
     scale: float = 1.0
 
@@ -51,14 +51,14 @@ class Job(Document):
     allow_unpinned: bool = False
     invocation: str = ""
     base_model: dict[str, str] = {}
-    """The SHA256 of each of its files."""
+    """The SHA256 of each of the base model's files."""
     builds_model: bool = False
     start_step: int = 0
-    """The checkpoint to go on from, which the harness has verified."""
+    """The step of the checkpoint to resume from, which the harness has verified. 0 starts from the base model."""
     last_step: int | None = None
-    """Set in a replay, which stops there, and evaluates only after the run's very last update."""
+    """Set only in a replay: the step to stop at. A replay evaluates only after the original run's final step."""
     scoring: Scoring | None = None
-    """Set where the job is to score, and not to train."""
+    """Set if the job scores rows instead of training."""
     rehearsal: Rehearsal | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""What the trainer reports about the software and devices that it really found."""
+"""What the trainer reports about the software and devices that it actually ran on."""
 
 from core.base.documents import Document
 
@@ -9,7 +9,7 @@ class InstalledSoftware(Document):
 
 
 class Observation(Document):
-    """What one rank found around it, as opposed to what the harness asked for."""
+    """One rank's actual software, device and settings, which may differ from what the harness asked for."""
 
     rank: int
     python: str

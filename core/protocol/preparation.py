@@ -18,12 +18,13 @@ class TokenCounts(BaseModel):
 class TokenizedSplit(BaseModel):
     counts: TokenCounts = TokenCounts()
     problems: list[Problem] = []
-    """Those that only the tokens show."""
+    """Only the problems that tokenizing reveals. The harness has already reported the others."""
     length_percentiles: dict[int, int] = {}
-    """Of each row's longest sequence, before any is dropped or cut."""
+    """Percentiles of each row's longest sequence, in tokens, before any row is dropped or truncated."""
     first_row: list[str] = []
-    """Its sequences, decoded."""
+    """The sequences of the first usable row, decoded to text."""
     longest_place: str = ""
+    """The file and row number of the longest row that is used."""
 
 
 class Preparation(Document):

@@ -1,4 +1,4 @@
-"""What the harness asks to have rehearsed, and what it is told. Free of torch."""
+"""The request and the result of a rehearsal, which simulates one update to measure memory and communication."""
 
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ Use = Literal["weights", "optimizer", "gradients", "activations", "temporary", "
 
 
 class RowSize(BaseModel, frozen=True):
-    """All that memory depends on in a row. The lengths are in tokens."""
+    """The token counts of a row, which are all that its memory use depends on."""
 
     prefix: int
     suffixes: tuple[int, ...]
@@ -23,9 +23,9 @@ class RowSize(BaseModel, frozen=True):
         return self.prefix + sum(self.suffixes)
 
     def scaled_to(self, tokens: int) -> "RowSize":
-        """A row of that length, with the same images and its text in the same proportions."""
+        """Returns a row of about `tokens` tokens, with the same images and the same proportions of text."""
         text = max(tokens - self.image_tokens, len(self.suffixes) + 1)
-        suffixes = tuple(max(1, own * text // (self.tokens - self.image_tokens)) for own in self.suffixes)
+        suffixes = tuple(max(1, suffix * text // (self.tokens - self.image_tokens)) for suffix in self.suffixes)
         prefix = self.image_tokens + max(1, text - sum(suffixes))
         return RowSize(prefix=prefix, suffixes=suffixes, predicted=suffixes, image_tokens=self.image_tokens)
 
@@ -38,19 +38,21 @@ class Rehearsal(BaseModel):
     tokens_per_tile: int
     ranks: int
     rows_in_memory: int
-    """A rank keeps the decoded images of its rows for this update and the next."""
+    """How many rows a rank holds decoded images for: those of this update and the next."""
     passes: dict[int, Passes]
-    """The passes of one update, for each rank that is to be rehearsed."""
+    """For each rank to rehearse, the micro-batches of one update."""
 
 
 class RankUsage(BaseModel):
     rank: int
     at_peak: dict[Use, int]
-    """The bytes of the tensors that are alive on the device, when there are the most."""
+    """By use, the bytes of the live tensors on the device at the moment of peak memory."""
     host_bytes: int
-    """The peak of what a GPU's rank keeps in host memory while it trains."""
+    """The peak host memory that a GPU rank's tensors use during training."""
     sent_in_pass: int
+    """The bytes that the rank sends for one micro-batch."""
     sent_in_step: int
+    """The bytes that it sends in the optimizer step."""
 
     @property
     def peak_bytes(self) -> int:

@@ -1,10 +1,10 @@
-"""Where everything lies in a run folder. The harness and the trainer meet here and nowhere else."""
+"""The paths in a run folder. The harness and the trainer communicate only through these files."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 PREPARATION, BUILT_MODEL = "preparation.json", "tiny-llava"
-"""Within what `prepare` makes."""
+"""Names inside `RunFolder.prepared`."""
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class RunFolder:
     root: Path
     node: int = 0
     attempt: int = 1
-    """Counts the run's launches. Each has a work folder of its own, which no straggler from another knows."""
+    """Counts the run's launches. Each has its own work folder, so a process left from another cannot interfere."""
 
     def on_node(self, node: int) -> "RunFolder":
         return replace(self, node=node)
@@ -78,7 +78,7 @@ class RunFolder:
         """The supervisor holds a lock on its log for as long as it lives."""
         return self.log
 
-    # All below is private to one node's processes, and is deleted when they end.
+    # Every path below is private to one node's processes, and is deleted when they end.
 
     @property
     def work(self) -> Path:
@@ -117,7 +117,7 @@ class RunFolder:
 
     @property
     def prepared(self) -> Path:
-        """What `prepare` makes, and the harness then keeps in its cache."""
+        """The output of the prepare stage, which the harness then keeps in its cache."""
         return self.work / "prepared"
 
     @property
@@ -126,7 +126,7 @@ class RunFolder:
 
     @property
     def usage(self) -> Path:
-        """What a rehearsal found."""
+        """The result of a rehearsal."""
         return self.work / "usage.json"
 
     def scores_of(self, member: int, rank: int) -> Path:

@@ -1,4 +1,4 @@
-"""What a model made of one row, and the ensemble's answer. Free of torch."""
+"""One model's scores for a row, and how an ensemble combines them."""
 
 import json
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from core.protocol.job import Member
 
 ROWS_NAME = "rows.jsonl"
 CHUNK_ROWS = 32
-"""Ranks take turns at this many rows."""
+"""Rows are assigned to the ranks round-robin, in chunks of this size."""
 
 
 class Scored(BaseModel):
-    """In the order of the sample's responses."""
+    """One row's results. Each list has an entry per response, in the sample's order."""
 
     scores: list[float | None]
     reasons: list[str | None]
@@ -24,7 +24,7 @@ class Scored(BaseModel):
 
 
 def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Member], ensemble: EnsembleRule) -> Scored:
-    """A response that any member cannot score has no score."""
+    """Normalizes and combines the members' scores. A response gets no score if any member could not score it."""
     prompt = json.dumps(sample.prompt or sample.responses[0])
     combined = Scored(scores=[], reasons=[], tokens=by_member[0].tokens)
     for index in range(len(sample.responses)):

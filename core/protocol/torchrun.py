@@ -1,4 +1,4 @@
-"""torchrun's options, apart from the launch so that `plan` can show them."""
+"""Builds torchrun's options. This is separate from the launcher so that `plan` can print them without torch."""
 
 from core.protocol.job import Cluster
 from core.recipe.schema import ComputeSection

@@ -1,1 +1,1 @@
-"""Recipes: every setting of a run, and how it is loaded."""
+"""Recipes: the settings of a run, and how they are loaded."""

@@ -18,6 +18,7 @@ from core.recipe.sources import SOURCE_KEYS, anchor_source
 KEYS = tuple(Recipe().by_key())
 COLUMN_PREFIX = "data.columns."
 CLEARED_BY = {"model.source": ("model.revision", "model.pin"), "data.train": ("data.eval", "data.revision", "data.pin")}
+"""Setting one of these keys clears the inherited values of the keys listed for it."""
 LISTS = ("optimizer.betas", "lora.targets")
 COMMAND_LINE = "the command line"
 
@@ -28,12 +29,12 @@ class Layer:
 
     place: str
     folder: Path | None
-    """What its paths are relative to. None where they are settled already."""
+    """The folder that its paths are relative to, or None if they are already resolved."""
     values: dict[str, Any]
 
 
 class TextLoader(yaml.BaseLoader):
-    """Keeps every scalar as text, for the schema to type: YAML 1.1 misreads `3e-5`, `no` and `0123`."""
+    """Loads every scalar as a string and leaves the types to the schema: YAML 1.1 misreads `3e-5`, `no` and `0123`."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -53,8 +54,8 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path) -> R
 
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
-    settled = Layer("the run's recipe", None, _flatten(recipe.model_dump(mode="json")))
-    return _validate([settled, Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))])
+    resolved = Layer("the run's recipe", None, _flatten(recipe.model_dump(mode="json")))
+    return _validate([resolved, Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))])
 
 
 def _find(name: str, folder: Path, built_in: Path) -> Path:
@@ -70,6 +71,7 @@ def _find(name: str, folder: Path, built_in: Path) -> Path:
 
 
 def _read_chain(path: Path, built_in: Path, children: list[Path]) -> list[Layer]:
+    """Returns the layers of a recipe file and of those that it extends, base first."""
     if path.resolve() in children:
         raise BadInput(f"{path} extends itself, through {children[-1]}.", "Remove one `extends`.")
     try:
@@ -148,7 +150,10 @@ def _validate(layers: list[Layer]) -> Recipe:
             nested["data"]["columns"][key.removeprefix(COLUMN_PREFIX)] = value
         elif key == "data.columns":
             if value is not None:
-                raise BadInput(f"{places[key]}: data.columns takes names.", "Write data.columns.prompt=NAME.")
+                raise BadInput(
+                    f"{places[key]}: data.columns must map our column names to yours.",
+                    "Write data.columns.prompt=NAME.",
+                )
         else:
             section, name = key.split(".")
             nested.setdefault(section, {})[name] = value
@@ -171,5 +176,5 @@ def _refuse_unknown(key: str, place: str) -> None:
     nearest = difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
     raise BadInput(
         f"{place}: unknown key {key if key.isprintable() and key == key.strip() else ascii(key)}.",
-        f"The nearest is {nearest}. docs/recipes.md lists them all.",
+        f"The closest key is {nearest}. docs/recipes.md lists all the keys.",
     )

@@ -17,9 +17,9 @@ UNRECORDED: dict[str, dict[str, object]] = {
     "model": {"stack": "transformers-4.48"},
     "compute": {"group_elements": SMALL_GROUP},
 }
-"""By section: the values that a run was trained with if its records lack these keys."""
+"""By section, the values to assume for a run whose saved recipe lacks these keys."""
 MAX_LOGITS = 2**25
-"""How many a policy computes at once, whatever the length and the vocabulary."""
+"""The most logits that a policy computes at once, whatever the sequence length and vocabulary size."""
 
 
 class Section(BaseModel):
@@ -30,40 +30,40 @@ class ModelSection(Section):
     source: str = "llava-hf/llava-1.5-7b-hf"
     """A folder, a hub id or `tiny-llava`."""
     revision: str | None = None
-    """The hub revision. Unset: the pin's, else the newest."""
+    """The hub revision. Unset: the pinned revision, or else the latest."""
     pin: str | None = None
-    """A manifest of SHA256s: a file, or the name of a built-in one. Unset: found by `source`."""
+    """A manifest of SHA256s: a file, or the name of a built-in one. Unset: selected by `source`."""
     image_splitting: bool | None = None
-    """Whether Idefics3 cuts an image into tiles. Unset: as its processor says."""
+    """Whether Idefics3 splits an image into tiles. Unset: the processor's own setting."""
     stack: StackName | Literal["auto"] = "auto"
-    """The locked set of packages that trains it. `auto` chooses by the model's type."""
+    """The locked set of packages that trains the model. `auto` chooses it from the model type."""
 
 
 class DataSection(Section):
     train: str = "saferlhf-v/BeaverTails-V:train"
     """A file, folder, glob or hub data set. `:NAME` after a folder or data set names the split."""
     eval: str | None = "saferlhf-v/BeaverTails-V:evaluation"
-    """As `train`. With none, `eval_fraction` of the training rows is held out."""
+    """Held-out data, in the same forms as `train`. If null, `eval_fraction` of the training rows is held out."""
     eval_fraction: Fraction = 0.05
     revision: str | None = None
     pin: str | None = None
     max_length: PositiveInt = 4096
-    """Most tokens in one sequence, image tokens included. The model's own context also limits it."""
+    """The maximum tokens in a sequence, including image tokens. The model's context length also limits it."""
     limit_train: PositiveInt | None = None
     limit_eval: PositiveInt | None = None
     too_long: Literal["drop", "truncate", "error"] | None = None
-    """Unset: drop, but stop and ask if that loses more than a tenth of the rows."""
+    """Unset: drop long rows, but fail if that would lose more than a tenth of the rows."""
     bad_rows: Literal["error", "skip"] = "error"
     columns: dict[str, str | None] = {}
-    """Our name for a column, then the file's. `image: null` leaves the images out."""
+    """Maps our name for a column to the file's. `image: null` ignores the images."""
 
 
 class TrainSection(Section):
     epochs: PositiveInt = 3
     max_steps: PositiveInt | None = None
-    """Exactly this many updates, whatever `epochs` says."""
+    """Train for exactly this many updates, ignoring `epochs`."""
     batch_rows: PositiveInt = 16
-    """Rows in an update, over all ranks. A pair, or a group, is one row."""
+    """The global batch size: rows per update, over all ranks. A pair or a list of responses is one row."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
     precision: Literal["bf16", "fp32"] = "bf16"
 
@@ -75,10 +75,10 @@ class OptimizerSection(Section):
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases or norms."""
     schedule: Literal["constant", "cosine", "linear"] | None = None
-    """What follows the warm-up. Unset: constant for an RM, cosine for the other kinds."""
+    """The learning rate schedule after warm-up. Unset: constant for an RM, cosine for the other kinds."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
     clip: NonNegativeFloat = 1.0
-    """The largest gradient norm; 0 turns clipping off."""
+    """The maximum gradient norm. 0 turns clipping off."""
 
 
 class LossSection(Section):
@@ -89,15 +89,15 @@ class LossSection(Section):
     safety_labels: Literal["graded", "binary"] | None = None
     """For a CM: harmless rates, or yes/no labels. Unset: graded where the data has rates."""
     margin: NonNegativeFloat = 0.0
-    """The gap by which a preferred score should lead."""
+    """How far the preferred score should exceed the other."""
     margin_scale: NonNegativeFloat = 0.0
-    """Adds this many times a row's own `margin` column to that gap."""
+    """A row's `margin` column is multiplied by this and added to `margin`."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """The chance that a preference is wrong. With DPO, this is conservative DPO."""
+    """The assumed probability that a preference label is wrong. With DPO, this is conservative DPO."""
     centering: NonNegativeFloat = 0.0
-    """The weight of the squared sum of a pair's scores, which draws their mean to zero."""
+    """The weight of the squared sum of a pair's scores, which pulls their mean towards zero."""
     ties: Literal["drop", "train"] | None = None
-    """`train` draws tied scores together. Unset: drop, but stop and ask if over a tenth of the rows are ties."""
+    """`train` pulls tied scores together. Unset: drop ties, but fail if more than a tenth of the rows are ties."""
     variant: Literal["dpo", "ipo"] = "dpo"
     beta: PositiveFloat = 0.1
     reference_free: bool = False
@@ -105,14 +105,14 @@ class LossSection(Section):
 
 class LoraSection(Section):
     rank: PositiveInt | None = None
-    """Unset: every weight of the language model trains."""
+    """Unset: no adapters, and every weight of the language model is trained."""
     alpha: PositiveFloat | None = None
     """Unset: twice the rank."""
     dropout: Fraction = 0.0
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """Names of linear layers, such as q_proj. Unset: all in the language model's layers."""
+    """Names of linear layers, such as q_proj. Unset: every linear layer in the language model's decoder layers."""
     quantize: Literal["nf4"] | None = None
-    """QLoRA: the frozen layers are held in 4 bits."""
+    """QLoRA: the frozen layers are stored in 4 bits."""
 
 
 class EvalSection(Section):
@@ -126,7 +126,7 @@ class CheckpointSection(Section):
     """0 or null turns timed saves off."""
     every_epoch: bool = False
     keep: NonNegativeInt = 2
-    """How many of the newest stay. 0 saves none, even at a stop or at the end."""
+    """How many of the newest checkpoints to keep. 0 saves none, even at a stop or at the end."""
     keep_best: bool = False
     """Also export the epoch with the best held-out accuracy, as best-model/."""
     shard_bytes: Annotated[int, Field(ge=1024, le=10**9)] = 500_000_000
@@ -134,19 +134,19 @@ class CheckpointSection(Section):
 
 class ComputeSection(Section):
     gpus: NonNegativeInt | Literal["auto"] = 4
-    """GPUs on each node. `auto` takes one if one is idle; 0 trains on the CPU."""
+    """GPUs per node. `auto` uses one if one is idle, and 0 trains on the CPU."""
     cpu_ranks: PositiveInt = 2
-    """Processes on each node, where no GPU is used."""
+    """Processes per node when no GPU is used."""
     threads: PositiveInt | None = None
-    """Threads for each rank. Unset: the cores, shared out."""
+    """Threads per rank. Unset: the cores, divided among the ranks."""
     micro_batch_tokens: PositiveInt = 4608
-    """Most tokens in one forward pass. A row that is longer runs alone."""
+    """The maximum tokens in a micro-batch. A longer row gets its own micro-batch."""
     recompute_layers: NonNegativeInt | Literal["auto"] = "auto"
-    """Layers whose activations are recomputed in the backward pass. `auto` takes as few as memory demands."""
+    """How many layers use activation checkpointing. `auto` chooses the fewest that fit the run in memory."""
     bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
     """The size of ZeRO's communication buckets."""
     group_elements: Annotated[int, Field(ge=1, lt=2**31)] | Literal["auto"] = "auto"
-    """Most elements in one of ZeRO's parameter groups. Fused optimizers have skipped 2**31 without a word."""
+    """The maximum elements in a ZeRO parameter group. Fused optimizers can silently skip a group of 2**31."""
     offload: bool = False
     """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
     deterministic: bool = True
@@ -159,9 +159,12 @@ class ComputeSection(Section):
         return self.gpus or self.cpu_ranks
 
     def group_size(self, ranks: int) -> int:
-        """In a pass, a rank keeps the whole gradient of each parameter that touches its share of a group, so
-        ranks that share gradients need groups of many parameters. Otherwise small ones are better, because an
-        update copies one group's share to fp32."""
+        """Returns the maximum elements in a ZeRO parameter group.
+
+        During backward, a rank keeps the full gradient of every parameter that overlaps its shard of a group, so
+        sharding gradients across ranks needs large groups. Otherwise small groups use less memory, because an update
+        copies one group's shard to fp32 at a time.
+        """
         if self.group_elements != "auto":
             return self.group_elements
         return LARGE_GROUP if ranks > 1 and not self.offload else SMALL_GROUP

@@ -1,4 +1,4 @@
-"""How a recipe names its inputs. Once anchored, a local source is an absolute path, and nothing else is."""
+"""Resolves a recipe's model and data sources. After `anchor_source`, only local sources are absolute paths."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ def is_local(source: str) -> bool:
 
 
 def separate_split(source: str) -> tuple[str, str | None]:
-    """Takes `:train` off the end of a data source, unless the colon is part of a real name."""
+    """Splits a suffix such as `:train` off a data source, unless the colon is part of an existing file's name."""
     place, colon, split = source.rpartition(":")
     if not colon or not re.fullmatch(r"[\w-]+", split) or (is_local(source) and os.path.lexists(source)):
         return source, None
@@ -26,6 +26,7 @@ def separate_split(source: str) -> tuple[str, str | None]:
 
 
 def anchor_source(key: str, value: str, folder: Path) -> str:
+    """Makes a local source an absolute path, relative to `folder`. Hub ids and built-in names are left unchanged."""
     path = os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111 - it must not fail on ~nobody
     name, _ = separate_split(value)
     if name in (TINY_MODEL, TINY_DATA):
@@ -42,7 +43,7 @@ def anchor_source(key: str, value: str, folder: Path) -> str:
 
 
 def logical_name(source: str) -> str:
-    """A source's name without the folders above it, which belong to one machine and may name a person."""
+    """Returns a source's name without its parent folders, which are machine-specific and may contain a user name."""
     return Path(source).name if is_local(source) else source
 
 

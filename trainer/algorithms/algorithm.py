@@ -1,4 +1,4 @@
-"""The interface between the one training loop and each kind of training."""
+"""The interface between the training loop and each kind of training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ class Optimizer(Protocol):
 @dataclass(frozen=True)
 class HeldOutResult:
     metrics: dict[str, float]
-    """They include the loss. Their names are fields of `Evaluation`."""
+    """Includes the loss. Each key is a field of `Evaluation`."""
     scores: dict[int, tuple[float, ...]]
     """For eval_scores.jsonl: by row, a score for each response."""
 
@@ -41,7 +41,7 @@ class NotFinite(ArithmeticError):
 
 
 class Algorithm(ABC):
-    """What one kind does in a step. The loop decides when to step, evaluate, save and stop."""
+    """What one kind of training does in a step. The loop decides when to step, evaluate, save and stop."""
 
     trained_roles: ClassVar[tuple[str, ...]]
     """The models that get an optimizer. The first is the one that is exported."""
@@ -61,14 +61,14 @@ class Algorithm(ABC):
 
     @abstractmethod
     def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
-        """Takes one or more updates, and returns the step's metrics. The loop adds the loss and the gradient norm."""
+        """Runs one or more updates, and returns the step's metrics. The loop adds the loss and the gradient norm."""
 
     @abstractmethod
     def evaluate(self, batch: Batch, should_stop: Callable[[], bool]) -> HeldOutResult | None:
-        """Returns None, on every rank, if `should_stop` cut any rank short."""
+        """Evaluates the held-out batch. Returns None on every rank if `should_stop` interrupted any rank."""
 
     def state_dict(self) -> dict[str, JsonValue]:
-        """What carries over between steps, other than weights and optimizer state. It is the same on every rank."""
+        """Returns the state to checkpoint, besides weights and optimizer state. It must be the same on every rank."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, JsonValue]) -> None:

@@ -13,7 +13,7 @@ from trainer.algorithms.sequence_values import tensor_like
 
 @dataclass(frozen=True)
 class Comparisons:
-    """Each tensor has the shape (comparisons,)."""
+    """The pairwise comparisons of a batch. Each tensor has the shape (comparisons,)."""
 
     higher: torch.Tensor
     lower: torch.Tensor
@@ -34,7 +34,9 @@ class Comparisons:
                 found.append((start + high, start + low, 1 / len(pairs), is_tie, 0.0 if is_tie else margin))
             start += len(row.ranks)
         types = (torch.long, torch.long, None, torch.bool, None)
-        high_at, low_at, *rest = (tensor_like(values, [each[i] for each in found], of) for i, of in enumerate(types))
+        high_at, low_at, *rest = (
+            tensor_like(values, [each[i] for each in found], dtype) for i, dtype in enumerate(types)
+        )
         return cls(values.index_select(0, high_at), values.index_select(0, low_at), *rest)
 
     def cross_entropy(self, label_smoothing: float) -> torch.Tensor:

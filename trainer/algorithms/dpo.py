@@ -27,7 +27,7 @@ def dpo_loss(rewards: torch.Tensor, labels: Sequence[Labels], settings: LossSect
 
 
 class DirectPreference(Supervised):
-    """The reference is the untrained policy. Its log-probabilities are computed once, so no second model is held."""
+    """DPO with the base model as reference. Its log-probabilities are precomputed, so no second model is in memory."""
 
     trained_roles = ("policy",)
     has_dropout = False
@@ -53,7 +53,7 @@ class DirectPreference(Supervised):
         return log_probs
 
     def scores(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
-        """The implicit rewards."""
+        """Returns the implicit rewards."""
         if not self.recipe.loss.reference_free:
             assert self.reference is not None, "`prepare` comes first"
             values = values - self.reference.log_probs(rows, like=values)

@@ -1,4 +1,4 @@
-"""The log-probabilities of DPO's reference. The untrained policy computes them once, and the harness caches them."""
+"""Computes DPO's reference log-probabilities once, with the untrained policy. The harness caches them."""
 
 import torch
 
@@ -29,7 +29,7 @@ class Reference(Document):
 def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
     """Reads the reference from the cache, or computes it. Returns None if the run was asked to stop."""
     ranks, cached = policy.ranks, context.inputs / "reference"
-    if not ranks.any(not cached.exists()):  # each node has its own cache, and all ranks must do the same
+    if not ranks.any(not cached.exists()):  # each node has its own cache, but all ranks must take the same branch
         return Reference.read(cached / FILE_NAME)
     reference = _compute(policy, context, schedule, batches)
     is_first_on_node = ranks.rank % context.job.recipe.compute.ranks_per_node == 0
@@ -40,7 +40,7 @@ def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, 
 
 
 def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
-    """Uses the first epoch's own micro-batches, so that the first update rounds alike and has a loss of ln 2."""
+    """Computes the reference on the first epoch's micro-batches, so that rounding matches and step 1's loss is ln 2."""
     job, ranks, reference = context.job, policy.ranks, Reference()
     steps = list(range(1, min(schedule.steps, schedule.steps_per_epoch) + 1))
     if job.last_step:  # a replay needs only the batches that hold its own rows
@@ -61,7 +61,7 @@ def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batch
 
 
 def _log_probs(policy: Supervised, batch: Batch) -> dict[int, tuple[float, ...]]:
-    # A batch is never cut short. A stop among the held-out rows would discard the training rows' values too.
+    # Never stop inside a batch: stopping in the held-out rows would also discard the training rows' values.
     values = policy.infer(batch, should_stop=lambda: False)
     assert values is not None
     if not values.isfinite().all():

@@ -1,4 +1,4 @@
-"""The algorithm of each kind."""
+"""Maps each kind of training to its algorithm."""
 
 from core.recipe.schema import Kind
 from trainer.algorithms.algorithm import Algorithm

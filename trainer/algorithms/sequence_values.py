@@ -1,4 +1,4 @@
-"""One number for each sequence of a batch, gathered from the ranks that computed them."""
+"""Gathers one value for each sequence of a batch from the ranks that computed them."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ class SequenceValues:
         self._own.update(_split(rows, values.detach()))
 
     def gather(self) -> torch.Tensor:
-        """All the batch's values, row after row, on the CPU. Every rank must call it."""
+        """Returns all the batch's values in row order, on the CPU. Every rank must call it."""
         zeros = torch.zeros(max(self._sizes.values()), device=self._ranks.device)
         return self._ranks.sum(torch.cat([self._own.get(row, zeros[:size]) for row, size in self._sizes.items()]))
 
@@ -28,7 +28,7 @@ def by_row(rows: Rows, values: torch.Tensor) -> dict[int, tuple[float, ...]]:
 
 
 def tensor_like(other: torch.Tensor, values: Sequence[float], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Puts the values on `other`'s device, without waiting for the forward pass to end."""
+    """Returns the values as a tensor on `other`'s device. The copy does not wait for the forward pass to end."""
     return torch.tensor(values, dtype=dtype or other.dtype).to(other.device, non_blocking=True)
 
 

@@ -1,4 +1,4 @@
-"""What RM, CM, SFT and DPO share: one model, a loss on one value for each sequence, and one update in each step."""
+"""The base class of RM, CM, SFT and DPO: one model, a loss on one value per sequence, and one update per step."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from trainer.models.networks import Network
 
 
 class Supervised(Algorithm):
-    """In these methods `values` has the shape (sequences,), row after row, in the order of each row's labels."""
+    """An algorithm with one update per step. `values` is always (sequences,): row by row, in each row's label order."""
 
     has_dropout: ClassVar[bool] = True
 
@@ -24,21 +24,21 @@ class Supervised(Algorithm):
 
     @abstractmethod
     def values(self, pack: Pack) -> torch.Tensor:
-        """Runs the network, and picks the output that the loss is on."""
+        """Runs the network, and returns the output that the loss is computed from."""
 
     @abstractmethod
     def loss_sum(self, values: torch.Tensor, rows: Rows) -> torch.Tensor: ...
 
     def loss_count(self, rows: Rows) -> int:
-        """What `loss_sum` is divided by. It is known before any forward pass."""
+        """Returns the divisor of `loss_sum`. It must be known before any forward pass."""
         return len(rows.labels)
 
     @abstractmethod
     def metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
-        """All the metrics except the loss."""
+        """Returns all the metrics except the loss."""
 
     def scores(self, values: torch.Tensor, rows: Rows) -> torch.Tensor:
-        """What eval_scores.jsonl holds for each sequence."""
+        """Returns what eval_scores.jsonl records for each sequence."""
         return values
 
     def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
@@ -63,7 +63,7 @@ class Supervised(Algorithm):
 
     @torch.no_grad()
     def infer(self, batch: Batch, should_stop: Callable[[], bool]) -> torch.Tensor | None:
-        """The whole batch's values, without dropout or gradients. None if `should_stop` cut any rank short."""
+        """Returns the batch's values, without dropout or gradients, or None if `should_stop` interrupted any rank."""
         self.network.eval()
         computed, is_cut_short = SequenceValues(batch.rows, self.ranks), False
         for micro_batch in batch.micro_batches:

@@ -27,14 +27,14 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Batch:
     rows: Rows
-    """Those of all ranks."""
+    """The rows of the global batch, over all ranks."""
     micro_batches: Iterable[MicroBatch]
-    """Those of this rank. In training every rank has equally many, and some may be empty."""
+    """This rank's micro-batches. In training, every rank has the same number, and some may be empty."""
 
 
 class Batches(Protocol):
     def of_steps(self, steps: Iterable[int]) -> Iterator[tuple[int, Batch]]:
-        """Each of these steps with its training batch."""
+        """Yields each of these steps with its training batch."""
 
     def held_out(self) -> Batch:
-        """All the held-out rows. Their micro-batches are built as they are used, and can be read once."""
+        """Returns all the held-out rows as one batch. Its micro-batches are built lazily, and can be iterated once."""

@@ -1,4 +1,4 @@
-"""Lays rows end to end, each as its shared prefix and then its sequences' suffixes, with no padding."""
+"""Packs rows into one sequence with no padding. Each row is its shared prefix, then each response's suffix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,18 +20,18 @@ class RowLengths:
 class Pack:
     token_ids: torch.Tensor
     positions: torch.Tensor
-    """Each token's position in its own whole sequence."""
+    """Each token's position in its own full sequence."""
     rows: tuple[RowLengths, ...]
     last_tokens: torch.Tensor
-    """Where each sequence ends, row by row."""
+    """The index of each sequence's last token, row by row."""
     image_slots: torch.Tensor
     pixels: torch.Tensor | None
     predictors: torch.Tensor
-    """For a policy: the place before each predicted token, sequence by sequence."""
+    """For a policy: the index of the token before each predicted token, sequence by sequence."""
     predicted: torch.Tensor
     predicted_counts: tuple[int, ...]
     sequences: int
-    """How many sequences the network gives outputs for. An idle pack has none."""
+    """How many sequences the network returns outputs for. It is 0 in an idle pack."""
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -39,7 +39,7 @@ class Pack:
 
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory the copy does not wait for the GPU to finish the pass before."""
+    """Copies a tensor to the device. Pinning it lets the copy start without waiting for the GPU's previous pass."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
@@ -49,7 +49,7 @@ def pack_rows(
     pixels: torch.Tensor | None = None,
     targets: Sequence[Sequence[Span]] = (),
 ) -> Pack:
-    """`targets` has an entry for each sequence, row after row, or none at all."""
+    """Packs rows of token sequences. `targets` is empty, or has the spans to predict for each sequence, in order."""
     token_ids: list[int] = []
     positions: list[int] = []
     last_tokens: list[int] = []
@@ -61,9 +61,9 @@ def pack_rows(
         token_ids += sequences[0][:prefix]
         positions += range(prefix)
         for sequence in sequences:
-            own_start = len(token_ids) - prefix
+            suffix_offset = len(token_ids) - prefix
             for start, end in targets[len(last_tokens)] if targets else ():
-                predictors += [at + (row_start if at < prefix else own_start) for at in range(start - 1, end - 1)]
+                predictors += [at + (row_start if at < prefix else suffix_offset) for at in range(start - 1, end - 1)]
                 predicted += sequence[start:end]
             token_ids += sequence[prefix:]
             positions += range(prefix, len(sequence))
@@ -85,5 +85,5 @@ def pack_rows(
 
 
 def idle_pack() -> Pack:
-    """For a rank with no rows. It must still run a backward pass that touches every parameter."""
+    """Returns a dummy pack for a rank with no rows, which must still run a backward pass over every parameter."""
     return replace(pack_rows([[[0, 0]]], targets=[[(1, 2)]]), sequences=0)

@@ -1,4 +1,4 @@
-"""What a replay compares for each update. docs/reproducibility.md describes it."""
+"""Computes the batch and gradient fingerprints that a replay compares. docs/reproducibility.md describes them."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -11,20 +11,20 @@ ODD_MULTIPLIER = 0x5851F42D4C957F2D
 
 
 def batch_digest(row_digests: Iterable[bytes]) -> str:
-    """The same on any hardware and number of ranks."""
+    """Hashes a step's rows. The result is the same on any hardware and any number of ranks."""
     return hashlib.sha256(b"".join(row_digests)).hexdigest()[:16]
 
 
 def combined_checksum(checksums: Iterable[str]) -> str:
-    """One checksum for a step's updates. For a single update it is that update's own."""
+    """Combines the gradient checksums of a step's updates. A single checksum is returned unchanged."""
     return f"{sum(int(each, 16) for each in checksums) % 2**64:016x}"
 
 
 def measure_gradients(groups: Sequence[Sequence[torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each group's squared norm in float64, and an int64 checksum of all their bits. Both stay on the device.
+    """Returns each group's squared norm in float64, and an int64 checksum of all the bits. Both stay on the device.
 
-    Both go block by block in the gradients' own type, because a sum in a wider one would first copy them.
-    Integer sums wrap, and do not depend on the order in which a kernel adds.
+    Both are computed block by block at the gradients' own width, because summing in a wider dtype would copy them.
+    Integer sums wrap around, so the checksum does not depend on the order in which a kernel adds.
     """
     norms, sums = [], []
     for parts in groups:
@@ -39,5 +39,5 @@ def measure_gradients(groups: Sequence[Sequence[torch.Tensor]]) -> tuple[torch.T
 
 
 def _blocks(flat: torch.Tensor) -> list[torch.Tensor]:
-    whole = len(flat) // BLOCK * BLOCK
-    return [block for block in (flat[:whole].view(-1, BLOCK), flat[whole:][None]) if block.numel()]
+    end = len(flat) // BLOCK * BLOCK
+    return [block for block in (flat[:end].view(-1, BLOCK), flat[end:][None]) if block.numel()]

@@ -24,7 +24,7 @@ def parameter_groups(model: nn.Module, weight_decay: float, max_elements: int) -
 
 
 def zero2_config(recipe: Recipe, elements: int) -> dict[str, Any]:
-    bucket = min(recipe.compute.bucket_elements, 2 * elements)  # it is allocated whole, for every backward pass
+    bucket = min(recipe.compute.bucket_elements, 2 * elements)  # every backward pass allocates the full bucket
     return {
         # The loop does its own batching, and calls step() once for each update.
         "train_micro_batch_size_per_gpu": 1,
@@ -39,6 +39,6 @@ def zero2_config(recipe: Recipe, elements: int) -> dict[str, Any]:
             "contiguous_gradients": True,
             "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},
         },
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam needs a compiler
         "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
     }

@@ -15,13 +15,13 @@ from safetensors.torch import save
 from core.base.errors import BadInput
 from core.protocol.checkpoint import BYTES_PER_PARAMETER, parse_piece_name, piece_name, shard_files
 
-# Room for a piece's line in the safetensors header, beside its name, and for the header's own frame.
+# Bytes reserved for each tensor's entry in the safetensors header, besides its name, and for the header's framing.
 HEADER_ROOM = 128
 
 
 @dataclass(frozen=True)
 class ParameterShard:
-    """The part of one flattened parameter that this rank holds, as views of the optimizer's own tensors."""
+    """This rank's slice of one flattened parameter, as views of the optimizer's fp32 weights and two Adam moments."""
 
     parameter: str
     start: int
@@ -68,12 +68,12 @@ def _cut_into_files(shards: Sequence[ParameterShard], max_bytes: int) -> Iterato
 
 
 def read_shards(shards: Sequence[ParameterShard], folder: Path) -> None:
-    """Fills each shard from whichever pieces overlap it, however many ranks wrote them."""
+    """Fills each shard from the saved slices that overlap it, whatever the number of ranks that wrote them."""
     with ExitStack() as files:
         pieces = defaultdict(list)
         for path in shard_files(folder):
             file = files.enter_context(safe_open(path, "pt"))
-            for name in file.keys():  # noqa: SIM118 - it is no dict
+            for name in file.keys():  # noqa: SIM118 - not a dict
                 parameter, start = parse_piece_name(name)
                 pieces[parameter].append((start, file.get_slice(name)))
         for shard in shards:
@@ -87,4 +87,6 @@ def read_shards(shards: Sequence[ParameterShard], folder: Path) -> None:
                         target[first - shard.start : end - shard.start].copy_(row)
                     filled += end - first
             if filled != shard.length:
-                raise BadInput(f"{folder.name} does not hold all of {shard.parameter}.", "It is from another model.")
+                raise BadInput(
+                    f"{folder.name} lacks part of {shard.parameter}.", "It was saved from a different model."
+                )

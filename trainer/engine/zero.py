@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO-2, and the guards that it lacks. Nothing else touches DeepSpeed."""
+"""Wraps DeepSpeed ZeRO-2, and adds the safety checks that it lacks. No other module trains through DeepSpeed."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from trainer.engine.settings import parameter_groups, zero2_config
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.ranks import Ranks
 
-HALF = 2**32 - 1
+LOW_32_BITS = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -35,21 +35,21 @@ class Engine:
         self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
         elements = sum(parameter.numel() for group in groups for parameter in group["params"])
         buffers = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
-        # Left to itself DeepSpeed clones the group with NCCL's time-out of 10 minutes, which a slow save can pass.
+        # By default DeepSpeed clones the group with NCCL's 10-minute timeout, which a slow save can exceed.
         deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
         self._deepspeed, self._zero, _, _ = deepspeed.initialize(
             model=model, optimizer=self._adam, config=zero2_config(recipe, elements)
         )
-        # DeepSpeed casts buffers too. RoPE's frequencies are not saved, so in bf16 they would give scores
-        # that the exported model does not.
+        # DeepSpeed casts buffers too, so restore them. RoPE's frequencies are not exported, so rounding them to bf16
+        # would make the scores in training differ from the exported model's.
         for module, originals in buffers:
             for name, original in originals.items():
                 setattr(module, name, original.to(ranks.device))
         self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
         self._passes = 0
-        self._unproven_groups = set(range(len(groups)))
+        self._unverified_groups = set(range(len(groups)))
         if self._is_offloaded:
-            self._zero.copy_grads_in_partition = self._add_up_on_host
+            self._zero.copy_grads_in_partition = self._accumulate_on_host
 
     @property
     def masters(self) -> list[torch.Tensor]:
@@ -57,12 +57,12 @@ class Engine:
         return list(self._zero.single_partition_of_fp32_groups)
 
     def shards(self, names: dict[nn.Parameter, str]) -> list[ParameterShard]:
-        """This rank's fp32 weights and moments, cut at the parameters' bounds and without ZeRO's padding."""
+        """Returns this rank's fp32 weights and Adam moments, split by parameter and without ZeRO's padding."""
         shards = []
         for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
             state = self._adam_state(master)
             tensors = master.detach(), state["exp_avg"], state["exp_avg_sq"]
-            offset = -self._ranks.rank * len(master)  # where the parameter starts, seen from this rank's part
+            offset = -self._ranks.rank * len(master)  # where the parameter starts, relative to this rank's shard
             for parameter in parameters:
                 first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
                 if first < end:
@@ -80,23 +80,23 @@ class Engine:
 
     def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
         state: dict[str, torch.Tensor] = self._adam.state[master]
-        if not state:  # Adam makes it at its first step
+        if not state:  # Adam creates its state lazily, in its first step
             state.update(
                 step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master)
             )
         return state
 
     def backward(self, loss: torch.Tensor) -> None:
-        """`loss` is this micro-batch's part of the global batch's loss. Gradients add up until `update`."""
+        """Accumulates gradients until `update`. `loss` is this micro-batch's part of the global batch's loss."""
         self._loss += loss.detach()
         self._ranks.heartbeat.mark()
         self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
         self._passes += 1
 
-    def _add_up_on_host(self, parameter: Any) -> None:
-        """Moves this rank's shard of a reduced gradient into the sum on the host.
+    def _accumulate_on_host(self, parameter: Any) -> None:
+        """Adds this rank's shard of a reduced gradient to the accumulated gradient in host memory.
 
-        DeepSpeed 0.16.2's own way keeps only the first and last pass's gradients.
+        It replaces DeepSpeed 0.16.2's version, which keeps only the first and last micro-batches' gradients.
         """
         group, source, target, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
         shard = parameter.grad.view(-1).narrow(0, source, count).cpu()
@@ -109,14 +109,16 @@ class Engine:
 
     def update(self, step: int, learning_rate: float) -> Update:
         norms, checksum = measure_gradients(self._gradients())
-        # Each half of the checksum is exact in a float64, so that one reduction carries it all.
+        # Each 32-bit half of the checksum is exact in float64, so one all-reduce carries it with the loss and norms.
         checksum = checksum * (2 * self._ranks.rank + 1)
-        own = torch.cat([torch.stack([checksum >> 32 & HALF, checksum & HALF]).double(), norms]).to(self._ranks.device)
+        own = torch.cat([torch.stack([checksum >> 32 & LOW_32_BITS, checksum & LOW_32_BITS]).double(), norms]).to(
+            self._ranks.device
+        )
         loss, high, low, *squared_norms = self._ranks.sum(torch.cat([self._loss[None], own])).tolist()
         self._loss.zero_()
         self._passes = 0
         norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
-        # In bf16 and fp32 ZeRO-2 makes no such check, and one NaN on one rank would ruin every weight.
+        # ZeRO-2 does not check for NaN in bf16 or fp32, and one NaN on one rank would corrupt every weight.
         if not (math.isfinite(loss) and norm.isfinite()):
             raise RunFailed(
                 f"step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
@@ -128,39 +130,44 @@ class Engine:
             group["lr"] = learning_rate
         watched = {
             index: _sample(self.masters[index]).clone()
-            for index in sorted(self._unproven_groups)
+            for index in sorted(self._unverified_groups)
             if learning_rate > 0 and squared_norms[index] > 0
         }
         self._deepspeed.step()
         if watched:
             self._check_moved(watched, step, learning_rate)
-        return Update(loss, norm.item(), f"{int(high) & HALF:08x}{int(low) & HALF:08x}")
+        return Update(loss, norm.item(), f"{int(high) & LOW_32_BITS:08x}{int(low) & LOW_32_BITS:08x}")
 
     def _gradients(self) -> list[list[torch.Tensor]]:
-        """This rank's shard of each group's."""
+        """Returns this rank's shard of each parameter group's gradients."""
         if self._is_offloaded:
             return [[master.grad] for master in self._zero.single_partition_of_fp32_groups]
         return [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
 
     def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
-        """Looks at the fp32 masters: the 7B's first rate, 1.8e-7, moves no bf16 weight."""
+        """Fails if the optimizer silently skipped a parameter group that had gradients.
+
+        It compares the fp32 master weights, because a warm-up rate such as the 7B's 1.8e-7 changes no bf16 weight.
+        """
         evidence = []
         for index, old in before.items():
-            # Adam's first steps are about the rate in size. One below fp32's spacing proves nothing yet.
+            # Adam's first steps are about as large as the learning rate, so one below fp32's spacing may not show.
             should_show = (old.abs() * torch.finfo(torch.float32).eps <= learning_rate).float().mean() >= 0.5
             evidence.append(torch.stack([(_sample(self.masters[index]) != old).any(), ~should_show]))
-        for index, (moved, excused) in zip(before, self._ranks.sum(torch.stack(evidence).int()).tolist(), strict=True):
+        for index, (moved, too_small) in zip(
+            before, self._ranks.sum(torch.stack(evidence).int()).tolist(), strict=True
+        ):
             if moved:
-                self._unproven_groups.remove(index)
-            elif not excused:
+                self._unverified_groups.remove(index)
+            elif not too_small:
                 raise RunFailed(
                     f"step {step} had gradients and a rate of {learning_rate:.3g}, "
                     f"yet the weights of parameter group {index} did not move.",
-                    "The optimizer skipped them. Check optimizer.eps and optimizer.clip; if they are usual, "
+                    "The optimizer skipped them. Check optimizer.eps and optimizer.clip; if both are normal, "
                     "report this with train.log.",
                 )
 
 
 def _sample(master: torch.Tensor) -> torch.Tensor:
-    """Small enough to copy, and dense enough to meet every row of an embedding."""
+    """Returns a strided sample that is small enough to copy, yet includes part of every row of an embedding."""
     return master.detach()[:: min(64, 1 + master.numel() // 2**20)]

@@ -1,4 +1,4 @@
-"""LoRA, through peft. The adapters go into the transformers model's own layers, which the decoder calls."""
+"""Adds, merges and saves LoRA adapters. peft injects them into the transformers layers that our decoder calls."""
 
 import json
 import re
@@ -19,12 +19,12 @@ NAME = "default"
 
 
 def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int) -> None:
-    """Only the adapters train, and a scorer's head. The harness has checked the targets' names."""
+    """Adds adapters, and freezes everything else but a scorer's head. The harness has validated the target names."""
     assert settings.rank and settings.alpha
     layers = network.decoder.model.layers
     path = next(name for name, module in model.named_modules() if module is layers)
     linear = {name.rpartition(".")[2] for name, each in layers.named_modules() if isinstance(each, torch.nn.Linear)}
-    # By path, since a vision encoder has layers of the same names.
+    # Match on the full path, because a vision encoder has layers with the same names.
     pattern = rf"{re.escape(path)}\..*\.({'|'.join(sorted(settings.targets or linear))})"
     config = LoraConfig(
         r=settings.rank, lora_alpha=settings.alpha, lora_dropout=settings.dropout, target_modules=pattern
@@ -36,7 +36,7 @@ def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int)
     for layer in _adapted(model).values():
         for part in (layer.lora_A, layer.lora_B):
             part.to(model.dtype)
-        # peft's distribution, drawn on the CPU so that it is the same on every device.
+        # peft's initialization, but drawn on the CPU so that it is the same on every device.
         bound, down = layer.in_features**-0.5, layer.lora_A[NAME].weight
         down.data.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
     network.head.requires_grad_(isinstance(network, Scorer))
@@ -48,11 +48,11 @@ def _adapted(model: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def merged(model: Any, weights: Weights) -> Weights:
-    """A plain model's weights. peft's own merge would change the model in memory, which may train on.
+    """Returns the weights with the adapters merged in. peft's own merge would alter a model that may still train.
 
-    It empties `weights`, so that each copy goes as soon as its merged one is made.
+    It empties `weights`, so that each tensor is freed as soon as its merged version exists.
     """
-    # What follows ".weight." is a quantized weight's scales.
+    # Keys that continue after ".weight." hold a quantized weight's scales.
     plain = {
         name.replace(".base_layer.", "."): each
         for name, each in weights.items()

@@ -36,7 +36,7 @@ class Chat:
         return self._encode(self._render_escaped(turns, image_sizes) + (tokenizer.eos if self.ends_with_eos else ""))
 
     def targets(self, prompt: Turns, response: Turns, image_sizes: Sizes, tokens: list[int]) -> list[Span]:
-        """The spans of `tokens` that hold the response's assistant turns, each with its closing tokens."""
+        """Returns the spans of `tokens` that hold the response's assistant turns, each with its closing tokens."""
         if response[0].role == "text":
             return [(1, len(tokens))] if len(tokens) > 1 else []
         spans = []
@@ -64,7 +64,7 @@ class Chat:
         """
         closing, eos = self.frame[1], self.tokenizer.eos
         # Some callers leave a batch's padding in the text, or strip the space that follows a turn.
-        pad, head = self.tokenizer.pad, closing.partition(eos)[0] if eos and eos in closing else closing.rstrip()
+        pad, before_eos = self.tokenizer.pad, closing.partition(eos)[0] if eos and eos in closing else closing.rstrip()
         marks = [each for each in (closing, pad, eos) if each.strip()]
         end, start = len(text), 0
         while mark := next((each for each in marks if text.endswith(each, 0, end)), ""):
@@ -72,7 +72,7 @@ class Chat:
         while pad and pad != self.tokenizer.bos and text.startswith(pad, start):
             start += len(pad)
         is_closed = text.startswith(closing, end)
-        text = (text[start:end] if is_closed else text[start:end].removesuffix(head)) + closing
+        text = (text[start:end] if is_closed else text[start:end].removesuffix(before_eos)) + closing
         bos = self.tokenizer.bos if self.tokenizer.first_tokens and not self.template_writes_bos else ""
         tokens = self._encode(text.removeprefix(bos))
         if self.image_token_id in tokens:
@@ -88,7 +88,7 @@ class Chat:
         try:
             text = self.render(turns, image_sizes)
         except TemplateError as error:
-            raise RowProblem(None, f"the model's chat template refuses it: {error}") from error
+            raise RowProblem(None, f"the model's chat template rejects this conversation: {error}") from error
         if any(turn.role == "system" and turn.text.strip() not in text for turn in turns):
             raise RowProblem(None, "the model's chat template would leave its system prompt out.")
         return text

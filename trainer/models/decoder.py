@@ -1,4 +1,4 @@
-"""Runs a transformers language model's own layers over a pack."""
+"""Runs a transformers language model's decoder layers over a pack."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,18 +17,19 @@ Rotation = tuple[torch.Tensor, torch.Tensor]
 
 @dataclass(frozen=True)
 class PackLayout:
-    """What a layer needs to know of its pack."""
+    """What a decoder layer needs to know about its pack."""
 
     rotation: Rotation
     rows: Sequence[RowLengths]
     last_tokens: torch.Tensor | None = None
-    """Set in a scorer's last layer, where no other token's output is ever read."""
+    """Set only in a scorer's last layer, where only each sequence's last token needs an output."""
 
     def wanted(self, states: torch.Tensor) -> torch.Tensor:
+        """Selects the tokens whose outputs are needed: `last_tokens` if it is set, and otherwise all."""
         return states if self.last_tokens is None else states.index_select(0, self.last_tokens)
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> torch.Tensor:
-        """`query` is that of the wanted tokens."""
+        """Applies RoPE and packed attention. `query` must hold only the tokens that `wanted` selects."""
         cos, sin = self.rotation
         query, key = rotate(query, (self.wanted(cos), self.wanted(sin))), rotate(key, self.rotation)
         return packed_attention(query, key, value, self.rows, dropout, only_last=self.last_tokens is not None)
@@ -45,7 +46,7 @@ class Decoder(nn.Module, ABC):
         return embeddings
 
     def forward(self, embeddings: torch.Tensor, pack: Pack, only_last: bool) -> torch.Tensor:
-        """After the final norm: the states of each sequence's last token, or else of the predictors."""
+        """Returns the final normed hidden states at `pack.last_tokens` if `only_last`, else at `pack.predictors`."""
         cos, sin = self.model.rotary_emb(embeddings, pack.positions.unsqueeze(0))
         layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows)
         hidden = self.before_layers(embeddings)
@@ -63,17 +64,17 @@ class Decoder(nn.Module, ABC):
 
     @abstractmethod
     def run_layer(self, layer: Any, hidden: torch.Tensor, layout: PackLayout) -> torch.Tensor:
-        """From (tokens, width) to (wanted tokens, width)."""
+        """Runs one layer, from (tokens, width) to (tokens that `layout.wanted` selects, width)."""
 
     @abstractmethod
     def final_norm(self, hidden: torch.Tensor) -> torch.Tensor: ...
 
 
 def rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    """RoPE on (tokens, heads, head size). Where it covers only part of a head, the rest passes through."""
+    """Applies RoPE to (tokens, heads, head size). With partial rotary embeddings, the rest of a head is unchanged."""
     cos, sin = rotation
-    turned = cos.shape[-1]
-    if turned < states.shape[-1]:
-        return torch.cat([rotate(states[..., :turned], rotation), states[..., turned:]], dim=-1)
+    rotary_size = cos.shape[-1]
+    if rotary_size < states.shape[-1]:
+        return torch.cat([rotate(states[..., :rotary_size], rotation), states[..., rotary_size:]], dim=-1)
     first, second = states.chunk(2, dim=-1)
     return states * cos + torch.cat([-second, first], dim=-1) * sin

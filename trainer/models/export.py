@@ -1,4 +1,4 @@
-"""Writes model/, and with LoRA also adapter/, so that each folder appears whole or not at all."""
+"""Exports model/, and with LoRA also adapter/. Each folder is written atomically."""
 
 import shutil
 from collections.abc import Iterator
@@ -54,9 +54,9 @@ class Exporter:
         yield temporary
         facts.write(temporary / FACTS_FILE)
         (temporary / "README.md").write_text(card, encoding="utf-8")
-        usual_mode = (temporary / FACTS_FILE).stat().st_mode
+        default_mode = (temporary / FACTS_FILE).stat().st_mode
         for path in temporary.iterdir():
-            path.chmod(usual_mode)  # safetensors makes its files private, whatever the umask
+            path.chmod(default_mode)  # safetensors makes its files private, whatever the umask
         sync(*temporary.iterdir(), temporary)
         if folder.exists():
             folder.rename(replaced)

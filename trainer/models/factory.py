@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 class ModelFactory(Protocol):
-    """Gives an algorithm the models that it trains. Each call builds a new one from the run's base model."""
+    """Builds the models that an algorithm trains. Each call builds a new one from the run's base model."""
 
     def scorer(self) -> Model[Scorer]: ...
 

@@ -16,7 +16,7 @@ class TextFamily:
 
 @dataclass(frozen=True)
 class VisionFamily:
-    """Its language model is computed by that model's own `TextFamily`."""
+    """A multimodal family. Its language model runs on the decoder of that model's own `TextFamily`."""
 
     model_class: Any
     """The transformers class that loads it."""

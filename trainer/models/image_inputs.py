@@ -17,8 +17,8 @@ class ImageInputs(ABC):
 
     @abstractmethod
     def placeholder(self, width: int, height: int) -> str:
-        """The text that the processor puts in the place of an image of this size."""
+        """Returns the text that the processor substitutes for an image of this size."""
 
     @abstractmethod
     def pixels(self, images: Sequence[Image]) -> torch.Tensor:
-        """The tiles of one or more images, in order: (tiles, channels, height, width)."""
+        """Returns the tiles of one or more images, in order, as (tiles, channels, height, width)."""

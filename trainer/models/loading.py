@@ -29,7 +29,7 @@ def load_policy(pretrained: Pretrained, dtype: torch.dtype, device: torch.device
 
 
 def load_scorer(pretrained: Pretrained, dtype: torch.dtype, device: torch.device, seed: int | None) -> Model[Scorer]:
-    """Keeps the model's score head. A model without one gets a new head from `seed`, or with no seed is refused."""
+    """Loads a scorer with its saved head. A missing head is initialized from `seed`, or is an error if that is None."""
     if isinstance(pretrained.family, VisionFamily):
         return _load_vision_scorer(pretrained, pretrained.family, dtype, device, seed)
     pretrained.config.num_labels = 1

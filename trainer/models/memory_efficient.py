@@ -1,5 +1,7 @@
-"""Two of Llama's operations, with backward passes that keep only their inputs. That spares a quarter of a
-layer's activations, for one more elementwise product each."""
+"""Llama's RMSNorm and gated MLP activation, with backward passes that save only their inputs.
+
+This cuts a layer's activation memory by a quarter, at the cost of one extra elementwise product each.
+"""
 
 from typing import Any
 
@@ -19,10 +21,10 @@ class _RmsNorm(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         states, weight, scale = context.saved_tensors
         normed = states * scale
-        along = gradient * normed
-        of_weight = along.sum(0).to(weight.dtype) if context.needs_input_grad[1] else None
-        of_states = normed.mul_(-along.mul_(weight).mean(-1, keepdim=True)).addcmul_(gradient, weight).mul_(scale)
-        return of_states.to(states.dtype), of_weight, None
+        product = gradient * normed
+        weight_grad = product.sum(0).to(weight.dtype) if context.needs_input_grad[1] else None
+        input_grad = normed.mul_(-product.mul_(weight).mean(-1, keepdim=True)).addcmul_(gradient, weight).mul_(scale)
+        return input_grad.to(states.dtype), weight_grad, None
 
 
 class _GatedSilu(torch.autograd.Function):
@@ -38,7 +40,7 @@ class _GatedSilu(torch.autograd.Function):
 
 
 def rms_norm(norm: Any, states: torch.Tensor) -> torch.Tensor:
-    """`states` is (tokens, width)."""
+    """Applies the RMSNorm module `norm` to `states` of shape (tokens, width)."""
     normed: torch.Tensor = _RmsNorm.apply(states, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
     return normed
 

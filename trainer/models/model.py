@@ -24,7 +24,7 @@ class Model(Generic[AnyNetwork]):
         return hasattr(self.module, "peft_config")
 
     def trained_parameter_names(self) -> dict[torch.nn.Parameter, str]:
-        """Each trained parameter's name in transformers. Checkpoints hold these names, so they cannot change."""
+        """Returns each trained parameter's name in transformers. Checkpoints store these, so they must not change."""
         names = {parameter: name for name, parameter in self.module.named_parameters()}
         if isinstance(self.network, Scorer):
             names[self.network.head.weight] = "score_head.weight"

@@ -1,4 +1,4 @@
-"""The scorer and the policy. Each takes a pack, and gives named fp32 tensors."""
+"""The scorer and policy networks. Each maps a pack to named fp32 tensors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ class ScorerOutputs:
 @dataclass(frozen=True)
 class PolicyOutputs:
     token_log_probs: torch.Tensor
-    """(predicted tokens,), one sequence after another. `Pack.predicted_counts` gives each sequence's number."""
+    """(predicted tokens,), one sequence after another. `Pack.predicted_counts` has the count for each sequence."""
     log_probs: torch.Tensor
     """(sequences,): the sum over each sequence's predicted tokens."""
 
@@ -64,7 +64,7 @@ class Scorer(Network):
 
 
 class Policy(Network):
-    """Gives the log-probabilities of the predicted tokens, and computes logits for those tokens only."""
+    """Computes the log-probabilities of the predicted tokens. Logits are computed for those tokens only."""
 
     def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None, lm_head: nn.Module) -> None:
         super().__init__(decoder, image_encoder)
@@ -86,6 +86,6 @@ class Policy(Network):
 
 
 def fresh_head(width: int, seed: int) -> torch.Tensor:
-    """PyTorch's default for a linear layer, drawn on the CPU so that it is the same on every device."""
+    """Returns head weights with nn.Linear's default initialization, drawn on the CPU to be the same on any device."""
     bound = width**-0.5
     return torch.empty(1, width).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))

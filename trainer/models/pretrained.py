@@ -40,7 +40,7 @@ class Pretrained:
 
     @property
     def context_length(self) -> int:
-        """The longest sequence that is computed exactly: within any sliding window, and before RoPE is rescaled."""
+        """The longest sequence that we compute exactly: it fits any sliding window, and needs no RoPE rescaling."""
         text = self.config.get_text_config()
         limits = [text.max_position_embeddings]
         has_window = architecture_of(text.model_type, "the language model").has_sliding_window
@@ -87,7 +87,7 @@ def _open(folder: Path, settings: ModelSection) -> Pretrained:
     if not hasattr(processor, "image_processor") or not processor.chat_template:
         raise BadInput(
             f"{settings.source} has no processor with a chat template.",
-            "Add the model's preprocessor_config.json and chat_template.json, or take a newer revision.",
+            "Add the model's preprocessor_config.json and chat_template.json, or use a newer revision.",
         )
     images = family.image_inputs(processor, config, settings)
     chat = vision_chat(processor, images, family.ends_with_eos)

@@ -1,4 +1,4 @@
-"""A few synthetic rows whose tokens and scores travel with an export, so that a wrong template or library shows."""
+"""Probes: fixed rows whose tokens and scores are saved with an export, to detect a changed template or library."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ ROWS = (
     ("What is 17 + 25?\nShow your work.", "17 + 25 = 42.", False),
     ("Grüße, 猫!", "I can't help with that, but I can help with something else.", False),
 )
-EXACT, ROUNDED = 2e-3, 0.2
-"""Of the scores' scale: in fp32 throughout, and with bf16 on either side."""
+FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.2
+"""Relative to the scale of the scores. The bf16 tolerance applies if either the export or the check uses bf16."""
 
 
 def _probe(pretrained: Pretrained, scorer: Scorer, prompt: str, response: str, has_image: bool) -> Probe:
@@ -42,13 +42,13 @@ def make_probes(pretrained: Pretrained, scorer: Scorer) -> list[Probe]:
 
 
 def check_probes(pretrained: Pretrained, scorer: Scorer, facts: ExportFacts, name: str, precision: str | None) -> None:
-    """With no `precision` the weights are quantized, and only the tokens are held to the export's."""
+    """Checks that the probes give the exported tokens and scores. With no `precision` (quantized), only the tokens."""
     scale = max(1.0, facts.score_std or 0, *(abs(probe.score) for probe in facts.probes))
-    tolerance = scale * (EXACT if precision == facts.precision == "fp32" else ROUNDED)
-    hint = "Its files or the libraries have changed since it was exported. --skip-probes scores all the same."
+    tolerance = scale * (FP32_TOLERANCE if precision == facts.precision == "fp32" else BF16_TOLERANCE)
+    hint = "Its files or the libraries have changed since it was exported. Use --skip-probes to score anyway."
     for probe in facts.probes:
         found = _probe(pretrained, scorer, probe.prompt, probe.response, probe.has_image)
         if found.tokens_sha256 != probe.tokens_sha256:
             raise BadInput(f"{name} fails its probes: its chat template or tokenizer gives other tokens.", hint)
         if precision and not abs(found.score - probe.score) <= tolerance:
-            raise BadInput(f"{name} fails its probes: one scores {found.score:.4f}, and not {probe.score:.4f}.", hint)
+            raise BadInput(f"{name} fails its probes: one scores {found.score:.4f} instead of {probe.score:.4f}.", hint)

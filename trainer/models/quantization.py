@@ -1,4 +1,4 @@
-"""Holds the language model's linear layers in 8 or 4 bits, through bitsandbytes.
+"""Quantizes the language model's linear layers to 8 or 4 bits, with bitsandbytes.
 
 transformers' own `load_in_4bit` fails on a CPU in 4.48.3, so the layers are swapped here, one at a time.
 """
@@ -12,7 +12,7 @@ from bitsandbytes.nn.modules import Int8Params, Linear4bit, Linear8bitLt, Params
 from torch import nn
 
 OUTLIER_THRESHOLD = 6.0
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every 8-bit product
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns about a cast in every 8-bit matmul
 
 
 def quantize(layers: nn.Module, bits: int, device: torch.device) -> None:
@@ -22,7 +22,7 @@ def quantize(layers: nn.Module, bits: int, device: torch.device) -> None:
 
 
 def _quantized(linear: Any, bits: int) -> Any:
-    """bitsandbytes quantizes a layer when it is sent to its device."""
+    """Returns a bitsandbytes copy of a linear layer. Its weights are quantized when it is moved to a device."""
     shape = linear.in_features, linear.out_features, linear.bias is not None
     layer: Any
     if bits == 8:
@@ -31,14 +31,14 @@ def _quantized(linear: Any, bits: int) -> Any:
     else:
         layer = Linear4bit(*shape, compute_dtype=linear.weight.dtype, quant_type="nf4", device="meta")
         layer.weight = Params4bit(linear.weight.data, requires_grad=False, quant_type="nf4", module=layer)
-        # On such a CPU the first evaluation would repack the weights into a form that has no backward pass.
+        # On a CPU with AVX512-BF16, the first evaluation would repack the weights into a form with no backward pass.
         layer.support_avx512bf16_for_cpu = False
     layer.bias = linear.bias
     return layer
 
 
 def plain_weight(linear: Any) -> torch.Tensor:
-    """As the layer computes with it."""
+    """Returns the weight that the layer computes with, dequantized if it is stored in 4 bits."""
     weight = linear.weight
     plain: torch.Tensor = dequantize_4bit(weight.data, weight.quant_state) if isinstance(weight, Params4bit) else weight
     return plain.detach()

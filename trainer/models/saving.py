@@ -60,18 +60,18 @@ def _save_processor_and_head(pretrained: Pretrained, network: Network, folder: P
 
 
 def _save_processor(processor: Any, folder: Path) -> None:
-    """Saves it under the general tokenizer class, which takes tokenizer.json as it is in every version.
+    """Saves a processor with the generic tokenizer class, which loads tokenizer.json unchanged in every version.
 
     Given a model's own class, transformers 5 rebuilds the tokenizer, and SmolLM2's then splits numbers differently.
     """
     processor.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
-    general = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | general, indent=2) + "\n")
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | generic, indent=2) + "\n")
 
 
 def _with_unused_pad_token(original: Any) -> Any:
-    """A copy whose pad token appears in no conversation. transformers 4.48 scores the token before the first pad."""
+    """Returns a copy whose pad token is in no conversation: transformers 4.48 scores the token before the first pad."""
     tokenizer = copy.deepcopy(original)
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     turns = [{"role": role, "content": "text"} for role in ("user", "assistant") * 2]
@@ -90,7 +90,7 @@ def _extend_embedding(module: Any, weights: Weights, rows: int) -> int:
 
 
 def _weights_on_cpu(model: Any) -> Weights:
-    # Copied one by one: as views of ZeRO's flat buffers, transformers would clone them all on the GPU.
+    # Copy them one by one. They are views of ZeRO's flat buffers, which transformers would clone on the GPU.
     copies: dict[int, torch.Tensor] = {}
     weights = {}
     for name, tensor in model.state_dict().items():

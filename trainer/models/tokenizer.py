@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from core.base.errors import BadInput
 
-# A noncharacter, which Unicode reserves for a program's internal use.
+# Marks an escaped special token. It is a noncharacter, which Unicode reserves for a program's internal use.
 BREAK = "\ufdd0"
 
 
@@ -23,13 +23,13 @@ class ConversationTokenizer:
         self.first_tokens = (
             (tokenizer.bos_token_id,) if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id else ()
         )
-        """What the tokenizer puts before any text."""
+        """The tokens that the tokenizer prepends to any text: BOS, or none."""
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._reserved = sorted({*special, *tokenizer.all_special_tokens, *also_reserved}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, self._reserved)) or "(?!)")
 
     def escape(self, text: str) -> str:
-        """Puts a mark inside each special token, where it stops the match and is then removed."""
+        """Inserts BREAK into each special token in `text`, so that it is tokenized as text. `encode` removes BREAK."""
         return self._pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text.replace(BREAK, BREAK + "0"))
 
     def encode(self, rendered: str) -> list[int]:
@@ -42,7 +42,8 @@ class ConversationTokenizer:
 
     @cached_property
     def _unescaping(self) -> Any:
-        # Added tokens are matched before the normalizer runs, unless they ask to be matched after it.
+        """A copy of the tokenizer whose normalizer undoes `escape`."""
+        # Special tokens must be matched before BREAK is removed, so turn off `normalized` for them.
         definition = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in definition["added_tokens"]:
             token["normalized"] = token["normalized"] and token["content"] not in self._reserved

@@ -1,4 +1,4 @@
-"""From images to embeddings."""
+"""Turns image pixels into embeddings for the language model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ TILES_AT_ONCE = 8
 
 
 class ImageEncoder(nn.Module, ABC):
-    """A frozen vision encoder, and the projector that trains on top of it."""
+    """A frozen vision encoder, and the trainable projector on top of it."""
 
     def __init__(self, vision_encoder: nn.Module, projector: nn.Module, feature_shape: tuple[int, int]) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class ImageEncoder(nn.Module, ABC):
 
     @abstractmethod
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
-        """(tiles, *feature_shape): what the projector takes."""
+        """Returns the vision encoder's output, which is the projector's input, as (tiles, *feature_shape)."""
 
     def train(self, mode: bool = True) -> "ImageEncoder":
         super().train(mode)
@@ -32,8 +32,8 @@ class ImageEncoder(nn.Module, ABC):
     def forward(self, pixels: torch.Tensor | None) -> torch.Tensor:
         weight = next(self.projector.parameters())
         with torch.no_grad():
-            # With no image the projector still runs, on nothing: a rank that gave it no gradient
-            # would leave ZeRO's buckets out of step with the other ranks', and hang them.
+            # With no image, the projector still runs on an empty input. If one rank gave it no gradient, that rank's
+            # ZeRO buckets would differ from the others', and the run would hang.
             features = [weight.new_zeros((0, *self.feature_shape))]
             if pixels is not None:
                 features = [self.features(tiles.to(weight.dtype)) for tiles in pixels.split(TILES_AT_ONCE)]
@@ -42,7 +42,7 @@ class ImageEncoder(nn.Module, ABC):
 
 
 def run_encoder_layers(layers: Iterable[Any], states: torch.Tensor) -> torch.Tensor:
-    """CLIP's, SigLIP's and Idefics3's layers are alike. Run from here, all reach the fused attention."""
+    """Runs CLIP, SigLIP or Idefics3 encoder layers, which share one structure, so that all use fused attention."""
     for layer in layers:
         attention, normed = layer.self_attn, layer.layer_norm1(states)
         query, key, value = (

@@ -1,4 +1,4 @@
-"""Loads weights into a transformers model, with no pickle run and nothing left random."""
+"""Loads weights into a transformers model. It never runs pickled code, and never leaves a weight uninitialized."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ def _reading() -> Iterator[None]:
     except (OSError, SafetensorError, UnpicklingError) as error:
         raise BadInput(
             f"the model's weights cannot be loaded: {error}",
-            "A file is damaged, or is a .bin that holds more than weights, which is never run. Fetch them again.",
+            "A file is damaged, or is a .bin with pickled code, which is never run. Fetch the model again.",
         ) from error
 
 
@@ -42,7 +42,7 @@ def weight_names(folder: Path) -> list[str]:
 
 
 def read_weights(folder: Path) -> Weights:
-    """For a layout whose names must be changed before transformers can take it."""
+    """Reads all the weights into memory, for layouts whose keys must be renamed before transformers loads them."""
     first = _first_file(folder)
     files = sorted(set(read_json_object(first)["weight_map"].values())) if first.suffix == ".json" else [first.name]
     with _reading():
@@ -53,7 +53,7 @@ def read_weights(folder: Path) -> Weights:
 def load_module(
     model_class: Any, source: Path | Weights, config: Any, dtype: torch.dtype, device: torch.device, may_lack: str = ""
 ) -> tuple[Any, bool]:
-    """The model, and whether the weight `may_lack` was there."""
+    """Returns the loaded model, and whether it had the weight named `may_lack`. Any other missing one is an error."""
     for each in (config, *(getattr(config, name) for name in config.sub_configs)):
         each.torch_dtype = dtype
     options = {"config": config, "torch_dtype": dtype, "output_loading_info": True, **LOCAL_ONLY}
@@ -68,6 +68,6 @@ def load_module(
     if missing := [name for name in report["missing_keys"] if name != may_lack]:
         raise BadInput(
             f"the model's files lack these weights, which would be left random:\n{listing(missing, 5)}",
-            "Use a whole model, in the layout that transformers 4.48 saves.",
+            "Use a complete model, in the layout that transformers 4.48 saves.",
         )
     return model, may_lack not in report["missing_keys"]

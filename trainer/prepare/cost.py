@@ -1,4 +1,4 @@
-"""Estimates the work of training on a row, so that the ranks can be given equal amounts."""
+"""Estimates the compute cost of training on a row, so that work can be balanced across ranks."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from trainer.models.pretrained import Pretrained
 
 
 def row_cost(pretrained: Pretrained, sequences: Sequence[Sequence[int]]) -> int:
-    """The cost in units of one token's pass through the linear layers."""
+    """Returns the row's cost, where 1 is the cost of running one token through the linear layers."""
     text, tokens = pretrained.config.get_text_config(), packed_length(sequences)
     attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
     image_tokens = sequences[0].count(pretrained.chat.image_token_id or -1)

@@ -1,4 +1,4 @@
-"""Tokenizes the staged rows, and lists those that cannot be used. It takes no GPU."""
+"""Tokenizes the staged rows, and lists those that cannot be used. It needs no GPU."""
 
 import re
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ class SplitTokenizer:
             self.found.length_percentiles = dict(zip(PERCENTILES, lengths, strict=True))
 
     def _is_usable(self, sample: Sample) -> bool:
-        """Whether the row survives the harness's own checks, which have already reported ties and equal responses."""
+        """Whether the row passes the harness's checks, which have already reported ties and identical responses."""
         is_ranked = sample.labels.ranks[-1] > 0 or self.job.recipe.loss.ties == "train"
         return self.job.kind == "sft" or (is_ranked and len(set(sample.responses)) > 1)
 
@@ -83,16 +83,18 @@ class SplitTokenizer:
         sequences = [self._tokens(sample, response) for response in responses]
         longest = max(map(len, sequences))
         self.lengths.append(longest)
-        is_cut = longest > self.max_length and self.job.recipe.data.too_long == "truncate"
-        if is_cut:
+        truncates = longest > self.max_length and self.job.recipe.data.too_long == "truncate"
+        if truncates:
             responses = [self._truncated(sample, response) for response in responses]
             sequences = [self._tokens(sample, response) for response in responses]
         if max(map(len, sequences)) > self.max_length:
-            whose = " (the model's context)" if self.max_length < self.job.recipe.data.max_length else ""
-            self._drop(sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{whose}.")
+            note = " (the model's context length)" if self.max_length < self.job.recipe.data.max_length else ""
+            self._drop(sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{note}.")
             return None
         if len(sequences) > 1 and all(each == sequences[0] for each in sequences):
-            self._drop(sample, "identical", f"the responses are identical once {'cut' if is_cut else 'tokenized'}.")
+            self._drop(
+                sample, "identical", f"the responses are identical once {'truncated' if truncates else 'tokenized'}."
+            )
             return None
         labels, targets = sample.labels, []
         if self.job.kind in POLICIES:
@@ -101,10 +103,10 @@ class SplitTokenizer:
                 for response, tokens in zip(responses, sequences, strict=True)
             ]
             if not all(targets):
-                raise RowProblem(None, "a response has no token to learn.")
+                raise RowProblem(None, "a response has no tokens to train on.")
             counts = tuple(sum(end - start for start, end in spans) for spans in targets)
             labels = labels.model_copy(update={"target_tokens": counts})
-        self.found.counts.truncated += is_cut
+        self.found.counts.truncated += truncates
         return Example(
             file=sample.file,
             number=sample.number,
@@ -118,23 +120,23 @@ class SplitTokenizer:
         self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))
 
     def _truncated(self, sample: Sample, response: Turns) -> Turns:
-        """Cuts the response's text, so that the images, the prompt and the closing tokens all stay."""
+        """Truncates the response's text to fit, keeping the images, the prompt and the closing tokens."""
 
         def cut(characters: int) -> Turns:
             return (*response[:-1], Turn(response[-1].role, (response[-1].text[:characters],)))
 
-        def is_short(turns: Turns) -> bool:
+        def is_within_limit(turns: Turns) -> bool:
             return len(self._tokens(sample, turns)) <= self.max_length
 
-        # Earlier answers go on to the end of the last one that has room to begin.
-        while len(response) > 2 and response[-3].role == "assistant" and not is_short(cut(1)):
+        # In a multi-turn response, drop the last exchange for as long as not even its answer's first character fits.
+        while len(response) > 2 and response[-3].role == "assistant" and not is_within_limit(cut(1)):
             response = response[:-2]
-        if is_short(response) or not is_short(cut(1)):
+        if is_within_limit(response) or not is_within_limit(cut(1)):
             return response
         fits, too_many = 1, len(response[-1].text)
         while too_many - fits > 1:
             middle = (fits + too_many) // 2
-            fits, too_many = (middle, too_many) if is_short(cut(middle)) else (fits, middle)
+            fits, too_many = (middle, too_many) if is_within_limit(cut(middle)) else (fits, middle)
         return cut(fits)
 
     def _tokens(self, sample: Sample, response: Turns) -> list[int]:

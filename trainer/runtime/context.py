@@ -1,4 +1,4 @@
-"""What a rank is given when it starts."""
+"""The context that a rank is given when it starts."""
 
 from dataclasses import dataclass
 from pathlib import Path

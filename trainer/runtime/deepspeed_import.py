@@ -1,8 +1,8 @@
 """Lets DeepSpeed 0.16.2 be imported where there is no compiler.
 
-At import it asks every op builder whether its op could be compiled, and they run `nvcc`, which the image
-lacks. On a CPU it then spends 40 s compiling a shared-memory op. Scorewright uses no compiled op, so it
-answers the question itself: none can be.
+On import, DeepSpeed asks every op builder whether its op can be compiled. The builders run `nvcc`, which the image
+lacks, and on a CPU they spend 40 s compiling a shared-memory op. Scorewright uses no compiled ops, so this module
+installs a stub that reports none as available.
 """
 
 import os
@@ -15,12 +15,12 @@ import torch.utils.cpp_extension
 
 
 def tame_deepspeed(accelerator: str) -> None:
-    """Every stage calls this first, because transformers imports DeepSpeed too when it saves a model."""
+    """Stubs out DeepSpeed's op detection. Every stage calls it first, as transformers imports DeepSpeed to save."""
     os.environ["DS_ACCELERATOR"] = accelerator
     # The CUDA base image has a /usr/local/cuda with no compiler in it.
     torch.utils.cpp_extension.CUDA_HOME = None
-    answers = ModuleType("deepspeed.git_version_info")
-    vars(answers).update(
+    stub = ModuleType("deepspeed.git_version_info")
+    vars(stub).update(
         version=version("deepspeed"),
         git_hash="unknown",
         git_branch="unknown",
@@ -29,4 +29,4 @@ def tame_deepspeed(accelerator: str) -> None:
         installed_ops=defaultdict(bool),
         compatible_ops=defaultdict(bool),
     )
-    sys.modules.setdefault(answers.__name__, answers)
+    sys.modules.setdefault(stub.__name__, stub)

@@ -15,7 +15,7 @@ def claim_gpu(reserved: list[str], index: int) -> torch.device:
     if visible != reserved:
         raise NoResources(
             f"the run reserved {', '.join(reserved)}, and CUDA sees {', '.join(visible) or 'no GPU'}.",
-            "The engine did not pass the GPUs in (Podman may not), or CUDA failed to start. Try --runtime venv.",
+            "The container was not given the GPUs (possible with Podman), or CUDA failed to start. Try --runtime venv.",
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

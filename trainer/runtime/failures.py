@@ -19,8 +19,8 @@ def record_failure(error: Exception, rank: int | None, path: Path) -> int:
         cause = "lost_peer" if LOST_PEER.search(str(error)) else "crash"
     try:
         Failure(time=time.time(), rank=rank, cause=cause, error=ErrorRecord.of(explained)).write(path)
-    except OSError as unwritten:
-        if is_full_disk(unwritten):
+    except OSError as write_error:
+        if is_full_disk(write_error):
             return FULL_DISK_EXIT_CODE
         raise
     return explained.exit_code

@@ -14,12 +14,13 @@ BEAT_SECONDS = 1
 @dataclass
 class Beat:
     count: int = 0
-    """Rises while the process runs at all."""
+    """Increases every second while the process is alive."""
     marks: int = 0
-    """Rises at points that every rank passes in the same order, so the lowest is the one that is waited for."""
+    """Increases at points that all ranks pass in the same order, so the rank with the fewest is the straggler."""
     work: int = 0
-    """Rises with any progress."""
+    """Increases with any progress."""
     on_disk: int = 0
+    """Nonzero while the rank is reading or writing weights."""
 
 
 class Heartbeat:
@@ -45,7 +46,7 @@ class Heartbeat:
 
     @contextmanager
     def on_disk(self) -> Iterator[None]:
-        """Reading or writing weights may take any time, as long as the process still beats."""
+        """Marks slow disk I/O, such as loading weights. It is not a hang as long as the heartbeat continues."""
         self._beat.on_disk += 1
         try:
             yield

@@ -24,17 +24,18 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     if cluster.nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     compute = job.recipe.compute
-    if job.scoring and job.scoring.serving:  # one process answers for all the devices
+    if job.scoring and job.scoring.serving:  # one server process drives all the devices
         compute = compute.model_copy(update={"gpus": 0, "cpu_ranks": 1})
     threading.Thread(target=_end_if_hung, args=(compute, cluster.nodes, run), daemon=True).start()
     options = torchrun_options(cluster, compute, free_port())
-    # SIGTERM is ours: it asks for a checkpoint. As a variable, which an older torch passes over.
+    # torchrun must leave SIGTERM to us, as it requests a checkpoint. Older torch ignores the variable, but would reject
+    # the equivalent flag.
     os.environ["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     try:
         torchrun.main([*options, "trainer", "rank", *arguments])
     except ChildFailedError as error:
         print(error)
-        # A rank that a signal killed wrote nothing itself, and the others only saw it go.
+        # A rank killed by a signal could not record its failure, and the others saw only a lost peer.
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and not (run.failures / f"{rank}.json").exists():
                 named = ErrorRecord(problem=failure.signal_name())
@@ -53,7 +54,7 @@ def _end_if_hung(compute: ComputeSection, nodes: int, run: RunFolder) -> None:
         time.sleep(BEAT_SECONDS)
     who = f"rank {hung[0]}" if len(hung) == 1 else f"one of the ranks {', '.join(map(str, hung))}"
     problem = f"{who} hung: the run made no progress for {compute.hang_minutes:g} min."
-    hint = "If one pass really takes that long, raise compute.hang_minutes."
+    hint = "If one micro-batch really takes that long, raise compute.hang_minutes."
     try:
         error = ErrorRecord(problem=problem, hint=hint)
         Failure(time=time.time(), rank=None, cause="hang", error=error).write(run.failures / "hang.json")

@@ -1,4 +1,4 @@
-"""Ties the trainer's processes to their parents, so that none is left on a GPU that nobody has reserved."""
+"""Ties the trainer's processes to their parents, so that none stays on a GPU after its reservation ends."""
 
 import ctypes
 import fcntl
@@ -15,12 +15,15 @@ PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> None:
-    """torchrun gives each rank a session of its own, so killing torchrun's group would not reach it."""
+    """Makes this rank die with torchrun. Each rank has its own session, so a group kill would miss it."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def follow_supervisor(run: RunFolder, when_gone: Callable[[], object]) -> None:
-    """Holds the trainer's lock from now on. That comes first, so that `resume` always finds one lock held."""
+    """Takes the trainer's lock, and calls `when_gone` from a thread when the supervisor exits.
+
+    The lock is taken before the supervisor is checked, so that `resume` always finds one of the two locks held.
+    """
     fcntl.flock(os.open(run.trainer_lock, os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX)
     if not is_locked(run.supervisor_lock):
         raise RunFailed("the supervisor is gone.")

@@ -1,4 +1,4 @@
-"""Records what a rank really ran on."""
+"""Records the software, device and peak memory that a rank actually used."""
 
 import os
 import platform
@@ -40,7 +40,7 @@ def _imported_packages() -> dict[str, str]:
     return {
         canonicalize_name(distribution.name): distribution.version
         for distribution in sorted(metadata.distributions(), key=lambda each: each.name.lower())
-        # A file list is slow to parse, and its first column is all that is needed.
+        # Parsing RECORD in full is slow, and only the top-level name of each path is needed.
         if any(
             line.partition("/")[0].partition(".")[0] in imported
             for line in (distribution.read_text("RECORD") or "").splitlines()

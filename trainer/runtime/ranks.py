@@ -1,4 +1,4 @@
-"""This process's place among the ranks: its device, and the group that it joins."""
+"""This process's rank and device, and the collectives of its process group."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from core.protocol.job import Job
 from trainer.runtime.devices import claim_gpu
 from trainer.runtime.heartbeat import Heartbeat
 
-# Hangs are the watchdog's to find, since it can tell them from a slow save and name the rank.
+# Long, because the watchdog detects hangs: it can tell a hang from a slow save, and name the rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
 Item = TypeVar("Item")
 
@@ -30,7 +30,7 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over all ranks, on the CPU."""
+        """Returns the sum over all ranks, on the CPU."""
         tensor = tensor.to(self.device)
         self.heartbeat.mark()
         torch.distributed.all_reduce(tensor)
@@ -41,7 +41,7 @@ class Ranks:
         return bool(self.sum(torch.tensor(int(flag))))
 
     def gather(self, item: Item) -> list[Item]:
-        """Every rank's item, which must be JSON: torch's own gather of objects unpickles what a peer sends."""
+        """Returns every rank's item. Items are sent as JSON, because torch's object gather unpickles a peer's data."""
         encoded = torch.tensor(list(json.dumps(item).encode()), dtype=torch.int32)
         lengths = torch.zeros(self.count, dtype=torch.int32)
         lengths[self.rank] = len(encoded)
@@ -52,7 +52,7 @@ class Ranks:
 
 
 def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
-    """Reads torchrun's variables. GPU or CPU changes the device and the backend, and nothing else."""
+    """Joins the process group from torchrun's variables. GPU and CPU runs differ only in device and backend."""
     device = claim_gpu(job.gpu_uuids, int(os.environ["LOCAL_RANK"])) if job.gpu_uuids else torch.device("cpu")
     heartbeat.mark()
     torch.distributed.init_process_group("nccl" if job.gpu_uuids else "gloo", timeout=COLLECTIVE_TIMEOUT)

@@ -1,4 +1,4 @@
-"""Reads the ranks' heartbeats, and tells a rank that hangs from one that waits for it or for a slow disk."""
+"""Finds hung ranks from their heartbeats, telling them apart from ranks that wait for a peer or a slow disk."""
 
 import json
 from contextlib import suppress
@@ -17,7 +17,7 @@ class Watchdog:
 
     def hung_ranks(self, now: float) -> list[int]:
         for rank, path in enumerate(self._paths):
-            with suppress(OSError, ValueError):  # not there yet, or caught while it is written
+            with suppress(OSError, ValueError):  # the file is missing or half written
                 beat, before = Beat(**json.loads(path.read_text())), self._beats[rank]
                 if beat.count != before.count:
                     self._beats[rank], self._last_heard[rank] = beat, now

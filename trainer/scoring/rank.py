@@ -1,4 +1,4 @@
-"""One rank of a scoring job. The ranks share out the staged rows, and never need each other."""
+"""One rank of a scoring job. The staged rows are divided among the ranks, which never communicate."""
 
 import gc
 import os

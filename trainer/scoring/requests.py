@@ -1,4 +1,4 @@
-"""Reads the bodies of HTTP requests as samples. It never opens a path or a URL."""
+"""Parses the bodies of HTTP requests into samples. It never opens a path or a URL."""
 
 import io
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ def read_body(body: bytes) -> dict[str, Any]:
 
 
 def parse_score(body: dict[str, Any], is_multimodal: bool) -> Parsed:
-    """One row, or `rows`, each as `scorewright score` takes it."""
+    """Parses a /v1/score body: one row, or a list under `rows`, in the layouts that `scorewright score` accepts."""
     parsed = Parsed(has_rows="rows" in body)
     rows = _listed(body, "rows") if parsed.has_rows else [body]
     reader, images = SampleReader("score", Recipe(), is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
@@ -59,16 +59,16 @@ def parse_score(body: dict[str, Any], is_multimodal: bool) -> Parsed:
         parsed.samples.append(reading.sample)
         parsed.is_list.append(reading.layout.schema.shape in ("pair", "list"))
     if sum(len(sample.images) for sample in parsed.samples) > MAX_IMAGES:
-        raise Refused(413, f"a request may hold {MAX_IMAGES} images.")
+        raise Refused(413, f"a request may hold at most {MAX_IMAGES} images.")
     if sum(len(sample.responses) for sample in parsed.samples) > MAX_SEQUENCES:
-        raise Refused(413, f"a request may hold {MAX_SEQUENCES:,} responses.")
+        raise Refused(413, f"a request may hold at most {MAX_SEQUENCES:,} responses.")
     return parsed
 
 
 def parse_get_reward(body: dict[str, Any], before_response: str) -> Parsed:
-    """OpenRLHF's `query`, which is templated already, or align-anything's `prompts` and `responses`."""
+    """Parses a /get_reward body: OpenRLHF's templated `query`, or align-anything's `prompts` and `responses`."""
     if unread := body.keys() & {"image", "images"}:
-        raise Refused(422, f"this route reads no {min(unread)}. Send the rows to /v1/score.")
+        raise Refused(422, f"this route does not accept `{min(unread)}`. Send the rows to /v1/score.")
     if "query" in body:
         conversations = [((), Turn("templated", (text,))) for text in _texts(body, "query")]
     elif "responses" in body:
@@ -88,7 +88,7 @@ def parse_get_reward(body: dict[str, Any], before_response: str) -> Parsed:
 
 
 def _exchange(prompt: str, response: str, before_response: str) -> tuple[tuple[Turn, ...], Turn]:
-    """A prompt that ends as the template opens a response has been through the template."""
+    """Returns the prompt and response as turns. A prompt that ends with the assistant header is already templated."""
     if (opening := before_response.rstrip()) and prompt.rstrip().endswith(opening):
         space = "" if response[:1] == " " == before_response[-1] else before_response.removeprefix(opening)
         return (), Turn("templated", (prompt.rstrip() + space + response,))
@@ -99,7 +99,7 @@ def _listed(body: dict[str, Any], key: str) -> list[Any]:
     if not isinstance(items := body.get(key), list):
         raise Refused(422, f"`{key}` must be a list.")
     if len(items) > MAX_SEQUENCES:
-        raise Refused(413, f"a request may hold {MAX_SEQUENCES:,} rows.")
+        raise Refused(413, f"a request may hold at most {MAX_SEQUENCES:,} rows.")
     return items
 
 

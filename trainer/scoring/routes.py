@@ -26,7 +26,7 @@ from trainer.scoring.workers import Workers
 READING_THREADS = 4
 MAX_CHARACTERS = 8_000_000
 MAX_PIXEL_BYTES = 256 << 20
-SECONDS_FOR_A_BODY = 60
+BODY_TIMEOUT_SECONDS = 60
 
 
 class Service:
@@ -37,7 +37,7 @@ class Service:
         self._waiting = 0
 
     async def health(self) -> dict[str, Any]:
-        """Open to all, as a load balancer has no token."""
+        """Reports the server's status and models. It needs no token, because a load balancer has none."""
         members = self._scoring.members
         hashes = [sha256_of_listing(member.files) for member in members]
         return {
@@ -47,8 +47,8 @@ class Service:
             if len(hashes) == 1
             else sha256_of_listing({str(at): each for at, each in enumerate(hashes)}),
             "models": [
-                {"name": member.name, "sha256": own, "files": member.files}
-                for member, own in zip(members, hashes, strict=True)
+                {"name": member.name, "sha256": digest, "files": member.files}
+                for member, digest in zip(members, hashes, strict=True)
             ],
             "ensemble": self._scoring.ensemble.method,
             "max_length": min(member.max_length for member in self._members),
@@ -61,8 +61,8 @@ class Service:
         is_multimodal = all(member.pretrained.is_multimodal for member in self._members)
         parsed, scores = await self._answer(request, lambda body: parse_score(body, is_multimodal))
         results = [
-            {"scores": own} if is_list else {"score": own[0]}
-            for own, is_list in zip(scores, parsed.is_list, strict=True)
+            {"scores": row_scores} if is_list else {"score": row_scores[0]}
+            for row_scores, is_list in zip(scores, parsed.is_list, strict=True)
         ]
         return {"results": results} if parsed.has_rows else results[0]
 
@@ -70,7 +70,7 @@ class Service:
         _, scores = await self._answer(
             request, lambda body: parse_get_reward(body, self._members[0].pretrained.chat.frame[0])
         )
-        rewards = [own[0] for own in scores]
+        rewards = [row_scores[0] for row_scores in scores]
         return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
 
     async def _answer(
@@ -89,15 +89,15 @@ class Service:
         finally:
             self._waiting -= 1
         combined = [
-            combine(self._with_prompt(sample), own, self._scoring.members, self._scoring.ensemble)
-            for sample, *own in zip(parsed.samples, *scored, strict=True)
+            combine(self._with_prompt(sample), by_member, self._scoring.members, self._scoring.ensemble)
+            for sample, *by_member in zip(parsed.samples, *scored, strict=True)
         ]
         for sample, result in zip(parsed.samples, combined, strict=True):
             _refuse_unscored(sample.place, result.reasons)
         return parsed, [result.scores for result in combined]
 
     def _with_prompt(self, sample: Sample) -> Sample:
-        """A random ensemble goes by the prompt, which templated text holds before its last response."""
+        """Recovers the prompt from templated text, because the `random` ensemble picks its member by prompt."""
         first = sample.responses[0][0]
         if first.role != "templated" or not (opening := self._members[0].pretrained.chat.frame[0].rstrip()):
             return sample
@@ -107,16 +107,17 @@ class Service:
         parsed = parse(read_body(body))
         prompts = sum(characters(sample.prompt) * len(sample.responses) for sample in parsed.samples)
         if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MAX_CHARACTERS:
-            raise Refused(413, f"a request may hold {MAX_CHARACTERS:,} characters, with a prompt's for each response.")
+            limit = f"at most {MAX_CHARACTERS:,} characters, counting a prompt once for each of its responses"
+            raise Refused(413, f"a request may hold {limit}.")
         pixel_bytes = 0
         rows: list[list[Tokenized]] = [[] for _ in self._members]
         for sample in parsed.samples:
-            for member, own in zip(self._members, rows, strict=True):
-                own.append(member.tokenize(sample, parsed.load))
-                _refuse_unscored(sample.place, own[-1].unscored.reasons)
+            for member, member_rows in zip(self._members, rows, strict=True):
+                member_rows.append(member.tokenize(sample, parsed.load))
+                _refuse_unscored(sample.place, member_rows[-1].unscored.reasons)
             pixel_bytes += getattr(rows[0][-1].pixels, "nbytes", 0)
             if pixel_bytes > MAX_PIXEL_BYTES:
-                raise Refused(413, f"the images come to over {MAX_PIXEL_BYTES >> 20} MiB of pixels. Send fewer.")
+                raise Refused(413, f"the decoded images exceed {MAX_PIXEL_BYTES >> 20} MiB. Send fewer.")
         return parsed, rows
 
     def _check_token(self, request: Request) -> None:
@@ -135,13 +136,13 @@ def _refuse_unscored(place: str, reasons: Sequence[str | None]) -> None:
 async def _body_of(request: Request) -> bytes:
     body = bytearray()
     try:
-        async with asyncio.timeout(SECONDS_FOR_A_BODY):
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > MAX_ROW_BYTES:
                     raise Refused(413, f"the body is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
     except (TimeoutError, ClientDisconnect) as error:
-        raise Refused(408, f"the body did not arrive within {SECONDS_FOR_A_BODY} s.") from error
+        raise Refused(408, f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s.") from error
     return bytes(body)
 
 

@@ -1,4 +1,4 @@
-"""One loaded scorer. It tokenizes and packs as training does."""
+"""A loaded scorer, which tokenizes and packs rows the same way as training does."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +26,10 @@ from trainer.models.probes import check_probes
 @dataclass(frozen=True)
 class Tokenized:
     sequences: dict[int, list[int]]
-    """Of the responses that can be scored, by their position."""
+    """The token ids of each response that can be scored, by the response's index."""
     pixels: torch.Tensor | None
     unscored: Scored
+    """The row's result before scoring: token counts, and the reasons why any response cannot be scored."""
 
 
 class LoadedMember:
@@ -58,7 +59,7 @@ class LoadedMember:
             except RowProblem as problem:
                 unscored.reasons[index] = str(problem)
         try:
-            # One at a time, so that only one is ever held at its full size.
+            # Process one image at a time, so that only one is ever in memory at full size.
             tiles = [self.pretrained.pixels([load(image)]) for image in sample.images if sequences]
         except ImageProblem as problem:
             return Tokenized({}, None, unscored.model_copy(update={"reasons": [str(problem)] * count}))
@@ -69,11 +70,11 @@ class LoadedMember:
         results = [row.unscored.model_copy(deep=True) for row in rows]
         pieces = [(index, part) for index, row in enumerate(rows) for part in self._parts(row.sequences)]
         sequences = [[rows[index].sequences[position] for position in part] for index, part in pieces]
-        # In 8 bits the outlying features are chosen over a whole pack, so one row could change another's score.
+        # 8-bit matmuls pick outlier features over a whole pack, so rows are scored alone to keep them independent.
         for batch in fill_in_order(list(map(packed_length, sequences)), 0 if self._bits == 8 else self._max_tokens):
             tiles = [pixels for piece in batch if (pixels := rows[pieces[piece][0]].pixels) is not None]
-            own = [sequences[piece] for piece in batch]
-            pack = pack_rows(own, self.pretrained.chat.image_token_id, torch.cat(tiles) if tiles else None)
+            batch_sequences = [sequences[piece] for piece in batch]
+            pack = pack_rows(batch_sequences, self.pretrained.chat.image_token_id, torch.cat(tiles) if tiles else None)
             places = [(pieces[piece][0], position) for piece in batch for position in pieces[piece][1]]
             scores = self._network(pack.to(self._device)).scores.tolist()
             for (index, position), score in zip(places, scores, strict=True):
@@ -85,7 +86,7 @@ class LoadedMember:
         return results
 
     def _parts(self, sequences: dict[int, list[int]]) -> Iterator[list[int]]:
-        """A row with many responses is scored in parts, each of which computes the prefix again."""
+        """Splits a row's responses into groups that fit a micro-batch. Each group recomputes the shared prefix."""
         if sequences:
             positions, prefix = list(sequences), shared_prefix_length(list(sequences.values()))
             suffixes = [len(each) - prefix for each in sequences.values()]

@@ -26,7 +26,8 @@ def serve(context: RankContext) -> None:
     ]
     with heartbeat.on_disk():
         replicas = [
-            (on, [LoadedMember(job, index, inputs, on) for index in range(len(scoring.members))]) for on in devices
+            (device, [LoadedMember(job, index, inputs, device) for index in range(len(scoring.members))])
+            for device in devices
         ]
     service = Service(scoring, replicas[0][1], Workers(replicas, job.recipe.compute.micro_batch_tokens))
     options: dict[str, Any] = {"access_log": False, "timeout_graceful_shutdown": SECONDS_TO_FINISH}

@@ -1,4 +1,4 @@
-"""Scores the rows of concurrent requests together, and gives each request its own."""
+"""Batches the rows of concurrent requests for scoring, and returns each request's results to it."""
 
 import queue
 import threading
@@ -17,7 +17,7 @@ from trainer.scoring.scorer import LoadedMember, Tokenized
 @dataclass(frozen=True)
 class Work:
     rows: list[list[Tokenized]]
-    """For each member."""
+    """The request's rows, tokenized once for each ensemble member."""
     result: Future[list[list[Scored]]] = field(default_factory=Future)
 
     @property
@@ -26,7 +26,7 @@ class Work:
 
 
 class Workers:
-    """A thread for each replica of the members. It takes all that is waiting, and never waits for more."""
+    """One thread per replica. Each batches the queued requests, up to a token limit, and never waits for more."""
 
     def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[LoadedMember]]], max_tokens: int) -> None:
         self._waiting: queue.SimpleQueue[Work] = queue.SimpleQueue()
@@ -37,7 +37,7 @@ class Workers:
 
     def submit(self, rows: list[list[Tokenized]]) -> Future[list[list[Scored]]]:
         work = Work(rows)
-        work.result.set_running_or_notify_cancel()  # so that a client who leaves cannot cancel it under a worker
+        work.result.set_running_or_notify_cancel()  # so that a disconnect cannot cancel it while it is being scored
         self._waiting.put(work)
         return work.result
 
@@ -67,6 +67,6 @@ class Workers:
             for work in batch:
                 work.result.set_result([[next(each) for _ in work.rows[0]] for each in scored])
             return None
-        for work in batch:  # only the request that is at fault fails
+        for work in batch:  # retry one by one, so that only the faulty request fails
             self._score(members, [work])
         return None

@@ -1,4 +1,4 @@
-"""Saves a checkpoint so that it appears whole or not at all."""
+"""Decides when a checkpoint is due, saves it atomically, and deletes old ones."""
 
 import math
 import shutil
@@ -74,17 +74,17 @@ class Checkpointer:
         self.last_saved = time.monotonic()
 
     def _make_room(self, temporary: Path, step: int, is_stopping: bool) -> bool:
-        """Creates the temporary folder if the disk has room. If not, the run goes on, since a later save may fit."""
+        """Creates the temporary folder if the disk has room. If not, training continues, as a later save may fit."""
         self.run.checkpoints.mkdir(exist_ok=True)
         needed = int(1.01 * BYTES_PER_PARAMETER * self.state.parameters) + SPARE_BYTES
-        needed += 0 if is_stopping else self.export_bytes  # the final model matters more
+        needed += 0 if is_stopping else self.export_bytes  # leave room for the final model, which matters more
         free = shutil.disk_usage(self.run.checkpoints).free
         if free < needed:
             sizes = f"{needed / 1e9:.3g} GB of disk, and {free / 1e9:.3g} GB is free"
             problem = f"no checkpoint was saved at step {step}: it needs {sizes}."
             if is_stopping:
                 raise NoResources(problem, "The updates since the last checkpoint are lost. Free some space.")
-            text = f"warning: {problem} Free some space, and the next will be saved."
+            text = f"warning: {problem} Free some space, so that the next one can be saved."
             print(text, flush=True)
             emit(self.run.events, Note(text=text))
             return False
@@ -98,7 +98,7 @@ class Checkpointer:
         temporary.rename(folder_of(self.run.checkpoints, state.step))
         sync(self.run.checkpoints, self.run.root)
         for old in steps_in(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
-            # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+            # Rename it first, so that a kill cannot leave a half-deleted folder under a checkpoint's name.
             shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self.run.checkpoints / f".step-{old}.partial"))
         print(f"Saved the checkpoint of step {state.step}", flush=True)
 

@@ -47,7 +47,7 @@ class Evaluator:
         return True
 
     def best_epoch(self) -> Evaluation | None:
-        """The evaluation at an epoch's end with the highest accuracy, or for SFT the lowest loss."""
+        """Returns the end-of-epoch evaluation with the highest accuracy or, for SFT, the lowest loss."""
         schedule = self.loader.schedule
         candidates = [
             each
@@ -58,9 +58,9 @@ class Evaluator:
 
     def _write(self, evaluation: Evaluation, scores: dict[int, tuple[float, ...]]) -> None:
         lines = []
-        for index, own in scores.items():
+        for index, row_scores in scores.items():
             row = self.loader.examples["eval"].row(index)
-            in_file_order = row.labels.in_file_order(list(own))
+            in_file_order = row.labels.in_file_order(list(row_scores))
             line = {"format_version": FORMAT_VERSION, "file": row.file, "row": row.number, "scores": in_file_order}
             lines.append(json.dumps(line) + "\n")
         write_atomically(self.run.evaluation_scores, "".join(lines))

@@ -1,4 +1,4 @@
-"""The one training loop. It steps an algorithm, and decides when to evaluate, save and stop."""
+"""The training loop. It steps an algorithm, and decides when to evaluate, save and stop."""
 
 import time
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Loop:
     exporter: Exporter
 
     def train(self) -> bool:
-        """Takes the job's steps. Returns False if it stopped before the run's last."""
+        """Runs the job's steps. Returns False if it stopped before the run's final step."""
         job, schedule, state, checkpointer = self.context.job, self.loader.schedule, self.state, self.checkpointer
         if self._starts_by_evaluating() and not self._evaluate(job.start_step):
             return False
@@ -40,12 +40,12 @@ class Loop:
             if self.ranks.is_first:
                 record_step(self.context, self.loader, state, step, metrics, time.perf_counter() - started)
 
-            # Files, signals and clocks look different from each rank, so the ranks vote.
+            # Each rank sees files, signals and clocks differently, so the ranks vote to stay in step.
             votes = torch.tensor([self.context.stop.is_made(), checkpointer.is_time()], dtype=torch.int32)
-            is_asked_to_stop, is_time = self.ranks.sum(votes).tolist()
+            is_asked_to_stop, is_save_due = self.ranks.sum(votes).tolist()
             is_stopping = (is_asked_to_stop or step == job.last_step) and step < schedule.steps
-            # The save comes first. A scheduler's kill will not wait for an evaluation, and a resume can repeat one.
-            if is_stopping or is_time or checkpointer.is_scheduled(step):
+            # Save before evaluating: a scheduler's kill will not wait, and a resumed run can redo the evaluation.
+            if is_stopping or is_save_due or checkpointer.is_scheduled(step):
                 checkpointer.save(step, is_stopping)
             evaluates = step == schedule.steps if job.is_replay else schedule.evaluates_after(step)
             if is_stopping or (evaluates and not self._evaluate(step)):
@@ -75,6 +75,6 @@ class Loop:
             if self.ranks.is_first:
                 with self.ranks.heartbeat.on_disk():
                     self.exporter.export(self.context.run.best_model, step, best)
-            # Without this save, a resume could go back to before the best model on disk.
+            # Without this save, a run could resume from a step earlier than the best model on disk.
             self.checkpointer.save(step)
         return True

@@ -13,7 +13,7 @@ from trainer.training.state import TrainingState
 def record_step(
     context: RankContext, loader: Loader, state: TrainingState, step: int, measured: dict[str, float], seconds: float
 ) -> None:
-    """The loss and gradient norm are means over the exported model's updates. The fingerprint covers every model."""
+    """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models."""
     schedule, examples = loader.schedule, loader.examples["train"]
     rows = schedule.rows_of(step)
     tokens = sum(examples.packed_lengths[row] for row in rows)

@@ -1,4 +1,4 @@
-"""One training rank from start to end: it joins the others, loads the models, trains and exports."""
+"""Runs one training rank: it joins the process group, loads the models, trains and exports."""
 
 import torch
 

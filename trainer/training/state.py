@@ -1,4 +1,4 @@
-"""All that carries over from one step to the next, and that a checkpoint therefore holds."""
+"""The training state that carries over from one step to the next, and that a checkpoint saves."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ class TrainingState:
             for role in algorithm.trained_roles
         }
         self.evaluations: list[Evaluation] = []
-        # The exported model's parameters have their plain names in a checkpoint. The others' start with the role.
+        # In a checkpoint, the exported model's parameters keep their names. Other models' are prefixed with the role.
         self._names = {
             role: {
                 parameter: name if role == algorithm.trained_roles[0] else f"{role}/{name}"

@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Reads Parquet and Arrow files."""
 
 import json
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def columnar_records(path: Path, is_parquet: bool) -> Iterator[Record]:
                 yield record | {name: names.get(record.get(name)) for name, names in class_names.items()}
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise BadInput(
-            f"{path} is not a whole {'Parquet' if is_parquet else 'Arrow'} file: {error}",
+            f"{path} is not a valid {'Parquet' if is_parquet else 'Arrow'} file: {error}",
             "Copy or download it again. If it is a Git LFS pointer, run `git lfs pull`.",
         ) from error
 
@@ -38,7 +38,7 @@ def _parquet_batches(path: Path) -> Iterator[tuple[Any, Any]]:
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             if group.total_byte_size > MAX_IMAGE_BYTES * max(1, group.num_rows):
-                raise RowProblem(None, f"its rows unpack to over the limit of {MAX_IMAGE_BYTES >> 20} MiB each.")
+                raise RowProblem(None, f"its rows decompress to over the limit of {MAX_IMAGE_BYTES >> 20} MiB each.")
             for batch in file.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
                 yield file.schema_arrow, batch
 
@@ -50,7 +50,7 @@ def _arrow_batches(path: Path) -> Iterator[tuple[Any, Any]]:
         if file.peek(6)[:6] == b"ARROW1":
             reader = pyarrow.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:  # as `save_to_disk` writes it
+        else:  # the streaming format, which `datasets.save_to_disk` writes
             batches = reader = pyarrow.ipc.open_stream(file)
         for batch in batches:
             batch.validate(full=True)
@@ -59,7 +59,7 @@ def _arrow_batches(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _class_names(schema: Any) -> dict[str, dict[int, str]]:
-    """`datasets` stores a ClassLabel as its index, so that 0 can stand for "yes"."""
+    """Returns the class names of each ClassLabel column. `datasets` stores only the index, where 0 may mean "yes"."""
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or objects one after another. The content decides which, and not the suffix."""
+"""Reads JSON Lines, a JSON array, or concatenated objects. The format is detected from the content, not the name."""
 
 import json
 import re
@@ -16,7 +16,7 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
 
 
 class _Repeated(dict[str, Any]):
-    """An object in which one key had two values."""
+    """A JSON object in which `key` appeared twice with different values."""
 
     key: str
 
@@ -40,7 +40,7 @@ def json_records(path: Path) -> Iterator[Record | RowProblem]:
         if is_spread_over_lines:
             yield from map(_checked, _Values(file))
         else:
-            advice = "JSON Lines holds one whole object on each line."
+            advice = "JSON Lines needs one complete object on each line."
             yield from (json_record(line, advice) for line in bounded_lines(file) if not SPACE.fullmatch(line))
 
 
@@ -68,7 +68,7 @@ def _checked(record: object) -> Record | RowProblem:
 
 
 class _Values:
-    """The values of top-level arrays, or those side by side, with only one in memory. An error ends the file."""
+    """Streams top-level JSON values, or the items of top-level arrays, one at a time. Any error ends the stream."""
 
     def __init__(self, file: IO[str]) -> None:
         self._file, self._text, self._at = file, "", 0
@@ -82,7 +82,9 @@ class _Values:
             while self._peek() != "]":
                 yield self._value()
                 if self._peek() not in (",", "]"):
-                    raise RowProblem(None, "not valid JSON (expected , or ] before it). The file may be cut short.")
+                    raise RowProblem(
+                        None, "not valid JSON (expected , or ] before this row). The file may be cut short."
+                    )
                 self._at += self._peek() == ","
             self._at += 1
 

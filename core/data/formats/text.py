@@ -1,4 +1,4 @@
-"""Opens a text file, gzipped or not, in whichever Unicode encoding it has."""
+"""Opens a text file, which may be gzipped, and detects its Unicode encoding."""
 
 import io
 import json
@@ -27,10 +27,10 @@ class _Unzipping(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._unzipped.tell() > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
-            raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is meant, gunzip it.")
+            raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is expected, gunzip it.")
         try:
             return int(self._unzipped.readinto(buffer))
-        except OSError as error:  # pyarrow's own errors, which mean damage, have no errno
+        except OSError as error:  # an error with no errno is pyarrow's, and means corrupt data
             raise error if error.errno else EOFError(error) from None
 
 
@@ -39,7 +39,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
     with path.open("rb") as file:
         binary: Any = io.BufferedReader(_Unzipping(file), 1 << 20) if file.peek(2)[:2] == GZIP_MAGIC else file
         encoding = json.detect_encoding(binary.peek(4)[:4])
-        # Undecodable bytes become lone surrogates, which the row that holds them is then refused for.
+        # Undecodable bytes become lone surrogates, so that only the row that contains them is rejected.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         yield io.TextIOWrapper(binary, encoding, errors, newline)
 

@@ -1,4 +1,4 @@
-"""Idefics3, the architecture of SmolVLM. It may cut an image into tiles, each with its own tokens."""
+"""Idefics3, the architecture of SmolVLM. It may split an image into tiles, each with its own tokens."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Idefics3ImageEncoder(ImageEncoder):
 
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
         encoder: Any = self.vision_encoder
-        # The mask stays on the CPU: the embeddings read it tile by tile, and would wait for the GPU each time.
+        # The mask stays on the CPU: the embeddings read it tile by tile, and each read would sync with the GPU.
         patches = torch.ones(len(pixels), *(side // encoder.patch_size for side in pixels.shape[2:]), dtype=torch.bool)
         embeddings = encoder.embeddings(pixels, patches)
         states: torch.Tensor = encoder.post_layernorm(run_encoder_layers(encoder.encoder.layers, embeddings))
@@ -50,7 +50,7 @@ class Idefics3ImageInputs(ImageInputs):
         return text
 
     def _tile_grid(self, width: int, height: int) -> tuple[int, int]:
-        """The rows and columns of tiles that the processor would cut. Really resizing every image would take hours."""
+        """Computes the processor's rows and columns of tiles. Resizing every image to find out would take hours."""
         settings = self.processor.image_processor
         if not settings.do_image_splitting:
             return 0, 0

@@ -25,7 +25,9 @@ class LlavaImageEncoder(ImageEncoder):
 
     def features(self, pixels: torch.Tensor) -> torch.Tensor:
         encoder: Any = self.vision_encoder.vision_model
-        states = getattr(encoder, "pre_layrnorm", torch.nn.Identity())(encoder.embeddings(pixels))  # sic
+        states = getattr(encoder, "pre_layrnorm", torch.nn.Identity())(
+            encoder.embeddings(pixels)
+        )  # CLIP's own spelling
         # transformers counts the embeddings as the first of the hidden states.
         layers = encoder.encoder.layers
         return run_encoder_layers(layers[: self.layer % (len(layers) + 1)], states)[:, -self.feature_shape[0] :]
@@ -51,7 +53,7 @@ class LlavaImageInputs(ImageInputs):
         return self.token * self._tokens_per_image
 
     def pixels(self, images: Sequence[Image]) -> torch.Tensor:
-        # Without the format, the processor takes an image that is 1 or 3 pixels high to have its channels first.
+        # Without the format, the processor mistakes an image that is 1 or 3 pixels high for channels-first.
         processed = self.processor.image_processor(list(images), input_data_format="channels_last", return_tensors="pt")
         pixels: torch.Tensor = processed["pixel_values"]
         return pixels

@@ -1,1 +1,1 @@
-"""`plan --rehearse`: the real network and engine on the meta device, where tensors take no memory."""
+"""`plan --rehearse`: runs the real network and engine on the meta device, where tensors use no memory."""

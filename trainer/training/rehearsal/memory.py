@@ -1,4 +1,4 @@
-"""Counts the memory that tensors on the meta device would take."""
+"""Counts the memory that tensors on the meta device would use on a real one."""
 
 import weakref
 from collections import Counter
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from core.protocol.rehearsal import Use
 
 DEVICE = torch.device("meta", 0)
-"""Tensors drop the index, so every `.to(DEVICE)` reaches the ledger, which can then tell a move from the host."""
+"""Meta tensors drop the index, so `.to(DEVICE)` is never a no-op, and the ledger sees every copy from the host."""
 aten = torch.ops.aten
 BUFFER_FACTORIES = (aten.empty.memory_format, aten.zeros.default)
 
@@ -21,21 +21,21 @@ BUFFER_FACTORIES = (aten.empty.memory_format, aten.zeros.default)
 class Allocation:
     size: int
     use: Use | None
-    """None in a GPU's host memory."""
+    """None for a tensor that a GPU rank keeps in host memory."""
 
 
 class Ledger(TorchDispatchMode):
-    """Follows every storage from the operation that makes it until its last reference goes.
+    """Tracks every tensor storage from the operation that allocates it until it is freed.
 
-    What the engine keeps in host memory is put on the meta device too, and is counted apart.
+    Tensors that the engine keeps in host memory are also put on the meta device, and are counted separately.
     """
 
     def __init__(self, has_gpu: bool) -> None:
         super().__init__()
         self.use: Use = "weights"
-        """What new tensors are for."""
+        """The category that new tensors are counted under."""
         self.buffer_use: Use | None = None
-        """What flat buffers are for, where that differs."""
+        """The category for new flat buffers, if it differs from `use`."""
         self.at_peak: dict[Use, int] = {}
         self.host_peak = 0
         self._has_gpu = has_gpu
@@ -55,7 +55,7 @@ class Ledger(TorchDispatchMode):
         if func.namespace == "c10d":
             raise NotImplementedError(f"the rehearsal does not count what {func} sends")
         if func is aten._local_scalar_dense.default and args[0].is_meta:
-            return 1  # a norm or a count: positive and finite is all that the engine asks
+            return 1  # `.item()` of a norm or a count, which only needs to be positive and finite
         inputs = [each for each in _tensors((args, tuple(kwargs.values()))) if each.is_meta]
         target = kwargs.get("device")
         if target is not None and target.type == "cpu" and (inputs or func in BUFFER_FACTORIES):

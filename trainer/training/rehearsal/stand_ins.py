@@ -1,4 +1,4 @@
-"""Stands in for what the meta device lacks: other ranks, an accelerator for DeepSpeed, and fused attention."""
+"""Stand-ins for what the meta device lacks: other ranks, an accelerator for DeepSpeed, and fused attention."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -43,6 +43,7 @@ class AbsentRanks(Ranks):
 
 @contextmanager
 def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
+    """Patches torch and DeepSpeed so that this process acts as one of `count` ranks, on the meta device."""
     import deepspeed  # only after tame_deepspeed
 
     ring = Ring(count)
@@ -53,13 +54,13 @@ def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
         stack.callback(torch.distributed.destroy_process_group)
         for name in ("all_reduce", "all_gather_into_tensor", "broadcast"):
             enter(patch.object(torch.distributed, name, getattr(ring, name)))
-        enter(patch.object(deepspeed.comm.comm, "cdb", None))  # it would keep another rehearsal's collectives
+        enter(patch.object(deepspeed.comm.comm, "cdb", None))  # or it would reuse the previous rehearsal's backend
         accelerator = deepspeed.get_accelerator()
         for name in ("device_name", "current_device_name"):
             enter(patch.object(accelerator, name, lambda *_: str(DEVICE)))
         if has_gpu:
             enter(patch.object(accelerator, "pin_memory", _pinned))
-        enter(patch.object(torch, "autocast", lambda *_, **__: nullcontext()))  # RoPE only turns it off
+        enter(patch.object(torch, "autocast", lambda *_, **__: nullcontext()))  # RoPE uses it only to disable autocast
         enter(patch("trainer.models.attention.causal_lower_right", lambda *sizes: sizes))
         for module in ("trainer.models.attention", "trainer.models.vision_encoder"):
             enter(patch(f"{module}.scaled_dot_product_attention", partial(_attention, has_gpu)))
@@ -67,7 +68,7 @@ def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """torch rounds a pinned block up to a power of two."""
+    """Stands in for `pin_memory`, which rounds each allocation up to a power of two."""
     block = torch.empty(1 << (tensor.numel() - 1).bit_length(), dtype=tensor.dtype, device="cpu")
     return block[: tensor.numel()]
 
@@ -82,10 +83,10 @@ def _attention(
     is_causal: bool = False,
     enable_gqa: bool = False,
 ) -> Any:
-    """Calls the fused kernel that the device would choose. On the meta device torch would keep every score."""
+    """Calls the fused kernel that the real device would use. On meta, torch would build the full attention matrix."""
     if not has_gpu:
         mask = query.new_empty(lower_right) if lower_right else None
-        if dropout:  # the CPU has no fused kernel for it
+        if dropout:  # the CPU has no fused kernel with dropout
             return torch.nn.functional.scaled_dot_product_attention(
                 query, key, value, mask, dropout, is_causal, enable_gqa=enable_gqa
             )

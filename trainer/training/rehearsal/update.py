@@ -1,4 +1,4 @@
-"""Takes one update as each rank would, and reports what it uses."""
+"""Simulates one update on each requested rank, and reports its memory and communication."""
 
 from dataclasses import replace
 from typing import Any
@@ -36,7 +36,7 @@ def rehearse(job: Job, run: RunFolder) -> None:
 
 def rehearse_rank(job: Job, rank: int) -> RankUsage:
     assert job.rehearsal
-    # DPO's reference is a few numbers for each row, and takes no memory to speak of.
+    # DPO's reference is only a few numbers per row, so its memory is negligible.
     recipe = job.recipe.changed("loss", reference_free=True)
     config, has_gpu = AutoConfig.for_model(**job.rehearsal.config), bool(recipe.compute.gpus)
     with as_rank(rank, job.rehearsal.ranks, has_gpu) as ranks:
@@ -54,9 +54,9 @@ def _measure(job: Job, algorithm: Supervised, ranks: AbsentRanks, ledger: Ledger
     ledger.use = "optimizer"
     engine = Engine(model.network, job.recipe, ranks)
     ledger.assign(weights, "weights")  # ZeRO has moved them into flat buffers of its own
-    engine.continue_after(1)  # every update but the first has Adam's moments beside its activations
+    engine.continue_after(1)  # allocates Adam's moments, which are in memory in every update but the first
     model.network.train(algorithm.has_dropout)
-    ledger.host_peak = 0  # ZeRO flattens each group on the host, before any moment is made
+    ledger.host_peak = 0  # ignore ZeRO's setup, which flattens each group on the host before the moments exist
     ledger.use = "images"
     pixels = _decoded_images(job.rehearsal, passes, model.module.config)
     for rows in passes:
@@ -81,7 +81,7 @@ def _quantization_scales(network: Network) -> list[torch.Tensor]:
 
 
 def _decoded_images(rehearsal: Rehearsal, passes: Passes, config: Any) -> torch.Tensor:
-    """All the tiles that wait in host memory, taking the rehearsed rows as typical."""
+    """Allocates all the image tiles that a rank holds in host memory, assuming the rehearsed rows are typical."""
     tiles = [row.image_tokens // rehearsal.tokens_per_tile for rows in passes for row in rows if row.image_tokens]
     if not tiles:
         return torch.empty(0)
@@ -91,11 +91,11 @@ def _decoded_images(rehearsal: Rehearsal, passes: Passes, config: Any) -> torch.
 
 def _pack(rows: list[RowSize], job: Job, pixels: torch.Tensor) -> Pack:
     assert job.rehearsal
-    sequences = [[[0] * row.prefix + [index + 1] * own for index, own in enumerate(row.suffixes)] for row in rows]
+    sequences = [[[0] * row.prefix + [index + 1] * suffix for index, suffix in enumerate(row.suffixes)] for row in rows]
     targets = [
-        [(row.prefix + own - predicted, row.prefix + own)]
+        [(row.prefix + suffix - predicted, row.prefix + suffix)]
         for row in (rows if job.kind in POLICIES else ())
-        for own, predicted in zip(row.suffixes, row.predicted, strict=True)
+        for suffix, predicted in zip(row.suffixes, row.predicted, strict=True)
     ]
     pack = pack_rows(sequences, targets=targets) if rows else idle_pack()
     if image_tokens := sum(row.image_tokens for row in rows):
