@@ -1,1 +1,1 @@
-"""The commands. Each imports what it needs only when it runs, so that `--help` answers at once."""
+"""The command line. Each command imports its dependencies only when it runs, so that `--help` is fast."""

@@ -1,4 +1,4 @@
-"""`archive pack`, `archive restore` and `archive inspect`."""
+"""The `archive pack`, `archive restore` and `archive inspect` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,15 +9,15 @@ from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
 from harness.console.terminal import echo, echo_json, echo_table
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Move a checkpoint in parts, or look inside one.")
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Pack, restore or inspect a checkpoint.")
 Folder = Annotated[Path, typer.Argument(metavar="DIR")]
-Target = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or the one of an interrupted attempt.")]
+Target = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or one left by an interrupted attempt.")]
 MAX_FILES_SHOWN = 12
 
 
 @app.command()
 def pack(folder: Folder, out: Target) -> None:
-    """Cut any folder into 64 MiB parts, with a manifest of SHA256s."""
+    """Split any folder into 64 MiB parts, with a manifest of SHA256s."""
     from harness.commands.archive.pack import pack
     from harness.console.units import plural
 
@@ -38,7 +38,7 @@ def restore(folder: Folder, out: Target) -> None:
 
 @app.command()
 def inspect(folder: Folder, as_json: shared.Json = False) -> None:
-    """Describe an archive, a checkpoint of ours, or one of DeepSpeed's ZeRO-2. No pickle is run."""
+    """Describe an archive, a Scorewright checkpoint or a DeepSpeed ZeRO-2 checkpoint. Nothing is unpickled."""
     from harness.commands.archive.inspect import inspect
 
     with reporting_errors(as_json):

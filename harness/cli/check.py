@@ -1,4 +1,4 @@
-"""`check`."""
+"""The `check` command."""
 
 from typing import Annotated
 
@@ -13,15 +13,18 @@ from harness.runtimes.choices import RuntimeChoice
 def check(
     data: Annotated[str, Argument(metavar="DATA", help="A file, folder, glob or hub data set.")],
     overrides: shared.Overrides = None,
-    kind: Annotated[shared.KindName | None, Option(help="By default rm, or else what the columns allow.")] = None,
-    recipe: Annotated[
-        str | None, Option(metavar="NAME|FILE", help="Tokenize with its model, as model.source= does.")
+    kind: Annotated[
+        shared.KindName | None, Option(help="By default, the first of rm, cm and sft that fits the columns.")
     ] = None,
-    shows_all: Annotated[bool, Option("--all", help="List every problem, and not ten of each cause.")] = False,
-    runtime: Annotated[RuntimeChoice, Option(help="Where to tokenize, if there is a model.")] = "auto",
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="Also tokenize, with this recipe's model. model.source= does so too."),
+    ] = None,
+    shows_all: Annotated[bool, Option("--all", help="List every problem, not just ten per cause.")] = False,
+    runtime: Annotated[RuntimeChoice, Option(help="The runtime to tokenize in, if a model is given.")] = "auto",
     as_json: shared.Json = False,
 ) -> None:
-    """Report all that is wrong with some data, and what it is like. It takes no GPU."""
+    """Report a data set's problems and statistics. Needs no GPU."""
     from harness.cli.check_report import print_check
     from harness.commands import check as checking
     from harness.launch.placement import Placement
@@ -34,6 +37,6 @@ def check(
         document.update(found.report)
         if found.refusal:
             raise found.refusal
-        echo("\nIt can be trained on.", stderr=as_json)
+        echo("\nThe data can be trained on.", stderr=as_json)
         if as_json:
             echo_json(found.report)

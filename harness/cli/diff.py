@@ -1,4 +1,4 @@
-"""`diff`."""
+"""The `diff` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,7 @@ def diff(
     second: Annotated[Path, Argument(metavar="RUN")],
     as_json: shared.Json = False,
 ) -> None:
-    """Say why two runs differ."""
+    """Compare two runs: their inputs, environments, updates and results."""
     from harness.provenance import diff as diffing
     from harness.provenance.verify import find_receipted
 
@@ -25,9 +25,12 @@ def diff(
         for section in ("recipe", "data", "base_model", "environment", "hardware", "updates", "results", "weights"):
             title = section.replace("_", " ").capitalize()
             if section == "updates":
-                parted, compared = found["first_difference"], found["steps_compared"]
-                same = f"the same, in the {compared:,} that both have" if compared else "not compared, as one has none"
-                how = parted and f"they part at step {parted['step']:,}, in {diffing.PARTS[parted['part']]}"
+                diverged, compared = found["first_difference"], found["steps_compared"]
+                same = f"the same in the {compared:,} shared steps" if compared else "not compared, as a run has none"
+                how = (
+                    diverged
+                    and f"the first difference is at step {diverged['step']:,}, in {diffing.PARTS[diverged['part']]}"
+                )
                 echo(f"{title}: {how or same}", as_json)
             else:
                 changes = [f"  {name}: {_brief(a)} -> {_brief(b)}" for name, (a, b) in found[section].items()]

@@ -10,7 +10,7 @@ from harness.console.terminal import echo_error, echo_json
 
 @contextmanager
 def reporting_errors(as_json: bool = False) -> Iterator[dict[str, Any]]:
-    """Yields what the JSON document of a failure holds beside the error."""
+    """Prints an expected error and exits with its code. Yields a dict of extra keys for the error's JSON output."""
     document: dict[str, Any] = {}
     try:
         yield document

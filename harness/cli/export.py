@@ -1,4 +1,4 @@
-"""`export`."""
+"""The `export` command."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,7 +14,7 @@ def export(
     format: Annotated[Literal["safe-rlhf-v", "transformers", "peft"], Option(help="peft is a LoRA run's adapter.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
 ) -> None:
-    """Write a run's model in another layout, once it is found to match its receipt."""
+    """Check a run's model against its receipt, then write it in the chosen format."""
     from harness.commands import export as exporting
 
     with reporting_errors():

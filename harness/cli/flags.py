@@ -16,34 +16,40 @@ FLAGS = {
     "cpu_ranks": Option(min=1, metavar="N", help="Use the CPU, with this many processes."),
     "runtime": Option(help=CHOICE_HELP),
     "wait": Option("--wait", help="Queue until enough GPUs are idle."),
-    "allow_unpinned": Option("--allow-unpinned", help="Use this Python's own packages. The receipt records it."),
+    "allow_unpinned": Option(
+        "--allow-unpinned", help="Use this Python's packages instead of the pinned ones. The receipt records this."
+    ),
     "detach": Option("--detach", help="Return once the run is training or queued, and leave it running."),
     "restarts": Option(min=0, metavar="N", help="Resume automatically after a crash, up to this many times."),
     "nodes": Option(min=1, metavar="N", help="The number of machines. Run the command on each."),
     "node_rank": Option(min=0, metavar="N", help="This machine's number, from 0."),
     "master": Option(metavar="HOST:PORT", help="Node 0's address, and a free port on it."),
     "run_id": Option(metavar="ID", help="A name for this launch, the same on every node."),
-    "ignore_estimates": Option("--ignore-estimates", help="Start even if the plan says that it will not fit."),
+    "ignore_estimates": Option("--ignore-estimates", help="Start even if the run is estimated not to fit."),
     "sign_key": Option(metavar="FILE", help="Sign the receipt with this key, from `keygen`."),
-    "wandb": Option(metavar="PROJECT", help="Send the curves to Weights & Biases."),
+    "wandb": Option(metavar="PROJECT", help="Log the training metrics to Weights & Biases."),
     "precision": Option(help="By default fp32 on a CPU, and on a GPU the precision that the model was trained in."),
     "bits": Option(help="Quantize the language model's layers to this many bits."),
     "ensemble": Option(help="How to combine several models' scores. By default, mean."),
-    "uncertainty_weight": Option(min=0, metavar="X", help="The weight of the members' variance."),
+    "uncertainty_weight": Option(
+        min=0, metavar="X", help="The weight of the variance penalty in --ensemble uncertainty."
+    ),
     "seed": Option(metavar="N", help="The seed of --ensemble random."),
-    "normalize": Option("--normalize", "--normalise", help="Standardize by each model's held-out mean and deviation."),
+    "normalize": Option(
+        "--normalize", "--normalise", help="Standardize scores by each model's held-out mean and standard deviation."
+    ),
     "kind": Option(help="Whether third-party models give rewards or costs. By default, rm."),
-    "skip_probes": Option("--skip-probes", help="Score even if an export fails its own probes."),
+    "skip_probes": Option("--skip-probes", help="Do not check that a model reproduces the test scores saved with it."),
 }
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces each dataclass parameter of a command with one flag for each of the dataclass's fields."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    original = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in original.items() if is_dataclass(each.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
     parameters = []
-    for name, parameter in own.items():
+    for name, parameter in original.items():
         flags = [
             field.replace(kind=parameter.kind, annotation=Annotated[field.annotation, FLAGS[key]])
             for key, field in fields.get(name, {}).items()
@@ -52,8 +58,8 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
-        gathered = {name: groups[name](**{key: arguments.pop(key) for key in keys}) for name, keys in fields.items()}
-        command(**gathered, **arguments)
+        options = {name: groups[name](**{key: arguments.pop(key) for key in keys}) for name, keys in fields.items()}
+        command(**options, **arguments)
 
     vars(with_flags)["__signature__"] = inspect.Signature(parameters)
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -41,7 +41,7 @@ def gpus(as_json: shared.Json = False) -> None:
 
 
 def image() -> None:
-    """Build the training image, unless it is there, and print its tag."""
+    """Build the Docker image for training, unless it already exists, and print its tag."""
     from tempfile import TemporaryDirectory
 
     from harness.gpus.probe import probe
@@ -70,11 +70,11 @@ def pin(
         out.parent.mkdir(parents=True, exist_ok=True)
         manifest.write(out)
         key = "model.pin" if "config" in manifest.facts else "data.pin"
-        echo(f"Pinned {plural(len(manifest.files), 'file')}. To hold a run to them, add {key}={out}")
+        echo(f"Pinned {plural(len(manifest.files), 'file')}. To make a run check these hashes, add {key}={out}")
 
 
 def doctor(as_json: shared.Json = False) -> None:
-    """Check the driver, engine, toolkit, image, disk and pins, and say how to fix each."""
+    """Check the GPU driver, Docker, NVIDIA's container toolkit, the image, disk space and pins, and suggest fixes."""
 
     from harness.commands.doctor import examine
 

@@ -37,7 +37,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train reward and safety cost models on shared GPU hosts, with the same bits every time and a receipt."""
+    """Train reward models, safety cost models and policies on shared GPU hosts, reproducibly and with a receipt."""
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Recipe keys, such as train.epochs=1.")]
 ResumeOverrides = Annotated[
     list[str] | None,
-    Argument(metavar="KEY=VALUE", help="compute.* and checkpoint.* keys, and where a moved input now is."),
+    Argument(metavar="KEY=VALUE", help="compute.* and checkpoint.* keys, and the new path of any moved input."),
 ]
 RecipeOption = Annotated[
     str | None,
@@ -31,10 +31,10 @@ RecipeOption = Annotated[
     ),
 ]
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]
-Json = Annotated[bool, Option("--json", help="Put one JSON document on stdout, and all else on stderr.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document to stdout, and everything else to stderr.")]
 
 
 Moved = Annotated[
     list[str] | None,
-    Argument(metavar="KEY=VALUE", help="Where an input now is: model.source, data.train or data.eval."),
+    Argument(metavar="KEY=VALUE", help="The new path of a moved input: model.source, data.train or data.eval."),
 ]

@@ -1,4 +1,4 @@
-"""Says how a run that `train` or `resume` started has ended, and sets the exit code."""
+"""Starts a run for `train` or `resume`, reports how it ended, and sets the exit code."""
 
 import shlex
 from typing import Any
@@ -14,23 +14,23 @@ from harness.training.start import start_run
 
 
 def run_and_report(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:
-    outcome, now = start_run(request, run, detach, PlainReporter())
-    document.update(run=now and str(now.root), status=outcome.status)
-    if now is None:
+    outcome, current = start_run(request, run, detach, PlainReporter())
+    document.update(run=current and str(current.root), status=outcome.status)
+    if current is None:
         assert outcome.error is not None
         raise Interrupted("interrupted before training began.") if outcome.by_ctrl_c else outcome.error
-    if now != run:
-        echo(f"The run folder was moved, and is now {short_path(now.root)}.", stderr=True)
-        run = now
+    if current != run:
+        echo(f"The run folder was moved, and is now {short_path(current.root)}.", stderr=True)
+        run = current
 
     resume = f"scorewright resume {shlex.quote(short_path(run.root))}"
     if isinstance(outcome.error, Stopped | Interrupted):
-        echo(f"{describe_stop(run)} To go on: {resume}", stderr=as_json)
+        echo(f"{describe_stop(run)} To resume: {resume}", stderr=as_json)
     elif outcome.error:
         if outcome.status != "refused":
             checkpoint = state_of(run).checkpoint
             outcome.error.hint += f"\nThe receipt is {short_path(run.receipt)}."
-            outcome.error.hint += f" To go on from step {checkpoint:,}: {resume}" if checkpoint else ""
+            outcome.error.hint += f" To resume from step {checkpoint:,}: {resume}" if checkpoint else ""
         raise outcome.error
     elif outcome.status == "finished":
         print_summary(request, run, stderr=as_json)

@@ -17,26 +17,26 @@ USES = {
     "activations": "activations",
     "temporary": "temporaries of the backward pass or the update",
     "images": "decoded images",
-    "cuda": "allowed for CUDA and NCCL",
+    "cuda": "allowance for CUDA and NCCL",
 }
 
 
 def print_plan(plan: dict[str, Any], stderr: bool) -> None:
-    room, launch = plan["available"], plan["launch"]
+    available, launch = plan["available"], plan["launch"]
     rehearsal = plan.get("rehearsal")
-    drops = "" if rehearsal and rehearsal["lengths_from"] == "tokens" else " before any drops"
+    drops = "" if rehearsal and rehearsal["lengths_from"] == "tokens" else ", before any are dropped"
     rows = [
         ("Model", plan["model"]),
-        ("Updates", f"{plan['steps']:,}, of {plan['batch_rows']} rows each, from {plan['rows']:,}{drops}"),
+        ("Updates", f"{plan['steps']:,}, of {plan['batch_rows']} rows each, from {plan['rows']:,} rows{drops}"),
         ("Tokens", f"about {plan['tokens']:,} (estimate)"),
-        ("Parameters", f"{plan['trainable_parameters']:,} train, {plan['frozen_parameters']:,} are frozen"),
+        ("Parameters", f"{plan['trainable_parameters']:,} trainable, {plan['frozen_parameters']:,} frozen"),
     ]
     if plan["gpu_bytes"]:
-        each_gpu = f"about {byte_size(plan['gpu_bytes'])} each (estimate), of {byte_size(room['gpu_bytes'])}"
-        whose = "an assumed GPU, see --gpu-memory" if room["gpu_is_assumed"] else "this host's"
+        each_gpu = f"about {byte_size(plan['gpu_bytes'])} each (estimate), of {byte_size(available['gpu_bytes'])}"
+        whose = "an assumed GPU, see --gpu-memory" if available["gpu_is_assumed"] else "this host's"
         rows.append(("GPU memory", f"{each_gpu} ({whose})"))
         for count, needed in plan["gpu_bytes_by_count"].items():
-            verdict = "fits" if needed <= room["gpu_bytes"] else "too small"
+            verdict = "fits" if needed <= available["gpu_bytes"] else "too small"
             if layers := plan["recompute_layers_by_count"][count]:
                 verdict += f", recomputing {plural(layers, 'layer')}"
             rows.append(("", f"  on {plural(count, 'GPU')}: {byte_size(needed)}, {verdict}"))
@@ -44,16 +44,16 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
     count, size = plan["checkpoints_on_disk"], byte_size(plan["checkpoint_bytes"])
     checkpoints = f"{count} checkpoints of {size} (one more than are kept)" if count else "no checkpoints"
     rows += [
-        ("Host memory", f"about {byte_size(plan['host_bytes'])} (estimate), of {byte_size(room['host_bytes'])}"),
-        ("Disk", f"{byte_size(plan['disk_bytes'])}, of {byte_size(room['disk_bytes'])} free"),
+        ("Host memory", f"about {byte_size(plan['host_bytes'])} (estimate), of {byte_size(available['host_bytes'])}"),
+        ("Disk", f"{byte_size(plan['disk_bytes'])}, of {byte_size(available['disk_bytes'])} free"),
         ("", f"  {checkpoints}, and a model of {byte_size(plan['export_bytes'])}"),
         ("Recomputed", f"the activations of {plural(plan['recompute_layers'], 'layer')}"),
         ("Runtime", launch["runtime"]),
         ("Devices", launch["devices"]),
-        ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} a rank"),
+        ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} per rank"),
     ]
     echo_table(rows, stderr)
-    echo("\nBy these estimates it fits." if plan["fits"] else "\nBy these estimates it does not fit here:", stderr)
+    echo("\nThe run is estimated to fit." if plan["fits"] else "\nThe run is estimated not to fit here:", stderr)
     for each in plan["problems"]:
         echo(f"- {each['problem']}\n  {each['mend']}", stderr)
 
@@ -62,15 +62,15 @@ def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
     rehearsal = plan["rehearsal"]
     at_peak, tokens = rehearsal["at_peak"], " and ".join(f"{each:,}" for each in rehearsal["pass_tokens"])
     peak = f"{byte_size(sum(at_peak.values()))} {'on the GPU of' if plan['gpu_bytes'] else 'of tensors on'}"
-    largest = "pass has" if len(rehearsal["pass_tokens"]) == 1 else "first and later passes have"
+    largest = "micro-batch has" if len(rehearsal["pass_tokens"]) == 1 else "first and later micro-batches have"
     rows = [("Rehearsed", f"{peak} the worst rank, rank {rehearsal['worst_rank']}")]
     rows += [("", f"  {byte_size(at_peak[use]):>8}  {words}") for use, words in USES.items() if at_peak.get(use)]
     rows.append(("", f"Its largest {largest} {tokens} tokens, {LENGTHS_FROM[rehearsal['lengths_from']]}."))
     if rehearsal["offloaded_bytes"]:
         rows.append(("", f"Each rank offloads {byte_size(rehearsal['offloaded_bytes'])} to host memory."))
     if plan["communicated_bytes"]:
-        passes = "one pass" if rehearsal["passes"] == 1 else f"{rehearsal['passes']} passes"
+        passes = "one micro-batch" if rehearsal["passes"] == 1 else f"{rehearsal['passes']} micro-batches"
         rows.append(("Communication", f"a rank sends {byte_size(plan['communicated_bytes'])} in an update of {passes}"))
-        parts = f"{byte_size(rehearsal['sent_in_pass'])} in each pass, and {byte_size(rehearsal['sent_in_step'])} after"
-        rows.append(("", f"  {parts} the optimizer's step"))
+        per_pass, per_step = byte_size(rehearsal["sent_in_pass"]), byte_size(rehearsal["sent_in_step"])
+        rows.append(("", f"  {per_pass} per micro-batch, and {per_step} after the optimizer step"))
     return rows

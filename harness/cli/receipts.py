@@ -1,4 +1,4 @@
-"""`verify`, `keygen` and `sign`."""
+"""The `verify`, `keygen` and `sign` commands."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ from harness.console.terminal import echo, echo_json, echo_table
 
 SIGNATURES = {
     "none": "The receipt is unauthenticated: it is not signed.",
-    "unchecked": "The receipt is unauthenticated: it is signed, and no --key was given to check that against.",
-    "good": "The receipt is signed by that key.",
-    "bad": "The receipt is unauthenticated: its signature is bad.",
+    "unchecked": "The receipt is unauthenticated: it is signed, but no --key was given to check the signature.",
+    "good": "The receipt is signed by the given key.",
+    "bad": "The receipt is unauthenticated: its signature is invalid.",
 }
 MAX_NAMED = 3
 
@@ -25,10 +25,10 @@ MAX_NAMED = 3
 def verify(
     folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a model folder.")],
     overrides: Moved = None,
-    key: Annotated[Path | None, Option(metavar="FILE", help="Demand a good signature by this public key.")] = None,
+    key: Annotated[Path | None, Option(metavar="FILE", help="Require a valid signature by this public key.")] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Check a run's files, its inputs that are at hand and its signature against its receipt."""
+    """Check a run's files, available inputs and signature against its receipt."""
     from dataclasses import asdict
 
     from harness.console.units import plural
@@ -39,7 +39,7 @@ def verify(
     with reporting_errors(as_json):
         moved, others = separate_moved(overrides or [])
         if others:
-            raise BadInput(f"{others[0]} is not the place of an input.", f"`verify` takes {', '.join(MOVABLE)}.")
+            raise BadInput(f"{others[0]} is not the path of an input.", f"`verify` accepts {', '.join(MOVABLE)}.")
         found = verifying.verify(verifying.find_receipted(folder), load_public_key(key) if key else None, moved)
         rows = [("Checked", each) for each in _grouped(found.checked)]
         for reason in dict.fromkeys(found.unchecked.values()):
@@ -61,8 +61,8 @@ def _grouped(names: Iterable[str]) -> list[str]:
     for name in names:
         by_folder["/".join(name.split("/")[: 2 if name.startswith("pictures/") else -1])].append(name)
     return [
-        ", ".join(own) if len(own) <= MAX_NAMED or not folder else f"{folder}/ ({len(own):,} files)"
-        for folder, own in by_folder.items()
+        ", ".join(files) if len(files) <= MAX_NAMED or not folder else f"{folder}/ ({len(files):,} files)"
+        for folder, files in by_folder.items()
     ]
 
 
@@ -77,7 +77,7 @@ def keygen(
     with reporting_errors():
         public, key_id = generate_key(out)
         echo_table(
-            [("Private", f"{out} (keep it to yourself)"), ("Public", f"{public} (for `verify --key`)"), ("Id", key_id)]
+            [("Private", f"{out} (keep it secret)"), ("Public", f"{public} (for `verify --key`)"), ("Id", key_id)]
         )
 
 
@@ -85,7 +85,7 @@ def sign(
     folder: shared.RunArgument,
     key: Annotated[Path, Option("--key", "--sign-key", metavar="FILE", help="The private key, from `keygen`.")],
 ) -> None:
-    """Sign a run's receipt, once its files are found to match it."""
+    """Check that a run's files match its receipt, then sign the receipt."""
     from harness.console.terminal import short_path
     from harness.provenance import verify as verifying
     from harness.receipts import signing

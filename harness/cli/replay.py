@@ -1,4 +1,4 @@
-"""`replay`."""
+"""The `replay` command."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +24,7 @@ def replay(
     steps: Annotated[int | None, Option(min=1, metavar="N", help="Replay only this many updates.")] = None,
     from_step: Annotated[int, Option(min=0, metavar="K", help="Start from the checkpoint of this step.")] = 0,
     tolerance: Annotated[
-        float, Option(min=0, metavar="SHARE", help="On other hardware, how far the losses may differ on average.")
+        float, Option(min=0, metavar="FRACTION", help="The mean relative loss difference allowed on other hardware.")
     ] = 0.05,
     scratch: Annotated[Path | None, Option(metavar="DIR", help="Where to train. By default, the cache folder.")] = None,
     *,
@@ -60,10 +60,11 @@ def _describe_replay(found: "Verdict") -> Iterable[str]:
         gaps = f"{found.relative_loss_difference:.3%} on average, and at most {found.largest_loss_difference:.2g}"
         yield f"close: in {steps} the losses differ by {gaps}."
         yield from (
-            f"The final {key} was {pair[0]:.4f}, and is {pair[1]:.4f}." for key, pair in found.final_figures.items()
+            f"The final {key} was {pair[0]:.4f} in the run, and {pair[1]:.4f} in the replay."
+            for key, pair in found.final_figures.items()
         )
-        yield f"The same bits are not claimed, because:\n{listing(found.other_hardware)}"
+        yield f"Bit-identical results are not expected, because:\n{listing(found.other_hardware)}"
     if found.other_environment:
-        yield f"The environment was not the recorded one:\n{listing(found.other_environment)}"
+        yield f"The environment differs from the recorded one:\n{listing(found.other_environment)}"
     if not found.same_rows:
-        yield "warning: the rows' digest is not the receipt's, so a later step may differ. Replay a whole epoch."
+        yield "warning: the rows' digest differs from the receipt's, so a later step may differ. Replay a full epoch."

@@ -1,4 +1,4 @@
-"""`runs` and `stop`."""
+"""The `runs` and `stop` commands."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,11 +13,11 @@ from harness.console.terminal import echo, echo_json, echo_table
 
 def runs(
     folder: Annotated[
-        Path | None, Argument(metavar="FOLDER", help="By default runs/, and all that you started.")
+        Path | None, Argument(metavar="FOLDER", help="By default runs/, plus every run that you started elsewhere.")
     ] = None,
     as_json: shared.Json = False,
 ) -> None:
-    """List runs, and what each is really doing."""
+    """List runs and their current status."""
     from dataclasses import asdict
 
     from harness.console.terminal import short_path
@@ -50,7 +50,7 @@ def runs(
 
 
 def stop(folder: shared.RunArgument) -> None:
-    """Have a run save a checkpoint and stop, and wait until it has."""
+    """Ask a run to save a checkpoint and stop, and wait for it to exit."""
     import shlex
 
     from harness.commands.stop import stop_run
@@ -63,6 +63,6 @@ def stop(folder: shared.RunArgument) -> None:
         was_alive = stop_run(run, PlainReporter())
         status = state_of(run).status
         if was_alive and status != "finished":
-            echo(f"{describe_stop(run)} To go on: scorewright resume {shlex.quote(short_path(run.root))}")
+            echo(f"{describe_stop(run)} To resume: scorewright resume {shlex.quote(short_path(run.root))}")
         else:
             echo(f"{short_path(run.root)} is not running. Its status is: {status}.")

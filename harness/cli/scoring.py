@@ -1,4 +1,4 @@
-"""`eval`, `score`, `best-of-n` and `serve`."""
+"""The `eval`, `score`, `best-of-n` and `serve` commands."""
 
 import json
 from pathlib import Path
@@ -15,9 +15,12 @@ from harness.scoring.options import ScoringOptions
 
 Models = Annotated[
     list[str],
-    Argument(metavar="MODEL...", help="Run folders, model folders or hub ids. Also keys, as data.columns.prompt=NAME."),
+    Argument(
+        metavar="MODEL...",
+        help="Run folders, model folders or hub ids, and any overrides, such as data.columns.prompt=NAME.",
+    ),
 ]
-Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. It may be given again.")]
+Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]
 EVAL_KEYS = ("data.bad_rows", "data.limit_eval", "data.revision", "data.pin", "loss.safety_labels")
 
 
@@ -32,7 +35,7 @@ def evaluate(
     options: DeviceOptions,
     as_json: shared.Json = False,
 ) -> None:
-    """Measure models on labelled pairs. Several are compared, and --ensemble adds their ensemble."""
+    """Evaluate models on labelled pairs. Several models are compared, and --ensemble also evaluates their ensemble."""
     from harness.inputs.data import evaluation_source
     from harness.launch.session import open_session
     from harness.scoring import evaluation as evaluating
@@ -81,7 +84,7 @@ def score(
     options: DeviceOptions,
     as_json: shared.Json = False,
 ) -> None:
-    """Score rows of a prompt and a `response`, or a list of `responses`."""
+    """Score rows that have a prompt and either a `response` or a list of `responses`."""
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.outputs import refuse_existing_file
@@ -114,17 +117,17 @@ def best_of_n(
     models: Models,
     data: Sources,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="JSON Lines: each row, with its pick. Else stdout.")
+        Path | None, Option(metavar="FILE", help="JSON Lines: each row, with its pick. By default, stdout.")
     ] = None,
     cost: Annotated[
-        list[str] | None, Option(metavar="MODEL", help="Pick only what this cost model finds safe.")
+        list[str] | None, Option(metavar="MODEL", help="Pick only responses that this cost model rates safe.")
     ] = None,
     max_cost: Annotated[float | None, Option(metavar="X", help="The highest safe cost. By default 0.")] = None,
     gold: Annotated[
-        list[str] | None, Option(metavar="MODEL", help="Judge the picks by this model, for each n.")
+        list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="The curve as SVG; its data goes beside it as .json.")
+        Path | None, Option(metavar="FILE", help="The best-of-n curve, as SVG. Its data is saved beside it as .json.")
     ] = None,
     *,
     scoring: ScoringOptions,
@@ -144,7 +147,7 @@ def best_of_n(
 
     with reporting_errors(as_json), open_session() as session:
         if (max_cost is not None and not cost) or (plot and not gold):
-            raise BadInput("--max-cost goes with --cost MODEL, and --plot with --gold MODEL.")
+            raise BadInput("--max-cost needs --cost MODEL, and --plot needs --gold MODEL.")
         plot = plot_path(plot, out, has_gold=bool(gold))
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring, options)
@@ -161,12 +164,12 @@ def best_of_n(
         unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
         echo(
             f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}."
-            + (f" They are in {out}" if out else ""),
+            + (f" The picks are in {out}" if out else ""),
             stderr,
         )
         if found["first_reason"]:
             echo(
-                f"warning: some responses have no score, and were passed over. The first is {found['first_reason']}",
+                f"warning: some responses have no score, and were skipped. The first is {found['first_reason']}",
                 stderr=True,
             )
         if curve := found.get("curve"):
@@ -186,19 +189,25 @@ def best_of_n(
 
 def serve(
     models: Models,
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any that is free.")] = 5000,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 5000,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     token: Annotated[
         str | None,
-        Option(envvar="SCOREWRIGHT_TOKEN", metavar="TEXT", help="Demand this bearer token. `ps` shows a flag."),
+        Option(
+            envvar="SCOREWRIGHT_TOKEN",
+            metavar="TEXT",
+            help="Require this bearer token. As a flag, it is visible in `ps`.",
+        ),
     ] = None,
-    token_file: Annotated[Path | None, Option(metavar="FILE", help="Read the token from here.")] = None,
-    max_waiting: Annotated[int, Option(min=1, metavar="N", help="With so many requests in hand, more get a 429.")] = 64,
+    token_file: Annotated[Path | None, Option(metavar="FILE", help="Read the token from this file.")] = None,
+    max_waiting: Annotated[
+        int, Option(min=1, metavar="N", help="The most requests in progress at once. Further ones get a 429.")
+    ] = 64,
     *,
     scoring: ScoringOptions,
     options: DeviceOptions,
 ) -> None:
-    """Score over HTTP, for PPO trainers and other programs."""
+    """Serve scores over HTTP, for PPO trainers and other programs."""
     from harness.launch.session import open_session
     from harness.scoring import server as serving
     from harness.scoring.arguments import separate_overrides

@@ -1,4 +1,4 @@
-"""What a finished run says last."""
+"""Prints the summary of a finished run: its results, its files and a suggested next step."""
 
 import shlex
 
@@ -38,11 +38,9 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
     if request.recipe.model.source == TINY_MODEL:
         advice = f"train on your own data: scorewright train {request.kind} --recipe smollm2-135m data.train=FILE"
     elif not is_above_chance:
-        advice = "that is not clearly above chance: try more pairs, more epochs or another optimizer.lr"
+        advice = "the accuracy is not clearly above chance: try more pairs, more epochs or another optimizer.lr"
     elif request.kind in POLICIES:
-        advice = (
-            f"generate with the code in {short_path(run.model / 'README.md')}, or train on with model.source={here}"
-        )
+        advice = f"generate as {short_path(run.model / 'README.md')} shows, or train further with model.source={here}"
     else:
         advice = f"scorewright score {here} --data FILE --out scores.jsonl"
     echo("", stderr=True)

@@ -1,4 +1,4 @@
-"""`train`, `plan` and `resume`."""
+"""The `train`, `plan` and `resume` commands."""
 
 from typing import Annotated
 
@@ -18,7 +18,7 @@ def train(
     recipe: shared.RecipeOption = None,
     out: shared.Out = None,
     seeds: Annotated[
-        str | None, Option(metavar="N,N", help="One run for each seed, in turn, in RUN/seed-N: an ensemble's members.")
+        str | None, Option(metavar="N,N", help="Train an ensemble: one run per seed, in sequence, in RUN/seed-N.")
     ] = None,
     *,
     options: LaunchOptions,
@@ -44,7 +44,7 @@ def train(
                 echo(f"{name}:", stderr=True)
                 run_and_report(member, RunFolder(root.resolve() / name), options.detach, as_json, document)
             document["run"] = str(root.resolve())
-            echo(f"\nAs a MODEL, {root} stands for all {len(members)}.", stderr=as_json)
+            echo(f"\nTo use all {len(members)} models, give {root} as a scoring command's MODEL.", stderr=as_json)
         if as_json:
             echo_json(document)
 
@@ -58,14 +58,14 @@ def plan(
     options: LaunchOptions,
     gpu_memory: Annotated[
         float | None,
-        Option(min=1, metavar="GB", help="Plan for GPUs sold as this size. By default this host's, or 80."),
+        Option(min=1, metavar="GB", help="Plan for GPUs with this nominal memory. By default this host's, or 80."),
     ] = None,
     rehearse: Annotated[
-        bool, Option("--rehearse", help="Also run the real model and engine at full size, on no device.")
+        bool, Option("--rehearse", help="Also measure memory in a full-size dry run on PyTorch's meta device.")
     ] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Say what `train` would do and need. It takes no GPU, and fetches no weights."""
+    """Show what `train` would do and the resources it would need. Uses no GPU and downloads no weights."""
     from contextlib import nullcontext
     from dataclasses import replace
 
@@ -76,7 +76,7 @@ def plan(
     from harness.training.new_request import make_request
 
     with reporting_errors(as_json):
-        if options.nodes > 1:  # a plan needs only the count
+        if options.nodes > 1:  # a plan needs only the node count, so the other flags get placeholders
             options = replace(
                 options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan"
             )
@@ -94,11 +94,15 @@ def resume(
     *,
     options: LaunchOptions,
     allow_changed_environment: Annotated[
-        bool, Option("--allow-changed-environment", help="Go on with another Scorewright, Python or runtime. Recorded.")
+        bool,
+        Option(
+            "--allow-changed-environment",
+            help="Resume even if Scorewright, Python or the runtime has changed. The receipt records this.",
+        ),
     ] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Go on with a run from its newest whole checkpoint."""
+    """Resume a run from its newest intact checkpoint."""
     from harness.cli.outcome import run_and_report
     from harness.console.terminal import short_path
     from harness.provenance.run_state import find_run

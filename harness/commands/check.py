@@ -1,4 +1,4 @@
-"""`scorewright check`: all that training would find wrong with some data, and what the data is like."""
+"""`scorewright check`: finds every problem that training would find in a data set, and computes its statistics."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ from harness.launch.session import Session
 class Checked:
     report: dict[str, Any]
     refusal: BadInput | None
-    """What `train` would say."""
+    """The error that `train` would raise on this data, if any."""
 
 
 def check(
@@ -38,7 +38,7 @@ def check(
     placement: Placement,
     session: Session,
 ) -> Checked:
-    """The rows are tokenized too, if the recipe or the overrides name a model."""
+    """Reads and checks the rows. They are also tokenized if a recipe is given or the overrides name a model."""
     recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     try:
@@ -76,7 +76,7 @@ def check(
 
 
 def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:
-    """The first that the columns allow, and if none does, rm, whose complaint is then the one that is shown."""
+    """Returns the first of rm, cm and sft that fits the columns. If none does, returns rm, so its error is shown."""
     file = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))["train"].files()[0]
     kinds: tuple[Kind, ...] = ("rm", "cm", "sft")
     for kind in kinds:

@@ -1,4 +1,4 @@
-"""`scorewright doctor`: is this host ready to train?"""
+"""`scorewright doctor`: checks whether this host is ready to train."""
 
 from collections import Counter
 
@@ -20,8 +20,8 @@ SMALL_RUN_BYTES = 6e9
 def examine() -> list[Finding]:
     found = survey()
     gpus = found.host if found.gpus else None
-    of_runtimes = [finding for runtime in all_runtimes() for finding in runtime.examine(gpus)]
-    return [_driver(found), *of_runtimes, _disk(), _pins()]
+    runtime_findings = [finding for runtime in all_runtimes() for finding in runtime.examine(gpus)]
+    return [_driver(found), *runtime_findings, _disk(), _pins()]
 
 
 def _driver(found: Survey) -> Finding:
@@ -44,7 +44,7 @@ def _disk() -> Finding:
     free = free_disk(RUNS)
     detail = f"{byte_size(free)} free for {RUNS}/"
     if free < SMALL_RUN_BYTES:
-        return Finding("disk", "problem", detail, "Free some, or put runs elsewhere with --out.")
+        return Finding("disk", "problem", detail, "Free some space, or put runs elsewhere with --out.")
     return Finding("disk", "ok", f"{detail}; `scorewright plan` says what a run needs")
 
 
@@ -58,5 +58,5 @@ def _pins() -> Finding:
     except (BadInput, OSError, ValueError) as error:
         return Finding("pins", "problem", str(error), "Install Scorewright again, or restore pins/ with git.")
     if counts[0] == 0:
-        return Finding("pins", "problem", "the lock has no package for this platform", "Use Linux on x86-64.")
+        return Finding("pins", "problem", "the lock file has no package for this platform", "Use Linux on x86-64.")
     return Finding("pins", "ok", ", ".join(map(plural, counts, ("locked package", "model", "data set"))))

@@ -18,7 +18,7 @@ from harness.provenance.verify import find_receipted, output_differences
 Format = Literal["safe-rlhf-v", "transformers", "peft"]
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": "float32", "BF16": "bfloat16"}
-"""safetensors reads under the first name, and writes under the second."""
+"""Maps the dtype names that safetensors reports when reading to those that it expects when writing."""
 
 
 def export(given: Path, format: Format, out: Path) -> None:
@@ -27,7 +27,7 @@ def export(given: Path, format: Format, out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise BadInput(f"{out} already exists, and is never overwritten.", "Name another folder with --out.")
     if out.resolve().is_relative_to(source):
-        raise BadInput(f"{out} is inside the folder that is exported.", "Name another folder with --out.")
+        raise BadInput(f"{out} is inside the folder being exported.", "Name another folder with --out.")
     if not source.is_dir():
         raise BadInput(f"{given} has no adapter/.", "Only a run with lora.rank has one.")
     is_vision_scorer = (source / HEAD_FILE).exists()
@@ -35,7 +35,8 @@ def export(given: Path, format: Format, out: Path) -> None:
         is_vision_scorer and read_json_object(source / "config.json")["model_type"] == "llava"
     ):
         raise BadInput(
-            "Safe RLHF-V's layout is for LLaVA reward and cost models.", "This one loads in plain transformers."
+            "Safe RLHF-V's layout is for LLaVA reward and cost models.",
+            "This model loads in plain transformers: use --format transformers.",
         )
     if damage := output_differences(run, "adapter" if format == "peft" else "model"):
         raise BadInput(f"the run does not match its receipt.\n{listing(damage)}", "Restore it from a good copy.")
@@ -53,17 +54,17 @@ def export(given: Path, format: Format, out: Path) -> None:
 
 
 def write_safe_rlhf_v(source: Path, target: Path) -> None:
-    ours = RunFolder(source)
+    source_run = RunFolder(source)
     shards = sorted(source.glob("model*.safetensors"))
     for path in set(source.iterdir()) - {
         *shards,
         source / HEAD_FILE,
         source / INDEX,
         source / "README.md",
-        ours.envelope,
+        source_run.envelope,
     }:
-        # The receipt is of the files that these were made from.
-        shutil.copyfile(path, target / (f"source-{path.name}" if path == ours.receipt else path.name))
+        # The receipt describes the source files, not the converted ones, so it is renamed.
+        shutil.copyfile(path, target / (f"source-{path.name}" if path == source_run.receipt else path.name))
     config = read_json_object(source / "config.json") | {"architectures": ["AccustomedLlavaRewardModel"]}
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     weight_map: dict[str, str] = {}
@@ -79,7 +80,7 @@ def write_safe_rlhf_v(source: Path, target: Path) -> None:
 
 
 def _rename_tensors(shard: Path, head: Path | None, target: Path) -> dict[str, int]:
-    """Writes one shard with Safe RLHF-V's names, and returns each tensor's size. It holds the shard in memory twice."""
+    """Writes a shard with Safe RLHF-V's names, and returns each tensor's size. Peak memory is twice the shard."""
     import numpy
 
     tensors = {SAFE_RLHF_V_PREFIX + name: tensor for name, tensor in deserialize(shard.read_bytes())}

@@ -1,4 +1,4 @@
-"""Makes a manifest of a model or a data set as it is now."""
+"""`scorewright pin`: makes a manifest of the hashes of a model's or a data set's files."""
 
 from pathlib import Path
 
@@ -35,8 +35,8 @@ def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Re
     names += [name for name in place.names if name.lower().endswith(IMAGE_SUFFIXES)]
     if isinstance(place, HubRepo) and not place.is_listed:
         raise NoResources(
-            f"the hub does not answer, and its cache may hold only a part of {source}.",
-            "Pin it where the hub can be reached, or pin a folder that you know to be whole.",
+            f"the hub cannot be reached, and the local cache may hold only part of {source}.",
+            "Pin it where the hub can be reached, or pin a folder that you know is complete.",
         )
     files = sha256_of_files({name: place.fetch(name) for name in names})
     return Manifest(source=logical_name(source), revision=place.revision, files=files)

@@ -1,4 +1,4 @@
-"""`scorewright stop`."""
+"""`scorewright stop`: stops a live run."""
 
 import time
 from contextlib import suppress
@@ -15,7 +15,7 @@ def stop_run(run: RunFolder, reporter: Reporter) -> bool:
         reporter.stage("Waiting for the run to stop")
     while live_status(run):
         for work in work_folders(run):
-            with suppress(FileNotFoundError):  # it has just ended
+            with suppress(FileNotFoundError):  # the run has just ended
                 if not (work / run.stop_request.name).exists():
                     (work / run.stop_request.name).touch()
         time.sleep(0.2)

@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def new_plot(title: str, across: str, up: str = "") -> "Axes":
-    from matplotlib.figure import Figure  # half a second
+def new_plot(title: str, x_label: str, y_label: str = "") -> "Axes":
+    from matplotlib.figure import Figure  # imported late, as it takes half a second
 
     figure = Figure(figsize=(5.2, 3.3))
     axes = figure.add_axes((0.14, 0.15, 0.82, 0.75))
-    axes.set(title=title, xlabel=across, ylabel=up)
+    axes.set(title=title, xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return axes

@@ -19,7 +19,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class Display:
-    """Plain lines. The loss and the pace are means over the latest updates, as single ones jump about."""
+    """Prints progress as plain lines. The loss and step time are moving averages, since single updates are noisy."""
 
     def __init__(self) -> None:
         self._losses: deque[float] = deque(maxlen=10)

@@ -1,4 +1,4 @@
-"""How slow work tells the user what it is doing, without knowing whether a terminal is there."""
+"""Reporters let slow operations show their progress without knowing whether a terminal is attached."""
 
 import os
 import sys
@@ -12,10 +12,10 @@ from harness.console.terminal import echo, printable
 
 class Reporter(Protocol):
     def stage(self, text: str) -> None:
-        """What is being done now."""
+        """Announces the current activity."""
 
     def note(self, text: str) -> None:
-        """A fact that should stay on the screen."""
+        """Shows a message that should stay on the screen."""
 
 
 class QuietReporter:
@@ -26,7 +26,7 @@ class QuietReporter:
 
 
 class StagesOnly:
-    """For a first look at an input, whose notes come later. Its downloads and waits are shown now."""
+    """Forwards stages, such as downloads and waits, but drops notes. For an input that will be opened again."""
 
     def __init__(self, reporter: Reporter) -> None:
         self.stage = reporter.stage
@@ -36,7 +36,7 @@ class StagesOnly:
 
 
 class EventReporter:
-    """The supervisor's: it writes to a file, which the command in the terminal follows while it is there."""
+    """The supervisor's reporter. It writes events to a file, which the foreground command follows while attached."""
 
     def __init__(self, events: Path) -> None:
         self._events = events
@@ -49,7 +49,7 @@ class EventReporter:
         self.log(text)
         self.event(Note(text=text))
 
-    # A full disk must not keep the supervisor from its receipt, or from releasing the GPUs.
+    # Write errors are ignored: a full disk must not stop the supervisor from saving the receipt or releasing the GPUs.
 
     def log(self, text: str) -> None:
         with suppress(OSError):
@@ -68,7 +68,7 @@ class PlainReporter:
 
 
 class TerminalReporter(EventReporter):
-    """For a command that stays in the terminal. It prints, and writes no events."""
+    """Prints to stderr and writes no events. For commands that run in the foreground."""
 
     def __init__(self) -> None:
         pass

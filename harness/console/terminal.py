@@ -1,4 +1,4 @@
-"""All that reaches the user's screen. Text from files and models is shown, and never obeyed."""
+"""Terminal output. Control characters are escaped, so text from files and models cannot control the terminal."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def echo(text: str, stderr: bool = False) -> None:
-    """Results go to stdout, and everything else (`stderr`) to stderr."""
+    """Prints a line. Results belong on stdout; set `stderr` for everything else."""
     print(printable(text), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 

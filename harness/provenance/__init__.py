@@ -1,1 +1,1 @@
-"""Questions about an existing run: its state, whether it matches its receipt, and how two differ."""
+"""Inspects existing runs: their state, whether they match their receipts, and how two of them differ."""

@@ -1,4 +1,4 @@
-"""Says why two runs differ: first what went in, then where they part, then what came out."""
+"""Compares two runs: their inputs, the first update at which they diverge, and their outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,20 +23,20 @@ def differing_part(first: Row, second: Row) -> str | None:
 
 
 def diff(first: RunFolder, second: RunFolder) -> dict[str, Any]:
-    """Each section maps a name to its two values. Times, run ids and GPUs' serial numbers are no differences."""
+    """Returns the differences by section, each a name with its two values. Ignores times, run ids and GPU serials."""
     sides = [_facts(Receipt.read(run.receipt)) for run in (first, second)]
     sections = {name: _changes(sides[0][name], sides[1][name]) for name in sides[0]}
     metrics = read_metrics(first), read_metrics(second)
-    parted = None
+    diverged = None
     for step in sorted(metrics[0].keys() & metrics[1].keys()):
         if part := differing_part(metrics[0][step], metrics[1][step]):
-            parted = {"step": step, "part": part, "losses": [side[step].get("loss") for side in metrics]}
+            diverged = {"step": step, "part": part, "losses": [side[step].get("loss") for side in metrics]}
             break
     return {
-        "same": not parted and not any(sections.values()),
+        "same": not diverged and not any(sections.values()),
         **sections,
         "steps_compared": len(metrics[0].keys() & metrics[1].keys()),
-        "first_difference": parted,
+        "first_difference": diverged,
     }
 
 
@@ -54,26 +54,26 @@ def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
         if record.data
     }
     software = [attempt.nodes[0].imported_packages | labelled(attempt.environment.values()) for attempt in attempts]
-    hardware = _values_in_turn([labelled(attempt.execution.hardware()) for attempt in attempts])
+    hardware = _distinct_values([labelled(attempt.execution.hardware()) for attempt in attempts])
     # The recipe section already shows a compute key, unless a resume changed it.
-    settings = _values_in_turn([attempt.execution.settings() for attempt in attempts])
+    settings = _distinct_values([attempt.execution.settings() for attempt in attempts])
     hardware |= {key: values for key, values in settings.items() if len(values) > 1}
     return {
         "recipe": {"kind": receipt.kind, **receipt.recipe.by_key()},
         "data": {name: digest for name, digest in inputs.items() if not name.startswith("base-model/")} | rows,
         "base_model": {name: digest for name, digest in inputs.items() if name.startswith("base-model/")},
-        "environment": _joined(_values_in_turn(software)),
+        "environment": _joined(_distinct_values(software)),
         "hardware": _joined(hardware),
         "results": {"status": record.status, "steps done": record.steps_done, **(record.metrics or {})},
         "weights": {name: digest for name, digest in receipt.subjects.items() if name.endswith(".safetensors")},
     }
 
 
-def _values_in_turn(attempts: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _distinct_values(attempts: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """For each key, the distinct values that the attempts had."""
     keys = dict.fromkeys(key for attempt in attempts for key in attempt)
     return {key: list(dict.fromkeys(attempt[key] for attempt in attempts if key in attempt)) for key in keys}
 
 
-def _joined(in_turn: dict[str, list[Any]]) -> dict[str, Any]:
-    return {key: values[0] if len(values) == 1 else " then ".join(map(str, values)) for key, values in in_turn.items()}
+def _joined(by_key: dict[str, list[Any]]) -> dict[str, Any]:
+    return {key: values[0] if len(values) == 1 else " then ".join(map(str, values)) for key, values in by_key.items()}

@@ -17,28 +17,31 @@ Sources = dict[str, str | None]
 
 
 def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
-    """The new places of inputs, and the other overrides."""
+    """Splits overrides into the new locations of moved inputs, and all the others."""
     parts = (override.partition("=") for override in overrides)
     moved: Sources = {key: anchor_source(key, value, Path.cwd()) for key, _, value in parts if key in MOVABLE and value}
     return moved, [override for override in overrides if override.partition("=")[0] not in moved]
 
 
 def known_sources(run: RunFolder, receipt: Receipt) -> Sources:
-    """Where local.json says. A run that was published or copied finds its inputs in the working directory."""
+    """Returns each input's location from local.json, falling back to the working directory, as a copied run needs."""
     here = {key: name and anchor_source(key, name, Path.cwd()) for key, name in sources_of(receipt.recipe).items()}
     stored = LocalPaths.read(run.local).sources if run.local.exists() else here
     return {
-        key: here[key] if not _is_there(stored.get(key)) and _is_there(here[key]) else stored.get(key) for key in here
+        key: here[key]
+        if not _exists_or_is_remote(stored.get(key)) and _exists_or_is_remote(here[key])
+        else stored.get(key)
+        for key in here
     }
 
 
-def _is_there(source: str | None) -> bool:
+def _exists_or_is_remote(source: str | None) -> bool:
     place = separate_split(source or "")[0]
     return not is_local(place) or Path(place).exists() or bool(glob.glob(place, recursive=True))  # noqa: PTH207
 
 
 def with_inputs_here(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: Sources) -> Recipe:
-    # Once the receipt has the hashes they are stricter than any pin, whose file may be gone.
+    # The receipt's hashes are stricter than any pin, and the pin's file may be gone, so such pins are dropped.
     hashed = {name.partition("/")[0] for name in receipt.inputs}
     unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}
     recipe = with_sources(recipe, known_sources(run, receipt) | moved | unneeded)
@@ -49,7 +52,7 @@ def with_inputs_here(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: So
 
 
 def key_of_input(name: str) -> tuple[str, str]:
-    """The recipe key that an input came by, and its name within that source."""
+    """Returns the recipe key of an input's source, and the input's name within that source."""
     folder, _, rest = name.partition("/")
     split, _, within = rest.partition("/")
     return ("model.source", rest) if folder == "base-model" else (f"data.{split}", within)
@@ -60,7 +63,7 @@ def is_built_in(source: str | None) -> bool:
 
 
 def root_of(key: str, source: str | None, recipe: Recipe) -> Path | None:
-    """The folder that a source's files are named from. Nothing is downloaded."""
+    """Returns the local folder that a source's file names are relative to, if there is one. Nothing is downloaded."""
     place = separate_split(source)[0] if source and key != "model.source" else source
     if place is None or is_built_in(place):
         return None

@@ -12,7 +12,7 @@ from harness.receipts.run_files import RUNS
 
 
 def remember(run: RunFolder) -> None:
-    """So that `runs` also finds a run whose --out is elsewhere. A read-only home is no reason to refuse one."""
+    """Links a run into the cache, so that `runs` finds it outside runs/. Ignores failures, such as a read-only home."""
     with suppress(OSError):
         (cache_folder() / "runs").mkdir(parents=True, exist_ok=True)
         (cache_folder() / "runs" / hashlib.sha256(os.fsencode(run.root)).hexdigest()[:16]).symlink_to(run.root)

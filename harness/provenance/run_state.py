@@ -1,4 +1,4 @@
-"""What a run is doing now. Its file locks show that, whereas the receipt of a killed run still says `running`."""
+"""Finds a run's current state. Liveness comes from file locks, since a killed run's receipt still says `running`."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,13 +60,13 @@ def live_status(run: RunFolder) -> str | None:
 
 
 def state_of(run: RunFolder) -> RunState:
-    live = live_status(run)  # before the receipt, so that a run that ends meanwhile is not taken for dead
+    live = live_status(run)  # checked before the receipt, so a run that ends in between is not reported as dead
     try:
         receipt = Receipt.read(run.receipt)
     except BadInput as error:
         return RunState(str(run.root), live or "unreadable", problem=None if live else error.problem)
     accuracy = None
-    with suppress(BadInput):  # there is none before the first evaluation, and `resume` writes it anew
+    with suppress(BadInput):  # the file is missing before the first evaluation, and `resume` rewrites it
         accuracy = EvaluationReport.read(run.evaluation).accuracy
     record = receipt.record
     return RunState(

@@ -1,4 +1,4 @@
-"""Holds a run folder, or a model folder, to its receipt. It needs no torch, no engine and no network."""
+"""Checks a run folder or a model folder against its receipt. It needs no torch, Docker or network."""
 
 import os
 from collections import Counter
@@ -18,7 +18,7 @@ from harness.receipts.signing import is_signed_by, read_envelope
 from harness.receipts.statement import Receipt
 
 Expected = dict[str, tuple[Path, str]]
-"""By the name that is shown: where a file should be, and its hash."""
+"""Maps a file's display name to its expected path and hash."""
 
 
 @dataclass
@@ -26,15 +26,18 @@ class Verification:
     checked: list[str] = field(default_factory=list)
     unchecked: dict[str, str] = field(default_factory=dict)
     differences: dict[str, str] = field(default_factory=dict)
-    """Each of the last two with its reason."""
+    """`unchecked` and `differences` both map a file's name to the reason."""
     signature: str = "none"
     """none, unchecked, good or bad."""
     signed_by: list[str] = field(default_factory=list)
     chain: list[str] = field(default_factory=list)
-    """Each run from this one back, as far as their models are at hand, and then the base model."""
+    """This run, then its ancestors as far back as their models are available, and then the base model."""
 
     def compare(self, expected: Expected, if_missing: str | None = None) -> None:
-        """A missing file is a difference, unless `if_missing` says why it is none."""
+        """Hashes the files and records the results.
+
+        A missing file is a difference, unless `if_missing` gives a reason to list it as unchecked instead.
+        """
         present = {name: path for name, (path, _) in expected.items() if os.path.isfile(path)}  # noqa: PTH113 - never raises
         readable = {name: path for name, path in present.items() if os.access(path, os.R_OK)}
         found = sha256_of_files(readable)
@@ -49,13 +52,13 @@ class Verification:
 
 
 def find_receipted(path: Path) -> RunFolder:
-    """A run folder, a model folder, or the folder above one run."""
+    """Returns the folder with the receipt. `path` is a run folder, a model folder, or the parent of a single run."""
     if not path.is_dir():
         raise BadInput(f"there is no folder {path}.", "Name a run folder, or its model/.")
-    own = RunFolder(path.resolve())
-    if any(each.exists() for each in (own.receipt, own.recipe, own.envelope)):
-        return own
-    inside = list(own.root.glob(f"*/{own.receipt.name}"))
+    folder = RunFolder(path.resolve())
+    if any(each.exists() for each in (folder.receipt, folder.recipe, folder.envelope)):
+        return folder
+    inside = list(folder.root.glob(f"*/{folder.receipt.name}"))
     if len(inside) != 1:
         raise BadInput(
             f"{path} has no receipt.json.", "Name a run folder, or its model/. `scorewright runs` lists them."
@@ -77,7 +80,7 @@ def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tu
         return found
     found.chain.append(f"{receipt.kind} run {receipt.invocation}")
     if receipt.record.status == "running":
-        found.differences[run.receipt.name] = "was never closed, as the run died. `scorewright resume` goes on with it"
+        found.differences[run.receipt.name] = "is not final, as the run died. Continue it with `scorewright resume`"
     has_model = any(name.startswith("model/") for name in receipt.subjects)
     is_model_alone = has_model and not any(each.exists() for each in (run.model, run.recipe, run.metrics))
     _check_outputs(found, run, receipt, is_model_alone)
@@ -89,7 +92,7 @@ def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tu
 
 
 def output_differences(run: RunFolder, folder: str) -> list[str]:
-    """Of model/ or adapter/ alone, which is far quicker than all with the checkpoints and inputs."""
+    """Lists how model/ or adapter/ differs from the receipt. Skipping checkpoints and inputs makes this much faster."""
     receipt, found = Receipt.read(run.receipt), Verification()
     place = run.root / folder if (run.root / folder).is_dir() else run.root
     outputs = (receipt.subjects | receipt.byproducts).items()
@@ -111,7 +114,7 @@ def _check_signature(found: Verification, run: RunFolder, key: SSlibKey | None) 
     elif not run.receipt.is_file() or envelope.payload != run.receipt.read_bytes():
         found.differences[run.receipt.name] = f"is not what was signed in {name}"
     elif key and not is_signed_by(envelope, key):
-        found.differences[name] = f"has no good signature by the key {key.keyid[:16]}"
+        found.differences[name] = f"has no valid signature by the key {key.keyid[:16]}"
     else:
         found.signature, found.signed_by = ("good", [key.keyid]) if key else ("unchecked", list(envelope.signatures))
 
@@ -119,7 +122,7 @@ def _check_signature(found: Verification, run: RunFolder, key: SSlibKey | None) 
 def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_model_alone: bool) -> None:
     for name in (*receipt.subjects, *receipt.byproducts):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            found.differences[name] = "is named by the receipt, and lies outside the run"
+            found.differences[name] = "is listed in the receipt, but lies outside the run folder"
             return
     model = run.root if is_model_alone else run.model
     in_model = {name: digest for name, digest in receipt.subjects.items() if name.startswith("model/")}
@@ -147,12 +150,12 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
     for folder in (folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints)):
         shown = folder.relative_to(run.root).as_posix()
         if f"{shown}/{MANIFEST}" not in receipt.byproducts:
-            found.unchecked[shown] = "the receipt does not name it"
+            found.unchecked[shown] = "the receipt does not list it"
             continue
         try:
             files = CheckpointManifest.read(folder / MANIFEST).files
         except BadInput:
-            found.unchecked[shown] = "it has no manifest that can be read"
+            found.unchecked[shown] = "it has no readable manifest"
         else:
             found.compare(
                 {f"{shown}/{name}": (folder / Path(name).name, digest) for name, digest in files.items()}, "deleted"
@@ -160,7 +163,7 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
 
 
 def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: Sources) -> Path | None:
-    """Returns the base model's folder, if it is at hand."""
+    """Checks the inputs that are available, and returns the base model's folder if it is one of them."""
     sources = known_sources(run, receipt) | moved
     roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
     local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
@@ -172,7 +175,7 @@ def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: 
         key, within = key_of_input(name)
         source, root = sources.get(key), roots.get(key)
         if root is None and key not in moved:
-            found.unchecked[name] = "the run made it itself" if is_built_in(source) else f"not at hand; give {key}=PATH"
+            found.unchecked[name] = "generated by the run" if is_built_in(source) else f"not found; give {key}=PATH"
             continue
         path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
         if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
@@ -182,12 +185,12 @@ def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: 
         else:
             (remembered if source == local.sources.get(key) else guessed)[name] = path, digest
     found.compare(named)
-    found.compare(remembered, "not at hand")
-    found.compare(guessed, "not at hand")
-    # That a file of the same name lies in the working directory does not make it the run's.
+    found.compare(remembered, "not found")
+    found.compare(guessed, "not found")
+    # A file in the working directory may only share the input's name, so a mismatch there is not a difference.
     for name in guessed.keys() & found.differences.keys():
         del found.differences[name]
-        found.unchecked[name] = "the file of that name here is another one"
+        found.unchecked[name] = "the file with that name here has different contents"
     is_wrong_guess = any(name.startswith("base-model/") and name in found.unchecked for name in guessed)
     return None if is_wrong_guess else roots["model.source"]
 
@@ -199,8 +202,8 @@ def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen
         return
     name = "parent/receipt.json"
     if base is None or parent.get("invocation") in seen:
-        found.unchecked[name] = "not at hand; give model.source=PATH"
-        found.chain.append(f"run {parent.get('invocation')}, not at hand")
+        found.unchecked[name] = "not found; give model.source=PATH"
+        found.chain.append(f"run {parent.get('invocation')}, not found")
         return
     folder = RunFolder(base)
     found.compare({name: (folder.receipt, parent.get("receipt_sha256", ""))})
@@ -208,9 +211,9 @@ def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen
         found.checked.remove(name)
         earlier = verify(folder, None, {}, seen)
         subjects = Receipt.read(folder.receipt).subjects
-        for own, digest in receipt.input_hashes.items():
-            if own.startswith("base-model/") and subjects.get(own.removeprefix("base-")) != digest:
-                found.differences.setdefault(own, "is not among the parent's outputs")
+        for input_name, digest in receipt.input_hashes.items():
+            if input_name.startswith("base-model/") and subjects.get(input_name.removeprefix("base-")) != digest:
+                found.differences.setdefault(input_name, "is not among the parent's outputs")
         found.checked += [name, *(f"parent/{each}" for each in earlier.checked)]
         found.unchecked |= {f"parent/{each}": why for each, why in earlier.unchecked.items()}
         found.differences |= {f"parent/{each}": why for each, why in earlier.differences.items()}

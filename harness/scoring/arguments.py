@@ -10,12 +10,12 @@ KEYS = ("data.columns", "data.max_length", "compute.threads", "compute.micro_bat
 
 
 def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tuple[list[str], Recipe]:
-    """The models, and the recipe that the KEY=VALUE arguments among them make."""
+    """Returns the model names, and a recipe built from the KEY=VALUE arguments. `also` lists extra allowed keys."""
     overrides = [each for each in arguments if "=" in each and not Path(each).exists()]
     for key in (each.partition("=")[0] for each in overrides):
         if not key.startswith((*KEYS, *also)):
-            raise BadInput(f"{key} is not a key of this command.", f"It takes {', '.join((*KEYS, *also))}.")
+            raise BadInput(f"{key} is not a key of this command.", f"It accepts {', '.join((*KEYS, *also))}.")
     if not (models := [each for each in arguments if each not in overrides]):
         raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.")
-    usual = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
-    return models, override_recipe(Recipe().changed("data", eval=None, eval_fraction=0), [*usual, *overrides])
+    defaults = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
+    return models, override_recipe(Recipe().changed("data", eval=None, eval_fraction=0), [*defaults, *overrides])

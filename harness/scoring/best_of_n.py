@@ -1,4 +1,4 @@
-"""`scorewright best-of-n`."""
+"""`scorewright best-of-n`: picks each prompt's best response, optionally within a cost limit."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +45,9 @@ class Chooser:
     def _choose(self, row: ScoredRow) -> Record:
         columns: Record = {"best_index": None, "best_response": None}
         if row.sample is None or not row.is_list:
-            return columns | {"reason": row.problem or "best-of-n needs a list of `responses`, and this row has one."}
+            return columns | {
+                "reason": row.problem or "best-of-n needs a list of `responses`, but this row has a single response."
+            }
         scores = row.combined[0].scores
         sign = -1 if self.scorers.ensembles[0].rule.is_cost else 1
         merits = {index: sign * score for index, score in enumerate(scores) if score is not None}

@@ -16,7 +16,10 @@ EVERY_N_UP_TO = 16
 
 @dataclass
 class Curve:
-    """Sums over prompts. It goes up to the fewest responses that any has, so that every n covers the same prompts."""
+    """Accumulates the expected proxy and gold scores of the best of n responses, summed over prompts.
+
+    n goes up to the fewest responses that any prompt has, so that every point covers the same prompts.
+    """
 
     prompts: int = 0
     fewest: int | None = None
@@ -26,7 +29,7 @@ class Curve:
         self.prompts += 1
         self.fewest = min(self.fewest or len(proxy), len(proxy))
         for n in range(1, self.fewest + 1):
-            # Beyond that: powers of two and their halves between, and the first prompt's count.
+            # Above EVERY_N_UP_TO, keep only n = 2^k, n = 3 * 2^k, and the first prompt's number of responses.
             if (
                 n <= EVERY_N_UP_TO
                 or (n // (n & -n)) in (1, 3)
@@ -63,11 +66,13 @@ def write_curve(points: list[dict[str, float]], prompts: int, plot: Path) -> Non
 
 
 def plot_path(plot: Path | None, out: Path | None, has_gold: bool) -> Path:
-    """Where the curve will go. It refuses outputs that clash with each other or with existing files."""
+    """Returns the plot's path. Raises if the outputs clash with each other or with existing files."""
     plot = plot or (out.with_suffix(".curve.svg") if out else default_output("curve.svg"))
     outputs = [path.resolve() for path in (out, *((plot, plot.with_suffix(".json")) if has_gold else ())) if path]
     if len(set(outputs)) < len(outputs):
-        raise BadInput("the picks, the plot and the curve's .json need three files.", "Change --plot or --out.")
+        raise BadInput(
+            "the picks, the plot and the curve's .json must be three different files.", "Change --plot or --out."
+        )
     for path in outputs:
         refuse_existing_file(path)
     return plot

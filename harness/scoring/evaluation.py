@@ -1,4 +1,4 @@
-"""`scorewright eval`: reads labelled rows as training does, scores them, and measures."""
+"""`scorewright eval`: reads labelled rows as training does, scores them, and computes the metrics."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ from harness.scoring.scorers import Scorers
 class Evaluated:
     report: dict[str, Any]
     judged: list[list[Judged]]
-    """For each entry of the report's `models`."""
+    """The scored rows, for each entry of the report's `models`."""
     staged: Path
 
 
@@ -39,19 +39,21 @@ def evaluate(scorers: Scorers) -> Evaluated:
     staged = session.run.work / "data"
     rows, swapped = _stage(data, staged)
     if swapped:
-        session.reporter.note(f"The {len(swapped):,} rows with images are scored twice: once with another row's.")
+        session.reporter.note(
+            f"The {len(swapped):,} rows with images are scored twice: the second time with their images swapped."
+        )
     skipped = Counter[str](left_out(problems, recipe)) + Counter(broken=data.staged.splits["train"].counts.broken)
 
     names = [member.name for member in ensemble.members]
     has_ensemble = scorers.options.ensemble is not None and len(names) > 1
     names += [f"the ensemble ({ensemble.rule.method})"] if has_ensemble else []
     judged: list[list[Judged]] = [[] for _ in names]
-    blinded: list[list[Judged]] = [[] for _ in names]
-    reason = "it has no pair that is ranked."
+    judged_swapped: list[list[Judged]] = [[] for _ in names]
+    reason = "it has no ranked pair."
     for position, (sample, (by_member,)) in enumerate(scorers.score(staged, rows + len(swapped))):
         results = [
-            combine(sample, [own], [member], ensemble.rule)
-            for own, member in zip(by_member, ensemble.members, strict=True)
+            combine(sample, [scored], [member], ensemble.rule)
+            for scored, member in zip(by_member, ensemble.members, strict=True)
         ]
         results += [combine(sample, by_member, ensemble.members, ensemble.rule)] if has_ensemble else []
         # A row that any model cannot score is left out for all, so that they are compared on the same pairs.
@@ -63,16 +65,17 @@ def evaluate(scorers: Scorers) -> Evaluated:
             position if position < rows else swapped[position - rows],
             list(map(characters, sample.responses)),
         )
-        for own, result in zip(judged if position < rows else blinded, results, strict=True):
-            own.append(Judged(index, sample.labels, sample.category, lengths, [each or 0.0 for each in result.scores]))
+        for model_rows, result in zip(judged if position < rows else judged_swapped, results, strict=True):
+            scores = [each or 0.0 for each in result.scores]
+            model_rows.append(Judged(index, sample.labels, sample.category, lengths, scores))
     if not judged[0]:
         raise BadInput(f"no row of the data can be evaluated: {reason}")
     if skipped["unscored"]:
         session.reporter.note(f"warning: {skipped['unscored']:,} rows could not be scored. The last is {reason}")
 
     models = [
-        {"name": name, **measure(own), "pictures_swapped": _swap_test(own, other)}
-        for name, own, other in zip(names, judged, blinded, strict=True)
+        {"name": name, **measure(original), "pictures_swapped": _swap_test(original, other)}
+        for name, original, other in zip(names, judged, judged_swapped, strict=True)
     ]
     comparisons = [
         {"first": names[0], "second": name, **compare(judged[0], other)}
@@ -90,9 +93,9 @@ def evaluate(scorers: Scorers) -> Evaluated:
 
 
 def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
-    """Writes the usable rows, and after them those with images again, each image changed for another.
+    """Writes the usable rows, then a copy of each row that has images, with every image replaced by another.
 
-    Returns how many the former are, and which of them the latter repeat.
+    Returns the number of usable rows, and the indices of those that were copied.
     """
 
     def usable() -> Iterator[Sample]:
@@ -119,10 +122,10 @@ def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
     return rows, swapped
 
 
-def _swap_test(judged: list[Judged], blinded: list[Judged]) -> dict[str, Any] | None:
-    both = {row.index for row in judged} & {row.index for row in blinded}
-    sides = [[row for row in side if row.index in both] for side in (judged, blinded)]
+def _swap_test(judged: list[Judged], judged_swapped: list[Judged]) -> dict[str, Any] | None:
+    both = {row.index for row in judged} & {row.index for row in judged_swapped}
+    sides = [[row for row in side if row.index in both] for side in (judged, judged_swapped)]
     if not both:
         return None
-    own, other = map(accuracy_of, sides)
-    return other | {"accuracy_with_own_pictures": own["accuracy"], "p_value": compare(*sides)["p_value"]}
+    original, other = map(accuracy_of, sides)
+    return other | {"accuracy_with_own_pictures": original["accuracy"], "p_value": compare(*sides)["p_value"]}

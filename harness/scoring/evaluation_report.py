@@ -1,4 +1,4 @@
-"""`eval`'s figures as rows of text, and its page."""
+"""Formats `eval`'s metrics as rows of text and as an HTML page."""
 
 import base64
 import io
@@ -32,8 +32,8 @@ def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Accuracy", describe_accuracy(model)
     yield "Ties", f"{model['ties']:,} pairs have equal scores, and count as wrong"
     if "sign_accuracy" in model:
-        yield "Sign", "{sign_accuracy:.1%} right, against {majority_baseline:.1%} for the majority".format(**model)
-        auc = "no AUC, as all have one label" if model["auc"] is None else f"AUC {model['auc']:.3f}"
+        yield "Sign", "{sign_accuracy:.1%} correct; the majority class scores {majority_baseline:.1%}".format(**model)
+        auc = "no AUC, as all labels are the same" if model["auc"] is None else f"AUC {model['auc']:.3f}"
         yield "", f"balanced accuracy {model['balanced_accuracy']:.1%}, {auc}"
     yield "Calibration", "error {error:.3f}, Brier {brier:.3f}, log loss {log_loss:.3f}".format(**model["calibration"])
     baseline = f"Always picking the longer would score {length['longer_baseline']}."
@@ -42,9 +42,10 @@ def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "", f"Accuracy is {longer} where the label ranks the longer higher, and {shorter} where it does not."
     if swapped := model["pictures_swapped"]:
         own, other = swapped["accuracy_with_own_pictures"], swapped["accuracy"]
-        verdict = "it uses them" if swapped["p_value"] < 0.05 and other < own else "no clear sign that it uses them"
-        yield "Images", f"{own:.1%} with their own, {other:.1%} when swapped: {verdict}"
-    yield "Scores", f"mean {model['score_mean']:.3f}, deviation {model['score_std']:.3f}"
+        uses_images = swapped["p_value"] < 0.05 and other < own
+        verdict = "the model uses the images" if uses_images else "no clear sign that the model uses the images"
+        yield "Images", f"{own:.1%} accuracy with the correct images, {other:.1%} with swapped ones: {verdict}"
+    yield "Scores", f"mean {model['score_mean']:.3f}, standard deviation {model['score_std']:.3f}"
 
 
 def describe_comparison(compared: dict[str, Any]) -> str:
@@ -91,12 +92,12 @@ def _histogram(judged: list[Judged], sides: tuple[str, str]) -> dict[str, str]:
 
 
 def _reliability(bins: list[dict[str, float]]) -> dict[str, str]:
-    axes = new_plot("Reliability", "the model's confidence", "share that it gets right")
+    axes = new_plot("Reliability", "the model's confidence", "accuracy")
     most = max(each["pairs"] for each in bins)
     axes.plot([0.5, 1], [0.5, 1], ":", color="grey", label="well calibrated")
     points = [each["confidence"] for each in bins], [each["accuracy"] for each in bins]
     axes.plot(*points, linewidth=1)
-    axes.scatter(*points, [10 + 110 * each["pairs"] / most for each in bins], label="area shows the pairs")
+    axes.scatter(*points, [10 + 110 * each["pairs"] / most for each in bins], label="area shows the number of pairs")
     return as_image(axes)
 
 

@@ -1,4 +1,4 @@
-"""What `eval` reports of one model, and of two together."""
+"""The metrics that `eval` reports for one model, and for comparing two."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,14 +23,14 @@ class Judged:
 
 
 def pairs_of(rows: Sequence[Judged]) -> Iterator[tuple[Judged, int, int, float]]:
-    """Each comparison: its row, its higher and lower response, and the gap between their scores."""
+    """Yields each labelled pair: its row, the indices of the higher and lower response, and their score gap."""
     for row in rows:
         for high, low in row.labels.comparisons():
             yield row, high, low, row.scores[high] - row.scores[low]
 
 
 def accuracy_of(rows: Sequence[Judged]) -> dict[str, Any]:
-    """The pairs of a group are not independent, so the interval counts each row once."""
+    """Returns pairwise accuracy with its 95% interval, which counts rows because a row's pairs are not independent."""
     is_right = [gap > 0 for *_, gap in pairs_of(rows)]
     interval = statistics.wilson_interval(fmean(is_right), len(rows))
     return {"pairs": len(is_right), "accuracy": fmean(is_right), "interval": interval}
@@ -55,7 +55,7 @@ def measure(rows: Sequence[Judged]) -> dict[str, Any]:
         "ties": sum(gap == 0 for gap in gaps),
         "score_mean": fmean(scores),
         "score_std": pstdev(scores),
-        "categories": {name: accuracy_of(own) for name, own in sorted(by_category.items())},
+        "categories": {name: accuracy_of(category_rows) for name, category_rows in sorted(by_category.items())},
         "calibration": statistics.calibration(gaps),
         "length": {
             "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by),
@@ -82,7 +82,10 @@ def _safety(rows: Sequence[Judged]) -> dict[str, Any]:
 
 
 def compare(first: Sequence[Judged], second: Sequence[Judged]) -> dict[str, Any]:
-    """Row by row. The difference is the second's accuracy less the first's. On pairs the test is McNemar's."""
+    """Compares two models row by row. `difference` is the second model's accuracy minus the first's.
+
+    The p-value is from a sign test, which is McNemar's test when each row is one pair.
+    """
     changes = [accuracy_of([b])["accuracy"] - accuracy_of([a])["accuracy"] for a, b in zip(first, second, strict=True)]
     only_first, only_second = sum(each < 0 for each in changes), sum(each > 0 for each in changes)
     return {

@@ -31,7 +31,7 @@ class ScorerFiles:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Scorers that answer as one."""
+    """One or more scorers, and the rule that combines their scores."""
 
     scorers: list[ScorerFiles]
     members: list[Member]
@@ -45,7 +45,7 @@ class Ensemble:
 def open_ensemble(
     names: list[str], kind: str | None, rule: EnsembleRule, normalizes: bool, reporter: Reporter
 ) -> Ensemble:
-    """`kind` is for other people's models, which do not say whether they give rewards or costs."""
+    """Opens and verifies the models. `kind` is for third-party ones, which do not record whether they are rm or cm."""
     scorers = [_open_scorer(each, reporter) for name in names for each in _members_of(name)]
     kinds = {scorer.facts.kind for scorer in scorers if scorer.facts} | ({kind} if kind else set())
     if len(kinds) > 1:
@@ -59,7 +59,7 @@ def open_ensemble(
 
 
 def _members_of(name: str) -> list[str]:
-    """The folder that `train --seeds` wrote stands for all its runs."""
+    """Expands a folder that `train --seeds` wrote into its runs. Any other name is a single member."""
     seeds = sorted(Path(name).glob("seed-*/receipt.json"), key=lambda path: (len(str(path)), path))
     return [str(path.parent) for path in seeds] or [name]
 
@@ -72,7 +72,7 @@ def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
     facts = ExportFacts.read(model.place.fetch(FACTS_FILE)) if FACTS_FILE in model.place.names else None
     has_head = is_classifier(model.config) or is_scalar_model(model.config) or is_multimodal(model.config)
     if not has_head or (facts and facts.kind in POLICIES):
-        raise BadInput(f"{name} has no score head, so it is no scorer.", "`scorewright train rm` trains one.")
+        raise BadInput(f"{name} has no score head, so it cannot score.", "Train a scorer with `scorewright train rm`.")
     return ScorerFiles(
         name,
         model.verified_files(QuietReporter() if is_local(source) else reporter),
@@ -89,7 +89,7 @@ def _member(scorer: ScorerFiles, normalizes: bool, is_cost: bool) -> Member:
         raise BadInput(
             f"{scorer.name} has no evaluation to normalize by.", "Leave --normalize off, or train with held-out rows."
         )
-    # A cost's sign says whether a response is harmful, so its zero stays.
+    # A cost's sign says whether a response is harmful, so costs are scaled but not shifted.
     return member.model_copy(
         update={"shift": 0.0 if is_cost else scorer.facts.score_mean, "scale": scorer.facts.score_std}
     )

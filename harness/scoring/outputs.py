@@ -1,4 +1,4 @@
-"""The files that the scoring commands write. None is overwritten, and each appears whole or not at all."""
+"""Writes the scoring commands' output files atomically, and refuses to overwrite existing ones."""
 
 import json
 import secrets
@@ -18,7 +18,7 @@ def refuse_existing_file(path: Path | None) -> None:
 
 @contextmanager
 def writing_text(path: Path) -> Iterator[IO[str]]:
-    """The file appears whole or not at all. Open it first, so that a bad place is found before any scoring."""
+    """Opens a temporary file that becomes `path` on success. Open it before scoring, so that a bad path fails early."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +26,7 @@ def writing_text(path: Path) -> Iterator[IO[str]]:
     except OSError as error:
         raise BadInput(f"{path} cannot be written: {error.strerror}.") from error
     try:
-        # Half a character in the input stays the JSON escape that it was.
+        # backslashreplace writes a lone surrogate from the input back as the same JSON escape.
         with temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
         temporary.rename(path)

@@ -1,4 +1,4 @@
-"""Takes users' rows through the scorers and back, in order, with their columns, and one at a time."""
+"""Streams the user's rows through the scorers, preserving their order and their columns."""
 
 import base64
 import json
@@ -28,15 +28,15 @@ class ScoredRow:
     record: Record
     is_list: bool
     problem: str | None
-    """Why it could not be read. If so, it has none of the below."""
+    """Why the row could not be read. If set, the fields below are empty."""
     sample: Sample | None = None
     by_member: tuple[list[Scored], ...] = ()
     combined: tuple[Scored, ...] = ()
-    """Both for each ensemble."""
+    """`by_member` and `combined` both have one entry per ensemble."""
 
 
 def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) -> list[DataFile]:
-    """Files from several sources are named as they were given, since their own names may be the same."""
+    """Opens the --data files. With several sources, each name includes its source, since file names may collide."""
     files = []
     for given in sources:
         settings = scorers.recipe.data.model_copy(update={"train": anchor_source("data.train", given, Path.cwd())})
@@ -50,7 +50,7 @@ def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) 
             layout = SampleReader("score", scorers.recipe).check_columns(files[-1])
             if needs_lists and layout and layout.schema.shape not in ("pair", "list"):
                 raise BadInput(
-                    f"{name} has one response a row.", "Give each prompt one row, with a list of `responses`."
+                    f"{name} has one response per row.", "Give each prompt one row, with a list of `responses`."
                 )
     return files
 
@@ -77,14 +77,14 @@ def scored_rows(files: list[DataFile], scorers: Scorers) -> Iterator[ScoredRow]:
                 continue
             sample, by_member = next(results)
             combined = (
-                combine(sample, own, ensemble.members, ensemble.rule)
-                for own, ensemble in zip(by_member, scorers.ensembles, strict=True)
+                combine(sample, scored, ensemble.members, ensemble.rule)
+                for scored, ensemble in zip(by_member, scorers.ensembles, strict=True)
             )
             yield ScoredRow(file, record, is_list, None, sample, tuple(by_member), tuple(combined))
 
 
 def _as_json(value: Any) -> Any:
-    """Bytes become a data URI, which reads as the same image, and NaN becomes null."""
+    """Makes a value JSON-serializable. Bytes become a data URI, which loads as the same image, and NaN becomes null."""
     if isinstance(value, dict):
         is_image = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
         return {key: _as_json(each) for key, each in value.items()} if not is_image else _as_json(value["bytes"])
@@ -98,7 +98,7 @@ def _as_json(value: Any) -> Any:
 
 
 def with_columns(record: Record, added: Record) -> Record:
-    """A column of the user's that has one of our names is kept, as `input_NAME`."""
+    """Adds columns to a record. An existing column with the same name is kept as `input_NAME`."""
     kept = {}
     for name, value in record.items():
         new_name = name

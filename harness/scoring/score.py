@@ -1,4 +1,4 @@
-"""`scorewright score`."""
+"""`scorewright score`: writes each row with its scores, and summarizes each file."""
 
 from array import array
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class Tally:
 
 
 def score_files(files: list[DataFile], scorers: Scorers, out: Path) -> list[dict[str, Any]]:
-    """Returns a summary of each file."""
+    """Writes the scored rows to `out`, and returns a summary of each file."""
     tallies = {file.name: Tally() for file in files}
     with writing_lines(out) as write:
         for row in scored_rows(files, scorers):

@@ -1,4 +1,4 @@
-"""Has a runtime score staged rows with some models, on reserved devices."""
+"""Reserves devices and launches a job that scores staged rows, or serves scores, with the given models."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -70,9 +70,9 @@ class Scorers:
         published: tuple[str, int] | None = None,
     ) -> None:
         launcher, scorers, options, reporter = self.launcher, self.members, self.options, self.session.reporter
-        own = next((scorer.facts.precision for scorer in scorers if scorer.facts), "bf16")
+        trained_in = next((scorer.facts.precision for scorer in scorers if scorer.facts), "bf16")
         recipe = self.recipe = self.recipe.changed(
-            "train", precision=options.precision or (own if self.recipe.compute.gpus else "fp32")
+            "train", precision=options.precision or (trained_in if self.recipe.compute.gpus else "fp32")
         )
         note_slow_bf16(recipe, "--precision fp32", reporter)
         scoring = Scoring(
@@ -100,7 +100,7 @@ class Scorers:
         ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)
         with ExitStack() as files:
             paths = [[self.session.run.scores_of(member, rank) for member in range(count)] for rank in range(ranks)]
-            by_rank = [[files.enter_context(path.open("rb")) for path in own] for own in paths]
+            by_rank = [[files.enter_context(path.open("rb")) for path in rank_paths] for rank_paths in paths]
             for index, sample in enumerate(read_samples(staged / ROWS_NAME)):
                 scored = (Scored.model_validate_json(file.readline()) for file in by_rank[index // CHUNK_ROWS % ranks])
                 yield sample, [[next(scored) for _ in ensemble.members] for ensemble in self.ensembles]

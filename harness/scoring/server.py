@@ -1,4 +1,4 @@
-"""`scorewright serve`."""
+"""`scorewright serve`: checks the address and the token, and launches the scoring server."""
 
 import hashlib
 import ipaddress
@@ -13,15 +13,13 @@ from harness.scoring.scorers import Scorers
 
 
 def free_address(host: str, port: int) -> tuple[str, int]:
-    """Found out before any weights are loaded. Port 0 becomes one that is free."""
+    """Resolves the address and checks that it is free, before any weights are loaded. Port 0 becomes a free port."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.create_server((str(address[0]), port), family=family) as probe:
             return str(address[0]), int(probe.getsockname()[1])
     except OSError as error:
-        raise NoResources(
-            f"{host}:{port} cannot be listened on: {error.strerror}.", "Change --host or --port."
-        ) from error
+        raise NoResources(f"cannot listen on {host}:{port}: {error.strerror}.", "Change --host or --port.") from error
 
 
 def read_token(given: str | None, file: Path | None) -> str | None:
@@ -30,7 +28,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     except (OSError, ValueError) as error:
         raise BadInput(f"--token-file: {file} cannot be read.") from error
     if token is not None and not token.strip():
-        raise BadInput("the token is empty.", "Give one, or leave it out to serve without.")
+        raise BadInput("the token is empty.", "Give one, or leave it out to serve without authentication.")
     return token and token.strip()
 
 
@@ -38,7 +36,7 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, max_wai
     session, (host, port), (ensemble,) = scorers.session, address, scorers.ensembles
     if not token and not ipaddress.ip_address(host).is_loopback:
         session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
-    for member in ensemble.members:  # /health shows the names, and the folders above may name a person
+    for member in ensemble.members:  # /health shows these names, and a full path may reveal a user name
         member.name = "/".join(Path(member.name).parts[-2:])
     serving = Serving(
         host=scorers.launcher.runtime.listen_host(host),

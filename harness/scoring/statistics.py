@@ -1,4 +1,4 @@
-"""The statistics that `eval` and `best-of-n` report. SciPy is slow to import, so that is done late."""
+"""The statistics that `eval` and `best-of-n` report. SciPy is imported lazily, because it is slow to load."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ BINS = 10
 
 
 def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
-    """The 95% interval. SciPy's needs a whole number of successes, and a ranked group can be partly right."""
+    """The 95% Wilson interval. SciPy's needs an integer success count, but a ranked group can be partly right."""
     centre = proportion + Z**2 / (2 * count)
     spread = Z * math.sqrt(proportion * (1 - proportion) / count + Z**2 / (4 * count**2))
     scale = 1 + Z**2 / count
@@ -37,11 +37,11 @@ def calibration(score_gaps: Sequence[float]) -> dict[str, Any]:
     in_bin = numpy.digitize(confidence, numpy.linspace(0.5, 1, BINS + 1)[1:-1], right=True)
     bins = [
         {
-            "pairs": int(own.sum()),
-            "confidence": float(confidence[own].mean()),
-            "accuracy": float((gaps[own] > 0).mean()),
+            "pairs": int(mask.sum()),
+            "confidence": float(confidence[mask].mean()),
+            "accuracy": float((gaps[mask] > 0).mean()),
         }
-        for own in (in_bin == index for index in numpy.unique(in_bin))
+        for mask in (in_bin == index for index in numpy.unique(in_bin))
     ]
     return {
         "log_loss": float(-log_expit(gaps).mean()),
@@ -83,16 +83,18 @@ def pearson(first: Sequence[float], second: Sequence[float]) -> float | None:
 
 
 def expected_best(proxy: Sequence[float], values: Sequence[float], n: int) -> float:
-    """The mean, over all subsets of n, of the value of the one with the highest proxy score (Nakano et al.'s
-    unbiased estimator). Equal proxy scores share their chance."""
+    """The expected value of the response with the highest proxy score, averaged over all subsets of n responses.
+
+    This is Nakano et al.'s unbiased estimator. Responses with equal proxy scores are equally likely to be picked.
+    """
     expected, below, subsets = 0.0, 0, math.comb(len(proxy), n)
     for _, tied in groupby(sorted(zip(proxy, values, strict=True)), lambda each: each[0]):
-        own = [value for _, value in tied]
-        expected += (math.comb(below + len(own), n) - math.comb(below, n)) / subsets * fmean(own)
-        below += len(own)
+        tied_values = [value for _, value in tied]
+        expected += (math.comb(below + len(tied_values), n) - math.comb(below, n)) / subsets * fmean(tied_values)
+        below += len(tied_values)
     return expected
 
 
 def best_of_n_kl(n: int) -> float:
-    """An upper bound, in nats, on the divergence from the policy that was sampled."""
+    """An upper bound, in nats, on the KL divergence of best-of-n from the policy that was sampled."""
     return math.log(n) - (n - 1) / n

@@ -1,1 +1,1 @@
-"""`scorewright archive`: a folder cut into parts, for moving large checkpoints over an unreliable link."""
+"""`scorewright archive`: splits a folder into parts, for moving large checkpoints over an unreliable link."""

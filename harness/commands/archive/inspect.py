@@ -1,4 +1,4 @@
-"""Says what a checkpoint or an archive holds. It loads no tensor and runs no pickle."""
+"""Describes a checkpoint or an archive, without loading tensors or unpickling anything."""
 
 import math
 import pickletools
@@ -30,15 +30,15 @@ def inspect(folder: Path) -> dict[str, Any]:
     if (folder / MANIFEST).exists():
         return _archive(folder)
     if (folder / STATE).exists():
-        return _ours(folder)
+        return _scorewright(folder)
     for parent in (folder, folder / "checkpoints"):
         if steps := steps_in(parent):
-            return _ours(folder_of(parent, steps[0]))
+            return _scorewright(folder_of(parent, steps[0]))
     if (folder / "latest").is_file():
         folder /= Path((folder / "latest").read_text(errors="replace").strip()).name
     if any(folder.glob("*_states.pt")):
         return _deepspeed(folder)
-    raise BadInput(f"{folder} is not an archive, a checkpoint of ours, or one of DeepSpeed's.")
+    raise BadInput(f"{folder} is not an archive, a Scorewright checkpoint or a DeepSpeed checkpoint.")
 
 
 def _archive(folder: Path) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def _sizes(folder: Path) -> dict[str, Any]:
     return {"folder": str(folder), "hashes_checked": False, "bytes": sum(files.values()), "files": files}
 
 
-def _ours(folder: Path) -> dict[str, Any]:
+def _scorewright(folder: Path) -> dict[str, Any]:
     state = CheckpointState.read(folder / STATE)
     tensors: Counter[str] = Counter()
     for path in shard_files(folder):
@@ -99,7 +99,7 @@ def _deepspeed(folder: Path) -> dict[str, Any]:
 
 
 def _literals(path: Path) -> Iterator[str | int]:
-    """The texts and integers that a torch file's pickle spells out, read as opcodes and never carried out."""
+    """Yields the string and integer literals in a torch file's pickle. The opcodes are parsed, never executed."""
     try:
         with zipfile.ZipFile(path) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -1,4 +1,7 @@
-"""archive.json. The files' bytes lie end to end in its order, and the parts cut that one stream."""
+"""The archive format, and the file handling that `pack` and `restore` share.
+
+The files are concatenated in the order that archive.json lists them, and that one stream is split into parts.
+"""
 
 import os
 from collections.abc import Iterable
@@ -47,9 +50,12 @@ def part_name(index: int) -> str:
 
 
 def claim_target(target: Path, source: Path, marker: str, owner: str) -> None:
-    """The target must be new, empty, or this same work's, begun before. `marker` is a file that holds `owner`."""
+    """Creates the target folder, and marks it as in progress by writing `owner` to the file `marker`.
+
+    The folder must be new, empty, or left by an interrupted attempt with the same owner.
+    """
     if target.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(target.resolve()):
-        raise BadInput(f"{target} and {source} lie inside one another.", "Name another folder with --out.")
+        raise BadInput(f"{target} and {source} overlap: one is inside the other.", "Name another folder with --out.")
     is_ours = (target / marker).is_file() and (target / marker).read_bytes() in (os.fsencode(owner), b"")
     if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"{target} already exists, and is never overwritten.", "Name another folder with --out.")
@@ -58,10 +64,10 @@ def claim_target(target: Path, source: Path, marker: str, owner: str) -> None:
 
 
 def refuse_without_room(target: Path, needed: int) -> None:
-    there = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
+    written = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
     status = os.statvfs(target)
-    if (free := status.f_bavail * status.f_frsize) < needed - there:
-        raise NoResources(f"{target} needs {needed - there:,} more bytes, and {free:,} are free.", "Free some space.")
+    if (free := status.f_bavail * status.f_frsize) < needed - written:
+        raise NoResources(f"{target} needs {needed - written:,} more bytes, but {free:,} are free.", "Free some space.")
 
 
 def write_durably(path: Path, temporary: Path, chunks: Iterable[bytes | bytearray]) -> None:

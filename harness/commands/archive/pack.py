@@ -1,4 +1,4 @@
-"""Cuts a folder into parts. Run again after an interruption, it rewrites only the parts that are not right."""
+"""Splits a folder into parts. When rerun after an interruption, it writes only the missing or incorrect parts."""
 
 import hashlib
 import os
@@ -41,7 +41,9 @@ def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveMan
                 if len(pending) == part_bytes:
                     _add_part(manifest, target, pending)
             if (file.tell(), path.stat().st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-                raise BadInput(f"{path} changed while it was packed.", "Run this again once nothing is writing to it.")
+                raise BadInput(
+                    f"{path} changed while it was being packed.", "Run this again once nothing is writing to it."
+                )
         name, executable = path.relative_to(source).as_posix(), bool(before.st_mode & stat.S_IXUSR)
         manifest.files.append(
             PackedFile(path=name, bytes=before.st_size, sha256=digest.hexdigest(), executable=executable)
@@ -66,7 +68,7 @@ def _add_part(manifest: ArchiveManifest, target: Path, pending: bytearray) -> No
 
 
 def _contents(source: Path) -> tuple[list[str], list[Path]]:
-    """A link to a file is packed as that file, as a hub snapshot needs."""
+    """Returns the subfolders and files to pack. A link to a file counts as that file, since hub snapshots use links."""
 
     def refuse(error: OSError) -> None:
         raise BadInput(f"{error.filename} cannot be read: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""Rebuilds a folder from its parts. Run again after an interruption, it keeps the files that are right."""
+"""Rebuilds a folder from its parts. When rerun after an interruption, it keeps the files that are already correct."""
 
 import hashlib
 from bisect import bisect_right
@@ -24,30 +24,35 @@ MARKER = ".restoring"
 
 def read_manifest(archive: Path) -> ArchiveManifest:
     if not (archive / MANIFEST).exists():
-        raise BadInput(f"{archive} has no {MANIFEST}.", "It is written last: finish the `archive pack`, or the copy.")
+        raise BadInput(
+            f"{archive} has no {MANIFEST}.",
+            "That file is written last. Finish running `archive pack`, or finish copying the archive.",
+        )
     manifest = ArchiveManifest.read(archive / MANIFEST)
     names = [*manifest.folders, *(file.path for file in manifest.files)]
     if len(set(names)) < len(names) or sum(each.bytes for each in manifest.files) != sum(
         each.bytes for each in manifest.parts
     ):
-        raise BadInput(f"{archive / MANIFEST} contradicts itself.", "Copy it again.")
+        raise BadInput(
+            f"{archive / MANIFEST} is inconsistent: it repeats a name, or its sizes do not add up.", "Copy it again."
+        )
     return manifest
 
 
 def restore(archive: Path, target: Path) -> ArchiveManifest:
     manifest = read_manifest(archive)
     _refuse_bad_parts(archive, manifest)
-    # Named by the manifest's hash, which no file inside the manifest can know.
+    # The marker's name includes the manifest's hash, so it cannot collide with a file that the manifest lists.
     owner = sha256_of_file(archive / MANIFEST)
     marker = f"{MARKER}-{owner[:16]}"
     claim_target(target, archive, marker, owner)
     refuse_without_room(target, sum(file.bytes for file in manifest.files))
     for folder in manifest.folders:
-        _place(target, folder).mkdir(parents=True, exist_ok=True)
+        _path_inside(target, folder).mkdir(parents=True, exist_ok=True)
     part_starts = [0, *accumulate(part.bytes for part in manifest.parts)]
     position = 0
     for file in manifest.files:
-        path = _place(target, file.path)
+        path = _path_inside(target, file.path)
         if not (path.is_file() and sha256_of_file(path) == file.sha256):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_durably(path, target / f"{marker}.unfinished", _bytes_of(file, position, archive, part_starts))
@@ -69,10 +74,10 @@ def _refuse_bad_parts(archive: Path, manifest: ArchiveManifest) -> None:
         if found.get(name) != part.sha256 or (archive / name).stat().st_size != part.bytes
     ]
     if problems:
-        raise BadInput("\n".join([f"{archive} is not whole.", *problems]), "Copy these parts again.")
+        raise BadInput("\n".join([f"{archive} has missing or damaged parts.", *problems]), "Copy these parts again.")
 
 
-def _place(target: Path, name: str) -> Path:
+def _path_inside(target: Path, name: str) -> Path:
     if not (target / name).resolve().is_relative_to(target.resolve()):
         raise BadInput(f"{target / name} leads out of {target}, through a link.", "Restore into an empty folder.")
     return target / name
@@ -88,6 +93,4 @@ def _bytes_of(file: PackedFile, position: int, archive: Path, part_starts: list[
                 position += len(chunk)
                 yield chunk
     if digest.hexdigest() != file.sha256:
-        raise BadInput(
-            f"{file.path} does not come out with the hash that {MANIFEST} gives it.", f"Copy {MANIFEST} again."
-        )
+        raise BadInput(f"{file.path} does not match its hash in {MANIFEST} once restored.", f"Copy {MANIFEST} again.")

@@ -1,4 +1,4 @@
-"""How much data a run has: from its pin, from its rows' bytes, or from their tokens."""
+"""Works out the number and lengths of a run's rows: from the data's pin, from their bytes, or from their tokens."""
 
 import math
 import os
@@ -31,10 +31,10 @@ TEMPLATE_TOKENS = 10
 class DataSize:
     basis: Literal["pin", "bytes", "tokens"]
     rows: int
-    """Only tokens show which rows are dropped for their length, so the other bases count those too."""
+    """Unless the basis is tokens, this includes rows that training will drop as too long."""
     workload: Workload
     row: Callable[[int], RowSize]
-    """A pin knows only the mean row."""
+    """Returns the size of the row at an index. A pin records only averages, so there every row has the mean size."""
     lengths: Sequence[int] = ()
     costs: Sequence[int] = ()
 
@@ -51,7 +51,7 @@ def size_from_pin(request: Request, image_tokens: int) -> DataSize | None:
     prefix = image_tokens + facts["mean_prompt_tokens"]
     mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
     longest = min(settings.max_length, facts["longest_sequence"]) + sum(responses[1:])
-    workload = Workload(longest, mean.tokens, _repeated([mean]))
+    workload = Workload(longest, mean.tokens, _repeated_share([mean]))
     return DataSize("pin", min(rows, settings.limit_train or rows), workload, lambda _: mean)
 
 
@@ -60,12 +60,12 @@ def size_from_bytes(request: Request, image_tokens: int, reporter: Reporter) -> 
     with TemporaryDirectory(prefix="scorewright-") as scratch, Cache(Path(scratch), reporter) as cache:
         data = gather_data(SampleReader(request.kind, request.recipe, image_tokens > 0), Path(scratch), cache, reporter)
         refuse_unusable_data(data.staged, None, request.recipe)
-        whole = [_guess_size(sample, image_tokens) for sample in read_samples(data.folder / "train.jsonl")]
-    if too_long := sum(row.prefix + max(row.suffixes) > max_length for row in whole):
-        reporter.note(f"warning: about {too_long:,} of {len(whole):,} rows look longer than data.max_length.")
-    rows = [_within(row, max_length) for row in whole]
+        guessed = [_guess_size(sample, image_tokens) for sample in read_samples(data.folder / "train.jsonl")]
+    if too_long := sum(row.prefix + max(row.suffixes) > max_length for row in guessed):
+        reporter.note(f"warning: about {too_long:,} of {len(guessed):,} rows look longer than data.max_length.")
+    rows = [_capped(row, max_length) for row in guessed]
     lengths = [row.tokens for row in rows]
-    workload = Workload(max(lengths), fmean(lengths), _repeated(rows))
+    workload = Workload(max(lengths), fmean(lengths), _repeated_share(rows))
     return DataSize("bytes", len(rows), workload, rows.__getitem__, lengths, lengths)
 
 
@@ -86,7 +86,7 @@ def size_from_tokens(prepared: Prepared) -> DataSize:
     return DataSize("tokens", len(examples), workload, row, examples.packed_lengths, examples.costs)
 
 
-def _repeated(rows: list[RowSize]) -> float:
+def _repeated_share(rows: list[RowSize]) -> float:
     return sum(row.prefix * (len(row.suffixes) - 1) for row in rows) / sum(row.tokens for row in rows)
 
 
@@ -103,7 +103,7 @@ def _guess_size(sample: Sample, image_tokens: int) -> RowSize:
     )
 
 
-def _within(row: RowSize, max_length: int) -> RowSize:
-    """A guess can be too high, so a row that looks too long is counted as one that just fits."""
+def _capped(row: RowSize, max_length: int) -> RowSize:
+    """Scales a row that looks too long down to `max_length`. It is not dropped, because the guess can be too high."""
     longest = row.prefix + max(row.suffixes)
     return row if longest <= max_length else row.scaled_to(row.tokens * max_length // longest)

@@ -50,7 +50,7 @@ def make_plan(
     room = room_for(request, root)
     is_assumed = bool(recipe.compute.gpus) and (gpu_gib is not None or room.gpu_bytes is None)
     if is_assumed:
-        # What CUDA can use of a GPU that is sold as this size.
+        # CUDA can use about 99% of a GPU's nominal memory.
         room = replace(room, gpu_bytes=int(0.99 * (gpu_gib or USUAL_GPU_GIB) * 2**30))
     problems = shortfalls(shape, recipe, nodes, workload, room)
     settled = settle_recomputing(shape, recipe, nodes, workload, room)
@@ -99,7 +99,7 @@ def _launch(request: Request, stack: Stack) -> dict[str, Any]:
             uuids = [str(gpu.uuid) for gpu in choose(request.wanted_gpus, survey())]
             devices = ", ".join(uuids)
         except NoResources as error:
-            devices = f"not now: {error.problem.splitlines()[0]}"
+            devices = f"not available now: {error.problem.splitlines()[0]}"
     return {
         "runtime": preview_runtime(
             placement.runtime, placement.allow_unpinned, stack, gpu_host_for(request.recipe), request.cluster.nodes > 1

@@ -1,4 +1,4 @@
-"""`plan --rehearse`: finds the largest passes that the data gives, and has the trainer take them on no device."""
+"""`plan --rehearse`: finds the data's largest micro-batches, and has the trainer run them on the meta device."""
 
 import math
 from dataclasses import dataclass
@@ -38,12 +38,12 @@ class Rehearser:
 
     @cached_property
     def launcher(self) -> Launcher:
-        """In the runtime that `train` would choose on this host, so that no image is built which its driver refuses."""
+        """Uses the runtime that `train` would choose here, to avoid building an image that the driver cannot run."""
         gpus = gpu_host_for(self.request.recipe)
         return self.session.launcher(self.request.placement, self.stack, gpus if gpus and gpus.gpu_names else None)
 
     def size_of_rows(self, image_tokens: int) -> DataSize:
-        """In tokens, as `train` would count them, unless the model's tokenizer is not to be had."""
+        """Measures the rows in tokens, as `train` would. Falls back to their bytes if the tokenizer is unavailable."""
         request, session = self.request, self.session
         if reason := self._why_no_tokenizer():
             session.reporter.note(f"warning: the rows' lengths are guessed from their bytes, because {reason}")
@@ -62,18 +62,18 @@ class Rehearser:
             return None
         try:
             files = open_model(settings, self.session.reporter).settings_files()
-        except ScorewrightError as error:  # the config came from the pin, and the hub is out of reach
+        except ScorewrightError as error:  # the config came from the pin, and the hub is unreachable
             return error.problem
         return None if files.keys() & VOCABULARY_FILES else f"{settings.source} has no tokenizer."
 
     def rehearse(self, recipe: Recipe, config: dict[str, Any], shape: Shape, data: DataSize) -> dict[str, Any]:
-        """Returns the plan's keys for it. `recipe` has the layers to recompute settled."""
+        """Runs the rehearsal, and returns its entries for the plan. `recipe` must already fix recompute_layers."""
         ranks = self.request.cluster.nodes * recipe.compute.ranks_per_node
         by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
-        held = 2 * math.ceil(recipe.train.batch_rows / ranks)
+        rows_in_memory = 2 * math.ceil(recipe.train.batch_rows / ranks)
         rehearsal = Rehearsal(
-            config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=held, passes=passes
+            config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=rows_in_memory, passes=passes
         )
         self.launcher.run("rehearse", Job(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal), {})
         usages = Usage.read(self.session.run.usage).ranks
@@ -97,35 +97,38 @@ class Rehearser:
 
 
 def _passes_of_rows(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:
-    """Each rank's largest first pass and largest later pass in the whole run, and the most passes in an update.
+    """Returns each rank's largest first and largest later micro-batch, and the most micro-batches in any update.
 
-    All later passes are alike to the engine, so these two stand for the update.
+    The engine treats every micro-batch after an update's first alike, so these two represent the run's worst case.
     """
     schedule, count = Schedule(recipe, data.rows), 1
     largest: list[dict[bool, tuple[int, list[int]]]] = [{} for _ in range(ranks)]
     for step in range(1, schedule.steps + 1):
         rows = schedule.rows_of(step)
-        dealt = micro_batches(rows, data.lengths, data.costs, ranks, recipe.compute.micro_batch_tokens)
-        count = max(count, len(dealt[0]))
-        for own, passes in zip(largest, dealt, strict=True):
+        by_rank = micro_batches(rows, data.lengths, data.costs, ranks, recipe.compute.micro_batch_tokens)
+        count = max(count, len(by_rank[0]))
+        for rank_largest, passes in zip(largest, by_rank, strict=True):
             for index, rows in enumerate(passes):
                 found = sum(data.lengths[row] for row in rows), rows
-                own[index > 0] = max(found, own.get(index > 0, found))
-    return [[list(map(data.row, rows)) for _, rows in own.values()] for own in largest], count
+                rank_largest[index > 0] = max(found, rank_largest.get(index > 0, found))
+    return [[list(map(data.row, rows)) for _, rows in rank_largest.values()] for rank_largest in largest], count
 
 
 def _passes_of_pin(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:
-    """A pin has no single rows, so every pass is the largest there can be, filled with rows of the mean's shape."""
+    """Like `_passes_of_rows`, but a pin has only averages: fills the largest possible micro-batch with mean rows."""
     (tokens, passes), mean = largest_pass(recipe, ranks, data.workload), data.row(0)
     count = 1 if tokens > recipe.compute.micro_batch_tokens else max(1, tokens // mean.tokens)
     rows = [mean.scaled_to((tokens + index) // count) for index in range(count)]
-    room = recipe.compute.micro_batch_tokens
-    usual_passes = math.ceil(recipe.train.batch_rows * min(mean.tokens, room) / (ranks * room))
+    max_tokens = recipe.compute.micro_batch_tokens
+    usual_passes = math.ceil(recipe.train.batch_rows * min(mean.tokens, max_tokens) / (ranks * max_tokens))
     return [[rows] * passes] * ranks, max(passes, usual_passes)
 
 
 def _likely_worst(shape: Shape, recipe: Recipe, ranks: int) -> list[int]:
-    """The first rank has the costliest passes, and the last makes its gradient buffer soonest."""
+    """Returns up to MAX_RANKS ranks to rehearse: the first, the last, and those that keep the most gradients.
+
+    The first rank gets the costliest micro-batches, and the last allocates its gradient buffer earliest.
+    """
     gradients = partition(shape, recipe.compute.group_size(ranks), ranks).gradients
     by_risk = sorted(range(ranks), key=lambda rank: (rank not in (0, ranks - 1), -gradients[rank]))
     return sorted(by_risk[:MAX_RANKS])

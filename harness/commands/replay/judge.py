@@ -1,4 +1,4 @@
-"""Compares a replay's updates with the recorded ones, as they come."""
+"""Compares a replay's updates with the recorded ones, as they arrive."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -24,7 +24,7 @@ class Judge:
     was_nondeterministic: bool = False
     other_environment: list[Change] = field(default_factory=list)
     losses: dict[int, tuple[float, float]] = field(default_factory=dict)
-    """By step: as recorded, and as replayed."""
+    """The recorded and the replayed loss, by step."""
     difference: Difference | None = None
     outputs_compared: list[str] = field(default_factory=list)
     final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Judge:
         if self.difference:
             return None
         if step not in self.recorded:
-            return self._differs(step, "record", f"metrics.jsonl has no step {step:,}.", "The record is not whole.")
+            return self._differs(step, "record", f"metrics.jsonl has no step {step:,}.", "The record is incomplete.")
         recorded = self.recorded[step]
         self.losses[step] = recorded["loss"], replayed["loss"]
         part = differing_part(recorded, replayed)
@@ -54,9 +54,9 @@ class Judge:
         return None
 
     def judge_end(self, original: Receipt, replayed: Receipt, damage: list[str]) -> None:
-        """Once both have finished: the weights that were published, and the result that was claimed.
+        """Compares the final weights and metrics with the recorded ones, once the run and its replay have finished.
 
-        `damage` is how the files in model/ differ from the receipt.
+        `damage` lists how the files in model/ differ from the receipt.
         """
         claimed, found = original.record.metrics or {}, replayed.record.metrics or {}
         step = original.record.steps_done
@@ -74,14 +74,17 @@ class Judge:
         if weights := [
             name for name in self.outputs_compared if original.subjects.get(name) != replayed.subjects.get(name)
         ]:
-            cause = self._environment() or "The published model is not the one that this training makes."
-            self._differs(step, "weights", f"every update is the same, and {weights[0]} is not.", cause)
+            cause = self._environment() or "The published model is not the one that this training produces."
+            self._differs(step, "weights", f"every update is the same, but {weights[0]} differs.", cause)
         elif changed:
             problem = (
-                f"the final {changed[0]} is {found.get(changed[0])}, and the receipt has {claimed.get(changed[0])}."
+                f"the final {changed[0]} is {found.get(changed[0])}, but the receipt has {claimed.get(changed[0])}."
             )
             self._differs(
-                step, "evaluation", problem, self._environment() or "The held-out rows or the figure were changed."
+                step,
+                "evaluation",
+                problem,
+                self._environment() or "The held-out rows or the recorded metric were changed.",
             )
 
         return None
@@ -92,15 +95,16 @@ class Judge:
         if not self.difference and last_step not in self.losses:
             problem = f"the replay's schedule ended before step {last_step:,}."
             self._differs(
-                max(self.losses, default=0) + 1, "record", problem, "The run was trained on more rows than these."
+                max(self.losses, default=0) + 1,
+                "record",
+                problem,
+                "The run was trained on more rows than the replay has.",
             )
         if not self.difference and relative > self.tolerance:
             step = next(
                 step for step, pair in self.losses.items() if abs(pair[0] - pair[1]) > self.tolerance * abs(pair[0])
             )
-            cause = (
-                "Rounding grows over many updates, so try fewer --steps. If the first differ too, it is not rounding."
-            )
+            cause = "Rounding errors accumulate, so try fewer --steps. If early steps also differ, it is not rounding."
             self._differs(step, "loss", f"the losses differ by {relative:.1%} on average, from step {step:,}.", cause)
         nondeterministic = ["compute.deterministic was off."] if self.was_nondeterministic else []
         return Verdict(
@@ -131,28 +135,28 @@ class Judge:
             cause = "The run was trained on other text, labels or images than these files hold, or with another seed."
             return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(event.places, 32)}"
         if part == "lr":
-            rates = f"It was {recorded['lr']:g}, and is {replayed['lr']:g}"
-            return f"{rates}: the run had other optimizer.* keys, or another number of rows."
-        losses = f"The loss was {recorded['loss']!r}, and is {replayed['loss']!r}."
+            rates = f"The learning rate was {recorded['lr']:g} in the run, and {replayed['lr']:g} in the replay"
+            return f"{rates}: the run had different optimizer.* keys, or a different number of rows."
+        losses = f"The loss was {recorded['loss']!r} in the run, and {replayed['loss']!r} in the replay."
         if part == "gradients":
             return (
                 self._environment()
                 or "The loss is the same, so look for compute.deterministic=false or a faulty device."
             )
         if len(self.losses) == 1:
-            return f"{losses} " + (self._environment() or "It started from other weights, or had other loss.* keys.")
+            return f"{losses} " + (self._environment() or "The run had different initial weights or loss.* keys.")
         return f"{losses} " + (
-            self._environment() or "The update before it had other optimizer.* keys, or a device erred."
+            self._environment() or "The previous update used different optimizer.* keys, or a device is faulty."
         )
 
     def _environment(self) -> str:
         changes = listing(_sentences(self.other_environment))
-        return changes and f"The environment is not the recorded one:\n{changes}"
+        return changes and f"The environment differs from the recorded one:\n{changes}"
 
 
 def _can_change_bits(change: Change, recorded: Execution) -> bool:
     if change.key in ("cpu", "instructions"):
-        # On a GPU without offloading, the processor computes no part of an update. An old receipt may not name it.
+        # On a GPU without offloading, the CPU computes no part of an update. Older receipts may not record the CPU.
         computes = not recorded.gpu or bool(recorded.compute.get("offload"))
         return computes and change.before is not None
     if change.key == "nodes":
@@ -161,5 +165,5 @@ def _can_change_bits(change: Change, recorded: Execution) -> bool:
 
 
 def _sentences(changes: list[Change]) -> list[str]:
-    """Each once, although several segments may have met the same change."""
+    """Describes each distinct change once, since several segments can report the same one."""
     return list(dict.fromkeys(map(str, changes)))

@@ -1,4 +1,4 @@
-"""Trains the chosen steps again in a scratch folder. The original is only read."""
+"""Trains the chosen steps again in a scratch folder. The original run is never modified."""
 
 import shutil
 import tempfile
@@ -49,7 +49,7 @@ class Replayer:
         for setting in (each for each in self.settings if not each.startswith("compute.")):
             raise BadInput(
                 f"{setting} would change the experiment.",
-                "`replay` takes compute.* keys, and new places for model.source, data.train and data.eval.",
+                "`replay` accepts compute.* keys, and new paths for model.source, data.train and data.eval.",
             )
 
     def run(self, start_step: int, steps: int | None, tolerance: float, scratch: Path) -> Verdict:
@@ -66,9 +66,9 @@ class Replayer:
         segments = segments_of(record, start_step, last_step)
         if any(each.attempt.source.sha256 != digest_of(source_files()) for each in segments):
             commit = segments[0].attempt.source.git_commit
-            recorded = f" The run's was git commit {commit}." if commit else ""
+            recorded = f" The run used git commit {commit}." if commit else ""
             self.reporter.note(
-                f"warning: the installed source is not the recorded one, and is what will run.{recorded}"
+                f"warning: the replay uses the installed source, which differs from the recorded source.{recorded}"
             )
         scratch.mkdir(parents=True, exist_ok=True)
         folder, keeps_log = Path(tempfile.mkdtemp(prefix="replay-", dir=scratch)).resolve(), False
@@ -103,7 +103,7 @@ class Replayer:
                 f"{self.original.root} has no metrics.jsonl.", "A replay needs the run folder, not only its model."
             )
         if self.receipt.record.status == "running":
-            raise BadInput("the run died, and its receipt was never closed.", "`scorewright resume` goes on with it.")
+            raise BadInput("the run died before its receipt was finalized.", "Continue it with `scorewright resume`.")
         if sha256_of_file(metrics) != self.receipt.subjects.get(metrics.name):
             raise RunFailed("metrics.jsonl does not match the receipt.", "`scorewright verify` lists every difference.")
         return read_metrics(self.original)
@@ -111,15 +111,17 @@ class Replayer:
     def _checkpoint(self, step: int) -> Path:
         folder = folder_of(self.original.checkpoints, step)
         if not folder.is_dir():
-            there = ", ".join(map(str, sorted(steps_in(self.original.checkpoints)))) or "none"
-            raise BadInput(f"--from-step: there is no checkpoint of step {step:,}.", f"The run has these: {there}.")
+            available = ", ".join(map(str, sorted(steps_in(self.original.checkpoints)))) or "none"
+            raise BadInput(
+                f"--from-step: there is no checkpoint of step {step:,}.", f"Steps with a checkpoint: {available}."
+            )
         self.reporter.stage(f"Verifying the checkpoint of step {step:,}")
         problems = damage_in(folder, self.receipt.invocation)
         recorded = self.receipt.byproducts.get((folder / MANIFEST).relative_to(self.original.root).as_posix())
         if problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
             raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(problems)}".strip())
         if recorded is None:
-            self.reporter.note(f"warning: the receipt does not name checkpoints/{folder.name}.")
+            self.reporter.note(f"warning: the receipt does not list checkpoints/{folder.name}.")
         return folder
 
     def _request(self, segment: Segment, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:
@@ -145,7 +147,7 @@ class Replayer:
             elif isinstance(event, StepDone) and not judge.difference:
                 judge.judge_step(event)
                 if judge.difference:
-                    with suppress(FileNotFoundError):  # it has ended by itself
+                    with suppress(FileNotFoundError):  # the replay has already ended
                         run.stop_request.touch()
 
         try:

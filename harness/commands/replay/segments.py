@@ -1,4 +1,4 @@
-"""Cuts the steps to replay into segments that were each trained under one set of conditions."""
+"""Splits the steps to replay into segments that were each trained under one set of conditions."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,14 +15,17 @@ class Segment:
 
     @property
     def compute(self) -> ComputeSection:
-        """The attempt's, with the ranks of all its nodes on this one."""
+        """The attempt's compute settings, with the ranks of all its nodes placed on this machine."""
         recorded = ComputeSection.model_validate(self.attempt.compute)
         ranks = self.attempt.node_count * recorded.ranks_per_node
         return recorded.model_copy(update={"gpus" if recorded.gpus else "cpu_ranks": ranks})
 
 
 def segments_of(record: RunRecord, start_step: int, last_step: int) -> list[Segment]:
-    """A step belongs to the last attempt that began before it, since a resume repeats all after its checkpoint."""
+    """Groups consecutive steps that were trained on the same hardware, with the same execution settings.
+
+    A step belongs to the last attempt that began before it, since a resume repeats every step after its checkpoint.
+    """
     trained = [attempt for attempt in record.attempts if attempt.has_trained]
     conditions = {id(attempt): attempt.execution for attempt in trained}
     owners = (

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 class Difference(BaseModel):
     step: int
     part: str
-    """A key of `PARTS`, or record, weights or evaluation."""
+    """What differs: a key of `provenance.diff.PARTS`, or "record", "weights" or "evaluation"."""
     problem: str
     cause: str
 
@@ -22,7 +22,7 @@ class Verdict(BaseModel):
     relative_loss_difference: float
     outputs_compared: list[str]
     final_figures: dict[str, tuple[float, float | None]]
-    """On other hardware: each final metric as recorded, and as replayed."""
+    """The recorded and the replayed value of each final metric. Empty if bit-identical results are expected."""
     has_fingerprints: bool
     other_hardware: list[str]
     other_environment: list[str]
