@@ -1,1 +1,1 @@
-"""The part of Scorewright that decides and records. It runs on the host, and its modules are private."""
+"""The host side of Scorewright: it checks inputs, launches the trainer and records runs. Its modules are private."""

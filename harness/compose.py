@@ -1,6 +1,6 @@
 """The entry point under Compose, where the whole harness runs inside the container.
 
-Compose cannot pass the caller's uid by itself, so this starts as root and becomes the owner of the project.
+Compose cannot pass the caller's uid by itself, so this starts as root and switches to the project folder's owner.
 """
 
 import os
@@ -13,13 +13,13 @@ from harness.gpus.locks import lock_folder
 
 def main(arguments: list[str]) -> None:
     with suppress(OSError):
-        lock_folder().chmod(0o1777)  # if the engine had to make it, it is closed to the host's users
+        lock_folder().chmod(0o1777)  # if the container engine created it, the host's users cannot write to it
     project = Path.cwd().stat()
     if os.getuid() == 0 and project.st_uid != 0:
         os.setgroups([])
         os.setgid(project.st_gid)
         os.setuid(project.st_uid)
-    # The container holds exactly the GPUs that were named, under indices of its own.
+    # The container sees only the GPUs in GPU_IDS, and renumbers them, so a count is enough.
     if arguments[:1] in (["train"], ["resume"]) and "GPU_IDS" in os.environ:
         arguments += ["--gpus", str(len(os.environ["GPU_IDS"].split(",")))]
     if arguments[:1] in (["train"], ["resume"]):

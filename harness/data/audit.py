@@ -1,4 +1,4 @@
-"""Finds what is wrong between rows, and sums a split up. It keeps a few hashes for each row, and no text."""
+"""Finds duplicates, train/eval leaks and label imbalance. It keeps a few hashes for each row, and no text."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from core.data.rows import Sample, StoredImage, characters, plain_form
 
 @dataclass(frozen=True, slots=True)
 class Outline:
-    """All that is kept in memory of one row."""
+    """The part of a row that the audit keeps in memory."""
 
     file: str
     number: int
@@ -25,10 +25,10 @@ class Outline:
     images: tuple[StoredImage, ...] = ()
     prompt: bytes = b""
     responses: bytes = b""
-    """Whatever their order."""
+    """A hash of the responses that ignores their order."""
     ranking: bytes = b""
     columns: tuple[str | None, ...] = ()
-    """Of the prompt, the images and the responses."""
+    """The names of the prompt, image and response columns, in that order."""
 
     def problem(self, cause: Cause, message: str, column: int) -> Problem:
         return Problem(file=self.file, row=self.number, column=self.columns[column], message=message, cause=cause)
@@ -39,12 +39,12 @@ class Outline:
 
 
 class Balance(BaseModel):
-    """What a model could learn without reading."""
+    """Label statistics that expose shortcuts, such as always preferring the first or the longer response."""
 
     pairs: int = 0
     first_is_higher: int = 0
     longer_is_higher: float = 0
-    """By characters. Equal lengths count half."""
+    """Length is measured in characters. A pair of equal length counts as half."""
     labelled_responses: int = 0
     unsafe_responses: int = 0
     categories: Counter[str] = Counter()
@@ -85,6 +85,7 @@ def _hash(content: object) -> bytes:
 
 
 def repeats(rows: Sequence[Outline]) -> Iterator[Problem]:
+    """Yields a problem for each row that has the same prompt, images and responses as an earlier one."""
     first: dict[object, Outline] = {}
     for row in rows:
         earlier = first.setdefault((row.prompt, row.responses, *(image.sha256 for image in row.images)), row)
@@ -95,7 +96,10 @@ def repeats(rows: Sequence[Outline]) -> Iterator[Problem]:
 
 
 def leaks(training: Sequence[Outline], evaluation: Sequence[Outline]) -> Iterator[Problem]:
-    """One question about two different images is no leak."""
+    """Yields a problem for each eval row whose image, or text-only prompt, is also in the training split.
+
+    The same prompt about two different images is not a leak.
+    """
     prompts = {row.prompt: row for row in reversed(training) if not row.images}
     images = {image.sha256: row for row in reversed(training) for image in row.images}
     for row in evaluation:
@@ -106,6 +110,7 @@ def leaks(training: Sequence[Outline], evaluation: Sequence[Outline]) -> Iterato
 
 
 def weigh(balance: Balance, sample: Sample) -> None:
+    """Adds one sample's labels to `balance`."""
     labels, lengths = sample.labels, [characters(each) for each in sample.responses]
     for high, low in labels.comparisons():
         balance.pairs += 1

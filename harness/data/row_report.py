@@ -1,4 +1,4 @@
-"""Says how many rows are used, and why the others are not: in the terminal, and for the receipt."""
+"""Reports how many rows are used and why the others are dropped, for the terminal and for the receipt."""
 
 from collections import Counter
 from typing import Any

@@ -42,7 +42,7 @@ class ImageFile(BaseModel):
     split: Split
     data_file: str
     written: str
-    """Its path, as the data file has it."""
+    """The image's path, exactly as the data file writes it."""
     sha256: str | None
 
 
@@ -55,7 +55,10 @@ class StagedData(Document):
 
 
 def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
-    """Broken rows are left out and listed. Whether that may be is the caller's to decide."""
+    """Reads, splits, samples and audits the rows, and writes each split and its images into `folder`.
+
+    Broken rows are left out and listed. The caller decides whether that is an error.
+    """
     settings, spool = reader.recipe.data, folder / "all.jsonl"
     rows: list[Outline] = []
     chosen: dict[Split, Sequence[int]] = {}
@@ -74,20 +77,20 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
     sampled = {split: sample(chosen[split], limits[split]) for split in SPLITS}
     _mark_undecodable(rows, [*sampled["train"], *sampled["eval"]], folder / STORE_NAME)
 
-    whole = {split: [rows[index] for index in sampled[split] if not rows[index].is_broken] for split in SPLITS}
+    intact = {split: [rows[index] for index in sampled[split] if not rows[index].is_broken] for split in SPLITS}
     splits = {}
     for split in SPLITS:
         own = {index: rows[index] for index in sampled[split]}
         digest, balance = _write_split(spool, own, folder / f"{split}.jsonl")
-        problems = [*(problem for row in own.values() for problem in row.problems), *repeats(whole[split])]
+        problems = [*(problem for row in own.values() for problem in row.problems), *repeats(intact[split])]
         counts = RowCounts(
             read=len(chosen[split]),
             sampled=len(own),
-            broken=len(own) - len(whole[split]),
-            images=len({image.sha256 for row in whole[split] for image in row.images}),
+            broken=len(own) - len(intact[split]),
+            images=len({image.sha256 for row in intact[split] for image in row.images}),
             sha256=digest,
         )
-        problems += leaks(whole["train"], whole["eval"]) if split == "eval" else []
+        problems += leaks(intact["train"], intact["eval"]) if split == "eval" else []
         splits[split] = StagedSplit(counts=counts, problems=problems, balance=balance)
     spool.unlink()
 
@@ -125,14 +128,14 @@ def _notes(reader: SampleReader) -> list[str]:
     if reader.purpose != "cm" and any(layout.label == SAFER for layout in layouts):
         notes.append("The data has no helpfulness label, so the safer response is the preferred one.")
     if not reader.recipe.loss.margin_scale and any("margin" in layout.columns for layout in layouts):
-        notes.append("The margin column counts only with loss.margin_scale=1.")
+        notes.append("The margin column is used only with loss.margin_scale=1.")
     if reader.first_without_prompt:
         notes.append("The data has no prompt column, so each text is read whole, with no chat template.")
     return notes
 
 
 def _mark_undecodable(rows: list[Outline], chosen: Sequence[int], store: Path) -> None:
-    """Decodes every image once now, so that a cut-off file cannot end the run hours later."""
+    """Marks the rows whose images cannot be decoded as broken, so that a truncated file cannot fail the run later."""
 
     def problem_with(image: StoredImage) -> str | None:
         try:

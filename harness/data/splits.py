@@ -1,4 +1,4 @@
-"""Chooses rows: a held-out part, and a sample. Neither depends on the training seed."""
+"""Chooses the held-out rows, and subsamples a split. Neither choice depends on the training seed."""
 
 import hashlib
 from collections import defaultdict
@@ -10,12 +10,12 @@ from harness.data.audit import Outline
 
 
 def sample(rows: Sequence[int], limit: int | None) -> Sequence[int]:
-    """In the files' order."""
+    """Returns a fixed random sample of at most `limit` rows, in file order."""
     return rows if limit is None else [rows[index] for index in sorted(shuffled(len(rows), "limit")[:limit])]
 
 
 def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[int]]:
-    """Splits so that rows with one image, or with one prompt and no image, stay on one side."""
+    """Returns the train and held-out indices. Rows that share an image, or a text-only prompt, stay on one side."""
     groups = _groups(rows) if fraction else {}
     if len(groups) == 1:
         raise BadInput(
@@ -31,7 +31,10 @@ def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[
 
 
 def _groups(rows: Sequence[Outline]) -> dict[bytes, list[int]]:
-    """A row with several images joins their groups into one, which takes the lowest of their keys."""
+    """Groups the row indices by image, or by prompt for text-only rows.
+
+    A row with several images merges their groups (union-find). The merged group gets the lowest of their keys.
+    """
     leaders: dict[bytes, bytes] = {}
 
     def leader_of(key: bytes) -> bytes:

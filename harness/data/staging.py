@@ -1,4 +1,4 @@
-"""Fetches and verifies a run's data, and stages its rows on the host, unless the cache holds them."""
+"""Fetches and verifies a run's data, and stages its rows on the host or reuses them from the cache."""
 
 import errno
 import hashlib
@@ -36,7 +36,7 @@ MAX_FILES_NAMED = 2
 class GatheredData:
     files: dict[Split, list[InputFile]]
     images: dict[Split, list[InputFile]]
-    """Those that are files of their own."""
+    """The images that are separate files, as opposed to those embedded in a data file."""
     revision: str | None
     staged: StagedData
     folder: Path
@@ -44,7 +44,7 @@ class GatheredData:
 
 
 def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> dict[Split, DataSource]:
-    """Makes the synthetic data in `scratch` if it is named, and then treats it as any other folder."""
+    """Opens each split's source. Synthetic data is first written to `scratch`, then opened like any other folder."""
     folder = scratch / TINY_DATA
     for split in SPLITS:
         source = getattr(settings, split) or ""
@@ -61,14 +61,14 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
     if both := {file.path.resolve() for file in files["train"]} & {file.path.resolve() for file in files["eval"]}:
         raise BadInput(
             f"data.train and data.eval both hold {min(both)}.",
-            "Name separate files, or leave data.eval out to have rows held out.",
+            "Name separate files, or unset data.eval to hold out part of data.train.",
         )
     for file in (*files["train"], *files["eval"]):
         reader.check_columns(file)
 
     reporter.stage("Checking the data")
     verified = {split: source.verified_files() for split, source in sources.items()}
-    key, folder = _staged(files, verified, reader, cache, reporter)
+    key, folder = _find_or_stage(files, verified, reader, cache, reporter)
     staged = StagedData.read(folder / SUMMARY_NAME)
     for split in (each for each in sources if not staged.splits[each].counts.read):
         raise BadInput(f"{files[split][0].path} has no rows.")
@@ -85,10 +85,14 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
     return GatheredData(verified, images, revision, staged, folder, key)
 
 
-def _staged(
+def _find_or_stage(
     files: Files, verified: dict[Split, list[InputFile]], reader: SampleReader, cache: Cache, reporter: Reporter
 ) -> tuple[str, Path]:
-    """Images beside the files are part of the key, so the files' own key leads first to a list of them."""
+    """Returns the cache key and folder of the staged rows, and stages them on a cache miss.
+
+    The key covers external image files, whose paths are known only once the rows are read. So the lookup has two steps:
+    the data files' key finds the list of images, and hashing those gives the rows' key.
+    """
     recipe = reader.recipe
     settings = recipe.data.model_dump(include={"eval_fraction", "limit_train", "limit_eval", "columns"})
     labels = reader.purpose, recipe.loss.safety_labels, recipe.loss.sign_weight > 0, recipe.loss.margin_scale > 0
@@ -98,7 +102,7 @@ def _staged(
     if listed := cache.find(files_key):
         by_name = {(split, file.name): file for split in SPLITS for file in files[split]}
         named = map(ImageFile.model_validate, json.loads((listed / IMAGES_NAME).read_text()))
-        key = cache_key("rows", files_key, [_hash_now(by_name[each.split, each.data_file], each) for each in named])
+        key = cache_key("rows", files_key, [_current_hash(by_name[each.split, each.data_file], each) for each in named])
         if folder := cache.find(key):
             reporter.note("The rows were prepared before, and come from the cache.")
             return key, folder
@@ -115,13 +119,13 @@ def _staged(
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        hint = "It holds a copy of the rows and images. Free some space, or move it with SCOREWRIGHT_CACHE."
+        hint = "The cache holds a copy of the rows and images. Free some space, or move it with SCOREWRIGHT_CACHE."
         raise NoResources(f"the disk of {cache.folder} is full.", hint) from error
 
 
-def _hash_now(beside: DataFile, image: ImageFile) -> str | None:
+def _current_hash(data_file: DataFile, image: ImageFile) -> str | None:
     try:
-        return hashlib.sha256(read_image_file(beside, image.written)).hexdigest()
+        return hashlib.sha256(read_image_file(data_file, image.written)).hexdigest()
     except ImageProblem:
         return None
 
@@ -137,10 +141,10 @@ def _image_files(staged: StagedData, split: Split, files: list[DataFile], source
         pinned = source.pinned_hash(path)
         if pinned not in (None, image.sha256):
             problems.append(f"{path} does not match its pin.\n  expected {pinned}\n  found    {image.sha256}")
-        # A path from afar may name a person, and the name goes into the receipt.
+        # The name goes into the receipt, and an absolute or distant path may contain a user's name.
         name = f"elsewhere/{image.sha256[:12]}-{path.name}" if name.startswith(("/", "../../")) else name
         state = path.stat()
         found[name] = InputFile(name, path, image.sha256, pinned is not None, state.st_size, state.st_mtime_ns)
     if problems:
-        raise BadInput(listing(problems), "Fetch them again. If the change is meant, pin anew with `scorewright pin`.")
+        raise BadInput(listing(problems), "Fetch them again. If the change is intended, run `scorewright pin`.")
     return list(found.values())

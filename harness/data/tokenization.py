@@ -1,4 +1,4 @@
-"""Has a runtime tokenize the staged rows, unless the cache holds the result."""
+"""Tokenizes the staged rows in a runtime, or reuses the cached result."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +43,7 @@ def prepare(
 def prepare_without_weights(
     launcher: Launcher, kind: Kind, recipe: Recipe, data: GatheredData, cache: Cache
 ) -> Prepared:
-    """For a command that does not train. It fetches only the model's config and tokenizer."""
+    """Tokenizes for a command that does not train, fetching only the model's config and tokenizer."""
     is_built, reporter = recipe.model.source == TINY_MODEL, launcher.owner.reporter
     files = [] if is_built else hash_and_verify(open_model(recipe.model, reporter).settings_files(), {}, ())
     job = Job(kind=kind, recipe=recipe, builds_model=is_built)

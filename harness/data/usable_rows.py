@@ -19,7 +19,7 @@ class BrokenRows(BadInput):
 
 
 def left_out(problems: Sequence[Problem], recipe: Recipe) -> Counter[Cause]:
-    """The rows that are dropped, by cause."""
+    """Counts the dropped rows by cause."""
     causes = [cause for cause in DROPPED if cause != "tied" or recipe.loss.ties != "train"]
     return Counter(problem.cause for problem in problems if problem.cause in causes)
 
@@ -31,7 +31,10 @@ def refuse_broken(problems: Sequence[Problem], recipe: Recipe) -> None:
 
 
 def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe: Recipe) -> None:
-    """`rows` counts those that were sampled, broken ones too."""
+    """Raises if the split has no usable rows, or would lose rows that the recipe does not allow it to lose.
+
+    `rows` is the number of sampled rows, including broken ones.
+    """
     refuse_broken(problems, recipe)
     too_long = [str(each) for each in problems if each.cause == "too_long"]
     lengths = "Raise data.max_length, or set data.too_long to drop or truncate."
@@ -53,7 +56,7 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
     if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MAX_DROPPED_UNASKED * total:
         raise BadInput(
             f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
-            lengths if too_long else "Set data.too_long=drop to accept the loss.",
+            lengths if too_long else "Set data.too_long=drop to train without them.",
         )
 
 
@@ -72,7 +75,7 @@ def problems_of(split: Split, staged: StagedData, preparation: Preparation | Non
 
 
 def refuse_unusable_data(staged: StagedData, preparation: Preparation | None, recipe: Recipe) -> None:
-    """Broken rows of both splits are listed together, so that one pass fixes them all."""
+    """Checks both splits. Their broken rows are listed together, so that the user can fix them all at once."""
     refuse_broken([problem for split in SPLITS for problem in problems_of(split, staged, preparation)], recipe)
     for split in SPLITS:
         refuse_unusable(split, staged.splits[split].counts.sampled, problems_of(split, staged, preparation), recipe)

@@ -1,4 +1,4 @@
-"""Holds a run's needs against this host, and finds what would make it fit."""
+"""Compares a run's estimated needs with this host's resources, and suggests settings that would make it fit."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from harness.host.machine import free_disk, host_memory
 from harness.launch.request import Request
 
 ADVISED_FRACTION = 0.9
-"""Advice leaves room for the estimate to be wrong."""
+"""Suggested settings use at most this fraction of the memory, in case the estimate is low."""
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,28 @@ class Room:
 
 
 def room_for(request: Request, root: Path, start_step: float = math.inf) -> Room:
+    """Returns the memory and disk available to the run. With several GPUs, the smallest of those it needs counts."""
     wanted = request.wanted_gpus
     sizes = sorted(gpu.memory_bytes or 0 for gpu in candidates(wanted, survey())) if wanted.count else []
-    # A resumed run's own checkpoints and model are part of its need. Damaged checkpoints stay beside that.
+    # The estimate includes a resumed run's checkpoints and model, so their space counts as free. Damaged
+    # checkpoints (those after start_step) stay on disk, so theirs does not.
     run = RunFolder(root)
-    whole = [folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints) if step <= start_step]
-    taken = sum(path.stat().st_size for folder in (*whole, run.model, run.best_model) for path in folder.glob("*"))
-    return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + taken)
+    intact = [folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints) if step <= start_step]
+    reusable = sum(path.stat().st_size for folder in (*intact, run.model, run.best_model) for path in folder.glob("*"))
+    return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + reusable)
 
 
 def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Recipe:
-    """`auto` becomes the fewest layers that leave a margin, and if no number does, all of them."""
+    """Resolves `compute.recompute_layers=auto` to the fewest layers that fit with a margin, or else to all layers."""
     if recipe.compute.recompute_layers != "auto":
         return recipe
     for count in range(shape.layers + 1):
         settled = recipe.changed("compute", recompute_layers=count)
         needs = estimate(shape, settled, nodes, workload)
-        needed, there = (
+        needed, available = (
             (needs.gpu_bytes, room.gpu_bytes) if recipe.compute.gpus else (needs.host_bytes, room.host_bytes)
         )
-        if there is None or needed <= ADVISED_FRACTION * there:
+        if available is None or needed <= ADVISED_FRACTION * available:
             break
     return settled
 
@@ -65,7 +67,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
         )
         if workload.longest_row > recipe.compute.micro_batch_tokens:
             place = f" ({workload.longest_place})" if workload.longest_place else ""
-            problem += f" The longest row{place} has {workload.longest_row:,} tokens, and takes a pass of its own."
+            problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
         found.append(
             NoResources(
                 problem,
@@ -90,7 +92,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
 
 
 def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Iterator[str]:
-    """The least of each kind of change that is enough."""
+    """Yields, for each kind of setting, the smallest change that makes the run fit in GPU memory."""
     compute = recipe.compute
     layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
     kinds: list[list[dict[str, Any]]] = [
@@ -122,19 +124,19 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
 def refuse_what_cannot_fit(
     request: Request, config: dict[str, Any], workload: Workload, root: Path, start_step: float = math.inf
 ) -> tuple[int, int]:
-    """Returns the layers to recompute, and the memory that each GPU must then have."""
+    """Returns the number of layers to recompute and the memory needed per GPU. Raises if the run cannot fit."""
     recipe, nodes = request.recipe, request.cluster.nodes
     shape, room = shape_of(config, request.kind, recipe.lora), room_for(request, root, start_step)
     settled = settle_recomputing(shape, recipe, nodes, workload, room)
     if request.ignore_estimates:
         return settled.compute.recomputed, 0
     if found := shortfalls(shape, recipe, nodes, workload, room):
-        # Before the data is read only the least need is known, and advice must hold for full micro-batches.
+        # Before the data is read only a lower bound is known, but the advice must hold for full micro-batches.
         if workload == Workload.smallest():
             tokens = recipe.compute.micro_batch_tokens
             found = shortfalls(shape, recipe, nodes, Workload(tokens, tokens), room)
         raise NoResources(
             "\n".join(f"{each.problem}\n{each.hint}" for each in found),
-            "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts all the same.",
+            "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts the run anyway.",
         )
     return settled.compute.recomputed, estimate(shape, settled, nodes, workload).gpu_bytes

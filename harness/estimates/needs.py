@@ -13,23 +13,26 @@ from harness.estimates.partitions import partition
 
 CUDA_AND_NCCL_BYTES = 1.5e9
 LAST_LAYER_SAVING = {True: 0.7, False: 0.4}
-"""A scorer's last layer keeps only its first norm, keys and values. With no gate, they come fused with the queries."""
+"""The fraction of its last layer's activations that a scorer does not keep, by whether the MLP is gated.
+
+That layer keeps only its first norm, keys and values. In an ungated model they are fused with the queries.
+"""
 NF4_BYTES = 0.5 + 4 / 64
 """Four bits, and an fp32 scale for each block of 64."""
 USUAL_REPEATED = 0.75
 HEAP_WASTE = 1.35
-"""glibc cannot reuse all that tensors of changing sizes leave free."""
+"""The fragmentation factor on the CPU: glibc cannot reuse all the memory freed by tensors of varying sizes."""
 PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """In packed tokens."""
+    """The row lengths that memory use depends on, in packed tokens."""
 
     longest_row: int
     mean_row: float
     repeated: float = USUAL_REPEATED
-    """For each packed token, how many of a prefix are attended to again by a later response."""
+    """The number of prefix tokens that later responses attend to again, per packed token."""
     longest_place: str = ""
     longest_held_out: int = 0
 
@@ -39,7 +42,7 @@ class Workload:
 
     @classmethod
     def of_counts(cls, counts: Mapping[str, Any]) -> "Workload":
-        """From a split's counts, as a receipt has them."""
+        """Builds a workload from a split's counts, as a receipt records them."""
         tokens = counts["tokens_computed"]
         return cls(counts["longest_row"], tokens / counts["used"], counts["tokens_in_full_sequences"] / tokens - 1)
 
@@ -67,25 +70,25 @@ def weight_size(recipe: Recipe) -> int:
 
 
 def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = USUAL_REPEATED) -> float:
-    """What the forward pass keeps for the backward pass."""
+    """Returns the activation bytes per token that the forward pass saves for the backward pass."""
     size = weight_size(recipe)
     norms = (4 if shape.is_gated else 3) * size  # each norm's input and output
     keys = shape.width if recipe.compute.gpus else shape.key_width  # on CUDA each query head gets a copy
     attention = (3 * shape.width + 2 * (1 + repeated) * keys) * size  # query, the output twice, keys and values
     attention += 0 if shape.is_gated else 2 * shape.width * size  # GPT-NeoX's value keeps the whole fused projection
     layer = shape.width * norms + attention + shape.mlp_width * size * (3 if shape.is_gated else 2)
-    if recipe.lora.rank and recipe.lora.dropout:  # each adapter keeps a mask, and an input of its own
+    if recipe.lora.rank and recipe.lora.dropout:  # each adapter saves a dropout mask and its own copy of the input
         layer += (6 * shape.width + shape.mlp_width) * (size + 1)
-    whole = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING[shape.is_gated])
+    stored_layers = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING[shape.is_gated])
     recomputed = min(recipe.compute.recomputed, shape.layers)
     # The first layers are recomputed, one at a time, once the backward pass has freed the others.
-    return layer * max(whole - recomputed, recomputed > 0) + recomputed * shape.width * size
+    return layer * max(stored_layers - recomputed, recomputed > 0) + recomputed * shape.width * size
 
 
 def largest_pass(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:
-    """Its tokens, and 2 if an update can take more than one pass, else 1."""
+    """Returns the tokens in the largest micro-batch, and 2 if an update can need several micro-batches, else 1."""
     rows = math.ceil(recipe.train.batch_rows / ranks)
-    # A host can swap, so it is given the longest row among usual ones, and not the worst case.
+    # A host can swap, so the CPU estimate assumes one longest row among average ones, not the worst case.
     others = workload.longest_row if recipe.compute.gpus else workload.mean_row
     in_update = workload.longest_row + round((rows - 1) * others)
     tokens = max(workload.longest_row, min(recipe.compute.micro_batch_tokens, in_update))
@@ -93,10 +96,10 @@ def largest_pass(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, i
 
 
 def _pass_bytes(shape: Shape, recipe: Recipe, tokens: int, workload: Workload) -> float:
-    """What a pass holds beside the weights' gradients."""
+    """Returns the peak bytes of one micro-batch's activations and logits, excluding the weights' gradients."""
     size = weight_size(recipe)
-    logits = 12 * min(MAX_LOGITS, tokens * shape.vocabulary)  # in fp32: they, their softmax, and a gradient
-    in_flight = 3 * (shape.mlp_width + shape.width) * size  # what one layer works on, for each token
+    logits = 12 * min(MAX_LOGITS, tokens * shape.vocabulary)  # the logits, their softmax and a gradient, all in fp32
+    in_flight = 3 * (shape.mlp_width + shape.width) * size  # one layer's temporaries, per token
     training = tokens * (activation_bytes_per_token(shape, recipe, workload.repeated) + in_flight)
     return logits + max(training, 2 * workload.longest_held_out * in_flight)
 
@@ -105,30 +108,33 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     compute, size = recipe.compute, weight_size(recipe)
     ranks = nodes * compute.ranks_per_node
     partitions = partition(shape, compute.group_size(ranks), ranks)
-    share, largest = sum(partitions.sizes), max(shape.matrices)
+    shard, largest = sum(partitions.sizes), max(shape.matrices)
     weights = size * (shape.trainable + shape.frozen)
     tokens, passes = largest_pass(recipe, ranks, workload)
     # A bucket is copied to be reduced, and so is a gradient that is larger than a bucket.
     buckets = size * 2 * max(min(compute.bucket_elements, shape.trainable), largest)
     # The update's fp32 copy of one partition is made once the activations are gone.
-    passing = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
-    on_device = weights - (size - NF4_BYTES) * shape.quantized + buckets + passing * (1 if compute.gpus else HEAP_WASTE)
-    in_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"]
+    transient = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
+    on_device = (
+        weights - (size - NF4_BYTES) * shape.quantized + buckets + transient * (1 if compute.gpus else HEAP_WASTE)
+    )
+    on_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"]
     if compute.offload:
         # The fp32 weights are pinned, and torch rounds each pinned block up to a power of two.
         rounding = sum((1 << (each - 1).bit_length()) - each for each in partitions.sizes) if compute.gpus else 0
-        in_host += (BYTES_PER_PARAMETER + 4) * share + 4 * rounding + 2 * size * largest
+        on_host += (BYTES_PER_PARAMETER + 4) * shard + 4 * rounding + 2 * size * largest
         on_device += size * largest  # DeepSpeed's staging buffer
-    else:  # a later pass holds the sum so far beside its own gradients
-        on_device += BYTES_PER_PARAMETER * share + passes * size * max(partitions.gradients)
-    in_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * share) if compute.gpus else on_device
+    else:  # a later micro-batch holds the accumulated gradients as well as its own
+        on_device += BYTES_PER_PARAMETER * shard + passes * size * max(partitions.gradients)
+    on_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * shard) if compute.gpus else on_device
     checkpoint = BYTES_PER_PARAMETER * shape.trainable
-    on_disk = recipe.checkpoint.keep + 1 if recipe.checkpoint.keep else 0  # the new one is whole before the oldest goes
+    # One more than `keep`, because the oldest checkpoint is deleted only after the new one is complete.
+    on_disk = recipe.checkpoint.keep + 1 if recipe.checkpoint.keep else 0
     exports = 3 if recipe.checkpoint.keep_best else 1
     return Needs(
         gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,
-        # The export is a copy in host memory. To be quantized, the weights first pass through it on every rank.
-        host_bytes=int(compute.ranks_per_node * in_host + weights * (compute.ranks_per_node if shape.quantized else 1)),
+        # The export copies the weights to host memory. Quantizing first loads them there, on every rank.
+        host_bytes=int(compute.ranks_per_node * on_host + weights * (compute.ranks_per_node if shape.quantized else 1)),
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=on_disk,
         export_bytes=weights,

@@ -1,4 +1,4 @@
-"""How ZeRO-2 shares out the trained parameters among the ranks."""
+"""How ZeRO-2 partitions the trainable parameters across the ranks."""
 
 import math
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from core.data.balancing import fill_in_order
 
 @dataclass(frozen=True)
 class Partitions:
-    """In elements."""
+    """Partition sizes, in elements rather than bytes."""
 
     sizes: tuple[int, ...]
-    """A rank's partition of each parameter group."""
+    """For each parameter group, the size of one rank's partition."""
     gradients: tuple[int, ...]
-    """What each rank keeps in a pass: the whole of every parameter that touches one of its partitions."""
+    """For each rank, the gradients it keeps: all of every parameter that overlaps one of its partitions."""
 
 
 @lru_cache
 def partition(shape: Shape, group_elements: int, ranks: int) -> Partitions:
-    vectors = shape.trainable - sum(shape.matrices)  # so few that each rank may be charged for them all
+    vectors = shape.trainable - sum(shape.matrices)  # small enough to count in full on every rank
     sizes, gradients = [vectors] if vectors else [], [vectors] * ranks
     for members in fill_in_order(shape.matrices, group_elements):
         group = [shape.matrices[index] for index in members]

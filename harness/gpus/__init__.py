@@ -1,1 +1,1 @@
-"""Finding idle GPUs, and keeping them for the length of a run."""
+"""Finds idle GPUs, and reserves them for the length of a run."""

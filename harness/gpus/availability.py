@@ -1,4 +1,4 @@
-"""Which GPUs this user may take now: NVML's view, less what is reserved or hidden from them."""
+"""Finds the GPUs available to this user: those that NVML shows idle, minus the reserved and hidden ones."""
 
 import os
 from dataclasses import replace
@@ -21,12 +21,12 @@ def _judge(gpu: Gpu, visible: set[int], in_use: dict[str, str]) -> Gpu:
     if gpu.uuid and (holder := holder_of(gpu.uuid) or in_use.get(gpu.uuid)):
         return replace(gpu, state="busy", reason=f"reserved by {holder}")
     if gpu.index not in visible and gpu.state == "idle":
-        return replace(gpu, state="unknown", reason="outside CUDA_VISIBLE_DEVICES, so it may be promised to others")
+        return replace(gpu, state="unknown", reason="outside CUDA_VISIBLE_DEVICES, so it may be allocated to others")
     return gpu
 
 
 def find_gpu(name: str, gpus: list[Gpu]) -> Gpu | None:
-    """By nvidia-smi's index, or by a UUID or the start of one."""
+    """Finds a GPU by its nvidia-smi index, its UUID or a unique prefix of its UUID."""
     if name.isdecimal():
         matches = [gpu for gpu in gpus if gpu.index == int(name)]
     else:
@@ -35,7 +35,7 @@ def find_gpu(name: str, gpus: list[Gpu]) -> Gpu | None:
 
 
 def visible_indices(gpus: list[Gpu]) -> set[int]:
-    """NVML ignores CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at the first entry that names no GPU."""
+    """Applies CUDA_VISIBLE_DEVICES, which NVML ignores. As in CUDA, the list ends at the first invalid entry."""
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     if names is None:
         # Slurm sets the variable in every job that was given GPUs.

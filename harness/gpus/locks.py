@@ -1,4 +1,4 @@
-"""One kernel lock for each GPU's UUID. It holds between users, and goes with the last process that has it."""
+"""One file lock per GPU UUID. It works across users, and is released when the last process that holds it exits."""
 
 import fcntl
 import os
@@ -14,7 +14,7 @@ def lock_folder() -> Path:
 
 
 def try_lock(uuid: str) -> int | None:
-    """The descriptor that holds the lock, or None if another process has it."""
+    """Locks a GPU and returns the lock's file descriptor, or None if another process holds the lock."""
     descriptor = _open(uuid, create=True)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -22,7 +22,7 @@ def try_lock(uuid: str) -> int | None:
         os.close(descriptor)
         return None
     with suppress(OSError):
-        os.utime(descriptor)  # cleaners of /tmp go by age
+        os.utime(descriptor)  # /tmp cleaners delete files by age
     return descriptor
 
 
@@ -49,12 +49,12 @@ def _open(uuid: str, create: bool) -> int:
     except OSError as error:
         raise NoResources(
             f"the GPU lock {path} cannot be opened: {error.strerror}.",
-            "Its folder needs mode 1777. SCOREWRIGHT_LOCK_DIR names another; all users must name the same.",
+            "Its folder needs mode 1777. Or set SCOREWRIGHT_LOCK_DIR to another folder, the same for all users.",
         ) from error
 
 
 def _create(path: Path) -> None:
-    # With no umask, so that no other user ever meets a folder or file that is closed to them.
+    # Clear the umask, so that the folder and file are open to other users from the moment they exist.
     umask = os.umask(0)
     try:
         path.parent.mkdir(mode=0o1777, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What NVML says about each GPU. A GPU is idle only if that can be shown."""
+"""Reads each GPU's state from NVML. A GPU counts as idle only if NVML positively shows that it is."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +16,7 @@ State = Literal["idle", "busy", "unknown"]
 MIB = 2**20
 MAX_IDLE_BYTES = 100 * MIB
 CAPABILITIES = range(7, 13)
-"""The major versions that the pinned torch has kernels for."""
+"""The major compute capabilities that the pinned torch has kernels for."""
 NVML_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 EXPLANATIONS = {
@@ -46,7 +46,7 @@ class Survey:
     problem: str | None = None
     """Why there are no GPUs to list."""
     distances: dict[tuple[int, int], int] = field(default_factory=dict)
-    """Between idle GPUs, by index: 0 over NVLink, else NVML's level of their common ancestor."""
+    """For each pair of idle GPUs, by index: 0 with NVLink, else NVML's topology level of their common ancestor."""
 
     @property
     def host(self) -> GpuHost:
@@ -66,7 +66,7 @@ def probe() -> Survey:
 
 
 def energy_joules(gpus: list[Gpu]) -> list[float | None]:
-    """Each GPU's meter, which counts from when the driver was loaded."""
+    """Reads each GPU's energy counter, which starts when the driver is loaded. None where it cannot be read."""
     readings: list[float | None] = [None] * len(gpus)
     with suppress(*NVML_ERRORS), _nvml():
         for position, gpu in enumerate(gpus):
@@ -102,7 +102,7 @@ def _probe_gpu(index: int, driver: str | None) -> Gpu:
         gpu = replace(gpu, capability=_optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle))
         if fault := _fault(handle, gpu, driver):
             return replace(gpu, reason=fault)
-        # Version 1 counts the driver's own reserve as used: 330 to 550 MiB on an idle H100.
+        # Version 1 of this query counts the driver's reserved memory as used: 330 to 550 MiB on an idle H100.
         memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
         processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     except NVML_ERRORS as error:
@@ -145,7 +145,7 @@ def _distance(first: int, second: int) -> int:
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this GPU or driver does not offer the query. Any other failure is a fault."""
+    """Runs an NVML query, and returns None if this GPU or driver does not support it. Other errors are raised."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

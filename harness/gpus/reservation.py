@@ -1,4 +1,4 @@
-"""Takes and holds a set of idle GPUs."""
+"""Reserves a set of idle GPUs by locking them, and waits for them if asked to."""
 
 import os
 import random
@@ -55,7 +55,7 @@ def reserve(wanted: Wanted, wait: bool, reporter: EventReporter) -> Iterator[Res
             if (descriptors := _lock_all(chosen, held)) and _still_idle(chosen):
                 yield Reservation(chosen, found.driver, descriptors)
                 return
-        # Another launch was quicker. The next survey shows what it left.
+        # Another launch got one of them first. Survey again for what is left.
         time.sleep(random.uniform(0.01, 0.1))
 
 
@@ -71,6 +71,6 @@ def _lock_all(gpus: list[Gpu], held: ExitStack) -> tuple[int, ...]:
 
 
 def _still_idle(gpus: list[Gpu]) -> bool:
-    """Programs other than Scorewright take no lock, so look once more with the locks in hand."""
+    """Checks again, with the locks held, that the GPUs are idle. Programs other than Scorewright take no lock."""
     idle = {gpu.uuid for gpu in probe().gpus if gpu.state == "idle"}
     return all(gpu.uuid in idle for gpu in gpus)

@@ -10,7 +10,7 @@ from harness.gpus.probe import Gpu, Survey
 
 
 class GpusBusy(NoResources):
-    """Enough GPUs would do, but some are in use. Waiting can fix this."""
+    """There are enough suitable GPUs, but some are in use. Waiting can fix this."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Wanted:
     count: int
     uuids: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()
-    """Those that a resumed run had before."""
+    """The UUIDs of the GPUs that a resumed run used before."""
     needs_bf16: bool = False
     memory_bytes: int = 0
 
@@ -39,21 +39,23 @@ def named_uuids(names: list[str], found: Survey) -> tuple[str, ...]:
 
 
 def candidates(wanted: Wanted, found: Survey) -> list[Gpu]:
-    """The GPUs that could serve, now or once they are free."""
+    """Returns the visible GPUs that meet the requirements, whether idle or busy."""
     visible = visible_indices(found.gpus)
-    return [gpu for gpu in _asked(wanted, found) if gpu.index in visible and _unfit(gpu, wanted) is None]
+    return [gpu for gpu in _asked(wanted, found) if gpu.index in visible and _why_unsuitable(gpu, wanted) is None]
 
 
 def choose(wanted: Wanted, found: Survey) -> list[Gpu]:
-    """Among the idle ones: those preferred, else a set of one model whose worst link is the best."""
+    """Picks idle GPUs: the preferred ones if possible, else a set of one model whose slowest link is fastest."""
     _refuse_without_gpus(found)
     possible = candidates(wanted, found)
     idle = [gpu for gpu in possible if gpu.state == "idle"]
     if len(idle) >= wanted.count:
-        return list(min(combinations(idle, wanted.count), key=lambda gpus: _badness(gpus, wanted, found)))
-    lines = [f"the run needs {plural(wanted.count, 'idle GPU')}, and {len(idle)} can be had."]
+        return list(min(combinations(idle, wanted.count), key=lambda gpus: _sort_key(gpus, wanted, found)))
+    lines = [f"the run needs {plural(wanted.count, 'idle GPU')}, and {len(idle)} can be used."]
     lines += [
-        f"GPU {gpu.index}: {_unfit(gpu, wanted) or gpu.reason}" for gpu in _asked(wanted, found) if gpu not in idle
+        f"GPU {gpu.index}: {_why_unsuitable(gpu, wanted) or gpu.reason}"
+        for gpu in _asked(wanted, found)
+        if gpu not in idle
     ]
     if len(possible) >= wanted.count:
         raise GpusBusy("\n".join(lines), "Add --wait to queue for them, or choose others with --gpus or --gpu-ids.")
@@ -64,7 +66,7 @@ def _asked(wanted: Wanted, found: Survey) -> list[Gpu]:
     return [gpu for gpu in found.gpus if not wanted.uuids or gpu.uuid in wanted.uuids]
 
 
-def _unfit(gpu: Gpu, wanted: Wanted) -> str | None:
+def _why_unsuitable(gpu: Gpu, wanted: Wanted) -> str | None:
     if gpu.state == "unknown":
         return gpu.reason
     if wanted.needs_bf16 and gpu.capability and gpu.capability[0] < 8:
@@ -74,10 +76,10 @@ def _unfit(gpu: Gpu, wanted: Wanted) -> str | None:
     return None
 
 
-def _badness(gpus: tuple[Gpu, ...], wanted: Wanted, found: Survey) -> tuple[int, ...]:
+def _sort_key(gpus: tuple[Gpu, ...], wanted: Wanted, found: Survey) -> tuple[int, ...]:
     links = [found.distances[first.index, second.index] for first, second in combinations(gpus, 2)]
-    strangers = sum(gpu.uuid not in wanted.preferred for gpu in gpus)
-    return strangers > 0, len({gpu.name for gpu in gpus}), max(links, default=0), sum(links), strangers
+    not_preferred = sum(gpu.uuid not in wanted.preferred for gpu in gpus)
+    return not_preferred > 0, len({gpu.name for gpu in gpus}), max(links, default=0), sum(links), not_preferred
 
 
 def _refuse_without_gpus(found: Survey) -> None:

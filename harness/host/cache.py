@@ -1,7 +1,7 @@
-"""Prepared data, kept by content in the user's cache folder.
+"""A content-addressed cache of prepared data, in the user's cache folder.
 
-An entry is built in a temporary folder and renamed once whole, and its hashes are checked at each use. Whoever uses or
-builds one holds a shared lock inside it, so that nobody prunes it meanwhile.
+An entry is built in a temporary folder and renamed once complete, and its hashes are checked at each use. A process
+that uses or builds an entry holds a shared lock inside it, so that no other process prunes it meanwhile.
 """
 
 import fcntl
@@ -30,12 +30,12 @@ class Ready(Document):
     size: int
 
 
-def cache_key(shelf: str, *inputs: object) -> str:
-    return f"{shelf}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]}"
+def cache_key(prefix: str, *inputs: object) -> str:
+    return f"{prefix}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]}"
 
 
 class Cache(ExitStack):
-    """What it gives stays in place until it is closed."""
+    """An open cache. The folders that it returns are safe from pruning until it is closed."""
 
     def __init__(self, fallback: Path, reporter: Reporter) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Cache(ExitStack):
         return None
 
     def new_folder(self) -> Path:
-        """To be filled, and then published."""
+        """Returns an empty folder for the caller to fill and `publish`. If never published, it is deleted on close."""
         entry = self.folder / f"partial-{secrets.token_hex(8)}"
         (entry / CONTENT).mkdir(parents=True)
         self.callback(shutil.rmtree, entry, ignore_errors=True)
@@ -72,19 +72,20 @@ class Cache(ExitStack):
         Ready(files=sha256_of_files(files), size=sum(path.stat().st_size for path in files.values())).write(
             entry / READY
         )
-        with suppress(OSError):  # another run was quicker, and this one goes on with its own copy
+        with suppress(OSError):  # if another run published this key first, keep using the private copy
             entry = entry.rename(self.folder / key)
         self._prune()
         return entry / CONTENT
 
     def adopt(self, key: str, folder: Path) -> Path:
+        """Moves the contents of `folder` into a new entry, and publishes it."""
         content = self.new_folder()
         for path in folder.iterdir():
             shutil.move(path, content)
         return self.publish(key, content)
 
     def _prune(self) -> None:
-        """What was interrupted goes, and then the least recently used, down to the limit."""
+        """Deletes abandoned partial entries, then the least recently used ones until the cache is within its limit."""
         entries = []
         for entry in self.folder.iterdir():
             with suppress(OSError, BadInput):

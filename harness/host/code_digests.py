@@ -1,6 +1,6 @@
-"""Digests of the code that can change a result. The cache and `resume` go by these, and not by the whole source.
+"""Digests of the code that can change a result. The cache and `resume` compare these, not the whole source.
 
-Each covers some entry modules and all of Scorewright that they import. It is taken over the syntax tree, so comments,
+Each covers some entry modules and every Scorewright module that they import. It hashes the syntax tree, so comments,
 docstrings and formatting do not change it.
 """
 
@@ -13,13 +13,13 @@ from typing import Any
 from core.base.hashing import sha256_of_listing
 
 STAGING = ("harness/data/row_store.py",)
-# The families are imported by name, which the search for imports cannot see.
+# The model families are imported dynamically, so following import statements would miss them.
 TOKENIZING = ("trainer/prepare/*.py", "trainer/models/families/*.py")
 TRAINING = (*STAGING, *TOKENIZING, "trainer/training/rank.py", "trainer/runtime/launcher.py")
 
 
 def code_digest(root: Path, entry_patterns: tuple[str, ...]) -> str:
-    """`root` is the folder that holds the three packages."""
+    """Hashes the entry modules and their transitive imports. `root` holds core/, harness/ and trainer/."""
     digests: dict[str, str] = {}
     waiting = [path.relative_to(root).as_posix() for pattern in entry_patterns for path in root.glob(pattern)]
     assert waiting, "the patterns name no module"

@@ -1,4 +1,4 @@
-"""Paths into a run folder that stay right when it is renamed or moved within its file system."""
+"""Paths into a run folder that stay valid when it is renamed or moved within its file system."""
 
 import os
 from dataclasses import replace
@@ -8,11 +8,12 @@ from core.protocol.run_folder import RunFolder
 
 
 def held_open(run: RunFolder) -> RunFolder:
-    """The same folder, reached through a descriptor. Its paths mean nothing to another process."""
+    """Returns the same folder, addressed through a file descriptor. Its paths are valid only in this process."""
     return replace(run, root=Path(f"/proc/self/fd/{os.open(run.root, os.O_PATH)}"))
 
 
 def present_place(run: RunFolder) -> RunFolder:
+    """Returns the folder at its current real path, undoing `held_open`."""
     return replace(run, root=run.root.resolve())
 
 

@@ -16,7 +16,7 @@ from core.base.documents import OmittedIfNone
 class HostRecord(BaseModel, extra="allow"):
     cpu: str
     instructions: OmittedIfNone[str] = None
-    """Virtual machines give processors of different generations one name, and torch picks its kernels by these."""
+    """The instruction sets that torch picks its kernels by. VMs give different CPU generations the same name."""
     cores: int
     kernel: str
 
@@ -38,7 +38,7 @@ def free_disk(path: Path) -> int:
 
 
 def host_memory() -> int:
-    """All of it, or what this job's control group allows, as under Slurm."""
+    """Returns the host's total memory, or this job's cgroup limit if that is lower, as under Slurm."""
     limits = [psutil.virtual_memory().total]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Manifests of SHA256s, and the check of files against them."""
+"""Reads pins, which are manifests of SHA256 hashes, and verifies files against them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class Manifest(Document):
     source: str
     revision: str | None = None
     complete: bool = True
-    """False where some files' hashes are not known. Those are hashed at each run, and recorded as unpinned."""
+    """False if the manifest lacks some files. Those are hashed at each run, and recorded as unpinned."""
     files: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
     facts: dict[str, Any] = {}
     """What `plan` needs before any download: a model's config, or a data set's rows."""
@@ -55,7 +55,7 @@ def find_manifest(shelf: Shelf, pin: str | None, source: str, revision: str | No
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Takes our JSON, or the output of `sha256sum`."""
+    """Reads a manifest, either Scorewright's JSON or the output of `sha256sum`."""
     if not path.is_file():
         raise BadInput(f"there is no pin file {path}.", "`scorewright pin SOURCE --out FILE` writes one.")
     lines = [
@@ -72,12 +72,15 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def hash_and_verify(files: dict[str, Path], expected: dict[str, str], must_be_pinned: Iterable[str]) -> list[InputFile]:
-    """`expected` holds the pinned hash of each file that should be among `files`."""
+    """Hashes `files`, and raises unless every file in `expected` is among them and has its pinned hash.
+
+    It also raises if a name in `must_be_pinned` is missing from `expected`.
+    """
     problems = [f"{name} is pinned, and is missing." for name in expected if name not in files]
     problems += [
         f"{files[name]} would be used, and is not in the pin." for name in must_be_pinned if name not in expected
     ]
-    hint = "Fetch the files again. If the change is meant, write a new manifest with `scorewright pin`."
+    hint = "Fetch the files again. If the change is intended, write a new manifest with `scorewright pin`."
     if problems:
         raise BadInput(listing(problems), hint)
     before = {name: path.stat() for name, path in files.items()}
@@ -94,7 +97,7 @@ def hash_and_verify(files: dict[str, Path], expected: dict[str, str], must_be_pi
 
 
 def refuse_if_changed(files: Iterable[InputFile]) -> None:
-    """Hours can pass between hashing a file and loading it."""
+    """Raises if a file's size or mtime changed since it was hashed, which can be hours before it is loaded."""
     for file in files:
         now = file.path.stat() if file.path.exists() else None
         if now is None or (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):

@@ -1,4 +1,4 @@
-"""How the supervisor is told to stop: gently by SIGTERM or the stop file, and at once by SIGINT."""
+"""Handles requests to stop: gracefully on SIGTERM or the stop file, and immediately on SIGINT."""
 
 import signal
 import threading
@@ -11,8 +11,11 @@ from core.base.errors import Interrupted, ScorewrightError, Stopped
 
 
 class Interruptions:
-    """A signal raises KeyboardInterrupt, which libraries let through, except where that could leave a
-    container behind or a receipt unwritten. There it is only noted."""
+    """Records stop signals, and turns them into KeyboardInterrupt, which libraries do not catch.
+
+    It raises only inside `raising()` and outside `deferred()`. Elsewhere, where an exception could leave a container
+    running or a receipt unwritten, a signal only sets `gently` and `at_once`.
+    """
 
     def __init__(self, stop_file: Path, also_gently: tuple[signal.Signals, ...] = ()) -> None:
         self.gently = False
@@ -20,7 +23,7 @@ class Interruptions:
         self._may_raise = False
         for number in (signal.SIGINT, signal.SIGTERM, *also_gently):
             signal.signal(number, self._receive)
-        threading.Thread(target=_signal_when_there, args=(stop_file,), daemon=True).start()
+        threading.Thread(target=_watch_stop_file, args=(stop_file,), daemon=True).start()
 
     def as_error(self) -> ScorewrightError:
         return Interrupted("the run was stopped at once.") if self.at_once else Stopped("the run was stopped.")
@@ -55,7 +58,7 @@ class Interruptions:
             raise self.as_error()
 
 
-def _signal_when_there(stop_file: Path) -> None:
+def _watch_stop_file(stop_file: Path) -> None:
     while not stop_file.exists():
         time.sleep(0.1)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""The copy of the source that a runtime runs, so that editing the checkout cannot change a live run."""
+"""Snapshots the source for a runtime to run, so that editing the checkout cannot change a live run."""
 
 import json
 import shutil
@@ -19,11 +19,11 @@ RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.js
 class StagedSource:
     folder: Path
     sha256: str
-    """Of every file."""
+    """The digest of all the files in the snapshot."""
 
 
 def source_files() -> dict[str, Path]:
-    """By their names in a checkout, so that a checkout and its wheel have one digest."""
+    """Returns the source files by their paths in a checkout, so that a checkout and its wheel have the same digest."""
     return {
         path.relative_to(root).as_posix(): path
         for root, patterns in ((PACKAGES, CODE_PATTERNS), (RESOURCES, RESOURCE_PATTERNS))
@@ -42,7 +42,7 @@ def stage_source(folder: Path) -> StagedSource:
         copies[name] = folder / name
         copies[name].parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copies[name])
-    # Whatever the umask: an image made from this is shared by all the host's users.
+    # Ignore the umask, because an image built from this snapshot is shared by all the host's users.
     for path in folder.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     return StagedSource(folder, digest_of(copies))

@@ -1,4 +1,4 @@
-"""A stack is a lock of the trainer's packages. Each runtime builds its venv or image from one."""
+"""A stack is a locked set of the trainer's packages. Each runtime builds its venv or image from one."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ OLDEST_DRIVER = 525
 class Stack:
     name: StackName
     lock_name: str
-    """The lock's file in pins/."""
+    """The name of the lock file in pins/."""
 
     @property
     def lock(self) -> Path:
@@ -30,7 +30,7 @@ class Stack:
 
 STACKS: dict[str, Stack] = {stack.name: stack for stack in (Stack("transformers-4.48", "runtime.txt"),)}
 DEFAULT_STACK = STACKS["transformers-4.48"]
-"""For the commands that have no model to choose by, such as `doctor` and `image`."""
+"""The stack for commands that have no model to choose one by, such as `doctor` and `image`."""
 
 
 def stack_of(settings: ModelSection, config: dict[str, Any]) -> Stack:

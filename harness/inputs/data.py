@@ -22,7 +22,7 @@ from harness.inputs.places import Folder, Place, open_folder
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
 ALL_SPLITS = (*USUAL_SPLITS["train"], *USUAL_SPLITS["eval"])
-# What `datasets` and the hub keep beside the data. Its cache-*.arrow files are results of `map`, and no rows of ours.
+# Metadata that `datasets` and the hub keep beside the data. cache-*.arrow files hold results of `map`, not the data.
 NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
 
 
@@ -33,7 +33,7 @@ class DataSource:
     names: list[str]
     manifest: Manifest | None
     also_pinned: list[str]
-    """The pin's files for this split, which must be there even if a cache or folder lacks them."""
+    """The files that the pin lists for this split. It is an error if the cache or folder lacks one."""
 
     def files(self) -> list[DataFile]:
         is_remote = not isinstance(self.place, Folder)
@@ -51,7 +51,7 @@ class DataSource:
         return frozenset(self.place.names)
 
     def pinned_hash(self, path: Path) -> str | None:
-        """A pin of a folder also serves for a file or glob inside it."""
+        """Looks up a file's pinned hash by the end of its path, so a folder's pin also covers a file or glob in it."""
         parts, pinned = Path(os.path.normpath(path)).parts, self.manifest.files if self.manifest else {}
         return next((pinned[name] for start in range(len(parts)) if (name := "/".join(parts[start:])) in pinned), None)
 
@@ -65,7 +65,10 @@ class DataSource:
 
 
 def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str = "") -> DataSource | None:
-    """`key` is how the user named the source, if not as data.train or data.eval."""
+    """Finds the files of a split's source, or returns None if it is unset.
+
+    `key` is the source's name in messages, and defaults to data.train or data.eval.
+    """
     key = key or f"data.{split}"
     source: str | None = getattr(settings, split)
     if source is None:
@@ -99,7 +102,7 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         loose := [name for name in names if not any(_is_named_for(name, each) for each in ALL_SPLITS)]
     ):
         named = f"{plural(len(loose), 'file')} named for no split: {', '.join(loose[:4])}"
-        reporter.note(f"warning: {key} takes the split {split_name}, and leaves out {named}. A glob takes any files.")
+        reporter.note(f"warning: {key} uses the split {split_name}, and leaves out {named}. A glob can include them.")
     if unread := [
         name
         for name in place.names
@@ -114,14 +117,14 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         place.refuse_part([*names, *also_pinned])
         if not (place.is_listed or also_pinned):
             reporter.note(
-                f"warning: {key} may be incomplete. It takes the {plural(len(names), 'file')} in the hub's cache, "
-                "and no listing was kept to compare them with. `scorewright check` keeps one, where the hub answers."
+                f"warning: {key} may be incomplete. It uses the {plural(len(names), 'file')} in the hub's cache, "
+                "with no saved listing to compare them with. Run `scorewright check` online to save one."
             )
     return DataSource(split, place, names, manifest, also_pinned)
 
 
 def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> str:
-    """Of a folder or data set with splits, the one for evaluation, unless another is named."""
+    """Resolves --data. For a folder or data set with splits, picks the evaluation split unless one is named."""
     source = anchor_source("data.eval", given, Path.cwd())
     location, split_name = separate_split(source)
     if location == TINY_DATA:
@@ -145,12 +148,12 @@ def in_split(names: list[str], split_name: str | None) -> list[str]:
 
 
 def _is_named_for(name: str, split_name: str | None) -> bool:
-    """As the hub finds splits: a whole word in the file's name, or else in a folder's."""
+    """Whether a file belongs to a split. As on the hub, a whole word must match in its name, or else in a folder's."""
     if not split_name:
         return True
-    own = name.rpartition("/")[2]
-    is_settled = split_name in ALL_SPLITS and any(_has_word(own, each) for each in ALL_SPLITS)
-    return _has_word(own if is_settled else name, split_name)
+    file_name = name.rpartition("/")[2]
+    file_names_a_split = split_name in ALL_SPLITS and any(_has_word(file_name, each) for each in ALL_SPLITS)
+    return _has_word(file_name if file_names_a_split else name, split_name)
 
 
 def _has_word(name: str, word: str) -> bool:
@@ -159,10 +162,10 @@ def _has_word(name: str, word: str) -> bool:
 
 def _refuse_mixed_splits(names: list[str], split: Split, location: str) -> None:
     other: Split = "eval" if split == "train" else "train"
-    strangers = sorted({name for word in USUAL_SPLITS[other] for name in in_split(names, word)})
-    if 0 < len(strangers) < len(names):
+    other_split = sorted({name for word in USUAL_SPLITS[other] for name in in_split(names, word)})
+    if 0 < len(other_split) < len(names):
         raise BadInput(
-            f"data.{split}: {location} holds {strangers[0]}, which is named for another split, beside other files.",
+            f"data.{split}: {location} holds {other_split[0]}, which is named for another split, beside other files.",
             "Name the files that you mean, or a glob of them.",
         )
 
@@ -177,7 +180,7 @@ def matching_files(pattern: str, key: str) -> Folder:
             f"{key}: {'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}.",
             "Paths in a recipe are relative to the recipe; on the command line, to the working directory.",
         )
-    # Names start below the last folder that is spelled out. `[[]` is an escaped bracket, and no wildcard.
-    spelled_out = takewhile(lambda part: not re.search(r"[\[*?]", re.sub(r"\[[\[*?]\]", "", part)), path.parent.parts)
-    root = Path(*matches[0].parts[: len(list(spelled_out))])
+    # Names are relative to the last folder before any wildcard. `[[]` is an escaped bracket, not a wildcard.
+    literal_parts = takewhile(lambda part: not re.search(r"[\[*?]", re.sub(r"\[[\[*?]\]", "", part)), path.parent.parts)
+    root = Path(*matches[0].parts[: len(list(literal_parts))])
     return Folder(root, [match.relative_to(root).as_posix() for match in matches])

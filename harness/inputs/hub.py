@@ -1,4 +1,4 @@
-"""A hub repository as a place: its listing, its downloads, and what its cache can stand for offline."""
+"""Lists and downloads the files of a Hugging Face Hub repository, falling back to the hub's cache when offline."""
 
 import re
 import time
@@ -25,12 +25,12 @@ MAX_WAIT_SECONDS = 300
 NO_ACCESS = (401, 403)
 COMMIT = re.compile("[0-9a-f]{40}")
 NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.[\w.]+)")
-WAIT_OR_LOG_IN = "The hub limits requests. Run this again in some minutes; with HF_TOKEN set, the limit is higher."
-ASK_FOR_ACCESS = "Ask for access on its hub page, and set HF_TOKEN to a token of that account that may read it."
+WAIT_OR_LOG_IN = "The hub limits requests. Try again in a few minutes, or set HF_TOKEN for a higher limit."
+ASK_FOR_ACCESS = "Ask for access on its hub page, and set HF_TOKEN to a read token of the same account."
 
 
 class Listing(Document):
-    """All of a commit's files. The hub's cache knows only those that were downloaded."""
+    """The names of all of a commit's files, saved because the hub's cache knows only the downloaded ones."""
 
     revision: str
     names: list[str]
@@ -45,7 +45,7 @@ class HubRepo:
     reporter: Reporter
     is_reachable: bool = True
     is_listed: bool = True
-    """False where `names` is only what the cache holds."""
+    """False if `names` has only the cached files, so it may be incomplete."""
     is_forbidden: bool = False
 
     def fetch(self, name: str) -> Path:
@@ -64,19 +64,19 @@ class HubRepo:
         return Path(path)
 
     def refuse_part(self, names: list[str]) -> None:
-        """Offline, every one of these files must be in the cache, and so must the shards that their names imply."""
+        """When offline, raises unless the cache has all these files, and the other shards that their names imply."""
         if self.is_reachable:
             return
         wanted = sorted({*names, *(() if self.is_listed else _all_shards(names))})
         if missing := [name for name in wanted if not self._cached(name)]:
-            part = (
+            shortfall = (
                 f"its cache has only {len(wanted) - len(missing):,} of the {len(wanted):,} files that are needed of "
                 f"{self.repo}. It lacks:\n{listing(missing, 3)}"
             )
             if self.is_forbidden:
-                raise BadInput(f"the hub says that {self.repo} is gated or private, and {part}", ASK_FOR_ACCESS)
+                raise BadInput(f"the hub says that {self.repo} is gated or private, and {shortfall}", ASK_FOR_ACCESS)
             raise NoResources(
-                f"the hub does not answer, and {part}",
+                f"the hub does not answer, and {shortfall}",
                 "Run this once where the hub can be reached, with the same HF_HOME, to fetch the rest.",
             )
 
@@ -87,7 +87,7 @@ class HubRepo:
         return Path(cached) if isinstance(cached, str) else None
 
     def _download_error(self, name: str, error: Exception) -> ScorewrightError:
-        status, _ = _answer(error)
+        status, _ = _status_and_wait(error)
         if status in NO_ACCESS:
             return BadInput(f"{self.repo} is gated or private: the hub refuses {name} ({status}).", ASK_FOR_ACCESS)
         if status == TOO_MANY_REQUESTS:
@@ -111,14 +111,14 @@ def open_hub_repo(
 
     disable_progress_bars()
     ask = partial(HfApi().repo_info, repo, repo_type=repo_type, revision=revision, timeout=TIMEOUT_SECONDS)
-    # A commit's files never change, so a listing that was kept of one is not worth a wait.
-    is_known = COMMIT.fullmatch(revision or "") and _listing_path(repo, repo_type, revision).exists()
+    # A commit's files never change, so if its listing is saved, do not wait out a rate limit.
+    has_saved_listing = COMMIT.fullmatch(revision or "") and _listing_path(repo, repo_type, revision).exists()
     try:
-        info = ask() if is_known else _with_retries(ask, reporter)
+        info = ask() if has_saved_listing else _with_retries(ask, reporter)
     except (OSError, ValueError) as error:
-        status, _ = _answer(error)
+        status, _ = _status_and_wait(error)
         if cached := _cached_repo(repo, repo_type, revision, reporter):
-            if is_known and status == TOO_MANY_REQUESTS:
+            if has_saved_listing and status == TOO_MANY_REQUESTS:
                 return replace(cached, is_reachable=True)
             reporter.note(f"The hub gave no listing of {repo}, so the files in its cache are used.")
             return replace(cached, is_forbidden=status in NO_ACCESS)
@@ -160,7 +160,7 @@ def _cached_repo(repo: str, repo_type: RepoType, revision: str | None, reporter:
 
 
 def _listing_path(repo: str, repo_type: RepoType, revision: str | None) -> Path:
-    """Under HF_HOME, so that it is copied to an offline host with the files."""
+    """Returns the path of a saved listing. It is under HF_HOME, so it is copied to an offline host with the files."""
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     name = quote(f"{repo_type}/{repo}@{revision or 'main'}", safe="")
@@ -168,7 +168,10 @@ def _listing_path(repo: str, repo_type: RepoType, revision: str | None) -> Path:
 
 
 def _all_shards(names: list[str]) -> list[str]:
-    """`train-00002-of-00003.parquet` implies two others. Most count from 0, and some from 1."""
+    """Returns every shard that the names imply: `train-00002-of-00003.parquet` implies two others.
+
+    Most data sets number their shards from 0, and some from 1.
+    """
     shards = [match for name in names if (match := NUMBERED_SHARD.fullmatch(name))]
     from_one = {(match[1], match[3]) for match in shards if match[2] == match[4]}
     return [
@@ -179,12 +182,12 @@ def _all_shards(names: list[str]) -> list[str]:
 
 
 def _with_retries(request: Callable[[], Result], reporter: Reporter) -> Result:
-    """huggingface_hub retries a server's errors, and not its limit on requests."""
+    """Calls `request`, retrying on HTTP 429. huggingface_hub retries server errors, but not rate limits."""
     for retry in range(MAX_RETRIES):
         try:
             return request()
         except OSError as error:
-            status, asked_seconds = _answer(error)
+            status, asked_seconds = _status_and_wait(error)
             if status != TOO_MANY_REQUESTS:
                 raise
             seconds = min(2**retry if asked_seconds is None else asked_seconds, MAX_WAIT_SECONDS)
@@ -193,8 +196,8 @@ def _with_retries(request: Callable[[], Result], reporter: Reporter) -> Result:
     return request()
 
 
-def _answer(error: Exception) -> tuple[int, int | None]:
-    """The HTTP status behind an error, or 0, and the seconds that the hub asks us to wait."""
+def _status_and_wait(error: Exception) -> tuple[int, int | None]:
+    """Returns the HTTP status behind an error (0 if none), and the seconds that the hub asks the client to wait."""
     for each in (error, error.__cause__):
         if (response := getattr(each, "response", None)) is not None:
             wait = response.headers.get("Retry-After") or response.headers.get("RateLimit", "").rpartition("t=")[2]
@@ -203,5 +206,5 @@ def _answer(error: Exception) -> tuple[int, int | None]:
 
 
 def _first_line(error: Exception) -> str:
-    # A signed download address is a credential.
+    # Strip query strings, because a signed download URL is a credential.
     return re.sub(r"\?\S+", "", str(error).strip().partition("\n")[0])[:300]

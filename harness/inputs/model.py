@@ -47,10 +47,10 @@ class BaseModel:
     manifest: Manifest | None
     config: dict[str, Any]
     parent: dict[str, str] | None = None
-    """The run that made this model, if it is one of ours."""
+    """The Scorewright run that produced this model, if any."""
 
     def settings_files(self) -> dict[str, Path]:
-        """All that tokenizing needs."""
+        """Fetches the config, tokenizer and processor files, which are all that tokenizing needs."""
         return {name: self.place.fetch(name) for name in SETTINGS_FILES if name in self.place.names}
 
     def files(self) -> dict[str, Path]:
@@ -94,7 +94,7 @@ class BaseModel:
 
 
 def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
-    """Reads only the config, so that a wrong architecture is refused before any weights are fetched."""
+    """Opens a model by reading only its config, so an unsupported architecture is refused before weights download."""
     source = settings.source
     manifest = find_manifest("models", settings.pin, source, settings.revision)
     parent = None
@@ -106,7 +106,9 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
             f"model.source: there is no folder {source}.", "Name a model's folder, or a hub id as owner/name."
         )
     elif settings.revision:
-        raise BadInput(f"model.revision is set, and {source} is a folder.", "Set it to null; model.pin fixes a folder.")
+        raise BadInput(
+            f"model.revision is set, and {source} is a folder.", "Set it to null. Use model.pin to pin a folder."
+        )
     else:
         folder = model_folder(Path(source))
         place = open_folder(folder, deep=False)
@@ -122,13 +124,13 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
     architecture_of(backbone_config(config).get("model_type"), source)
     if config.get("quantization_config"):
         raise BadInput(
-            f"{source} is quantized already.", "Use the original model. lora.quantize and --bits quantize it here."
+            f"{source} is quantized already.", "Use the original model, and quantize it with lora.quantize or --bits."
         )
     return BaseModel(source, place, manifest, config, parent)
 
 
 def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
-    """From the pin where it has it, so that nothing need be downloaded."""
+    """Returns the model's config. It comes from the pin if the pin has it, which avoids a download."""
     if settings.source == TINY_MODEL:
         return TINY_CONFIG
     pin = (
@@ -138,20 +140,21 @@ def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
 
 
 def model_folder(folder: Path) -> Path:
+    """Returns the folder that holds the model: `folder` itself, or its model/ if it is a run folder."""
     run = RunFolder(folder)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise BadInput(f"{folder} is an adapter, and no whole model.", "Name the run, whose model/ has it merged in.")
+        raise BadInput(f"{folder} is an adapter, not a full model.", "Name the run, whose model/ has it merged in.")
     if (folder / "config.json").exists() or not (run.log.exists() or run.receipt.exists()):
         return folder
     if not run.model.is_dir():
         raise BadInput(
-            f"the run {folder} has not finished, so it has no model.", "`scorewright resume` goes on with it."
+            f"the run {folder} has not finished, so it has no model.", "Finish it with `scorewright resume`."
         )
     return run.model
 
 
 def _subjects_of(receipt: Path) -> dict[str, str]:
-    """The receipt that travels with one of our models is that model's pin."""
+    """Returns the model's file hashes from its receipt, to serve as its pin. Empty without a Scorewright receipt."""
     statement = read_json_object(receipt) if receipt.exists() else {}
     if OUR_FIELD not in statement.get("predicate", {}):
         return {}

@@ -1,4 +1,4 @@
-"""Where an input lies: the names of its files, and a path for each. hub.py has the other kind of place."""
+"""The `Place` interface, which lists and fetches an input's files, and its local form. hub.py has the remote one."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Finds the first real cause among the errors of a launch. Ranks fail in a chain once one of them goes."""
+"""Finds the root cause among the errors of a launch. Once one rank fails, the others fail in turn."""
 
 import re
 import signal
@@ -10,7 +10,7 @@ from core.protocol.run_folder import RunFolder
 
 
 class Crash(RunFailed):
-    """A rank died, hung or raised for a cause that the trainer does not know. Starting again may help."""
+    """A rank died, hung or raised for a reason that the trainer does not recognize. A restart may help."""
 
 
 class LostPeer(Crash):
@@ -18,7 +18,7 @@ class LostPeer(Crash):
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory, in containers too."""
+    """Returns how many processes the kernel's OOM killer has killed, including those in containers."""
     found = re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE)
     return int(found[1]) if found else 0
 

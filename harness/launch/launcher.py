@@ -1,4 +1,4 @@
-"""The one way to open a runtime, reserve devices and run a stage of the trainer. Training and scoring both use it."""
+"""Opens a runtime, reserves devices and runs a stage of the trainer, for both training and scoring."""
 
 import shutil
 import time
@@ -27,13 +27,13 @@ from harness.runtimes.registry import open_runtime
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5
-"""How long the other ranks get to end by themselves once one has failed. Under NCCL they never would."""
+"""How long the other ranks get to exit once one has failed. Under NCCL they would hang forever."""
 NO_GPUS = Reservation([])
 
 
 @dataclass(frozen=True)
 class Owner:
-    """The process that stages run under: a run's supervisor, or a command that stays in the terminal."""
+    """The process that stages run under: a run's supervisor, or a foreground command."""
 
     run: RunFolder
     source: StagedSource
@@ -68,7 +68,7 @@ class Launcher:
         devices: Reservation = NO_GPUS,
         published: tuple[str, int] | None = None,
     ) -> None:
-        """Returns when the stage has succeeded. Otherwise it raises the first real cause, or `Stopped`."""
+        """Runs a stage to its end. Raises the root cause if it fails, or `Stopped` if the user stops it."""
         run, interruptions = self.owner.run, self.owner.interruptions
         for folder in (run.failures, run.observations):
             shutil.rmtree(folder, ignore_errors=True)

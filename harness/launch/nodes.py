@@ -17,7 +17,7 @@ from harness.receipts.record import NodeRecord
 
 BEAT_SECONDS = 2
 SILENCE_SECONDS = 30
-"""A node that has not beaten for this long is taken for dead."""
+"""A node with no heartbeat for this long is presumed dead."""
 JOIN_SECONDS = 600
 
 
@@ -39,7 +39,7 @@ def meeting_folder(root: Path, run_id: str) -> Path:
 
 
 class Peers:
-    """With one node there are none, and nothing here does anything."""
+    """The supervisors on the other nodes. A single-node run has none, and the methods do nothing."""
 
     def __init__(self, root: Path, run_id: str | None, cluster: Cluster) -> None:
         self._folder = meeting_folder(root, run_id or "")
@@ -50,7 +50,7 @@ class Peers:
             threading.Thread(target=self._beat, daemon=True).start()
 
     def agree(self, subject: str, values: dict[str, Any]) -> None:
-        """Waits until every node has got this far, and refuses if theirs differ."""
+        """Acts as a barrier across the nodes, and raises if their `values` differ."""
         if not self._others:
             return
         Claims(values=values).write(self._path(self._own, subject))
@@ -79,7 +79,7 @@ class Peers:
                 raise RunFailed(problem, "See that node's output, and check that all nodes share the --out folder.")
 
     def blame(self, error: ScorewrightError) -> ScorewrightError:
-        """A rank that only lost its connection is not the cause: wait to hear what became of the others."""
+        """Returns the error to report. After a lost connection, first waits to raise the other node's own failure."""
         if not self._others or not isinstance(error, LostPeer):
             return error
         deadline = time.monotonic() + SILENCE_SECONDS + 2 * BEAT_SECONDS
@@ -103,7 +103,8 @@ class Peers:
         return Ending.read(path) if path.exists() else None
 
     def _silence(self, node: int) -> str | None:
-        # By a count and our own clock, as the nodes' clocks may disagree.
+        """Returns a message if the node's heartbeat has stopped or never started."""
+        # Use a counter and the local clock, because the nodes' clocks may disagree.
         last, since = self._heard[node]
         with suppress(OSError):
             if (beat := self._path(node, "beat").read_text()) not in ("", last):

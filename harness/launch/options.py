@@ -8,7 +8,7 @@ from harness.runtimes.choices import RuntimeChoice
 
 @dataclass(frozen=True)
 class DeviceOptions:
-    """Every command that runs a model takes these."""
+    """The options of every command that runs a model."""
 
     gpus: int | None = None
     gpu_ids: str | None = None
@@ -20,7 +20,7 @@ class DeviceOptions:
 
 @dataclass(frozen=True)
 class LaunchOptions(DeviceOptions):
-    """`train`, `plan` and `resume` take these."""
+    """The options of `train`, `plan` and `resume`."""
 
     detach: bool = False
     restarts: int = 0
@@ -33,7 +33,7 @@ class LaunchOptions(DeviceOptions):
     wandb: str | None = None
 
     def words(self) -> list[str]:
-        """The flags for the receipt. The master's address and the key's path are private, and are left out."""
+        """Returns the non-default flags, for the receipt. --master and --sign-key are private, and are left out."""
         words = []
         for name, value in vars(self).items():
             if value != getattr(LaunchOptions, name) and name not in ("master", "sign_key"):

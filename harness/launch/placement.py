@@ -21,7 +21,7 @@ MAX_THREADS_BESIDE_A_GPU = 4
 
 
 class Placement(BaseModel):
-    """What the recipe does not say about where it runs. `compute.*` has the numbers of GPUs and threads."""
+    """The placement choices that are not in the recipe, whose `compute.*` has the numbers of GPUs and threads."""
 
     runtime: RuntimeChoice = "auto"
     allow_unpinned: bool = False
@@ -35,7 +35,7 @@ class Placement(BaseModel):
         return Wanted(count, self.named_gpus, self.preferred_gpus, needs_bf16, memory_bytes)
 
     def check_available(self, recipe: Recipe) -> None:
-        """Refuses early if the GPUs or the named runtime cannot be had. It reserves and builds nothing."""
+        """Refuses early if the GPUs or the named runtime are unavailable. It reserves and builds nothing."""
         if recipe.compute.gpus:
             try:
                 choose(self.wanted_gpus(recipe), survey())

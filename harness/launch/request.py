@@ -12,7 +12,7 @@ from harness.launch.placement import Placement
 
 
 class Replay(BaseModel):
-    """Some steps of another run, to be trained again."""
+    """A range of another run's steps, to be trained again."""
 
     receipt: Path
     start_step: int
@@ -23,9 +23,9 @@ class Replay(BaseModel):
 class Request(Document):
     kind: Kind
     recipe: Recipe
-    """With this machine's paths."""
+    """The recipe, with local paths."""
     command: list[str]
-    """For the receipt, so without this machine's paths."""
+    """The command line for the receipt, with local paths removed."""
     placement: Placement = Placement()
     restarts: int = 0
     resumes: bool = False

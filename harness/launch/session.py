@@ -1,4 +1,4 @@
-"""The scratch folder and cache of a command that stays in the terminal: `check`, `plan --rehearse` and the scorers."""
+"""The scratch folder and cache of a foreground command: `check`, `plan --rehearse` and the scorers."""
 
 import fcntl
 import shutil
@@ -55,7 +55,7 @@ class Session:
 
 @contextmanager
 def open_session() -> Iterator[Session]:
-    """If this process is killed, its trainer stops by itself, and the cache later deletes the scratch folder."""
+    """Opens a session. If this process is killed, its trainer stops, and cache pruning deletes the scratch folder."""
     reporter = TerminalReporter()
     with tempfile.TemporaryDirectory(prefix="scorewright-") as fallback, Cache(Path(fallback), reporter) as cache:
         run = RunFolder(cache.new_folder())

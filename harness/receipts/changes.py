@@ -32,7 +32,7 @@ LABELS = {
         }.items()
     },
 }
-"""How keys are shown. `diff --json` uses these as its keys, so the released ones cannot change."""
+"""The display label of each key. `diff --json` uses the labels as its keys, so released ones cannot change."""
 ABSENT = "absent"
 
 

@@ -1,4 +1,4 @@
-"""The conditions that an attempt ran under. With the recipe and the inputs, they decide the bits."""
+"""The software and hardware of an attempt. With the recipe and the inputs, they determine the exact result."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ from harness.receipts.changes import Change, changes_between
 
 @dataclass(frozen=True)
 class Environment:
-    """The software."""
+    """The software that an attempt ran with."""
 
     version: str
     source_sha256: str
@@ -27,7 +27,10 @@ class Environment:
         return {key: value for key, value in asdict(self).items() if key not in ("version", "source_sha256")}
 
     def changes_since(self, before: "Environment") -> list[Change]:
-        """The changes that could alter a result. If `before` has no digest of its training code, any source could."""
+        """Returns the changes that could alter a result.
+
+        If `before` has no digest of its training code, any change to the source or version counts.
+        """
         if before.training_sha256 is None:
             return changes_between(before.values(), replace(self, training_sha256=None).values())
         return changes_between(before.result_values(), self.result_values())

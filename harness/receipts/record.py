@@ -15,15 +15,15 @@ SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
 
 
 class Record(BaseModel, extra="allow"):
-    """Keys that this release does not know are kept when a receipt is written again."""
+    """A part of the receipt that keeps unknown keys, so that rewriting the receipt does not lose them."""
 
 
 class SourceRecord(Record):
     version: str
     sha256: str
-    """Of all the source."""
+    """The digest of all the source."""
     training_sha256: OmittedIfNone[str] = None
-    """Of the code that can change a result."""
+    """The digest of only the code that can change a result."""
     git_commit: str | None
     git_dirty: bool | None
     lock_sha256: str
@@ -76,7 +76,7 @@ class Attempt(BaseModel):
     status: Status = "running"
     exit_code: int | None = None
     start_step: int = 0
-    """The step of the checkpoint that it went on from."""
+    """The step of the checkpoint that it resumed from."""
     last_step: int | None = None
     source: SourceRecord
     compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: UNRECORDED["compute"] | recorded)]
@@ -123,7 +123,7 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     steps_planned: int | None = None
     steps_done: int = 0
     bits_may_differ: bool = False
-    """From those of an unbroken run, because an attempt had `changes`."""
+    """Whether the result may differ bitwise from an uninterrupted run's, because an attempt had `changes`."""
     parent: dict[str, str] | None = None
     """The run whose model this one started from."""
     data: dict[str, Any] | None = None

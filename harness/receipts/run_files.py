@@ -18,11 +18,11 @@ RUNS = Path("runs")
 
 
 class LocalPaths(Document):
-    """local.json: the recipe's inputs as this machine has them."""
+    """local.json: the local paths of the recipe's inputs, which the receipt leaves out."""
 
     sources: dict[str, str | None]
     files: dict[str, str] = {}
-    """The images that the data names by absolute paths, by their names in the receipt."""
+    """The local paths of the images that the receipt lists under elsewhere/, by their names in the receipt."""
 
 
 def timestamped_name(suffix: str = "") -> Path:
@@ -38,7 +38,7 @@ def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[
 
 
 def read_metrics(run: RunFolder) -> dict[int, dict[str, Any]]:
-    """By step. A kill can cut the last line short."""
+    """Returns the rows of metrics.jsonl by step. Skips unreadable lines, since a kill can truncate the last one."""
     rows = {}
     for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
         with suppress(ValueError, KeyError, TypeError):
@@ -48,7 +48,7 @@ def read_metrics(run: RunFolder) -> dict[int, dict[str, Any]]:
 
 
 def count_steps(run: RunFolder) -> int:
-    """By the last whole row of metrics.jsonl."""
+    """Returns the step of the last complete row of metrics.jsonl, or 0 if there is none."""
     for line in reversed(run.metrics.read_bytes().splitlines() if run.metrics.exists() else []):
         with suppress(ValueError, KeyError, TypeError):
             return int(json.loads(line)["step"])

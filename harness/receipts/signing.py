@@ -17,7 +17,7 @@ from core.protocol.run_folder import RunFolder
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 PASSPHRASE = "SCOREWRIGHT_KEY_PASSPHRASE"
-MAKE_ONE = "`scorewright keygen` makes a pair."
+MAKE_ONE = "`scorewright keygen` makes a key pair."
 
 
 def generate_key(private: Path) -> tuple[Path, str]:
@@ -27,10 +27,10 @@ def generate_key(private: Path) -> tuple[Path, str]:
         if os.path.lexists(path):
             raise BadInput(f"{path} already exists, and a key is never overwritten.", "Name another with --out.")
     key, passphrase = Ed25519PrivateKey.generate(), _passphrase()
-    locked = serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
+    encryption = serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
     private.parent.mkdir(parents=True, exist_ok=True)
     with os.fdopen(os.open(private, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, locked))
+        file.write(key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption))
     public.write_bytes(
         key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
     )
@@ -39,12 +39,14 @@ def generate_key(private: Path) -> tuple[Path, str]:
 
 def load_private_key(path: Path) -> CryptoSigner:
     content = _read_key(path)
-    is_locked = b"ENCRYPTED" in content
+    is_encrypted = b"ENCRYPTED" in content
     try:
-        key = serialization.load_pem_private_key(content, _passphrase() if is_locked else None)
+        key = serialization.load_pem_private_key(content, _passphrase() if is_encrypted else None)
     except (ValueError, TypeError, UnsupportedAlgorithm) as error:
-        if is_locked:
-            raise BadInput(f"{path} is encrypted, and {PASSPHRASE} does not open it.", "Set it.") from error
+        if is_encrypted:
+            raise BadInput(
+                f"{path} is encrypted, and {PASSPHRASE} does not open it.", "Set it to the passphrase."
+            ) from error
         raise BadInput(
             f"{path} is not a private key in PEM form.", f"{MAKE_ONE} Sign with the one without .pub."
         ) from error
@@ -64,7 +66,7 @@ def load_public_key(path: Path) -> SSlibKey:
 
 
 def sign(run: RunFolder, key: CryptoSigner) -> None:
-    """The payload is receipt.json, byte for byte. Other people's signatures of the same bytes stay."""
+    """Signs receipt.json, byte for byte. Existing signatures of the same bytes are kept."""
     envelope = Envelope(run.receipt.read_bytes(), PAYLOAD_TYPE, {})
     if run.envelope.exists() and (earlier := read_envelope(run.envelope)) and earlier.payload == envelope.payload:
         envelope = earlier
@@ -74,7 +76,7 @@ def sign(run: RunFolder, key: CryptoSigner) -> None:
 
 
 def read_envelope(path: Path) -> Envelope | None:
-    """None if the file is no envelope of a receipt."""
+    """Reads a DSSE envelope. Returns None if the file is malformed or its payload type is not a receipt's."""
     try:
         envelope = Envelope.from_dict(read_json_object(path))
     except (BadInput, FormatError, KeyError, TypeError, ValueError, AttributeError):
@@ -91,7 +93,7 @@ def is_signed_by(envelope: Envelope, key: SSlibKey) -> bool:
 
 
 def retire_signature(run: RunFolder, attempt: int) -> None:
-    """The receipt is about to change. The old envelope still shows what was signed then."""
+    """Sets the signature aside before the receipt changes. The renamed envelope still shows what was signed."""
     (run.model / run.envelope.name).unlink(missing_ok=True)
     if run.envelope.exists():
         run.envelope.rename(run.root / f"retired-leg-{attempt}.dsse.json")

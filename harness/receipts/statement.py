@@ -20,7 +20,7 @@ from core.recipe.schema import UNRECORDED, Kind, Recipe
 from harness.host.pins import InputFile
 from harness.receipts.record import RunRecord
 
-# SLSA's form for a field that it does not define.
+# SLSA names extension fields <vendor>_<field>.
 OUR_FIELD = "scorewright_run"
 Descriptor = dict[str, Any]
 
@@ -29,13 +29,13 @@ Descriptor = dict[str, Any]
 class Receipt:
     kind: Kind
     recipe: Recipe
-    """With logical names."""
+    """The recipe, with logical names in place of local paths."""
     record: RunRecord
     inputs: dict[str, Descriptor] = field(default_factory=dict)
     invocation: str = field(default_factory=lambda: str(uuid.uuid4()))
     subjects: dict[str, str] = field(default_factory=dict)
     byproducts: dict[str, str] = field(default_factory=dict)
-    """Both hold each output's hash. Unlike a subject, a byproduct may be deleted."""
+    """Like `subjects`, maps outputs to their hashes. Unlike a subject, a byproduct may be deleted."""
 
     @property
     def input_hashes(self) -> dict[str, str]:
@@ -49,7 +49,11 @@ class Receipt:
             }
 
     def write(self, run: RunFolder, report: Callable[["Receipt", RunFolder], None] | None = None) -> None:
-        """`report` draws report.html, which shows the subjects' hashes and is hashed in its turn."""
+        """Hashes the outputs and writes receipt.json, with a copy in model/.
+
+        `report` writes report.html. It runs between the two rounds of hashing, because the page shows the subjects'
+        hashes and is itself a byproduct.
+        """
         copy = run.model / run.receipt.name
         model_files = [path for path in sorted(run.model.glob("*")) if path.name not in (copy.name, run.envelope.name)]
         self.subjects = _hash_files(run, [*model_files, run.recipe, run.metrics, run.evaluation])
@@ -109,7 +113,7 @@ class Receipt:
                 byproducts=_hashes(predicate["runDetails"]["byproducts"]),
             )
         except (KeyError, TypeError, ValidationError) as error:
-            raise BadInput(f"{path} is not a whole Scorewright receipt.", "Restore it from a good copy.") from error
+            raise BadInput(f"{path} is not a complete Scorewright receipt.", "Restore it from a good copy.") from error
 
 
 def _descriptor(name: str, sha256: str) -> Descriptor:

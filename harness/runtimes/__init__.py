@@ -1,1 +1,1 @@
-"""The places where the trainer can run. No other package knows which ones exist."""
+"""The runtimes that the trainer can run in. No other package knows which ones exist."""

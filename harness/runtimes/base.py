@@ -1,4 +1,4 @@
-"""A runtime gives the trainer its stack and its devices. Nothing outside this package depends on which one is used."""
+"""The interface of a runtime, which gives the trainer its packages and devices. Other packages use only this."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -37,13 +37,13 @@ class Finding:
 
     check: str
     state: Literal["ok", "note", "problem"]
-    """A note limits what can be done, and a problem will stop a run."""
+    """A note means that some feature is unavailable. A problem will stop a run."""
     detail: str
     hint: str = ""
 
 
 class Runtime(ABC):
-    """In these methods `gpus` is None for work that needs no GPU."""
+    """An environment that runs the trainer's stages. In every method, `gpus` is None for work that needs no GPU."""
 
     name: ClassVar[str]
 
@@ -51,38 +51,38 @@ class Runtime(ABC):
         self.stack = stack
 
     def check_available(self, gpus: GpuHost | None, is_automatic: bool) -> None:
-        """Raises `RuntimeUnavailable` if it cannot be used. `is_automatic` means that the user did not name it."""
+        """Raises `RuntimeUnavailable` if this runtime cannot be used. `is_automatic` means that `auto` chose it."""
         if gpus and (refusal := self.driver_refusal(gpus)):
             raise refusal
 
     def driver_refusal(self, gpus: GpuHost) -> RuntimeUnavailable | None:
-        """Why it cannot use this driver, although the stack could."""
+        """Returns an error if this runtime rejects a driver that the stack itself supports."""
         return None
 
     @abstractmethod
     def examine(self, gpus: GpuHost | None) -> Iterable[Finding]:
-        """Its lines of `doctor`."""
+        """Returns this runtime's lines of `scorewright doctor`."""
 
     @abstractmethod
     def preview(self, has_network: bool) -> str:
-        """Says for `plan` what would run. It builds nothing."""
+        """Describes what would run, for `plan`. It builds nothing."""
 
     @abstractmethod
     def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
-        """Builds the stack, unless that was done before. `describe` and `start` need this."""
+        """Builds the stack if it is not built yet. Call this before `describe` or `start`."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Its part of the receipt: `base_image`, which may be None, and any keys of its own."""
+        """Returns this runtime's part of the receipt: `base_image`, which may be None, and any keys of its own."""
 
     @abstractmethod
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
-        """Starts a stage, with its output going to the run's log. On exit, nothing of it is left running."""
+        """Starts a stage, with its output going to the run's log. On exit, none of its processes is left."""
 
     def listen_host(self, published_host: str) -> str:
-        """The address that a server inside must listen on, to be reached at this address of the host."""
+        """Returns the address that a server in this runtime must bind, to be reachable at `published_host`."""
         return published_host
 
     def gpus_in_use(self) -> dict[str, str]:
-        """By UUID, what holds each GPU that a stage still uses after its supervisor's locks are gone."""
+        """Maps GPU UUIDs to their holders, for stages that can outlive their supervisor and its GPU locks."""
         return {}

@@ -18,25 +18,28 @@ class Launch:
     stage: Stage
     run: RunFolder
     inputs: dict[str, Path]
-    """What the trainer may read, by the name under which it finds it."""
+    """The paths that the trainer may read, by their names in its inputs folder."""
     gpu_uuids: list[str] = field(default_factory=list)
     lock_descriptors: tuple[int, ...] = ()
     needs_network: bool = False
     published: tuple[str, int] | None = None
-    """The address and port of the host at which a server is reached."""
+    """For a server, the host address and port that it is published on."""
 
     @property
     def has_ranks(self) -> bool:
-        """Whether the stage runs a model. Such a stage stops by itself when asked, and any other is killed."""
+        """Whether the stage runs a model. Such a stage is asked to stop gracefully; any other is killed."""
         return self.stage in ("train", "score")
 
     def arguments(self, run: Path, inputs: Path, source: Path, stack: Stack) -> list[str]:
-        """Python's arguments, given the paths at which the trainer sees these three folders."""
+        """Returns the interpreter's arguments, given the paths at which the trainer sees these three folders."""
         lock = source / "pins" / stack.lock_name
         return ["-u", "-m", "trainer", self.stage, *map(str, (run, self.run.node, self.run.attempt, inputs, lock))]
 
     def environment(self, home: Path, source: Path) -> dict[str, str]:
-        """The trainer's whole environment. The host's is not passed on: it may hold tokens, or change the bits."""
+        """Returns the trainer's environment variables.
+
+        Only the host's NCCL and Gloo settings are inherited: the rest may hold access tokens or change the results.
+        """
         passed_on = (NETWORK_SETTINGS if self.needs_network else ()) + (GPU_SETTINGS if self.gpu_uuids else ())
         return {name: value for name, value in os.environ.items() if name.startswith(passed_on)} | {
             "HOME": str(home),

@@ -28,7 +28,7 @@ def check_runtime(choice: RuntimeChoice, allow_unpinned: bool, gpus: GpuHost | N
 
 
 def refuse_unpinned(choice: RuntimeChoice) -> None:
-    """Refuses a runtime that cannot go with --allow-unpinned."""
+    """Refuses a runtime that is incompatible with --allow-unpinned."""
     if choice not in ("auto", UnpinnedRuntime.name):
         raise BadInput("--allow-unpinned trains with this interpreter's packages.", f"Drop --runtime {choice}.")
 
@@ -41,7 +41,7 @@ def open_runtime(
     source: StagedSource,
     reporter: Reporter,
 ) -> tuple[Runtime, str | None]:
-    """Returns the built runtime, and the reason if `auto` had to pass over its first choice."""
+    """Returns the built runtime, and the reason if `auto` had to skip its first choice."""
 
     def build(runtime: Runtime, reason: str | None) -> tuple[Runtime, str | None]:
         if reason:
@@ -55,7 +55,7 @@ def open_runtime(
 def preview_runtime(
     choice: RuntimeChoice, allow_unpinned: bool, stack: Stack, gpus: GpuHost | None, has_network: bool
 ) -> str:
-    """Says what `open_runtime` would give, without building or pulling anything."""
+    """Describes the runtime that `open_runtime` would return, without building or pulling anything."""
 
     def preview(runtime: Runtime, reason: str | None) -> str:
         return runtime.preview(has_network) + (f", because {reason}" if reason else "")
@@ -63,11 +63,11 @@ def preview_runtime(
     try:
         return _first_usable(choice, allow_unpinned, stack, gpus, preview)
     except RuntimeUnavailable as error:
-        return f"not now: {error.problem}"
+        return f"unavailable: {error.problem}"
 
 
 def build_image(stack: Stack, gpus: GpuHost, source: StagedSource, reporter: Reporter) -> str:
-    """For `scorewright image`: builds the training image whatever the driver, and returns its tag."""
+    """Builds the training image for `scorewright image`, even if the driver is unsupported, and returns its tag."""
     runtime = DockerRuntime(stack)
     if refusal := runtime.driver_refusal(gpus):
         reporter.note(f"warning: {refusal.problem} {refusal.hint}")
@@ -82,7 +82,7 @@ def _first_usable(
     gpus: GpuHost | None,
     use: Callable[[Runtime, str | None], Result],
 ) -> Result:
-    """Calls `use` with each candidate until one does not turn out to be unavailable."""
+    """Returns `use(runtime, fallback_reason)` for the first candidate that does not raise `RuntimeUnavailable`."""
     named = [runtime for runtime in all_runtimes(stack) if choice in ("auto", runtime.name)]
     *others, last = [UnpinnedRuntime(stack)] if allow_unpinned else named
     reason = None

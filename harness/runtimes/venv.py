@@ -21,7 +21,7 @@ from harness.runtimes.base import RUNTIME_BYTES, Finding, GpuHost, Runtime, Wait
 from harness.runtimes.launch import Launch
 from harness.runtimes.venv_builder import ensure_python, find_python
 
-# Where the system keeps its programs and the NVIDIA driver's libraries.
+# Inherited, so that the trainer finds the system's programs and the NVIDIA driver's libraries.
 HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH")
 
 
@@ -94,7 +94,10 @@ class UnpinnedRuntime(VenvRuntime):
 
 
 def _link_target(path: Path, root: Path) -> Path:
-    """What lies in the run folder is reached through the trainer's working directory, which survives a rename."""
+    """Returns the symlink target for an input.
+
+    A path inside the run folder goes through the trainer's working directory, so it survives a rename of the folder.
+    """
     real = path.resolve()
     return Path("/proc/self/cwd") / real.relative_to(root) if real.is_relative_to(root) else real
 

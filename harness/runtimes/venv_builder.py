@@ -21,7 +21,7 @@ def built_environment(stack: Stack) -> Path:
 
 
 def find_python(stack: Stack) -> Path | None:
-    """An interpreter that has the locked packages, if there is one yet."""
+    """Returns an interpreter that has the locked packages, or None if one has yet to be built."""
     if not differences(stack.lock):
         return Path(sys.executable)
     python = built_environment(stack) / "bin" / "python"
@@ -48,10 +48,10 @@ def ensure_python(stack: Stack, reporter: Reporter) -> Path:
 
 
 def _uv(*arguments: str | Path) -> None:
-    # From pins/, because uv splits a constraints path at its spaces.
+    # Run in pins/ with relative paths, because uv splits a constraints path at its spaces.
     done = subprocess.run([find_uv_bin(), "--quiet", *arguments], cwd=PINS, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RunFailed(
             "\n".join(["the training stack could not be installed.", *done.stderr.strip().splitlines()[-12:]]),
-            "It needs 8 GB (SCOREWRIGHT_CACHE names another folder), and a package index (UV_DEFAULT_INDEX).",
+            "It needs 8 GB of disk (SCOREWRIGHT_CACHE sets the folder) and a package index (UV_DEFAULT_INDEX).",
         )

@@ -34,7 +34,10 @@ class Outcome:
 def start_and_watch(
     request: Request, claim: Claim, detach: bool, on_event: Callable[[Event], None] = lambda event: None
 ) -> Outcome:
-    """With `detach`, returns once the run trains or queues, so that any refusal has been shown."""
+    """Starts the supervisor, and shows its events until the run ends.
+
+    With `detach`, returns once the run is training or queued for GPUs, so that any refusal has been shown.
+    """
     run = claim.held
     request.write(run.request)
     run.events.touch()
@@ -77,7 +80,7 @@ def _start_supervisor(claim: Claim) -> "subprocess.Popen[bytes]":
     if not IS_INSTALLED:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGES), os.environ.get("PYTHONPATH")]))
     with claim.log as log:
-        # Its own session, so that it outlives the terminal. -P keeps the user's trainer.py off its path.
+        # Its own session, so that it outlives the terminal. -P keeps a user's trainer.py off sys.path.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "harness.supervisor", run.root, str(run.node), str(run.attempt)],
             env=environment,
@@ -91,12 +94,15 @@ def _start_supervisor(claim: Claim) -> "subprocess.Popen[bytes]":
 def _follow(
     events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: Signals, run: RunFolder
 ) -> Iterator[Event]:
-    """A trainer that has lost its supervisor stops by itself, and is followed until it has, or until a signal."""
+    """Yields the run's events, and forwards signals to the supervisor.
+
+    If the supervisor dies, its trainer stops by itself. Events continue until it has stopped or a signal arrives.
+    """
     reader, is_listening = EventReader(events), False
     while True:
         has_ended = supervisor.poll() is not None and (bool(signals.to_pass_on) or not has_live_trainer(run))
         for event in reader.new_events():
-            is_listening = True  # it writes nothing before its signal handlers are in place
+            is_listening = True  # the supervisor writes no event before its signal handlers are installed
             yield event
         if has_ended:
             return

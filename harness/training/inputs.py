@@ -1,4 +1,4 @@
-"""Gathers a run's data and base model, has the rows tokenized, and records all of them in the journal."""
+"""Gathers a run's data and base model, tokenizes the rows, and records all of them in the journal."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,12 +40,12 @@ class RunInputs:
 
     @property
     def paths(self) -> dict[str, Path]:
-        """By the names under which the trainer finds them."""
+        """The inputs' paths, by the names under which the trainer finds them."""
         return {"data": self.data.folder, "tokens": self.tokens.folder, **model_inputs(self.model_files)}
 
 
 def gather_inputs(journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter) -> Gathered:
-    """Checks the data before it fetches any weights. It needs no runtime."""
+    """Fetches and verifies the data, then the model, so bad data fails before weights download. Needs no runtime."""
     model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
     data = gather_data(reader, journal.run.work, cache, reporter)

@@ -40,7 +40,7 @@ class Journal:
         compute = request.recipe.compute
         group_size = compute.group_size(request.cluster.nodes * compute.ranks_per_node)
         self.recipe = request.recipe.changed("compute", group_elements=group_size)
-        """With this machine's paths. It is filled in as revisions and labels are found."""
+        """The recipe with local paths. Revisions and the kind of safety labels are filled in as they are found."""
         self.before = Receipt.read(run.receipt) if request.resumes else None
         self.expected = Receipt.read(request.replay.receipt) if request.replay else self.before
         """The receipt whose inputs this run must have."""
@@ -71,7 +71,7 @@ class Journal:
         return self.receipt.record.steps_planned or 0
 
     def begin(self) -> None:
-        """Until this is called nothing is written, so that a resume that is refused changes nothing."""
+        """Records the start of this attempt. Nothing is written before this, so a refused resume changes nothing."""
         record = self.receipt.record
         if record.attempts and record.attempts[-1].status == "running":
             record.attempts[-1].status, record.attempts[-1].last_step = "died", count_steps(self.run)
@@ -83,7 +83,7 @@ class Journal:
         self.write()
 
     def begin_again(self) -> None:
-        """A restart after a crash is an attempt of its own, on the same devices."""
+        """Ends the crashed attempt as failed, and begins a new one on the same devices."""
         self.end("failed", 1)
         self.node = self.node.model_copy(update={"observed": []}, deep=True)
         unended: dict[str, Any] = {"finished": None, "status": "running", "exit_code": None, "last_step": None}
@@ -140,7 +140,7 @@ class Journal:
             )
 
     def write(self, report: Callable[[Receipt, RunFolder], None] | None = None) -> None:
-        # An input that has moved keeps the name under which the run first knew it.
+        # An input that has moved keeps the name that the receipt first recorded for it.
         names = sources_of(self.before.recipe if self.before else with_logical_names(self.recipe))
         self.receipt.recipe = with_sources(self.recipe, names)
         if self.has_begun and self.run.node == 0:

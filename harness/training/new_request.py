@@ -31,7 +31,7 @@ def make_request(
         recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
     if recipe.lora.rank and recipe.lora.alpha is None:
         recipe = recipe.changed("lora", alpha=2.0 * recipe.lora.rank)
-    _refuse_idle_settings(kind, recipe)
+    _refuse_ineffective_settings(kind, recipe)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
@@ -41,12 +41,12 @@ def make_request(
 
 
 def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> dict[str, Request]:
-    """By the name of each one's folder."""
+    """Returns one request per seed, keyed by the name of its run folder."""
     words = [word.strip() for word in seeds.split(",")]
     if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words) or len({*map(int, words)}) < len(words):
         raise BadInput(f"--seeds {seeds!r} is not a list of different whole numbers.", "Write it like 1,2,3.")
     if request.cluster.nodes > 1 or any(each.startswith("train.seed=") for each in overrides):
-        raise BadInput("--seeds goes with neither train.seed nor --nodes.", "Start each run with its own train.seed.")
+        raise BadInput("--seeds cannot be used with train.seed or --nodes.", "Start each run with its own train.seed.")
     return {
         f"seed-{seed}": request.model_copy(
             update={
@@ -58,22 +58,26 @@ def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> di
     }
 
 
-def _refuse_idle_settings(kind: Kind, recipe: Recipe) -> None:
-    usual = Recipe().by_key()
+def _refuse_ineffective_settings(kind: Kind, recipe: Recipe) -> None:
+    defaults = Recipe().by_key()
     for key, value in recipe.by_key().items():
-        if value != usual[key] and kind not in KINDS_THAT_USE.get(key, (kind,)):
+        if value != defaults[key] and kind not in KINDS_THAT_USE.get(key, (kind,)):
             raise BadInput(
                 f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(KINDS_THAT_USE[key])}."
             )
-        if value != usual[key] and key.startswith("lora.") and not recipe.lora.rank:
+        if value != defaults[key] and key.startswith("lora.") and not recipe.lora.rank:
             raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
     if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
-        raise BadInput("loss.label_smoothing does nothing in IPO.", "It goes with loss.variant=dpo.")
+        raise BadInput("loss.label_smoothing does nothing in IPO.", "It applies only to loss.variant=dpo.")
     data = recipe.data
     if data.revision and all(is_local(source) for source in (data.train, data.eval) if source):
-        raise BadInput("data.revision is set, and the data is on disk.", "Set it to null; data.pin fixes local files.")
+        raise BadInput(
+            "data.revision is set, and the data is on disk.", "Set it to null. Use data.pin to pin local files."
+        )
     if recipe.checkpoint.keep_best and not (data.eval or data.eval_fraction):
-        raise BadInput("checkpoint.keep_best has no evaluation to go by.", "Set data.eval or data.eval_fraction.")
+        raise BadInput(
+            "checkpoint.keep_best is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction."
+        )
 
 
 def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:
@@ -92,6 +96,7 @@ def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[st
 
 
 def publishable(override: str) -> str:
+    """Returns the override with any local path replaced by its logical name, for the receipt."""
     key, _, value = override.partition("=")
     return f"{key}={logical_name(anchor_source(key, value, Path.cwd()))}" if key in SOURCE_KEYS else override
 
@@ -105,7 +110,7 @@ def _cluster(options: LaunchOptions) -> Cluster:
             "--nodes, --node-rank, --master and --run-id go together.", "docs/shared-hosts.md has an example."
         )
     if options.restarts:
-        raise BadInput("--restarts works on one node.", "With several, have the scheduler run `resume` on each.")
+        raise BadInput("--restarts works on one node only.", "With several, have the scheduler run `resume` on each.")
     if options.node_rank >= options.nodes:
         raise BadInput(
             f"--node-rank is {options.node_rank}, and {options.nodes} nodes count from 0 to {options.nodes - 1}."

@@ -43,7 +43,7 @@ def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
 
 
 def _check_local_inputs(request: Request) -> None:
-    """Quietly: the supervisor opens them again, and says what there is to say."""
+    """Checks the local model and data. It prints nothing, because the supervisor reopens them and shows any notes."""
     recipe, quiet = request.recipe, QuietReporter()
     reader = SampleReader(request.kind, recipe)
     if is_local(recipe.model.source):

@@ -15,14 +15,17 @@ def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> Path | 
 
 
 def keep_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> None:
-    """Moves the reference into the cache, if the trainer computed one."""
+    """Moves the reference log-probabilities into the cache, if the trainer computed them."""
     if any(journal.run.reference.glob("*.json")):
         with suppress(OSError):  # a full cache must not fail a run that has trained
             cache.adopt(_key(journal, inputs), journal.run.reference)
 
 
 def _key(journal: Journal, inputs: RunInputs) -> str:
-    """Covers all that could change one bit of the reference. The learning rate, the loss and the epochs cannot."""
+    """Returns a key over everything that could change the reference log-probabilities, even by one bit.
+
+    The learning rate, the loss and the number of epochs cannot, so they are left out.
+    """
     recipe, attempt = journal.recipe, journal.attempt
     first_epoch = Schedule(recipe, inputs.tokens.preparation.splits["train"].counts.used).steps_per_epoch
     batches = recipe.train.seed, recipe.train.batch_rows, min(first_epoch, journal.steps_planned)

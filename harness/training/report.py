@@ -31,7 +31,7 @@ MAX_POINTS = 300
 
 
 def write_report(receipt: Receipt, run: RunFolder, reporter: Reporter) -> None:
-    """The receipt matters more, so a page that cannot be made is only named."""
+    """Writes report.html. A failure is only a warning, so that it cannot prevent writing the receipt."""
     try:
         write_atomically(run.report, _page(receipt, run))
     except Exception as error:
@@ -70,7 +70,7 @@ def _plots(run: RunFolder) -> Iterator[dict[str, str]]:
     )
     for key, title in CURVES.items():
         if points := [(row["step"], row[key]) for row in rows if key in row]:
-            # One batch's accuracy jumps about, so it is always drawn as a mean.
+            # The accuracy of a single batch is noisy, so it is averaged even when there are few points.
             size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if key == "accuracy" else 1)
             means = [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
             axes = new_plot(title, "update")
@@ -90,7 +90,7 @@ def _describe_attempt(attempt: Attempt) -> list[tuple[str, Any]]:
         "time": f"{attempt.started} to {attempt.finished or 'an unknown time'}",
         "outcome": f"{attempt.status}, from step {attempt.start_step:,} to {attempt.last_step or 0:,}",
         "git commit": commit,
-        "the lock": source.lock_sha256,
+        "the digest of the lock file": source.lock_sha256,
         "the image": node.runtime and node.runtime.image and node.runtime.image.get("id"),
         **labelled(attempt.environment.values() | attempt.execution.hardware()),
         "packages": ", ".join(

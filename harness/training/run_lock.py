@@ -1,4 +1,4 @@
-"""Takes a run folder for one supervisor: a new folder for `train`, and an idle one for `resume`."""
+"""Locks a run folder for one supervisor: a new folder for `train`, and an idle one for `resume`."""
 
 import fcntl
 import os
@@ -21,21 +21,21 @@ from harness.receipts.run_files import timestamped_name
 from harness.training.resume.rewind import remove_partial_checkpoints
 
 CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or leave --out off."
-WAIT_OR_STOP = "Let it go on, or end it with `scorewright stop`."
+WAIT_OR_STOP = "Let it finish, or end it with `scorewright stop`."
 
 
 @dataclass(frozen=True)
 class Claim:
     run: RunFolder
     log: IO[bytes]
-    """Open and locked. The supervisor inherits it, and the lock with it."""
+    """The run's log, open and locked. The supervisor inherits the file, and with it the lock."""
     made: list[Path]
-    """The folders that were not there before, innermost first."""
+    """The folders that this claim created, innermost first."""
     held: RunFolder
-    """The run folder, wherever it is moved meanwhile."""
+    """The run folder, through a descriptor that stays valid if the folder is moved."""
 
     def withdraw(self) -> None:
-        """Leaves nothing of a new run that was refused, so that the same command can be given again."""
+        """Deletes a new run that was refused, so that the same command can be run again."""
         run = self.held
         shutil.rmtree(run.work.parent, ignore_errors=True)
         for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.log):
@@ -57,7 +57,7 @@ def new_run_folder(request: Request, out: Path | None) -> Path:
 
 def _refuse_existing(root: Path) -> None:
     if (root.is_symlink() or root.exists()) and (not root.is_dir() or any(root.iterdir())):
-        can_resume = " `scorewright resume` goes on with an unfinished one." if (root / "receipt.json").exists() else ""
+        can_resume = " `scorewright resume` continues an unfinished one." if (root / "receipt.json").exists() else ""
         raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)
 
 
@@ -69,7 +69,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
         _refuse_existing(run.root)
     try:
         run.root.mkdir(parents=True, exist_ok=True)
-        # Of two commands that race for a new folder, "x" lets one through.
+        # If two commands race for a new folder, mode "x" lets only one succeed.
         log = run.log.open("ab" if request.resumes else "xb")
         _lock(log, run)
         if request.resumes and run.node == 0:
@@ -90,7 +90,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
 
 def _lock(log: IO[bytes], run: RunFolder) -> None:
     fcntl.fcntl(log, fcntl.F_SETFL, fcntl.fcntl(log, fcntl.F_GETFL) | os.O_APPEND)
-    for _ in range(10):  # whoever only looks at the lock holds it for an instant
+    for _ in range(10):  # retry, because a process that only tests the lock holds it briefly
         with suppress(BlockingIOError):
             return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.02)
@@ -113,7 +113,7 @@ def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> N
     reporter.stage(f"Waiting for node 0 in {run.root}")
     deadline = time.monotonic() + JOIN_SECONDS
     while True:
-        # In this order: node 0 makes the meeting folder before it writes a recipe.
+        # Check the recipe first, because node 0 creates the meeting folder before it writes the recipe.
         holds_a_run = run.recipe.exists() and not request.resumes
         if (meeting / f"{run.node}.beat").exists() or (holds_a_run and not meeting.is_dir()):
             raise BadInput(f"{run.root} holds a run that is not waiting for this node and --run-id.", CHOOSE_ANOTHER)
@@ -121,7 +121,7 @@ def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> N
             return
         if time.monotonic() > deadline:
             raise NoResources(
-                f"node 0 did not come within {JOIN_SECONDS // 60} minutes.",
+                f"node 0 did not start within {JOIN_SECONDS // 60} minutes.",
                 "Start it with the same --run-id, and a run folder that all nodes share.",
             )
         time.sleep(0.2)

@@ -40,7 +40,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     owner.peers.agree("inputs", _shared_by_nodes(request, journal) | {"start_step": start_step})
 
     if start_step < journal.steps_planned == count_steps(run) and run.model.is_dir():
-        reporter.note("The model was already saved, whole. Only the receipt is missing.")
+        reporter.note("The model was already saved in full. Only the receipt is missing.")
         journal.attempt.start_step = journal.steps_planned
         journal.begin()
         return
@@ -71,7 +71,7 @@ def _fit(
 
 
 def _shared_by_nodes(request: Request, journal: Journal) -> dict[str, Any]:
-    """What must be the same on every node."""
+    """Returns the values that must be the same on every node."""
     assert journal.receipt.record.data is not None
     return {
         "kind": request.kind,

@@ -10,7 +10,10 @@ from harness.training.run_lock import claim
 
 
 def start_run(request: Request, run: RunFolder, detach: bool, reporter: Reporter) -> tuple[Outcome, RunFolder | None]:
-    """Also returns where the run folder is now. That is None if a new run never began, and its folder was removed."""
+    """Starts and follows a run, and returns its outcome and the run folder's current location.
+
+    The folder is None if it was removed because a new run was refused or cancelled before its launch.
+    """
     preflight(request)
     check_extras(request, run)
     claimed = claim(run, request, reporter)

@@ -1,4 +1,4 @@
-"""The one detached process that sees a run through: inputs, runtime, GPUs, launch, receipt."""
+"""The detached process that manages a run from start to end: inputs, runtime, GPUs, launch and receipt."""
 
 import shutil
 import signal
@@ -42,7 +42,7 @@ def supervise(run: RunFolder) -> None:
     key = None
     try:
         with interruptions.raising():
-            # Read now, so that a key that is put away during the run still signs it.
+            # Load the key up front, so that the run is still signed if the key file is removed meanwhile.
             key = load_private_key(request.sign_key) if request.sign_key and run.node == 0 else None
             with Cache(run.work, reporter) as cache:
                 run_stages(request, journal, owner, cache)
@@ -55,7 +55,7 @@ def supervise(run: RunFolder) -> None:
             with suppress(OSError):
                 traceback.print_exc()
 
-    # First, as it makes room for the receipt on a full disk.
+    # Delete the scratch folders first, to make room for the receipt on a full disk.
     for path in run.work.iterdir():
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -89,7 +89,7 @@ def _ending(journal: Journal, error: ScorewrightError | None) -> Ending:
 def _close(
     request: Request, journal: Journal, owner: Owner, error: ScorewrightError | None, key: CryptoSigner | None
 ) -> ScorewrightError | None:
-    """Node 0 writes the one receipt, with every node's part in it."""
+    """On node 0, collects every node's record, then writes and signs the receipt."""
     peers, own = owner.peers, _ending(journal, error)
     if error:
         peers.end(own)
@@ -109,7 +109,7 @@ def _close(
 
 
 def _report_to_first_node(journal: Journal, peers: Peers, error: ScorewrightError | None) -> ScorewrightError | None:
-    """The run has finished only once node 0 has saved the model."""
+    """Sends this node's result to node 0, and on success waits for node 0 to save the model."""
     peers.end(_ending(journal, error))
     if error:
         return error

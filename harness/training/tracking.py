@@ -1,4 +1,4 @@
-"""Feeds TensorBoard, and Weights & Biases if asked, from the host. The trainer needs no network for either."""
+"""Logs metrics to TensorBoard, and optionally Weights & Biases, from the host, so the trainer needs no network."""
 
 import shutil
 import threading
@@ -25,7 +25,7 @@ NO_CURVE = ("format_version", "step", "pairs")
 
 @contextmanager
 def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, reporter: Reporter) -> Iterator[None]:
-    """A tracker that fails is named and left behind. It never ends a run."""
+    """Streams metrics to the trackers in background threads. One that fails gives a warning, and the run continues."""
     earlier = [_curves("train", row) for row in read_metrics(run).values()]
     if run.evaluation.exists():
         earlier += [_curves("eval", each.model_dump()) for each in EvaluationReport.read(run.evaluation).history]
@@ -43,10 +43,10 @@ def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, report
                     elif isinstance(event, Evaluated):
                         send(*_curves("eval", event.evaluation.model_dump()))
         except Exception as error:
-            reporter.note(f"warning: {name} gets no more of this run: {error}")
+            reporter.note(f"warning: {name} failed, so logging to it has stopped: {error}")
 
     threads = [threading.Thread(target=feed, args=each, daemon=True) for each in trackers.items()]
-    # While the ranks start, so that the report does not keep the user waiting at the end.
+    # Import matplotlib while the ranks start, so that writing the report at the end is quick.
     threads.append(threading.Thread(target=import_module, args=("matplotlib.figure",), daemon=True))
     for thread in threads:
         thread.start()
@@ -65,7 +65,7 @@ def _curves(prefix: str, row: dict[str, Any]) -> Points:
 
 @contextmanager
 def _tensorboard(run: RunFolder, earlier: list[Points]) -> Iterator[Send]:
-    """Written anew at each launch, so that steps that a resume takes again stand once."""
+    """Rewrites the TensorBoard log at each launch, so that steps repeated after a resume appear only once."""
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.summary import scalar
@@ -75,7 +75,7 @@ def _tensorboard(run: RunFolder, earlier: list[Points]) -> Iterator[Send]:
     # Not SummaryWriter: it writes from a thread of its own, whose death on a full disk would block its close.
     writer = EventsWriter(str(run.tensorboard / "events"))
     for path in run.tensorboard.iterdir():
-        path.rename(path.with_name("events.out.tfevents.scorewright"))  # not the host's name
+        path.rename(path.with_name("events.out.tfevents.scorewright"))  # the default name includes the hostname
 
     def send(step: int, curves: dict[str, float]) -> None:
         for name, value in curves.items():
@@ -90,7 +90,7 @@ def _tensorboard(run: RunFolder, earlier: list[Points]) -> Iterator[Send]:
 
 @contextmanager
 def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
-    """It gets the recipe and the curves, and nothing of the host, the code or the console."""
+    """Opens a W&B run that receives the recipe and the curves, but no host details, code or console output."""
     import wandb
 
     entity, _, name = project.rpartition("/")
@@ -114,5 +114,5 @@ def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
         config=config,
         settings=private,
     ) as sent:
-        sent.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resume does
+        sent.define_metric("*", step_metric="step")  # W&B's own step cannot decrease, and a resume needs that
         yield lambda step, curves: sent.log({"step": step, **curves})

@@ -58,20 +58,20 @@ class TrainStage:
         if not replay and (reference := find_reference(journal, self.inputs, self.cache)):
             reporter.note("The reference's log-probabilities come from the cache.")
             paths["reference"] = reference
-        meters = energy_joules(self.devices.gpus)
+        energy_before = energy_joules(self.devices.gpus)
         try:
             with tracking(run, journal.receipt, request.wandb, reporter) if is_recorded else nullcontext():
                 self.launcher.run("train", job, paths, self.devices)
         finally:
             journal.note_observations()
-            journal.note_energy(meters, energy_joules(self.devices.gpus))
+            journal.note_energy(energy_before, energy_joules(self.devices.gpus))
             keep_reference(journal, self.inputs, self.cache)
 
     def _announce(self, start_step: int, last_step: int) -> None:
         journal, reporter, nodes = self.journal, self.launcher.owner.reporter, self.request.cluster.nodes
         if len(journal.receipt.record.attempts) > 1:
-            anew = "There is no whole checkpoint, so training starts again from step 0"
-            reporter.note(f"Resuming after step {start_step:,}" if start_step else anew)
+            from_scratch = "There is no intact checkpoint, so training starts again from step 0"
+            reporter.note(f"Resuming after step {start_step:,}" if start_step else from_scratch)
         devices = self.devices.names or plural(journal.recipe.compute.ranks_per_node, "CPU rank")
         devices += f" of each of {nodes} nodes" if nodes > 1 else ""
         updates = plural(last_step - start_step, "more update" if start_step else "update")

@@ -31,7 +31,7 @@ def run_container(client: DockerClient, image: str, stack: Stack, launch: Launch
     except APIError as error:
         raise _explain(error) from error
     # The engine removes the container itself, so that none remains even if this process is killed.
-    # Its exit code goes with it, so the waiting begins before it starts.
+    # Removal discards the exit code, so start waiting before the container starts.
     ending = _in_background(lambda: int(container.wait(condition="removed")["StatusCode"]))
 
     def wait(seconds: float) -> int | None:
@@ -52,13 +52,13 @@ def run_container(client: DockerClient, image: str, stack: Stack, launch: Launch
     except APIError as error:
         raise _explain(error) from error
     finally:
-        with suppress(OSError):  # it is gone or going
+        with suppress(OSError):  # it is already removed, or being removed
             container.remove(force=True)
         futures.wait([ending], timeout=60)
 
 
 def _in_background(work: Callable[[], Result]) -> futures.Future[Result]:
-    """In a daemon thread, unlike an executor's, so that a hung engine cannot keep this process alive."""
+    """Runs `work` in a daemon thread. An executor's thread would keep this process alive if the engine hung."""
     future: futures.Future[Result] = futures.Future()
 
     def run() -> None:
@@ -79,13 +79,13 @@ def _copy_to_log(output: Iterable[bytes], path: Path) -> None:
 
 
 def container_options(launch: Launch, stack: Stack, engine_security: list[str]) -> dict[str, Any]:
-    # In a rootless engine, uid 0 is the calling user, and any other uid is a stranger to their files.
+    # In a rootless engine, uid 0 maps to the calling user, and no other uid owns their files.
     is_rootless = "name=rootless" in engine_security
     options: dict[str, Any] = {
         "entrypoint": ["python"],
         "command": launch.arguments(RUN, INPUTS, SOURCE, stack),
         "environment": launch.environment(Path("/tmp"), SOURCE),
-        "use_config_proxy": False,  # it would copy proxy passwords in
+        "use_config_proxy": False,  # it would copy proxy passwords into the container
         "user": "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",
         "group_add": [] if is_rootless else [str(group) for group in os.getgroups()],
         "mounts": _mounts(launch),
@@ -104,7 +104,7 @@ def container_options(launch: Launch, stack: Stack, engine_security: list[str]) 
         options |= {"network_mode": "bridge", "ports": {f"{launch.published[1]}/tcp": launch.published}}
     if "name=userns" in engine_security:
         options["userns_mode"] = "host"
-    # To the engine an empty list of GPUs can mean all of them, so a run on the CPU makes no request.
+    # The engine can read an empty list of GPUs as all of them, so a CPU run makes no device request.
     if launch.gpu_uuids:
         request = DeviceRequest(driver="nvidia", device_ids=launch.gpu_uuids, capabilities=[["gpu"]])
         options["device_requests"] = [request]
@@ -118,7 +118,7 @@ def container_options(launch: Launch, stack: Stack, engine_security: list[str]) 
 def _mounts(launch: Launch) -> list[Mount]:
     root = launch.run.root.resolve()
     mounts = [Mount(str(RUN), str(root), "bind")]
-    # File by file and through links: a hub snapshot is links into another folder.
+    # Mount each input at its resolved path, because a hub snapshot consists of symlinks into another folder.
     for name, path in launch.inputs.items():
         real = path.resolve()
         targets = [INPUTS / name, *([RUN / real.relative_to(root)] if real.is_relative_to(root) else [])]
@@ -127,17 +127,17 @@ def _mounts(launch: Launch) -> list[Mount]:
 
 
 def _explain(error: APIError) -> ScorewrightError:
-    said = str(error.explanation)
-    if "could not select device driver" in said:
+    explanation = str(error.explanation)
+    if "could not select device driver" in explanation:
         return NoResources(
             "Docker cannot pass GPUs to a container, because the NVIDIA Container Toolkit is not installed.",
             f"Install nvidia-container-toolkit and restart Docker. {USE_VENV}",
         )
-    if "unsatisfied condition: cuda" in said:
+    if "unsatisfied condition: cuda" in explanation:
         return NoResources("the NVIDIA driver is older than the CUDA base image accepts.", f"Update it. {USE_VENV}")
-    if "bind source path does not exist" in said:
+    if "bind source path does not exist" in explanation:
         return NoResources(
-            f"the Docker engine cannot see the run's files: {said}",
-            f"It may be confined (a snap), outside this container, or shut out of a network folder. {USE_VENV}",
+            f"the Docker engine cannot see the run's files: {explanation}",
+            f"It may be a confined snap, run outside this container, or lack access to a network folder. {USE_VENV}",
         )
-    return RunFailed(f"the container could not be started: {said}", USE_VENV.replace("Or use", "Try"))
+    return RunFailed(f"the container could not be started: {explanation}", USE_VENV.replace("Or use", "Try"))

@@ -1,13 +1,13 @@
-"""Which drivers the pinned CUDA base accepts. NVIDIA's hook enforces that only when a container starts."""
+"""Checks the driver against the pinned CUDA base image up front. NVIDIA's hook checks only at container start."""
 
 from harness.host.stacks import OLDEST_DRIVER
 from harness.runtimes.base import GpuHost, RuntimeUnavailable
 from harness.runtimes.docker.image import base_image, pinned_base_image
 
-# From the base's NVIDIA_REQUIRE_CUDA.
+# From the base image's NVIDIA_REQUIRE_CUDA.
 FIRST_DRIVER = 570
 OLDER_BRANCHES = (535, 550, 560, 565)
-"""Accepted too, on all but consumer cards."""
+"""Older driver branches that are also accepted, except on consumer cards."""
 CONSUMER_BRANDS = ("GeForce", "TITAN")
 
 

@@ -21,7 +21,7 @@ def connect(patience_seconds: int = 10) -> DockerClient:
             f"Unset DOCKER_HOST, or run `docker context use default`. {USE_VENV}",
         )
     socket = address.removeprefix("unix://")
-    if os.path.exists(socket) and not os.access(socket, os.R_OK | os.W_OK):  # noqa: PTH110 - false, not an error
+    if os.path.exists(socket) and not os.access(socket, os.R_OK | os.W_OK):  # noqa: PTH110 - never raises
         raise RuntimeUnavailable(
             "you have no permission to use the Docker engine.",
             f"Ask to join the group of {socket} and log in again, or set up rootless Docker. {USE_VENV}",
@@ -42,12 +42,12 @@ def _engine_address() -> str:
 
 
 def shows_toolkit(client: DockerClient) -> bool:
-    """No proof of absence: the engine may find NVIDIA's hook on a PATH of its own."""
+    """Whether the NVIDIA Container Toolkit is visible. The engine may still find it on its own PATH if not."""
     return bool(shutil.which("nvidia-container-runtime-hook")) or "nvidia" in (client.info().get("Runtimes") or {})
 
 
 def gpus_of_live_containers() -> dict[str, str]:
-    """A container can outlive a supervisor that was killed, and its locks with it."""
+    """Maps GPU UUIDs to the containers that use them. A container can outlive a killed supervisor and its locks."""
     try:
         with closing(connect(patience_seconds=2)) as client:
             client.api.timeout = 5

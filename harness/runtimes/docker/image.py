@@ -1,4 +1,4 @@
-"""Builds the training image, which is tagged by the digest of all that goes into it."""
+"""Builds the training image, which is tagged by a digest of its inputs."""
 
 import hashlib
 import io
@@ -36,7 +36,7 @@ def find_image(client: DockerClient, name: str) -> Image | None:
 
 
 def image_tag(client: DockerClient, stack: Stack, source_sha256: str) -> str | None:
-    """None while the base is known only by a tag, which could stand for anything."""
+    """Returns the image's tag, or None if the base image has neither a digest in its name nor a local copy."""
     base = base_image()
     if "@sha256:" not in base:
         if (found := find_image(client, base)) is None:
@@ -55,7 +55,7 @@ def ensure_image(client: DockerClient, stack: Stack, source: StagedSource, repor
     assert tag is not None
     reporter.stage(f"Building the image {tag} (the first time: 8 GB and some minutes)")
     output: deque[str] = deque(maxlen=12)
-    # The host's network, because mirrors and name servers on shared hosts are often closed to the bridge.
+    # Use the host's network: on shared hosts, mirrors and DNS servers are often unreachable from the bridge.
     for message in client.api.build(
         fileobj=_build_context(source.folder),
         custom_context=True,
@@ -70,13 +70,16 @@ def ensure_image(client: DockerClient, stack: Stack, source: StagedSource, repor
         if "error" in message:
             raise RunFailed(
                 "\n".join(["the image could not be built.", *output, message["error"][-300:]]),
-                f"The build needs 12 GB of disk, and to reach apt's and Python's package indexes. {USE_VENV}",
+                f"The build needs 12 GB of disk, and access to apt's and Python's package indexes. {USE_VENV}",
             )
     return tag
 
 
 def _build_context(folder: Path) -> io.BytesIO:
-    """Owned by root: the engine's cache goes by owner too, and each user would build the 8 GB layer again."""
+    """Returns the folder as a tar archive whose files are owned by root.
+
+    The engine's build cache is keyed by owner too, so otherwise each user would rebuild the 8 GB layer.
+    """
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
         for path in sorted(folder.rglob("*")):
@@ -93,7 +96,7 @@ def _pull_base(client: DockerClient, reporter: Reporter) -> None:
         client.images.pull(base_image())
     except APIError as error:
         raise RuntimeUnavailable(
-            f"the base image {base_image().partition('@')[0]} cannot be had.",
+            f"the base image {base_image().partition('@')[0]} could not be pulled.",
             f"The engine says: {error.explanation}\n"
             f"With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE as it says. {USE_VENV}",
         ) from error

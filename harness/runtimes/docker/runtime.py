@@ -1,4 +1,4 @@
-"""The docker runtime."""
+"""The runtime that runs each stage in a Docker container."""
 
 import os
 from collections.abc import Iterator
@@ -60,9 +60,7 @@ class DockerRuntime(Runtime):
             detail = f"not built, and the engine's disk has only {byte_size(free)} free"
             return Finding("image", "problem", detail, f"Free {byte_size(RUNTIME_BYTES)} there. {USE_VENV}")
         if find_image(self.client, base_image()):
-            return Finding(
-                "image", "note", "not built yet", "The first run builds it, or `scorewright image` does now."
-            )
+            return Finding("image", "note", "not built yet", "The first run builds it, or run `scorewright image`.")
         hint = "The first run pulls the base. With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE."
         return Finding("image", "note", f"not built, and {base_image().partition('@')[0]} is not here", hint)
 
@@ -75,7 +73,7 @@ class DockerRuntime(Runtime):
         return tag if tag and find_image(self.client, tag) else None
 
     def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
-        if gpus and not shows_toolkit(self.client):  # warn now, and not after hours in the queue
+        if gpus and not shows_toolkit(self.client):  # warn before any wait for GPUs, which can last hours
             reporter.note(f"warning: no NVIDIA Container Toolkit was found. Install it before the launch. {USE_VENV}")
         self.image = ensure_image(self.client, self.stack, source, reporter)
 

@@ -1,4 +1,4 @@
-"""Holds a resumed or replayed run to what its receipt says. For a new run, nothing here objects."""
+"""Checks a resumed or replayed run against its receipt. A new run passes every check."""
 
 from core.base.errors import BadInput, listing
 from core.data.rows import SPLITS
@@ -8,7 +8,7 @@ from harness.receipts.record import Attempt
 from harness.training.journal import Journal
 
 START_ANEW = "Put it back as it was, or start a new run."
-POINT_TO_INPUTS = "Say where the run's own are, with model.source=, data.train= or data.eval=."
+POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train= or data.eval=."
 
 
 def check_inputs(journal: Journal, folder: str) -> None:
@@ -29,7 +29,7 @@ def check_inputs(journal: Journal, folder: str) -> None:
 
 
 def check_rows(journal: Journal) -> None:
-    """A new reader or tokenizer could make other rows of the same files."""
+    """Raises if the rows changed since the run began. A new reader or tokenizer can do that with the same files."""
     before, now = journal.before and journal.before.record.data, journal.receipt.record.data
     if before and now:
         keys = ("sha256", "used", "tokens_in_full_sequences")
@@ -46,7 +46,7 @@ def check_environment(journal: Journal, is_allowed: bool) -> None:
         if not is_allowed:
             raise BadInput(
                 f"the environment has changed since the run last trained.\n{list_changes(changes)}",
-                "Go back to that environment for the same bits, or add --allow-changed-environment.",
+                "Restore that environment for a bit-identical result, or add --allow-changed-environment.",
             )
         journal.attempt.changes += map(str, changes)
 
@@ -58,7 +58,8 @@ def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Repor
     record.bits_may_differ = start_step > 0 and (record.bits_may_differ or bool(journal.attempt.changes))
     if start_step and journal.attempt.changes:
         reporter.note(
-            "The bits may differ from an unbroken run's, and the receipt says so:\n" + listing(journal.attempt.changes)
+            "The bits may differ from an uninterrupted run's, and the receipt says so:\n"
+            + listing(journal.attempt.changes)
         )
 
 

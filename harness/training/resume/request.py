@@ -1,4 +1,4 @@
-"""Turns the arguments of `resume`, and what the run folder remembers, into a request."""
+"""Turns the arguments of `resume`, and the run folder's records, into a request."""
 
 from typing import cast
 
@@ -21,7 +21,7 @@ from harness.training.resume.checks import START_ANEW
 
 EXECUTION = ("compute.", "checkpoint.")
 RESOLVED_LATE = {"model.revision": None, "model.stack": "auto", "data.revision": None, "loss.safety_labels": None}
-"""The keys that a run fills in as it goes, each with the value that it has until then."""
+"""The keys that are resolved during a run, each with its value until then."""
 
 
 def resume_request(
@@ -33,7 +33,7 @@ def resume_request(
     if changes := changes_between(_experiment(stored), _experiment(recipe)):
         raise BadInput(
             f"that would change the experiment.\n{list_changes(changes)}",
-            "`resume` takes compute.* and checkpoint.* keys, and new places for model.source, data.train and "
+            "`resume` accepts compute.* and checkpoint.* keys, and new paths for model.source, data.train and "
             "data.eval. To train further, start a new run with this one as model.source.",
         )
     if not run.local.exists():
@@ -62,12 +62,15 @@ def resume_request(
 
 
 def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
-    """The receipt's, with any edit of recipe.yaml honoured or refused, and never passed over."""
+    """Returns the receipt's recipe, with the compute and checkpoint sections of recipe.yaml.
+
+    Any other edit of recipe.yaml is refused, so that no edit is silently ignored.
+    """
     if not run.recipe.exists():
         return receipt.recipe
     on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
     recorded, found = _experiment(with_logical_names(receipt.recipe)), _experiment(on_disk)
-    # recipe.yaml is written first, so a kill can leave it knowing a little more than the receipt.
+    # recipe.yaml is written first, so after a kill it can have resolved keys that the receipt lacks.
     found |= {key: unset for key, unset in RESOLVED_LATE.items() if recorded[key] == unset}
     if changes := changes_between(recorded, found):
         raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", START_ANEW)

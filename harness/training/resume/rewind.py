@@ -1,4 +1,4 @@
-"""Finds the checkpoint to go on from, and takes the run folder back to it."""
+"""Finds the checkpoint to resume from, and rewinds the run folder to it."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ from harness.receipts.run_files import read_metrics
 
 
 def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> int:
-    """Its step, or 0 if there is none."""
+    """Returns the step of the newest intact checkpoint, or 0 if there is none."""
     for step in steps_in(run.checkpoints):
         reporter.stage(f"Verifying the checkpoint of step {step:,}")
         problems = damage_in(folder_of(run.checkpoints, step), invocation)
@@ -26,7 +26,7 @@ def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter)
 
 
 def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:
-    """Whatever came after this step will be made again."""
+    """Removes the exports, and the metrics and evaluations after `step`. Later checkpoints are renamed as damaged."""
     remove_partial_checkpoints(run)
     for damaged in (later for later in steps_in(run.checkpoints) if later > step):
         kept = folder_of(run.checkpoints, damaged).rename(
