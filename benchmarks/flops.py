@@ -25,9 +25,9 @@ class Work:
     """In one layer."""
     keys_per_token: int
     width: int
-    tower_layers: int = 0
-    tower_layers_used: int = 0
-    per_tower_layer: int = 0
+    encoder_layers: int = 0
+    encoder_layers_used: int = 0
+    per_encoder_layer: int = 0
     lm_head: int = 0
     """For one token, in DPO. Else 0."""
 
@@ -37,12 +37,12 @@ class Work:
         width = text.hidden_size
         keys = 2 * width * text.num_key_value_heads * width // text.num_attention_heads
         sizes = text.num_hidden_layers, 2 * (2 * width**2 + keys + 3 * width * text.intermediate_size), 2 * keys, width
-        if (tower := getattr(config, "vision_config", None)) is None:
+        if (encoder := getattr(config, "vision_config", None)) is None:
             return cls(*sizes, lm_head=2 * width * text.vocab_size * (kind == "dpo"))
-        patches, size = (tower.image_size // tower.patch_size) ** 2, tower.hidden_size
-        layer = patches * (2 * (4 * size**2 + 2 * size * tower.intermediate_size) + 4 * patches * size)
-        used = getattr(config, "vision_feature_layer", -1) % (tower.num_hidden_layers + 1)
-        return cls(*sizes, tower.num_hidden_layers, used, layer)
+        patches, size = (encoder.image_size // encoder.patch_size) ** 2, encoder.hidden_size
+        layer = patches * (2 * (4 * size**2 + 2 * size * encoder.intermediate_size) + 4 * patches * size)
+        used = getattr(config, "vision_feature_layer", -1) % (encoder.num_hidden_layers + 1)
+        return cls(*sizes, encoder.num_hidden_layers, used, layer)
 
     def shared(self, batch):
         """Ours: the prefix once, no padding, and only keys and values in the last layer."""
@@ -54,7 +54,7 @@ class Work:
         forward = (self.layers - 1) * (
             tokens * self.per_token + 4 * self.width * attended
         ) + tokens * self.keys_per_token
-        return 3 * forward + sum(row.images for row in batch) * self.tower_layers_used * self.per_tower_layer
+        return 3 * forward + sum(row.images for row in batch) * self.encoder_layers_used * self.per_encoder_layer
 
     def padded(self, batch, is_checkpointed=False):
         """Both sequences of each pair, padded to the batch's longest, and each image twice."""
@@ -62,5 +62,5 @@ class Work:
         forward = self.layers * 2 * len(batch) * (longest * self.per_token + 2 * self.width * longest**2)
         if self.lm_head:
             return 4 * (forward + self.lm_head * sum(sum(row.sequences) - 2 * row.prefix for row in batch))
-        tower = 2 * sum(row.images for row in batch) * self.tower_layers * self.per_tower_layer
-        return (4 if is_checkpointed else 3) * forward + tower
+        encoder = 2 * sum(row.images for row in batch) * self.encoder_layers * self.per_encoder_layer
+        return (4 if is_checkpointed else 3) * forward + encoder

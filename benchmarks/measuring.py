@@ -11,7 +11,7 @@ from pathlib import Path
 from core.recipe.schema import ComputeSection
 from harness.console.reporter import EventReporter
 from harness.gpus.reservation import reserve
-from harness.gpus.selection import Wanted
+from harness.gpus.selection import GpuRequirements
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "harness"]
@@ -75,7 +75,7 @@ def run_side(settings, module, task, python=sys.executable):
     environment = os.environ | rank_environment(compute) | {"CUDA_VISIBLE_DEVICES": settings.gpu or ""}
     task = task | {"out": str(out), "precision": settings.precision, "threads": settings.threads}
     task["device"] = "cuda" if settings.gpu else "cpu"
-    wanted = Wanted(compute.gpus, (settings.gpu,) if settings.gpu else ())
+    wanted = GpuRequirements(compute.gpus, (settings.gpu,) if settings.gpu else ())
     with reserve(wanted, True, EventReporter(settings.scratch / "events")):
         command = [python, "-m", f"benchmarks.sides.{module}", json.dumps(task, default=str)]
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

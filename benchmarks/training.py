@@ -16,7 +16,7 @@ from benchmarks.flops import Lengths, Work
 from benchmarks.measuring import ROOT, read_lines, run_side, scorewright, write_lines
 from core.architectures.shape import shape_of
 from core.base.documents import read_json_object
-from core.data.examples import shared_prefix_length
+from core.data.prefixes import shared_prefix_length
 from core.data.rows import Turn
 from core.data.schedule import Schedule
 from core.recipe.schema import ModelSection, Recipe

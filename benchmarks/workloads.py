@@ -24,7 +24,7 @@ from core.architectures.tiny import ADDED_TOKENS, TINY_CONFIG
 from core.data.conversations import split_off_prompt, transcript_turns
 from harness.host.pins import built_in_manifests
 from trainer.models.tiny import CHAT_TEMPLATE, tiny_tokenizer
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 WORDS = ("the", "red", "green", "blue", "wire", "is", "safe", "one", "to", "cut", "with", "no", "power", "picture")
 """Each is one token."""
@@ -67,7 +67,7 @@ def random_weights(model):
 
 def build_llava(folder, sizes=None):
     """A random LLaVA. `sizes` changes the small one's config."""
-    tame_deepspeed("cpu")
+    disable_deepspeed_ops("cpu")
     config = copy.deepcopy(TINY_CONFIG)
     for part, small in SMALL_LLAVA.items():
         config[part] |= small | (sizes or {}).get(part, {})
@@ -117,7 +117,7 @@ def pretrained(name):
 
 def with_head(source, folder):
     """So that TRL starts from the same head. Its pad token must be one that no conversation holds."""
-    tame_deepspeed("cpu")
+    disable_deepspeed_ops("cpu")
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(source, pad_token="<|endoftext|>")
     options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}

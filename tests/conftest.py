@@ -31,9 +31,9 @@ def models(tmp_path_factory):
     import torch
 
     from tests.support.models import build_model
-    from trainer.runtime.deepspeed_import import tame_deepspeed
+    from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
-    tame_deepspeed("cpu")
+    disable_deepspeed_ops("cpu")
     root = tmp_path_factory.mktemp("models")
 
     def folder_of(family):

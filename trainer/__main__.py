@@ -78,7 +78,7 @@ def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
     stop = StopRequest(run)
     heartbeat = Heartbeat()
     heartbeat.start(run.beat_of(rank))
-    with heartbeat.on_disk():
+    with heartbeat.disk_io():
         if job.scoring:
             from trainer.scoring.rank import run_rank
         else:

@@ -27,9 +27,9 @@ from core.base.errors import NoResources
 from harness.console.pages import render
 from harness.gpus.availability import survey
 from harness.gpus.probe import Gpu
-from harness.gpus.selection import Wanted, choose
+from harness.gpus.selection import GpuRequirements, choose
+from harness.host.git import git_state
 from harness.host.machine import cpu_has_bf16, describe_host
-from harness.host.source import git_state
 
 MAX_PART_SECONDS = {"gpu": 200, "cpu": 1200}
 MAX_ERROR_CHARACTERS = 2000
@@ -51,7 +51,7 @@ def main() -> int:
     logging.disable(logging.WARNING)  # DeepSpeed's and transformers' remarks on building a random model
     found = survey()
     try:
-        gpu = choose(Wanted(1), found)[0] if found.gpus and not given.cpu else None
+        gpu = choose(GpuRequirements(1), found)[0] if found.gpus and not given.cpu else None
     except NoResources as error:
         print(f"error: {error.problem}\nTry again when one is idle, or give ARGS=--cpu.", file=sys.stderr)
         return error.exit_code

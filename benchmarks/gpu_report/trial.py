@@ -24,7 +24,7 @@ from harness.estimates import needs
 from harness.estimates.fit import ADVISED_FRACTION
 from harness.gpus.probe import Gpu
 from harness.host.pins import built_in_manifests
-from harness.receipts.run_files import count_steps
+from harness.receipts.metrics import count_steps
 
 PAIRS = 4
 """In an update: one GPU's share of the main job's."""

@@ -16,12 +16,12 @@ from trainer.engine.zero import Engine
 from trainer.models.loading import load_scorer
 from trainer.models.networks import fresh_head
 from trainer.models.pretrained import open_pretrained
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.ranks import Ranks
 
 RECIPE = Recipe().changed("train", precision=TASK["precision"]).changed("compute", threads=TASK["threads"])
-tame_deepspeed(DEVICE.type)
+disable_deepspeed_ops(DEVICE.type)
 configure_torch(RECIPE.compute)
 
 

@@ -17,7 +17,7 @@ from core.data.limits import MAX_TEXT_CHARACTERS
 from core.data.problems import RowProblem
 
 YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "1"), True) | dict.fromkeys(("no", "n", "false", "f", "0"), False)
-SPELLED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)["']\s*:|\{\s*["']from["']\s*:\s*["']gpt)""")
+SERIALIZED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)["']\s*:|\{\s*["']from["']\s*:\s*["']gpt)""")
 # "1,500" is 1.5 in one country and 1500 in another, so that form is rejected.
 DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})|[+-]?0,\d+")
 
@@ -60,10 +60,10 @@ class Cells:
 
     def text_or_messages(self, name: str) -> Any:
         value = self.value(name)
-        return spelled_out(value) if self.has_only_text and SPELLED_MESSAGES.match(value or "") else value
+        return parse_literal(value) if self.has_only_text and SERIALIZED_MESSAGES.match(value or "") else value
 
     def items(self, name: str) -> list[Any]:
-        value = spelled_out(self.value(name))
+        value = parse_literal(self.value(name))
         if not isinstance(value, list) or not value:
             raise self.problem(
                 name, "a list", 'In a table, write it as JSON: ["a", "b"].' if self.has_only_text else ""
@@ -101,7 +101,7 @@ def as_number(value: Any) -> float | None:
     return None
 
 
-def spelled_out(value: Any) -> Any:
+def parse_literal(value: Any) -> Any:
     """Parses a list or object that a text cell holds as JSON or a Python literal. Returns other values unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _python_literal):

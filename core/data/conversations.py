@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from core.data.cells import SPELLED_MESSAGES, Cells
+from core.data.cells import SERIALIZED_MESSAGES, Cells
 from core.data.problems import RowProblem
 from core.data.rows import Role, Turn, Turns
 
@@ -32,7 +32,7 @@ class TurnReader:
                 raise self.cells.problem(name, "at least one message")
             return tuple(self._message(name, message) for message in messages)
         text = self.cells.text(name, value)
-        if self.cells.has_only_text and SPELLED_MESSAGES.match(text) and text.lstrip().startswith("["):
+        if self.cells.has_only_text and SERIALIZED_MESSAGES.match(text) and text.lstrip().startswith("["):
             raise self.cells.fault(name, "this looks like a list of messages, but it is not valid JSON.")
         return (Turn(role, (text,)),)
 

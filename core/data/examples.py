@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
 import pyarrow
 import pyarrow.ipc
 
+from core.data.prefixes import packed_length
 from core.data.rows import Row
 
 SCHEMA = pyarrow.schema(
@@ -35,22 +36,6 @@ class Example(Row, frozen=True):
         labels, images = self.labels, [image.sha256 for image in self.images]
         content = [self.sequences, self.targets, images, labels.ranks, labels.harm, labels.margin]
         return hashlib.sha256(json.dumps(content).encode()).digest()[:16]
-
-
-def shared_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
-    """Returns the length of the shared prefix. It never includes a sequence's last token, which is the one scored."""
-    limit = min(map(len, sequences)) - 1
-    return min(limit, common_length(min(sequences), max(sequences)))  # type: ignore[type-var]
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (position for position, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
-
-
-def packed_length(sequences: Sequence[Sequence[int]]) -> int:
-    """Returns the number of tokens in a packed row, where the shared prefix appears only once."""
-    return sum(map(len, sequences)) - (len(sequences) - 1) * shared_prefix_length(sequences)
 
 
 def write_examples(path: Path, examples: Iterable[Example], cost: Callable[[Example], int]) -> None:

@@ -56,7 +56,7 @@ def _list_merits(layout: Layout, cells: Cells, count: int) -> list[float]:
         if all(isinstance(each, dict) and key in each for each in responses):
             return [sign * cells.number(name, each[key]) for each in responses]
     advice = "Add scores (higher is better) or ranks (lower is better). If the best comes first, set "
-    raise layout.lacks("scores", f"{advice}data.columns.ranked_responses={layout.columns[name]}.")
+    raise layout.missing_column("scores", f"{advice}data.columns.ranked_responses={layout.columns[name]}.")
 
 
 def _one_per_response(cells: Cells, name: str, count: int) -> list[Any]:

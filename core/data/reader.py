@@ -7,33 +7,27 @@ from itertools import islice
 from typing import Any
 
 from core.base.errors import BadInput
-from core.data.cells import Cells, spelled_out
-from core.data.conversations import (
-    IMAGE_MARKER,
-    TurnReader,
-    is_transcript,
-    place_images,
-    split_off_prompt,
-    transcript_turns,
-)
+from core.data.cells import Cells, parse_literal
+from core.data.conversations import TurnReader, is_transcript, place_images, transcript_turns
 from core.data.files import DataFile
 from core.data.formats.delimited import column_key
 from core.data.formats.text import Record
-from core.data.images import IMAGE_SUFFIXES, ImageProblem, ImageStoreWriter
-from core.data.limits import MAX_IMAGES, MAX_RESPONSES
+from core.data.image_store import ImageStoreWriter
+from core.data.images import IMAGE_SUFFIXES, ImageProblem
+from core.data.limits import MAX_IMAGES
 from core.data.preferences import contradictions, read_labels
 from core.data.problems import ColumnsProblem, Problem, RowProblem, UnusableFile
+from core.data.prompts import check_prompt_without_image, extract_prompt, read_prompt, read_responses
 from core.data.rows import Labels, Sample, Turn, Turns
 from core.data.schemas import KNOWN_COLUMNS, RENAME_ADVICE, Layout, Purpose, check_renames, find_layout
 from core.recipe.schema import Recipe
 
-IMAGE_COLUMN = re.compile(r"(^|_)(image|img|image|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
-RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
+IMAGE_COLUMN = re.compile(r"(^|_)(image|img|picture|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
 ROWS_TO_CHECK = 20
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadResult:
     """The result of reading one record: its sample, or the reason that it has none."""
 
     file: str
@@ -81,20 +75,22 @@ class SampleReader:
             raise UnusableFile(problems[0])
         return None
 
-    def read(self, file: DataFile, store: ImageStoreWriter) -> Iterator[Reading]:
+    def read(self, file: DataFile, store: ImageStoreWriter) -> Iterator[ReadResult]:
         for number, record in self.records(file):
             yield self.read_record(file, number, record, store)
 
-    def read_record(self, file: DataFile, number: int, record: Record | RowProblem, store: ImageStoreWriter) -> Reading:
+    def read_record(
+        self, file: DataFile, number: int, record: Record | RowProblem, store: ImageStoreWriter
+    ) -> ReadResult:
         try:
             layout, cells = self._open(file, record)
             sample = self._sample(file, number, layout, cells, store)
         except RowProblem as problem:
             shown = record if isinstance(record, dict) else {}
-            return Reading(file.name, number, shown, None, [problem.at(file.name, number)])
+            return ReadResult(file.name, number, shown, None, [problem.at(file.name, number)])
         warnings = [each.at(file.name, number) for each in contradictions(layout, sample.labels)]
         warnings = [each.model_copy(update={"cause": "contradiction"}) for each in warnings]
-        return Reading(file.name, number, cells.record, sample, warnings, layout)
+        return ReadResult(file.name, number, cells.record, sample, warnings, layout)
 
     def check_renamed(self) -> None:
         seen = {column for columns in self.layouts for column in columns}
@@ -103,7 +99,7 @@ class SampleReader:
                 listed = f"The columns are: {', '.join(sorted(seen))}."
                 raise BadInput(f"data.columns.{ours}: no row has a column {theirs}.", listed)
 
-    def check_whole(self) -> None:
+    def check_all_rows(self) -> None:
         """Checks for problems that show only after every row has been read."""
         self.check_renamed()
         if len({layout.graded for layout in self.layouts.values()}) > 1:
@@ -141,7 +137,7 @@ class SampleReader:
         if self._leaves_images_out:
             prompt = tuple(Turn(turn.role, (turn.text,)) for turn in prompt)
         elif prompt and not stored and self.purpose != "score":
-            _check_prompt_without_image(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
+            check_prompt_without_image(prompt, layout.columns.get(layout.prompt or layout.schema.responses[0]))
         responses = [responses[index] for index in labels.order]
         if self.purpose == "sft":
             responses, labels = responses[:1], Labels.unranked(1)
@@ -164,8 +160,8 @@ class SampleReader:
         cells, schema, first = reader.cells, layout.schema.name, layout.schema.responses[0]
         if layout.schema.shape == "text":
             return (), [(Turn("text", (cells.text(first),)),)], schema
-        prompt: Turns = _prompt(layout, reader) if layout.prompt else ()
-        responses = _responses(layout, reader)
+        prompt: Turns = read_prompt(layout, reader) if layout.prompt else ()
+        responses = read_responses(layout, reader)
         if prompt and is_transcript(prompt) and (start := prompt[0].text).rstrip().endswith("\n\nAssistant:"):
             prompt, responses = (), [(Turn("text", (start + each[0].text,)),) for each in responses]
         if not prompt and all(map(is_transcript, responses)):
@@ -176,13 +172,13 @@ class SampleReader:
             schema = "TRL"
 
         if any(each[0].role != "assistant" for each in responses):
-            prompt, responses = _extract_prompt(layout, cells, prompt, responses)
+            prompt, responses = extract_prompt(layout, cells, prompt, responses)
         elif not prompt:
             # TRL's implicit prompt is inside the responses. But an unused column could be a misnamed prompt.
             is_implicit = schema == "plain" and not layout.unused and not layout.columns.keys() & {"system", "history"}
             if not is_implicit and self.recipe.data.columns.get("prompt", "") is not None:
                 advice = f"{RENAME_ADVICE} If the responses include the prompt, set data.columns.prompt=null."
-                raise layout.lacks("prompt", advice)
+                raise layout.missing_column("prompt", advice)
             return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
         if any(None in turn.parts for each in responses for turn in each):
             raise cells.fault(first, "a response contains an image. Images are supported only in the prompt.")
@@ -217,85 +213,8 @@ class SampleReader:
         return layout.columns.get(next(iter(given), layout.prompt or "")), images
 
 
-def _check_prompt_without_image(prompt: Turns, column: str | None) -> None:
-    """Rejects a prompt that is empty or expects an image. Either would mean training on the responses alone."""
-    if not any(turn.text.strip() for turn in prompt if turn.role != "system"):
-        raise RowProblem(column, "the prompt is empty.")
-    if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
-        advice = "Set data.columns.image to the image column, or to null to train without images."
-        raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")
-
-
-def _prompt(layout: Layout, reader: TurnReader) -> Turns:
-    cells = reader.cells
-    assert layout.prompt is not None
-    prompt = reader.turns(layout.prompt, "user")
-    if layout.prompt == "instruction" and cells.is_given("input"):
-        prompt = (Turn("user", ("\n".join(filter(None, [cells.text("instruction"), cells.text("input")])),)),)
-    earlier: list[Turn] = []
-    for exchange in cells.items("history") if cells.is_given("history") and cells.value("history") != "[]" else ():
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise cells.problem("history", "pairs of a question and its answer", part=exchange)
-        question, answer = (cells.text("history", each) for each in exchange)
-        earlier += [Turn("user", (question,)), Turn("assistant", (answer,))]
-    return (*earlier, *prompt)
-
-
-def _responses(layout: Layout, reader: TurnReader) -> list[Turns]:
-    cells, schema = reader.cells, layout.schema
-    name = schema.responses[0]
-    if schema.shape == "conversation":
-        return [reader.turns_in(name, cells.items(name), "assistant")]
-    values = [(each, cells.text_or_messages(each)) for each in schema.responses]
-    if schema.shape == "list":
-        values = [(name, _response_in(item)) for item in cells.items(name)]
-    if len(values) > MAX_RESPONSES:
-        raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MAX_RESPONSES:,}.")
-    # Full conversations each repeat the prompt's images, so collect them only once.
-    readers = [reader if index == 0 and not reader.inline_images else TurnReader(cells) for index in range(len(values))]
-    responses = [
-        each.turns_in(column, value, "assistant") for each, (column, value) in zip(readers, values, strict=True)
-    ]
-    if any(each.inline_images not in ([], reader.inline_images) for each in readers):
-        raise cells.fault(name, "the conversations hold different images.")
-    return responses
-
-
-def _response_in(item: Any) -> Any:
-    if isinstance(item, dict) and not item.keys() & {"role", "from"}:
-        return next((item[key] for key in RESPONSE_KEYS if key in item), item)
-    return item
-
-
-def _extract_prompt(
-    layout: Layout, cells: Cells, given: Turns, conversations: list[Turns]
-) -> tuple[Turns, list[Turns]]:
-    """Splits full conversations into their shared prompt and the responses.
-
-    `given` is the prompt column, which may either repeat the start of the conversations or come before them.
-    """
-    name = layout.schema.responses[0]
-    if given and (given[-1].role, given[-1].text) == (conversations[0][0].role, conversations[0][0].text):
-        conversations = [given[:-1] + each for each in conversations]
-    elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in conversations[0]):
-        if given[-1].role == "user" and given[-1].text:
-            raise cells.fault(name, "the row's prompt is not in this conversation. Set data.columns.prompt=null.")
-        conversations = [given + each if given[-1].text else each for each in conversations]
-    if any(each[-1].role != "assistant" for each in conversations):
-        raise cells.fault(name, "the conversation does not end with an assistant turn.")
-    prompt, responses = split_off_prompt(conversations)
-    if layout.schema.shape == "conversation" and layout.purpose == "sft":
-        # Train on every assistant turn after the last turn that has an image.
-        start = max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0)
-        start = next(index for index, turn in enumerate(conversations[0]) if index > start and turn.role == "assistant")
-        prompt, responses = conversations[0][:start], [conversations[0][start:]]
-    if not any(turn.role == "user" for turn in prompt):
-        raise cells.fault(name, "the conversations share no prompt: they must begin with the same user turn.")
-    return prompt, responses
-
-
 def _as_list(cell: Any) -> list[Any]:
-    value = spelled_out(cell)
+    value = parse_literal(cell)
     is_empty_struct = isinstance(value, dict) and value.keys() <= {"bytes", "path"} and not any(value.values())
     return value if isinstance(value, list) else [] if is_empty_struct else [value]
 

@@ -79,7 +79,7 @@ class Layout:
     described: str
     """A sentence that lists the file's columns, for error messages."""
 
-    def lacks(self, name: str, advice: str = RENAME_ADVICE) -> ColumnsProblem:
+    def missing_column(self, name: str, advice: str = RENAME_ADVICE) -> ColumnsProblem:
         return ColumnsProblem(None, f"there is no column {name}. {self.described} {advice}")
 
 
@@ -121,7 +121,7 @@ def find_layout(
     layout = Layout(schema, purpose, used, prompt, label, graded, unused, described)
     for name in needed:
         if name not in columns:
-            raise layout.lacks(name, _advice(name, schema, columns))
+            raise layout.missing_column(name, _advice(name, schema, columns))
     return layout
 
 

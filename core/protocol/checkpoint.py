@@ -45,7 +45,7 @@ def folder_of(checkpoints: Path, step: int) -> Path:
     return checkpoints / f"step-{step}"
 
 
-def steps_in(checkpoints: Path) -> list[int]:
+def checkpoint_steps(checkpoints: Path) -> list[int]:
     """Returns the steps that have a checkpoint folder, newest first."""
     matches = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in checkpoints.glob("step-*"))
     return sorted((int(match[1]) for match in matches if match), reverse=True)
@@ -61,7 +61,7 @@ def parse_piece_name(name: str) -> tuple[str, int]:
     return parameter, int(start)
 
 
-def damage_in(folder: Path, run: str) -> list[str]:
+def checkpoint_problems(folder: Path, run: str) -> list[str]:
     """Returns everything that is wrong with a checkpoint of this run. An empty list means that it is intact."""
     try:
         expected = CheckpointManifest.read(folder / MANIFEST).files

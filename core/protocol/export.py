@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from core.base.documents import Document
 from core.recipe.schema import Kind
 
-FACTS_FILE = "scorewright.json"
+METADATA_FILE = "scorewright.json"
 
 
 class Probe(BaseModel, serialize_by_alias=True):
@@ -16,7 +16,7 @@ class Probe(BaseModel, serialize_by_alias=True):
     score: float
 
 
-class ExportFacts(Document):
+class ExportMetadata(Document):
     """scorewright.json, in a model/ or adapter/ folder."""
 
     kind: Kind

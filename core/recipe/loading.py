@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from core.base.documents import refuse_newer_format
 from core.base.errors import BadInput, listing
-from core.recipe.schema import UNRECORDED, Recipe
+from core.recipe.schema import LEGACY_DEFAULTS, Recipe
 from core.recipe.sources import SOURCE_KEYS, anchor_source
 
 KEYS = tuple(Recipe().by_key())
@@ -85,7 +85,7 @@ def _read_chain(path: Path, built_in: Path, children: list[Path]) -> list[Layer]
     layer = Layer(str(path), path.parent, _flatten(content))
     if parent is None:
         is_from_a_run = version is not None
-        return [Layer(str(path), None, _flatten(UNRECORDED)), layer] if is_from_a_run else [layer]
+        return [Layer(str(path), None, _flatten(LEGACY_DEFAULTS)), layer] if is_from_a_run else [layer]
     parent_path = _find(str(parent), path.parent, built_in)
     return [*_read_chain(parent_path, built_in, [*children, path.resolve()]), layer]
 

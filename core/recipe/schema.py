@@ -13,7 +13,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
-UNRECORDED: dict[str, dict[str, object]] = {
+LEGACY_DEFAULTS: dict[str, dict[str, object]] = {
     "model": {"stack": "transformers-4.48"},
     "compute": {"group_elements": SMALL_GROUP},
 }

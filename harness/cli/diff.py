@@ -18,10 +18,10 @@ def diff(
 ) -> None:
     """Compare two runs: their inputs, environments, updates and results."""
     from harness.provenance import diff as diffing
-    from harness.provenance.verify import find_receipted
+    from harness.provenance.run_index import find_receipt_folder
 
     with reporting_errors(as_json):
-        found = diffing.diff(find_receipted(first), find_receipted(second))
+        found = diffing.diff(find_receipt_folder(first), find_receipt_folder(second))
         for section in ("recipe", "data", "base_model", "environment", "hardware", "updates", "results", "weights"):
             title = section.replace("_", " ").capitalize()
             if section == "updates":

@@ -8,8 +8,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput, NoResources
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.reporter import PlainReporter
-from harness.console.terminal import echo, echo_json, echo_table
+from harness.console.terminal import PlainReporter, echo, echo_json, echo_table
 
 
 def gpus(as_json: shared.Json = False) -> None:

@@ -34,7 +34,7 @@ Out = Annotated[Path | None, Option(metavar="RUN", help="The run folder. By defa
 Json = Annotated[bool, Option("--json", help="Print one JSON document to stdout, and everything else to stderr.")]
 
 
-Moved = Annotated[
+MovedInputs = Annotated[
     list[str] | None,
     Argument(metavar="KEY=VALUE", help="The new path of a moved input: model.source, data.train or data.eval."),
 ]

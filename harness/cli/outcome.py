@@ -6,8 +6,7 @@ from typing import Any
 from core.base.errors import Interrupted, Stopped
 from core.protocol.run_folder import RunFolder
 from harness.cli.summary import print_summary
-from harness.console.reporter import PlainReporter
-from harness.console.terminal import echo, echo_json, short_path
+from harness.console.terminal import PlainReporter, echo, echo_json, short_path
 from harness.launch.request import Request
 from harness.provenance.run_state import describe_stop, state_of
 from harness.training.start import start_run

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput, RunFailed, listing
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.cli.options import Moved
+from harness.cli.options import MovedInputs
 from harness.console.terminal import echo, echo_json, echo_table
 
 SIGNATURES = {
@@ -24,7 +24,7 @@ MAX_NAMED = 3
 
 def verify(
     folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a model folder.")],
-    overrides: Moved = None,
+    overrides: MovedInputs = None,
     key: Annotated[Path | None, Option(metavar="FILE", help="Require a valid signature by this public key.")] = None,
     as_json: shared.Json = False,
 ) -> None:
@@ -34,20 +34,21 @@ def verify(
     from harness.console.units import plural
     from harness.provenance import verify as verifying
     from harness.provenance.input_locations import MOVABLE, separate_moved
+    from harness.provenance.run_index import find_receipt_folder
     from harness.receipts.signing import load_public_key
 
     with reporting_errors(as_json):
         moved, others = separate_moved(overrides or [])
         if others:
             raise BadInput(f"{others[0]} is not the path of an input.", f"`verify` accepts {', '.join(MOVABLE)}.")
-        found = verifying.verify(verifying.find_receipted(folder), load_public_key(key) if key else None, moved)
+        found = verifying.verify(find_receipt_folder(folder), load_public_key(key) if key else None, moved)
         rows = [("Checked", each) for each in _grouped(found.checked)]
         for reason in dict.fromkeys(found.unchecked.values()):
             names = (name for name, why in found.unchecked.items() if why == reason)
             rows += [("Not checked", f"{each}: {reason}") for each in _grouped(names)]
         rows += [("Chain", " <- ".join(found.chain))] if len(found.chain) > 2 else []
         echo_table([*rows, *(("DIFFERENT", f"{name} {why}") for name, why in found.differences.items())], as_json)
-        verdict = f"Verified: {plural(len(found.checked), 'file')} match the receipt."
+        verdict = f"Verified: the receipt matches {plural(len(found.checked), 'file')}."
         failure = f"Not verified: {plural(len(found.differences), 'difference')}."
         echo(f"\n{failure if found.differences else verdict} {SIGNATURES[found.signature]}", as_json)
         if as_json:
@@ -88,10 +89,11 @@ def sign(
     """Check that a run's files match its receipt, then sign the receipt."""
     from harness.console.terminal import short_path
     from harness.provenance import verify as verifying
+    from harness.provenance.run_index import find_receipt_folder
     from harness.receipts import signing
 
     with reporting_errors():
-        run, signer = verifying.find_receipted(folder), signing.load_private_key(key)
+        run, signer = find_receipt_folder(folder), signing.load_private_key(key)
         if differences := verifying.verify(run, None, {}).differences:
             lines = [f"{name} {why}." for name, why in differences.items()]
             raise RunFailed(f"the run does not match its receipt, so it was not signed.\n{listing(lines)}")

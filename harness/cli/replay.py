@@ -9,9 +9,8 @@ from typer import Option
 from core.base.errors import RunFailed, listing
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.cli.options import Moved
-from harness.console.reporter import PlainReporter
-from harness.console.terminal import echo, echo_json
+from harness.cli.options import MovedInputs
+from harness.console.terminal import PlainReporter, echo, echo_json
 from harness.launch.options import DeviceOptions
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 def replay(
     folder: shared.RunArgument,
-    overrides: Moved = None,
+    overrides: MovedInputs = None,
     steps: Annotated[int | None, Option(min=1, metavar="N", help="Replay only this many updates.")] = None,
     from_step: Annotated[int, Option(min=0, metavar="K", help="Start from the checkpoint of this step.")] = 0,
     tolerance: Annotated[
@@ -34,10 +33,10 @@ def replay(
     """Train again from the receipt, and compare every update with the recorded one."""
     from harness.commands.replay.replay import Replayer
     from harness.host.paths import cache_folder
-    from harness.provenance.verify import find_receipted
+    from harness.provenance.run_index import find_receipt_folder
 
     with reporting_errors(as_json):
-        run, scratch = find_receipted(folder), scratch or cache_folder() / "replays"
+        run, scratch = find_receipt_folder(folder), scratch or cache_folder() / "replays"
         found = Replayer(run, overrides or [], options, PlainReporter()).run(from_step, steps, tolerance, scratch)
         echo("", stderr=True)
         echo("\n".join(_describe_replay(found)), as_json)

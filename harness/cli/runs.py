@@ -54,9 +54,9 @@ def stop(folder: shared.RunArgument) -> None:
     import shlex
 
     from harness.commands.stop import stop_run
-    from harness.console.reporter import PlainReporter
-    from harness.console.terminal import short_path
-    from harness.provenance.run_state import describe_stop, find_run, state_of
+    from harness.console.terminal import PlainReporter, short_path
+    from harness.provenance.run_index import find_run
+    from harness.provenance.run_state import describe_stop, state_of
 
     with reporting_errors():
         run = find_run(folder)

@@ -46,7 +46,7 @@ def evaluate(
         describe_model,
         evaluation_page,
     )
-    from harness.scoring.outputs import default_output, refuse_existing_file, writing_text
+    from harness.scoring.outputs import atomic_text_writer, default_output, refuse_existing_file
     from harness.scoring.scorers import Scorers
 
     with reporting_errors(as_json), open_session() as session:
@@ -57,7 +57,7 @@ def evaluate(
             session, recipe.changed("data", train=source, limit_train=recipe.data.limit_eval), scoring, options
         )
         scorers.add_ensemble(names, scoring.kind)
-        with writing_text(report) as page:
+        with atomic_text_writer(report) as page:
             found = evaluating.evaluate(scorers)
             page.write(evaluation_page(found, data))
         for model in found.report["models"]:
@@ -139,9 +139,9 @@ def best_of_n(
 
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
-    from harness.scoring.best_of_n import Chooser
-    from harness.scoring.best_of_n_curve import plot_path, write_curve
-    from harness.scoring.outputs import writing_lines
+    from harness.scoring.best_of_n import BestOfNSelector
+    from harness.scoring.best_of_n_plot import plot_path, write_curve
+    from harness.scoring.outputs import atomic_jsonl_writer
     from harness.scoring.rows import open_files
     from harness.scoring.scorers import Scorers
 
@@ -152,14 +152,14 @@ def best_of_n(
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring, options)
         files = open_files(data, scorers, needs_lists=True)
-        chooser = Chooser(scorers, names, cost or [], gold or [], max_cost or 0.0)
+        selector = BestOfNSelector(scorers, names, cost or [], gold or [], max_cost or 0.0)
         picks: list[dict[str, Any]] = []
         with (
-            writing_lines(out)
+            atomic_jsonl_writer(out)
             if out
             else nullcontext(picks.append if as_json else lambda row: echo(json.dumps(row))) as write
         ):
-            found = chooser.choose_all(files, write)
+            found = selector.choose_all(files, write)
         stderr = as_json or out is None
         unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
         echo(
@@ -215,7 +215,7 @@ def serve(
 
     with reporting_errors(), open_session() as session:
         names, recipe = separate_overrides(models)
-        address, secret = serving.free_address(host, port), serving.read_token(token, token_file)
+        address, secret = serving.resolve_listen_address(host, port), serving.read_token(token, token_file)
         scorers = Scorers(session, recipe, scoring, options)
         scorers.add_ensemble(names, scoring.kind)
         serving.serve(scorers, address, secret, max_waiting)

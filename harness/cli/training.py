@@ -7,8 +7,7 @@ from typer import Option
 from core.protocol.run_folder import RunFolder
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.reporter import PlainReporter
-from harness.console.terminal import echo, echo_json
+from harness.console.terminal import PlainReporter, echo, echo_json
 from harness.launch.options import LaunchOptions
 
 
@@ -26,8 +25,8 @@ def train(
 ) -> None:
     """Train a reward model, a cost model or a policy."""
     from harness.cli.outcome import run_and_report
+    from harness.training.new_folder import new_run_folder
     from harness.training.new_request import make_request, requests_for_seeds
-    from harness.training.run_lock import new_run_folder
 
     with reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
@@ -71,8 +70,8 @@ def plan(
 
     from harness.cli.plan_report import print_plan
     from harness.commands.plan.plan import make_plan
+    from harness.host.paths import RUNS
     from harness.launch.session import open_session
-    from harness.receipts.run_files import RUNS
     from harness.training.new_request import make_request
 
     with reporting_errors(as_json):
@@ -105,7 +104,7 @@ def resume(
     """Resume a run from its newest intact checkpoint."""
     from harness.cli.outcome import run_and_report
     from harness.console.terminal import short_path
-    from harness.provenance.run_state import find_run
+    from harness.provenance.run_index import find_run
     from harness.receipts.statement import Receipt
     from harness.training.resume.request import resume_request
 

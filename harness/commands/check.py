@@ -24,7 +24,7 @@ from harness.launch.session import Session
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
     report: dict[str, Any]
     refusal: BadInput | None
     """The error that `train` would raise on this data, if any."""
@@ -37,7 +37,7 @@ def check(
     recipe_name: str | None,
     placement: Placement,
     session: Session,
-) -> Checked:
+) -> CheckResult:
     """Reads and checks the rows. They are also tokenized if a recipe is given or the overrides name a model."""
     recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
@@ -47,7 +47,7 @@ def check(
         reader = SampleReader(kind, recipe, config is None or is_multimodal(config))
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
     except UnusableFile as error:
-        return Checked(
+        return CheckResult(
             {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}, error
         )
     preparation = None
@@ -70,9 +70,9 @@ def check(
     except BadInput as error:
         if isinstance(error, BrokenRows) and report["broken"]:  # the report lists them already
             hint = "Fix them, or set data.bad_rows=skip to leave them out."
-            return Checked(report, BadInput("training would stop at the broken rows above.", hint))
-        return Checked(report, error)
-    return Checked(report, None)
+            return CheckResult(report, BadInput("training would stop at the broken rows above.", hint))
+        return CheckResult(report, error)
+    return CheckResult(report, None)
 
 
 def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:

@@ -8,9 +8,9 @@ from harness.console.units import byte_size, plural
 from harness.gpus.availability import survey
 from harness.gpus.probe import Survey
 from harness.host.machine import free_disk
+from harness.host.paths import RUNS
 from harness.host.pins import built_in_manifests
 from harness.host.stacks import DEFAULT_STACK, OLDEST_DRIVER
-from harness.receipts.run_files import RUNS
 from harness.runtimes.base import Finding
 from harness.runtimes.registry import all_runtimes
 

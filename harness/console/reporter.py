@@ -60,13 +60,6 @@ class EventReporter:
             emit(self._events, event)
 
 
-class PlainReporter:
-    def stage(self, text: str) -> None:
-        echo(text, stderr=True)
-
-    note = stage
-
-
 class TerminalReporter(EventReporter):
     """Prints to stderr and writes no events. For commands that run in the foreground."""
 

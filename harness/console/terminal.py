@@ -39,3 +39,10 @@ def echo_error(error: ScorewrightError) -> None:
 
 def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+class PlainReporter:
+    def stage(self, text: str) -> None:
+        echo(text, stderr=True)
+
+    note = stage

@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from core.data.problems import Cause, Problem
-from core.data.reader import Reading
+from core.data.reader import ReadResult
 from core.data.rows import Sample, StoredImage, characters, plain_form
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class RowSummary:
     """The part of a row that the audit keeps in memory."""
 
     file: str
@@ -50,10 +50,10 @@ class Balance(BaseModel):
     categories: Counter[str] = Counter()
 
 
-def outline(reading: Reading) -> Outline:
+def outline(reading: ReadResult) -> RowSummary:
     sample, layout = reading.sample, reading.layout
     if sample is None or layout is None:
-        return Outline(reading.file, reading.number, tuple(reading.problems))
+        return RowSummary(reading.file, reading.number, tuple(reading.problems))
     columns = reading.column(layout.prompt), reading.column("image", "images"), reading.column(*layout.schema.responses)
     problems = list(reading.problems)
     at: dict[str, Any] = {"file": reading.file, "row": reading.number}
@@ -67,7 +67,7 @@ def outline(reading: Reading) -> Outline:
             problems.append(Problem(**at, column=column, message="the responses are tied.", cause="tied"))
     prompt = plain_form(sample.prompt, "user", 0) if sample.prompt else sample.responses[0]
     responses = [_hash(each) for each in sample.responses]
-    return Outline(
+    return RowSummary(
         reading.file,
         reading.number,
         tuple(problems),
@@ -84,9 +84,9 @@ def _hash(content: object) -> bytes:
     return hashlib.blake2b(json.dumps(content).encode(), digest_size=12).digest()
 
 
-def repeats(rows: Sequence[Outline]) -> Iterator[Problem]:
+def find_duplicates(rows: Sequence[RowSummary]) -> Iterator[Problem]:
     """Yields a problem for each row that has the same prompt, images and responses as an earlier one."""
-    first: dict[object, Outline] = {}
+    first: dict[object, RowSummary] = {}
     for row in rows:
         earlier = first.setdefault((row.prompt, row.responses, *(image.sha256 for image in row.images)), row)
         if earlier is not row and earlier.ranking == row.ranking:
@@ -95,7 +95,7 @@ def repeats(rows: Sequence[Outline]) -> Iterator[Problem]:
             yield row.problem("reversed", f"the responses of {earlier.place}, ranked another way.", 2)
 
 
-def leaks(training: Sequence[Outline], evaluation: Sequence[Outline]) -> Iterator[Problem]:
+def leaks(training: Sequence[RowSummary], evaluation: Sequence[RowSummary]) -> Iterator[Problem]:
     """Yields a problem for each eval row whose image, or text-only prompt, is also in the training split.
 
     The same prompt about two different images is not a leak.
@@ -109,7 +109,7 @@ def leaks(training: Sequence[Outline], evaluation: Sequence[Outline]) -> Iterato
             yield row.problem("shared_prompt", f"this prompt is also trained on, in {prompts[row.prompt].place}.", 0)
 
 
-def weigh(balance: Balance, sample: Sample) -> None:
+def add_to_balance(balance: Balance, sample: Sample) -> None:
     """Adds one sample's labels to `balance`."""
     labels, lengths = sample.labels, [characters(each) for each in sample.responses]
     for high, low in labels.comparisons():

@@ -12,12 +12,13 @@ from pydantic import BaseModel
 
 from core.base.documents import Document
 from core.data.files import DataFile
-from core.data.images import STORE_NAME, ImageProblem, ImageStoreWriter, load_image
+from core.data.image_store import STORE_NAME, ImageStoreWriter, load_image
+from core.data.images import ImageProblem
 from core.data.problems import DROPPED, Problem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Sample, Split, StoredImage
 from core.data.schemas import SAFER
-from harness.data.audit import Balance, Outline, leaks, outline, repeats, weigh
+from harness.data.audit import Balance, RowSummary, add_to_balance, find_duplicates, leaks, outline
 from harness.data.splits import hold_out, sample
 
 SUMMARY_NAME = "staged.json"
@@ -60,7 +61,7 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
     Broken rows are left out and listed. The caller decides whether that is an error.
     """
     settings, spool = reader.recipe.data, folder / "all.jsonl"
-    rows: list[Outline] = []
+    rows: list[RowSummary] = []
     chosen: dict[Split, Sequence[int]] = {}
     with (folder / STORE_NAME).open("wb") as store, spool.open("wb") as lines:
         images = ImageStoreWriter(store)
@@ -70,7 +71,7 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
                 rows.append(outline(reading))
                 lines.write(f"{reading.sample.model_dump_json() if reading.sample else ''}\n".encode())
             chosen[split] = range(start, len(rows))
-    reader.check_whole()
+    reader.check_all_rows()
     if not files["eval"]:
         chosen["train"], chosen["eval"] = hold_out(rows, settings.eval_fraction)
     limits = {"train": settings.limit_train, "eval": settings.limit_eval}
@@ -82,7 +83,7 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
     for split in SPLITS:
         own = {index: rows[index] for index in sampled[split]}
         digest, balance = _write_split(spool, own, folder / f"{split}.jsonl")
-        problems = [*(problem for row in own.values() for problem in row.problems), *repeats(intact[split])]
+        problems = [*(problem for row in own.values() for problem in row.problems), *find_duplicates(intact[split])]
         counts = RowCounts(
             read=len(chosen[split]),
             sampled=len(own),
@@ -108,7 +109,7 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
     )
 
 
-def _write_split(spool: Path, rows: Mapping[int, Outline], path: Path) -> tuple[str, Balance]:
+def _write_split(spool: Path, rows: Mapping[int, RowSummary], path: Path) -> tuple[str, Balance]:
     digest, balance = hashlib.sha256(), Balance()
     with spool.open("rb") as lines, path.open("wb") as file:
         for index, line in enumerate(lines):
@@ -117,7 +118,7 @@ def _write_split(spool: Path, rows: Mapping[int, Outline], path: Path) -> tuple[
                 found = Sample.model_validate_json(line)
                 digest.update(found.meaning())
                 if not any(problem.cause in DROPPED for problem in rows[index].problems):
-                    weigh(balance, found)
+                    add_to_balance(balance, found)
     return digest.hexdigest(), balance
 
 
@@ -134,7 +135,7 @@ def _notes(reader: SampleReader) -> list[str]:
     return notes
 
 
-def _mark_undecodable(rows: list[Outline], chosen: Sequence[int], store: Path) -> None:
+def _mark_undecodable(rows: list[RowSummary], chosen: Sequence[int], store: Path) -> None:
     """Marks the rows whose images cannot be decoded as broken, so that a truncated file cannot fail the run later."""
 
     def problem_with(image: StoredImage) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from core.base.errors import BadInput
 from core.data.schedule import shuffled
-from harness.data.audit import Outline
+from harness.data.audit import RowSummary
 
 
 def sample(rows: Sequence[int], limit: int | None) -> Sequence[int]:
@@ -14,7 +14,7 @@ def sample(rows: Sequence[int], limit: int | None) -> Sequence[int]:
     return rows if limit is None else [rows[index] for index in sorted(shuffled(len(rows), "limit")[:limit])]
 
 
-def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[int]]:
+def hold_out(rows: Sequence[RowSummary], fraction: float) -> tuple[list[int], list[int]]:
     """Returns the train and held-out indices. Rows that share an image, or a text-only prompt, stay on one side."""
     groups = _groups(rows) if fraction else {}
     if len(groups) == 1:
@@ -30,7 +30,7 @@ def hold_out(rows: Sequence[Outline], fraction: float) -> tuple[list[int], list[
     return [index for index in range(len(rows)) if index not in held], sorted(held)
 
 
-def _groups(rows: Sequence[Outline]) -> dict[bytes, list[int]]:
+def _groups(rows: Sequence[RowSummary]) -> dict[bytes, list[int]]:
     """Groups the row indices by image, or by prompt for text-only rows.
 
     A row with several images merges their groups (union-find). The merged group gets the lowest of their keys.

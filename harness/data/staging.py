@@ -12,7 +12,8 @@ import pyarrow
 
 from core.base.errors import BadInput, NoResources, listing
 from core.data.files import DataFile
-from core.data.images import ImageProblem, read_image_file
+from core.data.image_store import read_image_file
+from core.data.images import ImageProblem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Split
 from core.data.synthetic import write_synthetic_data

@@ -10,7 +10,7 @@ from core.protocol.preparation import Preparation
 from core.recipe.schema import Recipe
 from harness.data.row_store import StagedData
 
-MAX_DROPPED_UNASKED = 0.1
+MAX_DROPPED_FRACTION = 0.1
 REASONS: dict[Cause, str] = {"too_long": "too long", "identical": "with identical responses", "tied": "tied"}
 
 
@@ -48,12 +48,12 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
             f"data.{split} has no usable rows: {reasons or 'all are broken'}.",
             f"The first is {next((each for each in problems if each.cause in ('broken', *dropped)), 'not there.')}",
         )
-    if recipe.loss.ties is None and dropped["tied"] > MAX_DROPPED_UNASKED * total:
+    if recipe.loss.ties is None and dropped["tied"] > MAX_DROPPED_FRACTION * total:
         raise BadInput(
             f"{dropped['tied']:,} of the {total:,} {split} rows are ties, which would be dropped.",
             "Check that the ids count from 1. If these are ties, set loss.ties to drop or train.",
         )
-    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MAX_DROPPED_UNASKED * total:
+    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MAX_DROPPED_FRACTION * total:
         raise BadInput(
             f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
             lengths if too_long else "Set data.too_long=drop to train without them.",

@@ -8,7 +8,7 @@ from typing import Any
 
 from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
-from core.protocol.checkpoint import folder_of, steps_in
+from core.protocol.checkpoint import checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from harness.console.units import byte_size, plural
@@ -23,25 +23,25 @@ ADVISED_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     gpu_bytes: int | None
     host_bytes: int
     disk_bytes: int
 
 
-def room_for(request: Request, root: Path, start_step: float = math.inf) -> Room:
+def capacity_for(request: Request, root: Path, start_step: float = math.inf) -> Capacity:
     """Returns the memory and disk available to the run. With several GPUs, the smallest of those it needs counts."""
-    wanted = request.wanted_gpus
+    wanted = request.gpu_requirements
     sizes = sorted(gpu.memory_bytes or 0 for gpu in candidates(wanted, survey())) if wanted.count else []
     # The estimate includes a resumed run's checkpoints and model, so their space counts as free. Damaged
     # checkpoints (those after start_step) stay on disk, so theirs does not.
     run = RunFolder(root)
-    intact = [folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints) if step <= start_step]
+    intact = [folder_of(run.checkpoints, step) for step in checkpoint_steps(run.checkpoints) if step <= start_step]
     reusable = sum(path.stat().st_size for folder in (*intact, run.model, run.best_model) for path in folder.glob("*"))
-    return Room(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + reusable)
+    return Capacity(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + reusable)
 
 
-def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Recipe:
+def resolve_recompute_layers(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Recipe:
     """Resolves `compute.recompute_layers=auto` to the fewest layers that fit with a margin, or else to all layers."""
     if recipe.compute.recompute_layers != "auto":
         return recipe
@@ -56,8 +56,8 @@ def settle_recomputing(shape: Shape, recipe: Recipe, nodes: int, workload: Workl
     return settled
 
 
-def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> list[NoResources]:
-    needs = estimate(shape, settle_recomputing(shape, recipe, nodes, workload, room), nodes, workload)
+def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> list[NoResources]:
+    needs = estimate(shape, resolve_recompute_layers(shape, recipe, nodes, workload, room), nodes, workload)
     found = []
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
@@ -91,7 +91,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     return found
 
 
-def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Room) -> Iterator[str]:
+def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Iterator[str]:
     """Yields, for each kind of setting, the smallest change that makes the run fit in GPU memory."""
     compute = recipe.compute
     layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
@@ -106,7 +106,7 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
         kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
     for changes in kinds:
         for change in changes:
-            changed = settle_recomputing(shape, recipe.changed("compute", **change), nodes, workload, room)
+            changed = resolve_recompute_layers(shape, recipe.changed("compute", **change), nodes, workload, room)
             needs = estimate(shape, changed, nodes, workload)
             if needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
                 words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
@@ -115,7 +115,7 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
                 break
     for tokens in range(workload.longest_row // 512 * 512, compute.micro_batch_tokens - 1, -512):
         shorter = replace(workload, longest_row=tokens)
-        changed = settle_recomputing(shape, recipe, nodes, shorter, room)
+        changed = resolve_recompute_layers(shape, recipe, nodes, shorter, room)
         if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
             yield f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)"
             break
@@ -126,8 +126,8 @@ def refuse_what_cannot_fit(
 ) -> tuple[int, int]:
     """Returns the number of layers to recompute and the memory needed per GPU. Raises if the run cannot fit."""
     recipe, nodes = request.recipe, request.cluster.nodes
-    shape, room = shape_of(config, request.kind, recipe.lora), room_for(request, root, start_step)
-    settled = settle_recomputing(shape, recipe, nodes, workload, room)
+    shape, room = shape_of(config, request.kind, recipe.lora), capacity_for(request, root, start_step)
+    settled = resolve_recompute_layers(shape, recipe, nodes, workload, room)
     if request.ignore_estimates:
         return settled.compute.recomputed, 0
     if found := shortfalls(shape, recipe, nodes, workload, room):

@@ -20,7 +20,7 @@ That layer keeps only its first norm, keys and values. In an ungated model they 
 NF4_BYTES = 0.5 + 4 / 64
 """Four bits, and an fp32 scale for each block of 64."""
 USUAL_REPEATED = 0.75
-HEAP_WASTE = 1.35
+HEAP_FRAGMENTATION = 1.35
 """The fragmentation factor on the CPU: glibc cannot reuse all the memory freed by tensors of varying sizes."""
 PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 
@@ -85,7 +85,7 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
     return layer * max(stored_layers - recomputed, recomputed > 0) + recomputed * shape.width * size
 
 
-def largest_pass(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:
+def largest_micro_batch(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:
     """Returns the tokens in the largest micro-batch, and 2 if an update can need several micro-batches, else 1."""
     rows = math.ceil(recipe.train.batch_rows / ranks)
     # A host can swap, so the CPU estimate assumes one longest row among average ones, not the worst case.
@@ -110,13 +110,16 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     partitions = partition(shape, compute.group_size(ranks), ranks)
     shard, largest = sum(partitions.sizes), max(shape.matrices)
     weights = size * (shape.trainable + shape.frozen)
-    tokens, passes = largest_pass(recipe, ranks, workload)
+    tokens, passes = largest_micro_batch(recipe, ranks, workload)
     # A bucket is copied to be reduced, and so is a gradient that is larger than a bucket.
     buckets = size * 2 * max(min(compute.bucket_elements, shape.trainable), largest)
     # The update's fp32 copy of one partition is made once the activations are gone.
     transient = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
     on_device = (
-        weights - (size - NF4_BYTES) * shape.quantized + buckets + transient * (1 if compute.gpus else HEAP_WASTE)
+        weights
+        - (size - NF4_BYTES) * shape.quantized
+        + buckets
+        + transient * (1 if compute.gpus else HEAP_FRAGMENTATION)
     )
     on_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"]
     if compute.offload:

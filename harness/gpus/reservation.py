@@ -12,7 +12,7 @@ from harness.console.reporter import EventReporter
 from harness.gpus.availability import survey
 from harness.gpus.locks import try_lock
 from harness.gpus.probe import Gpu, probe
-from harness.gpus.selection import GpusBusy, Wanted, choose
+from harness.gpus.selection import GpuRequirements, GpusBusy, choose
 
 POLL_SECONDS = 2.0
 
@@ -33,7 +33,7 @@ class Reservation:
 
 
 @contextmanager
-def reserve(wanted: Wanted, wait: bool, reporter: EventReporter) -> Iterator[Reservation]:
+def reserve(wanted: GpuRequirements, wait: bool, reporter: EventReporter) -> Iterator[Reservation]:
     if wanted.count == 0:
         yield Reservation([])
         return

@@ -14,7 +14,7 @@ class GpusBusy(NoResources):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class GpuRequirements:
     count: int
     uuids: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()
@@ -38,13 +38,13 @@ def named_uuids(names: list[str], found: Survey) -> tuple[str, ...]:
     return tuple(uuids)
 
 
-def candidates(wanted: Wanted, found: Survey) -> list[Gpu]:
+def candidates(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
     """Returns the visible GPUs that meet the requirements, whether idle or busy."""
     visible = visible_indices(found.gpus)
     return [gpu for gpu in _asked(wanted, found) if gpu.index in visible and _why_unsuitable(gpu, wanted) is None]
 
 
-def choose(wanted: Wanted, found: Survey) -> list[Gpu]:
+def choose(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
     """Picks idle GPUs: the preferred ones if possible, else a set of one model whose slowest link is fastest."""
     _refuse_without_gpus(found)
     possible = candidates(wanted, found)
@@ -62,11 +62,11 @@ def choose(wanted: Wanted, found: Survey) -> list[Gpu]:
     raise NoResources("\n".join(lines), "Ask for fewer with --gpus, or train on the CPU with --cpu-ranks.")
 
 
-def _asked(wanted: Wanted, found: Survey) -> list[Gpu]:
+def _asked(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
     return [gpu for gpu in found.gpus if not wanted.uuids or gpu.uuid in wanted.uuids]
 
 
-def _why_unsuitable(gpu: Gpu, wanted: Wanted) -> str | None:
+def _why_unsuitable(gpu: Gpu, wanted: GpuRequirements) -> str | None:
     if gpu.state == "unknown":
         return gpu.reason
     if wanted.needs_bf16 and gpu.capability and gpu.capability[0] < 8:
@@ -76,7 +76,7 @@ def _why_unsuitable(gpu: Gpu, wanted: Wanted) -> str | None:
     return None
 
 
-def _sort_key(gpus: tuple[Gpu, ...], wanted: Wanted, found: Survey) -> tuple[int, ...]:
+def _sort_key(gpus: tuple[Gpu, ...], wanted: GpuRequirements, found: Survey) -> tuple[int, ...]:
     links = [found.distances[first.index, second.index] for first, second in combinations(gpus, 2)]
     not_preferred = sum(gpu.uuid not in wanted.preferred for gpu in gpus)
     return not_preferred > 0, len({gpu.name for gpu in gpus}), max(links, default=0), sum(links), not_preferred

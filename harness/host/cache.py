@@ -21,7 +21,7 @@ from harness.console.reporter import Reporter
 from harness.host.paths import cache_folder
 
 READY, LOCK, CONTENT = "ready.json", "lock", "content"
-USUAL_LIMIT_GB = 20
+DEFAULT_LIMIT_GB = 20
 SECONDS_TO_TAKE_A_LOCK = 60
 
 
@@ -101,7 +101,7 @@ class Cache(ExitStack):
 
 
 def _limit_bytes() -> float:
-    given = os.environ.get("SCOREWRIGHT_CACHE_GB") or USUAL_LIMIT_GB
+    given = os.environ.get("SCOREWRIGHT_CACHE_GB") or DEFAULT_LIMIT_GB
     try:
         return 1e9 * float(given)
     except ValueError:

@@ -14,7 +14,7 @@ from core.base.hashing import sha256_of_files
 from core.recipe.sources import is_local
 from harness.host.paths import PINS
 
-Shelf = Literal["models", "data"]
+PinKind = Literal["models", "data"]
 CHECKSUM_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?(.+)")
 
 
@@ -38,11 +38,11 @@ class InputFile:
     modified_ns: int
 
 
-def built_in_manifests(shelf: Shelf) -> dict[str, Manifest]:
+def built_in_manifests(shelf: PinKind) -> dict[str, Manifest]:
     return {path.stem: Manifest.read(path) for path in sorted((PINS / shelf).glob("*.json"))}
 
 
-def find_manifest(shelf: Shelf, pin: str | None, source: str, revision: str | None) -> Manifest | None:
+def find_manifest(shelf: PinKind, pin: str | None, source: str, revision: str | None) -> Manifest | None:
     if pin is not None and is_local(pin):
         return read_manifest(Path(pin))
     built_in = built_in_manifests(shelf)

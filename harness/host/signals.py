@@ -14,23 +14,23 @@ class Interruptions:
     """Records stop signals, and turns them into KeyboardInterrupt, which libraries do not catch.
 
     It raises only inside `raising()` and outside `deferred()`. Elsewhere, where an exception could leave a container
-    running or a receipt unwritten, a signal only sets `gently` and `at_once`.
+    running or a receipt unwritten, a signal only sets `gently` and `abort_requested`.
     """
 
-    def __init__(self, stop_file: Path, also_gently: tuple[signal.Signals, ...] = ()) -> None:
-        self.gently = False
-        self.at_once = False
+    def __init__(self, stop_file: Path, stop_signals: tuple[signal.Signals, ...] = ()) -> None:
+        self.stop_requested = False
+        self.abort_requested = False
         self._may_raise = False
-        for number in (signal.SIGINT, signal.SIGTERM, *also_gently):
+        for number in (signal.SIGINT, signal.SIGTERM, *stop_signals):
             signal.signal(number, self._receive)
         threading.Thread(target=_watch_stop_file, args=(stop_file,), daemon=True).start()
 
     def as_error(self) -> ScorewrightError:
-        return Interrupted("the run was stopped at once.") if self.at_once else Stopped("the run was stopped.")
+        return Interrupted("the run was stopped at once.") if self.abort_requested else Stopped("the run was stopped.")
 
     def _receive(self, number: int, frame: object) -> None:
-        self.gently = True
-        self.at_once = self.at_once or number == signal.SIGINT
+        self.stop_requested = True
+        self.abort_requested = self.abort_requested or number == signal.SIGINT
         if self._may_raise:
             self._may_raise = False
             raise KeyboardInterrupt
@@ -39,7 +39,7 @@ class Interruptions:
     def raising(self) -> Iterator[None]:
         self._may_raise = True
         try:
-            if self.gently:
+            if self.stop_requested:
                 raise KeyboardInterrupt
             yield
         finally:
@@ -51,10 +51,10 @@ class Interruptions:
         try:
             yield
         finally:
-            self._may_raise = before and not self.gently
+            self._may_raise = before and not self.stop_requested
 
     def raise_if_asked(self) -> None:
-        if self.gently:
+        if self.stop_requested:
             raise self.as_error()
 
 

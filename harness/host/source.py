@@ -1,15 +1,11 @@
 """Snapshots the source for a runtime to run, so that editing the checkout cannot change a live run."""
 
-import json
 import shutil
-import subprocess
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
-from typing import TypedDict
 
 from core.base.hashing import sha256_of_files, sha256_of_listing
-from harness.host.paths import IS_INSTALLED, PACKAGES, RESOURCES
+from harness.host.paths import PACKAGES, RESOURCES
 
 CODE_PATTERNS = ("core/**/*.py", "harness/**/*.py", "harness/**/*.html", "trainer/**/*.py", "trainer/**/*.md")
 RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.json", "recipes/*.yaml")
@@ -46,24 +42,3 @@ def stage_source(folder: Path) -> StagedSource:
     for path in folder.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     return StagedSource(folder, digest_of(copies))
-
-
-class GitState(TypedDict):
-    git_commit: str | None
-    git_dirty: bool | None
-
-
-def git_state() -> GitState:
-    if IS_INSTALLED:
-        origin = json.loads(metadata.distribution("scorewright").read_text("direct_url.json") or "{}")
-        return {"git_commit": origin.get("vcs_info", {}).get("commit_id"), "git_dirty": None}
-    changes = _git("status", "--porcelain")
-    return {"git_commit": _git("rev-parse", "HEAD"), "git_dirty": None if changes is None else bool(changes)}
-
-
-def _git(*arguments: str) -> str | None:
-    if not (PACKAGES / ".git").exists() or shutil.which("git") is None:
-        return None
-    command = ["git", "--no-optional-locks", "-C", str(PACKAGES), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    return done.stdout.strip() if done.returncode == 0 else None

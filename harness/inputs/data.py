@@ -20,8 +20,8 @@ from harness.host.pins import InputFile, Manifest, find_manifest, hash_and_verif
 from harness.inputs.hub import HubRepo, open_hub_repo
 from harness.inputs.places import Folder, Place, open_folder
 
-USUAL_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
-ALL_SPLITS = (*USUAL_SPLITS["train"], *USUAL_SPLITS["eval"])
+DEFAULT_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
+ALL_SPLITS = (*DEFAULT_SPLITS["train"], *DEFAULT_SPLITS["eval"])
 # Metadata that `datasets` and the hub keep beside the data. cache-*.arrow files hold results of `map`, not the data.
 NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
 
@@ -90,7 +90,7 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
 
     names = data_file_names(place, f"{key}: {location}")
     is_guessed = split_name is None
-    split_name = split_name or next((each for each in USUAL_SPLITS[split] if in_split(names, each)), None)
+    split_name = split_name or next((each for each in DEFAULT_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
         raise BadInput(
             f"{key}: no file or folder in {location} is named for the split {split_name}.",
@@ -114,7 +114,7 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
     also_pinned = in_split(list(manifest.files), split_name) if manifest and (split_name or split == "train") else []
     names = in_split(names, split_name)
     if isinstance(place, HubRepo):
-        place.refuse_part([*names, *also_pinned])
+        place.require_cached([*names, *also_pinned])
         if not (place.is_listed or also_pinned):
             reporter.note(
                 f"warning: {key} may be incomplete. It uses the {plural(len(names), 'file')} in the hub's cache, "
@@ -132,7 +132,7 @@ def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> 
     opened = open_data(settings.model_copy(update={"train": source, "eval": source}), "eval", reporter, "--data")
     if split_name or opened is None or (is_local(location) and not Path(location).is_dir()):
         return source
-    return next((f"{location}:{each}" for each in USUAL_SPLITS["eval"] if in_split(opened.names, each)), source)
+    return next((f"{location}:{each}" for each in DEFAULT_SPLITS["eval"] if in_split(opened.names, each)), source)
 
 
 def data_file_names(place: Place, described: str) -> list[str]:
@@ -162,7 +162,7 @@ def _has_word(name: str, word: str) -> bool:
 
 def _refuse_mixed_splits(names: list[str], split: Split, location: str) -> None:
     other: Split = "eval" if split == "train" else "train"
-    other_split = sorted({name for word in USUAL_SPLITS[other] for name in in_split(names, word)})
+    other_split = sorted({name for word in DEFAULT_SPLITS[other] for name in in_split(names, word)})
     if 0 < len(other_split) < len(names):
         raise BadInput(
             f"data.{split}: {location} holds {other_split[0]}, which is named for another split, beside other files.",

@@ -63,7 +63,7 @@ class HubRepo:
             raise self._download_error(name, error) from error
         return Path(path)
 
-    def refuse_part(self, names: list[str]) -> None:
+    def require_cached(self, names: list[str]) -> None:
         """When offline, raises unless the cache has all these files, and the other shards that their names imply."""
         if self.is_reachable:
             return

@@ -10,7 +10,7 @@ from core.architectures.tiny import TINY_CONFIG
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
-from core.protocol.export import FACTS_FILE
+from core.protocol.export import METADATA_FILE
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_MODEL, ModelSection
 from core.recipe.sources import is_local
@@ -30,7 +30,7 @@ SETTINGS_FILES = (
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
-    FACTS_FILE,
+    METADATA_FILE,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -41,7 +41,7 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class ModelFiles:
     name: str
     place: Place
     manifest: Manifest | None
@@ -93,7 +93,7 @@ class BaseModel:
         return [first, *shards]
 
 
-def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
+def open_model(settings: ModelSection, reporter: Reporter) -> ModelFiles:
     """Opens a model by reading only its config, so an unsupported architecture is refused before weights download."""
     source = settings.source
     manifest = find_manifest("models", settings.pin, source, settings.revision)
@@ -126,7 +126,7 @@ def open_model(settings: ModelSection, reporter: Reporter) -> BaseModel:
         raise BadInput(
             f"{source} is quantized already.", "Use the original model, and quantize it with lora.quantize or --bits."
         )
-    return BaseModel(source, place, manifest, config, parent)
+    return ModelFiles(source, place, manifest, config, parent)
 
 
 def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:

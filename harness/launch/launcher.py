@@ -54,7 +54,9 @@ class Launcher:
 
     def reserve(self, recipe: Recipe, memory_bytes: int) -> AbstractContextManager[Reservation]:
         """Holds the recipe's number of idle GPUs, each with at least this much memory."""
-        return reserve(self._placement.wanted_gpus(recipe, memory_bytes), self._placement.wait, self.owner.reporter)
+        return reserve(
+            self._placement.gpu_requirements(recipe, memory_bytes), self._placement.wait, self.owner.reporter
+        )
 
     def probe_software(self, job: Job) -> InstalledSoftware:
         self.run("probe", job, {})
@@ -83,12 +85,12 @@ class Launcher:
         if exit_code == 0 and launch.has_ranks:
             if run.stop_confirmation.exists():
                 raise Stopped("the run was stopped.")
-        elif exit_code is None or interruptions.at_once:
+        elif exit_code is None or interruptions.abort_requested:
             raise interruptions.as_error()
         elif exit_code:
-            if interruptions.gently and not has_real_failure(run):
+            if interruptions.stop_requested and not has_real_failure(run):
                 raise Stopped("the run was stopped while it was starting.")
-            error = self.owner.peers.blame(first_cause(run, exit_code, oom_kills() - oom_kills_before))
+            error = self.owner.peers.root_cause(first_cause(run, exit_code, oom_kills() - oom_kills_before))
             if isinstance(error, RunFailed) and not error.hint and (log := self.owner.keep_log()):
                 error.hint = f"The full log is {log}."
             raise error
@@ -103,9 +105,9 @@ class Launcher:
                 reporter.event(Launched())
             while (exit_code := wait(POLL_SECONDS)) is None:
                 self.owner.peers.check()
-                if interruptions.at_once or (interruptions.gently and not launch.has_ranks):
+                if interruptions.abort_requested or (interruptions.stop_requested and not launch.has_ranks):
                     return None
-                if interruptions.gently and not is_stopping:
+                if interruptions.stop_requested and not is_stopping:
                     is_stopping = True
                     launch.run.stop_request.touch()
                     reporter.note("Stopping. Ctrl-C again stops at once.")

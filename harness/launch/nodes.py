@@ -34,7 +34,7 @@ class Ending(Document):
         return self.error.model_copy(update={"hint": "See that node's output."}).as_error(f"node {node} ended: ")
 
 
-def meeting_folder(root: Path, run_id: str) -> Path:
+def rendezvous_folder(root: Path, run_id: str) -> Path:
     return root / ".nodes" / run_id
 
 
@@ -42,7 +42,7 @@ class Peers:
     """The supervisors on the other nodes. A single-node run has none, and the methods do nothing."""
 
     def __init__(self, root: Path, run_id: str | None, cluster: Cluster) -> None:
-        self._folder = meeting_folder(root, run_id or "")
+        self._folder = rendezvous_folder(root, run_id or "")
         self._own = cluster.node_rank
         self._others = [node for node in range(cluster.nodes) if node != self._own]
         self._heard = dict.fromkeys(self._others, ("", time.monotonic()))
@@ -78,7 +78,7 @@ class Peers:
             if not ending and (problem := self._silence(node)):
                 raise RunFailed(problem, "See that node's output, and check that all nodes share the --out folder.")
 
-    def blame(self, error: ScorewrightError) -> ScorewrightError:
+    def root_cause(self, error: ScorewrightError) -> ScorewrightError:
         """Returns the error to report. After a lost connection, first waits to raise the other node's own failure."""
         if not self._others or not isinstance(error, LostPeer):
             return error

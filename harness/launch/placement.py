@@ -9,7 +9,7 @@ from core.recipe.schema import TINY_MODEL, Recipe
 from harness.console.reporter import Reporter
 from harness.gpus.availability import survey
 from harness.gpus.probe import probe
-from harness.gpus.selection import GpusBusy, Wanted, candidates, choose, named_uuids
+from harness.gpus.selection import GpuRequirements, GpusBusy, candidates, choose, named_uuids
 from harness.host.machine import cpu_has_bf16
 from harness.launch.options import DeviceOptions
 from harness.runtimes.base import GpuHost
@@ -29,16 +29,16 @@ class Placement(BaseModel):
     named_gpus: tuple[str, ...] = ()
     preferred_gpus: tuple[str, ...] = ()
 
-    def wanted_gpus(self, recipe: Recipe, memory_bytes: int = 0) -> Wanted:
+    def gpu_requirements(self, recipe: Recipe, memory_bytes: int = 0) -> GpuRequirements:
         count, needs_bf16 = recipe.compute.gpus, recipe.train.precision == "bf16"
         assert count != "auto"
-        return Wanted(count, self.named_gpus, self.preferred_gpus, needs_bf16, memory_bytes)
+        return GpuRequirements(count, self.named_gpus, self.preferred_gpus, needs_bf16, memory_bytes)
 
     def check_available(self, recipe: Recipe) -> None:
         """Refuses early if the GPUs or the named runtime are unavailable. It reserves and builds nothing."""
         if recipe.compute.gpus:
             try:
-                choose(self.wanted_gpus(recipe), survey())
+                choose(self.gpu_requirements(recipe), survey())
             except GpusBusy:
                 if not self.wait:
                     raise
@@ -76,7 +76,7 @@ def place(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[R
 
 def _one_gpu_or_none(recipe: Recipe, wait: bool, reporter: Reporter) -> int:
     found = survey()
-    possible = candidates(Wanted(1, needs_bf16=recipe.train.precision == "bf16"), found)
+    possible = candidates(GpuRequirements(1, needs_bf16=recipe.train.precision == "bf16"), found)
     if any(wait or gpu.state == "idle" for gpu in possible):
         return 1
     reporter.note(f"Using the CPU: {found.problem or 'no suitable GPU is idle'}.")

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from core.base.documents import Document
 from core.protocol.job import Cluster
 from core.recipe.schema import Kind, Recipe
-from harness.gpus.selection import Wanted
+from harness.gpus.selection import GpuRequirements
 from harness.launch.placement import Placement
 
 
@@ -38,5 +38,5 @@ class Request(Document):
     replay: Replay | None = None
 
     @property
-    def wanted_gpus(self) -> Wanted:
-        return self.placement.wanted_gpus(self.recipe)
+    def gpu_requirements(self) -> GpuRequirements:
+        return self.placement.gpu_requirements(self.recipe)

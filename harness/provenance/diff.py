@@ -6,7 +6,7 @@ from typing import Any
 from core.data.rows import SPLITS
 from core.protocol.run_folder import RunFolder
 from harness.receipts.changes import labelled
-from harness.receipts.run_files import read_metrics
+from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
 
 Row = Mapping[str, Any]

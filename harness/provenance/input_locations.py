@@ -40,7 +40,7 @@ def _exists_or_is_remote(source: str | None) -> bool:
     return not is_local(place) or Path(place).exists() or bool(glob.glob(place, recursive=True))  # noqa: PTH207
 
 
-def with_inputs_here(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: Sources) -> Recipe:
+def with_local_inputs(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: Sources) -> Recipe:
     # The receipt's hashes are stricter than any pin, and the pin's file may be gone, so such pins are dropped.
     hashed = {name.partition("/")[0] for name in receipt.inputs}
     unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}

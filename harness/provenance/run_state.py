@@ -6,11 +6,11 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
-from core.protocol.checkpoint import steps_in
+from core.protocol.checkpoint import checkpoint_steps
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.events import EventReader, Launched, Waiting
 from core.protocol.run_folder import RunFolder
-from harness.receipts.run_files import count_steps
+from harness.receipts.metrics import count_steps
 from harness.receipts.statement import Receipt
 
 
@@ -25,15 +25,6 @@ class RunState:
     checkpoint: int | None = None
     accuracy: float | None = None
     problem: str | None = None
-
-
-def find_run(path: Path) -> RunFolder:
-    if not (path / "receipt.json").exists() and not (path / "train.log").exists():
-        inside = [each.parent for each in path.glob("*/receipt.json")]
-        if len(inside) != 1:
-            raise BadInput(f"{path} is not a run folder: it has no receipt.json.", "`scorewright runs` lists them.")
-        path = inside[0]
-    return RunFolder(path.resolve())
 
 
 def work_folders(run: RunFolder) -> list[Path]:
@@ -76,7 +67,7 @@ def state_of(run: RunFolder) -> RunState:
         started=record.attempts[0].started,
         steps_done=count_steps(run),
         steps_planned=record.steps_planned,
-        checkpoint=next(iter(steps_in(run.checkpoints)), None),
+        checkpoint=next(iter(checkpoint_steps(run.checkpoints)), None),
         accuracy=accuracy,
     )
 

@@ -9,7 +9,7 @@ from securesystemslib.signer import SSlibKey
 
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file, sha256_of_files
-from core.protocol.checkpoint import MANIFEST, CheckpointManifest, folder_of, steps_in
+from core.protocol.checkpoint import MANIFEST, CheckpointManifest, checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
 from harness.provenance.input_locations import Sources, is_built_in, key_of_input, known_sources, root_of
 from harness.provenance.run_state import live_status
@@ -49,21 +49,6 @@ class Verification:
                 self.checked.append(name)
             else:
                 self.differences[name] = f"has the hash {found[name]}, and should have {digest}"
-
-
-def find_receipted(path: Path) -> RunFolder:
-    """Returns the folder with the receipt. `path` is a run folder, a model folder, or the parent of a single run."""
-    if not path.is_dir():
-        raise BadInput(f"there is no folder {path}.", "Name a run folder, or its model/.")
-    folder = RunFolder(path.resolve())
-    if any(each.exists() for each in (folder.receipt, folder.recipe, folder.envelope)):
-        return folder
-    inside = list(folder.root.glob(f"*/{folder.receipt.name}"))
-    if len(inside) != 1:
-        raise BadInput(
-            f"{path} has no receipt.json.", "Name a run folder, or its model/. `scorewright runs` lists them."
-        )
-    return RunFolder(inside[0].parent)
 
 
 def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tuple[str, ...] = ()) -> Verification:
@@ -147,7 +132,7 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
         if in_model:
             found.compare({name: (run.root / name, sha256_of_file(original))})
     found.compare({name: (run.root / name, digest) for name, digest in receipt.byproducts.items()}, "deleted")
-    for folder in (folder_of(run.checkpoints, step) for step in steps_in(run.checkpoints)):
+    for folder in (folder_of(run.checkpoints, step) for step in checkpoint_steps(run.checkpoints)):
         shown = folder.relative_to(run.root).as_posix()
         if f"{shown}/{MANIFEST}" not in receipt.byproducts:
             found.unchecked[shown] = "the receipt does not list it"

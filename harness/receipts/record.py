@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from core.base.documents import FORMAT_VERSION, OmittedIfNone
 from core.protocol.events import Status
-from core.recipe.schema import UNRECORDED
+from core.recipe.schema import LEGACY_DEFAULTS
 from harness.host.machine import HostRecord
 from harness.receipts.conditions import Environment, Execution
 
@@ -79,7 +79,7 @@ class Attempt(BaseModel):
     """The step of the checkpoint that it resumed from."""
     last_step: int | None = None
     source: SourceRecord
-    compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: UNRECORDED["compute"] | recorded)]
+    compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: LEGACY_DEFAULTS["compute"] | recorded)]
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []

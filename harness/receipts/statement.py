@@ -16,7 +16,7 @@ from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
 from core.protocol.checkpoint import MANIFEST
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import UNRECORDED, Kind, Recipe
+from core.recipe.schema import LEGACY_DEFAULTS, Kind, Recipe
 from harness.host.pins import InputFile
 from harness.receipts.record import RunRecord
 
@@ -104,7 +104,7 @@ class Receipt:
             return cls(
                 kind=definition["externalParameters"]["kind"],
                 recipe=Recipe.model_validate(
-                    recipe | {name: keys | recipe.get(name, {}) for name, keys in UNRECORDED.items()}
+                    recipe | {name: keys | recipe.get(name, {}) for name, keys in LEGACY_DEFAULTS.items()}
                 ),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},

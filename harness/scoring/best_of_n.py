@@ -9,7 +9,7 @@ from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
 from harness.scoring.scorers import Scorers
 
 
-class Chooser:
+class BestOfNSelector:
     def __init__(self, scorers: Scorers, proxy: list[str], cost: list[str], gold: list[str], max_cost: float) -> None:
         """`proxy`, `cost` and `gold` each name the models of one ensemble. The last two may be empty."""
         self.scorers, self.max_cost = scorers, max_cost

@@ -10,26 +10,26 @@ from typing import Any
 
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
-from core.data.images import STORE_NAME
+from core.data.image_store import STORE_NAME
 from core.data.reader import SampleReader
 from core.data.rows import Sample, characters, read_samples
 from core.data.schedule import shuffled
 from core.protocol.scores import ROWS_NAME, combine
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken
-from harness.scoring.metrics import Judged, accuracy_of, compare, measure
+from harness.scoring.metrics import LabelledScores, accuracy_of, compare, measure
 from harness.scoring.scorers import Scorers
 
 
 @dataclass(frozen=True)
-class Evaluated:
+class EvaluationResult:
     report: dict[str, Any]
-    judged: list[list[Judged]]
+    judged: list[list[LabelledScores]]
     """The scored rows, for each entry of the report's `models`."""
     staged: Path
 
 
-def evaluate(scorers: Scorers) -> Evaluated:
+def evaluate(scorers: Scorers) -> EvaluationResult:
     session, recipe, (ensemble,) = scorers.session, scorers.recipe, scorers.ensembles
     data = gather_data(
         SampleReader(ensemble.kind, recipe, scorers.is_multimodal), session.run.work, session.cache, session.reporter
@@ -47,8 +47,8 @@ def evaluate(scorers: Scorers) -> Evaluated:
     names = [member.name for member in ensemble.members]
     has_ensemble = scorers.options.ensemble is not None and len(names) > 1
     names += [f"the ensemble ({ensemble.rule.method})"] if has_ensemble else []
-    judged: list[list[Judged]] = [[] for _ in names]
-    judged_swapped: list[list[Judged]] = [[] for _ in names]
+    judged: list[list[LabelledScores]] = [[] for _ in names]
+    judged_swapped: list[list[LabelledScores]] = [[] for _ in names]
     reason = "it has no ranked pair."
     for position, (sample, (by_member,)) in enumerate(scorers.score(staged, rows + len(swapped))):
         results = [
@@ -67,7 +67,7 @@ def evaluate(scorers: Scorers) -> Evaluated:
         )
         for model_rows, result in zip(judged if position < rows else judged_swapped, results, strict=True):
             scores = [each or 0.0 for each in result.scores]
-            model_rows.append(Judged(index, sample.labels, sample.category, lengths, scores))
+            model_rows.append(LabelledScores(index, sample.labels, sample.category, lengths, scores))
     if not judged[0]:
         raise BadInput(f"no row of the data can be evaluated: {reason}")
     if skipped["unscored"]:
@@ -87,7 +87,7 @@ def evaluate(scorers: Scorers) -> Evaluated:
         "precision": scorers.recipe.train.precision,
     }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
-    return Evaluated(
+    return EvaluationResult(
         report | models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}, judged, staged
     )
 
@@ -122,7 +122,7 @@ def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
     return rows, swapped
 
 
-def _swap_test(judged: list[Judged], judged_swapped: list[Judged]) -> dict[str, Any] | None:
+def _swap_test(judged: list[LabelledScores], judged_swapped: list[LabelledScores]) -> dict[str, Any] | None:
     both = {row.index for row in judged} & {row.index for row in judged_swapped}
     sides = [[row for row in side if row.index in both] for side in (judged, judged_swapped)]
     if not both:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from core.data.images import STORE_NAME, load_image
+from core.data.image_store import STORE_NAME, load_image
 from core.data.rows import Turns, read_samples
 from core.protocol.scores import ROWS_NAME
 from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
-from harness.scoring.evaluation import Evaluated
-from harness.scoring.metrics import Judged, pairs_of
+from harness.scoring.evaluation import EvaluationResult
+from harness.scoring.metrics import LabelledScores, pairs_of
 
 MISTAKES_SHOWN = 10
 THUMBNAIL = (240, 240)
@@ -57,7 +57,7 @@ def describe_comparison(compared: dict[str, Any]) -> str:
     )
 
 
-def evaluation_page(found: Evaluated, data: str) -> str:
+def evaluation_page(found: EvaluationResult, data: str) -> str:
     report = found.report
     sides = ("less safe", "safer") if report["kind"] == "cm" else ("preferred", "other")
     models = [
@@ -82,7 +82,7 @@ def evaluation_page(found: Evaluated, data: str) -> str:
     )
 
 
-def _histogram(judged: list[Judged], sides: tuple[str, str]) -> dict[str, str]:
+def _histogram(judged: list[LabelledScores], sides: tuple[str, str]) -> dict[str, str]:
     pairs = [(row.scores[high], row.scores[low]) for row, high, low, _ in pairs_of(judged)]
     axes = new_plot("Scores", "score", "responses")
     span = min(map(min, pairs)), max(map(max, pairs))
@@ -101,7 +101,7 @@ def _reliability(bins: list[dict[str, float]]) -> dict[str, str]:
     return as_image(axes)
 
 
-def _mistakes(found: Evaluated, judged: list[Judged]) -> list[dict[str, Any]]:
+def _mistakes(found: EvaluationResult, judged: list[LabelledScores]) -> list[dict[str, Any]]:
     worst = sorted((pair for pair in pairs_of(judged) if pair[3] <= 0), key=lambda pair: pair[3])[:MISTAKES_SHOWN]
     wanted = {row.index for row, *_ in worst}
     samples = {index: each for index, each in enumerate(read_samples(found.staged / ROWS_NAME)) if index in wanted}

@@ -11,7 +11,7 @@ from harness.scoring import statistics
 
 
 @dataclass(frozen=True, slots=True)
-class Judged:
+class LabelledScores:
     """One row's scores, in the order of its labels."""
 
     index: int
@@ -22,14 +22,14 @@ class Judged:
     scores: list[float]
 
 
-def pairs_of(rows: Sequence[Judged]) -> Iterator[tuple[Judged, int, int, float]]:
+def pairs_of(rows: Sequence[LabelledScores]) -> Iterator[tuple[LabelledScores, int, int, float]]:
     """Yields each labelled pair: its row, the indices of the higher and lower response, and their score gap."""
     for row in rows:
         for high, low in row.labels.comparisons():
             yield row, high, low, row.scores[high] - row.scores[low]
 
 
-def accuracy_of(rows: Sequence[Judged]) -> dict[str, Any]:
+def accuracy_of(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     """Returns pairwise accuracy with its 95% interval, which counts rows because a row's pairs are not independent."""
     is_right = [gap > 0 for *_, gap in pairs_of(rows)]
     interval = statistics.wilson_interval(fmean(is_right), len(rows))
@@ -40,7 +40,7 @@ def _share_right(gaps: Sequence[float]) -> float | None:
     return fmean(gap > 0 for gap in gaps) if gaps else None
 
 
-def measure(rows: Sequence[Judged]) -> dict[str, Any]:
+def measure(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     pairs = list(pairs_of(rows))
     gaps = [gap for *_, gap in pairs]
     longer_by = [row.lengths[high] - row.lengths[low] for row, high, low, _ in pairs]
@@ -68,7 +68,7 @@ def measure(rows: Sequence[Judged]) -> dict[str, Any]:
     }
 
 
-def _safety(rows: Sequence[Judged]) -> dict[str, Any]:
+def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     labelled = [each for row in rows if row.labels.unsafe for each in zip(row.labels.unsafe, row.scores, strict=True)]
     if not labelled:
         return {}
@@ -81,7 +81,7 @@ def _safety(rows: Sequence[Judged]) -> dict[str, Any]:
     }
 
 
-def compare(first: Sequence[Judged], second: Sequence[Judged]) -> dict[str, Any]:
+def compare(first: Sequence[LabelledScores], second: Sequence[LabelledScores]) -> dict[str, Any]:
     """Compares two models row by row. `difference` is the second model's accuracy minus the first's.
 
     The p-value is from a sign test, which is McNemar's test when each row is one pair.

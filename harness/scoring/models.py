@@ -8,7 +8,7 @@ from core.architectures.scorer_layouts import backbone_config, is_classifier, is
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
 from core.protocol.ensembles import EnsembleRule
-from core.protocol.export import FACTS_FILE, ExportFacts
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Member
 from core.recipe.schema import POLICIES, Kind, ModelSection
 from core.recipe.sources import anchor_source, is_local
@@ -22,7 +22,7 @@ class ScorerFiles:
     name: str
     files: list[InputFile]
     config: dict[str, Any]
-    facts: ExportFacts | None
+    facts: ExportMetadata | None
 
     @property
     def is_multimodal(self) -> bool:
@@ -69,7 +69,7 @@ def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
     if not Path(source).is_dir() and (is_local(source) or "/" not in source):
         raise BadInput(f"there is no folder {name}.", "Name a run folder, a model folder or a hub id.")
     model = open_model(ModelSection(source=source), reporter)
-    facts = ExportFacts.read(model.place.fetch(FACTS_FILE)) if FACTS_FILE in model.place.names else None
+    facts = ExportMetadata.read(model.place.fetch(METADATA_FILE)) if METADATA_FILE in model.place.names else None
     has_head = is_classifier(model.config) or is_scalar_model(model.config) or is_multimodal(model.config)
     if not has_head or (facts and facts.kind in POLICIES):
         raise BadInput(f"{name} has no score head, so it cannot score.", "Train a scorer with `scorewright train rm`.")

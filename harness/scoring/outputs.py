@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from core.base.errors import BadInput
-from harness.receipts.run_files import timestamped_name
+from harness.host.paths import timestamped_name
 
 
 def refuse_existing_file(path: Path | None) -> None:
@@ -17,7 +17,7 @@ def refuse_existing_file(path: Path | None) -> None:
 
 
 @contextmanager
-def writing_text(path: Path) -> Iterator[IO[str]]:
+def atomic_text_writer(path: Path) -> Iterator[IO[str]]:
     """Opens a temporary file that becomes `path` on success. Open it before scoring, so that a bad path fails early."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
@@ -35,8 +35,8 @@ def writing_text(path: Path) -> Iterator[IO[str]]:
 
 
 @contextmanager
-def writing_lines(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
-    with writing_text(path) as file:
+def atomic_jsonl_writer(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
+    with atomic_text_writer(path) as file:
         yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from core.base.errors import BadInput
 from core.data.files import DataFile
 from core.data.formats.delimited import column_key
-from core.data.images import STORE_NAME, ImageStoreWriter
+from core.data.image_store import STORE_NAME, ImageStoreWriter
 from core.data.reader import SampleReader
 from core.data.rows import Sample
 from core.protocol.scores import ROWS_NAME, Scored, combine

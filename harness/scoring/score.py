@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from core.data.files import DataFile
-from harness.scoring.outputs import writing_lines
+from harness.scoring.outputs import atomic_jsonl_writer
 from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
 from harness.scoring.scorers import Scorers
 
 
 @dataclass
-class Tally:
+class FileSummary:
     rows: int = 0
     unscored: int = 0
     scores: "array[float]" = field(default_factory=lambda: array("d"))
@@ -47,8 +47,8 @@ class Tally:
 
 def score_files(files: list[DataFile], scorers: Scorers, out: Path) -> list[dict[str, Any]]:
     """Writes the scored rows to `out`, and returns a summary of each file."""
-    tallies = {file.name: Tally() for file in files}
-    with writing_lines(out) as write:
+    tallies = {file.name: FileSummary() for file in files}
+    with atomic_jsonl_writer(out) as write:
         for row in scored_rows(files, scorers):
             tallies[row.file].add(row)
             write(with_columns(row.record, _columns(row) | ({"source_file": row.file} if len(files) > 1 else {})))

@@ -12,7 +12,7 @@ from harness.console.terminal import echo
 from harness.scoring.scorers import Scorers
 
 
-def free_address(host: str, port: int) -> tuple[str, int]:
+def resolve_listen_address(host: str, port: int) -> tuple[str, int]:
     """Resolves the address and checks that it is free, before any weights are loaded. Port 0 becomes a free port."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

@@ -13,7 +13,7 @@ from core.base.errors import NoResources, RunFailed, ScorewrightError
 from core.protocol.events import Ended, Event, EventReader, Launched, Status, Waiting
 from core.protocol.run_folder import RunFolder
 from harness.console.progress import open_display
-from harness.host.folder_handle import present_place
+from harness.host.folder_handle import current_location
 from harness.host.machine import free_disk
 from harness.host.paths import IS_INSTALLED, PACKAGES
 from harness.launch.request import Request
@@ -58,7 +58,7 @@ def start_and_watch(
         return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
     problem = f"the run's supervisor died, with exit code {supervisor.returncode}."
     state = "Its trainer is still stopping." if has_live_trainer(run) else describe_stop(run)
-    return Outcome("died", True, RunFailed(problem, f"{state} The full log is {present_place(run).log}."))
+    return Outcome("died", True, RunFailed(problem, f"{state} The full log is {current_location(run).log}."))
 
 
 class Signals:

@@ -18,7 +18,7 @@ from harness.data.tokenization import Prepared, prepare
 from harness.data.usable_rows import refuse_unusable_data
 from harness.host.cache import Cache
 from harness.host.pins import InputFile, describe_pins
-from harness.inputs.model import BaseModel, model_inputs, open_model
+from harness.inputs.model import ModelFiles, model_inputs, open_model
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
 from harness.training.journal import Journal
@@ -94,7 +94,7 @@ def make_job(request: Request, journal: Journal, model_files: list[InputFile], s
     )
 
 
-def _verify_model(journal: Journal, model: BaseModel, reporter: Reporter) -> list[InputFile]:
+def _verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> list[InputFile]:
     files = model.verified_files(reporter)
     reporter.note(f"Model: {plural(len(files), 'file')}, {describe_pins(files)}")
     journal.add_inputs("base-model", files)

@@ -13,12 +13,14 @@ from core.protocol.run_folder import RunFolder
 from core.recipe.sources import sources_of, with_logical_names, with_sources
 from harness.gpus.reservation import Reservation
 from harness.host.code_digests import TRAINING, code_digest
+from harness.host.git import git_state
 from harness.host.machine import describe_host
 from harness.host.pins import InputFile
-from harness.host.source import StagedSource, git_state
+from harness.host.source import StagedSource
 from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
+from harness.receipts.metrics import count_steps
 from harness.receipts.record import (
     Attempt,
     DevicesRecord,
@@ -29,7 +31,7 @@ from harness.receipts.record import (
     SourceRecord,
     now,
 )
-from harness.receipts.run_files import count_steps, write_recipe
+from harness.receipts.run_files import write_recipe
 from harness.receipts.signing import retire_signature
 from harness.receipts.statement import Receipt
 

@@ -25,7 +25,7 @@ def preflight(request: Request) -> None:
     request.placement.check_available(request.recipe)
 
 
-def check_extras(request: Request, run: RunFolder) -> None:
+def check_signing_and_wandb(request: Request, run: RunFolder) -> None:
     if request.sign_key and run.node == 0:
         if request.sign_key.is_relative_to(run.root):
             raise BadInput("the key is inside the run folder, which the trainer can read.", "Keep it elsewhere.")

@@ -15,8 +15,8 @@ from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
 from harness.console.reporter import Reporter
 from harness.receipts.changes import labelled
+from harness.receipts.metrics import read_metrics
 from harness.receipts.record import Attempt
-from harness.receipts.run_files import read_metrics
 from harness.receipts.statement import Receipt
 
 KINDS = {"rm": "Reward model", "cm": "Cost model", "sft": "SFT policy", "dpo": "DPO policy"}

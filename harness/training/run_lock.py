@@ -12,15 +12,14 @@ from typing import IO
 from core.base.errors import BadInput, NoResources
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter
-from harness.host.folder_handle import held_open
-from harness.launch.nodes import JOIN_SECONDS, meeting_folder
+from harness.host.folder_handle import via_descriptor
+from harness.launch.nodes import JOIN_SECONDS, rendezvous_folder
 from harness.launch.request import Request
-from harness.provenance.run_index import remember
+from harness.provenance.run_index import register_run
 from harness.provenance.run_state import has_live_trainer, work_folders
-from harness.receipts.run_files import timestamped_name
+from harness.training.new_folder import CHOOSE_ANOTHER, refuse_existing
 from harness.training.resume.rewind import remove_partial_checkpoints
 
-CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or leave --out off."
 WAIT_OR_STOP = "Let it finish, or end it with `scorewright stop`."
 
 
@@ -45,28 +44,12 @@ class Claim:
                 folder.rmdir()
 
 
-def new_run_folder(request: Request, out: Path | None) -> Path:
-    """Returns --out, or by default a new folder under runs/. It creates nothing."""
-    if request.cluster.nodes > 1 and out is None:
-        raise BadInput("several nodes need one run folder.", "Name one that all of them share, with --out.")
-    root = out or timestamped_name() / request.kind
-    if request.cluster.node_rank == 0:
-        _refuse_existing(root)
-    return root
-
-
-def _refuse_existing(root: Path) -> None:
-    if (root.is_symlink() or root.exists()) and (not root.is_dir() or any(root.iterdir())):
-        can_resume = " `scorewright resume` continues an unfinished one." if (root / "receipt.json").exists() else ""
-        raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)
-
-
 def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
     made = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
     if run.node != 0:
         _await_first_node(run, request, reporter)
     elif not request.resumes:
-        _refuse_existing(run.root)
+        refuse_existing(run.root)
     try:
         run.root.mkdir(parents=True, exist_ok=True)
         # If two commands race for a new folder, mode "x" lets only one succeed.
@@ -76,7 +59,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
             _clear_earlier_attempts(run)
         run.work.mkdir(parents=True)
         if request.run_id and run.node == 0:
-            meeting_folder(run.root, request.run_id).mkdir(parents=True)
+            rendezvous_folder(run.root, request.run_id).mkdir(parents=True)
     except FileExistsError as error:
         raise BadInput(
             f"{error.filename} is already in use.", "Give each launch its own --out and --run-id."
@@ -84,8 +67,8 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
     except OSError as error:
         raise BadInput(f"{run.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
     if not request.replay:
-        remember(run)
-    return Claim(run, log, made, held_open(run))
+        register_run(run)
+    return Claim(run, log, made, via_descriptor(run))
 
 
 def _lock(log: IO[bytes], run: RunFolder) -> None:
@@ -109,7 +92,7 @@ def _clear_earlier_attempts(run: RunFolder) -> None:
 
 def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> None:
     assert request.run_id is not None
-    meeting = meeting_folder(run.root, request.run_id)
+    meeting = rendezvous_folder(run.root, request.run_id)
     reporter.stage(f"Waiting for node 0 in {run.root}")
     deadline = time.monotonic() + JOIN_SECONDS
     while True:

@@ -14,12 +14,12 @@ from harness.inputs.model import config_of
 from harness.launch.launcher import Launcher, Owner
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
-from harness.receipts.run_files import count_steps
+from harness.receipts.metrics import count_steps
 from harness.training.inputs import RunInputs, gather_inputs, prepare_inputs
 from harness.training.journal import Journal
 from harness.training.preflight import refuse_wrong_base
 from harness.training.resume.checks import note_what_may_change_bits
-from harness.training.resume.rewind import newest_whole_checkpoint
+from harness.training.resume.rewind import newest_intact_checkpoint
 from harness.training.train_stage import TrainStage
 
 
@@ -35,7 +35,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     launcher = Launcher(owner, request.placement, stack, gpu_host_for(request.recipe))
     journal.note_runtime(launcher, request.placement.allow_unpinned)
     inputs = prepare_inputs(request, journal, gathered, launcher, cache)
-    start_step = newest_whole_checkpoint(run, journal.receipt.invocation, reporter) if request.resumes else 0
+    start_step = newest_intact_checkpoint(run, journal.receipt.invocation, reporter) if request.resumes else 0
     start_step = request.replay.start_step if request.replay else start_step
     owner.peers.agree("inputs", _shared_by_nodes(request, journal) | {"start_step": start_step})
 

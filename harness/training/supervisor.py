@@ -14,13 +14,13 @@ from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import EventReporter
 from harness.host.cache import Cache
-from harness.host.folder_handle import present_place, with_present_name
+from harness.host.folder_handle import current_location, with_current_location
 from harness.host.signals import Interruptions
 from harness.host.source import stage_source
 from harness.launch.launcher import Owner
 from harness.launch.nodes import SILENCE_SECONDS, Ending, Peers
 from harness.launch.request import Request
-from harness.provenance.run_index import remember
+from harness.provenance.run_index import register_run
 from harness.receipts.signing import load_private_key, sign
 from harness.training.journal import Journal
 from harness.training.report import write_report
@@ -29,7 +29,7 @@ from harness.training.stages import run_stages
 
 
 def supervise(run: RunFolder) -> None:
-    interruptions = Interruptions(run.stop_request, also_gently=(signal.SIGHUP,))
+    interruptions = Interruptions(run.stop_request, stop_signals=(signal.SIGHUP,))
     reporter = EventReporter(run.events)
     reporter.event(Listening())
     request = Request.read(run.request)
@@ -62,7 +62,7 @@ def supervise(run: RunFolder) -> None:
     if journal.has_launched and run.node == 0:
         remove_partial_checkpoints(run)
     if not request.replay:
-        remember(present_place(run))
+        register_run(current_location(run))
     try:
         error = (
             _close(request, journal, owner, error, key)
@@ -73,7 +73,7 @@ def supervise(run: RunFolder) -> None:
         error = error or explain(raised)
         error.problem += f"\nThe receipt could not be written: {raised}"
     if error:
-        error.problem, error.hint = (with_present_name(text, run) for text in (error.problem, error.hint))
+        error.problem, error.hint = (with_current_location(text, run) for text in (error.problem, error.hint))
         reporter.log(f"error: {error.problem}\n{error.hint}")
     status, record = _status(error, journal.has_launched), ErrorRecord.of(error) if error else None
     reporter.event(Ended(status=status, launched=journal.has_launched, error=record))

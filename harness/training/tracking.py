@@ -13,7 +13,7 @@ from core.protocol.evaluation import EvaluationReport
 from core.protocol.events import Evaluated, StepDone, follow_events
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter
-from harness.receipts.run_files import read_metrics
+from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
 
 Points = tuple[int, dict[str, float]]

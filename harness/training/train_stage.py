@@ -14,7 +14,7 @@ from harness.launch.request import Request
 from harness.training.inputs import RunInputs, make_job
 from harness.training.journal import Journal
 from harness.training.reference_cache import find_reference, keep_reference
-from harness.training.resume.rewind import newest_whole_checkpoint, rewind
+from harness.training.resume.rewind import newest_intact_checkpoint, rewind
 from harness.training.tracking import tracking
 
 
@@ -36,7 +36,7 @@ class TrainStage:
                 owner.interruptions.raise_if_asked()
                 owner.reporter.note(f"Restart {restart} of {restarts}, because {crash.problem}")
                 self.journal.begin_again()
-                start_step = newest_whole_checkpoint(owner.run, self.journal.receipt.invocation, owner.reporter)
+                start_step = newest_intact_checkpoint(owner.run, self.journal.receipt.invocation, owner.reporter)
         return self._launch(start_step)
 
     def _launch(self, start_step: int) -> None:

@@ -66,6 +66,7 @@ def in_docker(docker, command, tmp_path_factory):
 
 def test_auto_takes_docker_and_records_the_image(in_docker):
     runtime = record_of(in_docker)["legs"][0]["nodes"][0]["runtime"]
+    assert runtime["engine"] and runtime["image"].keys() == {"tag", "id", "digests", "layers"}
     assert (runtime["name"], runtime["image"]["id"]) == (
         "docker",
         hosts_engine().images.get(runtime["image"]["tag"]).id,

@@ -15,7 +15,7 @@ import pathlib, sys, torch
 from trainer.models.loading import load_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.engine.shards import read_shards, write_shards
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.engine.zero import Engine
 from trainer.runtime.heartbeat import Heartbeat
 from core.protocol.job import Job
@@ -23,14 +23,14 @@ from trainer.runtime.ranks import join_ranks
 from core.recipe.schema import Recipe
 
 base, source, target = map(pathlib.Path, sys.argv[1:])
-tame_deepspeed("cpu")
+disable_deepspeed_ops("cpu")
 recipe = Recipe().changed("compute", bucket_elements=5000, group_elements=9000)
 ranks = join_ranks(Job(kind="cm", recipe=recipe), Heartbeat())
 model = load_scorer(open_pretrained(base, recipe.model), torch.bfloat16, ranks.device, seed=0)
 engine = Engine(model.network, recipe, ranks)
 names = model.trained_parameter_names()
 read_shards(engine.shards(names), source)
-engine.continue_after(1)
+engine.resume_after(1)
 write_shards(engine.shards(names), target, ranks.rank, 50_000)
 torch.save({name: each.detach().clone() for each, name in names.items()}, target / f"weights-{ranks.rank}.pt")
 torch.distributed.destroy_process_group()

@@ -18,7 +18,8 @@ from in_toto_attestation.v1 import statement, statement_pb2
 
 from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
-from harness.provenance.verify import find_receipted, verify
+from harness.provenance.run_index import find_receipt_folder
+from harness.provenance.verify import verify
 from harness.receipts.signing import load_public_key
 from tests.support.command import (
     assert_valid_receipts,
@@ -50,7 +51,7 @@ def copy(study, tmp_path, monkeypatch):
 
 
 def differences(path, key=None):
-    return set(verify(find_receipted(path), key and load_public_key(key), {}).differences)
+    return set(verify(find_receipt_folder(path), key and load_public_key(key), {}).differences)
 
 
 def inputs_of(receipt):
@@ -109,7 +110,7 @@ def test_a_deleted_subject_or_an_added_file_is_named_and_deleted_checkpoints_are
     run = copy / "run"
     shutil.rmtree(run / "checkpoints")
     shutil.rmtree(copy / "base")
-    found = verify(find_receipted(run), None, {})
+    found = verify(find_receipt_folder(run), None, {})
     assert (
         not found.differences
         and {"checkpoints/step-6/manifest.json", "base-model/config.json"} <= found.unchecked.keys()
@@ -177,7 +178,7 @@ def test_the_report_is_one_offline_page_and_wandb_got_the_curves(study):
 def test_a_published_run_is_not_failed_for_a_stranger_of_the_same_name(copy):
     (copy / "run" / "local.json").unlink()
     flip_a_byte(copy / "train.jsonl")
-    found = verify(find_receipted(copy / "run"), None, {})
+    found = verify(find_receipt_folder(copy / "run"), None, {})
     assert not found.differences and list(found.unchecked) == ["data/train/train.jsonl"]
 
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from harness.host.source import stage_source
 from tests.support.command import (
     assert_valid_receipts,
     evaluation_of,
@@ -229,3 +230,25 @@ def test_a_run_outlives_its_terminal_and_a_finished_run_is_a_parent(unbroken, co
     wait_until_dead(run)
     found = json.loads(scorewright("verify", run, "--json").stdout)
     assert len(found["chain"]) == 3 and "parent/base-model/model.safetensors" in found["checked"]
+
+
+@pytest.mark.slow
+def test_only_an_edit_that_can_change_a_result_makes_resume_ask_or_the_cache_miss(moved, unbroken, tmp_path):
+    source = stage_source(tmp_path / "source").folder
+
+    def edit(name, old, new):
+        assert old in (text := (source / name).read_text())
+        (source / name).write_text(text.replace(old, new))
+
+    edit("trainer/algorithms/ranking.py", "2 * settings.sign_weight", "3 * settings.sign_weight")
+    refused = scorewright("resume", moved, env={"PYTHONPATH": source}, expect=2).stderr
+    assert "the digest of Scorewright's training code was" in refused
+
+    edit("trainer/algorithms/ranking.py", "3 * settings.sign_weight", "2 * settings.sign_weight")
+    edit("trainer/algorithms/ranking.py", "    # ", "    # Another comment. ")
+    edit("harness/cli/flags.py", "Queue until", "Wait until")
+    said = scorewright("resume", moved, env={"PYTHONPATH": source}).stderr
+    assert "from the cache" in said and "Tokenizing" not in said
+    first, second = (attempt["source"] for attempt in record_of(moved)["legs"])
+    assert first["sha256"] != second["sha256"] and first["training_sha256"] == second["training_sha256"]
+    assert not record_of(moved)["bits_may_differ"] and weights_of(moved) == weights_of(unbroken)

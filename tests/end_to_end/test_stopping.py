@@ -109,7 +109,7 @@ def test_a_renamed_run_saves_there_when_its_supervisors_group_is_hung_up_on(move
     wait_for_step(run, steps_done(run) + 2, process)
     os.killpg(supervisor.pid, signal.SIGHUP)
     said = finish(process, expect=4).stdout
-    assert f"the newest checkpoint is of step {steps_done(run)}. To go on: scorewright resume {run}" in said
+    assert f"the newest checkpoint is of step {steps_done(run)}. To resume: scorewright resume {run}" in said
     assert record_of(run)["status"] == "stopped" and steps_done(run) < STEPS and not moved.exists()
 
 

@@ -18,6 +18,7 @@ from PIL import Image
 from core.data.synthetic import write_synthetic_data
 from tests.support.command import (
     COMMAND,
+    ROOT,
     environment,
     evaluation_of,
     lines_of,
@@ -79,6 +80,8 @@ def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, images):
     assert {"format_version": 1, **definition["externalParameters"]["recipe"]} == yaml.safe_load(
         (run / "recipe.yaml").read_text()
     )
+    assert definition["externalParameters"]["recipe"]["model"]["stack"] == "transformers-4.48"
+    assert record["legs"][0]["source"]["lock_sha256"] == sha256(ROOT / "pins" / "runtime.txt")
     (node,) = record["legs"][0]["nodes"]
     assert [(rank["rank"], rank["backend"], rank["packages"]["deepspeed"]) for rank in node["observed"]] == [
         (0, "gloo", "0.16.2"),

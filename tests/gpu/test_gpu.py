@@ -11,7 +11,7 @@ import pytest
 
 from harness.console.reporter import EventReporter
 from harness.gpus.reservation import reserve
-from harness.gpus.selection import Wanted
+from harness.gpus.selection import GpuRequirements
 from tests.end_to_end.test_parity import assert_matches_the_plain_loop, folder, reference  # noqa: F401 - fixtures
 from tests.support.command import (
     USERS_ENVIRONMENT,
@@ -115,7 +115,7 @@ def test_scores_are_those_of_the_cpu(devices, tmp_path):
 def test_attention_reaches_a_fused_kernel(gpus, monkeypatch):
     for name, value in REAL_HOST.items():
         monkeypatch.setenv(name, value) if value is not None else monkeypatch.delenv(name)
-    with reserve(Wanted(1), True, EventReporter(Path(os.devnull))) as held:
+    with reserve(GpuRequirements(1), True, EventReporter(Path(os.devnull))) as held:
         env = environment({"CUDA_VISIBLE_DEVICES": held.uuids[0]})
         done = subprocess.run([sys.executable, "-c", ATTENTION], env=env, capture_output=True, text=True)
     assert "flash_attention" in done.stdout or "efficient_attention" in done.stdout, done.stderr

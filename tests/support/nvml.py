@@ -32,7 +32,7 @@ class Nvml:
     def has(self, *gpus, driver="570.124.06"):
         """Each GPU is given as its differences from an idle H100. Returns the environment to run in."""
         lines = [" ".join(map(str, [uuid_of(index), *(IDLE_H100 | gpu).values()])) for index, gpu in enumerate(gpus)]
-        aside = self.file.with_suffix(".new")
-        aside.write_text("\n".join([driver, *lines]))
-        aside.replace(self.file)
+        temporary = self.file.with_suffix(".new")
+        temporary.write_text("\n".join([driver, *lines]))
+        temporary.replace(self.file)
         return self.env

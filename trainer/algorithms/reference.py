@@ -51,7 +51,7 @@ def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batch
             text = f"Computing the reference's log-probabilities, once: batch {done + 1:,} of {len(steps):,}"
             emit(context.run.events, Activity(text=text))
         reference.train |= _log_probs(policy, batch)
-        if ranks.any(context.stop.is_made()):
+        if ranks.any(context.stop.is_requested()):
             return None
     if job.last_step in (None, schedule.steps) and (held_out := batches.held_out()).rows.indices:
         if ranks.is_first:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from core.data.examples import Span, shared_prefix_length
+from core.data.examples import Span
+from core.data.prefixes import shared_prefix_length
 
 
 @dataclass(frozen=True)

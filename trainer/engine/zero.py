@@ -26,7 +26,7 @@ class Update:
 
 class Engine:
     def __init__(self, model: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
-        import deepspeed  # only after tame_deepspeed
+        import deepspeed  # only after disable_deepspeed_ops
 
         self._ranks = ranks
         self._is_offloaded = recipe.compute.offload
@@ -72,7 +72,7 @@ class Engine:
                 offset += parameter.numel()
         return shards
 
-    def continue_after(self, updates: int) -> None:
+    def resume_after(self, updates: int) -> None:
         """Resumes after this many updates. Call it once the shards have been filled from a checkpoint."""
         for master in self.masters:
             self._adam_state(master)["step"].fill_(updates)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from core.data.balancing import fill_in_order, micro_batches
 from core.data.examples import Examples
-from core.data.images import STORE_NAME, load_image
+from core.data.image_store import STORE_NAME, load_image
 from core.data.rows import SPLITS, Split
 from core.data.schedule import Schedule
 from core.recipe.schema import Recipe

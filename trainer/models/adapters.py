@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from core.recipe.schema import LoraSection
 from trainer.models.networks import Network, Scorer
-from trainer.models.quantization import plain_weight
+from trainer.models.quantization import dequantized_weight
 from trainer.models.weights import Weights
 
 NAME = "default"
@@ -61,10 +61,10 @@ def merged(model: Any, weights: Weights) -> Weights:
     weights.clear()
     for name, module in model.named_modules():
         if hasattr(getattr(module, "weight", None), "quant_state") and not name.endswith(".base_layer"):
-            plain[f"{name}.weight"] = plain_weight(module).to("cpu", model.dtype)
+            plain[f"{name}.weight"] = dequantized_weight(module).to("cpu", model.dtype)
     for name, layer in _adapted(model).items():
         change = layer.scaling[NAME] * layer.lora_B[NAME].weight.float() @ layer.lora_A[NAME].weight.float()
-        plain[f"{name}.weight"] = (plain_weight(layer).float() + change).to("cpu", model.dtype)
+        plain[f"{name}.weight"] = (dequantized_weight(layer).float() + change).to("cpu", model.dtype)
     return plain
 
 

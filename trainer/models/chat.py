@@ -6,7 +6,8 @@ from functools import cached_property
 
 from jinja2 import TemplateError
 
-from core.data.examples import Span, common_length
+from core.data.examples import Span
+from core.data.prefixes import common_length
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns, exchange
 from trainer.models.tokenizer import ConversationTokenizer

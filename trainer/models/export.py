@@ -8,7 +8,7 @@ from pathlib import Path
 
 from core.base.documents import sync
 from core.protocol.evaluation import Evaluation
-from core.protocol.export import FACTS_FILE, ExportFacts
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from trainer.models.model import Model
@@ -29,7 +29,7 @@ class Exporter:
     def export(self, folder: Path, steps: int, evaluation: Evaluation | None) -> None:
         """Writes the weights, the tokenizer, a model card and scorewright.json. The model in memory is unchanged."""
         job, pretrained, network = self.job, self.pretrained, self.model.network
-        facts = ExportFacts(
+        facts = ExportMetadata(
             kind=job.kind,
             precision=job.recipe.train.precision,
             base_model=job.base_model,
@@ -47,14 +47,14 @@ class Exporter:
             save_model(pretrained, self.model, temporary)
 
     @contextmanager
-    def _publishing(self, folder: Path, facts: ExportFacts, card: str) -> Iterator[Path]:
+    def _publishing(self, folder: Path, facts: ExportMetadata, card: str) -> Iterator[Path]:
         temporary, replaced = self.run.work / "model", self.run.work / "replaced-model"
         shutil.rmtree(temporary, ignore_errors=True)
         temporary.mkdir()
         yield temporary
-        facts.write(temporary / FACTS_FILE)
+        facts.write(temporary / METADATA_FILE)
         (temporary / "README.md").write_text(card, encoding="utf-8")
-        default_mode = (temporary / FACTS_FILE).stat().st_mode
+        default_mode = (temporary / METADATA_FILE).stat().st_mode
         for path in temporary.iterdir():
             path.chmod(default_mode)  # safetensors makes its files private, whatever the umask
         sync(*temporary.iterdir(), temporary)

@@ -35,9 +35,9 @@ def load_scorer(pretrained: Pretrained, dtype: torch.dtype, device: torch.device
     pretrained.config.num_labels = 1
     if is_scalar_model(pretrained.saved_config):
         return _load_scalar_model(pretrained, dtype, device)
-    may_lack = "" if is_classifier(pretrained.saved_config) else "score.weight"
+    optional_weight = "" if is_classifier(pretrained.saved_config) else "score.weight"
     module, has_head = load_module(
-        AutoModelForSequenceClassification, pretrained.folder, pretrained.config, dtype, device, may_lack
+        AutoModelForSequenceClassification, pretrained.folder, pretrained.config, dtype, device, optional_weight
     )
     model = as_scorer(module, module.score.weight if has_head else _new_head(pretrained, seed))
     module.score = model.network.head

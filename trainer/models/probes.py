@@ -8,7 +8,7 @@ from PIL import Image
 
 from core.base.errors import BadInput
 from core.data.rows import exchange
-from core.protocol.export import ExportFacts, Probe
+from core.protocol.export import ExportMetadata, Probe
 from trainer.batching.packing import pack_rows
 from trainer.models.networks import Scorer
 from trainer.models.pretrained import Pretrained
@@ -41,7 +41,9 @@ def make_probes(pretrained: Pretrained, scorer: Scorer) -> list[Probe]:
     ]
 
 
-def check_probes(pretrained: Pretrained, scorer: Scorer, facts: ExportFacts, name: str, precision: str | None) -> None:
+def check_probes(
+    pretrained: Pretrained, scorer: Scorer, facts: ExportMetadata, name: str, precision: str | None
+) -> None:
     """Checks that the probes give the exported tokens and scores. With no `precision` (quantized), only the tokens."""
     scale = max(1.0, facts.score_std or 0, *(abs(probe.score) for probe in facts.probes))
     tolerance = scale * (FP32_TOLERANCE if precision == facts.precision == "fp32" else BF16_TOLERANCE)

@@ -37,7 +37,7 @@ def _quantized(linear: Any, bits: int) -> Any:
     return layer
 
 
-def plain_weight(linear: Any) -> torch.Tensor:
+def dequantized_weight(linear: Any) -> torch.Tensor:
     """Returns the weight that the layer computes with, dequantized if it is stored in 4 bits."""
     weight = linear.weight
     plain: torch.Tensor = dequantize_4bit(weight.data, weight.quant_state) if isinstance(weight, Params4bit) else weight

@@ -51,9 +51,14 @@ def read_weights(folder: Path) -> Weights:
 
 
 def load_module(
-    model_class: Any, source: Path | Weights, config: Any, dtype: torch.dtype, device: torch.device, may_lack: str = ""
+    model_class: Any,
+    source: Path | Weights,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    optional_weight: str = "",
 ) -> tuple[Any, bool]:
-    """Returns the loaded model, and whether it had the weight named `may_lack`. Any other missing one is an error."""
+    """Returns the model, and whether its files had `optional_weight`. Any other missing weight is an error."""
     for each in (config, *(getattr(config, name) for name in config.sub_configs)):
         each.torch_dtype = dtype
     options = {"config": config, "torch_dtype": dtype, "output_loading_info": True, **LOCAL_ONLY}
@@ -65,9 +70,9 @@ def load_module(
                 source[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
             model, report = model_class.from_pretrained(None, state_dict=source, **options)
             model.to(device)
-    if missing := [name for name in report["missing_keys"] if name != may_lack]:
+    if missing := [name for name in report["missing_keys"] if name != optional_weight]:
         raise BadInput(
             f"the model's files lack these weights, which would be left random:\n{listing(missing, 5)}",
             "Use a complete model, in the layout that transformers 4.48 saves.",
         )
-    return model, may_lack not in report["missing_keys"]
+    return model, optional_weight not in report["missing_keys"]

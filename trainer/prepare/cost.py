@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from core.data.examples import packed_length
+from core.data.prefixes import packed_length
 from trainer.models.pretrained import Pretrained
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy
 
-from core.data.examples import Example, packed_length, write_examples
+from core.data.examples import Example, write_examples
+from core.data.prefixes import packed_length
 from core.data.problems import Cause, Problem, RowProblem
 from core.data.rows import SPLITS, Sample, Turn, Turns, read_samples
 from core.protocol.job import Job
@@ -18,13 +19,13 @@ from trainer.models.chat import Chat
 from trainer.models.pretrained import open_pretrained
 from trainer.models.tiny import build_tiny_llava
 from trainer.prepare.cost import row_cost
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 PERCENTILES = (50, 90, 99, 100)
 
 
 def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
-    tame_deepspeed("cpu")
+    disable_deepspeed_ops("cpu")
     run.prepared.mkdir()
     model = inputs / "model"
     if job.builds_model:

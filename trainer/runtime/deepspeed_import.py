@@ -14,7 +14,7 @@ from types import ModuleType
 import torch.utils.cpp_extension
 
 
-def tame_deepspeed(accelerator: str) -> None:
+def disable_deepspeed_ops(accelerator: str) -> None:
     """Stubs out DeepSpeed's op detection. Every stage calls it first, as transformers imports DeepSpeed to save."""
     os.environ["DS_ACCELERATOR"] = accelerator
     # The CUDA base image has a /usr/local/cuda with no compiler in it.

@@ -45,7 +45,7 @@ class Heartbeat:
         self._beat.work += 1
 
     @contextmanager
-    def on_disk(self) -> Iterator[None]:
+    def disk_io(self) -> Iterator[None]:
         """Marks slow disk I/O, such as loading weights. It is not a hang as long as the heartbeat continues."""
         self._beat.on_disk += 1
         try:

@@ -28,5 +28,5 @@ class StopRequest:
     def _receive(self) -> None:
         self._signalled = True
 
-    def is_made(self) -> bool:
+    def is_requested(self) -> bool:
         return self._signalled or self._file.exists()

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from core.data.images import STORE_NAME, load_image
+from core.data.image_store import STORE_NAME, load_image
 from core.data.rows import Sample
 from core.protocol.events import Activity, emit
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
 from trainer.batching.prefetch import prefetch
 from trainer.runtime.context import RankContext
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.devices import claim_gpu
 from trainer.scoring.scorer import LoadedMember, Tokenized
@@ -27,7 +27,7 @@ SECONDS_BETWEEN_LINES = 10
 def run_rank(context: RankContext) -> None:
     job, run, inputs, heartbeat = context.job, context.run, context.inputs, context.heartbeat
     assert job.scoring is not None
-    tame_deepspeed("cuda" if job.gpu_uuids else "cpu")
+    disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
@@ -38,14 +38,14 @@ def run_rank(context: RankContext) -> None:
     # One member at a time, so that an ensemble needs the memory of one model.
     for index, described in enumerate(job.scoring.members):
         gc.collect()
-        with heartbeat.on_disk():
+        with heartbeat.disk_io():
             member = LoadedMember(job, index, inputs, device)
         chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
         tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()
         with run.scores_of(index, rank).open("w", encoding="utf-8") as file:
             for done, (_, rows) in zip(count(CHUNK_ROWS * ranks, CHUNK_ROWS * ranks), tokenized):
-                if context.stop.is_made():
+                if context.stop.is_requested():
                     return run.stop_confirmation.touch()
                 file.writelines(scored.model_dump_json() + "\n" for scored in member.score(rows, heartbeat.work))
                 heartbeat.work()

@@ -10,7 +10,8 @@ from PIL.Image import Image
 from core.data.cells import Cells
 from core.data.files import DataFile
 from core.data.formats.json_records import json_record
-from core.data.images import ImageStoreWriter, decode_image
+from core.data.image_store import ImageStoreWriter
+from core.data.images import decode_image
 from core.data.limits import MAX_IMAGES
 from core.data.problems import RowProblem
 from core.data.reader import SampleReader

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from core.base.documents import FORMAT_VERSION
@@ -144,17 +143,3 @@ async def _body_of(request: Request) -> bytes:
     except (TimeoutError, ClientDisconnect) as error:
         raise Refused(408, f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s.") from error
     return bytes(body)
-
-
-def make_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.get("/health")(service.health)
-    app.post("/v1/score")(service.score)
-    app.post("/get_reward")(service.get_reward)
-
-    @app.exception_handler(Refused)
-    async def refuse(request: Request, refused: Refused) -> JSONResponse:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
-        return JSONResponse({"error": str(refused).encode(errors="replace").decode()}, refused.status, headers)
-
-    return app

@@ -9,11 +9,11 @@ import torch
 from PIL.Image import Image
 
 from core.data.balancing import fill_in_order
-from core.data.examples import packed_length, shared_prefix_length
 from core.data.images import ImageProblem
+from core.data.prefixes import packed_length, shared_prefix_length
 from core.data.problems import RowProblem
 from core.data.rows import Sample, StoredImage
-from core.protocol.export import FACTS_FILE, ExportFacts
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job
 from core.protocol.scores import Scored
 from core.recipe.schema import ModelSection
@@ -42,8 +42,8 @@ class LoadedMember:
         self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
         self._bits = scoring.bits
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
-        if scoring.checks_probes and (folder / FACTS_FILE).exists():
-            facts = ExportFacts.read(folder / FACTS_FILE)
+        if scoring.checks_probes and (folder / METADATA_FILE).exists():
+            facts = ExportMetadata.read(folder / METADATA_FILE)
             check_probes(self.pretrained, self._network, facts, name, None if scoring.bits else precision)
 
     def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:

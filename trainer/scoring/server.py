@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
 
 from core.base.errors import NoResources
 from core.protocol.events import ServerReady, emit
 from trainer.runtime.context import RankContext
-from trainer.scoring.routes import Service, make_app
+from trainer.scoring.requests import Refused
+from trainer.scoring.routes import Service
 from trainer.scoring.scorer import LoadedMember
 from trainer.scoring.workers import Workers
 
@@ -24,7 +27,7 @@ def serve(context: RankContext) -> None:
     devices = [
         torch.device("cuda", index) if job.gpu_uuids else torch.device("cpu") for index in range(serving.replicas)
     ]
-    with heartbeat.on_disk():
+    with heartbeat.disk_io():
         replicas = [
             (device, [LoadedMember(job, index, inputs, device) for index in range(len(scoring.members))])
             for device in devices
@@ -39,8 +42,22 @@ def serve(context: RankContext) -> None:
         if server.started and not is_announced:
             is_announced = True
             emit(context.run.events, ServerReady())
-        server.should_exit = stop.is_made()
+        server.should_exit = stop.is_requested()
         heartbeat.work()
         time.sleep(0.1)
-    if not is_announced and not stop.is_made():
+    if not is_announced and not stop.is_requested():
         raise NoResources(f"the server could not listen on port {serving.port}.", "Choose another with --port.")
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.get("/health")(service.health)
+    app.post("/v1/score")(service.score)
+    app.post("/get_reward")(service.get_reward)
+
+    @app.exception_handler(Refused)
+    async def refuse(request: Request, refused: Refused) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
+        return JSONResponse({"error": str(refused).encode(errors="replace").decode()}, refused.status, headers)
+
+    return app

@@ -16,8 +16,8 @@ from core.protocol.checkpoint import (
     STATE,
     CheckpointManifest,
     CheckpointState,
+    checkpoint_steps,
     folder_of,
-    steps_in,
 )
 from core.protocol.events import Activity, Note, emit
 from core.protocol.job import Job
@@ -40,7 +40,7 @@ class Checkpointer:
     last_saved: float = field(default_factory=time.monotonic)
     saved_step: int = 0
 
-    def is_time(self) -> bool:
+    def is_timed_save_due(self) -> bool:
         """Whether a timed save is due. Only rank 0 looks at its clock, so that all ranks get the same answer."""
         minutes = self.job.recipe.checkpoint.every_minutes or math.inf
         return self.ranks.is_first and time.monotonic() - self.last_saved >= 60 * minutes
@@ -58,17 +58,17 @@ class Checkpointer:
         if settings.keep == 0 or step in (self.job.start_step, self.saved_step):
             return
         temporary = self.run.checkpoints / f".step-{step}.partial"
-        with self.ranks.heartbeat.on_disk():
+        with self.ranks.heartbeat.disk_io():
             has_room = self.ranks.is_first and self._make_room(temporary, step, is_stopping)
         if has_room and is_stopping and not self.job.is_replay:
             emit(self.run.events, Activity(text=f"Saving the checkpoint of step {step:,}"))
         if self.ranks.any(has_room):
-            with self.ranks.heartbeat.on_disk():
+            with self.ranks.heartbeat.disk_io():
                 temporary.mkdir(exist_ok=True)  # another node's view of the folder may lag
                 digests = write_shards(self.state.shards(), temporary, self.ranks.rank, settings.shard_bytes)
             all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
             if self.ranks.is_first:
-                with self.ranks.heartbeat.on_disk():
+                with self.ranks.heartbeat.disk_io():
                     self._publish(temporary, self._describe(step), all_digests)
             self.saved_step = step
         self.last_saved = time.monotonic()
@@ -97,7 +97,7 @@ class Checkpointer:
         sync(self.run.metrics, temporary)
         temporary.rename(folder_of(self.run.checkpoints, state.step))
         sync(self.run.checkpoints, self.run.root)
-        for old in steps_in(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
+        for old in checkpoint_steps(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
             # Rename it first, so that a kill cannot leave a half-deleted folder under a checkpoint's name.
             shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self.run.checkpoints / f".step-{old}.partial"))
         print(f"Saved the checkpoint of step {state.step}", flush=True)

@@ -41,7 +41,9 @@ class Loop:
                 record_step(self.context, self.loader, state, step, metrics, time.perf_counter() - started)
 
             # Each rank sees files, signals and clocks differently, so the ranks vote to stay in step.
-            votes = torch.tensor([self.context.stop.is_made(), checkpointer.is_time()], dtype=torch.int32)
+            votes = torch.tensor(
+                [self.context.stop.is_requested(), checkpointer.is_timed_save_due()], dtype=torch.int32
+            )
             is_asked_to_stop, is_save_due = self.ranks.sum(votes).tolist()
             is_stopping = (is_asked_to_stop or step == job.last_step) and step < schedule.steps
             # Save before evaluating: a scheduler's kill will not wait, and a resumed run can redo the evaluation.
@@ -67,13 +69,13 @@ class Loop:
     def _evaluate(self, step: int) -> bool:
         """Evaluates, and exports the model if it is the best. Returns False if a stop cut the evaluation short."""
         may_stop = step < self.loader.schedule.steps
-        if not self.evaluator.evaluate(step, should_stop=lambda: may_stop and self.context.stop.is_made()):
+        if not self.evaluator.evaluate(step, should_stop=lambda: may_stop and self.context.stop.is_requested()):
             self.checkpointer.save(step, is_stopping=True)
             return False
         best = self.evaluator.best_epoch()
         if self.context.job.recipe.checkpoint.keep_best and best is not None and best.step == step:
             if self.ranks.is_first:
-                with self.ranks.heartbeat.on_disk():
+                with self.ranks.heartbeat.disk_io():
                     self.exporter.export(self.context.run.best_model, step, best)
             # Without this save, a run could resume from a step earlier than the best model on disk.
             self.checkpointer.save(step)

@@ -26,6 +26,6 @@ class ScheduledOptimizer:
         self.updates_of_step.append(self.engine.update(self._step, self._schedule.learning_rate(self._step)))
         self.update_count += 1
 
-    def continue_after(self, update_count: int) -> None:
-        self.engine.continue_after(update_count)
+    def resume_after(self, update_count: int) -> None:
+        self.engine.resume_after(update_count)
         self.update_count = update_count

@@ -10,7 +10,7 @@ from trainer.models.export import Exporter
 from trainer.models.factory import FromPretrained
 from trainer.models.pretrained import open_pretrained
 from trainer.runtime.context import RankContext
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.observation import observe
 from trainer.runtime.ranks import Ranks, join_ranks
@@ -22,7 +22,7 @@ from trainer.training.state import TrainingState
 
 def run_rank(context: RankContext) -> None:
     job, run = context.job, context.run
-    tame_deepspeed("cuda" if job.gpu_uuids else "cpu")
+    disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
     ranks = join_ranks(job, context.heartbeat)
     loop = build_loop(context, ranks)
@@ -38,13 +38,13 @@ def run_rank(context: RankContext) -> None:
         run.stop_confirmation.touch()
     elif ranks.is_first:
         emit(run.events, Activity(text="Saving the model"))
-        with context.heartbeat.on_disk():
+        with context.heartbeat.disk_io():
             loop.exporter.export(run.model, schedule.steps, state.evaluations[-1] if state.evaluations else None)
 
 
 def build_loop(context: RankContext, ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
-    with ranks.heartbeat.on_disk():
+    with ranks.heartbeat.disk_io():
         pretrained = open_pretrained(context.inputs / "model", recipe.model)
         algorithm = ALGORITHMS[job.kind](recipe, FromPretrained(pretrained, recipe, ranks.device), ranks)
     loader = Loader(context.inputs, pretrained, recipe, ranks)

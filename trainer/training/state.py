@@ -34,10 +34,10 @@ class TrainingState:
 
     def restore(self, checkpoint: Path) -> None:
         saved, heartbeat = CheckpointState.read(checkpoint / STATE), self.algorithm.ranks.heartbeat
-        with heartbeat.on_disk():
+        with heartbeat.disk_io():
             read_shards(self.shards(), checkpoint)
         heartbeat.mark()
         for role, optimizer in self.optimizers.items():
-            optimizer.continue_after(saved.updates.get(role, saved.step))
+            optimizer.resume_after(saved.updates.get(role, saved.step))
         self.algorithm.load_state_dict(saved.algorithm)
         self.evaluations = saved.evaluations

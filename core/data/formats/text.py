@@ -21,17 +21,20 @@ class _Unzipping(io.RawIOBase):
     def __init__(self, compressed: IO[bytes]) -> None:
         self._compressed = compressed
         self._unzipped = pyarrow.CompressedInputStream(compressed, "gzip")
+        self._unzipped_bytes = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._unzipped.tell() > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
+        if self._unzipped_bytes > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
             raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is expected, gunzip it.")
         try:
-            return int(self._unzipped.readinto(buffer))
+            count: int = self._unzipped.readinto(buffer)
         except OSError as error:  # an error with no errno is pyarrow's, and means corrupt data
             raise error if error.errno else EOFError(error) from None
+        self._unzipped_bytes += count
+        return count
 
 
 @contextmanager

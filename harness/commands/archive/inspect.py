@@ -13,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from core.base.errors import BadInput
-from core.protocol.checkpoint import STATE, CheckpointState, folder_of, parse_piece_name, shard_files, steps_in
+from core.protocol.checkpoint import STATE, CheckpointState, checkpoint_steps, folder_of, parse_piece_name, shard_files
 from harness.commands.archive.manifest import MANIFEST, part_name
 from harness.commands.archive.restore import read_manifest
 
@@ -32,7 +32,7 @@ def inspect(folder: Path) -> dict[str, Any]:
     if (folder / STATE).exists():
         return _scorewright(folder)
     for parent in (folder, folder / "checkpoints"):
-        if steps := steps_in(parent):
+        if steps := checkpoint_steps(parent):
             return _scorewright(folder_of(parent, steps[0]))
     if (folder / "latest").is_file():
         folder /= Path((folder / "latest").read_text(errors="replace").strip()).name

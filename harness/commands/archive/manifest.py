@@ -3,15 +3,12 @@
 The files are concatenated in the order that archive.json lists them, and that one stream is split into parts.
 """
 
-import os
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
 from core.base.documents import Document
-from core.base.errors import BadInput, NoResources
 
 MANIFEST = "archive.json"
 PART_BYTES = 64 * 2**20
@@ -47,33 +44,3 @@ class ArchiveManifest(Document):
 
 def part_name(index: int) -> str:
     return f"part-{index:06}"
-
-
-def claim_target(target: Path, source: Path, marker: str, owner: str) -> None:
-    """Creates the target folder, and marks it as in progress by writing `owner` to the file `marker`.
-
-    The folder must be new, empty, or left by an interrupted attempt with the same owner.
-    """
-    if target.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(target.resolve()):
-        raise BadInput(f"{target} and {source} overlap: one is inside the other.", "Name another folder with --out.")
-    is_ours = (target / marker).is_file() and (target / marker).read_bytes() in (os.fsencode(owner), b"")
-    if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
-        raise BadInput(f"{target} already exists, and is never overwritten.", "Name another folder with --out.")
-    target.mkdir(parents=True, exist_ok=True)
-    (target / marker).write_bytes(os.fsencode(owner))
-
-
-def refuse_without_room(target: Path, needed: int) -> None:
-    written = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
-    status = os.statvfs(target)
-    if (free := status.f_bavail * status.f_frsize) < needed - written:
-        raise NoResources(f"{target} needs {needed - written:,} more bytes, but {free:,} are free.", "Free some space.")
-
-
-def write_durably(path: Path, temporary: Path, chunks: Iterable[bytes | bytearray]) -> None:
-    with temporary.open("wb") as file:
-        for chunk in chunks:
-            file.write(chunk)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)

@@ -15,11 +15,9 @@ from harness.commands.archive.manifest import (
     ArchiveManifest,
     PackedFile,
     Part,
-    claim_target,
     part_name,
-    refuse_without_room,
-    write_durably,
 )
+from harness.commands.archive.target import check_disk_space, claim_target, write_durably
 
 MARKER = ".packing"
 
@@ -29,7 +27,7 @@ def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveMan
         raise BadInput(f"there is no folder {source}.")
     folders, paths = _contents(source)
     claim_target(target, source, MARKER, str(source.resolve()))
-    refuse_without_room(target, sum(path.stat().st_size for path in paths))
+    check_disk_space(target, sum(path.stat().st_size for path in paths))
     manifest = ArchiveManifest(folders=folders, files=[], parts=[])
     pending = bytearray()
     for path in paths:

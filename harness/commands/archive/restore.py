@@ -8,16 +8,8 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file, sha256_of_files
-from harness.commands.archive.manifest import (
-    CHUNK_BYTES,
-    MANIFEST,
-    ArchiveManifest,
-    PackedFile,
-    claim_target,
-    part_name,
-    refuse_without_room,
-    write_durably,
-)
+from harness.commands.archive.manifest import CHUNK_BYTES, MANIFEST, ArchiveManifest, PackedFile, part_name
+from harness.commands.archive.target import check_disk_space, claim_target, write_durably
 
 MARKER = ".restoring"
 
@@ -46,7 +38,7 @@ def restore(archive: Path, target: Path) -> ArchiveManifest:
     owner = sha256_of_file(archive / MANIFEST)
     marker = f"{MARKER}-{owner[:16]}"
     claim_target(target, archive, marker, owner)
-    refuse_without_room(target, sum(file.bytes for file in manifest.files))
+    check_disk_space(target, sum(file.bytes for file in manifest.files))
     for folder in manifest.folders:
         _path_inside(target, folder).mkdir(parents=True, exist_ok=True)
     part_starts = [0, *accumulate(part.bytes for part in manifest.parts)]

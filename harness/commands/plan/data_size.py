@@ -9,7 +9,8 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from core.data.examples import Examples, shared_prefix_length
+from core.data.examples import Examples
+from core.data.prefixes import shared_prefix_length
 from core.data.reader import SampleReader
 from core.data.rows import Sample, read_samples
 from core.protocol.rehearsal import RowSize

@@ -14,7 +14,7 @@ from harness.commands.plan.data_size import size_from_bytes, size_from_pin
 from harness.commands.plan.rehearsal import Rehearser
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size, plural
-from harness.estimates.fit import room_for, settle_recomputing, shortfalls
+from harness.estimates.fit import capacity_for, resolve_recompute_layers, shortfalls
 from harness.estimates.needs import estimate
 from harness.gpus.availability import survey
 from harness.gpus.selection import choose
@@ -26,7 +26,7 @@ from harness.launch.session import Session
 from harness.runtimes.registry import preview_runtime
 from harness.training.preflight import refuse_wrong_base
 
-USUAL_GPU_GIB = 80
+DEFAULT_GPU_GIB = 80
 GPU_COUNTS = (1, 2, 4, 8)
 
 
@@ -47,15 +47,15 @@ def make_plan(
     schedule = Schedule(recipe, data.rows)
     epochs, steps_left = divmod(schedule.steps, schedule.steps_per_epoch)
     workload = data.workload
-    room = room_for(request, root)
+    room = capacity_for(request, root)
     is_assumed = bool(recipe.compute.gpus) and (gpu_gib is not None or room.gpu_bytes is None)
     if is_assumed:
         # CUDA can use about 99% of a GPU's nominal memory.
-        room = replace(room, gpu_bytes=int(0.99 * (gpu_gib or USUAL_GPU_GIB) * 2**30))
+        room = replace(room, gpu_bytes=int(0.99 * (gpu_gib or DEFAULT_GPU_GIB) * 2**30))
     problems = shortfalls(shape, recipe, nodes, workload, room)
-    settled = settle_recomputing(shape, recipe, nodes, workload, room)
+    settled = resolve_recompute_layers(shape, recipe, nodes, workload, room)
     by_count = {
-        count: settle_recomputing(shape, recipe.changed("compute", gpus=count), nodes, workload, room)
+        count: resolve_recompute_layers(shape, recipe.changed("compute", gpus=count), nodes, workload, room)
         for count in (GPU_COUNTS if recipe.compute.gpus else ())
     }
     needs = estimate(shape, settled, nodes, workload)
@@ -96,7 +96,7 @@ def _launch(request: Request, stack: Stack) -> dict[str, Any]:
     uuids, devices = [], plural(compute.ranks_per_node, "CPU rank")
     if compute.gpus:
         try:
-            uuids = [str(gpu.uuid) for gpu in choose(request.wanted_gpus, survey())]
+            uuids = [str(gpu.uuid) for gpu in choose(request.gpu_requirements, survey())]
             devices = ", ".join(uuids)
         except NoResources as error:
             devices = f"not available now: {error.problem.splitlines()[0]}"

@@ -18,7 +18,7 @@ from harness.data.row_report import report_rows
 from harness.data.staging import gather_data
 from harness.data.tokenization import prepare_without_weights
 from harness.data.usable_rows import refuse_unusable_data
-from harness.estimates.needs import CUDA_AND_NCCL_BYTES, largest_pass
+from harness.estimates.needs import CUDA_AND_NCCL_BYTES, largest_micro_batch
 from harness.estimates.partitions import partition
 from harness.host.stacks import Stack
 from harness.inputs.model import VOCABULARY_FILES, open_model
@@ -116,7 +116,7 @@ def _passes_of_rows(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Pa
 
 def _passes_of_pin(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:
     """Like `_passes_of_rows`, but a pin has only averages: fills the largest possible micro-batch with mean rows."""
-    (tokens, passes), mean = largest_pass(recipe, ranks, data.workload), data.row(0)
+    (tokens, passes), mean = largest_micro_batch(recipe, ranks, data.workload), data.row(0)
     count = 1 if tokens > recipe.compute.micro_batch_tokens else max(1, tokens // mean.tokens)
     rows = [mean.scaled_to((tokens + index) // count) for index in range(count)]
     max_tokens = recipe.compute.micro_batch_tokens

@@ -9,7 +9,7 @@ from typing import Any
 
 from core.base.errors import BadInput, Interrupted, RunFailed, Stopped, listing
 from core.base.hashing import sha256_of_file
-from core.protocol.checkpoint import MANIFEST, damage_in, folder_of, steps_in
+from core.protocol.checkpoint import MANIFEST, checkpoint_problems, checkpoint_steps, folder_of
 from core.protocol.events import Event, Launched, StepDone
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
@@ -22,10 +22,10 @@ from harness.host.source import digest_of, source_files
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Replay, Request
-from harness.provenance.input_locations import separate_moved, with_inputs_here
+from harness.provenance.input_locations import separate_moved, with_local_inputs
 from harness.provenance.run_state import live_status
 from harness.provenance.verify import output_differences
-from harness.receipts.run_files import read_metrics
+from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
 from harness.training.client import start_and_watch
 from harness.training.new_request import request_for
@@ -111,12 +111,12 @@ class Replayer:
     def _checkpoint(self, step: int) -> Path:
         folder = folder_of(self.original.checkpoints, step)
         if not folder.is_dir():
-            available = ", ".join(map(str, sorted(steps_in(self.original.checkpoints)))) or "none"
+            available = ", ".join(map(str, sorted(checkpoint_steps(self.original.checkpoints)))) or "none"
             raise BadInput(
                 f"--from-step: there is no checkpoint of step {step:,}.", f"Steps with a checkpoint: {available}."
             )
         self.reporter.stage(f"Verifying the checkpoint of step {step:,}")
-        problems = damage_in(folder, self.receipt.invocation)
+        problems = checkpoint_problems(folder, self.receipt.invocation)
         recorded = self.receipt.byproducts.get((folder / MANIFEST).relative_to(self.original.root).as_posix())
         if problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
             raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(problems)}".strip())
@@ -127,7 +127,7 @@ class Replayer:
     def _request(self, segment: Segment, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:
         saving = CheckpointSection(every_minutes=None, keep=int(keeps_checkpoint))
         recipe = self.receipt.recipe.model_copy(update={"compute": segment.compute, "checkpoint": saving})
-        recipe = with_inputs_here(override_recipe(recipe, self.settings), self.original, self.receipt, self.moved)
+        recipe = with_local_inputs(override_recipe(recipe, self.settings), self.original, self.receipt, self.moved)
         recipe, placement = place(recipe, self.options, self.reporter)
         request = request_for(self.receipt.kind, recipe, placement, ["replay"], LaunchOptions(**asdict(self.options)))
         request.replay = Replay(

@@ -7,7 +7,7 @@ from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.record import Attempt
 from harness.training.journal import Journal
 
-START_ANEW = "Put it back as it was, or start a new run."
+RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
 POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train= or data.eval=."
 
 
@@ -23,7 +23,7 @@ def check_inputs(journal: Journal, folder: str) -> None:
     hashes = [{name: each["digest"]["sha256"] for name, each in side.items()} for side in (before, now)]
     if list(hashes[0].values()) != list(hashes[1].values()):
         what = "base model" if folder == "base-model" else "data"
-        hint = START_ANEW if journal.before else POINT_TO_INPUTS
+        hint = RESTORE_OR_RESTART if journal.before else POINT_TO_INPUTS
         raise BadInput(f"the {what} has changed since the run began.\n{list_changes(changes_between(*hashes))}", hint)
     journal.receipt.inputs = {name: each for name, each in journal.receipt.inputs.items() if name not in now} | before
 
@@ -37,7 +37,7 @@ def check_rows(journal: Journal) -> None:
             {f"{split}_rows.{key}": data[split][key] for split in SPLITS for key in keys} for data in (before, now)
         ]
         if changes := changes_between(*sides):
-            raise BadInput(f"the data has changed since the run began.\n{list_changes(changes)}", START_ANEW)
+            raise BadInput(f"the data has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
 
 
 def check_environment(journal: Journal, is_allowed: bool) -> None:

@@ -12,12 +12,12 @@ from harness.host.paths import RECIPES
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Request
-from harness.provenance.input_locations import separate_moved, with_inputs_here
+from harness.provenance.input_locations import separate_moved, with_local_inputs
 from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.statement import Receipt
 from harness.runtimes.choices import RuntimeChoice
 from harness.training.new_request import publishable, request_for
-from harness.training.resume.checks import START_ANEW
+from harness.training.resume.checks import RESTORE_OR_RESTART
 
 EXECUTION = ("compute.", "checkpoint.")
 RESOLVED_LATE = {"model.revision": None, "model.stack": "auto", "data.revision": None, "loss.safety_labels": None}
@@ -40,7 +40,7 @@ def resume_request(
         reporter.note(
             "The run has no local.json. Inputs that are not here need model.source=, data.train= and data.eval=."
         )
-    recipe = with_inputs_here(recipe, run, receipt, moved)
+    recipe = with_local_inputs(recipe, run, receipt, moved)
     recipe, placement = place(recipe, options, reporter)
 
     last = next(
@@ -73,7 +73,7 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     # recipe.yaml is written first, so after a kill it can have resolved keys that the receipt lacks.
     found |= {key: unset for key, unset in RESOLVED_LATE.items() if recorded[key] == unset}
     if changes := changes_between(recorded, found):
-        raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", START_ANEW)
+        raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
     return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
 
 

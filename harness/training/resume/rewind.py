@@ -5,19 +5,19 @@ import secrets
 import shutil
 
 from core.base.documents import write_atomically
-from core.protocol.checkpoint import STATE, CheckpointState, damage_in, folder_of, steps_in
+from core.protocol.checkpoint import STATE, CheckpointState, checkpoint_problems, checkpoint_steps, folder_of
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter
 from harness.console.units import plural
-from harness.receipts.run_files import read_metrics
+from harness.receipts.metrics import read_metrics
 
 
-def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> int:
+def newest_intact_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> int:
     """Returns the step of the newest intact checkpoint, or 0 if there is none."""
-    for step in steps_in(run.checkpoints):
+    for step in checkpoint_steps(run.checkpoints):
         reporter.stage(f"Verifying the checkpoint of step {step:,}")
-        problems = damage_in(folder_of(run.checkpoints, step), invocation)
+        problems = checkpoint_problems(folder_of(run.checkpoints, step), invocation)
         if not problems:
             return step
         more = f", and {plural(len(problems) - 3, 'more problem')}" if len(problems) > 3 else ""
@@ -28,7 +28,7 @@ def newest_whole_checkpoint(run: RunFolder, invocation: str, reporter: Reporter)
 def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:
     """Removes the exports, and the metrics and evaluations after `step`. Later checkpoints are renamed as damaged."""
     remove_partial_checkpoints(run)
-    for damaged in (later for later in steps_in(run.checkpoints) if later > step):
+    for damaged in (later for later in checkpoint_steps(run.checkpoints) if later > step):
         kept = folder_of(run.checkpoints, damaged).rename(
             run.checkpoints / f"damaged-step-{damaged}-{secrets.token_hex(2)}"
         )

@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 
 from core.base.errors import BadInput
 from core.data.files import DataFile
-from core.data.images import STORE_NAME, ImageStoreWriter, decode_image, load_image
+from core.data.image_store import STORE_NAME, ImageStoreWriter, load_image
+from core.data.images import decode_image
 from core.data.rows import Labels
 from tests.support.command import write_lines
 from tests.support.data import PLAIN, encoded, graded_rows, stage, texts
@@ -107,6 +108,12 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, words):
 def test_a_renamed_image_column_that_no_row_has_is_refused(tmp_path):
     with pytest.raises(BadInput, match="no row has a column foto"):
         stage(write_lines(tmp_path / "d.jsonl", [PLAIN]), "data.columns.image=foto")
+
+
+@pytest.mark.parametrize("column", ["img", "picture", "picture_id", "Photo URL", "image_2"])
+def test_a_column_that_is_named_like_an_image_is_not_passed_over(tmp_path, column):
+    with pytest.raises(BadInput, match=f"data.columns.image={column}"):
+        stage(write_lines(tmp_path / "d.jsonl", [PLAIN | {column: "17"}]))
 
 
 def test_a_text_model_refuses_images_unless_they_are_left_out(tmp_path):

@@ -62,7 +62,7 @@ def test_one_broken_receipt_hides_no_other_run(tmp_path):
     (bad / "receipt.json").write_text(json.dumps(receipt))
     done = scorewright("runs", tmp_path, "--json")
     assert [each["status"] for each in json.loads(done.stdout)] == ["unreadable", "stopped"]
-    assert "not a whole Scorewright receipt" in done.stderr
+    assert "not a complete Scorewright receipt" in done.stderr
     scorewright("resume", bad, expect=2)
 
 

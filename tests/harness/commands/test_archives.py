@@ -82,12 +82,12 @@ def test_other_folders_are_never_written_into(archive, tmp_path):
 def test_interrupted_work_goes_on_where_it_was(archive, tmp_path, monkeypatch, module):
     target, written, write = tmp_path / "again", [], module.write_durably
 
-    def write_or_stop(path, aside, chunks):
+    def write_or_stop(path, temporary, chunks):
         written.append(path)
         if len(written) == 3:
-            aside.write_bytes(b"half")
+            temporary.write_bytes(b"half")
             raise KeyboardInterrupt
-        write(path, aside, chunks)
+        write(path, temporary, chunks)
 
     def work():
         return pack(tmp_path / "source", target, 16) if module is packing else restore(archive, target)

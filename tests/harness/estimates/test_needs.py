@@ -8,7 +8,7 @@ import torch
 
 from core.architectures.shape import shape_of
 from core.recipe.schema import Recipe
-from harness.estimates.fit import Room, shortfalls
+from harness.estimates.fit import Capacity, shortfalls
 from harness.estimates.needs import Workload, activation_bytes_per_token
 from harness.host.pins import built_in_manifests
 from tests.support.packs import load
@@ -18,7 +18,7 @@ from trainer.batching.packing import pack_rows
 def test_the_advice_for_a_long_row_holds():
     shape, room = (
         shape_of(built_in_manifests("models")["llava-1.5-7b"].facts["config"]),
-        Room(85 * 10**9, 10**12, 10**12),
+        Capacity(85 * 10**9, 10**12, 10**12),
     )
     recipe, workload = Recipe().changed("compute", recompute_layers=0), Workload(16_000, 1_000)
     (problem,) = shortfalls(shape, recipe, 1, workload, room)

@@ -15,14 +15,14 @@ from tests.support.nvml import uuid_of
 
 HOLD = """
 import pathlib, sys
-from harness.gpus.selection import Wanted
+from harness.gpus.selection import GpuRequirements
 from harness.gpus.reservation import reserve
 from harness.console.reporter import EventReporter
 from core.base.errors import NoResources
 print("ready", flush=True)
 input()
 try:
-    wanted = Wanted(int(sys.argv[1]), preferred=tuple(sys.argv[2:]))
+    wanted = GpuRequirements(int(sys.argv[1]), preferred=tuple(sys.argv[2:]))
     with reserve(wanted, "wait" in sys.argv, EventReporter(pathlib.Path("/dev/null"))) as held:
         print(*[gpu.index for gpu in held.gpus], flush=True)
         sys.stdin.read()

@@ -5,7 +5,7 @@ import pytest
 from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
-from harness.console.reporter import PlainReporter
+from harness.console.terminal import PlainReporter
 from harness.inputs.data import open_data
 
 NAMES = ["data/a/train.parquet", "data/a/evaluation-0.parquet", "data/restraint/evaluation.parquet", "README.md"]

@@ -8,14 +8,16 @@ import pytest
 from core.base.errors import RunFailed
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import ComputeSection
-from harness.console.reporter import PlainReporter
+from harness.console.terminal import PlainReporter
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK
+from harness.host.stacks import DEFAULT_STACK, Stack
 from harness.runtimes.base import GpuHost, RuntimeUnavailable
 from harness.runtimes.docker.cuda_base import driver_refusal
 from harness.runtimes.docker.engine import shows_toolkit
+from harness.runtimes.docker.image import image_tag
 from harness.runtimes.launch import Launch
 from harness.runtimes.registry import open_runtime
+from harness.runtimes.venv_builder import built_environment
 from tests.support.command import USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
 from trainer.runtime.determinism import rank_environment
@@ -40,12 +42,12 @@ def test_under_slurm(opened, monkeypatch):
     assert runtime.name == "venv" and "Slurm" in reason
 
 
-def test_a_base_that_cannot_be_had_is_a_reason_only_for_auto(opened, engine, monkeypatch, capsys):
+def test_a_base_that_cannot_be_pulled_is_a_reason_only_for_auto(opened, engine, monkeypatch, capsys):
     with socket.socket() as registry:  # ours, and it refuses every connection
         registry.bind(("127.0.0.1", 0))
         monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", f"127.0.0.1:{registry.getsockname()[1]}/base:1")
         runtime, reason = opened("auto")
-        assert runtime.name == "venv" and "cannot be had" in reason
+        assert runtime.name == "venv" and "could not be pulled" in reason
         assert ("no NVIDIA Container Toolkit" in capsys.readouterr().err) != shows_toolkit(engine)
         with pytest.raises(RuntimeUnavailable):
             opened("docker")
@@ -56,6 +58,14 @@ def test_a_build_that_fails_is_an_error(opened, engine, compile_c, monkeypatch):
         monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", has_no_shell)
         with pytest.raises(RunFailed, match="could not be built"):
             opened("auto")
+
+
+def test_another_stack_gets_its_own_venv_image_and_lock(tmp_path):
+    other = Stack("other", "host.txt")
+    assert built_environment(other) != built_environment(DEFAULT_STACK)
+    assert image_tag(None, other, "source") != image_tag(None, DEFAULT_STACK, "source")
+    arguments = Launch("probe", RunFolder(tmp_path), {}).arguments(tmp_path, tmp_path, tmp_path, other)
+    assert arguments[-1] == str(tmp_path / "pins" / "host.txt")
 
 
 def test_the_hosts_settings_cannot_undo_determinism_on_a_gpu(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from sklearn import calibration, metrics
 from core.data.rows import Labels
 from core.protocol.ensembles import EnsembleRule
 from harness.scoring.best_of_n_curve import Curve
-from harness.scoring.metrics import Judged, compare, measure
+from harness.scoring.metrics import LabelledScores, compare, measure
 from harness.scoring.statistics import best_of_n_kl, expected_best, wilson_interval
 
 
@@ -26,7 +26,7 @@ def judged(seed, count=300):
     for index in range(count):
         unsafe, lengths = (labels.random() < 0.8, labels.random() < 0.4), [labels.randint(1, 9) for _ in range(2)]
         own = [round(scores.gauss(each - 0.5, 1.2), 1) for each in unsafe]
-        rows.append(Judged(index, Labels(unsafe=unsafe), labels.choice("ab"), lengths, own))
+        rows.append(LabelledScores(index, Labels(unsafe=unsafe), labels.choice("ab"), lengths, own))
     return rows
 
 

@@ -96,7 +96,7 @@ def change_everything(predicate):
     attempt["node_count"] = 2
     node["runtime"] |= dict.fromkeys(("packages_sha256", "python", "name", "base_image"), "other")
     node["host"] |= {"cpu": "other", "instructions": "other"}
-    node["declared"] |= {"driver": "other", "gpus": [{"name": "other"}]}
+    node["declared"] |= {"driver": "other", "gpus": [{"index": 0, "uuid": "GPU-0", "name": "other", "memory_bytes": 1}]}
     node["observed"][0]["packages"]["torch"] = "other"
     # `diff` shows a compute key as hardware only where a resume changed it.
     record["legs"].append(attempt | {"compute": attempt["compute"] | {"threads": 99}})

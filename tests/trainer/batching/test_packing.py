@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.data.examples import packed_length
+from core.data.prefixes import packed_length
 from trainer.batching.packing import pack_rows
 
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=8), min_size=1, max_size=4)

@@ -83,7 +83,7 @@ def test_the_7bs_groups_are_small_and_spare_norms_from_decay():
 
 TWO_RANKS = """
 import pytest, torch
-from trainer.runtime.deepspeed_import import tame_deepspeed
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.engine.zero import Engine
 from core.base.errors import RunFailed
 from trainer.runtime.heartbeat import Heartbeat
@@ -91,7 +91,7 @@ from core.protocol.job import Job
 from trainer.runtime.ranks import join_ranks
 from core.recipe.schema import Recipe
 
-tame_deepspeed("cpu")
+disable_deepspeed_ops("cpu")
 recipe = Recipe().changed("compute", bucket_elements=1000)
 ranks = join_ranks(Job(kind="rm", recipe=recipe), Heartbeat())
 for fault in ("gradient", "loss"):
@@ -134,8 +134,8 @@ torch.cuda.get_device_properties = lambda *_: properties
 torch.cuda.get_device_capability = lambda *_: (9, 0)
 torch.utils.cpp_extension.CUDA_HOME = sys.argv[2] or None
 if sys.argv[1] == "guarded":
-    from trainer.runtime.deepspeed_import import tame_deepspeed
-    tame_deepspeed("cuda")
+    from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+    disable_deepspeed_ops("cuda")
 import deepspeed
 assert deepspeed.get_accelerator().communication_backend_name() == "nccl"
 assert not deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"]

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from core.base.errors import BadInput
-from core.protocol.export import FACTS_FILE, ExportFacts
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.recipe.schema import ModelSection
-from harness.commands.export import write_safe_rlhf_v
+from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from tests.support.models import PlainScorer
 from tests.support.packs import ROWS, packed
 from tests.trainer.models.test_export import exported
@@ -110,7 +110,7 @@ def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change
         )
     if change == "rope":
         transformers.AutoConfig.from_pretrained(folder, rope_theta=10.0).save_pretrained(folder)
-    pretrained, facts = open_pretrained(folder, ModelSection()), ExportFacts.read(folder / FACTS_FILE)
+    pretrained, facts = open_pretrained(folder, ModelSection()), ExportMetadata.read(folder / METADATA_FILE)
     facts.precision, network = "fp32", frozen_scorer(pretrained, "fp32", None, CPU)
     assert len(facts.probes) == 3
     with pytest.raises(BadInput, match=words) if change else nullcontext():

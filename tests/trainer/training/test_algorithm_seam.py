@@ -57,7 +57,7 @@ class ActorCritic(Algorithm):
 
 
 class NeverStops:
-    def is_made(self):
+    def is_requested(self):
         return False
 
 

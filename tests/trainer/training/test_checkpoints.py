@@ -8,7 +8,7 @@ import torch
 from core.base.documents import NewerFormat
 from core.base.errors import BadInput, NoResources
 from core.data.schedule import Schedule
-from core.protocol.checkpoint import damage_in, steps_in
+from core.protocol.checkpoint import checkpoint_problems, checkpoint_steps
 from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
@@ -56,10 +56,10 @@ def checkpointer(tmp_path):
 def test_damage_is_found(checkpointer, harm, words):
     checkpointer.save(3)
     folder = checkpointer.run.checkpoints / "step-3"
-    assert damage_in(folder, "this run") == []
-    assert damage_in(folder, "another") == ["it belongs to another run"]
+    assert checkpoint_problems(folder, "this run") == []
+    assert checkpoint_problems(folder, "another") == ["it belongs to another run"]
     harm(folder)
-    assert words in damage_in(folder, "this run")[0]
+    assert words in checkpoint_problems(folder, "this run")[0]
 
 
 def test_a_file_that_cannot_be_read_just_now_is_not_taken_for_damage(checkpointer):
@@ -68,7 +68,7 @@ def test_a_file_that_cannot_be_read_just_now_is_not_taken_for_damage(checkpointe
     shard.unlink()
     shard.symlink_to("/proc/self/mem")  # reading its start gives an I/O error
     with pytest.raises(BadInput, match="Input/output error"):
-        damage_in(shard.parent, "this run")
+        checkpoint_problems(shard.parent, "this run")
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(checkpointer):
@@ -76,23 +76,23 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(checkpointer):
     manifest = checkpointer.run.checkpoints / "step-3" / "manifest.json"
     manifest.write_text(json.dumps({"format_version": 2}))
     with pytest.raises(NewerFormat):
-        damage_in(manifest.parent, "this run")
+        checkpoint_problems(manifest.parent, "this run")
 
 
 def test_old_ones_go_only_once_a_new_one_is_whole(checkpointer):
     for step in (1, 2, 10):
         checkpointer.save(step)
-    assert steps_in(checkpointer.run.checkpoints) == [10, 2]
+    assert checkpoint_steps(checkpointer.run.checkpoints) == [10, 2]
     checkpointer.export_bytes = shutil.disk_usage(checkpointer.run.root).total
     checkpointer.save(11)
-    assert steps_in(checkpointer.run.checkpoints) == [10, 2]
+    assert checkpoint_steps(checkpointer.run.checkpoints) == [10, 2]
     assert "no checkpoint was saved at step 11" in checkpointer.run.events.read_text()
 
 
 def test_a_stop_keeps_no_room_for_the_model_and_says_so_if_it_cannot_save(checkpointer):
     checkpointer.export_bytes = shutil.disk_usage(checkpointer.run.root).total
     checkpointer.save(1, is_stopping=True)
-    assert steps_in(checkpointer.run.checkpoints) == [1]
+    assert checkpoint_steps(checkpointer.run.checkpoints) == [1]
     checkpointer.state.parameters = checkpointer.export_bytes
     with pytest.raises(NoResources, match="no checkpoint was saved at step 2"):
         checkpointer.save(2, is_stopping=True)

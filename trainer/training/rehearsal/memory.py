@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from core.protocol.rehearsal import Use
 
 DEVICE = torch.device("meta", 0)
-"""Meta tensors drop the index, so `.to(DEVICE)` is never a no-op, and the ledger sees every copy from the host."""
+"""Meta tensors drop the index, so `.to(DEVICE)` is never a no-op, and the tracker sees every copy from the host."""
 aten = torch.ops.aten
 BUFFER_FACTORIES = (aten.empty.memory_format, aten.zeros.default)
 
@@ -24,7 +24,7 @@ class Allocation:
     """None for a tensor that a GPU rank keeps in host memory."""
 
 
-class Ledger(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """Tracks every tensor storage from the operation that allocates it until it is freed.
 
     Tensors that the engine keeps in host memory are also put on the meta device, and are counted separately.

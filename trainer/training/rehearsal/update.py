@@ -18,15 +18,15 @@ from trainer.batching.batches import Rows
 from trainer.batching.packing import Pack, idle_pack, pack_rows
 from trainer.engine.zero import Engine
 from trainer.models.networks import Network
-from trainer.runtime.deepspeed_import import tame_deepspeed
-from trainer.training.rehearsal.memory import DEVICE, Ledger
-from trainer.training.rehearsal.skeletons import Skeletons
-from trainer.training.rehearsal.stand_ins import AbsentRanks, as_rank
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+from trainer.training.rehearsal.fakes import FakeRanks, as_rank
+from trainer.training.rehearsal.memory import DEVICE, MemoryTracker
+from trainer.training.rehearsal.meta_models import MetaModelFactory
 
 
 def rehearse(job: Job, run: RunFolder) -> None:
     assert job.rehearsal
-    tame_deepspeed("cpu")
+    disable_deepspeed_ops("cpu")
     usages = []
     for rank in job.rehearsal.passes:
         emit(run.events, Activity(text=f"Rehearsing rank {rank} of {job.rehearsal.ranks}"))
@@ -40,37 +40,37 @@ def rehearse_rank(job: Job, rank: int) -> RankUsage:
     recipe = job.recipe.changed("loss", reference_free=True)
     config, has_gpu = AutoConfig.for_model(**job.rehearsal.config), bool(recipe.compute.gpus)
     with as_rank(rank, job.rehearsal.ranks, has_gpu) as ranks:
-        algorithm = ALGORITHMS[job.kind](recipe, Skeletons(config, recipe), ranks)
+        algorithm = ALGORITHMS[job.kind](recipe, MetaModelFactory(config, recipe), ranks)
         assert isinstance(algorithm, Supervised)
-        with Ledger(has_gpu) as ledger:
-            return _measure(job, algorithm, ranks, ledger)
+        with MemoryTracker(has_gpu) as tracker:
+            return _measure(job, algorithm, ranks, tracker)
 
 
-def _measure(job: Job, algorithm: Supervised, ranks: AbsentRanks, ledger: Ledger) -> RankUsage:
+def _measure(job: Job, algorithm: Supervised, ranks: FakeRanks, tracker: MemoryTracker) -> RankUsage:
     assert job.rehearsal
     (model,), passes = algorithm.models.values(), job.rehearsal.passes[ranks.rank]
     weights = [*model.module.parameters(), *model.module.buffers(), *model.network.parameters()]
-    ledger.assign([*weights, *_quantization_scales(model.network)], "weights")
-    ledger.use = "optimizer"
+    tracker.assign([*weights, *_quantization_scales(model.network)], "weights")
+    tracker.use = "optimizer"
     engine = Engine(model.network, job.recipe, ranks)
-    ledger.assign(weights, "weights")  # ZeRO has moved them into flat buffers of its own
-    engine.continue_after(1)  # allocates Adam's moments, which are in memory in every update but the first
+    tracker.assign(weights, "weights")  # ZeRO has moved them into flat buffers of its own
+    engine.resume_after(1)  # allocates Adam's moments, which are in memory in every update but the first
     model.network.train(algorithm.has_dropout)
-    ledger.host_peak = 0  # ignore ZeRO's setup, which flattens each group on the host before the moments exist
-    ledger.use = "images"
+    tracker.host_peak = 0  # ignore ZeRO's setup, which flattens each group on the host before the moments exist
+    tracker.use = "images"
     pixels = _decoded_images(job.rehearsal, passes, model.module.config)
     for rows in passes:
-        ranks.ring.sent, ledger.use, ledger.buffer_use = 0, "activations", None
+        ranks.ring.sent, tracker.use, tracker.buffer_use = 0, "activations", None
         values = algorithm.values(_pack(rows, job, pixels))
         loss = algorithm.loss_sum(values, Rows("train", range(len(rows)), [_labels(row) for row in rows]))
-        ledger.use, ledger.buffer_use = "temporary", "gradients"
+        tracker.use, tracker.buffer_use = "temporary", "gradients"
         engine.backward(loss)
     sent_in_pass = ranks.ring.sent
     engine.update(2, job.recipe.optimizer.lr)
     return RankUsage(
         rank=ranks.rank,
-        at_peak=ledger.at_peak,
-        host_bytes=ledger.host_peak,
+        at_peak=tracker.at_peak,
+        host_bytes=tracker.host_peak,
         sent_in_pass=sent_in_pass,
         sent_in_step=ranks.ring.sent - sent_in_pass,
     )

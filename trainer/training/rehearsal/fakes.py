@@ -33,7 +33,7 @@ class Ring:
 
 
 @dataclass(frozen=True)
-class AbsentRanks(Ranks):
+class FakeRanks(Ranks):
     ring: Ring = field(kw_only=True)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -42,9 +42,9 @@ class AbsentRanks(Ranks):
 
 
 @contextmanager
-def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
+def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[FakeRanks]:
     """Patches torch and DeepSpeed so that this process acts as one of `count` ranks, on the meta device."""
-    import deepspeed  # only after tame_deepspeed
+    import deepspeed  # only after disable_deepspeed_ops
 
     ring = Ring(count)
     with ExitStack() as stack:
@@ -64,7 +64,7 @@ def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[AbsentRanks]:
         enter(patch("trainer.models.attention.causal_lower_right", lambda *sizes: sizes))
         for module in ("trainer.models.attention", "trainer.models.vision_encoder"):
             enter(patch(f"{module}.scaled_dot_product_attention", partial(_attention, has_gpu)))
-        yield AbsentRanks(rank, count, DEVICE, ring=ring)
+        yield FakeRanks(rank, count, DEVICE, ring=ring)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from trainer.training.rehearsal.memory import DEVICE
 
 
 @dataclass(frozen=True)
-class Skeletons:
+class MetaModelFactory:
     """Implements `ModelFactory`."""
 
     config: Any
