@@ -237,7 +237,8 @@ def test_only_an_edit_that_can_change_a_result_makes_resume_ask_or_the_cache_mis
     source = stage_source(tmp_path / "source").folder
 
     def edit(name, old, new):
-        assert old in (text := (source / name).read_text())
+        text = (source / name).read_text()
+        assert old in text
         (source / name).write_text(text.replace(old, new))
 
     edit("trainer/algorithms/ranking.py", "2 * settings.sign_weight", "3 * settings.sign_weight")

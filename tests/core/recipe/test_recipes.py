@@ -56,8 +56,8 @@ def test_values_take_their_keys_types():
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("train.epoch=1", "nearest is train.epochs"),
-        ("train.lr=1", "nearest is optimizer.lr"),
+        ("train.epoch=1", "closest key is train.epochs"),
+        ("train.lr=1", "closest key is optimizer.lr"),
         ("train.epochs=0", "train.epochs should be greater than 0; found '0'"),
         ("train.epochs=true", "train.epochs should be a valid integer"),
         ("optimizer.lr=nan", "optimizer.lr should be a finite number"),

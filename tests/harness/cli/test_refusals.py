@@ -11,7 +11,7 @@ from tests.support.command import STORED, receipt_of, scorewright, write_lines
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
-        (["train.epoch=1"], 2, "nearest is train.epochs"),
+        (["train.epoch=1"], 2, "closest key is train.epochs"),
         (["data.train=missing.jsonl"], 2, "there is no file"),
         (["data.train=odd.jsonl"], 2, "The columns are: \\x1b[2Jwipe"),
         (["data.train=good.jsonl", "data.eval=good.jsonl"], 2, "both hold"),
