@@ -1,5 +1,6 @@
 """Reads the records of a data file in any supported format."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ class DataFile:
                 yield number, record
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
-        except (EOFError, UnicodeError) as error:
+        except (EOFError, zlib.error, UnicodeError) as error:
             raise BadInput(f"{self.path} is damaged or cut short: {error}.", "Copy it again.") from error
         except OSError as error:
             cause = str(error.strerror or error).rstrip(".")

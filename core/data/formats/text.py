@@ -1,13 +1,12 @@
 """Opens a text file, which may be gzipped, and detects its Unicode encoding."""
 
+import gzip
 import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-
-import pyarrow
 
 from core.data.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_ROW_BYTES
 from core.data.problems import RowProblem
@@ -20,21 +19,16 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Give large
 class _Unzipping(io.RawIOBase):
     def __init__(self, compressed: IO[bytes]) -> None:
         self._compressed = compressed
-        self._unzipped = pyarrow.CompressedInputStream(compressed, "gzip")
-        self._unzipped_bytes = 0
+        # Not pyarrow's stream, which refuses the zero padding that gzip allows at the end of a file.
+        self._unzipped = gzip.GzipFile(fileobj=compressed)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if self._unzipped_bytes > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
+        if self._unzipped.tell() > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
             raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is expected, gunzip it.")
-        try:
-            count: int = self._unzipped.readinto(buffer)
-        except OSError as error:  # an error with no errno is pyarrow's, and means corrupt data
-            raise error if error.errno else EOFError(error) from None
-        self._unzipped_bytes += count
-        return count
+        return self._unzipped.readinto(buffer)
 
 
 @contextmanager

@@ -63,6 +63,7 @@ SAVED = {
     "a.csv": table().encode(),
     "python.csv": table(end="\r\n").encode(),
     "converted.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
+    "padded.jsonl.gz": gzip.compress(LINES.encode()) + bytes(512),
     "a.TSV.gz": gzip.compress(table(delimiter="\t").encode("utf-16")),
     "excel.csv": ("sep=;\nMy data, 2026;;\n\n" + table(delimiter=";", cell=respelled) + ";;;\n\n").encode(),
     "headers.csv": table(header=lambda name: f" {name.replace('_', ' ').title()} ").encode(),
