@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.measuring import Settings
 from harness.gpus.availability import survey
-from harness.host.machine import cpu_has_bf16, describe_host
+from harness.host.machine import cpu_has_bf16
+from harness.receipts.host import describe_host
 
 PARTS = {
     "llava": "training",

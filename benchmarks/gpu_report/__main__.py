@@ -29,7 +29,8 @@ from harness.gpus.availability import survey
 from harness.gpus.probe import Gpu
 from harness.gpus.selection import GpuRequirements, choose
 from harness.host.git import git_state
-from harness.host.machine import cpu_has_bf16, describe_host
+from harness.host.machine import cpu_has_bf16
+from harness.receipts.host import describe_host
 
 MAX_PART_SECONDS = {"gpu": 200, "cpu": 1200}
 MAX_ERROR_CHARACTERS = 2000

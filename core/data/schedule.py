@@ -1,10 +1,10 @@
 """Each step's rows and learning rate. Nothing here depends on the number of ranks."""
 
 import math
-import random
 from dataclasses import dataclass
 from functools import lru_cache
 
+from core.data.shuffling import shuffled
 from core.recipe.schema import Recipe
 
 
@@ -58,10 +58,3 @@ class Schedule:
 @lru_cache(maxsize=2)
 def _epoch_order(rows: int, seed: int, epoch: int) -> list[int]:
     return shuffled(rows, f"order {seed} {epoch}")
-
-
-def shuffled(count: int, seed: str) -> list[int]:
-    # Python keeps random() stable across versions, but not shuffle() or sample().
-    generator = random.Random(seed)
-    keys = [generator.random() for _ in range(count)]
-    return sorted(range(count), key=keys.__getitem__)

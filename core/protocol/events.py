@@ -1,5 +1,6 @@
 """events.jsonl: the progress events that the supervisor and the trainer write while they run."""
 
+import json
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -95,7 +96,7 @@ class EventReader:
         *lines, self._partial_line = (self._partial_line + self._file.read()).split(b"\n")
         for line in lines:
             with suppress(ValueError):  # a full disk can cut a line short
-                yield _EVENT.validate_json(line)
+                yield _EVENT.validate_python(json.loads(line))  # pydantic's parser refuses non-UTF-8 file names
 
 
 def follow_events(path: Path, offset: int, has_ended: threading.Event, poll_seconds: float) -> Iterator[Event]:

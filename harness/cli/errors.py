@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from core.base.errors import Interrupted, ScorewrightError, explain
+from core.base.errors import Interrupted, ScorewrightError
+from core.base.explain import explain
 from harness.console.terminal import echo_error, echo_json
 
 

@@ -3,16 +3,14 @@
 import json
 import shutil
 from pathlib import Path
-
-from safetensors import TensorSpec, deserialize, serialize_file
+from typing import Any
 
 from core.architectures.scorer_layouts import HEAD_FILE, SAFE_RLHF_V_HEAD, SAFE_RLHF_V_PREFIX
 from core.base.documents import read_json_object
 from core.protocol.run_folder import RunFolder
 
 INDEX = "model.safetensors.index.json"
-DTYPES = {"F32": "float32", "BF16": "bfloat16"}
-"""Maps the dtype names that safetensors reports when reading to those that it expects when writing."""
+CHUNK_BYTES = 1 << 24
 
 
 def write_safe_rlhf_v(source: Path, target: Path) -> None:
@@ -32,31 +30,37 @@ def write_safe_rlhf_v(source: Path, target: Path) -> None:
     weight_map: dict[str, str] = {}
     size = 0
     for shard in shards:
-        sizes = _rename_tensors(shard, source / HEAD_FILE if shard == shards[-1] else None, target / shard.name)
-        weight_map |= dict.fromkeys(sizes, shard.name)
-        size += sum(sizes.values())
+        header = _join(target / shard.name, [shard, *([source / HEAD_FILE] if shard == shards[-1] else [])])
+        weight_map |= dict.fromkeys(header, shard.name)
+        size += max(each["data_offsets"][1] for each in header.values())
     if len(shards) > 1:
         (target / INDEX).write_text(
             json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2) + "\n"
         )
 
 
-def _rename_tensors(shard: Path, head: Path | None, target: Path) -> dict[str, int]:
-    """Writes a shard with Safe RLHF-V's names, and returns each tensor's size. Peak memory is twice the shard."""
-    import numpy
+def _join(target: Path, sources: list[Path]) -> dict[str, Any]:
+    """Concatenates safetensors files under Safe RLHF-V's tensor names, and returns the new header.
 
-    tensors = {SAFE_RLHF_V_PREFIX + name: tensor for name, tensor in deserialize(shard.read_bytes())}
-    if head:
-        tensors[SAFE_RLHF_V_HEAD] = dict(deserialize(head.read_bytes()))["weight"]
-    specs = {
-        name: TensorSpec(
-            dtype=DTYPES[tensor["dtype"]],
-            shape=tensor["shape"],
-            data_ptr=numpy.frombuffer(tensor["data"], numpy.uint8).ctypes.data,
-            data_len=len(tensor["data"]),
-        )
-        for name, tensor in tensors.items()
-    }
-    serialize_file(specs, target, metadata={"format": "pt"})
-    shutil.copymode(target.with_name("config.json"), target)  # safetensors makes its files private, whatever the umask
-    return {name: len(tensor["data"]) for name, tensor in tensors.items()}
+    A file is the length of a JSON header, the header, and then the tensors' bytes. They are streamed, because the
+    safetensors library would hold a 5 GB shard in memory twice.
+    """
+    header, starts, offset = {}, [], 0
+    for path in sources:
+        with path.open("rb") as file:
+            own = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            starts.append(file.tell())
+        own.pop("__metadata__", None)
+        for name, tensor in own.items():
+            moved = tensor | {"data_offsets": [offset + each for each in tensor["data_offsets"]]}
+            header[SAFE_RLHF_V_HEAD if path.name == HEAD_FILE else SAFE_RLHF_V_PREFIX + name] = moved
+        offset += path.stat().st_size - starts[-1]
+    encoded = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with target.open("wb") as joined:
+        joined.write(len(encoded).to_bytes(8, "little") + encoded)
+        for path, start in zip(sources, starts, strict=True):
+            with path.open("rb") as file:
+                file.seek(start)
+                shutil.copyfileobj(file, joined, CHUNK_BYTES)
+    return header

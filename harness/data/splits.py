@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from core.base.errors import BadInput
-from core.data.schedule import shuffled
+from core.data.shuffling import shuffled
 from harness.data.audit import RowSummary
 
 

@@ -6,27 +6,44 @@ docstrings and formatting do not change it.
 
 import ast
 import hashlib
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from core.base.hashing import sha256_of_listing
 
-STAGING = ("harness/data/row_store.py",)
+
+@dataclass(frozen=True)
+class Scope:
+    entries: tuple[str, ...]
+    """Patterns of the modules that count together with all that they import."""
+    files: tuple[str, ...] = ()
+    """Files that count without their imports, most of which have no bearing on a result."""
+
+
+STAGING = Scope(("harness/data/row_store.py",))
 # The model families are imported dynamically, so following import statements would miss them.
-TOKENIZING = ("trainer/prepare/*.py", "trainer/models/families/*.py")
-TRAINING = (*STAGING, *TOKENIZING, "trainer/training/rank.py", "trainer/runtime/launcher.py")
+TOKENIZING = Scope(("trainer/prepare/*.py", "trainer/models/families/*.py"))
+TRAINING = Scope(
+    (*STAGING.entries, *TOKENIZING.entries, "trainer/training/rank.py", "trainer/runtime/launcher.py"),
+    # These start a rank, set its environment variables and write its job.
+    files=("trainer/__main__.py", "harness/runtimes/launch.py", "harness/training/inputs.py"),
+)
+VERSION_FILE = "core/__init__.py"
 
 
-def code_digest(root: Path, entry_patterns: tuple[str, ...]) -> str:
-    """Hashes the entry modules and their transitive imports. `root` holds core/, harness/ and trainer/."""
-    digests: dict[str, str] = {}
-    waiting = [path.relative_to(root).as_posix() for pattern in entry_patterns for path in root.glob(pattern)]
+def code_digest(root: Path, scope: Scope) -> str:
+    """`root` is the folder that holds core/, harness/ and trainer/."""
+    digests = {name: _parse((root / name).read_bytes())[0] for name in scope.files}
+    waiting = [path.relative_to(root).as_posix() for pattern in scope.entries for path in root.glob(pattern)]
     assert waiting, "the patterns name no module"
     while waiting:
-        if (name := waiting.pop()) not in digests and (root / name).is_file():
+        name = waiting.pop()
+        if name not in digests and name != VERSION_FILE and (root / name).is_file():
             digests[name], imported = _parse((root / name).read_bytes())
             waiting += [module.replace(".", "/") + ending for module in imported for ending in (".py", "/__init__.py")]
+            waiting += [f"{package}/__init__.py" for package in Path(name).parents[:-1]]
     return sha256_of_listing(digests)
 
 

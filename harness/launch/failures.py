@@ -4,7 +4,8 @@ import re
 import signal
 from pathlib import Path
 
-from core.base.errors import NoResources, RunFailed, ScorewrightError, full_disk
+from core.base.errors import NoResources, RunFailed, ScorewrightError
+from core.base.explain import full_disk
 from core.protocol.failure import FULL_DISK_EXIT_CODE, Failure
 from core.protocol.run_folder import RunFolder
 

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BaseModel, Field
 from core.base.documents import FORMAT_VERSION, OmittedIfNone
 from core.protocol.events import Status
 from core.recipe.schema import LEGACY_DEFAULTS
-from harness.host.machine import HostRecord
 from harness.receipts.conditions import Environment, Execution
+from harness.receipts.host import HostRecord
 
 SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
 

@@ -1,7 +1,7 @@
 """The list of runtimes, and the choice among them."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from core.base.errors import BadInput
 from harness.console.reporter import Reporter
@@ -31,6 +31,12 @@ def refuse_unpinned(choice: RuntimeChoice) -> None:
     """Refuses a runtime that is incompatible with --allow-unpinned."""
     if choice not in ("auto", UnpinnedRuntime.name):
         raise BadInput("--allow-unpinned trains with this interpreter's packages.", f"Drop --runtime {choice}.")
+
+
+def choice_for_replay(choice: RuntimeChoice, recorded: str | None) -> RuntimeChoice:
+    """Turns `auto` into the recorded runtime. If `auto` tries that one first, it stays, and can still fall back."""
+    is_later_choice = any(runtime.name == recorded for runtime in RUNTIMES[1:])
+    return cast(RuntimeChoice, recorded) if choice == "auto" and is_later_choice else choice
 
 
 def open_runtime(

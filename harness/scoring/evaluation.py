@@ -13,7 +13,7 @@ from core.base.errors import BadInput
 from core.data.image_store import STORE_NAME
 from core.data.reader import SampleReader
 from core.data.rows import Sample, characters, read_samples
-from core.data.schedule import shuffled
+from core.data.shuffling import shuffled
 from core.protocol.scores import ROWS_NAME, combine
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken

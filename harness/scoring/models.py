@@ -22,7 +22,7 @@ class ScorerFiles:
     name: str
     files: list[InputFile]
     config: dict[str, Any]
-    facts: ExportMetadata | None
+    metadata: ExportMetadata | None
 
     @property
     def is_multimodal(self) -> bool:
@@ -47,9 +47,9 @@ def open_ensemble(
 ) -> Ensemble:
     """Opens and verifies the models. `kind` is for third-party ones, which do not record whether they are rm or cm."""
     scorers = [_open_scorer(each, reporter) for name in names for each in _members_of(name)]
-    kinds = {scorer.facts.kind for scorer in scorers if scorer.facts} | ({kind} if kind else set())
+    kinds = {scorer.metadata.kind for scorer in scorers if scorer.metadata} | ({kind} if kind else set())
     if len(kinds) > 1:
-        named = ", ".join(f"{each.name} is {each.facts.kind}" for each in scorers if each.facts)
+        named = ", ".join(f"{each.name} is {each.metadata.kind}" for each in scorers if each.metadata)
         raise BadInput(
             f"reward and cost models do not go together here: {named}.", f"All must be {kind or 'of one kind'}."
         )
@@ -69,15 +69,15 @@ def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
     if not Path(source).is_dir() and (is_local(source) or "/" not in source):
         raise BadInput(f"there is no folder {name}.", "Name a run folder, a model folder or a hub id.")
     model = open_model(ModelSection(source=source), reporter)
-    facts = ExportMetadata.read(model.place.fetch(METADATA_FILE)) if METADATA_FILE in model.place.names else None
+    metadata = ExportMetadata.read(model.place.fetch(METADATA_FILE)) if METADATA_FILE in model.place.names else None
     has_head = is_classifier(model.config) or is_scalar_model(model.config) or is_multimodal(model.config)
-    if not has_head or (facts and facts.kind in POLICIES):
+    if not has_head or (metadata and metadata.kind in POLICIES):
         raise BadInput(f"{name} has no score head, so it cannot score.", "Train a scorer with `scorewright train rm`.")
     return ScorerFiles(
         name,
         model.verified_files(QuietReporter() if is_local(source) else reporter),
         backbone_config(model.config),
-        facts,
+        metadata,
     )
 
 
@@ -85,11 +85,11 @@ def _member(scorer: ScorerFiles, normalizes: bool, is_cost: bool) -> Member:
     member = Member(name=scorer.name, files={file.name: file.sha256 for file in scorer.files})
     if not normalizes:
         return member
-    if not (scorer.facts and scorer.facts.score_std):
+    if not (scorer.metadata and scorer.metadata.score_std):
         raise BadInput(
             f"{scorer.name} has no evaluation to normalize by.", "Leave --normalize off, or train with held-out rows."
         )
     # A cost's sign says whether a response is harmful, so costs are scaled but not shifted.
     return member.model_copy(
-        update={"shift": 0.0 if is_cost else scorer.facts.score_mean, "scale": scorer.facts.score_std}
+        update={"shift": 0.0 if is_cost else scorer.metadata.score_mean, "scale": scorer.metadata.score_std}
     )

@@ -70,7 +70,7 @@ class Scorers:
         published: tuple[str, int] | None = None,
     ) -> None:
         launcher, scorers, options, reporter = self.launcher, self.members, self.options, self.session.reporter
-        trained_in = next((scorer.facts.precision for scorer in scorers if scorer.facts), "bf16")
+        trained_in = next((scorer.metadata.precision for scorer in scorers if scorer.metadata), "bf16")
         recipe = self.recipe = self.recipe.changed(
             "train", precision=options.precision or (trained_in if self.recipe.compute.gpus else "fp32")
         )

@@ -14,12 +14,12 @@ from core.recipe.sources import sources_of, with_logical_names, with_sources
 from harness.gpus.reservation import Reservation
 from harness.host.code_digests import TRAINING, code_digest
 from harness.host.git import git_state
-from harness.host.machine import describe_host
 from harness.host.pins import InputFile
 from harness.host.source import StagedSource
 from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
+from harness.receipts.host import describe_host
 from harness.receipts.metrics import count_steps
 from harness.receipts.record import (
     Attempt,

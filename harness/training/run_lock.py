@@ -92,15 +92,15 @@ def _clear_earlier_attempts(run: RunFolder) -> None:
 
 def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> None:
     assert request.run_id is not None
-    meeting = rendezvous_folder(run.root, request.run_id)
+    rendezvous = rendezvous_folder(run.root, request.run_id)
     reporter.stage(f"Waiting for node 0 in {run.root}")
     deadline = time.monotonic() + JOIN_SECONDS
     while True:
-        # Check the recipe first, because node 0 creates the meeting folder before it writes the recipe.
+        # Check the recipe first, because node 0 creates the rendezvous folder before it writes the recipe.
         holds_a_run = run.recipe.exists() and not request.resumes
-        if (meeting / f"{run.node}.beat").exists() or (holds_a_run and not meeting.is_dir()):
+        if (rendezvous / f"{run.node}.beat").exists() or (holds_a_run and not rendezvous.is_dir()):
             raise BadInput(f"{run.root} holds a run that is not waiting for this node and --run-id.", CHOOSE_ANOTHER)
-        if meeting.is_dir():
+        if rendezvous.is_dir():
             return
         if time.monotonic() > deadline:
             raise NoResources(

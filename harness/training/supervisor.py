@@ -8,7 +8,8 @@ from functools import partial
 
 from securesystemslib.signer import CryptoSigner
 
-from core.base.errors import Interrupted, RunFailed, ScorewrightError, Stopped, explain
+from core.base.errors import Interrupted, RunFailed, ScorewrightError, Stopped
+from core.base.explain import explain
 from core.protocol.events import Ended, Listening, Status
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder

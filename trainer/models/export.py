@@ -29,7 +29,7 @@ class Exporter:
     def export(self, folder: Path, steps: int, evaluation: Evaluation | None) -> None:
         """Writes the weights, the tokenizer, a model card and scorewright.json. The model in memory is unchanged."""
         job, pretrained, network = self.job, self.pretrained, self.model.network
-        facts = ExportMetadata(
+        metadata = ExportMetadata(
             kind=job.kind,
             precision=job.recipe.train.precision,
             base_model=job.base_model,
@@ -40,19 +40,19 @@ class Exporter:
         # The adapter comes first, because model/ marks the run as finished.
         if self.model.has_adapters and folder == self.run.model:
             card = model_card(job, pretrained, steps, evaluation, is_adapter=True)
-            with self._publishing(self.run.adapter, facts, card) as temporary:
+            with self._publishing(self.run.adapter, metadata, card) as temporary:
                 save_adapter(pretrained, self.model, temporary, job.recipe.model)
         card = model_card(job, pretrained, steps, evaluation, is_adapter=False)
-        with self._publishing(folder, facts, card) as temporary:
+        with self._publishing(folder, metadata, card) as temporary:
             save_model(pretrained, self.model, temporary)
 
     @contextmanager
-    def _publishing(self, folder: Path, facts: ExportMetadata, card: str) -> Iterator[Path]:
+    def _publishing(self, folder: Path, metadata: ExportMetadata, card: str) -> Iterator[Path]:
         temporary, replaced = self.run.work / "model", self.run.work / "replaced-model"
         shutil.rmtree(temporary, ignore_errors=True)
         temporary.mkdir()
         yield temporary
-        facts.write(temporary / METADATA_FILE)
+        metadata.write(temporary / METADATA_FILE)
         (temporary / "README.md").write_text(card, encoding="utf-8")
         default_mode = (temporary / METADATA_FILE).stat().st_mode
         for path in temporary.iterdir():

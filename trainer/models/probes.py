@@ -42,13 +42,13 @@ def make_probes(pretrained: Pretrained, scorer: Scorer) -> list[Probe]:
 
 
 def check_probes(
-    pretrained: Pretrained, scorer: Scorer, facts: ExportMetadata, name: str, precision: str | None
+    pretrained: Pretrained, scorer: Scorer, metadata: ExportMetadata, name: str, precision: str | None
 ) -> None:
     """Checks that the probes give the exported tokens and scores. With no `precision` (quantized), only the tokens."""
-    scale = max(1.0, facts.score_std or 0, *(abs(probe.score) for probe in facts.probes))
-    tolerance = scale * (FP32_TOLERANCE if precision == facts.precision == "fp32" else BF16_TOLERANCE)
+    scale = max(1.0, metadata.score_std or 0, *(abs(probe.score) for probe in metadata.probes))
+    tolerance = scale * (FP32_TOLERANCE if precision == metadata.precision == "fp32" else BF16_TOLERANCE)
     hint = "Its files or the libraries have changed since it was exported. Use --skip-probes to score anyway."
-    for probe in facts.probes:
+    for probe in metadata.probes:
         found = _probe(pretrained, scorer, probe.prompt, probe.response, probe.has_image)
         if found.tokens_sha256 != probe.tokens_sha256:
             raise BadInput(f"{name} fails its probes: its chat template or tokenizer gives other tokens.", hint)

@@ -4,7 +4,8 @@ import re
 import time
 from pathlib import Path
 
-from core.base.errors import RunFailed, ScorewrightError, explain, is_full_disk
+from core.base.errors import RunFailed, ScorewrightError
+from core.base.explain import explain, is_full_disk
 from core.protocol.failure import FULL_DISK_EXIT_CODE, ErrorRecord, Failure, FailureCause
 
 # Gloo and NCCL report a lost peer as a plain RuntimeError, so only their text identifies it.

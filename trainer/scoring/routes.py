@@ -12,7 +12,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from core.base.documents import FORMAT_VERSION
-from core.base.errors import explain
+from core.base.explain import explain
 from core.base.hashing import sha256_of_listing
 from core.data.limits import MAX_ROW_BYTES
 from core.data.rows import Sample, Turn, characters

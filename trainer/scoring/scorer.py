@@ -43,8 +43,8 @@ class LoadedMember:
         self._bits = scoring.bits
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
         if scoring.checks_probes and (folder / METADATA_FILE).exists():
-            facts = ExportMetadata.read(folder / METADATA_FILE)
-            check_probes(self.pretrained, self._network, facts, name, None if scoring.bits else precision)
+            metadata = ExportMetadata.read(folder / METADATA_FILE)
+            check_probes(self.pretrained, self._network, metadata, name, None if scoring.bits else precision)
 
     def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:
         count = len(sample.responses)

@@ -27,6 +27,7 @@ from harness.provenance.run_state import live_status
 from harness.provenance.verify import output_differences
 from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
+from harness.runtimes.registry import choice_for_replay
 from harness.training.client import start_and_watch
 from harness.training.new_request import request_for
 from harness.training.preflight import preflight
@@ -136,8 +137,7 @@ class Replayer:
             last_step=segment.last_step,
             checkpoint=checkpoint,
         )
-        if self.options.runtime == "auto" and segment.attempt.environment.runtime == "venv":
-            request.placement.runtime = "venv"
+        request.placement.runtime = choice_for_replay(self.options.runtime, segment.attempt.environment.runtime)
         return request
 
     def _train(self, request: Request, run: RunFolder, segment: Segment, judge: Judge) -> None:

@@ -140,4 +140,4 @@ def _explain(error: APIError) -> ScorewrightError:
             f"the Docker engine cannot see the run's files: {explanation}",
             f"It may be a confined snap, run outside this container, or lack access to a network folder. {USE_VENV}",
         )
-    return RunFailed(f"the container could not be started: {explanation}", USE_VENV.replace("Or use", "Try"))
+    return RunFailed(f"the container could not be started: {explanation}", "Try --runtime venv.")

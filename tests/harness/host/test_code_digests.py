@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.host.code_digests import STAGING, TOKENIZING, TRAINING, code_digest
+from harness.host.code_digests import STAGING, TOKENIZING, TRAINING, Scope, code_digest
 from harness.host.source import stage_source
 
 SCOPES = {"staging": STAGING, "tokenizing": TOKENIZING, "training": TRAINING}
@@ -21,6 +21,11 @@ def source(tmp_path_factory):
         ("trainer/scoring/routes.py", "LIMIT = 5", []),
         ("core/__init__.py", "__version__ = '99'", []),
         ("trainer/models/attention.py", '# A comment.\n\n\n"""A docstring."""', []),
+        ("core/base/explain.py", "HINT = 'new'", []),
+        ("trainer/__main__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
+        ("trainer/algorithms/__init__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
+        ("harness/runtimes/launch.py", "GPU_SETTINGS = ('ATEN_',)", ["training"]),
+        ("core/data/schedule.py", "WARMUP = 1", ["training"]),
         ("trainer/algorithms/dpo.py", "BETA = 2", ["training"]),
         ("trainer/runtime/determinism.py", "THREADS = 2", ["training"]),
         ("trainer/models/adapters.py", "NAME = 'imported inside a function'", ["training"]),
@@ -43,7 +48,7 @@ def test_an_edit_changes_only_the_digests_of_what_it_can_affect(source, name, ad
 def test_the_digest_sees_indentation_and_types_and_is_the_same_in_every_python(tmp_path):
     def digest(code):
         (tmp_path / "module.py").write_text(code)
-        return code_digest(tmp_path, ("module.py",))
+        return code_digest(tmp_path, Scope(("module.py",)))
 
     variants = ["if a:\n b\n c", "if a:\n b\nc", "if a:\n b\nelse:\n c", "a = 1", "a = 1.0", "a = True", "a = '1'"]
     assert len(set(map(digest, variants))) == len(variants)

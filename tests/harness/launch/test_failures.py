@@ -5,7 +5,8 @@ import signal
 import pytest
 import torch
 
-from core.base.errors import BadInput, explain
+from core.base.errors import BadInput
+from core.base.explain import explain
 from core.protocol.failure import ErrorRecord, Failure
 from core.protocol.run_folder import RunFolder
 from harness.launch.failures import Crash, LostPeer, first_cause

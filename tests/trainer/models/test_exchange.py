@@ -110,8 +110,8 @@ def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change
         )
     if change == "rope":
         transformers.AutoConfig.from_pretrained(folder, rope_theta=10.0).save_pretrained(folder)
-    pretrained, facts = open_pretrained(folder, ModelSection()), ExportMetadata.read(folder / METADATA_FILE)
-    facts.precision, network = "fp32", frozen_scorer(pretrained, "fp32", None, CPU)
-    assert len(facts.probes) == 3
+    pretrained, metadata = open_pretrained(folder, ModelSection()), ExportMetadata.read(folder / METADATA_FILE)
+    metadata.precision, network = "fp32", frozen_scorer(pretrained, "fp32", None, CPU)
+    assert len(metadata.probes) == 3
     with pytest.raises(BadInput, match=words) if change else nullcontext():
-        check_probes(pretrained, network, facts, "it", "fp32")
+        check_probes(pretrained, network, metadata, "it", "fp32")
