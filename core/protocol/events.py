@@ -56,6 +56,7 @@ class StepDone(BaseModel):
     event: Literal["step"] = "step"
     step: int
     steps: int
+    """The step at which this launch will end."""
     metrics: dict[str, Any]
     """The step's row of metrics.jsonl."""
     places: list[str] = []

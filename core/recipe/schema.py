@@ -35,7 +35,7 @@ class ModelSection(Section):
     """A manifest of SHA256s: a file, or the name of a built-in one. Unset: selected by `source`."""
     image_splitting: bool | None = None
     """Whether Idefics3 splits an image into tiles. Unset: the processor's own setting."""
-    stack: StackName | Literal["auto"] = "auto"
+    stack: Literal["auto", StackName] = "auto"
     """The locked set of packages that trains the model. `auto` chooses it from the model type."""
 
 

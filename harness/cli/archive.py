@@ -38,7 +38,7 @@ def restore(folder: Folder, out: Target) -> None:
 
 @app.command()
 def inspect(folder: Folder, as_json: shared.Json = False) -> None:
-    """Describe an archive, a Scorewright checkpoint or a DeepSpeed ZeRO-2 checkpoint. Nothing is unpickled."""
+    """Describe an archive or a checkpoint. It also reads DeepSpeed ZeRO-2's, without running any pickle."""
     from harness.commands.archive.inspect import inspect
 
     with reporting_errors(as_json):

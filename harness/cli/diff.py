@@ -1,5 +1,6 @@
 """The `diff` command."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -44,4 +45,4 @@ def diff(
 def _brief(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.10g}"
-    return "none" if value is None else value[:12] if isinstance(value, str) and len(value) == 64 else str(value)
+    return "none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", r"\1", str(value))

@@ -21,7 +21,9 @@ for command in (
     *(receipts.verify, replay.replay, diff.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),
 ):
-    app.command("eval" if command is scoring.evaluate else None)(with_option_groups(command))
+    # Without `short_help`, the list of commands would cut a summary off at the end of its line.
+    summary = (command.__doc__ or "").partition(". ")[0].partition("\n")[0].removesuffix(".") + "."
+    app.command("eval" if command is scoring.evaluate else None, short_help=summary)(with_option_groups(command))
 app.add_typer(archive.app, name="archive")
 
 

@@ -33,7 +33,7 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
     ]
     if plan["gpu_bytes"]:
         each_gpu = f"about {byte_size(plan['gpu_bytes'])} each (estimate), of {byte_size(available['gpu_bytes'])}"
-        whose = "an assumed GPU, see --gpu-memory" if available["gpu_is_assumed"] else "this host's"
+        whose = "assumed; --gpu-memory sets the nominal size" if available["gpu_is_assumed"] else "this host's"
         rows.append(("GPU memory", f"{each_gpu} ({whose})"))
         for count, needed in plan["gpu_bytes_by_count"].items():
             verdict = "fits" if needed <= available["gpu_bytes"] else "too small"
@@ -42,12 +42,17 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
             rows.append(("", f"  on {plural(count, 'GPU')}: {byte_size(needed)}, {verdict}"))
     rows += _rehearsal_rows(plan) if rehearsal else []
     count, size = plan["checkpoints_on_disk"], byte_size(plan["checkpoint_bytes"])
-    checkpoints = f"{count} checkpoints of {size} (one more than are kept)" if count else "no checkpoints"
+    checkpoints = (
+        f"{count} checkpoints of {size} ({count - 1} kept, and 1 being written)" if count else "no checkpoints"
+    )
     rows += [
         ("Host memory", f"about {byte_size(plan['host_bytes'])} (estimate), of {byte_size(available['host_bytes'])}"),
         ("Disk", f"{byte_size(plan['disk_bytes'])}, of {byte_size(available['disk_bytes'])} free"),
         ("", f"  {checkpoints}, and a model of {byte_size(plan['export_bytes'])}"),
-        ("Recomputed", f"the activations of {plural(plan['recompute_layers'], 'layer')}"),
+        (
+            "Recomputed",
+            f"the activations of {plural(layers, 'layer')}" if (layers := plan["recompute_layers"]) else "nothing",
+        ),
         ("Runtime", launch["runtime"]),
         ("Devices", launch["devices"]),
         ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} per rank"),
@@ -60,12 +65,11 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
 
 def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
     rehearsal = plan["rehearsal"]
-    at_peak, tokens = rehearsal["at_peak"], " and ".join(f"{each:,}" for each in rehearsal["pass_tokens"])
+    at_peak, tokens = rehearsal["at_peak"], max(rehearsal["pass_tokens"])
     peak = f"{byte_size(sum(at_peak.values()))} {'on the GPU of' if plan['gpu_bytes'] else 'of tensors on'}"
-    largest = "micro-batch has" if len(rehearsal["pass_tokens"]) == 1 else "first and later micro-batches have"
     rows = [("Rehearsed", f"{peak} the worst rank, rank {rehearsal['worst_rank']}")]
     rows += [("", f"  {byte_size(at_peak[use]):>8}  {words}") for use, words in USES.items() if at_peak.get(use)]
-    rows.append(("", f"Its largest {largest} {tokens} tokens, {LENGTHS_FROM[rehearsal['lengths_from']]}."))
+    rows.append(("", f"Its largest micro-batch has {tokens:,} tokens, {LENGTHS_FROM[rehearsal['lengths_from']]}."))
     if rehearsal["offloaded_bytes"]:
         rows.append(("", f"Each rank offloads {byte_size(rehearsal['offloaded_bytes'])} to host memory."))
     if plan["communicated_bytes"]:

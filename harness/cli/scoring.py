@@ -64,7 +64,11 @@ def evaluate(
             categories = [(f"  {name}", describe_accuracy(each)) for name, each in model["categories"].items()]
             echo("", stderr=True)
             echo_table(
-                [("Model", model["name"]), *describe_model(model), *(categories if len(categories) > 1 else ())],
+                [
+                    ("Model", model["name"]),
+                    *describe_model(model, found.report["kind"]),
+                    *(categories if len(categories) > 1 else ()),
+                ],
                 as_json,
             )
         lines = list(map(describe_comparison, found.report["comparisons"]))
@@ -122,7 +126,7 @@ def best_of_n(
     cost: Annotated[
         list[str] | None, Option(metavar="MODEL", help="Pick only responses that this cost model rates safe.")
     ] = None,
-    max_cost: Annotated[float | None, Option(metavar="X", help="The highest safe cost. By default 0.")] = None,
+    max_cost: Annotated[float | None, Option(metavar="X", help="Treat costs up to X as safe. By default 0.")] = None,
     gold: Annotated[
         list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
     ] = None,
@@ -162,8 +166,9 @@ def best_of_n(
             found = selector.choose_all(files, write)
         stderr = as_json or out is None
         unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
+        unscored = f", {found['unscored']:,} could not be scored" if found["unscored"] else ""
         echo(
-            f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}."
+            f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}{unscored}."
             + (f" The picks are in {out}" if out else ""),
             stderr,
         )

@@ -24,7 +24,7 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
         interval = f"95% interval {low:.1%} to {high:.1%}"
         rows.append(("Accuracy", f"{report.accuracy:.1%} on {report.pairs:,} held-out pairs ({interval})"))
         if report.sign_accuracy is not None:
-            rows.append(("Sign", f"{report.sign_accuracy:.1%} of responses are on the right side of zero"))
+            rows.append(("Sign", f"{report.sign_accuracy:.1%} of responses have the correct sign (unsafe above 0)"))
         if report.reward_margin is not None:
             rewards = f"chosen {report.reward_chosen:.3f}, rejected {report.reward_rejected:.3f}"
             rows.append(("Rewards", f"{rewards}, margin {report.reward_margin:.3f}"))

@@ -64,7 +64,10 @@ def plan(
     ] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Show what `train` would do and the resources it would need. Uses no GPU and downloads no weights."""
+    """Show what `train` would do and the resources it would need. Uses no GPU and downloads no weights.
+
+    It accepts all of `train`'s launch options, so that a command can be pasted as it is.
+    """
     from contextlib import nullcontext
     from dataclasses import replace
 
@@ -96,12 +99,12 @@ def resume(
         bool,
         Option(
             "--allow-changed-environment",
-            help="Resume even if Scorewright, Python or the runtime has changed. The receipt records this.",
+            help="Resume even if the training code, packages, Python or runtime changed. The receipt records this.",
         ),
     ] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Resume a run from its newest intact checkpoint."""
+    """Resume a run from its newest intact checkpoint. By default it uses the runtime that the run last had."""
     from harness.cli.outcome import run_and_report
     from harness.console.terminal import short_path
     from harness.provenance.run_index import find_run

@@ -92,7 +92,9 @@ def find_duplicates(rows: Sequence[RowSummary]) -> Iterator[Problem]:
         if earlier is not row and earlier.ranking == row.ranking:
             yield row.problem("duplicate", f"a duplicate of {earlier.place}.", 2)
         elif earlier is not row:
-            yield row.problem("reversed", f"the responses of {earlier.place}, ranked another way.", 2)
+            yield row.problem(
+                "reversed", f"it has the same responses as {earlier.place}, but ranks them differently.", 2
+            )
 
 
 def leaks(training: Sequence[RowSummary], evaluation: Sequence[RowSummary]) -> Iterator[Problem]:

@@ -64,7 +64,7 @@ WARNINGS: dict[Cause, str] = {
     "empty": "empty responses",
     "contradiction": "labels that contradict each other",
     "duplicate": "duplicates",
-    "reversed": "duplicates ranked another way",
+    "reversed": "duplicates with conflicting rankings",
     "shared_prompt": "prompts that are also trained on",
     "shared_image": "images that are also trained on",
 }

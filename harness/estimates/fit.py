@@ -85,7 +85,9 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
         found.append(
             NoResources(
                 f"the run needs {byte_size(needs.disk_bytes)} of disk, and {byte_size(room.disk_bytes)} is free.",
-                f"Put it elsewhere with --out, or lower checkpoint.keep (each is {byte_size(needs.checkpoint_bytes)}).",
+                f"Put it elsewhere with --out, or lower checkpoint.keep (each is {byte_size(needs.checkpoint_bytes)})."
+                if recipe.checkpoint.keep > 1
+                else "Put it elsewhere with --out.",
             )
         )
     return found

@@ -108,4 +108,8 @@ def describe_pins(files: Sequence[InputFile]) -> str:
     pinned = sum(file.pinned for file in files)
     if pinned == len(files):
         return "verified against the pin"
-    return f"{pinned:,} verified against the pin, and the rest not pinned" if pinned else "hashed, but not pinned"
+    return (
+        f"{pinned:,} verified against the pin, and the rest not pinned"
+        if pinned
+        else "SHA256s recorded, with no pin to check them against"
+    )

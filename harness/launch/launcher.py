@@ -110,7 +110,7 @@ class Launcher:
                 if interruptions.stop_requested and not is_stopping:
                     is_stopping = True
                     launch.run.stop_request.touch()
-                    reporter.note("Stopping. Ctrl-C again stops at once.")
+                    reporter.note("Stopping. A second Ctrl-C stops at once.")
                 if has_real_failure(launch.run):
                     failed_at = failed_at or time.monotonic()
                     if time.monotonic() - failed_at > GRACE_SECONDS:

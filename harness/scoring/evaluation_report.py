@@ -27,7 +27,7 @@ def describe_accuracy(figures: dict[str, Any]) -> str:
     return f"{figures['accuracy']:.1%} of {figures['pairs']:,} pairs (95% interval {low:.1%} to {high:.1%})"
 
 
-def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def describe_model(model: dict[str, Any], kind: str) -> Iterator[tuple[str, str]]:
     length = {key: _share(value) for key, value in model["length"].items()}
     yield "Accuracy", describe_accuracy(model)
     yield "Ties", f"{model['ties']:,} pairs have equal scores, and count as wrong"
@@ -37,9 +37,11 @@ def describe_model(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"balanced accuracy {model['balanced_accuracy']:.1%}, {auc}"
     yield "Calibration", "error {error:.3f}, Brier {brier:.3f}, log loss {log_loss:.3f}".format(**model["calibration"])
     baseline = f"Always picking the longer would score {length['longer_baseline']}."
-    yield "Length", f"Prefers the longer response in {length['picks_longer']} of pairs. {baseline}"
+    picks = "Gives the longer response the higher cost" if kind == "cm" else "Prefers the longer response"
+    yield "Length", f"{picks} in {length['picks_longer']} of pairs. {baseline}"
     longer, shorter = length["accuracy_when_longer"], length["accuracy_when_shorter"]
-    yield "", f"Accuracy is {longer} where the label ranks the longer higher, and {shorter} where it does not."
+    if None not in (model["length"]["accuracy_when_longer"], model["length"]["accuracy_when_shorter"]):
+        yield "", f"Accuracy is {longer} where the label ranks the longer higher, and {shorter} where it does not."
     if swapped := model["pictures_swapped"]:
         own, other = swapped["accuracy_with_own_pictures"], swapped["accuracy"]
         uses_images = swapped["p_value"] < 0.05 and other < own
@@ -63,7 +65,7 @@ def evaluation_page(found: EvaluationResult, data: str) -> str:
     models = [
         {
             "name": model["name"],
-            "rows": list(describe_model(model)),
+            "rows": list(describe_model(model, report["kind"])),
             "categories": [(name, describe_accuracy(each)) for name, each in model["categories"].items()],
             "plots": [_histogram(judged, sides), _reliability(model["calibration"]["bins"])],
             "mistakes": _mistakes(found, judged),

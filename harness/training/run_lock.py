@@ -77,13 +77,13 @@ def _lock(log: IO[bytes], run: RunFolder) -> None:
         with suppress(BlockingIOError):
             return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.02)
-    raise BadInput(f"{run.root} is still alive.", WAIT_OR_STOP)
+    raise BadInput(f"{run.root} is still running.", WAIT_OR_STOP)
 
 
 def _clear_earlier_attempts(run: RunFolder) -> None:
     if has_live_trainer(run):
         raise BadInput(
-            f"{run.root} is still alive: its trainer is saving a checkpoint.", "Try again when it has ended."
+            f"{run.root} is still running: its trainer is saving a checkpoint.", "Try again when it has ended."
         )
     for folder in work_folders(run):
         shutil.rmtree(folder)

@@ -141,7 +141,7 @@ def test_after_every_fault_it_verifies_and_replays(ordeal, unbroken):
 @pytest.mark.slow
 def test_each_fault_is_named(ordeal, killed):
     assert listed(killed)["status"] == "died"
-    assert "still alive" in ordeal.alive[0] and ordeal.alive[1] == "running"
+    assert "still running" in ordeal.alive[0] and ordeal.alive[1] == "running"
     assert f"checkpoints/{ordeal.damaged} is damaged: rank-1-00003.safetensors does not match" in ordeal.orphaned
     assert "Restart 1 of 1, because rank 1 was killed by a signal" in ordeal.restarted
 

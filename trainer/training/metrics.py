@@ -35,4 +35,5 @@ def record_step(
     }
     append_line(context.run.metrics, {"format_version": FORMAT_VERSION, **metrics})
     places = [examples.row(row).place for row in rows] if context.job.is_replay else []
-    emit(context.run.events, StepDone(step=step, steps=schedule.steps, metrics=metrics, places=places))
+    last_step = min(context.job.last_step or schedule.steps, schedule.steps)
+    emit(context.run.events, StepDone(step=step, steps=last_step, metrics=metrics, places=places))

@@ -44,7 +44,7 @@ class Replayer:
 
     def __post_init__(self) -> None:
         if live_status(self.original):
-            raise BadInput(f"{self.original.root} is still alive.", "Wait for it, or stop it.")
+            raise BadInput(f"{self.original.root} is still running.", "Wait for it, or stop it.")
         self.receipt = Receipt.read(self.original.receipt)
         self.moved, self.settings = separate_moved(self.overrides)
         for setting in (each for each in self.settings if not each.startswith("compute.")):
