@@ -30,6 +30,7 @@ TRAINING = Scope(
     # These start a rank, set its environment variables and write its job.
     files=("trainer/__main__.py", "harness/runtimes/launch.py", "harness/training/inputs.py"),
 )
+OUR_PACKAGES = ("core", "harness", "trainer")
 VERSION_FILE = "core/__init__.py"
 
 
@@ -42,7 +43,9 @@ def code_digest(root: Path, scope: Scope) -> str:
         name = waiting.pop()
         if name not in digests and name != VERSION_FILE and (root / name).is_file():
             digests[name], imported = _parse((root / name).read_bytes())
-            waiting += [module.replace(".", "/") + ending for module in imported for ending in (".py", "/__init__.py")]
+            # In an installed wheel, `root` also holds every other package.
+            ours = [module for module in imported if module.partition(".")[0] in OUR_PACKAGES]
+            waiting += [module.replace(".", "/") + ending for module in ours for ending in (".py", "/__init__.py")]
             waiting += [f"{package}/__init__.py" for package in Path(name).parents[:-1]]
     return sha256_of_listing(digests)
 

@@ -45,6 +45,13 @@ def test_an_edit_changes_only_the_digests_of_what_it_can_affect(source, name, ad
         (source / name).write_text(original)
 
 
+def test_other_packages_beside_ours_do_not_count(source):
+    before = code_digest(source, TRAINING)
+    (source / "pydantic").mkdir()
+    (source / "pydantic" / "__init__.py").write_text("from . import main")
+    assert code_digest(source, TRAINING) == before
+
+
 def test_the_digest_sees_indentation_and_types_and_is_the_same_in_every_python(tmp_path):
     def digest(code):
         (tmp_path / "module.py").write_text(code)
