@@ -32,8 +32,13 @@ class Environment:
         If `before` has no digest of its training code, any change to the source or version counts.
         """
         if before.training_sha256 is None:
-            return changes_between(before.values(), replace(self, training_sha256=None).values())
+            return self.all_changes_since(before)
         return changes_between(before.result_values(), self.result_values())
+
+    def all_changes_since(self, before: "Environment") -> list[Change]:
+        """Returns every change, including a new version or source whose training code is the same."""
+        now = replace(self, training_sha256=None) if before.training_sha256 is None else self
+        return changes_between(before.values(), now.values())
 
 
 @dataclass(frozen=True)

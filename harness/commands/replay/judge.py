@@ -34,7 +34,7 @@ class Judge:
         changes = replayed.execution.changes_since(before)
         self.other_hardware += [change for change in changes if _can_change_bits(change, before)]
         self.was_nondeterministic |= bool(before.gpu) and before.compute.get("deterministic") is False
-        self.other_environment += replayed.environment.changes_since(original.environment)
+        self.other_environment += replayed.environment.all_changes_since(original.environment)
 
     @property
     def expects_same_bits(self) -> bool:

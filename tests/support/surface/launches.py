@@ -98,7 +98,7 @@ def replay(study):
 
 
 def tokens(study):
-    """Lists the keys that `check` has once it tokenises."""
+    """Lists the keys that `check` has once it tokenizes."""
     settings = [f"model.source={study / 'base'}", "data.eval=eval.jsonl", *SKIP_FAULTS]
     return keys("check --json, with a model", launch_json("check", "faulty.jsonl", *settings, *VENV))
 
