@@ -40,7 +40,7 @@ def gpus(as_json: shared.Json = False) -> None:
 
 
 def image() -> None:
-    """Build the Docker image for training, unless it already exists, and print its tag."""
+    """Build the training image, unless it already exists, and print its tag."""
     from tempfile import TemporaryDirectory
 
     from harness.gpus.probe import probe
@@ -73,7 +73,7 @@ def pin(
 
 
 def doctor(as_json: shared.Json = False) -> None:
-    """Check the GPU driver, Docker, NVIDIA's container toolkit, the image, disk space and pins, and suggest fixes."""
+    """Check the GPU driver, each runtime, disk space and pins, and suggest fixes."""
 
     from harness.commands.doctor import examine
 

@@ -1,4 +1,4 @@
-"""Checks a run folder or a model folder against its receipt. It needs no torch, Docker or network."""
+"""Checks a run folder or a model folder against its receipt. It needs no torch, runtime or network."""
 
 import os
 from collections import Counter
