@@ -53,7 +53,8 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
     from trainer.prepare.tokenization import prepare
 
-    prepare(job, run, inputs)
+    with job.guard(inputs, "data", "model"):
+        prepare(job, run, inputs)
     return 0
 
 

@@ -28,11 +28,11 @@ def refuse_newer_format(found: object, place: object) -> None:
         )
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with temporary.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with temporary.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
@@ -62,6 +62,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def document_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2) + "\n"
+
+
 class Document(BaseModel):
     format_version: int = FORMAT_VERSION
 
@@ -77,7 +81,7 @@ class Document(BaseModel):
             raise BadInput(f"{path}, key {key}: {first['msg']}.", "Restore it from a good copy.") from error
 
     def write(self, path: Path) -> None:
-        write_atomically(path, json.dumps(self.model_dump(mode="json"), indent=2) + "\n")
+        write_atomically(path, document_text(self.model_dump(mode="json")))
 
 
 def append_line(path: Path, content: dict[str, Any]) -> None:

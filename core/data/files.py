@@ -1,5 +1,7 @@
 """Reads the records of a data file in any supported format."""
 
+from collections.abc import Mapping
+from dataclasses import field
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -24,6 +26,8 @@ class DataFile:
     """The path as given, with symlinks unresolved, so that images are looked up next to a link and not its target."""
     fetch: Callable[[str], object] | None = None
     """For a hub data set: downloads a file that this one refers to."""
+    moved: Mapping[str, Path] = field(default_factory=dict, compare=False)
+    """Where the files are that this one refers to by a path on another host."""
 
     @property
     def has_only_text(self) -> bool:
@@ -35,6 +39,8 @@ class DataFile:
 
     def beside(self, relative: str) -> Path:
         """Returns the path of a file that this one refers to, after downloading it if necessary."""
+        if relative in self.moved:
+            return self.moved[relative]
         if "\\" in relative and not (self.path.parent / relative).exists():  # written on Windows
             relative = relative.replace("\\", "/")
         if self.fetch:

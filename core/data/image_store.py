@@ -10,6 +10,7 @@ from typing import IO
 
 from PIL import Image
 
+from core.base.file_guard import changed_error
 from core.data.files import DataFile
 from core.data.images import ImageProblem, decode_image, upright_size
 from core.data.limits import MAX_IMAGE_BYTES
@@ -20,7 +21,10 @@ STORE_NAME = "images.bin"
 
 def load_image(store: Path, image: StoredImage) -> Image.Image:
     with store.open("rb") as file:
-        return decode_image(os.pread(file.fileno(), image.length, image.offset))
+        encoded = os.pread(file.fileno(), image.length, image.offset)
+    if hashlib.sha256(encoded).hexdigest() != image.sha256:
+        raise changed_error(store.resolve())
+    return decode_image(encoded)
 
 
 class ImageStoreWriter:

@@ -1,6 +1,8 @@
 """Defines a checkpoint's files, and checks their integrity. docs/checkpoints.md describes the format."""
 
+from core.recipe.schema import ShardBytes
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -39,6 +41,18 @@ class CheckpointState(Document):
     """By role, how many optimizer updates each trained model has had. A missing role has had one per step."""
     algorithm: dict[str, JsonValue] = {}
     """The algorithm's `state_dict()`."""
+    shard_bytes: ShardBytes | None = None
+    """The `checkpoint.shard_bytes` that it was cut by, which a resume may change. Older checkpoints lack it."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    hashes: dict[str, str]
+    """The SHA256 of each file, from the manifest."""
+    problems: list[str]
+    """Everything that is wrong with it. It is intact if there is nothing."""
 
 
 def folder_of(checkpoints: Path, step: int) -> Path:
@@ -61,18 +75,13 @@ def parse_piece_name(name: str) -> tuple[str, int]:
     return parameter, int(start)
 
 
-def checkpoint_problems(folder: Path, run: str) -> list[str]:
-    """Returns everything that is wrong with a checkpoint of this run. An empty list means that it is intact."""
+def verify_checkpoint(checkpoints: Path, step: int, run: str) -> Checkpoint:
+    """Checks a checkpoint against its manifest, and that it belongs to this step of this run."""
+    folder = folder_of(checkpoints, step)
+    hashes: dict[str, str] = {}
     try:
-        expected = CheckpointManifest.read(folder / MANIFEST).files
-        present = {path.name: path for path in folder.iterdir() if path.is_file() and path.name != MANIFEST}
-        found = sha256_of_files({name: path for name, path in present.items() if name in expected})
-        problems = [f"{name} is missing" for name in sorted({*expected, STATE} - present.keys())]
-        problems += [f"{name} does not match its hash" for name in found if found[name] != expected[name]]
-        problems += [f"{name} is not in the manifest" for name in present if _is_loaded(name) and name not in expected]
-        if problems:
-            return problems
-        state = CheckpointState.read(folder / STATE)
+        hashes = CheckpointManifest.read(folder / MANIFEST).files
+        problems = _damage(folder, hashes) or _wrong_owner(CheckpointState.read(folder / STATE), step, run)
     except NewerFormat:
         raise
     except BadInput as error:
@@ -81,15 +90,28 @@ def checkpoint_problems(folder: Path, run: str) -> list[str]:
             raise BadInput(
                 error.problem, "Make it readable, or move that checkpoint away to use an older one."
             ) from error
-        return [error.problem.rstrip(".")]
+        problems = [error.problem.rstrip(".")]
+    return Checkpoint(folder, step, hashes, problems)
+
+
+def _damage(folder: Path, expected: dict[str, str]) -> list[str]:
+    present = {path.name: path for path in folder.iterdir() if path.is_file() and path.name != MANIFEST}
+    found = sha256_of_files({name: path for name, path in present.items() if name in expected})
+    problems = [f"{name} is missing" for name in sorted({*expected, STATE} - present.keys())]
+    problems += [f"{name} does not match its hash" for name in found if found[name] != expected[name]]
+    unlisted = (name for name in present if (name == STATE or is_shard(name)) and name not in expected)
+    return problems + [f"{name} is not in the manifest" for name in unlisted]
+
+
+def _wrong_owner(state: CheckpointState, step: int, run: str) -> list[str]:
     if state.run != run:
         return ["it belongs to another run"]
-    return [] if folder == folder_of(folder.parent, state.step) else [f"it holds step {state.step}"]
+    return [] if state.step == step else [f"it holds step {state.step}"]
 
 
 def shard_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("rank-*.safetensors"))
+    return sorted(path for path in folder.iterdir() if is_shard(path.name))
 
 
-def _is_loaded(name: str) -> bool:
-    return name == STATE or (name.startswith("rank-") and name.endswith(".safetensors"))
+def is_shard(name: str) -> bool:
+    return name.startswith("rank-") and name.endswith(".safetensors")

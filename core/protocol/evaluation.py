@@ -1,5 +1,6 @@
 """eval.json: the last evaluation, with the earlier ones as its history."""
 
+from typing import Any
 from pydantic import BaseModel
 
 from core.base.documents import Document, OmittedIfNone
@@ -24,3 +25,6 @@ class Evaluation(BaseModel):
 
 class EvaluationReport(Evaluation, Document):
     history: list[Evaluation]
+
+    def figures(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"history", "format_version"})

@@ -1,8 +1,11 @@
 """job.json: what the harness asks the trainer to do."""
 
+from pathlib import Path
+
 from pydantic import BaseModel
 
 from core.base.documents import Document
+from core.base.file_guard import FileGuard
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.schema import Kind, Recipe
@@ -43,6 +46,18 @@ class Scoring(BaseModel):
     serving: Serving | None = None
 
 
+class ReplayPlan(BaseModel):
+    """What a replay does differently from the run that it repeats."""
+
+    last_step: int
+    last_evaluation: int | None = None
+    """It evaluates wherever the run did, up to this step. With None it never evaluates."""
+    hashed_checkpoints: dict[int, int] = {}
+    """The steps at which to hash a checkpoint without storing its shards, each with its `checkpoint.shard_bytes`."""
+    saves_last: bool = False
+    """Whether to store a checkpoint of `last_step`, for the next segment to start from."""
+
+
 class Job(Document):
     kind: Kind
     recipe: Recipe
@@ -55,12 +70,16 @@ class Job(Document):
     builds_model: bool = False
     start_step: int = 0
     """The step of the checkpoint to resume from, which the harness has verified. 0 starts from the base model."""
-    last_step: int | None = None
-    """Set only in a replay: the step to stop at. A replay evaluates only after the original run's final step."""
+    checkpoint_hashes: dict[str, str] = {}
+    """The SHA256 of each of that checkpoint's files."""
+    input_hashes: dict[str, str] = {}
+    """The SHA256 that the harness found for each input, by its name in the inputs folder."""
+    replay: ReplayPlan | None = None
     scoring: Scoring | None = None
     """Set if the job scores rows instead of training."""
     rehearsal: Rehearsal | None = None
 
-    @property
-    def is_replay(self) -> bool:
-        return self.last_step is not None
+    def guard(self, inputs: Path, *folders: str) -> FileGuard:
+        """Returns a guard over the hashed inputs in these subfolders."""
+        hashes = self.input_hashes.items()
+        return FileGuard({inputs / name: digest for name, digest in hashes if name.partition("/")[0] in folders})

@@ -5,6 +5,8 @@ from pathlib import Path
 
 PREPARATION, BUILT_MODEL = "preparation.json", "tiny-llava"
 """Names inside `RunFolder.prepared`."""
+REFERENCE_NAME = "reference.json"
+"""The file inside `RunFolder.reference`."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,14 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
+
+    @property
+    def sources(self) -> Path:
+        return self.root / "source"
+
+    def source_archive(self, sha256: str) -> Path:
+        """Scorewright's source as an attempt ran it, named by its digest."""
+        return self.sources / f"{sha256}.zip"
 
     @property
     def log(self) -> Path:

@@ -9,6 +9,7 @@ POLICIES: tuple[Kind, ...] = ("sft", "dpo")
 """The kinds that train a language model. The others train a scorer."""
 StackName = Literal["transformers-4.48"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
@@ -129,7 +130,7 @@ class CheckpointSection(Section):
     """How many of the newest checkpoints to keep. 0 saves none, even at a stop or at the end."""
     keep_best: bool = False
     """Also export the epoch with the best held-out accuracy, as best-model/."""
-    shard_bytes: Annotated[int, Field(ge=1024, le=10**9)] = 500_000_000
+    shard_bytes: ShardBytes = 500_000_000
 
 
 class ComputeSection(Section):

@@ -18,6 +18,9 @@ KindArgument = Annotated[
     KindName, Argument(metavar="KIND", help="rm: a reward model. cm: a safety cost model. sft or dpo: a policy.")
 ]
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
+ArtifactsArgument = Annotated[
+    Path, Argument(metavar="RUN", help="A run folder, a model folder, a bundle, or a receipt.json by itself.")
+]
 Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Recipe keys, such as train.epochs=1.")]
 ResumeOverrides = Annotated[
     list[str] | None,
@@ -27,7 +30,14 @@ RecipeOption = Annotated[
     str | None,
     Option(
         metavar="NAME|FILE",
-        help="tiny (the default), llava-1.5-7b, llava-1.5-7b-lora, smolvlm-256m, smollm2-135m, or a YAML file.",
+        help="tiny (the default), llava-1.5-7b, llava-1.5-7b-lora, smolvlm-256m, smollm2-135m, a YAML file, or an earlier run's receipt.",
+    ),
+]
+SourceOption = Annotated[
+    str | None,
+    Option(
+        metavar="recorded|DIR",
+        help="Run the release that made the run, from the source kept beside it or from a checkout. It has no sandbox.",
     ),
 ]
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]

@@ -23,7 +23,7 @@ MAX_NAMED = 3
 
 
 def verify(
-    folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, or a model folder.")],
+    folder: Annotated[Path, Argument(metavar="RUN", help="A run folder, a model folder or a bundle.")],
     overrides: MovedInputs = None,
     key: Annotated[Path | None, Option(metavar="FILE", help="Require a valid signature by this public key.")] = None,
     as_json: shared.Json = False,
@@ -33,14 +33,12 @@ def verify(
 
     from harness.console.units import plural
     from harness.provenance import verify as verifying
-    from harness.provenance.input_locations import MOVABLE, separate_moved
+    from harness.provenance.input_locations import only_moved
     from harness.provenance.run_index import find_receipt_folder
     from harness.receipts.signing import load_public_key
 
     with reporting_errors(as_json):
-        moved, others = separate_moved(overrides or [])
-        if others:
-            raise BadInput(f"{others[0]} is not the path of an input.", f"`verify` accepts {', '.join(MOVABLE)}.")
+        moved = only_moved(overrides or [], "verify")
         found = verifying.verify(find_receipt_folder(folder), load_public_key(key) if key else None, moved)
         rows = [("Checked", each) for each in _grouped(found.checked)]
         for reason in dict.fromkeys(found.unchecked.values()):
@@ -94,8 +92,7 @@ def sign(
 
     with reporting_errors():
         run, signer = find_receipt_folder(folder), signing.load_private_key(key)
-        if differences := verifying.verify(run, None, {}).differences:
-            lines = [f"{name} {why}." for name, why in differences.items()]
+        if lines := verifying.verify(run, None, {}).sentences():
             raise RunFailed(f"the run does not match its receipt, so it was not signed.\n{listing(lines)}")
         signing.sign(run, signer)
         echo(f"Signed with the key {signer.public_key.keyid[:16]}, in {short_path(run.envelope)}")

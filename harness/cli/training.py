@@ -102,6 +102,7 @@ def resume(
             help="Resume even if the training code, packages, Python or runtime changed. The receipt records this.",
         ),
     ] = False,
+    source: shared.SourceOption = None,
     as_json: shared.Json = False,
 ) -> None:
     """Resume a run from its newest intact checkpoint. By default it uses the runtime that the run last had."""
@@ -109,6 +110,7 @@ def resume(
     from harness.console.terminal import short_path
     from harness.provenance.run_index import find_run
     from harness.receipts.statement import Receipt
+    from harness.training.resume.recorded import resume_with_source
     from harness.training.resume.request import resume_request
 
     with reporting_errors(as_json) as document:
@@ -125,6 +127,10 @@ def resume(
             if as_json:
                 echo_json(document | {"status": "finished"})
             return
+        if source:
+            switches = {"--allow-changed-environment": allow_changed_environment, "--json": as_json}
+            words = [*(overrides or []), *options.flags(), *(flag for flag, is_set in switches.items() if is_set)]
+            resume_with_source(source, found, receipt, words, PlainReporter())
         run = RunFolder(found.root, options.node_rank or 0, attempt=len(receipt.record.attempts) + 1)
         request = resume_request(run, receipt, overrides or [], options, PlainReporter())
         if allow_changed_environment:

@@ -1,5 +1,6 @@
 """`scorewright export`: copies a verified model, or converts it to Safe RLHF-V's layout. It needs no torch."""
 
+from core.base.file_guard import FileGuard
 import secrets
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from core.base.errors import BadInput, listing
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from harness.inputs.model import model_folder
 from harness.provenance.run_index import find_receipt_folder
-from harness.provenance.verify import output_differences
+from harness.provenance.verify import Verification, export_files
 
 Format = Literal["safe-rlhf-v", "transformers", "peft"]
 
@@ -33,16 +34,19 @@ def export(given: Path, format: Format, out: Path) -> None:
             "Safe RLHF-V's layout is for LLaVA reward and cost models.",
             "This model loads in plain transformers: use --format transformers.",
         )
-    if damage := output_differences(run, "adapter" if format == "peft" else "model"):
+    files, found = export_files(run, "adapter" if format == "peft" else "model"), Verification()
+    found.compare(files)
+    if damage := found.sentences():
         raise BadInput(f"the run does not match its receipt.\n{listing(damage)}", "Restore it from a good copy.")
 
     temporary = out.absolute().with_name(f".{out.absolute().name}.{secrets.token_hex(4)}")
     try:
-        if format == "safe-rlhf-v":
-            temporary.mkdir(parents=True)
-            write_safe_rlhf_v(source, temporary)
-        else:
-            shutil.copytree(source, temporary)
+        with FileGuard(dict(files.values())):
+            if format == "safe-rlhf-v":
+                temporary.mkdir(parents=True)
+                write_safe_rlhf_v(source, temporary)
+            else:
+                shutil.copytree(source, temporary)
         temporary.rename(out)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)

@@ -1,5 +1,9 @@
 """Fetches and verifies a run's data, and stages its rows on the host or reuses them from the cache."""
 
+from typing import Self
+from harness.receipts.statement import Receipt
+from collections.abc import Mapping
+from dataclasses import field, replace
 import errno
 import hashlib
 import json
@@ -24,8 +28,9 @@ from harness.console.units import plural
 from harness.data.row_store import SUMMARY_NAME, ImageFile, StagedData, stage_data
 from harness.host.cache import Cache, cache_key
 from harness.host.code_digests import STAGING, code_digest
+from harness.host.input_files import InputFile, guard_of
 from harness.host.paths import PACKAGES
-from harness.host.pins import InputFile, describe_pins, refuse_if_changed
+from harness.host.pins import describe_pins
 from harness.inputs.data import DataSource, open_data
 
 Files = dict[Split, list[DataFile]]
@@ -41,7 +46,30 @@ class GatheredData:
     revision: str | None
     staged: StagedData
     folder: Path
+    rows: list[InputFile]
+    """The staged train.jsonl and eval.jsonl in `folder`."""
     key: str
+
+
+@dataclass(frozen=True)
+class RecordedData:
+    """How an earlier attempt or run knew the same data. Outputs name their rows' files, so the names must hold."""
+
+    names: Mapping[Split, list[str]]
+    moved_images: Mapping[str, Mapping[str, Path]]
+
+    @classmethod
+    def of(cls, receipt: Receipt, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
+        return cls({split: list(receipt.inputs_in(f"data/{split}")) for split in SPLITS}, moved_images)
+
+    def applied_to(self, split: Split, files: list[DataFile]) -> list[DataFile]:
+        names = self.names[split]
+        if len(names) != len(files):  # the hashes will show that this is other data
+            return files
+        return [
+            replace(file, name=name, moved=self.moved_images.get(f"{split}/{name}", {}))
+            for name, file in zip(names, files, strict=True)
+        ]
 
 
 def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> dict[Split, DataSource]:
@@ -56,9 +84,11 @@ def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> di
     return {split: opened for split in SPLITS if (opened := open_data(settings, split, reporter))}
 
 
-def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter) -> GatheredData:
+def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter, recorded: RecordedData | None = None) -> GatheredData:
     sources = open_sources(reader.recipe.data, scratch, reporter)
     files = {split: sources[split].files() if split in sources else [] for split in SPLITS}
+    if recorded:
+        files = {split: recorded.applied_to(split, files[split]) for split in SPLITS}
     if both := {file.path.resolve() for file in files["train"]} & {file.path.resolve() for file in files["eval"]}:
         raise BadInput(
             f"data.train and data.eval both hold {min(both)}.",
@@ -68,7 +98,10 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
         reader.check_columns(file)
 
     reporter.stage("Checking the data")
-    verified = {split: source.verified_files() for split, source in sources.items()}
+    verified = {
+        split: [replace(each, name=file.name) for each, file in zip(source.verified_files(), files[split], strict=True)]
+        for split, source in sources.items()
+    }
     key, folder = _find_or_stage(files, verified, reader, cache, reporter)
     staged = StagedData.read(folder / SUMMARY_NAME)
     for split in (each for each in sources if not staged.splits[each].counts.read):
@@ -83,7 +116,8 @@ def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Rep
     for note in staged.notes:
         reporter.note(note)
     revision = next((source.place.revision for source in sources.values() if source.place.revision), None)
-    return GatheredData(verified, images, revision, staged, folder, key)
+    rows = cache.files(folder, *(f"{split}.jsonl" for split in SPLITS))
+    return GatheredData(verified, images, revision, staged, folder, rows, key)
 
 
 def _find_or_stage(
@@ -109,9 +143,9 @@ def _find_or_stage(
             return key, folder
     try:
         folder = cache.new_folder()
-        staged = stage_data(files, reader, folder)
+        with guard_of(file for each in verified.values() for file in each):
+            staged = stage_data(files, reader, folder)
         staged.write(folder / SUMMARY_NAME)
-        refuse_if_changed(file for each in verified.values() for file in each)
         listed = cache.new_folder()
         (listed / IMAGES_NAME).write_text(json.dumps([each.model_dump() for each in staged.images]))
         cache.publish(files_key, listed)
@@ -131,6 +165,13 @@ def _current_hash(data_file: DataFile, image: ImageFile) -> str | None:
         return None
 
 
+def image_name(image: ImageFile) -> str:
+    """Returns an image's name in the receipt. An absolute or distant path may hold a user's name, so it is left out."""
+    name = posixpath.normpath(posixpath.join(posixpath.dirname(image.data_file), image.written.replace("\\", "/")))
+    is_distant = name.startswith(("/", "../../"))
+    return f"elsewhere/{(image.sha256 or '')[:12]}-{posixpath.basename(name)}" if is_distant else name
+
+
 def _image_files(staged: StagedData, split: Split, files: list[DataFile], source: DataSource) -> list[InputFile]:
     by_name = {file.name: file for file in files}
     found, problems = {}, []
@@ -138,14 +179,11 @@ def _image_files(staged: StagedData, split: Split, files: list[DataFile], source
         if image.sha256 is None:
             continue
         path = by_name[image.data_file].beside(image.written)
-        name = posixpath.normpath(posixpath.join(posixpath.dirname(image.data_file), image.written.replace("\\", "/")))
         pinned = source.pinned_hash(path)
         if pinned not in (None, image.sha256):
             problems.append(f"{path} does not match its pin.\n  expected {pinned}\n  found    {image.sha256}")
-        # The name goes into the receipt, and an absolute or distant path may contain a user's name.
-        name = f"elsewhere/{image.sha256[:12]}-{path.name}" if name.startswith(("/", "../../")) else name
-        state = path.stat()
-        found[name] = InputFile(name, path, image.sha256, pinned is not None, state.st_size, state.st_mtime_ns)
+        name = image_name(image)
+        found[name] = InputFile(name, path, image.sha256, path.stat().st_size, None, pinned is not None)
     if problems:
         raise BadInput(listing(problems), "Fetch them again. If the change is intended, run `scorewright pin`.")
     return list(found.values())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from core.data.rows import SPLITS
 from core.protocol.job import Job
 from core.protocol.observations import InstalledSoftware
 from core.protocol.preparation import Preparation
@@ -11,8 +12,8 @@ from core.recipe.schema import TINY_MODEL, Kind, Recipe
 from harness.data.staging import GatheredData
 from harness.host.cache import Cache, cache_key
 from harness.host.code_digests import TOKENIZING, code_digest
-from harness.host.pins import InputFile, hash_and_verify, refuse_if_changed
-from harness.inputs.model import SETTINGS_FILES, model_inputs, open_model
+from harness.host.input_files import InputFile, hash_files, in_folder
+from harness.inputs.model import SETTINGS_FILES, open_model
 from harness.launch.launcher import Launcher
 
 
@@ -20,6 +21,7 @@ from harness.launch.launcher import Launcher
 class Prepared:
     preparation: Preparation
     folder: Path
+    examples: list[InputFile]
     key: str
 
 
@@ -28,16 +30,17 @@ def prepare(
 ) -> Prepared:
     recipe, owner = job.recipe, launcher.owner
     settings = recipe.data.max_length, recipe.data.too_long == "truncate", recipe.loss.ties == "train"
-    tokenizer = {file.name: file.sha256 for file in model if file.name in SETTINGS_FILES}
+    settings_files = [file for file in model if file.name in SETTINGS_FILES]
+    tokenizer = {file.name: file.sha256 for file in settings_files}
     code = code_digest(owner.source.folder, TOKENIZING), software.python, software.packages_sha256
     key = cache_key("tokens", data.key, tokenizer, settings, recipe.model.image_splitting, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")
-        launcher.run("prepare", job, {"data": data.folder, **model_inputs(model)})
+        launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files))
         owner.interruptions.raise_if_asked()
-        refuse_if_changed(model)
         folder = cache.adopt(key, owner.run.prepared)
-    return Prepared(Preparation.read(folder / PREPARATION), folder, key)
+    examples = cache.files(folder, *(f"{split}.arrow" for split in SPLITS))
+    return Prepared(Preparation.read(folder / PREPARATION), folder, examples, key)
 
 
 def prepare_without_weights(
@@ -45,6 +48,6 @@ def prepare_without_weights(
 ) -> Prepared:
     """Tokenizes for a command that does not train, fetching only the model's config and tokenizer."""
     is_built, reporter = recipe.model.source == TINY_MODEL, launcher.owner.reporter
-    files = [] if is_built else hash_and_verify(open_model(recipe.model, reporter).settings_files(), {}, ())
+    files = [] if is_built else hash_files(open_model(recipe.model, reporter).settings_files())
     job = Job(kind=kind, recipe=recipe, builds_model=is_built)
     return prepare(launcher, job, data, files, cache, launcher.probe_software(job))

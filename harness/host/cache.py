@@ -12,12 +12,13 @@ import secrets
 import shutil
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from core.base.documents import Document
 from core.base.errors import BadInput
-from core.base.hashing import sha256_of_files
 from harness.console.reporter import Reporter
+from harness.host.input_files import InputFile, hash_files
 from harness.host.paths import cache_folder
 
 READY, LOCK, CONTENT = "ready.json", "lock", "content"
@@ -40,6 +41,7 @@ class Cache(ExitStack):
     def __init__(self, fallback: Path, reporter: Reporter) -> None:
         super().__init__()
         self._limit = _limit_bytes()
+        self._files: dict[Path, list[InputFile]] = {}
         self.folder = cache_folder() / "prepared"
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's data
@@ -52,12 +54,18 @@ class Cache(ExitStack):
         entry = self.folder / key
         with ExitStack() as held, suppress(OSError, BadInput):
             fcntl.flock(held.enter_context((entry / LOCK).open("rb")), fcntl.LOCK_SH)
-            if Ready.read(entry / READY).files == sha256_of_files(_files_in(entry)):
+            ready, files = Ready.read(entry / READY), _hash_content(entry)
+            if ready.files == _ready(files).files:
                 os.utime(entry / LOCK)
                 self.push(held.pop_all())
+                self._files[entry / CONTENT] = files
                 return entry / CONTENT
         _remove_if_unused(entry)
         return None
+
+    def files(self, content: Path, *names: str) -> list[InputFile]:
+        """Returns files of a folder that `find` or `publish` gave, with the hashes that they had then."""
+        return [file for file in self._files[content] if file.name in names]
 
     def new_folder(self) -> Path:
         """Returns an empty folder for the caller to fill and `publish`. If never published, it is deleted on close."""
@@ -68,12 +76,11 @@ class Cache(ExitStack):
         return entry / CONTENT
 
     def publish(self, key: str, content: Path) -> Path:
-        entry, files = content.parent, _files_in(content.parent)
-        Ready(files=sha256_of_files(files), size=sum(path.stat().st_size for path in files.values())).write(
-            entry / READY
-        )
+        entry, files = content.parent, _hash_content(content.parent)
+        _ready(files).write(entry / READY)
         with suppress(OSError):  # if another run published this key first, keep using the private copy
             entry = entry.rename(self.folder / key)
+        self._files[entry / CONTENT] = [replace(file, path=entry / CONTENT / file.name) for file in files]
         self._prune()
         return entry / CONTENT
 
@@ -108,8 +115,13 @@ def _limit_bytes() -> float:
         raise BadInput(f"SCOREWRIGHT_CACHE_GB is {given!r}.", "Set it to a number, such as 20.") from None
 
 
-def _files_in(entry: Path) -> dict[str, Path]:
-    return {path.relative_to(entry).as_posix(): path for path in (entry / CONTENT).rglob("*") if path.is_file()}
+def _hash_content(entry: Path) -> list[InputFile]:
+    paths = (path for path in (entry / CONTENT).rglob("*") if path.is_file())
+    return hash_files({path.relative_to(entry / CONTENT).as_posix(): path for path in paths})
+
+
+def _ready(files: list[InputFile]) -> Ready:
+    return Ready(files={f"{CONTENT}/{file.name}": file.sha256 for file in files}, size=sum(file.size for file in files))
 
 
 def _remove_if_unused(entry: Path) -> None:

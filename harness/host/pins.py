@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,8 +10,8 @@ from pydantic import Field
 
 from core.base.documents import Document
 from core.base.errors import BadInput, listing
-from core.base.hashing import sha256_of_files
 from core.recipe.sources import is_local
+from harness.host.input_files import InputFile, hash_files
 from harness.host.paths import PINS
 
 PinKind = Literal["models", "data"]
@@ -26,16 +26,6 @@ class Manifest(Document):
     files: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
     facts: dict[str, Any] = {}
     """What `plan` needs before any download: a model's config, or a data set's rows."""
-
-
-@dataclass(frozen=True)
-class InputFile:
-    name: str
-    path: Path
-    sha256: str
-    pinned: bool
-    size: int
-    modified_ns: int
 
 
 def built_in_manifests(shelf: PinKind) -> dict[str, Manifest]:
@@ -83,25 +73,13 @@ def hash_and_verify(files: dict[str, Path], expected: dict[str, str], must_be_pi
     hint = "Fetch the files again. If the change is intended, write a new manifest with `scorewright pin`."
     if problems:
         raise BadInput(listing(problems), hint)
-    before = {name: path.stat() for name, path in files.items()}
-    found = sha256_of_files(files)
+    found = {file.name: file for file in hash_files(files)}
     for name, digest in expected.items():
-        if found[name] != digest:
-            problems.append(f"{files[name]} does not match its pin.\n  expected {digest}\n  found    {found[name]}")
+        if (actual := found[name].sha256) != digest:
+            problems.append(f"{files[name]} does not match its pin.\n  expected {digest}\n  found    {actual}")
     if problems:
         raise BadInput(listing(problems), hint)
-    return [
-        InputFile(name, path, found[name], name in expected, before[name].st_size, before[name].st_mtime_ns)
-        for name, path in files.items()
-    ]
-
-
-def refuse_if_changed(files: Iterable[InputFile]) -> None:
-    """Raises if a file's size or mtime changed since it was hashed, which can be hours before it is loaded."""
-    for file in files:
-        now = file.path.stat() if file.path.exists() else None
-        if now is None or (now.st_size, now.st_mtime_ns) != (file.size, file.modified_ns):
-            raise BadInput(f"{file.path} changed after it was hashed.", "Start again once nothing is writing to it.")
+    return [replace(file, pinned=name in expected) for name, file in found.items()]
 
 
 def describe_pins(files: Sequence[InputFile]) -> str:

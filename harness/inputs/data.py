@@ -16,7 +16,8 @@ from core.recipe.schema import TINY_DATA, DataSection
 from core.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
 from harness.console.reporter import Reporter
 from harness.console.units import plural
-from harness.host.pins import InputFile, Manifest, find_manifest, hash_and_verify
+from harness.host.input_files import InputFile
+from harness.host.pins import Manifest, find_manifest, hash_and_verify
 from harness.inputs.hub import HubRepo, open_hub_repo
 from harness.inputs.places import Folder, Place, open_folder
 

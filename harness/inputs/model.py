@@ -16,7 +16,8 @@ from core.recipe.schema import TINY_MODEL, ModelSection
 from core.recipe.sources import is_local
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size
-from harness.host.pins import InputFile, Manifest, find_manifest, hash_and_verify
+from harness.host.input_files import InputFile
+from harness.host.pins import Manifest, find_manifest, hash_and_verify
 from harness.inputs.hub import open_hub_repo
 from harness.inputs.places import Place, open_folder
 from harness.receipts.statement import OUR_FIELD, Receipt
@@ -160,7 +161,3 @@ def _subjects_of(receipt: Path) -> dict[str, str]:
         return {}
     subjects = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
     return {name.removeprefix("model/"): digest for name, digest in subjects.items() if name.startswith("model/")}
-
-
-def model_inputs(files: list[InputFile], folder: str = "model") -> dict[str, Path]:
-    return {f"{folder}/{file.name}": file.path for file in files}

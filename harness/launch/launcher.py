@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from core.base.errors import RunFailed, Stopped
+from core.base.errors import BadInput, RunFailed, Stopped
 from core.protocol.events import Launched
 from core.protocol.job import Job
 from core.protocol.observations import InstalledSoftware
@@ -15,10 +15,11 @@ from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from harness.console.reporter import EventReporter
 from harness.gpus.reservation import Reservation, reserve
+from harness.host.input_files import InputFile, refuse_if_changed
 from harness.host.signals import Interruptions
 from harness.host.source import StagedSource
 from harness.host.stacks import Stack
-from harness.launch.failures import first_cause, has_real_failure, oom_kills
+from harness.launch.failures import Crash, first_cause, has_real_failure, oom_kills
 from harness.launch.nodes import Peers
 from harness.launch.placement import Placement
 from harness.runtimes.base import GpuHost
@@ -66,19 +67,26 @@ class Launcher:
         self,
         stage: Stage,
         job: Job,
-        inputs: Mapping[str, Path],
+        inputs: Mapping[str, Path | InputFile],
         devices: Reservation = NO_GPUS,
         published: tuple[str, int] | None = None,
     ) -> None:
-        """Runs a stage to its end. Raises the root cause if it fails, or `Stopped` if the user stops it."""
+        """Runs a stage to its end. Raises the root cause if it fails, or `Stopped` if the user stops it.
+
+        The trainer checks that what it reads from an `InputFile` has that file's hash.
+        """
         run, interruptions = self.owner.run, self.owner.interruptions
+        hashed = {name: each for name, each in inputs.items() if isinstance(each, InputFile)}
+        refuse_if_changed(hashed.values())
         for folder in (run.failures, run.observations):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
         placed = {"gpu_uuids": devices.uuids, "allow_unpinned": self._placement.allow_unpinned}
-        job.model_copy(update=placed).write(run.job)
+        hashes = {name: file.sha256 for name, file in hashed.items()}
+        job.model_copy(update={**placed, "input_hashes": hashes}).write(run.job)
+        paths = {name: each.path if isinstance(each, InputFile) else each for name, each in inputs.items()}
         needs_network = stage == "train" and job.cluster.nodes > 1
-        launch = Launch(stage, run, dict(inputs), devices.uuids, devices.lock_descriptors, needs_network, published)
+        launch = Launch(stage, run, paths, devices.uuids, devices.lock_descriptors, needs_network, published)
         oom_kills_before = oom_kills()
         with interruptions.deferred():
             exit_code = self._follow(launch)
@@ -91,6 +99,9 @@ class Launcher:
             if interruptions.stop_requested and not has_real_failure(run):
                 raise Stopped("the run was stopped while it was starting.")
             error = self.owner.peers.root_cause(first_cause(run, exit_code, oom_kills() - oom_kills_before))
+            if isinstance(error, Crash | BadInput):
+                # The trainer does not know a file's path on the host, and dies of SIGBUS if a mapped one is cut short.
+                refuse_if_changed(hashed.values())
             if isinstance(error, RunFailed) and not error.hint and (log := self.owner.keep_log()):
                 error.hint = f"The full log is {log}."
             raise error

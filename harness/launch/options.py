@@ -32,10 +32,14 @@ class LaunchOptions(DeviceOptions):
     sign_key: Path | None = None
     wandb: str | None = None
 
-    def words(self) -> list[str]:
-        """Returns the non-default flags, for the receipt. --master and --sign-key are private, and are left out."""
+    def flags(self, left_out: tuple[str, ...] = ()) -> list[str]:
+        """Returns the flags that differ from their defaults."""
         words = []
         for name, value in vars(self).items():
-            if value != getattr(LaunchOptions, name) and name not in ("master", "sign_key"):
+            if value != getattr(LaunchOptions, name) and name not in left_out:
                 words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
         return words
+
+    def words(self) -> list[str]:
+        """Returns the flags for the receipt. --master and --sign-key are private, and are left out."""
+        return self.flags(left_out=("master", "sign_key"))

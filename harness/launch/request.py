@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from core.base.documents import Document
-from core.protocol.job import Cluster
+from core.protocol.checkpoint import Checkpoint
+from core.protocol.job import Cluster, ReplayPlan
 from core.recipe.schema import Kind, Recipe
 from harness.gpus.selection import GpuRequirements
 from harness.launch.placement import Placement
@@ -15,9 +16,19 @@ class Replay(BaseModel):
     """A range of another run's steps, to be trained again."""
 
     receipt: Path
-    start_step: int
-    last_step: int
-    checkpoint: Path | None
+    plan: ReplayPlan
+    checkpoint: Checkpoint | None
+    moved_images: dict[str, dict[str, Path]] = {}
+    """By split and data file, as in `train/pairs.jsonl`: where each image is that is not where the file says."""
+
+
+class Origin(BaseModel):
+    """The receipt that a new run takes its recipe from."""
+
+    invocation: str
+    receipt_sha256: str
+    inputs: dict[str, str]
+    """The hashes of that run's inputs, apart from those that the command line replaces."""
 
 
 class Request(Document):
@@ -36,6 +47,7 @@ class Request(Document):
     sign_key: Path | None = None
     wandb: str | None = None
     replay: Replay | None = None
+    origin: Origin | None = None
 
     @property
     def gpu_requirements(self) -> GpuRequirements:

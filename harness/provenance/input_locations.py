@@ -1,5 +1,9 @@
 """Finds, on this machine, the inputs that a receipt names."""
 
+from collections.abc import Sequence
+from core.base.errors import listing
+from harness.console.units import plural
+from harness.provenance.artifacts import Artifacts
 import glob
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +27,13 @@ def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
     return moved, [override for override in overrides if override.partition("=")[0] not in moved]
 
 
+def only_moved(overrides: list[str], command: str) -> Sources:
+    moved, others = separate_moved(overrides)
+    if others:
+        raise BadInput(f"{others[0]} is not the path of an input.", f"`{command}` accepts {', '.join(MOVABLE)}.")
+    return moved
+
+
 def known_sources(run: RunFolder, receipt: Receipt) -> Sources:
     """Returns each input's location from local.json, falling back to the working directory, as a copied run needs."""
     here = {key: name and anchor_source(key, name, Path.cwd()) for key, name in sources_of(receipt.recipe).items()}
@@ -33,6 +44,38 @@ def known_sources(run: RunFolder, receipt: Receipt) -> Sources:
         else stored.get(key)
         for key in here
     }
+
+
+def locate_inputs(artifacts: Artifacts, moved: Sources) -> Sources:
+    """Returns `moved` with the inputs that a bundle holds, or that lie beside a lone receipt."""
+    found: Sources = {}
+    if artifacts.bundle:
+        for key, name in artifacts.bundle.sources.items():
+            found[key] = anchor_source(key, f"./{name}", artifacts.folder)
+    elif artifacts.form == "receipt":
+        for key, source in known_sources(artifacts.home, artifacts.receipt).items():
+            name = sources_of(artifacts.receipt.recipe)[key]
+            if name and key in MOVABLE and not _exists_or_is_remote(source):
+                beside = anchor_source(key, name, artifacts.folder)
+                found |= {key: beside} if _exists_or_is_remote(beside) else {}
+    return found | moved
+
+
+def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Sequence[str] = MOVABLE) -> None:
+    """Raises if a local input of the recipe does not exist, and gives the names and hashes of its files."""
+    sources, names, lines = sources_of(recipe), sources_of(receipt.recipe), []
+    missing = [key for key in keys if not _exists_or_is_remote(sources[key])]
+    for key in missing:
+        files = receipt.inputs_in("base-model" if key == "model.source" else key.replace(".", "/"))
+        images = len(receipt.inputs_in(key.replace("data.", "pictures/")))
+        beside = f", with {plural(images, 'image file')} that it names" if images else ""
+        lines.append(f"{key} was {names[key]}{beside}, and is not at {sources[key]}. Its SHA256s are:")
+        lines += [f"  {line}" for line in listing([f"{digest}  {name}" for name, digest in files.items()]).split("\n")]
+    if missing:
+        raise BadInput(
+            "\n".join(["some of the run's inputs are not here.", *lines]),
+            f"Add {' '.join(f'{key}=PATH' for key in missing)} to the command.",
+        )
 
 
 def _exists_or_is_remote(source: str | None) -> bool:

@@ -1,5 +1,11 @@
 """Checks a run folder or a model folder against its receipt. It needs no torch, runtime or network."""
 
+from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, INPUTS, LOCKS, WHEELS, BundleManifest
+from harness.provenance.artifacts import Artifacts
+from harness.provenance.input_locations import locate_inputs
+from harness.host.source_archive import files_under, read_archive
+from core.recipe.schema import Recipe
+from core.recipe.sources import is_local, sources_of
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -50,6 +56,9 @@ class Verification:
             else:
                 self.differences[name] = f"has the hash {found[name]}, and should have {digest}"
 
+    def sentences(self) -> list[str]:
+        return [f"{name} {why}." for name, why in self.differences.items()]
+
 
 def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tuple[str, ...] = ()) -> Verification:
     if live_status(run):
@@ -66,25 +75,66 @@ def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tu
     found.chain.append(f"{receipt.kind} run {receipt.invocation}")
     if receipt.record.status == "running":
         found.differences[run.receipt.name] = "is not final, as the run died. Continue it with `scorewright resume`"
-    has_model = any(name.startswith("model/") for name in receipt.subjects)
-    is_model_alone = has_model and not any(each.exists() for each in (run.model, run.recipe, run.metrics))
-    _check_outputs(found, run, receipt, is_model_alone)
-    above = RunFolder(run.root.parent)
-    home = above if is_model_alone and above.model == run.root else run
-    base = _check_inputs(found, home, receipt, moved)
+    if bundle := BundleManifest.find(run.root):
+        _check_bundle(found, run, receipt, bundle)
+        held = {name: run.root / path for name, path in bundle.inputs.items() if key_of_input(name)[0] not in moved}
+        sources = locate_inputs(Artifacts("bundle", run.receipt, receipt, run, bundle), moved)
+        base = _check_inputs(found, run, receipt, sources, held)
+    else:
+        is_model_alone = receipt.has_model and not any(each.exists() for each in (run.model, run.recipe, run.metrics))
+        _check_outputs(found, run, receipt, is_model_alone)
+        above = RunFolder(run.root.parent)
+        base = _check_inputs(found, above if is_model_alone and above.model == run.root else run, receipt, moved, {})
+    damaged = damaged_sources(run)
+    found.differences |= damaged
+    found.checked += [name for name in _source_archives(run) if name not in (*damaged, *found.checked)]
     _check_parent(found, receipt, base, (*descendants, receipt.invocation))
     return found
 
 
-def output_differences(run: RunFolder, folder: str) -> list[str]:
-    """Lists how model/ or adapter/ differs from the receipt. Skipping checkpoints and inputs makes this much faster."""
-    receipt, found = Receipt.read(run.receipt), Verification()
+def export_files(run: RunFolder, folder: str) -> Expected:
+    """Returns the files that the receipt lists in model/ or adapter/."""
+    receipt = Receipt.read(run.receipt)
     place = run.root / folder if (run.root / folder).is_dir() else run.root
     outputs = (receipt.subjects | receipt.byproducts).items()
-    found.compare(
-        {name: (place / Path(name).name, digest) for name, digest in outputs if name.startswith(f"{folder}/")}
-    )
-    return [f"{name} {why}." for name, why in found.differences.items()]
+    return {name: (place / Path(name).name, digest) for name, digest in outputs if name.startswith(f"{folder}/")}
+
+
+def input_differences(run: RunFolder, receipt: Receipt, recipe: Recipe) -> list[str]:
+    """Lists how the local inputs that `recipe` names differ from the receipt."""
+    found, local = Verification(), {key: each for key, each in sources_of(recipe).items() if is_local(each or "")}
+    _check_inputs(found, run, receipt, local, {})
+    return found.sentences()
+
+
+def damaged_sources(run: RunFolder) -> dict[str, str]:
+    """Returns the archives in source/ that do not hold the source that their names give, each with the reason."""
+    damaged = {}
+    for name, path in _source_archives(run).items():
+        try:
+            read_archive(path, path.stem)
+        except BadInput:
+            damaged[name] = "does not hold the source with that digest"
+    return damaged
+
+
+def _source_archives(run: RunFolder) -> dict[str, Path]:
+    return {path.relative_to(run.root).as_posix(): path for path in sorted(run.sources.glob("*.zip"))}
+
+
+def _check_bundle(found: Verification, run: RunFolder, receipt: Receipt, bundle: BundleManifest) -> None:
+    """Checks a bundle's files against its manifest. Its inputs are left to be checked against the receipt."""
+    expected = {name: (run.root / name, file.sha256) for name, file in bundle.files.items()}
+    for name in bundle.inputs.values():
+        expected.pop(name, None)
+    if run.metrics.name in expected:
+        expected[run.metrics.name] = run.metrics, receipt.subjects.get(run.metrics.name, "")
+    found.compare(expected)
+    for folder in (INPUTS, WHEELS, LOCKS):
+        added = (f"{folder}/{name}" for name in files_under(run.root / folder))
+        found.differences |= {name: f"is not in {BUNDLE_MANIFEST}" for name in added if name not in bundle.files}
+    outputs = (name for name in receipt.subjects if name not in expected)
+    found.unchecked |= dict.fromkeys(outputs, "a bundle holds no outputs; `replay` makes them again")
 
 
 def _check_signature(found: Verification, run: RunFolder, key: SSlibKey | None) -> None:
@@ -147,7 +197,7 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
             )
 
 
-def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: Sources) -> Path | None:
+def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: Sources, bundled: dict[str, Path]) -> Path | None:
     """Checks the inputs that are available, and returns the base model's folder if it is one of them."""
     sources = known_sources(run, receipt) | moved
     roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
@@ -159,6 +209,9 @@ def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: 
     for name, digest in receipt.input_hashes.items():
         key, within = key_of_input(name)
         source, root = sources.get(key), roots.get(key)
+        if name in bundled:
+            named[name] = bundled[name], digest
+            continue
         if root is None and key not in moved:
             found.unchecked[name] = (
                 "built in, and not kept on disk" if is_built_in(source) else f"not found; give {key}=PATH"

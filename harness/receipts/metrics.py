@@ -1,5 +1,6 @@
 """Reads metrics.jsonl, whose last line a kill may have cut short."""
 
+from harness.receipts.record import Updates
 import json
 from contextlib import suppress
 from typing import Any
@@ -8,13 +9,25 @@ from core.protocol.run_folder import RunFolder
 
 
 def read_metrics(run: RunFolder) -> dict[int, dict[str, Any]]:
+    return parse_metrics(run.metrics.read_bytes()) if run.metrics.exists() else {}
+
+
+def parse_metrics(content: bytes) -> dict[int, dict[str, Any]]:
     """Returns the rows of metrics.jsonl by step. Skips unreadable lines, since a kill can truncate the last one."""
     rows = {}
-    for line in run.metrics.read_bytes().splitlines() if run.metrics.exists() else []:
+    for line in content.splitlines():
         with suppress(ValueError, KeyError, TypeError):
             row = json.loads(line)
             rows[int(row["step"])] = row
     return rows
+
+
+def read_updates(run: RunFolder) -> Updates | None:
+    """Returns the receipt's copy of the updates, or None unless metrics.jsonl has all of them from step 1."""
+    rows = read_metrics(run)
+    with suppress(KeyError, TypeError, ValueError):
+        return Updates.of([rows[step] for step in range(1, max(rows) + 1)])
+    return None
 
 
 def count_steps(run: RunFolder) -> int:

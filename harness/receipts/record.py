@@ -1,5 +1,7 @@
 """Scorewright's own part of a receipt: what happened, where, and with what result."""
 
+from typing import Self
+from pydantic import model_validator
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -117,6 +119,35 @@ class Attempt(BaseModel):
         )
 
 
+class Updates(BaseModel):
+    """What a replay compares of each update, from step 1, so that it needs no metrics.jsonl."""
+
+    loss: list[float]
+    lr: list[float]
+    batch: list[str]
+    gradients: list[str]
+
+    @classmethod
+    def of(cls, rows: list[dict[str, Any]]) -> Self:
+        flat = [row | row["fingerprint"] for row in rows]
+        return cls(**{key: [row[key] for row in flat] for key in cls.model_fields})
+
+    @model_validator(mode="after")
+    def _has_equal_lengths(self) -> Self:
+        if len({len(values) for _, values in self}) > 1:
+            raise ValueError("the lists differ in length")
+        return self
+
+    def by_step(self) -> dict[int, dict[str, Any]]:
+        """Returns the values in the shape of rows of metrics.jsonl."""
+        return {
+            step: {"loss": loss, "lr": lr, "fingerprint": {"batch": batch, "gradients": gradients}}
+            for step, (loss, lr, batch, gradients) in enumerate(
+                zip(self.loss, self.lr, self.batch, self.gradients, strict=True), start=1
+            )
+        }
+
+
 class RunRecord(BaseModel, serialize_by_alias=True):
     format_version: int = FORMAT_VERSION
     status: Status = "running"
@@ -126,9 +157,13 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     """Whether the result may differ bitwise from an uninterrupted run's, because an attempt had `changes`."""
     parent: dict[str, str] | None = None
     """The run whose model this one started from."""
+    recipe_from: OmittedIfNone[dict[str, str]] = None
+    """The run whose receipt gave this one its recipe."""
     data: dict[str, Any] | None = None
     metrics: dict[str, Any] | None = None
     attempts: list[Attempt] = Field(alias="legs")
+    updates: OmittedIfNone[Updates] = None
+    """None while the run is live, if metrics.jsonl has lost rows, and in older receipts."""
 
 
 def now() -> str:

@@ -1,5 +1,6 @@
 """The harness's own small files in a run folder."""
 
+from collections.abc import Container
 from pathlib import Path
 
 import yaml
@@ -18,8 +19,16 @@ class LocalPaths(Document):
     """The local paths of the images that the receipt lists under elsewhere/, by their names in the receipt."""
 
 
+def recipe_text(recipe: Recipe, only_keys: Container[str] | None = None) -> str:
+    sections = {
+        section: {key: value for key, value in keys.items() if only_keys is None or f"{section}.{key}" in only_keys}
+        for section, keys in recipe.model_dump(mode="json").items()
+    }
+    content = {"format_version": FORMAT_VERSION} | {section: keys for section, keys in sections.items() if keys}
+    return yaml.safe_dump(content, sort_keys=False)
+
+
 def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
-    content = {"format_version": FORMAT_VERSION, **published.model_dump(mode="json")}
-    write_atomically(run.recipe, yaml.safe_dump(content, sort_keys=False))
+    write_atomically(run.recipe, recipe_text(published))
     files = {name: str(path) for name, path in inputs.items() if name.split("/")[2:3] == ["elsewhere"]}
     LocalPaths(sources=sources_of(local), files=files).write(run.local)

@@ -1,5 +1,6 @@
 """receipt.json: an in-toto Statement with SLSA v1 provenance. It is meant to be published."""
 
+from collections.abc import Collection
 import json
 import uuid
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from core.base.hashing import sha256_of_files
 from core.protocol.checkpoint import MANIFEST
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import LEGACY_DEFAULTS, Kind, Recipe
-from harness.host.pins import InputFile
+from harness.host.input_files import InputFile
 from harness.receipts.record import RunRecord
 
 # SLSA names extension fields <vendor>_<field>.
@@ -36,10 +37,21 @@ class Receipt:
     subjects: dict[str, str] = field(default_factory=dict)
     byproducts: dict[str, str] = field(default_factory=dict)
     """Like `subjects`, maps outputs to their hashes. Unlike a subject, a byproduct may be deleted."""
+    written_keys: frozenset[str] = frozenset()
+    """The recipe keys in the file that this was read from. An earlier release wrote fewer than `recipe` has."""
 
     @property
     def input_hashes(self) -> dict[str, str]:
         return _hashes(self.inputs.values())
+
+    def inputs_in(self, folder: str) -> dict[str, str]:
+        """Returns the hashes of the inputs in a folder such as `data/train`, by their names within it."""
+        hashes, prefix = self.input_hashes.items(), f"{folder}/"
+        return {name.removeprefix(prefix): digest for name, digest in hashes if name.startswith(prefix)}
+
+    @property
+    def has_model(self) -> bool:
+        return any(name.startswith("model/") for name in self.subjects)
 
     def add_inputs(self, folder: str, files: list[InputFile]) -> None:
         for file in files:
@@ -100,6 +112,7 @@ class Receipt:
             if definition["externalParameters"]["kind"] not in get_args(Kind):
                 raise KeyError("kind")
             _hashes(definition["resolvedDependencies"])
+            _hashes([*statement["subject"], *predicate["runDetails"]["byproducts"]])
             recipe = definition["externalParameters"]["recipe"]
             return cls(
                 kind=definition["externalParameters"]["kind"],
@@ -111,6 +124,7 @@ class Receipt:
                 invocation=predicate["runDetails"]["metadata"]["invocationId"],
                 subjects=_hashes(statement["subject"]),
                 byproducts=_hashes(predicate["runDetails"]["byproducts"]),
+                written_keys=frozenset(f"{section}.{key}" for section, keys in recipe.items() for key in keys),
             )
         except (KeyError, TypeError, ValidationError) as error:
             raise BadInput(f"{path} is not a complete Scorewright receipt.", "Restore it from a good copy.") from error
@@ -120,8 +134,11 @@ def _descriptor(name: str, sha256: str) -> Descriptor:
     return {"name": name, "digest": {"sha256": sha256}}
 
 
-def _hashes(descriptors: Iterable[Descriptor]) -> dict[str, str]:
-    return TypeAdapter(dict[str, str]).validate_python({each["name"]: each["digest"]["sha256"] for each in descriptors})
+def _hashes(descriptors: Collection[Descriptor]) -> dict[str, str]:
+    hashes = {each["name"]: each["digest"]["sha256"] for each in descriptors}
+    if len(hashes) < len(descriptors):  # another reader might take the other hash
+        raise KeyError("a name is listed twice")
+    return TypeAdapter(dict[str, str]).validate_python(hashes)
 
 
 def _hash_files(run: RunFolder, paths: list[Path]) -> dict[str, str]:

@@ -31,7 +31,7 @@ class VenvRuntime(Runtime):
     source: StagedSource
 
     def examine(self, gpus: GpuHost | None) -> Iterator[Finding]:
-        if python := find_python(self.stack):
+        if python := find_python(self.stack.lock):
             yield Finding("venv", "ok", f"{python} has the locked packages")
         else:
             detail = f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free"
@@ -39,10 +39,10 @@ class VenvRuntime(Runtime):
             yield Finding("venv", "note", detail, hint)
 
     def preview(self, has_network: bool) -> str:
-        return f"venv, {find_python(self.stack) or 'which the first run builds'}"
+        return f"venv, {find_python(self.stack.lock) or 'which the first run builds'}"
 
     def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
-        self.python, self.source = ensure_python(self.stack, reporter), source
+        self.python, self.source = ensure_python(self.stack.lock, reporter), source
 
     def describe(self) -> dict[str, Any]:
         environment = "current" if self.python == Path(sys.executable) else "built"

@@ -1,5 +1,7 @@
-"""Finds or builds a Python environment that has a stack's locked packages."""
+"""Finds or builds a Python environment that has a lock's packages."""
 
+from core.base.hashing import sha256_of_file
+from core.base.package_versions import locked_versions
 import shutil
 import subprocess
 import sys
@@ -15,43 +17,57 @@ from harness.host.paths import PINS, cache_folder
 from harness.host.stacks import Stack
 
 
-def built_environment(stack: Stack) -> Path:
-    python = f"py{sys.version_info.major}.{sys.version_info.minor}"
-    return cache_folder() / "environments" / f"{python}-{stack.lock_sha256[:16]}"
+OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+HOST_LOCK = "host.txt"
+BUILD_LOCK = "build.txt"
+"""Beside each lock: the packages that build those of its packages that have no wheel."""
 
 
-def find_python(stack: Stack) -> Path | None:
+def built_environment(lock: Path, version: str = OUR_PYTHON) -> Path:
+    return cache_folder() / "environments" / f"py{version}-{sha256_of_file(lock)[:16]}"
+
+
+def find_python(lock: Path, version: str = OUR_PYTHON) -> Path | None:
     """Returns an interpreter that has the locked packages, or None if one has yet to be built."""
-    if not differences(stack.lock):
+    if version == OUR_PYTHON and not differences(lock):
         return Path(sys.executable)
-    python = built_environment(stack) / "bin" / "python"
-    return python if (built_environment(stack) / "ready").exists() and python.exists() else None
+    python = built_environment(lock, version) / "bin" / "python"
+    return python if (built_environment(lock, version) / "ready").exists() and python.exists() else None
 
 
-def ensure_python(stack: Stack, reporter: Reporter) -> Path:
-    if python := find_python(stack):
+def interpreter_of(version: str) -> str | None:
+    """Returns this host's interpreter of a version such as 3.12, if it has one."""
+    if version == OUR_PYTHON:
+        return sys.executable
+    found = run_uv("python", "find", "--no-project", "--system", "--no-python-downloads", version)
+    return None if found.returncode else found.stdout.strip()
+
+
+def ensure_python(lock: Path, reporter: Reporter, version: str = OUR_PYTHON) -> Path:
+    if python := find_python(lock, version):
         return python
-    folder = built_environment(stack)
+    folder = built_environment(lock, version)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    reporter.stage(f"Installing the training stack into {folder} (once: 8 GB and some minutes)")
+    what = "the training stack" if "torch" in locked_versions(lock) else "that release's packages"
+    reporter.stage(f"Installing {what} into {folder} (once: up to 8 GB and some minutes)")
     python = folder / "bin" / "python"
+    create = "venv", "--no-project", "--python", interpreter_of(version) or version, folder
+    install = "pip", "install", "--python", python, "--compile-bytecode", "--require-hashes"
+    # Run beside the lock with relative paths, because uv splits a constraints path at its spaces.
+    locks = "--build-constraints", BUILD_LOCK, "--requirements", lock.name
     with FileLock(f"{folder}.lock"):
-        if find_python(stack) is None:
+        if find_python(lock, version) is None:
             shutil.rmtree(folder, ignore_errors=True)
-            _uv("venv", "--no-project", "--python", sys.executable, folder)
-            _uv(
-                *("pip", "install", "--python", python, "--compile-bytecode", "--require-hashes"),
-                *("--build-constraints", "build.txt", "--requirements", stack.lock_name),
-            )
+            for arguments in (create, (*install, *locks)):
+                if (done := run_uv(*arguments, cwd=lock.parent)).returncode:
+                    raise RunFailed(
+                        "\n".join([f"{what} could not be installed.", *done.stderr.strip().splitlines()[-12:]]),
+                        "It needs 8 GB of disk (SCOREWRIGHT_CACHE sets the folder), and a package index "
+                        "(UV_DEFAULT_INDEX) or a bundle's wheels.",
+                    )
             (folder / "ready").touch()
     return python
 
 
-def _uv(*arguments: str | Path) -> None:
-    # Run in pins/ with relative paths, because uv splits a constraints path at its spaces.
-    done = subprocess.run([find_uv_bin(), "--quiet", *arguments], cwd=PINS, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RunFailed(
-            "\n".join(["the training stack could not be installed.", *done.stderr.strip().splitlines()[-12:]]),
-            "It needs 8 GB of disk (SCOREWRIGHT_CACHE sets the folder) and a package index (UV_DEFAULT_INDEX).",
-        )
+def run_uv(*arguments: str | Path, cwd: Path | None = None) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run([find_uv_bin(), "--quiet", *arguments], cwd=cwd, capture_output=True, text=True, check=False)

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from core.data.files import DataFile
 from harness.scoring.best_of_n_curve import Curve
-from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
+from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns
 from harness.scoring.scorers import Scorers
 
 
@@ -19,7 +18,7 @@ class BestOfNSelector:
         self.curve = Curve()
         self.shortest_row: str | None = None
 
-    def choose_all(self, files: list[DataFile], write: Callable[[Record], object]) -> dict[str, Any]:
+    def choose_all(self, files: RowFiles, write: Callable[[Record], object]) -> dict[str, Any]:
         counts = {"prompts": 0, "picked": 0, "no_safe_response": 0, "unscored": 0}
         first_reason = None
         for row in scored_rows(files, self.scorers):
@@ -34,7 +33,7 @@ class BestOfNSelector:
             counts["prompts"] += 1
             counts[outcome] += 1
             first_reason = first_reason or columns.get("reason")
-            write(with_columns(row.record, columns | ({"source_file": row.file} if len(files) > 1 else {})))
+            write(with_columns(row.record, columns | ({"source_file": row.file} if len(files.files) > 1 else {})))
         curve = {
             "curve": self.curve.points(),
             "curve_prompts": self.curve.prompts,

@@ -17,6 +17,7 @@ from core.data.shuffling import shuffled
 from core.protocol.scores import ROWS_NAME, combine
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken
+from harness.host.input_files import guard_of
 from harness.scoring.metrics import LabelledScores, accuracy_of, compare, measure
 from harness.scoring.scorers import Scorers
 
@@ -37,7 +38,8 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
     problems = data.staged.splits["train"].problems
     refuse_broken(problems, recipe)
     staged = session.run.work / "data"
-    rows, swapped = _stage(data, staged)
+    with guard_of(data.rows):
+        rows, swapped = _stage(data, staged)
     if swapped:
         session.reporter.note(
             f"The {len(swapped):,} rows with images are scored twice: the second time with their images swapped."

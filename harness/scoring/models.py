@@ -13,7 +13,7 @@ from core.protocol.job import Member
 from core.recipe.schema import POLICIES, Kind, ModelSection
 from core.recipe.sources import anchor_source, is_local
 from harness.console.reporter import QuietReporter, Reporter
-from harness.host.pins import InputFile
+from harness.host.input_files import InputFile, guard_of
 from harness.inputs.model import open_model
 
 
@@ -69,16 +69,17 @@ def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
     if not Path(source).is_dir() and (is_local(source) or "/" not in source):
         raise BadInput(f"there is no folder {name}.", "Name a run folder, a model folder or a hub id.")
     model = open_model(ModelSection(source=source), reporter)
-    metadata = ExportMetadata.read(model.place.fetch(METADATA_FILE)) if METADATA_FILE in model.place.names else None
     has_head = is_classifier(model.config) or is_scalar_model(model.config) or is_multimodal(model.config)
-    if not has_head or (metadata and metadata.kind in POLICIES):
-        raise BadInput(f"{name} has no score head, so it cannot score.", "Train a scorer with `scorewright train rm`.")
-    return ScorerFiles(
-        name,
-        model.verified_files(QuietReporter() if is_local(source) else reporter),
-        backbone_config(model.config),
-        metadata,
-    )
+    no_head = BadInput(f"{name} has no score head, so it cannot score.", "Train a scorer with `scorewright train rm`.")
+    if not has_head:
+        raise no_head
+    files, metadata = model.verified_files(QuietReporter() if is_local(source) else reporter), None
+    for file in (each for each in files if each.name == METADATA_FILE):
+        with guard_of([file]):
+            metadata = ExportMetadata.read(file.path)
+    if metadata and metadata.kind in POLICIES:
+        raise no_head
+    return ScorerFiles(name, files, backbone_config(model.config), metadata)
 
 
 def _member(scorer: ScorerFiles, normalizes: bool, is_cost: bool) -> Member:

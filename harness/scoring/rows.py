@@ -16,6 +16,7 @@ from core.data.reader import SampleReader
 from core.data.rows import Sample
 from core.protocol.scores import ROWS_NAME, Scored, combine
 from core.recipe.sources import anchor_source
+from harness.host.input_files import InputFile, guard_of
 from harness.inputs.data import open_data
 from harness.scoring.scorers import Scorers
 
@@ -35,15 +36,22 @@ class ScoredRow:
     """`by_member` and `combined` both have one entry per ensemble."""
 
 
-def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) -> list[DataFile]:
+@dataclass(frozen=True)
+class RowFiles:
+    files: list[DataFile]
+    pinned: list[InputFile]
+    """Those that were checked against a pin."""
+
+
+def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) -> RowFiles:
     """Opens the --data files. With several sources, each name includes its source, since file names may collide."""
-    files = []
+    files: list[DataFile] = []
+    pinned: list[InputFile] = []
     for given in sources:
         settings = scorers.recipe.data.model_copy(update={"train": anchor_source("data.train", given, Path.cwd())})
         source = open_data(settings, "train", scorers.session.reporter, "--data")
         assert source is not None
-        if source.manifest:
-            source.verified_files()
+        pinned += source.verified_files() if source.manifest else []
         for file in source.files():
             name = file.name if len(sources) == 1 else given if Path(given).is_file() else f"{given}: {file.name}"
             files.append(DataFile(name, file.path, file.fetch))
@@ -52,16 +60,21 @@ def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) 
                 raise BadInput(
                     f"{name} has one response per row.", "Give each prompt one row, with a list of `responses`."
                 )
-    return files
+    return RowFiles(files, pinned)
 
 
-def scored_rows(files: list[DataFile], scorers: Scorers) -> Iterator[ScoredRow]:
+def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
     staged, records = scorers.session.run.work / "data", scorers.session.run.work / "records.jsonl"
     staged.mkdir()
     reader, count = SampleReader("score", scorers.recipe, scorers.is_multimodal), 0
-    with (staged / STORE_NAME).open("wb") as store, (staged / ROWS_NAME).open("wb") as rows, records.open("w") as kept:
+    with (
+        guard_of(given.pinned),
+        (staged / STORE_NAME).open("wb") as store,
+        (staged / ROWS_NAME).open("wb") as rows,
+        records.open("w") as kept,
+    ):
         images = ImageStoreWriter(store)
-        for reading in (each for file in files for each in reader.read(file, images)):
+        for reading in (each for file in given.files for each in reader.read(file, images)):
             is_list = bool({"responses", "chosen", "response_1"}.intersection(map(column_key, reading.record)))
             if reading.sample and reading.layout:
                 rows.write(reading.sample.model_dump_json().encode() + b"\n")

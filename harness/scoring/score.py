@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from core.data.files import DataFile
 from harness.scoring.outputs import atomic_jsonl_writer
-from harness.scoring.rows import Record, ScoredRow, scored_rows, with_columns
+from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns
 from harness.scoring.scorers import Scorers
 
 
@@ -45,13 +44,13 @@ class FileSummary:
         return counts | {name: float(compute()) if len(scores) else None for name, compute in figures.items()}
 
 
-def score_files(files: list[DataFile], scorers: Scorers, out: Path) -> list[dict[str, Any]]:
+def score_files(files: RowFiles, scorers: Scorers, out: Path) -> list[dict[str, Any]]:
     """Writes the scored rows to `out`, and returns a summary of each file."""
-    tallies = {file.name: FileSummary() for file in files}
+    tallies = {file.name: FileSummary() for file in files.files}
     with atomic_jsonl_writer(out) as write:
         for row in scored_rows(files, scorers):
             tallies[row.file].add(row)
-            write(with_columns(row.record, _columns(row) | ({"source_file": row.file} if len(files) > 1 else {})))
+            write(with_columns(row.record, _columns(row) | ({"source_file": row.file} if len(files.files) > 1 else {})))
     return [{"file": name, **tally.summary(scorers.ensembles[0].rule.is_cost)} for name, tally in tallies.items()]
 
 

@@ -13,9 +13,8 @@ from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Scored
 from core.recipe.schema import Recipe
 from harness.console.units import plural
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
-from harness.host.pins import refuse_if_changed
+from harness.host.input_files import InputFile, in_folder
 from harness.host.stacks import stack_of
-from harness.inputs.model import model_inputs
 from harness.launch.launcher import Launcher
 from harness.launch.options import DeviceOptions
 from harness.launch.placement import gpu_host_for, note_slow_bf16, place
@@ -88,13 +87,13 @@ class Scorers:
         weights = [size * (shape.trainable + shape.frozen) for shape in (shape_of(each.config) for each in scorers)]
         needed = int(CUDA_AND_NCCL_BYTES + (sum(weights) if serving else max(weights)))
         with launcher.reserve(recipe, needed) as devices:
+            files: dict[str, Path | InputFile] = {**inputs}
             for index, scorer in enumerate(scorers):
-                refuse_if_changed(scorer.files)
-                inputs = inputs | model_inputs(scorer.files, f"model-{index}")
+                files |= in_folder(f"model-{index}", scorer.files)
             what = f"Scoring {plural(rows, 'row')} with" if rows else "Loading"
             where = devices.names or "the CPU"
             reporter.stage(f"{what} {plural(len(scorers), 'model')} on {where}, in {recipe.train.precision}")
-            launcher.run("score", Job(kind="rm", recipe=recipe, scoring=scoring), inputs, devices, published)
+            launcher.run("score", Job(kind="rm", recipe=recipe, scoring=scoring), files, devices, published)
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)

@@ -1,12 +1,16 @@
 """Gathers a run's data and base model, tokenizes the rows, and records all of them in the journal."""
 
+from harness.data.staging import RecordedData
+from core.data.rows import SPLITS
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from core.architectures.table import is_multimodal
+from core.data.image_store import STORE_NAME
 from core.data.reader import SampleReader
 from core.data.schedule import Schedule
+from core.protocol.checkpoint import Checkpoint
 from core.protocol.job import Job
 from core.protocol.run_folder import BUILT_MODEL
 from core.recipe.schema import TINY_MODEL
@@ -17,8 +21,9 @@ from harness.data.staging import GatheredData, gather_data
 from harness.data.tokenization import Prepared, prepare
 from harness.data.usable_rows import refuse_unusable_data
 from harness.host.cache import Cache
-from harness.host.pins import InputFile, describe_pins
-from harness.inputs.model import ModelFiles, model_inputs, open_model
+from harness.host.input_files import InputFile, copy_of, in_folder, refuse_if_changed
+from harness.host.pins import describe_pins
+from harness.inputs.model import SETTINGS_FILES, ModelFiles, open_model
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
 from harness.training.journal import Journal
@@ -38,17 +43,26 @@ class RunInputs:
     model_files: list[InputFile]
     tokens: Prepared
 
-    @property
-    def paths(self) -> dict[str, Path]:
-        """The inputs' paths, by the names under which the trainer finds them."""
-        return {"data": self.data.folder, "tokens": self.tokens.folder, **model_inputs(self.model_files)}
+    def for_trainer(self, scratch: Path) -> dict[str, Path | InputFile]:
+        """Returns the inputs by the names under which the trainer finds them.
+
+        The model's small files are copied to `scratch`, since transformers reads some of them again at each export.
+        """
+        refuse_if_changed(self.model_files)
+        model = [
+            copy_of(file, scratch / file.name) if file.name in SETTINGS_FILES else file for file in self.model_files
+        ]
+        hashed = in_folder("tokens", self.tokens.examples) | in_folder("model", model)
+        return {f"data/{STORE_NAME}": self.data.folder / STORE_NAME, **hashed}
 
 
-def gather_inputs(journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter) -> Gathered:
+def gather_inputs(request: Request, journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter) -> Gathered:
     """Fetches and verifies the data, then the model, so bad data fails before weights download. Needs no runtime."""
     model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
-    data = gather_data(reader, journal.run.work, cache, reporter)
+    moved_images = request.replay.moved_images if request.replay else {}
+    recorded = RecordedData.of(journal.expected, moved_images) if journal.expected else None
+    data = gather_data(reader, journal.run.work, cache, reporter, recorded)
     for folder, by_split in (("data", data.files), ("pictures", data.images)):
         for split, files in by_split.items():
             journal.add_inputs(f"{folder}/{split}", files)
@@ -80,7 +94,9 @@ def prepare_inputs(
     return RunInputs(gathered.data, model_files, tokens)
 
 
-def make_job(request: Request, journal: Journal, model_files: list[InputFile], start_step: int = 0) -> Job:
+def make_job(
+    request: Request, journal: Journal, model_files: list[InputFile], checkpoint: Checkpoint | None = None
+) -> Job:
     journal.write()  # which also brings the receipt's recipe up to date
     return Job(
         kind=request.kind,
@@ -89,8 +105,9 @@ def make_job(request: Request, journal: Journal, model_files: list[InputFile], s
         invocation=journal.receipt.invocation,
         base_model={file.name: file.sha256 for file in model_files},
         builds_model=journal.recipe.model.source == TINY_MODEL,
-        start_step=start_step,
-        last_step=request.replay.last_step if request.replay else None,
+        start_step=checkpoint.step if checkpoint else 0,
+        checkpoint_hashes=checkpoint.hashes if checkpoint else {},
+        replay=request.replay.plan if request.replay else None,
     )
 
 

@@ -1,5 +1,8 @@
 """Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's attempts begin and end."""
 
+from core.base.documents import write_atomically
+from harness.host.source_archive import archive_of, files_under, read_source
+from harness.receipts.metrics import read_updates
 import copy
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +17,7 @@ from core.recipe.sources import sources_of, with_logical_names, with_sources
 from harness.gpus.reservation import Reservation
 from harness.host.code_digests import TRAINING, code_digest
 from harness.host.git import git_state
-from harness.host.pins import InputFile
+from harness.host.input_files import InputFile
 from harness.host.source import StagedSource
 from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
 from harness.launch.launcher import Launcher
@@ -39,6 +42,7 @@ from harness.receipts.statement import Receipt
 class Journal:
     def __init__(self, request: Request, run: RunFolder, source: StagedSource) -> None:
         self.run = run
+        self._source = None if request.replay else source
         compute = request.recipe.compute
         group_size = compute.group_size(request.cluster.nodes * compute.ranks_per_node)
         self.recipe = request.recipe.changed("compute", group_elements=group_size)
@@ -48,6 +52,9 @@ class Journal:
         """The receipt whose inputs this run must have."""
         self.input_paths: dict[str, Path] = {}
         self.receipt = Receipt(request.kind, with_logical_names(self.recipe), RunRecord(legs=[]))
+        self.origin = request.origin
+        if self.origin:
+            self.receipt.record.recipe_from = self.origin.model_dump(include={"invocation", "receipt_sha256"})
         if self.before:
             self.receipt.invocation = self.before.invocation
             self.receipt.record = copy.deepcopy(self.before.record)
@@ -78,11 +85,15 @@ class Journal:
         if record.attempts and record.attempts[-1].status == "running":
             record.attempts[-1].status, record.attempts[-1].last_step = "died", count_steps(self.run)
         record.attempts.append(self.attempt)
-        record.status = "running"
+        record.status, record.updates = "running", None
         self.has_begun = True
         if self.run.node == 0:
             retire_signature(self.run, len(record.attempts) - 1)
         self.write()
+        if self.run.node == 0 and self._source:
+            self.run.sources.mkdir(exist_ok=True)
+            archive = archive_of(read_source(files_under(self._source.folder)))
+            write_atomically(self.run.source_archive(self._source.sha256), archive)
 
     def begin_again(self) -> None:
         """Ends the crashed attempt as failed, and begins a new one on the same devices."""
@@ -135,16 +146,17 @@ class Journal:
         self.attempt.finished, self.attempt.exit_code = now(), exit_code
         record.status = self.attempt.status = status
         record.steps_done = self.attempt.last_step = count_steps(self.run)
-        record.metrics = None
+        record.metrics, record.updates = None, read_updates(self.run)
         if self.run.evaluation.exists():
-            record.metrics = EvaluationReport.read(self.run.evaluation).model_dump(
-                exclude={"history", "format_version"}
-            )
+            record.metrics = EvaluationReport.read(self.run.evaluation).figures()
 
     def write(self, report: Callable[[Receipt, RunFolder], None] | None = None) -> None:
-        # An input that has moved keeps the name that the receipt first recorded for it.
-        names = sources_of(self.before.recipe if self.before else with_logical_names(self.recipe))
-        self.receipt.recipe = with_sources(self.recipe, names)
+        self.receipt.recipe = with_logical_names(self.recipe)
+        if self.expected:  # an input that has moved keeps the name and revision that the receipt first recorded
+            first = self.expected.recipe
+            named = with_sources(self.recipe, sources_of(first))
+            named = named.changed("model", revision=first.model.revision or named.model.revision)
+            self.receipt.recipe = named.changed("data", revision=first.data.revision or named.data.revision)
         if self.has_begun and self.run.node == 0:
             write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)
             self.receipt.write(self.run, report)

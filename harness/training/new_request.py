@@ -1,5 +1,6 @@
 """Turns the arguments of `train` and `plan` into a request."""
 
+from harness.training.receipt_recipe import names_a_receipt, recipe_of_receipt
 import re
 from pathlib import Path
 
@@ -26,7 +27,10 @@ KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {
 def make_request(
     kind: Kind, recipe_name: str | None, overrides: list[str], options: LaunchOptions, reporter: Reporter
 ) -> Request:
-    recipe = load_recipe(recipe_name, overrides, RECIPES)
+    if recipe_name and names_a_receipt(recipe_name):
+        recipe, origin = recipe_of_receipt(kind, recipe_name, overrides, reporter)
+    else:
+        recipe, origin = load_recipe(recipe_name, overrides, RECIPES), None
     if recipe.optimizer.schedule is None:
         recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
     if recipe.lora.rank and recipe.lora.alpha is None:
@@ -37,7 +41,8 @@ def make_request(
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
     recipe, placement = place(recipe, options, reporter)
     note_slow_bf16(recipe, "train.precision=fp32", reporter)
-    return request_for(kind, recipe, placement, ["train", kind, *recipe_words, *map(publishable, overrides)], options)
+    words = ["train", kind, *recipe_words, *map(publishable, overrides)]
+    return request_for(kind, recipe, placement, words, options).model_copy(update={"origin": origin})
 
 
 def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> dict[str, Request]:

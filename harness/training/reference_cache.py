@@ -2,16 +2,18 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 
 from core.data.schedule import Schedule
+from core.protocol.run_folder import REFERENCE_NAME
 from harness.host.cache import Cache, cache_key
+from harness.host.input_files import InputFile
 from harness.training.inputs import RunInputs
 from harness.training.journal import Journal
 
 
-def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> Path | None:
-    return cache.find(_key(journal, inputs)) if journal.receipt.kind == "dpo" else None
+def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> list[InputFile]:
+    folder = cache.find(_key(journal, inputs)) if journal.receipt.kind == "dpo" else None
+    return cache.files(folder, REFERENCE_NAME) if folder else []
 
 
 def keep_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> None:

@@ -36,7 +36,8 @@ class Claim:
     def withdraw(self) -> None:
         """Deletes a new run that was refused, so that the same command can be run again."""
         run = self.held
-        shutil.rmtree(run.work.parent, ignore_errors=True)
+        for folder in (run.work.parent, run.sources):
+            shutil.rmtree(folder, ignore_errors=True)
         for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.log):
             path.unlink(missing_ok=True)
         with suppress(OSError):

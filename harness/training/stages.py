@@ -30,13 +30,15 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     stack = stack_of(journal.recipe.model, config)
     journal.note_stack(stack)
     refuse_what_cannot_fit(request, config, Workload.smallest(), run.root)
-    gathered = gather_inputs(journal, config, cache, reporter)
+    gathered = gather_inputs(request, journal, config, cache, reporter)
 
     launcher = Launcher(owner, request.placement, stack, gpu_host_for(request.recipe))
     journal.note_runtime(launcher, request.placement.allow_unpinned)
     inputs = prepare_inputs(request, journal, gathered, launcher, cache)
-    start_step = newest_intact_checkpoint(run, journal.receipt.invocation, reporter) if request.resumes else 0
-    start_step = request.replay.start_step if request.replay else start_step
+    checkpoint = request.replay.checkpoint if request.replay else None
+    if request.resumes:
+        checkpoint = newest_intact_checkpoint(run, journal.receipt.invocation, reporter)
+    start_step = checkpoint.step if checkpoint else 0
     owner.peers.agree("inputs", _shared_by_nodes(request, journal) | {"start_step": start_step})
 
     if start_step < journal.steps_planned == count_steps(run) and run.model.is_dir():
@@ -54,7 +56,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         if request.resumes:
             note_what_may_change_bits(journal, start_step, reporter)
             journal.begin()
-        TrainStage(request, journal, inputs, launcher, devices, cache).run(start_step)
+        TrainStage(request, journal, inputs, launcher, devices, cache).run(checkpoint)
 
 
 def _fit(

@@ -3,11 +3,12 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from core.protocol.checkpoint import Checkpoint
 from harness.console.units import plural
 from harness.gpus.probe import energy_joules
 from harness.gpus.reservation import Reservation
 from harness.host.cache import Cache
-from harness.host.pins import refuse_if_changed
+from harness.host.input_files import in_folder
 from harness.launch.failures import Crash
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
@@ -27,37 +28,36 @@ class TrainStage:
     devices: Reservation
     cache: Cache
 
-    def run(self, start_step: int) -> None:
+    def run(self, checkpoint: Checkpoint | None) -> None:
         owner, restarts = self.launcher.owner, self.request.restarts
         for restart in range(1, restarts + 1):
             try:
-                return self._launch(start_step)
+                return self._launch(checkpoint)
             except Crash as crash:
                 owner.interruptions.raise_if_asked()
                 owner.reporter.note(f"Restart {restart} of {restarts}, because {crash.problem}")
                 self.journal.begin_again()
-                start_step = newest_intact_checkpoint(owner.run, self.journal.receipt.invocation, owner.reporter)
-        return self._launch(start_step)
+                checkpoint = newest_intact_checkpoint(owner.run, self.journal.receipt.invocation, owner.reporter)
+        return self._launch(checkpoint)
 
-    def _launch(self, start_step: int) -> None:
+    def _launch(self, checkpoint: Checkpoint | None) -> None:
         request, journal, replay = self.request, self.journal, self.request.replay
         run, reporter = journal.run, self.launcher.owner.reporter
-        refuse_if_changed(self.inputs.model_files)
+        start_step, paths = checkpoint.step if checkpoint else 0, self.inputs.for_trainer(run.work / "settings")
         is_recorded = run.node == 0 and not replay
         if is_recorded:
             rewind(run, start_step, reporter)
         journal.attempt.start_step = start_step
-        job = make_job(request, journal, self.inputs.model_files, start_step)
+        job = make_job(request, journal, self.inputs.model_files, checkpoint)
         self.launcher.owner.peers.agree("start", {})
-        self._announce(start_step, job.last_step or journal.steps_planned)
+        self._announce(start_step, replay.plan.last_step if replay else journal.steps_planned)
 
         journal.has_launched = True
-        paths = self.inputs.paths
-        if replay and replay.checkpoint:
-            paths["checkpoint"] = replay.checkpoint
+        if replay and checkpoint:
+            paths["checkpoint"] = checkpoint.folder
         if not replay and (reference := find_reference(journal, self.inputs, self.cache)):
             reporter.note("The reference's log-probabilities come from the cache.")
-            paths["reference"] = reference
+            paths |= in_folder("reference", reference)
         energy_before = energy_joules(self.devices.gpus)
         try:
             with tracking(run, journal.receipt, request.wandb, reporter) if is_recorded else nullcontext():

@@ -6,12 +6,12 @@ from core.base.documents import Document
 from core.base.errors import RunFailed
 from core.data.schedule import Schedule
 from core.protocol.events import Activity, emit
+from core.protocol.run_folder import REFERENCE_NAME
 from trainer.algorithms.sequence_values import by_row, tensor_like
 from trainer.algorithms.supervised import Supervised
 from trainer.batching.batches import Batch, Batches, Rows
 from trainer.runtime.context import RankContext
 
-FILE_NAME = "reference.json"
 PROGRESS_LINES = 20
 
 
@@ -30,12 +30,13 @@ def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, 
     """Reads the reference from the cache, or computes it. Returns None if the run was asked to stop."""
     ranks, cached = policy.ranks, context.inputs / "reference"
     if not ranks.any(not cached.exists()):  # each node has its own cache, but all ranks must take the same branch
-        return Reference.read(cached / FILE_NAME)
+        with context.job.guard(context.inputs, cached.name):
+            return Reference.read(cached / REFERENCE_NAME)
     reference = _compute(policy, context, schedule, batches)
     is_first_on_node = ranks.rank % context.job.recipe.compute.ranks_per_node == 0
-    if reference is not None and is_first_on_node and not context.job.is_replay:
+    if reference is not None and is_first_on_node and not context.job.replay:
         context.run.reference.mkdir(exist_ok=True)
-        reference.write(context.run.reference / FILE_NAME)
+        reference.write(context.run.reference / REFERENCE_NAME)
     return reference
 
 
@@ -43,8 +44,9 @@ def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batch
     """Computes the reference on the first epoch's micro-batches, so that rounding matches and step 1's loss is ln 2."""
     job, ranks, reference = context.job, policy.ranks, Reference()
     steps = list(range(1, min(schedule.steps, schedule.steps_per_epoch) + 1))
-    if job.last_step:  # a replay needs only the batches that hold its own rows
-        needed = {row for step in range(job.start_step, job.last_step) for row in schedule.rows_of(step + 1)}
+    if job.replay:  # a replay needs only the batches that hold its own rows
+        replayed = range(job.start_step + 1, job.replay.last_step + 1)
+        needed = {row for step in replayed for row in schedule.rows_of(step)}
         steps = [step for step in steps if needed.intersection(schedule.rows_of(step))]
     for done, (_, batch) in enumerate(batches.of_steps(steps)):
         if ranks.is_first and done % max(PROGRESS_LINES, len(steps) // PROGRESS_LINES) == 0:
@@ -53,7 +55,8 @@ def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batch
         reference.train |= _log_probs(policy, batch)
         if ranks.any(context.stop.is_requested()):
             return None
-    if job.last_step in (None, schedule.steps) and (held_out := batches.held_out()).rows.indices:
+    evaluates = job.replay is None or job.replay.last_evaluation is not None
+    if evaluates and (held_out := batches.held_out()).rows.indices:
         if ranks.is_first:
             emit(context.run.events, Activity(text="Computing the reference's log-probabilities of the held-out rows"))
         reference.eval = _log_probs(policy, held_out)

@@ -2,18 +2,20 @@
 
 import hashlib
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
 from core.base.errors import BadInput
-from core.protocol.checkpoint import BYTES_PER_PARAMETER, parse_piece_name, piece_name, shard_files
+from core.base.file_guard import FileGuard
+from core.protocol.checkpoint import BYTES_PER_PARAMETER, is_shard, parse_piece_name, piece_name
 
 # Bytes reserved for each tensor's entry in the safetensors header, besides its name, and for the header's framing.
 HEADER_ROOM = 128
@@ -32,18 +34,22 @@ class ParameterShard:
         return len(self.master_and_moments[0])
 
 
-def write_shards(shards: Sequence[ParameterShard], folder: Path, rank: int, max_bytes: int) -> dict[str, str]:
-    """Writes files of at most `max_bytes`, and returns each one's hash. Only one is in host memory at a time."""
+def write_shards(shards: Sequence[ParameterShard], folder: Path | None, rank: int, max_bytes: int) -> dict[str, str]:
+    """Writes files of at most `max_bytes`, and returns each one's hash. With no folder, it only hashes them.
+
+    Only one file is in host memory at a time.
+    """
     digests = {}
     for index, pieces in enumerate(_cut_into_files(shards, max_bytes)):
         name = f"rank-{rank}-{index:05}.safetensors"
         content = save(pieces)
         pieces.clear()
-        with (folder / name).open("wb") as file:
-            file.write(content)
-            digests[name] = hashlib.sha256(content).hexdigest()
-            file.flush()
-            os.fsync(file.fileno())
+        digests[name] = hashlib.sha256(content).hexdigest()
+        if folder:
+            with (folder / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
         del content
     return digests
 
@@ -67,26 +73,36 @@ def _cut_into_files(shards: Sequence[ParameterShard], max_bytes: int) -> Iterato
         yield pieces
 
 
-def read_shards(shards: Sequence[ParameterShard], folder: Path) -> None:
-    """Fills each shard from the saved slices that overlap it, whatever the number of ranks that wrote them."""
-    with ExitStack() as files:
-        pieces = defaultdict(list)
-        for path in shard_files(folder):
-            file = files.enter_context(safe_open(path, "pt"))
-            for name in file.keys():  # noqa: SIM118 - not a dict
-                parameter, start = parse_piece_name(name)
-                pieces[parameter].append((start, file.get_slice(name)))
-        for shard in shards:
-            filled = 0
-            for start, piece in pieces[shard.parameter]:
-                first, end = max(start, shard.start), min(start + piece.get_shape()[1], shard.start + shard.length)
-                if first < end:
-                    for target, row in zip(
-                        shard.master_and_moments, piece[:, first - start : end - start], strict=True
-                    ):
-                        target[first - shard.start : end - shard.start].copy_(row)
-                    filled += end - first
-            if filled != shard.length:
-                raise BadInput(
-                    f"{folder.name} lacks part of {shard.parameter}.", "It was saved from a different model."
-                )
+def read_shards(shards: Sequence[ParameterShard], folder: Path, hashes: Mapping[str, str]) -> None:
+    """Fills each shard from the saved slices that overlap it, whatever the number of ranks that wrote them.
+
+    A rank hashes only the files that it takes slices from.
+    """
+    own = defaultdict(list)
+    for shard in shards:
+        own[shard.parameter].append(shard)
+    filled = Counter[int]()
+    for name in filter(is_shard, hashes):
+        with ExitStack() as guarded:
+            guarded.enter_context(FileGuard({folder / name: hashes[name]}))
+            with safe_open(folder / name, "pt") as file:
+                copied = Counter[int]()
+                for key in file.keys():  # noqa: SIM118 - not a dict
+                    parameter, start = parse_piece_name(key)
+                    for shard in own[parameter]:
+                        copied[id(shard)] += _copy_overlap(file.get_slice(key), start, shard)
+            if not copied.total():
+                guarded.pop_all()
+        filled += copied
+    for shard in (each for each in shards if filled[id(each)] != each.length):
+        raise BadInput(f"{folder.name} lacks part of {shard.parameter}.", "It was saved from a different model.")
+
+
+def _copy_overlap(piece: Any, start: int, shard: ParameterShard) -> int:
+    """Copies the part of a saved slice that lies in the shard, and returns its length."""
+    first, end = max(start, shard.start), min(start + piece.get_shape()[1], shard.start + shard.length)
+    if first >= end:
+        return 0
+    for target, row in zip(shard.master_and_moments, piece[:, first - start : end - start], strict=True):
+        target[first - shard.start : end - shard.start].copy_(row)
+    return int(end - first)

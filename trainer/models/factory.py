@@ -7,6 +7,7 @@ import torch
 
 from core.recipe.schema import Recipe
 from trainer.models.loading import load_policy, load_scorer
+from trainer.models.mapped_weights import copy_out_of_files
 from trainer.models.model import AnyNetwork, Model
 from trainer.models.networks import Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained
@@ -49,6 +50,7 @@ def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.
 
         add_adapters(model.module, model.network, recipe.lora, recipe.train.seed)
     model.network.decoder.recompute_layers = recipe.compute.recomputed
+    copy_out_of_files(model.module, model.network)
     return model
 
 
@@ -56,6 +58,7 @@ def frozen_scorer(pretrained: Pretrained, precision: str, bits: int | None, devi
     scorer = load_scorer(pretrained, DTYPES[precision], CPU if bits else device, seed=None).network
     if bits:
         _quantize(scorer, bits, device)
+    copy_out_of_files(scorer)
     return scorer.eval().requires_grad_(False)
 
 

@@ -37,13 +37,15 @@ class LoadedMember:
         assert job.scoring is not None
         scoring, precision = job.scoring, job.recipe.train.precision
         folder, name = inputs / f"model-{index}", scoring.members[index].name
-        self.pretrained = open_pretrained(folder, ModelSection(source=name))
-        self._network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
+        with job.guard(inputs, folder.name):
+            self.pretrained = open_pretrained(folder, ModelSection(source=name))
+            self._network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
+            has_probes = scoring.checks_probes and (folder / METADATA_FILE).exists()
+            metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
         self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
         self._bits = scoring.bits
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
-        if scoring.checks_probes and (folder / METADATA_FILE).exists():
-            metadata = ExportMetadata.read(folder / METADATA_FILE)
+        if metadata:
             check_probes(self.pretrained, self._network, metadata, name, None if scoring.bits else precision)
 
     def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:

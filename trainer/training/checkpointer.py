@@ -55,26 +55,36 @@ class Checkpointer:
 
     def save(self, step: int, is_stopping: bool = False) -> None:
         settings = self.job.recipe.checkpoint
-        if settings.keep == 0 or step in (self.job.start_step, self.saved_step):
-            return
-        temporary = self.run.checkpoints / f".step-{step}.partial"
+        if settings.keep and step not in (self.job.start_step, self.saved_step):
+            self._store(step, settings.shard_bytes, is_stopping)
+            self.last_saved = time.monotonic()
+
+    def _store(self, step: int, shard_bytes: int, is_stopping: bool) -> None:
         with self.ranks.heartbeat.disk_io():
-            has_room = self.ranks.is_first and self._make_room(temporary, step, is_stopping)
-        if has_room and is_stopping and not self.job.is_replay:
+            has_room = self.ranks.is_first and self._has_room(step, is_stopping)
+        if has_room and is_stopping:
             emit(self.run.events, Activity(text=f"Saving the checkpoint of step {step:,}"))
         if self.ranks.any(has_room):
-            with self.ranks.heartbeat.disk_io():
-                temporary.mkdir(exist_ok=True)  # another node's view of the folder may lag
-                digests = write_shards(self.state.shards(), temporary, self.ranks.rank, settings.shard_bytes)
-            all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
-            if self.ranks.is_first:
-                with self.ranks.heartbeat.disk_io():
-                    self._publish(temporary, self._describe(step), all_digests)
-            self.saved_step = step
-        self.last_saved = time.monotonic()
+            self._write(step, shard_bytes, stores_shards=True)
 
-    def _make_room(self, temporary: Path, step: int, is_stopping: bool) -> bool:
-        """Creates the temporary folder if the disk has room. If not, training continues, as a later save may fit."""
+    def _write(self, step: int, shard_bytes: int, stores_shards: bool) -> None:
+        temporary = self._temporary(step)
+        with self.ranks.heartbeat.disk_io():
+            temporary.mkdir(parents=True, exist_ok=True)
+            folder = temporary if stores_shards else None
+            digests = write_shards(self.state.shards(), folder, self.ranks.rank, shard_bytes)
+        all_digests = {name: digest for each in self.ranks.gather(digests) for name, digest in each.items()}
+        if self.ranks.is_first:
+            with self.ranks.heartbeat.disk_io():
+                self._publish(temporary, self._describe(step, shard_bytes), all_digests)
+                self._prune()
+        self.saved_step = step
+
+    def _temporary(self, step: int) -> Path:
+        return self.run.checkpoints / f".step-{step}.partial"
+
+    def _has_room(self, step: int, is_stopping: bool) -> bool:
+        """Whether the disk has room for a checkpoint. If not, training continues, as a later save may fit."""
         self.run.checkpoints.mkdir(exist_ok=True)
         needed = int(1.01 * BYTES_PER_PARAMETER * self.state.parameters) + SPARE_BYTES
         needed += 0 if is_stopping else self.export_bytes  # leave room for the final model, which matters more
@@ -88,7 +98,6 @@ class Checkpointer:
             print(text, flush=True)
             emit(self.run.events, Note(text=text))
             return False
-        temporary.mkdir()
         return True
 
     def _publish(self, temporary: Path, state: CheckpointState, digests: dict[str, str]) -> None:
@@ -97,12 +106,14 @@ class Checkpointer:
         sync(self.run.metrics, temporary)
         temporary.rename(folder_of(self.run.checkpoints, state.step))
         sync(self.run.checkpoints, self.run.root)
-        for old in checkpoint_steps(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
-            # Rename it first, so that a kill cannot leave a half-deleted folder under a checkpoint's name.
-            shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self.run.checkpoints / f".step-{old}.partial"))
         print(f"Saved the checkpoint of step {state.step}", flush=True)
 
-    def _describe(self, step: int) -> CheckpointState:
+    def _prune(self) -> None:
+        for old in checkpoint_steps(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
+            # Rename it first, so that a kill cannot leave a half-deleted folder under a checkpoint's name.
+            shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self._temporary(old)))
+
+    def _describe(self, step: int, shard_bytes: int) -> CheckpointState:
         schedule = self.schedule
         return CheckpointState(
             run=self.job.invocation,
@@ -118,4 +129,29 @@ class Checkpointer:
             evaluations=self.state.evaluations,
             updates={role: optimizer.update_count for role, optimizer in self.state.optimizers.items()},
             algorithm=self.state.algorithm.state_dict(),
+            shard_bytes=shard_bytes,
         )
+
+
+class ReplayCheckpointer(Checkpointer):
+    """Saves only what the replay's plan asks for. A checkpoint that is only compared takes no room for its shards."""
+
+    def is_timed_save_due(self) -> bool:
+        return False
+
+    def is_scheduled(self, step: int) -> bool:
+        return True
+
+    def save(self, step: int, is_stopping: bool = False) -> None:
+        plan = self.job.replay
+        assert plan is not None
+        if step in (self.job.start_step, self.saved_step):
+            return
+        shard_bytes = plan.hashed_checkpoints.get(step, self.job.recipe.checkpoint.shard_bytes)
+        if plan.saves_last and step == plan.last_step:
+            self._store(step, shard_bytes, is_stopping=True)
+        elif step in plan.hashed_checkpoints:
+            self._write(step, shard_bytes, stores_shards=False)
+
+    def _prune(self) -> None:
+        pass

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from core.base.file_guard import FileGuard
 from trainer.loader.loader import Loader
 from trainer.models.export import Exporter
 from trainer.runtime.context import RankContext
@@ -25,11 +26,15 @@ class Loop:
     evaluator: Evaluator
     checkpointer: Checkpointer
     exporter: Exporter
+    tokens: FileGuard
+    """The tokenized rows stay mapped, so their files are checked after each use."""
 
     def train(self) -> bool:
         """Runs the job's steps. Returns False if it stopped before the run's final step."""
         job, schedule, state, checkpointer = self.context.job, self.loader.schedule, self.state, self.checkpointer
-        if self._starts_by_evaluating() and not self._evaluate(job.start_step):
+        # A resumed run evaluates its first step even if the checkpoint has that result. So it is always known which
+        # attempt, on which hardware, an evaluation came from.
+        if self._evaluates_after(job.start_step) and not self._evaluate(job.start_step):
             return False
         started = time.perf_counter()
         for step, batch in self.loader.of_steps(range(job.start_step + 1, schedule.steps + 1)):
@@ -37,6 +42,7 @@ class Loop:
             for optimizer in state.optimizers.values():
                 optimizer.begin_step(step)
             metrics = state.algorithm.step(batch, state.optimizers)
+            self.tokens.refuse_if_written()
             if self.ranks.is_first:
                 record_step(self.context, self.loader, state, step, metrics, time.perf_counter() - started)
 
@@ -45,26 +51,22 @@ class Loop:
                 [self.context.stop.is_requested(), checkpointer.is_timed_save_due()], dtype=torch.int32
             )
             is_asked_to_stop, is_save_due = self.ranks.sum(votes).tolist()
-            is_stopping = (is_asked_to_stop or step == job.last_step) and step < schedule.steps
+            is_stopping = bool(is_asked_to_stop) and step < schedule.steps
             # Save before evaluating: a scheduler's kill will not wait, and a resumed run can redo the evaluation.
             if is_stopping or is_save_due or checkpointer.is_scheduled(step):
                 checkpointer.save(step, is_stopping)
-            evaluates = step == schedule.steps if job.is_replay else schedule.evaluates_after(step)
-            if is_stopping or (evaluates and not self._evaluate(step)):
+            if is_stopping or (self._evaluates_after(step) and not self._evaluate(step)):
+                return False
+            if job.replay and step == job.replay.last_step < schedule.steps:
                 return False
             started = time.perf_counter()
         return True
 
-    def _starts_by_evaluating(self) -> bool:
-        steps_done, schedule = self.context.job.start_step, self.loader.schedule
-        if steps_done == schedule.steps:
-            return True
-        if self.context.job.is_replay:
+    def _evaluates_after(self, step: int) -> bool:
+        replay = self.context.job.replay
+        if replay and (replay.last_evaluation is None or step > replay.last_evaluation):
             return False
-        if steps_done == 0:
-            return self.state.algorithm.evaluates_before_training
-        is_evaluated = any(each.step == steps_done for each in self.state.evaluations)
-        return schedule.evaluates_after(steps_done) and not is_evaluated
+        return self.loader.schedule.evaluates_after(step) if step else self.state.algorithm.evaluates_before_training
 
     def _evaluate(self, step: int) -> bool:
         """Evaluates, and exports the model if it is the best. Returns False if a stop cut the evaluation short."""
@@ -72,6 +74,7 @@ class Loop:
         if not self.evaluator.evaluate(step, should_stop=lambda: may_stop and self.context.stop.is_requested()):
             self.checkpointer.save(step, is_stopping=True)
             return False
+        self.tokens.refuse_if_written()
         best = self.evaluator.best_epoch()
         if self.context.job.recipe.checkpoint.keep_best and best is not None and best.step == step:
             if self.ranks.is_first:

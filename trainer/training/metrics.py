@@ -34,6 +34,7 @@ def record_step(
         "tokens_per_second": round(tokens / seconds, 1),
     }
     append_line(context.run.metrics, {"format_version": FORMAT_VERSION, **metrics})
-    places = [examples.row(row).place for row in rows] if context.job.is_replay else []
-    last_step = min(context.job.last_step or schedule.steps, schedule.steps)
+    replay = context.job.replay
+    places = [examples.row(row).place for row in rows] if replay else []
+    last_step = min(replay.last_step, schedule.steps) if replay else schedule.steps
     emit(context.run.events, StepDone(step=step, steps=last_step, metrics=metrics, places=places))

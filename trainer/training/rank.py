@@ -14,7 +14,7 @@ from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.observation import observe
 from trainer.runtime.ranks import Ranks, join_ranks
-from trainer.training.checkpointer import Checkpointer
+from trainer.training.checkpointer import Checkpointer, ReplayCheckpointer
 from trainer.training.evaluation import Evaluator
 from trainer.training.loop import Loop
 from trainer.training.state import TrainingState
@@ -29,7 +29,8 @@ def run_rank(context: RankContext) -> None:
     state, schedule = loop.state, loop.loader.schedule
     is_ready = state.algorithm.prepare(context, schedule, loop.loader)
     if is_ready and job.start_step:
-        state.restore(context.inputs / "checkpoint" if job.is_replay else folder_of(run.checkpoints, job.start_step))
+        checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
+        state.restore(checkpoint, job.checkpoint_hashes)
     observe(job, run, ranks, state.parameters)
     is_done = is_ready and loop.train()
     observe(job, run, ranks, state.parameters)
@@ -44,14 +45,17 @@ def run_rank(context: RankContext) -> None:
 
 def build_loop(context: RankContext, ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
-    with ranks.heartbeat.disk_io():
+    with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
         pretrained = open_pretrained(context.inputs / "model", recipe.model)
         algorithm = ALGORITHMS[job.kind](recipe, FromPretrained(pretrained, recipe, ranks.device), ranks)
-    loader = Loader(context.inputs, pretrained, recipe, ranks)
+    with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens") as tokens:
+        loader = Loader(context.inputs, pretrained, recipe, ranks)
     ranks.heartbeat.mark()
     state = TrainingState(algorithm, loader.schedule)
     exported = algorithm.models[algorithm.trained_roles[0]]
     export_bytes = sum(parameter.nbytes for parameter in exported.module.parameters())
-    checkpointer = Checkpointer(job, run, ranks, loader.schedule, state, export_bytes)
+    checkpointer = (ReplayCheckpointer if job.replay else Checkpointer)(
+        job, run, ranks, loader.schedule, state, export_bytes
+    )
     exporter = Exporter(job, run, pretrained, exported)
-    return Loop(context, ranks, state, loader, Evaluator(state, loader, run), checkpointer, exporter)
+    return Loop(context, ranks, state, loader, Evaluator(state, loader, run), checkpointer, exporter, tokens)

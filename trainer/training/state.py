@@ -1,7 +1,9 @@
 """The training state that carries over from one step to the next, and that a checkpoint saves."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from core.base.file_guard import FileGuard
 from core.data.schedule import Schedule
 from core.protocol.checkpoint import STATE, CheckpointState
 from core.protocol.evaluation import Evaluation
@@ -32,10 +34,12 @@ class TrainingState:
         """This rank's part of every optimizer's state."""
         return [shard for role, each in self.optimizers.items() for shard in each.engine.shards(self._names[role])]
 
-    def restore(self, checkpoint: Path) -> None:
-        saved, heartbeat = CheckpointState.read(checkpoint / STATE), self.algorithm.ranks.heartbeat
+    def restore(self, checkpoint: Path, hashes: Mapping[str, str]) -> None:
+        heartbeat = self.algorithm.ranks.heartbeat
+        with FileGuard({checkpoint / STATE: hashes[STATE]}):
+            saved = CheckpointState.read(checkpoint / STATE)
         with heartbeat.disk_io():
-            read_shards(self.shards(), checkpoint)
+            read_shards(self.shards(), checkpoint, hashes)
         heartbeat.mark()
         for role, optimizer in self.optimizers.items():
             optimizer.resume_after(saved.updates.get(role, saved.step))

@@ -3,6 +3,7 @@
 The files are concatenated in the order that archive.json lists them, and that one stream is split into parts.
 """
 
+from core.base.inside_path import InsidePath
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -15,14 +16,6 @@ PART_BYTES = 64 * 2**20
 CHUNK_BYTES = 2**20
 
 
-def _inside(name: str) -> str:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name or str(path) != name:
-        raise ValueError(f"{name!r} is not a plain path inside the folder")
-    return name
-
-
-InsidePath = Annotated[str, AfterValidator(_inside)]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 

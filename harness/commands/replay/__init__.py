@@ -1,1 +1,1 @@
-"""`scorewright replay`: trains a run again, and compares every update with the recorded one."""
+"""`scorewright replay`: trains a run again, and compares its updates and outputs with the recorded ones."""

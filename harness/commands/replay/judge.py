@@ -1,32 +1,39 @@
-"""Compares a replay's updates with the recorded ones, as they arrive."""
+"""Compares a replay's updates with the recorded ones as they arrive, and then its record with the receipt's."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from core.base.errors import listing
-from core.protocol.events import StepDone
-from harness.commands.replay.verdict import Difference, Verdict
+from core.data.rows import SPLITS
+from harness.commands.replay.claims import EDITED, Rows
+from harness.commands.replay.verdict import Difference
 from harness.provenance.diff import PARTS, Row, differing_part
-from harness.receipts.changes import ABSENT, Change
+from harness.receipts.changes import ABSENT, Change, changes_between
 from harness.receipts.conditions import Execution
-from harness.receipts.record import Attempt
-from harness.receipts.statement import Receipt
+from harness.receipts.record import Attempt, RunRecord
 
 FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss")
+TIMES = ("seconds", "rows_per_second", "tokens_per_second")
+"""The only keys of metrics.jsonl that are not compared."""
 
 
 @dataclass
 class Judge:
-    recorded: dict[int, dict[str, Any]]
+    recorded: dict[str, Rows]
     tolerance: float
+    has_same_source: bool
+    """Whether the code that made the run is the code that replays it. Another release may record other keys."""
     other_hardware: list[Change] = field(default_factory=list)
     was_nondeterministic: bool = False
     other_environment: list[Change] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
     losses: dict[int, tuple[float, float]] = field(default_factory=dict)
     """The recorded and the replayed loss, by step."""
+    has_fingerprints: bool = True
     difference: Difference | None = None
-    outputs_compared: list[str] = field(default_factory=list)
     final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
 
     def note_conditions(self, original: Attempt, replayed: Attempt) -> None:
@@ -40,118 +47,118 @@ class Judge:
     def expects_same_bits(self) -> bool:
         return not self.other_hardware and not self.was_nondeterministic
 
-    def judge_step(self, event: StepDone) -> None:
-        step, replayed = event.step, event.metrics
-        if self.difference:
-            return None
-        if step not in self.recorded:
-            return self._differs(step, "record", f"metrics.jsonl has no step {step:,}.", "The record is incomplete.")
-        recorded = self.recorded[step]
-        self.losses[step] = recorded["loss"], replayed["loss"]
+    def judge_step(self, replayed: Row, places: Sequence[str] = ()) -> None:
+        """`places` has the file and number of each of the step's rows, if they are known."""
+        if not self.difference:
+            self.steps.append(replayed["step"])
+            self.has_fingerprints &= bool(self.recorded)
+            for name, rows in self.recorded.items():
+                self._judge_row(name, rows.get(replayed["step"]), replayed, places)
+
+    def _judge_row(self, name: str, recorded: Row | None, replayed: Row, places: Sequence[str]) -> None:
+        step = replayed["step"]
+        if recorded is None or not _is_an_update(recorded):
+            return self.differs(step, "record", f"{name} has no step {step:,}.", "The record is incomplete.")
+        self.losses.setdefault(step, (recorded["loss"], replayed["loss"]))
+        self.has_fingerprints &= "fingerprint" in recorded
         part = differing_part(recorded, replayed)
         if part in ("batch", "lr") or (part and self.expects_same_bits):
-            self._differs(step, part, f"step {step:,} differs, in {PARTS[part]}.", self._cause(part, recorded, event))
+            cause = self._cause(part, recorded, replayed, places)
+            return self.differs(step, part, f"step {step:,} differs, in {PARTS[part]}.", cause)
+        if self.expects_same_bits and name == "metrics.jsonl":
+            sides = [{key: value for key, value in row.items() if key not in TIMES} for row in (recorded, replayed)]
+            self._judge_values(step, "metrics", f"step {step:,} of {name}", *sides)
         return None
 
-    def judge_end(self, original: Receipt, replayed: Receipt, damage: list[str]) -> None:
-        """Compares the final weights and metrics with the recorded ones, once the run and its replay have finished.
-
-        `damage` lists how the files in model/ differ from the receipt.
-        """
-        claimed, found = original.record.metrics or {}, replayed.record.metrics or {}
-        step = original.record.steps_done
-        if self.difference:
-            return None
-        if damage:
-            return self._differs(step, "weights", damage[0], "The model was changed after the run.")
-        if not self.expects_same_bits:
-            self.final_figures = {key: (claimed[key], found.get(key)) for key in FINAL_FIGURES if key in claimed}
-            changed = [key for key, pair in self.final_figures.items() if not self._is_near(*pair)]
-        else:
-            names = original.subjects | replayed.subjects
-            self.outputs_compared = [name for name in names if name.endswith((".safetensors", ".bin", ".index.json"))]
-            changed = [key for key in claimed if claimed[key] != found.get(key)]
-        if weights := [
-            name for name in self.outputs_compared if original.subjects.get(name) != replayed.subjects.get(name)
-        ]:
-            cause = self._environment() or "The published model is not the one that this training produces."
-            self._differs(step, "weights", f"every update is the same, but {weights[0]} differs.", cause)
-        elif changed:
-            problem = (
-                f"the final {changed[0]} is {found.get(changed[0])}, but the receipt has {claimed.get(changed[0])}."
-            )
-            self._differs(
-                step,
-                "evaluation",
-                problem,
-                self._environment() or "The held-out rows or the recorded metric were changed.",
-            )
-
-        return None
-
-    def verdict(self, last_step: int, steps_recorded: int, same_rows: bool) -> Verdict:
-        gaps = [abs(recorded - replayed) for recorded, replayed in self.losses.values()]
-        relative = fmean(gaps) / max(1e-12, fmean(abs(each) for each, _ in self.losses.values())) if gaps else 0.0
-        if not self.difference and last_step not in self.losses:
+    def judge_end(self, claimed: RunRecord, replayed: RunRecord, last_step: int) -> None:
+        """Judges what any replay shows once its updates are over."""
+        if last_step not in self.steps:
             problem = f"the replay's schedule ended before step {last_step:,}."
-            self._differs(
-                max(self.losses, default=0) + 1,
-                "record",
-                problem,
-                "The run was trained on more rows than the replay has.",
-            )
-        if not self.difference and relative > self.tolerance:
+            cause = "The run was trained on more rows than the replay has."
+            self.differs(max(self.steps, default=0) + 1, "record", problem, cause)
+        if self.relative_loss_difference > self.tolerance:
             step = next(
                 step for step, pair in self.losses.items() if abs(pair[0] - pair[1]) > self.tolerance * abs(pair[0])
             )
+            problem = f"the losses differ by {self.relative_loss_difference:.1%} on average, from step {step:,}."
             cause = "Rounding errors accumulate, so try fewer --steps. If early steps also differ, it is not rounding."
-            self._differs(step, "loss", f"the losses differ by {relative:.1%} on average, from step {step:,}.", cause)
-        nondeterministic = ["compute.deterministic was off."] if self.was_nondeterministic else []
-        return Verdict(
-            verdict="different" if self.difference else "identical" if self.expects_same_bits else "close",
-            first_step=min(self.losses, default=None),
-            last_step=max(self.losses, default=None),
-            first_difference=self.difference,
-            largest_loss_difference=max(gaps, default=0.0),
-            relative_loss_difference=relative,
-            outputs_compared=self.outputs_compared,
-            final_figures=self.final_figures,
-            has_fingerprints=all("fingerprint" in self.recorded[step] for step in self.losses),
-            other_hardware=_sentences(self.other_hardware) + nondeterministic,
-            other_environment=_sentences(self.other_environment),
-            steps_recorded=steps_recorded,
-            same_rows=same_rows,
-        )
+            self.differs(step, "loss", problem, cause)
+        if claimed.steps_planned != replayed.steps_planned:
+            problem = f"the recipe gives {replayed.steps_planned} updates, but the receipt has {claimed.steps_planned}."
+            self.differs(last_step, "record", problem, self.likely(EDITED))
 
-    def _is_near(self, claimed: float, found: float | None) -> bool:
-        return found is not None and abs(claimed - found) <= self.tolerance * max(0.5, abs(claimed))
+    def judge_results(self, claimed: RunRecord, replayed: RunRecord, metrics: dict[str, Any] | None) -> None:
+        """Judges the receipt's final metrics and its account of the rows. `metrics` is the replay's last evaluation."""
+        step, before = claimed.steps_done, claimed.metrics or {}
+        cause = "The held-out rows or the recorded metric were changed."
+        if metrics is not None and not self.expects_same_bits:
+            self.final_figures = {key: (before[key], metrics.get(key)) for key in FINAL_FIGURES if key in before}
+            for key in (key for key, pair in self.final_figures.items() if not self._is_near(*pair)):
+                problem = f"the final {key} is {metrics.get(key)}, but the receipt has {before[key]}."
+                self.differs(step, "evaluation", problem, self.likely(cause))
+        elif metrics is not None:
+            self._judge_values(step, "evaluation", "the receipt's final evaluation", before, metrics, cause)
+        self._judge_values(step, "record", "the receipt's account of the rows", _flat(claimed), _flat(replayed))
 
-    def _differs(self, step: int, part: str, problem: str, cause: str) -> None:
-        self.difference = Difference(step=step, part=part, problem=problem, cause=cause)
+    def _judge_values(self, step: int, part: str, what: str, claimed: Row, found: Row, cause: str = EDITED) -> None:
+        for change in changes_between(claimed, found):
+            if self.has_same_source or change.before is not ABSENT or not claimed:
+                problem = f"{what} has {change.key} {change.before}, and the replay has {change.now}."
+                self.differs(step, part, problem, self.likely(cause))
 
-    def _cause(self, part: str, recorded: Row, event: StepDone) -> str:
-        replayed = event.metrics
+    @property
+    def loss_gaps(self) -> list[float]:
+        return [abs(recorded - replayed) for recorded, replayed in self.losses.values()]
+
+    @property
+    def relative_loss_difference(self) -> float:
+        scale = max(1e-12, fmean([abs(recorded) for recorded, _ in self.losses.values()] or [0]))
+        return fmean(self.loss_gaps or [0]) / scale
+
+    def differs(self, step: int, part: str, problem: str, cause: str) -> None:
+        """Records a difference, unless there is an earlier one."""
+        self.difference = self.difference or Difference(step=step, part=part, problem=problem, cause=cause)
+
+    def likely(self, cause: str) -> str:
+        """Returns the environment's changes as the likely cause of a difference, or else `cause`."""
+        changes = listing(sentences(self.other_environment))
+        exact = "" if self.has_same_source else "\nTo replay with the release that made the run, use --source."
+        return f"The environment differs from the recorded one:\n{changes}{exact}" if changes else cause
+
+    def _is_near(self, claimed: object, found: float | None) -> bool:
+        if found is None or not isinstance(claimed, int | float):
+            return False
+        return abs(claimed - found) <= self.tolerance * max(0.5, abs(claimed))
+
+    def _cause(self, part: str, recorded: Row, replayed: Row, places: Sequence[str]) -> str:
         if part == "batch":
             cause = "The run was trained on other text, labels or images than these files hold, or with another seed."
-            return f"{cause} {self._environment()}".strip() + f"\nThe step's rows:\n{listing(event.places, 32)}"
+            rows = f"\nThe step's rows:\n{listing(list(places), 32)}" if places else ""
+            return f"{cause} {self.likely('')}".strip() + rows
         if part == "lr":
             rates = f"The learning rate was {recorded['lr']:g} in the run, and {replayed['lr']:g} in the replay"
             return f"{rates}: the run had different optimizer.* keys, or a different number of rows."
-        losses = f"The loss was {recorded['loss']!r} in the run, and {replayed['loss']!r} in the replay."
         if part == "gradients":
-            return (
-                self._environment()
-                or "The loss is the same, so look for compute.deterministic=false or a faulty device."
-            )
-        if len(self.losses) == 1:
-            return f"{losses} " + (self._environment() or "The run had different initial weights or loss.* keys.")
-        return f"{losses} " + (
-            self._environment() or "The previous update used different optimizer.* keys, or a device is faulty."
-        )
+            return self.likely("The loss is the same, so look for compute.deterministic=false or a faulty device.")
+        losses = f"The loss was {recorded['loss']!r} in the run, and {replayed['loss']!r} in the replay."
+        if len(self.steps) == 1:
+            return f"{losses} {self.likely('The run had different initial weights or loss.* keys.')}"
+        return f"{losses} {self.likely('The previous update used different optimizer.* keys, or a device is faulty.')}"
 
-    def _environment(self) -> str:
-        changes = listing(_sentences(self.other_environment))
-        return changes and f"The environment differs from the recorded one:\n{changes}"
+
+def _is_an_update(row: Row) -> bool:
+    has_numbers = all(isinstance(row.get(key), int | float) and math.isfinite(row[key]) for key in ("loss", "lr"))
+    return has_numbers and isinstance(row.get("fingerprint", {}), dict)
+
+
+def _flat(record: RunRecord) -> dict[str, Any]:
+    data = dict(record.data or {})
+    splits = {split: data.pop(split) for split in SPLITS if isinstance(data.get(split), dict)}
+    return data | {f"{split}.{key}": value for split, values in splits.items() for key, value in values.items()}
+
+
+def has_same_rows(first: RunRecord, second: RunRecord) -> bool:
+    return all(_flat(first).get(f"{split}.sha256") == _flat(second).get(f"{split}.sha256") for split in SPLITS)
 
 
 def _can_change_bits(change: Change, recorded: Execution) -> bool:
@@ -164,6 +171,6 @@ def _can_change_bits(change: Change, recorded: Execution) -> bool:
     return change.before is not ABSENT
 
 
-def _sentences(changes: list[Change]) -> list[str]:
+def sentences(changes: list[Change]) -> list[str]:
     """Describes each distinct change once, since several segments can report the same one."""
     return list(dict.fromkeys(map(str, changes)))

@@ -1,162 +1,234 @@
-"""Trains the chosen steps again in a scratch folder. The original run is never modified."""
+"""Trains the chosen steps again in a scratch folder, and gives the verdict. The original run is never modified."""
 
+import os
 import shutil
 import tempfile
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from core.base.errors import BadInput, Interrupted, RunFailed, Stopped, listing
+from core.base.errors import BadInput, RunFailed, listing
 from core.base.hashing import sha256_of_file
-from core.protocol.checkpoint import MANIFEST, checkpoint_problems, checkpoint_steps, folder_of
-from core.protocol.events import Event, Launched, StepDone
+from core.protocol.checkpoint import MANIFEST, checkpoint_steps, folder_of, verify_checkpoint
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
-from core.recipe.schema import CheckpointSection
-from harness.commands.replay.judge import Judge
+from core.recipe.schema import Recipe
+from harness.commands.bundle.unpacking import bundled_runtime
+from harness.commands.replay.claims import Claims
+from harness.commands.replay.held_outputs import HeldOutputs
+from harness.commands.replay.installed import InstalledTrainer
+from harness.commands.replay.judge import Judge, has_same_rows, sentences
+from harness.commands.replay.output_comparison import OutputComparison
+from harness.commands.replay.recorded import RecordedTrainer
+from harness.commands.replay.replayed_outputs import ReplayedOutputs
 from harness.commands.replay.segments import Segment, segments_of
-from harness.commands.replay.verdict import Verdict
+from harness.commands.replay.trainers import SegmentTrainer, Start
+from harness.commands.replay.verdict import Coverage, FileCoverage, Verdict
 from harness.console.reporter import Reporter
 from harness.host.source import digest_of, source_files
-from harness.launch.options import DeviceOptions, LaunchOptions
-from harness.launch.placement import place
-from harness.launch.request import Replay, Request
-from harness.provenance.input_locations import separate_moved, with_local_inputs
+from harness.launch.options import DeviceOptions
+from harness.provenance.artifacts import Artifacts
+from harness.provenance.input_locations import ask_for_missing, locate_inputs, separate_moved, with_local_inputs
 from harness.provenance.run_state import live_status
-from harness.provenance.verify import output_differences
-from harness.receipts.metrics import read_metrics
+from harness.provenance.verify import input_differences
 from harness.receipts.statement import Receipt
-from harness.runtimes.registry import choice_for_replay
-from harness.training.client import start_and_watch
-from harness.training.new_request import request_for
-from harness.training.preflight import preflight
+from harness.training.releases import NO_SANDBOX, find_sources
 from harness.training.resume.checks import POINT_TO_INPUTS
-from harness.training.run_lock import claim
+
+WEIGHTS = (".safetensors", ".bin", ".index.json")
 
 
-@dataclass
+@dataclass(frozen=True)
+class ReplayOptions:
+    start_step: int = 0
+    steps: int | None = None
+    tolerance: float = 0.05
+    source: str | None = None
+
+
 class Replayer:
-    original: RunFolder
-    overrides: list[str]
-    options: DeviceOptions
-    reporter: Reporter
-
-    def __post_init__(self) -> None:
-        if live_status(self.original):
-            raise BadInput(f"{self.original.root} is still running.", "Wait for it, or stop it.")
-        self.receipt = Receipt.read(self.original.receipt)
-        self.moved, self.settings = separate_moved(self.overrides)
+    def __init__(
+        self, artifacts: Artifacts, overrides: list[str], options: ReplayOptions, devices: DeviceOptions, reporter: Reporter
+    ) -> None:
+        if live_status(artifacts.home):
+            raise BadInput(f"{artifacts.home.root} is still running.", "Wait for it, or stop it.")
+        self.artifacts, self.options, self.devices, self.reporter = artifacts, options, devices, reporter
+        self.receipt, self.record = artifacts.receipt, artifacts.receipt.record
+        moved, self.settings = separate_moved(overrides)
         for setting in (each for each in self.settings if not each.startswith("compute.")):
             raise BadInput(
                 f"{setting} would change the experiment.",
                 "`replay` accepts compute.* keys, and new paths for model.source, data.train and data.eval.",
             )
+        self.moved = locate_inputs(artifacts, moved)
+        self.claims, done = Claims(artifacts), self.record.steps_done
+        self.last_step = min(done, options.start_step + (options.steps or done))
+        is_finished = self.record.status == "finished"
+        # A recorded release cannot be made to end exactly where an unfinished run did.
+        self.compares_outputs = self.last_step == done and (is_finished or not options.source)
+        self.is_whole = self.compares_outputs and is_finished and not options.start_step
+        installed = digest_of(source_files())
+        trained = (attempt for attempt in self.record.attempts if attempt.has_trained)
+        has_same_source = bool(options.source) or all(attempt.source.sha256 == installed for attempt in trained)
+        self.judge = Judge(self.claims.updates, options.tolerance, has_same_source)
+        self.files, self.same_rows = FileCoverage(), True
 
-    def run(self, start_step: int, steps: int | None, tolerance: float, scratch: Path) -> Verdict:
-        if scratch.resolve().is_relative_to(self.original.root):
+    def run(self, scratch: Path) -> Verdict:
+        if self.artifacts.form != "receipt" and scratch.resolve().is_relative_to(self.artifacts.home.root):
             raise BadInput("a replay never writes into the run that it replays.", "Name another folder with --scratch.")
-        record = self.receipt.record
-        judge = Judge(self._recorded(), tolerance)
-        if start_step >= record.steps_done:
-            raise BadInput(
-                f"the run has {record.steps_done:,} updates, so there is none to replay after {start_step:,}."
-            )
-        last_step = min(record.steps_done, start_step + (steps or record.steps_done))
-        checkpoint = self._checkpoint(start_step) if start_step else None
-        segments = segments_of(record, start_step, last_step)
-        if any(each.attempt.source.sha256 != digest_of(source_files()) for each in segments):
-            commit = segments[0].attempt.source.git_commit
-            recorded = f" The run used git commit {commit}." if commit else ""
-            self.reporter.note(
-                f"warning: the replay uses the installed source, which differs from the recorded source.{recorded}"
-            )
-        scratch.mkdir(parents=True, exist_ok=True)
-        folder, keeps_log = Path(tempfile.mkdtemp(prefix="replay-", dir=scratch)).resolve(), False
-        try:
-            for segment in segments:
-                run = RunFolder(folder / f"from-{segment.start_step}")
-                request = self._request(segment, checkpoint, keeps_checkpoint=segment is not segments[-1])
-                self._train(request, run, segment, judge)
-                checkpoint = folder_of(run.checkpoints, segment.last_step)
-                if judge.difference or segment.last_step not in judge.losses:
-                    break
-            replayed = Receipt.read(run.receipt)
-        except RunFailed:
-            keeps_log = True
-            raise
-        finally:
-            if not keeps_log:
-                shutil.rmtree(folder, ignore_errors=True)
-        if replayed.record.status == record.status == "finished":
-            damage = output_differences(self.original, "model") if self.original.model.exists() else []
-            judge.judge_end(self.receipt, replayed, damage)
-        digests = [
-            [(each.record.data or {}).get(split, {}).get("sha256") for split in ("train", "eval")]
-            for each in (self.receipt, replayed)
-        ]
-        return judge.verdict(last_step, record.steps_done, same_rows=digests[0] == digests[1])
+        if self.options.source:
+            self.reporter.note(NO_SANDBOX)
+        self.judge.difference = self.claims.contradiction()
+        if not self.judge.difference:
+            self._refuse_what_cannot_be_judged()
+            self._replay(scratch)
+        return self._verdict()
 
-    def _recorded(self) -> dict[int, dict[str, Any]]:
-        metrics = self.original.metrics
-        if not metrics.exists():
+    def _refuse_what_cannot_be_judged(self) -> None:
+        if (start_step := self.options.start_step) >= (done := self.record.steps_done):
+            raise BadInput(f"the run has {done:,} updates, so there is none to replay after {start_step:,}.")
+        if not self.claims.updates and not self.is_whole:
             raise BadInput(
-                f"{self.original.root} has no metrics.jsonl.", "A replay needs the run folder, not only its model."
+                "this receipt does not list its updates, so only a whole replay of a finished run can be judged.",
+                "Leave --steps out, or name the run folder, which has metrics.jsonl.",
             )
-        if self.receipt.record.status == "running":
-            raise BadInput("the run died before its receipt was finalized.", "Continue it with `scorewright resume`.")
-        if sha256_of_file(metrics) != self.receipt.subjects.get(metrics.name):
-            raise RunFailed("metrics.jsonl does not match the receipt.", "`scorewright verify` lists every difference.")
-        return read_metrics(self.original)
 
-    def _checkpoint(self, step: int) -> Path:
-        folder = folder_of(self.original.checkpoints, step)
+    def _replay(self, scratch: Path) -> None:
+        options = self.options
+        segments = segments_of(self.record, options.start_step, self.last_step, by_source=bool(options.source))
+        attempts = [segment.attempt for segment in segments]
+        sources = find_sources(options.source, self.artifacts.home, attempts) if options.source else None
+        self._check_inputs(self._recipe(segments[0]))
+        start = self._checkpoint(options.start_step) if options.start_step else None
+        held = None
+        if self.compares_outputs:
+            self.reporter.stage("Checking the outputs against the receipt")
+            held = HeldOutputs(self.artifacts, options.start_step)
+            if damage := held.damage():
+                self.judge.difference = damage
+                return
+        if not self.judge.has_same_source:
+            self._warn_of_other_source(segments[0])
+        with _scratch_folder(scratch) as folder:
+            runtime, settings = bundled_runtime(self.artifacts, self.devices, bool(sources), folder, self.reporter)
+            os.environ.update(settings)
+            devices = replace(self.devices, runtime=runtime)
+            trainer: SegmentTrainer = (
+                RecordedTrainer(self.receipt, sources, devices, self.reporter, self.compares_outputs)
+                if sources
+                else InstalledTrainer(self.artifacts, devices, self.reporter, held.checkpoints() if held else None)
+            )
+            self.judge_end(self._train(trainer, segments, start, folder), held)
+
+    def _train(
+        self, trainer: SegmentTrainer, segments: list[Segment], start: Start | None, folder: Path
+    ) -> list[tuple[Segment, RunFolder]]:
+        trained = []
+        for segment in segments:
+            run = RunFolder(folder / f"from-{segment.start_step}")
+            trainer.train(segment, self._recipe(segment), start, run, self.judge)
+            trained.append((segment, run))
+            if segment.is_last or self.judge.difference or segment.last_step not in self.judge.steps:
+                break
+            invocation = Receipt.read(run.receipt).invocation
+            start = Start(run, verify_checkpoint(run.checkpoints, segment.last_step, invocation))
+            for problem in start.checkpoint.problems:
+                raise RunFailed(f"the replay's checkpoint of step {segment.last_step:,} is unusable: {problem}.")
+        return trained
+
+    def judge_end(self, trained: list[tuple[Segment, RunFolder]], held: HeldOutputs | None) -> None:
+        judge, replayed = self.judge, Receipt.read(trained[-1][1].receipt).record
+        self.same_rows = has_same_rows(self.record, replayed)
+        judge.judge_end(self.record, replayed, self.last_step)
+        if held and not judge.difference:
+            self.reporter.stage("Comparing the outputs")
+            outputs = ReplayedOutputs(trained)
+            self.files = OutputComparison(held, outputs, judge, from_start=not self.options.start_step).run()
+            # After a checkpoint, an unfinished run may have no evaluation to repeat.
+            metrics = outputs.metrics or (None if self.options.start_step else {})
+            judge.judge_results(self.record, replayed, metrics)
+
+    def _recipe(self, segment: Segment) -> Recipe:
+        recipe = override_recipe(self.receipt.recipe.model_copy(update={"compute": segment.compute}), self.settings)
+        return with_local_inputs(recipe, self.artifacts.home, self.receipt, self.moved)
+
+    def _check_inputs(self, recipe: Recipe) -> None:
+        ask_for_missing(recipe, self.receipt)
+        # The installed release checks the hashes itself, but a recorded one is only told to train.
+        if self.options.source and (changed := input_differences(self.artifacts.home, self.receipt, recipe)):
+            raise BadInput(f"the inputs have changed since the run began.\n{listing(changed)}", POINT_TO_INPUTS)
+
+    def _warn_of_other_source(self, segment: Segment) -> None:
+        source = segment.attempt.source
+        is_kept = self.artifacts.home.source_archive(source.sha256).exists()
+        checkout = f"git commit {source.git_commit}" if source.git_commit else f"version {source.version}"
+        advice = "--source recorded." if is_kept else f"--source DIR, with a checkout of {checkout}."
+        self.reporter.note(
+            "warning: the replay uses the installed source, which differs from the recorded source. "
+            f"To replay with that one, add {advice}"
+        )
+
+    def _checkpoint(self, step: int) -> Start:
+        home = self.artifacts.home
+        folder = folder_of(home.checkpoints, step)
         if not folder.is_dir():
-            available = ", ".join(map(str, sorted(checkpoint_steps(self.original.checkpoints)))) or "none"
+            available = ", ".join(map(str, sorted(checkpoint_steps(home.checkpoints)))) or "none"
             raise BadInput(
                 f"--from-step: there is no checkpoint of step {step:,}.", f"Steps with a checkpoint: {available}."
             )
         self.reporter.stage(f"Verifying the checkpoint of step {step:,}")
-        problems = checkpoint_problems(folder, self.receipt.invocation)
-        recorded = self.receipt.byproducts.get((folder / MANIFEST).relative_to(self.original.root).as_posix())
-        if problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
-            raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(problems)}".strip())
+        recorded = self.receipt.byproducts.get(f"checkpoints/{folder.name}/{MANIFEST}")
+        checkpoint = verify_checkpoint(home.checkpoints, step, self.receipt.invocation)
+        if checkpoint.problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
+            raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(checkpoint.problems)}".strip())
         if recorded is None:
             self.reporter.note(f"warning: the receipt does not list checkpoints/{folder.name}.")
-        return folder
+        return Start(home, checkpoint)
 
-    def _request(self, segment: Segment, checkpoint: Path | None, keeps_checkpoint: bool) -> Request:
-        saving = CheckpointSection(every_minutes=None, keep=int(keeps_checkpoint))
-        recipe = self.receipt.recipe.model_copy(update={"compute": segment.compute, "checkpoint": saving})
-        recipe = with_local_inputs(override_recipe(recipe, self.settings), self.original, self.receipt, self.moved)
-        recipe, placement = place(recipe, self.options, self.reporter)
-        request = request_for(self.receipt.kind, recipe, placement, ["replay"], LaunchOptions(**asdict(self.options)))
-        request.replay = Replay(
-            receipt=self.original.receipt,
-            start_step=segment.start_step,
-            last_step=segment.last_step,
-            checkpoint=checkpoint,
+    def _verdict(self) -> Verdict:
+        judge, start_step = self.judge, self.options.start_step
+        weights = [name for name in self.files.compared if name.startswith("model/") and name.endswith(WEIGHTS)]
+        has_weights = judge.expects_same_bits and bool(weights)
+        coverage = Coverage(
+            whole=self.is_whole and self.last_step in judge.steps,
+            given=self.artifacts.form,
+            source="recorded" if self.options.source else "installed",
+            starts_from=f"checkpoints/step-{start_step}" if start_step else "base model",
+            updates_compared=len(judge.losses),
+            updates_planned=self.record.steps_planned,
+            final_model=has_weights,
+            files=self.files,
         )
-        request.placement.runtime = choice_for_replay(self.options.runtime, segment.attempt.environment.runtime)
-        return request
+        nondeterministic = ["compute.deterministic was off."] if judge.was_nondeterministic else []
+        return Verdict(
+            verdict="different" if judge.difference else "identical" if judge.expects_same_bits else "close",
+            coverage=coverage,
+            first_step=min(judge.steps, default=None),
+            last_step=max(judge.steps, default=None),
+            first_difference=judge.difference,
+            largest_loss_difference=max(judge.loss_gaps, default=0.0),
+            relative_loss_difference=judge.relative_loss_difference,
+            outputs_compared=weights if has_weights else [],
+            final_figures=judge.final_figures,
+            has_fingerprints=judge.has_fingerprints,
+            other_hardware=sentences(judge.other_hardware) + nondeterministic,
+            other_environment=sentences(judge.other_environment),
+            steps_recorded=self.record.steps_done,
+            same_rows=self.same_rows,
+        )
 
-    def _train(self, request: Request, run: RunFolder, segment: Segment, judge: Judge) -> None:
-        def on_event(event: Event) -> None:
-            if isinstance(event, Launched):
-                judge.note_conditions(segment.attempt, Receipt.read(run.receipt).record.attempts[-1])
-            elif isinstance(event, StepDone) and not judge.difference:
-                judge.judge_step(event)
-                if judge.difference:
-                    with suppress(FileNotFoundError):  # the replay has already ended
-                        run.stop_request.touch()
 
-        try:
-            preflight(request)
-        except BadInput as error:
-            raise BadInput(error.problem, POINT_TO_INPUTS) from error
-        outcome = start_and_watch(request, claim(run, request, self.reporter), False, on_event)
-        if outcome.by_ctrl_c:
-            raise Interrupted("the replay was interrupted.")
-        has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and segment.last_step in judge.losses)
-        if outcome.error and not has_verdict:
-            raise outcome.error
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yields a new folder, and deletes it unless the training failed, in which case its log is needed."""
+    parent.mkdir(parents=True, exist_ok=True)
+    folder, keeps_log = Path(tempfile.mkdtemp(prefix="replay-", dir=parent)).resolve(), False
+    try:
+        yield folder
+    except RunFailed:
+        keeps_log = True
+        raise
+    finally:
+        if not keeps_log:
+            shutil.rmtree(folder, ignore_errors=True)

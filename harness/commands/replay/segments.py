@@ -1,5 +1,6 @@
 """Splits the steps to replay into segments that were each trained under one set of conditions."""
 
+from dataclasses import replace
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,6 +13,7 @@ class Segment:
     start_step: int
     last_step: int
     attempt: Attempt
+    is_last: bool = False
 
     @property
     def compute(self) -> ComputeSection:
@@ -21,19 +23,22 @@ class Segment:
         return recorded.model_copy(update={"gpus" if recorded.gpus else "cpu_ranks": ranks})
 
 
-def segments_of(record: RunRecord, start_step: int, last_step: int) -> list[Segment]:
-    """Groups consecutive steps that were trained on the same hardware, with the same execution settings.
+def segments_of(record: RunRecord, start_step: int, last_step: int, by_source: bool) -> list[Segment]:
+    """Groups consecutive steps that had the same hardware and execution settings and, with `by_source`, source.
 
-    A step belongs to the last attempt that began before it, since a resume repeats every step after its checkpoint.
+    A step belongs to the last attempt that began before it, since a resume repeats every step after its checkpoint. An
+    attempt that began at the final step only evaluated and exported, and gets a segment with no steps.
     """
     trained = [attempt for attempt in record.attempts if attempt.has_trained]
-    conditions = {id(attempt): attempt.execution for attempt in trained}
-    owners = (
-        (step, next(attempt for attempt in reversed(trained) if attempt.start_step < step))
+    conditions = {id(each): (each.execution, each.source.sha256 if by_source else None) for each in trained}
+    owners = [
+        (step - 1, step, next(attempt for attempt in reversed(trained) if attempt.start_step < step))
         for step in range(start_step + 1, last_step + 1)
-    )
+    ]
+    if trained[-1].start_step == last_step == record.steps_planned:
+        owners.append((last_step, last_step, trained[-1]))
     found = []
-    for _, group in groupby(owners, lambda each: conditions[id(each[1])]):
+    for _, group in groupby(owners, lambda each: conditions[id(each[2])]):
         steps = list(group)
-        found.append(Segment(steps[0][0] - 1, steps[-1][0], steps[0][1]))
-    return found
+        found.append(Segment(steps[0][0], steps[-1][1], steps[0][2]))
+    return [*found[:-1], replace(found[-1], is_last=True)]

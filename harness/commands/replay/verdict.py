@@ -1,5 +1,6 @@
 """What a replay found. `replay --json` prints these fields."""
 
+from harness.provenance.artifacts import Form
 from typing import Literal
 
 from pydantic import BaseModel
@@ -8,19 +9,52 @@ from pydantic import BaseModel
 class Difference(BaseModel):
     step: int
     part: str
-    """What differs: a key of `provenance.diff.PARTS`, or "record", "weights" or "evaluation"."""
+    """What differs: a key of `provenance.diff.PARTS`, or "metrics", "record", "weights", "evaluation" or "checkpoint"."""
     problem: str
     cause: str
 
 
+class FileCoverage(BaseModel):
+    """The outputs that were compared with the replay's own, by their names in a run folder."""
+
+    on_disk: list[str] = []
+    """Compared byte for byte, as they lie on disk."""
+    by_meaning: list[str] = []
+    """On disk, with bytes that may differ from the replay's, and compared by what they say."""
+    by_hash: list[str] = []
+    """Not on disk. The hash in the receipt was compared."""
+    not_compared: dict[str, str] = {}
+    """Each with the reason."""
+
+    @property
+    def compared(self) -> list[str]:
+        return [*self.on_disk, *self.by_meaning, *self.by_hash]
+
+
+class Coverage(BaseModel):
+    whole: bool
+    """Whether the replay trained a finished run from its base model to its end."""
+    given: Form
+    source: Literal["installed", "recorded"]
+    starts_from: str
+    """`base model`, or the name of a checkpoint."""
+    updates_compared: int
+    updates_planned: int | None
+    final_model: bool
+    """Whether the final weights were compared, bit for bit."""
+    files: FileCoverage
+
+
 class Verdict(BaseModel):
     verdict: Literal["identical", "close", "different"]
+    coverage: Coverage
     first_step: int | None
     last_step: int | None
     first_difference: Difference | None
     largest_loss_difference: float
     relative_loss_difference: float
     outputs_compared: list[str]
+    """The final model's weight files, if they were compared. `coverage` lists every file."""
     final_figures: dict[str, tuple[float, float | None]]
     """The recorded and the replayed value of each final metric. Empty if bit-identical results are expected."""
     has_fingerprints: bool

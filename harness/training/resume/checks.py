@@ -1,5 +1,9 @@
 """Checks a resumed or replayed run against its receipt. A new run passes every check."""
 
+from harness.launch.request import Origin
+from harness.receipts.statement import Receipt
+from harness.receipts.changes import ABSENT
+from harness.provenance.input_locations import key_of_input
 from core.base.errors import BadInput, listing
 from core.data.rows import SPLITS
 from harness.console.reporter import Reporter
@@ -12,20 +16,43 @@ POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.t
 
 
 def check_inputs(journal: Journal, folder: str) -> None:
-    if journal.expected is None:
-        return
-    before, now = (
-        {name: each for name, each in receipt.inputs.items() if name.startswith(f"{folder}/")}
-        for receipt in (journal.expected, journal.receipt)
-    )
-    if not before:  # the run ended before it had hashed them
-        return
-    hashes = [{name: each["digest"]["sha256"] for name, each in side.items()} for side in (before, now)]
-    if list(hashes[0].values()) != list(hashes[1].values()):
+    if journal.origin:
+        _check_inherited(journal.origin, journal.receipt, folder)
+    if journal.expected is None or (journal.before and not journal.before.inputs_in(folder)):
+        return  # a run may have ended before it hashed them
+    refuse_other_inputs(journal.expected, journal.receipt, folder, RESTORE_OR_RESTART if journal.before else POINT_TO_INPUTS)
+    prefix, inputs = f"{folder}/", journal.receipt.inputs
+    journal.receipt.inputs = {name: each for name, each in inputs.items() if not name.startswith(prefix)} | {
+        name: each for name, each in journal.expected.inputs.items() if name.startswith(prefix)
+    }
+
+
+def refuse_other_inputs(expected: Receipt, found: Receipt, folder: str, hint: str = POINT_TO_INPUTS) -> None:
+    hashes = [{f"{folder}/{name}": digest for name, digest in side.inputs_in(folder).items()} for side in (expected, found)]
+    # A data file may be renamed, but its place in the order matters. A model's files are known by their names.
+    compared = hashes if folder == "base-model" else [list(side.values()) for side in hashes]
+    if compared[0] != compared[1]:
         what = "base model" if folder == "base-model" else "data"
-        hint = RESTORE_OR_RESTART if journal.before else POINT_TO_INPUTS
         raise BadInput(f"the {what} has changed since the run began.\n{list_changes(changes_between(*hashes))}", hint)
-    journal.receipt.inputs = {name: each for name, each in journal.receipt.inputs.items() if name not in now} | before
+
+
+def _check_inherited(origin: Origin, receipt: Receipt, folder: str) -> None:
+    """Raises if an input that was found by the name in a receipt is not the one that the receipt means."""
+    before = {name: digest for name, digest in origin.inputs.items() if name.startswith(f"{folder}/")}
+    keys = {key_of_input(name)[0] for name in before}
+    now = {
+        name: digest
+        for name, digest in receipt.input_hashes.items()
+        if name.startswith(f"{folder}/") and key_of_input(name)[0] in keys
+    }
+    changes = changes_between(before, now)
+    if folder == "pictures":  # other recipe keys can change which images are read
+        changes = [change for change in changes if ABSENT not in (change.before, change.now)]
+    if changes:
+        raise BadInput(
+            f"an input has the name that the receipt gives, but other contents.\n{list_changes(changes)}",
+            f"Give the original's path with {key_of_input(changes[0].key)[0]}=, or name this one there to use it.",
+        )
 
 
 def check_rows(journal: Journal) -> None:
@@ -46,7 +73,8 @@ def check_environment(journal: Journal, is_allowed: bool) -> None:
         if not is_allowed:
             raise BadInput(
                 f"the environment has changed since the run last trained.\n{list_changes(changes)}",
-                "Restore that environment for a bit-identical result, or add --allow-changed-environment.",
+                "Restore that environment for a bit-identical result, or add --allow-changed-environment. "
+                "To resume with the release that made the run, add --source recorded, or --source DIR for a checkout.",
             )
         journal.attempt.changes += map(str, changes)
 

@@ -5,7 +5,7 @@ import secrets
 import shutil
 
 from core.base.documents import write_atomically
-from core.protocol.checkpoint import STATE, CheckpointState, checkpoint_problems, checkpoint_steps, folder_of
+from core.protocol.checkpoint import STATE, Checkpoint, CheckpointState, checkpoint_steps, folder_of, verify_checkpoint
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter
@@ -13,16 +13,15 @@ from harness.console.units import plural
 from harness.receipts.metrics import read_metrics
 
 
-def newest_intact_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> int:
-    """Returns the step of the newest intact checkpoint, or 0 if there is none."""
+def newest_intact_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> Checkpoint | None:
     for step in checkpoint_steps(run.checkpoints):
         reporter.stage(f"Verifying the checkpoint of step {step:,}")
-        problems = checkpoint_problems(folder_of(run.checkpoints, step), invocation)
-        if not problems:
-            return step
+        checkpoint = verify_checkpoint(run.checkpoints, step, invocation)
+        if not (problems := checkpoint.problems):
+            return checkpoint
         more = f", and {plural(len(problems) - 3, 'more problem')}" if len(problems) > 3 else ""
         reporter.note(f"warning: checkpoints/step-{step} is damaged: {'; '.join(problems[:3])}{more}.")
-    return 0
+    return None
 
 
 def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:

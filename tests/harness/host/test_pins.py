@@ -9,8 +9,9 @@ from packaging.utils import canonicalize_name
 
 from core.base.errors import BadInput
 from core.base.package_versions import locked_versions, refuse_other_versions
+from harness.host.input_files import refuse_if_changed
 from harness.host.paths import PINS
-from harness.host.pins import built_in_manifests, find_manifest, hash_and_verify, refuse_if_changed
+from harness.host.pins import built_in_manifests, find_manifest, hash_and_verify
 from tests.support.command import ROOT, scorewright, sha256
 from tests.support.data import text_data
 from tests.support.faults import flip_a_byte

@@ -62,7 +62,7 @@ def test_a_build_that_fails_is_an_error(opened, engine, compile_c, monkeypatch):
 
 def test_another_stack_gets_its_own_venv_image_and_lock(tmp_path):
     other = Stack("other", "host.txt")
-    assert built_environment(other) != built_environment(DEFAULT_STACK)
+    assert built_environment(other.lock) != built_environment(DEFAULT_STACK.lock)
     assert image_tag(None, other, "source") != image_tag(None, DEFAULT_STACK, "source")
     arguments = Launch("probe", RunFolder(tmp_path), {}).arguments(tmp_path, tmp_path, tmp_path, other)
     assert arguments[-1] == str(tmp_path / "pins" / "host.txt")

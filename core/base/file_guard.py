@@ -1,0 +1,58 @@
+"""Makes sure that the bytes that are read from a file are the ones that were hashed earlier."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file, sha256_of_files
+
+Stamp = tuple[int, int, int] | None
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Returns a value that any write changes, or None if the file is gone. Unlike mtime, ctime cannot be set back."""
+    try:
+        state = path.stat()
+    except OSError:
+        return None
+    return state.st_size, state.st_mtime_ns, state.st_ctime_ns
+
+
+def changed_error(path: Path) -> BadInput:
+    return BadInput(f"{path} changed after it was hashed.", "Put it back, or start again once nothing writes to it.")
+
+
+def refuse_other_bytes(path: Path, sha256: str) -> None:
+    if not path.is_file() or sha256_of_file(path) != sha256:
+        raise changed_error(path)
+
+
+class FileGuard:
+    """Wraps the reading of some files. On exit, raises unless they had the given hashes the whole time.
+
+    The hashes show what the files hold at the end, and the stamps show that they held nothing else in between. So it
+    works around any library's loader, provided that nothing stays mapped from the files.
+    """
+
+    def __init__(self, hashes: Mapping[Path, str]) -> None:
+        self._hashes = hashes
+        self._stamps = {path: stamp_of(path) for path in hashes}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):  # a changed file is the likely cause of a loader's error
+            self.refuse_if_written()
+            found = sha256_of_files({str(path): path for path in self._hashes})
+            for path, expected in self._hashes.items():
+                if found[str(path)] != expected:
+                    raise changed_error(path)
+            self.refuse_if_written()
+
+    def refuse_if_written(self) -> None:
+        """Checks only the stamps. A file that stays mapped needs this after each use."""
+        for path, stamp in self._stamps.items():
+            if stamp is None or stamp_of(path) != stamp:
+                raise changed_error(path)

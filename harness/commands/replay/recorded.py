@@ -1,0 +1,157 @@
+"""Trains a replay's segments with the release that made the run, through its public `train` and `resume`."""
+
+from core.protocol.checkpoint import verify_checkpoint
+from harness.receipts.metrics import read_metrics
+import json
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from core.base.documents import document_text, read_json_object
+from core.base.errors import BadInput, Interrupted, RunFailed, ScorewrightError, Stopped
+from core.protocol.checkpoint import folder_of
+from core.protocol.failure import ErrorRecord
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import LEGACY_DEFAULTS, Recipe
+from core.recipe.sources import SOURCE_KEYS, sources_of
+from harness.commands.replay.judge import Judge
+from harness.commands.replay.segments import Segment
+from harness.commands.replay.trainers import Start
+from harness.console.reporter import Reporter
+from harness.host.source_archive import Source
+from harness.launch.options import DeviceOptions, LaunchOptions
+from harness.provenance.input_locations import MOVABLE
+from harness.receipts.run_files import recipe_text
+from harness.receipts.statement import OUR_FIELD, Receipt
+from harness.runtimes.registry import choice_for_replay
+from harness.training.client import Signals
+from harness.training.releases import install_release
+from harness.training.resume.checks import refuse_other_inputs
+from harness.training.resume.request import EXECUTION
+
+POLL_SECONDS = 0.05
+ALL_CHECKPOINTS = 10**9
+
+
+@dataclass(frozen=True)
+class RecordedTrainer:
+    receipt: Receipt
+    sources: dict[str, Source]
+    options: DeviceOptions
+    reporter: Reporter
+    compares_outputs: bool
+
+    def train(self, segment: Segment, recipe: Recipe, start: Start | None, run: RunFolder, judge: Judge) -> None:
+        release = install_release(self.sources[segment.attempt.source.sha256], segment.attempt, self.reporter)
+        recipe = self._with_saves(recipe, segment)
+        words = _resume_words(start, recipe, run) if start else self._train_words(recipe, run)
+        runtime = choice_for_replay(self.options.runtime, segment.attempt.environment.runtime)
+        flags = LaunchOptions(**asdict(replace(self.options, runtime=runtime))).flags()
+        result, log = run.root.with_suffix(".json"), run.root.with_suffix(".log")
+        with result.open("wb") as stdout, log.open("wb") as stderr:
+            # In its own session, so that a Ctrl-C reaches it once, through this process.
+            process = subprocess.Popen(
+                release.command(*words, *flags, "--json"),
+                env=release.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        try:
+            self._follow(process, segment, run, log, judge)
+        finally:
+            process.terminate()
+            process.wait()
+        was_stopped_by_us = process.returncode == Stopped.exit_code and not self._runs_to_its_end(segment)
+        if process.returncode and not judge.difference and not (was_stopped_by_us and segment.last_step in judge.steps):
+            raise _error_of(process.returncode, result)
+
+    def _runs_to_its_end(self, segment: Segment) -> bool:
+        return segment.is_last and self.compares_outputs
+
+    def _with_saves(self, recipe: Recipe, segment: Segment) -> Recipe:
+        """A release cannot be told to stop at a step, only to save at it. So it may train a little further."""
+        if not segment.is_last:
+            return recipe.changed("checkpoint", every_minutes=None, every_steps=segment.last_step, keep=ALL_CHECKPOINTS)
+        return recipe.changed("checkpoint", every_minutes=None, keep=recipe.checkpoint.keep * self.compares_outputs)
+
+    def _train_words(self, recipe: Recipe, run: RunFolder) -> list[str]:
+        """Writes a recipe without the keys that an absent key would mean, since the release may not know those."""
+        implied = Recipe.model_validate(LEGACY_DEFAULTS).by_key()
+        keys = {key for key, value in recipe.by_key().items() if value != implied[key]}
+        path = run.root.with_suffix(".yaml")
+        path.write_text(recipe_text(recipe, {*keys, *SOURCE_KEYS}), encoding="utf-8")
+        return ["train", self.receipt.kind, "--recipe", str(path), "--out", str(run.root)]
+
+    def _follow(
+        self, process: "subprocess.Popen[bytes]", segment: Segment, run: RunFolder, log: Path, judge: Judge
+    ) -> None:
+        signals, printed, metrics = Signals(), Tail(log), Tail(run.metrics)
+        has_conditions = has_ended = is_stopping = False
+        while not has_ended:
+            time.sleep(POLL_SECONDS)
+            has_ended = process.poll() is not None
+            for line in printed.new_lines():
+                if not is_stopping:  # it would go on to say how to resume the scratch folder
+                    self.reporter.note(f"  | {line.decode(errors='replace')}")
+            rows = [row for row in map(json.loads, metrics.new_lines()) if row["step"] > segment.start_step]
+            if not has_conditions and (rows or process.returncode == 0):
+                has_conditions, replayed = True, Receipt.read(run.receipt)
+                for folder in ("data", "pictures", "base-model"):
+                    refuse_other_inputs(self.receipt, replayed, folder)
+                judge.note_conditions(segment.attempt, replayed.record.attempts[-1])
+            for row in (each for each in rows if each["step"] <= segment.last_step):
+                judge.judge_step(row)
+            has_enough = has_conditions and segment.last_step in judge.steps and not self._runs_to_its_end(segment)
+            if signals.to_pass_on:
+                process.send_signal(signals.to_pass_on.pop(0))
+            elif not is_stopping and (judge.difference or has_enough):
+                is_stopping = True
+                process.terminate()
+        if signals.ctrl_c:
+            raise Interrupted("the replay was interrupted.")
+
+
+class Tail:
+    """Reads the complete lines of a file that is being written, and that may not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def new_lines(self) -> Iterator[bytes]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in (each for each in file if each.endswith(b"\n")):
+                self._offset += len(line)
+                yield line.rstrip()
+
+
+def _resume_words(start: Start, recipe: Recipe, run: RunFolder) -> list[str]:
+    """Makes `run` a run that stopped at the checkpoint, and returns the command that resumes it."""
+    step = start.checkpoint.step
+    shutil.copytree(start.checkpoint.folder, folder_of(run.checkpoints, step))
+    if problems := verify_checkpoint(run.checkpoints, step, Receipt.read(start.run.receipt).invocation).problems:
+        raise RunFailed(f"checkpoints/step-{step} changed after it was hashed: {problems[0]}.")
+    statement = read_json_object(start.run.receipt)
+    statement["predicate"][OUR_FIELD]["status"] = "stopped"
+    run.receipt.write_text(document_text(statement))
+    rows = read_metrics(start.run)
+    run.metrics.write_text("".join(json.dumps(rows[each]) + "\n" for each in sorted(rows) if each <= step))
+    before = Receipt.read(run.receipt).recipe.by_key()
+    changed = {key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]}
+    overrides = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed.items()]
+    inputs = [f"{key}={source}" for key, source in sources_of(recipe).items() if key in MOVABLE and source]
+    return ["resume", str(run.root), *overrides, *inputs, "--allow-changed-environment"]
+
+
+def _error_of(exit_code: int, result: Path) -> ScorewrightError:
+    problem = f"it ended with exit code {exit_code}."
+    with suppress(BadInput, KeyError):
+        problem = str(read_json_object(result)["error"])
+    known = exit_code if exit_code in (2, 3, 4) else RunFailed.exit_code
+    return ErrorRecord(exit_code=known, problem=problem).as_error("the recorded release did not finish: ")

@@ -1,0 +1,39 @@
+"""bundle.json: what a bundle holds, and where a replay finds each thing in it."""
+
+from harness.runtimes.choices import RuntimeChoice
+from pathlib import Path
+
+from pydantic import BaseModel, NonNegativeInt
+
+from core.base.documents import Document
+from core.base.inside_path import InsidePath
+
+BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
+
+
+class BundledFile(BaseModel):
+    bytes: NonNegativeInt
+    sha256: str
+
+
+class BundleManifest(Document):
+    invocation: str
+    """The run's id in its receipt."""
+    release: str
+    """The digest of the source that made the bundle."""
+    runtime: RuntimeChoice | None
+    """The runtime that the bundle has the packages for: wheels for venv, and otherwise an image."""
+    python: str
+    """The Python version that any wheels are for, such as 3.11."""
+    left_out: list[str]
+    sources: dict[str, InsidePath]
+    """By recipe key, the source within the bundle. Like any source, it may be a glob or end in `:SPLIT`."""
+    inputs: dict[str, InsidePath]
+    """By its name in the receipt, where each input is."""
+    moved_images: dict[str, dict[str, InsidePath]]
+    """By split and data file, the images that the file names by a path that leads out of the bundle."""
+    files: dict[InsidePath, BundledFile]
+
+    @classmethod
+    def find(cls, folder: Path) -> "BundleManifest | None":
+        return cls.read(folder / BUNDLE_MANIFEST) if (folder / BUNDLE_MANIFEST).exists() else None

@@ -1,0 +1,46 @@
+"""`--recipe RECEIPT`: starts a new run from the resolved recipe of an earlier one."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from core.base.documents import read_json_object
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file
+from core.protocol.run_folder import RunFolder
+from core.recipe.loading import CLEARED_BY, override_recipe
+from core.recipe.schema import Kind, Recipe
+from harness.console.reporter import Reporter
+from harness.host.paths import RECIPES
+from harness.launch.request import Origin
+from harness.provenance.artifacts import find_artifacts
+from harness.provenance.input_locations import ask_for_missing, key_of_input, locate_inputs, with_local_inputs
+
+
+def names_a_receipt(name: str) -> bool:
+    """Whether --recipe is a receipt, or a folder with one. A recipe may be written as JSON too."""
+    path = Path(name).expanduser()
+    if name in (each.stem for each in RECIPES.glob("*.yaml")):
+        return False
+    with suppress(BadInput):
+        return "predicate" in read_json_object(RunFolder(path).receipt if path.is_dir() else path)
+    return False
+
+
+def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, Origin]:
+    artifacts = find_artifacts(Path(name).expanduser())
+    receipt = artifacts.receipt
+    recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
+    recipe = override_recipe(recorded, overrides)
+    ask_for_missing(recipe, receipt)
+    given = {override.partition("=")[0] for override in overrides}
+    if receipt.recipe.data.eval and not recipe.data.eval and "data.eval" not in given:
+        reporter.note("data.train is given, so the receipt's data.eval is not used. To keep it, give it too.")
+    if kind != receipt.kind:
+        schedule = f"optimizer.schedule={recipe.optimizer.schedule}"
+        reporter.note(f"warning: the receipt's run is {receipt.kind}. This {kind} keeps its settings, with {schedule}.")
+    replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
+    replaced |= {"model.source"} if "model.revision" in given else set()
+    replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()
+    inputs = {name: digest for name, digest in receipt.input_hashes.items() if key_of_input(name)[0] not in replaced}
+    digest = sha256_of_file(artifacts.receipt_path)
+    return recipe, Origin(invocation=receipt.invocation, receipt_sha256=digest, inputs=inputs)
