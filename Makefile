@@ -46,11 +46,11 @@ train-sft: install ## Fine-tune a policy on example responses; takes the same
 train-dpo: install ## Fine-tune a policy on preferences; takes the same
 	@$(BIN)/scorewright train dpo $(TRAIN_ARGS)
 
-image: install ## Build the training image
-	@$(BIN)/scorewright image
+image: install ## Build the training image; RUNTIME=apptainer builds a SIF file
+	@$(BIN)/scorewright image $(if $(RUNTIME),--runtime $(RUNTIME))
 
-base-image: ## Make a Debian base image where there is no registry (needs root and debootstrap)
-	@scripts/make-base-image.sh
+base-image: ## Make a Debian base image where there is no registry (needs root and debootstrap); takes BASE=FILE.tar
+	@scripts/make-base-image.sh $(if $(BASE),"$(BASE)")
 
 lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

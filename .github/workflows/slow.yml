@@ -22,6 +22,7 @@ jobs:
         include:
           - { part: faults, tests: tests/end_to_end/test_fault_campaign.py }
           - { part: containers, tests: tests/end_to_end/test_docker.py }
+          - { part: apptainer, tests: tests/end_to_end/test_apptainer.py tests/harness/runtimes/test_apptainer.py }
           - part: the rest
             tests: --ignore tests/end_to_end/test_fault_campaign.py --ignore tests/end_to_end/test_docker.py
     env:
@@ -39,8 +40,10 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/free-runner-disk.sh
-      - if: matrix.part == 'containers'
+      - if: matrix.part == 'containers' || matrix.part == 'apptainer'
         run: docker pull "$(cat pins/base-image)"
+      - if: matrix.part == 'apptainer'
+        run: scripts/install-runner-apptainer.sh
       - run: make test-slow ARGS="$TESTS"
         env:
           PYTHON312: ${{ steps.newer.outputs.python-path }}

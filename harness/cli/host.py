@@ -9,6 +9,7 @@ from core.base.errors import BadInput, NoResources
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
 from harness.console.terminal import PlainReporter, echo, echo_json, echo_table
+from harness.runtimes.choices import ImageChoice
 
 
 def gpus(as_json: shared.Json = False) -> None:
@@ -39,8 +40,8 @@ def gpus(as_json: shared.Json = False) -> None:
             echo_table([("GPU", "Name", "Memory", "UUID", "State", "Reason"), *rows])
 
 
-def image() -> None:
-    """Build the training image, unless it already exists, and print its tag."""
+def image(runtime: Annotated[ImageChoice, Option(help="The runtime to build it for.")] = "docker") -> None:
+    """Build the training image, unless it already exists, and print its tag or path."""
     from tempfile import TemporaryDirectory
 
     from harness.gpus.probe import probe
@@ -49,7 +50,7 @@ def image() -> None:
     from harness.runtimes.registry import build_image
 
     with reporting_errors(), TemporaryDirectory() as folder:
-        echo(build_image(DEFAULT_STACK, probe().host, stage_source(Path(folder)), PlainReporter()))
+        echo(build_image(runtime, DEFAULT_STACK, probe().host, stage_source(Path(folder)), PlainReporter()))
 
 
 def pin(

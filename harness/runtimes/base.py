@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from core.base.errors import NoResources
@@ -16,6 +17,8 @@ Wait = Callable[[float], int | None]
 """Waits at most this many seconds, and returns the exit code if the trainer has ended."""
 RUNTIME_BYTES = 12e9
 """The disk space that building a stack needs."""
+GpuIsolation = Literal["devices", "environment"]
+"""`devices`: the trainer has no other GPU's device file. `environment`: only CUDA_VISIBLE_DEVICES hides the others."""
 
 
 class RuntimeUnavailable(NoResources):
@@ -46,6 +49,8 @@ class Runtime(ABC):
     """An environment that runs the trainer's stages. In every method, `gpus` is None for work that needs no GPU."""
 
     name: ClassVar[str]
+    gpu_isolation: GpuIsolation | None = None
+    """Set by `build`. It stays None for work that needs no GPU."""
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
@@ -73,7 +78,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """Returns this runtime's part of the receipt: `base_image`, which may be None, and any keys of its own."""
+        """Returns this runtime's part of the receipt: `base_image` and `gpu_isolation`, and any keys of its own."""
 
     @abstractmethod
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
@@ -86,3 +91,24 @@ class Runtime(ABC):
     def gpus_in_use(self) -> dict[str, str]:
         """Maps GPU UUIDs to their holders, for stages that can outlive their supervisor and its GPU locks."""
         return {}
+
+
+class ImageRuntime(Runtime):
+    """A runtime that keeps its packages in an image, which can be carried to another host as one file."""
+
+    image_file: ClassVar[str]
+    """The name to give a saved image."""
+    image: str
+    """The value of SCOREWRIGHT_IMAGE that selects the image on this host. Set by `build`."""
+
+    @abstractmethod
+    def image_bytes(self) -> int:
+        """Returns about how much `save_image` will write. Call `build` first."""
+
+    @abstractmethod
+    def save_image(self, path: Path) -> None:
+        """Writes the image to this file. Call `build` first."""
+
+    @abstractmethod
+    def load_image(self, path: Path) -> dict[str, str]:
+        """Makes a saved image usable with no network or base image, and returns the variables that select it."""

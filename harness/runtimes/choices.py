@@ -2,5 +2,6 @@
 
 from typing import Literal
 
-RuntimeChoice = Literal["auto", "docker", "venv"]
-CHOICE_HELP = "auto uses docker if it can, and otherwise says why it uses venv."
+RuntimeChoice = Literal["auto", "docker", "apptainer", "venv"]
+ImageChoice = Literal["docker", "apptainer"]
+CHOICE_HELP = "auto uses docker if it can, and otherwise says why it uses venv. It never chooses apptainer."

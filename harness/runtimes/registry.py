@@ -7,12 +7,14 @@ from core.base.errors import BadInput
 from harness.console.reporter import Reporter
 from harness.host.source import StagedSource
 from harness.host.stacks import DEFAULT_STACK, Stack
-from harness.runtimes.base import GpuHost, Runtime, RuntimeUnavailable
-from harness.runtimes.choices import RuntimeChoice
+from harness.runtimes.apptainer.runtime import ApptainerRuntime
+from harness.runtimes.base import GpuHost, ImageRuntime, Runtime, RuntimeUnavailable
+from harness.runtimes.choices import ImageChoice, RuntimeChoice
 from harness.runtimes.docker.runtime import DockerRuntime
 from harness.runtimes.venv import UnpinnedRuntime, VenvRuntime
 
-RUNTIMES: tuple[type[Runtime], ...] = (DockerRuntime, VenvRuntime)
+RUNTIMES: tuple[type[Runtime], ...] = (DockerRuntime, ApptainerRuntime, VenvRuntime)
+AUTOMATIC = (DockerRuntime, VenvRuntime)
 """In the order in which `auto` tries them. The last is always available."""
 Result = TypeVar("Result")
 
@@ -34,9 +36,14 @@ def refuse_unpinned(choice: RuntimeChoice) -> None:
 
 
 def choice_for_replay(choice: RuntimeChoice, recorded: str | None) -> RuntimeChoice:
-    """Turns `auto` into the recorded runtime. If `auto` tries that one first, it stays, and can still fall back."""
-    is_later_choice = any(runtime.name == recorded for runtime in RUNTIMES[1:])
-    return cast(RuntimeChoice, recorded) if choice == "auto" and is_later_choice else choice
+    """Turns `auto` into the recorded runtime, unless `auto` tries that one first anyway or this host cannot use it."""
+    if choice != "auto" or recorded not in {runtime.name for runtime in RUNTIMES} - {AUTOMATIC[0].name}:
+        return choice
+    try:
+        check_runtime(cast(RuntimeChoice, recorded), False, None)
+    except RuntimeUnavailable:
+        return choice
+    return cast(RuntimeChoice, recorded)
 
 
 def open_runtime(
@@ -72,9 +79,10 @@ def preview_runtime(
         return f"unavailable: {error.problem}"
 
 
-def build_image(stack: Stack, gpus: GpuHost, source: StagedSource, reporter: Reporter) -> str:
-    """Builds the training image for `scorewright image`, even if the driver is unsupported, and returns its tag."""
-    runtime = DockerRuntime(stack)
+def build_image(choice: ImageChoice, stack: Stack, gpus: GpuHost, source: StagedSource, reporter: Reporter) -> str:
+    """Builds the image for `scorewright image`, even if the driver is unsupported, and returns its tag or path."""
+    (runtime,) = (each for each in all_runtimes(stack) if isinstance(each, ImageRuntime) and each.name == choice)
+    runtime.check_available(None, is_automatic=False)
     if refusal := runtime.driver_refusal(gpus):
         reporter.note(f"warning: {refusal.problem} {refusal.hint}")
     runtime.build(source, None, reporter)
@@ -89,8 +97,8 @@ def _first_usable(
     use: Callable[[Runtime, str | None], Result],
 ) -> Result:
     """Returns `use(runtime, fallback_reason)` for the first candidate that does not raise `RuntimeUnavailable`."""
-    named = [runtime for runtime in all_runtimes(stack) if choice in ("auto", runtime.name)]
-    *others, last = [UnpinnedRuntime(stack)] if allow_unpinned else named
+    named = AUTOMATIC if choice == "auto" else [runtime for runtime in RUNTIMES if runtime.name == choice]
+    *others, last = [UnpinnedRuntime(stack)] if allow_unpinned else [runtime(stack) for runtime in named]
     reason = None
     for runtime in others:
         try:

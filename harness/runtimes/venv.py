@@ -42,13 +42,21 @@ class VenvRuntime(Runtime):
         return f"venv, {find_python(self.stack) or 'which the first run builds'}"
 
     def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
-        self.python, self.source = ensure_python(self.stack, reporter), source
+        self.python, self.source = self._interpreter(reporter), source
+        self.gpu_isolation = "environment" if gpus else None
+
+    def _interpreter(self, reporter: Reporter) -> Path:
+        return ensure_python(self.stack, reporter)
 
     def describe(self) -> dict[str, Any]:
         environment = "current" if self.python == Path(sys.executable) else "built"
         # Under Compose the whole harness is inside the image, and this is the image's interpreter.
         base_image = os.environ.get("SCOREWRIGHT_COMPOSE_BASE")
-        return {"environment": "compose" if base_image else environment, "base_image": base_image}
+        return {
+            "environment": "compose" if base_image else environment,
+            "base_image": base_image,
+            "gpu_isolation": self.gpu_isolation,
+        }
 
     @contextmanager
     def start(self, launch: Launch) -> Iterator[Wait]:
@@ -89,8 +97,8 @@ class UnpinnedRuntime(VenvRuntime):
     def preview(self, has_network: bool) -> str:
         return f"venv, {sys.executable}, with whatever packages it has"
 
-    def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
-        self.python, self.source = Path(sys.executable), source
+    def _interpreter(self, reporter: Reporter) -> Path:
+        return Path(sys.executable)
 
 
 def _link_target(path: Path, root: Path) -> Path:

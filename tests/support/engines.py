@@ -1,4 +1,4 @@
-"""Docker engines for the tests: the host's, and one of our own with a stand-in for NVIDIA's hook."""
+"""Engines for the tests: the host's Docker and Apptainer, and a Docker with a stand-in for NVIDIA's hook."""
 
 import io
 import os
@@ -9,8 +9,11 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
+from harness.runtimes.apptainer.program import installed_version
+from harness.runtimes.apptainer.trials import check_host
 from harness.runtimes.base import RuntimeUnavailable
 from harness.runtimes.docker.engine import connect
 from tests.support.command import USERS_ENVIRONMENT, wait_until
@@ -35,6 +38,26 @@ def hosts_engine():
         return engine_at(USERS_ENVIRONMENT.get("DOCKER_HOST"))
     except RuntimeUnavailable as error:
         pytest.skip(f"needs Docker: {error.problem}")
+
+
+def needs_apptainer():
+    try:
+        installed_version()
+        check_host()
+    except RuntimeUnavailable as error:
+        pytest.skip(f"needs Apptainer: {error.problem}")
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def report_of(launch):
+    """What the probe program wrote to the log."""
+    return dict(line.split("=", 1) for line in launch.run.log.read_text().splitlines() if "=" in line)
 
 
 @contextmanager

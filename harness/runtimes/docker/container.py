@@ -17,15 +17,17 @@ from harness.host.stacks import Stack
 from harness.runtimes.base import Wait
 from harness.runtimes.docker.engine import GPUS_LABEL, USE_VENV
 from harness.runtimes.launch import Launch
+from harness.runtimes.mounts import INFINIBAND, INPUTS, RUN, SOURCE, binds_of
 
-RUN, INPUTS, SOURCE = Path("/scorewright/run"), Path("/scorewright/inputs"), Path("/opt/scorewright")
 Result = TypeVar("Result")
-INFINIBAND = Path("/dev/infiniband")
 
 
 @contextmanager
-def run_container(client: DockerClient, image: str, stack: Stack, launch: Launch) -> Iterator[Wait]:
-    options = container_options(launch, stack, client.info().get("SecurityOptions") or [])
+def run_container(
+    client: DockerClient, image: str, stack: Stack, launch: Launch, source: Path | None = None
+) -> Iterator[Wait]:
+    """`source` is a folder to mount over the image's own source."""
+    options = container_options(launch, stack, client.info().get("SecurityOptions") or [], source)
     try:
         container = client.containers.create(image, **options)
     except APIError as error:
@@ -78,7 +80,9 @@ def _copy_to_log(output: Iterable[bytes], path: Path) -> None:
                 log.write(chunk)
 
 
-def container_options(launch: Launch, stack: Stack, engine_security: list[str]) -> dict[str, Any]:
+def container_options(
+    launch: Launch, stack: Stack, engine_security: list[str], source: Path | None = None
+) -> dict[str, Any]:
     # In a rootless engine, uid 0 maps to the calling user, and no other uid owns their files.
     is_rootless = "name=rootless" in engine_security
     options: dict[str, Any] = {
@@ -88,7 +92,10 @@ def container_options(launch: Launch, stack: Stack, engine_security: list[str]) 
         "use_config_proxy": False,  # it would copy proxy passwords into the container
         "user": "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",
         "group_add": [] if is_rootless else [str(group) for group in os.getgroups()],
-        "mounts": _mounts(launch),
+        "mounts": [
+            Mount(str(bind.target), str(bind.source), "bind", read_only=not bind.is_writable)
+            for bind in binds_of(launch, source)
+        ],
         "tmpfs": {"/tmp": "exec,mode=1777"},
         "working_dir": "/tmp",
         "network_mode": "host" if launch.needs_network else "none",
@@ -113,17 +120,6 @@ def container_options(launch: Launch, stack: Stack, engine_security: list[str]) 
             options["devices"] = [str(INFINIBAND)]
             options["ulimits"] = [Ulimit(name="memlock", soft=-1, hard=-1)]
     return options
-
-
-def _mounts(launch: Launch) -> list[Mount]:
-    root = launch.run.root.resolve()
-    mounts = [Mount(str(RUN), str(root), "bind")]
-    # Mount each input at its resolved path, because a hub snapshot consists of symlinks into another folder.
-    for name, path in launch.inputs.items():
-        real = path.resolve()
-        targets = [INPUTS / name, *([RUN / real.relative_to(root)] if real.is_relative_to(root) else [])]
-        mounts += [Mount(str(target), str(real), "bind", read_only=True) for target in targets]
-    return mounts
 
 
 def _explain(error: APIError) -> ScorewrightError:

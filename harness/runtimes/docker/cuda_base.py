@@ -2,7 +2,7 @@
 
 from harness.host.stacks import OLDEST_DRIVER
 from harness.runtimes.base import GpuHost, RuntimeUnavailable
-from harness.runtimes.docker.image import base_image, pinned_base_image
+from harness.runtimes.image_settings import base_image, pinned_base_image, ready_image
 
 # From the base image's NVIDIA_REQUIRE_CUDA.
 FIRST_DRIVER = 570
@@ -12,7 +12,7 @@ CONSUMER_BRANDS = ("GeForce", "TITAN")
 
 
 def driver_refusal(host: GpuHost) -> RuntimeUnavailable | None:
-    if not host.driver or base_image() != pinned_base_image():
+    if not host.driver or ready_image() or base_image() != pinned_base_image():
         return None
     branch = int(host.driver.partition(".")[0])
     is_consumer = any(brand in name for name in host.gpu_names for brand in CONSUMER_BRANDS)

@@ -2,30 +2,22 @@
 
 import hashlib
 import io
-import os
 import tarfile
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from docker import DockerClient
 from docker.errors import APIError, ImageNotFound
 from docker.models.images import Image
 
-from core.base.errors import RunFailed
+from core.base.errors import NoResources, RunFailed
 from harness.console.reporter import Reporter
-from harness.host.paths import PINS
 from harness.host.source import StagedSource
 from harness.host.stacks import Stack
 from harness.runtimes.base import RuntimeUnavailable
 from harness.runtimes.docker.engine import USE_VENV
-
-
-def pinned_base_image() -> str:
-    return (PINS / "base-image").read_text().strip()
-
-
-def base_image() -> str:
-    return os.environ.get("SCOREWRIGHT_BASE_IMAGE") or pinned_base_image()
+from harness.runtimes.image_settings import READY_IMAGE, base_image
 
 
 def find_image(client: DockerClient, name: str) -> Image | None:
@@ -33,6 +25,16 @@ def find_image(client: DockerClient, name: str) -> Image | None:
         return client.images.get(name)
     except ImageNotFound:
         return None
+
+
+def find_ready_image(client: DockerClient, name: str) -> Image:
+    """Returns the image that SCOREWRIGHT_IMAGE names. It is never pulled."""
+    with suppress(APIError):  # the engine also answers with an error if the name is malformed
+        return client.images.get(name)
+    raise NoResources(
+        f"{READY_IMAGE} is {name}, and the Docker engine has no such image.",
+        f"Load or pull it, or unset {READY_IMAGE} to build one.",
+    )
 
 
 def image_tag(client: DockerClient, stack: Stack, source_sha256: str) -> str | None:

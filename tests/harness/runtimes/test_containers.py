@@ -5,38 +5,13 @@ import os
 import pytest
 
 from core.base.errors import NoResources
-from core.protocol.run_folder import RunFolder
 from harness.host.stacks import DEFAULT_STACK
 from harness.runtimes.base import RuntimeUnavailable
 from harness.runtimes.docker.container import container_options, run_container
 from harness.runtimes.docker.engine import connect
-from harness.runtimes.launch import Launch
 from tests.support.command import scorewright, wait_until
-from tests.support.engines import engine_at, hosts_engine, image_of, own_engine
+from tests.support.engines import engine_at, hosts_engine, image_of, own_engine, report_of
 from tests.support.nvml import uuid_of
-
-
-@pytest.fixture(scope="module")
-def probe(compile_c):
-    return compile_c("probe.c", "probe", "-static")
-
-
-@pytest.fixture
-def launch(tmp_path):
-    awkward = tmp_path / "a b:c,d"
-    (awkward / "run" / "staged").mkdir(parents=True)
-    (awkward / "blob").write_text("weights")
-    (awkward / "run" / "link").symlink_to("../blob")
-
-    def make(*uuids):
-        inputs = {"model/weights": awkward / "run" / "link", "data": awkward / "run" / "staged"}
-        return Launch("train", RunFolder(awkward / "run"), inputs, list(uuids))
-
-    return make
-
-
-def report_of(launch):
-    return dict(line.split("=", 1) for line in launch.run.log.read_text().splitlines())
 
 
 def test_a_container_is_shut_in(probe, launch, monkeypatch):
@@ -53,6 +28,9 @@ def test_a_container_is_shut_in(probe, launch, monkeypatch):
         "a /scorewright/run/staged/new": "no",
         "a /scorewright/run/output": "yes",
         "a /new": "no",
+        "r /opt/scorewright/Dockerfile": "no",
+        "a /opt/scorewright/Dockerfile": "no",
+        "r /leak": "no",
     }
     assert (job.run.root / "output").stat().st_uid == os.getuid()
     assert int(report["capabilities"], 16) == 0 and report["pid"] != "1" and int(report["shm_mib"]) >= 1024

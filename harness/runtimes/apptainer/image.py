@@ -1,0 +1,136 @@
+"""The SIF files in the cache folder, which hold the locked packages and none of the source."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from docker import DockerClient
+from docker.errors import APIError
+from filelock import FileLock, Timeout
+
+from core.base.documents import sync
+from core.base.errors import BadInput, NoResources
+from core.base.hashing import sha256_of_file
+from harness.console.reporter import Reporter
+from harness.host.cache import cache_key
+from harness.host.source import StagedSource
+from harness.host.stacks import Stack
+from harness.runtimes.apptainer import builder
+from harness.runtimes.apptainer.base_image import Base, is_sif
+from harness.runtimes.apptainer.definition import package_steps
+from harness.runtimes.apptainer.digests import images_folder, remembered_sha256
+from harness.runtimes.base import RuntimeUnavailable
+from harness.runtimes.docker.engine import connect
+from harness.runtimes.docker.image import ensure_image
+
+BUILD_BYTES = 17e9
+"""The installed packages, their compressed copy, and the SIF file that this is copied into."""
+UNPACKED_BYTES_PER_BYTE = 2.2
+
+
+def checked_sif(path: Path) -> Path:
+    if not is_sif(path):
+        raise BadInput(f"{path} is not a SIF file.", "`scorewright image --runtime apptainer` builds one.")
+    return path.resolve()
+
+
+def find_sif(base: Base, stack: Stack, source: Path) -> Path | None:
+    """`source` is the folder that holds the Dockerfile and pins/."""
+    key = _key(base, stack, source)
+    # A tag can be moved to another base, which only an engine can tell. A node with none takes the newest image.
+    found = images_folder().glob(f"{key}-{_local_id(base) or '*'}.sif")
+    return max(found, key=lambda path: path.stat().st_mtime, default=None)
+
+
+def ensure_sif(base: Base, stack: Stack, source: StagedSource, reporter: Reporter) -> Path:
+    def build(stem: Path) -> None:
+        client = _engine(base)
+        tag = client and ensure_image(client, stack, source, reporter)
+        target = stem.with_name(f"{stem.name}-{_local_id(base) or 'base'}.sif")
+        with builder.build_folder(stem, BUILD_BYTES) as scratch:
+            if client and tag:
+                reporter.stage(f"Converting {tag} to an Apptainer image (once: 4 GB and some minutes)")
+                _publish(builder.convert_docker_image(client, tag, scratch), target)
+            else:
+                reporter.stage("Building the Apptainer image (once: 4 GB and some minutes)")
+                steps = package_steps(source.folder / "Dockerfile", stack)
+                _publish(builder.build_from_definition(base, steps, source.folder, scratch), target)
+
+    stem = images_folder() / _key(base, stack, source.folder)
+    return _once(stem, lambda: find_sif(base, stack, source.folder), build, reporter)
+
+
+def ensure_unpacked(image: Path, reporter: Reporter) -> Path:
+    def build(target: Path) -> None:
+        with builder.build_folder(target, UNPACKED_BYTES_PER_BYTE * image.stat().st_size) as scratch:
+            reporter.stage(f"Unpacking the Apptainer image into {target} (once: 8 GB)")
+            _publish(builder.unpack(image, scratch), target)
+
+    folder = images_folder() / f"unpacked-{remembered_sha256(image)[:32]}"
+    return _once(folder, lambda: folder if folder.is_dir() else None, build, reporter)
+
+
+def _once(stem: Path, find: Callable[[], Path | None], build: Callable[[Path], None], reporter: Reporter) -> Path:
+    """Returns what `find` finds, building it first if need be. Several nodes may share the cache."""
+    if found := find():
+        return found
+    lock = FileLock(f"{stem}.lock")
+    try:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            reporter.stage("Waiting for another process to make the Apptainer image")
+            lock.acquire()
+    except OSError as error:
+        hint = f"Set SCOREWRIGHT_CACHE to a writable folder other than {stem.parents[1]}."
+        raise NoResources(f"the cache folder cannot be written: {error.strerror}.", hint) from error
+    try:
+        if not find():
+            for abandoned in stem.parent.glob(f"{stem.name}*.partial-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            build(stem)
+    finally:
+        lock.release()
+    found = find()
+    assert found is not None
+    return found
+
+
+def _publish(built: Path, target: Path) -> None:
+    """Moves a file or folder into the cache, perhaps from another disk, so that it appears whole or not at all."""
+    partial = target.with_name(f"{target.name}.partial-copy")
+    try:
+        partial.mkdir()
+        moved = Path(shutil.move(built, partial))
+        if moved.is_dir():
+            os.sync()
+        sync(moved)
+        moved.rename(target)
+    except OSError as error:
+        raise NoResources(f"the image cannot be put in the cache: {error}.", builder.MAKE_ROOM) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _key(base: Base, stack: Stack, source: Path) -> str:
+    steps = package_steps(source / "Dockerfile", stack)
+    locks = {name: sha256_of_file(source / name) for name in steps.files.values()}
+    return cache_key("scorewright", base.name, steps.sections(), locks)
+
+
+def _engine(base: Base) -> DockerClient | None:
+    """Returns the Docker engine, if there is one that can build on this base."""
+    with suppress(RuntimeUnavailable):
+        return None if base.path else connect()
+    return None
+
+
+def _local_id(base: Base) -> str | None:
+    """Returns the id of the engine's image, for a base that is named by a tag alone."""
+    if "sha256:" not in base.name and (client := _engine(base)):
+        with suppress(APIError):
+            return str(client.images.get(base.name).id).removeprefix("sha256:")[:12]
+    return None

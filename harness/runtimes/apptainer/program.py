@@ -1,0 +1,69 @@
+"""Finds the `apptainer` program, and runs it so that none of its processes is left behind."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from harness.runtimes.apptainer import keeper
+from harness.runtimes.base import RuntimeUnavailable
+
+OLDEST_VERSION = (1, 1)
+"""The first that needs no setuid helper, and has every flag used here."""
+INSTALL = "Load your cluster's module for it, or install it, for example from conda-forge. Or use --runtime venv."
+
+
+def find_program() -> str:
+    if program := shutil.which("apptainer"):
+        return str(Path(program).absolute())
+    raise RuntimeUnavailable("Apptainer is not on the PATH.", INSTALL)
+
+
+def installed_version() -> str:
+    """Returns Apptainer's version, or refuses one that is too old."""
+    try:
+        said = subprocess.run([find_program(), "--nocolor", "--version"], capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise RuntimeUnavailable(f"Apptainer cannot be run: {error.strerror}.", INSTALL) from error
+    if not (found := re.search(r"version ((\d+)\.(\d+)\S*)", said.stdout)):
+        raise RuntimeUnavailable("`apptainer --version` gives no version.", f"{said.stderr.strip()}\n{INSTALL}".strip())
+    if (int(found[2]), int(found[3])) < OLDEST_VERSION:
+        oldest = ".".join(map(str, OLDEST_VERSION))
+        raise RuntimeUnavailable(f"Apptainer {found[1]} is too old: {oldest} or later is needed.", INSTALL)
+    return found[1]
+
+
+@contextmanager
+def running(
+    arguments: Sequence[str | Path],
+    environment: dict[str, str],
+    scratch: Path,
+    output: IO[bytes],
+    *,
+    ends_with_parent: bool = True,
+    held: tuple[int, ...] = (),
+    passed: tuple[int, ...] = (),
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Runs Apptainer in `scratch`. The `held` descriptors stay open while it lives, and it inherits the `passed`."""
+    request = {"scratch": str(scratch), "parent": os.getpid(), "ends_with_parent": ends_with_parent, "passed": passed}
+    process = subprocess.Popen(
+        [sys.executable, "-I", "-S", keeper.__file__, json.dumps(request), find_program(), "--nocolor", *arguments],
+        env=environment,
+        cwd=scratch,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        pass_fds=held + passed,
+        start_new_session=True,  # this also keeps a terminal's Ctrl-C from the helper that serves the image
+    )
+    try:
+        yield process
+    finally:
+        keeper.end_session(process.pid)
+        process.wait()
