@@ -1,10 +1,8 @@
 """Reads the records of a data file in any supported format."""
 
-from collections.abc import Mapping
-from dataclasses import field
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from core.base.errors import BadInput

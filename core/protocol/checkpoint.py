@@ -1,6 +1,5 @@
 """Defines a checkpoint's files, and checks their integrity. docs/checkpoints.md describes the format."""
 
-from core.recipe.schema import ShardBytes
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from core.base.documents import Document, NewerFormat
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
 from core.protocol.evaluation import Evaluation
+from core.recipe.schema import ShardBytes
 
 MANIFEST = "manifest.json"
 STATE = "state.json"

@@ -1,6 +1,7 @@
 """eval.json: the last evaluation, with the earlier ones as its history."""
 
 from typing import Any
+
 from pydantic import BaseModel
 
 from core.base.documents import Document, OmittedIfNone

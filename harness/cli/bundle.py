@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-from core.base.errors import BadInput
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
 from harness.console.terminal import echo, echo_json, echo_table

@@ -30,7 +30,8 @@ RecipeOption = Annotated[
     str | None,
     Option(
         metavar="NAME|FILE",
-        help="tiny (the default), llava-1.5-7b, llava-1.5-7b-lora, smolvlm-256m, smollm2-135m, a YAML file, or an earlier run's receipt.",
+        help="tiny (the default), llava-1.5-7b, llava-1.5-7b-lora, smolvlm-256m, smollm2-135m, a YAML file, "
+        "or an earlier run's receipt.",
     ),
 ]
 SourceOption = Annotated[

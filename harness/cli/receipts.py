@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from core.base.errors import BadInput, RunFailed, listing
+from core.base.errors import RunFailed, listing
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
 from harness.cli.options import MovedInputs

@@ -1,6 +1,5 @@
 """`scorewright export`: copies a verified model, or converts it to Safe RLHF-V's layout. It needs no torch."""
 
-from core.base.file_guard import FileGuard
 import secrets
 import shutil
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Literal
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
+from core.base.file_guard import FileGuard
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from harness.inputs.model import model_folder
 from harness.provenance.run_index import find_receipt_folder

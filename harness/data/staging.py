@@ -1,15 +1,13 @@
 """Fetches and verifies a run's data, and stages its rows on the host or reuses them from the cache."""
 
-from typing import Self
-from harness.receipts.statement import Receipt
-from collections.abc import Mapping
-from dataclasses import field, replace
 import errno
 import hashlib
 import json
 import posixpath
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import PIL
 import pyarrow
@@ -32,6 +30,7 @@ from harness.host.input_files import InputFile, guard_of
 from harness.host.paths import PACKAGES
 from harness.host.pins import describe_pins
 from harness.inputs.data import DataSource, open_data
+from harness.receipts.statement import Receipt
 
 Files = dict[Split, list[DataFile]]
 IMAGES_NAME = "images.json"
@@ -84,7 +83,9 @@ def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> di
     return {split: opened for split in SPLITS if (opened := open_data(settings, split, reporter))}
 
 
-def gather_data(reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter, recorded: RecordedData | None = None) -> GatheredData:
+def gather_data(
+    reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter, recorded: RecordedData | None = None
+) -> GatheredData:
     sources = open_sources(reader.recipe.data, scratch, reporter)
     files = {split: sources[split].files() if split in sources else [] for split in SPLITS}
     if recorded:

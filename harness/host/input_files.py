@@ -1,14 +1,12 @@
 """An input file with its hash, and the checks that keep the two together until the file is used."""
 
-from core.base.file_guard import changed_error
-from core.base.hashing import sha256_of_file
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from core.base.file_guard import FileGuard, Stamp, refuse_other_bytes, stamp_of
-from core.base.hashing import sha256_of_files
+from core.base.file_guard import FileGuard, Stamp, changed_error, refuse_other_bytes, stamp_of
+from core.base.hashing import sha256_of_file, sha256_of_files
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,13 @@
 The source is read into memory before it is hashed, so the bytes that are checked are the bytes that then run.
 """
 
-import io
 import hashlib
-import secrets
+import io
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from core.base.documents import sync
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_listing
 from core.base.inside_path import is_inside

@@ -1,12 +1,12 @@
 """bundle.json: what a bundle holds, and where a replay finds each thing in it."""
 
-from harness.runtimes.choices import RuntimeChoice
 from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt
 
 from core.base.documents import Document
 from core.base.inside_path import InsidePath
+from harness.runtimes.choices import RuntimeChoice
 
 BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
 

@@ -1,18 +1,17 @@
 """Finds, on this machine, the inputs that a receipt names."""
 
-from collections.abc import Sequence
-from core.base.errors import listing
-from harness.console.units import plural
-from harness.provenance.artifacts import Artifacts
 import glob
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from core.base.errors import BadInput
+from core.base.errors import BadInput, listing
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
 from core.recipe.sources import anchor_source, is_local, separate_split, sources_of, with_sources
+from harness.console.units import plural
 from harness.inputs.data import matching_files
+from harness.provenance.artifacts import Artifacts
 from harness.receipts.run_files import LocalPaths
 from harness.receipts.statement import Receipt
 
@@ -53,10 +52,10 @@ def locate_inputs(artifacts: Artifacts, moved: Sources) -> Sources:
         for key, name in artifacts.bundle.sources.items():
             found[key] = anchor_source(key, f"./{name}", artifacts.folder)
     elif artifacts.form == "receipt":
-        for key, source in known_sources(artifacts.home, artifacts.receipt).items():
-            name = sources_of(artifacts.receipt.recipe)[key]
-            if name and key in MOVABLE and not _exists_or_is_remote(source):
-                beside = anchor_source(key, name, artifacts.folder)
+        known = known_sources(artifacts.home, artifacts.receipt)
+        for key, recorded in sources_of(artifacts.receipt.recipe).items():
+            if recorded and key in MOVABLE and not _exists_or_is_remote(known[key]):
+                beside = anchor_source(key, recorded, artifacts.folder)
                 found |= {key: beside} if _exists_or_is_remote(beside) else {}
     return found | moved
 

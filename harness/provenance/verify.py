@@ -1,11 +1,5 @@
 """Checks a run folder or a model folder against its receipt. It needs no torch, runtime or network."""
 
-from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, INPUTS, LOCKS, WHEELS, BundleManifest
-from harness.provenance.artifacts import Artifacts
-from harness.provenance.input_locations import locate_inputs
-from harness.host.source_archive import files_under, read_archive
-from core.recipe.schema import Recipe
-from core.recipe.sources import is_local, sources_of
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,7 +11,12 @@ from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file, sha256_of_files
 from core.protocol.checkpoint import MANIFEST, CheckpointManifest, checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
-from harness.provenance.input_locations import Sources, is_built_in, key_of_input, known_sources, root_of
+from core.recipe.schema import Recipe
+from core.recipe.sources import is_local, sources_of
+from harness.host.source_archive import files_under, read_archive
+from harness.provenance.artifacts import Artifacts
+from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, INPUTS, LOCKS, WHEELS, BundleManifest
+from harness.provenance.input_locations import Sources, is_built_in, key_of_input, known_sources, locate_inputs, root_of
 from harness.provenance.run_state import live_status
 from harness.receipts.run_files import LocalPaths
 from harness.receipts.signing import is_signed_by, read_envelope
@@ -197,7 +196,9 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
             )
 
 
-def _check_inputs(found: Verification, run: RunFolder, receipt: Receipt, moved: Sources, bundled: dict[str, Path]) -> Path | None:
+def _check_inputs(
+    found: Verification, run: RunFolder, receipt: Receipt, moved: Sources, bundled: dict[str, Path]
+) -> Path | None:
     """Checks the inputs that are available, and returns the base model's folder if it is one of them."""
     sources = known_sources(run, receipt) | moved
     roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}

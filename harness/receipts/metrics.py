@@ -1,11 +1,11 @@
 """Reads metrics.jsonl, whose last line a kill may have cut short."""
 
-from harness.receipts.record import Updates
 import json
 from contextlib import suppress
 from typing import Any
 
 from core.protocol.run_folder import RunFolder
+from harness.receipts.record import Updates
 
 
 def read_metrics(run: RunFolder) -> dict[int, dict[str, Any]]:

@@ -1,11 +1,9 @@
 """Scorewright's own part of a receipt: what happened, where, and with what result."""
 
-from typing import Self
-from pydantic import model_validator
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from core.base.documents import FORMAT_VERSION, OmittedIfNone
 from core.protocol.events import Status

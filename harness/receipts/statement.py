@@ -1,9 +1,8 @@
 """receipt.json: an in-toto Statement with SLSA v1 provenance. It is meant to be published."""
 
-from collections.abc import Collection
 import json
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Finds or builds a Python environment that has a lock's packages."""
 
-from core.base.hashing import sha256_of_file
-from core.base.package_versions import locked_versions
 import shutil
 import subprocess
 import sys
@@ -11,11 +9,10 @@ from filelock import FileLock
 from uv import find_uv_bin
 
 from core.base.errors import RunFailed
-from core.base.package_versions import differences
+from core.base.hashing import sha256_of_file
+from core.base.package_versions import differences, locked_versions
 from harness.console.reporter import Reporter
-from harness.host.paths import PINS, cache_folder
-from harness.host.stacks import Stack
-
+from harness.host.paths import cache_folder
 
 OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 HOST_LOCK = "host.txt"

@@ -1,11 +1,11 @@
 """Lists and downloads the files that a lock installs from, and has uv install from them with no network."""
 
-import sys
-import urllib.error
 import json
 import shutil
+import sys
 import tempfile
 import tomllib
+import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -55,7 +55,9 @@ def distributions_of(lock_text: str) -> list[Distribution]:
         (folder / "wanted.txt").write_text(wanted)
         arguments = "--no-deps", "--python", sys.executable, "wanted.txt", "--output-file", "pylock.toml"
         if (done := run_uv("pip", "compile", *arguments, cwd=folder)).returncode:
-            raise NoResources("\n".join(["the packages could not be listed.", *done.stderr.splitlines()[-6:]]), NEEDS_AN_INDEX)
+            raise NoResources(
+                "\n".join(["the packages could not be listed.", *done.stderr.splitlines()[-6:]]), NEEDS_AN_INDEX
+            )
         packages = tomllib.loads((folder / "pylock.toml").read_text())["packages"]
         return [_best_file(package, lock_text, folder) for package in packages]
 
@@ -76,7 +78,9 @@ def _best_file(package: dict[str, Any], lock_text: str, folder: Path) -> Distrib
         if f"--hash=sha256:{(digest := each.get('hashes', {}).get('sha256'))}" in lock_text
     ]
     if not files:
-        raise NoResources(f"the index has no file of {package['name']} with a hash that the lock allows.", NEEDS_AN_INDEX)
+        raise NoResources(
+            f"the index has no file of {package['name']} with a hash that the lock allows.", NEEDS_AN_INDEX
+        )
     return max(files, key=rank)
 
 

@@ -1,7 +1,5 @@
 """Gathers a run's data and base model, tokenizes the rows, and records all of them in the journal."""
 
-from harness.data.staging import RecordedData
-from core.data.rows import SPLITS
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from core.recipe.schema import TINY_MODEL
 from harness.console.reporter import Reporter
 from harness.console.units import plural
 from harness.data.row_report import describe_data, report_rows
-from harness.data.staging import GatheredData, gather_data
+from harness.data.staging import GatheredData, RecordedData, gather_data
 from harness.data.tokenization import Prepared, prepare
 from harness.data.usable_rows import refuse_unusable_data
 from harness.host.cache import Cache
@@ -56,7 +54,9 @@ class RunInputs:
         return {f"data/{STORE_NAME}": self.data.folder / STORE_NAME, **hashed}
 
 
-def gather_inputs(request: Request, journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter) -> Gathered:
+def gather_inputs(
+    request: Request, journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter
+) -> Gathered:
     """Fetches and verifies the data, then the model, so bad data fails before weights download. Needs no runtime."""
     model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))

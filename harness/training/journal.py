@@ -1,14 +1,12 @@
 """Keeps the receipt, recipe.yaml and local.json up to date as one supervisor's attempts begin and end."""
 
-from core.base.documents import write_atomically
-from harness.host.source_archive import archive_of, files_under, read_source
-from harness.receipts.metrics import read_updates
 import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from core import __version__
+from core.base.documents import write_atomically
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.events import Status
 from core.protocol.observations import InstalledSoftware, Observation
@@ -19,11 +17,12 @@ from harness.host.code_digests import TRAINING, code_digest
 from harness.host.git import git_state
 from harness.host.input_files import InputFile
 from harness.host.source import StagedSource
+from harness.host.source_archive import archive_of, files_under, read_source
 from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
 from harness.receipts.host import describe_host
-from harness.receipts.metrics import count_steps
+from harness.receipts.metrics import count_steps, read_updates
 from harness.receipts.record import (
     Attempt,
     DevicesRecord,

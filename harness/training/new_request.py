@@ -1,6 +1,5 @@
 """Turns the arguments of `train` and `plan` into a request."""
 
-from harness.training.receipt_recipe import names_a_receipt, recipe_of_receipt
 import re
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from harness.host.paths import RECIPES
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
 from harness.launch.request import Request
+from harness.training.receipt_recipe import names_a_receipt, recipe_of_receipt
 
 DEFAULT_PORT = 29500
 KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {

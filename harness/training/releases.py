@@ -1,6 +1,5 @@
 """`--source`: finds the release that made a run, and runs its commands in an environment from its own locks."""
 
-from harness.runtimes.venv_builder import HOST_LOCK
 import os
 import re
 import shutil
@@ -17,7 +16,7 @@ from harness.host.paths import cache_folder
 from harness.host.source import source_files
 from harness.host.source_archive import Source, files_under, read_archive, read_checkout, read_source, source_digest
 from harness.receipts.record import Attempt
-from harness.runtimes.venv_builder import OUR_PYTHON, ensure_python, interpreter_of
+from harness.runtimes.venv_builder import HOST_LOCK, OUR_PYTHON, ensure_python, interpreter_of
 
 RECORDED = "recorded"
 NO_SANDBOX = (

@@ -45,7 +45,8 @@ def study(models, tmp_path_factory):
         write_lines(folder / f"{name}.jsonl", rows)
     scorewright("keygen", "--out", "key", cwd=folder)
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": folder}
-    scorewright("train", "cm", *STUDY, "--out", "run", "--sign-key", "key", "--wandb", "trial", cwd=folder, env=offline)
+    flags = ("--out", "run", "--sign-key", "key", "--wandb", "trial")
+    scorewright("train", "cm", *STUDY, *flags, cwd=folder, env=offline)
     return folder
 
 

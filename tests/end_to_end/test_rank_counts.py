@@ -18,6 +18,7 @@ from trainer.engine.shards import read_shards, write_shards
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.engine.zero import Engine
 from trainer.runtime.heartbeat import Heartbeat
+from core.base.hashing import sha256_of_file
 from core.protocol.job import Job
 from trainer.runtime.ranks import join_ranks
 from core.recipe.schema import Recipe
@@ -29,7 +30,7 @@ ranks = join_ranks(Job(kind="cm", recipe=recipe), Heartbeat())
 model = load_scorer(open_pretrained(base, recipe.model), torch.bfloat16, ranks.device, seed=0)
 engine = Engine(model.network, recipe, ranks)
 names = model.trained_parameter_names()
-read_shards(engine.shards(names), source)
+read_shards(engine.shards(names), source, {path.name: sha256_of_file(path) for path in source.iterdir()})
 engine.resume_after(1)
 write_shards(engine.shards(names), target, ranks.rank, 50_000)
 torch.save({name: each.detach().clone() for each, name in names.items()}, target / f"weights-{ranks.rank}.pt")

@@ -18,6 +18,7 @@ PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 STUDY = [
     *("model.source=base", "data.train=train.jsonl", "data.eval=eval.jsonl", "train.precision=fp32", "train.epochs=1"),
     *("train.batch_rows=4", "optimizer.lr=1e-3", "compute.gpus=0", "compute.cpu_ranks=1", "compute.threads=1"),
+    *("checkpoint.keep_best=true", "checkpoint.every_steps=4", "eval.every_steps=4"),
 ]
 WORDS = ("cut", "the", "red", "green", "blue", "wire", "is", "safe", "one", "you", "power", "zebra", "é", "猫")
 

@@ -20,6 +20,7 @@ def record_step(
     updates = state.optimizers[state.algorithm.trained_roles[0]].updates_of_step
     checksums = [update.grad_checksum for each in state.optimizers.values() for update in each.updates_of_step]
     metrics = {
+        "format_version": FORMAT_VERSION,
         "step": step,
         "epoch": schedule.epoch_of(step),
         "loss": fmean(update.loss for update in updates),
@@ -33,7 +34,7 @@ def record_step(
         "rows_per_second": round(len(rows) / seconds, 3),
         "tokens_per_second": round(tokens / seconds, 1),
     }
-    append_line(context.run.metrics, {"format_version": FORMAT_VERSION, **metrics})
+    append_line(context.run.metrics, metrics)
     replay = context.job.replay
     places = [examples.row(row).place for row in rows] if replay else []
     last_step = min(replay.last_step, schedule.steps) if replay else schedule.steps

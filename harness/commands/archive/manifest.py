@@ -3,13 +3,12 @@
 The files are concatenated in the order that archive.json lists them, and that one stream is split into parts.
 """
 
-from core.base.inside_path import InsidePath
-from pathlib import PurePosixPath
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from core.base.documents import Document
+from core.base.inside_path import InsidePath
 
 MANIFEST = "archive.json"
 PART_BYTES = 64 * 2**20

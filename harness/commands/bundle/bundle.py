@@ -1,14 +1,14 @@
 """Plans a bundle, and then writes it. Its folder appears only once it is complete."""
 
-from core.base.inside_path import is_inside
 import secrets
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from core.base.errors import BadInput, NoResources
 from core.base.hashing import sha256_of_files
-from core.recipe.sources import with_sources
+from core.base.inside_path import is_inside
 from harness.commands.bundle.contents import Item, Items
 from harness.commands.bundle.inputs import BundledInputs
 from harness.commands.bundle.packages import package_items, source_items
@@ -50,7 +50,12 @@ def refuse_target(out: Path, artifacts: Artifacts) -> None:
 
 
 def plan_bundle(
-    artifacts: Artifacts, moved: Sources, without: list[str], runtime: RuntimeChoice, source: str | None, session: Session
+    artifacts: Artifacts,
+    moved: Sources,
+    without: list[str],
+    runtime: RuntimeChoice,
+    source: str | None,
+    session: Session,
 ) -> BundlePlan:
     receipt = artifacts.receipt
     if live_status(artifacts.home) or receipt.record.status == "running" or not receipt.record.steps_done:
@@ -63,7 +68,7 @@ def plan_bundle(
     ask_for_missing(recipe, receipt, [key for key in MOVABLE if key not in unneeded])
     stack = STACKS.get(receipt.recipe.model.stack, DEFAULT_STACK)
     sources, inputs = _sources(artifacts, source, session.reporter), BundledInputs(artifacts, recipe, session)
-    planners = {
+    planners: dict[str, Callable[[], Items]] = {
         "receipt": lambda: _receipt_items(artifacts),
         "source": lambda: source_items(sources, stack),
         "data": inputs.data,

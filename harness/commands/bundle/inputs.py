@@ -1,4 +1,4 @@
-"""Lays out a run's base model, data and images so that the recipe reads them from a bundle as it did from their homes."""
+"""Lays out a run's base model, data and images in a bundle, so that the recipe reads the same rows from there."""
 
 import posixpath
 from dataclasses import dataclass, field, replace
@@ -37,7 +37,9 @@ class BundledInputs:
         model = open_model(self.recipe.model, self.session.reporter)
         files = model.verified_files(self.session.reporter)
         self._refuse_other("base-model", {"base-model": files})
-        root = self.sources["model.source"] = f"{INPUTS}/model/{_folder_name(self.artifacts.receipt.recipe.model.source)}"
+        root = self.sources["model.source"] = (
+            f"{INPUTS}/model/{_folder_name(self.artifacts.receipt.recipe.model.source)}"
+        )
         self.places |= {f"base-model/{file.name}": f"{root}/{file.name}" for file in files}
         if model.parent:  # with its receipt and card, so that `verify` can follow the chain
             others = set(model.place.names) - {file.name for file in files}

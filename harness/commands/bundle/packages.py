@@ -1,7 +1,5 @@
 """The software in a bundle: each release's source and locks, and the wheels or the image that they run on."""
 
-from functools import partial
-
 from harness.commands.bundle.contents import Item, Items
 from harness.host.source_archive import Source, archive_of
 from harness.host.stacks import Stack
@@ -34,7 +32,9 @@ def package_items(sources: dict[str, Source], stack: Stack, runtime: RuntimeChoi
     session.reporter.stage("Listing the packages")
     for lock in {content for source in sources.values() for content in _locks(source, *names).values()}:
         for file in distributions_of(lock.decode(errors="replace")):
-            items[f"{WHEELS}/{file.file_name}"] = Item(file.size, file.download, file.sha256, "the package index's copy")
+            items[f"{WHEELS}/{file.file_name}"] = Item(
+                file.size, file.download, file.sha256, "the package index's copy"
+            )
     return items
 
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from core.base.errors import BadInput
-from core.base.file_guard import FileGuard
 from core.base.hashing import sha256_of_file
 from harness.console.reporter import Reporter
 from harness.host.stacks import DEFAULT_STACK, STACKS

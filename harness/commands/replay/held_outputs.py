@@ -61,7 +61,7 @@ class HeldOutputs:
             yield from damaged_sources(self.artifacts.home).items()
 
     def _in_manifests(self) -> dict[str, str]:
-        hashes = {}
+        hashes: dict[str, str] = {}
         for name, file in self.held.items():
             if name == f"{rules.group_of(name)}/{MANIFEST}" and rules.checkpoint_step(name):
                 with suppress(BadInput):  # it will differ from the replay's

@@ -1,9 +1,7 @@
 """Trains a replay's segments with the installed source."""
 
-from harness.receipts.statement import Receipt
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from core.base.errors import BadInput, Interrupted, Stopped
 from core.protocol.events import Event, Launched, StepDone
@@ -18,6 +16,7 @@ from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Replay, Request
 from harness.provenance.artifacts import Artifacts
+from harness.receipts.statement import Receipt
 from harness.runtimes.registry import choice_for_replay
 from harness.training.client import start_and_watch
 from harness.training.new_request import request_for

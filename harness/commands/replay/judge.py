@@ -66,8 +66,9 @@ class Judge:
             cause = self._cause(part, recorded, replayed, places)
             return self.differs(step, part, f"step {step:,} differs, in {PARTS[part]}.", cause)
         if self.expects_same_bits and name == "metrics.jsonl":
-            sides = [{key: value for key, value in row.items() if key not in TIMES} for row in (recorded, replayed)]
-            self._judge_values(step, "metrics", f"step {step:,} of {name}", *sides)
+            self._judge_values(
+                step, "metrics", f"step {step:,} of {name}", _without_times(recorded), _without_times(replayed)
+            )
         return None
 
     def judge_end(self, claimed: RunRecord, replayed: RunRecord, last_step: int) -> None:
@@ -149,6 +150,10 @@ class Judge:
 def _is_an_update(row: Row) -> bool:
     has_numbers = all(isinstance(row.get(key), int | float) and math.isfinite(row[key]) for key in ("loss", "lr"))
     return has_numbers and isinstance(row.get("fingerprint", {}), dict)
+
+
+def _without_times(row: Row) -> Row:
+    return {key: value for key, value in row.items() if key not in TIMES}
 
 
 def _flat(record: RunRecord) -> dict[str, Any]:

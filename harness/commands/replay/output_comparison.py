@@ -54,7 +54,7 @@ class OutputComparison:
         return self.coverage
 
     def _expected_checkpoints(self) -> dict[str, Output]:
-        expected = {}
+        expected: dict[str, Output] = {}
         for step in self._held.checkpoints():
             state = self._content(f"checkpoints/step-{step}/{STATE}")
             expected |= self._replayed.checkpoint(step, self._receipt.invocation, state)

@@ -1,8 +1,7 @@
 """Trains a replay's segments with the release that made the run, through its public `train` and `resume`."""
 
-from core.protocol.checkpoint import verify_checkpoint
-from harness.receipts.metrics import read_metrics
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from core.base.documents import document_text, read_json_object
 from core.base.errors import BadInput, Interrupted, RunFailed, ScorewrightError, Stopped
-from core.protocol.checkpoint import folder_of
+from core.protocol.checkpoint import folder_of, verify_checkpoint
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import LEGACY_DEFAULTS, Recipe
@@ -25,6 +24,7 @@ from harness.console.reporter import Reporter
 from harness.host.source_archive import Source
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.provenance.input_locations import MOVABLE
+from harness.receipts.metrics import read_metrics
 from harness.receipts.run_files import recipe_text
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.runtimes.registry import choice_for_replay
@@ -97,7 +97,7 @@ class RecordedTrainer:
             time.sleep(POLL_SECONDS)
             has_ended = process.poll() is not None
             for line in printed.new_lines():
-                if not is_stopping:  # it would go on to say how to resume the scratch folder
+                if line and os.fsencode(run.root) not in line:  # the scratch folder will be gone
                     self.reporter.note(f"  | {line.decode(errors='replace')}")
             rows = [row for row in map(json.loads, metrics.new_lines()) if row["step"] > segment.start_step]
             if not has_conditions and (rows or process.returncode == 0):
@@ -143,7 +143,9 @@ def _resume_words(start: Start, recipe: Recipe, run: RunFolder) -> list[str]:
     rows = read_metrics(start.run)
     run.metrics.write_text("".join(json.dumps(rows[each]) + "\n" for each in sorted(rows) if each <= step))
     before = Receipt.read(run.receipt).recipe.by_key()
-    changed = {key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]}
+    changed = {
+        key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]
+    }
     overrides = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed.items()]
     inputs = [f"{key}={source}" for key, source in sources_of(recipe).items() if key in MOVABLE and source]
     return ["resume", str(run.root), *overrides, *inputs, "--allow-changed-environment"]

@@ -49,7 +49,12 @@ class ReplayOptions:
 
 class Replayer:
     def __init__(
-        self, artifacts: Artifacts, overrides: list[str], options: ReplayOptions, devices: DeviceOptions, reporter: Reporter
+        self,
+        artifacts: Artifacts,
+        overrides: list[str],
+        options: ReplayOptions,
+        devices: DeviceOptions,
+        reporter: Reporter,
     ) -> None:
         if live_status(artifacts.home):
             raise BadInput(f"{artifacts.home.root} is still running.", "Wait for it, or stop it.")
@@ -75,7 +80,7 @@ class Replayer:
         self.files, self.same_rows = FileCoverage(), True
 
     def run(self, scratch: Path) -> Verdict:
-        if self.artifacts.form != "receipt" and scratch.resolve().is_relative_to(self.artifacts.home.root):
+        if self.artifacts.form in ("run", "model") and scratch.resolve().is_relative_to(self.artifacts.home.root):
             raise BadInput("a replay never writes into the run that it replays.", "Name another folder with --scratch.")
         if self.options.source:
             self.reporter.note(NO_SANDBOX)
@@ -119,7 +124,7 @@ class Replayer:
                 if sources
                 else InstalledTrainer(self.artifacts, devices, self.reporter, held.checkpoints() if held else None)
             )
-            self.judge_end(self._train(trainer, segments, start, folder), held)
+            self._judge_end(self._train(trainer, segments, start, folder), held)
 
     def _train(
         self, trainer: SegmentTrainer, segments: list[Segment], start: Start | None, folder: Path
@@ -137,7 +142,7 @@ class Replayer:
                 raise RunFailed(f"the replay's checkpoint of step {segment.last_step:,} is unusable: {problem}.")
         return trained
 
-    def judge_end(self, trained: list[tuple[Segment, RunFolder]], held: HeldOutputs | None) -> None:
+    def _judge_end(self, trained: list[tuple[Segment, RunFolder]], held: HeldOutputs | None) -> None:
         judge, replayed = self.judge, Receipt.read(trained[-1][1].receipt).record
         self.same_rows = has_same_rows(self.record, replayed)
         judge.judge_end(self.record, replayed, self.last_step)
@@ -181,7 +186,9 @@ class Replayer:
         recorded = self.receipt.byproducts.get(f"checkpoints/{folder.name}/{MANIFEST}")
         checkpoint = verify_checkpoint(home.checkpoints, step, self.receipt.invocation)
         if checkpoint.problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
-            raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(checkpoint.problems)}".strip())
+            raise RunFailed(
+                f"checkpoints/{folder.name} is not the recorded one.\n{listing(checkpoint.problems)}".strip()
+            )
         if recorded is None:
             self.reporter.note(f"warning: the receipt does not list checkpoints/{folder.name}.")
         return Start(home, checkpoint)

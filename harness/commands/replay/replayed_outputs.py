@@ -59,7 +59,8 @@ class ReplayedOutputs:
         """
         if (folder := self._checkpoints.get(step)) is None:
             return {}
-        state, manifest = read_json_object(folder / STATE) | {"run": invocation}, read_json_object(folder / MANIFEST)
+        state, manifest = read_json_object(folder / STATE), read_json_object(folder / MANIFEST)
+        state["run"] = invocation
         history = read_json_object(self._evaluation)["history"] if self._evaluation else []
         own = [each for each in history if each["step"] == step] if _has_evaluation_of(held_state, step) else []
         state["evaluations"] = [*(each for each in state["evaluations"] if each["step"] < step), *own]

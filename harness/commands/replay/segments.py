@@ -1,7 +1,6 @@
 """Splits the steps to replay into segments that were each trained under one set of conditions."""
 
-from dataclasses import replace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from core.recipe.schema import ComputeSection

@@ -1,15 +1,16 @@
 """What a replay found. `replay --json` prints these fields."""
 
-from harness.provenance.artifacts import Form
 from typing import Literal
 
 from pydantic import BaseModel
+
+from harness.provenance.artifacts import Form
 
 
 class Difference(BaseModel):
     step: int
     part: str
-    """What differs: a key of `provenance.diff.PARTS`, or "metrics", "record", "weights", "evaluation" or "checkpoint"."""
+    """A key of `provenance.diff.PARTS`, or "metrics", "record", "weights", "evaluation" or "checkpoint"."""
     problem: str
     cause: str
 

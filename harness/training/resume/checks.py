@@ -1,14 +1,13 @@
 """Checks a resumed or replayed run against its receipt. A new run passes every check."""
 
-from harness.launch.request import Origin
-from harness.receipts.statement import Receipt
-from harness.receipts.changes import ABSENT
-from harness.provenance.input_locations import key_of_input
 from core.base.errors import BadInput, listing
 from core.data.rows import SPLITS
 from harness.console.reporter import Reporter
-from harness.receipts.changes import changes_between, list_changes
+from harness.launch.request import Origin
+from harness.provenance.input_locations import key_of_input
+from harness.receipts.changes import ABSENT, changes_between, list_changes
 from harness.receipts.record import Attempt
+from harness.receipts.statement import Receipt
 from harness.training.journal import Journal
 
 RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
@@ -20,7 +19,9 @@ def check_inputs(journal: Journal, folder: str) -> None:
         _check_inherited(journal.origin, journal.receipt, folder)
     if journal.expected is None or (journal.before and not journal.before.inputs_in(folder)):
         return  # a run may have ended before it hashed them
-    refuse_other_inputs(journal.expected, journal.receipt, folder, RESTORE_OR_RESTART if journal.before else POINT_TO_INPUTS)
+    refuse_other_inputs(
+        journal.expected, journal.receipt, folder, RESTORE_OR_RESTART if journal.before else POINT_TO_INPUTS
+    )
     prefix, inputs = f"{folder}/", journal.receipt.inputs
     journal.receipt.inputs = {name: each for name, each in inputs.items() if not name.startswith(prefix)} | {
         name: each for name, each in journal.expected.inputs.items() if name.startswith(prefix)
@@ -28,7 +29,9 @@ def check_inputs(journal: Journal, folder: str) -> None:
 
 
 def refuse_other_inputs(expected: Receipt, found: Receipt, folder: str, hint: str = POINT_TO_INPUTS) -> None:
-    hashes = [{f"{folder}/{name}": digest for name, digest in side.inputs_in(folder).items()} for side in (expected, found)]
+    hashes = [
+        {f"{folder}/{name}": digest for name, digest in side.inputs_in(folder).items()} for side in (expected, found)
+    ]
     # A data file may be renamed, but its place in the order matters. A model's files are known by their names.
     compared = hashes if folder == "base-model" else [list(side.values()) for side in hashes]
     if compared[0] != compared[1]:

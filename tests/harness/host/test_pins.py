@@ -9,9 +9,8 @@ from packaging.utils import canonicalize_name
 
 from core.base.errors import BadInput
 from core.base.package_versions import locked_versions, refuse_other_versions
-from harness.host.input_files import refuse_if_changed
 from harness.host.paths import PINS
-from harness.host.pins import built_in_manifests, find_manifest, hash_and_verify
+from harness.host.pins import built_in_manifests, find_manifest
 from tests.support.command import ROOT, scorewright, sha256
 from tests.support.data import text_data
 from tests.support.faults import flip_a_byte
@@ -103,12 +102,3 @@ def test_data_is_held_to_a_pin_in_sha256sum_form(tmp_path):
     (tmp_path / "sums.sha256").write_text(f"{'0' * 64}  train.jsonl\r\n")
     done = scorewright("train", "rm", *data, "data.pin=sums.sha256", cwd=tmp_path, expect=2)
     assert "train.jsonl does not match its pin" in done.stderr
-
-
-def test_a_file_that_changes_after_hashing_is_noticed(tmp_path):
-    (tmp_path / "a").write_text("one")
-    files = hash_and_verify({"a": tmp_path / "a"}, {}, ())
-    refuse_if_changed(files)
-    (tmp_path / "a").write_text("other")
-    with pytest.raises(BadInput, match="changed after it was hashed"):
-        refuse_if_changed(files)

@@ -4,11 +4,14 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from core.base.errors import BadInput
 from tests.support.command import sha256
+from tests.support.faults import flip_a_byte
 from trainer.engine.shards import ParameterShard, read_shards, write_shards
 
 
@@ -33,10 +36,21 @@ def test_any_number_of_ranks_reads_what_any_other_wrote(sizes, writers, readers,
     state = {f"layers.{index}.weight": torch.randn(3, size) for index, size in enumerate(sizes)}
     restored = {name: torch.zeros_like(each) for name, each in state.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        folder, hashes = Path(scratch), {}
         for rank, shards in enumerate(split_among(state, writers)):
-            for name, digest in write_shards(shards, folder, rank, max_bytes).items():
-                assert sha256(folder / name) == digest and (folder / name).stat().st_size <= max_bytes
+            hashes |= (written := write_shards(shards, folder, rank, max_bytes))
+            assert write_shards(shards, None, rank, max_bytes) == written
+        for name, digest in hashes.items():
+            assert sha256(folder / name) == digest and (folder / name).stat().st_size <= max_bytes
         for shards in split_among(restored, readers):
-            read_shards(shards, folder)
+            read_shards(shards, folder, hashes)
     torch.testing.assert_close(restored, state, atol=0, rtol=0)
+
+
+def test_a_shard_that_changed_after_it_was_verified_is_named_by_the_rank_that_needs_it(tmp_path):
+    first, second = split_among({"weight": torch.randn(3, 200)}, 2)
+    hashes = write_shards(first, tmp_path, 0, 10_000) | write_shards(second, tmp_path, 1, 10_000)
+    flip_a_byte(tmp_path / "rank-1-00000.safetensors")
+    read_shards(first, tmp_path, hashes)
+    with pytest.raises(BadInput, match=r"rank-1-00000\.safetensors changed after it was hashed"):
+        read_shards(second, tmp_path, hashes)

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from core.protocol.checkpoint import folder_of
+from core.protocol.checkpoint import verify_checkpoint
 from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
@@ -89,7 +89,8 @@ def weights(loop):
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(new_loop):
     unbroken, resumed = new_loop("unbroken"), new_loop("resumed", start_step=2)
     assert unbroken.train()
-    resumed.state.restore(folder_of(unbroken.context.run.checkpoints, 2))
+    checkpoint = verify_checkpoint(unbroken.context.run.checkpoints, 2, "")
+    resumed.state.restore(checkpoint.folder, checkpoint.hashes)
     assert resumed.train()
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
     assert losses_of(resumed.context.run.root) == losses_of(unbroken.context.run.root)[2:]

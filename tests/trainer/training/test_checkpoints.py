@@ -8,7 +8,7 @@ import torch
 from core.base.documents import NewerFormat
 from core.base.errors import BadInput, NoResources
 from core.data.schedule import Schedule
-from core.protocol.checkpoint import checkpoint_problems, checkpoint_steps
+from core.protocol.checkpoint import checkpoint_steps, verify_checkpoint
 from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
@@ -16,6 +16,10 @@ from tests.support.faults import flip_a_byte
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.training.checkpointer import Checkpointer
+
+
+def checkpoint_problems(folder, run):
+    return verify_checkpoint(folder.parent, 3, run).problems
 
 
 @pytest.fixture
