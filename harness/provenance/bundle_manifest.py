@@ -19,8 +19,6 @@ class BundledFile(BaseModel):
 class BundleManifest(Document):
     invocation: str
     """The run's id in its receipt."""
-    release: str
-    """The digest of the source that made the bundle."""
     runtime: RuntimeChoice | None
     """The runtime that the bundle has the packages for: wheels for venv, and otherwise an image."""
     python: str

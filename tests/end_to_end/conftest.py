@@ -64,3 +64,14 @@ def killed(command, tmp_path_factory):
 @pytest.fixture
 def moved(killed, tmp_path):
     return shutil.copytree(killed, tmp_path / "moved")
+
+
+@pytest.fixture
+def copy(study, tmp_path, monkeypatch):
+    """A copy of `study`, which is the working directory."""
+    folder = shutil.copytree(study, tmp_path / "copy", ignore=shutil.ignore_patterns("wandb", ".*"))
+    (folder / "run" / "local.json").write_text(
+        (study / "run" / "local.json").read_text().replace(str(study), str(folder))
+    )
+    monkeypatch.chdir(folder)
+    return folder

@@ -40,16 +40,6 @@ from tests.support.faults import flip_a_byte, wait_for_step
 INPUTS = {"base-model": "base", "data/train": ".", "data/eval": ".", "pictures/train": ".", "pictures/eval": "."}
 
 
-@pytest.fixture
-def copy(study, tmp_path, monkeypatch):
-    folder = shutil.copytree(study, tmp_path / "copy", ignore=shutil.ignore_patterns("wandb", ".*"))
-    (folder / "run" / "local.json").write_text(
-        (study / "run" / "local.json").read_text().replace(str(study), str(folder))
-    )
-    monkeypatch.chdir(folder)
-    return folder
-
-
 def differences(path, key=None):
     return set(verify(find_receipt_folder(path), key and load_public_key(key), {}).differences)
 
@@ -180,13 +170,6 @@ def test_a_published_run_is_not_failed_for_a_stranger_of_the_same_name(copy):
     flip_a_byte(copy / "train.jsonl")
     found = verify(find_receipt_folder(copy / "run"), None, {})
     assert not found.differences and list(found.unchecked) == ["data/train/train.jsonl"]
-
-
-@pytest.mark.slow
-def test_replay_confirms_a_finished_run_on_another_machine(copy):
-    (copy / "run" / "local.json").unlink()
-    text = scorewright("replay", "run").stdout
-    assert text.startswith("identical: in steps 1 to 6 of 6") and "final weights" in text
 
 
 @pytest.fixture(scope="module")

@@ -78,7 +78,6 @@ def plan_bundle(
     parts = {part: planner() for part, planner in planners.items() if part not in without}
     manifest = BundleManifest(
         invocation=receipt.invocation,
-        release=source_digest(read_source(source_files())),
         runtime=None if "packages" in without else runtime,
         python=OUR_PYTHON,
         left_out=sorted(set(without)),

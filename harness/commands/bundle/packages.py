@@ -11,12 +11,17 @@ from harness.runtimes.choices import RuntimeChoice
 from harness.runtimes.venv_builder import BUILD_LOCK, HOST_LOCK
 from harness.runtimes.wheels import distributions_of
 
+BUNDLER = "scorewright.zip"
+"""The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
+
 
 def source_items(sources: dict[str, Source], stack: Stack) -> Items:
+    """The first of `sources` is the installed one."""
     items = {f"source/{digest}.zip": Item.of_bytes(archive_of(source)) for digest, source in sources.items()}
+    items[BUNDLER] = Item.of_bytes(archive_of(next(iter(sources.values()))))
     for digest, source in sources.items():
         for name, content in _locks(source, HOST_LOCK, BUILD_LOCK, stack.lock_name).items():
-            items[f"{LOCKS}/{digest}/{name}"] = Item.of_bytes(content)
+            items[f"{LOCKS}/{digest[:16]}/{name}"] = Item.of_bytes(content)
     return items
 
 

@@ -27,8 +27,12 @@ MAX_MEANING_BYTES = 1 << 28
 
 
 class OutputComparison:
-    def __init__(self, held: HeldOutputs, replayed: ReplayedOutputs, judge: Judge, from_start: bool) -> None:
-        self._held, self._replayed, self._judge, self._from_start = held, replayed, judge, from_start
+    def __init__(
+        self, held: HeldOutputs, replayed: ReplayedOutputs, judge: Judge, *, from_start: bool, saves_any_step: bool
+    ) -> None:
+        """`saves_any_step` is false for a recorded release, which saves only where the recipe schedules it."""
+        self._held, self._replayed, self._judge = held, replayed, judge
+        self._from_start, self._saves_any_step = from_start, saves_any_step
         self._receipt = held.receipt
         self._files = held.held | {
             file.name: file
@@ -89,7 +93,7 @@ class OutputComparison:
             return "it depends on rounding"
         if (step := rules.checkpoint_step(name)) and not is_held:
             return "it is not here"
-        if step and not is_written and step <= self._receipt.record.steps_done:
+        if step and not is_written and not self._saves_any_step and step <= self._receipt.record.steps_done:
             return "the recorded release cannot be asked to save at this step"
         if not is_written and not self._from_start and rules.group_of(name) in ("best-model", *rules.EVALUATIONS):
             return "it is from before the replayed steps"

@@ -149,7 +149,8 @@ class Replayer:
         if held and not judge.difference:
             self.reporter.stage("Comparing the outputs")
             outputs = ReplayedOutputs(trained)
-            self.files = OutputComparison(held, outputs, judge, from_start=not self.options.start_step).run()
+            scope = {"from_start": not self.options.start_step, "saves_any_step": not self.options.source}
+            self.files = OutputComparison(held, outputs, judge, **scope).run()
             # After a checkpoint, an unfinished run may have no evaluation to repeat.
             metrics = outputs.metrics or (None if self.options.start_step else {})
             judge.judge_results(self.record, replayed, metrics)

@@ -1,0 +1,277 @@
+"""Every file of a run, and every field of its receipt that a verdict uses, is forged in turn.
+
+Training again for each would take an hour. So an untouched copy of the run stands in for the trainer's output, which
+test_replay.py shows it to be, and that file also repeats some of the forgeries with real training.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from core.base.errors import ScorewrightError
+from harness.cli.replay_report import describe_replay
+from harness.commands.replay import replay
+from harness.commands.replay.installed import InstalledTrainer
+from harness.commands.replay.replay import Replayer, ReplayOptions
+from harness.console.reporter import QuietReporter
+from harness.launch.options import DeviceOptions
+from harness.provenance.artifacts import find_artifacts
+from harness.receipts.statement import Receipt
+from tests.support.command import edit_receipt, lines_of, receipt_of, write_lines
+from tests.support.forging import forge_file, legs, run_record
+
+CANNOT_MATCH = {"receipt.json", "receipt.dsse.json", "report.html", "local.json", "train.log"}
+"""With model/'s copies of the first two, and the logs of TensorBoard and W&B."""
+
+
+@pytest.fixture
+def judged(study, tmp_path, monkeypatch):
+    """judged(forge, form) is the verdict on a copy of the run that `forge` has changed, or the error that it gives."""
+    original = study / "run"
+
+    def train(trainer, segment, recipe, start, run, judge):
+        shutil.copytree(original, run.root, ignore=shutil.ignore_patterns("wandb"))
+        judge.note_conditions(segment.attempt, Receipt.read(run.receipt).record.attempts[-1])
+        for row in lines_of(run.metrics)[segment.start_step : segment.last_step]:
+            judge.judge_step(row)
+
+    def verdict(forge=lambda run: None, form="run", **options):
+        run, alone = tmp_path / "run", tmp_path / "alone"
+        for folder in (run, alone):
+            shutil.rmtree(folder, ignore_errors=True)
+        forge(shutil.copytree(original, run, ignore=shutil.ignore_patterns("wandb")))
+        if form == "model":
+            shutil.copytree(run / "model", alone)
+        elif form == "receipt":
+            alone.mkdir()
+            shutil.copy(run / "receipt.json", alone)
+        try:
+            artifacts = find_artifacts(run if form == "run" else alone)
+            assert artifacts.form == form
+            replayer = Replayer(artifacts, [], ReplayOptions(**options), DeviceOptions(), QuietReporter())
+            return replayer.run(tmp_path / "scratch")
+        except ScorewrightError as error:
+            return error
+
+    monkeypatch.setattr(InstalledTrainer, "train", train)
+    digest = replay.digest_of(replay.source_files())
+    monkeypatch.setattr(replay, "digest_of", lambda files: digest)
+    monkeypatch.setattr(replay, "source_files", dict)  # hashing the installed source once is enough
+    monkeypatch.chdir(study)
+    return verdict
+
+
+def is_refuted(found):
+    return isinstance(found, ScorewrightError) or found.verdict == "different"
+
+
+def files_of(run):
+    names = (path.relative_to(run).as_posix() for path in sorted(run.rglob("*")) if path.is_file())
+    return [
+        name
+        for name in names
+        if name.removeprefix("model/") not in CANNOT_MATCH and not name.startswith(("tensorboard/", "wandb/"))
+    ]
+
+
+def as_older_release(run):
+    edit_receipt(run, lambda receipt: legs(receipt)[0]["source"].update(sha256="0" * 64))
+
+
+def as_other_hardware(run):
+    edit_receipt(run, lambda receipt: legs(receipt)[0]["nodes"][0]["host"].update(cpu="another"))
+
+
+def test_the_untouched_run_is_identical_in_each_form_and_every_file_is_accounted_for(study, judged):
+    found = {form: judged(form=form) for form in ("run", "model", "receipt")}
+    assert {(each.verdict, each.coverage.whole, each.coverage.final_model) for each in found.values()} == {
+        ("identical", True, True)
+    }
+    outputs = {name for name in files_of(study / "run") if not name.startswith(("source/", "metrics"))}
+    in_model = {name for name in outputs if name.startswith("model/")}
+    assert {*found["run"].coverage.files.on_disk} == outputs and {*found["model"].coverage.files.on_disk} == in_model
+    assert {*found["receipt"].coverage.files.by_hash} == {name for name in outputs if "checkpoints" not in name}
+
+
+@pytest.mark.parametrize("is_older", [False, True], ids=["this release", "an older release"])
+def test_each_file_forged_with_its_hash(study, judged, is_older):
+    names = files_of(study / "run")
+    assert {"eval.json", "model/chat_template.json", "best-model/config.json", "checkpoints/step-4/state.json"} < {
+        *names
+    }
+    for name in names:
+        found = judged(lambda run, name=name: (forge_file(run, name), is_older and as_older_release(run)))
+        assert found.verdict == "different", name
+        assert name.rpartition("/")[2] in found.first_difference.problem or "checkpoints" in name, name
+
+
+@pytest.mark.parametrize("form", ["model", "receipt"])
+def test_each_file_forged_with_its_hash_when_the_run_folder_is_not_given(study, judged, form):
+    for name in files_of(study / "run"):
+        if not name.startswith(("checkpoints/", "source/", "metrics")):  # the receipt has its own copy of the updates
+            found = judged(lambda run, name=name: forge_file(run, name), form)
+            assert found.verdict == "different" and name in found.first_difference.problem, name
+
+
+def test_a_file_that_is_changed_added_or_removed_is_named(judged):
+    def unlisted(name):
+        def drop(receipt):
+            for listed in (receipt["subject"], receipt["predicate"]["runDetails"]["byproducts"]):
+                listed[:] = [each for each in listed if each["name"] != name]
+
+        return lambda run: (edit_receipt(run, drop), (run / name).unlink())
+
+    def listed(name):
+        entry = {"name": name, "digest": {"sha256": ""}}
+        return lambda run: (
+            (run / name).write_text("{}"),
+            edit_receipt(run, lambda receipt: receipt["subject"].append(entry)),
+        )
+
+    for name, forge in (
+        ("best-model/config.json", lambda run: (run / "best-model/config.json").write_text("{}")),
+        ("eval_scores.jsonl", lambda run: (run / "eval_scores.jsonl").write_text("")),
+        ("model/chat_template.jinja", lambda run: (run / "model/chat_template.jinja").touch()),
+        ("model/linked/README.md", lambda run: (run / "model/linked").symlink_to(run / "best-model")),
+        ("model/loop", lambda run: (run / "model/loop").symlink_to(run)),
+        ("adapter/README.md", lambda run: shutil.copytree(run / "best-model", run / "adapter")),
+        ("best-model/tokenizer.json", lambda run: (run / "best-model/tokenizer.json").unlink()),
+        ("checkpoints/step-5/", lambda run: shutil.copytree(run / "checkpoints/step-4", run / "checkpoints/step-5")),
+        *((name, unlisted(name)) for name in ("model/chat_template.json", "best-model/config.json", "eval.json")),
+        *((name, listed(name)) for name in ("model/adapter_config.json", "results.json")),
+    ):
+        found = judged(forge)
+        assert found.verdict == "different" and name in found.first_difference.problem, name
+
+
+def test_what_a_user_may_delete_or_add_is_no_difference_and_is_reported(judged):
+    def tidy(run):
+        for folder in ("checkpoints", "best-model", "source", "tensorboard"):
+            shutil.rmtree(run / folder)
+        (run / "notes.txt").write_text("mine")
+
+    found = judged(tidy)
+    assert found.verdict == "identical" and "best-model/model.safetensors" in found.coverage.files.by_hash
+    assert {"notes.txt", "checkpoints/step-4/manifest.json"} <= found.coverage.files.not_compared.keys()
+
+
+def changed(value):
+    if isinstance(value, dict | list):
+        return {"other": 1} if isinstance(value, dict) else [*value, "other"]
+    return value[::-1] + "0" if isinstance(value, str) else value + 1
+
+
+def paths_in(value, path=()):
+    if isinstance(value, dict | list) and value:
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from paths_in(value[key], (*path, key))
+    else:
+        yield path
+
+
+@pytest.mark.parametrize("form", ["run", "receipt"])
+def test_each_field_of_the_record_changed_or_removed(study, judged, form):
+    record = run_record(receipt_of(study / "run"))
+    used = {key: record[key] for key in ("status", "steps_planned", "steps_done", "data", "metrics", "updates")}
+    fields = [*paths_in(used), *(("legs", 0, key) for key in ("status", "start_step", "last_step"))]
+    assert len(fields) > 55
+    for *parents, key in fields:
+
+        def container(receipt, parents=parents):
+            found = run_record(receipt)
+            for parent in parents:
+                found = found[parent]
+            return found
+
+        def change(receipt, key=key):
+            container(receipt)[key] = "stopped" if key == "status" else changed(container(receipt)[key])
+
+        assert is_refuted(judged(lambda run: edit_receipt(run, change), form)), (parents, key)
+        if form == "receipt" and key != "start_step":  # which is 0 if it is absent
+            removed = judged(lambda run, key=key: edit_receipt(run, lambda receipt: container(receipt).pop(key)), form)
+            assert is_refuted(removed), (parents, key)
+
+
+@pytest.mark.parametrize("form", ["run", "model", "receipt"])
+@pytest.mark.parametrize("care", range(5))
+def test_a_lowered_count_of_updates_however_carefully_it_is_done(judged, form, care):
+    def lower(receipt):
+        record = run_record(receipt)
+        record["steps_done"] = 5
+        if care >= 1:
+            legs(receipt)[0]["last_step"], record["updates"] = (
+                5,
+                {key: each[:5] for key, each in record["updates"].items()},
+            )
+        if care in (2, 4):
+            record["steps_planned"] = 5
+        if care >= 3:
+            record["status"] = legs(receipt)[0]["status"] = "stopped"
+
+    def forge(run):
+        write_lines(run / "metrics.jsonl", lines_of(run / "metrics.jsonl")[: 5 if care else None])
+        edit_receipt(run, lower)
+
+    assert judged(forge, form).verdict == "different"
+
+
+def test_each_key_of_an_update_but_its_times(study, judged):
+    rows = lines_of(study / "run" / "metrics.jsonl")
+    for *parents, key in paths_in(rows[2]):
+        forged = json.loads(json.dumps(rows))
+        values = forged[2][parents[0]] if parents else forged[2]
+        values[key] = changed(values[key])
+        found = judged(
+            lambda run, forged=forged: (write_lines(run / "metrics.jsonl", forged), edit_receipt(run, lambda _: None))
+        )
+        assert (found.verdict == "identical") == ("second" in key), key
+    for forged in (rows[:2] + rows[3:], [rows[0] | {"loss": 0.0}, *rows], [*rows, rows[-1] | {"step": 7}]):
+        found = judged(
+            lambda run, forged=forged: (write_lines(run / "metrics.jsonl", forged), edit_receipt(run, lambda _: None))
+        )
+        assert found.verdict == "different"
+
+
+def test_a_name_with_two_hashes_is_refused(judged):
+    def repeat(receipt):
+        receipt["predicate"]["runDetails"]["byproducts"].append({"name": "eval.json", "digest": {"sha256": "0" * 64}})
+
+    assert "not a complete Scorewright receipt" in judged(lambda run: edit_receipt(run, repeat)).problem
+
+
+def test_an_older_releases_files_may_differ_in_form_and_not_in_meaning(judged):
+    def reword(run):
+        card, config = run / "model" / "README.md", run / "model" / "config.json"
+        card.write_text(card.read_text().replace("This model gives", "It gives"))
+        config.write_text(json.dumps(json.loads(config.read_text())))
+        edit_receipt(run, lambda receipt: None)
+
+    assert judged(reword).verdict == "different"
+    found = judged(lambda run: (reword(run), as_older_release(run)))
+    assert (found.verdict, found.coverage.files.by_meaning) == ("identical", ["model/README.md", "model/config.json"])
+
+
+def test_on_other_hardware_the_files_that_rounding_cannot_change_are_still_compared(judged):
+    found = judged(lambda run: (forge_file(run, "model/model.safetensors"), as_other_hardware(run)))
+    assert (found.verdict, found.coverage.final_model, found.outputs_compared) == ("close", False, [])
+    assert (
+        judged(lambda run: (forge_file(run, "model/chat_template.json"), as_other_hardware(run))).verdict == "different"
+    )
+
+
+def test_a_partial_replay_never_reads_like_a_whole_one(judged):
+    whole, first, last = judged(), judged(steps=2), judged(start_step=4)
+    assert [(each.coverage.whole, each.coverage.final_model) for each in (first, last)] == [
+        (False, False),
+        (False, True),
+    ]
+    assert (first.coverage.updates_compared, last.coverage.starts_from) == (2, "checkpoints/step-4")
+    texts = ["\n".join(describe_replay(each)) for each in (whole, first, last)]
+    assert all(text.startswith("identical: ") for text in texts)
+    assert [("only part" in text.partition("\n")[0], "partial" in text) for text in texts] == [
+        (False, False),
+        (True, True),
+        (True, True),
+    ]
+    assert "nothing about the later updates, the evaluation or the final model" in texts[1]
