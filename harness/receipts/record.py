@@ -80,6 +80,8 @@ class Attempt(BaseModel):
     last_step: int | None = None
     source: SourceRecord
     compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: LEGACY_DEFAULTS["compute"] | recorded)]
+    keep_best: OmittedIfNone[bool] = None
+    """Its `checkpoint.keep_best`, which a resume may change. Older receipts have only the recipe's."""
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []

@@ -69,6 +69,7 @@ class Journal:
                 **git_state(),
             ),
             compute=self.recipe.compute.model_dump(mode="json"),
+            keep_best=self.recipe.checkpoint.keep_best,
             node_count=request.cluster.nodes,
             nodes=[self.node],
         )

@@ -157,6 +157,8 @@ class Replayer:
 
     def _recipe(self, segment: Segment) -> Recipe:
         recipe = override_recipe(self.receipt.recipe.model_copy(update={"compute": segment.compute}), self.settings)
+        if segment.attempt.keep_best is not None:
+            recipe = recipe.changed("checkpoint", keep_best=segment.attempt.keep_best)
         return with_local_inputs(recipe, self.artifacts.home, self.receipt, self.moved)
 
     def _check_inputs(self, recipe: Recipe) -> None:

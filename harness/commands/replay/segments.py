@@ -23,13 +23,15 @@ class Segment:
 
 
 def segments_of(record: RunRecord, start_step: int, last_step: int, by_source: bool) -> list[Segment]:
-    """Groups consecutive steps that had the same hardware and execution settings and, with `by_source`, source.
+    """Groups consecutive steps that had the same hardware and settings and, with `by_source`, source.
 
     A step belongs to the last attempt that began before it, since a resume repeats every step after its checkpoint. An
     attempt that began at the final step only evaluated and exported, and gets a segment with no steps.
     """
     trained = [attempt for attempt in record.attempts if attempt.has_trained]
-    conditions = {id(each): (each.execution, each.source.sha256 if by_source else None) for each in trained}
+    conditions = {
+        id(each): (each.execution, each.keep_best, each.source.sha256 if by_source else None) for each in trained
+    }
     owners = [
         (step - 1, step, next(attempt for attempt in reversed(trained) if attempt.start_step < step))
         for step in range(start_step + 1, last_step + 1)

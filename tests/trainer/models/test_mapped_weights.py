@@ -45,8 +45,9 @@ def test_the_copy_keeps_values_alignment_and_ties_and_never_holds_the_model_twic
     save_file({f"w{index}": torch.full((2**20 + 2,), float(index)) for index in range(32)}, tmp_path / "weights")
     size, module = (tmp_path / "weights").stat().st_size, torch.nn.Module()
     for name, tensor in load_file(tmp_path / "weights").items():
-        module.register_buffer(name, tensor)
-    module.register_buffer("view", module.w3[2:])
+        module.register_buffer(name, tensor.detach())
+    module.register_buffer("view", module.w3[2:].detach())
+    del tensor
     alignments = [tensor.data_ptr() % 64 for tensor in module.buffers()]
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident_peak()
