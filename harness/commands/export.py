@@ -12,7 +12,8 @@ from core.base.file_guard import FileGuard
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from harness.inputs.model import model_folder
 from harness.provenance.run_index import find_receipt_folder
-from harness.provenance.verify import Verification, export_files
+from harness.provenance.verification import Verification
+from harness.provenance.verify import export_files
 
 Format = Literal["safe-rlhf-v", "transformers", "peft"]
 

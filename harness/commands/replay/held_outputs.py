@@ -9,7 +9,7 @@ from harness.commands.replay import output_rules as rules
 from harness.commands.replay.verdict import Difference
 from harness.host.input_files import hash_files
 from harness.provenance.artifacts import Artifacts
-from harness.provenance.verify import damaged_sources
+from harness.provenance.source_checks import damaged_sources
 
 CHANGED = "The file was changed after the run."
 

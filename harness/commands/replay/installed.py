@@ -10,7 +10,7 @@ from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from harness.commands.replay.judge import Judge
 from harness.commands.replay.segments import Segment
-from harness.commands.replay.trainers import Start
+from harness.commands.replay.start import Start
 from harness.console.reporter import Reporter
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place

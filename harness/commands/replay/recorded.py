@@ -19,7 +19,7 @@ from core.recipe.schema import LEGACY_DEFAULTS, Recipe
 from core.recipe.sources import SOURCE_KEYS, sources_of
 from harness.commands.replay.judge import Judge
 from harness.commands.replay.segments import Segment
-from harness.commands.replay.trainers import Start
+from harness.commands.replay.start import Start
 from harness.console.reporter import Reporter
 from harness.host.source_archive import Source
 from harness.launch.options import DeviceOptions, LaunchOptions

@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from core.base.errors import BadInput, RunFailed, listing
-from core.base.hashing import sha256_of_file
-from core.protocol.checkpoint import MANIFEST, checkpoint_steps, folder_of, verify_checkpoint
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -23,15 +21,16 @@ from harness.commands.replay.output_comparison import OutputComparison
 from harness.commands.replay.recorded import RecordedTrainer
 from harness.commands.replay.replayed_outputs import ReplayedOutputs
 from harness.commands.replay.segments import Segment, segments_of
-from harness.commands.replay.trainers import SegmentTrainer, Start
+from harness.commands.replay.start import Start, recorded_start, replayed_start
+from harness.commands.replay.trainers import SegmentTrainer
 from harness.commands.replay.verdict import Coverage, FileCoverage, Verdict
 from harness.console.reporter import Reporter
 from harness.host.source import digest_of, source_files
 from harness.launch.options import DeviceOptions
 from harness.provenance.artifacts import Artifacts
+from harness.provenance.input_checks import input_differences
 from harness.provenance.input_locations import ask_for_missing, locate_inputs, separate_moved, with_local_inputs
 from harness.provenance.run_state import live_status
-from harness.provenance.verify import input_differences
 from harness.receipts.statement import Receipt
 from harness.training.releases import NO_SANDBOX, find_sources
 from harness.training.resume.checks import POINT_TO_INPUTS
@@ -105,7 +104,7 @@ class Replayer:
         attempts = [segment.attempt for segment in segments]
         sources = find_sources(options.source, self.artifacts.home, attempts) if options.source else None
         self._check_inputs(self._recipe(segments[0]))
-        start = self._checkpoint(options.start_step) if options.start_step else None
+        start = recorded_start(self.artifacts, options.start_step, self.reporter) if options.start_step else None
         held = None
         if self.compares_outputs:
             self.reporter.stage("Checking the outputs against the receipt")
@@ -136,10 +135,7 @@ class Replayer:
             trained.append((segment, run))
             if segment.is_last or self.judge.difference or segment.last_step not in self.judge.steps:
                 break
-            invocation = Receipt.read(run.receipt).invocation
-            start = Start(run, verify_checkpoint(run.checkpoints, segment.last_step, invocation))
-            for problem in start.checkpoint.problems:
-                raise RunFailed(f"the replay's checkpoint of step {segment.last_step:,} is unusable: {problem}.")
+            start = replayed_start(run, segment.last_step)
         return trained
 
     def _judge_end(self, trained: list[tuple[Segment, RunFolder]], held: HeldOutputs | None) -> None:
@@ -176,25 +172,6 @@ class Replayer:
             "warning: the replay uses the installed source, which differs from the recorded source. "
             f"To replay with that one, add {advice}"
         )
-
-    def _checkpoint(self, step: int) -> Start:
-        home = self.artifacts.home
-        folder = folder_of(home.checkpoints, step)
-        if not folder.is_dir():
-            available = ", ".join(map(str, sorted(checkpoint_steps(home.checkpoints)))) or "none"
-            raise BadInput(
-                f"--from-step: there is no checkpoint of step {step:,}.", f"Steps with a checkpoint: {available}."
-            )
-        self.reporter.stage(f"Verifying the checkpoint of step {step:,}")
-        recorded = self.receipt.byproducts.get(f"checkpoints/{folder.name}/{MANIFEST}")
-        checkpoint = verify_checkpoint(home.checkpoints, step, self.receipt.invocation)
-        if checkpoint.problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
-            raise RunFailed(
-                f"checkpoints/{folder.name} is not the recorded one.\n{listing(checkpoint.problems)}".strip()
-            )
-        if recorded is None:
-            self.reporter.note(f"warning: the receipt does not list checkpoints/{folder.name}.")
-        return Start(home, checkpoint)
 
     def _verdict(self) -> Verdict:
         judge, start_step = self.judge, self.options.start_step
