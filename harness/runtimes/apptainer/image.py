@@ -25,9 +25,9 @@ from harness.runtimes.base import RuntimeUnavailable
 from harness.runtimes.docker.engine import connect
 from harness.runtimes.docker.image import ensure_image
 
-BUILD_BYTES = 17e9
+BUILD_BYTES = 19e9
 """The installed packages, their compressed copy, and the SIF file that this is copied into."""
-UNPACKED_BYTES_PER_BYTE = 2.2
+UNPACKED_BYTES_PER_BYTE = 2
 
 
 def checked_sif(path: Path) -> Path:
@@ -51,10 +51,10 @@ def ensure_sif(base: Base, stack: Stack, source: StagedSource, reporter: Reporte
         target = stem.with_name(f"{stem.name}-{_local_id(base) or 'base'}.sif")
         with builder.build_folder(stem, BUILD_BYTES) as scratch:
             if client and tag:
-                reporter.stage(f"Converting {tag} to an Apptainer image (once: 4 GB and some minutes)")
+                reporter.stage(f"Converting {tag} to an Apptainer image (once: 5 GB and some minutes)")
                 _publish(builder.convert_docker_image(client, tag, scratch), target)
             else:
-                reporter.stage("Building the Apptainer image (once: 4 GB and some minutes)")
+                reporter.stage("Building the Apptainer image (once: 5 GB and some minutes)")
                 steps = package_steps(source.folder / "Dockerfile", stack)
                 _publish(builder.build_from_definition(base, steps, source.folder, scratch), target)
 

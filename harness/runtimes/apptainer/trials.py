@@ -25,9 +25,10 @@ def working_container(image: Path, needs_gpus: bool, reporter: Reporter) -> Cont
         container = Container(image)
         failure = container.failure()
     if failure:
+        other = "set SCOREWRIGHT_UNPACK=0" if image.is_dir() else "use --runtime venv"
         raise host_fault(failure) or RunFailed(
             f"Apptainer cannot start Python in the image.\n{last_lines(failure)}",
-            f"If {image} is damaged, delete or replace it. Or use --runtime venv.",
+            f"If {image} is damaged, delete or replace it. Or {other}.",
         )
     return _with_gpus(container, reporter) if needs_gpus else container
 
