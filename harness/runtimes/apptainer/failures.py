@@ -42,4 +42,6 @@ def host_fault(output: str) -> RuntimeUnavailable | None:
 
 
 def last_lines(output: str) -> str:
-    return "\n".join([line.rstrip()[-300:] for line in output.splitlines() if line.strip()][-12:])
+    """Returns the end of the output, without the general advice that would push the cause out of view."""
+    lines = [line.rstrip()[-300:] for line in output.splitlines() if line.strip() and not line.startswith("INFO:")]
+    return "\n".join(lines[-12:])
