@@ -25,6 +25,7 @@ int main(int count, char **arguments) {
     for (struct if_nameindex *each = if_nameindex(); each->if_name; each++) printf("net %s=yes\n", each->if_name);
     for (FILE *status = fopen("/proc/self/status", "r"); fgets(line, sizeof line, status);)
         if (!strncmp(line, "CapBnd:", 7)) printf("capabilities=%s", line + 8);
+        else if (!strncmp(line, "CapPrm:", 7)) printf("permitted=%s", line + 8);
     try_file("/scorewright/inputs/model/weights", "r");
     try_file("/scorewright/inputs/model/weights", "a");
     try_file("/scorewright/run/staged/new", "a");

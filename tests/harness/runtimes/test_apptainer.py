@@ -69,7 +69,7 @@ def test_a_container_is_shut_in(launch, opened, sif, monkeypatch):
         "a /scorewright/run/output",
     }
     assert int(report["uid"]) == (job.run.root / "output").stat().st_uid == os.getuid()
-    assert int(report["capabilities"], 16) == 0 and report["pid"] != "1"
+    assert int(report["permitted"], 16) == 0 and report["pid"] != "1"
     assert int(report["shm_mib"]) > 64 and int(report["tmp_mib"]) > 64
     assert "net lo" in report and not any(key.startswith(("net eth", "net en")) for key in report)
     assert "secret" not in str(report) and (report["env HOME"], report["env CUDA_VISIBLE_DEVICES"]) == ("/tmp", "")
