@@ -41,7 +41,10 @@ from harness.receipts.statement import Receipt
 class Journal:
     def __init__(self, request: Request, run: RunFolder, source: StagedSource) -> None:
         self.run = run
-        self._source = None if request.replay else source
+        # Made now, before the trainer runs from the snapshot and leaves its bytecode there.
+        self._source_archive = (
+            None if request.replay or run.node else archive_of(read_source(files_under(source.folder)))
+        )
         compute = request.recipe.compute
         group_size = compute.group_size(request.cluster.nodes * compute.ranks_per_node)
         self.recipe = request.recipe.changed("compute", group_elements=group_size)
@@ -90,10 +93,9 @@ class Journal:
         if self.run.node == 0:
             retire_signature(self.run, len(record.attempts) - 1)
         self.write()
-        if self.run.node == 0 and self._source:
+        if self._source_archive:
             self.run.sources.mkdir(exist_ok=True)
-            archive = archive_of(read_source(files_under(self._source.folder)))
-            write_atomically(self.run.source_archive(self._source.sha256), archive)
+            write_atomically(self.run.source_archive(self.attempt.source.sha256), self._source_archive)
 
     def begin_again(self) -> None:
         """Ends the crashed attempt as failed, and begins a new one on the same devices."""
