@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from harness.host.source_archive import read_archive
 from tests.support.command import STORED, assert_valid_receipts, lines_of, receipt_of, record_of, scorewright
 
 
@@ -21,6 +22,7 @@ def test_it_opens_and_resumes(tmp_path):
     scorewright("resume", run, "--allow-changed-environment", cwd=folder)
     attempt = record_of(run)["legs"][-1]
     assert (attempt["status"], attempt["start_step"]) == ("finished", state["checkpoint"])
+    assert read_archive(run / "source" / f"{attempt['source']['sha256']}.zip", attempt["source"]["sha256"])
     assert any("digest of Scorewright's source" in change for change in attempt["changes"])
     recipe = receipt_of(run)["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
     assert attempt["compute"]["group_elements"] == recipe["compute"]["group_elements"] == 2**26
