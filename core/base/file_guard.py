@@ -44,15 +44,25 @@ class FileGuard:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None or issubclass(kind, Exception):  # a changed file is the likely cause of a loader's error
-            self.refuse_if_written()
-            found = sha256_of_files({str(path): path for path in self._hashes})
-            for path, expected in self._hashes.items():
-                if found[str(path)] != expected:
-                    raise changed_error(path)
-            self.refuse_if_written()
+            self._refuse_other_bytes(list(self._hashes))
+            for path in self._touched():
+                problem = f"{path} was written to, or had its times or permissions set, while it was being read."
+                raise BadInput(problem, "Start again once nothing changes it.")
 
-    def refuse_if_written(self) -> None:
-        """Checks only the stamps. A file that stays mapped needs this after each use."""
-        for path, stamp in self._stamps.items():
-            if stamp is None or stamp_of(path) != stamp:
+    def refuse_if_changed(self) -> None:
+        """For files that stay mapped, after each use. It hashes only those that were touched.
+
+        It is less strict than the exit, because a `chmod` or a `touch` must not end a run that has trained for hours.
+        """
+        if touched := self._touched():
+            self._stamps |= {path: stamp_of(path) for path in touched}
+            self._refuse_other_bytes(touched)
+
+    def _touched(self) -> list[Path]:
+        return [path for path, stamp in self._stamps.items() if stamp_of(path) != stamp]
+
+    def _refuse_other_bytes(self, paths: list[Path]) -> None:
+        found = sha256_of_files({str(path): path for path in paths if path.is_file()})
+        for path in paths:
+            if found.get(str(path)) != self._hashes[path]:
                 raise changed_error(path)

@@ -39,6 +39,8 @@ def describe_replay(found: Verdict) -> Iterable[str]:
 
 def _limits(found: Verdict) -> Iterable[str]:
     coverage = found.coverage
+    if coverage.bundled_image:
+        yield "The replay ran in the bundle's own image, so this holds only if you trust whoever made the bundle."
     if found.first_step != 1:
         yield f"This partial replay took {coverage.starts_from} on trust. It does not show where that came from."
     if found.last_step != found.steps_recorded:

@@ -58,13 +58,13 @@ class RecordedData:
     moved_images: Mapping[str, Mapping[str, Path]]
 
     @classmethod
-    def of(cls, receipt: Receipt, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
-        return cls({split: list(receipt.inputs_in(f"data/{split}")) for split in SPLITS}, moved_images)
+    def of(cls, receipt: Receipt | None, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
+        return cls(
+            {split: list(receipt.inputs_in(f"data/{split}")) if receipt else [] for split in SPLITS}, moved_images
+        )
 
     def applied_to(self, split: Split, files: list[DataFile]) -> list[DataFile]:
-        names = self.names[split]
-        if len(names) != len(files):  # the hashes will show that this is other data
-            return files
+        names = self.names[split] if len(self.names[split]) == len(files) else [file.name for file in files]
         return [
             replace(file, name=name, moved=self.moved_images.get(f"{split}/{name}", {}))
             for name, file in zip(names, files, strict=True)

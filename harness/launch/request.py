@@ -11,6 +11,9 @@ from core.recipe.schema import Kind, Recipe
 from harness.gpus.selection import GpuRequirements
 from harness.launch.placement import Placement
 
+MovedImages = dict[str, dict[str, Path]]
+"""By split and data file, as in `train/pairs.jsonl`: where a bundle keeps each image that the file names."""
+
 
 class Replay(BaseModel):
     """A range of another run's steps, to be trained again."""
@@ -18,8 +21,7 @@ class Replay(BaseModel):
     receipt: Path
     plan: ReplayPlan
     checkpoint: Checkpoint | None
-    moved_images: dict[str, dict[str, Path]] = {}
-    """By split and data file, as in `train/pairs.jsonl`: where each image is that is not where the file says."""
+    moved_images: MovedImages
 
 
 class Origin(BaseModel):
@@ -29,6 +31,7 @@ class Origin(BaseModel):
     receipt_sha256: str
     inputs: dict[str, str]
     """The hashes of that run's inputs, apart from those that the command line replaces."""
+    moved_images: MovedImages
 
 
 class Request(Document):

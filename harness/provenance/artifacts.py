@@ -3,16 +3,26 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
+from core.architectures.scorer_layouts import WEIGHT_FILES
 from core.base.errors import BadInput
+from core.base.hashing import sha256_of_files
+from core.protocol.checkpoint import checkpoint_steps
+from core.protocol.export import METADATA_FILE
 from core.protocol.run_folder import RunFolder
-from harness.provenance.bundle_manifest import BundleManifest
+from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, BundleManifest
 from harness.provenance.run_index import find_receipt_folder
 from harness.receipts.statement import Receipt
 
 Form = Literal["run", "model", "bundle", "receipt"]
+MARKS_OF_A_MODEL = (*WEIGHT_FILES, METADATA_FILE, "adapter_model.safetensors")
+PUBLISHED_BESIDE = ("recipe.yaml", "metrics.jsonl", "eval.json", "eval_scores.jsonl", "report.html", "train.log")
+"""The files of a run that people copy into its model's folder. They keep their own names there."""
+INERT = ("*/.gitattributes", "*/.git/*", "*/.cache/huggingface/*", "*/.DS_Store", "*/LICENSE")
+"""What git, the hub and people add to a model's folder, and no loader reads."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,8 @@ class Artifacts:
 
     @property
     def metrics(self) -> Path | None:
-        return self.home.metrics if self.form in ("run", "bundle") and self.home.metrics.exists() else None
+        path = RunFolder(self.folder).metrics
+        return path if self.form != "receipt" and path.exists() else None
 
     @property
     def moved_images(self) -> dict[str, dict[str, Path]]:
@@ -47,7 +58,8 @@ class Artifacts:
             loops = [name for name in folders if real.is_relative_to(Path(parent, name).resolve())]
             folders[:] = [name for name in folders if name not in loops]
             for path in (Path(parent, name) for name in (*names, *loops)):
-                files[prefix + path.relative_to(self.folder).as_posix()] = path
+                name = path.relative_to(self.folder).as_posix()
+                files[name if name in PUBLISHED_BESIDE else prefix + name] = path
         return dict(sorted(files.items()))
 
 
@@ -58,18 +70,50 @@ def find_artifacts(path: Path) -> Artifacts:
     folder = RunFolder(path.absolute().parent.resolve()) if path.is_file() else find_receipt_folder(path)
     receipt_path = folder.root / path.name if path.is_file() else folder.receipt
     receipt = Receipt.read(receipt_path)
-    if receipt_path != folder.receipt:
-        return Artifacts("receipt", receipt_path, receipt, folder)
-    if bundle := BundleManifest.find(folder.root):
-        return Artifacts("bundle", receipt_path, receipt, folder, bundle)
-    # A folder named model/ is not enough: beside a receipt, it may be the base model.
-    if any(each.exists() for each in (folder.recipe, folder.metrics, folder.log)) or _is_of(folder.model, receipt):
-        return Artifacts("run", receipt_path, receipt, folder)
-    model_files = {name.removeprefix("model/") for name in receipt.subjects if name.startswith("model/")}
-    if (model_files - {"README.md"} | {"config.json"}).isdisjoint(each.name for each in folder.root.iterdir()):
-        return Artifacts("receipt", receipt_path, receipt, folder)
+    form = form_of(folder, receipt) if receipt_path == folder.receipt else "receipt"
     above = RunFolder(folder.root.parent)
-    return Artifacts("model", receipt_path, receipt, above if _is_of(above.root, receipt) else folder)
+    home = above if form == "model" and _is_of(above.root, receipt) else folder
+    return Artifacts(form, receipt_path, receipt, home, read_bundle(folder, receipt) if form == "bundle" else None)
+
+
+def form_of(folder: RunFolder, receipt: Receipt) -> Form:
+    """Says what a folder with a receipt is. Outputs decide first, so that no added file exempts them from a check."""
+    if _holds_a_model(folder.root):
+        return "model"
+    exports = (each for each in (folder.model, folder.adapter, folder.best_model) if _holds_a_model(each))
+    if any(not _is_the_base(each, receipt) for each in exports) or checkpoint_steps(folder.checkpoints):
+        return "run"
+    # Beside a lone receipt, a recipe.yaml or eval.json may well be the user's own. Beside these files it is not.
+    is_bundle = (folder.root / BUNDLE_MANIFEST).exists()
+    if not is_bundle and not folder.metrics.exists():
+        return "receipt"
+    outputs = (name for name in receipt.subjects | receipt.byproducts if name != folder.metrics.name)
+    return "bundle" if is_bundle and not any(os.path.lexists(folder.root / name) for name in outputs) else "run"
+
+
+def read_bundle(folder: RunFolder, receipt: Receipt) -> BundleManifest:
+    bundle = BundleManifest.read(folder.root / BUNDLE_MANIFEST)
+    if bundle.invocation != receipt.invocation:
+        raise BadInput(f"{folder.root / BUNDLE_MANIFEST} is not of the receipt's run.", "Copy the bundle again.")
+    return bundle
+
+
+def is_inert(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in INERT)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in MARKS_OF_A_MODEL)
+
+
+def _is_the_base(folder: Path, receipt: Receipt) -> bool:
+    """Whether a folder with an output's name is the base model, as when that came from another run's model/."""
+    base = receipt.inputs_in("base-model")
+    if folder.name != receipt.recipe.model.source or not base or _is_of(folder, receipt):
+        return False
+    with suppress(BadInput):
+        return sha256_of_files({name: folder / name for name in base}) == base
+    return False
 
 
 def _is_of(folder: Path, receipt: Receipt) -> bool:

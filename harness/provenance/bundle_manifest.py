@@ -1,6 +1,6 @@
 """bundle.json: what a bundle holds, and where a replay finds each thing in it."""
 
-from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt
 
@@ -24,14 +24,10 @@ class BundleManifest(Document):
     python: str
     """The Python version that any wheels are for, such as 3.11."""
     left_out: list[str]
-    sources: dict[str, InsidePath]
+    sources: dict[Literal["model.source", "data.train", "data.eval"], InsidePath]
     """By recipe key, the source within the bundle. Like any source, it may be a glob or end in `:SPLIT`."""
     inputs: dict[str, InsidePath]
     """By its name in the receipt, where each input is."""
     moved_images: dict[str, dict[str, InsidePath]]
     """By split and data file, the images that the file names by a path that leads out of the bundle."""
     files: dict[InsidePath, BundledFile]
-
-    @classmethod
-    def find(cls, folder: Path) -> "BundleManifest | None":
-        return cls.read(folder / BUNDLE_MANIFEST) if (folder / BUNDLE_MANIFEST).exists() else None

@@ -49,8 +49,9 @@ def locate_inputs(artifacts: Artifacts, moved: Sources) -> Sources:
     """Returns `moved` with the inputs that a bundle holds, or that lie beside a lone receipt."""
     found: Sources = {}
     if artifacts.bundle:
-        for key, name in artifacts.bundle.sources.items():
-            found[key] = anchor_source(key, f"./{name}", artifacts.folder)
+        found |= {
+            key: anchor_source(key, f"./{name}", artifacts.folder) for key, name in artifacts.bundle.sources.items()
+        }
     elif artifacts.form == "receipt":
         known = known_sources(artifacts.home, artifacts.receipt)
         for key, recorded in sources_of(artifacts.receipt.recipe).items():

@@ -9,7 +9,7 @@ from core.base.hashing import sha256_of_file
 from core.protocol.checkpoint import MANIFEST, CheckpointManifest, checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
 from harness.host.source_archive import files_under
-from harness.provenance.artifacts import Artifacts
+from harness.provenance.artifacts import Artifacts, form_of, is_inert, read_bundle
 from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, INPUTS, LOCKS, WHEELS, BundleManifest
 from harness.provenance.input_checks import check_inputs
 from harness.provenance.input_locations import Sources, key_of_input, locate_inputs
@@ -35,13 +35,15 @@ def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tu
     found.chain.append(f"{receipt.kind} run {receipt.invocation}")
     if receipt.record.status == "running":
         found.differences[run.receipt.name] = "is not final, as the run died. Continue it with `scorewright resume`"
-    if bundle := BundleManifest.find(run.root):
+    if (form := form_of(run, receipt)) == "bundle":
+        bundle = read_bundle(run, receipt)
         _check_bundle(found, run, receipt, bundle)
         held = {name: run.root / path for name, path in bundle.inputs.items() if key_of_input(name)[0] not in moved}
         sources = locate_inputs(Artifacts("bundle", run.receipt, receipt, run, bundle), moved)
         base = check_inputs(found, run, receipt, sources, held)
     else:
-        is_model_alone = receipt.has_model and not any(each.exists() for each in (run.model, run.recipe, run.metrics))
+        is_bare = not any(each.exists() for each in (run.model, run.recipe, run.metrics))
+        is_model_alone = form == "model" or (receipt.has_model and is_bare)
         _check_outputs(found, run, receipt, is_model_alone)
         above = RunFolder(run.root.parent)
         base = check_inputs(found, above if is_model_alone and above.model == run.root else run, receipt, moved, {})
@@ -104,12 +106,9 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
     folders = {"model": model} | ({} if is_model_alone else {each.name: each for each in (run.adapter, run.best_model)})
     for shown, folder in folders.items():
         for path in sorted(each for each in folder.rglob("*") if each.is_symlink() or not each.is_dir()):
-            if (name := f"{shown}/{path.relative_to(folder).as_posix()}") not in (
-                *in_model,
-                *receipt.byproducts,
-                *copies,
-            ):
-                found.differences[name] = "is not in the receipt"
+            name = f"{shown}/{path.relative_to(folder).as_posix()}"
+            if name not in (*in_model, *receipt.byproducts, *copies):
+                (found.unchecked if is_inert(name) else found.differences)[name] = "is not in the receipt"
 
     others = {name: (run.root / name, digest) for name, digest in receipt.subjects.items() if name not in in_model}
     if is_model_alone:

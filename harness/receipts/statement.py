@@ -120,12 +120,12 @@ class Receipt:
                 ),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},
-                invocation=predicate["runDetails"]["metadata"]["invocationId"],
+                invocation=TypeAdapter(str).validate_python(predicate["runDetails"]["metadata"]["invocationId"]),
                 subjects=_hashes(statement["subject"]),
                 byproducts=_hashes(predicate["runDetails"]["byproducts"]),
                 written_keys=frozenset(f"{section}.{key}" for section, keys in recipe.items() for key in keys),
             )
-        except (KeyError, TypeError, ValidationError) as error:
+        except (AttributeError, KeyError, TypeError, ValidationError) as error:
             raise BadInput(f"{path} is not a complete Scorewright receipt.", "Restore it from a good copy.") from error
 
 

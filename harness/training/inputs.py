@@ -60,8 +60,8 @@ def gather_inputs(
     """Fetches and verifies the data, then the model, so bad data fails before weights download. Needs no runtime."""
     model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
-    moved_images = request.replay.moved_images if request.replay else {}
-    recorded = RecordedData.of(journal.expected, moved_images) if journal.expected else None
+    earlier = request.replay or request.origin
+    recorded = RecordedData.of(journal.expected, earlier.moved_images if earlier else {})
     data = gather_data(reader, journal.run.work, cache, reporter, recorded)
     for folder, by_split in (("data", data.files), ("pictures", data.images)):
         for split, files in by_split.items():

@@ -13,7 +13,7 @@ from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
 from harness.launch.request import Origin
 from harness.provenance.artifacts import find_artifacts
-from harness.provenance.input_locations import ask_for_missing, key_of_input, locate_inputs, with_local_inputs
+from harness.provenance.input_locations import MOVABLE, ask_for_missing, key_of_input, locate_inputs, with_local_inputs
 
 
 def names_a_receipt(name: str) -> bool:
@@ -31,7 +31,6 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     receipt = artifacts.receipt
     recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
     recipe = override_recipe(recorded, overrides)
-    ask_for_missing(recipe, receipt)
     given = {override.partition("=")[0] for override in overrides}
     if receipt.recipe.data.eval and not recipe.data.eval and "data.eval" not in given:
         reporter.note("data.train is given, so the receipt's data.eval is not used. To keep it, give it too.")
@@ -41,6 +40,10 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
     replaced |= {"model.source"} if "model.revision" in given else set()
     replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()
+    ask_for_missing(recipe, receipt, [key for key in MOVABLE if key not in replaced])
+    images = {
+        file: each for file, each in artifacts.moved_images.items() if key_of_input(f"data/{file}")[0] not in replaced
+    }
     inputs = {name: digest for name, digest in receipt.input_hashes.items() if key_of_input(name)[0] not in replaced}
     digest = sha256_of_file(artifacts.receipt_path)
-    return recipe, Origin(invocation=receipt.invocation, receipt_sha256=digest, inputs=inputs)
+    return recipe, Origin(invocation=receipt.invocation, receipt_sha256=digest, inputs=inputs, moved_images=images)

@@ -41,6 +41,10 @@ class Release:
         return {**os.environ, "PYTHONPATH": str(self.folder)}
 
 
+def keeps_source(home: RunFolder, digest: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", digest)) and home.source_archive(digest).exists()
+
+
 def find_sources(choice: str, home: RunFolder, attempts: Iterable[Attempt]) -> dict[str, Source]:
     """Returns the source of each attempt by its digest. It runs and writes nothing.
 
@@ -49,7 +53,7 @@ def find_sources(choice: str, home: RunFolder, attempts: Iterable[Attempt]) -> d
     wanted = {attempt.source.sha256: attempt.source for attempt in attempts}
     found = {} if choice == RECORDED else _from_checkout(Path(choice).expanduser(), list(wanted))
     for digest in wanted.keys() - found.keys():
-        if re.fullmatch("[0-9a-f]{64}", digest) and home.source_archive(digest).exists():
+        if keeps_source(home, digest):
             found[digest] = read_archive(home.source_archive(digest), digest)
         elif source_digest(installed := read_source(source_files())) == digest:
             found[digest] = installed

@@ -10,7 +10,7 @@ import pytest
 
 from harness.provenance.run_index import find_receipt_folder
 from harness.provenance.verify import verify
-from tests.support.command import USERS_ENVIRONMENT, lines_of, scorewright, write_lines
+from tests.support.command import USERS_ENVIRONMENT, lines_of, record_of, scorewright, write_lines
 from tests.support.data import STUDY
 from tests.support.faults import flip_a_byte
 
@@ -49,11 +49,11 @@ def test_a_bundle_verifies_and_replays_with_its_recorded_source_once_all_else_is
     assert differences(bundle) == {"inputs/added"}
 
 
-def test_private_data_can_be_left_out_and_is_then_asked_for(copy, tmp_path):
+def test_private_data_can_be_left_out_and_is_then_asked_for(copy, tmp_path, tmp_path_factory):
     shutil.rmtree(copy / "pictures")
-    bundle = tmp_path / "bundle"
+    (bundle := tmp_path / "bundle").symlink_to(tmp_path_factory.mktemp("disk"))
     said = scorewright("bundle", "run", "--without", "packages", "--out", bundle, expect=2).stderr
-    assert "pictures/train-0.png was" in said and not bundle.exists()
+    assert "pictures/train-0.png was" in said and not any(bundle.iterdir())
     made = json.loads(
         scorewright("bundle", "run", "--without", "data", "--without", "packages", "--out", bundle, "--json").stdout
     )
@@ -76,6 +76,8 @@ def test_images_by_absolute_path_and_a_parent_run_travel_too(copy, tmp_path):
     shutil.rmtree(copy)
     assert len(json.loads(scorewright("verify", "bundle", "--json").stdout)["chain"]) == 3
     assert scorewright("replay", "bundle").stdout.startswith("identical")
+    scorewright("train", "cm", "--recipe", "bundle", "--out", "again")
+    assert record_of(tmp_path / "again")["updates"] == record_of(tmp_path / "bundle")["updates"]
 
 
 @pytest.mark.slow

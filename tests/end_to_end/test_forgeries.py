@@ -10,6 +10,7 @@ import shutil
 import pytest
 
 from core.base.errors import ScorewrightError
+from core.protocol.run_folder import RunFolder
 from harness.cli.replay_report import describe_replay
 from harness.commands.replay import replay
 from harness.commands.replay.installed import InstalledTrainer
@@ -17,8 +18,10 @@ from harness.commands.replay.replay import Replayer, ReplayOptions
 from harness.console.reporter import QuietReporter
 from harness.launch.options import DeviceOptions
 from harness.provenance.artifacts import find_artifacts
+from harness.provenance.verify import verify
 from harness.receipts.statement import Receipt
 from tests.support.command import edit_receipt, lines_of, receipt_of, write_lines
+from tests.support.faults import flip_a_byte
 from tests.support.forging import forge_file, legs, run_record
 
 CANNOT_MATCH = {"receipt.json", "receipt.dsse.json", "report.html", "local.json", "train.log"}
@@ -63,7 +66,9 @@ def judged(study, tmp_path, monkeypatch):
 
 
 def is_refuted(found):
-    return isinstance(found, ScorewrightError) or found.verdict == "different"
+    if isinstance(found, ScorewrightError):
+        return "not a complete Scorewright receipt" in found.problem or "died before" in found.problem
+    return found.verdict == "different"
 
 
 def files_of(run):
@@ -275,3 +280,65 @@ def test_a_partial_replay_never_reads_like_a_whole_one(judged):
         (True, True),
     ]
     assert "nothing about the later updates, the evaluation or the final model" in texts[1]
+
+
+@pytest.mark.parametrize("form", ["run", "model"])
+@pytest.mark.parametrize("planted", ["bundle.json", "train.log", "recipe.yaml", "metrics.jsonl", "model/receipt.json"])
+def test_no_added_file_exempts_changed_weights_from_verify_or_replay(study, tmp_path, form, planted):
+    source = study / "run" if form == "run" else study / "run" / "model"
+    folder = shutil.copytree(source, tmp_path / "held", ignore=shutil.ignore_patterns("wandb"))
+    flip_a_byte(next(folder.glob("model/model.safetensors" if form == "run" else "model.safetensors")))
+    invocation = Receipt.read(folder / "receipt.json").invocation
+    empty = {
+        "runtime": None,
+        "python": "3.11",
+        "left_out": [],
+        "sources": {},
+        "inputs": {},
+        "moved_images": {},
+        "files": {},
+    }
+    (folder / planted).parent.mkdir(exist_ok=True)
+    content = json.dumps(empty | {"invocation": invocation}).encode()
+    (folder / planted).write_bytes(content if planted == "bundle.json" else (study / "run" / planted).read_bytes())
+    assert "model/model.safetensors" in verify(RunFolder(folder), None, {}).differences
+    found = Replayer(find_artifacts(folder), [], ReplayOptions(), DeviceOptions(), QuietReporter()).run(
+        tmp_path / "scratch"
+    )
+    assert found.verdict == "different" and "model/model.safetensors has the hash" in found.first_difference.problem
+
+
+def test_a_model_as_it_comes_from_the_hub_and_a_receipt_among_other_files(study, judged, tmp_path):
+    def publish(run):
+        (run / "model" / ".cache" / "huggingface").mkdir(parents=True)
+        for name in (".gitattributes", ".cache/huggingface/config.json.lock"):
+            (run / "model" / name).touch()
+        for name in ("eval.json", "metrics.jsonl"):
+            shutil.copy(run / name, run / "model")
+
+    found = judged(publish, "model")
+    assert found.verdict == "identical" and "eval.json" in found.coverage.files.on_disk
+    assert "model/.gitattributes" in found.coverage.files.not_compared
+
+    project = shutil.copytree(study / "base", tmp_path / "project" / "model").parent
+    for name in ("config.json", "recipe.yaml", "eval.json", "train.log"):
+        (project / name).write_text("{}")
+    receipt = receipt_of(study / "run")
+    for source, form in (("base", "run"), ("model", "receipt")):  # model/ is an output unless it is the base model
+        receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]["model"]["source"] = source
+        (project / "receipt.json").write_text(json.dumps(receipt))
+        assert find_artifacts(project / "receipt.json").form == form
+
+
+def test_compute_settings_that_only_the_recipe_has(judged):
+    def forge(run):
+        recipe = run / "recipe.yaml"
+        recipe.write_text(recipe.read_text().replace("threads: 1", "threads: 2"))
+        edit_receipt(
+            run,
+            lambda receipt: receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]["compute"].update(
+                threads=2
+            ),
+        )
+
+    assert "other compute settings" in judged(forge, "receipt").first_difference.problem

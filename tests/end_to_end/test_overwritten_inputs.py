@@ -58,8 +58,10 @@ def paused_at(step, run, process):
 @pytest.mark.slow
 def test_a_base_model_data_and_images_overwritten_during_a_run_change_no_output(copy):
     scorewright("train", "cm", *LONG, "--out", "calm")
-    process = start("train", "cm", *LONG, "--out", "disturbed")
+    process = start("train", "cm", *LONG, "--out", "disturbed", env={"SCOREWRIGHT_CACHE": copy / "cache"})
     rank = paused_at(2, copy / "disturbed", process)
+    for path in copy.glob("cache/prepared/*/content/*"):  # as against a purge of scratch space
+        path.touch()
     overwrite(*copy.glob("base/*"), *copy.glob("pictures/*"), *copy.glob("*.jsonl"))
     rank.resume()
     finish(process)

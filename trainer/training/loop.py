@@ -42,7 +42,7 @@ class Loop:
             for optimizer in state.optimizers.values():
                 optimizer.begin_step(step)
             metrics = state.algorithm.step(batch, state.optimizers)
-            self.tokens.refuse_if_written()
+            self.tokens.refuse_if_changed()
             if self.ranks.is_first:
                 record_step(self.context, self.loader, state, step, metrics, time.perf_counter() - started)
 
@@ -74,7 +74,7 @@ class Loop:
         if not self.evaluator.evaluate(step, should_stop=lambda: may_stop and self.context.stop.is_requested()):
             self.checkpointer.save(step, is_stopping=True)
             return False
-        self.tokens.refuse_if_written()
+        self.tokens.refuse_if_changed()
         best = self.evaluator.best_epoch()
         if self.context.job.recipe.checkpoint.keep_best and best is not None and best.step == step:
             if self.ranks.is_first:

@@ -1,10 +1,10 @@
-"""Plans a bundle, and then writes it. Its folder appears only once it is complete."""
+"""Plans a bundle, and then writes it. Its manifest comes last, and nothing is left if that is not reached."""
 
-import secrets
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 from core.base.errors import BadInput, NoResources
 from core.base.hashing import sha256_of_files
@@ -43,7 +43,9 @@ class BundlePlan:
 
 
 def refuse_target(out: Path, artifacts: Artifacts) -> None:
-    if (out.is_symlink() or out.exists()) and (not out.is_dir() or any(out.iterdir())):
+    if (out.is_symlink() or out.exists()) and (
+        not out.is_dir() or any(each.name != "lost+found" for each in out.iterdir())
+    ):
         raise BadInput(f"{out} already exists, and is never overwritten.", "Name another folder with --out.")
     if artifacts.form != "receipt" and out.resolve().is_relative_to(artifacts.home.root):
         raise BadInput(f"{out} is inside the folder being bundled.", "Name another folder with --out.")
@@ -81,7 +83,7 @@ def plan_bundle(
         runtime=None if "packages" in without else runtime,
         python=OUR_PYTHON,
         left_out=sorted(set(without)),
-        sources=inputs.sources,
+        sources=cast(Any, inputs.sources),  # pydantic checks the keys
         inputs=inputs.places,
         moved_images=inputs.moved_images,
         files={},
@@ -120,16 +122,21 @@ def write_bundle(plan: BundlePlan, out: Path, reporter: Reporter) -> int:
     if (free := free_disk(out)) < (needed := sum(plan.sizes.values())):
         problem = f"the bundle needs {byte_size(needed)}, and the disk of {out} has {byte_size(free)} free."
         raise NoResources(problem, "Free some space, or name another folder with --out.")
-    temporary = out.absolute().with_name(f".{out.absolute().name}.{secrets.token_hex(4)}")
+    is_new = not out.exists()  # otherwise it may be a mount point, which cannot be renamed into
     try:
         for part, items in plan.parts.items():
             if items:
                 reporter.stage(f"Writing the {part} ({byte_size(plan.sizes[part])})")
-                plan.manifest.files |= _write(items, temporary)
-        plan.manifest.write(temporary / BUNDLE_MANIFEST)
-        temporary.rename(out)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+                plan.manifest.files |= _write(items, out)
+        plan.manifest.write(out / BUNDLE_MANIFEST)
+    except BaseException:
+        for path in {
+            out / name.partition("/")[0] for items in plan.parts.values() for name in items if is_inside(name)
+        }:
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        if is_new and out.exists():
+            out.rmdir()
+        raise
     return sum(file.bytes for file in plan.manifest.files.values())
 
 

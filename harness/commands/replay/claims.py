@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +12,7 @@ from core.recipe.schema import ComputeSection
 from harness.commands.replay.verdict import Difference
 from harness.provenance.artifacts import Artifacts
 from harness.receipts.metrics import parse_metrics
+from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
 
 Rows = dict[int, dict[str, Any]]
@@ -22,6 +24,13 @@ class Claims:
         self._receipt = receipt = artifacts.receipt
         if receipt.record.status == "running":
             raise BadInput("the run died before its receipt was finalized.", "Continue it with `scorewright resume`.")
+        record = receipt.record
+        if (
+            record.status in ("failed", "interrupted")
+            and receipt.has_model
+            and record.steps_done == record.steps_planned
+        ):
+            raise BadInput("the run saved its model, but did not finish.", "Finish it with `scorewright resume`.")
         self.updates: dict[str, Rows] = {}
         """Each record of the updates, by the name of the file that holds it. A replay must match them all."""
         self._lines = 0
@@ -62,10 +71,14 @@ def _contradictions(receipt: Receipt) -> Iterator[str]:
     trained = [attempt for attempt in record.attempts if attempt.has_trained]
     if record.steps_done and not any(attempt.start_step == 0 for attempt in trained):
         yield "no attempt in the receipt trained the first update."
-    for attempt in trained:
-        try:
-            is_resolved = ComputeSection.model_validate(attempt.compute).gpus != "auto" and attempt.node_count > 0
-        except ValidationError:
-            is_resolved = False
-        if not is_resolved:
-            yield "an attempt in the receipt has compute settings that no run can have."
+    if any(attempt.node_count < 1 or _compute_of(attempt) is None for attempt in trained):
+        yield "an attempt in the receipt has compute settings that no run can have."
+    if last.has_trained and _compute_of(last) != receipt.recipe.compute:
+        yield "the receipt's recipe has other compute settings than its last attempt."
+
+
+def _compute_of(attempt: Attempt) -> ComputeSection | None:
+    with suppress(ValidationError):
+        compute = ComputeSection.model_validate(attempt.compute)
+        return None if compute.gpus == "auto" else compute
+    return None

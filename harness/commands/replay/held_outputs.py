@@ -8,10 +8,11 @@ from core.protocol.checkpoint import MANIFEST, STATE, CheckpointManifest, Checkp
 from harness.commands.replay import output_rules as rules
 from harness.commands.replay.verdict import Difference
 from harness.host.input_files import hash_files
-from harness.provenance.artifacts import Artifacts
+from harness.provenance.artifacts import Artifacts, is_inert
 from harness.provenance.source_checks import damaged_sources
+from harness.receipts.record import RunRecord
 
-CHANGED = "The file was changed after the run."
+CHANGED = "It was changed, added or removed after the run."
 
 
 class HeldOutputs:
@@ -25,10 +26,18 @@ class HeldOutputs:
         for name in listed | on_disk:
             if reason := rules.why_unrepeatable(name):
                 self.left_out[name] = reason
+            elif is_inert(name) and name not in listed:
+                self.left_out[name] = "no loader reads it"
+            elif name == "metrics.jsonl" and not artifacts.metrics:
+                self.left_out[name] = "it is not here"
             elif 0 < (rules.checkpoint_step(name) or 0) <= start_step:
                 self.left_out[name] = "it is from before the replayed steps"
             elif name != "metrics.jsonl" and rules.group_of(name) != artifacts.home.sources.name:
                 names.append(name)
+        if _may_keep_a_later_best(self.receipt.record):
+            later = [name for name in names if rules.group_of(name) == "best-model"]
+            self.left_out |= dict.fromkeys(later, "it may be from an earlier attempt that got further")
+            names = [name for name in names if name not in later]
         self.claimed = {name: listed[name] for name in names if name in listed}
         """The hashes in the receipt."""
         outputs = [name for name in names if name in on_disk and (name in listed or rules.part_of(name) != "record")]
@@ -78,3 +87,9 @@ class HeldOutputs:
                 state = CheckpointState.read(self.held[f"checkpoints/step-{step}/{STATE}"].path)
                 found[step] = state.shard_bytes or found[step]
         return found
+
+
+def _may_keep_a_later_best(record: RunRecord) -> bool:
+    """A resume leaves best-model/ in place, even from an update that it has yet to repeat."""
+    furthest = max(attempt.last_step or 0 for attempt in record.attempts)
+    return record.status != "finished" and furthest > record.steps_done

@@ -32,7 +32,8 @@ from harness.provenance.input_checks import input_differences
 from harness.provenance.input_locations import ask_for_missing, locate_inputs, separate_moved, with_local_inputs
 from harness.provenance.run_state import live_status
 from harness.receipts.statement import Receipt
-from harness.training.releases import NO_SANDBOX, find_sources
+from harness.runtimes.image_settings import READY_IMAGE
+from harness.training.releases import NO_SANDBOX, find_sources, keeps_source
 from harness.training.resume.checks import POINT_TO_INPUTS
 
 WEIGHTS = (".safetensors", ".bin", ".index.json")
@@ -77,6 +78,7 @@ class Replayer:
         has_same_source = bool(options.source) or all(attempt.source.sha256 == installed for attempt in trained)
         self.judge = Judge(self.claims.updates, options.tolerance, has_same_source)
         self.files, self.same_rows = FileCoverage(), True
+        self._has_bundled_image = False
 
     def run(self, scratch: Path) -> Verdict:
         if self.artifacts.form in ("run", "model") and scratch.resolve().is_relative_to(self.artifacts.home.root):
@@ -117,6 +119,7 @@ class Replayer:
         with _scratch_folder(scratch) as folder:
             runtime, settings = bundled_runtime(self.artifacts, self.devices, bool(sources), folder, self.reporter)
             os.environ.update(settings)
+            self._has_bundled_image = READY_IMAGE in settings
             devices = replace(self.devices, runtime=runtime)
             trainer: SegmentTrainer = (
                 RecordedTrainer(self.receipt, sources, devices, self.reporter, self.compares_outputs)
@@ -165,7 +168,7 @@ class Replayer:
 
     def _warn_of_other_source(self, segment: Segment) -> None:
         source = segment.attempt.source
-        is_kept = self.artifacts.home.source_archive(source.sha256).exists()
+        is_kept = keeps_source(self.artifacts.home, source.sha256)
         checkout = f"git commit {source.git_commit}" if source.git_commit else f"version {source.version}"
         advice = "--source recorded." if is_kept else f"--source DIR, with a checkout of {checkout}."
         self.reporter.note(
@@ -181,6 +184,7 @@ class Replayer:
             whole=self.is_whole and self.last_step in judge.steps,
             given=self.artifacts.form,
             source="recorded" if self.options.source else "installed",
+            bundled_image=self._has_bundled_image,
             starts_from=f"checkpoints/step-{start_step}" if start_step else "base model",
             updates_compared=len(judge.losses),
             updates_planned=self.record.steps_planned,

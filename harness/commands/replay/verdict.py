@@ -37,6 +37,8 @@ class Coverage(BaseModel):
     """Whether the replay trained a finished run from its base model to its end."""
     given: Form
     source: Literal["installed", "recorded"]
+    bundled_image: bool
+    """Whether it ran in an image that came with a bundle, which could give any result."""
     starts_from: str
     """`base model`, or the name of a checkpoint."""
     updates_compared: int

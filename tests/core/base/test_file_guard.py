@@ -52,7 +52,7 @@ def test_a_change_before_the_reading_or_during_it(path, change, tmp_path):
 
 
 def test_a_change_that_is_undone_before_the_reading_ends(path):
-    with pytest.raises(BadInput, match=CHANGED), FileGuard({path: sha256(path)}):
+    with pytest.raises(BadInput, match="weights was written to"), FileGuard({path: sha256(path)}):
         overwrite_keeping_its_times(path)
         overwrite_keeping_its_times(path, b"one")
 
@@ -72,8 +72,13 @@ def test_the_change_is_reported_in_place_of_the_loaders_error(path):
         raise KeyError
 
 
-def test_touching_a_file_while_a_run_waits_is_no_change(path):
-    files = hash_files({"weights": path})
+def test_touching_a_file_while_a_run_waits_or_trains_is_no_change(path):
+    files, mapped = hash_files({"weights": path}), FileGuard({path: sha256(path)})
     path.touch()
     path.chmod(0o600)
     refuse_if_changed(files)
+    mapped.refuse_if_changed()
+    time.sleep(0.02)
+    overwrite_keeping_its_times(path)
+    with pytest.raises(BadInput, match=CHANGED):
+        mapped.refuse_if_changed()
