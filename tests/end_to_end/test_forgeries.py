@@ -175,7 +175,7 @@ def paths_in(value, path=()):
         yield path
 
 
-@pytest.mark.parametrize("form", ["run", "receipt"])
+@pytest.mark.parametrize("form", [pytest.param("run", marks=pytest.mark.slow), "receipt"])
 def test_each_field_of_the_record_changed_or_removed(study, judged, form):
     record = run_record(receipt_of(study / "run"))
     used = {key: record[key] for key in ("status", "steps_planned", "steps_done", "data", "metrics", "updates")}
@@ -284,7 +284,8 @@ def test_a_partial_replay_never_reads_like_a_whole_one(judged):
 
 @pytest.mark.parametrize("form", ["run", "model"])
 @pytest.mark.parametrize("planted", ["bundle.json", "train.log", "recipe.yaml", "metrics.jsonl", "model/receipt.json"])
-def test_no_added_file_exempts_changed_weights_from_verify_or_replay(study, tmp_path, form, planted):
+def test_no_added_file_exempts_changed_weights_from_verify_or_replay(study, tmp_path, monkeypatch, form, planted):
+    monkeypatch.chdir(study)
     source = study / "run" if form == "run" else study / "run" / "model"
     folder = shutil.copytree(source, tmp_path / "held", ignore=shutil.ignore_patterns("wandb"))
     flip_a_byte(next(folder.glob("model/model.safetensors" if form == "run" else "model.safetensors")))

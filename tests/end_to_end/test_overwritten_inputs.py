@@ -35,6 +35,7 @@ def overwrite(*paths):
             file.write(b"\x3c" * path.stat().st_size)
 
 
+@pytest.mark.slow
 def test_a_scorer_overwritten_under_serve_changes_no_score(copy):
     row = lines_of(copy / "eval.jsonl")[0]
     image = "data:image/png;base64," + base64.b64encode((copy / row["image"]).read_bytes()).decode()

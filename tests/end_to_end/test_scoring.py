@@ -238,7 +238,10 @@ def test_a_normalized_cost_keeps_its_zero_and_an_ensemble_is_served(study, held_
     assert lines_of(tmp_path / "out.jsonl")[1]["scores"] == pytest.approx(
         [each / deviation for each in scores], rel=1e-3
     )
-    with serving("run", opposite, "--ensemble", "worst", cwd=study) as client:
+    second = shutil.copytree(opposite, tmp_path / "second")
+    with serving("run", second, "--ensemble", "worst", cwd=study) as client:
+        for weights in second.glob("*.safetensors"):  # the server must hold its own copy by now
+            weights.write_bytes(bytes(weights.stat().st_size))
         assert client.post("/v1/score", json=row).json() == {"scores": near([max(each, -2 * each) for each in scores])}
 
 
