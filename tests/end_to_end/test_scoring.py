@@ -238,7 +238,7 @@ def test_a_normalized_cost_keeps_its_zero_and_an_ensemble_is_served(study, held_
     assert lines_of(tmp_path / "out.jsonl")[1]["scores"] == pytest.approx(
         [each / deviation for each in scores], rel=1e-3
     )
-    second = shutil.copytree(opposite, tmp_path / "second")
+    second = shutil.copytree(study / opposite, tmp_path / "second")
     with serving("run", second, "--ensemble", "worst", cwd=study) as client:
         for weights in second.glob("*.safetensors"):  # the server must hold its own copy by now
             weights.write_bytes(bytes(weights.stat().st_size))
