@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from core.base.errors import RunFailed, listing
+from core.base.errors import BadInput, RunFailed, listing
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
 from harness.cli.options import MovedInputs
@@ -33,20 +33,29 @@ def verify(
 
     from harness.console.units import plural
     from harness.provenance import verify as verifying
+    from harness.provenance.bundle_manifest import BUNDLE_MANIFEST
     from harness.provenance.input_locations import only_moved
     from harness.provenance.run_index import find_receipt_folder
     from harness.receipts.signing import load_public_key
 
     with reporting_errors(as_json):
         moved = only_moved(overrides or [], "verify")
-        found = verifying.verify(find_receipt_folder(folder), load_public_key(key) if key else None, moved)
+        if folder.is_file():
+            raise BadInput(
+                f"{folder} is a file, and `verify` checks a folder against the receipt in it.",
+                "Name a run folder, a model or a bundle. To check a receipt by itself, use `scorewright replay`.",
+            )
+        found = verifying.verify(run := find_receipt_folder(folder), load_public_key(key) if key else None, moved)
         rows = [("Checked", each) for each in _grouped(found.checked)]
         for reason in dict.fromkeys(found.unchecked.values()):
             names = (name for name, why in found.unchecked.items() if why == reason)
             rows += [("Not checked", f"{each}: {reason}") for each in _grouped(names)]
         rows += [("Chain", " <- ".join(found.chain))] if len(found.chain) > 2 else []
         echo_table([*rows, *(("DIFFERENT", f"{name} {why}") for name, why in found.differences.items())], as_json)
-        verdict = f"Verified: the receipt matches {plural(len(found.checked), 'file')}."
+        claims = (
+            "the receipt and the manifest match" if (run.root / BUNDLE_MANIFEST).exists() else "the receipt matches"
+        )
+        verdict = f"Verified: {claims} {plural(len(found.checked), 'file')}."
         failure = f"Not verified: {plural(len(found.differences), 'difference')}."
         echo(f"\n{failure if found.differences else verdict} {SIGNATURES[found.signature]}", as_json)
         if as_json:

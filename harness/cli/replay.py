@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from core.base.errors import RunFailed
 from harness.cli import options as shared
@@ -14,7 +14,10 @@ from harness.launch.options import DeviceOptions
 
 def replay(
     folder: shared.ArtifactsArgument,
-    overrides: shared.MovedInputs = None,
+    overrides: Annotated[
+        list[str] | None,
+        Argument(metavar="KEY=VALUE", help="A compute.* key, or the path of model.source, data.train or data.eval."),
+    ] = None,
     steps: Annotated[int | None, Option(min=1, metavar="N", help="Replay only this many updates.")] = None,
     from_step: Annotated[int, Option(min=0, metavar="K", help="Start from the checkpoint of this step.")] = 0,
     tolerance: Annotated[

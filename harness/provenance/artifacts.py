@@ -13,7 +13,7 @@ from core.base.hashing import sha256_of_files
 from core.protocol.checkpoint import checkpoint_steps
 from core.protocol.export import METADATA_FILE
 from core.protocol.run_folder import RunFolder
-from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, BundleManifest
+from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, BUNDLER, LOCKS, BundleManifest
 from harness.provenance.run_index import find_receipt_folder
 from harness.receipts.statement import Receipt
 
@@ -84,7 +84,9 @@ def form_of(folder: RunFolder, receipt: Receipt) -> Form:
     if any(not _is_the_base(each, receipt) for each in exports) or checkpoint_steps(folder.checkpoints):
         return "run"
     # Beside a lone receipt, a recipe.yaml or eval.json may well be the user's own. Beside these files it is not.
-    is_bundle = (folder.root / BUNDLE_MANIFEST).exists()
+    is_bundle = (folder.root / BUNDLE_MANIFEST).exists() or all(
+        (folder.root / each).exists() for each in (BUNDLER, LOCKS)
+    )
     if not is_bundle and not folder.metrics.exists():
         return "receipt"
     outputs = (name for name in receipt.subjects | receipt.byproducts if name != folder.metrics.name)
@@ -92,6 +94,8 @@ def form_of(folder: RunFolder, receipt: Receipt) -> Form:
 
 
 def read_bundle(folder: RunFolder, receipt: Receipt) -> BundleManifest:
+    if not (folder.root / BUNDLE_MANIFEST).exists():
+        raise BadInput(f"{folder.root} is an incomplete bundle: it has no {BUNDLE_MANIFEST}.", "Make or copy it again.")
     bundle = BundleManifest.read(folder.root / BUNDLE_MANIFEST)
     if bundle.invocation != receipt.invocation:
         raise BadInput(f"{folder.root / BUNDLE_MANIFEST} is not of the receipt's run.", "Copy the bundle again.")

@@ -9,6 +9,8 @@ from core.base.inside_path import InsidePath
 from harness.runtimes.choices import RuntimeChoice
 
 BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
+BUNDLER = "scorewright.zip"
+"""The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
 
 
 class BundledFile(BaseModel):

@@ -73,6 +73,7 @@ def _check_bundle(found: Verification, run: RunFolder, receipt: Receipt, bundle:
     for folder in (INPUTS, WHEELS, LOCKS):
         added = (f"{folder}/{name}" for name in files_under(run.root / folder))
         found.differences |= {name: f"is not in {BUNDLE_MANIFEST}" for name in added if name not in bundle.files}
+    found.unchecked |= dict.fromkeys(bundle.left_out, "left out of the bundle")
     outputs = (name for name in receipt.subjects if name not in expected)
     found.unchecked |= dict.fromkeys(outputs, "a bundle holds no outputs; `replay` makes them again")
 

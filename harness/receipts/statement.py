@@ -126,7 +126,8 @@ class Receipt:
                 written_keys=frozenset(f"{section}.{key}" for section, keys in recipe.items() for key in keys),
             )
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
-            raise BadInput(f"{path} is not a complete Scorewright receipt.", "Restore it from a good copy.") from error
+            hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."
+            raise BadInput(f"{path} is not a complete Scorewright receipt.", hint) from error
 
 
 def _descriptor(name: str, sha256: str) -> Descriptor:

@@ -102,6 +102,10 @@ class ImageRuntime(Runtime):
     """The value of SCOREWRIGHT_IMAGE that selects the image on this host. Set by `build`."""
 
     @abstractmethod
+    def has_image(self) -> bool:
+        """Whether `build` would find its image, and so neither build nor pull anything."""
+
+    @abstractmethod
     def image_bytes(self) -> int:
         """Returns about how much `save_image` will write. Call `build` first."""
 

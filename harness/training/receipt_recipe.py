@@ -14,6 +14,7 @@ from harness.host.paths import RECIPES
 from harness.launch.request import Origin
 from harness.provenance.artifacts import find_artifacts
 from harness.provenance.input_locations import MOVABLE, ask_for_missing, key_of_input, locate_inputs, with_local_inputs
+from harness.receipts.changes import changes_between, list_changes
 
 
 def names_a_receipt(name: str) -> bool:
@@ -31,6 +32,9 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     receipt = artifacts.receipt
     recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
     recipe = override_recipe(recorded, overrides)
+    changes = changes_between(recorded.by_key(), recipe.by_key())
+    how = f"with these changes:\n{list_changes(changes)}" if changes else "unchanged."
+    reporter.note(f"The recipe is that of the {receipt.kind} run {receipt.invocation}, {how}")
     given = {override.partition("=")[0] for override in overrides}
     if receipt.recipe.data.eval and not recipe.data.eval and "data.eval" not in given:
         reporter.note("data.train is given, so the receipt's data.eval is not used. To keep it, give it too.")

@@ -70,7 +70,10 @@ def find_sources(choice: str, home: RunFolder, attempts: Iterable[Attempt]) -> d
 
 def _from_checkout(folder: Path, wanted: list[str]) -> dict[str, Source]:
     if not (folder / "harness").is_dir():
-        raise BadInput(f"--source: {folder} is not a checkout of Scorewright.", f"Give one, or --source {RECORDED}.")
+        raise BadInput(
+            f"--source: {folder} is not a checkout of Scorewright.",
+            f"Give a checkout's folder, or `--source {RECORDED}` for the archive in the run's source/.",
+        )
     for source in read_checkout(folder):
         if (digest := source_digest(source)) in wanted:
             return {digest: source}

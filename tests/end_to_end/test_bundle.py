@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
+from core.base.errors import BadInput
 from harness.provenance.run_index import find_receipt_folder
 from harness.provenance.verify import verify
 from tests.support.command import USERS_ENVIRONMENT, lines_of, record_of, scorewright, write_lines
 from tests.support.data import STUDY
+from tests.support.engines import own_engine
 from tests.support.faults import flip_a_byte
 
 
@@ -47,6 +49,9 @@ def test_a_bundle_verifies_and_replays_with_its_recorded_source_once_all_else_is
         flip_a_byte(bundle / name)
     (bundle / "inputs" / "added").touch()
     assert differences(bundle) == {"inputs/added"}
+    (bundle / "bundle.json").unlink()
+    with pytest.raises(BadInput, match="incomplete bundle"):
+        differences(bundle)
 
 
 def test_private_data_can_be_left_out_and_is_then_asked_for(copy, tmp_path, tmp_path_factory):
@@ -62,6 +67,13 @@ def test_private_data_can_be_left_out_and_is_then_asked_for(copy, tmp_path, tmp_
     assert not any(prompt in path.read_bytes() for path in bundle.rglob("*.json*"))
     assert "Add data.train=PATH data.eval=PATH to" in scorewright("replay", bundle, cwd=tmp_path, expect=2).stderr
     assert "never overwritten" in scorewright("bundle", "run", "--out", bundle, expect=2).stderr
+
+
+@pytest.mark.slow
+def test_a_bundle_takes_an_image_that_exists_and_never_builds_or_pulls_one(copy):
+    with own_engine(with_hook=False) as (address, _):
+        done = scorewright("bundle", "run", "--runtime", "docker", "--dry-run", env={"DOCKER_HOST": address}, expect=3)
+    assert "there is no docker image" in done.stderr and "scorewright image --runtime docker" in done.stderr
 
 
 @pytest.mark.slow

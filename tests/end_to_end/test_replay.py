@@ -143,7 +143,9 @@ def test_a_lone_receipt_with_a_forged_recipe_or_input(study, alone, field):
 
 
 def test_a_receipt_is_a_recipe_whose_inputs_must_be_the_same_unless_they_are_named(copy):
-    planned = json.loads(scorewright("plan", "cm", "--recipe", "run/receipt.json", "train.epochs=3", "--json").stdout)
+    done = scorewright("plan", "cm", "--recipe", "run/receipt.json", "train.epochs=3", "--json")
+    planned = json.loads(done.stdout)
+    assert "train.epochs was 1, and is 3." in done.stderr
     assert (planned["steps"], planned["batch_rows"]) == (18, 4)
     flip_a_byte(copy / "pictures" / "train-0.png", 0.999)
     said = scorewright("train", "cm", "--recipe", "run", "--out", "again", expect=2).stderr

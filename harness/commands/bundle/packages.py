@@ -1,18 +1,17 @@
 """The software in a bundle: each release's source and locks, and the wheels or the image that they run on."""
 
+from core.base.errors import NoResources
 from harness.commands.bundle.contents import Item, Items
+from harness.host.source import stage_source
 from harness.host.source_archive import Source, archive_of
 from harness.host.stacks import Stack
-from harness.launch.placement import Placement
 from harness.launch.session import Session
-from harness.provenance.bundle_manifest import LOCKS, WHEELS
-from harness.runtimes.base import ImageRuntime
+from harness.provenance.bundle_manifest import BUNDLER, LOCKS, WHEELS
 from harness.runtimes.choices import RuntimeChoice
+from harness.runtimes.image_settings import READY_IMAGE
+from harness.runtimes.registry import image_runtime
 from harness.runtimes.venv_builder import BUILD_LOCK, HOST_LOCK
 from harness.runtimes.wheels import distributions_of
-
-BUNDLER = "scorewright.zip"
-"""The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
 
 
 def source_items(sources: dict[str, Source], stack: Stack) -> Items:
@@ -31,8 +30,12 @@ def package_items(sources: dict[str, Source], stack: Stack, runtime: RuntimeChoi
     if runtime == "venv":
         names += [BUILD_LOCK, stack.lock_name]
     else:
-        built = session.launcher(Placement(runtime=runtime), stack, None).runtime
-        assert isinstance(built, ImageRuntime)
+        if not (built := image_runtime(runtime, stack)).has_image():
+            raise NoResources(
+                f"there is no {runtime} image to put in the bundle.",
+                f"Build it with `scorewright image --runtime {runtime}`, or name one with {READY_IMAGE}.",
+            )
+        built.build(stage_source(session.run.work / "source"), None, session.reporter)
         items[built.image_file] = Item(built.image_bytes(), built.save_image)
     session.reporter.stage("Listing the packages")
     for lock in {content for source in sources.values() for content in _locks(source, *names).values()}:

@@ -29,7 +29,11 @@ class HeldOutputs:
             elif is_inert(name) and name not in listed:
                 self.left_out[name] = "no loader reads it"
             elif name == "metrics.jsonl" and not artifacts.metrics:
-                self.left_out[name] = "it is not here"
+                self.left_out[name] = (
+                    "it is not here, and the receipt has the updates"
+                    if self.receipt.record.updates
+                    else "it is not here"
+                )
             elif 0 < (rules.checkpoint_step(name) or 0) <= start_step:
                 self.left_out[name] = "it is from before the replayed steps"
             elif name != "metrics.jsonl" and rules.group_of(name) != artifacts.home.sources.name:

@@ -64,7 +64,8 @@ class Replayer:
         for setting in (each for each in self.settings if not each.startswith("compute.")):
             raise BadInput(
                 f"{setting} would change the experiment.",
-                "`replay` accepts compute.* keys, and new paths for model.source, data.train and data.eval.",
+                "`replay` accepts compute.* keys, and new paths for model.source, data.train and data.eval. "
+                "To train with other settings, give the receipt to `scorewright train --recipe`.",
             )
         self.moved = locate_inputs(artifacts, moved)
         self.claims, done = Claims(artifacts), self.record.steps_done
@@ -109,7 +110,8 @@ class Replayer:
         start = recorded_start(self.artifacts, options.start_step, self.reporter) if options.start_step else None
         held = None
         if self.compares_outputs:
-            self.reporter.stage("Checking the outputs against the receipt")
+            if self.artifacts.form in ("run", "model"):
+                self.reporter.stage("Checking the outputs against the receipt")
             held = HeldOutputs(self.artifacts, options.start_step)
             if damage := held.damage():
                 self.judge.difference = damage
@@ -164,7 +166,7 @@ class Replayer:
         ask_for_missing(recipe, self.receipt)
         # The installed release checks the hashes itself, but a recorded one is only told to train.
         if self.options.source and (changed := input_differences(self.artifacts.home, self.receipt, recipe)):
-            raise BadInput(f"the inputs have changed since the run began.\n{listing(changed)}", POINT_TO_INPUTS)
+            raise BadInput(f"the inputs are not the ones that the receipt lists.\n{listing(changed)}", POINT_TO_INPUTS)
 
     def _warn_of_other_source(self, segment: Segment) -> None:
         source = segment.attempt.source

@@ -21,9 +21,11 @@ def recorded_start(artifacts: Artifacts, step: int, reporter: Reporter) -> Start
     home, receipt = artifacts.home, artifacts.receipt
     folder = folder_of(home.checkpoints, step)
     if not folder.is_dir():
-        available = ", ".join(map(str, sorted(checkpoint_steps(home.checkpoints)))) or "none"
+        earlier = (each for each in checkpoint_steps(home.checkpoints) if each < receipt.record.steps_done)
+        available = ", ".join(map(str, sorted(earlier))) or "none"
         raise BadInput(
-            f"--from-step: there is no checkpoint of step {step:,}.", f"Steps with a checkpoint: {available}."
+            f"--from-step: there is no checkpoint of step {step:,}.",
+            f"Steps that a replay can start from: {available}.",
         )
     reporter.stage(f"Verifying the checkpoint of step {step:,}")
     recorded = receipt.byproducts.get(f"checkpoints/{folder.name}/{MANIFEST}")

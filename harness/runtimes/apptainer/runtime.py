@@ -95,6 +95,9 @@ class ApptainerRuntime(ImageRuntime):
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
         return self._container.start(launch, self.stack, self._source.folder)
 
+    def has_image(self) -> bool:
+        return self._existing_image() is not None
+
     def image_bytes(self) -> int:
         return Path(self.image).stat().st_size
 

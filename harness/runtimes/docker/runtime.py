@@ -116,6 +116,9 @@ class DockerRuntime(ImageRuntime):
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
         return run_container(self.client, self._image_id, self.stack, launch, self._mounted_source)
 
+    def has_image(self) -> bool:
+        return bool(ready_image() or self._built_tag())
+
     def image_bytes(self) -> int:
         return int(self.client.images.get(self._image_id).attrs["Size"])
 
