@@ -34,7 +34,8 @@ from harness.training.resume.checks import refuse_other_inputs
 from harness.training.resume.request import EXECUTION
 
 POLL_SECONDS = 0.05
-ALL_CHECKPOINTS = 10**9
+STEPS_TO_STOP = 30
+"""More updates than a tiny model makes between being told to stop and stopping."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class RecordedTrainer:
     def _with_saves(self, recipe: Recipe, segment: Segment) -> Recipe:
         """A release cannot be told to stop at a step, only to save at it. So it may train a little further."""
         if not segment.is_last:
-            return recipe.changed("checkpoint", every_minutes=None, every_steps=segment.last_step, keep=ALL_CHECKPOINTS)
+            # The wanted checkpoint, the one that a stop saves, and any between. The release reserves disk for each.
+            keep = 2 + STEPS_TO_STOP // segment.last_step
+            return recipe.changed("checkpoint", every_minutes=None, every_steps=segment.last_step, keep=keep)
         return recipe.changed("checkpoint", every_minutes=None, keep=recipe.checkpoint.keep * self.compares_outputs)
 
     def _train_words(self, recipe: Recipe, run: RunFolder) -> list[str]:
