@@ -45,13 +45,17 @@ def keeps_source(home: RunFolder, digest: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{64}", digest)) and home.source_archive(digest).exists()
 
 
-def find_sources(choice: str, home: RunFolder, attempts: Iterable[Attempt]) -> dict[str, Source]:
+def find_sources(
+    choice: str, home: RunFolder, attempts: Iterable[Attempt], skipped: Iterable[Attempt] = ()
+) -> dict[str, Source]:
     """Returns the source of each attempt by its digest. It runs and writes nothing.
 
     `choice` is `recorded` or a checkout. In a run that several releases trained, the others come from the run folder.
+    The checkout may also be that of a `skipped` attempt, which a partial replay does not reach.
     """
     wanted = {attempt.source.sha256: attempt.source for attempt in attempts}
-    found = {} if choice == RECORDED else _from_checkout(Path(choice).expanduser(), list(wanted))
+    accepted = dict.fromkeys([*wanted, *(attempt.source.sha256 for attempt in skipped)])
+    found = {} if choice == RECORDED else _from_checkout(Path(choice).expanduser(), list(accepted))
     for digest in wanted.keys() - found.keys():
         if keeps_source(home, digest):
             found[digest] = read_archive(home.source_archive(digest), digest)

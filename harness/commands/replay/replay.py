@@ -105,7 +105,8 @@ class Replayer:
         options = self.options
         segments = segments_of(self.record, options.start_step, self.last_step, by_source=bool(options.source))
         attempts = [segment.attempt for segment in segments]
-        sources = find_sources(options.source, self.artifacts.home, attempts) if options.source else None
+        skipped = [attempt for attempt in self.record.attempts if attempt.has_trained and attempt not in attempts]
+        sources = find_sources(options.source, self.artifacts.home, attempts, skipped) if options.source else None
         self._check_inputs(self._recipe(segments[0]))
         start = recorded_start(self.artifacts, options.start_step, self.reporter) if options.start_step else None
         held = None
