@@ -1,6 +1,5 @@
 """`--recipe RECEIPT`: starts a new run from the resolved recipe of an earlier one."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from core.base.documents import read_json_object
@@ -22,9 +21,11 @@ def names_a_receipt(name: str) -> bool:
     path = Path(name).expanduser()
     if name in (each.stem for each in RECIPES.glob("*.yaml")):
         return False
-    with suppress(BadInput):
-        return "predicate" in read_json_object(RunFolder(path).receipt if path.is_dir() else path)
-    return False
+    file = RunFolder(path).receipt if path.is_dir() else path
+    try:
+        return "predicate" in read_json_object(file)
+    except BadInput:  # as YAML, an emptied receipt would be the default recipe
+        return file.is_file() and file.name == RunFolder(path).receipt.name
 
 
 def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, Origin]:

@@ -152,6 +152,11 @@ def test_a_receipt_is_a_recipe_whose_inputs_must_be_the_same_unless_they_are_nam
     assert "pictures/train/pictures/train-0.png was" in said and not (copy / "again").exists()
 
 
+def test_an_emptied_receipt_is_not_taken_for_the_default_recipe(alone):
+    (alone / "receipt.json").write_bytes(b"")
+    assert "receipt.json" in scorewright("plan", "cm", "--recipe", "receipt.json", cwd=alone, expect=2).stderr
+
+
 @pytest.mark.slow
 def test_a_run_from_a_receipt_has_its_bits_and_names_it(study, alone):
     scorewright(
