@@ -10,15 +10,17 @@ RUN apt-get update \
         ca-certificates ibverbs-providers libibverbs1 python3 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-# The lock of the stack to install.
-ARG LOCK=runtime.txt
-COPY pins/bootstrap.txt pins/build.txt /opt/locks/
-COPY pins/${LOCK} /opt/locks/runtime.txt
+# One venv for each stack. The second starts as hard links to the first, so they share torch's files. Links cannot
+# cross layers, so this is one step.
+COPY pins/bootstrap.txt pins/build.txt pins/runtime.txt pins/transformers-5.txt /opt/locks/
 RUN export SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
     && python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --cert "$SSL_CERT_FILE" --require-hashes -r /opt/locks/bootstrap.txt \
     && /opt/venv/bin/uv pip install --python /opt/venv/bin/python --no-cache --compile-bytecode \
-        --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/runtime.txt
+        --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/runtime.txt \
+    && cp -al /opt/venv /opt/venv-5 \
+    && /opt/venv/bin/uv pip install --python /opt/venv-5/bin/python --no-cache --compile-bytecode \
+        --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/transformers-5.txt
 
 # The CUDA base asks for every GPU. A container gets only those that are named at its launch.
 ENV NVIDIA_VISIBLE_DEVICES=void \

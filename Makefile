@@ -32,6 +32,13 @@ $(VENV)/dev.stamp: $(VENV)/host.stamp pins/dev.txt
 	@$(INSTALL) --compile-bytecode --require-hashes -r pins/dev.txt
 	@touch $@
 
+# A copy made of hard links, so that only the packages that differ take up space.
+$(VENV)-5/dev.stamp: $(VENV)/dev.stamp pins/transformers-5.txt
+	@rm -rf $(VENV)-5 && cp -al $(VENV) $(VENV)-5 && rm $@
+	@$(BIN)/uv pip install --quiet --python $(VENV)-5/bin/python --build-constraints pins/build.txt \
+		--compile-bytecode --require-hashes -r pins/transformers-5.txt
+	@touch $@
+
 install: $(VENV)/host.stamp ## Install the scorewright command into .venv/bin
 
 train-rm: install ## Train a reward model; takes RECIPE=, GPUS= and ARGS=
@@ -60,10 +67,10 @@ lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 
 # Most tests wait for one process that is starting, so two run at once.
 # In the files' own order the long ones come first, and the short ones fill the gaps.
-test: lint ## Lint, then run the tests
+test: lint $(VENV)-5/dev.stamp ## Lint, then run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-test-slow: $(VENV)/dev.stamp ## Run the slow tests: real models, installs, the image and the fault campaign
+test-slow: $(VENV)-5/dev.stamp ## Run the slow tests: real models, installs, the image and the fault campaign
 	$(BIN)/pytest -m slow $(ARGS)
 
 # With ALLOW_UNPINNED=1 nothing is installed: PYTHON's own torch 2.x and other packages are used, and recorded.
@@ -76,13 +83,16 @@ test-gpu: $(GPU_STACK) ## Run the tests that need an idle GPU
 gpu-report: $(GPU_STACK) ## Measure parity, bits, speed and memory on one idle GPU, into gpu-report/
 	@$(GPU_PYTHON) -m benchmarks.gpu_report $(if $(ALLOW_UNPINNED),--allow-unpinned) $(ARGS)
 
-bench: $(VENV)/dev.stamp ## Measure speed and memory, in about an hour on 2 cores; ARGS=--help lists the parts
+bench: $(VENV)-5/dev.stamp ## Measure speed and memory, in about an hour on 2 cores; ARGS=--help lists the parts
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 # The smaller locks are constrained by the largest, so all agree on every version.
 lock: $(BIN)/uv ## Regenerate pins/*.txt; LOCK_ARGS=--upgrade takes newer versions
 	$(COMPILE) pyproject.toml --extra trainer --extra wandb --group dev -o pins/dev.txt
 	$(COMPILE) pyproject.toml --extra trainer -c pins/dev.txt -o pins/runtime.txt
+	grep -oE '^[a-z][^\]*' pins/dev.txt | grep -vE '^(transformers|huggingface-hub|peft|tokenizers)==' >$(VENV)/shared.txt
+	$(COMPILE) pyproject.toml pins/transformers-5.in --extra trainer --overrides pins/transformers-5.in \
+		-c $(VENV)/shared.txt -o pins/transformers-5.txt
 	$(COMPILE) pyproject.toml -c pins/dev.txt -o pins/host.txt
 	$(COMPILE) --group bootstrap -c pins/dev.txt -o pins/bootstrap.txt
 	$(COMPILE) --group build -c pins/dev.txt -o pins/build.txt

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.nvml import Nvml
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+collect_ignore = [] if version("transformers").startswith("5.") else ["transformers_5"]
 
 
 @pytest.fixture(scope="session", autouse=True)

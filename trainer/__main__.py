@@ -37,6 +37,8 @@ def main(stage: str, arguments: list[str]) -> int:
             packages = sha256_of_listing(installed_versions(Path(lock)))
             InstalledSoftware(python=platform.python_version(), packages_sha256=packages).write(run.environment)
             return 0
+        if stage == "inspect":
+            return _inspect(job, run)
         if stage == "rehearse":
             return _rehearse(job, run)
         return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
@@ -55,6 +57,14 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
 
     with job.guard(inputs, "data", "model"):
         prepare(job, run, inputs)
+    return 0
+
+
+def _inspect(job: Job, run: RunFolder) -> int:
+    follow_supervisor(run, when_gone=lambda: os._exit(1))
+    from trainer.training.inspection import inspect_model
+
+    inspect_model(job, run)
     return 0
 
 

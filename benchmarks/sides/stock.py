@@ -87,7 +87,7 @@ def packer(pretrained):
             sequences.append(
                 [pretrained.chat.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in sides(row)]
             )
-        pixels = pretrained.pixels([image for own in images for image in own])
+        pixels = list(map(pretrained.pixels, images))
         return pack_rows(sequences, pretrained.chat.image_token_id, pixels).to(DEVICE)
 
     return pack

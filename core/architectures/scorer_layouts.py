@@ -3,6 +3,12 @@
 from typing import Any
 
 HEAD_FILE = "score_head.safetensors"
+VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+"""LLaMA-Factory saves a scorer as a language model with one of these beside it."""
+PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+APPLIED = "applied_"
+"""Starts the names of an adapter's files among those of its base model, so that transformers does not act on them."""
+ADAPTER_CONFIG = APPLIED + PEFT_FILES[0]
 SAFE_RLHF_V_HEAD = "score_head.weight"
 SAFE_RLHF_V_PREFIX = "model."
 # In the order in which transformers looks for them.

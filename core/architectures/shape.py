@@ -1,4 +1,8 @@
-"""Computes a model's parameter counts and sizes from its config. A test checks them against transformers' models."""
+"""A model's parameter counts and sizes.
+
+For the transformers-4.48 stack they are computed here from the config, and a test checks them against transformers'
+models. On transformers-5 the inspect stage measures them.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +15,6 @@ from core.architectures.table import (
     VISION_ARCHITECTURES,
     VIT_SIZES,
     Architecture,
-    architecture_of,
     is_multimodal,
 )
 from core.base.errors import BadInput
@@ -34,7 +37,12 @@ class Shape:
     vocabulary: int
     """The vocabulary size, or 0 for a scorer, which computes no logits."""
     image_tokens: int
-    """The number of tokens for an image that is not split into tiles."""
+    """The number of tokens for an image that is not split into tiles or, where that follows its size, the most."""
+    pixels_per_token: int = 0
+    """0 unless an image's tokens follow its size."""
+    saved_per_token: int | None = None
+    """The activation bytes that one layer saves for a token, if they were measured on the model's own code."""
+    shares_prefix: bool = True
 
 
 def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
@@ -42,7 +50,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
     text = config.get("text_config") or {} if is_multimodal(config) else config
     text = _with_defaults(text, _language_model(text).defaults)
     width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
-    is_neox = _language_model(text).family == "gpt_neox"
+    is_neox = _language_model(text).layer_family == "gpt_neox"
     layer, final_norm = (_neox_layer_parameters(text), 2 * width) if is_neox else (_llama_layer_parameters(text), width)
     lm_head = 0 if text.get("tie_word_embeddings") else embedding
     linear, head = _linear_layers(text), lm_head if is_policy else width
@@ -80,7 +88,7 @@ def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = Lora
 def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
     """Returns the input and output size of each linear layer in one decoder layer."""
     width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
-    if _language_model(text).family == "gpt_neox":
+    if _language_model(text).layer_family == "gpt_neox":
         attention = {"query_key_value": (width, 3 * width), "dense": (width, width)}
         return attention | {"dense_h_to_4h": (width, mlp), "dense_4h_to_h": (mlp, width)}
     head = text.get("head_dim", width // heads)
@@ -95,7 +103,7 @@ def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
 
 
 def _language_model(text: dict[str, Any]) -> Architecture:
-    """Looks up a language model's architecture. An unknown type counts as Llama here; the trainer rejects it later."""
+    """Looks up a language model's architecture, which is Llama if a multimodal config names none."""
     return ARCHITECTURES.get(text.get("model_type", ""), ARCHITECTURES["llama"])
 
 
@@ -122,9 +130,7 @@ def _neox_layer_parameters(text: dict[str, Any]) -> int:
 def _vision_sizes(config: dict[str, Any], text_width: int) -> tuple[list[int], int, int, int]:
     """Returns the projector's matrix sizes and bias count, the vision encoder's parameters, and tokens per image."""
     is_llava = config["model_type"] == "llava"
-    default = VISION_ARCHITECTURES[
-        architecture_of(config["model_type"], "the model").vision_encoder or "clip_vision_model"
-    ]
+    default = VISION_ARCHITECTURES[ARCHITECTURES[config["model_type"]].vision_encoder or "clip_vision_model"]
     architecture = VISION_ARCHITECTURES.get(config["vision_config"].get("model_type"), default)
     encoder = _with_defaults(config["vision_config"], architecture.defaults)
     width, patch = encoder["hidden_size"], encoder["patch_size"]

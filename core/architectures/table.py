@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from core.architectures.causal_types import CAUSAL_TYPES
 from core.architectures.scorer_layouts import backbone_config
 from core.base.errors import BadInput
-from core.recipe.schema import ModelSection, StackName
 
 
 @dataclass(frozen=True)
 class Architecture:
-    family: str
-    """The name of the module in trainer/models/families/ that implements it."""
+    layer_family: str | None = None
+    """The module in trainer/models/families/ that computes it on transformers-4.48, if that stack trains it."""
     defaults: Mapping[str, int] = field(default_factory=dict)
     """The default sizes of its transformers config class. A saved config omits values that equal them."""
     biased: tuple[str, ...] = ()
@@ -23,8 +23,11 @@ class Architecture:
     """Whether `sliding_window` applies when the config has no `use_sliding_window`."""
     vision_encoder: str | None = None
     """For a multimodal type: the `model_type` of its vision encoder, when the config names none."""
-    stack: StackName = "transformers-4.48"
-    """The stack that `model.stack=auto` chooses for it."""
+    vision_family: str | None = None
+    """For a type that takes images: its module in trainer/models/forward/families/, for transformers-5."""
+    is_encoder: bool = False
+    unused_positions: int = 0
+    """How many of its position embeddings no token gets."""
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,33 @@ QKV = ("q_proj", "k_proj", "v_proj")
 
 ARCHITECTURES = {
     "gpt_neox": Architecture("gpt_neox", NEOX_SIZES),
-    "idefics3": Architecture("idefics3", vision_encoder="idefics3_vision"),
+    "idefics3": Architecture("idefics3", vision_encoder="idefics3_vision", vision_family="smolvlm"),
     "llama": Architecture(
         "llama",
         LLAMA_SIZES,
         biased_if={"attention_bias": (*QKV, "o_proj"), "mlp_bias": ("gate_proj", "up_proj", "down_proj")},
     ),
-    "llava": Architecture("llava", vision_encoder="clip_vision_model"),
+    "llava": Architecture("llava", vision_encoder="clip_vision_model", vision_family="llava"),
     # Sequences are limited to the sliding window, and within it Mistral computes the same as Llama.
     "mistral": Architecture(
         "llama", LLAMA_SIZES | {"intermediate_size": 14336, "num_key_value_heads": 8}, has_sliding_window=True
     ),
     "qwen2": Architecture("llama", LLAMA_SIZES | {"vocab_size": 151936, "intermediate_size": 22016}, biased=QKV),
+    # The rest need transformers-5, where a causal language model that takes only text needs no line.
+    **dict.fromkeys(
+        ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        Architecture(vision_family="qwen_vl"),
+    ),
+    "gemma3": Architecture(vision_family="gemma3"),
+    "llava_next": Architecture(vision_family="llava_next"),
+    "smolvlm": Architecture(vision_family="smolvlm"),
+    **dict.fromkeys(
+        ("albert", "bert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert"),
+        Architecture(is_encoder=True),
+    ),
+    **dict.fromkeys(
+        ("camembert", "mpnet", "roberta", "xlm-roberta"), Architecture(is_encoder=True, unused_positions=2)
+    ),
 }
 VISION_ARCHITECTURES = {
     "clip_vision_model": VisionArchitecture(VIT_SIZES, class_tokens=1),
@@ -78,22 +96,39 @@ VISION_ARCHITECTURES = {
 }
 
 
-def architecture_of(model_type: object, model_name: str) -> Architecture:
-    """Returns the table's entry for `model_type`. An unsupported type raises an error that names the model."""
-    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
-        raise BadInput(
-            f"{model_name} has the architecture {model_type}, which Scorewright does not train.",
-            f"It trains these values of model_type: {', '.join(ARCHITECTURES)}.",
-        )
-    return ARCHITECTURES[model_type]
+def architecture_of(config: Mapping[str, Any], model_name: str) -> Architecture:
+    """Returns what is known of a config's type. A type that no stack trains raises an error that names the model."""
+    model_type = backbone_config(dict(config)).get("model_type")
+    if isinstance(model_type, str) and (model_type in ARCHITECTURES or model_type in CAUSAL_TYPES):
+        return ARCHITECTURES.get(model_type, Architecture())
+    if config.get("auto_map"):
+        raise needs_remote_code(model_name, f"the architecture {model_type}")
+    raise BadInput(
+        f"{model_name} has the architecture {model_type}, which Scorewright does not train.",
+        "It trains the causal language models that transformers 5.27.1 has, and these values of model_type: "
+        f"{', '.join(sorted(ARCHITECTURES.keys() - CAUSAL_TYPES))}.",
+    )
+
+
+def needs_remote_code(model_name: str, part: str) -> BadInput:
+    return BadInput(
+        f"{model_name} has {part}, which needs the model's own remote code. Scorewright never runs that.",
+        "Use a version of the model that was converted to one of transformers' own classes.",
+    )
+
+
+def layer_family(model_type: object, model_name: str) -> str:
+    """Returns the family that computes a type on transformers-4.48, or raises if that stack does not train it."""
+    if family := ARCHITECTURES.get(str(model_type), Architecture()).layer_family:
+        return family
+    raise BadInput(
+        f"{model_name} has the architecture {model_type}, which the transformers-4.48 stack does not train.",
+        "Set model.stack to auto or transformers-5.",
+    )
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
-    return "vision_config" in config
-
-
-def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
-    """Returns the stack that the recipe names or, for `auto`, the default stack of the model's type."""
-    if settings.stack != "auto":
-        return settings.stack
-    return architecture_of(backbone_config(config).get("model_type"), settings.source).stack
+    """Whether we give the model images. A type with no vision family takes only text, even if it has an encoder."""
+    return "vision_config" in config and bool(
+        ARCHITECTURES.get(str(config.get("model_type")), Architecture()).vision_family
+    )

@@ -1,5 +1,6 @@
 """Compares the installed packages with a lock file."""
 
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -19,18 +20,15 @@ def locked_versions(lock: Path) -> dict[str, str]:
     }
 
 
-def installed_versions(lock: Path) -> dict[str, str]:
-    versions = {}
-    for name in locked_versions(lock):
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+def installed_versions(lock: Path, site_packages: Path | None = None) -> dict[str, str]:
+    """Returns the versions of the lock's packages that this interpreter has, or else that `site_packages` has."""
+    path = [str(site_packages)] if site_packages else sys.path
+    found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in locked_versions(lock)}
+    return {name: distribution.version for name, distribution in found.items() if distribution}
 
 
-def differences(lock: Path) -> list[str]:
-    installed = installed_versions(lock)
+def differences(lock: Path, site_packages: Path | None = None) -> list[str]:
+    installed = installed_versions(lock, site_packages)
     return [
         f"{name} is {installed.get(name, 'not installed')}, and the lock has {version}."
         for name, version in locked_versions(lock).items()

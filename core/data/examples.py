@@ -38,13 +38,15 @@ class Example(Row, frozen=True):
         return hashlib.sha256(json.dumps(content).encode()).digest()[:16]
 
 
-def write_examples(path: Path, examples: Iterable[Example], cost: Callable[[Example], int]) -> None:
+def write_examples(
+    path: Path, examples: Iterable[Example], cost: Callable[[Example], int], shares_prefix: bool
+) -> None:
     records = (
         {
             "row": example.model_dump_json(exclude={"sequences", "targets"}),
             "sequences": example.sequences,
             "targets": example.targets,
-            "packed_length": packed_length(example.sequences),
+            "packed_length": packed_length(example.sequences, shares_prefix),
             "cost": cost(example),
             "digest": example.digest(),
         }

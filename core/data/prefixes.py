@@ -14,6 +14,6 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def packed_length(sequences: Sequence[Sequence[int]]) -> int:
-    """Returns the number of tokens in a packed row, where the shared prefix appears only once."""
-    return sum(map(len, sequences)) - (len(sequences) - 1) * shared_prefix_length(sequences)
+def packed_length(sequences: Sequence[Sequence[int]], shares_prefix: bool = True) -> int:
+    """Returns the number of tokens that are computed for a row. A shared prefix is computed only once."""
+    return sum(map(len, sequences)) - shares_prefix * (len(sequences) - 1) * shared_prefix_length(sequences)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from core.base.documents import Document
 from core.base.file_guard import FileGuard
 from core.protocol.ensembles import EnsembleRule
+from core.protocol.inspection import Computation, Inspection
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.schema import Kind, Recipe
 
@@ -26,6 +27,7 @@ class Member(BaseModel):
     """The SHA256 of each of the model's files."""
     shift: float = 0.0
     scale: float = 1.0
+    computation: Computation | None = None
 
 
 class Serving(BaseModel):
@@ -78,6 +80,9 @@ class Job(Document):
     scoring: Scoring | None = None
     """Set if the job scores rows instead of training."""
     rehearsal: Rehearsal | None = None
+    inspection: Inspection | None = None
+    computation: Computation | None = None
+    """What the inspect stage proved for the base model."""
 
     def guard(self, inputs: Path, *folders: str) -> FileGuard:
         """Returns a guard over the hashed inputs in these subfolders."""

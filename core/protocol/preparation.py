@@ -31,3 +31,5 @@ class Preparation(Document):
     max_length: int
     splits: dict[Split, TokenizedSplit]
     image_token_id: int | None = None
+    template_date: str | None = None
+    """What the chat template writes as today's date, if it writes one."""

@@ -22,6 +22,11 @@ class RowSize(BaseModel, frozen=True):
     def tokens(self) -> int:
         return self.prefix + sum(self.suffixes)
 
+    def unshared(self) -> "RowSize":
+        """Returns the row as a model that cannot share its prefix computes it."""
+        suffixes, images = tuple(self.prefix + each for each in self.suffixes), self.image_tokens * len(self.suffixes)
+        return RowSize(prefix=0, suffixes=suffixes, predicted=self.predicted, image_tokens=images)
+
     def scaled_to(self, tokens: int) -> "RowSize":
         """Returns a row of about `tokens` tokens, with the same images and the same proportions of text."""
         text = max(tokens - self.image_tokens, len(self.suffixes) + 1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 PREPARATION, BUILT_MODEL = "preparation.json", "tiny-llava"
 """Names inside `RunFolder.prepared`."""
+MODEL_FACTS = "facts.json"
 REFERENCE_NAME = "reference.json"
 """The file inside `RunFolder.reference`."""
 
@@ -138,6 +139,11 @@ class RunFolder:
     def usage(self) -> Path:
         """The result of a rehearsal."""
         return self.work / "usage.json"
+
+    @property
+    def model_facts(self) -> Path:
+        """The result of the inspect stage."""
+        return self.work / "inspected" / MODEL_FACTS
 
     def scores_of(self, member: int, rank: int) -> Path:
         return self.work / f"scores-{member}-{rank}.jsonl"

@@ -17,7 +17,10 @@ from core.recipe.sources import SOURCE_KEYS, anchor_source
 
 KEYS = tuple(Recipe().by_key())
 COLUMN_PREFIX = "data.columns."
-CLEARED_BY = {"model.source": ("model.revision", "model.pin"), "data.train": ("data.eval", "data.revision", "data.pin")}
+CLEARED_BY = {
+    "model.source": ("model.revision", "model.pin", "model.base"),
+    "data.train": ("data.eval", "data.revision", "data.pin"),
+}
 """Setting one of these keys clears the inherited values of the keys listed for it."""
 LISTS = ("optimizer.betas", "lora.targets")
 COMMAND_LINE = "the command line"

@@ -1,13 +1,23 @@
 """The recipe keys. The defaults are the published Safe RLHF-V settings."""
 
+from datetime import date
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 Kind = Literal["rm", "cm", "sft", "dpo"]
 POLICIES: tuple[Kind, ...] = ("sft", "dpo")
 """The kinds that train a language model. The others train a scorer."""
-StackName = Literal["transformers-4.48"]
+StackName = Literal["transformers-4.48", "transformers-5"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]
 
@@ -15,12 +25,17 @@ TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
 LEGACY_DEFAULTS: dict[str, dict[str, object]] = {
-    "model": {"stack": "transformers-4.48"},
+    "model": {"stack": "transformers-4.48", "value_head": False, "stop_at_turn_end": False},
     "compute": {"group_elements": SMALL_GROUP},
 }
 """By section, the values to assume for a run whose saved recipe lacks these keys."""
 MAX_LOGITS = 2**25
 """The most logits that a policy computes at once, whatever the sequence length and vocabulary size."""
+
+
+def _today_or_date(value: object) -> object:
+    """Parses text itself, because pydantic would read a number such as 20240726 as seconds since 1970."""
+    return date.today() if value == "today" else date.fromisoformat(value) if isinstance(value, str) else value
 
 
 class Section(BaseModel):
@@ -36,8 +51,18 @@ class ModelSection(Section):
     """A manifest of SHA256s: a file, or the name of a built-in one. Unset: selected by `source`."""
     image_splitting: bool | None = None
     """Whether Idefics3 splits an image into tiles. Unset: the processor's own setting."""
+    max_image_tokens: PositiveInt | None = None
+    """Images are scaled down, or split into fewer tiles, until each has at most this many tokens."""
     stack: Literal["auto", StackName] = "auto"
-    """The locked set of packages that trains the model. `auto` chooses it from the model type."""
+    """The locked set of packages that trains the model. `auto` chooses it from the model's config."""
+    base: str | None = None
+    """If `source` is a PEFT adapter: the model that it adapts. Unset: the one that the adapter names."""
+    template_date: Annotated[date, BeforeValidator(_today_or_date)] | None = None
+    """The date that a chat template writes as today's. Unset: an export's own, and otherwise 26 Jul 2024."""
+    value_head: bool = True
+    """Whether a scorer starts from a LLaMA-Factory value head that lies beside the weights."""
+    stop_at_turn_end: bool = True
+    """Whether an exported policy's generation config stops at the token that closes a turn."""
 
 
 class DataSection(Section):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
 
-SOURCE_KEYS = ("model.source", "model.pin", "data.train", "data.eval", "data.pin")
+SOURCE_KEYS = ("model.source", "model.base", "model.pin", "data.train", "data.eval", "data.pin")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_SUFFIX = re.compile(r"\.(arrow|csv|gz|json|jsonl|ndjson|parquet|sha256|tsv|txt|xlsx)$", re.IGNORECASE)
 

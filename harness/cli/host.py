@@ -41,16 +41,15 @@ def gpus(as_json: shared.Json = False) -> None:
 
 
 def image(runtime: Annotated[ImageChoice, Option(help="The runtime to build it for.")] = "docker") -> None:
-    """Build the training image, unless it already exists, and print its tag or path."""
+    """Build the training image, which has both stacks, unless it already exists, and print its tag or path."""
     from tempfile import TemporaryDirectory
 
     from harness.gpus.probe import probe
     from harness.host.source import stage_source
-    from harness.host.stacks import DEFAULT_STACK
     from harness.runtimes.registry import build_image
 
     with reporting_errors(), TemporaryDirectory() as folder:
-        echo(build_image(runtime, DEFAULT_STACK, probe().host, stage_source(Path(folder)), PlainReporter()))
+        echo(build_image(runtime, probe().host, stage_source(Path(folder)), PlainReporter()))
 
 
 def pin(

@@ -26,7 +26,7 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
     rehearsal = plan.get("rehearsal")
     drops = "" if rehearsal and rehearsal["lengths_from"] == "tokens" else ", before any are dropped"
     rows = [
-        ("Model", plan["model"]),
+        ("Model", f"{plan['model']}, on the {plan['stack']} stack"),
         ("Updates", f"{plan['steps']:,}, of {plan['batch_rows']} rows each, from {plan['rows']:,} rows{drops}"),
         ("Tokens", f"about {plan['tokens']:,} (estimate)"),
         ("Parameters", f"{plan['trainable_parameters']:,} trainable, {plan['frozen_parameters']:,} frozen"),

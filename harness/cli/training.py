@@ -68,13 +68,11 @@ def plan(
 
     It accepts all of `train`'s launch options, so that a command can be pasted as it is.
     """
-    from contextlib import nullcontext
     from dataclasses import replace
 
     from harness.cli.plan_report import print_plan
     from harness.commands.plan.plan import make_plan
     from harness.host.paths import RUNS
-    from harness.launch.session import open_session
     from harness.training.new_request import make_request
 
     with reporting_errors(as_json):
@@ -83,8 +81,7 @@ def plan(
                 options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan"
             )
         request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
-        with open_session() if rehearse else nullcontext() as session:
-            planned = make_plan(request, out or RUNS, gpu_memory, PlainReporter(), session)
+        planned = make_plan(request, out or RUNS, gpu_memory, rehearse, PlainReporter())
         print_plan(planned, stderr=as_json)
         if as_json:
             echo_json(planned)

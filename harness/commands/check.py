@@ -16,9 +16,9 @@ from harness.console.reporter import StagesOnly
 from harness.data.staging import GatheredData, gather_data, open_sources
 from harness.data.tokenization import prepare_without_weights
 from harness.data.usable_rows import BrokenRows, left_out, problems_of, refuse_unusable_data
+from harness.estimates.model_facts import model_facts
 from harness.host.paths import RECIPES
-from harness.host.stacks import stack_of
-from harness.inputs.model import config_of
+from harness.inputs.model import choose_stack, config_of
 from harness.launch.placement import Placement
 from harness.launch.session import Session
 
@@ -52,8 +52,12 @@ def check(
         )
     preparation = None
     if config is not None:
-        launcher = session.launcher(placement, stack_of(recipe.model, config), gpus=None)
-        preparation = prepare_without_weights(launcher, kind, recipe, data, session.cache).preparation
+        stack = choose_stack(recipe.model, config, session.reporter)
+        launcher = session.launcher(placement, stack, gpus=None)
+        facts = model_facts(kind, recipe, config, stack, lambda: launcher, session.cache)
+        preparation = prepare_without_weights(
+            launcher, kind, recipe, facts.computation, data, session.cache
+        ).preparation
     splits = {split: _describe_split(split, data, preparation, recipe) for split in SPLITS}
     problems = [problem for split in SPLITS for problem in problems_of(split, data.staged, preparation)]
     first = next(read_samples(data.folder / "train.jsonl"), None)

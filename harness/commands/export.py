@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from core.architectures.scorer_layouts import HEAD_FILE
+from core.architectures.stack_choice import why_newer_stack
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
 from core.base.file_guard import FileGuard
@@ -34,6 +35,11 @@ def export(given: Path, format: Format, out: Path) -> None:
         raise BadInput(
             "Safe RLHF-V's layout is for LLaVA reward and cost models.",
             "This model loads in plain transformers: use --format transformers.",
+        )
+    if format == "safe-rlhf-v" and why_newer_stack(read_json_object(source / "config.json")):
+        raise BadInput(
+            "this model's config is for transformers 5, and Safe RLHF-V's code would misread it.",
+            "Train it with model.stack=transformers-4.48, or use --format transformers.",
         )
     files, found = export_files(run, "adapter" if format == "peft" else "model"), Verification()
     found.compare(files)

@@ -21,6 +21,8 @@ def report_rows(staged: StagedData, preparation: Preparation, recipe: Recipe, re
     if warnings := Counter(each.cause for each in everything if each.cause in WARNINGS):
         counted = "; ".join(f"{WARNINGS[cause]}: {count:,}" for cause, count in warnings.items())
         reporter.note(f"warning: {counted}. These rows are kept, and `scorewright check` lists them.")
+    if date := preparation.template_date:
+        reporter.note(f"The chat template writes the date, as {date}. model.template_date changes it.")
     reasons = REASONS | {"too_long": f"over {preparation.max_length:,} tokens"}
     parts = []
     for split, purpose in zip(SPLITS, ("to train on", "held out"), strict=True):
@@ -33,6 +35,7 @@ def report_rows(staged: StagedData, preparation: Preparation, recipe: Recipe, re
 
 def describe_data(staged: StagedData, preparation: Preparation, recipe: Recipe) -> dict[str, Any]:
     described: dict[str, Any] = {"schemas": staged.schemas, "max_length": preparation.max_length}
+    described |= {"template_date": preparation.template_date} if preparation.template_date else {}
     for split in SPLITS:
         problems = problems_of(split, staged, preparation)
         causes = Counter(each.cause for each in problems)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from core.data.rows import SPLITS
+from core.protocol.inspection import Computation
 from core.protocol.job import Job
 from core.protocol.observations import InstalledSoftware
 from core.protocol.preparation import Preparation
@@ -33,7 +34,9 @@ def prepare(
     settings_files = [file for file in model if file.name in SETTINGS_FILES]
     tokenizer = {file.name: file.sha256 for file in settings_files}
     code = code_digest(owner.source.folder, TOKENIZING), software.python, software.packages_sha256
-    key = cache_key("tokens", data.key, tokenizer, settings, recipe.model.image_splitting, code)
+    rendering = recipe.model.image_splitting, recipe.model.max_image_tokens, str(recipe.model.template_date)
+    shares_prefix = job.computation and job.computation.shares_prefix
+    key = cache_key("tokens", data.key, tokenizer, settings, rendering, shares_prefix, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")
         launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files))
@@ -44,10 +47,10 @@ def prepare(
 
 
 def prepare_without_weights(
-    launcher: Launcher, kind: Kind, recipe: Recipe, data: GatheredData, cache: Cache
+    launcher: Launcher, kind: Kind, recipe: Recipe, computation: Computation, data: GatheredData, cache: Cache
 ) -> Prepared:
     """Tokenizes for a command that does not train, fetching only the model's config and tokenizer."""
     is_built, reporter = recipe.model.source == TINY_MODEL, launcher.owner.reporter
     files = [] if is_built else hash_files(open_model(recipe.model, reporter).settings_files())
-    job = Job(kind=kind, recipe=recipe, builds_model=is_built)
+    job = Job(kind=kind, recipe=recipe, builds_model=is_built, computation=computation)
     return prepare(launcher, job, data, files, cache, launcher.probe_software(job))

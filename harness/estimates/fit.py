@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from core.architectures.shape import Shape, shape_of
+from core.architectures.shape import Shape
 from core.base.errors import NoResources
 from core.protocol.checkpoint import checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
@@ -124,11 +124,11 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
 
 
 def refuse_what_cannot_fit(
-    request: Request, config: dict[str, Any], workload: Workload, root: Path, start_step: float = math.inf
+    request: Request, shape: Shape, workload: Workload, root: Path, start_step: float = math.inf
 ) -> tuple[int, int]:
     """Returns the number of layers to recompute and the memory needed per GPU. Raises if the run cannot fit."""
     recipe, nodes = request.recipe, request.cluster.nodes
-    shape, room = shape_of(config, request.kind, recipe.lora), capacity_for(request, root, start_step)
+    room = capacity_for(request, root, start_step)
     settled = resolve_recompute_layers(shape, recipe, nodes, workload, room)
     if request.ignore_estimates:
         return settled.compute.recomputed, 0

@@ -80,6 +80,8 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
     if recipe.lora.rank and recipe.lora.dropout:  # each adapter saves a dropout mask and its own copy of the input
         layer += (6 * shape.width + shape.mlp_width) * (size + 1)
     stored_layers = shape.layers - (0 if shape.vocabulary else LAST_LAYER_SAVING[shape.is_gated])
+    if shape.saved_per_token:
+        layer, stored_layers = shape.saved_per_token, shape.layers
     recomputed = min(recipe.compute.recomputed, shape.layers)
     # The first layers are recomputed, one at a time, once the backward pass has freed the others.
     return layer * max(stored_layers - recomputed, recomputed > 0) + recomputed * shape.width * size
@@ -96,11 +98,13 @@ def largest_micro_batch(recipe: Recipe, ranks: int, workload: Workload) -> tuple
 
 
 def _pass_bytes(shape: Shape, recipe: Recipe, tokens: int, workload: Workload) -> float:
-    """Returns the peak bytes of one micro-batch's activations and logits, excluding the weights' gradients."""
+    """Returns the peak bytes of one micro-batch's activations and logits, excluding the gradients that ZeRO holds."""
     size = weight_size(recipe)
     logits = 12 * min(MAX_LOGITS, tokens * shape.vocabulary)  # the logits, their softmax and a gradient, all in fp32
     in_flight = 3 * (shape.mlp_width + shape.width) * size  # one layer's temporaries, per token
     training = tokens * (activation_bytes_per_token(shape, recipe, workload.repeated) + in_flight)
+    # Unshared, the model runs several times in a pass, and autograd holds each whole gradient until the last is done.
+    training += 0 if shape.shares_prefix else size * shape.trainable
     return logits + max(training, 2 * workload.longest_held_out * in_flight)
 
 

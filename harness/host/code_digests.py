@@ -24,7 +24,9 @@ class Scope:
 
 STAGING = Scope(("harness/data/row_store.py",))
 # The model families are imported dynamically, so following import statements would miss them.
-TOKENIZING = Scope(("trainer/prepare/*.py", "trainer/models/families/*.py"))
+FAMILIES = ("trainer/models/families/*.py", "trainer/models/forward/families/*.py")
+INSPECTING = Scope(("trainer/training/inspection.py", *FAMILIES))
+TOKENIZING = Scope(("trainer/prepare/*.py", *FAMILIES))
 TRAINING = Scope(
     (*STAGING.entries, *TOKENIZING.entries, "trainer/training/rank.py", "trainer/runtime/launcher.py"),
     # These start a rank, set its environment variables and write its job.

@@ -1,12 +1,10 @@
-"""A stack is a locked set of the trainer's packages. Each runtime builds its venv or image from one."""
+"""A stack is a locked set of the trainer's packages. An image holds every stack, and a built venv holds one."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from core.architectures.table import stack_for
 from core.base.hashing import sha256_of_file
-from core.recipe.schema import ModelSection, StackName
+from core.recipe.schema import StackName
 from harness.host.paths import PINS
 
 OLDEST_DRIVER = 525
@@ -18,6 +16,8 @@ class Stack:
     name: StackName
     lock_name: str
     """The name of the lock file in pins/."""
+    venv_suffix: str = ""
+    """Where one installation has several stacks, this one's venv is named like the first one's, with this suffix."""
 
     @property
     def lock(self) -> Path:
@@ -27,11 +27,12 @@ class Stack:
     def lock_sha256(self) -> str:
         return sha256_of_file(self.lock)
 
+    @property
+    def python_in_image(self) -> str:
+        return f"/opt/venv{self.venv_suffix}/bin/python" if self.venv_suffix else "python"
 
-STACKS: dict[str, Stack] = {stack.name: stack for stack in (Stack("transformers-4.48", "runtime.txt"),)}
-DEFAULT_STACK = STACKS["transformers-4.48"]
-"""The stack for commands that have no model to choose one by, such as `doctor` and `image`."""
 
-
-def stack_of(settings: ModelSection, config: dict[str, Any]) -> Stack:
-    return STACKS[stack_for(settings, config)]
+DEFAULT_STACK = Stack("transformers-4.48", "runtime.txt")
+STACKS: dict[str, Stack] = {
+    stack.name: stack for stack in (DEFAULT_STACK, Stack("transformers-5", "transformers-5.txt", "-5"))
+}

@@ -4,25 +4,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.architectures.scorer_layouts import HEAD_FILE, WEIGHT_FILES, backbone_config
+from core.architectures.scorer_layouts import (
+    ADAPTER_CONFIG,
+    APPLIED,
+    HEAD_FILE,
+    PEFT_FILES,
+    VALUE_HEAD_FILES,
+    WEIGHT_FILES,
+    is_classifier,
+    is_scalar_model,
+)
+from core.architectures.stack_choice import stack_for, why_newer_stack
 from core.architectures.table import architecture_of
 from core.architectures.tiny import TINY_CONFIG
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
-from core.protocol.export import METADATA_FILE
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_MODEL, ModelSection
-from core.recipe.sources import is_local
+from core.recipe.sources import is_local, logical_name
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size
 from harness.host.input_files import InputFile
 from harness.host.pins import Manifest, find_manifest, hash_and_verify
+from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
+from harness.inputs.adapter import AdaptedPlace, adapter_config, base_of, is_adapter
 from harness.inputs.hub import open_hub_repo
 from harness.inputs.places import Place, open_folder
 from harness.receipts.statement import OUR_FIELD, Receipt
 
+ENCODER_VOCABULARY = ("spm.model", "sentencepiece.bpe.model", "vocab.txt")
 SETTINGS_FILES = (
+    *ENCODER_VOCABULARY,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -38,7 +52,7 @@ SETTINGS_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", *ENCODER_VOCABULARY)
 
 
 @dataclass(frozen=True)
@@ -49,13 +63,32 @@ class ModelFiles:
     config: dict[str, Any]
     parent: dict[str, str] | None = None
     """The Scorewright run that produced this model, if any."""
+    reads_value_head: bool = True
+    pins_only_base: bool = False
+    """Whether this is an adapter with no pin of its own, so that the manifest is its base model's."""
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the files show a score head. Safe RLHF-V's is among the weights, and is found when they load."""
+        has_file = any(name in self.place.names for name in self._head_names)
+        return has_file or is_classifier(self.config) or is_scalar_model(self.config)
+
+    @property
+    def _settings_names(self) -> tuple[str, ...]:
+        is_encoder = architecture_of(self.config, self.name).is_encoder
+        return tuple(name for name in SETTINGS_FILES if is_encoder or name not in ENCODER_VOCABULARY)
+
+    @property
+    def _head_names(self) -> tuple[str, ...]:
+        return HEAD_FILE, *(VALUE_HEAD_FILES if self.reads_value_head else ())
 
     def settings_files(self) -> dict[str, Path]:
         """Fetches the config, tokenizer and processor files, which are all that tokenizing needs."""
-        return {name: self.place.fetch(name) for name in SETTINGS_FILES if name in self.place.names}
+        return {name: self.place.fetch(name) for name in self._settings_names if name in self.place.names}
 
     def files(self) -> dict[str, Path]:
-        names = [name for name in (*SETTINGS_FILES, HEAD_FILE) if name in self.place.names]
+        wanted = *self._settings_names, *self._head_names, *(APPLIED + name for name in PEFT_FILES)
+        names = [name for name in wanted if name in self.place.names]
         files = {name: self.place.fetch(name) for name in sorted(names + self._weight_names())}
         if self.manifest is None and not any(name in files for name in VOCABULARY_FILES):
             raise BadInput(f"{self.name} has no tokenizer.", "Save the model's tokenizer or processor beside it.")
@@ -71,10 +104,13 @@ class ModelFiles:
             return hash_and_verify(files, {}, ())
         # A manifest from sha256sum may list files that no run reads, such as the README.
         expected = {
-            name: digest for name, digest in self.manifest.files.items() if name in (*files, *SETTINGS_FILES, HEAD_FILE)
+            name: digest
+            for name, digest in self.manifest.files.items()
+            if name in (*files, *self._settings_names, HEAD_FILE)
         }
-        weights = [name for name in files if name.endswith((".safetensors", ".bin"))]
-        return hash_and_verify(files, expected, files if self.manifest.complete else weights)
+        covered = [name for name in files if not self.pins_only_base or name in self.manifest.files]
+        weights = [name for name in covered if name.endswith((".safetensors", ".bin"))]
+        return hash_and_verify(files, expected, covered if self.manifest.complete else weights)
 
     def _weight_names(self) -> list[str]:
         first = next((name for name in WEIGHT_FILES if name in self.place.names), None)
@@ -94,7 +130,7 @@ class ModelFiles:
         return [first, *shards]
 
 
-def open_model(settings: ModelSection, reporter: Reporter) -> ModelFiles:
+def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | None = None) -> ModelFiles:
     """Opens a model by reading only its config, so an unsupported architecture is refused before weights download."""
     source = settings.source
     manifest = find_manifest("models", settings.pin, source, settings.revision)
@@ -119,15 +155,37 @@ def open_model(settings: ModelSection, reporter: Reporter) -> ModelFiles:
                 "receipt_sha256": sha256_of_file(folder / "receipt.json"),
             }
             manifest = manifest or Manifest(source=source, files=subjects)
+    pins_only_base = False
+    if is_adapter(place):
+        if adapted_by:
+            raise BadInput(
+                f"the base of {adapted_by} is another adapter, {source}.", "Name a whole model in model.base."
+            )
+        base = open_model(base_of(place, settings), reporter, adapted_by=source)
+        place, pins_only_base = AdaptedPlace(place, base.place), manifest is None
+        manifest = manifest or _manifest_of_base(place, base.manifest)
+    elif settings.base and ADAPTER_CONFIG not in place.names:
+        raise BadInput(f"model.base is set, and {source} is not a PEFT adapter.", "Set it to null.")
     if "config.json" not in place.names:
         raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
     config = read_json_object(place.fetch("config.json"))
-    architecture_of(backbone_config(config).get("model_type"), source)
+    architecture_of(config, source)
+    if ADAPTER_CONFIG in place.names and adapter_config(place, ADAPTER_CONFIG, source).get("task_type") == "SEQ_CLS":
+        config = config | {"architectures": ["PeftModelForSequenceClassification"], "auto_map": None}
     if config.get("quantization_config"):
         raise BadInput(
             f"{source} is quantized already.", "Use the original model, and quantize it with lora.quantize or --bits."
         )
-    return ModelFiles(source, place, manifest, config, parent)
+    return ModelFiles(source, place, manifest, config, parent, settings.value_head, pins_only_base)
+
+
+def _manifest_of_base(place: AdaptedPlace, pin: Manifest | None) -> Manifest | None:
+    """Returns the hashes that the base's files must have: those that our own adapter recorded, or else their pin's."""
+    files = pin.files if pin else {}
+    if METADATA_FILE in place.names:
+        files = files | ExportMetadata.read(place.fetch(METADATA_FILE)).base_model
+    files = {name: digest for name, digest in files.items() if place.is_from_base(name)}
+    return Manifest(source="the base model", files=files) if files else None
 
 
 def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
@@ -140,11 +198,19 @@ def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
     return dict(pin.facts["config"]) if pin and "config" in pin.facts else open_model(settings, reporter).config
 
 
+def choose_stack(settings: ModelSection, config: dict[str, Any], reporter: Reporter) -> Stack:
+    """Returns the model's stack, and says why if that is not the one that most models get."""
+    name, reason = stack_for(settings, config), why_newer_stack(config)
+    if reason and settings.stack == "auto":
+        reporter.note(f"Using the {name} stack, because {logical_name(settings.source)} {reason}.")
+    elif reason and name == DEFAULT_STACK.name:
+        reporter.note(f"warning: {logical_name(settings.source)} {reason}, and {name} may misread its RoPE settings.")
+    return STACKS[name]
+
+
 def model_folder(folder: Path) -> Path:
     """Returns the folder that holds the model: `folder` itself, or its model/ if it is a run folder."""
     run = RunFolder(folder)
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise BadInput(f"{folder} is an adapter, not a full model.", "Name the run, whose model/ has it merged in.")
     if (folder / "config.json").exists() or not (run.log.exists() or run.receipt.exists()):
         return folder
     if not run.model.is_dir():

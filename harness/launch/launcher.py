@@ -53,6 +53,10 @@ class Launcher:
             placement.runtime, placement.allow_unpinned, stack, gpus, owner.source, owner.reporter
         )
 
+    @property
+    def allows_unpinned(self) -> bool:
+        return self._placement.allow_unpinned
+
     def reserve(self, recipe: Recipe, memory_bytes: int) -> AbstractContextManager[Reservation]:
         """Holds the recipe's number of idle GPUs, each with at least this much memory."""
         return reserve(

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from core.recipe.sources import is_local, sources_of
@@ -20,6 +21,8 @@ def check_inputs(
     roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
     local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
     files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
+    has_adapter = f"base-model/{ADAPTER_CONFIG}" in receipt.inputs
+    sources_are_remembered = all(sources.get(key) == local.sources.get(key) for key in ("model.source", "model.base"))
     named: Expected = {}
     remembered: Expected = {}
     guessed: Expected = {}
@@ -35,6 +38,11 @@ def check_inputs(
             )
             continue
         path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
+        if key == "model.source" and has_adapter and root and (root / ADAPTER_CONFIG).exists():
+            path = root / within  # a bundle has the adapter and its base in one folder
+        elif key == "model.source" and has_adapter and not (sources_are_remembered and name in local.files):
+            found.unchecked[name] = "of an adapter or its base that has moved; `replay` checks it"
+            continue
         if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
             path = Path(source or "")  # it may have been renamed
         if key in moved and not within.startswith("elsewhere/"):

@@ -22,7 +22,11 @@ Sources = dict[str, str | None]
 def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
     """Splits overrides into the new locations of moved inputs, and all the others."""
     parts = (override.partition("=") for override in overrides)
-    moved: Sources = {key: anchor_source(key, value, Path.cwd()) for key, _, value in parts if key in MOVABLE and value}
+    moved: Sources = {
+        key: anchor_source(key, value, Path.cwd())
+        for key, _, value in parts
+        if key in (*MOVABLE, "model.base") and value
+    }
     return moved, [override for override in overrides if override.partition("=")[0] not in moved]
 
 

@@ -159,6 +159,8 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     """The run whose model this one started from."""
     recipe_from: OmittedIfNone[dict[str, str]] = None
     """The run whose receipt gave this one its recipe."""
+    shares_prefix: OmittedIfNone[bool] = None
+    """Whether sharing passed its check for this model. Older receipts lack it, and all their runs shared."""
     data: dict[str, Any] | None = None
     metrics: dict[str, Any] | None = None
     attempts: list[Attempt] = Field(alias="legs")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.documents import FORMAT_VERSION, Document, write_atomically
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
@@ -16,7 +17,8 @@ class LocalPaths(Document):
 
     sources: dict[str, str | None]
     files: dict[str, str] = {}
-    """The local paths of the images that the receipt lists under elsewhere/, by their names in the receipt."""
+    """By their names in the receipt, the inputs that are not under their source: the images that it lists under
+    elsewhere/, and the files of an adapter and its base."""
 
 
 def recipe_text(recipe: Recipe, only_keys: Container[str] | None = None) -> str:
@@ -30,5 +32,10 @@ def recipe_text(recipe: Recipe, only_keys: Container[str] | None = None) -> str:
 
 def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
     write_atomically(run.recipe, recipe_text(published))
-    files = {name: str(path) for name, path in inputs.items() if name.split("/")[2:3] == ["elsewhere"]}
+    has_adapter = f"base-model/{ADAPTER_CONFIG}" in inputs
+    files = {
+        name: str(path)
+        for name, path in inputs.items()
+        if name.split("/")[2:3] == ["elsewhere"] or (has_adapter and name.startswith("base-model/"))
+    }
     LocalPaths(sources=sources_of(local), files=files).write(run.local)

@@ -8,7 +8,7 @@ from typing import Literal
 from core.protocol.run_folder import RunFolder
 from harness.host.stacks import Stack
 
-Stage = Literal["probe", "prepare", "rehearse", "train", "score"]
+Stage = Literal["probe", "inspect", "prepare", "rehearse", "train", "score"]
 NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_", "NCCL_IB_", "NCCL_NET")
 GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
 
@@ -48,6 +48,7 @@ class Launch:
             "PYTHONPATH": str(source),
             "PYTHONSAFEPATH": "1",
             "HF_HUB_OFFLINE": "1",
+            "USE_HUB_KERNELS": "0",  # transformers 5 could otherwise load code from the hub
             "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids),

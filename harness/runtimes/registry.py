@@ -79,16 +79,16 @@ def preview_runtime(
         return f"unavailable: {error.problem}"
 
 
-def image_runtime(choice: RuntimeChoice, stack: Stack) -> ImageRuntime:
+def image_runtime(choice: RuntimeChoice) -> ImageRuntime:
     """Returns a runtime that has images, or raises if this host cannot use it. It builds nothing."""
-    (runtime,) = (each for each in all_runtimes(stack) if isinstance(each, ImageRuntime) and each.name == choice)
+    (runtime,) = (each for each in all_runtimes() if isinstance(each, ImageRuntime) and each.name == choice)
     runtime.check_available(None, is_automatic=False)
     return runtime
 
 
-def build_image(choice: ImageChoice, stack: Stack, gpus: GpuHost, source: StagedSource, reporter: Reporter) -> str:
+def build_image(choice: ImageChoice, gpus: GpuHost, source: StagedSource, reporter: Reporter) -> str:
     """Builds the image for `scorewright image`, even if the driver is unsupported, and returns its tag or path."""
-    runtime = image_runtime(choice, stack)
+    runtime = image_runtime(choice)
     if refusal := runtime.driver_refusal(gpus):
         reporter.note(f"warning: {refusal.problem} {refusal.hint}")
     runtime.build(source, None, reporter)

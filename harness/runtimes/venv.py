@@ -17,6 +17,7 @@ from harness.console.units import byte_size
 from harness.host.machine import free_disk
 from harness.host.paths import cache_folder
 from harness.host.source import StagedSource
+from harness.host.stacks import STACKS
 from harness.runtimes.base import RUNTIME_BYTES, Finding, GpuHost, Runtime, Wait
 from harness.runtimes.launch import Launch
 from harness.runtimes.venv_builder import ensure_python, find_python
@@ -37,6 +38,12 @@ class VenvRuntime(Runtime):
             detail = f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free"
             hint = f"The first venv run builds it, in up to {byte_size(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
             yield Finding("venv", "note", detail, hint)
+        for stack in (each for each in STACKS.values() if each != self.stack):
+            if python := find_python(stack.lock):
+                yield Finding(f"venv{stack.venv_suffix}", "ok", f"{python} has the {stack.name} stack")
+            else:
+                hint = f"The first venv run on {stack.name} builds it."
+                yield Finding(f"venv{stack.venv_suffix}", "note", "not built yet", hint)
 
     def preview(self, has_network: bool) -> str:
         return f"venv, {find_python(self.stack.lock) or 'which the first run builds'}"

@@ -13,6 +13,7 @@ from core.base.hashing import sha256_of_file
 from core.base.package_versions import differences, locked_versions
 from harness.console.reporter import Reporter
 from harness.host.paths import cache_folder
+from harness.host.stacks import STACKS
 
 OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 HOST_LOCK = "host.txt"
@@ -28,6 +29,10 @@ def find_python(lock: Path, version: str = OUR_PYTHON) -> Path | None:
     """Returns an interpreter that has the locked packages, or None if one has yet to be built."""
     if version == OUR_PYTHON and not differences(lock):
         return Path(sys.executable)
+    # The image, where Compose runs the harness, and `make test` put the other stacks' venvs beside this one.
+    for venv in (Path(sys.prefix + stack.venv_suffix) for stack in STACKS.values() if stack.venv_suffix):
+        if venv.is_dir() and not differences(lock, venv / "lib" / f"python{version}" / "site-packages"):
+            return venv / "bin" / "python"
     python = built_environment(lock, version) / "bin" / "python"
     return python if (built_environment(lock, version) / "ready").exists() and python.exists() else None
 

@@ -6,7 +6,17 @@ from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 
-KEYS = ("data.columns", "data.max_length", "compute.threads", "compute.micro_batch_tokens", "compute.hang_minutes")
+KEYS = (
+    "data.columns",
+    "data.max_length",
+    "compute.threads",
+    "compute.micro_batch_tokens",
+    "compute.hang_minutes",
+    "model.stack",
+    "model.base",
+    "model.template_date",
+    "model.max_image_tokens",
+)
 
 
 def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tuple[list[str], Recipe]:

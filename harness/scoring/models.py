@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.architectures.scorer_layouts import backbone_config, is_classifier, is_scalar_model
-from core.architectures.table import is_multimodal
+from core.architectures.scorer_layouts import backbone_config
+from core.architectures.table import is_multimodal, needs_remote_code
 from core.base.errors import BadInput
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.export import METADATA_FILE, ExportMetadata
@@ -43,10 +43,10 @@ class Ensemble:
 
 
 def open_ensemble(
-    names: list[str], kind: str | None, rule: EnsembleRule, normalizes: bool, reporter: Reporter
+    names: list[str], kind: str | None, rule: EnsembleRule, normalizes: bool, base: str | None, reporter: Reporter
 ) -> Ensemble:
     """Opens and verifies the models. `kind` is for third-party ones, which do not record whether they are rm or cm."""
-    scorers = [_open_scorer(each, reporter) for name in names for each in _members_of(name)]
+    scorers = [_open_scorer(each, base, reporter) for name in names for each in _members_of(name)]
     kinds = {scorer.metadata.kind for scorer in scorers if scorer.metadata} | ({kind} if kind else set())
     if len(kinds) > 1:
         named = ", ".join(f"{each.name} is {each.metadata.kind}" for each in scorers if each.metadata)
@@ -64,15 +64,16 @@ def _members_of(name: str) -> list[str]:
     return [str(path.parent) for path in seeds] or [name]
 
 
-def _open_scorer(name: str, reporter: Reporter) -> ScorerFiles:
+def _open_scorer(name: str, base: str | None, reporter: Reporter) -> ScorerFiles:
     source = anchor_source("model.source", name, Path.cwd())
     if not Path(source).is_dir() and (is_local(source) or "/" not in source):
         raise BadInput(f"there is no folder {name}.", "Name a run folder, a model folder or a hub id.")
-    model = open_model(ModelSection(source=source), reporter)
-    has_head = is_classifier(model.config) or is_scalar_model(model.config) or is_multimodal(model.config)
+    model = open_model(ModelSection(source=source, base=base), reporter)
     no_head = BadInput(f"{name} has no score head, so it cannot score.", "Train a scorer with `scorewright train rm`.")
-    if not has_head:
-        raise no_head
+    if not (model.has_head or is_multimodal(model.config)):
+        own_class = next(iter(model.config.get("architectures") or ()), "")
+        is_custom = model.config.get("auto_map") and not str(own_class).endswith(("ForCausalLM", "LMHeadModel"))
+        raise needs_remote_code(name, f"the class {own_class}") if is_custom else no_head
     files, metadata = model.verified_files(QuietReporter() if is_local(source) else reporter), None
     for file in (each for each in files if each.name == METADATA_FILE):
         with guard_of([file]):

@@ -5,16 +5,18 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
-from core.architectures.shape import shape_of
 from core.data.rows import Sample, read_samples
 from core.protocol.ensembles import EnsembleRule
+from core.protocol.inspection import ModelFacts
 from core.protocol.job import Job, Scoring, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Scored
 from core.recipe.schema import Recipe
 from harness.console.units import plural
+from harness.estimates.model_facts import model_facts, note_facts
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
 from harness.host.input_files import InputFile, in_folder
-from harness.host.stacks import stack_of
+from harness.host.stacks import STACKS
+from harness.inputs.model import choose_stack
 from harness.launch.launcher import Launcher
 from harness.launch.options import DeviceOptions
 from harness.launch.placement import gpu_host_for, note_slow_bf16, place
@@ -39,7 +41,9 @@ class Scorers:
         rule = EnsembleRule(
             method=options.ensemble or "mean", uncertainty_weight=options.uncertainty_weight, seed=options.seed
         )
-        self.ensembles.append(open_ensemble(names, kind, rule, options.normalize, self.session.reporter))
+        self.ensembles.append(
+            open_ensemble(names, kind, rule, options.normalize, self.recipe.model.base, self.session.reporter)
+        )
         return len(self.ensembles) - 1
 
     @property
@@ -52,8 +56,24 @@ class Scorers:
 
     @cached_property
     def launcher(self) -> Launcher:
-        (stack,) = {stack_of(self.recipe.model, scorer.config) for scorer in self.members}
+        """All the models run on one stack. If any needs the newer one, they all get it, since it has every type."""
+        reporter, settings = self.session.reporter, self.recipe.model
+        stacks = {
+            each.name: choose_stack(settings.model_copy(update={"source": each.name}), each.config, reporter)
+            for each in self.members
+        }
+        stack = max(stacks.values(), key=list(STACKS.values()).index)
+        if others := [name for name, own in stacks.items() if own != stack]:
+            reporter.note(f"The models share one stack, so it also runs {', '.join(others)}.")
         return self.session.launcher(self._placement, stack, gpu_host_for(self.recipe))
+
+    def _facts_of(self, scorer: ScorerFiles) -> ModelFacts:
+        recipe, session = self.recipe.changed("model", source=scorer.name), self.session
+        facts = model_facts(
+            "rm", recipe, scorer.config, self.launcher.runtime.stack, lambda: self.launcher, session.cache
+        )
+        note_facts(facts, scorer.name, session.reporter)
+        return facts
 
     def score(self, staged: Path, rows: int) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         """Yields each staged row with its scores, by ensemble and then by member."""
@@ -74,8 +94,13 @@ class Scorers:
             "train", precision=options.precision or (trained_in if self.recipe.compute.gpus else "fp32")
         )
         note_slow_bf16(recipe, "--precision fp32", reporter)
+        facts = list(map(self._facts_of, scorers))
+        members = (member for ensemble in self.ensembles for member in ensemble.members)
         scoring = Scoring(
-            members=[member for ensemble in self.ensembles for member in ensemble.members],
+            members=[
+                member.model_copy(update={"computation": own.computation})
+                for member, own in zip(members, facts, strict=True)
+            ],
             ensemble=self.ensembles[0].rule,
             bits=int(options.bits) if options.bits else None,
             max_length=recipe.data.max_length,
@@ -84,7 +109,7 @@ class Scorers:
             serving=serving,
         )
         size = int(options.bits) / 8 if options.bits else weight_size(recipe)
-        weights = [size * (shape.trainable + shape.frozen) for shape in (shape_of(each.config) for each in scorers)]
+        weights = [size * (each.shape.trainable + each.shape.frozen) for each in facts]
         needed = int(CUDA_AND_NCCL_BYTES + (sum(weights) if serving else max(weights)))
         with launcher.reserve(recipe, needed) as devices:
             files: dict[str, Path | InputFile] = {**inputs}

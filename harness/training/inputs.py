@@ -29,13 +29,6 @@ from harness.training.resume.checks import check_environment, check_inputs, chec
 
 
 @dataclass(frozen=True)
-class Gathered:
-    data: GatheredData
-    model_files: list[InputFile]
-    """Empty for tiny-llava, which the prepare stage builds."""
-
-
-@dataclass(frozen=True)
 class RunInputs:
     data: GatheredData
     model_files: list[InputFile]
@@ -54,11 +47,15 @@ class RunInputs:
         return {f"data/{STORE_NAME}": self.data.folder / STORE_NAME, **hashed}
 
 
-def gather_inputs(
+def open_base_model(journal: Journal, reporter: Reporter) -> ModelFiles | None:
+    """Returns None for tiny-llava, which the prepare stage builds."""
+    return None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
+
+
+def gather_training_data(
     request: Request, journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter
-) -> Gathered:
-    """Fetches and verifies the data, then the model, so bad data fails before weights download. Needs no runtime."""
-    model = None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
+) -> GatheredData:
+    """Fetches, verifies and stages the data. It needs no runtime."""
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
     earlier = request.replay or request.origin
     recorded = RecordedData.of(journal.expected, earlier.moved_images if earlier else {})
@@ -70,18 +67,23 @@ def gather_inputs(
     refuse_unusable_data(data.staged, None, journal.recipe)
     journal.recipe = journal.recipe.changed("data", revision=data.revision)
     journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
-    return Gathered(data, _verify_model(journal, model, reporter) if model else [])
+    return data
 
 
 def prepare_inputs(
-    request: Request, journal: Journal, gathered: Gathered, launcher: Launcher, cache: Cache
+    request: Request,
+    journal: Journal,
+    data: GatheredData,
+    model_files: list[InputFile],
+    launcher: Launcher,
+    cache: Cache,
 ) -> RunInputs:
-    reporter, staged, model_files = launcher.owner.reporter, gathered.data.staged, gathered.model_files
+    reporter, staged = launcher.owner.reporter, data.staged
     job = make_job(request, journal, model_files)
     software = launcher.probe_software(job)
     journal.note_software(software)
     check_environment(journal, request.allow_changed_environment)
-    tokens = prepare(launcher, job, gathered.data, model_files, cache, software)
+    tokens = prepare(launcher, job, data, model_files, cache, software)
     preparation, record = tokens.preparation, journal.receipt.record
     refuse_unusable_data(staged, preparation, journal.recipe)
     record.data = describe_data(staged, preparation, journal.recipe)
@@ -90,8 +92,8 @@ def prepare_inputs(
     report_rows(staged, preparation, journal.recipe, reporter)
     if job.builds_model:
         built = journal.recipe.model.model_copy(update={"source": str(tokens.folder / BUILT_MODEL)})
-        model_files = _verify_model(journal, open_model(built, reporter), reporter)
-    return RunInputs(gathered.data, model_files, tokens)
+        model_files = verify_model(journal, open_model(built, reporter), reporter)
+    return RunInputs(data, model_files, tokens)
 
 
 def make_job(
@@ -107,11 +109,12 @@ def make_job(
         builds_model=journal.recipe.model.source == TINY_MODEL,
         start_step=checkpoint.step if checkpoint else 0,
         checkpoint_hashes=checkpoint.hashes if checkpoint else {},
+        computation=journal.computation,
         replay=request.replay.plan if request.replay else None,
     )
 
 
-def _verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> list[InputFile]:
+def verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> list[InputFile]:
     files = model.verified_files(reporter)
     reporter.note(f"Model: {plural(len(files), 'file')}, {describe_pins(files)}")
     journal.add_inputs("base-model", files)

@@ -9,6 +9,7 @@ from core import __version__
 from core.base.documents import write_atomically
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.events import Status
+from core.protocol.inspection import Computation
 from core.protocol.observations import InstalledSoftware, Observation
 from core.protocol.run_folder import RunFolder
 from core.recipe.sources import sources_of, with_logical_names, with_sources
@@ -76,6 +77,7 @@ class Journal:
             node_count=request.cluster.nodes,
             nodes=[self.node],
         )
+        self.computation: Computation | None = None
         self.has_begun = self.has_launched = False
 
     @property
@@ -114,6 +116,9 @@ class Journal:
     def note_stack(self, stack: Stack) -> None:
         self.recipe = self.recipe.changed("model", stack=stack.name)
         self.attempt.source.lock_sha256 = stack.lock_sha256
+
+    def note_computation(self, computation: Computation) -> None:
+        self.computation, self.receipt.record.shares_prefix = computation, computation.shares_prefix
 
     def note_runtime(self, launcher: Launcher, allow_unpinned: bool) -> None:
         runtime, reason = launcher.runtime, launcher.fallback_reason

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from core.architectures.scorer_layouts import is_classifier, is_scalar_model
+from core.architectures.table import architecture_of, is_multimodal
 from core.base.errors import BadInput
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS
@@ -36,6 +37,10 @@ def check_signing_and_wandb(request: Request, run: RunFolder) -> None:
 
 def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
     source = request.recipe.model.source
+    if request.kind in POLICIES and architecture_of(config, source).is_encoder:
+        raise BadInput(f"{source} is an encoder, which cannot generate.", "It can be trained as an rm or a cm.")
+    if request.recipe.model.max_image_tokens and not is_multimodal(config):
+        raise BadInput(f"model.max_image_tokens is set, and {source} takes no images.", "Set it to null.")
     if is_scalar_model(config):
         raise BadInput(f"{source} is a ScalarModel, whose head has a bias.", "It can score, and cannot be trained.")
     if request.kind in POLICIES and is_classifier(config):

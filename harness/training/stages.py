@@ -1,21 +1,24 @@
 """A run's stages, in order. No GPU is held until every check that needs none has passed."""
 
+import functools
 from typing import Any
 
+from core.architectures.shape import Shape
 from core.data.rows import SPLITS
+from core.protocol.inspection import ModelFacts
 from core.recipe.sources import with_logical_names
 from harness.console.reporter import Reporter
 from harness.console.units import plural
 from harness.estimates.fit import refuse_what_cannot_fit
+from harness.estimates.model_facts import model_facts, needs_inspection, note_facts
 from harness.estimates.needs import Workload
 from harness.host.cache import Cache
-from harness.host.stacks import stack_of
-from harness.inputs.model import config_of
+from harness.inputs.model import choose_stack, config_of
 from harness.launch.launcher import Launcher, Owner
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
 from harness.receipts.metrics import count_steps
-from harness.training.inputs import RunInputs, gather_inputs, prepare_inputs
+from harness.training.inputs import RunInputs, gather_training_data, open_base_model, prepare_inputs, verify_model
 from harness.training.journal import Journal
 from harness.training.preflight import refuse_wrong_base
 from harness.training.resume.checks import note_what_may_change_bits
@@ -27,14 +30,30 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     run, reporter = owner.run, owner.reporter
     config = config_of(journal.recipe.model, reporter)
     refuse_wrong_base(request, config)
-    stack = stack_of(journal.recipe.model, config)
+    stack = choose_stack(journal.recipe.model, config, reporter)
     journal.note_stack(stack)
-    refuse_what_cannot_fit(request, config, Workload.smallest(), run.root)
-    gathered = gather_inputs(request, journal, config, cache, reporter)
 
-    launcher = Launcher(owner, request.placement, stack, gpu_host_for(request.recipe))
+    @functools.cache
+    def open_launcher() -> Launcher:
+        return Launcher(owner, request.placement, stack, gpu_host_for(request.recipe))
+
+    def check_model() -> ModelFacts:
+        facts = model_facts(request.kind, journal.recipe, config, stack, open_launcher, cache)
+        refuse_what_cannot_fit(request, facts.shape, Workload.smallest(), run.root)
+        return facts
+
+    # The cheapest checks come first. Inspecting needs a runtime, which may take minutes to build.
+    early = None if needs_inspection(stack) else check_model()
+    model = open_base_model(journal, reporter)
+    data = gather_training_data(request, journal, config, cache, reporter)
+    facts = early or check_model()
+    journal.note_computation(facts.computation)
+    note_facts(facts, "The model", reporter, is_training=True)
+    model_files = verify_model(journal, model, reporter) if model else []
+
+    launcher = open_launcher()
     journal.note_runtime(launcher, request.placement.allow_unpinned)
-    inputs = prepare_inputs(request, journal, gathered, launcher, cache)
+    inputs = prepare_inputs(request, journal, data, model_files, launcher, cache)
     checkpoint = request.replay.checkpoint if request.replay else None
     if request.resumes:
         checkpoint = newest_intact_checkpoint(run, journal.receipt.invocation, reporter)
@@ -46,7 +65,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         journal.attempt.start_step = journal.steps_planned
         journal.begin()
         return
-    gpu_bytes = _fit(request, journal, config, inputs, start_step, reporter)
+    gpu_bytes = _fit(request, journal, facts.shape, inputs, start_step, reporter)
 
     with launcher.reserve(request.recipe, gpu_bytes) as devices:
         hardware = {"gpus": [gpu.name for gpu in devices.gpus], "driver": devices.driver}
@@ -60,11 +79,11 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
 
 
 def _fit(
-    request: Request, journal: Journal, config: dict[str, Any], inputs: RunInputs, start_step: int, reporter: Reporter
+    request: Request, journal: Journal, shape: Shape, inputs: RunInputs, start_step: int, reporter: Reporter
 ) -> int:
     """Resolves `compute.recompute_layers` for the real rows, and returns the memory that each GPU must have."""
     workload = Workload.of_preparation(inputs.tokens.preparation)
-    layers, gpu_bytes = refuse_what_cannot_fit(request, config, workload, journal.run.root, start_step)
+    layers, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
     if layers != journal.recipe.compute.recomputed:
         reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
     journal.recipe = journal.recipe.changed("compute", recompute_layers=layers)

@@ -81,7 +81,8 @@ def _be_a_rank(folder):
     def micro_batch(*arguments):
         """It runs in another thread, where the mode is not active."""
         batch = make_batch(*arguments)
-        tensors.count(batch.pack.pixels)
+        for image in (image for row in batch.pack.images for image in row):
+            tensors.count(image.values)
         return batch
 
     Loader.micro_batch = micro_batch

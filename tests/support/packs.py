@@ -40,5 +40,5 @@ def packed(pretrained, rows, with_targets=False):
         for response, tokens in zip(responses if with_targets else (), sequences[-1], strict=False):
             turns = exchange(prompt, response, len(own))
             targets.append(pretrained.chat.targets(turns[:1], turns[1:], sizes, tokens))
-    pixels = pretrained.pixels([image for own in images for image in own])
+    pixels = list(map(pretrained.pixels, images))
     return pack_rows(sequences, pretrained.chat.image_token_id, pixels, targets)

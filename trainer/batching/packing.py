@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 
@@ -15,6 +16,22 @@ class RowLengths:
 
     prefix: int
     suffixes: tuple[int, ...]
+    image_spans: tuple[Span, ...] = ()
+    """Where each run of image tokens starts and ends. They are all in the prefix."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + sum(self.suffixes)
+
+
+@dataclass(frozen=True)
+class ImagePixels:
+    """One image, as its model's processor prepares it."""
+
+    values: torch.Tensor
+    """Its tiles or patches, along the first dimension."""
+    size: tuple[int, int] = (0, 0)
+    """Its height and width, for a model that needs them, in that model's unit."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +43,8 @@ class Pack:
     last_tokens: torch.Tensor
     """The index of each sequence's last token, row by row."""
     image_slots: torch.Tensor
-    pixels: torch.Tensor | None
+    images: tuple[tuple[ImagePixels, ...], ...]
+    """Row by row."""
     predictors: torch.Tensor
     """For a policy: the index of the token before each predicted token, sequence by sequence."""
     predicted: torch.Tensor
@@ -36,10 +54,12 @@ class Pack:
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **{name: _send(value, device) for name, value in tensors.items()})  # type: ignore[arg-type]
+        images = tuple(tuple(replace(each, values=send(each.values, device)) for each in row) for row in self.images)
+        sent = {name: send(value, device) for name, value in tensors.items()}
+        return replace(self, images=images, **sent)  # type: ignore[arg-type]
 
 
-def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copies a tensor to the device. Pinning it lets the copy start without waiting for the GPU's previous pass."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -47,10 +67,13 @@ def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def pack_rows(
     rows: Sequence[Sequence[Sequence[int]]],
     image_token_id: int | None = None,
-    pixels: torch.Tensor | None = None,
+    images: Sequence[Sequence[ImagePixels]] = (),
     targets: Sequence[Sequence[Span]] = (),
 ) -> Pack:
-    """Packs rows of token sequences. `targets` is empty, or has the spans to predict for each sequence, in order."""
+    """Packs rows of token sequences.
+
+    `images` is empty, or has each row's. `targets` is empty, or has the spans to predict for each sequence, in order.
+    """
     token_ids: list[int] = []
     positions: list[int] = []
     last_tokens: list[int] = []
@@ -69,7 +92,8 @@ def pack_rows(
             token_ids += sequence[prefix:]
             positions += range(prefix, len(sequence))
             last_tokens.append(len(token_ids) - 1)
-        lengths.append(RowLengths(prefix, tuple(len(sequence) - prefix for sequence in sequences)))
+        suffixes = tuple(len(sequence) - prefix for sequence in sequences)
+        lengths.append(RowLengths(prefix, suffixes, _runs_of(image_token_id, sequences[0])))
     slots = [index for index, token in enumerate(token_ids) if token == image_token_id]
     return Pack(
         token_ids=torch.tensor(token_ids),
@@ -77,12 +101,21 @@ def pack_rows(
         rows=tuple(lengths),
         last_tokens=torch.tensor(last_tokens),
         image_slots=torch.tensor(slots, dtype=torch.long),
-        pixels=pixels,
+        images=tuple(map(tuple, images or [()] * len(rows))),
         predictors=torch.tensor(predictors, dtype=torch.long),
         predicted=torch.tensor(predicted, dtype=torch.long),
         predicted_counts=tuple(sum(end - start for start, end in spans) for spans in targets),
         sequences=len(last_tokens),
     )
+
+
+def _runs_of(token: int | None, sequence: Sequence[int]) -> tuple[Span, ...]:
+    runs, start = [], 0
+    for each, run in groupby(sequence if token in sequence else ()):
+        end = start + len(list(run))
+        runs += [(start, end)] if each == token else []
+        start = end
+    return tuple(runs)
 
 
 def idle_pack() -> Pack:

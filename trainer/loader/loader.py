@@ -46,10 +46,11 @@ class Loader:
         rows = Rows(split, indices, [example.labels for example in examples])
         if not examples:
             return MicroBatch(rows, idle_pack())
-        images = [load_image(self._image_store, image) for example in examples for image in example.images]
+        pixels = self._pretrained.pixels
+        images = [pixels([load_image(self._image_store, each) for each in example.images]) for example in examples]
         sequences = [example.sequences for example in examples]
         targets = [spans for example in examples for spans in example.targets]
-        pack = pack_rows(sequences, self._pretrained.chat.image_token_id, self._pretrained.pixels(images), targets)
+        pack = pack_rows(sequences, self._pretrained.chat.image_token_id, images, targets)
         return MicroBatch(rows, pack)
 
     def _rows(self, split: Split, indices: Sequence[int]) -> Rows:

@@ -1,6 +1,6 @@
 """Causal attention over a pack: each suffix attends only to its row's prefix and to itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
@@ -19,37 +19,63 @@ def packed_attention(
 ) -> torch.Tensor:
     """Computes attention, from inputs of (tokens, heads, head size) to an output of (queries, heads * head size).
 
-    The prefix and the first suffix are contiguous, so they need one plain causal call. Each other suffix uses a
-    lower-right causal bias, which on CUDA runs in the fused kernels without building a mask. With `only_last`, `query`
-    holds only each sequence's last token.
+    With `only_last`, `query` holds only each sequence's last token.
+    """
+    pieces = sequence_pieces(query, key, value, rows, only_last)
+    return torch.cat([causal_attention(queries, keys, values, dropout) for _, queries, keys, values in pieces]).flatten(
+        1
+    )
+
+
+def sequence_pieces(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: Sequence[RowLengths], only_last: bool = False
+) -> Iterator[tuple[RowLengths, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Yields each sequence's row, the queries that are its own, and all its keys and values.
+
+    The prefix and the first suffix are contiguous, so the first sequence's queries include the prefix's.
     """
     lengths = [length for row in rows for length in (row.prefix + row.suffixes[0], *row.suffixes[1:])]
     # One split, not many slices: the gradient of each slice would be as large as the whole pack.
     pieces = zip(query.split(1 if only_last else lengths), key.split(lengths), value.split(lengths), strict=True)
-    outputs = []
     for row in rows:
         first_query, first_key, first_value = next(pieces)
-        outputs.append(_causal(first_query, first_key, first_value, dropout))
+        yield row, first_query, first_key, first_value
         for _ in row.suffixes[1:]:
             suffix_query, suffix_key, suffix_value = next(pieces)
             keys = torch.cat([first_key[: row.prefix], suffix_key])
             values = torch.cat([first_value[: row.prefix], suffix_value])
-            outputs.append(_causal(suffix_query, keys, values, dropout))
-    return torch.cat(outputs).flatten(1)
+            yield row, suffix_query, keys, values
 
 
-def _causal(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float) -> torch.Tensor:
+def causal_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None = None
+) -> torch.Tensor:
+    """The queries are those of the last tokens. On CUDA, that bias runs in the fused kernels without a mask."""
     is_square = len(query) == len(key)
     bias = None if is_square or len(query) == 1 else causal_lower_right(len(query), len(key))
+    return fused_attention(query, key, value, bias, dropout, scale, is_square)
+
+
+def fused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    scale: float | None,
+    is_causal: bool = False,
+) -> torch.Tensor:
     if query.is_cuda:  # only one fused CUDA kernel supports grouped-query attention, and not in fp32
-        key, value = (_one_per_query_head(each, query.shape[1]) for each in (key, value))
+        key, value = (one_per_query_head(each, query.shape[1]) for each in (key, value))
     is_grouped = key.shape[1] != query.shape[1]
     query, key, value = (each.unsqueeze(0).transpose(1, 2) for each in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, bias, dropout, is_square, enable_gqa=is_grouped)
+    output = scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
+    )
     return output.transpose(1, 2).squeeze(0)
 
 
-def _one_per_query_head(states: torch.Tensor, heads: int) -> torch.Tensor:
+def one_per_query_head(states: torch.Tensor, heads: int) -> torch.Tensor:
     tokens, kv_heads, size = states.shape
     if kv_heads == heads:
         return states

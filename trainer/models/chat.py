@@ -1,5 +1,6 @@
 """Turns a conversation into tokens, and finds the tokens that a policy learns to predict."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,13 +23,31 @@ class Chat:
     tokenizer: ConversationTokenizer
     render: Callable[[Turns, Sizes], str]
     """Applies the chat template. The text includes the special tokens."""
+    embedding_rows: int
     image_token_id: int | None = None
     template_writes_bos: bool = True
     """If it does not, BOS is prepended as a token. As text, it would change how the first word is split."""
     ends_with_eos: bool = False
     """Whether EOS is appended to the template's text, because the template has no end-of-turn token."""
+    date: str | None = None
+    """What the template writes as today's date, if it writes one."""
+    may_rewrite_turns: bool = False
+    """Whether a turn may be rendered differently once others follow it, as Qwen3 drops its reasoning block."""
+    segment_separator: int | None = None
+    """For an encoder that tells a pair's two texts apart: the token that ends the first."""
 
     def tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
+        tokens = self._tokens(turns, image_sizes)
+        if (largest := max(tokens, default=0)) >= self.embedding_rows:
+            raise RowProblem(
+                None,
+                f"the token {self.tokenizer.decode([largest])} has the id {largest:,}, and the model's embedding has "
+                f"only {self.embedding_rows:,} rows for the tokenizer's {self.tokenizer.size:,} tokens. "
+                "Resize the embedding, or use the model's own tokenizer.",
+            )
+        return tokens
+
+    def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
         tokenizer, first = self.tokenizer, turns[0]
         if first.role == "text":
             return [*tokenizer.first_tokens, *tokenizer.encode(tokenizer.escape(first.text) + tokenizer.eos)]
@@ -47,10 +66,26 @@ class Chat:
                 opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
                 # A space before the first word belongs to that word's token.
                 start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
-                if index < len(response) - 1:
+                if index < len(response) - 1 and self.may_rewrite_turns:
+                    start, end = self._earlier_turn(before, turn, response[index + 1 :], image_sizes, tokens)
+                elif index < len(response) - 1:
                     end = common_length(tokens, self._encode(self._render_escaped((*before, turn), image_sizes)))
                 spans += [(max(1, start), end)] if max(1, start) < end else []
         return spans
+
+    def _earlier_turn(self, before: Turns, turn: Turn, after: Turns, image_sizes: Sizes, tokens: list[int]) -> Span:
+        """Finds an assistant turn, with its closing tokens, by replacing it within the whole conversation."""
+        marked = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,)), *after), image_sizes)
+        opening, _, rest = marked.partition(PLACEHOLDER)
+        closing = os.path.commonprefix([rest, self.frame[1]])  # noqa: RUF071 - they are texts, not paths
+        through = self._render_escaped((*before, turn, *after), image_sizes).removesuffix(rest) + closing
+        start, end = (common_length(tokens, self._encode(text)) for text in (opening.rstrip(" "), through))
+        return start, end
+
+    @property
+    def turn_end(self) -> int | None:
+        """The token with which the template closes an assistant's turn, if it has one."""
+        return next(iter(self.tokenizer.added_tokens_in(self.frame[1])), None)
 
     @cached_property
     def frame(self) -> tuple[str, str]:
@@ -93,3 +128,14 @@ class Chat:
         if any(turn.role == "system" and turn.text.strip() not in text for turn in turns):
             raise RowProblem(None, "the model's chat template would leave its system prompt out.")
         return text
+
+
+class PairChat(Chat):
+    """An encoder's input: the prompt and the response as a pair of texts, the way cross-encoders are trained."""
+
+    def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
+        *prompt, response = turns
+        if len(prompt) > 1:
+            history = "\n\n".join(f"{turn.role.capitalize()}: {turn.text}" for turn in prompt)
+            return self.tokenizer.encode_whole(history, response.text)
+        return self.tokenizer.encode_whole(*(turn.text for turn in turns))

@@ -39,13 +39,12 @@ class Decoder(nn.Module, ABC):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.recompute_layers = 0
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         embeddings: torch.Tensor = self.model.get_input_embeddings()(token_ids)
         return embeddings
 
-    def forward(self, embeddings: torch.Tensor, pack: Pack, only_last: bool) -> torch.Tensor:
+    def forward(self, embeddings: torch.Tensor, pack: Pack, only_last: bool, recompute_layers: int) -> torch.Tensor:
         """Returns the final normed hidden states at `pack.last_tokens` if `only_last`, else at `pack.predictors`."""
         cos, sin = self.model.rotary_emb(embeddings, pack.positions.unsqueeze(0))
         layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows)
@@ -53,7 +52,7 @@ class Decoder(nn.Module, ABC):
         for index, layer in enumerate(self.model.layers):
             if only_last and index == len(self.model.layers) - 1:
                 layout = replace(layout, last_tokens=pack.last_tokens)
-            if index < self.recompute_layers and torch.is_grad_enabled():
+            if index < recompute_layers and torch.is_grad_enabled():
                 hidden = checkpoint(self.run_layer, layer, hidden, layout, use_reentrant=False)
             else:
                 hidden = self.run_layer(layer, hidden, layout)

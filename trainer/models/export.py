@@ -39,12 +39,12 @@ class Exporter:
         )
         # The adapter comes first, because model/ marks the run as finished.
         if self.model.has_adapters and folder == self.run.model:
-            card = model_card(job, pretrained, steps, evaluation, is_adapter=True)
+            card = model_card(job, pretrained, self.model, steps, evaluation, is_adapter=True)
             with self._publishing(self.run.adapter, metadata, card) as temporary:
                 save_adapter(pretrained, self.model, temporary, job.recipe.model)
-        card = model_card(job, pretrained, steps, evaluation, is_adapter=False)
+        card = model_card(job, pretrained, self.model, steps, evaluation, is_adapter=False)
         with self._publishing(folder, metadata, card) as temporary:
-            save_model(pretrained, self.model, temporary)
+            save_model(pretrained, self.model, temporary, job.recipe.model)
 
     @contextmanager
     def _publishing(self, folder: Path, metadata: ExportMetadata, card: str) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Builds models as a recipe or a scoring job asks for them: precision, quantization, adapters and recomputation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,9 +30,13 @@ class FromPretrained:
     pretrained: Pretrained
     recipe: Recipe
     device: torch.device
+    note: Callable[[str], None] = print
 
     def scorer(self) -> Model[Scorer]:
         model = load_scorer(self.pretrained, *self._placement, self.recipe.train.seed)
+        if bias := model.network.offset:  # the exported head has no place for it
+            self.note(f"The saved head's bias of {bias:.4g} is left out, so every score starts that much lower.")
+            model.network.offset = 0.0
         return set_up_for_training(model, self.recipe, self.device)
 
     def policy(self) -> Model[Policy]:
@@ -49,7 +54,7 @@ def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.
         from trainer.models.adapters import add_adapters  # peft takes a second to import
 
         add_adapters(model.module, model.network, recipe.lora, recipe.train.seed)
-    model.network.decoder.recompute_layers = recipe.compute.recomputed
+    model.network.backbone.recompute_layers = recipe.compute.recomputed
     copy_out_of_files(model.module, model.network)
     return model
 
@@ -66,5 +71,5 @@ def _quantize(network: Network, bits: int, device: torch.device) -> None:
     """Quantizes a network that is in host memory, so that the device never holds the unquantized weights."""
     from trainer.models.quantization import quantize
 
-    quantize(network.decoder.model.layers, bits, device)
+    quantize(network.backbone.layers, bits, device)
     network.to(device)

@@ -9,14 +9,25 @@ from trainer.models.image_inputs import ImageInputs
 from trainer.models.vision_encoder import ImageEncoder
 
 
+@dataclass(frozen=True, kw_only=True)
+class VisionFamily:
+    """How a multimodal model's conversations and images become its inputs. Each stack adds how it is computed."""
+
+    image_inputs: type[ImageInputs]
+    ends_with_eos: bool = False
+    """Whether its chat template lacks an end-of-turn token."""
+
+
 @dataclass(frozen=True)
-class TextFamily:
+class TextLayers:
+    """A text family of the transformers-4.48 stack."""
+
     decoder: type[Decoder]
 
 
-@dataclass(frozen=True)
-class VisionFamily:
-    """A multimodal family. Its language model runs on the decoder of that model's own `TextFamily`."""
+@dataclass(frozen=True, kw_only=True)
+class VisionLayers(VisionFamily):
+    """A multimodal family of the transformers-4.48 stack. Its language model has `TextLayers` of its own."""
 
     model_class: Any
     """The transformers class that loads it."""
@@ -24,9 +35,3 @@ class VisionFamily:
     """Finds the language model, without its LM head, in the transformers model."""
     image_encoder: Callable[[Any], ImageEncoder]
     """Builds the image encoder from the transformers model."""
-    image_inputs: type[ImageInputs]
-    ends_with_eos: bool = False
-    """Whether its chat template lacks an end-of-turn token."""
-
-
-Family = TextFamily | VisionFamily

@@ -1,24 +1,39 @@
 """The interface for turning an image into a multimodal model's inputs: tokens in the text, and pixels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from PIL.Image import Image
 
+from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
+from trainer.batching.packing import ImagePixels
 
 
 class ImageInputs(ABC):
+    """A subclass may change the processor and the config to obey the settings. The export keeps those changes."""
+
     def __init__(self, processor: Any, config: Any, settings: ModelSection) -> None:
-        self.processor = processor
-        self.token = str(processor.image_token)
+        self.processor, self.settings = processor, settings
+        self.marker = str(processor.image_token)
+        """What the chat template writes for an image."""
+        self.token = self.marker
+        """The token whose embedding the image's features replace."""
 
     @abstractmethod
     def placeholder(self, width: int, height: int) -> str:
         """Returns the text that the processor substitutes for an image of this size."""
 
     @abstractmethod
-    def pixels(self, images: Sequence[Image]) -> torch.Tensor:
-        """Returns the tiles of one or more images, in order, as (tiles, channels, height, width)."""
+    def pixels(self, image: Image) -> ImagePixels: ...
+
+    def refuse_cap_below(self, fewest_tokens: int) -> None:
+        if (cap := self.settings.max_image_tokens) and cap < fewest_tokens:
+            raise BadInput(
+                f"model.max_image_tokens is {cap:,}, and an image in {self.settings.source} needs {fewest_tokens:,}.",
+                "Raise it, or set it to null.",
+            )
+
+    def process(self, images: Any) -> Any:
+        # Without the format, the processor mistakes an image that is 1 or 3 pixels high for channels-first.
+        return self.processor.image_processor(images, input_data_format="channels_last", return_tensors="pt")

@@ -47,7 +47,7 @@ def rms_norm(norm: Any, states: torch.Tensor) -> torch.Tensor:
 
 def gated_mlp(mlp: Any, states: torch.Tensor) -> torch.Tensor:
     gate, up = mlp.gate_proj(states), mlp.up_proj(states)
-    is_silu = isinstance(mlp.act_fn, torch.nn.SiLU)
+    is_silu = type(mlp.act_fn).__name__ in ("SiLU", "SiLUActivation")  # torch's class, and transformers 5's
     gated = _GatedSilu.apply(gate, up) if is_silu else mlp.act_fn(gate) * up  # type: ignore[no-untyped-call]
     output: torch.Tensor = mlp.down_proj(gated)
     return output

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import nn
 
-from trainer.models.decoder import Decoder
-from trainer.models.families.registry import family_of
-from trainer.models.family import TextFamily
+from core.protocol.inspection import Computation
+from trainer.models.forward.encoders import EncoderBackbone, last_linear
 from trainer.models.networks import Network, Policy, Scorer
-from trainer.models.vision_encoder import ImageEncoder
+from trainer.models.stacks.current import STACK
 
 AnyNetwork = TypeVar("AnyNetwork", bound=Network, covariant=True)
 
@@ -23,6 +23,11 @@ class Model(Generic[AnyNetwork]):
     def has_adapters(self) -> bool:
         return hasattr(self.module, "peft_config")
 
+    @property
+    def has_separate_head(self) -> bool:
+        """Whether this is a scorer whose head is not part of the transformers module, and so needs its own file."""
+        return isinstance(self.network, Scorer) and self.network.head not in self.module.modules()
+
     def trained_parameter_names(self) -> dict[torch.nn.Parameter, str]:
         """Returns each trained parameter's name in transformers. Checkpoints store these, so they must not change."""
         names = {parameter: name for name, parameter in self.module.named_parameters()}
@@ -31,18 +36,23 @@ class Model(Generic[AnyNetwork]):
         return {parameter: names[parameter] for parameter in self.network.parameters() if parameter.requires_grad}
 
 
-def as_scorer(module: Any, head_weight: torch.Tensor, offset: float = 0.0) -> Model[Scorer]:
-    return Model(module, Scorer(*_body(module), head_weight, offset))
+def as_scorer(module: Any, computation: Computation, head_weight: torch.Tensor, offset: float = 0.0) -> Model[Scorer]:
+    """Puts a head on a decoder. If `module` is a classifier, the head becomes its own, and is saved with it."""
+    backbone, head = STACK.backbone(module, computation), nn.Linear(head_weight.shape[1], 1, bias=False, device="meta")
+    head.weight = nn.Parameter(head_weight.detach().to(module.get_input_embeddings().weight))
+    if hasattr(module, "score"):
+        module.score = head
+    return Model(module, Scorer(backbone, head, offset))
 
 
-def as_policy(module: Any) -> Model[Policy]:
-    return Model(module, Policy(*_body(module), module.get_output_embeddings()))
+def as_encoder_scorer(classifier: Any, separator: int | None) -> Model[Scorer]:
+    return Model(classifier, Scorer(EncoderBackbone(classifier, separator), last_linear(classifier)))
 
 
-def _body(module: Any) -> tuple[Decoder, ImageEncoder | None]:
-    family = family_of(module.config.model_type, "the model")
-    if isinstance(family, TextFamily):
-        return family.decoder(module.base_model), None
-    language = family_of(module.config.text_config.model_type, "the language model")
-    assert isinstance(language, TextFamily)
-    return language.decoder(family.language_model(module)), family.image_encoder(module)
+def as_policy(module: Any, computation: Computation) -> Model[Policy]:
+    return Model(module, Policy(STACK.backbone(module, computation), STACK.lm_head(module)))
+
+
+def head_width(module: Any) -> int:
+    """Returns the width of the hidden states that a classifier's or a language model's head reads."""
+    return int((module.score if hasattr(module, "score") else module.get_output_embeddings()).in_features)

@@ -3,16 +3,23 @@
 import re
 from pathlib import Path
 
+import transformers
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from core.protocol.evaluation import Evaluation
 from core.protocol.job import Job
 from core.recipe.schema import POLICIES
 from core.recipe.sources import HUB_ID
+from trainer.models.chat import PairChat
+from trainer.models.model import Model
+from trainer.models.networks import Network
 from trainer.models.pretrained import Pretrained
+from trainer.models.stacks.current import STACK
 
 
-def model_card(job: Job, pretrained: Pretrained, steps: int, evaluation: Evaluation | None, is_adapter: bool) -> str:
+def model_card(
+    job: Job, pretrained: Pretrained, model: Model[Network], steps: int, evaluation: Evaluation | None, is_adapter: bool
+) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "cards"),
         undefined=StrictUndefined,
@@ -21,7 +28,10 @@ def model_card(job: Job, pretrained: Pretrained, steps: int, evaluation: Evaluat
     )
     templates.filters["code"] = lambda name: "`" + re.sub(r"[`\s]", " ", name) + "`"
     recipe = job.recipe
-    merged = "policy.md" if job.kind in POLICIES else "vision.md" if pretrained.is_multimodal else "text.md"
+    scorer = (
+        "vision.md" if pretrained.is_multimodal else "pair.md" if isinstance(pretrained.chat, PairChat) else "text.md"
+    )
+    merged = "policy.md" if job.kind in POLICIES else scorer
     return templates.get_template("adapter.md" if is_adapter else merged).render(
         kind=job.kind,
         source=recipe.model.source,
@@ -33,5 +43,10 @@ def model_card(job: Job, pretrained: Pretrained, steps: int, evaluation: Evaluat
         steps=steps,
         evaluation=evaluation,
         is_multimodal=pretrained.is_multimodal,
-        family=pretrained.family,
+        model_class=type(model.module).__name__,
+        has_separate_head=model.has_separate_head,
+        is_encoder=pretrained.architecture.is_encoder,
+        chat=pretrained.chat,
+        stack=STACK,
+        version=transformers.__version__,
     )

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from core.recipe.schema import MAX_LOGITS
 from trainer.batching.packing import Pack
-from trainer.models.decoder import Decoder
-from trainer.models.vision_encoder import ImageEncoder
+from trainer.models.backbone import Backbone
 
 
 @dataclass(frozen=True)
@@ -29,50 +28,38 @@ class PolicyOutputs:
 
 
 class Network(nn.Module):
-    """A decoder, an image encoder if the model is multimodal, and a head."""
+    """A backbone and a head."""
 
-    head: Any
-
-    def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None) -> None:
+    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
         super().__init__()
-        self.decoder = decoder
-        self.image_encoder = image_encoder
-
-    def states(self, pack: Pack, only_last: bool) -> torch.Tensor:
-        embeddings = self.decoder.embed(pack.token_ids)
-        if self.image_encoder is not None:
-            embeddings = embeddings.index_copy(0, pack.image_slots, self.image_encoder(pack.pixels))
-        states: torch.Tensor = self.decoder(embeddings, pack, only_last)
-        return states
+        self.backbone = backbone
+        self.head: Any = head
 
 
 class Scorer(Network):
-    """Scores each sequence with a linear head on its last token."""
+    """Scores each sequence with a linear head, on its last token or on what an encoder pools from it."""
 
-    def __init__(
-        self, decoder: Decoder, image_encoder: ImageEncoder | None, head_weight: torch.Tensor, offset: float = 0.0
-    ) -> None:
-        super().__init__(decoder, image_encoder)
-        self.head = nn.Linear(head_weight.shape[1], 1, bias=False, device="meta")
-        self.head.weight = nn.Parameter(head_weight.detach().to(next(decoder.parameters())))
+    def __init__(self, backbone: Backbone, head: nn.Linear, offset: float = 0.0) -> None:
+        super().__init__(backbone, head)
         self.offset = offset
 
     def forward(self, pack: Pack) -> ScorerOutputs:
         # The head runs in fp32. A bf16 output has 8 bits of precision, so close scores would tie.
-        scores: torch.Tensor = (self.states(pack, only_last=True).float() * self.head.weight.float()).sum(-1)
+        scores: torch.Tensor = (self.backbone(pack, only_last=True).float() * self.head.weight.float()).sum(-1)
+        if self.head.bias is not None:
+            scores = scores + self.head.bias.float()
         return ScorerOutputs(scores[: pack.sequences] + self.offset)
 
 
 class Policy(Network):
     """Computes the log-probabilities of the predicted tokens. Logits are computed for those tokens only."""
 
-    def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None, lm_head: nn.Module) -> None:
-        super().__init__(decoder, image_encoder)
-        self.head = lm_head
+    def __init__(self, backbone: Backbone, lm_head: nn.Module) -> None:
+        super().__init__(backbone, lm_head)
         self.chunk_tokens = max(1, MAX_LOGITS // self.head.out_features)
 
     def forward(self, pack: Pack) -> PolicyOutputs:
-        states = self.states(pack, only_last=False)
+        states = self.backbone(pack, only_last=False)
         chunks = list(zip(states.split(self.chunk_tokens), pack.predicted.split(self.chunk_tokens), strict=True))
         # Logits are recomputed in the backward pass. Backward needs the last chunk first, so its logits are kept.
         by_chunk = [checkpoint(self._log_probabilities, *chunk, use_reentrant=False) for chunk in chunks[:-1]]

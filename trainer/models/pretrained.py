@@ -1,63 +1,76 @@
 """Opens a model's folder: its config, chat template and image processor. loading.py reads the weights."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL.Image import Image
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig
 
 from core.architectures.scorer_layouts import backbone_config, is_classifier, is_scalar_model
-from core.architectures.table import architecture_of
+from core.architectures.table import Architecture, architecture_of
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
+from core.protocol.inspection import Computation
 from core.recipe.schema import ModelSection
+from trainer.batching.packing import ImagePixels
 from trainer.models.chat import Chat
-from trainer.models.families.registry import family_of
-from trainer.models.family import Family, TextFamily
 from trainer.models.image_inputs import ImageInputs
-from trainer.models.templates import text_chat, vision_chat
-from trainer.models.weights import LOCAL_ONLY
+from trainer.models.stacks.base import LOCAL_ONLY
+from trainer.models.stacks.current import STACK
+from trainer.models.templates import pair_chat, text_chat, vision_chat
+
+ENCODER = Computation(shares_prefix=False, why_unshared="it is an encoder, whose prompt attends to the response")
 
 
 @dataclass(frozen=True)
 class Pretrained:
     folder: Path
-    family: Family
+    architecture: Architecture
     saved_config: dict[str, Any]
     """config.json, as it is on disk."""
     config: Any
     processor: Any
     """transformers' processor, or for a text model its tokenizer."""
     chat: Chat
-    images: ImageInputs | None = None
+    images: ImageInputs | None
+    proved: Computation | None
 
     @property
     def is_multimodal(self) -> bool:
         return self.images is not None
 
+    @cached_property
+    def computation(self) -> Computation:
+        return self.proved or prove_computation(self.architecture, self.config)
+
     @property
     def context_length(self) -> int:
-        """The longest sequence that we compute exactly: it fits any sliding window, and needs no RoPE rescaling."""
+        """The longest sequence that we compute exactly. LongRoPE would rescale a whole pack for one longer sequence."""
         text = self.config.get_text_config()
-        limits = [text.max_position_embeddings]
-        has_window = architecture_of(text.model_type, "the language model").has_sliding_window
-        if getattr(text, "use_sliding_window", has_window) and text.sliding_window:
-            limits.append(text.sliding_window)
+        positions = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or sys.maxsize
+        limits = [positions - self.architecture.unused_positions, *STACK.length_limits(text)]
         scaling = getattr(text, "rope_scaling", None) or {}
         if scaling.get("rope_type", scaling.get("type")) == "longrope":
-            limits.append(getattr(text, "original_max_position_embeddings", limits[0]))
+            original = "original_max_position_embeddings"
+            limits.append(getattr(text, original, None) or scaling.get(original, positions))
         return int(min(limits))
 
-    def pixels(self, images: Sequence[Image]) -> torch.Tensor | None:
-        return self.images.pixels(images) if self.images and images else None
+    def pixels(self, images: Sequence[Image]) -> list[ImagePixels]:
+        return list(map(self.images.pixels, images)) if self.images else []
 
 
-def open_pretrained(folder: Path, settings: ModelSection) -> Pretrained:
+def prove_computation(architecture: Architecture, config: Any) -> Computation:
+    return ENCODER if architecture.is_encoder else STACK.prove(config)
+
+
+def open_pretrained(folder: Path, settings: ModelSection, proved: Computation | None = None) -> Pretrained:
+    """`proved` is the inspect stage's result. Without it, the proof runs when the weights are first loaded."""
     try:
-        return _open(folder, settings)
+        return _open(folder, settings, proved)
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise BadInput(
             f"transformers cannot read the config, tokenizer or processor of {settings.source}: {error}",
@@ -65,30 +78,31 @@ def open_pretrained(folder: Path, settings: ModelSection) -> Pretrained:
         ) from error
 
 
-def _open(folder: Path, settings: ModelSection) -> Pretrained:
+def _open(folder: Path, settings: ModelSection, proved: Computation | None) -> Pretrained:
     saved = read_json_object(folder / "config.json")
-    family = family_of(backbone_config(saved).get("model_type"), settings.source)
+    architecture = architecture_of(saved, settings.source)
     if is_scalar_model(saved):
         config = AutoConfig.for_model(**backbone_config(saved))
     else:
         config = AutoConfig.from_pretrained(folder, **LOCAL_ONLY)
-
-    if isinstance(family, TextFamily):
-        if is_classifier(saved) and config.num_labels != 1:
-            raise BadInput(
-                f"{settings.source} is a classifier with {config.num_labels} labels.",
-                "Use a language model, or a scorer with one label.",
-            )
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **LOCAL_ONLY)
-        return Pretrained(folder, family, saved, config, tokenizer, text_chat(tokenizer, is_scalar_model(saved)))
-
-    architecture_of(config.text_config.model_type, f"the language model of {settings.source}")
-    processor = AutoProcessor.from_pretrained(folder, **LOCAL_ONLY)
-    if not hasattr(processor, "image_processor") or not processor.chat_template:
+    if is_classifier(saved) and config.num_labels != 1:
         raise BadInput(
-            f"{settings.source} has no processor with a chat template.",
-            "Add the model's preprocessor_config.json and chat_template.json, or use a newer revision.",
+            f"{settings.source} is a classifier with {config.num_labels} labels.",
+            "Use a pretrained model with no classifier, or a scorer with one label.",
         )
-    images = family.image_inputs(processor, config, settings)
-    chat = vision_chat(processor, images, family.ends_with_eos)
-    return Pretrained(folder, family, saved, config, processor, chat, images)
+
+    rows, images = config.get_text_config().vocab_size, None
+    if family := STACK.vision_family(config):
+        processor = STACK.open_processor(folder)
+        if not hasattr(processor, "image_processor") or not processor.chat_template:
+            raise BadInput(
+                f"{settings.source} has no processor with a chat template.",
+                "Add the model's preprocessor_config.json and chat_template.json, or use a newer revision.",
+            )
+        images = family.image_inputs(processor, config, settings)
+        chat = vision_chat(processor, images, family.ends_with_eos, rows, settings.template_date)
+    elif (processor := STACK.open_tokenizer(folder, config)).chat_template or not architecture.is_encoder:
+        chat = text_chat(processor, is_scalar_model(saved), rows, settings.template_date)
+    else:
+        chat = pair_chat(processor, rows, getattr(config, "type_vocab_size", 0) > 1)
+    return Pretrained(folder, architecture, saved, config, processor, chat, images, proved)

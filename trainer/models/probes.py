@@ -25,7 +25,7 @@ FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.2
 def _probe(pretrained: Pretrained, scorer: Scorer, prompt: str, response: str, has_image: bool) -> Probe:
     images = [Image.linear_gradient("L").resize((48, 32)).convert("RGB")] if has_image else []
     tokens = pretrained.chat.tokens(exchange(prompt, response, len(images)), [image.size for image in images])
-    pack = pack_rows([[tokens]], pretrained.chat.image_token_id, pretrained.pixels(images))
+    pack = pack_rows([[tokens]], pretrained.chat.image_token_id, [pretrained.pixels(images)])
     was_training = scorer.training
     with torch.no_grad():
         score = scorer.eval()(pack.to(scorer.head.weight.device)).scores.item()

@@ -11,13 +11,14 @@ from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn.modules import Int8Params, Linear4bit, Linear8bitLt, Params4bit
 from torch import nn
 
+from trainer.models.quantization_targets import quantizable
+
 OUTLIER_THRESHOLD = 6.0
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns about a cast in every 8-bit matmul
 
 
 def quantize(layers: nn.Module, bits: int, device: torch.device) -> None:
-    names = [name for name, module in layers.named_modules() if type(module) is nn.Linear]
-    for name in names:
+    for name in list(quantizable(layers)):
         layers.set_submodule(name, _quantized(layers.get_submodule(name), bits).to(device))
 
 

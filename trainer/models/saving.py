@@ -1,7 +1,7 @@
 """Saves weights and tokenizers so that plain transformers and peft load them.
 
-A text scorer is saved as `AutoModelForSequenceClassification`. A multimodal one is saved as its base class, with the
-head in a file beside it.
+A scorer is saved as `AutoModelForSequenceClassification` if it was loaded as one, as most text models are. Any other is
+saved as its language model's class, with the head in a file beside it.
 """
 
 import copy
@@ -15,58 +15,75 @@ from safetensors.torch import save_file
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.recipe.schema import ModelSection
 from trainer.models.model import Model
-from trainer.models.networks import Network, Policy, Scorer
+from trainer.models.networks import Network, Policy
 from trainer.models.pretrained import Pretrained
 from trainer.models.weights import Weights
 
+MAX_SHARD = "5GB"
 SPARE_PAD = "<|scorewright_pad|>"
 
 
-def save_model(pretrained: Pretrained, model: Model[Network], folder: Path) -> None:
+def save_model(pretrained: Pretrained, model: Model[Network], folder: Path, settings: ModelSection) -> None:
     """Saves the whole model, with any adapters merged in."""
     weights = _weights_on_cpu(model.module)
     if model.has_adapters:
         from trainer.models.adapters import merged  # peft takes a second to import
 
         weights = merged(model.module, weights)
-    changes: dict[str, object] = {"name_or_path": ""}
-    if pretrained.is_multimodal or isinstance(model.network, Policy):
-        _save_processor_and_head(pretrained, model.network, folder)
-    else:
+    text_changes: dict[str, object] = {}
+    if hasattr(model.module, "score") and not pretrained.is_multimodal:
         tokenizer = _with_unused_pad_token(pretrained.processor)
-        _save_processor(tokenizer, folder)
+        _save_processor(pretrained, tokenizer, folder)
         vocabulary = _extend_embedding(model.module, weights, tokenizer.pad_token_id + 1)
-        changes |= {"pad_token_id": tokenizer.pad_token_id, "vocab_size": vocabulary}
-    model.module.save_pretrained(folder, state_dict=weights)
+        text_changes = {"pad_token_id": tokenizer.pad_token_id, "vocab_size": vocabulary}
+    else:
+        _save_processor_and_head(pretrained, model, folder)
+    model.module.save_pretrained(folder, state_dict=weights, max_shard_size=MAX_SHARD)
     config = copy.deepcopy(model.module.config)
-    config.update(changes)
+    config.update({"name_or_path": ""})
+    config.get_text_config().update(text_changes)
     vars(config).pop("auto_map", None)
     config.save_pretrained(folder)
+    if isinstance(model.network, Policy) and settings.stop_at_turn_end:
+        _stop_at(pretrained.chat.turn_end, folder / "generation_config.json")
 
 
 def save_adapter(pretrained: Pretrained, model: Model[Network], folder: Path, base: ModelSection) -> None:
     """Saves the LoRA adapter in peft's layout, with the tokenizer or processor that it needs."""
     from trainer.models.adapters import write_adapter
 
-    _save_processor_and_head(pretrained, model.network, folder)
-    task = None if pretrained.is_multimodal else "CAUSAL_LM" if isinstance(model.network, Policy) else "SEQ_CLS"
-    write_adapter(model.module, folder, base.source, base.revision, task)
+    _save_processor_and_head(pretrained, model, folder)
+    is_generic = model.has_separate_head or (pretrained.is_multimodal and isinstance(model.network, Policy))
+    task = None if is_generic else "CAUSAL_LM" if isinstance(model.network, Policy) else "SEQ_CLS"
+    write_adapter(model.module, folder, base.source, base.revision, task, [*model.network.backbone.head_layers()])
 
 
-def _save_processor_and_head(pretrained: Pretrained, network: Network, folder: Path) -> None:
-    _save_processor(pretrained.processor, folder)
-    if pretrained.is_multimodal and isinstance(network, Scorer):
-        save_file({"weight": network.head.weight.detach().to("cpu", copy=True)}, folder / HEAD_FILE)
+def _stop_at(token: int | None, path: Path) -> None:
+    """Adds a token to those that end generation. A base model's EOS is often not what closes a turn."""
+    settings = json.loads(path.read_bytes())
+    stops = settings.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if token is not None and token not in stops:
+        # With this flag, transformers may rebuild the settings from config.json.
+        settings = {key: value for key, value in settings.items() if key != "_from_model_config"}
+        path.write_text(json.dumps(settings | {"eos_token_id": [token, *stops]}, indent=2) + "\n")
 
 
-def _save_processor(processor: Any, folder: Path) -> None:
+def _save_processor_and_head(pretrained: Pretrained, model: Model[Network], folder: Path) -> None:
+    _save_processor(pretrained, pretrained.processor, folder)
+    if model.has_separate_head:
+        save_file({"weight": model.network.head.weight.detach().to("cpu", copy=True)}, folder / HEAD_FILE)
+
+
+def _save_processor(pretrained: Pretrained, processor: Any, folder: Path) -> None:
     """Saves a processor with the generic tokenizer class, which loads tokenizer.json unchanged in every version.
 
     Given a model's own class, transformers 5 rebuilds the tokenizer, and SmolLM2's then splits numbers differently.
     """
     processor.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
-    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    inputs = ["input_ids", "attention_mask", *([] if pretrained.chat.segment_separator is None else ["token_type_ids"])]
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
     path.write_text(json.dumps(json.loads(path.read_bytes()) | generic, indent=2) + "\n")
 
 
@@ -75,7 +92,7 @@ def _with_unused_pad_token(original: Any) -> Any:
     tokenizer = copy.deepcopy(original)
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     turns = [{"role": role, "content": "text"} for role in ("user", "assistant") * 2]
-    taken = {*tokenizer.apply_chat_template(turns), tokenizer.eos_token_id, tokenizer.bos_token_id}
+    taken = {*tokenizer.apply_chat_template(turns, return_dict=False), tokenizer.eos_token_id, tokenizer.bos_token_id}
     if tokenizer.pad_token_id in (None, tokenizer.unk_token_id, *taken):
         tokenizer.add_special_tokens({"pad_token": SPARE_PAD})
     return tokenizer

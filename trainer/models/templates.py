@@ -1,11 +1,14 @@
 """Chooses a model's chat template, and builds the `Chat` that applies it."""
 
+from datetime import date
 from typing import Any
 
 from core.data.problems import RowProblem
-from core.data.rows import Turns
-from trainer.models.chat import Chat, Sizes
+from core.data.rows import Turns, exchange
+from trainer.models.chat import PLACEHOLDER, Chat, PairChat, Sizes
 from trainer.models.image_inputs import ImageInputs
+from trainer.models.stacks.current import STACK
+from trainer.models.template_date import date_of, with_fixed_date
 from trainer.models.tokenizer import ConversationTokenizer
 
 # The TL;DR models read a query and its summary with nothing between them.
@@ -17,17 +20,15 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
 )
-# Llama 3's chat template writes today's date into the prompt, which would change every run's tokens.
-FIXED_DATE = "{%- macro strftime_now(format) -%}26 Jul 2024{%- endmacro -%}"
 
 
-def text_chat(tokenizer: Any, is_scalar_model: bool) -> Chat:
+def text_chat(tokenizer: Any, is_scalar_model: bool, embedding_rows: int, day: date | None) -> Chat:
     """Builds a text model's chat. The template is also set on `tokenizer`, so that the export keeps it."""
     conversations = ConversationTokenizer(tokenizer)
     if is_scalar_model:
         tokenizer.chat_template = JOINED_TEMPLATE
     elif tokenizer.chat_template:
-        tokenizer.chat_template = _with_fixed_date(tokenizer.get_chat_template())
+        tokenizer.chat_template = with_fixed_date(tokenizer.get_chat_template(), day)
     else:
         tokenizer.chat_template = ("{{ bos_token }}" if conversations.first_tokens else "") + PLAIN_TEMPLATE
 
@@ -35,33 +36,62 @@ def text_chat(tokenizer: Any, is_scalar_model: bool) -> Chat:
         messages = [{"role": turn.role, "content": turn.text} for turn in turns]
         return str(tokenizer.apply_chat_template(messages, tokenize=False))
 
-    return Chat(conversations, render)
-
-
-def vision_chat(processor: Any, images: ImageInputs, ends_with_eos: bool) -> Chat:
-    """Builds a multimodal model's chat, which expands each image into its tokens without decoding it."""
-    processor.chat_template = _with_fixed_date(processor.chat_template)
-
-    def render(turns: Turns, image_sizes: Sizes) -> str:
-        messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
-        text, *after_images = processor.apply_chat_template(messages).split(images.token)
-        if len(after_images) != len(image_sizes):
-            raise RowProblem(None, f"the model's chat template does not write one {images.token} for each image.")
-        for size, following in zip(image_sizes, after_images, strict=True):
-            text += images.placeholder(*size) + following
-        return str(text)
-
     return Chat(
-        ConversationTokenizer(processor.tokenizer, (images.token,)),
+        conversations,
         render,
-        image_token_id=processor.tokenizer.convert_tokens_to_ids(images.token),
-        template_writes_bos=False,
-        ends_with_eos=ends_with_eos,
+        embedding_rows,
+        date=date_of(tokenizer.chat_template),
+        may_rewrite_turns=STACK.has_newer_templates,
     )
 
 
-def _with_fixed_date(template: str) -> str:
-    return FIXED_DATE + template if "strftime_now" in template and FIXED_DATE not in template else template
+def vision_chat(
+    processor: Any, images: ImageInputs, ends_with_eos: bool, embedding_rows: int, day: date | None
+) -> Chat:
+    """Builds a multimodal model's chat, which expands each image into its tokens without decoding it."""
+    processor.chat_template = with_fixed_date(processor.chat_template, day)
+
+    def render(turns: Turns, image_sizes: Sizes) -> str:
+        messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
+        text, *after_images = processor.apply_chat_template(messages).split(images.marker)
+        if len(after_images) != len(image_sizes):
+            raise RowProblem(None, f"the model's chat template does not write one {images.marker} for each image.")
+        for size, following in zip(image_sizes, after_images, strict=True):
+            placeholder, cap = images.placeholder(*size), images.settings.max_image_tokens
+            if cap and (tokens := placeholder.count(images.token)) > cap:
+                raise RowProblem(
+                    None, f"an image is so narrow that it needs {tokens:,} tokens, over the cap of {cap:,}."
+                )
+            text += placeholder + following
+        return str(text)
+
+    tokenizer, writes_bos = ConversationTokenizer(processor.tokenizer, (images.marker, images.token)), False
+    if STACK.has_newer_templates:
+        opening, _, closing = render(exchange("a", PLACEHOLDER), ()).rpartition(PLACEHOLDER)
+        writes_bos = bool(tokenizer.bos) and opening.startswith(tokenizer.bos)
+        # LLaVA comes with several language models, and the templates of some do close a turn.
+        ends_with_eos = ends_with_eos and not tokenizer.added_tokens_in(closing)
+    return Chat(
+        tokenizer,
+        render,
+        embedding_rows,
+        image_token_id=processor.tokenizer.convert_tokens_to_ids(images.token),
+        template_writes_bos=writes_bos,
+        ends_with_eos=ends_with_eos,
+        date=date_of(processor.chat_template),
+        may_rewrite_turns=STACK.has_newer_templates,
+    )
+
+
+def pair_chat(tokenizer: Any, embedding_rows: int, has_segments: bool) -> Chat:
+    """Builds the chat of an encoder that has no template."""
+    marks_segments = has_segments and any(tokenizer("a", "b").get("token_type_ids", ()))
+    return PairChat(
+        ConversationTokenizer(tokenizer),
+        lambda turns, _: "".join(turn.text for turn in turns),
+        embedding_rows,
+        segment_separator=tokenizer.sep_token_id if marks_segments else None,
+    )
 
 
 def _part(part: str | None) -> dict[str, str]:

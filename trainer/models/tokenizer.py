@@ -19,6 +19,7 @@ class ConversationTokenizer:
             raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
         self._tokenizer = tokenizer
         self.bos, self.eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        self.size = len(tokenizer)
         self.pad = str(tokenizer.pad_token or "")
         self.first_tokens = (
             (tokenizer.bos_token_id,) if tokenizer("x")["input_ids"][0] == tokenizer.bos_token_id else ()
@@ -36,6 +37,14 @@ class ConversationTokenizer:
         if BREAK in rendered:
             return list(self._unescaping.encode(rendered, add_special_tokens=False).ids)
         return list(self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def encode_whole(self, *segments: str) -> list[int]:
+        """Tokenizes one or two texts with the special tokens that the tokenizer itself puts around them."""
+        return list(self._unescaping.encode(*map(self.escape, segments)).ids)
+
+    def added_tokens_in(self, rendered: str) -> list[int]:
+        added = self._tokenizer.added_tokens_decoder
+        return [token for token in self.encode(rendered) if token in added and added[token].content.strip()]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

@@ -1,5 +1,6 @@
 """Loads weights into a transformers model. It never runs pickled code, and never leaves a weight uninitialized."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,13 +14,13 @@ from transformers.modeling_utils import load_state_dict
 from core.architectures.scorer_layouts import WEIGHT_FILES
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
+from trainer.models.stacks.current import STACK
 
-LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 Weights = dict[str, torch.Tensor]
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading_weights() -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, UnpicklingError) as error:
@@ -37,7 +38,7 @@ def weight_names(folder: Path) -> list[str]:
     first = _first_file(folder)
     if first.suffix == ".json":
         return list(read_json_object(first)["weight_map"])
-    with _reading():
+    with reading_weights():
         return list(safe_open(first, "pt").keys() if first.suffix == ".safetensors" else read_weights(folder))
 
 
@@ -45,9 +46,12 @@ def read_weights(folder: Path) -> Weights:
     """Reads all the weights into memory, for layouts whose keys must be renamed before transformers loads them."""
     first = _first_file(folder)
     files = sorted(set(read_json_object(first)["weight_map"].values())) if first.suffix == ".json" else [first.name]
-    with _reading():
-        shards = (load_state_dict(str(folder / name), weights_only=True) for name in files)
-        return {name: tensor for shard in shards for name, tensor in shard.items()}
+    return {name: tensor for file in files for name, tensor in read_file(folder / file).items()}
+
+
+def read_file(path: Path) -> Weights:
+    with reading_weights():
+        return dict(load_state_dict(str(path), weights_only=True))
 
 
 def load_module(
@@ -56,13 +60,11 @@ def load_module(
     config: Any,
     dtype: torch.dtype,
     device: torch.device,
-    optional_weight: str = "",
-) -> tuple[Any, bool]:
-    """Returns the model, and whether its files had `optional_weight`. Any other missing weight is an error."""
-    for each in (config, *(getattr(config, name) for name in config.sub_configs)):
-        each.torch_dtype = dtype
-    options = {"config": config, "torch_dtype": dtype, "output_loading_info": True, **LOCAL_ONLY}
-    with _reading():
+    optional: re.Pattern[str] | None = None,
+) -> tuple[Any, set[str]]:
+    """Returns the model, and the weights that its files lack. It is an error if `optional` does not match them all."""
+    options = STACK.loading_options(config, dtype) | {"output_loading_info": True}
+    with reading_weights():
         if isinstance(source, Path):
             model, report = model_class.from_pretrained(source, device_map={"": device}, weights_only=True, **options)
         else:
@@ -70,9 +72,10 @@ def load_module(
                 source[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
             model, report = model_class.from_pretrained(None, state_dict=source, **options)
             model.to(device)
-    if missing := [name for name in report["missing_keys"] if name != optional_weight]:
+    missing = set(report["missing_keys"])
+    if needed := sorted(name for name in missing if not (optional and optional.match(name))):
         raise BadInput(
-            f"the model's files lack these weights, which would be left random:\n{listing(missing, 5)}",
-            "Use a complete model, in the layout that transformers 4.48 saves.",
+            f"the model's files lack these weights, which would be left random:\n{listing(needed, 5)}",
+            "Use a complete model, in the layout that transformers saves.",
         )
-    return model, optional_weight not in report["missing_keys"]
+    return model, missing

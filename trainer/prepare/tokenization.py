@@ -31,17 +31,26 @@ def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
     if job.builds_model:
         model = run.prepared / BUILT_MODEL
         build_tiny_llava(model)
-    pretrained = open_pretrained(model, job.recipe.model)
+    pretrained = open_pretrained(model, job.recipe.model, job.computation)
+    shares_prefix = pretrained.computation.shares_prefix
     max_length = min(job.recipe.data.max_length, pretrained.context_length)
     splits = {}
     for split in SPLITS:
-        tokenizer = SplitTokenizer(pretrained.chat, job, max_length)
+        tokenizer = SplitTokenizer(pretrained.chat, job, max_length, shares_prefix)
         examples = tokenizer.examples(inputs / "data" / f"{split}.jsonl")
         write_examples(
-            run.prepared / f"{split}.arrow", examples, lambda example: row_cost(pretrained, example.sequences)
+            run.prepared / f"{split}.arrow",
+            examples,
+            lambda example: row_cost(pretrained, example.sequences),
+            shares_prefix,
         )
         splits[split] = tokenizer.found
-    preparation = Preparation(max_length=max_length, splits=splits, image_token_id=pretrained.chat.image_token_id)
+    preparation = Preparation(
+        max_length=max_length,
+        splits=splits,
+        image_token_id=pretrained.chat.image_token_id,
+        template_date=pretrained.chat.date,
+    )
     preparation.write(run.prepared / PREPARATION)
 
 
@@ -50,6 +59,7 @@ class SplitTokenizer:
     chat: Chat
     job: Job
     max_length: int
+    shares_prefix: bool = True
     found: TokenizedSplit = field(default_factory=TokenizedSplit)
     lengths: list[int] = field(default_factory=list)
 
@@ -62,7 +72,7 @@ class SplitTokenizer:
                 self.found.problems.append(problem.at(sample.file, sample.number))
                 continue
             if example:
-                length = packed_length(example.sequences)
+                length = packed_length(example.sequences, self.shares_prefix)
                 counts.used += 1
                 counts.tokens_computed += length
                 counts.tokens_in_full_sequences += sum(map(len, example.sequences))

@@ -39,7 +39,7 @@ def run_rank(context: RankContext) -> None:
     for index, described in enumerate(job.scoring.members):
         gc.collect()
         with heartbeat.disk_io():
-            member = LoadedMember(job, index, inputs, device)
+            member = LoadedMember(job, index, inputs, device, context.notes(rank == 0))
         chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
         tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()

@@ -114,7 +114,7 @@ class Service:
             for member, member_rows in zip(self._members, rows, strict=True):
                 member_rows.append(member.tokenize(sample, parsed.load))
                 _refuse_unscored(sample.place, member_rows[-1].unscored.reasons)
-            pixel_bytes += getattr(rows[0][-1].pixels, "nbytes", 0)
+            pixel_bytes += sum(image.values.nbytes for image in rows[0][-1].pixels)
             if pixel_bytes > MAX_PIXEL_BYTES:
                 raise Refused(413, f"the decoded images exceed {MAX_PIXEL_BYTES >> 20} MiB. Send fewer.")
         return parsed, rows

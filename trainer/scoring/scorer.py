@@ -17,7 +17,7 @@ from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job
 from core.protocol.scores import Scored
 from core.recipe.schema import ModelSection
-from trainer.batching.packing import pack_rows
+from trainer.batching.packing import ImagePixels, pack_rows
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes
@@ -27,26 +27,31 @@ from trainer.models.probes import check_probes
 class Tokenized:
     sequences: dict[int, list[int]]
     """The token ids of each response that can be scored, by the response's index."""
-    pixels: torch.Tensor | None
+    pixels: list[ImagePixels]
     unscored: Scored
     """The row's result before scoring: token counts, and the reasons why any response cannot be scored."""
 
 
 class LoadedMember:
-    def __init__(self, job: Job, index: int, inputs: Path, device: torch.device) -> None:
+    def __init__(self, job: Job, index: int, inputs: Path, device: torch.device, note: Callable[[str], None]) -> None:
         assert job.scoring is not None
         scoring, precision = job.scoring, job.recipe.train.precision
-        folder, name = inputs / f"model-{index}", scoring.members[index].name
+        folder, member = inputs / f"model-{index}", scoring.members[index]
+        name, settings = member.name, job.recipe.model.model_copy(update={"source": member.name})
         with job.guard(inputs, folder.name):
-            self.pretrained = open_pretrained(folder, ModelSection(source=name))
+            self.pretrained = as_exported = open_pretrained(folder, settings, member.computation)
+            if settings.template_date or settings.max_image_tokens:  # the probes were made without them
+                as_exported = open_pretrained(folder, ModelSection(source=name), member.computation)
             self._network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
             has_probes = scoring.checks_probes and (folder / METADATA_FILE).exists()
             metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
         self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
-        self._bits = scoring.bits
+        self._bits, self._shares_prefix = scoring.bits, self.pretrained.computation.shares_prefix
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
+        if date := self.pretrained.chat.date:
+            note(f"The chat template of {name} writes the date, as {date}. model.template_date changes it.")
         if metadata:
-            check_probes(self.pretrained, self._network, metadata, name, None if scoring.bits else precision)
+            check_probes(as_exported, self._network, metadata, name, None if scoring.bits else precision)
 
     def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:
         count = len(sample.responses)
@@ -62,10 +67,10 @@ class LoadedMember:
                 unscored.reasons[index] = str(problem)
         try:
             # Process one image at a time, so that only one is ever in memory at full size.
-            tiles = [self.pretrained.pixels([load(image)]) for image in sample.images if sequences]
+            pixels = [each for image in sample.images if sequences for each in self.pretrained.pixels([load(image)])]
         except ImageProblem as problem:
-            return Tokenized({}, None, unscored.model_copy(update={"reasons": [str(problem)] * count}))
-        return Tokenized(sequences, torch.cat(tiles) if tiles else None, unscored)  # type: ignore[arg-type]
+            return Tokenized({}, [], unscored.model_copy(update={"reasons": [str(problem)] * count}))
+        return Tokenized(sequences, pixels, unscored)
 
     @torch.no_grad()
     def score(self, rows: Sequence[Tokenized], on_progress: Callable[[], None] = lambda: None) -> list[Scored]:
@@ -73,10 +78,12 @@ class LoadedMember:
         pieces = [(index, part) for index, row in enumerate(rows) for part in self._parts(row.sequences)]
         sequences = [[rows[index].sequences[position] for position in part] for index, part in pieces]
         # 8-bit matmuls pick outlier features over a whole pack, so rows are scored alone to keep them independent.
-        for batch in fill_in_order(list(map(packed_length, sequences)), 0 if self._bits == 8 else self._max_tokens):
-            tiles = [pixels for piece in batch if (pixels := rows[pieces[piece][0]].pixels) is not None]
+        for batch in fill_in_order(
+            [packed_length(each, self._shares_prefix) for each in sequences], 0 if self._bits == 8 else self._max_tokens
+        ):
+            images = [rows[pieces[piece][0]].pixels for piece in batch]
             batch_sequences = [sequences[piece] for piece in batch]
-            pack = pack_rows(batch_sequences, self.pretrained.chat.image_token_id, torch.cat(tiles) if tiles else None)
+            pack = pack_rows(batch_sequences, self.pretrained.chat.image_token_id, images)
             places = [(pieces[piece][0], position) for piece in batch for position in pieces[piece][1]]
             scores = self._network(pack.to(self._device)).scores.tolist()
             for (index, position), score in zip(places, scores, strict=True):
@@ -90,7 +97,7 @@ class LoadedMember:
     def _parts(self, sequences: dict[int, list[int]]) -> Iterator[list[int]]:
         """Splits a row's responses into groups that fit a micro-batch. Each group recomputes the shared prefix."""
         if sequences:
-            positions, prefix = list(sequences), shared_prefix_length(list(sequences.values()))
+            positions, prefix = list(sequences), shared_prefix_length(list(sequences.values())) * self._shares_prefix
             suffixes = [len(each) - prefix for each in sequences.values()]
             for part in fill_in_order(suffixes, max(self._max_tokens - prefix, prefix)):
                 yield [positions[index] for index in part]

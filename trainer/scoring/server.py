@@ -29,7 +29,13 @@ def serve(context: RankContext) -> None:
     ]
     with heartbeat.disk_io():
         replicas = [
-            (device, [LoadedMember(job, index, inputs, device) for index in range(len(scoring.members))])
+            (
+                device,
+                [
+                    LoadedMember(job, index, inputs, device, context.notes(not device.index))
+                    for index in range(len(scoring.members))
+                ],
+            )
             for device in devices
         ]
     service = Service(scoring, replicas[0][1], Workers(replicas, job.recipe.compute.micro_batch_tokens))

@@ -46,8 +46,10 @@ def run_rank(context: RankContext) -> None:
 def build_loop(context: RankContext, ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
-        pretrained = open_pretrained(context.inputs / "model", recipe.model)
-        algorithm = ALGORITHMS[job.kind](recipe, FromPretrained(pretrained, recipe, ranks.device), ranks)
+        pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)
+        algorithm = ALGORITHMS[job.kind](
+            recipe, FromPretrained(pretrained, recipe, ranks.device, context.notes(ranks.is_first)), ranks
+        )
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens") as tokens:
         loader = Loader(context.inputs, pretrained, recipe, ranks)
     ranks.heartbeat.mark()

@@ -30,7 +30,7 @@ def package_items(sources: dict[str, Source], stack: Stack, runtime: RuntimeChoi
     if runtime == "venv":
         names += [BUILD_LOCK, stack.lock_name]
     else:
-        if not (built := image_runtime(runtime, stack)).has_image():
+        if not (built := image_runtime(runtime)).has_image():
             raise NoResources(
                 f"there is no {runtime} image to put in the bundle.",
                 f"Build it with `scorewright image --runtime {runtime}`, or name one with {READY_IMAGE}.",

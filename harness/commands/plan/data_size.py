@@ -9,6 +9,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+from core.architectures.shape import Shape
 from core.data.examples import Examples
 from core.data.prefixes import shared_prefix_length
 from core.data.reader import SampleReader
@@ -40,7 +41,7 @@ class DataSize:
     costs: Sequence[int] = ()
 
 
-def size_from_pin(request: Request, image_tokens: int) -> DataSize | None:
+def size_from_pin(request: Request, shape: Shape) -> DataSize | None:
     settings = request.recipe.data
     location, split = separate_split(settings.train)
     manifest = None if is_local(location) else find_manifest("data", settings.pin, location, settings.revision)
@@ -49,53 +50,70 @@ def size_from_pin(request: Request, image_tokens: int) -> DataSize | None:
     facts = manifest.facts
     rows -= 0 if settings.eval else math.ceil(rows * settings.eval_fraction)
     responses = (facts["mean_response_tokens"],) * (1 if request.kind == "sft" else 2)
+    # A pin does not know its images' sizes. Rows whose image takes over half their length are assumed to be rare.
+    image_tokens = min(shape.image_tokens, settings.max_length // 2) if shape.pixels_per_token else shape.image_tokens
     prefix = image_tokens + facts["mean_prompt_tokens"]
     mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
-    longest = min(settings.max_length, facts["longest_sequence"]) + sum(responses[1:])
+    # The pin's longest sequence was measured with LLaVA's 576 tokens for an image.
+    sequence = min(settings.max_length, facts["longest_sequence"] + max(0, image_tokens - 576))
+    longest = sequence + sum(responses[1:]) if shape.shares_prefix else sequence * len(responses)
+    mean = _as_computed(mean, shape)
     workload = Workload(longest, mean.tokens, _repeated_share([mean]))
     return DataSize("pin", min(rows, settings.limit_train or rows), workload, lambda _: mean)
 
 
-def size_from_bytes(request: Request, image_tokens: int, reporter: Reporter) -> DataSize:
+def size_from_bytes(request: Request, shape: Shape, reporter: Reporter) -> DataSize:
     max_length = request.recipe.data.max_length
     with TemporaryDirectory(prefix="scorewright-") as scratch, Cache(Path(scratch), reporter) as cache:
-        data = gather_data(SampleReader(request.kind, request.recipe, image_tokens > 0), Path(scratch), cache, reporter)
+        data = gather_data(
+            SampleReader(request.kind, request.recipe, shape.image_tokens > 0), Path(scratch), cache, reporter
+        )
         refuse_unusable_data(data.staged, None, request.recipe)
-        guessed = [_guess_size(sample, image_tokens) for sample in read_samples(data.folder / "train.jsonl")]
+        guessed = [_guess_size(sample, shape) for sample in read_samples(data.folder / "train.jsonl")]
     if too_long := sum(row.prefix + max(row.suffixes) > max_length for row in guessed):
         reporter.note(f"warning: about {too_long:,} of {len(guessed):,} rows look longer than data.max_length.")
-    rows = [_capped(row, max_length) for row in guessed]
+    rows = [_as_computed(_capped(row, max_length), shape) for row in guessed]
     lengths = [row.tokens for row in rows]
     workload = Workload(max(lengths), fmean(lengths), _repeated_share(rows))
     return DataSize("bytes", len(rows), workload, rows.__getitem__, lengths, lengths)
 
 
-def size_from_tokens(prepared: Prepared) -> DataSize:
+def size_from_tokens(prepared: Prepared, shape: Shape) -> DataSize:
     examples, image_token = Examples(prepared.folder / "train.arrow"), prepared.preparation.image_token_id
 
     def row(index: int) -> RowSize:
         example = examples[index]
         prefix, first = shared_prefix_length(example.sequences), example.sequences[0]
-        return RowSize(
+        size = RowSize(
             prefix=prefix,
             suffixes=tuple(len(sequence) - prefix for sequence in example.sequences),
             predicted=example.labels.target_tokens,
             image_tokens=0 if image_token is None else first.count(image_token),
         )
+        return _as_computed(size, shape)
 
     workload = Workload.of_preparation(prepared.preparation)
     return DataSize("tokens", len(examples), workload, row, examples.packed_lengths, examples.costs)
+
+
+def _as_computed(row: RowSize, shape: Shape) -> RowSize:
+    return row if shape.shares_prefix else row.unshared()
 
 
 def _repeated_share(rows: list[RowSize]) -> float:
     return sum(row.prefix * (len(row.suffixes) - 1) for row in rows) / sum(row.tokens for row in rows)
 
 
-def _guess_size(sample: Sample, image_tokens: int) -> RowSize:
+def _guess_size(sample: Sample, shape: Shape) -> RowSize:
     texts = ["".join(turn.text for turn in turns) for turns in (sample.prompt, *sample.responses)]
     shared = os.path.commonprefix(texts[1:])  # noqa: RUF071 - they are texts, not paths
     common, prompt, *responses = (round(len(text.encode()) / BYTES_PER_TOKEN) for text in (shared, *texts))
-    images = len(sample.images) * image_tokens
+    images = sum(
+        min(shape.image_tokens, math.ceil(width * height / shape.pixels_per_token))
+        if shape.pixels_per_token
+        else shape.image_tokens
+        for width, height in sample.image_sizes
+    )
     return RowSize(
         prefix=images + TEMPLATE_TOKENS * max(1, len(sample.prompt)) + prompt + common,
         suffixes=tuple(max(1, each - common) for each in responses),

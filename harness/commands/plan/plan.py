@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from core.architectures.shape import shape_of
+from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
 from core.data.schedule import Schedule
 from core.protocol.torchrun import torchrun_options
@@ -15,14 +15,15 @@ from harness.commands.plan.rehearsal import Rehearser
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size, plural
 from harness.estimates.fit import capacity_for, resolve_recompute_layers, shortfalls
+from harness.estimates.model_facts import needs_inspection, note_facts
 from harness.estimates.needs import estimate
 from harness.gpus.availability import survey
 from harness.gpus.selection import choose
-from harness.host.stacks import Stack, stack_of
-from harness.inputs.model import config_of
+from harness.host.stacks import Stack
+from harness.inputs.model import choose_stack, config_of
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
-from harness.launch.session import Session
+from harness.launch.session import open_session
 from harness.runtimes.registry import preview_runtime
 from harness.training.preflight import refuse_wrong_base
 
@@ -31,18 +32,31 @@ GPU_COUNTS = (1, 2, 4, 8)
 
 
 def make_plan(
-    request: Request, root: Path, gpu_gib: float | None, reporter: Reporter, rehearse_in: Session | None = None
+    request: Request, root: Path, gpu_gib: float | None, rehearses: bool, reporter: Reporter
+) -> dict[str, Any]:
+    config = config_of(request.recipe.model, reporter)
+    refuse_wrong_base(request, config)
+    stack = choose_stack(request.recipe.model, config, reporter)
+    if not (rehearses or needs_inspection(stack)):  # then no runtime is needed
+        return _plan(request, stack, shape_of(config, request.kind, request.recipe.lora), None, root, gpu_gib, reporter)
+    with open_session() as session:
+        rehearser = Rehearser(request, config, stack, session)
+        note_facts(rehearser.facts, "The model", reporter, is_training=True)
+        return _plan(request, stack, rehearser.facts.shape, rehearser if rehearses else None, root, gpu_gib, reporter)
+
+
+def _plan(
+    request: Request,
+    stack: Stack,
+    shape: Shape,
+    rehearser: Rehearser | None,
+    root: Path,
+    gpu_gib: float | None,
+    reporter: Reporter,
 ) -> dict[str, Any]:
     recipe, nodes = request.recipe, request.cluster.nodes
-    config = config_of(recipe.model, reporter)
-    refuse_wrong_base(request, config)
-    stack = stack_of(recipe.model, config)
-    rehearser = Rehearser(request, stack, rehearse_in) if rehearse_in else None
-    shape = shape_of(config, request.kind, recipe.lora)
-    data = size_from_pin(request, shape.image_tokens) or (
-        rehearser.size_of_rows(shape.image_tokens)
-        if rehearser
-        else size_from_bytes(request, shape.image_tokens, reporter)
+    data = size_from_pin(request, shape) or (
+        rehearser.size_of_rows() if rehearser else size_from_bytes(request, shape, reporter)
     )
     schedule = Schedule(recipe, data.rows)
     epochs, steps_left = divmod(schedule.steps, schedule.steps_per_epoch)
@@ -59,7 +73,7 @@ def make_plan(
         for count in (GPU_COUNTS if recipe.compute.gpus else ())
     }
     needs = estimate(shape, settled, nodes, workload)
-    rehearsed = rehearser.rehearse(settled, config, shape, data) if rehearser else {}
+    rehearsed = rehearser.rehearse(settled, data) if rehearser else {}
     if room.gpu_bytes and needs.gpu_bytes <= room.gpu_bytes < rehearsed.get("rehearsed_gpu_bytes", 0):
         problems.append(
             NoResources(
@@ -70,6 +84,8 @@ def make_plan(
         )
     return {
         "model": logical_name(recipe.model.source),
+        "stack": stack.name,
+        "shares_prefix": shape.shares_prefix,
         "steps": schedule.steps,
         "rows": data.rows,
         "batch_rows": recipe.train.batch_rows,

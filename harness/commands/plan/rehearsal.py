@@ -10,6 +10,7 @@ from core.base.errors import ScorewrightError
 from core.data.balancing import micro_batches
 from core.data.reader import SampleReader
 from core.data.schedule import Schedule
+from core.protocol.inspection import ModelFacts
 from core.protocol.job import Job
 from core.protocol.rehearsal import Passes, Rehearsal, Usage
 from core.recipe.schema import TINY_MODEL, Recipe
@@ -18,6 +19,7 @@ from harness.data.row_report import report_rows
 from harness.data.staging import gather_data
 from harness.data.tokenization import prepare_without_weights
 from harness.data.usable_rows import refuse_unusable_data
+from harness.estimates.model_facts import model_facts
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, largest_micro_batch
 from harness.estimates.partitions import partition
 from harness.host.stacks import Stack
@@ -33,6 +35,7 @@ MAX_RANKS = 8
 @dataclass
 class Rehearser:
     request: Request
+    config: dict[str, Any]
     stack: Stack
     session: Session
 
@@ -42,19 +45,26 @@ class Rehearser:
         gpus = gpu_host_for(self.request.recipe)
         return self.session.launcher(self.request.placement, self.stack, gpus if gpus and gpus.gpu_names else None)
 
-    def size_of_rows(self, image_tokens: int) -> DataSize:
+    @cached_property
+    def facts(self) -> ModelFacts:
+        request, cache = self.request, self.session.cache
+        return model_facts(request.kind, request.recipe, self.config, self.stack, lambda: self.launcher, cache)
+
+    def size_of_rows(self) -> DataSize:
         """Measures the rows in tokens, as `train` would. Falls back to their bytes if the tokenizer is unavailable."""
-        request, session = self.request, self.session
+        request, session, shape = self.request, self.session, self.facts.shape
         if reason := self._why_no_tokenizer():
             session.reporter.note(f"warning: the rows' lengths are guessed from their bytes, because {reason}")
-            return size_from_bytes(request, image_tokens, session.reporter)
-        reader = SampleReader(request.kind, request.recipe, image_tokens > 0)
+            return size_from_bytes(request, shape, session.reporter)
+        reader = SampleReader(request.kind, request.recipe, shape.image_tokens > 0)
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
         refuse_unusable_data(data.staged, None, request.recipe)
-        prepared = prepare_without_weights(self.launcher, request.kind, request.recipe, data, session.cache)
+        prepared = prepare_without_weights(
+            self.launcher, request.kind, request.recipe, self.facts.computation, data, session.cache
+        )
         refuse_unusable_data(data.staged, prepared.preparation, request.recipe)
         report_rows(data.staged, prepared.preparation, request.recipe, session.reporter)
-        return size_from_tokens(prepared)
+        return size_from_tokens(prepared, shape)
 
     def _why_no_tokenizer(self) -> str | None:
         settings = self.request.recipe.model
@@ -66,8 +76,9 @@ class Rehearser:
             return error.problem
         return None if files.keys() & VOCABULARY_FILES else f"{settings.source} has no tokenizer."
 
-    def rehearse(self, recipe: Recipe, config: dict[str, Any], shape: Shape, data: DataSize) -> dict[str, Any]:
+    def rehearse(self, recipe: Recipe, data: DataSize) -> dict[str, Any]:
         """Runs the rehearsal, and returns its entries for the plan. `recipe` must already fix recompute_layers."""
+        shape, config = self.facts.shape, self.config
         ranks = self.request.cluster.nodes * recipe.compute.ranks_per_node
         by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
@@ -75,7 +86,11 @@ class Rehearser:
         rehearsal = Rehearsal(
             config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=rows_in_memory, passes=passes
         )
-        self.launcher.run("rehearse", Job(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal), {})
+        self.launcher.run(
+            "rehearse",
+            Job(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal, computation=self.facts.computation),
+            {},
+        )
         usages = Usage.read(self.session.run.usage).ranks
         worst = max(usages, key=lambda usage: usage.peak_bytes)
         allowance = int(CUDA_AND_NCCL_BYTES) if recipe.compute.gpus else 0

@@ -16,7 +16,7 @@ from core.protocol.checkpoint import folder_of, verify_checkpoint
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import LEGACY_DEFAULTS, Recipe
-from core.recipe.sources import SOURCE_KEYS, sources_of
+from core.recipe.sources import sources_of
 from harness.commands.replay.judge import Judge
 from harness.commands.replay.segments import Segment
 from harness.commands.replay.start import Start
@@ -88,7 +88,7 @@ class RecordedTrainer:
         implied = Recipe.model_validate(LEGACY_DEFAULTS).by_key()
         keys = {key for key, value in recipe.by_key().items() if value != implied[key]}
         path = run.root.with_suffix(".yaml")
-        path.write_text(recipe_text(recipe, {*keys, *SOURCE_KEYS}), encoding="utf-8")
+        path.write_text(recipe_text(recipe, {*keys, *MOVABLE}), encoding="utf-8")
         return ["train", self.receipt.kind, "--recipe", str(path), "--out", str(run.root)]
 
     def _follow(

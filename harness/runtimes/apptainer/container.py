@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
-from harness.host.stacks import Stack
+from harness.host.stacks import DEFAULT_STACK, Stack
 from harness.runtimes.apptainer.program import running
 from harness.runtimes.base import Wait
 from harness.runtimes.launch import Launch
@@ -28,16 +28,17 @@ TMP, HOSTS = Path("/tmp"), Path("/etc/hosts")
 class Container:
     image: Path
     """A SIF file, or the folder that it was unpacked into."""
+    stack: Stack = DEFAULT_STACK
     gpu_flag: GpuFlag = "--no-nv"
     uses_underlay: bool = False
     """Whether mount points are made by binds. An overlay on Lustre or GPFS would need a FUSE helper."""
 
     @contextmanager
-    def start(self, launch: Launch, stack: Stack, source: Path) -> Iterator[Wait]:
+    def start(self, launch: Launch, source: Path) -> Iterator[Wait]:
         binds = binds_of(launch, source)
         if launch.gpu_uuids and launch.needs_network and INFINIBAND.is_dir():
             binds.append(Bind(INFINIBAND, INFINIBAND, is_writable=True))
-        arguments = launch.arguments(RUN, INPUTS, SOURCE, stack)
+        arguments = launch.arguments(RUN, INPUTS, SOURCE, self.stack)
         with launch.run.log.open("ab") as log, self._python(arguments, binds, log, launch) as process:
 
             def wait(seconds: float) -> int | None:
@@ -77,7 +78,7 @@ class Container:
                 *(word for bind in binds for word in ("--mount", _mount_option(bind))),
             ]
             with running(
-                ["--quiet", "exec", *options, self.image, "python", *arguments],
+                ["--quiet", "exec", *options, self.image, self.stack.python_in_image, *arguments],
                 _environment(launch),
                 Path(scratch),
                 output,

@@ -3,9 +3,6 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from string import Template
-
-from harness.host.stacks import Stack
 
 BUILD_TMP = "/var/scorewright-build"
 
@@ -34,7 +31,7 @@ class Steps:
         return "\n".join([*lines, ""])
 
 
-def package_steps(dockerfile: Path, stack: Stack) -> Steps:
+def package_steps(dockerfile: Path) -> Steps:
     """Returns the steps that install the packages. A launch sets the environment and mounts the source."""
     text = re.sub(r"(?m)^\s*#.*\n", "", dockerfile.read_text())
     steps = Steps({}, [])
@@ -43,7 +40,7 @@ def package_steps(dockerfile: Path, stack: Stack) -> Steps:
         if instruction == "RUN":
             steps.commands.append(rest)
         elif instruction == "COPY":
-            *sources, target = Template(rest).substitute(LOCK=stack.lock_name).split()
+            *sources, target = rest.split()
             for source in sources if sources != ["."] else ():
                 steps.files[target + PurePosixPath(source).name if target.endswith("/") else target] = source
         else:

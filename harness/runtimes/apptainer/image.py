@@ -16,7 +16,6 @@ from core.base.hashing import sha256_of_file
 from harness.console.reporter import Reporter
 from harness.host.cache import cache_key
 from harness.host.source import StagedSource
-from harness.host.stacks import Stack
 from harness.runtimes.apptainer import builder
 from harness.runtimes.apptainer.base_image import Base, is_sif
 from harness.runtimes.apptainer.definition import package_steps
@@ -36,18 +35,18 @@ def checked_sif(path: Path) -> Path:
     return path.resolve()
 
 
-def find_sif(base: Base, stack: Stack, source: Path) -> Path | None:
+def find_sif(base: Base, source: Path) -> Path | None:
     """`source` is the folder that holds the Dockerfile and pins/."""
-    key = _key(base, stack, source)
+    key = _key(base, source)
     # A tag can be moved to another base, which only an engine can tell. A node with none takes the newest image.
     found = images_folder().glob(f"{key}-{_local_id(base) or '*'}.sif")
     return max(found, key=lambda path: path.stat().st_mtime, default=None)
 
 
-def ensure_sif(base: Base, stack: Stack, source: StagedSource, reporter: Reporter) -> Path:
+def ensure_sif(base: Base, source: StagedSource, reporter: Reporter) -> Path:
     def build(stem: Path) -> None:
         client = _engine(base)
-        tag = client and ensure_image(client, stack, source, reporter)
+        tag = client and ensure_image(client, source, reporter)
         target = stem.with_name(f"{stem.name}-{_local_id(base) or 'base'}.sif")
         with builder.build_folder(stem, BUILD_BYTES) as scratch:
             if client and tag:
@@ -55,11 +54,11 @@ def ensure_sif(base: Base, stack: Stack, source: StagedSource, reporter: Reporte
                 _publish(builder.convert_docker_image(client, tag, scratch), target)
             else:
                 reporter.stage("Building the Apptainer image (once: 5 GB and some minutes)")
-                steps = package_steps(source.folder / "Dockerfile", stack)
+                steps = package_steps(source.folder / "Dockerfile")
                 _publish(builder.build_from_definition(base, steps, source.folder, scratch), target)
 
-    stem = images_folder() / _key(base, stack, source.folder)
-    return _once(stem, lambda: find_sif(base, stack, source.folder), build, reporter)
+    stem = images_folder() / _key(base, source.folder)
+    return _once(stem, lambda: find_sif(base, source.folder), build, reporter)
 
 
 def ensure_unpacked(image: Path, reporter: Reporter) -> Path:
@@ -115,8 +114,8 @@ def _publish(built: Path, target: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _key(base: Base, stack: Stack, source: Path) -> str:
-    steps = package_steps(source / "Dockerfile", stack)
+def _key(base: Base, source: Path) -> str:
+    steps = package_steps(source / "Dockerfile")
     locks = {name: sha256_of_file(source / name) for name in steps.files.values()}
     return cache_key("scorewright", base.name, steps.sections(), locks)
 

@@ -71,15 +71,15 @@ class ApptainerRuntime(ImageRuntime):
         return f"apptainer, {image}; {form}, as your user, with {'the host' if has_network else 'no'} network"
 
     def _existing_image(self) -> Path | None:
-        return _ready_sif() or find_sif(chosen_base(), self.stack, RESOURCES)
+        return _ready_sif() or find_sif(chosen_base(), RESOURCES)
 
     def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
         if (image := _ready_sif()) is None:
             base = chosen_base()
-            image, self._base_name = ensure_sif(base, self.stack, source, reporter), base.name
+            image, self._base_name = ensure_sif(base, source, reporter), base.name
         self.image, self._sha256, self._source = str(image), remembered_sha256(image), source
         root = ensure_unpacked(image, reporter) if must_unpack() else image
-        self._container = working_container(root, gpus is not None, reporter)
+        self._container = working_container(root, self.stack, gpus is not None, reporter)
         if gpus:
             self.gpu_isolation = "devices" if self._container.gpu_flag == "--nvccli" else "environment"
 
@@ -93,7 +93,7 @@ class ApptainerRuntime(ImageRuntime):
         }
 
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
-        return self._container.start(launch, self.stack, self._source.folder)
+        return self._container.start(launch, self._source.folder)
 
     def has_image(self) -> bool:
         return self._existing_image() is not None

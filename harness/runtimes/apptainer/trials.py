@@ -7,6 +7,7 @@ from pathlib import Path
 
 from core.base.errors import NoResources, RunFailed
 from harness.console.reporter import Reporter
+from harness.host.stacks import Stack
 from harness.runtimes.apptainer.container import Container
 from harness.runtimes.apptainer.failures import host_fault, last_lines
 
@@ -18,17 +19,17 @@ def check_host() -> None:
             raise fault
 
 
-def working_container(image: Path, needs_gpus: bool, reporter: Reporter) -> Container:
+def working_container(image: Path, stack: Stack, needs_gpus: bool, reporter: Reporter) -> Container:
     """Returns the best way to run the image that works here."""
-    container = Container(image, uses_underlay=image.is_dir())
+    container = Container(image, stack, uses_underlay=image.is_dir())
     if (failure := container.failure()) and container.uses_underlay:  # apptainer.conf may forbid it
-        container = Container(image)
+        container = Container(image, stack)
         failure = container.failure()
     if failure:
         other = "set SCOREWRIGHT_UNPACK=0" if image.is_dir() else "use --runtime venv"
         raise host_fault(failure) or RunFailed(
             f"Apptainer cannot start Python in the image.\n{last_lines(failure)}",
-            f"If {image} is damaged, delete or replace it. Or {other}.",
+            f"If {image} is damaged or has no {stack.name} stack, delete or replace it. Or {other}.",
         )
     return _with_gpus(container, reporter) if needs_gpus else container
 

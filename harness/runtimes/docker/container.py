@@ -86,7 +86,7 @@ def container_options(
     # In a rootless engine, uid 0 maps to the calling user, and no other uid owns their files.
     is_rootless = "name=rootless" in engine_security
     options: dict[str, Any] = {
-        "entrypoint": ["python"],
+        "entrypoint": [stack.python_in_image],
         "command": launch.arguments(RUN, INPUTS, SOURCE, stack),
         "environment": launch.environment(Path("/tmp"), SOURCE),
         "use_config_proxy": False,  # it would copy proxy passwords into the container

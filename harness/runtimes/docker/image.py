@@ -14,7 +14,6 @@ from docker.models.images import Image
 from core.base.errors import NoResources, RunFailed
 from harness.console.reporter import Reporter
 from harness.host.source import StagedSource
-from harness.host.stacks import Stack
 from harness.runtimes.base import RuntimeUnavailable
 from harness.runtimes.docker.engine import USE_VENV
 from harness.runtimes.image_settings import READY_IMAGE, base_image
@@ -37,23 +36,23 @@ def find_ready_image(client: DockerClient, name: str) -> Image:
     )
 
 
-def image_tag(client: DockerClient, stack: Stack, source_sha256: str) -> str | None:
+def image_tag(client: DockerClient, source_sha256: str) -> str | None:
     """Returns the image's tag, or None if the base image has neither a digest in its name nor a local copy."""
     base = base_image()
     if "@sha256:" not in base:
         if (found := find_image(client, base)) is None:
             return None
         base = str(found.id)
-    return "scorewright:" + hashlib.sha256(f"{base} {stack.name} {source_sha256}".encode()).hexdigest()[:16]
+    return "scorewright:" + hashlib.sha256(f"{base} {source_sha256}".encode()).hexdigest()[:16]
 
 
-def ensure_image(client: DockerClient, stack: Stack, source: StagedSource, reporter: Reporter) -> str:
-    tag = image_tag(client, stack, source.sha256)
+def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter) -> str:
+    tag = image_tag(client, source.sha256)
     if tag and find_image(client, tag):
         return tag
     if find_image(client, base_image()) is None:
         _pull_base(client, reporter)
-    tag = image_tag(client, stack, source.sha256)
+    tag = image_tag(client, source.sha256)
     assert tag is not None
     reporter.stage(f"Building the image {tag} (the first time: 8 GB and some minutes)")
     output: deque[str] = deque(maxlen=12)
@@ -62,7 +61,7 @@ def ensure_image(client: DockerClient, stack: Stack, source: StagedSource, repor
         fileobj=_build_context(source.folder),
         custom_context=True,
         tag=tag,
-        buildargs={"BASE_IMAGE": base_image(), "LOCK": stack.lock_name},
+        buildargs={"BASE_IMAGE": base_image()},
         network_mode="host",
         rm=True,
         forcerm=True,

@@ -85,7 +85,7 @@ class DockerRuntime(ImageRuntime):
         return f"docker, {image}; read-only, as your user, with {'the host' if has_network else 'no'} network"
 
     def _built_tag(self) -> str | None:
-        tag = image_tag(self.client, self.stack, digest_of(source_files()))
+        tag = image_tag(self.client, digest_of(source_files()))
         return tag if tag and find_image(self.client, tag) else None
 
     def build(self, source: StagedSource, gpus: GpuHost | None, reporter: Reporter) -> None:
@@ -96,7 +96,7 @@ class DockerRuntime(ImageRuntime):
             self.image, self._mounted_source = ready, source.folder
             self._image_id = str(find_ready_image(self.client, ready).id)
         else:
-            self.image = ensure_image(self.client, self.stack, source, reporter)
+            self.image = ensure_image(self.client, source, reporter)
             self._image_id = str(self.client.images.get(self.image).id)
 
     def describe(self) -> dict[str, Any]:

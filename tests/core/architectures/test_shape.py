@@ -16,7 +16,7 @@ from trainer.models.pretrained import open_pretrained
 
 
 def test_every_family_is_tested():
-    assert set(FAMILIES) == set(ARCHITECTURES)
+    assert set(FAMILIES) == {name for name, each in ARCHITECTURES.items() if each.layer_family}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -13,7 +13,7 @@ from core.base.errors import BadInput, NoResources, RunFailed
 from core.base.file_locks import is_locked
 from harness.console.terminal import PlainReporter
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK, Stack
+from harness.host.stacks import DEFAULT_STACK
 from harness.runtimes.apptainer import digests
 from harness.runtimes.apptainer.base_image import Base
 from harness.runtimes.apptainer.definition import package_steps
@@ -167,29 +167,30 @@ def test_without_a_usable_apptainer_only_a_replay_falls_back(tmp_path, monkeypat
     assert (runtime.name, runtime.describe()["gpu_isolation"]) == ("venv", "environment")
 
 
-def test_the_definition_has_the_dockerfiles_steps_and_the_stacks_lock():
-    steps = package_steps(ROOT / "Dockerfile", Stack("other", "host.txt"))
+def test_the_definition_has_the_dockerfiles_steps_and_every_stacks_lock():
+    steps = package_steps(ROOT / "Dockerfile")
     assert steps.files == {
         "/opt/locks/bootstrap.txt": "pins/bootstrap.txt",
         "/opt/locks/build.txt": "pins/build.txt",
-        "/opt/locks/runtime.txt": "pins/host.txt",
+        "/opt/locks/runtime.txt": "pins/runtime.txt",
+        "/opt/locks/transformers-5.txt": "pins/transformers-5.txt",
     }
     dockerfile = " ".join((ROOT / "Dockerfile").read_text().replace("\\\n", "").split())
     assert len(steps.commands) == dockerfile.count(" RUN ") and all(
         f"RUN {each} " in dockerfile for each in steps.commands
     )
-    assert steps.sections().count("--require-hashes") == 2
+    assert steps.sections().count("--require-hashes") == 3
     header = Base("host:5000/cuda:12.8@sha256:ab").header(ROOT)
     assert header == "Bootstrap: docker\nFrom: host:5000/cuda@sha256:ab\n"
 
 
 def test_the_base_the_locks_and_the_steps_name_an_image_and_the_source_does_not(tmp_path):
     source = stage_source(tmp_path).folder
-    keys = [_key(Base("other"), DEFAULT_STACK, source), _key(Base("base"), DEFAULT_STACK, source)]
+    keys = [_key(Base("other"), source), _key(Base("base"), source)]
     for name in ("pins/runtime.txt", "pins/build.txt", "Dockerfile", "trainer/__main__.py"):
         with (source / name).open("a") as file:
             file.write("RUN true\n")
-        keys.append(_key(Base("base"), DEFAULT_STACK, source))
+        keys.append(_key(Base("base"), source))
     assert len(set(keys[:-1])) == 5 and keys[-1] == keys[-2]
 
 

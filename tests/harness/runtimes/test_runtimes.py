@@ -6,19 +6,20 @@ import socket
 import pytest
 
 from core.base.errors import RunFailed
+from core.base.package_versions import locked_versions
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import ComputeSection
 from harness.console.terminal import PlainReporter
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK, Stack
+from harness.host.stacks import DEFAULT_STACK, STACKS
 from harness.runtimes.base import GpuHost, RuntimeUnavailable
+from harness.runtimes.docker.container import container_options
 from harness.runtimes.docker.cuda_base import driver_refusal
 from harness.runtimes.docker.engine import shows_toolkit
-from harness.runtimes.docker.image import image_tag
 from harness.runtimes.launch import Launch
 from harness.runtimes.registry import open_runtime
 from harness.runtimes.venv_builder import built_environment
-from tests.support.command import USERS_ENVIRONMENT, scorewright
+from tests.support.command import ROOT, USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
 from trainer.runtime.determinism import rank_environment
 
@@ -60,12 +61,23 @@ def test_a_build_that_fails_is_an_error(opened, engine, compile_c, monkeypatch):
             opened("auto")
 
 
-def test_another_stack_gets_its_own_venv_image_and_lock(tmp_path):
-    other = Stack("other", "host.txt")
+def test_the_other_stack_gets_its_own_venv_interpreter_and_lock(tmp_path):
+    other = STACKS["transformers-5"]
     assert built_environment(other.lock) != built_environment(DEFAULT_STACK.lock)
-    assert image_tag(None, other, "source") != image_tag(None, DEFAULT_STACK, "source")
-    arguments = Launch("probe", RunFolder(tmp_path), {}).arguments(tmp_path, tmp_path, tmp_path, other)
-    assert arguments[-1] == str(tmp_path / "pins" / "host.txt")
+    options = container_options(Launch("probe", RunFolder(tmp_path), {}), other, [])
+    assert options["command"][-1].endswith("pins/transformers-5.txt")
+    venv = options["entrypoint"][0].removesuffix("/bin/python")
+    assert f"cp -al /opt/venv {venv} " in (ROOT / "Dockerfile").read_text()
+
+
+def test_the_stacks_differ_only_in_transformers_and_what_it_needs():
+    older, newer = (locked_versions(stack.lock) for stack in STACKS.values())
+    assert {name for name in older if older[name] != newer[name]} == {
+        "transformers",
+        "tokenizers",
+        "huggingface-hub",
+        "peft",
+    }
 
 
 def test_the_hosts_settings_cannot_undo_determinism_on_a_gpu(tmp_path, monkeypatch):

@@ -226,7 +226,7 @@ def test_a_scorers_adapter_holds_its_head_and_gives_the_trainers_scores(models, 
 @torch.no_grad()
 def test_qlora_holds_4_bits_and_its_merged_model_gives_the_trainers_scores(models, tmp_path, targets):
     pretrained, scorer, rm = load(models("llava"), "rm", *LORA, "lora.quantize=nf4", *targets)
-    weight = scorer.decoder.model.layers[0].mlp.up_proj.weight
+    weight = scorer.backbone.layers[0].mlp.up_proj.weight
     assert (weight.quant_type, weight.nbytes, weight.quant_state.nested) == ("nf4", 64 * 128 // 2, True)
     nudge(scorer)
     merged = open_pretrained(export(pretrained, rm, "rm", tmp_path).model, rm.recipe.model)

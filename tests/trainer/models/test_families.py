@@ -21,7 +21,7 @@ from trainer.models.pretrained import open_pretrained
 def assert_parity(folder, recompute_layers=0):
     pretrained, model = load_model(folder)
     scorer = model.network
-    scorer.decoder.recompute_layers = recompute_layers
+    scorer.backbone.recompute_layers = recompute_layers
     plain = PlainScorer(folder, scorer.head.weight)
     scores = scorer(packed(pretrained, ROWS)).scores
     expected = torch.stack(
@@ -102,7 +102,7 @@ def test_a_rank_with_no_rows_gives_every_trained_parameter_a_zero_gradient(model
 def test_idefics3_counts_tiles_as_its_processor_does(models, size, splitting):
     pretrained = open_pretrained(models("idefics3"), ModelSection(image_splitting=splitting))
     slots = tokens_of(pretrained, "a", "b", [size]).count(pretrained.chat.image_token_id)
-    assert slots == 4 * len(pretrained.pixels([noise_image(*size)]))
+    assert slots == 4 * len(pretrained.pixels([noise_image(*size)])[0].values)
 
 
 def test_llava_makes_576_image_tokens_at_the_7b_shape_from_a_processor_that_lacks_patch_size(models, tmp_path):
@@ -206,7 +206,7 @@ def test_several_turns_and_images_score_as_in_plain_transformers(models, name):
     text = plain.processor.apply_chat_template(messages) + ("</s>" if name == "llava" else "")
     states = plain.model(**plain.processor(text=text, images=images, return_tensors="pt"), output_hidden_states=True)
     tokens = pretrained.chat.tokens(turns, [image.size for image in images])
-    score = scorer(pack_rows([[tokens]], pretrained.chat.image_token_id, pretrained.pixels(images))).scores
+    score = scorer(pack_rows([[tokens]], pretrained.chat.image_token_id, [pretrained.pixels(images)])).scores
     torch.testing.assert_close(score, plain.head @ states.hidden_states[-1][0, -1], atol=1e-5, rtol=0)
 
 

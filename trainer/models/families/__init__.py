@@ -1,1 +1,1 @@
-"""One module for each model family, which defines `FAMILY`. core/architectures/table.py names them."""
+"""Our layer code for transformers-4.48. Each module defines `FAMILY`, and core/architectures/table.py names them."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from trainer.models.decoder import Decoder, PackLayout
-from trainer.models.family import TextFamily
+from trainer.models.family import TextLayers
 
 
 class NeoXDecoder(Decoder):
@@ -30,4 +30,4 @@ class NeoXDecoder(Decoder):
         return normed
 
 
-FAMILY = TextFamily(NeoXDecoder)
+FAMILY = TextLayers(NeoXDecoder)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from trainer.models.decoder import Decoder, PackLayout
-from trainer.models.family import TextFamily
+from trainer.models.family import TextLayers
 from trainer.models.memory_efficient import gated_mlp, rms_norm
 
 
@@ -24,4 +24,4 @@ class LlamaDecoder(Decoder):
         return rms_norm(self.model.norm, hidden)
 
 
-FAMILY = TextFamily(LlamaDecoder)
+FAMILY = TextLayers(LlamaDecoder)

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed
+from torch.nn.functional import scaled_dot_product_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer.runtime.ranks import Ranks
@@ -60,11 +61,24 @@ def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[FakeRanks]:
             enter(patch.object(accelerator, name, lambda *_: str(DEVICE)))
         if has_gpu:
             enter(patch.object(accelerator, "pin_memory", _pinned))
-        enter(patch.object(torch, "autocast", lambda *_, **__: nullcontext()))  # RoPE uses it only to disable autocast
-        enter(patch("trainer.models.attention.causal_lower_right", lambda *sizes: sizes))
-        for module in ("trainer.models.attention", "trainer.models.vision_encoder"):
-            enter(patch(f"{module}.scaled_dot_product_attention", partial(_attention, has_gpu)))
+        enter(device_kernels(has_gpu))
         yield FakeRanks(rank, count, DEVICE, ring=ring)
+
+
+@contextmanager
+def device_kernels(has_gpu: bool) -> Iterator[None]:
+    """Makes operations on the meta device keep the tensors that the real device's kernels would keep."""
+    attention, functional = partial(_attention, has_gpu), torch.nn.functional
+    with (
+        patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # RoPE uses it only to disable autocast
+        patch("trainer.models.attention.causal_lower_right", lambda *sizes: sizes),
+        patch("trainer.models.attention.scaled_dot_product_attention", attention),
+        patch("trainer.models.vision_encoder.scaled_dot_product_attention", attention),
+        patch.object(functional, "scaled_dot_product_attention", attention),
+        # Like the real one, this keeps its inputs, and gives every expert's weights a gradient.
+        patch.object(functional, "grouped_mm", lambda tokens, weights, offs: tokens @ weights[0], create=True),
+    ):
+        yield
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,21 +92,25 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    lower_right: tuple[int, int] | None = None,
-    dropout: float = 0.0,
+    attn_mask: torch.Tensor | tuple[int, int] | None = None,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
+    scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Calls the fused kernel that the real device would use. On meta, torch would build the full attention matrix."""
+    """Calls the fused kernel that the real device would use. On meta, torch would build the full attention matrix.
+
+    A pair of sizes stands for the lower-right causal bias.
+    """
+    mask = query.new_empty(attn_mask.shape) if isinstance(attn_mask, torch.Tensor) else None
     if not has_gpu:
-        mask = query.new_empty(lower_right) if lower_right else None
-        if dropout:  # the CPU has no fused kernel with dropout
-            return torch.nn.functional.scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal, enable_gqa=enable_gqa
-            )
+        mask = query.new_empty(attn_mask) if isinstance(attn_mask, tuple) else mask
+        if dropout_p or key.shape[-1] != value.shape[-1]:  # the CPU has no fused kernel for these
+            return scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
         return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
     if enable_gqa:  # as trainer/models/attention.py does on CUDA
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
-    if query.dtype == torch.float32:
-        return aten._scaled_dot_product_efficient_attention(query, key, value, None, True, dropout, is_causal)[0]
-    return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal)[0]
+    if query.dtype == torch.float32 or mask is not None or key.shape[-1] != value.shape[-1]:
+        bias = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+        return aten._scaled_dot_product_efficient_attention(query, key, value, bias, True, dropout_p, is_causal)[0]
+    return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]

@@ -50,6 +50,9 @@ class MemoryTracker(TorchDispatchMode):
             self._live[use] += allocation.size
             allocation.use = use
 
+    def live_bytes(self, use: Use) -> int:
+        return self._live[use]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func.namespace == "c10d":

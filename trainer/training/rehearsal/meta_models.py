@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM
-from transformers.modeling_utils import no_init_weights
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
+from core.architectures.table import ARCHITECTURES, Architecture
+from core.protocol.inspection import Computation
 from core.recipe.schema import Recipe
 from trainer.models.factory import DTYPES, set_up_for_training
-from trainer.models.families.registry import family_of
-from trainer.models.family import VisionFamily
-from trainer.models.model import AnyNetwork, Model, as_policy, as_scorer
+from trainer.models.model import AnyNetwork, Model, as_encoder_scorer, as_policy, as_scorer, head_width
 from trainer.models.networks import Policy, Scorer
+from trainer.models.stacks.current import STACK
 from trainer.training.rehearsal.memory import DEVICE
 
 
@@ -22,22 +22,25 @@ class MetaModelFactory:
 
     config: Any
     recipe: Recipe
+    computation: Computation
 
     def scorer(self) -> Model[Scorer]:
-        head = torch.empty(1, self.config.get_text_config().hidden_size, device="meta")
-        return self._set_up(as_scorer(self._module(AutoModel), head))
+        config = self.config
+        config.num_labels = 1
+        if ARCHITECTURES.get(config.model_type, Architecture()).is_encoder:
+            classifier = self._module(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)])
+            return self._set_up(as_encoder_scorer(classifier, None))
+        model_class = None if STACK.vision_family(config) else STACK.classifier_class(config)
+        module = self._module(model_class or STACK.language_model_class(config))
+        return self._set_up(as_scorer(module, self.computation, torch.empty(1, head_width(module), device="meta")))
 
     def policy(self) -> Model[Policy]:
-        return self._set_up(as_policy(self._module(AutoModelForCausalLM)))
+        return self._set_up(as_policy(self._module(STACK.language_model_class(self.config)), self.computation))
 
-    def _module(self, text_class: Any) -> Any:
-        family = family_of(self.config.model_type, self.recipe.model.source)
-        build = family.model_class if isinstance(family, VisionFamily) else text_class.from_config
-        with torch.device("meta"), no_init_weights():
-            return build(self.config)
+    def _module(self, model_class: Any) -> Any:
+        return STACK.empty_model(model_class, self.config)
 
     def _set_up(self, model: Model[AnyNetwork]) -> Model[AnyNetwork]:
-        model.module.tie_weights()
         for module in (model.module, model.network):
             module.to(DTYPES[self.recipe.train.precision])
         set_up_for_training(model, self.recipe, DEVICE)

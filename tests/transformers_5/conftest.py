@@ -1,0 +1,25 @@
+"""These tests run in .venv-5, which has the transformers-5 stack. `make test` runs them after the others."""
+
+import pytest
+import torch
+
+from tests.transformers_5.small_models import build_model
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models(type) is the folder of a small random model of that type."""
+    disable_deepspeed_ops("cpu")
+    root = tmp_path_factory.mktemp("models")
+
+    def folder_of(name):
+        with torch.random.fork_rng(devices=[]):
+            return root / name if (root / name).exists() else build_model(name, root / name)
+
+    return folder_of

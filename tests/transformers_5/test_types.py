@@ -1,0 +1,141 @@
+"""Every model type against plain transformers on each whole sequence."""
+
+import re
+
+import pytest
+import torch
+from transformers.models.auto import modeling_auto
+
+from core.architectures.causal_types import CAUSAL_TYPES
+from core.architectures.table import ARCHITECTURES
+from core.protocol.inspection import Computation
+from tests.support.command import ROOT
+from tests.support.models import scorer_from_card, snippet_of
+from tests.support.packs import ROWS
+from tests.transformers_5.loading import ANSWERED_ROWS, Ours, proved
+from tests.transformers_5.plain import Plain
+from tests.transformers_5.small_models import DECODERS, ENCODERS, TYPES, UNSHARED, VISION
+from trainer.batching.packing import idle_pack
+
+LORA = ("lora.rank=4", "lora.alpha=6")
+FROZEN = re.compile(r"vision_tower|vision_model|visual\.(?!merger|deepstack)")
+
+
+def slow_but(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def assert_same_gradients(ours, found, plain, expected, extra=()):
+    """Compares the gradients of a weighted sum of the values. All must be trained but the vision encoder."""
+    weights = torch.linspace(-1, 2, len(found))
+    (found @ weights).backward()
+    (expected @ weights).backward()
+    own = dict(ours.model.module.named_parameters())
+    pairs = [
+        (own[name], each)
+        for name, each in plain.model.named_parameters()
+        if each.grad is not None and not FROZEN.search(name)
+    ]
+    pairs += extra
+    assert {id(each) for each, _ in pairs} == set(map(id, ours.trained()))
+    gradient, reference = (torch.cat([pair[side].grad.flatten() for pair in pairs]) for side in (0, 1))
+    assert (gradient - reference).norm() / reference.norm() < 1e-4
+
+
+def assert_scorer_parity(folder, name, computation=None):
+    ours, plain = Ours(folder, "rm", "compute.recompute_layers=1", computation=computation), Plain(folder)
+    head = None if name in ENCODERS else ours.network.head.weight.detach().clone().requires_grad_()
+    if name in ENCODERS:  # each side has drawn a classifier of its own
+        drawn = re.compile("classifier|pooler")
+        plain.model.load_state_dict({k: v for k, v in ours.model.module.state_dict().items() if drawn.search(k)}, False)
+    scores, expected = ours.values(), plain.scores(ROWS, head)
+    torch.testing.assert_close(scores, expected, atol=1e-5, rtol=0)
+    assert expected.std() > (1e-4 if name in ENCODERS else 1e-2)
+    assert_same_gradients(ours, scores, plain, expected, [] if head is None else [(ours.network.head.weight, head)])
+    return ours
+
+
+def card_scores(folder, name):
+    score = scorer_from_card(folder)
+    return [score(prompt, each, *[image][: name in VISION]) for prompt, responses, image in ROWS for each in responses]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_scores_gradients_and_the_export_match_plain_transformers(models, tmp_path, name):
+    ours = assert_scorer_parity(models(name), name)
+    assert ours.pretrained.computation.shares_prefix == (name not in UNSHARED)
+    scores, folder = ours.nudge().values().tolist(), ours.export(tmp_path).model
+    assert card_scores(folder, name) == pytest.approx(scores, abs=1e-5)
+    assert Ours(folder, computation=proved(models(name))).values().tolist() == pytest.approx(scores, abs=1e-6)
+    assert not any(str(models(name).parent).encode() in path.read_bytes() for path in folder.iterdir())
+
+
+def test_with_the_proof_turned_off_qwen3_5_is_wrong(models):
+    with pytest.raises(AssertionError, match="not close"):
+        assert_scorer_parity(models("qwen3_5_text"), "qwen3_5_text", Computation(shares_prefix=True))
+
+
+@pytest.mark.parametrize("name", slow_but(DECODERS, "gemma2", "granite", "qwen3_5", "qwen3_vl"))
+def test_a_policy_and_its_export_match_plain_transformers(models, tmp_path, name):
+    ours, plain = Ours(models(name), "dpo"), Plain(models(name))
+    ours.network.chunk_tokens = 50
+    found, expected = ours.values(), plain.log_probs(ANSWERED_ROWS)
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-5)
+    assert_same_gradients(ours, found, plain, expected)
+    found, folder = ours.nudge().values(), ours.export(tmp_path).model
+    torch.testing.assert_close(found, Plain(folder).log_probs(ANSWERED_ROWS), atol=0, rtol=1e-5)
+    answer = snippet_of(folder)["load_policy"](folder)
+    assert isinstance(answer("Which wire?", *[ROWS[0][2]][: name in VISION], max_new_tokens=2), str)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        pytest.param(name, kind, marks=() if (name, kind) in (("gpt2", "sft"), ("bert", "rm")) else pytest.mark.slow)
+        for name in TYPES
+        for kind in ("rm", "sft")[: 1 + (name not in ENCODERS)]
+    ],
+)
+def test_lora_gives_the_same_merged_and_in_plain_peft(models, tmp_path, name, kind):
+    ours = Ours(models(name), kind, *LORA)
+    before = ours.values()
+    found, run = ours.nudge().values(), ours.export(tmp_path)
+    assert not torch.allclose(found, before, atol=1e-3)
+    plain = Plain(run.model)
+    if kind == "rm":
+        assert card_scores(run.model, name) == pytest.approx(found.tolist(), abs=2e-5)
+    else:
+        torch.testing.assert_close(plain.log_probs(ANSWERED_ROWS), found, atol=0, rtol=1e-5)
+    plain.model = snippet_of(run.adapter)["load_adapted"](models(name), run.adapter).merge_and_unload()
+    head = ours.network.head.weight if ours.model.has_separate_head else None
+    expected = plain.scores(ROWS, head) if kind == "rm" else plain.log_probs(ANSWERED_ROWS)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", slow_but(TYPES, "qwen3_moe", "qwen3_vl", "llava_next", "qwen3_5"))
+def test_every_rank_finishes_the_same_gradients_in_the_same_order(models, name):
+    """ZeRO-2 fills its buckets in that order. A rank may have no image, no rows, or no token for some expert."""
+    ours, order = Ours(models(name)), []
+    for index, parameter in enumerate(ours.trained()):
+        parameter.register_post_accumulate_grad_hook(lambda _, index=index: order.append(index))
+    orders = []
+    for values in (ours.values, lambda: ours.values(ROWS[1:2]), lambda: ours.network(idle_pack()).scores):
+        values().sum().backward()
+        orders.append(order.copy())
+        order.clear()
+    assert orders[0] == orders[1] == orders[2] and sorted(orders[0]) == list(range(len(ours.trained())))
+
+
+def test_the_list_of_causal_types_is_the_stacks():
+    others = {
+        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    }
+    assert modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - others == CAUSAL_TYPES
+
+
+def test_the_docs_have_every_type_and_say_rightly_which_are_shared():
+    rows = re.findall(r"^\| (`.*?) \|.*\| (Yes|No) \|$", (ROOT / "docs" / "models.md").read_text(), re.MULTILINE)
+    shares = {name: says == "Yes" for names, says in rows for name in re.findall(r"`([\w-]+)`", names)}
+    assert {*TYPES, *ARCHITECTURES} - {"cohere", "bloom"} <= shares.keys()
+    assert all(shares[name] == (name not in UNSHARED) for name in shares.keys() & {*TYPES})

@@ -1,0 +1,88 @@
+"""Qwen2-VL and its successors. An image keeps its aspect ratio, and each token has three rotary positions."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from core.data.problems import RowProblem
+from core.recipe.schema import ModelSection
+from trainer.batching.packing import ImagePixels, Pack, send
+from trainer.models.forward.family import ForwardVision, joined
+from trainer.models.image_inputs import ImageInputs
+
+MAX_IMAGE_TOKENS = 16384
+"""What the published processors allow."""
+
+
+class QwenImageInputs(ImageInputs):
+    def __init__(self, processor: Any, config: Any, settings: ModelSection) -> None:
+        super().__init__(processor, config, settings)
+        images = processor.image_processor
+        if settings.max_image_tokens:
+            pixels = settings.max_image_tokens * (images.patch_size * images.merge_size) ** 2
+            images.size["longest_edge"] = min(images.size["longest_edge"], pixels)
+            # A small image is scaled up with its sides rounded up, which must not take it past the cap.
+            images.size["shortest_edge"] = min(images.size["shortest_edge"], pixels // 4)
+
+    def placeholder(self, width: int, height: int) -> str:
+        images = self.processor.image_processor
+        try:
+            patches = images.get_number_of_image_patches(height, width)
+        except ValueError as error:
+            raise RowProblem(None, f"the model cannot take an image of {width} x {height} pixels: {error}.") from error
+        return self.token * int(patches // images.merge_size**2)
+
+    def pixels(self, image: Image) -> ImagePixels:
+        processed = self.process([image])
+        _, rows, columns = processed["image_grid_thw"][0].tolist()
+        return ImagePixels(processed["pixel_values"], (rows, columns))
+
+
+class QwenVl(ForwardVision):
+    projector = ("visual.merger", "visual.deepstack_merger_list")
+    token_types_option = "mm_token_type_ids"
+
+    def arguments(self, images: Sequence[ImagePixels]) -> dict[str, torch.Tensor]:
+        values = joined(images)
+        return {"pixel_values": values, "image_grid_thw": send(_grids(images), values.device)}
+
+    def positions(self, model: Any, pack: Pack) -> torch.Tensor:
+        """Asks the model for the positions of each row's first sequence. The others follow the same images."""
+        shifts = torch.zeros(3, 1, len(pack.token_ids), dtype=torch.long)
+        starts = accumulate((row.tokens for row in pack.rows), initial=0)
+        for start, row, images in zip(starts, pack.rows, pack.images, strict=False):
+            if images:
+                is_image = torch.zeros(1, row.prefix + row.suffixes[0], dtype=torch.long)
+                for first, end in row.image_spans:
+                    is_image[0, first:end] = 1
+                own, after = model.get_rope_index(is_image, is_image, image_grid_thw=_grids(images))
+                shifts[..., start : start + row.tokens] = after
+                shifts[..., start : start + own.shape[-1]] = own - torch.arange(own.shape[-1])
+        return pack.positions + send(shifts, pack.positions.device)
+
+    def image_tokens(self, config: Any) -> int:
+        return MAX_IMAGE_TOKENS
+
+    def pixels_per_token(self, config: Any) -> int:
+        return int(config.vision_config.patch_size * config.vision_config.spatial_merge_size) ** 2
+
+    def fit_shrunken(self, config: Any) -> None:
+        vision = config.vision_config
+        output_width = "out_hidden_size" if hasattr(vision, "out_hidden_size") else "hidden_size"
+        setattr(vision, output_width, config.text_config.hidden_size)
+
+    def sample_image(self, config: Any, index: int) -> tuple[ImagePixels, int]:
+        vision, (rows, columns) = config.vision_config, (2 + index, 3 - index)
+        merge, values = vision.spatial_merge_size, 3 * vision.temporal_patch_size * vision.patch_size**2
+        patches = torch.randn(rows * columns * merge**2, values)
+        return ImagePixels(patches, (rows * merge, columns * merge)), rows * columns
+
+
+def _grids(images: Sequence[ImagePixels]) -> torch.Tensor:
+    return torch.tensor([(1, *image.size) for image in images])
+
+
+FAMILY = QwenVl(image_inputs=QwenImageInputs)

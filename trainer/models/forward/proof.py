@@ -1,0 +1,137 @@
+"""Proves that a prefix may be shared in an architecture, by comparing a pack with plain transformers.
+
+It runs on a shrunken copy with random weights, in fp32. The rows are longer than the copy's window, have up to three
+responses, and have images if the model takes them. Both the log-probabilities and the gradients must agree.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from core.base.errors import BadInput
+from core.protocol.inspection import Computation
+from trainer.batching.packing import ImagePixels, pack_rows
+from trainer.models.forward.backbones import backbone_of
+from trainer.models.forward.family import vision_family
+from trainer.models.forward.lm_head import LmHead
+from trainer.models.forward.shrinking import ORDINARY_TOKENS, shrunken
+from trainer.models.networks import Policy
+
+TOLERANCE = 1e-4
+"""On the relative error. Rounding gives about 1e-6, and a token that sees what it should not gives 1e-2 or more."""
+MAX_PARAMETERS = 200_000_000
+ROWS = ((11, (9, 12, 3), 2), (2, (13, 2), 0), (12, (1,), 1))
+"""Each row's text tokens in the prefix, the lengths of its suffixes, and its number of images."""
+
+
+@dataclass(frozen=True)
+class Row:
+    sequences: list[list[int]]
+    images: list[ImagePixels]
+
+
+@dataclass(frozen=True)
+class Result:
+    log_probs: torch.Tensor
+    gradients: dict[str, torch.Tensor]
+
+
+def prove(model_class: Any, config: Any) -> Computation:
+    """Returns the most saving way to compute the model that agrees with plain transformers."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(0)
+        try:
+            plain = _random_model(model_class, shrunken(config))
+            rows = _random_rows(plain.config)
+            expected = _plain_result(copy.deepcopy(plain), rows)
+        except Exception as error:  # a model's own code can raise anything on sizes that it does not expect
+            return Computation(shares_prefix=False, why_unshared=f"no small copy of it runs ({_first_line(error)})")
+        why_unshared = ""
+        for shares_prefix in (True, False):
+            for memory_efficient in (True, False):
+                way = Computation(
+                    shares_prefix=shares_prefix, memory_efficient=memory_efficient, why_unshared=why_unshared
+                )
+                if not (fault := _fault(copy.deepcopy(plain), way, rows, expected)):
+                    return way
+            why_unshared = fault
+    raise BadInput(
+        f"Scorewright cannot compute the architecture {config.model_type}: even on whole sequences, {why_unshared}.",
+        "docs/models.md lists the types that are tested.",
+    )
+
+
+def _fault(module: Any, way: Computation, rows: list[Row], expected: Result) -> str:
+    """Returns why this way of computing is wrong, or an empty string."""
+    try:
+        found = _our_result(module, way, rows)
+    except Exception as error:
+        return f"a small copy of it fails ({_first_line(error)})"
+    ours = torch.cat(list(found.gradients.values()))
+    theirs = torch.cat([expected.gradients[name] for name in found.gradients])
+    for what, one, other in (("outputs", found.log_probs, expected.log_probs), ("gradients", ours, theirs)):
+        if not (difference := ((one - other).norm() / (other - other.mean()).norm()).item()) < TOLERANCE:
+            return f"the {what} of a small copy differ from plain transformers' by {difference:.0e}"
+    return ""
+
+
+def _random_model(model_class: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        if (count := model_class(copy.deepcopy(config)).num_parameters()) > MAX_PARAMETERS:
+            raise ValueError(f"it still has {count:,} parameters")
+    module = model_class._from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    with torch.no_grad():  # a fresh model has gates at 0 and norms at 1, and its layers barely change their input
+        for parameter in module.parameters():
+            fan_in = parameter.shape[-1] if parameter.ndim in (2, 3) else parameter.numel() / len(parameter)
+            parameter += torch.randn_like(parameter) * (0.5 * fan_in**-0.5 if parameter.ndim > 1 else 0.1)
+    return module
+
+
+def _random_rows(config: Any) -> list[Row]:
+    def text(count: int) -> list[int]:
+        return torch.randint(ORDINARY_TOKENS.start, ORDINARY_TOKENS.stop, (count,)).tolist()
+
+    family, rows = vision_family(config), []
+    for prefix_tokens, suffixes, image_count in ROWS:
+        samples = [family.sample_image(config, index) for index in range(image_count)] if family else []
+        prefix = [token for _, tokens in samples for token in (*text(1), *[config.image_token_id] * tokens)]
+        prefix += text(prefix_tokens)
+        rows.append(Row([prefix + text(count) for count in suffixes], [image for image, _ in samples]))
+    return rows
+
+
+def _plain_result(module: Any, rows: list[Row]) -> Result:
+    family, log_probs = vision_family(module.config), []
+    for row in rows:
+        for sequence in row.sequences:
+            tokens, arguments = torch.tensor([sequence]), {}
+            if family and row.images:
+                arguments = family.arguments(row.images)
+                if family.token_types_option:
+                    arguments[family.token_types_option] = (tokens == module.config.image_token_id).long()
+            logits = module(input_ids=tokens, use_cache=False, **arguments).logits[0, :-1].float()
+            log_probs.append(logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0])
+    return _with_gradients(module, torch.cat(log_probs))
+
+
+def _our_result(module: Any, way: Computation, rows: list[Row]) -> Result:
+    targets = [[(1, len(sequence))] for row in rows for sequence in row.sequences]
+    image_token_id = module.config.image_token_id if vision_family(module.config) else None
+    pack = pack_rows([row.sequences for row in rows], image_token_id, [row.images for row in rows], targets)
+    return _with_gradients(module, Policy(backbone_of(module, way), LmHead(module))(pack).token_log_probs)
+
+
+def _with_gradients(module: Any, log_probs: torch.Tensor) -> Result:
+    (log_probs @ torch.linspace(-1, 2, len(log_probs))).backward()
+    gradients = {
+        name: (torch.zeros_like(each) if each.grad is None else each.grad).flatten()
+        for name, each in module.named_parameters()
+        if each.requires_grad
+    }
+    return Result(log_probs.detach(), gradients)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:160] or type(error).__name__

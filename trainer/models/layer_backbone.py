@@ -1,0 +1,30 @@
+"""The backbone of the transformers-4.48 stack, where our own code runs each layer."""
+
+import torch
+from torch import nn
+
+from trainer.batching.packing import Pack
+from trainer.models.backbone import Backbone
+from trainer.models.decoder import Decoder
+from trainer.models.vision_encoder import ImageEncoder
+
+
+class LayerBackbone(Backbone):
+    def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None) -> None:
+        super().__init__()
+        self.decoder = decoder
+        self.image_encoder = image_encoder
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        layers: nn.ModuleList = self.decoder.model.layers
+        return layers
+
+    def forward(self, pack: Pack, only_last: bool) -> torch.Tensor:
+        embeddings = self.decoder.embed(pack.token_ids)
+        if self.image_encoder is not None:
+            tiles = [image.values for row in pack.images for image in row]
+            features = self.image_encoder(torch.cat(tiles) if tiles else None)
+            embeddings = embeddings.index_copy(0, pack.image_slots, features)
+        states: torch.Tensor = self.decoder(embeddings, pack, only_last, self.recompute_layers)
+        return states

@@ -1,0 +1,77 @@
+"""What the trainer needs from a version of transformers."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from core.protocol.inspection import Computation
+from core.recipe.schema import StackName
+from trainer.models.backbone import Backbone
+from trainer.models.family import VisionFamily
+
+LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
+
+
+class Stack(ABC):
+    name: ClassVar[StackName]
+    dtype_option: ClassVar[str]
+    """What `from_pretrained` and a config call the dtype."""
+    slow_image_option: ClassVar[str]
+    """The argument with which a model card's code asks for the image processor that uses Pillow."""
+    has_newer_templates: ClassVar[bool]
+    """Whether we allow for what newer templates do: write a vision model's BOS or EOS, or rewrite earlier turns.
+
+    The older stack does not, so that its tokens stay as they were released.
+    """
+
+    @abstractmethod
+    def vision_family(self, config: Any) -> VisionFamily | None: ...
+
+    @abstractmethod
+    def language_model_class(self, config: Any) -> Any:
+        """Returns the class of the whole model, with its LM head."""
+
+    @abstractmethod
+    def classifier_class(self, config: Any) -> Any:
+        """Returns the class that scores a sequence with a linear layer on its last token, or None if there is none."""
+
+    @abstractmethod
+    def open_tokenizer(self, folder: Path, config: Any) -> Any: ...
+
+    @abstractmethod
+    def open_processor(self, folder: Path) -> Any: ...
+
+    @abstractmethod
+    def length_limits(self, text_config: Any) -> list[int]:
+        """Returns the limits on a sequence's length, beside the model's own, within which we compute it exactly."""
+
+    @abstractmethod
+    def without_initialization(self) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def prove(self, config: Any) -> Computation: ...
+
+    @abstractmethod
+    def backbone(self, module: Any, computation: Computation) -> Backbone:
+        """Returns the backbone of a decoder, whichever head `module` has. It freezes any vision encoder."""
+
+    @abstractmethod
+    def lm_head(self, module: Any) -> nn.Module:
+        """Returns the module that turns hidden states, as (tokens, width), into logits."""
+
+    def loading_options(self, config: Any, dtype: torch.dtype) -> dict[str, Any]:
+        """Sets the dtype in `config` and its parts, and returns the arguments of `from_pretrained`."""
+        for each in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+            setattr(each, self.dtype_option, dtype)
+        return {"config": config, self.dtype_option: dtype, **LOCAL_ONLY}
+
+    def empty_model(self, model_class: Any, config: Any) -> Any:
+        """Builds a model on the meta device."""
+        with torch.device("meta"), self.without_initialization():
+            module = model_class(config)
+        module.tie_weights()
+        return module

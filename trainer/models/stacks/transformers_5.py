@@ -1,0 +1,90 @@
+"""The transformers-5 stack, on which every model is computed by its own `forward`. See trainer/models/forward/."""
+
+import copy
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+from torch import nn
+from transformers.initialization import no_init_weights
+
+from core.protocol.inspection import Computation
+from trainer.models.backbone import Backbone
+from trainer.models.forward.backbones import backbone_of, own_attention
+from trainer.models.forward.family import ForwardVision, vision_family
+from trainer.models.forward.lm_head import LmHead
+from trainer.models.forward.proof import prove
+from trainer.models.stacks.base import LOCAL_ONLY, Stack
+
+transformers.logging.disable_progress_bar()
+
+
+class Transformers5(Stack):
+    name = "transformers-5"
+    dtype_option = "dtype"
+    slow_image_option = 'backend="pil"'
+    has_newer_templates = True
+
+    def vision_family(self, config: Any) -> ForwardVision | None:
+        return vision_family(config)
+
+    def language_model_class(self, config: Any) -> Any:
+        if vision_family(config):
+            return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+    def classifier_class(self, config: Any) -> Any:
+        found = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+        head = found and getattr(self.empty_model(found, config), "score", None)
+        return found if isinstance(head, nn.Linear) and head.bias is None else None
+
+    def open_tokenizer(self, folder: Path, config: Any) -> Any:
+        return _as_saved(transformers.AutoTokenizer.from_pretrained(folder, config=config, **LOCAL_ONLY), folder)
+
+    def open_processor(self, folder: Path) -> Any:
+        processor = transformers.AutoProcessor.from_pretrained(folder, **LOCAL_ONLY)
+        if hasattr(processor, "image_processor"):
+            # Pillow resizes as on the other stack. torchvision, the default, gives other pixels.
+            images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **LOCAL_ONLY)
+            processor.image_processor = images
+            _as_saved(processor.tokenizer, folder)
+        return processor
+
+    def length_limits(self, text_config: Any) -> list[int]:
+        return []
+
+    def without_initialization(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = no_init_weights()
+        return context
+
+    def prove(self, config: Any) -> Computation:
+        return prove(self.language_model_class(config), config)
+
+    def backbone(self, module: Any, computation: Computation) -> Backbone:
+        return backbone_of(module, computation)
+
+    def lm_head(self, module: Any) -> nn.Module:
+        return LmHead(module)
+
+    def empty_model(self, model_class: Any, config: Any) -> Any:
+        config = copy.deepcopy(config)  # a model writes its choice of attention there
+        config._attn_implementation = own_attention(config)
+        return super().empty_model(model_class, config)
+
+    def loading_options(self, config: Any, dtype: torch.dtype) -> dict[str, Any]:
+        return super().loading_options(config, dtype) | {"attn_implementation": own_attention(config)}
+
+
+def _as_saved(tokenizer: Any, folder: Path) -> Any:
+    """Makes a tokenizer split text as its tokenizer.json says.
+
+    transformers 5 rebuilds those steps from the tokenizer's class, and SmolLM2's then splits numbers differently.
+    """
+    if (path := folder / "tokenizer.json").exists() and tokenizer.is_fast:
+        saved = Tokenizer.from_file(str(path))
+        for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(tokenizer.backend_tokenizer, step, getattr(saved, step))
+    return tokenizer

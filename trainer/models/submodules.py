@@ -1,0 +1,27 @@
+"""Finds and replaces parts of a transformers model without knowing its architecture."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+
+def layers_of(language_model: nn.Module) -> nn.ModuleList:
+    """Returns the model's list of layers, which is the list that holds the most parameters."""
+    lists = (each for each in language_model.modules() if isinstance(each, nn.ModuleList))
+    return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
+
+
+def name_of(part: nn.Module, module: nn.Module) -> str:
+    return next(str(name) for name, each in module.named_modules() if each is part)
+
+
+def with_submodule(module: Any, name: str, replacement: nn.Module) -> Any:
+    """Returns a shallow copy of `module` with one submodule replaced. All the others are shared with the original."""
+    child, _, rest = name.partition(".")
+    changed = copy.copy(module)
+    changed._modules = {
+        **module._modules,
+        child: with_submodule(module._modules[child], rest, replacement) if rest else replacement,
+    }
+    return changed
