@@ -3,16 +3,21 @@
 import argparse
 import importlib
 import os
+import subprocess
+import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.measuring import Settings
 from harness.gpus.availability import survey
 from harness.host.machine import cpu_has_bf16
+from harness.host.stacks import STACKS
 from harness.receipts.host import describe_host
 
 PARTS = {
     "llava": "training",
+    "qwen": "training",
     "pku": "training",
     "hh": "training",
     "smolvlm": "training",
@@ -42,6 +47,11 @@ def main():
     host = describe_host().model_dump()
     print(f"On {gpu.name if gpu else 'the CPU'}: {host['cpu']}, {host['cores']} cores, {precision}")
     for part in given.parts or PARTS:
+        if part == "qwen" and not version("transformers").startswith("5."):
+            options = ["--rounds", given.rounds, "--updates", given.updates, "--precision", precision]
+            python = Path(sys.prefix + STACKS["transformers-5"].venv_suffix, "bin", "python")
+            subprocess.run([python, "-m", "benchmarks", part, *map(str, options)], check=True)
+            continue
         with tempfile.TemporaryDirectory(prefix="scorewright-bench-") as scratch:
             os.environ["SCOREWRIGHT_CACHE"] = f"{scratch}/cache"
             settings = Settings(

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+IMAGE_SIZE = 640, 480
+QWEN_PATCHES = 46 * 34
+"""In an image of that size."""
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -30,6 +34,8 @@ class Work:
     per_encoder_layer: int = 0
     lm_head: int = 0
     """For one token, in DPO. Else 0."""
+    skips_last_layer: bool = True
+    """Whether we compute only keys and values in a scorer's last layer, which needs our own layer code."""
 
     @classmethod
     def of(cls, config, kind="rm"):
@@ -39,6 +45,11 @@ class Work:
         sizes = text.num_hidden_layers, 2 * (2 * width**2 + keys + 3 * width * text.intermediate_size), 2 * keys, width
         if (encoder := getattr(config, "vision_config", None)) is None:
             return cls(*sizes, lm_head=2 * width * text.vocab_size * (kind == "dpo"))
+        if config.model_type == "qwen2_5_vl":  # attention within a window is left out, as it is negligible
+            patches, size = QWEN_PATCHES, encoder.hidden_size
+            attention = 4 * patches * size * len(encoder.fullatt_block_indexes) // encoder.depth
+            layer = patches * (2 * (4 * size**2 + 3 * size * encoder.intermediate_size) + attention)
+            return cls(*sizes, encoder.depth, encoder.depth, layer, skips_last_layer=False)
         patches, size = (encoder.image_size // encoder.patch_size) ** 2, encoder.hidden_size
         layer = patches * (2 * (4 * size**2 + 2 * size * encoder.intermediate_size) + 4 * patches * size)
         used = getattr(config, "vision_feature_layer", -1) % (encoder.num_hidden_layers + 1)
@@ -51,9 +62,8 @@ class Work:
         if self.lm_head:  # the reference's pass is a fourth, and the responses' logits are made twice
             logits = self.lm_head * sum(row.packed - row.prefix for row in batch)
             return 4 * self.layers * (tokens * self.per_token + 4 * self.width * attended) + 5 * logits
-        forward = (self.layers - 1) * (
-            tokens * self.per_token + 4 * self.width * attended
-        ) + tokens * self.keys_per_token
+        layer = tokens * self.per_token + 4 * self.width * attended
+        forward = (self.layers - 1) * layer + (tokens * self.keys_per_token if self.skips_last_layer else layer)
         return 3 * forward + sum(row.images for row in batch) * self.encoder_layers_used * self.per_encoder_layer
 
     def padded(self, batch, is_checkpointed=False):

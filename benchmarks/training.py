@@ -12,9 +12,10 @@ from transformers import LlavaConfig
 from uv import find_uv_bin
 
 from benchmarks import workloads
-from benchmarks.flops import Lengths, Work
+from benchmarks.flops import IMAGE_SIZE, Lengths, Work
 from benchmarks.measuring import ROOT, read_lines, run_side, scorewright, write_lines
 from core.architectures.shape import shape_of
+from core.architectures.stack_choice import why_newer_stack
 from core.base.documents import read_json_object
 from core.data.prefixes import shared_prefix_length
 from core.data.rows import Turn
@@ -25,6 +26,7 @@ from harness.estimates.needs import estimate
 from harness.host.pins import built_in_manifests
 from harness.receipts.statement import Receipt
 from trainer.models.pretrained import open_pretrained
+from trainer.training.inspection import facts_of
 
 LR = 1e-5
 LONGEST_FOR_TRL = 512
@@ -75,7 +77,7 @@ def _lengths(pretrained, row):
     images = int("image" in row)
     prompt = [Turn(each["role"], (*[None] * images, each["content"])) for each in row["prompt"]]
     sides = [
-        pretrained.chat.tokens((*prompt, Turn("assistant", (row[side],))), [(1, 1)] * images)
+        pretrained.chat.tokens((*prompt, Turn("assistant", (row[side],))), [IMAGE_SIZE] * images)
         for side in ("chosen", "rejected")
     ]
     return Lengths(shared_prefix_length(sides), tuple(map(len, sides)), images)
@@ -126,6 +128,11 @@ def llava(settings):
         ),
         f"(ratios {each[1] / each[0]:.2f} and {each[2] / each[0]:.2f})",
     )
+
+
+def qwen(settings):
+    model, rows = workloads.build_qwen(settings.scratch / "qwen"), workloads.llava_rows(settings.scratch, 1000)
+    compare(settings, Workload(model, rows, 4), {"no checkpointing": ("baseline", {"checkpointing": False})})
 
 
 def pku(settings):
@@ -203,7 +210,10 @@ def time_ours(settings, workload, batches, round_number):
         for_each_token = (end - start - seconds[0]) / sum(row["tokens"] for row in metrics)
         seconds = [row["seconds"] + for_each_token * row["tokens"] for row in metrics]
     observed = receipt.record.attempts[0].nodes[0].observed[0]
-    shape = shape_of(read_json_object(Path(workload.model) / "config.json"), workload.kind)
+    config = read_json_object(Path(workload.model) / "config.json")
+    shape = (
+        facts_of(config, False, receipt.recipe).shape if why_newer_stack(config) else shape_of(config, workload.kind)
+    )
     needs = estimate(shape, receipt.recipe, 1, PlannedWorkload.of_counts(receipt.record.data["train"]))
     return {
         "arguments": arguments,

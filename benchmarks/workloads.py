@@ -19,6 +19,7 @@ from transformers import (
     LlavaProcessor,
 )
 
+from benchmarks.flops import IMAGE_SIZE
 from benchmarks.measuring import read_lines
 from core.architectures.tiny import ADDED_TOKENS, TINY_CONFIG
 from core.data.conversations import split_off_prompt, transcript_turns
@@ -83,6 +84,32 @@ def build_llava(folder, sizes=None):
     return folder
 
 
+def build_qwen(folder):
+    """A random Qwen2.5-VL at an eighth of the 7B's widths. As there, the vision encoder has a tenth of the weights."""
+    import transformers
+
+    disable_deepspeed_ops("cpu")
+    marks = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>", "image": "<|image_pad|>"}
+    marks |= {"video": "<|video_pad|>"}
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": ADDED_TOKENS[0], "additional_special_tokens": [*marks.values()]})
+    text = {"hidden_size": 448, "intermediate_size": 2368, "num_hidden_layers": 12, "vocab_size": 1152}
+    text |= {"num_attention_heads": 7, "num_key_value_heads": 1, "bos_token_id": 1, "eos_token_id": 2}
+    encoder = {"hidden_size": 160, "intermediate_size": 428, "depth": 14, "num_heads": 2, "out_hidden_size": 448}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 12]}},
+        vision_config=encoder | {"fullatt_block_indexes": [6, 13]},
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()},
+    )
+    with torch.device("meta"):
+        model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    model.save_pretrained(folder, state_dict=random_weights(model))
+    template = CHAT_TEMPLATE.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=template).save_pretrained(folder)
+    return folder
+
+
 def words(generator, count):
     return " ".join(generator.choices(WORDS, k=count))
 
@@ -107,7 +134,7 @@ def llava_rows(folder, count):
 
 def make_image(path, seed):
     noise = numpy.random.default_rng(seed).integers(0, 256, (60, 80, 3), dtype=numpy.uint8)
-    Image.fromarray(noise).resize((640, 480)).save(path)
+    Image.fromarray(noise).resize(IMAGE_SIZE).save(path)
 
 
 def pretrained(name):

@@ -1,12 +1,13 @@
 """A vision model as stock transformers runs it: SDPA, whole sequences padded to the longest, an image for each."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForVision2Seq, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.sides.task import DEVICE, DTYPE, TASK
 from core.data.rows import Turn
@@ -16,6 +17,7 @@ from trainer.engine.zero import Engine
 from trainer.models.loading import load_scorer
 from trainer.models.networks import fresh_head
 from trainer.models.pretrained import open_pretrained
+from trainer.models.stacks.current import STACK
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.ranks import Ranks
@@ -28,15 +30,19 @@ configure_torch(RECIPE.compute)
 class Stock(torch.nn.Module):
     def __init__(self, folder, dtype=DTYPE):
         super().__init__()
-        self.is_llava = AutoConfig.from_pretrained(folder).model_type == "llava"
+        model_type = AutoConfig.from_pretrained(folder).model_type
+        self.is_llava = model_type == "llava"
         self.processor = AutoProcessor.from_pretrained(folder)
+        self.processor.image_processor = STACK.open_processor(Path(folder)).image_processor  # the same pixels as ours
         self.processor.image_processor.do_image_splitting = False
         self.processor.tokenizer.padding_side = "right"
         # In 4.48.3 Idefics3's vision encoder has no SDPA, so it is given to the language model alone.
-        attention = "sdpa" if self.is_llava else {"text_config": "sdpa", "vision_config": "eager"}
-        self.model = AutoModelForVision2Seq.from_pretrained(folder, torch_dtype=dtype, attn_implementation=attention)
+        attention = "sdpa" if model_type != "idefics3" else {"text_config": "sdpa", "vision_config": "eager"}
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            folder, **{STACK.dtype_option: dtype}, attn_implementation=attention
+        )
         for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(not any(part in name for part in ("vision_tower", "vision_model", "lm_head")))
+            parameter.requires_grad_(not re.search(r"vision_tower|vision_model|visual\.(?!merger)|lm_head", name))
         self.head = torch.nn.Parameter(
             fresh_head(self.model.config.text_config.hidden_size, RECIPE.train.seed).to(dtype)
         )

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from core.base.documents import Document
 from core.base.errors import BadInput, listing
+from core.recipe.schema import ModelSection
 from core.recipe.sources import is_local
 from harness.host.input_files import InputFile, hash_files
 from harness.host.paths import PINS
@@ -42,6 +43,15 @@ def find_manifest(shelf: PinKind, pin: str | None, source: str, revision: str | 
     if pin not in built_in:
         raise BadInput(f"there is no pin {pin}.", f"Name a file, or a built-in pin: {', '.join(built_in)}.")
     return built_in[pin]
+
+
+def pinned_config(settings: ModelSection) -> dict[str, Any] | None:
+    """Returns the config in a hub model's pin. A built-in pin with no revision has only that, and no hashes."""
+    pin = find_manifest("models", settings.pin, settings.source, settings.revision)
+    if pin is None and settings.revision is None:
+        known = built_in_manifests("models").values()
+        pin = next((each for each in known if each.source.lower() == settings.source.lower()), None)
+    return dict(pin.facts["config"]) if pin and "config" in pin.facts else None
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -27,7 +27,7 @@ from core.recipe.sources import is_local, logical_name
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size
 from harness.host.input_files import InputFile
-from harness.host.pins import Manifest, find_manifest, hash_and_verify
+from harness.host.pins import Manifest, find_manifest, hash_and_verify, pinned_config
 from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
 from harness.inputs.adapter import AdaptedPlace, adapter_config, base_of, is_adapter
 from harness.inputs.hub import open_hub_repo
@@ -192,10 +192,8 @@ def config_of(settings: ModelSection, reporter: Reporter) -> dict[str, Any]:
     """Returns the model's config. It comes from the pin if the pin has it, which avoids a download."""
     if settings.source == TINY_MODEL:
         return TINY_CONFIG
-    pin = (
-        None if is_local(settings.source) else find_manifest("models", settings.pin, settings.source, settings.revision)
-    )
-    return dict(pin.facts["config"]) if pin and "config" in pin.facts else open_model(settings, reporter).config
+    config = None if is_local(settings.source) else pinned_config(settings)
+    return config or open_model(settings, reporter).config
 
 
 def choose_stack(settings: ModelSection, config: dict[str, Any], reporter: Reporter) -> Stack:

@@ -37,16 +37,16 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     def open_launcher() -> Launcher:
         return Launcher(owner, request.placement, stack, gpu_host_for(request.recipe))
 
-    def check_model() -> ModelFacts:
+    def check_model(config: dict[str, Any]) -> ModelFacts:
         facts = model_facts(request.kind, journal.recipe, config, stack, open_launcher, cache)
         refuse_what_cannot_fit(request, facts.shape, Workload.smallest(), run.root)
         return facts
 
     # The cheapest checks come first. Inspecting needs a runtime, which may take minutes to build.
-    early = None if needs_inspection(stack) else check_model()
+    early = None if needs_inspection(stack) else check_model(config)
     model = open_base_model(journal, reporter)
     data = gather_training_data(request, journal, config, cache, reporter)
-    facts = early or check_model()
+    facts = early or check_model(model.config if model else config)  # the real one, where a pin has only the sizes
     journal.note_computation(facts.computation)
     note_facts(facts, "The model", reporter, is_training=True)
     model_files = verify_model(journal, model, reporter) if model else []

@@ -16,7 +16,7 @@ from core.base.errors import BadInput
 from core.recipe.schema import LoraSection
 from trainer.models.networks import Network, Scorer
 from trainer.models.quantization import dequantized_weight
-from trainer.models.submodules import name_of
+from trainer.models.submodules import has_experts, name_of
 from trainer.models.weights import Weights
 
 NAME = "default"
@@ -34,11 +34,15 @@ def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int)
         raise BadInput(f"lora.targets: the model has no linear layer {name}.", f"It has: {', '.join(linear)}.")
     # Match on the full path, because a vision encoder has layers with the same names.
     pattern = rf"{re.escape(path)}\..*\.({'|'.join(sorted(settings.targets or linear))})"
+    # Given a pattern, peft would take an MLP's names to mean the experts' stacked weights too. Those stay frozen.
+    targets = (
+        [name for name, _ in model.named_modules() if re.fullmatch(pattern, name)] if has_experts(layers) else pattern
+    )
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules=pattern,
+        target_modules=targets,
         fan_in_fan_out=any(isinstance(each, Conv1D) for each in linear.values()),
     )
     model.is_loaded_in_4bit = settings.quantize is not None
@@ -94,4 +98,4 @@ def write_adapter(
     config = model.peft_config[NAME].to_dict()
     config |= {"base_model_name_or_path": base, "revision": revision, "task_type": task, "inference_mode": True}
     config |= {"modules_to_save": heads} if heads else {}
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted) + "\n")

@@ -14,7 +14,9 @@ from core.architectures.scorer_layouts import ADAPTER_CONFIG, APPLIED, PEFT_FILE
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
 
-WRONG_BASE = "Name its real base with model.base. If transformers 4.52 or later made it, try model.stack=transformers-5."
+WRONG_BASE = (
+    "Name its real base with model.base. If transformers 4.52 or later made it, try model.stack=transformers-5."
+)
 DESCRIPTIVE = ("peft_version", "auto_mapping", "runtime_config", "qalora_group_size")
 
 

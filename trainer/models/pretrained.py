@@ -84,7 +84,7 @@ def _open(folder: Path, settings: ModelSection, proved: Computation | None) -> P
     if is_scalar_model(saved):
         config = AutoConfig.for_model(**backbone_config(saved))
     else:
-        config = AutoConfig.from_pretrained(folder, **LOCAL_ONLY)
+        config = STACK.config_to_load(AutoConfig.from_pretrained(folder, **LOCAL_ONLY))
     if is_classifier(saved) and config.num_labels != 1:
         raise BadInput(
             f"{settings.source} is a classifier with {config.num_labels} labels.",

@@ -12,6 +12,10 @@ def layers_of(language_model: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
 
 
+def has_experts(layers: nn.Module) -> bool:
+    return any("expert" in name for name, _ in layers.named_parameters())
+
+
 def name_of(part: nn.Module, module: nn.Module) -> str:
     return next(str(name) for name, each in module.named_modules() if each is part)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from core.architectures.scorer_layouts import backbone_config
 from core.architectures.shape import Shape
@@ -20,6 +19,8 @@ from trainer.models.forward.family import vision_family
 from trainer.models.networks import Network, Policy
 from trainer.models.pretrained import prove_computation
 from trainer.models.quantization_targets import quantizable
+from trainer.models.stacks.current import STACK
+from trainer.models.submodules import has_experts
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.training.rehearsal.fakes import device_kernels
 from trainer.training.rehearsal.memory import DEVICE, MemoryTracker
@@ -42,7 +43,7 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
         if not hasattr(transformers, str(own_class)) and "base_config" not in saved:
             raise needs_remote_code(name, f"the class {own_class}")
     try:
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(backbone_config(saved)))
+        config = STACK.config_to_load(transformers.AutoConfig.for_model(**copy.deepcopy(backbone_config(saved))))
     except Exception as error:  # its validation raises several classes of its own
         raise BadInput(f"transformers cannot read the config of {name}: {error}", "Fetch it again.") from error
     computation = prove_computation(architecture_of(saved, name), config)
@@ -50,7 +51,13 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
     factory = MetaModelFactory(
         config, recipe.changed("lora", quantize=None).changed("compute", recompute_layers=0), computation
     )
-    model = factory.policy() if is_policy else factory.scorer()
+    try:
+        model = factory.policy() if is_policy else factory.scorer()
+    except (ImportError, LookupError, AttributeError, TypeError, ValueError) as error:
+        raise BadInput(
+            f"{name} cannot be built on this stack: {str(error).strip()}",
+            "docs/models.md lists the types that are tested.",
+        ) from error
     network, text, family = model.network, config.get_text_config(), vision_family(config)
     trained = [each for each in network.parameters() if each.requires_grad]
     trainable, layers = sum(each.numel() for each in trained), network.backbone.layers
@@ -73,7 +80,7 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
         saved_per_token=_saved_per_token(network, text, recipe, computation),
         shares_prefix=computation.shares_prefix,
     )
-    return ModelFacts(shape=shape, computation=computation, has_experts=_has_experts(layers))
+    return ModelFacts(shape=shape, computation=computation, has_experts=has_experts(layers))
 
 
 def _saved_per_token(network: Network, text_config: Any, recipe: Recipe, computation: Computation) -> int | None:
@@ -90,7 +97,3 @@ def _saved_per_token(network: Network, text_config: Any, recipe: Recipe, computa
         except Exception:  # it branches on values, which the meta device does not have
             return None
         return int(tracker.live_bytes("activations") - states.nbytes) // (tokens * len(network.backbone.layers))
-
-
-def _has_experts(layers: nn.Module) -> bool:
-    return any("expert" in name for name, _ in layers.named_parameters())

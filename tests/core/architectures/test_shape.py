@@ -36,7 +36,7 @@ def test_parameters_are_counted_as_transformers_and_peft_build_them(models, name
     )
 
 
-@pytest.mark.parametrize("name", built_in_manifests("models"))
+@pytest.mark.parametrize("name", [name for name, pin in built_in_manifests("models").items() if pin.files])
 def test_each_pins_shape_is_its_models(models, name):
     facts = built_in_manifests("models")[name].facts["config"]
     shape, config = shape_of(facts), transformers.AutoConfig.for_model(**facts)

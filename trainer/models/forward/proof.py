@@ -21,6 +21,8 @@ from trainer.models.networks import Policy
 
 TOLERANCE = 1e-4
 """On the relative error. Rounding gives about 1e-6, and a token that sees what it should not gives 1e-2 or more."""
+WHOLE_TOLERANCE = 1e-2
+"""For the last resort, which is the model's own code. Only a wrong LM head or padding can make that differ by more."""
 MAX_PARAMETERS = 200_000_000
 ROWS = ((11, (9, 12, 3), 2), (2, (13, 2), 0), (12, (1,), 1))
 """Each row's text tokens in the prefix, the lengths of its suffixes, and its number of images."""
@@ -71,8 +73,10 @@ def _fault(module: Any, way: Computation, rows: list[Row], expected: Result) -> 
         return f"a small copy of it fails ({_first_line(error)})"
     ours = torch.cat(list(found.gradients.values()))
     theirs = torch.cat([expected.gradients[name] for name in found.gradients])
+    is_last_resort = not (way.shares_prefix or way.memory_efficient)
     for what, one, other in (("outputs", found.log_probs, expected.log_probs), ("gradients", ours, theirs)):
-        if not (difference := ((one - other).norm() / (other - other.mean()).norm()).item()) < TOLERANCE:
+        difference = ((one - other).norm() / (other - other.mean()).norm()).item()
+        if not difference < (WHOLE_TOLERANCE if is_last_resort else TOLERANCE):
             return f"the {what} of a small copy differ from plain transformers' by {difference:.0e}"
     return ""
 
@@ -86,6 +90,13 @@ def _random_model(model_class: Any, config: Any) -> Any:
         for parameter in module.parameters():
             fan_in = parameter.shape[-1] if parameter.ndim in (2, 3) else parameter.numel() / len(parameter)
             parameter += torch.randn_like(parameter) * (0.5 * fan_in**-0.5 if parameter.ndim > 1 else 0.1)
+        # Where a learned norm takes the place of attention's scale, weights near 1 would magnify every rounding.
+        for layer in module.modules():
+            if (
+                getattr(layer, "scaling", None) == 1
+                and (norm := getattr(getattr(layer, "q_norm", None), "weight", None)) is not None
+            ):
+                norm *= len(norm) ** -0.5
     return module
 
 

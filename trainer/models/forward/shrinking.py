@@ -22,6 +22,7 @@ CEILINGS = {
     r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"(\w+_)?window(_size)?|attention_chunk_size|local_attention|index_topk|floor_scale": WINDOW,
+    r"(mamba_)?(chunk_size|d_state)|(ssm_)?state_size": 8,
     r"(q|kv)_lora_rank": 32,
     r"linear_num_key_heads": 1,
     r"linear_num_value_heads": 2,
@@ -58,9 +59,11 @@ def _narrow(config: Any) -> None:
     width_key = "embed_dim" if hasattr(config, "embed_dim") else "hidden_size"
     heads, width = getattr(config, heads_key, None), getattr(config, width_key, None)
     if type(heads) is int and type(width) is int and heads > HEADS:
+        narrow = width // heads * HEADS
+        narrow += -narrow % 8 if vars(config).get("head_dim") else 0  # the experts' kernel needs aligned rows
         if getattr(config, "word_embed_proj_dim", None) == width:
-            config.word_embed_proj_dim = width // heads * HEADS
-        setattr(config, width_key, width // heads * HEADS)
+            config.word_embed_proj_dim = narrow
+        setattr(config, width_key, narrow)
         setattr(config, heads_key, HEADS)
         if key_heads := getattr(config, "num_key_value_heads", None):
             config.num_key_value_heads = HEADS if key_heads == heads else 1

@@ -63,6 +63,10 @@ class Stack(ABC):
     def lm_head(self, module: Any) -> nn.Module:
         """Returns the module that turns hidden states, as (tokens, width), into logits."""
 
+    def config_to_load(self, config: Any) -> Any:
+        """Returns the config itself, or its language model's if only that part of the model can be loaded."""
+        return config
+
     def loading_options(self, config: Any, dtype: torch.dtype) -> dict[str, Any]:
         """Sets the dtype in `config` and its parts, and returns the arguments of `from_pretrained`."""
         for each in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):

@@ -69,6 +69,10 @@ class Transformers5(Stack):
     def lm_head(self, module: Any) -> nn.Module:
         return LmHead(module)
 
+    def config_to_load(self, config: Any) -> Any:
+        text = config.get_text_config()
+        return text if text is not config and self.language_model_class(config).config_class is type(text) else config
+
     def empty_model(self, model_class: Any, config: Any) -> Any:
         config = copy.deepcopy(config)  # a model writes its choice of attention there
         config._attn_implementation = own_attention(config)
