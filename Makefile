@@ -7,12 +7,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --build-constraints pins/build.txt
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-annotate --custom-compile-command "make lock" $(LOCK_ARGS)
+PYTEST_5 := $(VENV)-5/bin/python -m pytest -o testpaths=tests/transformers_5
 TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
 
-.PHONY: help install train-rm train-cm train-sft train-dpo image base-image lint test test-slow test-gpu gpu-report bench lock
+.PHONY: help install train-rm train-cm train-sft train-dpo image base-image lint test test-slow test-5 test-gpu gpu-report bench lock
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
 $(BIN)/uv: pins/bootstrap.txt
 	@test -n "$(PYTHON)" || { echo "error: Scorewright needs Python 3.11 or 3.12. Name one with PYTHON=." >&2; exit 2; }
@@ -69,9 +70,14 @@ lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 # In the files' own order the long ones come first, and the short ones fill the gaps.
 test: lint $(VENV)-5/dev.stamp ## Lint, then run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(if $(ARGS),,$(PYTEST_5) --numprocesses 2)
 
 test-slow: $(VENV)-5/dev.stamp ## Run the slow tests: real models, installs, the image and the fault campaign
 	$(BIN)/pytest -m slow $(ARGS)
+	$(if $(ARGS),,$(PYTEST_5) -m slow)
+
+test-5: $(VENV)-5/dev.stamp ## Run only the tests of the transformers-5 stack, which the two above skip if given ARGS=
+	$(PYTEST_5) $(ARGS)
 
 # With ALLOW_UNPINNED=1 nothing is installed: PYTHON's own torch 2.x and other packages are used, and recorded.
 GPU_STACK = $(if $(ALLOW_UNPINNED),,$(VENV)/dev.stamp)

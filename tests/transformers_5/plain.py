@@ -34,9 +34,13 @@ class Plain:
             {"role": "user", "content": parts},
             {"role": "assistant", "content": [{"type": "text", "text": response}]},
         ]
+        return self.inputs_of(messages, [image] if image else None)
+
+    def inputs_of(self, messages, images):
         text = self.processor.apply_chat_template(messages) + ("</s>" if self.type.startswith("llava") else "")
-        images = {"images": [image]} if image else {}
-        return self.processor(text=text, **images, add_special_tokens=self.type != "gemma3", return_tensors="pt")
+        return self.processor(
+            text=text, images=images and [images], add_special_tokens=self.type != "gemma3", return_tensors="pt"
+        )
 
     def scores(self, rows, head=None):
         """With no `head`, the model must be a classifier."""

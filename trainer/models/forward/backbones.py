@@ -12,13 +12,13 @@ from trainer.models.backbone import Backbone
 from trainer.models.forward import attention
 from trainer.models.forward.family import vision_family
 from trainer.models.forward.layers import anchor, use_memory_efficient, wrap_layers
-from trainer.models.submodules import layers_of
+from trainer.models.submodules import base_model_of, layers_of
 
 
 class ForwardBackbone(Backbone):
     def __init__(self, module: Any, memory_efficient: bool) -> None:
         super().__init__()
-        self.model = module.base_model
+        self.model = base_model_of(module)
         self.vision = vision_family(module.config)
         if self.language_model is not self.model:
             trained = {*self.language_model.parameters(), *self._projector()}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.models.submodules import name_of, with_submodule
+from trainer.models.submodules import base_model_of, name_of, with_submodule
 
 
 class LmHead(nn.Module):
@@ -14,7 +14,7 @@ class LmHead(nn.Module):
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.out_features = module.get_output_embeddings().out_features
-        self.model = with_submodule(module, name_of(module.base_model, module), _PassThrough())
+        self.model = with_submodule(module, name_of(base_model_of(module), module), _PassThrough())
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.model(inputs_embeds=states[None], use_cache=False).logits.squeeze(0)

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from torch import nn
 from transformers.initialization import no_init_weights
 
+from core.base.errors import BadInput
 from core.protocol.inspection import Computation
 from trainer.models.backbone import Backbone
 from trainer.models.forward.backbones import backbone_of, own_attention
@@ -34,6 +35,11 @@ class Transformers5(Stack):
     def language_model_class(self, config: Any) -> Any:
         if vision_family(config):
             return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise BadInput(
+                f"transformers has no causal language model of the type {config.model_type}.",
+                "docs/models.md lists the types that are tested.",
+            )
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def classifier_class(self, config: Any) -> Any:

@@ -1,0 +1,46 @@
+import pytest
+
+from core.architectures.stack_choice import stack_for
+from core.architectures.table import architecture_of
+from core.base.errors import BadInput
+from core.recipe.schema import ModelSection
+
+LLAVA = {"model_type": "llava", "vision_config": {}}
+
+
+@pytest.mark.parametrize(
+    ("config", "stack"),
+    [
+        *(({"model_type": name}, "4.48") for name in ("llama", "mistral", "qwen2", "gpt_neox")),
+        ({"model_type": "llama", "transformers_version": "4.57.1"}, "4.48"),
+        ({"base_config": {"model_type": "gpt_neox"}}, "4.48"),
+        (LLAVA | {"text_config": {}}, "4.48"),
+        (LLAVA | {"text_config": {"model_type": "qwen3"}}, "5"),
+        ({"model_type": "llama", "transformers_version": "5.1.0"}, "5"),
+        *(({"model_type": name}, "5") for name in ("qwen3", "gpt2", "bert", "mixtral")),
+    ],
+)
+def test_auto_takes_the_older_stack_wherever_it_is_right(config, stack):
+    assert stack_for(ModelSection(), config) == f"transformers-{stack}"
+    assert stack_for(ModelSection(stack="transformers-5"), config) == "transformers-5"
+
+
+def test_the_older_stack_refuses_a_newer_type():
+    with pytest.raises(BadInput, match=r"mine has the architecture qwen3, which the transformers-4\.48 stack"):
+        stack_for(ModelSection(source="mine", stack="transformers-4.48"), {"model_type": "qwen3"})
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (
+            {"model_type": "internlm2", "auto_map": {"AutoModel": "x.Y"}},
+            "mine has the architecture internlm2.*remote code",
+        ),
+        ({"model_type": "t5"}, "mine has the architecture t5, which Scorewright does not train"),
+        ({"model_type": ["llama"]}, "does not train"),
+    ],
+)
+def test_a_type_that_no_stack_has_is_refused_by_name(config, words):
+    with pytest.raises(BadInput, match=words):
+        architecture_of(config, "mine")

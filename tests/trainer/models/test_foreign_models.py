@@ -1,0 +1,177 @@
+"""Value heads, PEFT adapters, and tokenizers or templates that do not quite fit their model."""
+
+import json
+import shutil
+from datetime import date
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from core.base.errors import BadInput
+from core.data.problems import RowProblem
+from core.data.rows import exchange
+from core.recipe.loading import override_recipe
+from core.recipe.schema import ModelSection, Recipe
+from tests.support.adapters import as_given_to_trainer, save_adapter
+from tests.support.models import PlainScorer, noise_image
+from tests.support.packs import ROWS, packed, tokens_of
+from tests.trainer.algorithms.test_policies import LORA, export, load, nudge
+from tests.trainer.models.test_exchange import CPU, scores_of
+from trainer.models.factory import FromPretrained
+from trainer.models.pretrained import open_pretrained
+
+
+def plain_scores(plain):
+    return torch.stack([plain.score(prompt, each, image) for prompt, responses, image in ROWS for each in responses])
+
+
+def with_value_head(folder, width, name="value_head.safetensors"):
+    head = {"v_head.summary.weight": torch.linspace(-1, 1, width)[None], "v_head.summary.bias": torch.tensor([0.25])}
+    (save_file if name.endswith("safetensors") else torch.save)(head, folder / name)
+    return head["v_head.summary.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "file"), [("llama", 32, "value_head.bin"), ("llava", 64, "value_head.safetensors")]
+)
+def test_a_value_head_scores_with_its_bias_and_trains_without(models, tmp_path, name, width, file):
+    source = shutil.copytree(models(name), tmp_path / "theirs")
+    head = with_value_head(source, width, file)
+    expected, folder = plain_scores(PlainScorer(source, head)), as_given_to_trainer(source, tmp_path / "given")
+    torch.testing.assert_close(scores_of(folder), expected + 0.25, atol=1e-5, rtol=0)
+
+    pretrained, notes = open_pretrained(folder, ModelSection()), []
+    scorer = FromPretrained(pretrained, Recipe().changed("train", precision="fp32"), CPU, notes.append).scorer().network
+    torch.testing.assert_close(scorer(packed(pretrained, ROWS)).scores, expected, atol=1e-5, rtol=0)
+    assert "bias of 0.25 is left out" in notes[0]
+    assert not (as_given_to_trainer(source, tmp_path / "as released", value_head=False) / file).exists()
+
+
+def test_a_value_head_of_another_model_is_refused(models, tmp_path):
+    source = shutil.copytree(models("llama"), tmp_path / "theirs")
+    with_value_head(source, 48)
+    with pytest.raises(BadInput, match=r"shape \(1, 48\), and must have \(1, 32\)"):
+        scores_of(source)
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"use_rslora": True, "rank_pattern": {"q_proj": 2}}])
+@torch.no_grad()
+def test_a_classifiers_adapter_scores_as_in_plain_peft(models, tmp_path, settings):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(
+        models("llama"), num_labels=1, pad_token_id=None
+    )
+    adapted, plain = (
+        save_adapter(base, tmp_path / "adapter", "SEQ_CLS", **settings),
+        PlainScorer(models("llama"), torch.zeros(1)),
+    )
+    expected = [
+        adapted(**plain.inputs(prompt, each)).logits[0, 0] for prompt, responses, _ in ROWS for each in responses
+    ]
+    found = scores_of(as_given_to_trainer(tmp_path / "adapter", tmp_path / "given"))
+    torch.testing.assert_close(found, torch.stack(expected), atol=2e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_llama_factorys_adapter_with_a_value_head_scores_and_is_a_base_for_lora(models, tmp_path):
+    plain = PlainScorer(models("llama"), torch.zeros(1))
+    plain.model = save_adapter(plain.model, tmp_path / "adapter", "CAUSAL_LM")
+    plain.head = with_value_head(tmp_path / "adapter", 32)
+    folder = as_given_to_trainer(tmp_path / "adapter", tmp_path / "given")
+    torch.testing.assert_close(scores_of(folder), plain_scores(plain) + 0.25, atol=2e-5, rtol=0)
+    for overrides in ([], LORA):
+        pretrained, scorer, rm = load(folder, "rm", *overrides)
+        assert all(each.requires_grad for each in scorer.parameters()) == (not overrides)
+        nudge(scorer)
+        exported = export(pretrained, rm, "rm", tmp_path / f"run {overrides}").model
+        torch.testing.assert_close(scores_of(exported), scorer(packed(pretrained, ROWS)).scores, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "llava"])
+@torch.no_grad()
+def test_our_own_adapter_scores_as_its_merged_model(models, tmp_path, name):
+    pretrained, scorer, rm = load(models(name), "rm", *LORA)
+    nudge(scorer)
+    run = export(pretrained, rm, "rm", tmp_path / "run")
+    folder = as_given_to_trainer(run.adapter, tmp_path / "given", base=str(models(name)))
+    torch.testing.assert_close(scores_of(folder), scores_of(run.model), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"base_model_name_or_path": "/gone/base"}, "base model, /gone/base, is not here"),
+        ({"peft_type": "PREFIX_TUNING"}, "only LORA is read"),
+        ({"megatron_config": {"a": 1}, "megatron_core": "os"}, "uses megatron_config"),
+        ({"target_modules": ["q_proj"]}, "do not match its base model"),
+        ({"r": 2}, "cannot be loaded onto its base model"),
+        ("a weight is missing", "do not match its base model"),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_whole_is_refused(models, tmp_path, change, words):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(models("llama"), num_labels=1)
+    save_adapter(base, adapter := tmp_path / "adapter", "SEQ_CLS")
+    if isinstance(change, dict):
+        path = adapter / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    else:
+        path = adapter / "adapter_model.safetensors"
+        save_file({key: each.clone() for key, each in load_file(path).items() if "1.mlp.up_proj" not in key}, path)
+    with pytest.raises(BadInput, match=words):
+        scores_of(as_given_to_trainer(adapter, tmp_path / "given"))
+
+
+def with_tokenizer(models, tmp_path, added=(), **settings):
+    folder = shutil.copytree(models("llama"), tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **settings)
+    tokenizer.add_tokens(list(added), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder, len(tokenizer)
+
+
+def test_a_token_past_the_embedding_breaks_only_the_rows_that_have_it(models, tmp_path):
+    template = "{% if messages[0].content == 'Q' %}<|opening|>{% endif %}{{ messages[1].content }}"
+    folder, size = with_tokenizer(models, tmp_path, ["<|opening|>"], chat_template=template)
+    pretrained = open_pretrained(folder, ModelSection())
+    assert tokens_of(pretrained, "other", "R", [])
+    with pytest.raises(RowProblem, match=rf"<\|opening\|> has the id {size - 1}.* {size - 1} rows .* {size} tokens"):
+        tokens_of(pretrained, "Q", "R", [])
+
+
+@pytest.mark.parametrize("stops", [True, False])
+def test_an_exported_policy_stops_at_the_end_of_its_turn(models, tmp_path, stops):
+    template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<s>\n{% endfor %}"
+    folder, _ = with_tokenizer(models, tmp_path, chat_template=template)
+    pretrained, _, sft = load(folder, "sft", f"model.stop_at_turn_end={stops}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(export(pretrained, sft, "sft", tmp_path / "run").model)
+    tokens = model.generate(torch.tensor([[5, 6]]), max_new_tokens=5, sequence_bias=[[[1], 100.0]])
+    assert tokens[0, 2:].tolist() == [1] * (1 if stops else 5)
+
+
+def test_the_templates_date_is_a_setting_that_the_export_keeps(models, tmp_path):
+    template = "{{ strftime_now('%A, %-d %B %Y') }} {{ messages[1].content }}"
+    folder, _ = with_tokenizer(models, tmp_path, chat_template=template)
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "R"}]
+
+    def rendered(folder, *overrides):
+        chat = open_pretrained(folder, override_recipe(Recipe(), overrides).model).chat
+        return chat.date, chat.render(exchange("Q", "R"), [])
+
+    today = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tokenize=False)
+    assert rendered(folder, "model.template_date=today") == (str(date.today()), today)
+    pretrained, _, rm = load(folder, "rm", "model.template_date=2025-03-09")
+    exported, expected = export(pretrained, rm, "rm", tmp_path / "run").model, "Sunday, 9 March 2025 R"
+    assert (
+        transformers.AutoTokenizer.from_pretrained(exported).apply_chat_template(messages, tokenize=False) == expected
+    )
+    assert rendered(exported) == ("2025-03-09", expected)
+    assert rendered(exported, "model.template_date=2026-01-01")[1] == "Thursday, 1 January 2026 R"
+    assert rendered(models("llama"))[0] is None
+
+
+@pytest.mark.parametrize(("cap", "tokens"), [(4, 4), (19, 4), (20, 20), (39, 20), (1000, 40)])
+def test_the_cap_on_an_images_tokens_limits_its_tiles(models, cap, tokens):
+    pretrained = open_pretrained(models("idefics3"), ModelSection(max_image_tokens=cap))
+    assert tokens_of(pretrained, "a", "b", [(300, 300)]).count(pretrained.chat.image_token_id) == tokens
+    assert 4 * len(pretrained.pixels([noise_image(300, 300)])[0].values) == tokens
