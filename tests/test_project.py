@@ -34,12 +34,12 @@ def test_the_linters_pass(check):
 
 def test_actions_are_pinned_by_commit_and_call_targets_that_exist():
     text = "".join(path.read_text() for path in WORKFLOWS)
-    actions, targets = re.findall(r"uses: (\S+)", text), set(re.findall(r"run: make ([a-z-]+)", text))
+    actions, targets = re.findall(r"uses: (\S+)", text), set(re.findall(r"run: make ([a-z0-9-]+)", text))
     assert actions and all(re.fullmatch(r"[\w/-]+@[0-9a-f]{40}", action) for action in actions)
     assert (
         {"lint", "test", "image", "test-gpu", "test-slow", "gpu-report"}
         <= targets
-        <= set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+        <= set(re.findall(r"^([a-z0-9-]+):", (ROOT / "Makefile").read_text(), re.M))
     )
 
 

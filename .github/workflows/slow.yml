@@ -23,6 +23,7 @@ jobs:
           - { part: faults, tests: tests/end_to_end/test_fault_campaign.py }
           - { part: containers, tests: tests/end_to_end/test_docker.py }
           - { part: apptainer, tests: tests/end_to_end/test_apptainer.py tests/harness/runtimes/test_apptainer.py }
+          - { part: transformers-5, tests: -m slow }
           - part: the rest
             tests: --ignore tests/end_to_end/test_fault_campaign.py --ignore tests/end_to_end/test_docker.py
     env:
@@ -44,6 +45,9 @@ jobs:
         run: docker pull "$(cat pins/base-image)"
       - if: matrix.part == 'apptainer'
         run: scripts/install-runner-apptainer.sh
-      - run: make test-slow ARGS="$TESTS"
+      - if: matrix.part == 'transformers-5'
+        run: make test-5 ARGS="$TESTS"
+      - if: matrix.part != 'transformers-5'
+        run: make test-slow ARGS="$TESTS"
         env:
           PYTHON312: ${{ steps.newer.outputs.python-path }}

@@ -37,6 +37,7 @@ from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
 LOCAL_BASE = "scorewright-base:bookworm"
+ON_THE_OTHER_STACK = ["model.stack=transformers-5", "train.max_steps=3"]
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +103,21 @@ def test_the_image_has_the_infiniband_libraries_that_nccl_loads(docker):
     assert b"mlx5.driver" in said
 
 
+def test_the_same_image_has_the_other_stack_and_gives_the_bits_of_its_venv(docker, command, in_docker, tmp_path):
+    for runtime in ("docker", "venv"):
+        scorewright(*command, *ON_THE_OTHER_STACK, "--runtime", runtime, "--out", tmp_path / runtime, env=docker)
+    assert weights_of(tmp_path / "docker") == weights_of(tmp_path / "venv")
+    node, other = (record_of(run)["legs"][0]["nodes"][0] for run in (tmp_path / "docker", in_docker))
+    assert node["observed"][0]["packages"]["transformers"] == "5.27.1"
+    assert node["runtime"]["image"] == other["runtime"]["image"]
+    files = [f"/opt/{venv}/lib/python3*/site-packages/torch/lib/libtorch_cuda.so" for venv in ("venv", "venv-5")]
+    script = ["-c", f"stat -c %i {' '.join(files)}"]
+    said = hosts_engine().containers.run(
+        node["runtime"]["image"]["id"], script, entrypoint="sh", network_mode="none", remove=True
+    )
+    assert said.split()[0] == said.split()[1]
+
+
 def test_a_run_replays_in_the_image(docker, in_docker):
     assert scorewright("replay", in_docker, "--from-step", 160, env=docker).stdout.startswith("identical")
 
@@ -147,8 +163,14 @@ def test_compose_up_trains_tiny_for_the_projects_owner(docker, tmp_path):
     options = {"cwd": project, "env": environment(docker | {"PYTHONPATH": None})}
     try:
         subprocess.run([*compose, "up", "--exit-code-from", "train"], check=True, **options)
+        other = ["train", "cm", "--recipe", "tiny", *ON_THE_OTHER_STACK, "--out", "runs/other"]
+        subprocess.run([*compose, "run", "--rm", "-T", "train", *other], check=True, **options)
     finally:
         subprocess.run([*compose, "down", "--rmi", "local"], **options)
+    assert (
+        record_of(project / "runs" / "other")["legs"][0]["nodes"][0]["observed"][0]["packages"]["transformers"]
+        == "5.27.1"
+    )
     (run,) = project.glob("runs/*/rm")
     assert evaluation_of(run)["accuracy"] >= 0.95
     assert {path.stat().st_uid for path in run.parents[1].rglob("*")} == {project.stat().st_uid}

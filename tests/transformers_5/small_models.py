@@ -34,7 +34,7 @@ TEXT = {
     "mistral": GROUPED | {"sliding_window": WINDOW},
     "qwen2": SHAPE | {"num_key_value_heads": 2},
     "gpt_neox": SHAPE,
-    # Neither is listed anywhere. Cohere, like Granite, has no classifier class, and BLOOM's attention cannot be replaced.
+    # Neither is listed anywhere. Cohere has no classifier class, and BLOOM's attention cannot be replaced.
     "cohere": SHAPE,
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }

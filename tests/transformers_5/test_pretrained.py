@@ -1,5 +1,6 @@
 """Real weights, which are downloaded on first use."""
 
+import shutil
 import subprocess
 import sys
 
@@ -16,6 +17,11 @@ pytestmark = pytest.mark.slow
 ONLINE = users("HF_HUB_OFFLINE")
 BRIEFLY = ["train.precision=fp32", "train.max_steps=2", "train.batch_rows=2", "data.limit_train=4", "data.limit_eval=3"]
 BRIEFLY += ["checkpoint.keep=0", "compute.gpus=0", "compute.cpu_ranks=1", "optimizer.lr=1e-5"]
+
+
+def copy_of(data):
+    """Held-out rows that are the training rows, so that a few updates show in their loss."""
+    return shutil.copy(data, data.with_name("again.jsonl"))
 
 
 def scored(model, data, out, *overrides):
@@ -80,7 +86,7 @@ def test_a_text_model_trains_as_an_rm(shared_data, tmp_path, source):
         "rm",
         f"model.source={source}",
         f"data.train={data}",
-        f"data.eval={data}",
+        f"data.eval={copy_of(data)}",
         *settings,
         "--out",
         run,
@@ -98,7 +104,9 @@ def test_a_text_model_trains_as_an_rm(shared_data, tmp_path, source):
 def test_smolvlm2_trains_and_its_export_gives_the_trainers_scores(shared_data, tmp_path):
     run, data = tmp_path / "run", photo_rows(shared_data, tmp_path / "rows.jsonl")
     source = "model.source=HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "model.max_image_tokens=320"
-    scorewright("train", "rm", *source, f"data.train={data}", f"data.eval={data}", *BRIEFLY, "--out", run, env=ONLINE)
+    scorewright(
+        "train", "rm", *source, f"data.train={data}", f"data.eval={copy_of(data)}", *BRIEFLY, "--out", run, env=ONLINE
+    )
     score = scorer_from_card(run / "model")
     for each in lines_of(run / "eval_scores.jsonl"):
         row = lines_of(data)[each["row"] - 1]
