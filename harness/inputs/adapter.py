@@ -19,6 +19,10 @@ TOKENIZER_FILES = {
 PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
 
 
+class MissingBase(BadInput):
+    """An adapter's base model is not where the adapter says."""
+
+
 def is_adapter(place: Place) -> bool:
     """A folder that also has a whole model's weights is that model, since the adapter may be merged into them."""
     return PEFT_FILES[0] in place.names and not any(name in place.names for name in WEIGHT_FILES)
@@ -70,7 +74,7 @@ def base_of(adapter: Place, settings: ModelSection) -> ModelSection:
     named = str(config.get("base_model_name_or_path") or "")
     source = anchor_source("model.source", named, Path.cwd())
     if not named or not (Path(source).is_dir() if is_local(source) else "/" in source):
-        raise BadInput(
+        raise MissingBase(
             f"{name} is an adapter, and its base model{f', {named},' if named else ''} is not here.",
             "Name the base with model.base=. A Scorewright run's model/ has its adapter merged in.",
         )

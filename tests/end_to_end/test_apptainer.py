@@ -16,7 +16,7 @@ from harness.host.stacks import DEFAULT_STACK
 from harness.runtimes.docker.image import find_image
 from harness.runtimes.image_settings import is_path, pinned_base_image
 from harness.runtimes.registry import open_runtime
-from tests.end_to_end.test_docker import LOCAL_BASE
+from tests.end_to_end.test_docker import LOCAL_BASE, ON_THE_OTHER_STACK
 from tests.end_to_end.test_rank_counts import start_nodes
 from tests.support.command import (
     USERS_ENVIRONMENT,
@@ -68,6 +68,15 @@ def build_image(env):
         pytest.skip("needs an ordinary user, or a root with every capability")
     assert process.returncode == 0, stderr
     return Path(stdout.strip())
+
+
+def test_the_image_has_the_other_stack_too(apptainer, command, tmp_path):
+    for runtime in ("apptainer", "venv"):
+        scorewright(*command, *ON_THE_OTHER_STACK, "--runtime", runtime, "--out", tmp_path / runtime, env=apptainer)
+    assert weights_of(tmp_path / "apptainer") == weights_of(tmp_path / "venv")
+    assert (
+        record_of(tmp_path / "apptainer")["legs"][0]["nodes"][0]["observed"][0]["packages"]["transformers"] == "5.27.1"
+    )
 
 
 def runtime_of(run, attempt=0):

@@ -89,13 +89,12 @@ def test_a_killed_run_resumes_and_replays_to_the_same_bits(models, tmp_path, nam
 
 @pytest.mark.slow
 def test_an_ensemble_may_mix_stacks(models, tmp_path):
-    run, old = tmp_path / "run", STORED / "run"
-    data = data_in(tmp_path, 6, has_images=False)
-    kind = receipt_of(old)["predicate"]["buildDefinition"]["externalParameters"]["kind"]
-    scorewright("train", kind, f"model.source={models('gemma2')}", *data, *SMALL, "train.epochs=1", "--out", run)
+    run, old, data = tmp_path / "run", tmp_path / "old", data_in(tmp_path, 6, has_images=False)
+    for out, source in ((run, models("gemma2")), (old, STORED / "base")):
+        scorewright("train", "rm", f"model.source={source}", *data, *SMALL, "train.epochs=1", "--out", out)
 
     def scores(*scorers):
-        out = tmp_path / f"{len(scorers)}-{scorers[0].parent.name}.jsonl"
+        out = tmp_path / f"{len(scorers)}-{scorers[0].name}.jsonl"
         said = scorewright("score", *scorers, "--data", tmp_path / "eval.jsonl", "--out", out).stderr
         return [each for row in lines_of(out) for each in row["scores"]], said
 

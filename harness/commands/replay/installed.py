@@ -12,6 +12,7 @@ from harness.commands.replay.judge import Judge
 from harness.commands.replay.segments import Segment
 from harness.commands.replay.start import Start
 from harness.console.reporter import Reporter
+from harness.inputs.adapter import MissingBase
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Replay, Request
@@ -47,7 +48,7 @@ class InstalledTrainer:
         try:
             preflight(request)
         except BadInput as error:
-            raise BadInput(error.problem, POINT_TO_INPUTS) from error
+            raise BadInput(error.problem, error.hint if isinstance(error, MissingBase) else POINT_TO_INPUTS) from error
         outcome = start_and_watch(request, claim(run, request, self.reporter), False, on_event)
         if outcome.by_ctrl_c:
             raise Interrupted("the replay was interrupted.")
