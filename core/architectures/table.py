@@ -105,8 +105,7 @@ def architecture_of(config: Mapping[str, Any], model_name: str) -> Architecture:
         raise needs_remote_code(model_name, f"the architecture {model_type}")
     raise BadInput(
         f"{model_name} has the architecture {model_type}, which Scorewright does not train.",
-        "It trains the causal language models that transformers 5.27.1 has, and these values of model_type: "
-        f"{', '.join(sorted(ARCHITECTURES.keys() - CAUSAL_TYPES))}.",
+        "It trains causal language models, and the vision models and encoders that docs/models.md lists.",
     )
 
 

@@ -15,6 +15,8 @@ class Computation(BaseModel, frozen=True):
     memory_efficient: bool = False
     """Whether our norm and gated activation may replace the model's own, where its own `forward` runs."""
     why_unshared: str = ""
+    is_causal: bool = True
+    """False if a token's output depends on later tokens, so that the model cannot be a policy."""
 
 
 class Inspection(BaseModel):

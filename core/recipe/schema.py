@@ -13,6 +13,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
+from pydantic_core import PydanticCustomError
 
 Kind = Literal["rm", "cm", "sft", "dpo"]
 POLICIES: tuple[Kind, ...] = ("sft", "dpo")
@@ -35,7 +36,10 @@ MAX_LOGITS = 2**25
 
 def _today_or_date(value: object) -> object:
     """Parses text itself, because pydantic would read a number such as 20240726 as seconds since 1970."""
-    return date.today() if value == "today" else date.fromisoformat(value) if isinstance(value, str) else value
+    try:
+        return date.today() if value == "today" else date.fromisoformat(value) if isinstance(value, str) else value
+    except ValueError:
+        raise PydanticCustomError("date", "should be a date like 2025-03-09, or today") from None
 
 
 class Section(BaseModel):
@@ -60,7 +64,7 @@ class ModelSection(Section):
     template_date: Annotated[date, BeforeValidator(_today_or_date)] | None = None
     """The date that a chat template writes as today's. Unset: an export's own, and otherwise 26 Jul 2024."""
     value_head: bool = True
-    """Whether a scorer starts from a LLaMA-Factory value head that lies beside the weights."""
+    """Whether a scorer starts from a head file beside a language model's weights, such as LLaMA-Factory's."""
     stop_at_turn_end: bool = True
     """Whether an exported policy's generation config stops at the token that closes a turn."""
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from core.architectures.scorer_layouts import PEFT_FILES
 from core.base.errors import NoResources
 from core.base.hashing import sha256_of_files
 from core.data.images import IMAGE_SUFFIXES
@@ -18,7 +19,11 @@ from harness.inputs.places import Folder, Place, open_folder
 def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Reporter) -> Manifest:
     source = anchor_source("source", source, Path.cwd())
     path = Path(source)
-    if is_local(source) and path.exists() and not (path / "config.json").exists():
+    if (
+        is_local(source)
+        and path.exists()
+        and not any((path / name).exists() for name in ("config.json", PEFT_FILES[0]))
+    ):
         is_data = True
     if not is_data:
         model = open_model(ModelSection(source=source, revision=revision), reporter)

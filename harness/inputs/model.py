@@ -171,7 +171,8 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
     config = read_json_object(place.fetch("config.json"))
     architecture_of(config, source)
     if ADAPTER_CONFIG in place.names and adapter_config(place, ADAPTER_CONFIG, source).get("task_type") == "SEQ_CLS":
-        config = config | {"architectures": ["PeftModelForSequenceClassification"], "auto_map": None}
+        config = {key: value for key, value in config.items() if key != "auto_map"}
+        config["architectures"] = ["PeftModelForSequenceClassification"]
     if config.get("quantization_config"):
         raise BadInput(
             f"{source} is quantized already.", "Use the original model, and quantize it with lora.quantize or --bits."

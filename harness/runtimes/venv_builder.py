@@ -51,7 +51,9 @@ def ensure_python(lock: Path, reporter: Reporter, version: str = OUR_PYTHON) -> 
     folder = built_environment(lock, version)
     folder.parent.mkdir(parents=True, exist_ok=True)
     what = "the training stack" if "torch" in locked_versions(lock) else "that release's packages"
-    reporter.stage(f"Installing {what} into {folder} (once: up to 8 GB and some minutes)")
+    reporter.stage(
+        f"Installing {what} into {folder} (once: up to 8 GB, less if another stack is there, and some minutes)"
+    )
     python = folder / "bin" / "python"
     create = "venv", "--no-project", "--python", interpreter_of(version) or version, folder
     install = "pip", "install", "--python", python, "--compile-bytecode", "--require-hashes"

@@ -6,7 +6,7 @@ from pathlib import Path
 from core.base.errors import BadInput
 from core.protocol.job import Cluster
 from core.recipe.loading import load_recipe
-from core.recipe.schema import TINY_MODEL, Kind, Recipe
+from core.recipe.schema import POLICIES, TINY_MODEL, Kind, Recipe
 from core.recipe.sources import SOURCE_KEYS, anchor_source, is_local, logical_name
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
@@ -33,6 +33,8 @@ def make_request(
         recipe, origin = load_recipe(recipe_name, overrides, RECIPES), None
     if recipe.optimizer.schedule is None:
         recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
+    if kind in POLICIES:  # so that a head which it would never read is not one of its inputs
+        recipe = recipe.changed("model", value_head=False)
     if recipe.lora.rank and recipe.lora.alpha is None:
         recipe = recipe.changed("lora", alpha=2.0 * recipe.lora.rank)
     _refuse_ineffective_settings(kind, recipe)

@@ -91,7 +91,18 @@ def test_a_killed_run_resumes_and_replays_to_the_same_bits(models, tmp_path, nam
 def test_an_ensemble_may_mix_stacks(models, tmp_path):
     run, old, data = tmp_path / "run", tmp_path / "old", data_in(tmp_path, 6, has_images=False)
     for out, source in ((run, models("gemma2")), (old, STORED / "base")):
-        scorewright("train", "rm", f"model.source={source}", *data, *SMALL, "train.epochs=1", "--out", out)
+        scorewright(
+            "train",
+            "rm",
+            f"model.source={source}",
+            *data,
+            *SMALL,
+            "train.epochs=1",
+            "train.precision=fp32",
+            "lora.rank=2",
+            "--out",
+            out,
+        )
 
     def scores(*scorers):
         out = tmp_path / f"{len(scorers)}-{scorers[0].name}.jsonl"
@@ -101,6 +112,17 @@ def test_an_ensemble_may_mix_stacks(models, tmp_path):
     (one, _), (other, _), (both, said) = scores(run), scores(old), scores(run, old)
     assert both == pytest.approx([(a + b) / 2 for a, b in zip(one, other, strict=True)], abs=1e-4)
     assert f"so it also runs {old}" in said
+    assert scores(run / "adapter", f"model.base={models('gemma2')}")[0] == pytest.approx(one, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_an_export_scores_under_a_cap_that_it_was_not_trained_with(models, tmp_path):
+    run, data = tmp_path / "run", data_in(tmp_path, 3, has_images=True)
+    scorewright("train", "rm", f"model.source={models('llava_next')}", *data, *SMALL, "train.epochs=1", "--out", run)
+    scorewright(
+        "score", run, "model.max_image_tokens=36", "--data", tmp_path / "eval.jsonl", "--out", tmp_path / "out.jsonl"
+    )
+    assert all(None not in row["scores"] for row in lines_of(tmp_path / "out.jsonl"))
 
 
 @pytest.mark.slow

@@ -6,10 +6,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification as Classifier
 
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection, Recipe
+from harness.console.reporter import QuietReporter
+from harness.inputs.model import open_model
 from tests.support.adapters import as_given_to_trainer, save_adapter
 from tests.support.packs import ROWS, packed
 from tests.trainer.models.test_foreign_models import with_value_head
@@ -63,6 +66,11 @@ def test_a_classifiers_adapter_scores_as_in_plain_peft(models, tmp_path, name):
     plain.model = save_adapter(plain.model, tmp_path / "adapter", "SEQ_CLS")
     found = scores_of(as_given_to_trainer(tmp_path / "adapter", tmp_path / "given"))
     torch.testing.assert_close(found, plain.scores(ROWS), atol=2e-5, rtol=0)
+    config = open_model(ModelSection(source=str(tmp_path / "adapter")), QuietReporter()).config
+    assert (
+        facts_of(config, False, Recipe()).shape
+        == facts_of(json.loads((source / "config.json").read_text()), False, Recipe()).shape
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "cohere", "bert", "qwen2_vl"])
@@ -101,3 +109,32 @@ def test_a_type_with_other_encoders_and_no_family_trains_on_text(tmp_path):
     ours = Ours(tmp_path / "base").nudge()
     assert not any("vision" in name for name in ours.model.trained_parameter_names().values())
     assert card_scores(ours.export(tmp_path / "run").model, "fuyu") == pytest.approx(ours.values().tolist(), abs=1e-5)
+
+
+@torch.no_grad()
+def test_an_adapter_with_the_names_of_an_older_transformers_is_applied(models, tmp_path):
+    plain, source = Plain(models("qwen2_vl")), tmp_path / "theirs"
+    plain.model = save_adapter(plain.model, source, "CAUSAL_LM", target_modules=["q_proj"]).get_base_model()
+    weights = load_file(source / "adapter_model.safetensors")
+    old = {name.replace("model.language_model.", "model."): each.clone() for name, each in weights.items()}
+    save_file(old, source / "adapter_model.safetensors")
+    settings = json.loads((source / "adapter_config.json").read_text())
+    targets = [f"model.layers.{index}.self_attn.q_proj" for index in (0, 1)]
+    (source / "adapter_config.json").write_text(json.dumps(settings | {"target_modules": targets}))
+    expected = plain.scores(ROWS, with_value_head(source, 32)) + 0.25
+    assert old.keys().isdisjoint(weights)
+    torch.testing.assert_close(scores_of(as_given_to_trainer(source, tmp_path / "given")), expected, atol=2e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_our_own_head_file_is_read_beside_any_language_model(models, tmp_path):
+    folder, head = shutil.copytree(models("qwen3"), tmp_path / "theirs"), torch.ones(1, 32)
+    save_file({"weight": head}, folder / "score_head.safetensors")
+    torch.testing.assert_close(scores_of(folder), Plain(folder).scores(ROWS, head), atol=2e-5, rtol=0)
+
+
+def test_a_decoder_that_sees_later_tokens_can_only_be_a_scorer(models):
+    config = json.loads((models("gemma3_text") / "config.json").read_text()) | {"use_bidirectional_attention": True}
+    assert not facts_of(config, False, Recipe()).computation.shares_prefix
+    with pytest.raises(BadInput, match="sees the tokens after it"):
+        facts_of(config, True, Recipe())

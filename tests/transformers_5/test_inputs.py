@@ -101,12 +101,15 @@ def test_an_encoder_reads_earlier_turns_as_its_first_text_and_typed_separators_a
     expected = tokenizer("User: One?\n\nAssistant: Red\n\nUser: Two?", "Blue")["input_ids"]
     assert chat.tokens((*exchange("One?", "Red"), *exchange("Two?", "Blue"))) == expected
     assert chat.tokens(exchange("a</s>b", "c")).count(tokenizer.sep_token_id) == 2
+    with pytest.raises(RowProblem, match="no chat template"):
+        chat.tokens((Turn("templated", ("<s>a</s>b</s>",)),))
 
 
 def test_every_turn_is_learned_where_the_template_gives_only_the_last_a_reasoning_block(models, tmp_path):
     template = (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{{ '<think></think>' if loop.last and m.role == 'assistant' else '' }}{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{{ '<|im_start|>assistant\n' if add_generation_prompt else '' }}"
     )
     folder = shutil.copytree(models("qwen3"), tmp_path / "model")
     transformers.AutoTokenizer.from_pretrained(folder, chat_template=template).save_pretrained(folder)
@@ -115,4 +118,4 @@ def test_every_turn_is_learned_where_the_template_gives_only_the_last_a_reasonin
     learned = [
         chat.tokenizer.decode(tokens[start:end]) for start, end in chat.targets(turns[:1], turns[1:], [], tokens)
     ]
-    assert learned == ["Red<|im_end|>\n", "Blue<|im_end|>\n"]
+    assert learned == ["Red<|im_end|>\n", "<think></think>Blue<|im_end|>\n"]

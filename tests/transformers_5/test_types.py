@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from transformers.models.auto import modeling_auto
 
 from core.architectures.causal_types import CAUSAL_TYPES
@@ -14,8 +15,9 @@ from tests.support.models import scorer_from_card, snippet_of
 from tests.support.packs import ROWS
 from tests.transformers_5.loading import ANSWERED_ROWS, Ours, proved
 from tests.transformers_5.plain import Plain
-from tests.transformers_5.small_models import DECODERS, ENCODERS, TYPES, UNSHARED, VISION
+from tests.transformers_5.small_models import DECODERS, ENCODERS, GROUPED, TYPES, UNSHARED, VISION
 from trainer.batching.packing import idle_pack
+from trainer.models.forward.layers import use_memory_efficient
 
 LORA = ("lora.rank=4", "lora.alpha=6")
 FROZEN = re.compile(r"vision_tower|vision_model|visual\.(?!merger|deepstack)")
@@ -124,6 +126,14 @@ def test_every_rank_finishes_the_same_gradients_in_the_same_order(models, name):
         orders.append(order.copy())
         order.clear()
     assert orders[0] == orders[1] == orders[2] and sorted(orders[0]) == list(range(len(ours.trained())))
+
+
+@pytest.mark.parametrize(("name", "is_replaced"), [("qwen3", True), ("seed_oss", False)])
+def test_only_a_plain_gated_mlp_is_replaced(name, is_replaced):
+    """Seed-OSS's has the same parts, and also dropout, which the proof cannot see."""
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **GROUPED, vocab_size=8))
+    use_memory_efficient(model)
+    assert ("forward" in vars(model.layers[0].mlp)) == is_replaced
 
 
 def test_the_list_of_causal_types_is_the_stacks():

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from jinja2 import TemplateError
 
+from core.base.errors import BadInput
 from core.data.examples import Span
 from core.data.prefixes import common_length
 from core.data.problems import RowProblem
@@ -31,20 +32,24 @@ class Chat:
     """Whether EOS is appended to the template's text, because the template has no end-of-turn token."""
     date: str | None = None
     """What the template writes as today's date, if it writes one."""
-    may_rewrite_turns: bool = False
-    """Whether a turn may be rendered differently once others follow it, as Qwen3 drops its reasoning block."""
+    render_prompt: Callable[[Turns, Sizes], str] | None = None
+    """Like `render`, but opens the assistant's turn, as for generating.
+
+    It is set where we allow for templates that add to some turns, as Qwen3's gives only the last a reasoning block.
+    """
     segment_separator: int | None = None
     """For an encoder that tells a pair's two texts apart: the token that ends the first."""
 
     def tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
         tokens = self._tokens(turns, image_sizes)
         if (largest := max(tokens, default=0)) >= self.embedding_rows:
-            raise RowProblem(
-                None,
+            problem = (
                 f"the token {self.tokenizer.decode([largest])} has the id {largest:,}, and the model's embedding has "
-                f"only {self.embedding_rows:,} rows for the tokenizer's {self.tokenizer.size:,} tokens. "
-                "Resize the embedding, or use the model's own tokenizer.",
+                f"only {self.embedding_rows:,} rows for the tokenizer's {self.tokenizer.size:,} tokens."
             )
+            if largest in self._tokens(exchange("a", "b"), ()):  # then the template puts it in every row
+                raise BadInput(problem, "Resize the embedding, or use the model's own tokenizer.")
+            raise RowProblem(None, problem)
         return tokens
 
     def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
@@ -66,12 +71,22 @@ class Chat:
                 opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
                 # A space before the first word belongs to that word's token.
                 start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
-                if index < len(response) - 1 and self.may_rewrite_turns:
+                if index == len(response) - 1 and self.render_prompt:
+                    start = (
+                        min(start, self._generation_start(before, opening, image_sizes, tokens)) if before else start
+                    )
+                elif self.render_prompt:
                     start, end = self._earlier_turn(before, turn, response[index + 1 :], image_sizes, tokens)
                 elif index < len(response) - 1:
                     end = common_length(tokens, self._encode(self._render_escaped((*before, turn), image_sizes)))
                 spans += [(max(1, start), end)] if max(1, start) < end else []
         return spans
+
+    def _generation_start(self, before: Turns, opening: str, image_sizes: Sizes, tokens: list[int]) -> int:
+        """Returns where generation would start. What the template writes after that must be learned too."""
+        prompt = self._render_escaped(before, image_sizes, self.render_prompt)
+        opens_turn = opening.startswith(prompt) and len(prompt) > len(self._render_escaped(before, image_sizes))
+        return common_length(tokens, self._encode(prompt.rstrip(" "))) if opens_turn else len(tokens)
 
     def _earlier_turn(self, before: Turns, turn: Turn, after: Turns, image_sizes: Sizes, tokens: list[int]) -> Span:
         """Finds an assistant turn, with its closing tokens, by replacing it within the whole conversation."""
@@ -118,11 +133,13 @@ class Chat:
     def _encode(self, rendered: str) -> list[int]:
         return [*(() if self.template_writes_bos else self.tokenizer.first_tokens), *self.tokenizer.encode(rendered)]
 
-    def _render_escaped(self, turns: Turns, image_sizes: Sizes) -> str:
+    def _render_escaped(
+        self, turns: Turns, image_sizes: Sizes, render: Callable[[Turns, Sizes], str] | None = None
+    ) -> str:
         escape = self.tokenizer.escape
         turns = tuple(Turn(turn.role, tuple(part and escape(part) for part in turn.parts)) for turn in turns)
         try:
-            text = self.render(turns, image_sizes)
+            text = (render or self.render)(turns, image_sizes)
         except TemplateError as error:
             raise RowProblem(None, f"the model's chat template rejects this conversation: {error}") from error
         if any(turn.role == "system" and turn.text.strip() not in text for turn in turns):
@@ -135,6 +152,8 @@ class PairChat(Chat):
 
     def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
         *prompt, response = turns
+        if response.role == "templated":
+            raise RowProblem(None, "this encoder has no chat template. Send the prompt and the response separately.")
         if len(prompt) > 1:
             history = "\n\n".join(f"{turn.role.capitalize()}: {turn.text}" for turn in prompt)
             return self.tokenizer.encode_whole(history, response.text)

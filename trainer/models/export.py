@@ -38,7 +38,7 @@ class Exporter:
             probes=make_probes(pretrained, network) if isinstance(network, Scorer) else [],
         )
         # The adapter comes first, because model/ marks the run as finished.
-        if self.model.has_adapters and folder == self.run.model:
+        if self.model.has_adapters and folder == self.run.model and not pretrained.is_adapted:
             card = model_card(job, pretrained, self.model, steps, evaluation, is_adapter=True)
             with self._publishing(self.run.adapter, metadata, card) as temporary:
                 save_adapter(pretrained, self.model, temporary, job.recipe.model)

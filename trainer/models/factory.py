@@ -34,13 +34,22 @@ class FromPretrained:
 
     def scorer(self) -> Model[Scorer]:
         model = load_scorer(self.pretrained, *self._placement, self.recipe.train.seed)
+        if not model.has_new_head:
+            self.note("Training starts from the model's saved score head.")
         if bias := model.network.offset:  # the exported head has no place for it
             self.note(f"The saved head's bias of {bias:.4g} is left out, so every score starts that much lower.")
             model.network.offset = 0.0
-        return set_up_for_training(model, self.recipe, self.device)
+        return self._set_up(model)
 
     def policy(self) -> Model[Policy]:
-        return set_up_for_training(load_policy(self.pretrained, *self._placement), self.recipe, self.device)
+        return self._set_up(load_policy(self.pretrained, *self._placement))
+
+    def _set_up(self, model: Model[AnyNetwork]) -> Model[AnyNetwork]:
+        if self.recipe.lora.rank and self.pretrained.is_adapted:
+            self.note(
+                "The run will save model/ and no adapter/, which would be right only on top of the first adapter."
+            )
+        return set_up_for_training(model, self.recipe, self.device)
 
     @property
     def _placement(self) -> tuple[torch.dtype, torch.device]:

@@ -1,6 +1,7 @@
 """Loads a model's weights as a scorer or a policy, from any layout that Scorewright reads."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,12 @@ def load_scorer(pretrained: Pretrained, dtype: torch.dtype, device: torch.device
             return _load_encoder(pretrained, dtype, device, seed)
         if model_class := STACK.classifier_class(config):
             module, missing = _load(pretrained, model_class, folder, dtype, device, None if has_classifier else SCORE)
-            head = _value_head(folder) if missing else (module.score.weight, 0.0)
+            head = _head_beside(folder) if missing and pretrained.settings.value_head else None
+            head = head if missing else (module.score.weight, 0.0)
             return _with_head(pretrained, module, head, seed)
 
     source: Path | Weights = folder
-    head = (read_file(folder / HEAD_FILE)["weight"], 0.0) if (folder / HEAD_FILE).exists() else _value_head(folder)
+    head = _head_beside(folder)
     if head is None and SAFE_RLHF_V_HEAD in weight_names(folder):
         weights = read_weights(folder)
         head = weights.pop(SAFE_RLHF_V_HEAD), weights.pop("score_head.bias", torch.zeros(1)).item()
@@ -75,7 +77,7 @@ def _load(
 ) -> tuple[Any, set[str]]:
     """Returns the model with any adapter merged in, and the optional weights that neither of them has."""
     module, missing = load_module(model_class, source, pretrained.config, dtype, device, optional)
-    if (pretrained.folder / ADAPTER_CONFIG).exists():
+    if pretrained.is_adapted:
         from trainer.models.peft_adapter import merge_adapter  # peft takes a second to import
 
         module, replaced = merge_adapter(module, pretrained.folder)
@@ -89,7 +91,9 @@ def _is_classifier_adapter(folder: Path) -> bool:
     ) == "SEQ_CLS"
 
 
-def _value_head(folder: Path) -> Head | None:
+def _head_beside(folder: Path) -> Head | None:
+    if (folder / HEAD_FILE).exists():
+        return read_file(folder / HEAD_FILE)["weight"], 0.0
     path = next((folder / name for name in VALUE_HEAD_FILES if (folder / name).exists()), None)
     if path is None:
         return None
@@ -106,7 +110,7 @@ def _with_head(pretrained: Pretrained, module: Any, head: Head | None, seed: int
             f"the model's score head has the shape {tuple(weight.shape)}, and must have {(1, width)}.",
             "Use the head that was trained with these weights.",
         )
-    return as_scorer(module, pretrained.computation, weight, bias)
+    return replace(as_scorer(module, pretrained.computation, weight, bias), has_new_head=head is None)
 
 
 def _seed_for_head(seed: int | None) -> int:
@@ -121,7 +125,7 @@ def _load_encoder(pretrained: Pretrained, dtype: torch.dtype, device: torch.devi
     module, missing = _load(pretrained, model_class, pretrained.folder, dtype, device, optional)
     if missing:
         draw_head(module, missing, _seed_for_head(seed))
-    return as_encoder_scorer(module, pretrained.chat.segment_separator)
+    return replace(as_encoder_scorer(module, pretrained.chat.segment_separator), has_new_head=bool(missing))
 
 
 def _load_scalar_model(pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Model[Scorer]:

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from core.data.examples import Span
-from trainer.models.attention import fused_attention, one_per_query_head
+from trainer.models.attention import causal_attention, fused_attention, one_per_query_head
 
 CHUNK_QUERIES = 512
 """Queries are taken this many at a time, with only the keys that they can see, so memory is linear in the length."""
@@ -41,22 +41,32 @@ def masked_attention(
 ) -> torch.Tensor:
     """Attends within one sequence, on (tokens, heads, head size). The queries are those of its last tokens."""
     outputs, first = [], len(key) - len(query)
-    for queries in query.split(CHUNK_QUERIES):
-        span = first, first + len(queries)
-        low, high = rule.visible(*span)
-        inputs = queries, key[low:high], value[low:high], rule.mask(span, (low, high), query.device)
-        if rule.softcap:  # no fused kernel caps its logits, and recomputing them spares keeping them
-            outputs.append(checkpoint(_capped, *inputs, rule, dropout, use_reentrant=False))
-        else:
-            outputs.append(fused_attention(*inputs, dropout, rule.scale))
+    needs_mask = len(query) if rule.window or rule.softcap else max([0, *(end - first for _, end in rule.blocks)])
+    masked, plain = query.split([needs_mask, len(query) - needs_mask])
+    for queries in masked.split(CHUNK_QUERIES) if needs_mask else ():
+        low, high = rule.visible(first, first + len(queries))
+        # Recomputed in the backward pass, because all the chunks' masks together are quadratic in the length.
+        inputs = queries, key[low:high], value[low:high], first, low, rule, dropout
+        outputs.append(checkpoint(_attend_chunk, *inputs, use_reentrant=False))
         first += len(queries)
+    if len(plain):
+        outputs.append(causal_attention(plain, key, value, dropout, rule.scale))
     return torch.cat(outputs)
 
 
-def _capped(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, rule: AttentionRule, dropout: float
+def _attend_chunk(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    first_query: int,
+    first_key: int,
+    rule: AttentionRule,
+    dropout: float,
 ) -> torch.Tensor:
-    assert rule.softcap
+    mask = rule.mask((first_query, first_query + len(query)), (first_key, first_key + len(key)), query.device)
+    if not rule.softcap:
+        return fused_attention(query, key, value, mask, dropout, rule.scale)
+    # No fused kernel caps its logits.
     key, value = (one_per_query_head(each, query.shape[1]).transpose(0, 1) for each in (key, value))
     logits = (query.transpose(0, 1) @ key.mT).float()
     logits = torch.tanh(logits * (rule.scale / rule.softcap)) * rule.softcap

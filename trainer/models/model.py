@@ -18,6 +18,7 @@ AnyNetwork = TypeVar("AnyNetwork", bound=Network, covariant=True)
 class Model(Generic[AnyNetwork]):
     module: Any
     network: AnyNetwork
+    has_new_head: bool = False
 
     @property
     def has_adapters(self) -> bool:

@@ -3,17 +3,18 @@
 import dataclasses
 import tempfile
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
-from peft.utils import load_peft_weights
-from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from core.architectures.scorer_layouts import ADAPTER_CONFIG, APPLIED, PEFT_FILES
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
+from trainer.models.stacks.current import STACK
+from trainer.models.weights import Weights, read_file
 
+PREFIX = "base_model.model."
 WRONG_BASE = (
     "Name its real base with model.base. If transformers 4.52 or later made it, try model.stack=transformers-5."
 )
@@ -22,16 +23,18 @@ DESCRIPTIVE = ("peft_version", "auto_mapping", "runtime_config", "qalora_group_s
 
 def merge_adapter(module: Any, folder: Path) -> tuple[Any, set[str]]:
     """Returns the merged model, and the names of the weights that the adapter replaced whole."""
-    config = _lora_config(read_json_object(folder / ADAPTER_CONFIG))
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in PEFT_FILES:  # under the names that peft looks for
-            if (path := folder / (APPLIED + name)).exists():
-                Path(scratch, name).symlink_to(path.absolute())
+    settings = read_json_object(folder / ADAPTER_CONFIG)
+    saved = read_file(next(path for name in PEFT_FILES[1:] if (path := folder / (APPLIED + name)).exists()))
+    weights = _with_current_names(saved, module)
+    if weights.keys() != saved.keys():  # then its targets have the old names too
+        settings["target_modules"] = sorted({_owner(name) for name in weights if ".lora_" in name})
+    config = _lora_config(settings)
+    with tempfile.TemporaryDirectory() as scratch:  # peft checks the weights only if it reads them from a folder
+        save_file({name: each.clone() for name, each in weights.items()}, Path(scratch, PEFT_FILES[1]))
         try:
             adapted = get_peft_model(module, config, autocast_adapter_dtype=True)
             report = adapted.load_adapter(scratch, "default", torch_device="cpu")
-            saved = {name.removeprefix("base_model.model.") for name in load_peft_weights(scratch, "cpu")}
-        except (KeyError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        except (KeyError, ValueError, RuntimeError) as error:
             raise BadInput(
                 f"the adapter cannot be loaded onto its base model: {str(error)[:400]}", WRONG_BASE
             ) from error
@@ -43,7 +46,23 @@ def merge_adapter(module: Any, folder: Path) -> tuple[Any, set[str]]:
         )
     merged = adapted.merge_and_unload().requires_grad_(True)
     vars(merged).pop("peft_config", None)
-    return merged, saved
+    return merged, {name.removeprefix(PREFIX) for name in weights}
+
+
+def _with_current_names(weights: Weights, module: Any) -> Weights:
+    """Renames the weights of modules that transformers has moved since the adapter was saved, as in Qwen2-VL."""
+    modules, rename = dict(module.named_modules()), STACK.renamer(module)
+    renamed = {}
+    for name, tensor in weights.items():
+        current = PREFIX + rename(name.removeprefix(PREFIX))
+        renamed[current if _owner(name) not in modules and _owner(current) in modules else name] = tensor
+    return renamed
+
+
+def _owner(weight_name: str) -> str:
+    """Returns the name of the base model's module that one of an adapter's weights belongs to."""
+    name = weight_name.removeprefix(PREFIX)
+    return name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0].removesuffix(".base_layer")
 
 
 def _lora_config(saved: dict[str, Any]) -> Any:

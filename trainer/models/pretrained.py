@@ -10,7 +10,7 @@ from typing import Any
 from PIL.Image import Image
 from transformers import AutoConfig
 
-from core.architectures.scorer_layouts import backbone_config, is_classifier, is_scalar_model
+from core.architectures.scorer_layouts import ADAPTER_CONFIG, backbone_config, is_classifier, is_scalar_model
 from core.architectures.table import Architecture, architecture_of
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
@@ -23,7 +23,9 @@ from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK
 from trainer.models.templates import pair_chat, text_chat, vision_chat
 
-ENCODER = Computation(shares_prefix=False, why_unshared="it is an encoder, whose prompt attends to the response")
+ENCODER = Computation(
+    shares_prefix=False, is_causal=False, why_unshared="it is an encoder, whose prompt attends to the response"
+)
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,16 @@ class Pretrained:
     chat: Chat
     images: ImageInputs | None
     proved: Computation | None
+    settings: ModelSection
 
     @property
     def is_multimodal(self) -> bool:
         return self.images is not None
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether the model is a base with someone's adapter, which is merged in as it loads."""
+        return (self.folder / ADAPTER_CONFIG).exists()
 
     @cached_property
     def computation(self) -> Computation:
@@ -105,4 +113,4 @@ def _open(folder: Path, settings: ModelSection, proved: Computation | None) -> P
         chat = text_chat(processor, is_scalar_model(saved), rows, settings.template_date)
     else:
         chat = pair_chat(processor, rows, getattr(config, "type_vocab_size", 0) > 1)
-    return Pretrained(folder, architecture, saved, config, processor, chat, images, proved)
+    return Pretrained(folder, architecture, saved, config, processor, chat, images, proved, settings)

@@ -1,6 +1,7 @@
 """Chooses a model's chat template, and builds the `Chat` that applies it."""
 
 from datetime import date
+from functools import partial
 from typing import Any
 
 from core.data.problems import RowProblem
@@ -32,16 +33,16 @@ def text_chat(tokenizer: Any, is_scalar_model: bool, embedding_rows: int, day: d
     else:
         tokenizer.chat_template = ("{{ bos_token }}" if conversations.first_tokens else "") + PLAIN_TEMPLATE
 
-    def render(turns: Turns, image_sizes: Sizes) -> str:
+    def render(turns: Turns, image_sizes: Sizes, opens_turn: bool = False) -> str:
         messages = [{"role": turn.role, "content": turn.text} for turn in turns]
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_turn))
 
     return Chat(
         conversations,
         render,
         embedding_rows,
         date=date_of(tokenizer.chat_template),
-        may_rewrite_turns=STACK.has_newer_templates,
+        render_prompt=partial(render, opens_turn=True) if STACK.has_newer_templates else None,
     )
 
 
@@ -51,9 +52,11 @@ def vision_chat(
     """Builds a multimodal model's chat, which expands each image into its tokens without decoding it."""
     processor.chat_template = with_fixed_date(processor.chat_template, day)
 
-    def render(turns: Turns, image_sizes: Sizes) -> str:
+    def render(turns: Turns, image_sizes: Sizes, opens_turn: bool = False) -> str:
         messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
-        text, *after_images = processor.apply_chat_template(messages).split(images.marker)
+        text, *after_images = processor.apply_chat_template(messages, add_generation_prompt=opens_turn).split(
+            images.marker
+        )
         if len(after_images) != len(image_sizes):
             raise RowProblem(None, f"the model's chat template does not write one {images.marker} for each image.")
         for size, following in zip(image_sizes, after_images, strict=True):
@@ -79,7 +82,7 @@ def vision_chat(
         template_writes_bos=writes_bos,
         ends_with_eos=ends_with_eos,
         date=date_of(processor.chat_template),
-        may_rewrite_turns=STACK.has_newer_templates,
+        render_prompt=partial(render, opens_turn=True) if STACK.has_newer_templates else None,
     )
 
 

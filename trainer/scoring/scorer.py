@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +13,10 @@ from core.data.balancing import fill_in_order
 from core.data.images import ImageProblem
 from core.data.prefixes import packed_length, shared_prefix_length
 from core.data.problems import RowProblem
-from core.data.rows import Sample, StoredImage
+from core.data.rows import Sample, StoredImage, exchange
 from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job
 from core.protocol.scores import Scored
-from core.recipe.schema import ModelSection
 from trainer.batching.packing import ImagePixels, pack_rows
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
@@ -40,16 +40,22 @@ class LoadedMember:
         name, settings = member.name, job.recipe.model.model_copy(update={"source": member.name})
         with job.guard(inputs, folder.name):
             self.pretrained = as_exported = open_pretrained(folder, settings, member.computation)
-            if settings.template_date or settings.max_image_tokens:  # the probes were made without them
-                as_exported = open_pretrained(folder, ModelSection(source=name), member.computation)
+            if settings.template_date:  # the probes have the export's own
+                as_exported = open_pretrained(
+                    folder, settings.model_copy(update={"template_date": None}), member.computation
+                )
             self._network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
             has_probes = scoring.checks_probes and (folder / METADATA_FILE).exists()
             metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
         self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
         self._bits, self._shares_prefix = scoring.bits, self.pretrained.computation.shares_prefix
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
+        with suppress(RowProblem):  # refuses a tokenizer that does not fit the model, before any row arrives
+            self.pretrained.chat.tokens(exchange("a", "b"))
         if date := self.pretrained.chat.date:
             note(f"The chat template of {name} writes the date, as {date}. model.template_date changes it.")
+        if metadata and settings.max_image_tokens:  # the cap may change the probe's image
+            metadata.probes = [probe for probe in metadata.probes if not probe.has_image]
         if metadata:
             check_probes(as_exported, self._network, metadata, name, None if scoring.bits else precision)
 

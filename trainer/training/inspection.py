@@ -47,6 +47,11 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
     except Exception as error:  # its validation raises several classes of its own
         raise BadInput(f"transformers cannot read the config of {name}: {error}", "Fetch it again.") from error
     computation = prove_computation(architecture_of(saved, name), config)
+    if is_policy and not computation.is_causal:
+        raise BadInput(
+            f"in {name} a token sees the tokens after it, so it cannot learn to predict them.",
+            "Train it as an rm or a cm.",
+        )
     # Count before quantizing, which changes the weights' shapes.
     factory = MetaModelFactory(
         config, recipe.changed("lora", quantize=None).changed("compute", recompute_layers=0), computation

@@ -14,6 +14,8 @@ from core.data.problems import RowProblem
 from core.data.rows import exchange
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
+from harness.commands.pin import make_manifest
+from harness.console.reporter import QuietReporter
 from tests.support.adapters import as_given_to_trainer, save_adapter
 from tests.support.models import PlainScorer, noise_image
 from tests.support.packs import ROWS, packed, tokens_of
@@ -45,7 +47,7 @@ def test_a_value_head_scores_with_its_bias_and_trains_without(models, tmp_path, 
     pretrained, notes = open_pretrained(folder, ModelSection()), []
     scorer = FromPretrained(pretrained, Recipe().changed("train", precision="fp32"), CPU, notes.append).scorer().network
     torch.testing.assert_close(scorer(packed(pretrained, ROWS)).scores, expected, atol=1e-5, rtol=0)
-    assert "bias of 0.25 is left out" in notes[0]
+    assert "bias of 0.25 is left out" in notes[1] and "saved score head" in notes[0]
     assert not (as_given_to_trainer(source, tmp_path / "as released", value_head=False) / file).exists()
 
 
@@ -85,6 +87,7 @@ def test_llama_factorys_adapter_with_a_value_head_scores_and_is_a_base_for_lora(
         assert all(each.requires_grad for each in scorer.parameters()) == (not overrides)
         nudge(scorer)
         exported = export(pretrained, rm, "rm", tmp_path / f"run {overrides}").model
+        assert not exported.with_name("adapter").exists()
         torch.testing.assert_close(scores_of(exported), scorer(packed(pretrained, ROWS)).scores, atol=2e-5, rtol=0)
 
 
@@ -122,6 +125,15 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(models, tmp_path, ch
         scores_of(as_given_to_trainer(adapter, tmp_path / "given"))
 
 
+def test_an_adapter_is_pinned_together_with_its_base(models, tmp_path):
+    save_adapter(transformers.AutoModelForCausalLM.from_pretrained(models("llama")), tmp_path / "adapter")
+    pinned = make_manifest(str(tmp_path / "adapter"), None, False, QuietReporter()).files
+    assert pinned.keys() == {
+        path.name for path in as_given_to_trainer(tmp_path / "adapter", tmp_path / "given").iterdir()
+    }
+    assert {"model.safetensors", "applied_adapter_model.safetensors"} < pinned.keys()
+
+
 def with_tokenizer(models, tmp_path, added=(), **settings):
     folder = shutil.copytree(models("llama"), tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **settings)
@@ -137,6 +149,12 @@ def test_a_token_past_the_embedding_breaks_only_the_rows_that_have_it(models, tm
     assert tokens_of(pretrained, "other", "R", [])
     with pytest.raises(RowProblem, match=rf"<\|opening\|> has the id {size - 1}.* {size - 1} rows .* {size} tokens"):
         tokens_of(pretrained, "Q", "R", [])
+
+
+def test_a_template_with_a_token_past_the_embedding_is_refused_as_a_whole(models, tmp_path):
+    folder, _ = with_tokenizer(models, tmp_path, ["<|opening|>"], chat_template="<|opening|>{{ messages[1].content }}")
+    with pytest.raises(BadInput, match=r"<\|opening\|> has the id"):
+        tokens_of(open_pretrained(folder, ModelSection()), "Q", "R", [])
 
 
 @pytest.mark.parametrize("stops", [True, False])

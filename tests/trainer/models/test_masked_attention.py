@@ -1,5 +1,6 @@
 """Windows, soft caps and two-way blocks against the formula, with many chunks of queries."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,3 +39,13 @@ def test_outputs_and_gradients_follow_the_formula(queries, window, softcap, edge
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     gradients = (torch.autograd.grad(each.square().sum(), inputs) for each in (found, expected))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "rule", [AttentionRule(1, window=64), AttentionRule(1, softcap=9), AttentionRule(1, blocks=[(5, 2040)])]
+)
+def test_no_mask_is_kept_for_the_backward_pass(rule):
+    inputs, kept = [torch.randn(2048, 1, 4, requires_grad=True) for _ in range(3)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()) or each, lambda each: each):
+        masked_attention(*inputs, rule, dropout=0.0)
+    assert sum(kept) < 20 * inputs[0].numel()

@@ -1,5 +1,6 @@
 """Our changes to a model's own layers: recomputation, gradients for unused parts, and memory-efficient operations."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -9,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.models.memory_efficient import gated_mlp, rms_norm
+
+GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 class _Anchor(torch.autograd.Function):
@@ -56,7 +59,8 @@ def use_memory_efficient(language_model: nn.Module) -> None:
         own = {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))}
         if type(module).__name__.endswith("RMSNorm") and own == {"weight"} and hasattr(module, "variance_epsilon"):
             module.forward = partial(_norm, module)
-        elif own == {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+        elif own == GATED_MLP and set(inspect.unwrap(type(module).forward).__code__.co_names) == GATED_MLP:
+            # Its code uses nothing else. A clamp or dropout there would not show in the proof.
             module.forward = partial(gated_mlp, module)
 
 

@@ -50,11 +50,16 @@ def prove(model_class: Any, config: Any) -> Computation:
             expected = _plain_result(copy.deepcopy(plain), rows)
         except Exception as error:  # a model's own code can raise anything on sizes that it does not expect
             return Computation(shares_prefix=False, why_unshared=f"no small copy of it runs ({_first_line(error)})")
-        why_unshared = ""
+        # The first row's first two sequences share a prefix, where a causal model must predict the same.
+        first, second = expected.log_probs.split([len(each) - 1 for row in rows for each in row.sequences])[:2]
+        is_causal, why_unshared = torch.allclose(first[: ROWS[0][0] - 1], second[: ROWS[0][0] - 1], atol=1e-3), ""
         for shares_prefix in (True, False):
             for memory_efficient in (True, False):
                 way = Computation(
-                    shares_prefix=shares_prefix, memory_efficient=memory_efficient, why_unshared=why_unshared
+                    shares_prefix=shares_prefix,
+                    memory_efficient=memory_efficient,
+                    why_unshared=why_unshared,
+                    is_causal=is_causal,
                 )
                 if not (fault := _fault(copy.deepcopy(plain), way, rows, expected)):
                     return way

@@ -1,6 +1,7 @@
 """What the trainer needs from a version of transformers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,7 +24,7 @@ class Stack(ABC):
     slow_image_option: ClassVar[str]
     """The argument with which a model card's code asks for the image processor that uses Pillow."""
     has_newer_templates: ClassVar[bool]
-    """Whether we allow for what newer templates do: write a vision model's BOS or EOS, or rewrite earlier turns.
+    """Whether we allow for what newer templates do: write a vision model's BOS or EOS, or add to some turns.
 
     The older stack does not, so that its tokens stay as they were released.
     """
@@ -66,6 +67,10 @@ class Stack(ABC):
     def config_to_load(self, config: Any) -> Any:
         """Returns the config itself, or its language model's if only that part of the model can be loaded."""
         return config
+
+    def renamer(self, module: Any) -> Callable[[str], str]:
+        """Returns a function from the name that an older transformers gave a weight to its name in `module`."""
+        return lambda name: name
 
     def loading_options(self, config: Any, dtype: torch.dtype) -> dict[str, Any]:
         """Sets the dtype in `config` and its parts, and returns the arguments of `from_pretrained`."""

@@ -1,6 +1,7 @@
 """The transformers-5 stack, on which every model is computed by its own `forward`. See trainer/models/forward/."""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, apply_renamings
 from transformers.initialization import no_init_weights
 
 from core.base.errors import BadInput
@@ -78,6 +81,10 @@ class Transformers5(Stack):
     def config_to_load(self, config: Any) -> Any:
         text = config.get_text_config()
         return text if text is not config and self.language_model_class(config).config_class is type(text) else config
+
+    def renamer(self, module: Any) -> Callable[[str], str]:
+        renamings = [each for each in get_model_conversion_mapping(module) if isinstance(each, WeightRenaming)]
+        return lambda name: str(apply_renamings(name, renamings))
 
     def empty_model(self, model_class: Any, config: Any) -> Any:
         config = copy.deepcopy(config)  # a model writes its choice of attention there
