@@ -6,6 +6,8 @@ import torch
 from tests.transformers_5.small_models import build_model
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
+torch.set_num_threads(1)  # two workers share two cores, where waiting threads would spin
+
 
 @pytest.fixture(autouse=True)
 def seeded():

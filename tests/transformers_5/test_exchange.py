@@ -32,7 +32,7 @@ def scores_of(folder, bits=None):
     return frozen_scorer(pretrained, "fp32", bits, CPU)(packed(pretrained, ROWS)).scores
 
 
-@pytest.mark.parametrize("name", slow_but(HAVE_CLASSIFIERS, "qwen3", "gemma3", "deberta-v2"))
+@pytest.mark.parametrize("name", slow_but(HAVE_CLASSIFIERS, "qwen3", "deberta-v2"))
 @torch.no_grad()
 def test_a_one_label_classifier_scores_as_its_own_code_and_can_be_trained_further(tmp_path, name):
     folder = build_model(name, tmp_path / "theirs", Classifier, num_labels=1)
@@ -133,6 +133,7 @@ def test_our_own_head_file_is_read_beside_any_language_model(models, tmp_path):
     torch.testing.assert_close(scores_of(folder), Plain(folder).scores(ROWS, head), atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_sees_later_tokens_can_only_be_a_scorer(models):
     config = json.loads((models("gemma3_text") / "config.json").read_text()) | {"use_bidirectional_attention": True}
     assert not facts_of(config, False, Recipe()).computation.shares_prefix

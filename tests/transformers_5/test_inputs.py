@@ -22,7 +22,7 @@ from trainer.models.pretrained import open_pretrained
 SIZES = [(1, 1), (3, 100), (100, 3), (32, 32), (97, 31), (64, 65), (500, 167), (333, 1000)]
 
 
-@pytest.mark.parametrize("name", VISION)
+@pytest.mark.parametrize("name", slow_but(VISION, "qwen2_5_vl", "llava_next", "smolvlm"))
 def test_an_image_of_any_size_has_the_processors_tokens(models, name):
     pretrained, plain = open_pretrained(models(name), ModelSection()), Plain(models(name))
     for size in SIZES:
@@ -57,7 +57,7 @@ def test_what_cannot_meet_the_cap_is_refused(models):
             tokens_of(qwen, "Q", "R", [size])
 
 
-@pytest.mark.parametrize("name", slow_but(VISION, "qwen2_5_vl", "gemma3"))
+@pytest.mark.parametrize("name", slow_but(VISION, "qwen2_5_vl"))
 @torch.no_grad()
 def test_several_turns_and_images_score_as_in_plain_transformers(models, name):
     ours, plain, images = Ours(models(name)), Plain(models(name)), [noise_image(40, 70), noise_image(20, 20, 1)]

@@ -77,7 +77,7 @@ def test_with_the_proof_turned_off_qwen3_5_is_wrong(models):
         assert_scorer_parity(models("qwen3_5_text"), "qwen3_5_text", Computation(shares_prefix=True))
 
 
-@pytest.mark.parametrize("name", slow_but(DECODERS, "gemma2", "granite", "qwen3_5", "qwen3_vl"))
+@pytest.mark.parametrize("name", slow_but(DECODERS, "gemma2"))
 def test_a_policy_and_its_export_match_plain_transformers(models, tmp_path, name):
     ours, plain = Ours(models(name), "dpo"), Plain(models(name))
     ours.network.chunk_tokens = 50
@@ -114,7 +114,7 @@ def test_lora_gives_the_same_merged_and_in_plain_peft(models, tmp_path, name, ki
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", slow_but(TYPES, "qwen3_moe", "qwen3_vl", "llava_next", "qwen3_5"))
+@pytest.mark.parametrize("name", slow_but(TYPES, "qwen3_moe", "qwen3_vl"))
 def test_every_rank_finishes_the_same_gradients_in_the_same_order(models, name):
     """ZeRO-2 fills its buckets in that order. A rank may have no image, no rows, or no token for some expert."""
     ours, order = Ours(models(name)), []

@@ -15,18 +15,18 @@ from tests.support.command import STORED, receipt_of, scorewright, write_lines
         (["data.train=missing.jsonl"], 2, "there is no file"),
         (["data.train=odd.jsonl"], 2, "The columns are: \\x1b[2Jwipe"),
         (["data.train=good.jsonl", "data.eval=good.jsonl"], 2, "both hold"),
-        (["model.source=gpt2", "--cpu-ranks", "1"], 2, "architecture gpt2"),
+        (["model.source=t5", "--cpu-ranks", "1"], 2, "architecture t5"),
         (["data.train=good.jsonl", "data.revision=abc"], 2, "the data is on disk"),
         (["data.eval=null", "data.eval_fraction=0", "checkpoint.keep_best=true"], 2, "no evaluation"),
-        (["--out", "gpt2"], 2, "already exists"),
+        (["--out", "t5"], 2, "already exists"),
         (["--recipe", "nope"], 2, "smollm2-135m"),
         (["--runtime", "docker"], 3, "no Docker engine"),
         (["--nodes", "2"], 2, "go together"),
     ],
 )
 def test_bad_input_is_explained_and_leaves_nothing(tmp_path, arguments, code, words):
-    (tmp_path / "gpt2").mkdir()
-    (tmp_path / "gpt2" / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "t5").mkdir()
+    (tmp_path / "t5" / "config.json").write_text('{"model_type": "t5"}')
     write_lines(tmp_path / "odd.jsonl", [{"\x1b[2Jwipe": 1}])
     write_lines(tmp_path / "good.jsonl", [{"prompt": "Q", "chosen": "a", "rejected": "b"}])
     before = sorted(tmp_path.rglob("*"))

@@ -45,8 +45,9 @@ def test_the_image_is_built_from_the_pins():
     dockerfile, base = (ROOT / "Dockerfile").read_text(), (PINS / "base-image").read_text().strip()
     assert re.fullmatch(r"nvidia/cuda:12\.8\.\S+@sha256:[0-9a-f]{64}", base)
     assert f"ARG BASE_IMAGE={base}\n" in dockerfile
-    assert dockerfile.count("pip install") == dockerfile.count("--require-hashes") == 2
-    assert "-r /opt/locks/runtime.txt" in dockerfile
+    assert dockerfile.count("pip install") == dockerfile.count("--require-hashes") == 3
+    assert "-r /opt/locks/runtime.txt" in dockerfile and "-r /opt/locks/transformers-5.txt" in dockerfile
+    assert locked_versions(PINS / "transformers-5.txt")["transformers"] == "5.27.1"
     versions = locked_versions(PINS / "runtime.txt")
     assert [versions[name] for name in ("torch", "transformers", "deepspeed")] == ["2.10.0", "4.48.3", "0.16.2"]
     assert "torch" not in locked_versions(PINS / "host.txt")
