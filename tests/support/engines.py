@@ -85,6 +85,7 @@ def own_engine(with_hook):
     if shutil.which("nvidia-container-runtime-hook"):
         pytest.skip("the real NVIDIA toolkit is installed here")
     folder = Path(tempfile.mkdtemp(prefix="engine-", dir="/tmp"))  # a socket's path must be short
+    namespace = folder.name.replace("_", "0")  # containerd refuses an underscore in some places
     if with_hook:
         (folder / "nvidia-container-runtime-hook").write_text(HOOK)
         (folder / "nvidia-container-runtime-hook").chmod(0o755)
@@ -96,8 +97,8 @@ def own_engine(with_hook):
         "exec-root": folder / "exec",
         "pidfile": folder / "pid",
         "config-file": folder / "daemon.json",
-        "containerd-namespace": folder.name,
-        "containerd-plugins-namespace": f"{folder.name}-plugins",
+        "containerd-namespace": namespace,
+        "containerd-plugins-namespace": f"{namespace}-plugins",
         "storage-driver": "vfs",
         "bridge": "none",
         "iptables": "false",
