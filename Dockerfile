@@ -10,15 +10,18 @@ RUN apt-get update \
         ca-certificates ibverbs-providers libibverbs1 python3 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
-# One venv for each stack. The second starts as hard links to the first, so they share torch's files. Links cannot
-# cross layers, so this is one step.
-COPY pins/bootstrap.txt pins/build.txt pins/runtime.txt pins/transformers-5.txt /opt/locks/
+COPY pins/bootstrap.txt pins/build.txt pins/runtime.txt /opt/locks/
 RUN export SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
     && python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --cert "$SSL_CERT_FILE" --require-hashes -r /opt/locks/bootstrap.txt \
     && /opt/venv/bin/uv pip install --python /opt/venv/bin/python --no-cache --compile-bytecode \
-        --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/runtime.txt \
-    && cp -al /opt/venv /opt/venv-5 \
+        --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/runtime.txt
+
+# The second stack starts as symbolic links to the first one's files, so torch is stored once. Some storage drivers
+# would turn hard links into copies.
+COPY pins/transformers-5.txt /opt/locks/
+RUN export SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
+    && cp -as /opt/venv /opt/venv-5 \
     && /opt/venv/bin/uv pip install --python /opt/venv-5/bin/python --no-cache --compile-bytecode \
         --require-hashes --build-constraints /opt/locks/build.txt -r /opt/locks/transformers-5.txt
 

@@ -111,7 +111,7 @@ def test_the_same_image_has_the_other_stack_and_gives_the_bits_of_its_venv(docke
     assert node["observed"][0]["packages"]["transformers"] == "5.27.1"
     assert node["runtime"]["image"] == other["runtime"]["image"]
     files = [f"/opt/{venv}/lib/python3*/site-packages/torch/lib/libtorch_cuda.so" for venv in ("venv", "venv-5")]
-    script = ["-c", f"stat -c %i {' '.join(files)}"]
+    script = ["-c", f"realpath {' '.join(files)}"]
     said = hosts_engine().containers.run(
         node["runtime"]["image"]["id"], script, entrypoint="sh", network_mode="none", remove=True
     )

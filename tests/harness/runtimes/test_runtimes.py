@@ -67,7 +67,7 @@ def test_the_other_stack_gets_its_own_venv_interpreter_and_lock(tmp_path):
     options = container_options(Launch("probe", RunFolder(tmp_path), {}), other, [])
     assert options["command"][-1].endswith("pins/transformers-5.txt")
     venv = options["entrypoint"][0].removesuffix("/bin/python")
-    assert f"cp -al /opt/venv {venv} " in (ROOT / "Dockerfile").read_text()
+    assert f"cp -as /opt/venv {venv} " in (ROOT / "Dockerfile").read_text()
 
 
 def test_the_stacks_differ_only_in_transformers_and_what_it_needs():
