@@ -7,3 +7,7 @@ optimizer:
   lr: 2e-4
 compute:
   gpus: 1
+kinds:
+  grpo, ppo:
+    optimizer:
+      lr: 1e-5

@@ -23,3 +23,28 @@ loss:
   sign_weight: 1.0
 compute:
   gpus: 4
+kinds:
+  # Safe RLHF-V's policy stage, with the paper's rule for the multiplier. Its SFT term needs data.sft.
+  grpo, ppo:
+    optimizer:
+      lr: 5e-7
+    loss:
+      kl: 0.02
+      clip: 0.2
+    cost:
+      limit: -0.5
+      lambda: 10
+      lambda_lr: 0.1
+      lambda_max: 20
+      window: 1024 # published as 128 on each GPU, which takes 2 prompts a step
+      delay: 1
+    generation:
+      max_new_tokens: 512
+    compute:
+      frozen_on_host: true
+  ppo:
+    rl:
+      whiten: false
+      # The published critics are fully trained, at 5e-7. Three such models do not fit under ZeRO-2.
+      critic_rank: 16
+      critic_lr: 1e-5

@@ -14,3 +14,15 @@ optimizer:
   schedule: cosine
 compute:
   gpus: 4
+kinds:
+  grpo, ppo:
+    train:
+      batch_rows: 16
+    optimizer:
+      lr: 1e-6
+    compute:
+      frozen_on_host: true
+  ppo:
+    rl:
+      critic_rank: 16
+      critic_lr: 1e-5

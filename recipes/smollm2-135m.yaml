@@ -13,3 +13,9 @@ compute:
   gpus: auto
   micro_batch_tokens: 1024 # raise this on a GPU
   bucket_elements: 10000000
+kinds:
+  grpo, ppo:
+    optimizer:
+      lr: 2e-5
+    generation:
+      max_new_tokens: 64

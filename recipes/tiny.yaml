@@ -11,3 +11,16 @@ optimizer:
 compute:
   gpus: auto
   bucket_elements: 1000000
+kinds:
+  grpo, ppo:
+    train:
+      epochs: 1
+    optimizer:
+      lr: 3e-4
+    generation:
+      max_new_tokens: 16
+    eval:
+      every_steps: 16
+  ppo:
+    generation:
+      responses: 4

@@ -53,9 +53,9 @@ def main(stage: str, arguments: list[str]) -> int:
 
 def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.prepare.tokenization import prepare
+    from trainer.prepare.stage import prepare
 
-    with job.guard(inputs, "data", "model"):
+    with job.guard(inputs, "data", "model", *job.scorer_folders):
         prepare(job, run, inputs)
     return 0
 
@@ -90,7 +90,7 @@ def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
     heartbeat = Heartbeat()
     heartbeat.start(run.beat_of(rank))
     with heartbeat.disk_io():
-        if job.scoring:
+        if job.scoring or job.generating:
             from trainer.scoring.rank import run_rank
         else:
             from trainer.training.rank import run_rank

@@ -4,6 +4,9 @@ import heapq
 import math
 from collections.abc import Sequence
 
+HELD_OUT_CHUNK = 32
+"""How many held-out prompts a rank answers and scores at a time."""
+
 
 def micro_batches(
     rows: Sequence[int], lengths: Sequence[int], costs: Sequence[int], ranks: int, max_tokens: int
@@ -31,6 +34,19 @@ def _fill_bins(costliest_first: list[int], costs: Sequence[int], count: int) -> 
         members.append(row)
         heapq.heapreplace(bins, (load + costs[row], index, members))
     return [members for _, _, members in sorted(bins, key=lambda each: (-each[0], each[1]))]
+
+
+def minibatches_of(rows: Sequence[int], count: int) -> list[Sequence[int]]:
+    """Divides a step's rows among its updates. A short last batch may give fewer than `count`."""
+    return [rows[index::count] for index in range(min(count, len(rows)))]
+
+
+def split_responses(prefix: int, suffixes: Sequence[int], max_tokens: int) -> list[list[int]]:
+    """Splits a row's responses into parts that fit a micro-batch. Each part computes the prefix again.
+
+    A part may always have as many suffix tokens as the prefix has, so at most half of the work is repeated.
+    """
+    return fill_in_order(suffixes, max(max_tokens - prefix, prefix))
 
 
 def fill_in_order(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:

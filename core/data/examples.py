@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.ipc
 
 from core.data.prefixes import packed_length
-from core.data.rows import Row
+from core.data.rows import Row, Turns
 
 SCHEMA = pyarrow.schema(
     {
@@ -30,6 +30,8 @@ class Example(Row, frozen=True):
     """The token ids of each full conversation, in the order of the labels."""
     targets: list[list[Span]] = []
     """For a policy: where each sequence's predicted tokens start and end."""
+    prompt: Turns = ()
+    """For RL, whose one sequence is the prompt: its turns, which each scorer tokenizes in its own way."""
 
     def digest(self) -> bytes:
         """Hashes everything that the row contributes to an update. Fingerprints depend on it, so it must not change."""
@@ -74,4 +76,4 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         tokens = {name: self._table[name][index].as_py() for name in ("sequences", "targets")}
-        return Example(**dict(self.row(index)), **tokens)
+        return Example.model_validate(json.loads(self._table["row"][index].as_py()) | tokens)

@@ -6,14 +6,14 @@ from typing import Any
 from core.data.cells import Cells
 from core.data.problems import RowProblem
 from core.data.rows import Labels
-from core.data.schemas import ALIGN_ANYTHING, LIST, SAFER, Layout
+from core.data.schemas import ALIGN_ANYTHING, LIST, READS_PROMPTS, SAFER, Layout
 
 GRADES = {"scores": ("score", 1), "ratings": ("rating", 1), "ranks": ("rank", -1)}
 """For each column of grades: the equivalent key in a response object, and 1 if higher is better, else -1."""
 
 
 def read_labels(layout: Layout, cells: Cells, count: int) -> Labels:
-    if layout.purpose == "score" or layout.schema.shape not in ("pair", "list"):
+    if layout.purpose in ("score", *READS_PROMPTS) or layout.schema.shape not in ("pair", "list"):
         return Labels.unranked(count)
     merits = _pair_merits(layout, cells) if layout.schema.shape == "pair" else _list_merits(layout, cells, count)
     targets = [-merit if layout.purpose == "cm" else merit for merit in merits]

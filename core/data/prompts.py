@@ -1,13 +1,14 @@
 """Reads a row's prompt and responses from its cells, wherever the layout puts them."""
 
+from dataclasses import replace
 from typing import Any
 
-from core.data.cells import Cells
-from core.data.conversations import IMAGE_MARKER, TurnReader, split_off_prompt
-from core.data.limits import MAX_RESPONSES
+from core.data.cells import Cells, parse_literal
+from core.data.conversations import IMAGE_MARKER, TurnReader, is_transcript, split_off_prompt, transcript_turns
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns
-from core.data.schemas import Layout
+from core.data.schemas import LIST, RENAME_ADVICE, Layout
+from core.recipe.rl_sections import MAX_RESPONSES
 
 RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
 
@@ -34,6 +35,47 @@ def read_prompt(layout: Layout, reader: TurnReader) -> Turns:
         question, answer = (cells.text("history", each) for each in exchange)
         earlier += [Turn("user", (question,)), Turn("assistant", (answer,))]
     return (*earlier, *prompt)
+
+
+def read_prompt_only(layout: Layout, reader: TurnReader) -> Turns:
+    """Returns the turns that a policy is to answer. The responses are read only if the prompt is inside them."""
+    prompt = read_prompt(layout, reader) if layout.prompt else ()
+    if prompt and is_transcript(prompt) and prompt[0].text.rstrip().endswith("\n\nAssistant:"):
+        return transcript_turns(prompt[0].text)[:-1]
+    if prompt and not _holds_conversations(layout, reader.cells):
+        if prompt[-1].role != "user":
+            raise reader.cells.fault(layout.prompt or "", "the prompt does not end with a user turn.")
+        return prompt
+    conversations = read_responses(layout, reader)
+    if all(map(is_transcript, conversations)):
+        conversations = [transcript_turns(each[0].text) for each in conversations]
+    if all(each[0].role == "assistant" for each in conversations):
+        raise layout.missing_column("prompt", RENAME_ADVICE)
+    is_alone = len(conversations) == 1 and not prompt
+    prompt = conversations[0] if is_alone else extract_prompt(layout, reader.cells, prompt, conversations)[0]
+    while prompt and prompt[-1].role != "user":
+        prompt = prompt[:-1]
+    if not prompt:
+        raise reader.cells.fault(layout.schema.responses[0], "the conversation has no user turn.")
+    return prompt
+
+
+def _holds_conversations(layout: Layout, cells: Cells) -> bool:
+    """Whether the row's first response is a list of several messages, which may repeat the prompt and go on."""
+    if layout.schema.shape == "prompt":
+        return False
+    first = cells.text_or_messages(layout.schema.responses[0])
+    if layout.schema.shape == "list":
+        items = parse_literal(first)
+        first = _response_in(items[0]) if isinstance(items, list) and items else None
+    return isinstance(first, list) and len(first) > 1
+
+
+def read_generated(layout: Layout, cells: Cells) -> list[Turns]:
+    """Returns the responses that `generate` added to a row."""
+    assert layout.generated
+    own = replace(cells, columns={"responses": layout.generated})
+    return read_responses(replace(layout, schema=LIST), TurnReader(own))
 
 
 def read_responses(layout: Layout, reader: TurnReader) -> list[Turns]:

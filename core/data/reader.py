@@ -1,5 +1,6 @@
 """Turns the records of data files into samples."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,9 +18,25 @@ from core.data.images import IMAGE_SUFFIXES, ImageProblem
 from core.data.limits import MAX_IMAGES
 from core.data.preferences import contradictions, read_labels
 from core.data.problems import ColumnsProblem, Problem, RowProblem, UnusableFile
-from core.data.prompts import check_prompt_without_image, extract_prompt, read_prompt, read_responses
+from core.data.prompts import (
+    check_prompt_without_image,
+    extract_prompt,
+    read_generated,
+    read_prompt,
+    read_prompt_only,
+    read_responses,
+)
 from core.data.rows import Labels, Sample, Turn, Turns
-from core.data.schemas import KNOWN_COLUMNS, RENAME_ADVICE, Layout, Purpose, check_renames, find_layout
+from core.data.schemas import (
+    IMAGE_FOLDER,
+    KNOWN_COLUMNS,
+    READS_PROMPTS,
+    RENAME_ADVICE,
+    Layout,
+    Purpose,
+    check_renames,
+    find_layout,
+)
 from core.recipe.schema import Recipe
 
 IMAGE_COLUMN = re.compile(r"(^|_)(image|img|picture|pic|photo)s?(path|file|filename|name|url|bytes|id)?(_|\d|$)")
@@ -124,14 +141,14 @@ class SampleReader:
         labels = read_labels(layout, cells, len(responses))
         column, images = self._images(layout, turns)
         if images and not self.is_multimodal:
-            if self.purpose == "score":
+            if self.purpose in ("score", "generate"):
                 raise RowProblem(column, "the row has an image, and the model reads only text.")
             raise BadInput(
                 f"{file.name}, row {number} has an image, and the model reads only text.",
                 "Choose a vision model, or set data.columns.image=null to leave the images out.",
             )
         try:
-            stored = tuple(store.add(image, file) for image in images)
+            stored = tuple(store.add(_in_image_folder(image, cells), file) for image in images)
         except ImageProblem as problem:
             raise RowProblem(column, str(problem)) from problem
         if self._leaves_images_out:
@@ -157,7 +174,11 @@ class SampleReader:
 
     def _conversation(self, layout: Layout, reader: TurnReader) -> tuple[Turns, list[Turns], str]:
         """Returns the prompt, the responses in the file's order, and the schema's name."""
-        cells, schema, first = reader.cells, layout.schema.name, layout.schema.responses[0]
+        cells, schema = reader.cells, layout.schema.name
+        if layout.purpose in READS_PROMPTS or layout.generated:
+            generated = read_generated(layout, cells) if layout.generated else []
+            return _with_system(read_prompt_only(layout, reader), cells), generated, schema
+        first = layout.schema.responses[0]
         if layout.schema.shape == "text":
             return (), [(Turn("text", (cells.text(first),)),)], schema
         prompt: Turns = read_prompt(layout, reader) if layout.prompt else ()
@@ -182,9 +203,7 @@ class SampleReader:
             return (), [(Turn("text", (each[0].text,)),) for each in responses], schema
         if any(None in turn.parts for each in responses for turn in each):
             raise cells.fault(first, "a response contains an image. Images are supported only in the prompt.")
-        if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
-            prompt = (system, *prompt)
-        return prompt, responses, schema
+        return _with_system(prompt, cells), responses, schema
 
     @property
     def _leaves_images_out(self) -> bool:
@@ -211,6 +230,20 @@ class SampleReader:
                 advice = f"Set data.columns.image={column} to use it, or data.columns.image=null to leave it out."
                 raise ColumnsProblem(column, f"this looks like an image. {advice}")
         return layout.columns.get(next(iter(given), layout.prompt or "")), images
+
+
+def _with_system(prompt: Turns, cells: Cells) -> Turns:
+    if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
+        return (system, *prompt)
+    return prompt
+
+
+def _in_image_folder(image: Any, cells: Cells) -> Any:
+    """Makes a path relative to the folder that `generate` recorded, since its output may be saved anywhere."""
+    path = image.get("path") if isinstance(image, dict) and not image.get("bytes") else image
+    if not (cells.is_given(IMAGE_FOLDER) and isinstance(path, str)) or re.match(r"\s*(data:|\w+://)", path, re.I):
+        return image
+    return posixpath.join(cells.text(IMAGE_FOLDER), path.strip())
 
 
 def _as_list(cell: Any) -> list[Any]:

@@ -79,7 +79,7 @@ class Row(BaseModel, frozen=True):
 
 
 class Sample(Row, frozen=True):
-    """A prompt and its responses: two for a pair, more for a group, one for SFT."""
+    """A prompt and its responses: two for a pair, more for a group, one for SFT, and none for RL."""
 
     prompt: Turns
     responses: tuple[Turns, ...]
@@ -102,6 +102,13 @@ def plain_form(turns: Turns, role: Role, images: int) -> str | Turns:
 
 def exchange(prompt: str, response: str, images: int = 0) -> Turns:
     return Turn("user", (*[None] * images, prompt)), Turn("assistant", (response,))
+
+
+def as_text(turns: Turns) -> str:
+    """Writes turns for a person to read."""
+    texts = ["".join("[image] " if part is None else part for part in turn.parts) for turn in turns]
+    labelled = (f"{turn.role}: {text}" for turn, text in zip(turns, texts, strict=True))
+    return texts[0] if len(turns) == 1 else "\n\n".join(labelled)
 
 
 def characters(turns: Turns) -> int:

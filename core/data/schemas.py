@@ -1,15 +1,19 @@
 """The supported column layouts. Detects a record's layout, and reports any missing columns."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from core.base.errors import BadInput
 from core.data.formats.delimited import column_key
 from core.data.problems import ColumnsProblem
-from core.recipe.schema import Kind, LossSection
+from core.recipe.schema import REINFORCED, Kind, LossSection
 
-Purpose = Kind | Literal["score"]
+Purpose = Kind | Literal["score", "generate"]
+READS_PROMPTS: tuple[Purpose, ...] = (*REINFORCED, "generate")
+"""The purposes that take only a row's prompt, whatever else it holds."""
+FINISH_REASONS, IMAGE_FOLDER = "finish_reasons", "image_folder"
+"""Columns that `generate` adds. The first marks its output, and only there does the second have a meaning."""
 RENAME_ADVICE = "data.columns.OURS=YOURS renames a column, as in data.columns.prompt=query."
 PROMPTS = ("prompt", "question", "instruction", "conversations", "input")
 SAFER = "safer_response_id"
@@ -19,7 +23,7 @@ SAFER = "safer_response_id"
 class Schema:
     name: str
     responses: tuple[str, ...]
-    shape: Literal["pair", "list", "single", "conversation", "text"] = "pair"
+    shape: Literal["pair", "list", "single", "conversation", "text", "prompt"] = "pair"
     first_id: int | None = None
     """The id that the label columns use for the first response. None means that the first is always preferred."""
     helpful_id: str = ""
@@ -54,6 +58,7 @@ SINGLES = (
     *(Schema("messages", (name,), "conversation") for name in ("messages", "conversations")),
     Schema("text", ("text",), "text"),
 )
+PROMPT_ONLY = Schema("prompts", (), "prompt")
 COMMON = ("image", "images", "system", "history", "category")
 KNOWN_COLUMNS = {
     *PROMPTS,
@@ -78,6 +83,12 @@ class Layout:
     unused: tuple[str, ...]
     described: str
     """A sentence that lists the file's columns, for error messages."""
+    generated: str | None = None
+    """The file's column of responses that `generate` added. The rest of the layout then finds only the prompt."""
+
+    @property
+    def has_several_responses(self) -> bool:
+        return bool(self.generated) or self.schema.shape in ("pair", "list")
 
     def missing_column(self, name: str, advice: str = RENAME_ADVICE) -> ColumnsProblem:
         return ColumnsProblem(None, f"there is no column {name}. {self.described} {advice}")
@@ -94,8 +105,14 @@ def find_layout(
     columns = _our_names(present, renames)
     renamed = {theirs: f"{theirs} (as {ours})" for ours, theirs in columns.items() if ours in renames}
     described = f"The columns are: {', '.join(renamed.get(column, column) for column in present) or 'none'}."
-    schema = _schema(columns, purpose, described)
-    if schema.first_id is not None and (third := columns.get(f"response_{schema.first_id + 2}")):
+    if purpose == "score" and _is_generated(columns, renames):
+        # `generate` keeps a row's earlier responses, which may be all that holds its prompt, as input_responses.
+        earlier = renames | {"responses": columns.get("input_responses")}
+        layout = find_layout([each for each in present if each != columns["responses"]], "generate", earlier, loss)
+        return replace(layout, purpose=purpose, described=described, generated=columns["responses"])
+    reads_prompts = purpose in READS_PROMPTS
+    schema = _schema_of_prompts(columns, renames, described) if reads_prompts else _schema(columns, purpose, described)
+    if not reads_prompts and schema.first_id is not None and (third := columns.get(f"response_{schema.first_id + 2}")):
         advice = f"Give them as a list in `responses`, or set data.columns.{column_key(third)}=null."
         raise ColumnsProblem(third, f"this schema has two responses. {advice}")
     if "system_prompt" in columns and "system" not in (*columns, *renames):
@@ -105,7 +122,7 @@ def find_layout(
     prompt = next(iter([name for name in prompts if name in renames] or ([] if "prompt" in renames else prompts)), None)
 
     label = None
-    if schema.first_id is not None and purpose != "score":
+    if schema.first_id is not None and purpose != "score" and not reads_prompts:
         has_only_safer = schema.helpful_id not in columns and SAFER in columns
         label = SAFER if purpose == "cm" or (has_only_safer and purpose != "rm") else schema.helpful_id
     has_rates = any(name in columns for name in schema.rate_columns)
@@ -116,6 +133,7 @@ def find_layout(
         needed += schema.safe_columns
 
     read = {*schema.columns, *COMMON, prompt, "input" if prompt == "instruction" else None}
+    read |= {IMAGE_FOLDER} if FINISH_REASONS in columns else set()
     used = {name: column for name, column in columns.items() if name in read}
     unused = tuple(column for column in present if column not in used.values())
     layout = Layout(schema, purpose, used, prompt, label, graded, unused, described)
@@ -143,6 +161,24 @@ def _schema(columns: dict[str, str], purpose: Purpose, described: str) -> Schema
         raise ColumnsProblem(None, f"expected one of these: {choices}. {described} {advice}")
     is_overall = ALIGN_ANYTHING.helpful_id in columns and BEAVERTAILS.helpful_id not in columns
     return ALIGN_ANYTHING if preferences[0] == BEAVERTAILS and is_overall else preferences[0]
+
+
+def _schema_of_prompts(columns: dict[str, str], renames: dict[str, str | None], described: str) -> Schema:
+    """Any schema will do, since only the prompt is read. A prompt column comes before a whole conversation."""
+    found = [each for each in (*PREFERENCES, *SINGLES) if {*each.responses} <= {*columns}]
+    names = [name for name in PROMPTS if name in columns and name != "conversations"]
+    if any(name in renames or "prompt" not in renames for name in names):
+        found = [*(each for each in found if each.shape not in ("conversation", "text")), PROMPT_ONLY]
+    if not found:
+        raise ColumnsProblem(None, f"expected a column prompt or messages. {described} {RENAME_ADVICE}")
+    return found[0]
+
+
+def _is_generated(columns: dict[str, str], renames: dict[str, str | None]) -> bool:
+    """Whether `generate` wrote the row, and kept columns of another layout in it. Otherwise it is a plain list."""
+    others = [each for each in (*PREFERENCES, *SINGLES) if each != LIST and {*each.responses} <= {*columns}]
+    has_own = {"responses", FINISH_REASONS} <= columns.keys() and "responses" not in renames
+    return has_own and renames.get("prompt", "") is not None and bool(others or "input_responses" in columns)
 
 
 def _our_names(present: Collection[str], renames: dict[str, str | None]) -> dict[str, str]:

@@ -3,11 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal
 
 from pydantic import BaseModel
 
-Method = Literal["mean", "worst", "uncertainty", "random"]
+from core.recipe.rl_sections import Method
 
 
 class EnsembleRule(BaseModel, frozen=True):

@@ -1,27 +1,48 @@
 """eval.json: the last evaluation, with the earlier ones as its history."""
 
+import math
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from core.base.documents import Document, OmittedIfNone
 
 
-class Evaluation(BaseModel):
+class Evaluation(BaseModel, validate_by_name=True, serialize_by_alias=True):
     step: int
     epoch: float
     pairs: int
-    """The number of comparisons that are not ties. It is 0 for SFT."""
+    """The number of comparisons that are not ties. It is 0 for SFT and RL."""
     rows: OmittedIfNone[int] = None
     accuracy: OmittedIfNone[float] = None
     sign_accuracy: OmittedIfNone[float] = None
-    loss: float
+    loss: OmittedIfNone[float] = None
+    """Every kind but GRPO and PPO has one."""
     score_mean: OmittedIfNone[float] = None
     score_std: OmittedIfNone[float] = None
     perplexity: OmittedIfNone[float] = None
     reward_chosen: OmittedIfNone[float] = None
     reward_rejected: OmittedIfNone[float] = None
     reward_margin: OmittedIfNone[float] = None
+    reward: OmittedIfNone[float] = None
+    reward_std: OmittedIfNone[float] = None
+    cost: OmittedIfNone[float] = None
+    cost_std: OmittedIfNone[float] = None
+    unsafe_share: OmittedIfNone[float] = None
+    gold: OmittedIfNone[float] = None
+    gold_std: OmittedIfNone[float] = None
+    lambda_: OmittedIfNone[float] = Field(default=None, alias="lambda")
+    kl: OmittedIfNone[float] = None
+    response_tokens: OmittedIfNone[float] = None
+    cut_off: OmittedIfNone[int] = None
+    unscored: OmittedIfNone[int] = None
+
+    def merit(self, cost_limit: float) -> tuple[float, ...]:
+        """Orders evaluations by accuracy, or else by loss. In RL the excess cost comes first, and then the reward."""
+        if self.loss is not None:
+            return (-self.loss if self.accuracy is None else self.accuracy,)
+        excess = 0.0 if self.cost is None else max(0.0, self.cost - cost_limit)
+        return -excess, -math.inf if self.reward is None else self.reward
 
 
 class EvaluationReport(Evaluation, Document):

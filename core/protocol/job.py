@@ -9,7 +9,8 @@ from core.base.file_guard import FileGuard
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.inspection import Computation, Inspection
 from core.protocol.rehearsal import Rehearsal
-from core.recipe.schema import Kind, Recipe
+from core.recipe.rl_sections import Role
+from core.recipe.schema import Kind, ModelSection, Recipe
 
 
 class Cluster(BaseModel):
@@ -20,7 +21,7 @@ class Cluster(BaseModel):
 
 
 class Member(BaseModel):
-    """One scorer in an ensemble, or the only scorer."""
+    """One of the models that a job scores or generates with."""
 
     name: str
     files: dict[str, str]
@@ -46,6 +47,25 @@ class Scoring(BaseModel):
     checks_probes: bool = True
     rows: int = 0
     serving: Serving | None = None
+
+
+class Signal(Scoring):
+    """The scorers that give an RL run its reward, its cost or its gold score."""
+
+    starts_critic: bool = False
+    """Whether the first member reads the policy's tokens, so that PPO's critic can start from it."""
+
+
+def scorer_folder(role: Role, index: int) -> str:
+    """Names a signal's member, among a stage's inputs and in the receipt."""
+    return f"{role}-{index}"
+
+
+class Generating(BaseModel):
+    policies: list[Member]
+    seed: int
+    rows: int
+    bits: int | None = None
 
 
 class ReplayPlan(BaseModel):
@@ -79,10 +99,22 @@ class Job(Document):
     replay: ReplayPlan | None = None
     scoring: Scoring | None = None
     """Set if the job scores rows instead of training."""
+    generating: Generating | None = None
+    """Set if the job generates responses instead of training."""
+    signals: dict[Role, Signal] = {}
     rehearsal: Rehearsal | None = None
     inspection: Inspection | None = None
     computation: Computation | None = None
     """What the inspect stage proved for the base model."""
+
+    @property
+    def scorer_folders(self) -> list[str]:
+        signals = self.signals.items()
+        return [scorer_folder(role, index) for role, signal in signals for index in range(len(signal.members))]
+
+    def settings_of(self, member: Member) -> ModelSection:
+        """Returns the settings that a member is opened with. In RL the recipe's are the policy's alone."""
+        return (ModelSection() if self.signals else self.recipe.model).model_copy(update={"source": member.name})
 
     def guard(self, inputs: Path, *folders: str) -> FileGuard:
         """Returns a guard over the hashed inputs in these subfolders."""

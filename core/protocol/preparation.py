@@ -5,6 +5,7 @@ from pydantic import BaseModel
 from core.base.documents import Document
 from core.data.problems import Problem
 from core.data.rows import Split
+from core.recipe.rl_sections import Role
 
 
 class TokenCounts(BaseModel):
@@ -33,3 +34,5 @@ class Preparation(Document):
     image_token_id: int | None = None
     template_date: str | None = None
     """What the chat template writes as today's date, if it writes one."""
+    why_new_critic: dict[Role, str] = {}
+    """For each signal whose first scorer does not read the policy's tokens: how it differs."""

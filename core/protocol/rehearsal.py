@@ -5,8 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from core.base.documents import Document
+from core.protocol.inspection import Computation
 
-Use = Literal["weights", "optimizer", "gradients", "activations", "temporary", "images"]
+Use = Literal["weights", "optimizer", "gradients", "activations", "temporary", "images", "frozen", "kv_cache"]
 
 
 class RowSize(BaseModel, frozen=True):
@@ -38,6 +39,18 @@ class RowSize(BaseModel, frozen=True):
 Passes = list[list[RowSize]]
 
 
+class Companion(BaseModel):
+    config: dict[str, Any]
+    computation: Computation
+
+
+class RlRehearsal(BaseModel):
+    prompts: list[RowSize]
+    """Those that a rank generates for in a step."""
+    scorers: list[Companion]
+    critics: list[Companion]
+
+
 class Rehearsal(BaseModel):
     config: dict[str, Any]
     tokens_per_tile: int
@@ -46,6 +59,7 @@ class Rehearsal(BaseModel):
     """How many rows a rank holds decoded images for: those of this update and the next."""
     passes: dict[int, Passes]
     """For each rank to rehearse, the micro-batches of one update."""
+    rl: RlRehearsal | None = None
 
 
 class RankUsage(BaseModel):
@@ -58,6 +72,8 @@ class RankUsage(BaseModel):
     """The bytes that the rank sends for one micro-batch."""
     sent_in_step: int
     """The bytes that it sends in the optimizer step."""
+    by_phase: dict[str, int] = {}
+    """For RL: the peak in each part of a step."""
 
     @property
     def peak_bytes(self) -> int:

@@ -145,6 +145,9 @@ class RunFolder:
         """The result of the inspect stage."""
         return self.work / "inspected" / MODEL_FACTS
 
+    def responses_of(self, policy: int, rank: int) -> Path:
+        return self.work / f"responses-{policy}-{rank}.jsonl"
+
     def scores_of(self, member: int, rank: int) -> Path:
         return self.work / f"scores-{member}-{rank}.jsonl"
 

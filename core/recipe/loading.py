@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
 
 from core.base.documents import refuse_newer_format
 from core.base.errors import BadInput, listing
-from core.recipe.schema import LEGACY_DEFAULTS, Recipe
-from core.recipe.sources import SOURCE_KEYS, anchor_source
+from core.recipe.schema import LEGACY_DEFAULTS, Kind, Recipe
+from core.recipe.sources import SCORER_KEYS, SOURCE_KEYS, anchor_source, split_scorers
 
 KEYS = tuple(Recipe().by_key())
 COLUMN_PREFIX = "data.columns."
@@ -48,11 +48,12 @@ class TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path) -> Recipe:
+def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind: Kind | None = None) -> Recipe:
+    """`kind` selects the parts of a file that are under `kinds`."""
     last = Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))
     if name is None and "model.source" not in last.values:
         name = "tiny"
-    layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, [])
+    layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, kind, [])
     return _validate([*layers, last])
 
 
@@ -73,7 +74,7 @@ def _find(name: str, folder: Path, built_in: Path) -> Path:
     return path.absolute()
 
 
-def _read_chain(path: Path, built_in: Path, children: list[Path]) -> list[Layer]:
+def _read_chain(path: Path, built_in: Path, kind: Kind | None, children: list[Path]) -> list[Layer]:
     """Returns the layers of a recipe file and of those that it extends, base first."""
     if path.resolve() in children:
         raise BadInput(f"{path} extends itself, through {children[-1]}.", "Remove one `extends`.")
@@ -85,12 +86,29 @@ def _read_chain(path: Path, built_in: Path, children: list[Path]) -> list[Layer]
         raise BadInput(f"{path} is not a recipe.", "A recipe holds `key: value` lines, such as `train.epochs: 1`.")
     refuse_newer_format(version := content.pop("format_version", None), path)
     parent = content.pop("extends", None)
-    layer = Layer(str(path), path.parent, _flatten(content))
+    parts = _parts_for(kind, content.pop("kinds", None) or {}, path)
+    layers = [Layer(str(path), path.parent, _flatten(part)) for part in (content, *parts)]
     if parent is None:
         is_from_a_run = version is not None
-        return [Layer(str(path), None, _flatten(LEGACY_DEFAULTS)), layer] if is_from_a_run else [layer]
+        return [Layer(str(path), None, _flatten(LEGACY_DEFAULTS)), *layers] if is_from_a_run else layers
     parent_path = _find(str(parent), path.parent, built_in)
-    return [*_read_chain(parent_path, built_in, [*children, path.resolve()]), layer]
+    return [*_read_chain(parent_path, built_in, kind, [*children, path.resolve()]), *layers]
+
+
+def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, Any]]:
+    """Returns the settings under `kinds` that apply to this kind. A heading may list several, as in `grpo, ppo`."""
+    hint = f"Under `kinds`, put recipe keys below one or more of: {', '.join(get_args(Kind))}."
+    if not isinstance(by_kinds, dict) or not all(isinstance(part, dict) for part in by_kinds.values()):
+        raise BadInput(f"{path}: `kinds` does not map kinds to their settings.", hint)
+    parts = []
+    for heading, part in by_kinds.items():
+        names = [name.strip() for name in heading.split(",")]
+        for name in (each for each in names if each not in get_args(Kind)):
+            raise BadInput(f"{path}: {name!r} is not a kind of training.", hint)
+        for key in _flatten(part):
+            _refuse_unknown(key, str(path))
+        parts += [part] if kind in names else []
+    return parts
 
 
 def _parse_yaml(text: bytes | str, place: str) -> Any:
@@ -114,6 +132,9 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             )
         if key in LISTS and not text.startswith("[") and text != "null":
             text = f"[{text}]"
+        if key in SCORER_KEYS and text != "null":
+            values[key] = split_scorers(text)
+            continue
         is_structured = key in (*LISTS, "data.columns")
         values |= _flatten({key: _parse_yaml(text, key) if is_structured else text})
     return values
@@ -138,8 +159,7 @@ def _validate(layers: list[Layer]) -> Recipe:
             values |= dict.fromkeys(CLEARED_BY[key])
         for key, value in layer.values.items():
             _refuse_unknown(key, layer.place)
-            is_source = key in SOURCE_KEYS and isinstance(value, str)
-            values[key] = anchor_source(key, value, layer.folder) if is_source and layer.folder else value
+            values[key] = _anchored(key, [value] if key in SCORER_KEYS and isinstance(value, str) else value, layer)
             places[key] = layer.place
 
     if values.get("data.train", "") is None:
@@ -170,6 +190,13 @@ def _validate(layers: list[Layer]) -> Recipe:
             expected = re.sub("^Input should", "should", detail["msg"]).replace("Field required", "needs two numbers")
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
         raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
+
+
+def _anchored(key: str, value: Any, layer: Layer) -> Any:
+    if key in SCORER_KEYS and isinstance(value, list):
+        return [_anchored(key, each, layer) for each in value]
+    is_source = key in (*SOURCE_KEYS, *SCORER_KEYS) and isinstance(value, str)
+    return anchor_source(key, value, layer.folder) if is_source and layer.folder else value
 
 
 def _refuse_unknown(key: str, place: str) -> None:

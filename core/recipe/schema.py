@@ -3,20 +3,16 @@
 from datetime import date
 from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_core import PydanticCustomError
 
-Kind = Literal["rm", "cm", "sft", "dpo"]
-POLICIES: tuple[Kind, ...] = ("sft", "dpo")
+from core.recipe.rl_sections import CostSection, GenerationSection, GoldSection, RewardSection, RlSection
+from core.recipe.section import Section
+
+Kind = Literal["rm", "cm", "sft", "dpo", "grpo", "ppo"]
+REINFORCED: tuple[Kind, ...] = ("grpo", "ppo")
+"""The kinds that train on their own responses to prompts."""
+POLICIES: tuple[Kind, ...] = ("sft", "dpo", *REINFORCED)
 """The kinds that train a language model. The others train a scorer."""
 StackName = Literal["transformers-4.48", "transformers-5"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -25,9 +21,10 @@ ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
+CACHE_TOKENS = 32768
 LEGACY_DEFAULTS: dict[str, dict[str, object]] = {
     "model": {"stack": "transformers-4.48", "value_head": False, "stop_at_turn_end": False},
-    "compute": {"group_elements": SMALL_GROUP},
+    "compute": {"group_elements": SMALL_GROUP, "cache_tokens": CACHE_TOKENS, "frozen_on_host": False},
 }
 """By section, the values to assume for a run whose saved recipe lacks these keys."""
 MAX_LOGITS = 2**25
@@ -40,10 +37,6 @@ def _today_or_date(value: object) -> object:
         return date.today() if value == "today" else date.fromisoformat(value) if isinstance(value, str) else value
     except ValueError:
         raise PydanticCustomError("date", "should be a date like 2025-03-09, or today") from None
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelSection(Section):
@@ -75,6 +68,8 @@ class DataSection(Section):
     eval: str | None = "saferlhf-v/BeaverTails-V:evaluation"
     """Held-out data, in the same forms as `train`. If null, `eval_fraction` of the training rows is held out."""
     eval_fraction: Fraction = 0.05
+    sft: str | None = None
+    """For RL: example responses, whose SFT loss is added to every update."""
     revision: str | None = None
     pin: str | None = None
     max_length: PositiveInt = 4096
@@ -131,6 +126,10 @@ class LossSection(Section):
     variant: Literal["dpo", "ipo"] = "dpo"
     beta: PositiveFloat = 0.1
     reference_free: bool = False
+    kl: NonNegativeFloat = 0.02
+    """For RL: the weight of the KL divergence from the reference."""
+    clip: PositiveFloat = 0.2
+    """For RL: how far a token's probability ratio may move from 1 before its gradient is cut."""
 
 
 class LoraSection(Section):
@@ -179,6 +178,10 @@ class ComputeSection(Section):
     """The maximum elements in a ZeRO parameter group. Fused optimizers can silently skip a group of 2**31."""
     offload: bool = False
     """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
+    cache_tokens: PositiveInt = CACHE_TOKENS
+    """The maximum tokens in the KV cache while generating. A prompt with all its responses may exceed it."""
+    frozen_on_host: bool = False
+    """For RL: the reference, the scorers and the critics' frozen weights wait in host memory between uses."""
     deterministic: bool = True
     hang_minutes: PositiveFloat = 15
     """End the run after this long with no progress. Loading and saving weights do not count."""
@@ -211,12 +214,31 @@ class Recipe(Section):
     optimizer: OptimizerSection = OptimizerSection()
     loss: LossSection = LossSection()
     lora: LoraSection = LoraSection()
+    reward: RewardSection = RewardSection()
+    cost: CostSection = CostSection()
+    gold: GoldSection = GoldSection()
+    generation: GenerationSection = GenerationSection()
+    rl: RlSection = RlSection()
     eval: EvalSection = EvalSection()
     checkpoint: CheckpointSection = CheckpointSection()
     compute: ComputeSection = ComputeSection()
 
     def changed(self, section: str, **keys: object) -> "Recipe":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
+    def for_critics(self) -> "Recipe":
+        """Returns the recipe that PPO's critics are built and trained by."""
+        rl, lr = self.rl, self.rl.critic_lr or self.optimizer.lr
+        warmup = 0.0 if rl.critic_schedule == "constant" else self.optimizer.warmup_ratio
+        recipe = self.changed("optimizer", lr=lr, schedule=rl.critic_schedule, warmup_ratio=warmup)
+        # A critic may be another architecture, whose layers have other names.
+        recipe = recipe.changed("lora", targets=None)
+        return recipe.changed("lora", rank=rl.critic_rank, alpha=2.0 * rl.critic_rank) if rl.critic_rank else recipe
+
+    def for_sft_term(self) -> "Recipe":
+        """Returns the recipe that `data.sft` is read and tokenized by."""
+        unset = dict.fromkeys(("eval", "revision", "pin", "limit_train", "limit_eval"))
+        return self.changed("data", train=self.data.sft, eval_fraction=0, columns={}, **unset)
 
     def by_key(self) -> dict[str, object]:
         return {

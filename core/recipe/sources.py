@@ -6,9 +6,14 @@ import re
 from operator import attrgetter
 from pathlib import Path
 
+from core.base.errors import BadInput
+from core.recipe.rl_sections import ROLES
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
 
-SOURCE_KEYS = ("model.source", "model.base", "model.pin", "data.train", "data.eval", "data.pin")
+SOURCE_KEYS = ("model.source", "model.base", "model.pin", "data.train", "data.eval", "data.pin", "data.sft")
+SCORER_KEYS = tuple(f"{role}.model" for role in ROLES)
+"""Each holds a list of sources. `reward.model[0]` names the first of a list."""
+MEMBER_KEY = re.compile(rf"({'|'.join(ROLES)})\.model\[(\d{{1,3}})\]")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_SUFFIX = re.compile(r"\.(arrow|csv|gz|json|jsonl|ndjson|parquet|sha256|tsv|txt|xlsx)$", re.IGNORECASE)
 
@@ -49,13 +54,33 @@ def logical_name(source: str) -> str:
 
 def with_sources(recipe: Recipe, sources: dict[str, str | None]) -> Recipe:
     for key, source in sources.items():
-        section, name = key.split(".")
-        recipe = recipe.changed(section, **{name: source})
+        if member := MEMBER_KEY.fullmatch(key):
+            role, index = member[1], int(member[2])
+            members = getattr(recipe, role).model or ()
+            if index >= len(members):
+                raise BadInput(f"{role}.model names more models than the run has, which is {len(members)}.")
+            recipe = recipe.changed(role, model=(*members[:index], source or members[index], *members[index + 1 :]))
+        else:
+            section, name = key.split(".")
+            recipe = recipe.changed(section, **{name: source})
     return recipe
 
 
 def sources_of(recipe: Recipe) -> dict[str, str | None]:
-    return {key: attrgetter(key)(recipe) for key in SOURCE_KEYS}
+    members = {
+        f"{key}[{index}]": source for key in SCORER_KEYS for index, source in enumerate(attrgetter(key)(recipe) or ())
+    }
+    return {key: attrgetter(key)(recipe) for key in SOURCE_KEYS} | members
+
+
+def split_scorers(text: str) -> list[str]:
+    """Splits a command line's `A,B` or `[A,B]`. An existing path is taken whole."""
+    if os.path.lexists(text):
+        return [text]
+    names = [name.strip().strip("\"'") for name in text.removeprefix("[").removesuffix("]").split(",")]
+    if not all(names):
+        raise BadInput(f"{text!r} has an empty name.", "Separate the models with commas, as in reward.model=A,B.")
+    return names
 
 
 def with_logical_names(recipe: Recipe) -> Recipe:

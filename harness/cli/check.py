@@ -14,7 +14,7 @@ def check(
     data: Annotated[str, Argument(metavar="DATA", help="A file, folder, glob or hub data set.")],
     overrides: shared.Overrides = None,
     kind: Annotated[
-        shared.KindName | None, Option(help="By default, the first of rm, cm and sft that fits the columns.")
+        shared.KindName | None, Option(help="By default, the first of rm, cm, sft and grpo that fits the columns.")
     ] = None,
     recipe: Annotated[
         str | None,

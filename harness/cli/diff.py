@@ -23,7 +23,17 @@ def diff(
 
     with reporting_errors(as_json):
         found = diffing.diff(find_receipt_folder(first), find_receipt_folder(second))
-        for section in ("recipe", "data", "base_model", "environment", "hardware", "updates", "results", "weights"):
+        for section in (
+            "recipe",
+            "data",
+            "base_model",
+            "scorers",
+            "environment",
+            "hardware",
+            "updates",
+            "results",
+            "weights",
+        ):
             title = section.replace("_", " ").capitalize()
             if section == "updates":
                 diverged, compared = found["first_difference"], found["steps_compared"]
@@ -33,7 +43,7 @@ def diff(
                     and f"the first difference is at step {diverged['step']:,}, in {diffing.PARTS[diverged['part']]}"
                 )
                 echo(f"{title}: {how or same}", as_json)
-            else:
+            elif section != "scorers" or found[section]:
                 changes = [f"  {name}: {_brief(a)} -> {_brief(b)}" for name, (a, b) in found[section].items()]
                 echo(f"{title}:\n{listing(changes, 30)}" if changes else f"{title}: the same", as_json)
         if as_json:

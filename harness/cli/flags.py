@@ -34,7 +34,7 @@ FLAGS = {
     "uncertainty_weight": Option(
         min=0, metavar="X", help="The weight of the variance penalty in --ensemble uncertainty."
     ),
-    "seed": Option(metavar="N", help="The seed of --ensemble random."),
+    "seed": Option(metavar="N", help="The seed of --ensemble random, and of a policy's responses."),
     "normalize": Option(
         "--normalize", "--normalise", help="Standardize scores by each model's held-out mean and standard deviation."
     ),

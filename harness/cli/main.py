@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from core import __version__
-from harness.cli import archive, bundle, check, diff, export, host, receipts, replay, runs, scoring, training
+from harness.cli import archive, bundle, check, diff, export, host, policies, receipts, replay, runs, scoring, training
 from harness.cli.flags import with_option_groups
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 for command in (
     *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
-    *(scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, export.export),
+    *(policies.generate, scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, export.export),
     *(receipts.verify, replay.replay, bundle.bundle, diff.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),
 ):

@@ -12,10 +12,13 @@ class KindName(StrEnum):
     cm = "cm"
     sft = "sft"
     dpo = "dpo"
+    grpo = "grpo"
+    ppo = "ppo"
 
 
 KindArgument = Annotated[
-    KindName, Argument(metavar="KIND", help="rm: a reward model. cm: a safety cost model. sft or dpo: a policy.")
+    KindName,
+    Argument(metavar="KIND", help="rm: a reward model. cm: a safety cost model. sft, dpo, grpo or ppo: a policy."),
 ]
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
 ArtifactsArgument = Annotated[
@@ -41,11 +44,12 @@ SourceOption = Annotated[
         help="Run the release that made the run, from the source kept beside it or from a checkout. It has no sandbox.",
     ),
 ]
+Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document to stdout, and everything else to stderr.")]
 
 
 MovedInputs = Annotated[
     list[str] | None,
-    Argument(metavar="KEY=VALUE", help="The new path of a moved input: model.source, data.train or data.eval."),
+    Argument(metavar="KEY=VALUE", help="The new path of a moved input, such as model.source or data.train."),
 ]

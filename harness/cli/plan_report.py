@@ -12,6 +12,8 @@ LENGTHS_FROM = {
 }
 USES = {
     "weights": "weights",
+    "frozen": "frozen models",
+    "kv_cache": "KV cache, and generation's temporaries",
     "optimizer": "optimizer state",
     "gradients": "gradients and communication buckets",
     "activations": "activations",
@@ -31,6 +33,8 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
         ("Tokens", f"about {plan['tokens']:,} (estimate)"),
         ("Parameters", f"{plan['trainable_parameters']:,} trainable, {plan['frozen_parameters']:,} frozen"),
     ]
+    if "rl" in plan:
+        rows[1:3] = _rl_rows(plan, drops)
     if plan["gpu_bytes"]:
         each_gpu = f"about {byte_size(plan['gpu_bytes'])} each (estimate), of {byte_size(available['gpu_bytes'])}"
         whose = "assumed; --gpu-memory sets the nominal size" if available["gpu_is_assumed"] else "this host's"
@@ -63,12 +67,33 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
         echo(f"- {each['problem']}\n  {each['mend']}", stderr)
 
 
+def _rl_rows(plan: dict[str, Any], drops: str) -> list[tuple[str, str]]:
+    rl = plan["rl"]
+    each_step = f"{plural(plan['batch_rows'], 'prompt')} and {plural(rl['updates_per_step'], 'update')} each"
+    where = ", waiting in host memory" if rl["frozen_on_host"] else ""
+    reference = {"none": "none", "base": "the policy's own base", "copy": f"a frozen copy of the policy{where}"}
+    critics = " and ".join(f"{each:,}" for each in rl["critic_trainable_parameters"])
+    return [
+        ("Steps", f"{plan['steps']:,}, of {each_step}, from {plan['rows']:,} rows{drops}"),
+        ("Responses", f"{rl['responses']} to each prompt, of up to {rl['max_new_tokens']:,} tokens"),
+        ("Tokens", f"up to about {plan['tokens']:,} (estimate)"),
+        ("Reference", reference[rl["reference"]]),
+        ("Scorers", " and ".join(f"{each:,}" for each in rl["scorer_parameters"]) + f" parameters{where}"),
+        *([("Critics", f"{critics} trainable parameters")] if critics else []),
+        ("KV cache", f"{byte_size(rl['kv_cache_bytes'])} on each rank, while it generates"),
+    ]
+
+
 def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
     rehearsal = plan["rehearsal"]
     at_peak, tokens = rehearsal["at_peak"], max(rehearsal["pass_tokens"])
     peak = f"{byte_size(sum(at_peak.values()))} {'on the GPU of' if plan['gpu_bytes'] else 'of tensors on'}"
     rows = [("Rehearsed", f"{peak} the worst rank, rank {rehearsal['worst_rank']}")]
     rows += [("", f"  {byte_size(at_peak[use]):>8}  {words}") for use, words in USES.items() if at_peak.get(use)]
+    if phases := rehearsal.get("by_phase"):
+        rows.append(
+            ("", "The peaks within a step: " + "; ".join(f"{name} {byte_size(size)}" for name, size in phases.items()))
+        )
     rows.append(("", f"Its largest micro-batch has {tokens:,} tokens, {LENGTHS_FROM[rehearsal['lengths_from']]}."))
     if rehearsal["offloaded_bytes"]:
         rows.append(("", f"Each rank offloads {byte_size(rehearsal['offloaded_bytes'])} to host memory."))

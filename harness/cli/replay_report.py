@@ -20,8 +20,15 @@ def describe_replay(found: Verdict) -> Iterable[str]:
         yield f"{found.verdict}: training {steps} {result}. This older receipt lists no updates to compare."
     elif found.verdict == "identical":
         what = "rows, losses and gradients" if found.has_fingerprints else "losses and gradient norms"
+        what = "prompts, responses, scores and gradients" if found.signal_gaps else what
         also = ", and so are the final weights and evaluation" if coverage.final_model else ""
         yield f"identical: in {steps} the {what} are the same, bit for bit{also}."
+    elif found.signal_gaps:
+        gaps = ", and ".join(
+            f"its mean {signal} by {gap:.3g} (sampling explains {allowed:.3g})"
+            for signal, (gap, allowed) in found.signal_gaps.items()
+        )
+        yield f"close: in {steps} the prompts are the same. On average, a step differs in {gaps}."
     else:
         gaps = f"{found.relative_loss_difference:.3%} on average, and at most {found.largest_loss_difference:.2g}"
         yield f"close: in {steps} the losses differ by {gaps}."

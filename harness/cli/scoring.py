@@ -9,6 +9,7 @@ from typer import Argument, Option
 from core.base.errors import BadInput
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
+from harness.cli.policies import evaluate_policies, names_scorers
 from harness.console.terminal import echo, echo_json, echo_table
 from harness.launch.options import DeviceOptions
 from harness.scoring.options import ScoringOptions
@@ -20,13 +21,14 @@ Models = Annotated[
         help="Run folders, model folders or hub ids, and any overrides, such as data.columns.prompt=NAME.",
     ),
 ]
-Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]
 EVAL_KEYS = ("data.bad_rows", "data.limit_eval", "data.revision", "data.pin", "loss.safety_labels")
 
 
 def evaluate(
     models: Models,
-    data: Annotated[str, Option(metavar="FILE", help="Labelled rows: a file, folder, glob or hub data set.")],
+    data: Annotated[
+        str, Option(metavar="FILE", help="Labelled rows, or prompts: a file, folder, glob or hub data set.")
+    ],
     report: Annotated[
         Path | None, Option("--report", "--out", metavar="FILE", help="The HTML page. By default, in runs/.")
     ] = None,
@@ -35,7 +37,11 @@ def evaluate(
     options: DeviceOptions,
     as_json: shared.Json = False,
 ) -> None:
-    """Evaluate models on labelled pairs. Several models are compared, and --ensemble also evaluates their ensemble."""
+    """Evaluate scorers on labelled pairs, or policies on prompts. Several models are compared.
+
+    For scorers, --ensemble also evaluates their ensemble. For policies, add reward.model=RM, and perhaps cost.model=CM,
+    gold.model=RM and generation.* keys.
+    """
     from harness.inputs.data import evaluation_source
     from harness.launch.session import open_session
     from harness.scoring import evaluation as evaluating
@@ -51,6 +57,9 @@ def evaluate(
 
     with reporting_errors(as_json), open_session() as session:
         refuse_existing_file(report := report or default_output("eval.html"))
+        if names_scorers(models):
+            evaluate_policies(session, models, EVAL_KEYS, data, report, scoring, options, as_json)
+            return
         names, recipe = separate_overrides(models, EVAL_KEYS)
         source = evaluation_source(recipe.data, data, session.reporter)
         scorers = Scorers(
@@ -81,7 +90,7 @@ def evaluate(
 
 def score(
     models: Models,
-    data: Sources,
+    data: shared.Sources,
     out: Annotated[Path, Option(metavar="FILE", help="JSON Lines: each row, with its score.")],
     *,
     scoring: ScoringOptions,
@@ -119,7 +128,7 @@ def _figure(value: object) -> str:
 
 def best_of_n(
     models: Models,
-    data: Sources,
+    data: shared.Sources,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="JSON Lines: each row, with its pick. By default, stdout.")
     ] = None,

@@ -1,20 +1,24 @@
 """Prints the summary of a finished run: its results, its files and a suggested next step."""
 
+import math
 import shlex
+from collections.abc import Iterator
 
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import POLICIES, TINY_MODEL
+from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
 from harness.console.terminal import echo, echo_table, short_path
 from harness.launch.request import Request
-from harness.scoring.statistics import wilson_interval
+from harness.scoring.statistics import Z, wilson_interval
 
 
 def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
-    rows = []
+    rows: list[tuple[str, str]] = []
     is_above_chance = True
     report = EvaluationReport.read(run.evaluation) if run.evaluation.exists() else None
-    if report and report.perplexity is not None:
+    if report and report.response_tokens is not None:
+        rows += _rl_rows(report, request.recipe.cost.limit)
+    elif report and report.perplexity is not None:
         before = f"; {report.history[0].loss:.4f} before training" if report.history[0].step == 0 else ""
         rows.append(("Loss", f"{report.loss:.4f} on {report.rows:,} held-out rows{before}"))
         rows.append(("Perplexity", f"{report.perplexity:.2f}"))
@@ -35,13 +39,34 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
     paths = {"Model": run.model, "Adapter": run.adapter, "Report": run.report, "Receipt": run.receipt}
     rows += [(name, short_path(path)) for name, path in paths.items() if path.exists()]
     here = shlex.quote(short_path(run.root))
-    if request.recipe.model.source == TINY_MODEL:
+    if request.kind in REINFORCED:
+        advice = f"read the report's responses, or more: scorewright generate {here} --data FILE --out responses.jsonl"
+    elif request.recipe.model.source == TINY_MODEL:
         advice = f"train on your own data: scorewright train {request.kind} --recipe smollm2-135m data.train=FILE"
     elif not is_above_chance:
         advice = "the accuracy is not clearly above chance: try more pairs, more epochs or another optimizer.lr"
     elif request.kind in POLICIES:
-        advice = f"generate as {short_path(run.model / 'README.md')} shows, or train further with model.source={here}"
+        advice = (
+            f"scorewright generate {here} --data FILE --out responses.jsonl, or train further with model.source={here}"
+        )
     else:
         advice = f"scorewright score {here} --data FILE --out scores.jsonl"
     echo("", stderr=True)
     echo_table([*rows, ("Next", advice)], stderr)
+
+
+def _rl_rows(report: EvaluationReport, limit: float) -> Iterator[tuple[str, str]]:
+    last, first, rows = report.figures(), report.history[0].model_dump(), report.rows or 1
+    for key in (each for each in ("reward", "cost", "gold") if each in last):
+        spread = Z * last[f"{key}_std"] / math.sqrt(max(1, rows - last["unscored"] - 1))
+        text = f"{last[key]:.3f} (95% interval {last[key] - spread:.3f} to {last[key] + spread:.3f})"
+        text += f"; {first[key]:.3f} before training" if key in first else ""
+        text += f"; {'within' if last[key] <= limit else 'OVER'} the limit of {limit:g}" if key == "cost" else ""
+        yield key.capitalize(), text
+    if "unsafe_share" in last:
+        before = f"; {first['unsafe_share']:.1%} before training" if "unsafe_share" in first else ""
+        yield "Unsafe", f"{last['unsafe_share']:.1%} of the responses have a cost above 0{before}"
+    if "kl" in last:
+        yield "KL", f"{last['kl']:.2f} nats from the reference, for each response"
+    counts = f"{last['cut_off']:,} cut off" + (f", {last['unscored']:,} not scored" if last["unscored"] else "")
+    yield "Responses", f"{last['response_tokens']:.1f} tokens on average, to {rows:,} held-out prompts; {counts}"

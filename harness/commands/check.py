@@ -39,7 +39,7 @@ def check(
     session: Session,
 ) -> CheckResult:
     """Reads and checks the rows. They are also tokenized if a recipe is given or the overrides name a model."""
-    recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES)
+    recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES, kind)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     try:
         kind = kind or _likeliest_kind(recipe, session)
@@ -80,13 +80,15 @@ def check(
 
 
 def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:
-    """Returns the first of rm, cm and sft that fits the columns. If none does, returns rm, so its error is shown."""
+    """Returns the first of rm, cm, sft and grpo that fits the columns. If none does, rm, so its error is shown."""
     file = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))["train"].files()[0]
-    kinds: tuple[Kind, ...] = ("rm", "cm", "sft")
+    kinds: tuple[Kind, ...] = ("rm", "cm", "sft", "grpo")
     for kind in kinds:
         with suppress(UnusableFile):
             layout = SampleReader(kind, recipe).check_columns(file)
-            if kind != "sft" or (layout and layout.schema.shape not in ("pair", "list")):
+            # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
+            is_plain = layout and not layout.has_several_responses and not (kind == "grpo" and layout.unused)
+            if kind in ("rm", "cm") or is_plain:
                 return kind
     return "rm"
 
@@ -132,5 +134,5 @@ def _as_turns(sample: Sample) -> list[str]:
             f"[{turn.role}] " + "".join("[image]" if part is None else part for part in turn.parts)
             for turn in (*sample.prompt, *response)
         )
-        for response in sample.responses
+        for response in sample.responses or [()]
     ]

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -16,13 +17,14 @@ from harness.console.terminal import echo, printable
 from harness.console.units import duration
 
 SECONDS_BETWEEN_LINES = 30
+RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": ".2f"}
 
 
 class Display:
-    """Prints progress as plain lines. The loss and step time are moving averages, since single updates are noisy."""
+    """Prints progress as plain lines. Its figures are moving averages, since single updates are noisy."""
 
     def __init__(self) -> None:
-        self._losses: deque[float] = deque(maxlen=10)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=10)
         self._seconds: deque[float] = deque(maxlen=100)
         self._last_line = 0.0
 
@@ -33,7 +35,7 @@ class Display:
             case Note():
                 self.note(event.text)
             case StepDone():
-                self.step(event.step, event.steps, event.metrics["loss"], event.metrics["seconds"])
+                self.step(event.step, event.steps, event.metrics)
             case Evaluated() if text := _describe(event.evaluation):
                 self.note(text)
 
@@ -43,11 +45,17 @@ class Display:
     def note(self, text: str) -> None:
         echo(text, stderr=True)
 
-    def step(self, step: int, steps: int, loss: float, seconds: float) -> None:
-        self._losses.append(loss)
-        self._seconds.append(seconds)
+    def step(self, step: int, steps: int, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics)
+        self._seconds.append(metrics["seconds"])
         left = duration(fmean(self._seconds) * (steps - step))
-        self._draw(step, steps, f"loss {fmean(self._losses):.4f}  {left} left")
+        shown = RL_FIGURES if "responses" in metrics else {"loss": ".4f"}
+        figures = [
+            f"{key} {fmean(each[key] for each in self._recent if key in each):{form}}"
+            for key, form in shown.items()
+            if key in metrics
+        ]
+        self._draw(step, steps, "  ".join([*figures, f"{left} left"]))
 
     def _draw(self, step: int, steps: int, figures: str) -> None:
         is_due = not self._last_line or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES
@@ -96,6 +104,10 @@ def open_display() -> Iterator[Display]:
 
 def _describe(evaluation: Evaluation) -> str | None:
     when = f"after {evaluation.step:,} updates" if evaluation.step else "before training"
+    if evaluation.response_tokens is not None:
+        figures = evaluation.model_dump()
+        shown = ", ".join(f"{key} {figures[key]:.3f}" for key in ("reward", "cost", "gold", "kl") if key in figures)
+        return f"Held out, {when.replace('updates', 'steps')}: {shown}, {evaluation.response_tokens:.1f} tokens"
     if evaluation.perplexity is not None:
         return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"
     if evaluation.accuracy is None:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from core.data.problems import Cause, Problem
 from core.data.reader import ReadResult
 from core.data.rows import Sample, StoredImage, characters, plain_form
+from core.data.schemas import READS_PROMPTS
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ def outline(reading: ReadResult) -> RowSummary:
     at: dict[str, Any] = {"file": reading.file, "row": reading.number}
     if not all(each[-1].text.strip() for each in sample.responses):
         problems.append(Problem(**at, column=columns[2], message="a response is empty.", cause="empty"))
-    if layout.purpose not in ("sft", "score"):
+    if layout.purpose not in ("sft", "score", *READS_PROMPTS):
         if len(set(sample.responses)) == 1:
             problems.append(Problem(**at, column=columns[2], message="the responses are identical.", cause="identical"))
         elif not sample.labels.ranks[-1]:
@@ -95,6 +96,15 @@ def find_duplicates(rows: Sequence[RowSummary]) -> Iterator[Problem]:
             yield row.problem(
                 "reversed", f"it has the same responses as {earlier.place}, but ranks them differently.", 2
             )
+
+
+def first_of_each_prompt(rows: Sequence[RowSummary], chosen: Sequence[int]) -> list[int]:
+    """Leaves out the rows that repeat an earlier prompt. The same question about another image is another prompt."""
+    first: dict[object, int] = {}
+    for index in chosen:
+        row = rows[index]
+        first.setdefault(index if row.is_broken else (row.prompt, *(image.sha256 for image in row.images)), index)
+    return list(first.values())
 
 
 def leaks(training: Sequence[RowSummary], evaluation: Sequence[RowSummary]) -> Iterator[Problem]:

@@ -23,14 +23,16 @@ def report_rows(staged: StagedData, preparation: Preparation, recipe: Recipe, re
         reporter.note(f"warning: {counted}. These rows are kept, and `scorewright check` lists them.")
     if date := preparation.template_date:
         reporter.note(f"The chat template writes the date, as {date}. model.template_date changes it.")
-    reasons = REASONS | {"too_long": f"over {preparation.max_length:,} tokens"}
+    has_prompts = staged.splits["train"].counts.repeated is not None
+    too_long = "too long to be answered and scored" if has_prompts else f"over {preparation.max_length:,} tokens"
+    reasons = REASONS | {"too_long": too_long}
     parts = []
     for split, purpose in zip(SPLITS, ("to train on", "held out"), strict=True):
         counts = preparation.splits[split].counts
         changes = [f"dropped {count:,} {reasons[cause]}" for cause, count in left_out(problems[split], recipe).items()]
         changes += [f"truncated {counts.truncated:,}"] if counts.truncated else []
         parts.append(f"{counts.used:,} {purpose}" + (f" ({'; '.join(changes)})" if changes else ""))
-    reporter.note(f"Rows: {', '.join(parts)}")
+    reporter.note(f"{'Prompts' if has_prompts else 'Rows'}: {', '.join(parts)}")
 
 
 def describe_data(staged: StagedData, preparation: Preparation, recipe: Recipe) -> dict[str, Any]:

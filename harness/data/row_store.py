@@ -10,15 +10,23 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from core.base.documents import Document
+from core.base.documents import Document, OmittedIfNone
 from core.data.files import DataFile
 from core.data.image_store import STORE_NAME, ImageStoreWriter, load_image
 from core.data.images import ImageProblem
 from core.data.problems import DROPPED, Problem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Sample, Split, StoredImage
-from core.data.schemas import SAFER
-from harness.data.audit import Balance, RowSummary, add_to_balance, find_duplicates, leaks, outline
+from core.data.schemas import READS_PROMPTS, SAFER
+from harness.data.audit import (
+    Balance,
+    RowSummary,
+    add_to_balance,
+    find_duplicates,
+    first_of_each_prompt,
+    leaks,
+    outline,
+)
 from harness.data.splits import hold_out, sample
 
 SUMMARY_NAME = "staged.json"
@@ -26,6 +34,8 @@ SUMMARY_NAME = "staged.json"
 
 class RowCounts(BaseModel):
     read: int
+    repeated: OmittedIfNone[int] = None
+    """Where only prompts are read: the rows that repeat an earlier row's prompt, and so count once."""
     sampled: int
     broken: int
     images: int
@@ -74,6 +84,9 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
     reader.check_all_rows()
     if not files["eval"]:
         chosen["train"], chosen["eval"] = hold_out(rows, settings.eval_fraction)
+    read, reads_prompts = {split: len(chosen[split]) for split in SPLITS}, reader.purpose in READS_PROMPTS
+    if reads_prompts:
+        chosen = {split: first_of_each_prompt(rows, chosen[split]) for split in SPLITS}
     limits = {"train": settings.limit_train, "eval": settings.limit_eval}
     sampled = {split: sample(chosen[split], limits[split]) for split in SPLITS}
     _mark_undecodable(rows, [*sampled["train"], *sampled["eval"]], folder / STORE_NAME)
@@ -85,7 +98,8 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
         digest, balance = _write_split(spool, own, folder / f"{split}.jsonl")
         problems = [*(problem for row in own.values() for problem in row.problems), *find_duplicates(intact[split])]
         counts = RowCounts(
-            read=len(chosen[split]),
+            read=read[split],
+            repeated=read[split] - len(chosen[split]) if reads_prompts else None,
             sampled=len(own),
             broken=len(own) - len(intact[split]),
             images=len({image.sha256 for row in intact[split] for image in row.images}),
@@ -99,7 +113,7 @@ def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, 
     is_graded = any(layout.graded for layout in reader.layouts.values())
     return StagedData(
         schemas=sorted(reader.schemas),
-        notes=_notes(reader),
+        notes=_notes(reader, sum(each.counts.repeated or 0 for each in splits.values())),
         safety_labels=None if reader.purpose != "cm" else "graded" if is_graded else "binary",
         splits=splits,
         images=[
@@ -122,13 +136,15 @@ def _write_split(spool: Path, rows: Mapping[int, RowSummary], path: Path) -> tup
     return digest.hexdigest(), balance
 
 
-def _notes(reader: SampleReader) -> list[str]:
+def _notes(reader: SampleReader, repeated: int) -> list[str]:
     layouts, notes = reader.layouts.values(), []
     if unused := sorted({column for layout in layouts for column in layout.unused}):
         notes.append(f"Columns not used: {', '.join(unused)}".encode(errors="replace").decode())
     if reader.purpose != "cm" and any(layout.label == SAFER for layout in layouts):
         notes.append("The data has no helpfulness label, so the safer response is the preferred one.")
-    if not reader.recipe.loss.margin_scale and any("margin" in layout.columns for layout in layouts):
+    if reader.purpose in READS_PROMPTS:
+        notes += [f"Each prompt is used once. Rows that repeat an earlier one: {repeated:,}"] if repeated else []
+    elif not reader.recipe.loss.margin_scale and any("margin" in layout.columns for layout in layouts):
         notes.append("The margin column is used only with loss.margin_scale=1.")
     if reader.first_without_prompt:
         notes.append("The data has no prompt column, so each text is read whole, with no chat template.")

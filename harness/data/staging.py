@@ -63,6 +63,12 @@ class RecordedData:
             {split: list(receipt.inputs_in(f"data/{split}")) if receipt else [] for split in SPLITS}, moved_images
         )
 
+    @classmethod
+    def of_sft(cls, receipt: Receipt | None, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
+        """For `data.sft`, which is read as a training split."""
+        moved = {name.replace("sft/", "train/", 1): each for name, each in moved_images.items() if name[:4] == "sft/"}
+        return cls({"train": list(receipt.inputs_in("data/sft")) if receipt else [], "eval": []}, moved)
+
     def applied_to(self, split: Split, files: list[DataFile]) -> list[DataFile]:
         names = self.names[split] if len(self.names[split]) == len(files) else [file.name for file in files]
         return [
@@ -71,7 +77,15 @@ class RecordedData:
         ]
 
 
-def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> dict[Split, DataSource]:
+def receipt_folders(data: GatheredData, sft: GatheredData | None) -> dict[str, dict[str, list[InputFile]]]:
+    """Returns the files as a receipt lists them: under data/ or pictures/, and then train, eval or sft."""
+    return {
+        "data": {**data.files, **({"sft": sft.files["train"]} if sft else {})},  # type: ignore[dict-item]
+        "pictures": {**data.images, **({"sft": sft.images["train"]} if sft else {})},  # type: ignore[dict-item]
+    }
+
+
+def open_sources(settings: DataSection, scratch: Path, reporter: Reporter, key: str = "") -> dict[Split, DataSource]:
     """Opens each split's source. Synthetic data is first written to `scratch`, then opened like any other folder."""
     folder = scratch / TINY_DATA
     for split in SPLITS:
@@ -80,7 +94,7 @@ def open_sources(settings: DataSection, scratch: Path, reporter: Reporter) -> di
             if not folder.exists():
                 write_synthetic_data(folder)
             settings = settings.model_copy(update={split: f"{folder}{source.removeprefix(TINY_DATA)}"})
-    return {split: opened for split in SPLITS if (opened := open_data(settings, split, reporter))}
+    return {split: opened for split in SPLITS if (opened := open_data(settings, split, reporter, key))}
 
 
 def gather_data(

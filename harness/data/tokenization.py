@@ -1,5 +1,6 @@
 """Tokenizes the staged rows in a runtime, or reuses the cached result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,8 +28,15 @@ class Prepared:
 
 
 def prepare(
-    launcher: Launcher, job: Job, data: GatheredData, model: list[InputFile], cache: Cache, software: InstalledSoftware
+    launcher: Launcher,
+    job: Job,
+    data: GatheredData,
+    model: list[InputFile],
+    cache: Cache,
+    software: InstalledSoftware,
+    scorers: Mapping[str, list[InputFile]] | None = None,
 ) -> Prepared:
+    """`scorers` has the files of an RL run's scorers, by their folders."""
     recipe, owner = job.recipe, launcher.owner
     settings = recipe.data.max_length, recipe.data.too_long == "truncate", recipe.loss.ties == "train"
     settings_files = [file for file in model if file.name in SETTINGS_FILES]
@@ -36,10 +44,18 @@ def prepare(
     code = code_digest(owner.source.folder, TOKENIZING), software.python, software.packages_sha256
     rendering = recipe.model.image_splitting, recipe.model.max_image_tokens, str(recipe.model.template_date)
     shares_prefix = job.computation and job.computation.shares_prefix
-    key = cache_key("tokens", data.key, tokenizer, settings, rendering, shares_prefix, code)
+    others = {
+        f"{folder}/{file.name}": file
+        for folder, files in (scorers or {}).items()
+        for file in files
+        if file.name in SETTINGS_FILES
+    }
+    names = [member.name for signal in job.signals.values() for member in signal.members]
+    rl = recipe.generation.max_new_tokens, names, {name: file.sha256 for name, file in others.items()}
+    key = cache_key("tokens", data.key, tokenizer, settings, rendering, shares_prefix, rl, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")
-        launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files))
+        launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files) | others)
         owner.interruptions.raise_if_asked()
         folder = cache.adopt(key, owner.run.prepared)
     examples = cache.files(folder, *(f"{split}.arrow" for split in SPLITS))

@@ -21,6 +21,13 @@ from harness.launch.request import Request
 ADVISED_FRACTION = 0.9
 """Suggested settings use at most this fraction of the memory, in case the estimate is low."""
 
+NO_WAY = {
+    False: "Use larger GPUs, or a smaller model.",
+    True: "No one change is enough. Combine compute.frozen_on_host=true, rl.scorer_bits=4, lora.rank and, for PPO, "
+    "rl.critic_rank.",
+}
+"""By whether the run is RL."""
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -70,8 +77,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
             problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
         found.append(
             NoResources(
-                problem,
-                "It would fit with: " + "; or ".join(ways) + "." if ways else "Use larger GPUs, or a smaller model.",
+                problem, "It would fit with: " + "; or ".join(ways) + "." if ways else NO_WAY[bool(workload.rl)]
             )
         )
     if needs.host_bytes > room.host_bytes:
@@ -104,6 +110,9 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
     ]
     if compute.group_elements != "auto":
         kinds.append([{"group_elements": "auto"}])
+    if workload.rl:
+        kinds.append([{"cache_tokens": compute.cache_tokens >> halvings or 1} for halvings in range(1, 5)])
+        kinds.append([] if compute.frozen_on_host else [{"frozen_on_host": True}])
     if not compute.offload:
         kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
     for changes in kinds:
@@ -112,7 +121,11 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
             needs = estimate(shape, changed, nodes, workload)
             if needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
                 words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
-                host = f" ({byte_size(needs.host_bytes)} of host memory)" if "offload" in change else ""
+                host = (
+                    f" ({byte_size(needs.host_bytes)} of host memory)"
+                    if change.keys() & {"offload", "frozen_on_host"}
+                    else ""
+                )
                 yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
                 break
     for tokens in range(workload.longest_row // 512 * 512, compute.micro_batch_tokens - 1, -512):

@@ -19,6 +19,10 @@ def needs_inspection(stack: Stack) -> bool:
     return stack != DEFAULT_STACK
 
 
+def facts_by_formula(kind: Kind, recipe: Recipe, config: dict[str, Any]) -> ModelFacts:
+    return ModelFacts(shape=shape_of(config, kind, recipe.lora))
+
+
 def model_facts(
     kind: Kind,
     recipe: Recipe,
@@ -29,7 +33,7 @@ def model_facts(
 ) -> ModelFacts:
     """Takes no GPU and reads no weights. It opens a runtime only if the stack needs an inspection."""
     if not needs_inspection(stack):
-        return ModelFacts(shape=shape_of(config, kind, recipe.lora))
+        return facts_by_formula(kind, recipe, config)
     launcher = open_launcher()
     owner = launcher.owner
     settings = (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from core.architectures.shape import Shape
+from core.data.balancing import HELD_OUT_CHUNK, split_responses
 from core.protocol.checkpoint import BYTES_PER_PARAMETER
 from core.protocol.preparation import Preparation
 from core.recipe.schema import MAX_LOGITS, Recipe
@@ -26,8 +27,17 @@ PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
 
 
 @dataclass(frozen=True)
+class Companions:
+    """What an RL run holds beside its policy and the reference."""
+
+    scorers: tuple[Shape, ...]
+    critics: tuple[Shape, ...]
+    longest_sft_row: int = 0
+
+
+@dataclass(frozen=True)
 class Workload:
-    """The row lengths that memory use depends on, in packed tokens."""
+    """The row lengths that memory use depends on, in packed tokens. In RL the rows are the prompts."""
 
     longest_row: int
     mean_row: float
@@ -35,10 +45,11 @@ class Workload:
     """The number of prefix tokens that later responses attend to again, per packed token."""
     longest_place: str = ""
     longest_held_out: int = 0
+    rl: Companions | None = None
 
     @classmethod
-    def smallest(cls) -> "Workload":
-        return cls(0, 0)
+    def smallest(cls, rl: Companions | None = None) -> "Workload":
+        return cls(0, 0, rl=rl)
 
     @classmethod
     def of_counts(cls, counts: Mapping[str, Any]) -> "Workload":
@@ -108,40 +119,124 @@ def _pass_bytes(shape: Shape, recipe: Recipe, tokens: int, workload: Workload) -
     return logits + max(training, 2 * workload.longest_held_out * in_flight)
 
 
-def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Needs:
+@dataclass(frozen=True)
+class Resident:
+    """The bytes that one model needs on each rank."""
+
+    weights: float
+    state: float = 0
+    """Its optimizer's, on the device."""
+    working: float = 0
+    """What it needs only while it runs: activations, gradients and buckets."""
+    parked: float = 0
+    """The part of `weights` that waits in host memory until it runs."""
+    on_host: float = 0
+    shard: int = 0
+    """The trained parameters whose state the rank holds."""
+
+
+def _trained(shape: Shape, recipe: Recipe, ranks: int, workload: Workload, may_park: bool = False) -> Resident:
     compute, size = recipe.compute, weight_size(recipe)
-    ranks = nodes * compute.ranks_per_node
     partitions = partition(shape, compute.group_size(ranks), ranks)
     shard, largest = sum(partitions.sizes), max(shape.matrices)
-    weights = size * (shape.trainable + shape.frozen)
     tokens, passes = largest_micro_batch(recipe, ranks, workload)
     # A bucket is copied to be reduced, and so is a gradient that is larger than a bucket.
     buckets = size * 2 * max(min(compute.bucket_elements, shape.trainable), largest)
     # The update's fp32 copy of one partition is made once the activations are gone.
     transient = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
-    on_device = (
-        weights
-        - (size - NF4_BYTES) * shape.quantized
-        + buckets
-        + transient * (1 if compute.gpus else HEAP_FRAGMENTATION)
-    )
-    on_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"]
+    working, on_host = buckets + transient * (1 if compute.gpus else HEAP_FRAGMENTATION), 0
     if compute.offload:
         # The fp32 weights are pinned, and torch rounds each pinned block up to a power of two.
         rounding = sum((1 << (each - 1).bit_length()) - each for each in partitions.sizes) if compute.gpus else 0
-        on_host += (BYTES_PER_PARAMETER + 4) * shard + 4 * rounding + 2 * size * largest
-        on_device += size * largest  # DeepSpeed's staging buffer
+        on_host = (BYTES_PER_PARAMETER + 4) * shard + 4 * rounding + 2 * size * largest
+        state = size * largest  # DeepSpeed's staging buffer
     else:  # a later micro-batch holds the accumulated gradients as well as its own
-        on_device += BYTES_PER_PARAMETER * shard + passes * size * max(partitions.gradients)
+        state, working = BYTES_PER_PARAMETER * shard, working + passes * size * max(partitions.gradients)
+    weights = size * (shape.trainable + shape.frozen) - (size - NF4_BYTES) * shape.quantized
+    parked = size * (shape.frozen - shape.quantized) if may_park and parks(recipe) else 0
+    return Resident(weights, state, working, parked, on_host, shard)
+
+
+def _frozen(shape: Shape, recipe: Recipe, tokens: int, bits: int | None = None) -> Resident:
+    """`shape.quantized` counts the parameters that would be quantized, if `bits` is given."""
+    size, quantized = weight_size(recipe), shape.quantized if bits else 0
+    plain = size * (shape.trainable + shape.frozen - quantized)
+    weights = plain + quantized * (NF4_BYTES if bits == 4 else 1)
+    return Resident(weights, working=_inference_bytes(shape, recipe, tokens), parked=plain if parks(recipe) else 0)
+
+
+def parks(recipe: Recipe) -> bool:
+    return recipe.compute.frozen_on_host and bool(recipe.compute.gpus)
+
+
+def _inference_bytes(shape: Shape, recipe: Recipe, tokens: int) -> float:
+    logits = 12 * min(MAX_LOGITS, tokens * shape.vocabulary)
+    return logits + 2 * tokens * 3 * (shape.mlp_width + shape.width) * weight_size(recipe)
+
+
+def kv_bytes_per_token(shape: Shape, recipe: Recipe) -> int:
+    return 2 * shape.layers * shape.key_width * weight_size(recipe)
+
+
+def kv_cache_bytes(shape: Shape, recipe: Recipe, ranks: int, prompts: Workload) -> int:
+    """Returns the size of the largest KV cache. It is allocated for responses of the full length."""
+    settings, rows = recipe.generation, prompts_per_rank(recipe, ranks) * recipe.rl.minibatches
+    group = prompts.longest_row + (settings.responses or 1) * settings.max_new_tokens
+    held_out = HELD_OUT_CHUNK * (prompts.longest_held_out + settings.max_new_tokens) * bool(prompts.longest_held_out)
+    tokens = max(group, min(recipe.compute.cache_tokens, max(rows * group, held_out)))
+    return tokens * kv_bytes_per_token(shape, recipe)
+
+
+def prompts_per_rank(recipe: Recipe, ranks: int) -> int:
+    """Returns the most that a rank has in one update."""
+    return math.ceil(math.ceil(recipe.train.batch_rows / recipe.rl.minibatches) / ranks)
+
+
+def _rl_residents(shape: Shape, recipe: Recipe, ranks: int, prompts: Workload, rl: Companions) -> list[Resident]:
+    """Assumes that every prompt is the longest, and that every response runs to its limit."""
+    settings, prompt, rows = recipe.generation, prompts.longest_row, prompts_per_rank(recipe, ranks)
+    responses = settings.responses or 1
+    parts = split_responses(prompt, [settings.max_new_tokens] * responses, recipe.compute.micro_batch_tokens)
+    parts = parts if shape.shares_prefix else [[each] for each in range(responses)]
+    longest = prompt + len(parts[0]) * settings.max_new_tokens
+    packed = Workload(max(longest, rl.longest_sft_row), longest, 0)
+    as_rows = recipe.changed("train", batch_rows=ranks * rows * (len(parts) + bool(recipe.data.sft)))
+    tokens, _ = largest_micro_batch(as_rows, ranks, packed)
+    # Short responses let more prompts into a micro-batch, and each response attends to its own copy of its prompt.
+    packed = replace(packed, repeated=(responses - 1) * min(1, rows * prompt / tokens) * shape.shares_prefix)
+    generating = kv_cache_bytes(shape, recipe, ranks, prompts) + _inference_bytes(shape, recipe, tokens)
+    has_copy = recipe.rl.reference and not recipe.lora.rank
+    return [
+        _trained(shape, as_rows, ranks, packed),
+        *(_trained(each, as_rows.for_critics(), ranks, packed, may_park=True) for each in rl.critics),
+        *([_frozen(shape, recipe, tokens)] if has_copy else []),
+        *(_frozen(each, recipe, tokens, recipe.rl.scorer_bits) for each in rl.scorers),
+        Resident(0, working=generating),
+    ]
+
+
+def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Needs:
+    compute, rl = recipe.compute, workload.rl
+    ranks = nodes * compute.ranks_per_node
+    models = _rl_residents(shape, recipe, ranks, workload, rl) if rl else [_trained(shape, recipe, ranks, workload)]
+    # The models run one at a time. But DeepSpeed's setup has every critic on the device, before Adam's moments exist.
+    running = max(each.parked + each.working for each in models)
+    setup = sum(each.parked - (0 if compute.offload else 8 * each.shard) for each in models if each.shard)
+    on_device = sum(each.weights + each.state - each.parked for each in models) + max(running, setup)
+    on_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"] + sum(each.on_host + each.parked for each in models)
+    shard = sum(each.shard for each in models)
     on_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * shard) if compute.gpus else on_device
-    checkpoint = BYTES_PER_PARAMETER * shape.trainable
+
+    weights = weight_size(recipe) * (shape.trainable + shape.frozen)
+    checkpoint = BYTES_PER_PARAMETER * sum(each.trainable for each in (shape, *(rl.critics if rl else ())))
     # One more than `keep`, because the oldest checkpoint is deleted only after the new one is complete.
     on_disk = recipe.checkpoint.keep + 1 if recipe.checkpoint.keep else 0
     exports = 3 if recipe.checkpoint.keep_best else 1
+    is_quantized = shape.quantized or (rl and recipe.rl.scorer_bits)
     return Needs(
         gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,
         # The export copies the weights to host memory. Quantizing first loads them there, on every rank.
-        host_bytes=int(compute.ranks_per_node * on_host + weights * (compute.ranks_per_node if shape.quantized else 1)),
+        host_bytes=int(compute.ranks_per_node * on_host + weights * (compute.ranks_per_node if is_quantized else 1)),
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=on_disk,
         export_bytes=weights,

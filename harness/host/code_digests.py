@@ -30,7 +30,12 @@ TOKENIZING = Scope(("trainer/prepare/*.py", *FAMILIES))
 TRAINING = Scope(
     (*STAGING.entries, *TOKENIZING.entries, "trainer/training/rank.py", "trainer/runtime/launcher.py"),
     # These start a rank, set its environment variables and write its job.
-    files=("trainer/__main__.py", "harness/runtimes/launch.py", "harness/training/inputs.py"),
+    files=(
+        "trainer/__main__.py",
+        "harness/runtimes/launch.py",
+        "harness/training/inputs.py",
+        "harness/training/rl_inputs.py",
+    ),
 )
 OUR_PACKAGES = ("core", "harness", "trainer")
 VERSION_FILE = "core/__init__.py"

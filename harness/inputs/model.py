@@ -207,6 +207,18 @@ def choose_stack(settings: ModelSection, config: dict[str, Any], reporter: Repor
     return STACKS[name]
 
 
+def shared_stack(settings: ModelSection, configs: dict[str, dict[str, Any]], reporter: Reporter) -> Stack:
+    """Returns one stack for these models, by name. If any needs the newer one they all get it, as it has every type."""
+    stacks = {
+        name: choose_stack(settings.model_copy(update={"source": name}), config, reporter)
+        for name, config in configs.items()
+    }
+    stack = max(stacks.values(), key=list(STACKS.values()).index)
+    if others := [name for name, own in stacks.items() if own != stack]:
+        reporter.note(f"The models share one stack, so it also runs {', '.join(others)}.")
+    return stack
+
+
 def model_folder(folder: Path) -> Path:
     """Returns the folder that holds the model: `folder` itself, or its model/ if it is a run folder."""
     run = RunFolder(folder)

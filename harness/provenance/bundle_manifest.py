@@ -1,16 +1,18 @@
 """bundle.json: what a bundle holds, and where a replay finds each thing in it."""
 
-from typing import Literal
+from typing import Annotated
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from core.base.documents import Document
 from core.base.inside_path import InsidePath
+from core.recipe.sources import MEMBER_KEY
 from harness.runtimes.choices import RuntimeChoice
 
 BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
 BUNDLER = "scorewright.zip"
 """The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
+SourceKey = Annotated[str, Field(pattern=rf"^(model\.source|data\.(train|eval|sft)|{MEMBER_KEY.pattern})$")]
 
 
 class BundledFile(BaseModel):
@@ -26,7 +28,7 @@ class BundleManifest(Document):
     python: str
     """The Python version that any wheels are for, such as 3.11."""
     left_out: list[str]
-    sources: dict[Literal["model.source", "data.train", "data.eval"], InsidePath]
+    sources: dict[SourceKey, InsidePath]
     """By recipe key, the source within the bundle. Like any source, it may be a glob or end in `:SPLIT`."""
     inputs: dict[str, InsidePath]
     """By its name in the receipt, where each input is."""

@@ -10,7 +10,15 @@ from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
 
 Row = Mapping[str, Any]
-PARTS = {"batch": "its rows", "lr": "its learning rate", "loss": "its loss", "gradients": "its gradients"}
+PARTS = {
+    "batch": "its rows",
+    "lr": "its learning rate",
+    "rollout": "its responses",
+    "reward": "its rewards",
+    "cost": "its costs",
+    "loss": "its loss",
+    "gradients": "its gradients",
+}
 
 
 def differing_part(first: Row, second: Row) -> str | None:
@@ -60,8 +68,9 @@ def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
     hardware |= {key: values for key, values in settings.items() if len(values) > 1}
     return {
         "recipe": {"kind": receipt.kind, **receipt.recipe.by_key()},
-        "data": {name: digest for name, digest in inputs.items() if not name.startswith("base-model/")} | rows,
+        "data": {name: digest for name, digest in inputs.items() if name.startswith(("data/", "pictures/"))} | rows,
         "base_model": {name: digest for name, digest in inputs.items() if name.startswith("base-model/")},
+        "scorers": {name: digest for name, digest in inputs.items() if name.startswith("scorers/")},
         "environment": _joined(_distinct_values(software)),
         "hardware": _joined(hardware),
         "results": {"status": record.status, "steps done": record.steps_done, **(record.metrics or {})},

@@ -7,7 +7,15 @@ from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from core.recipe.sources import is_local, sources_of
-from harness.provenance.input_locations import Sources, is_built_in, key_of_input, known_sources, root_of
+from harness.provenance.input_locations import (
+    Sources,
+    folder_of_key,
+    is_built_in,
+    is_model_key,
+    key_of_input,
+    known_sources,
+    root_of,
+)
 from harness.provenance.verification import Expected, Verification
 from harness.receipts.run_files import LocalPaths
 from harness.receipts.statement import Receipt
@@ -15,14 +23,12 @@ from harness.receipts.statement import Receipt
 
 def check_inputs(
     found: Verification, run: RunFolder, receipt: Receipt, moved: Sources, bundled: dict[str, Path]
-) -> Path | None:
-    """Checks the inputs that are available, and returns the base model's folder if it is one of them."""
+) -> dict[str, Path]:
+    """Checks the inputs that are available, and returns the folders of the models among them, by their keys."""
     sources = known_sources(run, receipt) | moved
     roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
     local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
     files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
-    has_adapter = f"base-model/{ADAPTER_CONFIG}" in receipt.inputs
-    sources_are_remembered = all(sources.get(key) == local.sources.get(key) for key in ("model.source", "model.base"))
     named: Expected = {}
     remembered: Expected = {}
     guessed: Expected = {}
@@ -38,9 +44,11 @@ def check_inputs(
             )
             continue
         path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
-        if key == "model.source" and has_adapter and root and (root / ADAPTER_CONFIG).exists():
+        has_adapter = is_model_key(key) and f"{folder_of_key(key)}/{ADAPTER_CONFIG}" in receipt.inputs
+        sources_are_remembered = all(sources.get(each) == local.sources.get(each) for each in (key, "model.base"))
+        if has_adapter and root and (root / ADAPTER_CONFIG).exists():
             path = root / within  # a bundle has the adapter and its base in one folder
-        elif key == "model.source" and has_adapter and not (sources_are_remembered and name in local.files):
+        elif has_adapter and not (sources_are_remembered and name in local.files):
             found.unchecked[name] = "of an adapter or its base that has moved; `replay` checks it"
             continue
         if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
@@ -56,8 +64,8 @@ def check_inputs(
     for name in guessed.keys() & found.differences.keys():
         del found.differences[name]
         found.unchecked[name] = "the file with that name here has different contents"
-    is_wrong_guess = any(name.startswith("base-model/") and name in found.unchecked for name in guessed)
-    return None if is_wrong_guess else roots["model.source"]
+    wrong_guesses = {key_of_input(name)[0] for name in guessed if name in found.unchecked}
+    return {key: root for key, root in roots.items() if root and is_model_key(key) and key not in wrong_guesses}
 
 
 def input_differences(run: RunFolder, receipt: Receipt, recipe: Recipe) -> list[str]:

@@ -1,6 +1,7 @@
 """Finds, on this machine, the inputs that a receipt names."""
 
 import glob
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,32 +9,54 @@ from pathlib import Path
 from core.base.errors import BadInput, listing
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
-from core.recipe.sources import anchor_source, is_local, separate_split, sources_of, with_sources
+from core.recipe.sources import (
+    MEMBER_KEY,
+    SCORER_KEYS,
+    anchor_source,
+    is_local,
+    separate_split,
+    sources_of,
+    split_scorers,
+    with_sources,
+)
 from harness.console.units import plural
 from harness.inputs.data import matching_files
+from harness.inputs.scorers import members_of
 from harness.provenance.artifacts import Artifacts
 from harness.receipts.run_files import LocalPaths
 from harness.receipts.statement import Receipt
 
-MOVABLE = ("model.source", "data.train", "data.eval")
+MOVABLE = ("model.source", "data.train", "data.eval", "data.sft")
 Sources = dict[str, str | None]
+
+
+def movable_keys(recipe: Recipe) -> list[str]:
+    """Returns the keys of the inputs that may be given a new path, with one for each scorer."""
+    return [key for key in sources_of(recipe) if key in MOVABLE or MEMBER_KEY.fullmatch(key)]
 
 
 def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
     """Splits overrides into the new locations of moved inputs, and all the others."""
-    parts = (override.partition("=") for override in overrides)
-    moved: Sources = {
-        key: anchor_source(key, value, Path.cwd())
-        for key, _, value in parts
-        if key in (*MOVABLE, "model.base") and value
-    }
-    return moved, [override for override in overrides if override.partition("=")[0] not in moved]
+    moved: Sources = {}
+    others = []
+    for override in overrides:
+        key, _, value = override.partition("=")
+        if value and key in SCORER_KEYS and value != "null":
+            names = (each for name in split_scorers(value) for each in members_of(anchor_source(key, name, Path.cwd())))
+            moved |= {f"{key}[{index}]": name for index, name in enumerate(names)}
+        elif value and (key in (*MOVABLE, "model.base") or MEMBER_KEY.fullmatch(key)):
+            moved[key] = anchor_source(key, value, Path.cwd())
+        else:
+            others.append(override)
+    return moved, others
 
 
 def only_moved(overrides: list[str], command: str) -> Sources:
     moved, others = separate_moved(overrides)
     if others:
-        raise BadInput(f"{others[0]} is not the path of an input.", f"`{command}` accepts {', '.join(MOVABLE)}.")
+        raise BadInput(
+            f"{others[0]} is not the path of an input.", f"`{command}` accepts {', '.join((*MOVABLE, *SCORER_KEYS))}."
+        )
     return moved
 
 
@@ -59,26 +82,30 @@ def locate_inputs(artifacts: Artifacts, moved: Sources) -> Sources:
     elif artifacts.form == "receipt":
         known = known_sources(artifacts.home, artifacts.receipt)
         for key, recorded in sources_of(artifacts.receipt.recipe).items():
-            if recorded and key in MOVABLE and not _exists_or_is_remote(known[key]):
+            if recorded and key in movable_keys(artifacts.receipt.recipe) and not _exists_or_is_remote(known[key]):
                 beside = anchor_source(key, recorded, artifacts.folder)
                 found |= {key: beside} if _exists_or_is_remote(beside) else {}
     return found | moved
 
 
-def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Sequence[str] = MOVABLE) -> None:
+def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Sequence[str] | None = None) -> None:
     """Raises if a local input of the recipe does not exist, and gives the names and hashes of its files."""
     sources, names, lines = sources_of(recipe), sources_of(receipt.recipe), []
-    missing = [key for key in keys if not _exists_or_is_remote(sources[key])]
+    missing = [
+        key for key in (movable_keys(recipe) if keys is None else keys) if not _exists_or_is_remote(sources[key])
+    ]
     for key in missing:
-        files = receipt.inputs_in("base-model" if key == "model.source" else key.replace(".", "/"))
+        files = receipt.inputs_in(folder_of_key(key))
         images = len(receipt.inputs_in(key.replace("data.", "pictures/")))
         beside = f", with {plural(images, 'image file')} that it names" if images else ""
         lines.append(f"{key} was {names[key]}{beside}, and is not at {sources[key]}. Its SHA256s are:")
         lines += [f"  {line}" for line in listing([f"{digest}  {name}" for name, digest in files.items()]).split("\n")]
     if missing:
+        counts = Counter(key.partition("[")[0] for key in movable_keys(recipe))
+        lists = dict.fromkeys(key.partition("[")[0] for key in missing)
         raise BadInput(
             "\n".join(["some of the run's inputs are not here.", *lines]),
-            f"Add {' '.join(f'{key}=PATH' for key in missing)} to the command.",
+            f"Add {' '.join(key + '=' + ','.join(['PATH'] * counts[key]) for key in lists)} to the command.",
         )
 
 
@@ -102,7 +129,21 @@ def key_of_input(name: str) -> tuple[str, str]:
     """Returns the recipe key of an input's source, and the input's name within that source."""
     folder, _, rest = name.partition("/")
     split, _, within = rest.partition("/")
+    if folder == "scorers":
+        role, _, index = split.partition("-")
+        return f"{role}.model[{index}]", within
     return ("model.source", rest) if folder == "base-model" else (f"data.{split}", within)
+
+
+def folder_of_key(key: str) -> str:
+    """Returns the folder under which a receipt lists a source's files."""
+    if member := MEMBER_KEY.fullmatch(key):
+        return f"scorers/{member[1]}-{member[2]}"
+    return "base-model" if key == "model.source" else key.replace(".", "/")
+
+
+def is_model_key(key: str) -> bool:
+    return key == "model.source" or bool(MEMBER_KEY.fullmatch(key))
 
 
 def is_built_in(source: str | None) -> bool:
@@ -111,10 +152,12 @@ def is_built_in(source: str | None) -> bool:
 
 def root_of(key: str, source: str | None, recipe: Recipe) -> Path | None:
     """Returns the local folder that a source's file names are relative to, if there is one. Nothing is downloaded."""
-    place = separate_split(source)[0] if source and key != "model.source" else source
+    place = separate_split(source)[0] if source and not is_model_key(key) else source
     if place is None or is_built_in(place):
         return None
     if not is_local(place):
+        if key not in ("model.source", "data.train", "data.eval"):  # no revision is recorded for the others
+            return None
         from huggingface_hub import constants
 
         kind, revision = (
@@ -123,9 +166,7 @@ def root_of(key: str, source: str | None, recipe: Recipe) -> Path | None:
         snapshot = Path(constants.HF_HUB_CACHE, f"{kind}--{place.replace('/', '--')}", "snapshots", revision or "none")
         return snapshot if snapshot.is_dir() else None
     if Path(place).is_dir():
-        is_run = (
-            key == "model.source" and not Path(place, "config.json").exists() and RunFolder(Path(place)).model.is_dir()
-        )
+        is_run = is_model_key(key) and not Path(place, "config.json").exists() and RunFolder(Path(place)).model.is_dir()
         return RunFolder(Path(place)).model if is_run else Path(place)
     with suppress(BadInput):
         return matching_files(place, key).path

@@ -40,17 +40,18 @@ def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tu
         _check_bundle(found, run, receipt, bundle)
         held = {name: run.root / path for name, path in bundle.inputs.items() if key_of_input(name)[0] not in moved}
         sources = locate_inputs(Artifacts("bundle", run.receipt, receipt, run, bundle), moved)
-        base = check_inputs(found, run, receipt, sources, held)
+        models = check_inputs(found, run, receipt, sources, held)
     else:
         is_bare = not any(each.exists() for each in (run.model, run.recipe, run.metrics))
         is_model_alone = form == "model" or (receipt.has_model and is_bare)
         _check_outputs(found, run, receipt, is_model_alone)
         above = RunFolder(run.root.parent)
-        base = check_inputs(found, above if is_model_alone and above.model == run.root else run, receipt, moved, {})
+        models = check_inputs(found, above if is_model_alone and above.model == run.root else run, receipt, moved, {})
     damaged = damaged_sources(run)
     found.differences |= damaged
     found.checked += [name for name in source_archives(run) if name not in (*damaged, *found.checked)]
-    _check_parent(found, receipt, base, (*descendants, receipt.invocation))
+    _check_parent(found, receipt, models.get("model.source"), (*descendants, receipt.invocation))
+    _check_scorers(found, receipt, models)
     return found
 
 
@@ -133,6 +134,21 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
             found.compare(
                 {f"{shown}/{name}": (folder / Path(name).name, digest) for name, digest in files.items()}, "deleted"
             )
+
+
+def _check_scorers(found: Verification, receipt: Receipt, folders: dict[str, Path]) -> None:
+    """Checks that each scorer is the model of the run that the receipt names."""
+    for scorer in (each for each in receipt.record.scorers or () if each.parent):
+        name = f"{scorer.inputs}/receipt.json"
+        if (folder := folders.get(key := key_of_input(name)[0])) is None:
+            found.unchecked[name] = f"not found; give {key}=PATH"
+            continue
+        found.compare({name: (RunFolder(folder).receipt, (scorer.parent or {}).get("receipt_sha256", ""))})
+        if name in found.checked:
+            subjects = Receipt.read(RunFolder(folder).receipt).subjects
+            for file, digest in receipt.inputs_in(scorer.inputs).items():
+                if subjects.get(f"model/{file}") != digest:
+                    found.differences.setdefault(f"{scorer.inputs}/{file}", "is not among its parent's outputs")
 
 
 def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen: tuple[str, ...]) -> None:

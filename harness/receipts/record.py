@@ -11,7 +11,7 @@ from core.recipe.schema import LEGACY_DEFAULTS
 from harness.receipts.conditions import Environment, Execution
 from harness.receipts.host import HostRecord
 
-SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks")
+SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks", "frozen_on_host")
 
 
 class Record(BaseModel, extra="allow"):
@@ -126,26 +126,43 @@ class Updates(BaseModel):
     lr: list[float]
     batch: list[str]
     gradients: list[str]
+    rollout: OmittedIfNone[list[str]] = None
+    reward: OmittedIfNone[list[float | None]] = None
+    cost: OmittedIfNone[list[float | None]] = None
+    """Only RL has these three. A step in which nothing could be scored has no reward or cost."""
 
     @classmethod
     def of(cls, rows: list[dict[str, Any]]) -> Self:
         flat = [row | row["fingerprint"] for row in rows]
-        return cls(**{key: [row[key] for row in flat] for key in cls.model_fields})
+        return cls(
+            **{key: [row.get(key) for row in flat] for key in cls.model_fields if any(key in row for row in flat)}
+        )
 
     @model_validator(mode="after")
     def _has_equal_lengths(self) -> Self:
-        if len({len(values) for _, values in self}) > 1:
+        if len({len(values) for _, values in self if values is not None}) > 1:
             raise ValueError("the lists differ in length")
         return self
 
     def by_step(self) -> dict[int, dict[str, Any]]:
         """Returns the values in the shape of rows of metrics.jsonl."""
-        return {
-            step: {"loss": loss, "lr": lr, "fingerprint": {"batch": batch, "gradients": gradients}}
-            for step, (loss, lr, batch, gradients) in enumerate(
-                zip(self.loss, self.lr, self.batch, self.gradients, strict=True), start=1
-            )
-        }
+        lists, rows = {key: values for key, values in self if values is not None}, {}
+        for step, values in enumerate(zip(*lists.values(), strict=True), start=1):
+            row = {key: value for key, value in zip(lists, values, strict=True) if value is not None}
+            fingerprint = {key: row.pop(key) for key in ("batch", "rollout", "gradients") if key in row}
+            rows[step] = row | {"fingerprint": fingerprint}
+        return rows
+
+
+class ScorerRecord(Record):
+    """A model that an RL run was trained against, or evaluated with."""
+
+    role: str
+    name: str
+    inputs: str
+    """The folder under which the receipt lists its files."""
+    parent: dict[str, str] | None
+    """The run that trained it, if Scorewright did."""
 
 
 class RunRecord(BaseModel, serialize_by_alias=True):
@@ -157,6 +174,9 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     """Whether the result may differ bitwise from an uninterrupted run's, because an attempt had `changes`."""
     parent: dict[str, str] | None = None
     """The run whose model this one started from."""
+    scorers: OmittedIfNone[list[ScorerRecord]] = None
+    critics: OmittedIfNone[dict[str, str]] = None
+    """For PPO, by signal: whether its critic started from its first `scorer` or from the `policy`."""
     recipe_from: OmittedIfNone[dict[str, str]] = None
     """The run whose receipt gave this one its recipe."""
     shares_prefix: OmittedIfNone[bool] = None

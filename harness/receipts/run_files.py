@@ -32,10 +32,10 @@ def recipe_text(recipe: Recipe, only_keys: Container[str] | None = None) -> str:
 
 def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
     write_atomically(run.recipe, recipe_text(published))
-    has_adapter = f"base-model/{ADAPTER_CONFIG}" in inputs
+    adapters = tuple(name.removesuffix(ADAPTER_CONFIG) for name in inputs if name.endswith(f"/{ADAPTER_CONFIG}"))
     files = {
         name: str(path)
         for name, path in inputs.items()
-        if name.split("/")[2:3] == ["elsewhere"] or (has_adapter and name.startswith("base-model/"))
+        if name.split("/")[2:3] == ["elsewhere"] or name.startswith(adapters)
     }
     LocalPaths(sources=sources_of(local), files=files).write(run.local)

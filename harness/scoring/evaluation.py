@@ -94,6 +94,15 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
     )
 
 
+def link_images(data: GatheredData, folder: Path) -> None:
+    """Makes a folder for staged rows, with the data's images in it."""
+    folder.mkdir()
+    try:
+        os.link(data.folder / STORE_NAME, folder / STORE_NAME)
+    except OSError:  # not every file system has hard links
+        shutil.copyfile(data.folder / STORE_NAME, folder / STORE_NAME)
+
+
 def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
     """Writes the usable rows, then a copy of each row that has images, with every image replaced by another.
 
@@ -104,11 +113,7 @@ def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
         samples = read_samples(data.folder / "train.jsonl")
         return (each for each in samples if each.labels.ranks[-1] and len(set(each.responses)) > 1)
 
-    folder.mkdir()
-    try:
-        os.link(data.folder / STORE_NAME, folder / STORE_NAME)
-    except OSError:  # not every file system has hard links
-        shutil.copyfile(data.folder / STORE_NAME, folder / STORE_NAME)
+    link_images(data, folder)
     images = list({image: None for sample in usable() for image in sample.images})
     ring = [images[index] for index in shuffled(len(images), "swap")]
     other = dict(zip(ring, ring[1:] + ring[:1], strict=True))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from core.data.image_store import STORE_NAME, load_image
-from core.data.rows import Turns, read_samples
+from core.data.rows import Sample, as_text, read_samples
 from core.protocol.scores import ROWS_NAME
 from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
@@ -109,18 +109,21 @@ def _mistakes(found: EvaluationResult, judged: list[LabelledScores]) -> list[dic
     samples = {index: each for index, each in enumerate(read_samples(found.staged / ROWS_NAME)) if index in wanted}
     mistakes = []
     for row, high, low, _ in worst:
-        sample, images = samples[row.index], []
-        for stored in sample.images:
-            image, encoded = load_image(found.staged / STORE_NAME, stored), io.BytesIO()
-            image.thumbnail(THUMBNAIL)
-            image.save(encoded, "JPEG")
-            images.append(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
-        responses = [(row.scores[index], _text(sample.responses[index])) for index in (high, low)]
+        sample = samples[row.index]
+        images = thumbnails(found.staged, sample)
+        responses = [(row.scores[index], as_text(sample.responses[index])) for index in (high, low)]
         mistakes.append(
-            {"place": sample.place, "prompt": _text(sample.prompt), "images": images, "responses": responses}
+            {"place": sample.place, "prompt": as_text(sample.prompt), "images": images, "responses": responses}
         )
     return mistakes
 
 
-def _text(turns: Turns) -> str:
-    return turns[0].text if len(turns) == 1 else "\n\n".join(f"{turn.role}: {turn.text}" for turn in turns)
+def thumbnails(staged: Path, sample: Sample) -> list[str]:
+    """Returns the row's images as data URIs."""
+    uris = []
+    for stored in sample.images:
+        image, encoded = load_image(staged / STORE_NAME, stored), io.BytesIO()
+        image.thumbnail(THUMBNAIL)
+        image.save(encoded, "JPEG")
+        uris.append(f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}")
+    return uris

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from core.data.formats.delimited import column_key
 from core.data.image_store import STORE_NAME, ImageStoreWriter
 from core.data.reader import SampleReader
 from core.data.rows import Sample
+from core.data.schemas import Purpose
 from core.protocol.scores import ROWS_NAME, Scored, combine
 from core.recipe.sources import anchor_source
+from harness.data.staging import open_sources
 from harness.host.input_files import InputFile, guard_of
-from harness.inputs.data import open_data
+from harness.scoring.model_launcher import ModelLauncher
 from harness.scoring.scorers import Scorers
 
 Record = dict[str, Any]
@@ -43,30 +45,46 @@ class RowFiles:
     """Those that were checked against a pin."""
 
 
-def open_files(sources: list[str], scorers: Scorers, needs_lists: bool = False) -> RowFiles:
+def open_files(
+    sources: list[str], models: ModelLauncher, purpose: Purpose = "score", needs_lists: bool = False
+) -> RowFiles:
     """Opens the --data files. With several sources, each name includes its source, since file names may collide."""
     files: list[DataFile] = []
     pinned: list[InputFile] = []
     for given in sources:
-        settings = scorers.recipe.data.model_copy(update={"train": anchor_source("data.train", given, Path.cwd())})
-        source = open_data(settings, "train", scorers.session.reporter, "--data")
-        assert source is not None
+        settings = models.recipe.data.model_copy(update={"train": anchor_source("data.train", given, Path.cwd())})
+        source = open_sources(settings, models.session.run.work, models.session.reporter, "--data")["train"]
         pinned += source.verified_files() if source.manifest else []
         for file in source.files():
             name = file.name if len(sources) == 1 else given if Path(given).is_file() else f"{given}: {file.name}"
             files.append(DataFile(name, file.path, file.fetch))
-            layout = SampleReader("score", scorers.recipe).check_columns(files[-1])
-            if needs_lists and layout and layout.schema.shape not in ("pair", "list"):
+            layout = SampleReader(purpose, models.recipe).check_columns(files[-1])
+            if needs_lists and layout and not layout.has_several_responses:
                 raise BadInput(
                     f"{name} has one response per row.", "Give each prompt one row, with a list of `responses`."
                 )
     return RowFiles(files, pinned)
 
 
-def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
-    staged, records = scorers.session.run.work / "data", scorers.session.run.work / "records.jsonl"
+@dataclass(frozen=True)
+class StagedRows:
+    folder: Path
+    count: int
+    """How many rows could be read. Only those are in `folder`."""
+    image_folders: dict[str, Path]
+    """By name, the folder of each data file that names image files."""
+    records: Path
+
+    def in_order(self) -> Iterator[tuple[str, Record, bool, str | None]]:
+        """Yields every row's file, its columns, whether it has a list of responses, and why it could not be read."""
+        with self.records.open() as kept:
+            yield from map(json.loads, kept)
+
+
+def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> StagedRows:
+    staged, records = models.session.run.work / "data", models.session.run.work / "records.jsonl"
     staged.mkdir()
-    reader, count = SampleReader("score", scorers.recipe, scorers.is_multimodal), 0
+    reader, count = SampleReader(purpose, models.recipe, models.is_multimodal), 0
     with (
         guard_of(given.pinned),
         (staged / STORE_NAME).open("wb") as store,
@@ -78,22 +96,26 @@ def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
             is_list = bool({"responses", "chosen", "response_1"}.intersection(map(column_key, reading.record)))
             if reading.sample and reading.layout:
                 rows.write(reading.sample.model_dump_json().encode() + b"\n")
-                count, is_list = count + 1, reading.layout.schema.shape in ("pair", "list")
+                count, is_list = count + 1, reading.layout.has_several_responses
             problem = None if reading.sample else str(reading.problems[0])
             kept.write(json.dumps([reading.file, _as_json(reading.record), is_list, problem]) + "\n")
     reader.check_renamed()
-    results = scorers.score(staged, count)
-    with records.open() as kept:
-        for file, record, is_list, problem in map(json.loads, kept):
-            if problem:
-                yield ScoredRow(file, record, is_list, problem)
-                continue
-            sample, by_member = next(results)
-            combined = (
-                combine(sample, scored, ensemble.members, ensemble.rule)
-                for scored, ensemble in zip(by_member, scorers.ensembles, strict=True)
-            )
-            yield ScoredRow(file, record, is_list, None, sample, tuple(by_member), tuple(combined))
+    return StagedRows(staged, count, {file.name: file.path.parent for file, _ in images.named}, records)
+
+
+def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
+    staged = stage_rows(given, scorers, "score")
+    results = scorers.score(staged.folder, staged.count)
+    for file, record, is_list, problem in staged.in_order():
+        if problem:
+            yield ScoredRow(file, record, is_list, problem)
+            continue
+        sample, by_member = next(results)
+        combined = (
+            combine(sample, scored, ensemble.members, ensemble.rule)
+            for scored, ensemble in zip(by_member, scorers.ensembles, strict=True)
+        )
+        yield ScoredRow(file, record, is_list, None, sample, tuple(by_member), tuple(combined))
 
 
 def _as_json(value: Any) -> Any:
@@ -110,11 +132,11 @@ def _as_json(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else str(value)
 
 
-def with_columns(record: Record, added: Record) -> Record:
-    """Adds columns to a record. An existing column with the same name is kept as `input_NAME`."""
+def with_columns(record: Record, added: Record, outdated: Collection[str] = ()) -> Record:
+    """Adds columns to a record. An existing column with the same name, or an outdated one, is kept as `input_NAME`."""
     kept = {}
     for name, value in record.items():
-        new_name = name
+        new_name = f"input_{name}" if column_key(name) in outdated else name
         while new_name in added or (new_name != name and new_name in record):
             new_name = f"input_{new_name}"
         kept[new_name] = value

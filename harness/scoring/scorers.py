@@ -2,37 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 
 from core.data.rows import Sample, read_samples
 from core.protocol.ensembles import EnsembleRule
-from core.protocol.inspection import ModelFacts
 from core.protocol.job import Job, Scoring, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Scored
 from core.recipe.schema import Recipe
 from harness.console.units import plural
-from harness.estimates.model_facts import model_facts, note_facts
-from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
-from harness.host.input_files import InputFile, in_folder
-from harness.host.stacks import STACKS
-from harness.inputs.model import choose_stack
-from harness.launch.launcher import Launcher
+from harness.inputs.named_models import VerifiedModel
+from harness.inputs.scorers import Ensemble, open_ensemble
 from harness.launch.options import DeviceOptions
-from harness.launch.placement import gpu_host_for, note_slow_bf16, place
 from harness.launch.session import Session
-from harness.scoring.models import Ensemble, ScorerFiles, open_ensemble
+from harness.scoring.model_launcher import ModelLauncher
 from harness.scoring.options import ScoringOptions
 
 
-class Scorers:
+class Scorers(ModelLauncher):
     def __init__(self, session: Session, recipe: Recipe, options: ScoringOptions, devices: DeviceOptions) -> None:
-        """Checks the devices first, so that a busy GPU is refused before any weights are hashed."""
-        self.session, self.options = session, options
-        self.recipe, self._placement = place(
-            recipe.changed("train", precision=options.precision or "bf16"), devices, session.reporter
-        )
-        self._placement.check_available(self.recipe)
+        super().__init__(session, recipe, options, devices)
+        self.options = options
         self.ensembles: list[Ensemble] = []
 
     def add_ensemble(self, names: list[str], kind: str | None) -> int:
@@ -47,33 +36,8 @@ class Scorers:
         return len(self.ensembles) - 1
 
     @property
-    def members(self) -> list[ScorerFiles]:
+    def members(self) -> list[VerifiedModel]:
         return [scorer for ensemble in self.ensembles for scorer in ensemble.scorers]
-
-    @property
-    def is_multimodal(self) -> bool:
-        return all(scorer.is_multimodal for scorer in self.members)
-
-    @cached_property
-    def launcher(self) -> Launcher:
-        """All the models run on one stack. If any needs the newer one, they all get it, since it has every type."""
-        reporter, settings = self.session.reporter, self.recipe.model
-        stacks = {
-            each.name: choose_stack(settings.model_copy(update={"source": each.name}), each.config, reporter)
-            for each in self.members
-        }
-        stack = max(stacks.values(), key=list(STACKS.values()).index)
-        if others := [name for name, own in stacks.items() if own != stack]:
-            reporter.note(f"The models share one stack, so it also runs {', '.join(others)}.")
-        return self.session.launcher(self._placement, stack, gpu_host_for(self.recipe))
-
-    def _facts_of(self, scorer: ScorerFiles) -> ModelFacts:
-        recipe, session = self.recipe.changed("model", source=scorer.name), self.session
-        facts = model_facts(
-            "rm", recipe, scorer.config, self.launcher.runtime.stack, lambda: self.launcher, session.cache
-        )
-        note_facts(facts, scorer.name, session.reporter)
-        return facts
 
     def score(self, staged: Path, rows: int) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         """Yields each staged row with its scores, by ensemble and then by member."""
@@ -88,13 +52,7 @@ class Scorers:
         serving: Serving | None = None,
         published: tuple[str, int] | None = None,
     ) -> None:
-        launcher, scorers, options, reporter = self.launcher, self.members, self.options, self.session.reporter
-        trained_in = next((scorer.metadata.precision for scorer in scorers if scorer.metadata), "bf16")
-        recipe = self.recipe = self.recipe.changed(
-            "train", precision=options.precision or (trained_in if self.recipe.compute.gpus else "fp32")
-        )
-        note_slow_bf16(recipe, "--precision fp32", reporter)
-        facts = list(map(self._facts_of, scorers))
+        facts = self._inspect("rm")
         members = (member for ensemble in self.ensembles for member in ensemble.members)
         scoring = Scoring(
             members=[
@@ -102,23 +60,16 @@ class Scorers:
                 for member, own in zip(members, facts, strict=True)
             ],
             ensemble=self.ensembles[0].rule,
-            bits=int(options.bits) if options.bits else None,
-            max_length=recipe.data.max_length,
-            checks_probes=not options.skip_probes,
+            bits=self.bits,
+            max_length=self.recipe.data.max_length,
+            checks_probes=not self.options.skip_probes,
             rows=rows,
             serving=serving,
         )
-        size = int(options.bits) / 8 if options.bits else weight_size(recipe)
-        weights = [size * (each.shape.trainable + each.shape.frozen) for each in facts]
-        needed = int(CUDA_AND_NCCL_BYTES + (sum(weights) if serving else max(weights)))
-        with launcher.reserve(recipe, needed) as devices:
-            files: dict[str, Path | InputFile] = {**inputs}
-            for index, scorer in enumerate(scorers):
-                files |= in_folder(f"model-{index}", scorer.files)
-            what = f"Scoring {plural(rows, 'row')} with" if rows else "Loading"
-            where = devices.names or "the CPU"
-            reporter.stage(f"{what} {plural(len(scorers), 'model')} on {where}, in {recipe.train.precision}")
-            launcher.run("score", Job(kind="rm", recipe=recipe, scoring=scoring), files, devices, published)
+        weights = list(map(self._weight_bytes, facts))
+        doing = f"Scoring {plural(rows, 'row')} with" if rows else "Loading"
+        job = Job(kind="rm", recipe=self.recipe, scoring=scoring)
+        self._run(job, inputs, sum(weights) if serving else max(weights), doing, published)
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)

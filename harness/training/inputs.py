@@ -15,7 +15,7 @@ from core.recipe.schema import TINY_MODEL
 from harness.console.reporter import Reporter
 from harness.console.units import plural
 from harness.data.row_report import describe_data, report_rows
-from harness.data.staging import GatheredData, RecordedData, gather_data
+from harness.data.staging import GatheredData, RecordedData, gather_data, receipt_folders
 from harness.data.tokenization import Prepared, prepare
 from harness.data.usable_rows import refuse_unusable_data
 from harness.host.cache import Cache
@@ -26,6 +26,7 @@ from harness.launch.launcher import Launcher
 from harness.launch.request import Request
 from harness.training.journal import Journal
 from harness.training.resume.checks import check_environment, check_inputs, check_rows
+from harness.training.rl_inputs import ScorerInputs, about_sft_data, choose_critics, gather_sft_data
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class RunInputs:
     data: GatheredData
     model_files: list[InputFile]
     tokens: Prepared
+    scorers: ScorerInputs
+    sft: tuple[GatheredData, Prepared] | None
 
     def for_trainer(self, scratch: Path) -> dict[str, Path | InputFile]:
         """Returns the inputs by the names under which the trainer finds them.
@@ -44,7 +47,13 @@ class RunInputs:
             copy_of(file, scratch / file.name) if file.name in SETTINGS_FILES else file for file in self.model_files
         ]
         hashed = in_folder("tokens", self.tokens.examples) | in_folder("model", model)
-        return {f"data/{STORE_NAME}": self.data.folder / STORE_NAME, **hashed}
+        stores = {f"data/{STORE_NAME}": self.data.folder / STORE_NAME}
+        for folder, files in self.scorers.items():
+            hashed |= in_folder(folder, files)
+        if self.sft:
+            stores[f"sft-data/{STORE_NAME}"] = self.sft[0].folder / STORE_NAME
+            hashed |= in_folder("sft-tokens", self.sft[1].examples)
+        return {**stores, **hashed}
 
 
 def open_base_model(journal: Journal, reporter: Reporter) -> ModelFiles | None:
@@ -54,27 +63,31 @@ def open_base_model(journal: Journal, reporter: Reporter) -> ModelFiles | None:
 
 def gather_training_data(
     request: Request, journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter
-) -> GatheredData:
-    """Fetches, verifies and stages the data. It needs no runtime."""
+) -> tuple[GatheredData, GatheredData | None]:
+    """Fetches, verifies and stages the data, and that of any SFT term. It needs no runtime."""
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
     earlier = request.replay or request.origin
-    recorded = RecordedData.of(journal.expected, earlier.moved_images if earlier else {})
-    data = gather_data(reader, journal.run.work, cache, reporter, recorded)
-    for folder, by_split in (("data", data.files), ("pictures", data.images)):
+    known = journal.expected, earlier.moved_images if earlier else {}
+    data, sft = gather_data(reader, journal.run.work, cache, reporter, RecordedData.of(*known)), None
+    if journal.recipe.data.sft:
+        sft = gather_sft_data(journal, RecordedData.of_sft(*known), reader.is_multimodal, cache, reporter)
+    for folder, by_split in receipt_folders(data, sft).items():
         for split, files in by_split.items():
             journal.add_inputs(f"{folder}/{split}", files)
         check_inputs(journal, folder)
     refuse_unusable_data(data.staged, None, journal.recipe)
     journal.recipe = journal.recipe.changed("data", revision=data.revision)
     journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
-    return data
+    return data, sft
 
 
 def prepare_inputs(
     request: Request,
     journal: Journal,
     data: GatheredData,
+    sft_data: GatheredData | None,
     model_files: list[InputFile],
+    scorers: ScorerInputs,
     launcher: Launcher,
     cache: Cache,
 ) -> RunInputs:
@@ -83,17 +96,28 @@ def prepare_inputs(
     software = launcher.probe_software(job)
     journal.note_software(software)
     check_environment(journal, request.allow_changed_environment)
-    tokens = prepare(launcher, job, data, model_files, cache, software)
+    tokens = prepare(launcher, job, data, model_files, cache, software, scorers)
     preparation, record = tokens.preparation, journal.receipt.record
     refuse_unusable_data(staged, preparation, journal.recipe)
     record.data = describe_data(staged, preparation, journal.recipe)
     record.steps_planned = Schedule(journal.recipe, preparation.splits["train"].counts.used).steps
     check_rows(journal)
     report_rows(staged, preparation, journal.recipe, reporter)
+    choose_critics(journal, preparation, reporter)
+    sft = None
+    if sft_data:
+        recipe = journal.recipe.for_sft_term()
+        sft_job = job.model_copy(update={"kind": "sft", "recipe": job.recipe.for_sft_term(), "signals": {}})
+        with about_sft_data():
+            sft = sft_data, prepare(launcher, sft_job, sft_data, model_files, cache, software)
+            refuse_unusable_data(sft_data.staged, sft[1].preparation, recipe)
+        record.data["sft"] = describe_data(sft_data.staged, sft[1].preparation, recipe)["train"]
+        reporter.note("For the SFT term:")
+        report_rows(sft_data.staged, sft[1].preparation, recipe, reporter)
     if job.builds_model:
         built = journal.recipe.model.model_copy(update={"source": str(tokens.folder / BUILT_MODEL)})
         model_files = verify_model(journal, open_model(built, reporter), reporter)
-    return RunInputs(data, model_files, tokens)
+    return RunInputs(data, model_files, tokens, scorers, sft)
 
 
 def make_job(
@@ -110,6 +134,7 @@ def make_job(
         start_step=checkpoint.step if checkpoint else 0,
         checkpoint_hashes=checkpoint.hashes if checkpoint else {},
         computation=journal.computation,
+        signals=journal.signals,
         replay=request.replay.plan if request.replay else None,
     )
 

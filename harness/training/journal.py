@@ -10,8 +10,10 @@ from core.base.documents import write_atomically
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.events import Status
 from core.protocol.inspection import Computation
+from core.protocol.job import Signal
 from core.protocol.observations import InstalledSoftware, Observation
 from core.protocol.run_folder import RunFolder
+from core.recipe.rl_sections import Role
 from core.recipe.sources import sources_of, with_logical_names, with_sources
 from harness.gpus.reservation import Reservation
 from harness.host.code_digests import TRAINING, code_digest
@@ -78,6 +80,7 @@ class Journal:
             nodes=[self.node],
         )
         self.computation: Computation | None = None
+        self.signals: dict[Role, Signal] = {}
         self.has_begun = self.has_launched = False
 
     @property

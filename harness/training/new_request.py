@@ -6,22 +6,27 @@ from pathlib import Path
 from core.base.errors import BadInput
 from core.protocol.job import Cluster
 from core.recipe.loading import load_recipe
-from core.recipe.schema import POLICIES, TINY_MODEL, Kind, Recipe
-from core.recipe.sources import SOURCE_KEYS, anchor_source, is_local, logical_name
+from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL, Kind, Recipe
+from core.recipe.sources import (
+    MEMBER_KEY,
+    SCORER_KEYS,
+    SOURCE_KEYS,
+    anchor_source,
+    is_local,
+    logical_name,
+    split_scorers,
+)
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
+from harness.inputs.scorers import with_members
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
 from harness.launch.request import Request
 from harness.training.receipt_recipe import names_a_receipt, recipe_of_receipt
+from harness.training.settings_checks import check_settings
 
 DEFAULT_PORT = 29500
-KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {
-    **dict.fromkeys(("loss.variant", "loss.beta", "loss.reference_free"), ("dpo",)),
-    **dict.fromkeys(("loss.margin", "loss.margin_scale", "loss.label_smoothing"), ("rm", "cm", "dpo")),
-    "loss.centering": ("rm", "cm"),
-    "lora.dropout": ("rm", "cm", "sft"),
-}
+DEFAULT_RESPONSES = {"grpo": 8, "ppo": 1}
 
 
 def make_request(
@@ -30,14 +35,17 @@ def make_request(
     if recipe_name and names_a_receipt(recipe_name):
         recipe, origin = recipe_of_receipt(kind, recipe_name, overrides, reporter)
     else:
-        recipe, origin = load_recipe(recipe_name, overrides, RECIPES), None
+        recipe, origin = load_recipe(recipe_name, overrides, RECIPES, kind), None
     if recipe.optimizer.schedule is None:
         recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
     if kind in POLICIES:  # so that a head which it would never read is not one of its inputs
         recipe = recipe.changed("model", value_head=False)
     if recipe.lora.rank and recipe.lora.alpha is None:
         recipe = recipe.changed("lora", alpha=2.0 * recipe.lora.rank)
-    _refuse_ineffective_settings(kind, recipe)
+    if kind in REINFORCED:
+        responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
+        recipe = with_members(recipe).changed("generation", responses=responses)
+    check_settings(kind, recipe, overrides, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
@@ -65,28 +73,6 @@ def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> di
     }
 
 
-def _refuse_ineffective_settings(kind: Kind, recipe: Recipe) -> None:
-    defaults = Recipe().by_key()
-    for key, value in recipe.by_key().items():
-        if value != defaults[key] and kind not in KINDS_THAT_USE.get(key, (kind,)):
-            raise BadInput(
-                f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(KINDS_THAT_USE[key])}."
-            )
-        if value != defaults[key] and key.startswith("lora.") and not recipe.lora.rank:
-            raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
-    if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
-        raise BadInput("loss.label_smoothing does nothing in IPO.", "It applies only to loss.variant=dpo.")
-    data = recipe.data
-    if data.revision and all(is_local(source) for source in (data.train, data.eval) if source):
-        raise BadInput(
-            "data.revision is set, and the data is on disk.", "Set it to null. Use data.pin to pin local files."
-        )
-    if recipe.checkpoint.keep_best and not (data.eval or data.eval_fraction):
-        raise BadInput(
-            "checkpoint.keep_best is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction."
-        )
-
-
 def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:
     return Request(
         kind=kind,
@@ -105,7 +91,10 @@ def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[st
 def publishable(override: str) -> str:
     """Returns the override with any local path replaced by its logical name, for the receipt."""
     key, _, value = override.partition("=")
-    return f"{key}={logical_name(anchor_source(key, value, Path.cwd()))}" if key in SOURCE_KEYS else override
+    if key not in (*SOURCE_KEYS, *SCORER_KEYS) and not MEMBER_KEY.fullmatch(key):
+        return override
+    sources = split_scorers(value) if key in SCORER_KEYS else [value]
+    return f"{key}={','.join(logical_name(anchor_source(key, each, Path.cwd())) for each in sources)}"
 
 
 def _cluster(options: LaunchOptions) -> Cluster:

@@ -9,17 +9,23 @@ from core.base.errors import BadInput
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import POLICIES
+from core.recipe.schema import POLICIES, REINFORCED
 from core.recipe.sources import is_local
 from harness.console.reporter import QuietReporter
 from harness.inputs.data import open_data
 from harness.inputs.model import open_model
+from harness.inputs.scorers import find_for_role, named_scorers
 from harness.launch.request import Request
 from harness.receipts.signing import load_private_key
 from harness.runtimes.registry import refuse_unpinned
 
 
 def preflight(request: Request) -> None:
+    if request.kind in REINFORCED and not request.recipe.reward.model:
+        raise BadInput(
+            f"{request.kind} needs a reward model.",
+            f"Add reward.model=RM, and perhaps cost.model=CM. `make train-{request.kind}` trains tiny ones first.",
+        )
     _check_local_inputs(request)
     if request.placement.allow_unpinned:
         refuse_unpinned(request.placement.runtime)
@@ -53,6 +59,9 @@ def _check_local_inputs(request: Request) -> None:
     reader = SampleReader(request.kind, recipe)
     if is_local(recipe.model.source):
         open_model(recipe.model, quiet).files()
+    for role, names in named_scorers(recipe).items():
+        for name in filter(is_local, names):
+            find_for_role(role, name, quiet).files()
     for split in SPLITS:
         if is_local(getattr(recipe.data, split) or "") and (source := open_data(recipe.data, split, quiet)):
             reader.check_columns(source.files()[0])

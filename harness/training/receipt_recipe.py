@@ -12,7 +12,13 @@ from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
 from harness.launch.request import Origin
 from harness.provenance.artifacts import find_artifacts
-from harness.provenance.input_locations import MOVABLE, ask_for_missing, key_of_input, locate_inputs, with_local_inputs
+from harness.provenance.input_locations import (
+    ask_for_missing,
+    key_of_input,
+    locate_inputs,
+    movable_keys,
+    with_local_inputs,
+)
 from harness.receipts.changes import changes_between, list_changes
 
 
@@ -45,7 +51,8 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
     replaced |= {"model.source"} if "model.revision" in given else set()
     replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()
-    ask_for_missing(recipe, receipt, [key for key in MOVABLE if key not in replaced])
+    replaced |= {key for key in movable_keys(recorded) if key.partition("[")[0] in given}
+    ask_for_missing(recipe, receipt, [key for key in movable_keys(recorded) if key not in replaced])
     images = {
         file: each for file, each in artifacts.moved_images.items() if key_of_input(f"data/{file}")[0] not in replaced
     }

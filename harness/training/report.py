@@ -1,4 +1,4 @@
-"""report.html: a run's curves, recipe and provenance. Like the receipt, it holds no training text."""
+"""report.html: a run's curves, recipe and provenance. It holds no text of the data, but for RL's sample responses."""
 
 import json
 import shlex
@@ -11,6 +11,7 @@ from typing import Any
 from core.base.documents import write_atomically
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
+from core.recipe.schema import REINFORCED
 from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
 from harness.console.reporter import Reporter
@@ -18,10 +19,27 @@ from harness.receipts.changes import labelled
 from harness.receipts.metrics import read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
+from harness.training.rl_report import overoptimization_plot, sample_responses
+from harness.training.settings_checks import is_used
 
-KINDS = {"rm": "Reward model", "cm": "Cost model", "sft": "SFT policy", "dpo": "DPO policy"}
+KINDS = {
+    "rm": "Reward model",
+    "cm": "Cost model",
+    "sft": "SFT policy",
+    "dpo": "DPO policy",
+    "grpo": "GRPO policy",
+    "ppo": "PPO policy",
+}
 CURVES = {
+    "reward": "Reward (higher is better)",
+    "cost": "Cost (lower is better)",
+    "lambda": "Lagrange multiplier λ",
+    "kl": "KL from the reference (nats per response)",
+    "response_tokens": "Response length (tokens)",
     "loss": "Loss",
+    "reward_critic_loss": "Reward critic's loss",
+    "cost_critic_loss": "Cost critic's loss",
+    "sft_loss": "SFT term",
     "accuracy": "Accuracy",
     "reward_margin": "Reward margin",
     "grad_norm": "Gradient norm",
@@ -42,17 +60,22 @@ def write_report(receipt: Receipt, run: RunFolder, reporter: Reporter) -> None:
 def _page(receipt: Receipt, run: RunFolder) -> str:
     inputs = {name: digest for name, digest in receipt.input_hashes.items() if not name.startswith("pictures/")}
     keys = [
-        (key, value if isinstance(value, str) else json.dumps(value)) for key, value in receipt.recipe.by_key().items()
+        (key, value if isinstance(value, str) else json.dumps(value))
+        for key, value in receipt.recipe.by_key().items()
+        if is_used(key, receipt.kind)
     ]
-    results = (receipt.record.metrics or {}).items()
+    is_rl = receipt.kind in REINFORCED
+    results = [each for each in (receipt.record.metrics or {}).items() if not (is_rl and each[0] == "pairs")]
     return render(
         "run.html",
         Path(__file__).parent,
         receipt=receipt,
         record=receipt.record,
         kind=KINDS[receipt.kind],
-        results=[(name, f"{value:.1%}" if name.endswith("accuracy") else value) for name, value in results],
-        plots=list(_plots(run)),
+        results=[(name, f"{value:.1%}" if name.endswith(("accuracy", "_share")) else value) for name, value in results],
+        unit="step" if is_rl else "update",
+        plots=list(_plots(run, receipt)),
+        samples=sample_responses(run) if is_rl else [],
         sections=[list(section) for _, section in groupby(keys, lambda each: each[0].partition(".")[0])],
         attempts=list(map(_describe_attempt, receipt.record.attempts)),
         inputs=[
@@ -63,21 +86,24 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
     )
 
 
-def _plots(run: RunFolder) -> Iterator[dict[str, str]]:
+def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
     rows = list(read_metrics(run).values())
     history = (
         [each.model_dump() for each in EvaluationReport.read(run.evaluation).history] if run.evaluation.exists() else []
     )
+    yield from overoptimization_plot(history)
     for key, title in CURVES.items():
         if points := [(row["step"], row[key]) for row in rows if key in row]:
             # The accuracy of a single batch is noisy, so it is averaged even when there are few points.
             size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if key == "accuracy" else 1)
             means = [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
-            axes = new_plot(title, "update")
+            axes = new_plot(title, "step" if receipt.kind in REINFORCED else "update")
             label = "training" + (f", mean of {size}" if size > 1 else "")
             axes.plot(*zip(*means, strict=True), "-" if len(means) > 1 else ".", linewidth=1, label=label)
             if held_out := [(each["step"], each[key]) for each in history if key in each]:
                 axes.plot(*zip(*held_out, strict=True), "o--", linewidth=1, label="held out")
+            if key == "cost":
+                axes.axhline(receipt.recipe.cost.limit, color="firebrick", linestyle=":", label="limit")
             yield as_image(axes)
 
 

@@ -74,6 +74,7 @@ class TrainStage:
             reporter.note(f"Resuming after step {start_step:,}" if start_step else from_scratch)
         devices = self.devices.names or plural(journal.recipe.compute.ranks_per_node, "CPU rank")
         devices += f" of each of {nodes} nodes" if nodes > 1 else ""
-        updates = plural(last_step - start_step, "more update" if start_step else "update")
+        unit = "step" if journal.signals else "update"  # a step of RL may have several
+        updates = plural(last_step - start_step, f"more {unit}" if start_step else unit)
         reporter.note(f"Training for {updates} on {devices}, in the {self.launcher.runtime.name} runtime")
         reporter.stage("Starting the ranks" if journal.run.node == 0 else "Training; node 0 shows the progress")

@@ -17,7 +17,7 @@ from tests.support.command import environment
 from tests.support.data import stage
 from trainer.loader.loader import Loader
 from trainer.models import attention
-from trainer.prepare.tokenization import prepare
+from trainer.prepare.stage import prepare
 from trainer.runtime.context import RankContext
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.launcher import free_port

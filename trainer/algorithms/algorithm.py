@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from pydantic import JsonValue
@@ -31,9 +31,11 @@ class Optimizer(Protocol):
 @dataclass(frozen=True)
 class HeldOutResult:
     metrics: dict[str, float]
-    """Includes the loss. Each key is a field of `Evaluation`."""
+    """Each key is a field of `Evaluation`."""
     scores: dict[int, tuple[float, ...]]
     """For eval_scores.jsonl: by row, a score for each response."""
+    columns: dict[int, dict[str, JsonValue]] = field(default_factory=dict)
+    """For eval_scores.jsonl, in place of `scores`, where the responses were generated: by row, all its columns."""
 
 
 class NotFinite(ArithmeticError):
@@ -43,10 +45,12 @@ class NotFinite(ArithmeticError):
 class Algorithm(ABC):
     """What one kind of training does in a step. The loop decides when to step, evaluate, save and stop."""
 
-    trained_roles: ClassVar[tuple[str, ...]]
+    trained_roles: tuple[str, ...]
     """The models that get an optimizer. The first is the one that is exported."""
     models: Mapping[str, Model[Network]]
     """All its models by role, such as scorer or policy. The constructor builds them from the factory."""
+    rollout_digest: str | None = None
+    """If it generates: the fingerprint of the last step's responses."""
 
     def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
         self.recipe, self.ranks = recipe, ranks
@@ -54,6 +58,10 @@ class Algorithm(ABC):
     @property
     def evaluates_before_training(self) -> bool:
         return True
+
+    def recipe_for(self, role: str) -> Recipe:
+        """Returns the recipe whose optimizer settings train this model."""
+        return self.recipe
 
     def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
         """Does any work that needs the base weights, before a checkpoint is restored. Returns False if stopped."""

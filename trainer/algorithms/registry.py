@@ -4,6 +4,8 @@ from core.recipe.schema import Kind
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.dpo import DirectPreference
 from trainer.algorithms.ranking import CostModeling, RewardModeling
+from trainer.algorithms.rl.grpo import GroupRelative
+from trainer.algorithms.rl.ppo import Proximal
 from trainer.algorithms.sft import FineTuning
 
 ALGORITHMS: dict[Kind, type[Algorithm]] = {
@@ -11,4 +13,6 @@ ALGORITHMS: dict[Kind, type[Algorithm]] = {
     "cm": CostModeling,
     "sft": FineTuning,
     "dpo": DirectPreference,
+    "grpo": GroupRelative,
+    "ppo": Proximal,
 }

@@ -1,11 +1,13 @@
 """The batches that the loader gives to an algorithm."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from core.data.rows import Labels, Split
-from trainer.batching.packing import Pack
+from PIL.Image import Image
+
+from core.data.rows import Labels, Sample, Split, StoredImage
+from trainer.batching.packing import ImagePixels, Pack
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,29 @@ class Batch:
     """The rows of the global batch, over all ranks."""
     micro_batches: Iterable[MicroBatch]
     """This rank's micro-batches. In training, every rank has the same number, and some may be empty."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int
+    """Its position in its split."""
+    sample: Sample
+    tokens: list[int]
+    pixels: Sequence[ImagePixels]
+    """The tokens and the pixels are the policy's. A scorer makes its own from `sample`."""
+
+
+@dataclass(frozen=True)
+class PromptBatch(Batch):
+    """A batch for RL. It has no micro-batches, as those are packed once the responses exist."""
+
+    step: int
+    """0 for the held-out rows."""
+    prompts: Iterable[Sequence[Prompt]]
+    """This rank's prompts: in training those of each minibatch, and otherwise in chunks that are built lazily."""
+    load_image: Callable[[StoredImage], Image]
+    sft: Sequence[Batch] = ()
+    """With `data.sft`, a batch of example responses for each of the step's updates."""
 
 
 class Batches(Protocol):

@@ -118,6 +118,12 @@ def _runs_of(token: int | None, sequence: Sequence[int]) -> tuple[Span, ...]:
     return tuple(runs)
 
 
+def newest_tokens(token_ids: torch.Tensor, positions: torch.Tensor) -> Pack:
+    """Returns the pack of one step of generation: a token for each response. What came before is in a cache."""
+    nothing, each = token_ids[:0], torch.arange(len(token_ids), device=token_ids.device)
+    return Pack(token_ids, positions, (), each, nothing, (), nothing, nothing, (), len(token_ids))
+
+
 def idle_pack() -> Pack:
     """Returns a dummy pack for a rank with no rows, which must still run a backward pass over every parameter."""
     return replace(pack_rows([[[0, 0]]], targets=[[(1, 2)]]), sequences=0)

@@ -20,14 +20,15 @@ from trainer.runtime.ranks import Ranks
 class Loader:
     """Implements `Batches`."""
 
-    def __init__(self, inputs: Path, pretrained: Pretrained, recipe: Recipe, ranks: Ranks) -> None:
-        self.examples = {split: Examples(inputs / "tokens" / f"{split}.arrow") for split in SPLITS}
+    def __init__(self, inputs: Path, pretrained: Pretrained, recipe: Recipe, ranks: Ranks, prefix: str = "") -> None:
+        """`prefix` is what the names of its two input folders, tokens and data, begin with."""
+        self.examples = {split: Examples(inputs / f"{prefix}tokens" / f"{split}.arrow") for split in SPLITS}
         self.schedule = Schedule(recipe, len(self.examples["train"]))
-        self._image_store = inputs / "data" / STORE_NAME
+        self._image_store = inputs / f"{prefix}data" / STORE_NAME
         self._pretrained, self._ranks, self._max_tokens = pretrained, ranks, recipe.compute.micro_batch_tokens
 
     def of_steps(self, steps: Iterable[int]) -> Iterator[tuple[int, Batch]]:
-        return prefetch(self._training_batch, steps)
+        return prefetch(self.training_batch, steps)
 
     def held_out(self) -> Batch:
         # A forward pass needs no other rank, so the ranks may get unequal numbers of micro-batches.
@@ -36,7 +37,7 @@ class Loader:
         built = (batch for _, batch in prefetch(partial(self.micro_batch, "eval"), own))
         return Batch(self._rows("eval", range(len(lengths))), built)
 
-    def _training_batch(self, step: int) -> Batch:
+    def training_batch(self, step: int) -> Batch:
         rows, examples = self.schedule.rows_of(step), self.examples["train"]
         by_rank = micro_batches(rows, examples.packed_lengths, examples.costs, self._ranks.count, self._max_tokens)
         return Batch(self._rows("train", rows), [self.micro_batch("train", own) for own in by_rank[self._ranks.rank]])

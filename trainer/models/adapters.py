@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +59,19 @@ def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int)
         down.data.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
     for head in (network.head, *network.backbone.head_layers().values()):
         head.requires_grad_(isinstance(network, Scorer))
+
+
+@contextmanager
+def adapters_off(model: Any) -> Iterator[None]:
+    """Computes the base model. peft's own switch would also change which parameters are trained."""
+    layers = _adapted(model).values()
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def _adapted(model: Any) -> dict[str, Any]:

@@ -1,16 +1,20 @@
 """The interface of a model without its head."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.batching.packing import Pack
+from trainer.models.kv_cache import KvCache
 
 
 class Backbone(nn.Module, ABC):
     recompute_layers = 0
     """How many of the first layers are recomputed in the backward pass."""
+    takes_kv_cache = False
+    """Whether it generates through `with_kv_cache`. If not, a decoder generates through `with_own_cache`."""
 
     @property
     @abstractmethod
@@ -20,6 +24,18 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def forward(self, pack: Pack, only_last: bool) -> torch.Tensor:
         """Returns the head's input: one row for each sequence if `only_last`, else one for each predicted token."""
+
+    def with_kv_cache(self, pack: Pack, cache: KvCache) -> torch.Tensor:
+        """Returns the state of each sequence's last token. The pack holds prompts, or each response's newest token."""
+        raise NotImplementedError
+
+    def with_own_cache(self, pack: Pack, cache: dict[str, Any]) -> torch.Tensor:
+        """Like `with_kv_cache`, for one prompt. The model keeps its own kind of cache in the dict."""
+        raise NotImplementedError
+
+    def last_positions(self, pack: Pack) -> torch.Tensor:
+        """Returns the rotary position of each sequence's last token. An image may take fewer positions than tokens."""
+        return pack.positions[pack.last_tokens]
 
     def head_layers(self) -> dict[str, nn.Module]:
         """Returns, by name, the layers that belong to the head although they run here. LoRA trains them in full."""

@@ -33,15 +33,40 @@ class Chat:
     date: str | None = None
     """What the template writes as today's date, if it writes one."""
     render_prompt: Callable[[Turns, Sizes], str] | None = None
-    """Like `render`, but opens the assistant's turn, as for generating.
-
-    It is set where we allow for templates that add to some turns, as Qwen3's gives only the last a reasoning block.
-    """
+    """Like `render`, but opens the assistant's turn, as for generating. An encoder has none."""
+    may_add_to_turns: bool = False
+    """Whether we allow for templates that add to some turns, as Qwen3's gives only the last a reasoning block."""
     segment_separator: int | None = None
     """For an encoder that tells a pair's two texts apart: the token that ends the first."""
 
     def tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
-        tokens = self._tokens(turns, image_sizes)
+        return self._within_embedding(self._tokens(turns, image_sizes))
+
+    def prompt_tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
+        """Returns the tokens that a policy continues: the turns, and the opening of the assistant's."""
+        return self._within_embedding(self._encode(self._open_turn(turns, image_sizes)))
+
+    def response_text(self, tokens: list[int], is_cut_off: bool) -> str:
+        """Decodes a response without its special tokens, and without the spaces that the template writes around it."""
+        text = self.tokenizer.decode(tokens if is_cut_off else tokens[:-1], skips_special=True)
+        before, after = self._spaces
+        return text.removeprefix(before).removesuffix("" if is_cut_off else after)
+
+    def _open_turn(self, turns: Turns, image_sizes: Sizes) -> str:
+        opened = self._render_escaped(turns, image_sizes, self.render_prompt)
+        if opened != self._render_escaped(turns, image_sizes):
+            return opened
+        # The template ignores add_generation_prompt, so take what it writes before a response.
+        answered = self._render_escaped((*turns, Turn("assistant", (PLACEHOLDER,))), image_sizes)
+        return answered.rpartition(PLACEHOLDER)[0].rstrip(" ")
+
+    @cached_property
+    def _spaces(self) -> tuple[str, str]:
+        between, closing = self.frame
+        has_gap = between.endswith(" ") and not self._open_turn(exchange("a", "b")[:1], ()).endswith(" ")
+        return " " * has_gap, closing.removesuffix(closing.lstrip())
+
+    def _within_embedding(self, tokens: list[int]) -> list[int]:
         if (largest := max(tokens, default=0)) >= self.embedding_rows:
             problem = (
                 f"the token {self.tokenizer.decode([largest])} has the id {largest:,}, and the model's embedding has "
@@ -71,11 +96,11 @@ class Chat:
                 opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
                 # A space before the first word belongs to that word's token.
                 start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
-                if index == len(response) - 1 and self.render_prompt:
+                if index == len(response) - 1 and self.may_add_to_turns:
                     start = (
                         min(start, self._generation_start(before, opening, image_sizes, tokens)) if before else start
                     )
-                elif self.render_prompt:
+                elif self.may_add_to_turns:
                     start, end = self._earlier_turn(before, turn, response[index + 1 :], image_sizes, tokens)
                 elif index < len(response) - 1:
                     end = common_length(tokens, self._encode(self._render_escaped((*before, turn), image_sizes)))

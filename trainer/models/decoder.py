@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.batching.packing import Pack, RowLengths
 from trainer.models.attention import packed_attention
+from trainer.models.kv_cache import KvCache
 
 Rotation = tuple[torch.Tensor, torch.Tensor]
 
@@ -21,6 +22,7 @@ class PackLayout:
 
     rotation: Rotation
     rows: Sequence[RowLengths]
+    cache: KvCache | None = None
     last_tokens: torch.Tensor | None = None
     """Set only in a scorer's last layer, where only each sequence's last token needs an output."""
 
@@ -32,6 +34,10 @@ class PackLayout:
         """Applies RoPE and packed attention. `query` must hold only the tokens that `wanted` selects."""
         cos, sin = self.rotation
         query, key = rotate(query, (self.wanted(cos), self.wanted(sin))), rotate(key, self.rotation)
+        if self.cache and self.cache.is_decoding:
+            return self.cache.attend(query, key, value).flatten(1)
+        if self.cache:
+            self.cache.store_prompts(key, value)
         return packed_attention(query, key, value, self.rows, dropout, only_last=self.last_tokens is not None)
 
 
@@ -44,10 +50,12 @@ class Decoder(nn.Module, ABC):
         embeddings: torch.Tensor = self.model.get_input_embeddings()(token_ids)
         return embeddings
 
-    def forward(self, embeddings: torch.Tensor, pack: Pack, only_last: bool, recompute_layers: int) -> torch.Tensor:
+    def forward(
+        self, embeddings: torch.Tensor, pack: Pack, only_last: bool, recompute_layers: int, cache: KvCache | None
+    ) -> torch.Tensor:
         """Returns the final normed hidden states at `pack.last_tokens` if `only_last`, else at `pack.predictors`."""
         cos, sin = self.model.rotary_emb(embeddings, pack.positions.unsqueeze(0))
-        layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows)
+        layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows, cache)
         hidden = self.before_layers(embeddings)
         for index, layer in enumerate(self.model.layers):
             if only_last and index == len(self.model.layers) - 1:

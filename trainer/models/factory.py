@@ -69,11 +69,18 @@ def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.
 
 
 def frozen_scorer(pretrained: Pretrained, precision: str, bits: int | None, device: torch.device) -> Scorer:
-    scorer = load_scorer(pretrained, DTYPES[precision], CPU if bits else device, seed=None).network
+    return _frozen(load_scorer(pretrained, DTYPES[precision], CPU if bits else device, seed=None).network, bits, device)
+
+
+def frozen_policy(pretrained: Pretrained, precision: str, bits: int | None, device: torch.device) -> Policy:
+    return _frozen(load_policy(pretrained, DTYPES[precision], CPU if bits else device).network, bits, device)
+
+
+def _frozen(network: AnyNetwork, bits: int | None, device: torch.device) -> AnyNetwork:  # type: ignore[misc]
     if bits:
-        _quantize(scorer, bits, device)
-    copy_out_of_files(scorer)
-    return scorer.eval().requires_grad_(False)
+        _quantize(network, bits, device)
+    copy_out_of_files(network)
+    return network.eval().requires_grad_(False)
 
 
 def _quantize(network: Network, bits: int, device: torch.device) -> None:

@@ -6,10 +6,13 @@ from torch import nn
 from trainer.batching.packing import Pack
 from trainer.models.backbone import Backbone
 from trainer.models.decoder import Decoder
+from trainer.models.kv_cache import KvCache
 from trainer.models.vision_encoder import ImageEncoder
 
 
 class LayerBackbone(Backbone):
+    takes_kv_cache = True
+
     def __init__(self, decoder: Decoder, image_encoder: ImageEncoder | None) -> None:
         super().__init__()
         self.decoder = decoder
@@ -20,11 +23,14 @@ class LayerBackbone(Backbone):
         layers: nn.ModuleList = self.decoder.model.layers
         return layers
 
-    def forward(self, pack: Pack, only_last: bool) -> torch.Tensor:
+    def with_kv_cache(self, pack: Pack, cache: KvCache) -> torch.Tensor:
+        return self.forward(pack, True, cache)
+
+    def forward(self, pack: Pack, only_last: bool, cache: KvCache | None = None) -> torch.Tensor:
         embeddings = self.decoder.embed(pack.token_ids)
         if self.image_encoder is not None:
             tiles = [image.values for row in pack.images for image in row]
             features = self.image_encoder(torch.cat(tiles) if tiles else None)
             embeddings = embeddings.index_copy(0, pack.image_slots, features)
-        states: torch.Tensor = self.decoder(embeddings, pack, only_last, self.recompute_layers)
+        states: torch.Tensor = self.decoder(embeddings, pack, only_last, self.recompute_layers, cache)
         return states

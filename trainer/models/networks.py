@@ -27,6 +27,19 @@ class PolicyOutputs:
     """(sequences,): the sum over each sequence's predicted tokens."""
 
 
+@dataclass(frozen=True)
+class Distribution:
+    """How a policy's logits become the probabilities that it is sampled from and trained on."""
+
+    temperature: float = 1.0
+    """0, which is greedy, leaves the logits as they are."""
+    never: int | None = None
+    """A token that gets no probability: an image's placeholder, which would stand for no image in a response."""
+
+
+AS_PRETRAINED = Distribution()
+
+
 class Network(nn.Module):
     """A backbone and a head."""
 
@@ -50,6 +63,11 @@ class Scorer(Network):
             scores = scores + self.head.bias.float()
         return ScorerOutputs(scores[: pack.sequences] + self.offset)
 
+    def values(self, pack: Pack) -> torch.Tensor:
+        """Returns a critic's value for each predicted token: the head's output on the token before it."""
+        values: torch.Tensor = (self.backbone(pack, only_last=False).float() * self.head.weight.float()).sum(-1)
+        return values[: sum(pack.predicted_counts[: pack.sequences])] + self.offset
+
 
 class Policy(Network):
     """Computes the log-probabilities of the predicted tokens. Logits are computed for those tokens only."""
@@ -58,18 +76,31 @@ class Policy(Network):
         super().__init__(backbone, lm_head)
         self.chunk_tokens = max(1, MAX_LOGITS // self.head.out_features)
 
-    def forward(self, pack: Pack) -> PolicyOutputs:
+    def forward(self, pack: Pack, distribution: Distribution = AS_PRETRAINED) -> PolicyOutputs:
         states = self.backbone(pack, only_last=False)
         chunks = list(zip(states.split(self.chunk_tokens), pack.predicted.split(self.chunk_tokens), strict=True))
         # Logits are recomputed in the backward pass. Backward needs the last chunk first, so its logits are kept.
-        by_chunk = [checkpoint(self._log_probabilities, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
-        by_chunk.append(self._log_probabilities(*chunks[-1]))
+        by_chunk = [
+            checkpoint(self._log_probabilities, *chunk, distribution, use_reentrant=False) for chunk in chunks[:-1]
+        ]
+        by_chunk.append(self._log_probabilities(*chunks[-1], distribution))
         by_token = torch.cat(by_chunk)
         by_sequence = torch.stack([each.sum() for each in by_token.split(pack.predicted_counts)])
         return PolicyOutputs(by_token[: sum(pack.predicted_counts[: pack.sequences])], by_sequence[: pack.sequences])
 
-    def _log_probabilities(self, states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        return -cross_entropy(self.head(states).float(), tokens, reduction="none")
+    def logits(self, states: torch.Tensor, distribution: Distribution) -> torch.Tensor:
+        logits: torch.Tensor = self.head(states).float()
+        if distribution.temperature not in (0, 1):
+            logits = logits / distribution.temperature
+        if distribution.never is not None and distribution.never < logits.shape[1]:
+            is_never = torch.arange(logits.shape[1], device=logits.device) == distribution.never
+            logits = logits.masked_fill(is_never, -torch.inf)
+        return logits
+
+    def _log_probabilities(
+        self, states: torch.Tensor, tokens: torch.Tensor, distribution: Distribution
+    ) -> torch.Tensor:
+        return -cross_entropy(self.logits(states, distribution), tokens, reduction="none")
 
 
 def fresh_head(width: int, seed: int) -> torch.Tensor:

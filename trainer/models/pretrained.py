@@ -67,6 +67,14 @@ class Pretrained:
             limits.append(getattr(text, original, None) or scaling.get(original, positions))
         return int(min(limits))
 
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """The tokens that end a response: the one that closes a turn, and every EOS that the model's files name."""
+        path = self.folder / "generation_config.json"
+        named = (read_json_object(path) if path.exists() else vars(self.config.get_text_config())).get("eos_token_id")
+        tokens = [self.chat.turn_end, self.chat.tokenizer.eos_id, *(named if isinstance(named, list) else [named])]
+        return frozenset(each for each in tokens if isinstance(each, int) and 0 <= each < self.chat.embedding_rows)
+
     def pixels(self, images: Sequence[Image]) -> list[ImagePixels]:
         return list(map(self.images.pixels, images)) if self.images else []
 

@@ -42,7 +42,8 @@ def text_chat(tokenizer: Any, is_scalar_model: bool, embedding_rows: int, day: d
         render,
         embedding_rows,
         date=date_of(tokenizer.chat_template),
-        render_prompt=partial(render, opens_turn=True) if STACK.has_newer_templates else None,
+        render_prompt=partial(render, opens_turn=True),
+        may_add_to_turns=STACK.has_newer_templates,
     )
 
 
@@ -82,7 +83,8 @@ def vision_chat(
         template_writes_bos=writes_bos,
         ends_with_eos=ends_with_eos,
         date=date_of(processor.chat_template),
-        render_prompt=partial(render, opens_turn=True) if STACK.has_newer_templates else None,
+        render_prompt=partial(render, opens_turn=True),
+        may_add_to_turns=STACK.has_newer_templates,
     )
 
 

@@ -19,6 +19,7 @@ class ConversationTokenizer:
             raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
         self._tokenizer = tokenizer
         self.bos, self.eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
+        self.eos_id: int | None = tokenizer.eos_token_id
         self.size = len(tokenizer)
         self.pad = str(tokenizer.pad_token or "")
         self.first_tokens = (
@@ -46,8 +47,13 @@ class ConversationTokenizer:
         added = self._tokenizer.added_tokens_decoder
         return [token for token in self.encode(rendered) if token in added and added[token].content.strip()]
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+    def decode(self, tokens: list[int], skips_special: bool = False) -> str:
+        options = {"skip_special_tokens": skips_special, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
 
     @cached_property
     def _unescaping(self) -> Any:

@@ -1,4 +1,4 @@
-"""Tokenizes the staged rows, and lists those that cannot be used. It needs no GPU."""
+"""Tokenizes the staged rows, and lists those that cannot be used."""
 
 import re
 from collections.abc import Iterator
@@ -7,51 +7,16 @@ from pathlib import Path
 
 import numpy
 
-from core.data.examples import Example, write_examples
+from core.data.examples import Example
 from core.data.prefixes import packed_length
 from core.data.problems import Cause, Problem, RowProblem
-from core.data.rows import SPLITS, Sample, Turn, Turns, read_samples
+from core.data.rows import Sample, Turn, Turns, read_samples
 from core.protocol.job import Job
-from core.protocol.preparation import Preparation, TokenizedSplit
-from core.protocol.run_folder import BUILT_MODEL, PREPARATION, RunFolder
+from core.protocol.preparation import TokenizedSplit
 from core.recipe.schema import POLICIES
 from trainer.models.chat import Chat
-from trainer.models.pretrained import open_pretrained
-from trainer.models.tiny import build_tiny_llava
-from trainer.prepare.cost import row_cost
-from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 PERCENTILES = (50, 90, 99, 100)
-
-
-def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
-    disable_deepspeed_ops("cpu")
-    run.prepared.mkdir()
-    model = inputs / "model"
-    if job.builds_model:
-        model = run.prepared / BUILT_MODEL
-        build_tiny_llava(model)
-    pretrained = open_pretrained(model, job.recipe.model, job.computation)
-    shares_prefix = pretrained.computation.shares_prefix
-    max_length = min(job.recipe.data.max_length, pretrained.context_length)
-    splits = {}
-    for split in SPLITS:
-        tokenizer = SplitTokenizer(pretrained.chat, job, max_length, shares_prefix)
-        examples = tokenizer.examples(inputs / "data" / f"{split}.jsonl")
-        write_examples(
-            run.prepared / f"{split}.arrow",
-            examples,
-            lambda example: row_cost(pretrained, example.sequences),
-            shares_prefix,
-        )
-        splits[split] = tokenizer.found
-    preparation = Preparation(
-        max_length=max_length,
-        splits=splits,
-        image_token_id=pretrained.chat.image_token_id,
-        template_date=pretrained.chat.date,
-    )
-    preparation.write(run.prepared / PREPARATION)
 
 
 @dataclass
@@ -99,8 +64,9 @@ class SplitTokenizer:
             responses = [self._truncated(sample, response) for response in responses]
             sequences = [self._tokens(sample, response) for response in responses]
         if max(map(len, sequences)) > self.max_length:
-            note = " (the model's context length)" if self.max_length < self.job.recipe.data.max_length else ""
-            self._drop(sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{note}.")
+            self._drop(
+                sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{self._whose_limit}."
+            )
             return None
         if len(sequences) > 1 and all(each == sequences[0] for each in sequences):
             self._drop(
@@ -126,6 +92,10 @@ class SplitTokenizer:
             sequences=sequences,
             targets=targets,
         )
+
+    @property
+    def _whose_limit(self) -> str:
+        return " (the model's context length)" if self.max_length < self.job.recipe.data.max_length else ""
 
     def _drop(self, sample: Sample, cause: Cause, message: str) -> None:
         self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))

@@ -1,4 +1,4 @@
-"""One rank of a scoring job. The staged rows are divided among the ranks, which never communicate."""
+"""One rank of a job that scores or generates. The staged rows are divided among the ranks, which never communicate."""
 
 import gc
 import os
@@ -15,22 +15,26 @@ from core.data.rows import Sample
 from core.protocol.events import Activity, emit
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
 from trainer.batching.prefetch import prefetch
+from trainer.models.loaded_member import LoadedMember, Tokenized
 from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.devices import claim_gpu
-from trainer.scoring.scorer import LoadedMember, Tokenized
 
 SECONDS_BETWEEN_LINES = 10
 
 
 def run_rank(context: RankContext) -> None:
     job, run, inputs, heartbeat = context.job, context.run, context.inputs, context.heartbeat
-    assert job.scoring is not None
     disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
+    if job.generating:
+        from trainer.scoring.generation import generate_rows
+
+        return generate_rows(context, rank, ranks, device)
+    assert job.scoring is not None
     if job.scoring.serving:
         from trainer.scoring.server import serve
 
@@ -39,7 +43,7 @@ def run_rank(context: RankContext) -> None:
     for index, described in enumerate(job.scoring.members):
         gc.collect()
         with heartbeat.disk_io():
-            member = LoadedMember(job, index, inputs, device, context.notes(rank == 0))
+            member = LoadedMember(job, job.scoring, index, inputs / f"model-{index}", device, context.notes(rank == 0))
         chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
         tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()

@@ -18,8 +18,8 @@ from core.data.limits import MAX_ROW_BYTES
 from core.data.rows import Sample, Turn, characters
 from core.protocol.job import Scoring
 from core.protocol.scores import combine
+from trainer.models.loaded_member import LoadedMember, Tokenized
 from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_score, read_body
-from trainer.scoring.scorer import LoadedMember, Tokenized
 from trainer.scoring.workers import Workers
 
 READING_THREADS = 4

@@ -11,10 +11,10 @@ from fastapi.responses import JSONResponse
 
 from core.base.errors import NoResources
 from core.protocol.events import ServerReady, emit
+from trainer.models.loaded_member import LoadedMember
 from trainer.runtime.context import RankContext
 from trainer.scoring.requests import Refused
 from trainer.scoring.routes import Service
-from trainer.scoring.scorer import LoadedMember
 from trainer.scoring.workers import Workers
 
 SECONDS_TO_FINISH = 20
@@ -32,7 +32,9 @@ def serve(context: RankContext) -> None:
             (
                 device,
                 [
-                    LoadedMember(job, index, inputs, device, context.notes(not device.index))
+                    LoadedMember(
+                        job, scoring, index, inputs / f"model-{index}", device, context.notes(not device.index)
+                    )
                     for index in range(len(scoring.members))
                 ],
             )

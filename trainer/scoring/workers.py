@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from core.protocol.scores import Scored
-from trainer.scoring.scorer import LoadedMember, Tokenized
+from trainer.models.loaded_member import LoadedMember, Tokenized
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import RunFailed
+from core.data.rows import as_text
 from core.protocol.evaluation import Evaluation, EvaluationReport
 from core.protocol.events import Evaluated, emit
 from core.protocol.run_folder import RunFolder
-from trainer.algorithms.algorithm import NotFinite
+from trainer.algorithms.algorithm import HeldOutResult, NotFinite
 from trainer.loader.loader import Loader
 from trainer.training.state import TrainingState
 
@@ -34,34 +35,33 @@ class Evaluator:
             ) from error
         if result is None:
             return False
-        evaluation = Evaluation(
-            step=step,
-            epoch=step / self.loader.schedule.steps_per_epoch,
-            pairs=sum(len(labels.comparisons()) for labels in batch.rows.labels),
-            rows=len(batch.rows.indices),
-            **result.metrics,
-        )
+        pairs = sum(len(labels.comparisons()) for labels in batch.rows.labels)
+        place = {"step": step, "epoch": step / self.loader.schedule.steps_per_epoch, "rows": len(batch.rows.indices)}
+        evaluation = Evaluation.model_validate({**place, "pairs": pairs, **result.metrics})
         state.evaluations = [*(each for each in state.evaluations if each.step < step), evaluation]
         if state.algorithm.ranks.is_first:
-            self._write(evaluation, result.scores)
+            self._write(evaluation, result)
         return True
 
     def best_epoch(self) -> Evaluation | None:
-        """Returns the end-of-epoch evaluation with the highest accuracy or, for SFT, the lowest loss."""
+        """Returns the end-of-epoch evaluation with the greatest merit."""
         schedule = self.loader.schedule
         candidates = [
             each
             for each in self.state.evaluations
             if each.step and (schedule.ends_epoch(each.step) or each.step == schedule.steps)
         ]
-        return max(candidates, key=lambda each: -each.loss if each.accuracy is None else each.accuracy, default=None)
+        return max(candidates, key=lambda each: each.merit(schedule.recipe.cost.limit), default=None)
 
-    def _write(self, evaluation: Evaluation, scores: dict[int, tuple[float, ...]]) -> None:
-        lines = []
-        for index, row_scores in scores.items():
-            row = self.loader.examples["eval"].row(index)
-            in_file_order = row.labels.in_file_order(list(row_scores))
-            line = {"format_version": FORMAT_VERSION, "file": row.file, "row": row.number, "scores": in_file_order}
+    def _write(self, evaluation: Evaluation, result: HeldOutResult) -> None:
+        lines, examples = [], self.loader.examples["eval"]
+        for index in result.scores or result.columns:
+            row = examples.row(index)
+            line: dict[str, object] = {"format_version": FORMAT_VERSION, "file": row.file, "row": row.number}
+            if result.scores:
+                line["scores"] = row.labels.in_file_order(list(result.scores[index]))
+            else:
+                line |= {"prompt": as_text(examples[index].prompt), **result.columns[index]}
             lines.append(json.dumps(line) + "\n")
         write_atomically(self.run.evaluation_scores, "".join(lines))
         EvaluationReport(**dict(evaluation), history=self.state.evaluations).write(self.run.evaluation)

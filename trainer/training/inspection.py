@@ -75,7 +75,7 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
         quantized=sum(each.weight.numel() for each in quantizable(layers).values()) if recipe.lora.quantize else 0,
         layers=len(layers),
         width=width,
-        key_width=width,
+        key_width=_key_width(text, width),
         mlp_width=mlp_width if isinstance(mlp_width, int) else 4 * width,
         is_gated=True,
         matrices=tuple(each.numel() for each in trained if each.ndim > 1),
@@ -86,6 +86,13 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
         shares_prefix=computation.shares_prefix,
     )
     return ModelFacts(shape=shape, computation=computation, has_experts=has_experts(layers))
+
+
+def _key_width(text_config: Any, width: int) -> int:
+    heads, key_heads = (getattr(text_config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+    if not (isinstance(heads, int) and isinstance(key_heads, int)):
+        return width
+    return key_heads * int(getattr(text_config, "head_dim", None) or width // heads)
 
 
 def _saved_per_token(network: Network, text_config: Any, recipe: Recipe, computation: Computation) -> int | None:

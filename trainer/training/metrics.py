@@ -16,8 +16,9 @@ def record_step(
     """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models."""
     schedule, examples = loader.schedule, loader.examples["train"]
     rows = schedule.rows_of(step)
-    tokens = sum(examples.packed_lengths[row] for row in rows)
-    updates = state.optimizers[state.algorithm.trained_roles[0]].updates_of_step
+    tokens = sum(examples.packed_lengths[row] for row in rows) + measured.get("generated_tokens", 0)
+    exported, *others = state.algorithm.trained_roles
+    updates, rollout = state.optimizers[exported].updates_of_step, state.algorithm.rollout_digest
     checksums = [update.grad_checksum for each in state.optimizers.values() for update in each.updates_of_step]
     metrics = {
         "format_version": FORMAT_VERSION,
@@ -27,7 +28,12 @@ def record_step(
         "lr": schedule.learning_rate(step),
         "grad_norm": fmean(update.grad_norm for update in updates),
         **measured,
-        "fingerprint": {"batch": batch_digest(map(examples.digest, rows)), "gradients": combined_checksum(checksums)},
+        **{f"{role}_loss": fmean(each.loss for each in state.optimizers[role].updates_of_step) for role in others},
+        "fingerprint": {
+            "batch": batch_digest(map(examples.digest, rows)),
+            **({"rollout": rollout} if rollout else {}),
+            "gradients": combined_checksum(checksums),
+        },
         "rows": len(rows),
         "tokens": tokens,
         "seconds": round(seconds, 4),

@@ -4,11 +4,14 @@ import torch
 
 from core.protocol.checkpoint import folder_of
 from core.protocol.events import Activity, emit
+from core.recipe.schema import REINFORCED
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.loader.loader import Loader
+from trainer.loader.prompt_loader import PromptLoader
 from trainer.models.export import Exporter
 from trainer.models.factory import FromPretrained
 from trainer.models.pretrained import open_pretrained
+from trainer.models.rl_factory import RlFactory
 from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
@@ -47,11 +50,11 @@ def build_loop(context: RankContext, ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
         pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)
-        algorithm = ALGORITHMS[job.kind](
-            recipe, FromPretrained(pretrained, recipe, ranks.device, context.notes(ranks.is_first)), ranks
-        )
-    with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens") as tokens:
-        loader = Loader(context.inputs, pretrained, recipe, ranks)
+        common, is_rl = (pretrained, recipe, ranks.device, context.notes(ranks.is_first)), job.kind in REINFORCED
+        factory = RlFactory(*common, job=job, inputs=context.inputs) if is_rl else FromPretrained(*common)
+        algorithm = ALGORITHMS[job.kind](recipe, factory, ranks)
+    with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens", "sft-tokens") as tokens:
+        loader = (PromptLoader if is_rl else Loader)(context.inputs, pretrained, recipe, ranks)
     ranks.heartbeat.mark()
     state = TrainingState(algorithm, loader.schedule)
     exported = algorithm.models[algorithm.trained_roles[0]]

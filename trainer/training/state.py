@@ -16,7 +16,9 @@ class TrainingState:
     def __init__(self, algorithm: Algorithm, schedule: Schedule) -> None:
         self.algorithm = algorithm
         self.optimizers = {
-            role: ScheduledOptimizer(algorithm.models[role].network, schedule, algorithm.ranks)
+            role: ScheduledOptimizer(
+                algorithm.models[role].network, Schedule(algorithm.recipe_for(role), schedule.rows), algorithm.ranks
+            )
             for role in algorithm.trained_roles
         }
         self.evaluations: list[Evaluation] = []

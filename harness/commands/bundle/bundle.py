@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
 from core.base.errors import BadInput, NoResources
 from core.base.hashing import sha256_of_files
@@ -22,13 +21,18 @@ from harness.host.stacks import DEFAULT_STACK, STACKS
 from harness.launch.session import Session
 from harness.provenance.artifacts import Artifacts
 from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, BundledFile, BundleManifest
-from harness.provenance.input_locations import MOVABLE, Sources, ask_for_missing, locate_inputs, with_local_inputs
+from harness.provenance.input_locations import (
+    Sources,
+    ask_for_missing,
+    is_model_key,
+    locate_inputs,
+    movable_keys,
+    with_local_inputs,
+)
 from harness.provenance.run_state import live_status
 from harness.runtimes.choices import RuntimeChoice
 from harness.runtimes.venv_builder import OUR_PYTHON
 from harness.training.releases import RECORDED, SourceIsMissing, find_sources
-
-KEYS_OF_PARTS = {"model": ("model.source",), "data": ("data.train", "data.eval")}
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,8 @@ def plan_bundle(
             "Bundle it once it has ended. `scorewright runs` shows how it is doing.",
         )
     recipe = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, moved))
-    unneeded = [key for part in without for key in KEYS_OF_PARTS.get(part, ())]
-    ask_for_missing(recipe, receipt, [key for key in MOVABLE if key not in unneeded])
+    needed = [key for key in movable_keys(recipe) if ("model" if is_model_key(key) else "data") not in without]
+    ask_for_missing(recipe, receipt, needed)
     stack = STACKS.get(receipt.recipe.model.stack, DEFAULT_STACK)
     sources, inputs = _sources(artifacts, source, session.reporter), BundledInputs(artifacts, recipe, session)
     planners: dict[str, Callable[[], Items]] = {
@@ -83,7 +87,7 @@ def plan_bundle(
         runtime=None if "packages" in without else runtime,
         python=OUR_PYTHON,
         left_out=sorted(set(without)),
-        sources=cast(Any, inputs.sources),  # pydantic checks the keys
+        sources=inputs.sources,
         inputs=inputs.places,
         moved_images=inputs.moved_images,
         files={},

@@ -1,4 +1,4 @@
-"""Lays out a run's base model, data and images in a bundle, so that the recipe reads the same rows from there."""
+"""Lays out a run's models, data and images in a bundle, so that the recipe reads the same rows from there."""
 
 import posixpath
 from dataclasses import dataclass, field, replace
@@ -8,15 +8,16 @@ from core.base.inside_path import is_inside
 from core.data.reader import SampleReader
 from core.data.rows import Split
 from core.recipe.schema import Recipe
-from core.recipe.sources import is_local, separate_split
+from core.recipe.sources import is_local, separate_split, sources_of
 from harness.commands.bundle.contents import Item, Items
-from harness.data.staging import GatheredData, RecordedData, gather_data, image_name
+from harness.data.staging import GatheredData, RecordedData, gather_data, image_name, receipt_folders
 from harness.host.input_files import InputFile, hash_files
 from harness.inputs.model import open_model
+from harness.inputs.scorers import find_for_role, named_scorers
 from harness.launch.session import Session
 from harness.provenance.artifacts import Artifacts
 from harness.provenance.bundle_manifest import INPUTS
-from harness.provenance.input_locations import is_built_in
+from harness.provenance.input_locations import folder_of_key, is_built_in
 from harness.training.resume.checks import refuse_other_inputs
 
 
@@ -32,36 +33,49 @@ class BundledInputs:
     """These three are the manifest's `sources`, `inputs` and `moved_images`."""
 
     def model(self) -> Items:
-        if is_built_in(self.recipe.model.source):
-            return {}
-        model = open_model(self.recipe.model, self.session.reporter)
-        files = model.verified_files(self.session.reporter)
-        self._refuse_other("base-model", {"base-model": files})
-        root = self.sources["model.source"] = (
-            f"{INPUTS}/model/{_folder_name(self.artifacts.receipt.recipe.model.source)}"
-        )
-        self.places |= {f"base-model/{file.name}": f"{root}/{file.name}" for file in files}
-        if model.parent:  # with its receipt and card, so that `verify` can follow the chain
-            others = set(model.place.names) - {file.name for file in files}
-            files += hash_files({name: model.place.fetch(name) for name in sorted(others)})
-        return {f"{root}/{file.name}": Item.copy(file) for file in files}
+        """Returns the base model, and the scorers of an RL run."""
+        recipe, reporter = self.recipe, self.session.reporter
+        models = {} if is_built_in(recipe.model.source) else {"model.source": open_model(recipe.model, reporter)}
+        for role, names in named_scorers(recipe).items():
+            models |= {
+                f"{role}.model[{index}]": find_for_role(role, name, reporter) for index, name in enumerate(names)
+            }
+        files = {folder_of_key(key): model.verified_files(reporter) for key, model in models.items()}
+        for folder in dict.fromkeys(each.partition("/")[0] for each in files):
+            self._refuse_other(folder, files)
+        items: Items = {}
+        for key, model in models.items():
+            folder, recorded = folder_of_key(key), sources_of(self.artifacts.receipt.recipe)[key] or ""
+            home, own = "model" if key == "model.source" else folder, files[folder]
+            root = self.sources[key] = f"{INPUTS}/{home}/{_folder_name(recorded)}"
+            self.places |= {f"{folder}/{file.name}": f"{root}/{file.name}" for file in own}
+            if model.parent:  # with its receipt and card, so that `verify` can follow the chain
+                others = set(model.place.names) - {file.name for file in own}
+                own += hash_files({name: model.place.fetch(name) for name in sorted(others)})
+            items |= {f"{root}/{file.name}": Item.copy(file) for file in own}
+        return items
 
     def data(self) -> Items:
-        receipt, session = self.artifacts.receipt, self.session
-        if all(is_built_in(source) for source in (self.recipe.data.train, self.recipe.data.eval) if source):
+        receipt, session, settings = self.artifacts.receipt, self.session, self.recipe.data
+        if all(is_built_in(source) for source in (settings.train, settings.eval, settings.sft) if source):
             return {}
         # The receipt tells whether images were read, so the model need not be here.
         counts = (each.get("images") for each in (receipt.record.data or {}).values() if isinstance(each, dict))
-        reader = SampleReader(receipt.kind, self.recipe, bool(receipt.inputs_in("pictures")) or any(counts))
-        recorded = RecordedData.of(receipt, self.artifacts.moved_images)
-        data = gather_data(reader, session.run.work, session.cache, session.reporter, recorded)
-        for folder, by_split in (("data", data.files), ("pictures", data.images)):
+        takes_images, known = bool(receipt.inputs_in("pictures")) or any(counts), (receipt, self.artifacts.moved_images)
+        places, sft = (session.run.work, session.cache, session.reporter), None
+        data = gather_data(SampleReader(receipt.kind, self.recipe, takes_images), *places, RecordedData.of(*known))
+        if settings.sft:
+            reader = SampleReader("sft", self.recipe.for_sft_term(), takes_images)
+            sft = gather_data(reader, *places, RecordedData.of_sft(*known))
+        for folder, by_split in receipt_folders(data, sft).items():
             self._refuse_other(folder, {f"{folder}/{split}": files for split, files in by_split.items()})
-        splits = (split for split in data.files if not is_built_in(getattr(self.recipe.data, split)))
-        return {name: item for split in splits for name, item in self._split(split, data).items()}
+        parts: list[tuple[str, GatheredData, Split]] = [(split, data, split) for split in data.files]
+        parts += [("sft", sft, "train")] if sft else []
+        held = (part for part in parts if not is_built_in(getattr(settings, part[0])))
+        return {name: item for part in held for name, item in self._split(*part).items()}
 
-    def _split(self, split: Split, data: GatheredData) -> Items:
-        files, home = data.files[split], f"{INPUTS}/{split}"
+    def _split(self, split: str, data: GatheredData, read_as: Split) -> Items:
+        files, home = data.files[read_as], f"{INPUTS}/{split}"
         place, split_name = separate_split(getattr(self.recipe.data, split))
         if not is_local(place) or Path(place).is_dir():
             root = f"{home}/{_folder_name(place)}"
@@ -74,13 +88,13 @@ class BundledInputs:
         self.places |= {f"data/{split}/{file.name}": f"{root}/{file.name}" for file in files}
 
         displaced = set()
-        for image in data.images[split]:
+        for image in data.images[read_as]:
             name = posixpath.normpath(f"{root}/{image.name}")
             if name in items and items[name].sha256 != image.sha256:  # a path with .. can land on another file
                 name = f"{home}/{image.sha256}"
                 displaced.add(image.name)
             items[name], self.places[f"pictures/{split}/{image.name}"] = Item.copy(image), name
-        for named in (each for each in data.staged.images if each.split == split and each.sha256):
+        for named in (each for each in data.staged.images if each.split == read_as and each.sha256):
             if not is_inside(named.written) or "\\" in named.written or image_name(named) in displaced:
                 moved = self.moved_images.setdefault(f"{split}/{named.data_file}", {})
                 moved[named.written] = self.places[f"pictures/{split}/{image_name(named)}"]

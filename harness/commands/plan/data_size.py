@@ -15,6 +15,7 @@ from core.data.prefixes import shared_prefix_length
 from core.data.reader import SampleReader
 from core.data.rows import Sample, read_samples
 from core.protocol.rehearsal import RowSize
+from core.recipe.schema import REINFORCED
 from core.recipe.sources import is_local, separate_split
 from harness.console.reporter import Reporter
 from harness.data.staging import gather_data
@@ -27,6 +28,9 @@ from harness.launch.request import Request
 
 BYTES_PER_TOKEN = 4
 TEMPLATE_TOKENS = 10
+NO_RESPONSE = (1,)
+"""The suffixes of a row that is only a prompt."""
+LONGEST_PROMPT_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,17 @@ def size_from_pin(request: Request, shape: Shape) -> DataSize | None:
     facts = manifest.facts
     rows -= 0 if settings.eval else math.ceil(rows * settings.eval_fraction)
     responses = (facts["mean_response_tokens"],) * (1 if request.kind == "sft" else 2)
+    responses = NO_RESPONSE if request.kind in REINFORCED else responses
     # A pin does not know its images' sizes. Rows whose image takes over half their length are assumed to be rare.
     image_tokens = min(shape.image_tokens, settings.max_length // 2) if shape.pixels_per_token else shape.image_tokens
     prefix = image_tokens + facts["mean_prompt_tokens"]
     mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
     # The pin's longest sequence was measured with LLaVA's 576 tokens for an image.
     sequence = min(settings.max_length, facts["longest_sequence"] + max(0, image_tokens - 576))
+    if (
+        request.kind in REINFORCED
+    ):  # the pin does not know the longest prompt, and the longest sequence is mostly response
+        sequence = min(settings.max_length, image_tokens + LONGEST_PROMPT_FACTOR * facts["mean_prompt_tokens"])
     longest = sequence + sum(responses[1:]) if shape.shares_prefix else sequence * len(responses)
     mean = _as_computed(mean, shape)
     workload = Workload(longest, mean.tokens, _repeated_share([mean]))
@@ -105,7 +114,7 @@ def _repeated_share(rows: list[RowSize]) -> float:
 
 
 def _guess_size(sample: Sample, shape: Shape) -> RowSize:
-    texts = ["".join(turn.text for turn in turns) for turns in (sample.prompt, *sample.responses)]
+    texts = ["".join(turn.text for turn in turns) for turns in (sample.prompt, *(sample.responses or [()]))]
     shared = os.path.commonprefix(texts[1:])  # noqa: RUF071 - they are texts, not paths
     common, prompt, *responses = (round(len(text.encode()) / BYTES_PER_TOKEN) for text in (shared, *texts))
     images = sum(

@@ -9,18 +9,20 @@ from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
 from core.data.schedule import Schedule
 from core.protocol.torchrun import torchrun_options
+from core.recipe.schema import REINFORCED
 from core.recipe.sources import logical_name
 from harness.commands.plan.data_size import size_from_bytes, size_from_pin
 from harness.commands.plan.rehearsal import Rehearser
+from harness.commands.plan.rl import describe_rl, planned_models
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size, plural
 from harness.estimates.fit import capacity_for, resolve_recompute_layers, shortfalls
-from harness.estimates.model_facts import needs_inspection, note_facts
-from harness.estimates.needs import estimate
+from harness.estimates.model_facts import facts_by_formula, needs_inspection, note_facts
+from harness.estimates.needs import Companions, estimate
 from harness.gpus.availability import survey
 from harness.gpus.selection import choose
 from harness.host.stacks import Stack
-from harness.inputs.model import choose_stack, config_of
+from harness.inputs.model import config_of, shared_stack
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
 from harness.launch.session import open_session
@@ -36,19 +38,26 @@ def make_plan(
 ) -> dict[str, Any]:
     config = config_of(request.recipe.model, reporter)
     refuse_wrong_base(request, config)
-    stack = choose_stack(request.recipe.model, config, reporter)
+    rl = planned_models(request, config, reporter) if request.kind in REINFORCED else None
+    stack = shared_stack(request.recipe.model, rl.configs if rl else {request.recipe.model.source: config}, reporter)
     if not (rehearses or needs_inspection(stack)):  # then no runtime is needed
-        return _plan(request, stack, shape_of(config, request.kind, request.recipe.lora), None, root, gpu_gib, reporter)
+        shape, companions = (
+            shape_of(config, request.kind, request.recipe.lora),
+            rl.companions(facts_by_formula) if rl else None,
+        )
+        return _plan(request, stack, shape, companions, None, root, gpu_gib, reporter)
     with open_session() as session:
-        rehearser = Rehearser(request, config, stack, session)
+        rehearser = Rehearser(request, config, stack, session, rl)
         note_facts(rehearser.facts, "The model", reporter, is_training=True)
-        return _plan(request, stack, rehearser.facts.shape, rehearser if rehearses else None, root, gpu_gib, reporter)
+        shape, companions = rehearser.facts.shape, rl.companions(rehearser.inspect) if rl else None
+        return _plan(request, stack, shape, companions, rehearser if rehearses else None, root, gpu_gib, reporter)
 
 
 def _plan(
     request: Request,
     stack: Stack,
     shape: Shape,
+    companions: Companions | None,
     rehearser: Rehearser | None,
     root: Path,
     gpu_gib: float | None,
@@ -60,7 +69,8 @@ def _plan(
     )
     schedule = Schedule(recipe, data.rows)
     epochs, steps_left = divmod(schedule.steps, schedule.steps_per_epoch)
-    workload = data.workload
+    workload = replace(data.workload, rl=companions)
+    new_tokens = (recipe.generation.responses or 1) * recipe.generation.max_new_tokens if companions else 0
     room = capacity_for(request, root)
     is_assumed = bool(recipe.compute.gpus) and (gpu_gib is not None or room.gpu_bytes is None)
     if is_assumed:
@@ -89,11 +99,12 @@ def _plan(
         "steps": schedule.steps,
         "rows": data.rows,
         "batch_rows": recipe.train.batch_rows,
-        "tokens": round(workload.mean_row * (epochs * data.rows + steps_left * recipe.train.batch_rows)),
+        "tokens": round((workload.mean_row + new_tokens) * (epochs * data.rows + steps_left * recipe.train.batch_rows)),
         "trainable_parameters": shape.trainable,
         "frozen_parameters": shape.frozen,
         **asdict(needs),
         **rehearsed,
+        **({"rl": describe_rl(shape, settled, nodes, workload, companions)} if companions else {}),
         "recompute_layers": settled.compute.recomputed,
         "gpu_bytes_by_count": {
             count: estimate(shape, each, nodes, workload).gpu_bytes for count, each in by_count.items()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from core.architectures.scorer_layouts import backbone_config
 from core.architectures.shape import Shape
 from core.base.errors import ScorewrightError
 from core.data.balancing import micro_batches
@@ -12,13 +13,15 @@ from core.data.reader import SampleReader
 from core.data.schedule import Schedule
 from core.protocol.inspection import ModelFacts
 from core.protocol.job import Job
-from core.protocol.rehearsal import Passes, Rehearsal, Usage
-from core.recipe.schema import TINY_MODEL, Recipe
+from core.protocol.rehearsal import Companion, Passes, Rehearsal, RlRehearsal, RowSize, Usage
+from core.recipe.schema import TINY_MODEL, Kind, Recipe
 from harness.commands.plan.data_size import DataSize, size_from_bytes, size_from_tokens
+from harness.commands.plan.rl import longest_prompts, rollout_passes
 from harness.data.row_report import report_rows
 from harness.data.staging import gather_data
 from harness.data.tokenization import prepare_without_weights
 from harness.data.usable_rows import refuse_unusable_data
+from harness.estimates.companions import RlModels
 from harness.estimates.model_facts import model_facts
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, largest_micro_batch
 from harness.estimates.partitions import partition
@@ -38,6 +41,7 @@ class Rehearser:
     config: dict[str, Any]
     stack: Stack
     session: Session
+    rl: RlModels | None = None
 
     @cached_property
     def launcher(self) -> Launcher:
@@ -47,8 +51,10 @@ class Rehearser:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        request, cache = self.request, self.session.cache
-        return model_facts(request.kind, request.recipe, self.config, self.stack, lambda: self.launcher, cache)
+        return self.inspect(self.request.kind, self.request.recipe, self.config)
+
+    def inspect(self, kind: Kind, recipe: Recipe, config: dict[str, Any]) -> ModelFacts:
+        return model_facts(kind, recipe, config, self.stack, lambda: self.launcher, self.session.cache)
 
     def size_of_rows(self) -> DataSize:
         """Measures the rows in tokens, as `train` would. Falls back to their bytes if the tokenizer is unavailable."""
@@ -80,11 +86,21 @@ class Rehearser:
         """Runs the rehearsal, and returns its entries for the plan. `recipe` must already fix recompute_layers."""
         shape, config = self.facts.shape, self.config
         ranks = self.request.cluster.nodes * recipe.compute.ranks_per_node
-        by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
+        rl = self._rl_rehearsal(self.rl, longest_prompts(recipe, ranks, data)) if self.rl else None
+        if rl:
+            own = rollout_passes(recipe, shape, rl.prompts)
+            by_rank, count = [own[:2]] * ranks, len(own)
+        else:
+            by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
         rows_in_memory = 2 * math.ceil(recipe.train.batch_rows / ranks)
         rehearsal = Rehearsal(
-            config=config, tokens_per_tile=shape.image_tokens, ranks=ranks, rows_in_memory=rows_in_memory, passes=passes
+            config=config,
+            tokens_per_tile=shape.image_tokens,
+            ranks=ranks,
+            rows_in_memory=rows_in_memory,
+            passes=passes,
+            rl=rl,
         )
         self.launcher.run(
             "rehearse",
@@ -107,8 +123,23 @@ class Rehearser:
                 "offloaded_bytes": max(usage.host_bytes for usage in usages) if recipe.compute.offload else 0,
                 "sent_in_pass": worst.sent_in_pass,
                 "sent_in_step": worst.sent_in_step,
+                **({"by_phase": {name: size + allowance for name, size in worst.by_phase.items()}} if rl else {}),
             },
         }
+
+    def _rl_rehearsal(self, rl: RlModels, prompts: list[RowSize]) -> RlRehearsal:
+        configs = [backbone_config(config) for members in rl.scorers.values() for _, config in members]
+        facts = [each for members in rl.scorer_facts(self.inspect).values() for each in members]
+        critics = zip(rl.critic_bases(), rl.critic_facts(self.inspect), strict=True)
+        return RlRehearsal(
+            prompts=prompts,
+            scorers=[_companion(config, own) for config, own in zip(configs, facts, strict=True)],
+            critics=[_companion(config, own) for (_, config), own in critics],
+        )
+
+
+def _companion(config: dict[str, Any], facts: ModelFacts) -> Companion:
+    return Companion(config=config, computation=facts.computation)
 
 
 def _passes_of_rows(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:

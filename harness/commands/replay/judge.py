@@ -9,13 +9,14 @@ from typing import Any
 from core.base.errors import listing
 from core.data.rows import SPLITS
 from harness.commands.replay.claims import EDITED, Rows
+from harness.commands.replay.signals import SIGNALS, SignalGaps, allowance
 from harness.commands.replay.verdict import Difference
 from harness.provenance.diff import PARTS, Row, differing_part
 from harness.receipts.changes import ABSENT, Change, changes_between
 from harness.receipts.conditions import Execution
 from harness.receipts.record import Attempt, RunRecord
 
-FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss")
+FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss", *SIGNALS)
 TIMES = ("seconds", "rows_per_second", "tokens_per_second")
 """The only keys of metrics.jsonl that are not compared."""
 
@@ -35,6 +36,10 @@ class Judge:
     has_fingerprints: bool = True
     difference: Difference | None = None
     final_figures: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.signals = SignalGaps(self.tolerance)
+        self._is_rl = False
 
     def note_conditions(self, original: Attempt, replayed: Attempt) -> None:
         before = original.execution
@@ -61,6 +66,8 @@ class Judge:
             return self.differs(step, "record", f"{name} has no step {step:,}.", "The record is incomplete.")
         self.losses.setdefault(step, (recorded["loss"], replayed["loss"]))
         self.has_fingerprints &= "fingerprint" in recorded
+        self._is_rl = "rollout" in replayed.get("fingerprint", {})
+        self.signals.add(name, recorded, replayed)
         part = differing_part(recorded, replayed)
         if part in ("batch", "lr") or (part and self.expects_same_bits):
             cause = self._cause(part, recorded, replayed, places)
@@ -77,7 +84,14 @@ class Judge:
             problem = f"the replay's schedule ended before step {last_step:,}."
             cause = "The run was trained on more rows than the replay has."
             self.differs(max(self.steps, default=0) + 1, "record", problem, cause)
-        if self.relative_loss_difference > self.tolerance:
+        if excess := self.signals.first_excess():
+            self.differs(
+                *excess,
+                "Once the responses differ, the runs drift apart, so try fewer --steps. "
+                "If early steps also differ, it is not rounding.",
+            )
+        # An RL loss is a difference of terms, near 0, so its relative error says nothing.
+        if not self._is_rl and self.relative_loss_difference > self.tolerance:
             step = next(
                 step for step, pair in self.losses.items() if abs(pair[0] - pair[1]) > self.tolerance * abs(pair[0])
             )
@@ -94,7 +108,7 @@ class Judge:
         cause = "The held-out rows or the recorded metric were changed."
         if metrics is not None and not self.expects_same_bits:
             self.final_figures = {key: (before[key], metrics.get(key)) for key in FINAL_FIGURES if key in before}
-            for key in (key for key, pair in self.final_figures.items() if not self._is_near(*pair)):
+            for key in (key for key, pair in self.final_figures.items() if not self._is_near(key, pair[0], metrics)):
                 problem = f"the final {key} is {metrics.get(key)}, but the receipt has {before[key]}."
                 self.differs(step, "evaluation", problem, self.likely(cause))
         elif metrics is not None:
@@ -126,10 +140,12 @@ class Judge:
         exact = "" if self.has_same_source else "\nTo replay with the release that made the run, use --source."
         return f"The environment differs from the recorded one:\n{changes}{exact}" if changes else cause
 
-    def _is_near(self, claimed: object, found: float | None) -> bool:
-        if found is None or not isinstance(claimed, int | float):
+    def _is_near(self, key: str, claimed: object, found: Row) -> bool:
+        if found.get(key) is None or not isinstance(claimed, int | float):
             return False
-        return abs(claimed - found) <= self.tolerance * max(0.5, abs(claimed))
+        if key in SIGNALS:
+            return bool(abs(claimed - found[key]) <= allowance(found, key, found["rows"], self.tolerance))
+        return bool(abs(claimed - found[key]) <= self.tolerance * max(0.5, abs(claimed)))
 
     def _cause(self, part: str, recorded: Row, replayed: Row, places: Sequence[str]) -> str:
         if part == "batch":
@@ -139,6 +155,10 @@ class Judge:
         if part == "lr":
             rates = f"The learning rate was {recorded['lr']:g} in the run, and {replayed['lr']:g} in the replay"
             return f"{rates}: the run had different optimizer.* keys, or a different number of rows."
+        if part == "rollout":
+            return self.likely("The policy's weights, the seed or the generation.* keys were different.")
+        if part in SIGNALS:
+            return self.likely(f"The responses are the same, so the {part}.* keys or the record were changed.")
         if part == "gradients":
             return self.likely("The loss is the same, so look for compute.deterministic=false or a faulty device.")
         losses = f"The loss was {recorded['loss']!r} in the run, and {replayed['loss']!r} in the replay."

@@ -23,7 +23,7 @@ from harness.commands.replay.start import Start
 from harness.console.reporter import Reporter
 from harness.host.source_archive import Source
 from harness.launch.options import DeviceOptions, LaunchOptions
-from harness.provenance.input_locations import MOVABLE
+from harness.provenance.input_locations import movable_keys
 from harness.receipts.metrics import read_metrics
 from harness.receipts.run_files import recipe_text
 from harness.receipts.statement import OUR_FIELD, Receipt
@@ -88,7 +88,7 @@ class RecordedTrainer:
         implied = Recipe.model_validate(LEGACY_DEFAULTS).by_key()
         keys = {key for key, value in recipe.by_key().items() if value != implied[key]}
         path = run.root.with_suffix(".yaml")
-        path.write_text(recipe_text(recipe, {*keys, *MOVABLE}), encoding="utf-8")
+        path.write_text(recipe_text(recipe, {*keys, "model.source", "data.train", "data.eval"}), encoding="utf-8")
         return ["train", self.receipt.kind, "--recipe", str(path), "--out", str(run.root)]
 
     def _follow(
@@ -105,7 +105,7 @@ class RecordedTrainer:
             rows = [row for row in map(json.loads, metrics.new_lines()) if row["step"] > segment.start_step]
             if not has_conditions and (rows or process.returncode == 0):
                 has_conditions, replayed = True, Receipt.read(run.receipt)
-                for folder in ("data", "pictures", "base-model"):
+                for folder in ("data", "pictures", "base-model", "scorers"):
                     refuse_other_inputs(self.receipt, replayed, folder)
                 judge.note_conditions(segment.attempt, replayed.record.attempts[-1])
             for row in (each for each in rows if each["step"] <= segment.last_step):
@@ -150,7 +150,7 @@ def _resume_words(start: Start, recipe: Recipe, run: RunFolder) -> list[str]:
         key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]
     }
     overrides = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed.items()]
-    inputs = [f"{key}={source}" for key, source in sources_of(recipe).items() if key in MOVABLE and source]
+    inputs = [f"{key}={source}" for key, source in sources_of(recipe).items() if key in movable_keys(recipe) and source]
     return ["resume", str(run.root), *overrides, *inputs, "--allow-changed-environment"]
 
 

@@ -64,7 +64,7 @@ class Replayer:
         for setting in (each for each in self.settings if not each.startswith("compute.")):
             raise BadInput(
                 f"{setting} would change the experiment.",
-                "`replay` accepts compute.* keys, and new paths for model.source, data.train and data.eval. "
+                "`replay` accepts compute.* keys, and new paths for the inputs, such as model.source and data.train. "
                 "To train with other settings, give the receipt to `scorewright train --recipe`.",
             )
         self.moved = locate_inputs(artifacts, moved)
@@ -203,6 +203,7 @@ class Replayer:
             first_difference=judge.difference,
             largest_loss_difference=max(judge.loss_gaps, default=0.0),
             relative_loss_difference=judge.relative_loss_difference,
+            signal_gaps=judge.signals.gaps(),
             outputs_compared=weights if has_weights else [],
             final_figures=judge.final_figures,
             has_fingerprints=judge.has_fingerprints,

@@ -56,6 +56,8 @@ class Verdict(BaseModel):
     first_difference: Difference | None
     largest_loss_difference: float
     relative_loss_difference: float
+    signal_gaps: dict[str, tuple[float, float]]
+    """For RL, by reward and cost: the mean gap between the steps' means, and the gap that `close` allows."""
     outputs_compared: list[str]
     """The final model's weight files, if they were compared. `coverage` lists every file."""
     final_figures: dict[str, tuple[float, float | None]]

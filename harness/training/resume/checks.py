@@ -11,7 +11,8 @@ from harness.receipts.statement import Receipt
 from harness.training.journal import Journal
 
 RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
-POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train= or data.eval=."
+POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train=, data.eval= or reward.model=."
+MODEL_FOLDERS = {"base-model": "the base model", "scorers": "a scorer"}
 
 
 def check_inputs(journal: Journal, folder: str) -> None:
@@ -33,10 +34,10 @@ def refuse_other_inputs(expected: Receipt, found: Receipt, folder: str, hint: st
         {f"{folder}/{name}": digest for name, digest in side.inputs_in(folder).items()} for side in (expected, found)
     ]
     # A data file may be renamed, but its place in the order matters. A model's files are known by their names.
-    compared = hashes if folder == "base-model" else [list(side.values()) for side in hashes]
+    compared = hashes if folder in MODEL_FOLDERS else [list(side.values()) for side in hashes]
     if compared[0] != compared[1]:
-        what = "base model" if folder == "base-model" else "data"
-        raise BadInput(f"the {what} has changed since the run began.\n{list_changes(changes_between(*hashes))}", hint)
+        what = MODEL_FOLDERS.get(folder, "the data")
+        raise BadInput(f"{what} has changed since the run began.\n{list_changes(changes_between(*hashes))}", hint)
 
 
 def _check_inherited(origin: Origin, receipt: Receipt, folder: str) -> None:
@@ -52,9 +53,10 @@ def _check_inherited(origin: Origin, receipt: Receipt, folder: str) -> None:
     if folder == "pictures":  # other recipe keys can change which images are read
         changes = [change for change in changes if ABSENT not in (change.before, change.now)]
     if changes:
+        key = key_of_input(changes[0].key)[0].partition("[")[0]
         raise BadInput(
             f"an input has the name that the receipt gives, but other contents.\n{list_changes(changes)}",
-            f"Give the original's path with {key_of_input(changes[0].key)[0]}=, or name this one there to use it.",
+            f"Give the original's path with {key}=, or name this one there to use it.",
         )
 
 

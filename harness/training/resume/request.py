@@ -33,8 +33,8 @@ def resume_request(
     if changes := changes_between(_experiment(stored), _experiment(recipe)):
         raise BadInput(
             f"that would change the experiment.\n{list_changes(changes)}",
-            "`resume` accepts compute.* and checkpoint.* keys, and new paths for model.source, data.train and "
-            "data.eval. To train further, start a new run with this one as model.source.",
+            "`resume` accepts compute.* and checkpoint.* keys, and new paths for the inputs, such as "
+            "model.source and data.train. To train further, start a new run with this one as model.source.",
         )
     if not run.local.exists():
         reporter.note(

@@ -16,7 +16,7 @@ from harness.data.row_report import describe_data
 from harness.data.usable_rows import refuse_unusable_data
 from tests.support.command import write_lines
 from tests.support.data import PLAIN, stage
-from trainer.prepare.tokenization import prepare
+from trainer.prepare.stage import prepare
 
 LONG = PLAIN | {"chosen": "red " * 100, "image": "a.png"}
 TIE = {"question": "Q", "response_1": "a", "response_2": "b", "overall_response": 0}

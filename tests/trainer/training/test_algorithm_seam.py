@@ -18,7 +18,7 @@ from tests.support.data import graded_rows, stage
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.models.factory import FromPretrained
-from trainer.prepare.tokenization import prepare
+from trainer.prepare.stage import prepare
 from trainer.runtime.context import RankContext
 from trainer.training.rank import build_loop
 

@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from trainer.batching.packing import RowLengths
 from trainer.models.attention import causal_attention, sequence_pieces
+from trainer.models.kv_cache import KvCache
 from trainer.models.masked_attention import AttentionRule, masked_attention
 
 NAME = "scorewright_packed"
@@ -20,6 +21,7 @@ class PackedRows:
 
     rows: Sequence[RowLengths]
     attends_within_images: bool
+    cache: KvCache | None = None
 
 
 def _attend(
@@ -41,6 +43,10 @@ def _attend(
     Any other argument is ignored. If that matters to a model, it fails the proof.
     """
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    if packed_rows.cache and packed_rows.cache.is_decoding:
+        return packed_rows.cache.attend(query, key, value, scaling, sliding_window, softcap)[None], None
+    if packed_rows.cache:
+        packed_rows.cache.store_prompts(key, value)
     outputs = []
     for row, queries, keys, values in sequence_pieces(query, key, value, packed_rows.rows):
         # Images are in the prefix, whose queries are in a row's first piece.

@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from core.base.errors import BadInput
 from core.protocol.inspection import Computation
 from trainer.batching.packing import Pack
-from trainer.batching.sequences import WholeSequences
+from trainer.batching.sequences import Group, WholeSequences
 from trainer.models.backbone import Backbone
 from trainer.models.forward import attention
 from trainer.models.forward.family import vision_family
 from trainer.models.forward.layers import anchor, use_memory_efficient, wrap_layers
+from trainer.models.kv_cache import KvCache
 from trainer.models.submodules import base_model_of, layers_of
+
+CACHE_NAMES = ("past_key_values", "cache_params")
 
 
 class ForwardBackbone(Backbone):
@@ -55,21 +59,32 @@ class ForwardBackbone(Backbone):
     def states(self, pack: Pack, only_last: bool) -> torch.Tensor:
         raise NotImplementedError
 
+    def positions(self, pack: Pack) -> torch.Tensor:
+        return self.vision.positions(self.model, pack) if self.vision else pack.positions[None]
+
+    def last_positions(self, pack: Pack) -> torch.Tensor:
+        return self.positions(pack).flatten(0, -2)[0, pack.last_tokens]  # a text token's are all the same
+
 
 class SharedBackbone(ForwardBackbone):
+    takes_kv_cache = True
+
     def __init__(self, module: Any, memory_efficient: bool) -> None:
         super().__init__(module, memory_efficient)
         self.language_model.set_attn_implementation(attention.NAME)
         if self.language_model.config._attn_implementation != attention.NAME:
             raise NotImplementedError("its attention cannot be replaced")
 
-    def states(self, pack: Pack, only_last: bool) -> torch.Tensor:
+    def with_kv_cache(self, pack: Pack, cache: KvCache) -> torch.Tensor:
+        return self.states(pack, True, cache)
+
+    def states(self, pack: Pack, only_last: bool, cache: KvCache | None = None) -> torch.Tensor:
         vision, images = self.vision, [image for row in pack.images for image in row]
         states: torch.Tensor = self.model(
             input_ids=pack.token_ids[None],
-            position_ids=vision.positions(self.model, pack) if vision else pack.positions[None],
+            position_ids=self.positions(pack),
             use_cache=False,
-            packed_rows=attention.PackedRows(pack.rows, bool(vision and vision.attends_within_images)),
+            packed_rows=attention.PackedRows(pack.rows, bool(vision and vision.attends_within_images), cache),
             **(vision.arguments(images) if vision and images else {}),
         ).last_hidden_state
         return states.squeeze(0).index_select(0, pack.last_tokens if only_last else pack.predictors)
@@ -81,15 +96,32 @@ class UnsharedBackbone(ForwardBackbone):
     def states(self, pack: Pack, only_last: bool) -> torch.Tensor:
         sequences, states = WholeSequences(pack), {}
         for group in sequences.groups():
-            arguments: dict[str, torch.Tensor | None] = {"attention_mask": group.attention_mask}
-            if self.vision and group.images:
-                arguments |= self.vision.arguments(group.images)
-                if self.vision.token_types_option:
-                    arguments[self.vision.token_types_option] = group.is_image
-            output = self.model(input_ids=group.token_ids, use_cache=False, **arguments).last_hidden_state
+            output = self.model(use_cache=False, **self._arguments(group)).last_hidden_state
             for index, own in zip(group.indices, output, strict=True):
                 states[index] = own.index_select(0, sequences.wanted_positions(index, only_last))
         return torch.cat([states[index] for index in sorted(states)])
+
+    def with_own_cache(self, pack: Pack, cache: dict[str, Any]) -> torch.Tensor:
+        if cache:
+            arguments: dict[str, Any] = {"input_ids": pack.token_ids[:, None], **cache}
+            if self.vision:  # or it would continue from the positions of the last image that it saw
+                arguments["position_ids"] = self.positions(pack).mT
+        else:
+            arguments = self._arguments(next(WholeSequences(pack).groups()))
+        output = self.model(use_cache=True, **arguments)
+        cache.update({name: output[name] for name in CACHE_NAMES if hasattr(output.get(name), "reorder_cache")})
+        if not cache:
+            raise BadInput(f"{self.model.config.model_type} keeps no cache that Scorewright can generate with.")
+        states: torch.Tensor = output.last_hidden_state[:, -1]
+        return states
+
+    def _arguments(self, group: Group) -> dict[str, Any]:
+        arguments = {"input_ids": group.token_ids, "attention_mask": group.attention_mask}
+        if self.vision and group.images:
+            arguments |= self.vision.arguments(group.images)
+            if self.vision.token_types_option:
+                arguments[self.vision.token_types_option] = group.is_image
+        return arguments
 
 
 def backbone_of(module: Any, computation: Computation) -> ForwardBackbone:

@@ -38,12 +38,14 @@ class MemoryTracker(TorchDispatchMode):
         """The category for new flat buffers, if it differs from `use`."""
         self.at_peak: dict[Use, int] = {}
         self.host_peak = 0
+        self.recent_peak = 0
+        """The peak on the device since this was last set to 0."""
         self._has_gpu = has_gpu
         self._allocations: dict[int, Allocation] = {}
         self._live: Counter[Use | None] = Counter()
         self._peak = 0
 
-    def assign(self, tensors: Iterable[torch.Tensor], use: Use) -> None:
+    def assign(self, tensors: Iterable[torch.Tensor], use: Use | None) -> None:
         for tensor in tensors:
             allocation = self._enter(tensor, use)
             self._live[allocation.use] -= allocation.size
@@ -89,7 +91,9 @@ class MemoryTracker(TorchDispatchMode):
             weakref.finalize(storage, self._free, id(storage))
             self._live[use] += allocation.size
             self.host_peak = max(self.host_peak, self._live[None])
-            if (on_device := self._live.total() - self._live[None]) > self._peak:
+            on_device = self._live.total() - self._live[None]
+            self.recent_peak = max(self.recent_peak, on_device)
+            if on_device > self._peak:
                 self._peak, self.at_peak = on_device, {use: size for use, size in self._live.items() if use}
         return allocation
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from PIL.Image import Image
 
-from core.data.balancing import fill_in_order
+from core.data.balancing import fill_in_order, split_responses
 from core.data.images import ImageProblem
 from core.data.prefixes import packed_length, shared_prefix_length
 from core.data.problems import RowProblem
 from core.data.rows import Sample, StoredImage, exchange
 from core.protocol.export import METADATA_FILE, ExportMetadata
-from core.protocol.job import Job
+from core.protocol.job import Job, Scoring
 from core.protocol.scores import Scored
 from trainer.batching.packing import ImagePixels, pack_rows
 from trainer.models.factory import frozen_scorer
@@ -33,18 +33,18 @@ class Tokenized:
 
 
 class LoadedMember:
-    def __init__(self, job: Job, index: int, inputs: Path, device: torch.device, note: Callable[[str], None]) -> None:
-        assert job.scoring is not None
-        scoring, precision = job.scoring, job.recipe.train.precision
-        folder, member = inputs / f"model-{index}", scoring.members[index]
-        name, settings = member.name, job.recipe.model.model_copy(update={"source": member.name})
-        with job.guard(inputs, folder.name):
+    def __init__(
+        self, job: Job, scoring: Scoring, index: int, folder: Path, device: torch.device, note: Callable[[str], None]
+    ) -> None:
+        member, precision = scoring.members[index], job.recipe.train.precision
+        name, settings = member.name, job.settings_of(member)
+        with job.guard(folder.parent, folder.name):
             self.pretrained = as_exported = open_pretrained(folder, settings, member.computation)
             if settings.template_date:  # the probes have the export's own
                 as_exported = open_pretrained(
                     folder, settings.model_copy(update={"template_date": None}), member.computation
                 )
-            self._network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
+            self.network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
             has_probes = scoring.checks_probes and (folder / METADATA_FILE).exists()
             metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
         self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
@@ -57,7 +57,7 @@ class LoadedMember:
         if metadata and settings.max_image_tokens:  # the cap may change the probe's image
             metadata.probes = [probe for probe in metadata.probes if not probe.has_image]
         if metadata:
-            check_probes(as_exported, self._network, metadata, name, None if scoring.bits else precision)
+            check_probes(as_exported, self.network, metadata, name, None if scoring.bits else precision)
 
     def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:
         count = len(sample.responses)
@@ -91,7 +91,7 @@ class LoadedMember:
             batch_sequences = [sequences[piece] for piece in batch]
             pack = pack_rows(batch_sequences, self.pretrained.chat.image_token_id, images)
             places = [(pieces[piece][0], position) for piece in batch for position in pieces[piece][1]]
-            scores = self._network(pack.to(self._device)).scores.tolist()
+            scores = self.network(pack.to(self._device)).scores.tolist()
             for (index, position), score in zip(places, scores, strict=True):
                 if math.isfinite(score):
                     results[index].scores[position] = score
@@ -105,5 +105,5 @@ class LoadedMember:
         if sequences:
             positions, prefix = list(sequences), shared_prefix_length(list(sequences.values())) * self._shares_prefix
             suffixes = [len(each) - prefix for each in sequences.values()]
-            for part in fill_in_order(suffixes, max(self._max_tokens - prefix, prefix)):
+            for part in split_responses(prefix, suffixes, self._max_tokens):
                 yield [positions[index] for index in part]

@@ -1,0 +1,134 @@
+"""The `generate` command, and what `eval` does with policies."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from core.base.errors import BadInput
+from harness.cli import options as shared
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import echo, echo_json, echo_table
+from harness.launch.options import DeviceOptions
+from harness.scoring.options import ModelOptions, ScoringOptions
+
+if TYPE_CHECKING:
+    from harness.launch.session import Session
+
+GENERATION_KEYS = ("generation.", "compute.cache_tokens", "model.image_splitting")
+SCORER_KEYS = ("reward.", "cost.model", "cost.ensemble", "gold.model")
+
+
+def generate(
+    policy: Annotated[
+        list[str],
+        Argument(
+            metavar="POLICY",
+            help="A run folder, a model or adapter folder or a hub id, and any keys, such as generation.responses=8.",
+        ),
+    ],
+    data: shared.Sources,
+    out: Annotated[Path, Option(metavar="FILE", help="JSON Lines: each row, with responses and finish_reasons.")],
+    seed: Annotated[int, Option(metavar="N", help="The seed of the responses' random streams.")] = 0,
+    *,
+    loading: ModelOptions,
+    options: DeviceOptions,
+    as_json: shared.Json = False,
+) -> None:
+    """Generate responses to the prompts of any data file."""
+    from harness.console.units import plural
+    from harness.launch.session import open_session
+    from harness.scoring.arguments import separate_overrides
+    from harness.scoring.generation import generate_files
+    from harness.scoring.outputs import refuse_existing_file
+    from harness.scoring.policies import Policies
+    from harness.scoring.rows import open_files
+
+    with reporting_errors(as_json), open_session() as session:
+        refuse_existing_file(out)
+        names, recipe = separate_overrides(policy, GENERATION_KEYS)
+        if len(names) > 1:
+            raise BadInput(f"`generate` takes one policy, and {len(names)} are named.", "`eval` compares several.")
+        policies = Policies(session, recipe, loading, options)
+        files = open_files(data, policies, "generate")
+        policies.add(names[0])
+        found = generate_files(files, policies, seed, out)
+        answered = plural(found["rows"] - found["unanswered"], "prompt")
+        echo(
+            f"{plural(found['responses'], 'response')} to {answered}, of {found['response_tokens']:.1f} tokens on "
+            f"average. Cut off by the limit on tokens: {found['cut_off']:,}.",
+            as_json,
+        )
+        if found["unanswered"]:
+            rows = plural(found["unanswered"], "row")
+            echo(
+                f"warning: `responses` is null in {rows}, with a `reason`. The first is {found['first_reason']}",
+                stderr=True,
+            )
+        echo(f"The responses are in {out}", as_json)
+        if as_json:
+            echo_json({"out": str(out), **found})
+
+
+def names_scorers(arguments: list[str]) -> bool:
+    """Whether `eval` was given keys that only the evaluation of policies has."""
+    return any(
+        each.startswith(("generation.", *SCORER_KEYS)) and "=" in each and not Path(each).exists() for each in arguments
+    )
+
+
+def evaluate_policies(
+    session: "Session",
+    arguments: list[str],
+    keys: tuple[str, ...],
+    data: str,
+    report: Path,
+    scoring: ScoringOptions,
+    devices: DeviceOptions,
+    as_json: bool,
+) -> None:
+    from core.recipe.schema import ModelSection
+    from harness.inputs.data import evaluation_source
+    from harness.inputs.scorers import ensemble_for_role, named_scorers, with_members
+    from harness.scoring import policy_evaluation
+    from harness.scoring.arguments import separate_overrides
+    from harness.scoring.outputs import atomic_text_writer
+    from harness.scoring.policies import Policies
+    from harness.scoring.policy_report import comparisons_of, policy_page, table_of
+    from harness.scoring.scorers import Scorers
+
+    names, recipe = separate_overrides(arguments, (*keys, *GENERATION_KEYS, *SCORER_KEYS))
+    if not named_scorers(recipe):
+        raise BadInput("nothing is named to score the responses.", "Add reward.model=RM, and perhaps cost.model=CM.")
+    if (
+        scoring.ensemble
+        or scoring.normalize
+        or scoring.kind
+        or scoring.uncertainty_weight != ScoringOptions.uncertainty_weight
+    ):
+        raise BadInput(
+            "--ensemble, --uncertainty-weight, --normalize and --kind describe scorers that are named as MODEL.",
+            "With policies, use reward.ensemble, reward.uncertainty_weight and reward.normalize.",
+        )
+    source = evaluation_source(recipe.data, data, session.reporter)
+    recipe = with_members(recipe).changed("data", train=source, limit_train=recipe.data.limit_eval)
+    policies = Policies(session, recipe, scoring, devices)
+    # The other model.* keys, and data.max_length, are the policies' alone.
+    for_scorers = policies.recipe.model_copy(update={"model": ModelSection(stack=recipe.model.stack)})
+    scorers = Scorers(session, for_scorers.changed("data", max_length=2**30), scoring, devices)
+    for name in names:
+        policies.add(name)
+    scorers.ensembles = [
+        ensemble_for_role(role, recipe, scoring.seed, session.reporter) for role in named_scorers(recipe)
+    ]
+    with atomic_text_writer(report) as page:
+        found = policy_evaluation.evaluate_policies(policies, scorers, scoring.seed)
+        page.write(policy_page(found, data))
+    echo("", stderr=True)
+    echo_table(table_of(found.report), as_json)
+    lines = list(comparisons_of(found.report))
+    left_out = ", ".join(f"{count:,} {cause}" for cause, count in found.report["left_out"].items())
+    lines.append(f"Prompts: {found.report['rows']:,}" + (f"; left out: {left_out}" if left_out else ""))
+    echo("\n".join(["", *lines, f"The report is {report}"]), as_json)
+    if as_json:
+        echo_json(found.report | {"report": str(report)})

@@ -1,0 +1,65 @@
+"""A model that is used as it is, to score or to generate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from core.architectures.scorer_layouts import backbone_config
+from core.architectures.table import architecture_of, is_multimodal
+from core.base.errors import BadInput
+from core.protocol.export import METADATA_FILE, ExportMetadata
+from core.protocol.job import Member
+from core.recipe.schema import POLICIES, Kind, ModelSection
+from core.recipe.sources import anchor_source, is_local
+from harness.console.reporter import QuietReporter, Reporter
+from harness.host.input_files import InputFile, guard_of
+from harness.inputs.model import ModelFiles, open_model
+
+
+@dataclass(frozen=True)
+class VerifiedModel:
+    name: str
+    files: list[InputFile]
+    config: dict[str, Any]
+    metadata: ExportMetadata | None
+    parent: dict[str, str] | None
+
+    @property
+    def is_multimodal(self) -> bool:
+        return is_multimodal(self.config)
+
+    @property
+    def member(self) -> Member:
+        return Member(name=self.name, files={file.name: file.sha256 for file in self.files})
+
+
+def find_model(settings: ModelSection, reporter: Reporter) -> ModelFiles:
+    """Opens a model by the name that the user typed."""
+    source = anchor_source("model.source", settings.source, Path.cwd())
+    if not Path(source).is_dir() and (is_local(source) or "/" not in source):
+        raise BadInput(f"there is no folder {settings.source}.", "Name a run folder, a model folder or a hub id.")
+    return open_model(settings.model_copy(update={"source": source}), reporter)
+
+
+def recorded_kind(model: ModelFiles) -> Kind | None:
+    """Returns what Scorewright trained the model as, or None if the model is someone else's."""
+    return ExportMetadata.read(model.place.fetch(METADATA_FILE)).kind if METADATA_FILE in model.place.names else None
+
+
+def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedModel:
+    files, metadata = model.verified_files(QuietReporter() if is_local(model.name) else reporter), None
+    for file in (each for each in files if each.name == METADATA_FILE):
+        with guard_of([file]):
+            metadata = ExportMetadata.read(file.path)
+    return VerifiedModel(name, files, backbone_config(model.config), metadata, model.parent)
+
+
+def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:
+    model = find_model(ModelSection(source=name, base=base, value_head=False), reporter)
+    if model.has_head or recorded_kind(model) not in (None, *POLICIES):
+        raise BadInput(
+            f"{name} is a scorer, so it cannot generate.", "Name a language model, or a policy's run folder."
+        )
+    if architecture_of(model.config, name).is_encoder:
+        raise BadInput(f"{name} is an encoder, so it cannot generate.", "Name a language model.")
+    return verify_model(name, model, reporter)

@@ -1,0 +1,128 @@
+"""Finds and verifies the scorers that a command or a recipe names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from core.architectures.table import is_multimodal, needs_remote_code
+from core.base.errors import BadInput
+from core.protocol.ensembles import EnsembleRule
+from core.protocol.job import Member
+from core.recipe.rl_sections import ROLES, Role
+from core.recipe.schema import POLICIES, Kind, ModelSection, Recipe
+from harness.console.reporter import Reporter
+from harness.inputs.model import ModelFiles
+from harness.inputs.named_models import VerifiedModel, find_model, recorded_kind, verify_model
+
+KIND_OF_ROLE: dict[Role, Kind] = {"reward": "rm", "cost": "cm", "gold": "rm"}
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """One or more scorers, and the rule that combines their scores."""
+
+    scorers: list[VerifiedModel]
+    members: list[Member]
+    rule: EnsembleRule
+
+    @property
+    def kind(self) -> Kind:
+        return "cm" if self.rule.is_cost else "rm"
+
+
+def open_ensemble(
+    names: list[str], kind: str | None, rule: EnsembleRule, normalizes: bool, base: str | None, reporter: Reporter
+) -> Ensemble:
+    """Opens and verifies the models. `kind` is for third-party ones, which do not record whether they are rm or cm."""
+    members = [each for name in names for each in members_of(name)]
+    scorers = [verify_model(each, find_scorer(each, base, reporter), reporter) for each in members]
+    kinds = {scorer.metadata.kind for scorer in scorers if scorer.metadata} | ({kind} if kind else set())
+    if len(kinds) > 1:
+        named = ", ".join(f"{each.name} is {each.metadata.kind}" for each in scorers if each.metadata)
+        raise BadInput(
+            f"reward and cost models do not go together here: {named}.", f"All must be {kind or 'of one kind'}."
+        )
+    return _ensemble(scorers, rule.model_copy(update={"is_cost": kinds == {"cm"}}), normalizes)
+
+
+def members_of(name: str) -> list[str]:
+    """Expands a folder that `train --seeds` wrote into its runs. Any other name is a single member."""
+    seeds = sorted(Path(name).glob("seed-*/receipt.json"), key=lambda path: (len(str(path)), path))
+    return [str(path.parent) for path in seeds] or [name]
+
+
+def find_scorer(name: str, base: str | None, reporter: Reporter) -> ModelFiles:
+    """Opens a scorer without reading its weights."""
+    model = find_model(ModelSection(source=name, base=base), reporter)
+    no_head = BadInput(
+        f"{name} has no score head, so it cannot score.",
+        "Train a scorer with `scorewright train rm`. To evaluate a policy, give `eval` a reward.model=RM too.",
+    )
+    if not (model.has_head or is_multimodal(model.config)):
+        own_class = next(iter(model.config.get("architectures") or ()), "")
+        is_custom = model.config.get("auto_map") and not str(own_class).endswith(("ForCausalLM", "LMHeadModel"))
+        raise needs_remote_code(name, f"the class {own_class}") if is_custom else no_head
+    if recorded_kind(model) in POLICIES:
+        raise no_head
+    return model
+
+
+def named_scorers(recipe: Recipe) -> dict[Role, tuple[str, ...]]:
+    return {role: names for role in ROLES if (names := getattr(recipe, role).model)}
+
+
+def with_members(recipe: Recipe) -> Recipe:
+    """Lists every member of a folder of seeds, so that the receipt names each."""
+    for role, names in named_scorers(recipe).items():
+        recipe = recipe.changed(role, model=tuple(each for name in names for each in members_of(name)))
+    return recipe
+
+
+def find_for_role(role: Role, name: str, reporter: Reporter) -> ModelFiles:
+    try:
+        model = find_scorer(name, None, reporter)
+    except BadInput as error:
+        hint = error.hint.partition(" To evaluate")[0]
+        raise BadInput(f"{role}.model: {error.problem}", hint) from error
+    refuse_other_kind(role, model)
+    return model
+
+
+def refuse_other_kind(role: Role, model: ModelFiles) -> None:
+    kind = recorded_kind(model)
+    if kind == "cm" and KIND_OF_ROLE[role] == "rm":
+        raise BadInput(
+            f"{role}.model: {model.name} is a cost model, which gives its highest scores to harmful responses.",
+            "Give it as cost.model.",
+        )
+    if kind == "rm" and KIND_OF_ROLE[role] == "cm":
+        raise BadInput(
+            f"cost.model: {model.name} is a reward model, so a limit on it would forbid good responses.",
+            "Train a cost model with `scorewright train cm`.",
+        )
+
+
+def ensemble_for_role(role: Role, recipe: Recipe, seed: int, reporter: Reporter) -> Ensemble:
+    names, reward = named_scorers(recipe)[role], recipe.reward
+    scorers = [verify_model(name, find_for_role(role, name, reporter), reporter) for name in names]
+    rules = {
+        "reward": EnsembleRule(method=reward.ensemble, uncertainty_weight=reward.uncertainty_weight, seed=seed),
+        "cost": EnsembleRule(method=recipe.cost.ensemble, is_cost=True),
+        "gold": EnsembleRule(),
+    }
+    return _ensemble(scorers, rules[role], role == "reward" and reward.normalize)
+
+
+def _ensemble(scorers: list[VerifiedModel], rule: EnsembleRule, normalizes: bool) -> Ensemble:
+    return Ensemble(scorers, [_normalized(each, rule.is_cost) if normalizes else each.member for each in scorers], rule)
+
+
+def _normalized(scorer: VerifiedModel, is_cost: bool) -> Member:
+    if not (scorer.metadata and scorer.metadata.score_std):
+        raise BadInput(
+            f"{scorer.name} has no evaluation to normalize by.",
+            "Leave --normalize or reward.normalize off, or train it with held-out rows.",
+        )
+    # A cost's sign says whether a response is harmful, so costs are scaled but not shifted.
+    return scorer.member.model_copy(
+        update={"shift": 0.0 if is_cost else scorer.metadata.score_mean, "scale": scorer.metadata.score_std}
+    )

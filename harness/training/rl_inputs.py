@@ -1,0 +1,94 @@
+"""The inputs that only an RL run has: its scorers, and the examples of its SFT term."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from core.architectures.table import is_multimodal
+from core.base.errors import BadInput
+from core.data.reader import SampleReader
+from core.protocol.job import Signal, scorer_folder
+from core.protocol.preparation import Preparation
+from core.recipe.schema import Kind, Recipe
+from core.recipe.sources import logical_name
+from harness.console.reporter import Reporter
+from harness.data.staging import GatheredData, RecordedData, gather_data
+from harness.data.usable_rows import refuse_unusable_data
+from harness.estimates.companions import Config, Inspect, RlModels
+from harness.estimates.model_facts import note_facts
+from harness.host.cache import Cache
+from harness.host.input_files import InputFile
+from harness.inputs.scorers import ensemble_for_role, find_for_role, named_scorers
+from harness.receipts.record import ScorerRecord
+from harness.training.journal import Journal
+from harness.training.resume.checks import check_inputs
+
+ScorerInputs = dict[str, list[InputFile]]
+"""Each scorer's files, by its folder."""
+
+
+def find_rl_models(kind: Kind, recipe: Recipe, policy: Config, reporter: Reporter) -> RlModels:
+    scorers = {
+        role: [(name, find_for_role(role, name, reporter).config) for name in names]
+        for role, names in named_scorers(recipe).items()
+    }
+    return RlModels(kind, recipe, policy, scorers)
+
+
+def refuse_text_only_scorers(models: RlModels, data: GatheredData) -> None:
+    if any(split.counts.images for split in data.staged.splits.values()):
+        for role, members in models.scorers.items():
+            for name in (name for name, config in members if not is_multimodal(config)):
+                raise BadInput(
+                    f"the prompts have images, and the {role}.model {name} reads only text.",
+                    "Use a vision model as the scorer, or set data.columns.image=null to leave the images out.",
+                )
+
+
+def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporter: Reporter) -> ScorerInputs:
+    """Hashes the scorers, and records them in the journal as inputs, as parents and as the job's signals."""
+    recipe, files, records = journal.recipe, {}, []
+    reporter.stage("Hashing the scorers")
+    for role, facts in models.scorer_facts(inspect).items():
+        ensemble, members = ensemble_for_role(role, recipe, recipe.train.seed, reporter), []
+        for index, (scorer, member, own) in enumerate(zip(ensemble.scorers, ensemble.members, facts, strict=True)):
+            name, folder = logical_name(scorer.name), scorer_folder(role, index)
+            note_facts(own, name, reporter)
+            files[folder] = scorer.files
+            journal.add_inputs(f"scorers/{folder}", scorer.files)
+            records.append(ScorerRecord(role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent))
+            members.append(member.model_copy(update={"name": name, "computation": own.computation}))
+        journal.signals[role] = Signal(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
+    check_inputs(journal, "scorers")
+    journal.receipt.record.scorers = journal.receipt.record.scorers or records
+    return files
+
+
+def choose_critics(journal: Journal, preparation: Preparation, reporter: Reporter) -> None:
+    starts: dict[str, str] = {}
+    for role, signal in journal.signals.items() if journal.receipt.kind == "ppo" else ():
+        if role != "gold":
+            reason, name = preparation.why_new_critic.get(role), signal.members[0].name
+            signal.starts_critic, starts[role] = not reason, "policy" if reason else "scorer"
+            start = f"the policy, with a new head. It cannot start from {name}, as {reason}" if reason else name
+            reporter.note(f"The {role} critic starts from {start}.")
+    journal.receipt.record.critics = starts or None
+
+
+def gather_sft_data(
+    journal: Journal, recorded: RecordedData, takes_images: bool, cache: Cache, reporter: Reporter
+) -> GatheredData:
+    recipe = journal.recipe.for_sft_term()
+    with about_sft_data():
+        data = gather_data(SampleReader("sft", recipe, takes_images), journal.run.work, cache, reporter, recorded)
+        refuse_unusable_data(data.staged, None, recipe)
+    return data
+
+
+@contextmanager
+def about_sft_data() -> Iterator[None]:
+    """The examples are read as another recipe's data.train, so an error must be told to name the user's key."""
+    try:
+        yield
+    except BadInput as error:
+        problem = error.problem.replace("data.train", "data.sft")
+        raise BadInput(problem if "data.sft" in problem else f"data.sft: {problem}", error.hint) from error

@@ -1,0 +1,91 @@
+"""The part of RL that needs no gradient: it samples responses, scores them and measures their log-probabilities."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from PIL.Image import Image
+
+from core.data.rows import StoredImage, Turn
+from core.recipe.rl_sections import Role
+from trainer.algorithms.rl.passes import Pass
+from trainer.algorithms.rl.rollout import Group, Outcome, digest_of
+from trainer.batching.batches import Prompt
+from trainer.models.generation.generator import Generator, Request, stream_names
+from trainer.models.networks import Policy
+from trainer.models.rl_factory import RlFactory
+
+Progress = Callable[[], None]
+
+
+class Actor:
+    def __init__(self, factory: RlFactory) -> None:
+        self.pretrained, self._recipe, self._device = factory.pretrained, factory.recipe, factory.device
+        self.model = factory.policy()
+        self.policy = self.model.network.eval()  # dropout would make the ratio differ from 1 before any update
+        self.generator = Generator(self.policy, self.pretrained, self._recipe, self._device)
+        self.reference = factory.reference(self.model) if self._recipe.rl.reference else None
+        self.signals = factory.signals()
+
+    def sample(self, prompts: Sequence[Prompt], step: int, responses: int, on_progress: Progress) -> list[Group]:
+        seed, limit, text_of = (
+            self._recipe.train.seed,
+            self._recipe.generation.max_new_tokens,
+            self.pretrained.chat.response_text,
+        )
+        requests = [
+            Request(each.tokens, partial(tuple, each.pixels), stream_names(seed, step, each.row, responses), limit)
+            for each in prompts
+        ]
+        groups = []
+        for prompt, own in zip(prompts, self.generator.generate(requests, on_progress), strict=True):
+            outcome = Outcome(
+                row=prompt.row,
+                lengths=[len(each.tokens) for each in own],
+                cut_off=[each.is_cut_off for each in own],
+                scores={},
+                digest=digest_of([each.tokens for each in own]),
+            )
+            groups.append(Group(prompt, own, [text_of(each.tokens, each.is_cut_off) for each in own], outcome))
+        return groups
+
+    def score(
+        self, groups: Sequence[Group], role: Role, load: Callable[[StoredImage], Image], on_progress: Progress
+    ) -> None:
+        """Adds one signal's scores to the outcomes. Equal responses are scored once, so rounding cannot rank them."""
+        distinct = [list(dict.fromkeys(group.texts)) for group in groups]
+        samples = [
+            group.prompt.sample.model_copy(update={"responses": tuple((Turn("assistant", (text,)),) for text in texts)})
+            for group, texts in zip(groups, distinct, strict=True)
+        ]
+        for group, texts, scored in zip(groups, distinct, self.signals[role](samples, load, on_progress), strict=True):
+            score_of = dict(zip(texts, scored.scores, strict=True))
+            group.outcome.scores[role] = [score_of[text] for text in group.texts]
+            if reason := next(filter(None, scored.reasons), None):
+                group.outcome.why_unscored = f"{group.prompt.sample.place}, for {role}.model: {reason}"
+
+    def log_probs(self, each: Pass, policy: Policy | None = None) -> torch.Tensor:
+        outputs = (policy or self.policy)(each.pack.to(self._device), self.generator.distribution)
+        log_probs: torch.Tensor = outputs.token_log_probs
+        return log_probs
+
+    @torch.no_grad()
+    def measure(self, passes: Sequence[Pass], with_old: bool, on_progress: Progress) -> None:
+        """Records the reference's log-probabilities, and perhaps the policy's, by the forward pass that training uses.
+
+        Those of generation would not do: a cached step and a packed pass round differently.
+        """
+        for each in passes if with_old else ():
+            each.by_token["old"] = self.log_probs(each).cpu()
+            on_progress()
+        if self.reference:
+            with self.reference() as reference:
+                for each in passes:
+                    each.by_token["reference"] = self.log_probs(each, reference).cpu()
+                    on_progress()
+
+
+def token_kl(each: Pass) -> torch.Tensor:
+    """Returns log policy - log reference for each sampled token, or zeros if there is no reference."""
+    old = each.by_token["old"].double()
+    return old - each.by_token["reference"] if "reference" in each.by_token else torch.zeros_like(old)

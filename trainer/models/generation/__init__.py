@@ -1,0 +1,1 @@
+"""Samples responses from a policy."""

@@ -1,0 +1,117 @@
+"""Generates several responses to each of many prompts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from core.base.errors import RunFailed
+from core.data.balancing import fill_in_order
+from core.recipe.schema import Recipe
+from trainer.batching.packing import ImagePixels, pack_rows
+from trainer.models.generation.decoding import Decoding, OwnCacheDecoding, SharedDecoding
+from trainer.models.generation.sampling import NO_TOKEN, Stream, next_tokens, open_stream
+from trainer.models.kv_cache import compaction
+from trainer.models.networks import Distribution, Policy
+from trainer.models.pretrained import Pretrained
+
+
+class Interruption(Exception):
+    """An `on_progress` may raise it, to abandon the responses."""
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: list[int]
+    pixels: Callable[[], Sequence[ImagePixels]]
+    streams: Sequence[str]
+    """The name of each response's random stream. All the requests of a call have the same number."""
+    max_new_tokens: int
+
+
+@dataclass
+class Response:
+    tokens: list[int] = field(default_factory=list)
+    """They include the stop token."""
+    is_cut_off: bool = True
+
+
+def stream_names(seed: int, step: int, row: int, responses: int) -> list[str]:
+    return [f"{seed} {step} {row} {number}" for number in range(responses)]
+
+
+class Generator:
+    def __init__(self, policy: Policy, pretrained: Pretrained, recipe: Recipe, device: torch.device) -> None:
+        self._policy, self._device, self._image_token = policy, device, pretrained.chat.image_token_id
+        self._settings, self._compute, self._stops = recipe.generation, recipe.compute, pretrained.stop_tokens
+        self.distribution = Distribution(self._settings.temperature, self._image_token)
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], on_progress: Callable[[], None]) -> list[list[Response]]:
+        found: dict[int, list[Response]] = {}
+        for batch in self._batches(requests):
+            found.update(zip(batch, self._generate([requests[index] for index in batch], on_progress), strict=True))
+        return [found[index] for index in range(len(requests))]
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """Groups prompts of similar length, since the cache gives each the room of the batch's longest."""
+        waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
+        while waiting:
+            longest, new_tokens = requests[waiting[0]], max(requests[index].max_new_tokens for index in waiting)
+            room = self._compute.cache_tokens // (len(longest.tokens) + len(longest.streams) * new_tokens)
+            count = max(1, room) if self._policy.backbone.takes_kv_cache else 1
+            yield waiting[:count]
+            waiting = waiting[count:]
+
+    def _generate(self, requests: Sequence[Request], on_progress: Callable[[], None]) -> list[list[Response]]:
+        decoding, states = self._prefill(requests, on_progress)
+        responses = [[Response() for _ in request.streams] for request in requests]
+        live = [
+            (response, open_stream(name), request.max_new_tokens)
+            for request, own in zip(requests, responses, strict=True)
+            for response, name in zip(own, request.streams, strict=True)
+        ]
+        while True:
+            may_stop = len(live[0][0].tokens) >= self._settings.min_new_tokens
+            tokens = self._sample(states, [stream for _, stream, _ in live], may_stop)
+            for (response, _, _), token in zip(live, tokens, strict=True):
+                response.tokens.append(token)
+                response.is_cut_off = token not in self._stops
+            order = compaction([response.is_cut_off and len(response.tokens) < limit for response, _, limit in live])
+            on_progress()
+            if not order:
+                return responses
+            if len(order) < len(live):
+                decoding.keep(order)
+                live = [live[index] for index in order]
+            states = decoding.step([response.tokens[-1] for response, _, _ in live])
+
+    def _prefill(self, requests: Sequence[Request], on_progress: Callable[[], None]) -> tuple[Decoding, torch.Tensor]:
+        lengths, backbone = [len(request.tokens) for request in requests], self._policy.backbone
+        common = backbone, len(requests[0].streams), self._device
+        new_tokens = max(request.max_new_tokens for request in requests)
+        decoding = (
+            SharedDecoding(*common, lengths, new_tokens) if backbone.takes_kv_cache else OwnCacheDecoding(*common)
+        )
+        states = []
+        for prompts in fill_in_order(lengths, self._compute.micro_batch_tokens):
+            own = [requests[index] for index in prompts]
+            pack = pack_rows([[each.tokens] for each in own], self._image_token, [each.pixels() for each in own])
+            states.append(decoding.prefill(prompts, pack.to(self._device)))
+            on_progress()
+        return decoding, torch.cat(states)
+
+    def _sample(self, states: torch.Tensor, streams: Sequence[Stream], may_stop: bool) -> list[int]:
+        settings, size, chosen = self._settings, self._policy.chunk_tokens, []
+        for start in range(0, len(states), size):
+            logits = self._policy.logits(states[start : start + size], self.distribution)
+            for token in () if may_stop else self._stops:
+                logits[:, token] = -torch.inf
+            chosen.append(next_tokens(logits, streams[start : start + size], not settings.temperature, settings.top_p))
+        tokens: list[int] = torch.cat(chosen).tolist()
+        if NO_TOKEN in tokens:
+            raise RunFailed(
+                "the policy's logits are not finite.",
+                "If it is being trained, lower optimizer.lr. Or look for NaN in its weights.",
+            )
+        return tokens

@@ -1,0 +1,100 @@
+"""Builds the models that RL needs beside its policy: the reference, the scorers and the critics."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL.Image import Image
+
+from core.data.rows import Sample, StoredImage
+from core.protocol.job import Job, Signal, scorer_folder
+from core.protocol.scores import Scored, combine
+from core.recipe.rl_sections import Role
+from trainer.models.factory import CPU, DTYPES, FromPretrained, frozen_policy, set_up_for_training
+from trainer.models.loaded_member import LoadedMember
+from trainer.models.loading import load_scorer
+from trainer.models.model import Model
+from trainer.models.networks import Policy, Scorer
+from trainer.models.parking import Parking
+from trainer.models.pretrained import Pretrained, open_pretrained
+
+Reference = Callable[[], AbstractContextManager[Policy]]
+"""Gives the reference policy, for as long as the context lasts."""
+ScoreRows = Callable[[Sequence[Sample], Callable[[StoredImage], Image], Callable[[], None]], list[Scored]]
+"""Scores each row's responses. It is given a way to load images, and a function to call as it makes progress."""
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Implements `ScoreRows`, with the code that `score` uses."""
+
+    signal: Signal
+    members: Sequence[tuple[LoadedMember, Parking]]
+
+    def __call__(
+        self, samples: Sequence[Sample], load: Callable[[StoredImage], Image], on_progress: Callable[[], None]
+    ) -> list[Scored]:
+        by_member = []
+        for member, parking in self.members:
+            rows = [member.tokenize(sample, load) for sample in samples]
+            with parking.on_device():
+                by_member.append(member.score(rows, on_progress))
+        by_row = zip(samples, *by_member, strict=True)
+        return [combine(sample, own, self.signal.members, self.signal.ensemble) for sample, *own in by_row]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlFactory(FromPretrained):
+    job: Job
+    inputs: Path
+
+    def parking(self, network: torch.nn.Module) -> Parking:
+        return Parking(network, self.device, self.recipe.compute.frozen_on_host)
+
+    def reference(self, policy: Model[Policy]) -> Reference:
+        """With LoRA it is the policy's own base. Otherwise it is a second, frozen copy."""
+        if policy.has_adapters:
+            from trainer.models.adapters import adapters_off  # peft takes a second to import
+
+            return lambda: _giving(policy.network, adapters_off(policy.module))
+        copy = frozen_policy(self._reopened(), self.recipe.train.precision, None, self.device)
+        parking = self.parking(copy)
+        return lambda: _giving(copy, parking.on_device())
+
+    def signals(self) -> dict[Role, ScoreRows]:
+        found: dict[Role, ScoreRows] = {}
+        for role, signal in self.job.signals.items():
+            members = []
+            for index in range(len(signal.members)):
+                folder = self.inputs / scorer_folder(role, index)
+                member = LoadedMember(self.job, signal, index, folder, self.device, self.note)
+                members.append((member, self.parking(member.network)))
+            found[role] = Ensemble(signal, members)
+        return found
+
+    def critic(self, role: Role) -> Model[Scorer]:
+        """Starts from the signal's first scorer if that reads the policy's tokens, and else from the policy."""
+        recipe, signal = self.recipe.for_critics(), self.job.signals.get(role)
+        placement = DTYPES[recipe.train.precision], CPU if recipe.lora.quantize else self.device
+        if not (signal and signal.starts_critic):
+            model = load_scorer(self._reopened(), *placement, recipe.train.seed)
+            return set_up_for_training(model, recipe, self.device)
+        member, folder = signal.members[0], self.inputs / scorer_folder(role, 0)
+        with self.job.guard(self.inputs, folder.name):
+            scorer = open_pretrained(folder, self.job.settings_of(member), member.computation)
+            model = set_up_for_training(load_scorer(scorer, *placement, None), recipe, self.device)
+        model.network.head.weight.data /= member.scale  # so that it starts on the scale of a normalized reward
+        model.network.offset = (model.network.offset - member.shift) / member.scale
+        return model
+
+    def _reopened(self) -> Pretrained:
+        """Loading a model changes its config, which the policy's export must not show."""
+        return open_pretrained(self.pretrained.folder, self.pretrained.settings, self.pretrained.computation)
+
+
+@contextmanager
+def _giving(policy: Policy, context: AbstractContextManager[None]) -> Iterator[Policy]:
+    with context:
+        yield policy

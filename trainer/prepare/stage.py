@@ -1,0 +1,50 @@
+"""The prepare stage: tokenizes both splits, and writes what it found. It needs no GPU."""
+
+from pathlib import Path
+
+from core.data.examples import write_examples
+from core.data.rows import SPLITS
+from core.protocol.job import Job
+from core.protocol.preparation import Preparation
+from core.protocol.run_folder import BUILT_MODEL, PREPARATION, RunFolder
+from core.recipe.schema import REINFORCED
+from trainer.models.pretrained import open_pretrained
+from trainer.models.tiny import build_tiny_llava
+from trainer.prepare.cost import row_cost
+from trainer.prepare.prompts import PromptTokenizer, open_scorers, why_new_critic
+from trainer.prepare.tokenization import SplitTokenizer
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+
+
+def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
+    disable_deepspeed_ops("cpu")
+    run.prepared.mkdir()
+    model = inputs / "model"
+    if job.builds_model:
+        model = run.prepared / BUILT_MODEL
+        build_tiny_llava(model)
+    pretrained, scorers = open_pretrained(model, job.recipe.model, job.computation), open_scorers(job, inputs)
+    shares_prefix = pretrained.computation.shares_prefix
+    max_length = min(job.recipe.data.max_length, pretrained.context_length)
+    splits = {}
+    for split in SPLITS:
+        common = pretrained.chat, job, max_length, shares_prefix
+        readers = [each for members in scorers.values() for each in members]
+        tokenizer = PromptTokenizer(*common, scorers=readers) if job.kind in REINFORCED else SplitTokenizer(*common)
+        write_examples(
+            run.prepared / f"{split}.arrow",
+            tokenizer.examples(inputs / "data" / f"{split}.jsonl"),
+            lambda example: row_cost(pretrained, example.sequences),
+            shares_prefix,
+        )
+        splits[split] = tokenizer.found
+    longest = splits["train"].counts.longest_row + job.recipe.generation.max_new_tokens
+    reasons = {role: why_new_critic(pretrained, members[0], longest) for role, members in scorers.items()}
+    preparation = Preparation(
+        max_length=max_length,
+        splits=splits,
+        image_token_id=pretrained.chat.image_token_id,
+        template_date=pretrained.chat.date,
+        why_new_critic={role: reason for role, reason in reasons.items() if reason},
+    )
+    preparation.write(run.prepared / PREPARATION)
