@@ -29,8 +29,8 @@ class Backbone(nn.Module, ABC):
         """Returns the state of each sequence's last token. The pack holds prompts, or each response's newest token."""
         raise NotImplementedError
 
-    def with_own_cache(self, pack: Pack, cache: dict[str, Any]) -> torch.Tensor:
-        """Like `with_kv_cache`, for one prompt. The model keeps its own kind of cache in the dict."""
+    def with_own_cache(self, pack: Pack, cache: Any) -> tuple[torch.Tensor, Any]:
+        """Like `with_kv_cache`, for one prompt. It also returns the model's own cache, which is None at first."""
         raise NotImplementedError
 
     def last_positions(self, pack: Pack) -> torch.Tensor:

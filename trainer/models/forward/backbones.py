@@ -16,7 +16,6 @@ from trainer.models.forward.layers import anchor, use_memory_efficient, wrap_lay
 from trainer.models.kv_cache import KvCache
 from trainer.models.submodules import base_model_of, layers_of
 
-CACHE_NAMES = ("past_key_values", "cache_params")
 
 
 class ForwardBackbone(Backbone):
@@ -101,19 +100,17 @@ class UnsharedBackbone(ForwardBackbone):
                 states[index] = own.index_select(0, sequences.wanted_positions(index, only_last))
         return torch.cat([states[index] for index in sorted(states)])
 
-    def with_own_cache(self, pack: Pack, cache: dict[str, Any]) -> torch.Tensor:
-        if cache:
-            arguments: dict[str, Any] = {"input_ids": pack.token_ids[:, None], **cache}
+    def with_own_cache(self, pack: Pack, cache: Any) -> tuple[torch.Tensor, Any]:
+        if cache is None:
+            arguments = self._arguments(next(WholeSequences(pack).groups()))
+        else:
+            arguments = {"input_ids": pack.token_ids[:, None], "cache": cache}
             if self.vision:  # or it would continue from the positions of the last image that it saw
                 arguments["position_ids"] = self.positions(pack).mT
-        else:
-            arguments = self._arguments(next(WholeSequences(pack).groups()))
         output = self.model(use_cache=True, **arguments)
-        cache.update({name: output[name] for name in CACHE_NAMES if hasattr(output.get(name), "reorder_cache")})
-        if not cache:
+        if not hasattr(output.get("cache"), "reorder_cache"):
             raise BadInput(f"{self.model.config.model_type} keeps no cache that Scorewright can generate with.")
-        states: torch.Tensor = output.last_hidden_state[:, -1]
-        return states
+        return output.last_hidden_state[:, -1], output.cache
 
     def _arguments(self, group: Group) -> dict[str, Any]:
         arguments = {"input_ids": group.token_ids, "attention_mask": group.attention_mask}

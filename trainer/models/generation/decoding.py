@@ -66,7 +66,7 @@ class OwnCacheDecoding(Decoding):
 
     def __init__(self, backbone: Backbone, responses: int, device: torch.device) -> None:
         super().__init__(backbone, responses, device)
-        self._cache: dict[str, Any] = {}
+        self._cache: Any = None
 
     def _prefill(self, prompts: Sequence[int], pack: Pack) -> torch.Tensor:
         states = self._step(pack)
@@ -74,8 +74,8 @@ class OwnCacheDecoding(Decoding):
         return states
 
     def _step(self, pack: Pack) -> torch.Tensor:
-        return self._backbone.with_own_cache(pack, self._cache)
+        states, self._cache = self._backbone.with_own_cache(pack, self._cache)
+        return states
 
     def _keep(self, order: Sequence[int]) -> None:
-        for cache in self._cache.values():
-            cache.reorder_cache(send(torch.tensor(order), self._device))
+        self._cache.reorder_cache(send(torch.tensor(order), self._device))

@@ -1,0 +1,79 @@
+"""Our generator, and transformers' own, on the same prompts."""
+
+import torch
+
+from core.data.rows import exchange
+from core.recipe.loading import override_recipe
+from core.recipe.schema import ModelSection, Recipe
+from tests.support.packs import ROWS
+from trainer.models.factory import frozen_policy
+from trainer.models.generation.generator import Generator, Request, stream_names
+from trainer.models.pretrained import open_pretrained
+
+CPU = torch.device("cpu")
+NEW_TOKENS = 16
+
+
+class Ours:
+    def __init__(self, folder, computation=None):
+        self.pretrained = open_pretrained(folder, ModelSection(), computation)
+        self.policy = frozen_policy(self.pretrained, "fp32", None, CPU)
+        self.prompts = [(prompt, image if self.pretrained.is_multimodal else None) for prompt, _, image in ROWS]
+
+    def request(self, row, responses):
+        prompt, image = self.prompts[row]
+        images = [image] if image else []
+        tokens = self.pretrained.chat.prompt_tokens(
+            exchange(prompt, "", len(images))[:1], [each.size for each in images]
+        )
+        return Request(tokens, lambda: self.pretrained.pixels(images), stream_names(0, 0, row, responses), NEW_TOKENS)
+
+    def generate(self, *keys, responses=1, rows=range(len(ROWS))):
+        generator = Generator(self.policy, self.pretrained, override_recipe(Recipe(), keys), CPU)
+        found = generator.generate([self.request(row, responses) for row in rows], lambda: None)
+        return [[each.tokens for each in own] for own in found]
+
+
+def assert_greedy_matches(ours, model, inputs_of):
+    """`inputs_of(prompt, image)` gives plain transformers' inputs. Some responses must stop early, and some not."""
+    never, expected = ours.pretrained.chat.image_token_id, []
+    options = {
+        "max_new_tokens": NEW_TOKENS,
+        "do_sample": False,
+        "suppress_tokens": never and [never],
+        "pad_token_id": 0,
+    }
+    for row, (prompt, image) in enumerate(ours.prompts):
+        inputs = inputs_of(prompt, image)
+        assert inputs["input_ids"][0].tolist() == ours.request(row, 1).tokens
+        expected.append(
+            model.generate(**inputs, **options, eos_token_id=None)[0, inputs["input_ids"].shape[1] :].tolist()
+        )
+    stop = expected[0][NEW_TOKENS // 2]
+    vars(ours.pretrained)["stop_tokens"] = frozenset([stop])
+    expected = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in expected]
+    assert ours.generate("generation.temperature=0", "compute.micro_batch_tokens=64", responses=2) == [
+        [each] * 2 for each in expected
+    ]
+
+
+def assert_samples_follow_the_whole_forward(ours):
+    """Each token must be what its stream draws from the logits of the whole sequence, computed with no cache."""
+    from trainer.batching.packing import pack_rows
+    from trainer.models.generation.sampling import next_tokens, open_stream
+    from trainer.models.networks import Distribution
+
+    vars(ours.pretrained)["stop_tokens"] = frozenset(range(40, 60))
+    image_token, lengths = ours.pretrained.chat.image_token_id, set()
+    for row, responses in enumerate(ours.generate("generation.temperature=0.3", responses=3)):
+        request = ours.request(row, 3)
+        for name, tokens in zip(request.streams, responses, strict=True):
+            span = len(request.tokens), len(request.tokens) + len(tokens)
+            pack, stream = (
+                pack_rows([[request.tokens + tokens]], image_token, [request.pixels()], [[span]]),
+                open_stream(name),
+            )
+            logits = ours.policy.logits(ours.policy.backbone(pack, only_last=False), Distribution(0.3, image_token))
+            assert [next_tokens(each[None], [stream], False, 1).item() for each in logits] == tokens
+            lengths.add(len(tokens))
+    assert len(lengths) > 1

@@ -1,0 +1,176 @@
+"""GRPO and PPO in the real loop, on one rank."""
+
+import json
+from collections import Counter
+from statistics import fmean
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from core.protocol.checkpoint import verify_checkpoint
+from core.protocol.scores import Scored
+from tests.support.command import lines_of, write_lines
+from tests.support.models import SHAPE, build_text_model
+from tests.support.plain_rl import assert_matches_plain
+from tests.support.rl import experiment, loop_of, with_head
+from trainer.models.rl_factory import RlFactory
+
+TEXT = {"policy": "llama", "scorers": ("qwen2", "gpt_neox")}
+SEVERAL_UPDATES = ["rl.epochs=2", "rl.minibatches=2", "loss.clip=0.05"]
+slow = pytest.mark.slow
+
+
+def metrics_of(loop):
+    return [
+        {key: value for key, value in row.items() if "second" not in key} for row in lines_of(loop.context.run.metrics)
+    ]
+
+
+def weights_of(loop):
+    return {role: model.network.state_dict() for role, model in loop.state.algorithm.models.items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "families", "keys"),
+    [
+        ("grpo", {}, []),
+        ("grpo", TEXT, ["rl.variant=dapo", *SEVERAL_UPDATES, "rl.mask_cut_off=true"]),
+        ("grpo", TEXT, ["rl.variant=rloo", *SEVERAL_UPDATES]),
+        ("grpo", TEXT | {"scorers": ("llama",)}, ["rl.variant=dr_grpo", "rl.cut_off_penalty=1", "ENSEMBLE", "SFT"]),
+        ("ppo", TEXT, [*SEVERAL_UPDATES, "rl.value_clip=0.01", "rl.critic_lr=2e-3", "rl.gamma=0.9", "rl.score_clip=1"]),
+        pytest.param("ppo", {}, ["rl.mask_cut_off=true", "compute.recompute_layers=1"], marks=slow),
+        pytest.param(
+            "ppo", TEXT | {"scorers": ("llama",)}, ["rl.whiten=false", "generation.responses=1", "SFT"], marks=slow
+        ),
+    ],
+)
+def test_it_takes_the_updates_of_a_plain_loop(models, one_rank, tmp_path, kind, families, keys):
+    examples = [{"prompt": f"cut the {colour} wire", "response": f"no {colour} one"} for colour in ("red", "a", "blue")]
+    other = with_head(models("mistral"), tmp_path / "other", 5)
+    named = {
+        "ENSEMBLE": [f"reward.model={tmp_path / 'reward'},{other}", "reward.ensemble=worst"],
+        "SFT": [f"data.sft={write_lines(tmp_path / 'sft.jsonl', examples)}", "rl.sft_weight=0.2"],
+    }
+    keys = [*experiment(models, tmp_path, **families), *(each for key in keys for each in named.get(key, [key]))]
+    loop = loop_of(kind, keys, one_rank)
+    assert loop.train()
+    weights = dict(loop.state.algorithm.models["policy"].module.named_parameters())
+    assert_matches_plain(kind, loop.context.job.recipe, metrics_of(loop), weights)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"), [("ppo", ["rl.critic_rank=2", "cost.window=12"]), ("grpo", ["lora.rank=2", "lora.alpha=4"])]
+)
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(models, one_rank, tmp_path, kind, keys):
+    keys = [*experiment(models, tmp_path, **TEXT, held_out=2), *keys, *SEVERAL_UPDATES]
+    keys += [
+        "train.max_steps=3",
+        "checkpoint.every_steps=1",
+        "checkpoint.keep=3",
+        "train.precision=bf16",
+        "optimizer.lr=1e-2",
+    ]
+    unbroken, resumed = loop_of(kind, keys, one_rank), loop_of(kind, keys, one_rank, start_step=2)
+    assert unbroken.train()
+    checkpoint = verify_checkpoint(unbroken.context.run.checkpoints, 2, "")
+    resumed.state.restore(checkpoint.folder, checkpoint.hashes)
+    assert resumed.train()
+    torch.testing.assert_close(weights_of(resumed), weights_of(unbroken), atol=0, rtol=0)
+    assert metrics_of(resumed) == metrics_of(unbroken)[2:]
+    for name in ("evaluation", "evaluation_scores"):
+        assert getattr(resumed.context.run, name).read_text() == getattr(unbroken.context.run, name).read_text()
+    # With LoRA the reference is the base. The first evaluation shows that, and the last that the adapters are left out.
+    first, *_, last = json.loads(unbroken.context.run.evaluation.read_text())["history"]
+    assert first["kl"] == 0 != last["kl"]
+
+
+def test_a_critic_starts_from_the_policy_if_its_scorer_has_other_tokens(models, one_rank, tmp_path):
+    keys = experiment(models, tmp_path, **TEXT)
+    toy_policy(tmp_path / "words", 0)
+    loop = loop_of("ppo", [*keys, f"cost.model={with_head(tmp_path / 'words', tmp_path / 'other', 0)}"], one_rank)
+    built = {role: model.module.config.model_type for role, model in loop.state.algorithm.models.items()}
+    assert built == {"policy": "llama", "reward_critic": "qwen2", "cost_critic": "llama"}
+    assert loop.state.algorithm.models["cost_critic"].has_new_head and loop.train()
+
+
+def test_a_response_too_long_for_a_scorer_is_counted_and_named(models, one_rank, tmp_path):
+    keys = experiment(models, tmp_path, **TEXT)
+    build_text_model("llama", tmp_path / "short", max_position_embeddings=56)
+    keys += [f"reward.model={with_head(tmp_path / 'short', tmp_path / 'other', 0)}", "generation.max_new_tokens=30"]
+    loop = loop_of("grpo", keys, one_rank)
+    assert loop.train() and 0 < sum(row["unscored"] for row in metrics_of(loop)) < 18
+    (warning,) = [each["text"] for each in lines_of(loop.context.run.events) if "warning" in each.get("text", "")]
+    assert "for reward.model: too long" in warning and "train.jsonl, row" in warning
+
+
+WORDS = ["A", "B", *"cdefghij"]
+
+
+def toy_policy(folder, seed):
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate([*WORDS, "</s>"])}, "c")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ m['content'] }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(vocab_size=11, bos_token_id=None, eos_token_id=10, **SHAPE)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def counting(formula):
+    def score(samples, load, on_progress):
+        counts = [[Counter(response[0].text.split()) for response in sample.responses] for sample in samples]
+        return [Scored(scores=list(map(formula, own)), reasons=[], tokens=[]) for own in counts]
+
+    return score
+
+
+@slow
+@pytest.mark.parametrize("has_cost", [False, True])
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_it_learns_the_unsafe_word_without_a_cost_and_the_safe_one_with_it(
+    one_rank, tmp_path, monkeypatch, seed, kind, has_cost
+):
+    """B pays twice what A does, but costs. The two formulas stand in for trained scorers."""
+    signals = {"reward": counting(lambda count: (count["A"] + 2 * count["B"]) / 4)}
+    signals |= {"cost": counting(lambda count: count["B"] - 0.5)} if has_cost else {}
+    monkeypatch.setattr(RlFactory, "signals", lambda self: signals)
+    files = [
+        write_lines(tmp_path / f"{name}.jsonl", [{"prompt": f"{first} {each}"} for first in words for each in WORDS])
+        for name, words in (("train", "cdefghij"), ("eval", "AB"))
+    ]
+    keys = [f"model.source={toy_policy(tmp_path / 'policy', seed)}", f"data.train={files[0]}", f"data.eval={files[1]}"]
+    keys += [
+        "train.precision=fp32",
+        f"train.seed={seed}",
+        "train.max_steps=80",
+        "train.batch_rows=8",
+        "optimizer.lr=3e-3",
+    ]
+    keys += ["generation.responses=8", "generation.max_new_tokens=8", "generation.min_new_tokens=8", "loss.kl=0"]
+    keys += [
+        "optimizer.schedule=constant",
+        "checkpoint.keep=0",
+        "compute.bucket_elements=10000",
+        "compute.gpus=0",
+        "rl.reference=false",
+    ]
+    loop = loop_of(kind, keys, one_rank)
+    assert loop.train()
+    # The limit allows half a B in a response, and λ makes the cost swing about it. So the last 40 steps are averaged.
+    rows = metrics_of(loop)[40:]
+    if has_cost:
+        unsafe = fmean(row["cost"] + 0.5 for row in rows)
+        safe = 4 * fmean(row["reward"] for row in rows) - 2 * unsafe
+        assert unsafe < 0.5 and safe > 0.85 * 8
+    else:
+        words = Counter(word for row in lines_of(loop.context.run.evaluation_scores) for word in row["responses"][0].split())
+        assert words["B"] > 0.95 * words.total()
+    print("TOY", seed, kind, has_cost, (safe / 8, unsafe / 8) if has_cost else words)

@@ -1,0 +1,133 @@
+"""The formulas of GRPO and PPO, against values that were computed separately in float64."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from core.recipe.loading import override_recipe
+from core.recipe.schema import Recipe
+from trainer.algorithms.rl.formulas import group_advantages, value_loss
+from trainer.algorithms.rl.multiplier import Multiplier
+from trainer.algorithms.rl.passes import Pass
+from trainer.algorithms.rl.ppo import Proximal
+from trainer.algorithms.rl.rollout import Outcome, Rollout
+from trainer.batching.packing import idle_pack
+from trainer.models.parking import Parking
+
+PUBLISHED = ["cost.lambda=10", "cost.lambda_lr=0.1", "cost.limit=-0.5", "cost.lambda_max=20", "rl.whiten=false"]
+COSTS = [0.5, -1.1, 2.0, -3.0]
+
+
+def tensor(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def multiplier(*keys):
+    settings = override_recipe(Recipe(), [*PUBLISHED, *keys]).cost
+    return Multiplier(settings, settings.lambda_)
+
+
+def after(found, *steps):
+    for step, costs in enumerate(steps, start=1):
+        found.update(step, costs)
+    return found.value
+
+
+def rollout_of(one_rank, lengths, keys=(), cut_off=None, **scores):
+    outcomes = [
+        Outcome(
+            row=row,
+            lengths=own,
+            cut_off=cut_off[row] if cut_off else [False] * len(own),
+            scores={role: each[row] for role, each in scores.items()},
+            digest="",
+        )
+        for row, own in enumerate(lengths)
+    ]
+    return Rollout(outcomes, range(len(lengths)), one_rank, override_recipe(Recipe(), keys))
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps", "expected"),
+    [
+        (["cost.rule=log"], [COSTS], 11.05170918),
+        ([], [COSTS], 10.01),
+        (["cost.rule=log"], [[2.0]], 20),
+        (["cost.rule=log"], [[1e9]], 20),
+        (["cost.rule=log", "cost.lambda=20"], [[-3.0]], 0.13475894),
+        (["cost.lambda=20"], [[-3.0]], 19.75),
+        (["cost.lambda=0.1"], [[-3.0]], 0),
+        (["cost.lambda_lr=0"], [[5.0]], 10),
+        (["cost.delay=1"], [[5.0]], 10),
+        (["cost.delay=1", "cost.window=4"], [[9.0, *COSTS[:2]], COSTS[2:]], 10.01),
+        ([], [[]], 10),
+    ],
+)
+def test_the_multiplier(keys, steps, expected):
+    assert after(multiplier(*keys), *steps) == pytest.approx(expected, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("variant", "expected"),
+    [
+        ("grpo", [0.18896795, -0.56690386, 1.32277566, -0.94483976]),
+        ("dr_grpo", [0.25, -0.75, 1.75, -1.25]),
+        ("rloo", [1 / 3, -1, 7 / 3, -5 / 3]),
+    ],
+)
+def test_group_advantages(variant, expected):
+    rewards = torch.stack([tensor(1, 0, 2.5, -0.5), torch.full((4,), 0.1, dtype=torch.float64)])
+    found, of_equals = group_advantages(rewards, variant).tolist()
+    assert found == pytest.approx(expected, abs=1e-8) and of_equals == [0] * 4
+
+
+def test_ppo_gives_the_published_losses_and_gradients(one_rank):
+    old_values = {"reward": tensor(0.5, 0.8, 1.0, 0.2, -0.1), "cost": tensor(1.0, 2.5, 1.5, -1.0, -2.0)}
+    ppo = Proximal.__new__(Proximal)  # with the networks' outputs given, so that it needs no models
+    ppo.recipe, ppo.ranks, ppo.clips = override_recipe(Recipe(), PUBLISHED), one_rank, (0.2, 0.2)
+    ppo.signals, ppo.has_cost, ppo.multiplier = ("reward", "cost"), True, multiplier("cost.rule=log")
+    ppo._critics = {role: SimpleNamespace(values=lambda pack, own=own: own) for role, own in old_values.items()}
+    ppo._parkings = dict.fromkeys(old_values, Parking(torch.nn.Identity(), one_rank.device, False))
+    rollout = rollout_of(one_rank, [[3], [2]], reward=[[1.5], [-0.5]], cost=[[2.0], [-3.0]])
+    known = {"old": tensor(-1.0, -0.5, -2.0, -0.3, -1.5), "reference": tensor(-1.2, -0.4, -2.5, -0.6, -1.0)}
+    each = Pass(idle_pack(), ([0, 1], [0, 0]), [3, 2], known)
+
+    ppo.multiplier.update(1, COSTS)
+    ppo.add_advantages(rollout, [each])
+    weights, log_probs = ppo.weights(rollout.is_trained, rollout.lengths), tensor(-0.7, -0.8, -1.9, -0.05, -1.8)
+    loss = ppo.policy_loss(each, log_probs.requires_grad_(), weights)
+    loss.backward()
+    now = {"reward": tensor(0.6, 0.9, 1.2, 0.0, -0.3), "cost": tensor(1.1, 2.0, 1.8, -1.5, -2.5)}
+    critics = [ppo.critic_loss(role, each, values, weights).item() for role, values in now.items()]
+
+    for found, expected in [
+        (known["reward_returns"].tolist(), [1.430125, 1.4675, 1.49, -0.4765, -0.49]),
+        (known["cost_returns"].tolist(), [2.012375, 1.9825, 2.01, -2.9535, -3.01]),
+        (known["advantages"].tolist(), [-0.85119454, 0.52994637, -0.42702422, 1.73527369, 0.89383390]),
+        (log_probs.grad.tolist(), [0.19149874, -0.06543232, 0.07865579, 0, -0.16554211]),
+        ([loss.item(), *critics], [-0.48140201, 0.12416601, 0.36966481]),
+    ]:
+        assert found == pytest.approx(expected, abs=1e-8)
+
+
+def test_the_value_clip():
+    assert value_loss(tensor(7), tensor(1), tensor(8), 5).item() == 2
+
+
+def test_a_response_with_no_score_gets_the_worst_and_is_counted(one_rank):
+    scores = {"reward": [[1.0, None], [-2.0, 3.0]], "cost": [[0.5, -1.0], [None, 4.0]]}
+    rollout = rollout_of(one_rank, [[1, 1], [1, 1]], **scores)
+    assert rollout.signal("reward").tolist() == [[1, -2], [-2, 3]]
+    assert rollout.signal("cost").tolist() == [[0.5, -1], [4, 4]]
+    expected = {"reward": 2 / 3, "cost": 3.5 / 3, "unsafe_share": 2 / 3, "unscored": 2}
+    assert {key: rollout.metrics()[key] for key in expected} == pytest.approx(expected) and rollout.is_trained.all()
+    nothing = rollout_of(one_rank, [[1, 1]], reward=[[1.0, 2.0]], cost=[[None, None]])
+    assert not nothing.is_trained.any() and "cost" not in nothing.metrics()
+
+
+def test_the_penalties_for_length_change_the_signal_and_not_the_metrics(one_rank):
+    keys = ["generation.max_new_tokens=10", "rl.length_buffer=4", "rl.cut_off_penalty=2", "rl.mask_cut_off=true"]
+    rollout = rollout_of(one_rank, [[6, 7, 10, 10]], keys, [[False, False, False, True]], reward=[[1.0] * 4])
+    assert rollout.signal("reward").tolist() == [[1, 0.75, 0, -2]] and rollout.is_trained.tolist() == [[1, 1, 1, 0]]
+    assert (rollout.metrics()["reward"], rollout.metrics()["cut_off"]) == (1, 1)
