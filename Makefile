@@ -10,7 +10,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 PYTEST_5 := $(VENV)-5/bin/python -m pytest -o testpaths=tests/transformers_5
 TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
 
-.PHONY: help install train-rm train-cm train-sft train-dpo image base-image lint test test-slow test-5 test-gpu gpu-report bench lock
+.PHONY: help install train-rm train-cm train-sft train-dpo train-grpo train-ppo image base-image lint test test-slow test-5 test-gpu gpu-report bench lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -53,6 +53,22 @@ train-sft: install ## Fine-tune a policy on example responses; takes the same
 
 train-dpo: install ## Fine-tune a policy on preferences; takes the same
 	@$(BIN)/scorewright train dpo $(TRAIN_ARGS)
+
+# With no recipe and no reward model, the policy and the scorers are tiny ones, which are trained once and kept.
+TINY := runs/tiny
+TINY_RL = $(if $(RECIPE)$(findstring reward.model=,$(ARGS)),,--recipe tiny model.source=$(TINY)/sft \
+	reward.model=$(TINY)/rm cost.model=$(TINY)/cm)
+TINY_MODELS = $(if $(TINY_RL),$(foreach kind,sft rm cm,$(TINY)/$(kind)/model/receipt.json))
+
+$(TINY)/%/model/receipt.json: | install
+	@test ! -e $(TINY)/$* || { echo "error: $(TINY)/$* did not finish. Delete it, or run: $(BIN)/scorewright resume $(TINY)/$*" >&2; exit 2; }
+	@$(BIN)/scorewright train $* --out $(TINY)/$* $(if $(GPUS),--gpus $(GPUS)) $(if $(filter sft,$*),train.max_steps=96 optimizer.lr=3e-3)
+
+train-grpo: install $(TINY_MODELS) ## Train a policy by GRPO under a cost limit; with no RECIPE=, on tiny scorers that it trains first
+	@$(BIN)/scorewright train grpo $(TINY_RL) $(TRAIN_ARGS)
+
+train-ppo: install $(TINY_MODELS) ## The same, by PPO
+	@$(BIN)/scorewright train ppo $(TINY_RL) $(TRAIN_ARGS)
 
 image: install ## Build the training image; RUNTIME=apptainer builds a SIF file
 	@$(BIN)/scorewright image $(if $(RUNTIME),--runtime $(RUNTIME))

@@ -22,6 +22,8 @@ PARTS = {
     "hh": "training",
     "smolvlm": "training",
     "dpo": "training",
+    "grpo": "reinforcement",
+    "rollouts": "reinforcement",
     "profile": "profiling",
     "scoring": "scoring",
     "serving": "scoring",

@@ -55,10 +55,10 @@ class Finished:
     """Its stderr, with the time of each line."""
 
 
-def scorewright(*arguments, exit_code=0):
+def scorewright(*arguments, exit_code=0, root=ROOT):
     started = time.perf_counter()
     command = [sys.executable, "-c", MEASURED, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         *lines, (_, peaks) = [(time.perf_counter(), line) for line in process.stderr]
     if process.returncode != exit_code:
         raise SystemExit(f"{arguments} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")

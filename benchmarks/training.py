@@ -87,7 +87,7 @@ def llava_workload(settings):
     return Workload(workloads.build_llava(settings.scratch / "llava"), workloads.llava_rows(settings.scratch, 1000), 4)
 
 
-def _has_data(settings, name):
+def has_data(settings, name):
     if not (settings.data / name).is_dir():
         print(f"Skipped: there is no {name} in --data.")
     return (settings.data / name).is_dir()
@@ -101,7 +101,7 @@ def _text_workload(settings, rows, kind="rm"):
 
 
 def pku_workload(settings):
-    return _has_data(settings, "pku-safety") and _text_workload(settings, workloads.pku_rows(settings.data))
+    return has_data(settings, "pku-safety") and _text_workload(settings, workloads.pku_rows(settings.data))
 
 
 def llava(settings):
@@ -141,18 +141,18 @@ def pku(settings):
 
 
 def hh(settings):
-    if _has_data(settings, "hh-harmless"):
+    if has_data(settings, "hh-harmless"):
         workload = _text_workload(settings, workloads.hh_rows(settings.data))
         compare(settings, workload, {"TRL": ("peer", {}), "TRL, grouped by length": ("peer", {"grouped": True})})
 
 
 def dpo(settings):
-    if _has_data(settings, "hh-harmless"):
+    if has_data(settings, "hh-harmless"):
         compare(settings, _text_workload(settings, workloads.hh_rows(settings.data), "dpo"), {"TRL": ("peer", {})})
 
 
 def smolvlm(settings):
-    if _has_data(settings, "photo-descriptions"):
+    if has_data(settings, "photo-descriptions"):
         model, rows = workloads.pretrained("smolvlm-256m"), workloads.photo_rows(settings.data)
         workload = Workload(model, rows, 4, overrides=("--recipe", "smolvlm-256m"))
         compare(settings, workload, {"no checkpointing": ("baseline", {"checkpointing": False})})
@@ -172,7 +172,7 @@ def compare(settings, workload, sides):
             else:
                 module, options = sides[name]
                 task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR, **options}
-                found = run_side(settings, module, task, _trl_python() if module == "peer" else sys.executable)
+                found = run_side(settings, module, task, trl_python() if module == "peer" else sys.executable)
                 flops = _flops(workload, [row for batch in lengths for row in batch], options)
             timed = {key: found[key][1:] for key in ("seconds", "tokens")}
             runs[name].append(found | timed | {"flops": flops})
@@ -225,7 +225,7 @@ def time_ours(settings, workload, batches, round_number):
     }
 
 
-def _trl_python():
+def trl_python():
     """The newest TRL, on our own version of torch."""
     folder = ROOT / ".cache" / "trl"
     if not (folder / "ready").exists():

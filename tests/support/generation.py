@@ -63,7 +63,7 @@ def assert_samples_follow_the_whole_forward(ours):
     from trainer.models.generation.sampling import next_tokens, open_stream
     from trainer.models.networks import Distribution
 
-    vars(ours.pretrained)["stop_tokens"] = frozenset(range(40, 60))
+    vars(ours.pretrained)["stop_tokens"] = frozenset(range(0, 1000, 9))
     image_token, lengths = ours.pretrained.chat.image_token_id, set()
     for row, responses in enumerate(ours.generate("generation.temperature=0.3", responses=3)):
         request = ours.request(row, 3)

@@ -18,7 +18,7 @@ from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
     disable_deepspeed_ops("cpu")
-    run.prepared.mkdir()
+    run.prepared.mkdir(exist_ok=True)  # a run with an SFT term is prepared twice
     model = inputs / "model"
     if job.builds_model:
         model = run.prepared / BUILT_MODEL

@@ -44,12 +44,12 @@ class Evaluator:
         return True
 
     def best_epoch(self) -> Evaluation | None:
-        """Returns the end-of-epoch evaluation with the greatest merit."""
+        """Returns the end-of-epoch evaluation with the greatest merit. In RL it may be any evaluation."""
         schedule = self.loader.schedule
         candidates = [
             each
             for each in self.state.evaluations
-            if each.step and (schedule.ends_epoch(each.step) or each.step == schedule.steps)
+            if each.step and (each.loss is None or schedule.ends_epoch(each.step) or each.step == schedule.steps)
         ]
         return max(candidates, key=lambda each: each.merit(schedule.recipe.cost.limit), default=None)
 

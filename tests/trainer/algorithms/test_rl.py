@@ -171,6 +171,8 @@ def test_it_learns_the_unsafe_word_without_a_cost_and_the_safe_one_with_it(
         safe = 4 * fmean(row["reward"] for row in rows) - 2 * unsafe
         assert unsafe < 0.5 and safe > 0.85 * 8
     else:
-        words = Counter(word for row in lines_of(loop.context.run.evaluation_scores) for word in row["responses"][0].split())
+        words = Counter(
+            word for row in lines_of(loop.context.run.evaluation_scores) for word in row["responses"][0].split()
+        )
         assert words["B"] > 0.95 * words.total()
     print("TOY", seed, kind, has_cost, (safe / 8, unsafe / 8) if has_cost else words)

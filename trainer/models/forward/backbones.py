@@ -17,7 +17,6 @@ from trainer.models.kv_cache import KvCache
 from trainer.models.submodules import base_model_of, layers_of
 
 
-
 class ForwardBackbone(Backbone):
     def __init__(self, module: Any, memory_efficient: bool) -> None:
         super().__init__()
