@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from core.base.documents import refuse_newer_format
 from core.base.errors import BadInput, listing
-from core.recipe.schema import LEGACY_DEFAULTS, Kind, Recipe
+from core.recipe.schema import LEGACY_DEFAULTS, REINFORCED, Kind, Recipe
 from core.recipe.sources import SCORER_KEYS, SOURCE_KEYS, anchor_source, split_scorers
 
 KEYS = tuple(Recipe().by_key())
@@ -24,6 +24,8 @@ CLEARED_BY = {
 """Setting one of these keys clears the inherited values of the keys listed for it."""
 LISTS = ("optimizer.betas", "lora.targets")
 COMMAND_LINE = "the command line"
+RL_DEFAULTS = {"optimizer.lr": 5e-7}
+"""The published rate of the policy stage. A scorer's would wreck a policy."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind
     if name is None and "model.source" not in last.values:
         name = "tiny"
     layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, kind, [])
-    return _validate([*layers, last])
+    defaults = [Layer("the defaults", None, RL_DEFAULTS)] if kind in REINFORCED else []
+    return _validate([*defaults, *layers, last])
 
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:

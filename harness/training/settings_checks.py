@@ -75,11 +75,11 @@ def _rl_errors(kind: Kind, recipe: Recipe, given: list[str]) -> Iterator[BadInpu
         yield BadInput("cost.lambda is above cost.lambda_max.")
     if cost.rule == "log" and not cost.lambda_:
         yield BadInput("cost.rule=log can never move a multiplier of 0.", "Set cost.lambda above 0.")
-    if "cost.model" not in given and not cost.model and recipe.reward.model:
+    if recipe.reward.model and not cost.model:
         yield from (
             BadInput(f"{key} is set, and there is no cost model.", "Add cost.model=CM.")
             for key in given
-            if key.startswith("cost.")
+            if key.startswith("cost.") and key != "cost.model"
         )
     if "rl.sft_weight" in given and not recipe.data.sft:
         yield BadInput("rl.sft_weight is set, and there are no example responses.", "Add data.sft=FILE.")

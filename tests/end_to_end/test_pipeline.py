@@ -159,10 +159,6 @@ def test_the_tutorials_commands_work(shared_data, tmp_path):
     ]
     write_lines(tmp_path / "pairs.jsonl", pairs[:16])
     write_lines(tmp_path / "test.jsonl", pairs[16:])
-    write_lines(
-        tmp_path / "candidates.jsonl",
-        [{"prompt": row["prompt"], "responses": [row["chosen"], row["rejected"]]} for row in pairs[16:]],
-    )
     commands = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL))
     path = f"{Path(sys.executable).parent}:{environment({})['PATH']}"
     done = subprocess.run(
@@ -174,7 +170,9 @@ def test_the_tutorials_commands_work(shared_data, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert len(lines_of(tmp_path / "picks.jsonl")) == 8
-    assert re.search(r"rm run \S+ <- sft run \S+ <- base model HuggingFaceTB/SmolLM2", done.stdout)
+    assert "lower cost on" in done.stdout and re.search(
+        r"grpo run \S+ <- sft run \S+ <- base model HuggingFaceTB/SmolLM2", done.stdout
+    )
     assert (
         sha256(tmp_path / "runs" / "sft" / "model" / "model.safetensors")
         in (tmp_path / "runs" / "cm" / "receipt.json").read_text()

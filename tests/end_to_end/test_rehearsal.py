@@ -52,6 +52,10 @@ def test_the_main_job_needs_at_most_68_gb_on_four_gpus():
         ["rm", *LORA, "--gpu-memory", 24],
         ["dpo", *LORA, "--gpu-memory", 24],
         ["rm", *LORA, "lora.quantize=nf4", "--gpu-memory", 16],
+        ["grpo", *FULL],
+        ["ppo", *FULL],
+        ["ppo", *FULL, "--gpus", 8, "compute.frozen_on_host=false", "rl.scorer_bits=4"],
+        ["grpo", *LORA, "lora.quantize=nf4"],
     ],
     ids=lambda arguments: " ".join(map(str, arguments)),
 )

@@ -13,6 +13,7 @@ from harness.console.reporter import EventReporter
 from harness.gpus.reservation import reserve
 from harness.gpus.selection import GpuRequirements
 from tests.end_to_end.test_parity import assert_matches_the_plain_loop, folder, reference  # noqa: F401 - fixtures
+from tests.support import rl
 from tests.support.command import (
     USERS_ENVIRONMENT,
     environment,
@@ -88,6 +89,31 @@ def test_a_policy_trains_and_replays(devices, tmp_path, settings):
         pytest.importorskip("bitsandbytes")
     scorewright("train", *settings, "train.max_steps=12", *devices, "--out", tmp_path / "run", env=REAL_HOST)
     assert scorewright("replay", tmp_path / "run", "--wait", *RUNTIME, env=REAL_HOST).stdout.startswith("identical")
+
+
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+def test_rl_replays_and_has_the_same_bits_with_its_frozen_models_on_the_host(models, devices, tmp_path, kind):
+    keys = [
+        *rl.experiment(models, tmp_path, held_out=3),
+        "train.precision=bf16",
+        "train.max_steps=4",
+        "generation.top_p=0.9",
+    ]
+    keys += ["rl.critic_rank=2"] if kind == "ppo" else []
+    for on_host in ("false", "true"):
+        scorewright(
+            "train",
+            kind,
+            *keys,
+            f"compute.frozen_on_host={on_host}",
+            *devices,
+            "--wait",
+            "--out",
+            tmp_path / on_host,
+            env=REAL_HOST,
+        )
+    assert weights_of(tmp_path / "true") == weights_of(tmp_path / "false")
+    assert scorewright("replay", tmp_path / "true", "--wait", *RUNTIME, env=REAL_HOST).stdout.startswith("identical")
 
 
 def test_scores_are_those_of_the_cpu(devices, tmp_path):

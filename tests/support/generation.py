@@ -6,8 +6,11 @@ from core.data.rows import exchange
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
 from tests.support.packs import ROWS
+from trainer.batching.packing import pack_rows
 from trainer.models.factory import frozen_policy
 from trainer.models.generation.generator import Generator, Request, stream_names
+from trainer.models.generation.sampling import next_tokens, open_stream
+from trainer.models.networks import Distribution
 from trainer.models.pretrained import open_pretrained
 
 CPU = torch.device("cpu")
@@ -28,7 +31,7 @@ class Ours:
         )
         return Request(tokens, lambda: self.pretrained.pixels(images), stream_names(0, 0, row, responses), NEW_TOKENS)
 
-    def generate(self, *keys, responses=1, rows=range(len(ROWS))):
+    def generate(self, *keys, responses=1, rows=(0, 1, 2, 3)):
         generator = Generator(self.policy, self.pretrained, override_recipe(Recipe(), keys), CPU)
         found = generator.generate([self.request(row, responses) for row in rows], lambda: None)
         return [[each.tokens for each in own] for own in found]
@@ -59,10 +62,6 @@ def assert_greedy_matches(ours, model, inputs_of):
 
 def assert_samples_follow_the_whole_forward(ours):
     """Each token must be what its stream draws from the logits of the whole sequence, computed with no cache."""
-    from trainer.batching.packing import pack_rows
-    from trainer.models.generation.sampling import next_tokens, open_stream
-    from trainer.models.networks import Distribution
-
     vars(ours.pretrained)["stop_tokens"] = frozenset(range(0, 1000, 9))
     image_token, lengths = ours.pretrained.chat.image_token_id, set()
     for row, responses in enumerate(ours.generate("generation.temperature=0.3", responses=3)):

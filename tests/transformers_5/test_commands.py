@@ -138,3 +138,45 @@ def test_a_run_from_an_adapter_verifies_bundles_and_replays(models, tmp_path):
     assert scorewright("replay", run, f"model.base={base}").stdout.startswith("identical")
     shutil.rmtree(base)
     assert scorewright("replay", tmp_path / "bundle").stdout.startswith("identical")
+
+
+@pytest.mark.slow
+def test_ppo_on_a_qwen_vl_is_planned_trained_replayed_and_evaluated(models, tmp_path):
+    run, data = tmp_path / "run", data_in(tmp_path, 12, has_images=True)
+    scorewright(
+        "train",
+        "rm",
+        f"model.source={models('qwen2_5_vl')}",
+        *data,
+        *SMALL,
+        "train.max_steps=1",
+        "--out",
+        tmp_path / "rm",
+    )
+    scorers = [f"reward.model={tmp_path / 'rm'}", "generation.max_new_tokens=6"]
+    keys = [
+        "ppo",
+        f"model.source={models('qwen2_5_vl')}",
+        *scorers,
+        *data,
+        *SMALL,
+        "train.max_steps=3",
+        "generation.responses=2",
+    ]
+    plan = json.loads(scorewright("plan", *keys, "--rehearse", "--json").stdout)
+    assert plan["rehearsal"]["by_phase"].keys() == {"generating", "scoring", "training the policy", "training a critic"}
+    assert "The reward critic starts from rm." in scorewright("train", *keys, "--out", run).stderr
+    assert record_of(run)["scorers"][0]["parent"]["invocation"] in (tmp_path / "rm" / "receipt.json").read_text()
+    assert scorewright("replay", run, "--scratch", tmp_path).stdout.startswith("identical")
+    arguments = [
+        "--data",
+        tmp_path / "eval.jsonl",
+        "--report",
+        tmp_path / "page.html",
+        "--precision",
+        "bf16",
+        "--seed",
+        42,
+    ]
+    found = json.loads(scorewright("eval", run, *scorers, *arguments, "--json").stdout)
+    assert found["reward"] == pytest.approx(record_of(run)["metrics"]["reward"], abs=0.05)

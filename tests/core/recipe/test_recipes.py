@@ -100,3 +100,24 @@ def test_any_override_gives_a_recipe_or_a_clear_refusal(key, value):
 def test_a_runs_recipe_that_records_no_grouping_keeps_the_old_one():
     stored, built_in = (load_recipe(name, [], RECIPES) for name in (str(STORED / "run" / "recipe.yaml"), "tiny"))
     assert (stored.compute.group_size(ranks=4), built_in.compute.group_size(ranks=4)) == (2**26, 2**30)
+
+
+def test_a_file_has_settings_for_some_kinds(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("extends: llava-1.5-7b\ntrain.epochs: 2\nkinds:\n  ppo, dpo:\n    train: {epochs: 5}\n")
+    rm, grpo, ppo = (load_recipe(str(path), [], RECIPES, kind) for kind in ("rm", "grpo", "ppo"))
+    assert [(each.train.epochs, each.optimizer.lr) for each in (rm, grpo, ppo)] == [(2, 3e-5), (2, 5e-7), (5, 5e-7)]
+    assert (ppo.cost.lambda_, ppo.cost.limit, ppo.rl.critic_rank, grpo.rl.critic_rank) == (10, -0.5, 16, None)
+    assert load_recipe(None, ["model.source=owner/name"], RECIPES, "grpo").optimizer.lr == 5e-7
+    for text, words in (("{gpro: {train.epochs: 1}}", "'gpro' is not a kind"), ("{ppo: {rl.epoch: 1}}", "unknown key")):
+        path.write_text(f"kinds: {text}")
+        with pytest.raises(BadInput, match=words):
+            load(name=path)
+
+
+@pytest.mark.parametrize("given", ["a,o/b", "[a, o/b]", '["a","o/b"]'])
+def test_scorers_are_a_list_of_sources(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "with,comma").mkdir()
+    assert load(f"reward.model={given}").reward.model == (str(tmp_path / "a"), "o/b")
+    assert load("cost.model=with,comma").cost.model == (str(tmp_path / "with,comma"),)

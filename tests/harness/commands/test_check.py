@@ -75,6 +75,7 @@ def test_a_misnamed_column_is_one_problem_and_text_stays_text(tmp_path):
     [
         (PLAIN, "rm"),
         ({"prompt": "Q", "response": "A"}, "sft"),
+        ({"prompt": "Q"}, "grpo"),
         ({k: v for k, v in graded_rows(1)[0].items() if "helpful" not in k}, "cm"),
     ],
 )

@@ -75,3 +75,14 @@ def test_an_offloaded_optimizer_gets_the_hosts_cores(monkeypatch):
     for offload, threads in ((False, 4), (True, 16)):
         request = make_request("rm", "llava-1.5-7b", [f"compute.offload={offload}"], LaunchOptions(), QuietReporter())
         assert request.recipe.compute.threads == threads
+
+
+def test_the_7b_policy_is_planned_with_every_model():
+    plan, text = planned("ppo", "--recipe", "llava-1.5-7b")
+    assert plan["rl"]["scorer_parameters"] == [7_063_431_168] * 2 and "assumes a reward model" in text
+    # 4 prompts on each rank, of 576 + 380 tokens, with 512 new ones; 32 layers of keys and values in bf16.
+    assert plan["rl"]["kv_cache_bytes"] == 4 * (956 + 512) * 32 * 2 * 4096 * 2
+    assert plan["checkpoint_bytes"] == 12 * (plan["trainable_parameters"] + 2 * 39_981_056)
+    assert plan["gpu_bytes"] < plan["available"]["gpu_bytes"] and plan["host_bytes"] > 4 * 5 * 14e9
+    resident, _ = planned("ppo", "--recipe", "llava-1.5-7b", "compute.frozen_on_host=false")
+    assert resident["gpu_bytes"] > 6 * 14e9 + 20e9 and "compute.frozen_on_host=true" in resident["problems"][0]["mend"]

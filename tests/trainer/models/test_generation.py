@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
 from core.base.errors import RunFailed
+from core.data.rows import exchange
 from tests.support.generation import Ours, assert_greedy_matches, assert_samples_follow_the_whole_forward
 from tests.support.models import FAMILIES, PlainScorer
 from tests.support.rl import STOPS, with_many_stops
@@ -116,8 +117,6 @@ def test_logits_that_are_not_finite_are_an_error(models):
 @pytest.mark.parametrize("family", ["llava", "llama", "gpt_neox", "idefics3"])
 @pytest.mark.parametrize("text", ["Cut the red wire.", " padded \n", "猫"])
 def test_a_response_decodes_to_the_text_that_training_would_encode_so(models, family, text):
-    from core.data.rows import exchange
-
     pretrained = Ours(models(family)).pretrained
     prompt, whole = pretrained.chat.prompt_tokens(exchange("Q", text)[:1]), pretrained.chat.tokens(exchange("Q", text))
     assert whole[: len(prompt)] == prompt

@@ -1,0 +1,64 @@
+"""What GRPO, PPO and `generate` refuse before a runtime is built."""
+
+import json
+
+import pytest
+
+from core.base.errors import BadInput
+from harness.console.reporter import QuietReporter
+from harness.inputs.named_models import open_policy
+from harness.launch.options import LaunchOptions
+from harness.training.new_request import make_request
+from harness.training.preflight import preflight
+from tests.support.command import scorewright
+from tests.support.rl import experiment
+
+
+@pytest.fixture(scope="module")
+def keys(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("refusals")
+    keys = experiment(models, folder, scorers=("llama", "llava"))
+    for role, kind in (("reward", "rm"), ("cost", "cm")):
+        (folder / role / "scorewright.json").write_text(json.dumps({"kind": kind, "precision": "fp32"}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield keys
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "words"),
+    [
+        ("grpo", ["reward.model=cost"], "is a cost model"),
+        ("grpo", ["reward.model=reward,cost"], "is a cost model"),
+        ("grpo", ["gold.model=cost", "data.eval_fraction=0.5"], "is a cost model"),
+        ("ppo", ["cost.model=reward"], "is a reward model"),
+        ("ppo", ["reward.model=missing"], "reward.model: there is no folder"),
+        ("ppo", ["reward.model=null"], "needs a reward model"),
+        ("ppo", ["rl.variant=dapo"], "does nothing in ppo"),
+        ("grpo", ["rl.critic_rank=4"], "does nothing in grpo"),
+        ("dpo", [], "does nothing in dpo"),
+        ("grpo", ["generation.responses=1"], "compares the responses"),
+        ("grpo", ["generation.temperature=0"], "is greedy"),
+        ("grpo", ["generation.min_new_tokens=9"], "above generation.max_new_tokens"),
+        ("grpo", ["rl.minibatches=4"], "above train.batch_rows"),
+        ("grpo", ["rl.reference=false"], "needs the reference"),
+        ("grpo", ["cost.lambda=30"], "above cost.lambda_max"),
+        ("grpo", ["cost.lambda=0", "cost.rule=log"], "can never move"),
+        ("grpo", ["cost.model=null", "cost.limit=0"], "there is no cost model"),
+        ("grpo", ["rl.sft_weight=2"], "no example responses"),
+        ("grpo", ["gold.model=reward"], "no evaluation data"),
+    ],
+)
+def test_a_run_that_makes_no_sense_is_refused(keys, kind, more, words):
+    with pytest.raises(BadInput, match=words):
+        preflight(make_request(kind, None, [*keys, *more], LaunchOptions(), QuietReporter()))
+
+
+def test_a_scorer_that_cannot_see_the_images_is_refused(keys, tmp_path):
+    done = scorewright("train", "grpo", *keys, "--out", tmp_path / "run", expect=2)
+    assert "reads only text" in done.stderr and "runtime" not in done.stderr and not (tmp_path / "run").exists()
+
+
+def test_a_scorer_cannot_generate(keys):
+    with pytest.raises(BadInput, match="is a scorer"):
+        open_policy("cost", None, QuietReporter())
