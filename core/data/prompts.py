@@ -68,7 +68,12 @@ def _holds_conversations(layout: Layout, cells: Cells) -> bool:
     if layout.schema.shape == "list":
         items = parse_literal(first)
         first = _response_in(items[0]) if isinstance(items, list) and items else None
-    return isinstance(first, list) and len(first) > 1
+    return (
+        isinstance(first, list)
+        and len(first) > 1
+        and isinstance(first[0], dict)
+        and bool(first[0].keys() & {"role", "from"})
+    )
 
 
 def read_generated(layout: Layout, cells: Cells) -> list[Turns]:

@@ -28,6 +28,7 @@ from core.data.prompts import (
 )
 from core.data.rows import Labels, Sample, Turn, Turns
 from core.data.schemas import (
+    FINISH_REASONS,
     IMAGE_FOLDER,
     KNOWN_COLUMNS,
     READS_PROMPTS,
@@ -184,6 +185,9 @@ class SampleReader:
         prompt: Turns = read_prompt(layout, reader) if layout.prompt else ()
         responses = read_responses(layout, reader)
         if prompt and is_transcript(prompt) and (start := prompt[0].text).rstrip().endswith("\n\nAssistant:"):
+            if FINISH_REASONS in layout.columns and all(each[0].role == "assistant" for each in responses):
+                # What a policy wrote is one turn, whatever markers it holds.
+                return _with_system(transcript_turns(start)[:-1], cells), responses, "hh-rlhf"
             prompt, responses = (), [(Turn("text", (start + each[0].text,)),) for each in responses]
         if not prompt and all(map(is_transcript, responses)):
             responses, schema = [transcript_turns(each[0].text) for each in responses], "hh-rlhf"

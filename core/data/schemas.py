@@ -133,7 +133,7 @@ def find_layout(
         needed += schema.safe_columns
 
     read = {*schema.columns, *COMMON, prompt, "input" if prompt == "instruction" else None}
-    read |= {IMAGE_FOLDER} if FINISH_REASONS in columns else set()
+    read |= {FINISH_REASONS, IMAGE_FOLDER} if FINISH_REASONS in columns else set()
     used = {name: column for name, column in columns.items() if name in read}
     unused = tuple(column for column in present if column not in used.values())
     layout = Layout(schema, purpose, used, prompt, label, graded, unused, described)
@@ -164,11 +164,12 @@ def _schema(columns: dict[str, str], purpose: Purpose, described: str) -> Schema
 
 
 def _schema_of_prompts(columns: dict[str, str], renames: dict[str, str | None], described: str) -> Schema:
-    """Any schema will do, since only the prompt is read. A prompt column comes before a whole conversation."""
+    """Any schema will do, since only the prompt is read. `messages` comes before an unnamed prompt column."""
     found = [each for each in (*PREFERENCES, *SINGLES) if {*each.responses} <= {*columns}]
     names = [name for name in PROMPTS if name in columns and name != "conversations"]
     if any(name in renames or "prompt" not in renames for name in names):
-        found = [*(each for each in found if each.shape not in ("conversation", "text")), PROMPT_ONLY]
+        outranked = ("conversation", "text") if renames.keys() & names else ("text",)
+        found = [*(each for each in found if each.shape not in outranked), PROMPT_ONLY]
     if not found:
         raise ColumnsProblem(None, f"expected a column prompt or messages. {described} {RENAME_ADVICE}")
     return found[0]

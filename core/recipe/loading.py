@@ -20,6 +20,7 @@ COLUMN_PREFIX = "data.columns."
 CLEARED_BY = {
     "model.source": ("model.revision", "model.pin", "model.base"),
     "data.train": ("data.eval", "data.revision", "data.pin"),
+    "data.sft": ("data.sft_revision",),
 }
 """Setting one of these keys clears the inherited values of the keys listed for it."""
 LISTS = ("optimizer.betas", "lora.targets")

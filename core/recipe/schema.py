@@ -70,6 +70,7 @@ class DataSection(Section):
     eval_fraction: Fraction = 0.05
     sft: str | None = None
     """For RL: example responses, whose SFT loss is added to every update."""
+    sft_revision: str | None = None
     revision: str | None = None
     pin: str | None = None
     max_length: PositiveInt = 4096
@@ -179,7 +180,7 @@ class ComputeSection(Section):
     offload: bool = False
     """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
     cache_tokens: PositiveInt = CACHE_TOKENS
-    """The maximum tokens in the KV cache while generating. A prompt with all its responses may exceed it."""
+    """The maximum tokens in the KV cache while generating. One prompt with one response may exceed it."""
     frozen_on_host: bool = False
     """For RL: the reference, the scorers and the critics' frozen weights wait in host memory between uses."""
     deterministic: bool = True
@@ -237,8 +238,10 @@ class Recipe(Section):
 
     def for_sft_term(self) -> "Recipe":
         """Returns the recipe that `data.sft` is read and tokenized by."""
-        unset = dict.fromkeys(("eval", "revision", "pin", "limit_train", "limit_eval"))
-        return self.changed("data", train=self.data.sft, eval_fraction=0, columns={}, **unset)
+        unset = dict.fromkeys(("eval", "pin", "limit_train", "limit_eval"))
+        return self.changed(
+            "data", train=self.data.sft, revision=self.data.sft_revision, eval_fraction=0, columns={}, **unset
+        )
 
     def by_key(self) -> dict[str, object]:
         return {

@@ -38,6 +38,8 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
     refuse_broken(problems, recipe)
     too_long = [str(each) for each in problems if each.cause == "too_long"]
     lengths = "Raise data.max_length, or set data.too_long to drop or truncate."
+    if recipe.generation.responses:  # only in RL
+        lengths = "Raise data.max_length, lower generation.max_new_tokens, or set data.too_long=drop."
     if too_long and recipe.data.too_long == "error":
         raise BadInput(listing(too_long), lengths)
     dropped = left_out(problems, recipe)

@@ -55,8 +55,10 @@ class RlModels:
 
     def companions(self, inspect: Inspect, new_critics: Collection[Role] | None = None) -> Companions:
         scorers = tuple(facts.shape for members in self.scorer_facts(inspect).values() for facts in members)
-        # Like a policy, and unlike a scorer, a critic has an output for every token.
-        critics = tuple(replace(facts.shape, vocabulary=1) for facts in self.critic_facts(inspect, new_critics))
+        # Like a policy, and unlike a scorer, a critic runs its head on every token, from states in fp32.
+        critics = tuple(
+            replace(facts.shape, vocabulary=facts.shape.width) for facts in self.critic_facts(inspect, new_critics)
+        )
         return Companions(scorers, critics)
 
 

@@ -183,7 +183,9 @@ def kv_cache_bytes(shape: Shape, recipe: Recipe, ranks: int, prompts: Workload) 
     settings, rows = recipe.generation, prompts_per_rank(recipe, ranks) * recipe.rl.minibatches
     group = prompts.longest_row + (settings.responses or 1) * settings.max_new_tokens
     held_out = HELD_OUT_CHUNK * (prompts.longest_held_out + settings.max_new_tokens) * bool(prompts.longest_held_out)
-    tokens = max(group, min(recipe.compute.cache_tokens, max(rows * group, held_out)))
+    tokens = max(
+        prompts.longest_row + settings.max_new_tokens, min(recipe.compute.cache_tokens, max(rows * group, held_out))
+    )
     return tokens * kv_bytes_per_token(shape, recipe)
 
 

@@ -23,6 +23,7 @@ class VerifiedModel:
     config: dict[str, Any]
     metadata: ExportMetadata | None
     parent: dict[str, str] | None
+    revision: str | None
 
     @property
     def is_multimodal(self) -> bool:
@@ -51,7 +52,7 @@ def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedMo
     for file in (each for each in files if each.name == METADATA_FILE):
         with guard_of([file]):
             metadata = ExportMetadata.read(file.path)
-    return VerifiedModel(name, files, backbone_config(model.config), metadata, model.parent)
+    return VerifiedModel(name, files, backbone_config(model.config), metadata, model.parent, model.place.revision)
 
 
 def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:

@@ -14,6 +14,8 @@ from harness.inputs.model import ModelFiles
 from harness.inputs.named_models import VerifiedModel, find_model, recorded_kind, verify_model
 
 KIND_OF_ROLE: dict[Role, Kind] = {"reward": "rm", "cost": "cm", "gold": "rm"}
+Revisions = dict[str, str] | None
+"""By hub id, the commits that an earlier attempt used."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ def members_of(name: str) -> list[str]:
     return [str(path.parent) for path in seeds] or [name]
 
 
-def find_scorer(name: str, base: str | None, reporter: Reporter) -> ModelFiles:
+def find_scorer(name: str, base: str | None, reporter: Reporter, revision: str | None = None) -> ModelFiles:
     """Opens a scorer without reading its weights."""
-    model = find_model(ModelSection(source=name, base=base), reporter)
+    model = find_model(ModelSection(source=name, base=base, revision=revision), reporter)
     no_head = BadInput(
         f"{name} has no score head, so it cannot score.",
         "Train a scorer with `scorewright train rm`. To evaluate a policy, give `eval` a reward.model=RM too.",
@@ -77,9 +79,9 @@ def with_members(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def find_for_role(role: Role, name: str, reporter: Reporter) -> ModelFiles:
+def find_for_role(role: Role, name: str, reporter: Reporter, revisions: Revisions = None) -> ModelFiles:
     try:
-        model = find_scorer(name, None, reporter)
+        model = find_scorer(name, None, reporter, (revisions or {}).get(name))
     except BadInput as error:
         hint = error.hint.partition(" To evaluate")[0]
         raise BadInput(f"{role}.model: {error.problem}", hint) from error
@@ -101,9 +103,11 @@ def refuse_other_kind(role: Role, model: ModelFiles) -> None:
         )
 
 
-def ensemble_for_role(role: Role, recipe: Recipe, seed: int, reporter: Reporter) -> Ensemble:
+def ensemble_for_role(
+    role: Role, recipe: Recipe, seed: int, reporter: Reporter, revisions: Revisions = None
+) -> Ensemble:
     names, reward = named_scorers(recipe)[role], recipe.reward
-    scorers = [verify_model(name, find_for_role(role, name, reporter), reporter) for name in names]
+    scorers = [verify_model(name, find_for_role(role, name, reporter, revisions), reporter) for name in names]
     rules = {
         "reward": EnsembleRule(method=reward.ensemble, uncertainty_weight=reward.uncertainty_weight, seed=seed),
         "cost": EnsembleRule(method=recipe.cost.ensemble, is_cost=True),

@@ -163,6 +163,8 @@ class ScorerRecord(Record):
     """The folder under which the receipt lists its files."""
     parent: dict[str, str] | None
     """The run that trained it, if Scorewright did."""
+    revision: OmittedIfNone[str] = None
+    """For a model from the hub, the commit that was used."""
 
 
 class RunRecord(BaseModel, serialize_by_alias=True):
@@ -186,6 +188,11 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     attempts: list[Attempt] = Field(alias="legs")
     updates: OmittedIfNone[Updates] = None
     """None while the run is live, if metrics.jsonl has lost rows, and in older receipts."""
+
+    @property
+    def scorer_revisions(self) -> dict[str, str]:
+        """By hub id."""
+        return {each.name: each.revision for each in self.scorers or () if each.revision}
 
 
 def now() -> str:

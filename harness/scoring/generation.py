@@ -36,7 +36,8 @@ def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path) ->
             columns |= {"reason": found.reason} if found.reason else {}
             columns |= _image_folder(record, staged.image_folders.get(file), out)
             columns |= {"source_file": file} if len(files.files) > 1 else {}
-            write(with_columns(record, columns, OF_EARLIER_RESPONSES))
+            was_generated = FINISH_REASONS in record
+            write(with_columns(record, columns, (*OF_EARLIER_RESPONSES, *["reason"] * was_generated)))
     figures = {key: int(counts[key]) for key in ("rows", "unanswered", "responses", "cut_off")}
     return figures | {"response_tokens": counts["tokens"] / max(1, counts["responses"]), "first_reason": first_reason}
 

@@ -71,6 +71,7 @@ def gather_training_data(
     data, sft = gather_data(reader, journal.run.work, cache, reporter, RecordedData.of(*known)), None
     if journal.recipe.data.sft:
         sft = gather_sft_data(journal, RecordedData.of_sft(*known), reader.is_multimodal, cache, reporter)
+        journal.recipe = journal.recipe.changed("data", sft_revision=sft.revision)
     for folder, by_split in receipt_folders(data, sft).items():
         for split, files in by_split.items():
             journal.add_inputs(f"{folder}/{split}", files)

@@ -166,6 +166,7 @@ class Journal:
             first = self.expected.recipe
             named = with_sources(self.recipe, sources_of(first))
             named = named.changed("model", revision=first.model.revision or named.model.revision)
+            named = named.changed("data", sft_revision=first.data.sft_revision or named.data.sft_revision)
             self.receipt.recipe = named.changed("data", revision=first.data.revision or named.data.revision)
         if self.has_begun and self.run.node == 0:
             write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)

@@ -8,7 +8,6 @@ from core.base.errors import BadInput
 from core.data.reader import SampleReader
 from core.protocol.job import Signal, scorer_folder
 from core.protocol.preparation import Preparation
-from core.recipe.schema import Kind, Recipe
 from core.recipe.sources import logical_name
 from harness.console.reporter import Reporter
 from harness.data.staging import GatheredData, RecordedData, gather_data
@@ -26,12 +25,17 @@ ScorerInputs = dict[str, list[InputFile]]
 """Each scorer's files, by its folder."""
 
 
-def find_rl_models(kind: Kind, recipe: Recipe, policy: Config, reporter: Reporter) -> RlModels:
+def find_rl_models(journal: Journal, policy: Config, reporter: Reporter) -> RlModels:
+    recipe, revisions = journal.recipe, _revisions(journal)
     scorers = {
-        role: [(name, find_for_role(role, name, reporter).config) for name in names]
+        role: [(name, find_for_role(role, name, reporter, revisions).config) for name in names]
         for role, names in named_scorers(recipe).items()
     }
-    return RlModels(kind, recipe, policy, scorers)
+    return RlModels(journal.receipt.kind, recipe, policy, scorers)
+
+
+def _revisions(journal: Journal) -> dict[str, str]:
+    return journal.expected.record.scorer_revisions if journal.expected else {}
 
 
 def refuse_text_only_scorers(models: RlModels, data: GatheredData) -> None:
@@ -49,13 +53,17 @@ def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporte
     recipe, files, records = journal.recipe, {}, []
     reporter.stage("Hashing the scorers")
     for role, facts in models.scorer_facts(inspect).items():
-        ensemble, members = ensemble_for_role(role, recipe, recipe.train.seed, reporter), []
+        ensemble, members = ensemble_for_role(role, recipe, recipe.train.seed, reporter, _revisions(journal)), []
         for index, (scorer, member, own) in enumerate(zip(ensemble.scorers, ensemble.members, facts, strict=True)):
             name, folder = logical_name(scorer.name), scorer_folder(role, index)
             note_facts(own, name, reporter)
             files[folder] = scorer.files
             journal.add_inputs(f"scorers/{folder}", scorer.files)
-            records.append(ScorerRecord(role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent))
+            records.append(
+                ScorerRecord(
+                    role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent, revision=scorer.revision
+                )
+            )
             members.append(member.model_copy(update={"name": name, "computation": own.computation}))
         journal.signals[role] = Signal(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
     check_inputs(journal, "scorers")
@@ -91,4 +99,8 @@ def about_sft_data() -> Iterator[None]:
         yield
     except BadInput as error:
         problem = error.problem.replace("data.train", "data.sft")
-        raise BadInput(problem if "data.sft" in problem else f"data.sft: {problem}", error.hint) from error
+        is_about_columns = "data.columns" in problem + error.hint
+        hint = (
+            "data.columns applies only to the prompts, so change this file itself." if is_about_columns else error.hint
+        )
+        raise BadInput(problem if "data.sft" in problem else f"data.sft: {problem}", hint) from error

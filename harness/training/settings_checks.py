@@ -15,7 +15,7 @@ KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {
     "loss.centering": ("rm", "cm"),
     "lora.dropout": ("rm", "cm", "sft"),
     **dict.fromkeys(("reward", "cost", "gold", "generation", "rl", "loss.kl", "loss.clip", "data.sft"), REINFORCED),
-    **dict.fromkeys(("compute.cache_tokens", "compute.frozen_on_host"), REINFORCED),
+    **dict.fromkeys(("data.sft_revision", "compute.cache_tokens", "compute.frozen_on_host"), REINFORCED),
     "rl.variant": ("grpo",),
     **{f"rl.{key}": ("ppo",) for key in PPO_KEYS},
 }
@@ -65,6 +65,8 @@ def _rl_errors(kind: Kind, recipe: Recipe, given: list[str]) -> Iterator[BadInpu
         yield BadInput(
             "GRPO compares the responses to a prompt, and generation.responses is 1.", "Set it to 2 or more."
         )
+    if recipe.data.too_long == "truncate":
+        yield BadInput("data.too_long=truncate cuts responses, and a prompt is never cut.", "Set it to drop or error.")
     if rl.minibatches > recipe.train.batch_rows:
         yield BadInput("rl.minibatches is above train.batch_rows, and a minibatch needs at least one prompt.")
     if rl.length_buffer > generation.max_new_tokens:

@@ -33,7 +33,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     run, reporter = owner.run, owner.reporter
     config = config_of(journal.recipe.model, reporter)
     refuse_wrong_base(request, config)
-    rl = find_rl_models(request.kind, journal.recipe, config, reporter) if request.kind in REINFORCED else None
+    rl = find_rl_models(journal, config, reporter) if request.kind in REINFORCED else None
     stack = shared_stack(journal.recipe.model, rl.configs if rl else {journal.recipe.model.source: config}, reporter)
     journal.note_stack(stack)
 

@@ -36,9 +36,11 @@ class BundledInputs:
         """Returns the base model, and the scorers of an RL run."""
         recipe, reporter = self.recipe, self.session.reporter
         models = {} if is_built_in(recipe.model.source) else {"model.source": open_model(recipe.model, reporter)}
+        revisions = self.artifacts.receipt.record.scorer_revisions
         for role, names in named_scorers(recipe).items():
             models |= {
-                f"{role}.model[{index}]": find_for_role(role, name, reporter) for index, name in enumerate(names)
+                f"{role}.model[{index}]": find_for_role(role, name, reporter, revisions)
+                for index, name in enumerate(names)
             }
         files = {folder_of_key(key): model.verified_files(reporter) for key, model in models.items()}
         for folder in dict.fromkeys(each.partition("/")[0] for each in files):

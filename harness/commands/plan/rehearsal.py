@@ -16,7 +16,7 @@ from core.protocol.job import Job
 from core.protocol.rehearsal import Companion, Passes, Rehearsal, RlRehearsal, RowSize, Usage
 from core.recipe.schema import TINY_MODEL, Kind, Recipe
 from harness.commands.plan.data_size import DataSize, size_from_bytes, size_from_tokens
-from harness.commands.plan.rl import longest_prompts, rollout_passes
+from harness.commands.plan.rl import crowded_pass, longest_prompts, rollout_passes
 from harness.data.row_report import report_rows
 from harness.data.staging import gather_data
 from harness.data.tokenization import prepare_without_weights
@@ -89,7 +89,8 @@ class Rehearser:
         rl = self._rl_rehearsal(self.rl, longest_prompts(recipe, ranks, data)) if self.rl else None
         if rl:
             own = rollout_passes(recipe, shape, rl.prompts)
-            by_rank, count = [own[:2]] * ranks, len(own)
+            largest = [own[0], crowded_pass(recipe, shape, rl.prompts) or own[1]] if len(own) > 1 else own
+            by_rank, count = [largest] * ranks, len(own)
         else:
             by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}

@@ -75,3 +75,17 @@ def rollout_passes(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> Pass
             prompt.model_copy(update=dict.fromkeys(("suffixes", "predicted"), prompt.suffixes[:size])) for size in sizes
         ]
     return [[rows[index] for index in chosen] for chosen in fill_in_order([row.tokens for row in rows], max_tokens)]
+
+
+def crowded_pass(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> list[RowSize]:
+    """Returns a full micro-batch of as many prompts as fit with short responses, or none if that is no worse.
+
+    Each response attends to its own copy of its prompt's keys and values, so this takes the most memory.
+    """
+    longest, max_tokens = prompts[0], recipe.compute.micro_batch_tokens
+    responses, rows = len(longest.suffixes), -(-len(prompts) // recipe.rl.minibatches)
+    count = min(rows, max_tokens // (longest.prefix + responses))
+    if responses == 1 or not count or not shape.shares_prefix:
+        return []
+    length = min(longest.suffixes[0], (max_tokens // count - longest.prefix) // responses)
+    return [longest.model_copy(update=dict.fromkeys(("suffixes", "predicted"), (length,) * responses))] * count

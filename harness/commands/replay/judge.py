@@ -9,14 +9,14 @@ from typing import Any
 from core.base.errors import listing
 from core.data.rows import SPLITS
 from harness.commands.replay.claims import EDITED, Rows
-from harness.commands.replay.signals import SIGNALS, SignalGaps, allowance
+from harness.commands.replay.signals import SAMPLED, SIGNALS, SignalGaps, allowance
 from harness.commands.replay.verdict import Difference
 from harness.provenance.diff import PARTS, Row, differing_part
 from harness.receipts.changes import ABSENT, Change, changes_between
 from harness.receipts.conditions import Execution
 from harness.receipts.record import Attempt, RunRecord
 
-FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss", *SIGNALS)
+FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss", *SAMPLED)
 TIMES = ("seconds", "rows_per_second", "tokens_per_second")
 """The only keys of metrics.jsonl that are not compared."""
 
@@ -143,7 +143,7 @@ class Judge:
     def _is_near(self, key: str, claimed: object, found: Row) -> bool:
         if found.get(key) is None or not isinstance(claimed, int | float):
             return False
-        if key in SIGNALS:
+        if key in SAMPLED:
             return bool(abs(claimed - found[key]) <= allowance(found, key, found["rows"], self.tolerance))
         return bool(abs(claimed - found[key]) <= self.tolerance * max(0.5, abs(claimed)))
 

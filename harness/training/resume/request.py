@@ -20,7 +20,13 @@ from harness.training.new_request import publishable, request_for
 from harness.training.resume.checks import RESTORE_OR_RESTART
 
 EXECUTION = ("compute.", "checkpoint.")
-RESOLVED_LATE = {"model.revision": None, "model.stack": "auto", "data.revision": None, "loss.safety_labels": None}
+RESOLVED_LATE = {
+    "model.revision": None,
+    "model.stack": "auto",
+    "data.revision": None,
+    "data.sft_revision": None,
+    "loss.safety_labels": None,
+}
 """The keys that are resolved during a run, each with its value until then."""
 
 

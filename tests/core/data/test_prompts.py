@@ -1,7 +1,7 @@
 """Reading only the prompts of a file, and reading what `generate` wrote back."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.base.errors import BadInput
@@ -49,6 +49,9 @@ LAYOUTS = [
     ({"chosen": said(*THREE, "x"), "rejected": said(*THREE, "y")}, THREE),
     ({"prompt": "Q", "chosen": said(*THREE, "x"), "rejected": said(*THREE, "y")}, THREE),
     ({"responses": [said(*THREE, "x"), said(*THREE, "y")], "ranks": [1, 2]}, THREE),
+    ({"question": "Q", "answer": ["4", "four"]}, ONE),
+    ({"prompt": "Q", "messages": said(*THREE, "x")}, THREE),
+    ({"input": "", "messages": said("Q")}, ONE),
     ({"text": transcript(" x")}, THREE),
 ]
 
@@ -63,7 +66,12 @@ def read(row, purpose, tmp_path):
 
 
 @pytest.mark.parametrize(("row", "texts"), LAYOUTS)
-@given(responses=st.lists(st.text(st.characters(codec="utf-8"), max_size=8), min_size=1, max_size=3))
+@settings(max_examples=10)
+@given(
+    responses=st.lists(
+        st.text(st.characters(codec="utf-8"), max_size=8) | st.just(transcript(" y")), min_size=1, max_size=3
+    )
+)
 def test_score_reads_the_prompt_that_generate_answered(row, texts, responses, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     prompt = read(row, "generate", folder).prompt

@@ -41,6 +41,7 @@ def keys(models, tmp_path_factory):
         ("grpo", ["generation.temperature=0"], "is greedy"),
         ("grpo", ["generation.min_new_tokens=9"], "above generation.max_new_tokens"),
         ("grpo", ["rl.minibatches=4"], "above train.batch_rows"),
+        ("grpo", ["data.too_long=truncate"], "a prompt is never cut"),
         ("grpo", ["rl.reference=false"], "needs the reference"),
         ("grpo", ["cost.lambda=30"], "above cost.lambda_max"),
         ("grpo", ["cost.lambda=0", "cost.rule=log"], "can never move"),

@@ -45,6 +45,7 @@ def test_a_response_depends_on_its_own_stream_and_not_on_its_batch(models, tmp_p
     ours = Ours(with_many_stops(models("llava"), tmp_path / "policy"))
     together = ours.generate(responses=4)
     assert together == ours.generate("compute.cache_tokens=1", responses=4)
+    assert together == ours.generate("compute.cache_tokens=100", responses=4)  # room for some of a prompt's responses
     assert [own[:2] for own in together[::-2]] == ours.generate(responses=2, rows=[3, 1])
     responses = [each for own in together for each in own]
     assert len({*map(tuple, responses)}) == 16 and len({*map(len, responses)}) > 3

@@ -1,12 +1,12 @@
 """Generates several responses to each of many prompts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from core.base.errors import RunFailed
-from core.data.balancing import fill_in_order
+from core.data.balancing import fill_in_order, responses_at_once
 from core.recipe.schema import Recipe
 from trainer.batching.packing import ImagePixels, pack_rows
 from trainer.models.generation.decoding import Decoding, OwnCacheDecoding, SharedDecoding
@@ -48,19 +48,26 @@ class Generator:
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], on_progress: Callable[[], None]) -> list[list[Response]]:
-        found: dict[int, list[Response]] = {}
-        for batch in self._batches(requests):
-            found.update(zip(batch, self._generate([requests[index] for index in batch], on_progress), strict=True))
-        return [found[index] for index in range(len(requests))]
+        found: list[list[Response]] = [[] for _ in requests]
+        for batch, width in self._batches(requests):
+            for first in range(0, len(requests[0].streams), width):
+                part = [replace(requests[at], streams=requests[at].streams[first : first + width]) for at in batch]
+                for at, responses in zip(batch, self._generate(part, on_progress), strict=True):
+                    found[at] += responses
+        return found
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        """Groups prompts of similar length, since the cache gives each the room of the batch's longest."""
+    def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], int]]:
+        """Yields each batch's prompts, and how many responses to each are generated at once.
+
+        Prompts of similar length go together, since the cache gives each the room of the batch's longest.
+        """
         waiting = sorted(range(len(requests)), key=lambda index: -len(requests[index].tokens))
         while waiting:
             longest, new_tokens = requests[waiting[0]], max(requests[index].max_new_tokens for index in waiting)
-            room = self._compute.cache_tokens // (len(longest.tokens) + len(longest.streams) * new_tokens)
+            width = responses_at_once(len(longest.tokens), len(longest.streams), new_tokens, self._compute.cache_tokens)
+            room = self._compute.cache_tokens // (len(longest.tokens) + width * new_tokens)
             count = max(1, room) if self._policy.backbone.takes_kv_cache else 1
-            yield waiting[:count]
+            yield waiting[:count], width
             waiting = waiting[count:]
 
     def _generate(self, requests: Sequence[Request], on_progress: Callable[[], None]) -> list[list[Response]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from core.data.balancing import fill_in_order
+from core.data.balancing import fill_in_order, responses_at_once
 from core.protocol.inspection import Computation
 from core.protocol.job import Job
 from core.protocol.rehearsal import RankUsage, RowSize
@@ -85,7 +85,8 @@ class RlStep:
         prompts = self._rl.prompts[: max(1, compute.cache_tokens // longest.tokens)]
         if not policy.backbone.takes_kv_cache:  # it keeps a cache of its own, of one prompt at a time
             return
-        lengths, responses = [each.prefix for each in prompts], len(longest.suffixes)
+        lengths = [each.prefix for each in prompts]
+        responses = responses_at_once(longest.prefix, len(longest.suffixes), longest.suffixes[0], compute.cache_tokens)
         decoding = SharedDecoding(policy.backbone, responses, DEVICE, lengths, longest.suffixes[0])
         for chosen in fill_in_order(lengths, compute.micro_batch_tokens):
             rows = [
