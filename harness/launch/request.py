@@ -32,6 +32,8 @@ class Origin(BaseModel):
     inputs: dict[str, str]
     """The hashes of that run's inputs, apart from those that the command line replaces."""
     moved_images: MovedImages
+    scorer_revisions: dict[str, str] = {}
+    """By hub id, for the scorers that the command line does not replace."""
 
 
 class Request(Document):

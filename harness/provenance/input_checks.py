@@ -26,7 +26,7 @@ def check_inputs(
 ) -> dict[str, Path]:
     """Checks the inputs that are available, and returns the folders of the models among them, by their keys."""
     sources = known_sources(run, receipt) | moved
-    roots = {key: root_of(key, source, receipt.recipe) for key, source in sources.items()}
+    roots = {key: root_of(key, source, receipt) for key, source in sources.items()}
     local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
     files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
     named: Expected = {}

@@ -150,19 +150,15 @@ def is_built_in(source: str | None) -> bool:
     return separate_split(source or "")[0] in (TINY_MODEL, TINY_DATA)
 
 
-def root_of(key: str, source: str | None, recipe: Recipe) -> Path | None:
+def root_of(key: str, source: str | None, receipt: Receipt) -> Path | None:
     """Returns the local folder that a source's file names are relative to, if there is one. Nothing is downloaded."""
     place = separate_split(source)[0] if source and not is_model_key(key) else source
     if place is None or is_built_in(place):
         return None
     if not is_local(place):
-        if key not in ("model.source", "data.train", "data.eval"):  # no revision is recorded for the others
-            return None
         from huggingface_hub import constants
 
-        kind, revision = (
-            ("models", recipe.model.revision) if key == "model.source" else ("datasets", recipe.data.revision)
-        )
+        kind, revision = "models" if is_model_key(key) else "datasets", _revision(key, place, receipt)
         snapshot = Path(constants.HF_HUB_CACHE, f"{kind}--{place.replace('/', '--')}", "snapshots", revision or "none")
         return snapshot if snapshot.is_dir() else None
     if Path(place).is_dir():
@@ -171,3 +167,11 @@ def root_of(key: str, source: str | None, recipe: Recipe) -> Path | None:
     with suppress(BadInput):
         return matching_files(place, key).path
     return None
+
+
+def _revision(key: str, hub_id: str, receipt: Receipt) -> str | None:
+    if MEMBER_KEY.fullmatch(key):
+        return receipt.record.scorer_revisions.get(hub_id)
+    data = receipt.recipe.data
+    of_data = {"data.train": data.revision, "data.eval": data.revision, "data.sft": data.sft_revision}
+    return receipt.recipe.model.revision if key == "model.source" else of_data.get(key)

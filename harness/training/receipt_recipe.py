@@ -8,6 +8,7 @@ from core.base.hashing import sha256_of_file
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import CLEARED_BY, override_recipe
 from core.recipe.schema import Kind, Recipe
+from core.recipe.sources import sources_of
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
 from harness.launch.request import Origin
@@ -57,5 +58,11 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
         file: each for file, each in artifacts.moved_images.items() if key_of_input(f"data/{file}")[0] not in replaced
     }
     inputs = {name: digest for name, digest in receipt.input_hashes.items() if key_of_input(name)[0] not in replaced}
-    digest = sha256_of_file(artifacts.receipt_path)
-    return recipe, Origin(invocation=receipt.invocation, receipt_sha256=digest, inputs=inputs, moved_images=images)
+    kept = {source for key, source in sources_of(recorded).items() if key not in replaced}
+    return recipe, Origin(
+        invocation=receipt.invocation,
+        receipt_sha256=sha256_of_file(artifacts.receipt_path),
+        inputs=inputs,
+        moved_images=images,
+        scorer_revisions={name: each for name, each in receipt.record.scorer_revisions.items() if name in kept},
+    )

@@ -35,7 +35,10 @@ def find_rl_models(journal: Journal, policy: Config, reporter: Reporter) -> RlMo
 
 
 def _revisions(journal: Journal) -> dict[str, str]:
-    return journal.expected.record.scorer_revisions if journal.expected else {}
+    """Returns the commits of the hub's scorers that an earlier attempt, or the run that gave the recipe, used."""
+    if journal.expected:
+        return journal.expected.record.scorer_revisions
+    return journal.origin.scorer_revisions if journal.origin else {}
 
 
 def refuse_text_only_scorers(models: RlModels, data: GatheredData) -> None:

@@ -22,6 +22,7 @@ from tests.support.command import (
     weights_of,
     write_lines,
 )
+from tests.support.hub import COMMIT, serve_hub
 from tests.support.plain_rl import assert_matches_plain
 from tests.support.rl import experiment, prompt_rows, with_head
 
@@ -273,3 +274,17 @@ def test_generate_gives_the_same_responses_on_two_ranks_and_from_an_adapter(mode
     assert found[0] == found[1] != found[2]
     picks = scorewright("best-of-n", tmp_path / "reward", "--data", tmp_path / "0.jsonl").stdout.splitlines()
     assert all(json.loads(pick)["best_response"] in row["responses"] for pick, row in zip(picks, found[0], strict=True))
+
+
+@pytest.mark.slow
+def test_a_scorer_from_the_hub_stays_at_the_commit_that_the_receipt_names(models, tmp_path):
+    keys = [*experiment(models, tmp_path, "llama", ("llama",)), "reward.model=owner/set"]
+    files = {path.name: path.read_bytes() for path in (tmp_path / "reward").iterdir()}
+    with serve_hub(files, tmp_path / "home", prefix="") as hub:
+        scorewright("train", "grpo", *keys, "--out", tmp_path / "run", env=hub.env)
+        hub.main = "d" * 40
+        scorewright("train", "grpo", "--recipe", tmp_path / "run", "--out", tmp_path / "again", env=hub.env)
+    assert [record_of(tmp_path / run)["scorers"][0]["revision"] for run in ("run", "again")] == [COMMIT] * 2
+    assert weights_of(tmp_path / "again") == weights_of(tmp_path / "run")
+    checked = json.loads(scorewright("verify", tmp_path / "run", "--json", env=hub.offline).stdout)["checked"]
+    assert "scorers/reward-0/model.safetensors" in checked

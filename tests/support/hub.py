@@ -1,4 +1,4 @@
-"""A hub on loopback, with one data set."""
+"""A hub on loopback, with one data set or one model."""
 
 import json
 import threading
@@ -11,15 +11,21 @@ COMMIT = "c" * 40
 
 
 @contextmanager
-def serve_hub(files, home):
-    """The test may set `refuse`, which takes a request's method and path, and gives a status and headers or None."""
-    hub = SimpleNamespace(files=files, refuse=lambda method, path: None)
+def serve_hub(files, home, prefix="datasets/"):
+    """The test may set `refuse`, which takes a request's method and path, and gives a status and headers or None.
+
+    A model has no `prefix`. Setting `main` moves that branch to a commit which has no files.
+    """
+    hub = SimpleNamespace(files=files, refuse=lambda method, path: None, main=COMMIT)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            listing = {"id": "owner/set", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            body = files.get(self.path.removeprefix(f"/datasets/owner/set/resolve/{COMMIT}/"))
-            body = json.dumps(listing).encode() if self.path.startswith("/api/datasets/owner/set") else body
+            commit = COMMIT if COMMIT in self.path else hub.main
+            listing = {"id": "owner/set", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            body = files.get(self.path.removeprefix(f"/{prefix}owner/set/resolve/{COMMIT}/"))
+            body = (
+                json.dumps(listing).encode() if self.path.startswith(f"/api/{prefix or 'models/'}owner/set") else body
+            )
             status, headers = 200 if body else 404, {"ETag": sha256(body or b"").hexdigest(), "X-Repo-Commit": COMMIT}
             if refusal := hub.refuse(self.command, self.path):
                 (status, headers), body = refusal, None
