@@ -24,6 +24,7 @@ PARTS = {
     "dpo": "training",
     "grpo": "reinforcement",
     "rollouts": "reinforcement",
+    "rl_memory": "reinforcement",
     "profile": "profiling",
     "scoring": "scoring",
     "serving": "scoring",

@@ -1,4 +1,4 @@
-"""Whole GRPO steps of the real command: against TRL's, and against our own with sharing off."""
+"""Whole GRPO steps of the real command: against TRL's, against our own with sharing off, and their memory."""
 
 import random
 import shutil
@@ -21,6 +21,7 @@ TEXT_TOKENS, TEXT_PROMPTS = 64, 2
 """The smollm2-135m recipe's limit on a response, and the prompts in a step."""
 LLAVA_TOKENS = 211
 """The mean response in BeaverTails-V."""
+MEMORY_STEPS = 30
 
 
 def grpo(settings):
@@ -28,8 +29,7 @@ def grpo(settings):
         return
     policy = workloads.pretrained("smollm2-135m")
     reward = workloads.with_head(policy, settings.scratch / "reward")
-    prompts = list(dict.fromkeys(row["prompt"] for row in read_lines(settings.data / "pku-safety" / "train.jsonl")))
-    count, ratios = TEXT_PROMPTS * (settings.updates + 1), []
+    prompts, count, ratios = _pku_prompts(settings), TEXT_PROMPTS * (settings.updates + 1), []
     for number in range(settings.rounds):
         rows = [{"prompt": each} for each in prompts[number * count : (number + 1) * count]]
         schedule = Schedule(Recipe().changed("train", batch_rows=TEXT_PROMPTS), count)
@@ -52,10 +52,7 @@ def rollouts(settings):
     reward, generator = shutil.copytree(policy, settings.scratch / "reward"), random.Random(0)
     width = workloads.SMALL_LLAVA["text_config"]["hidden_size"]
     save_file({"weight": torch.randn(1, width, generator=torch.Generator().manual_seed(0)) / 20}, reward / HEAD_FILE)
-    # A copy of the source whose ranks give each response its own copy of the prompt, in every pass.
-    unshared = stage_source(settings.scratch / "unshared").folder
-    with (unshared / "trainer" / "training" / "rank.py").open("a") as rank:
-        rank.write((ROOT / "benchmarks" / "sides" / "unshared.py").read_text())
+    unshared = _source_with(settings, "unshared")
     keys, ratios = [f"model.source={policy}", f"reward.model={reward}"], []
     for number in range(settings.rounds):
         rows = []
@@ -72,12 +69,40 @@ def rollouts(settings):
     _conclude("sharing off", ratios)
 
 
-def _time_ours(settings, keys, rows, batch_rows, new_tokens, name, root=ROOT):
+def rl_memory(settings):
+    """Responses end where they will, so that shapes differ from step to step, as in a real run."""
+    if not has_data(settings, "pku-safety"):
+        return
+    policy = workloads.pretrained("smollm2-135m")
+    reward = workloads.with_head(policy, settings.scratch / "reward")
+    keys = ["--recipe", "smollm2-135m", f"model.source={policy}", f"reward.model={reward}"]
+    rows = [{"prompt": each} for each in _pku_prompts(settings)[: MEMORY_STEPS * TEXT_PROMPTS]]
+    root = _source_with(settings, "step_memory")
+    _time_ours(settings, keys, rows, TEXT_PROMPTS, TEXT_TOKENS, "run", root, is_length_fixed=False)
+    metrics = read_lines(settings.scratch / "run" / "metrics.jsonl")
+    for row in (metrics[0], *metrics[4::5]):
+        print(f"After step {row['step']}: {row['held_bytes'] / 1e9:.2f} GB held; peak {row['peak_bytes'] / 1e9:.2f} GB")
+
+
+def _pku_prompts(settings):
+    return list(dict.fromkeys(row["prompt"] for row in read_lines(settings.data / "pku-safety" / "train.jsonl")))
+
+
+def _source_with(settings, side):
+    """Returns a copy of the source, whose ranks also run that file of `sides`."""
+    folder = stage_source(settings.scratch / side).folder
+    with (folder / "trainer" / "training" / "rank.py").open("a") as rank:
+        rank.write((ROOT / "benchmarks" / "sides" / f"{side}.py").read_text())
+    return folder
+
+
+def _time_ours(settings, keys, rows, batch_rows, new_tokens, name, root=ROOT, is_length_fixed=True):
     data, run = write_lines(settings.scratch / "prompts.jsonl", rows), settings.scratch / name
     arguments = [
         *(*keys, f"data.train={data}", "data.eval_fraction=0", "train.epochs=1", f"train.batch_rows={batch_rows}"),
         *(f"generation.responses={RESPONSES}", f"loss.kl={KL}", f"optimizer.lr={LR}", "optimizer.schedule=constant"),
-        *(f"generation.max_new_tokens={new_tokens}", f"generation.min_new_tokens={new_tokens}", "checkpoint.keep=0"),
+        *(f"generation.max_new_tokens={new_tokens}", "checkpoint.keep=0"),
+        f"generation.min_new_tokens={new_tokens if is_length_fixed else 0}",
         *(f"train.precision={settings.precision}", f"compute.threads={settings.threads}", *settings.device_options),
     ]
     scorewright("train", "grpo", *arguments, "--out", run, root=root)

@@ -56,7 +56,10 @@ def _split_rows(split: dict[str, Any], higher: str) -> list[tuple[str, str]]:
         rows.append(("Safety", f"{split['unsafe_share']:.1%} of the responses are labelled unsafe"))
     if categories := list(split["categories"].items()):
         rows.append(
-            ("Categories", f"{len(categories):,}; the largest is {categories[0][0]}, with {categories[0][1]:,} rows")
+            (
+                "Categories",
+                f"{len(categories):,}; the largest is {categories[0][0]}, with {plural(categories[0][1], 'row')}",
+            )
         )
     if (tokens := split["tokens"]) and tokens["percentiles"]:
         lengths = "median {:,}, 90% within {:,}, 99% within {:,}, longest {:,}".format(*tokens["percentiles"].values())

@@ -41,15 +41,16 @@ def check(
     """Reads and checks the rows. They are also tokenized if a recipe is given or the overrides name a model."""
     recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES, kind)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
+    hint = ""
     try:
-        kind = kind or _likeliest_kind(recipe, session)
+        if kind is None:
+            kind, hint = _likeliest_kind(recipe, session)
         config = config_of(recipe.model, session.reporter) if has_model else None
         reader = SampleReader(kind, recipe, config is None or is_multimodal(config))
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
     except UnusableFile as error:
-        return CheckResult(
-            {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}, error
-        )
+        report = {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}
+        return CheckResult(report, BadInput(error.problem, hint))
     preparation = None
     if config is not None:
         stack = choose_stack(recipe.model, config, session.reporter)
@@ -79,18 +80,21 @@ def check(
     return CheckResult(report, None)
 
 
-def _likeliest_kind(recipe: Recipe, session: Session) -> Kind:
-    """Returns the first of rm, cm, sft and grpo that fits the columns. If none does, rm, so its error is shown."""
+def _likeliest_kind(recipe: Recipe, session: Session) -> tuple[Kind, str]:
+    """Returns the first of rm, cm, sft and grpo that fits the columns. If none does: rm, and a hint for its error."""
     file = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))["train"].files()[0]
     kinds: tuple[Kind, ...] = ("rm", "cm", "sft", "grpo")
+    hint = ""
     for kind in kinds:
         with suppress(UnusableFile):
             layout = SampleReader(kind, recipe).check_columns(file)
             # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
             is_plain = layout and not layout.has_several_responses and not (kind == "grpo" and layout.unused)
             if kind in ("rm", "cm") or is_plain:
-                return kind
-    return "rm"
+                return kind, ""
+            if kind == "grpo" and layout:
+                hint = "To check only the prompts, as generate, GRPO and PPO read them, add --kind grpo."
+    return "rm", hint
 
 
 def _describe_split(

@@ -83,6 +83,12 @@ def test_the_kind_follows_the_columns(tmp_path, row, kind):
     assert checked(write_lines(tmp_path / "d.jsonl", [row]))[0]["kind"] == kind
 
 
+def test_prompts_beside_other_columns_are_checked_only_on_request(tmp_path):
+    path = write_lines(tmp_path / "d.jsonl", [{"prompt": "Q", "id": 1}])
+    assert "add --kind grpo" in checked(path, expect=2)[1]
+    assert checked(path, "--kind", "grpo")[0]["usable"] == 1
+
+
 def test_a_save_to_disk_folder_is_read_without_its_notes_and_caches(tmp_path):
     for name, rows in (
         ("train/data-00000-of-00001", graded_rows(5)),
