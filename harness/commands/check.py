@@ -49,8 +49,8 @@ def check(
         reader = SampleReader(kind, recipe, config is None or is_multimodal(config))
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
     except UnusableFile as error:
-        report = {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}
-        return CheckResult(report, BadInput(error.problem, hint))
+        unread = {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}
+        return CheckResult(unread, BadInput(error.problem, hint))
     preparation = None
     if config is not None:
         stack = choose_stack(recipe.model, config, session.reporter)

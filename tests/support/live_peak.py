@@ -45,7 +45,7 @@ def live_peaks(kind, recipe, folder):
 
 
 class LiveTensors(TorchDispatchMode):
-    """It looks at real storages, and knows nothing of the rehearsal's ledger or stand-ins."""
+    """It looks at real storages, and knows nothing of the rehearsal. It skips oneDNN's weights, which no GPU has."""
 
     def __init__(self):
         super().__init__()
@@ -58,7 +58,7 @@ class LiveTensors(TorchDispatchMode):
 
     def count(self, tensors):
         for tensor in tree_leaves(tensors):
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_mkldnn:
                 storage = tensor.untyped_storage()
                 if id(storage) not in self.sizes:
                     self.sizes[id(storage)] = storage.nbytes()

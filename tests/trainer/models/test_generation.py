@@ -13,6 +13,7 @@ from tests.support.generation import Ours, assert_greedy_matches, assert_samples
 from tests.support.models import FAMILIES, PlainScorer
 from tests.support.rl import STOPS, with_many_stops
 from trainer.models.attention import causal_attention
+from trainer.models.generation.blocked_weights import blocked_weights
 from trainer.models.generation.sampling import next_tokens, open_stream
 from trainer.models.kv_cache import KvCache, compaction
 from trainer.models.masked_attention import AttentionRule, masked_attention
@@ -61,6 +62,19 @@ def test_a_prompt_is_computed_once_and_a_finished_response_no_more(models, tmp_p
     responses = [each for own in ours.generate(responses=5) for each in own]
     prompts = sum(len(ours.request(row, 1).tokens) for row in range(4))
     assert sum(computed) == prompts + sum(len(each) - 1 for each in responses) and sum(images) == 3
+
+
+def test_blocked_weights_stay_within_their_room_and_are_gone_after_an_error(monkeypatch):
+    layers, states = [torch.nn.Linear(8, 8) for _ in range(3)], torch.randn(4, 8)
+    expected = [layer(states) for layer in layers]
+    monkeypatch.setattr("trainer.models.generation.blocked_weights.MAX_BYTES", 2 * layers[0].weight.nbytes)
+    with pytest.raises(KeyError), torch.no_grad(), blocked_weights(layers, 4):
+        torch.testing.assert_close([layer(states) for layer in layers], expected)
+        for layer in layers:
+            layer.weight.zero_()
+        assert [layer(states)[0].equal(layer.bias) for layer in layers] == [False, False, True]
+        raise KeyError
+    assert all(layer(states)[0].equal(layer.bias) for layer in layers)
 
 
 @given(st.data())

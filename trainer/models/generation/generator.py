@@ -9,6 +9,7 @@ from core.base.errors import RunFailed
 from core.data.balancing import fill_in_order, responses_at_once
 from core.recipe.schema import Recipe
 from trainer.batching.packing import ImagePixels, pack_rows
+from trainer.models.generation.blocked_weights import blocked_weights
 from trainer.models.generation.decoding import Decoding, OwnCacheDecoding, SharedDecoding
 from trainer.models.generation.sampling import NO_TOKEN, Stream, next_tokens, open_stream
 from trainer.models.kv_cache import compaction
@@ -72,6 +73,12 @@ class Generator:
 
     def _generate(self, requests: Sequence[Request], on_progress: Callable[[], None]) -> list[list[Response]]:
         decoding, states = self._prefill(requests, on_progress)
+        with blocked_weights([*self._policy.backbone.layers.modules(), *self._policy.head.modules()], len(states)):
+            return self._decode(requests, decoding, states, on_progress)
+
+    def _decode(
+        self, requests: Sequence[Request], decoding: Decoding, states: torch.Tensor, on_progress: Callable[[], None]
+    ) -> list[list[Response]]:
         responses = [[Response() for _ in request.streams] for request in requests]
         live = [
             (response, open_stream(name), request.max_new_tokens)
