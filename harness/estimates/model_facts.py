@@ -45,7 +45,7 @@ def model_facts(
     software = code_digest(owner.source.folder, INSPECTING), stack.lock_sha256, launcher.allows_unpinned
     key = cache_key("model", config, kind in POLICIES, settings, software)
     if launcher.allows_unpinned or (folder := cache.find(key)) is None:
-        owner.reporter.stage("Checking the architecture on a small copy")
+        owner.reporter.stage(f"Checking the architecture {config.get('model_type')} on a small copy")
         launcher.run("inspect", Job(kind=kind, recipe=recipe, inspection=Inspection(config=config)), {})
         folder = cache.adopt(key, owner.run.model_facts.parent)
     return ModelFacts.read(folder / MODEL_FACTS)

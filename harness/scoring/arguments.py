@@ -24,7 +24,8 @@ def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tupl
     overrides = [each for each in arguments if "=" in each and not Path(each).exists()]
     for key in (each.partition("=")[0] for each in overrides):
         if not key.startswith((*KEYS, *also)):
-            raise BadInput(f"{key} is not a key of this command.", f"It accepts {', '.join((*KEYS, *also))}.")
+            accepted = (f"{each}*" if each.endswith(".") else each for each in (*KEYS, *also))
+            raise BadInput(f"{key} is not a key of this command.", f"It accepts {', '.join(accepted)}.")
     if not (models := [each for each in arguments if each not in overrides]):
         raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.")
     defaults = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
