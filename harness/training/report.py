@@ -100,7 +100,8 @@ def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
             axes = new_plot(title, "step" if receipt.kind in REINFORCED else "update")
             label = "training" + (f", mean of {size}" if size > 1 else "")
             axes.plot(*zip(*means, strict=True), "-" if len(means) > 1 else ".", linewidth=1, label=label)
-            if held_out := [(each["step"], each[key]) for each in history if key in each]:
+            # An evaluation only repeats the multiplier.
+            if key != "lambda" and (held_out := [(each["step"], each[key]) for each in history if key in each]):
                 axes.plot(*zip(*held_out, strict=True), "o--", linewidth=1, label="held out")
             if key == "cost":
                 axes.axhline(receipt.recipe.cost.limit, color="firebrick", linestyle=":", label="limit")
