@@ -175,4 +175,3 @@ def test_it_learns_the_unsafe_word_without_a_cost_and_the_safe_one_with_it(
             word for row in lines_of(loop.context.run.evaluation_scores) for word in row["responses"][0].split()
         )
         assert words["B"] > 0.95 * words.total()
-    print("TOY", seed, kind, has_cost, (safe / 8, unsafe / 8) if has_cost else words)
