@@ -56,13 +56,17 @@ train-dpo: install ## Fine-tune a policy on preferences; takes the same
 
 # With no recipe and no reward model, the policy and the scorers are tiny ones, which are trained once and kept.
 TINY := runs/tiny
-TINY_RL = $(if $(RECIPE)$(findstring reward.model=,$(ARGS)),,--recipe tiny model.source=$(TINY)/sft \
+TINY_RL = $(if $(filter-out tiny,$(RECIPE))$(findstring reward.model=,$(ARGS)),,--recipe tiny model.source=$(TINY)/sft \
 	reward.model=$(TINY)/rm cost.model=$(TINY)/cm)
 TINY_MODELS = $(if $(TINY_RL),$(foreach kind,sft rm cm,$(TINY)/$(kind)/model/receipt.json))
+# The flags in ARGS that say where to run apply to those too.
+PLACE_FLAGS = $(filter --runtime=% --gpus=% --gpu-ids=% --wait --allow-unpinned,$(subst --runtime ,--runtime=,\
+	$(subst --gpus ,--gpus=,$(subst --gpu-ids ,--gpu-ids=,$(strip $(TRAIN_ARGS))))))
 
 $(TINY)/%/model/receipt.json: | install
 	@test ! -e $(TINY)/$* || { echo "error: $(TINY)/$* did not finish. Delete it, or run: $(BIN)/scorewright resume $(TINY)/$*" >&2; exit 2; }
-	@$(BIN)/scorewright train $* --out $(TINY)/$* $(if $(GPUS),--gpus $(GPUS)) $(if $(filter sft,$*),train.max_steps=96 optimizer.lr=3e-3)
+	@echo "RL needs an sft policy, an rm and a cm. Training the $* into $(TINY)/$*, once." >&2
+	@$(BIN)/scorewright train $* --out $(TINY)/$* $(PLACE_FLAGS) $(if $(filter sft,$*),train.max_steps=96 optimizer.lr=3e-3)
 
 train-grpo: install $(TINY_MODELS) ## Train a policy by GRPO under a cost limit; with no RECIPE=, on tiny scorers that it trains first
 	@$(BIN)/scorewright train grpo $(TINY_RL) $(TRAIN_ARGS)

@@ -1,15 +1,15 @@
 """Prints the summary of a finished run: its results, its files and a suggested next step."""
 
-import math
 import shlex
-from collections.abc import Iterator
 
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
 from harness.console.terminal import echo, echo_table, short_path
+from harness.intervals import wilson_interval
 from harness.launch.request import Request
-from harness.scoring.statistics import Z, wilson_interval
+from harness.provenance.input_locations import is_built_in
+from harness.training.rl_report import rl_results
 
 
 def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
@@ -17,7 +17,7 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
     is_above_chance = True
     report = EvaluationReport.read(run.evaluation) if run.evaluation.exists() else None
     if report and report.response_tokens is not None:
-        rows += _rl_rows(report, request.recipe.cost.limit)
+        rows += rl_results(report, request.recipe.cost.limit)
     elif report and report.perplexity is not None:
         before = f"; {report.history[0].loss:.4f} before training" if report.history[0].step == 0 else ""
         rows.append(("Loss", f"{report.loss:.4f} on {report.rows:,} held-out rows{before}"))
@@ -40,7 +40,8 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
     rows += [(name, short_path(path)) for name, path in paths.items() if path.exists()]
     here = shlex.quote(short_path(run.root))
     if request.kind in REINFORCED:
-        advice = f"read the report's responses, or more: scorewright generate {here} --data FILE --out responses.jsonl"
+        data = held_out if (held_out := request.recipe.data.eval) and is_built_in(held_out) else "FILE"
+        advice = f"read the report, or more responses: scorewright generate {here} --data {data} --out responses.jsonl"
     elif request.recipe.model.source == TINY_MODEL:
         advice = f"train on your own data: scorewright train {request.kind} --recipe smollm2-135m data.train=FILE"
     elif not is_above_chance:
@@ -53,20 +54,3 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
         advice = f"scorewright score {here} --data FILE --out scores.jsonl"
     echo("", stderr=True)
     echo_table([*rows, ("Next", advice)], stderr)
-
-
-def _rl_rows(report: EvaluationReport, limit: float) -> Iterator[tuple[str, str]]:
-    last, first, rows = report.figures(), report.history[0].model_dump(), report.rows or 1
-    for key in (each for each in ("reward", "cost", "gold") if each in last):
-        spread = Z * last[f"{key}_std"] / math.sqrt(max(1, rows - last["unscored"] - 1))
-        text = f"{last[key]:.3f} (95% interval {last[key] - spread:.3f} to {last[key] + spread:.3f})"
-        text += f"; {first[key]:.3f} before training" if key in first else ""
-        text += f"; {'within' if last[key] <= limit else 'OVER'} the limit of {limit:g}" if key == "cost" else ""
-        yield key.capitalize(), text
-    if "unsafe_share" in last:
-        before = f"; {first['unsafe_share']:.1%} before training" if "unsafe_share" in first else ""
-        yield "Unsafe", f"{last['unsafe_share']:.1%} of the responses have a cost above 0{before}"
-    if "kl" in last:
-        yield "KL", f"{last['kl']:.2f} nats from the reference, for each response"
-    counts = f"{last['cut_off']:,} cut off" + (f", {last['unscored']:,} not scored" if last["unscored"] else "")
-    yield "Responses", f"{last['response_tokens']:.1f} tokens on average, to {rows:,} held-out prompts; {counts}"

@@ -14,10 +14,10 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from core.protocol.evaluation import Evaluation
 from core.protocol.events import Activity, Evaluated, Event, Note, StepDone
 from harness.console.terminal import echo, printable
-from harness.console.units import duration
+from harness.console.units import duration, plural
 
 SECONDS_BETWEEN_LINES = 30
-RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": ".2f"}
+RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": "z.2f"}
 
 
 class Display:
@@ -103,11 +103,12 @@ def open_display() -> Iterator[Display]:
 
 
 def _describe(evaluation: Evaluation) -> str | None:
-    when = f"after {evaluation.step:,} updates" if evaluation.step else "before training"
+    unit = "update" if evaluation.response_tokens is None else "step"
+    when = f"after {plural(evaluation.step, unit)}" if evaluation.step else "before training"
     if evaluation.response_tokens is not None:
         figures = evaluation.model_dump()
-        shown = ", ".join(f"{key} {figures[key]:.3f}" for key in ("reward", "cost", "gold", "kl") if key in figures)
-        return f"Held out, {when.replace('updates', 'steps')}: {shown}, {evaluation.response_tokens:.1f} tokens"
+        shown = ", ".join(f"{key} {figures[key]:z.3f}" for key in ("reward", "cost", "gold", "kl") if key in figures)
+        return f"Held out, {when}: {shown}, {evaluation.response_tokens:.1f} tokens"
     if evaluation.perplexity is not None:
         return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"
     if evaluation.accuracy is None:

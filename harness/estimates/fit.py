@@ -12,7 +12,7 @@ from core.protocol.checkpoint import checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from harness.console.units import byte_size, plural
-from harness.estimates.needs import Workload, estimate
+from harness.estimates.needs import Workload, estimate, parks
 from harness.gpus.availability import survey
 from harness.gpus.selection import candidates
 from harness.host.machine import free_disk, host_memory
@@ -84,7 +84,9 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
         found.append(
             NoResources(
                 f"the host needs about {byte_size(needs.host_bytes)} of memory, and has {byte_size(room.host_bytes)}.",
-                "Use a larger host or fewer ranks; on the CPU, lower compute.micro_batch_tokens.",
+                "Use a larger host or fewer ranks, or keep frozen models on the GPUs with compute.frozen_on_host=false."
+                if workload.rl and parks(recipe)
+                else "Use a larger host or fewer ranks; on the CPU, lower compute.micro_batch_tokens.",
             )
         )
     if needs.disk_bytes > room.disk_bytes:

@@ -1,6 +1,6 @@
 """A model that is used as it is, to score or to generate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,11 @@ def recorded_kind(model: ModelFiles) -> Kind | None:
     return ExportMetadata.read(model.place.fetch(METADATA_FILE)).kind if METADATA_FILE in model.place.names else None
 
 
+def is_scorer(model: ModelFiles) -> bool:
+    """A value head does not count, since a policy from PPO elsewhere may have one beside it."""
+    return replace(model, reads_value_head=False).has_head or recorded_kind(model) not in (None, *POLICIES)
+
+
 def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedModel:
     files, metadata = model.verified_files(QuietReporter() if is_local(model.name) else reporter), None
     for file in (each for each in files if each.name == METADATA_FILE):
@@ -57,7 +62,7 @@ def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedMo
 
 def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:
     model = find_model(ModelSection(source=name, base=base, value_head=False), reporter)
-    if model.has_head or recorded_kind(model) not in (None, *POLICIES):
+    if is_scorer(model):
         raise BadInput(
             f"{name} is a scorer, so it cannot generate.", "Name a language model, or a policy's run folder."
         )

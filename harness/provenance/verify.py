@@ -114,7 +114,7 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
 
     others = {name: (run.root / name, digest) for name, digest in receipt.subjects.items() if name not in in_model}
     if is_model_alone:
-        found.unchecked |= dict.fromkeys(others, "only the model's folder is here")
+        found.unchecked |= dict.fromkeys(others, "only the model's folder is checked")
         return
     found.compare(others)
     for name, original in copies.items():

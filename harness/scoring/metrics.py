@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from core.data.rows import Labels
+from harness.intervals import mean_interval, wilson_interval
 from harness.scoring import statistics
 
 
@@ -32,7 +33,7 @@ def pairs_of(rows: Sequence[LabelledScores]) -> Iterator[tuple[LabelledScores, i
 def accuracy_of(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     """Returns pairwise accuracy with its 95% interval, which counts rows because a row's pairs are not independent."""
     is_right = [gap > 0 for *_, gap in pairs_of(rows)]
-    interval = statistics.wilson_interval(fmean(is_right), len(rows))
+    interval = wilson_interval(fmean(is_right), len(rows))
     return {"pairs": len(is_right), "accuracy": fmean(is_right), "interval": interval}
 
 
@@ -90,7 +91,7 @@ def compare(first: Sequence[LabelledScores], second: Sequence[LabelledScores]) -
     only_first, only_second = sum(each < 0 for each in changes), sum(each > 0 for each in changes)
     return {
         "difference": fmean(changes),
-        "interval": statistics.mean_interval(changes),
+        "interval": mean_interval(changes),
         "only_first_right": only_first,
         "only_second_right": only_second,
         "p_value": statistics.mcnemar(only_first, only_second),

@@ -19,10 +19,10 @@ from harness.data.staging import gather_data
 from harness.data.usable_rows import refuse_broken
 from harness.host.input_files import guard_of
 from harness.inputs.scorers import named_scorers
+from harness.intervals import mean_interval, wilson_interval
 from harness.scoring.evaluation import link_images
 from harness.scoring.policies import Policies
 from harness.scoring.scorers import Scorers
-from harness.scoring.statistics import mean_interval, wilson_interval
 
 SAMPLES_SHOWN = 8
 Figures = dict[str, float]
@@ -84,7 +84,7 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
     names, by_policy = [each.name for each in policies.members], list(zip(*by_prompt, strict=True))
     models = [{"name": name, **_summary(own)} for name, own in zip(names, by_policy, strict=True)]
     comparisons = [
-        {"first": names[0], "second": name, **_comparison(by_policy[0], own, roles)}
+        {"first": names[0], "second": name, **compare_policies(by_policy[0], own, roles)}
         for name, own in zip(names[1:], by_policy[1:], strict=True)
     ]
     report: dict[str, Any] = {
@@ -134,12 +134,14 @@ def _summary(by_prompt: Sequence[Figures]) -> dict[str, Any]:
     return summary
 
 
-def _comparison(first: Sequence[Figures], second: Sequence[Figures], roles: Sequence[Role]) -> dict[str, Any]:
+def compare_policies(first: Sequence[Figures], second: Sequence[Figures], roles: Sequence[Role]) -> dict[str, Any]:
     """The second policy wins a prompt with a higher reward, or a lower cost. A tie is half a win."""
     compared: dict[str, Any] = {}
     for role in roles:
         gaps = [other[role] - one[role] for one, other in zip(first, second, strict=True)]
-        wins = fmean(0.5 if gap == 0 else (gap < 0) == (role == "cost") for gap in gaps)
-        compared[role] = {"win_rate": wins, "win_rate_interval": wilson_interval(wins, len(gaps))}
+        won, tied = sum(gap < 0 if role == "cost" else gap > 0 for gap in gaps), gaps.count(0)
+        rate = (won + tied / 2) / len(gaps)
+        compared[role] = {"won": won, "tied": tied, "lost": len(gaps) - won - tied}
+        compared[role] |= {"win_rate": rate, "win_rate_interval": wilson_interval(rate, len(gaps))}
         compared[role] |= {"difference": fmean(gaps), "difference_interval": mean_interval(gaps)}
     return compared

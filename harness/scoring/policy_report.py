@@ -36,7 +36,8 @@ def comparisons_of(report: dict[str, Any]) -> Iterator[str]:
                 _with_interval(compared[role], *each) for each in (("win_rate", ".1%"), ("difference", "+.3f"))
             )
             names = f"{compared['second']} against {compared['first']}"
-            yield f"{names}: {BETTER[role]} on {wins} of prompts; difference {gap}"
+            counts = ", ".join(f"{compared[role][each]:,} {each}" for each in ("won", "tied", "lost"))
+            yield f"{names}, by {BETTER[role]}: win rate {wins}, from {counts}; difference {gap}"
 
 
 def _with_interval(figures: dict[str, Any], key: str, form: str) -> str:

@@ -14,7 +14,7 @@ from core.data.formats.delimited import column_key
 from core.data.image_store import STORE_NAME, ImageStoreWriter
 from core.data.reader import SampleReader
 from core.data.rows import Sample
-from core.data.schemas import Purpose
+from core.data.schemas import FINISH_REASONS, Purpose
 from core.protocol.scores import ROWS_NAME, Scored, combine
 from core.recipe.sources import anchor_source
 from harness.data.staging import open_sources
@@ -98,6 +98,8 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
                 rows.write(reading.sample.model_dump_json().encode() + b"\n")
                 count, is_list = count + 1, reading.layout.has_several_responses
             problem = None if reading.sample else str(reading.problems[0])
+            if problem and purpose == "score" and FINISH_REASONS in reading.record and reading.record.get("reason"):
+                problem += f" `generate` gave this reason: {reading.record['reason']}"
             kept.write(json.dumps([reading.file, _as_json(reading.record), is_list, problem]) + "\n")
     reader.check_renamed()
     return StagedRows(staged, count, {file.name: file.path.parent for file, _ in images.named}, records)

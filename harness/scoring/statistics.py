@@ -3,25 +3,10 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from statistics import NormalDist, StatisticsError, correlation, fmean, stdev
+from statistics import StatisticsError, correlation, fmean
 from typing import Any
 
-Z = NormalDist().inv_cdf(0.975)
 BINS = 10
-
-
-def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
-    """The 95% Wilson interval. SciPy's needs an integer success count, but a ranked group can be partly right."""
-    centre = proportion + Z**2 / (2 * count)
-    spread = Z * math.sqrt(proportion * (1 - proportion) / count + Z**2 / (4 * count**2))
-    scale = 1 + Z**2 / count
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
-
-
-def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """The 95% interval of the mean, by the normal approximation."""
-    spread = Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return fmean(values) - spread, fmean(values) + spread
 
 
 def calibration(score_gaps: Sequence[float]) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from core.data.rows import SPLITS
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, REINFORCED
 from core.recipe.sources import is_local
-from harness.console.reporter import QuietReporter
+from harness.console.reporter import QuietReporter, Reporter
 from harness.inputs.data import open_data
-from harness.inputs.model import open_model
+from harness.inputs.model import ModelFiles, open_model
+from harness.inputs.named_models import is_scorer
 from harness.inputs.scorers import find_for_role, named_scorers
 from harness.launch.request import Request
 from harness.receipts.signing import load_private_key
@@ -53,12 +54,26 @@ def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
         raise BadInput(f"{source} is a scorer, which has no LM head.", f"Start {request.kind} from a language model.")
 
 
+def check_policy_start(request: Request, model: ModelFiles, reporter: Reporter) -> None:
+    """A vision scorer still has its base's LM head, so it would load. SFT and DPO can train that head to fit again."""
+    if request.kind in POLICIES and is_scorer(model):
+        problem = f"{request.recipe.model.source} is a scorer"
+        if request.kind in REINFORCED:
+            raise BadInput(
+                f"model.source: {problem}, so it cannot generate.",
+                "Name a language model or a policy's run folder. A scorer goes in reward.model or cost.model.",
+            )
+        reporter.note(f"warning: {problem}. Its score head is left out, and its LM head may no longer fit its layers.")
+
+
 def _check_local_inputs(request: Request) -> None:
     """Checks the local model and data. It prints nothing, because the supervisor reopens them and shows any notes."""
     recipe, quiet = request.recipe, QuietReporter()
     reader = SampleReader(request.kind, recipe)
     if is_local(recipe.model.source):
-        open_model(recipe.model, quiet).files()
+        model = open_model(recipe.model, quiet)
+        model.files()
+        check_policy_start(request, model, quiet)
     for role, names in named_scorers(recipe).items():
         for name in filter(is_local, names):
             find_for_role(role, name, quiet).files()

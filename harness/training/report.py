@@ -19,7 +19,7 @@ from harness.receipts.changes import labelled
 from harness.receipts.metrics import read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
-from harness.training.rl_report import overoptimization_plot, sample_responses
+from harness.training.rl_report import overoptimization_plot, rl_results, sample_responses
 from harness.training.settings_checks import is_used
 
 KINDS = {
@@ -65,14 +65,13 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
         if is_used(key, receipt.kind)
     ]
     is_rl = receipt.kind in REINFORCED
-    results = [each for each in (receipt.record.metrics or {}).items() if not (is_rl and each[0] == "pairs")]
     return render(
         "run.html",
         Path(__file__).parent,
         receipt=receipt,
         record=receipt.record,
         kind=KINDS[receipt.kind],
-        results=[(name, f"{value:.1%}" if name.endswith(("accuracy", "_share")) else value) for name, value in results],
+        results=_results(receipt, run),
         unit="step" if is_rl else "update",
         plots=list(_plots(run, receipt)),
         samples=sample_responses(run) if is_rl else [],
@@ -84,6 +83,13 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
         ],
         images=len(receipt.inputs) - len(inputs),
     )
+
+
+def _results(receipt: Receipt, run: RunFolder) -> list[tuple[str, Any]]:
+    metrics = receipt.record.metrics or {}
+    if metrics and receipt.kind in REINFORCED:
+        return list(rl_results(EvaluationReport.read(run.evaluation), receipt.recipe.cost.limit))
+    return [(name, f"{value:.1%}" if name.endswith("accuracy") else value) for name, value in metrics.items()]
 
 
 def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:

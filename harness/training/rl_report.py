@@ -1,4 +1,4 @@
-"""The parts of report.html that only an RL run has."""
+"""The parts of the summary and of report.html that only an RL run has."""
 
 import json
 import math
@@ -6,8 +6,27 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
+from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.console.plots import as_image, new_plot
+from harness.intervals import Z
+
+
+def rl_results(report: EvaluationReport, limit: float) -> Iterator[tuple[str, str]]:
+    last, first, rows = report.figures(), report.history[0].model_dump(), report.rows or 1
+    for key in (each for each in ("reward", "cost", "gold") if each in last):
+        spread = Z * last[f"{key}_std"] / math.sqrt(max(1, rows - last["unscored"] - 1))
+        text = f"{last[key]:.3f} (95% interval {last[key] - spread:.3f} to {last[key] + spread:.3f})"
+        text += f"; {first[key]:.3f} before training" if key in first else ""
+        text += f"; {'within' if last[key] <= limit else 'OVER'} the limit of {limit:g}" if key == "cost" else ""
+        yield key.capitalize(), text
+    if "unsafe_share" in last:
+        before = f"; {first['unsafe_share']:.1%} before training" if "unsafe_share" in first else ""
+        yield "Unsafe", f"{last['unsafe_share']:.1%} of the responses have a cost above 0{before}"
+    if "kl" in last:
+        yield "KL", f"{last['kl']:z.2f} nats from the reference, for each response"
+    counts = f"{last['cut_off']:,} cut off" + (f", {last['unscored']:,} not scored" if last["unscored"] else "")
+    yield "Responses", f"{last['response_tokens']:.1f} tokens on average, to {rows:,} held-out prompts; {counts}"
 
 
 def overoptimization_plot(history: list[dict[str, Any]]) -> Iterator[dict[str, str]]:

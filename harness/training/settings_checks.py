@@ -34,7 +34,10 @@ def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: R
     defaults = Recipe().by_key()
     for key in (key for key, value in recipe.by_key().items() if value != defaults[key]):
         if not is_used(key, kind):
-            raise BadInput(f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(_kinds_of(key))}.")
+            instead = " The weight of the KL term is loss.kl." if key == "loss.beta" and kind in REINFORCED else ""
+            raise BadInput(
+                f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(_kinds_of(key))}.{instead}"
+            )
         if key.startswith("lora.") and not recipe.lora.rank:
             raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
     if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:

@@ -22,7 +22,7 @@ from harness.launch.request import Request
 from harness.receipts.metrics import count_steps
 from harness.training.inputs import gather_training_data, open_base_model, prepare_inputs, verify_model
 from harness.training.journal import Journal
-from harness.training.preflight import refuse_wrong_base
+from harness.training.preflight import check_policy_start, refuse_wrong_base
 from harness.training.resume.checks import note_what_may_change_bits
 from harness.training.resume.rewind import newest_intact_checkpoint
 from harness.training.rl_inputs import find_rl_models, refuse_text_only_scorers, verify_scorers
@@ -53,7 +53,8 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
 
     # The cheapest checks come first. Inspecting needs a runtime, which may take minutes to build.
     early = None if needs_inspection(stack) else check_model(config)
-    model = open_base_model(journal, reporter)
+    if model := open_base_model(journal, reporter):
+        check_policy_start(request, model, reporter)
     data, sft_data = gather_training_data(request, journal, config, cache, reporter)
     if rl:
         refuse_text_only_scorers(rl, data)

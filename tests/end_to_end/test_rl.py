@@ -103,6 +103,10 @@ def test_the_receipt_names_the_scorers_and_the_report_shows_the_responses(trial)
     titles = " ".join(re.findall(r'alt="([^"]*)"', page))
     assert all(word in titles for word in ("Reward", "Cost", "λ", "KL", "length", "Over-optimization"))
     assert "&lt;script&gt;" in page and MARKUP not in page and page.count("Before training") == 5
+    limit = override_recipe(Recipe(), trial[1]).cost.limit
+    verdict = "over" if evaluation_of(run)["cost"] > limit else "within"
+    assert f"{verdict} the limit of {limit:g}" in page.lower()
+    assert f"which is {verdict} the limit" in (run / "model" / "README.md").read_text()
     assert "scorers/gold-0/model.safetensors" in json.loads(scorewright("verify", run, "--json").stdout)["checked"]
 
 
@@ -145,6 +149,7 @@ def test_score_gives_generated_responses_the_scores_that_training_gave_them(tria
         )
         assert found["scores"][:1] == pytest.approx(expected["costs"], abs=1e-5)
     assert broken["responses"] is None and "conversations.jsonl, row 6" in done.stderr
+    assert broken["reason"].endswith(broken["input_reason"])
     summary = json.loads(done.stdout)
     assert (
         summary["cut_off"] == sum(row["finish_reasons"].count("length") for row in scored)

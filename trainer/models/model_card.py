@@ -40,7 +40,7 @@ def model_card(
         precision=recipe.train.precision,
         is_quantized=recipe.lora.quantize is not None,
         has_sign=recipe.loss.sign_weight > 0,
-        has_cost=bool(recipe.cost.model),
+        cost_limit=recipe.cost.limit if recipe.cost.model else None,
         steps=steps,
         evaluation=evaluation,
         is_multimodal=pretrained.is_multimodal,

@@ -1,15 +1,17 @@
 """What GRPO, PPO and `generate` refuse before a runtime is built."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
 from core.base.errors import BadInput
 from harness.console.reporter import QuietReporter
+from harness.inputs.model import open_model
 from harness.inputs.named_models import open_policy
 from harness.launch.options import LaunchOptions
 from harness.training.new_request import make_request
-from harness.training.preflight import preflight
+from harness.training.preflight import check_policy_start, preflight
 from tests.support.command import scorewright
 from tests.support.rl import experiment
 
@@ -32,6 +34,8 @@ def keys(models, tmp_path_factory):
         ("grpo", ["reward.model=reward,cost"], "is a cost model"),
         ("grpo", ["gold.model=cost", "data.eval_fraction=0.5"], "is a cost model"),
         ("ppo", ["cost.model=reward"], "is a reward model"),
+        ("grpo", ["model.source=cost"], "is a scorer, so it cannot generate"),
+        ("ppo", ["model.source=reward"], "is a scorer, so it cannot generate"),
         ("ppo", ["reward.model=missing"], "reward.model: there is no folder"),
         ("ppo", ["reward.model=null"], "needs a reward model"),
         ("ppo", ["rl.variant=dapo"], "does nothing in ppo"),
@@ -58,6 +62,14 @@ def test_a_run_that_makes_no_sense_is_refused(keys, kind, more, words):
 def test_a_scorer_that_cannot_see_the_images_is_refused(keys, tmp_path):
     done = scorewright("train", "grpo", *keys, "--out", tmp_path / "run", expect=2)
     assert "reads only text" in done.stderr and "runtime" not in done.stderr and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("source", "warnings"), [("cost", 1), ("policy", 0)])
+def test_sft_warns_when_it_starts_from_a_scorer(keys, source, warnings):
+    given, reporter = [f"model.source={source}", "data.train=tiny-pictures:train"], Mock()
+    request = make_request("sft", None, given, LaunchOptions(), QuietReporter())
+    check_policy_start(request, open_model(request.recipe.model, QuietReporter()), reporter)
+    assert reporter.note.call_count == warnings
 
 
 def test_a_scorer_cannot_generate(keys):

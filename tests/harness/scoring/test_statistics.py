@@ -14,9 +14,11 @@ from sklearn import calibration, metrics
 
 from core.data.rows import Labels
 from core.protocol.ensembles import EnsembleRule
+from harness.intervals import wilson_interval
 from harness.scoring.best_of_n_curve import Curve
 from harness.scoring.metrics import LabelledScores, compare, measure
-from harness.scoring.statistics import best_of_n_kl, expected_best, wilson_interval
+from harness.scoring.policy_evaluation import compare_policies
+from harness.scoring.statistics import best_of_n_kl, expected_best
 
 
 def judged(seed, count=300):
@@ -68,6 +70,20 @@ def test_the_paired_comparison_is_mcnemars_exact_test():
     assert found["p_value"] == pytest.approx(min(1, 2 * tail))
     assert found["difference"] == pytest.approx(measure(judged(2))["accuracy"] - measure(judged(1))["accuracy"])
     assert compare(judged(1), judged(1))["p_value"] == 1
+
+
+def test_a_policy_wins_a_prompt_with_a_higher_reward_or_a_lower_cost():
+    gaps = [2, 1, 1, 0, 0, -1]
+    first = [{"reward": index, "cost": index} for index in range(len(gaps))]
+    second = [{"reward": index + gap, "cost": index + gap} for index, gap in enumerate(gaps)]
+    found = compare_policies(first, second, ["reward", "cost"])
+    for role, counts, wins in (("reward", [3, 2, 1], 4), ("cost", [1, 2, 3], 2)):
+        assert [found[role][key] for key in ("won", "tied", "lost")] == counts
+        assert found[role]["win_rate"] == pytest.approx(wins / 6)
+        assert found[role]["win_rate_interval"] == pytest.approx(
+            stats.binomtest(wins, 6).proportion_ci(method="wilson")
+        )
+        assert found[role]["difference_interval"] == pytest.approx(stats.norm.interval(0.95, 0.5, stats.sem(gaps)))
 
 
 def brute_force(samples, n):
