@@ -78,8 +78,9 @@ def shared_data():
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def one_rank(models, tmp_path_factory):
+    """A process has one default group at a time, so this one ends with the test."""
     import torch
 
     from trainer.runtime.ranks import Ranks
@@ -90,3 +91,4 @@ def one_rank(models, tmp_path_factory):
         meeting = tmp_path_factory.mktemp("group") / "store"
         torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=0, world_size=1)
         yield Ranks(0, 1, torch.device("cpu"))
+        torch.distributed.destroy_process_group()
