@@ -88,6 +88,7 @@ def one_rank(models, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}.items():
             patch.setenv(name, value)
+        patch.setattr("deepspeed.utils.groups._WORLD_GROUP", None)  # where DeepSpeed keeps the previous test's
         meeting = tmp_path_factory.mktemp("group") / "store"
         torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=0, world_size=1)
         yield Ranks(0, 1, torch.device("cpu"))
