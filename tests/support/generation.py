@@ -62,7 +62,11 @@ def assert_greedy_matches(ours, model, inputs_of):
 
 def assert_samples_follow_the_whole_forward(ours):
     """Each token must be what its stream draws from the logits of the whole sequence, computed with no cache."""
-    vars(ours.pretrained)["stop_tokens"] = frozenset(range(0, 1000, 9))
+    vars(ours.pretrained)["stop_tokens"] = frozenset()
+    unstopped = ours.generate("generation.temperature=0.3", responses=3)
+    drawn = [token for own in unstopped for tokens in own for token in tokens[:-1]]
+    # A small model may repeat itself and draw no ninth token, so its rarest token stops a response too.
+    vars(ours.pretrained)["stop_tokens"] = frozenset([*range(0, 1000, 9), min(drawn, key=drawn.count)])
     image_token, lengths = ours.pretrained.chat.image_token_id, set()
     for row, responses in enumerate(ours.generate("generation.temperature=0.3", responses=3)):
         request = ours.request(row, 3)
