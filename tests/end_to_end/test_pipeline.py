@@ -170,9 +170,8 @@ def test_the_tutorials_commands_work(shared_data, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert len(lines_of(tmp_path / "picks.jsonl")) == 8
-    assert "lower cost on" in done.stdout and re.search(
-        r"grpo run \S+ <- sft run \S+ <- base model HuggingFaceTB/SmolLM2", done.stdout
-    )
+    assert re.search(r"runs/grpo against runs/sft, by lower cost: win rate [\d.]+%", done.stdout)
+    assert re.search(r"grpo run \S+ <- sft run \S+ <- base model HuggingFaceTB/SmolLM2", done.stdout)
     assert (
         sha256(tmp_path / "runs" / "sft" / "model" / "model.safetensors")
         in (tmp_path / "runs" / "cm" / "receipt.json").read_text()
