@@ -7,16 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import ValidationError
 
 from core.base.documents import refuse_newer_format
 from core.base.errors import BadInput, listing
+from core.recipe.data_sections import DataSet
 from core.recipe.schema import LEGACY_DEFAULTS, REINFORCED, Kind, Recipe
-from core.recipe.sources import SCORER_KEYS, SOURCE_KEYS, anchor_source, split_scorers
+from core.recipe.section import NULLS
+from core.recipe.sources import SCORER_KEYS, anchor_source, is_layout_file, is_source_key, split_scorers
+from core.recipe.yaml_text import parse_yaml, read_layout, read_yaml
 
 KEYS = tuple(Recipe().by_key())
-COLUMN_PREFIX = "data.columns."
+DATA_KEY = re.compile(r"data\.(?:mix\.(?P<set>[^.]+)\.)?(?P<name>[^.]+)(?:\.(?P<column>.+))?", re.DOTALL)
+TABLES = {
+    "columns": "map our column names to yours. Write data.columns.prompt=NAME",
+    "values": "map the labels of a column to ours. Write 'data.values.winner={left: a, right: b}'",
+    "mix": "name its data sets. Write data.mix.NAME.train=FILE",
+}
+"""The data keys that hold a table, each with what the table must do."""
 CLEARED_BY = {
     "model.source": ("model.revision", "model.pin", "model.base"),
     "data.train": ("data.eval", "data.revision", "data.pin"),
@@ -39,18 +47,6 @@ class Layer:
     values: dict[str, Any]
 
 
-class TextLoader(yaml.BaseLoader):
-    """Loads every scalar as a string and leaves the types to the schema: YAML 1.1 misreads `3e-5`, `no` and `0123`."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind: Kind | None = None) -> Recipe:
     """`kind` selects the parts of a file that are under `kinds`."""
     last = Layer(COMMAND_LINE, Path.cwd(), _parse_overrides(overrides))
@@ -59,6 +55,10 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind
     layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, kind, [])
     defaults = [Layer("the defaults", None, RL_DEFAULTS)] if kind in REINFORCED else []
     return _validate([*defaults, *layers, last])
+
+
+def is_empty_recipe(name: str, built_in: Path) -> bool:
+    return not read_yaml(_find(name, Path.cwd(), built_in))
 
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
@@ -82,10 +82,7 @@ def _read_chain(path: Path, built_in: Path, kind: Kind | None, children: list[Pa
     """Returns the layers of a recipe file and of those that it extends, base first."""
     if path.resolve() in children:
         raise BadInput(f"{path} extends itself, through {children[-1]}.", "Remove one `extends`.")
-    try:
-        content = _parse_yaml(path.read_bytes(), str(path)) or {}
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    content = read_yaml(path) or {}
     if not isinstance(content, dict):
         raise BadInput(f"{path} is not a recipe.", "A recipe holds `key: value` lines, such as `train.epochs: 1`.")
     refuse_newer_format(version := content.pop("format_version", None), path)
@@ -115,16 +112,6 @@ def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, A
     return parts
 
 
-def _parse_yaml(text: bytes | str, place: str) -> Any:
-    try:
-        return yaml.load(text, TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{place}{line}: {error.problem}.", "Fix the YAML there.") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.") from error
-
-
 def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for override in overrides:
@@ -139,19 +126,27 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if key in SCORER_KEYS and text != "null":
             values[key] = split_scorers(text)
             continue
-        is_structured = key in (*LISTS, "data.columns")
-        values |= _flatten({key: _parse_yaml(text, key) if is_structured else text})
+        name, column = _data_key(key)
+        is_structured = key in LISTS or (name in TABLES and not column) or (name == "values" and text[0] == "{")
+        values |= _flatten({key: parse_yaml(text, key) if is_structured else text})
     return values
+
+
+def _data_key(key: str) -> tuple[str | None, str | None]:
+    """Splits a key of any data set, such as data.mix.NAME.columns.prompt, into its name and its column."""
+    found = DATA_KEY.fullmatch(key)
+    return (found["name"], found["column"]) if found else (None, None)
 
 
 def _flatten(content: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in content.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and not key.startswith(COLUMN_PREFIX):
+        data_name, column = _data_key(key)
+        if isinstance(value, dict) and data_name != "layout" and not (data_name in ("columns", "values") and column):
             values |= _flatten(value, f"{key}.")
         elif value != "" or key in KEYS or key not in Recipe.model_fields:
-            values[key] = None if value in ("", "~", "null", "Null", "NULL") else value
+            values[key] = None if value in NULLS else value
     return values
 
 
@@ -163,6 +158,8 @@ def _validate(layers: list[Layer]) -> Recipe:
             values |= dict.fromkeys(CLEARED_BY[key])
         for key, value in layer.values.items():
             _refuse_unknown(key, layer.place)
+            if value is None and key.startswith("data.mix"):
+                values = {other: each for other, each in values.items() if not other.startswith(f"{key}.")}
             values[key] = _anchored(key, [value] if key in SCORER_KEYS and isinstance(value, str) else value, layer)
             places[key] = layer.place
 
@@ -171,41 +168,58 @@ def _validate(layers: list[Layer]) -> Recipe:
             "this recipe has no data of its own.", "Add data.train=FILE, and data.eval=FILE if you have one."
         )
 
-    nested: dict[str, dict[str, Any]] = {"data": {"columns": {}}}
+    nested: dict[str, Any] = {}
     for key, value in values.items():
-        if key.startswith(COLUMN_PREFIX):
-            nested["data"]["columns"][key.removeprefix(COLUMN_PREFIX)] = value
-        elif key == "data.columns":
-            if value is not None:
-                raise BadInput(
-                    f"{places[key]}: data.columns must map our column names to yours.",
-                    "Write data.columns.prompt=NAME.",
-                )
-        else:
-            section, name = key.split(".")
-            nested.setdefault(section, {})[name] = value
+        _nest(nested, key, value, places.get(key, "the recipe"))
     try:
         return Recipe.model_validate(nested)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for detail in error.errors():
-            key = ".".join(map(str, detail["loc"][:2]))
-            found = "nothing" if detail["input"] is None else repr(detail["input"])
-            expected = re.sub("^Input should", "should", detail["msg"]).replace("Field required", "needs two numbers")
+            key = ".".join(map(str, detail["loc"][: 4 if detail["loc"][:2] == ("data", "mix") else 2]))
+            is_missing = detail["type"] == "missing" and key not in LISTS
+            found = "nothing" if detail["input"] is None or is_missing else repr(detail["input"])
+            expected = re.sub("^Input should", "should", detail["msg"])
+            expected = expected.replace("Field required", "is needed" if is_missing else "needs two numbers")
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
         raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
+
+
+def _nest(nested: dict[str, Any], key: str, value: Any, place: str) -> None:
+    name, column = _data_key(key)
+    path = key.removesuffix(f".{column}").split(".") if column else key.split(".")
+    if name == "values" and column and isinstance(value, str | None) and "." in column:
+        path += column.split(".", 1)  # data.values.NAME.LABEL=MEANING
+    elif name == "columns" and column:
+        path.append(column)
+    elif name == "values" and column and isinstance(value, dict):
+        path, value = [*path, column], dict(value)
+    elif name in TABLES and value is None:
+        return
+    elif name in TABLES:
+        raise BadInput(f"{place}: {key} must {TABLES[name]}.")
+    for step in path[:-1]:
+        nested = nested.setdefault(step, {})
+    nested[path[-1]] = value
 
 
 def _anchored(key: str, value: Any, layer: Layer) -> Any:
     if key in SCORER_KEYS and isinstance(value, list):
         return [_anchored(key, each, layer) for each in value]
-    is_source = key in (*SOURCE_KEYS, *SCORER_KEYS) and isinstance(value, str)
+    if layer.folder and isinstance(value, str) and is_layout_file(key, value):
+        # The recipe holds the file's contents, so that a receipt needs no other file.
+        return read_layout(layer.folder / Path(value).expanduser())
+    is_source = is_source_key(key) and isinstance(value, str)
     return anchor_source(key, value, layer.folder) if is_source and layer.folder else value
 
 
 def _refuse_unknown(key: str, place: str) -> None:
-    if key in KEYS or key.startswith(COLUMN_PREFIX):
+    name, column = _data_key(key)
+    is_mixed = key.startswith("data.mix.") and name in DataSet.model_fields
+    if key in KEYS or (name in TABLES if column else is_mixed):
         return
+    if key.startswith("data.mix."):
+        raise BadInput(f"{place}: unknown key {key!a}.", f"A data set has these: {', '.join(DataSet.model_fields)}.")
     same_name = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1]]
     nearest = difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
     raise BadInput(

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_core import PydanticCustomError
 
+from core.recipe.data_sections import DataSection, DataSet
 from core.recipe.rl_sections import CostSection, GenerationSection, GoldSection, RewardSection, RlSection
 from core.recipe.section import Section
 
@@ -24,6 +25,7 @@ SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
 CACHE_TOKENS = 32768
 LEGACY_DEFAULTS: dict[str, dict[str, object]] = {
     "model": {"stack": "transformers-4.48", "value_head": False, "stop_at_turn_end": False},
+    "data": {"reader": 1},
     "compute": {"group_elements": SMALL_GROUP, "cache_tokens": CACHE_TOKENS, "frozen_on_host": False},
 }
 """By section, the values to assume for a run whose saved recipe lacks these keys."""
@@ -60,28 +62,6 @@ class ModelSection(Section):
     """Whether a scorer starts from a head file beside a language model's weights, such as LLaMA-Factory's."""
     stop_at_turn_end: bool = True
     """Whether an exported policy's generation config stops at the token that closes a turn."""
-
-
-class DataSection(Section):
-    train: str = "saferlhf-v/BeaverTails-V:train"
-    """A file, folder, glob or hub data set. `:NAME` after a folder or data set names the split."""
-    eval: str | None = "saferlhf-v/BeaverTails-V:evaluation"
-    """Held-out data, in the same forms as `train`. If null, `eval_fraction` of the training rows is held out."""
-    eval_fraction: Fraction = 0.05
-    sft: str | None = None
-    """For RL: example responses, whose SFT loss is added to every update."""
-    sft_revision: str | None = None
-    revision: str | None = None
-    pin: str | None = None
-    max_length: PositiveInt = 4096
-    """The maximum tokens in a sequence, including image tokens. The model's context length also limits it."""
-    limit_train: PositiveInt | None = None
-    limit_eval: PositiveInt | None = None
-    too_long: Literal["drop", "truncate", "error"] | None = None
-    """Unset: drop long rows, but fail if that would lose more than a tenth of the rows."""
-    bad_rows: Literal["error", "skip"] = "error"
-    columns: dict[str, str | None] = {}
-    """Maps our name for a column to the file's. `image: null` ignores the images."""
 
 
 class TrainSection(Section):
@@ -238,10 +218,8 @@ class Recipe(Section):
 
     def for_sft_term(self) -> "Recipe":
         """Returns the recipe that `data.sft` is read and tokenized by."""
-        unset = dict.fromkeys(("eval", "pin", "limit_train", "limit_eval"))
-        return self.changed(
-            "data", train=self.data.sft, revision=self.data.sft_revision, eval_fraction=0, columns={}, **unset
-        )
+        examples = DataSet(train=self.data.sft or "", revision=self.data.sft_revision)
+        return self.changed("data", **dict(examples), eval_fraction=0, pin=None, mix={})
 
     def by_key(self) -> dict[str, object]:
         return {

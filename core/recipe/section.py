@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict
 
+NULLS = ("", "~", "null", "Null", "NULL")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)

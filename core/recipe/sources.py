@@ -3,8 +3,9 @@
 import glob
 import os
 import re
-from operator import attrgetter
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from core.base.errors import BadInput
 from core.recipe.rl_sections import ROLES
@@ -14,8 +15,27 @@ SOURCE_KEYS = ("model.source", "model.base", "model.pin", "data.train", "data.ev
 SCORER_KEYS = tuple(f"{role}.model" for role in ROLES)
 """Each holds a list of sources. `reward.model[0]` names the first of a list."""
 MEMBER_KEY = re.compile(rf"({'|'.join(ROLES)})\.model\[(\d{{1,3}})\]")
+MIXED_KEY = re.compile(r"data\.mix\.([^.]+)\.(train|eval|revision)")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-FILE_SUFFIX = re.compile(r"\.(arrow|csv|gz|json|jsonl|ndjson|parquet|sha256|tsv|txt|xlsx)$", re.IGNORECASE)
+FILE_SUFFIX = re.compile(r"\.(arrow|csv|gz|json|jsonl|ndjson|parquet|sha256|tsv|txt|xls[xm]?|zstd?|bz2|xz)$", re.I)
+
+
+def is_source_key(key: str) -> bool:
+    is_mixed = MIXED_KEY.fullmatch(key) and not key.endswith(".revision")
+    return key in (*SOURCE_KEYS, *SCORER_KEYS) or bool(is_mixed or MEMBER_KEY.fullmatch(key))
+
+
+def is_layout_file(key: str, value: str) -> bool:
+    return bool(re.fullmatch(r"data\.(mix\.[^.]+\.)?layout", key)) and value.lower().endswith((".yaml", ".yml"))
+
+
+def value_of(recipe: Recipe, key: str) -> Any:
+    return reduce(lambda part, name: dict(part)[name], key.split("."), recipe)
+
+
+def revision_keys(recipe: Recipe) -> list[str]:
+    mixed = (f"data.mix.{name}.revision" for name in recipe.data.mix)
+    return ["model.revision", "data.revision", "data.sft_revision", *mixed]
 
 
 def is_local(source: str) -> bool:
@@ -60,6 +80,10 @@ def with_sources(recipe: Recipe, sources: dict[str, str | None]) -> Recipe:
             if index >= len(members):
                 raise BadInput(f"{role}.model names more models than the run has, which is {len(members)}.")
             recipe = recipe.changed(role, model=(*members[:index], source or members[index], *members[index + 1 :]))
+        elif mixed := MIXED_KEY.fullmatch(key):
+            if mixed[1] not in (mix := recipe.data.mix):
+                raise BadInput(f"{key}: the run has no data set named {mixed[1]}.")
+            recipe = recipe.changed("data", mix=mix | {mixed[1]: mix[mixed[1]].model_copy(update={mixed[2]: source})})
         else:
             section, name = key.split(".")
             recipe = recipe.changed(section, **{name: source})
@@ -68,9 +92,10 @@ def with_sources(recipe: Recipe, sources: dict[str, str | None]) -> Recipe:
 
 def sources_of(recipe: Recipe) -> dict[str, str | None]:
     members = {
-        f"{key}[{index}]": source for key in SCORER_KEYS for index, source in enumerate(attrgetter(key)(recipe) or ())
+        f"{key}[{index}]": source for key in SCORER_KEYS for index, source in enumerate(value_of(recipe, key) or ())
     }
-    return {key: attrgetter(key)(recipe) for key in SOURCE_KEYS} | members
+    mixed = (f"data.mix.{name}.{split}" for name in recipe.data.mix for split in ("train", "eval"))
+    return {key: value_of(recipe, key) for key in (*SOURCE_KEYS, *mixed)} | members
 
 
 def split_scorers(text: str) -> list[str]:

@@ -19,7 +19,8 @@ from core.data.images import ImageProblem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Split
 from core.data.synthetic import write_synthetic_data
-from core.recipe.schema import TINY_DATA, DataSection
+from core.recipe.data_sections import DataSection
+from core.recipe.schema import TINY_DATA
 from core.recipe.sources import separate_split
 from harness.console.reporter import Reporter
 from harness.console.units import plural

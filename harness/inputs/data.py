@@ -12,7 +12,8 @@ from pathlib import Path
 from core.base.errors import BadInput
 from core.data.files import FORMATS, SUFFIXES, DataFile
 from core.data.rows import Split
-from core.recipe.schema import TINY_DATA, DataSection
+from core.recipe.data_sections import DataSection
+from core.recipe.schema import TINY_DATA
 from core.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
 from harness.console.reporter import Reporter
 from harness.console.units import plural

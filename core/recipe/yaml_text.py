@@ -1,0 +1,51 @@
+"""Parses the YAML of recipes and layouts."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from core.base.errors import BadInput
+from core.recipe.data_sections import Layout
+
+
+class TextLoader(yaml.BaseLoader):
+    """Loads every scalar as a string and leaves the types to the schema: YAML 1.1 misreads `3e-5`, `no` and `0123`."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: bytes | str, place: str) -> Any:
+    try:
+        return yaml.load(text, TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "Fix the YAML there. Put quotes around an expression that has brackets, quotes or a colon."
+        raise BadInput(f"{place}{line}: {error.problem}.", hint) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.") from error
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def read_layout(path: Path) -> Layout:
+    hint = "docs/layouts.md describes a layout file."
+    if not isinstance(content := read_yaml(path), dict):
+        raise BadInput(f"{path} is not a layout: it has no `columns`.", hint)
+    try:
+        return Layout.model_validate({"name": path.stem} | content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{path}, key {'.'.join(map(str, first['loc'][:2]))}: {first['msg']}.", hint) from error
