@@ -1,8 +1,12 @@
 """Validates, stores and decodes images. They stay encoded, in one file on disk, until an update needs them."""
 
 import io
-from collections.abc import Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Protocol, TypeVar
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -29,6 +33,17 @@ class ImageProblem(Exception):
     pass
 
 
+class HasSize(Protocol):
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def height(self) -> int: ...
+
+
+SizedImage = TypeVar("SizedImage", bound=HasSize)
+
+
 @contextmanager
 def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
     """Yields the image and its EXIF orientation. Pillow's errors, of almost any class, become `ImageProblem`."""
@@ -53,12 +68,52 @@ def _opened(encoded: bytes) -> Iterator[tuple[Image.Image, int]]:
 def decode_image(encoded: bytes) -> Image.Image:
     """Decodes an image to upright 8-bit RGB, with any transparency composited onto white."""
     with _opened(encoded) as (image, orientation):
-        if image.mode.startswith("I"):
-            image = image.convert("I").point(lambda level: level / 257).convert("L")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
+        image = _as_rgb(image)
         return image.transpose(UPRIGHT[orientation]) if orientation in UPRIGHT else image
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda level: level / 257).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def check_decodes(encoded: bytes) -> None:
+    """Fails when `decode_image` would, without its copies of the pixels: whether they convert shows in one of them."""
+    with _opened(encoded) as (image, _):
+        _as_rgb(image.crop((0, 0, 1, 1)))
+
+
+def undecodable(images: Iterable[SizedImage], read: Callable[[SizedImage], bytes]) -> dict[SizedImage, str]:
+    """Returns the problem of each image that has one. Threads decode them, with at most MAX_PIXELS at a time."""
+
+    def problem_with(image: SizedImage) -> str | None:
+        try:
+            check_decodes(read(image))
+        except ImageProblem as problem:
+            return str(problem)
+        return None
+
+    def finish_oldest() -> int:
+        image, result = started.popleft()
+        if problem := result.result():
+            problems[image] = problem
+        return image.width * image.height
+
+    problems: dict[SizedImage, str] = {}
+    started: deque[tuple[SizedImage, Future[str | None]]] = deque()
+    threads, pixels = min(8, len(os.sched_getaffinity(0))), 0
+    with ThreadPoolExecutor(threads) as pool:
+        for image in images:
+            pixels += image.width * image.height
+            while started and (pixels > MAX_PIXELS or len(started) >= 8 * threads):
+                pixels -= finish_oldest()
+            started.append((image, pool.submit(problem_with, image)))
+        while started:
+            finish_oldest()
+    return problems
 
 
 def upright_size(encoded: bytes) -> tuple[int, int]:

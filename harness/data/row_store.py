@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -12,11 +11,11 @@ from pydantic import BaseModel
 
 from core.base.documents import Document, OmittedIfNone
 from core.data.files import DataFile
-from core.data.image_store import STORE_NAME, ImageStoreWriter, load_image
-from core.data.images import ImageProblem
+from core.data.image_store import STORE_NAME, ImageStoreWriter
+from core.data.images import undecodable
 from core.data.problems import DROPPED, Problem
 from core.data.reader import SampleReader
-from core.data.rows import SPLITS, Sample, Split, StoredImage
+from core.data.rows import SPLITS, Sample, Split
 from core.data.schemas import READS_PROMPTS, SAFER
 from harness.data.audit import (
     Balance,
@@ -153,17 +152,9 @@ def _notes(reader: SampleReader, repeated: int) -> list[str]:
 
 def _mark_undecodable(rows: list[RowSummary], chosen: Sequence[int], store: Path) -> None:
     """Marks the rows whose images cannot be decoded as broken, so that a truncated file cannot fail the run later."""
-
-    def problem_with(image: StoredImage) -> str | None:
-        try:
-            load_image(store, image)
-        except ImageProblem as problem:
-            return str(problem)
-        return None
-
-    images = list({image for index in chosen for image in rows[index].images})
-    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-        problems = {image: found for image, found in zip(images, pool.map(problem_with, images), strict=True) if found}
+    images = {image for index in chosen for image in rows[index].images}
+    with store.open("rb") as file:
+        problems = undecodable(images, lambda image: os.pread(file.fileno(), image.length, image.offset))
     for index in chosen:
         row = rows[index]
         if found := next((problems[image] for image in row.images if image in problems), None):
