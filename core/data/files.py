@@ -3,18 +3,25 @@
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from core.base.errors import BadInput
 from core.data.formats.columnar import columnar_records
 from core.data.formats.delimited import delimited_records
+from core.data.formats.first_release import first_release_records
 from core.data.formats.json_records import json_records
+from core.data.formats.sheets import sheet_records
+from core.data.formats.tables import Warn
 from core.data.formats.text import Record
 from core.data.problems import RowProblem, UnusableFile
 
 COLUMNAR, JSON, DELIMITED = (".parquet", ".arrow"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-SUFFIXES = (*COLUMNAR, *JSON, *DELIMITED, *(f"{suffix}.gz" for suffix in (*JSON, *DELIMITED)))
-FORMATS = f"{', '.join((*COLUMNAR, *JSON, *DELIMITED))}; text formats may be gzipped"
+EXCEL, COMPRESSED = (".xlsx", ".xlsm", ".xls"), (".gz", ".zst", ".zstd", ".bz2", ".xz")
+TEXT = (*JSON, *DELIMITED)
+SUFFIXES = (*COLUMNAR, *TEXT, *EXCEL, *(text + compressed for text in TEXT for compressed in COMPRESSED))
+FIRST_RELEASE_SUFFIXES = (*COLUMNAR, *TEXT, *(f"{text}.gz" for text in TEXT))
+FORMATS = f"{', '.join((*COLUMNAR, *TEXT, *EXCEL))}; text formats may be compressed as {', '.join(COMPRESSED)}"
 
 
 @dataclass(frozen=True)
@@ -27,13 +34,15 @@ class DataFile:
     moved: Mapping[str, Path] = field(default_factory=dict, compare=False)
     """Where the files are that this one refers to by a path on another host."""
 
-    @property
+    @cached_property
     def has_only_text(self) -> bool:
-        return self._suffix in DELIMITED
+        """Whether lists are written as text. A sheet may also hold dates, times and `NoValue`s."""
+        return self._suffix in (*DELIMITED, *EXCEL)
 
     @property
     def _suffix(self) -> str:
-        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+        name = Path(self.path.name.lower())
+        return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
 
     def beside(self, relative: str) -> Path:
         """Returns the path of a file that this one refers to, after downloading it if necessary."""
@@ -45,11 +54,25 @@ class DataFile:
             self.fetch(relative)
         return self.path.parent / relative
 
-    def records(self, known_columns: Collection[str] = ()) -> Iterator[tuple[int, Record | RowProblem]]:
-        """Yields each record with its number, from 1. `known_columns` tells a table's header from a title above it."""
+    def records(
+        self,
+        known_columns: Collection[str] = (),
+        *,
+        sheet: str | None = None,
+        is_legacy: bool = False,
+        warn: Warn = lambda _: None,
+    ) -> Iterator[tuple[int, Record | RowProblem]]:
+        """Yields each record with its number, from 1. `known_columns` tells a table's header from a title above it.
+
+        `sheet` is data.sheet, and `is_legacy` stands for data.reader=1. `warn` gets notes for the user.
+        """
+
+        def warn_of_file(note: str) -> None:
+            warn(f"{self.name}, {note}".encode(errors="replace").decode())
+
         number = 0
         try:
-            for number, record in enumerate(self._records(known_columns), start=1):
+            for number, record in enumerate(self._records(known_columns, sheet, is_legacy, warn_of_file), start=1):
                 yield number, record
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
@@ -60,9 +83,17 @@ class DataFile:
             hint = "Check its permissions, or copy it again."
             raise BadInput(f"{self.path} cannot be read: {cause}.", hint) from error
 
-    def _records(self, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
+    def _records(
+        self, known_columns: Collection[str], sheet: str | None, is_legacy: bool, warn: Warn
+    ) -> Iterator[Record | RowProblem]:
         if not self.path.name.lower().endswith(SUFFIXES):
             raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
         if self._suffix in COLUMNAR:
             return columnar_records(self.path, is_parquet=self._suffix == ".parquet")
-        return json_records(self.path) if self._suffix in JSON else delimited_records(self.path, known_columns)
+        if self._suffix in JSON:
+            return json_records(self.path)
+        if self._suffix in EXCEL:
+            return sheet_records(self.path, known_columns, sheet, warn)
+        if is_legacy:
+            return first_release_records(self.path, known_columns)
+        return delimited_records(self.path, known_columns, self._suffix == ".tsv", warn)

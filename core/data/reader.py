@@ -75,7 +75,8 @@ class SampleReader:
         check_renames(self.recipe.data.columns)
 
     def records(self, file: DataFile) -> Iterator[tuple[int, Record | RowProblem]]:
-        return file.records({*KNOWN_COLUMNS, *map(column_key, filter(None, self.recipe.data.columns.values()))})
+        known = {*KNOWN_COLUMNS, *map(column_key, filter(None, self.recipe.data.columns.values()))}
+        return file.records(known, sheet=self.recipe.data.sheet, is_legacy=self.recipe.data.reader == 1)
 
     def check_columns(self, file: DataFile) -> Layout | None:
         """Returns the layout of the first rows. A misnamed column is reported here once, not for every row."""

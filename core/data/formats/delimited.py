@@ -2,90 +2,110 @@
 
 import csv
 import io
-import re
-from collections import deque
+import reprlib
 from collections.abc import Collection, Iterator
-from itertools import islice
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-from core.data.formats.text import Record, bounded_lines, open_text
+from core.data.formats.csv_rows import (
+    DELIMITERS,
+    QUOTING_ADVICE,
+    Dialect,
+    Row,
+    csv_rows,
+    is_spaced,
+    overflow_advice,
+    was_converted,
+)
+from core.data.formats.headers import Header, Parsing, find_header
+from core.data.formats.headers import column_key as column_key
+from core.data.formats.quotes import is_mostly_escaped, may_be_unquoted, shows_quoting, swallowing_cell
+from core.data.formats.tables import Table, Warn
+from core.data.formats.text import Record, blocks_of, count_lines, lines_of, open_text
 from core.data.limits import MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
-DELIMITERS = ",\t;|"
-MAX_LINES_ABOVE_HEADER = 30
-SNIFF_CHARACTERS = 1 << 20
+SNIFFED_LINES = 200
+OLD_WAY = " data.reader=1 reads it the old way."
 
 
-def column_key(name: str) -> str:
-    """Normalizes a column name for matching: case is ignored, and spaces and dashes count as underscores."""
-    return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()
+def delimited_records(
+    path: Path, known_columns: Collection[str], is_tsv: bool, warn: Warn
+) -> Iterator[Record | RowProblem]:
+    def unswallowed(rows: Iterator[Row], delimiter: str, width: int) -> Iterator[tuple[int, list[str]]]:
+        is_quoted = False
+        for line, cells, written in rows:
+            if len(written) > 1 and (cell := swallowing_cell(cells, delimiter, width)):
+                last = line + count_lines("".join(written[:-1]))
+                quote = reprlib.repr('"' + cell.splitlines()[0])
+                cause = f"the quote in {quote} makes one row of lines {line} to {last}, though each is a complete row."
+                if len(cells) != width or not (is_quoted or is_quoted_elsewhere(width)):
+                    raise RowProblem(None, f"{cause} {QUOTING_ADVICE} If it is one row, quote every cell.{OLD_WAY}")
+                if not is_quoted:
+                    warn(f"line {line}: {cause} The file uses quoting, so this and any like it are read as one row.")
+                is_quoted = True
+            yield line, cells
+
+    def is_quoted_elsewhere(width: int) -> bool:
+        with _opened(path, known_columns, is_tsv) as again:
+            return again is not None and shows_quoting(again[2], again[1], width)
+
+    with _opened(path, known_columns, is_tsv) as opened:
+        if opened:
+            header, dialect, rows = opened
+            table = Table(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]), OLD_WAY)
+            yield from table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], len(header.names)))
 
 
-def delimited_records(path: Path, known_columns: Collection[str]) -> Iterator[Record | RowProblem]:
+@contextmanager
+def _opened(
+    path: Path, known_columns: Collection[str], is_tsv: bool
+) -> Iterator[tuple[Header, Dialect, Iterator[Row]] | None]:
+    """Yields the header, the dialect, and the rows from the header on, or None for a blank file."""
     csv.field_size_limit(MAX_ROW_BYTES)
     with open_text(path, newline="") as file:
-        start = file.read(SNIFF_CHARACTERS)
-    lines_above, delimiter, header = _find_header(start, known_columns)
-    # If no line ends in a bare \n, the whole file was converted to CRLF, including the line breaks inside cells.
-    was_converted = not re.search(r"(?<!\r)\n", start)
-    dialect = _dialect(start, lines_above, delimiter)
-    with open_text(path, newline="") as file:
-        lines = islice(bounded_lines(file), lines_above + 1, None)
-        try:
-            for cells in csv.reader(
-                (line.replace("\r\n", "\n") if was_converted else line for line in lines), **dialect
-            ):
-                # Skip blank rows, and the repeated headers of concatenated files.
-                if any(map(str.strip, cells)) and [cell.lstrip("\ufeff").strip() for cell in cells] != header:
-                    yield _record(header, cells, delimiter)
-        except csv.Error as error:
-            advice = 'Put quotes around a cell that contains a quote, and double the inner ones: "a ""b"" c".'
-            raise RowProblem(None, f"the quotes do not pair up ({error}). {advice}") from error
-
-
-def _dialect(start: str, lines_above: int, delimiter: str) -> dict[str, Any]:
-    lines = io.StringIO(start, newline="").readlines()[lines_above:] or [""]
-    # Hand-typed files put a space after each delimiter. Check the header, and the first row's second cell.
-    first_two = list(islice(csv.reader(lines, delimiter=delimiter), 2))
-    evidence = [cell for index, cells in enumerate(first_two) for cell in cells[1 : 2 if index else None]]
-    is_spaced = delimiter != "\t" and all(cell.startswith(" ") for cell in evidence)
-    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True, "skipinitialspace": is_spaced}
-    try:
-        deque(csv.reader(lines, **dialect), maxlen=0)
-    except csv.Error:
-        # A TSV is often written with no quoting at all, in which case each line is one row.
-        complete_lines = lines[: -1 if len(start) == SNIFF_CHARACTERS else None]
-        if delimiter == "\t" and len({line.count("\t") for line in complete_lines if line.strip()}) == 1:
+        blocks = blocks_of(file)
+        first, start = _first_text(blocks)
+        sniffed = list(islice(lines_of([start], DELIMITERS), SNIFFED_LINES))
+        # A table of one column shows no delimiter, so the first of these is assumed.
+        parsings = {each: _parsing(sniffed, first, each) for each in ("\t" if is_tsv else ",") + DELIMITERS}
+        if not (header := find_header(list(parsings.values()), known_columns)):
+            yield None
+            return
+        delimiter = next(each for each, parsing in parsings.items() if parsing is header.parsing)
+        lines = io.StringIO(start, newline="").readlines()[header.line - first :]
+        has_spaces = len(header.names) > 1 and is_spaced(lines, delimiter)
+        dialect: Dialect = {"delimiter": delimiter, "strict": True, "skipinitialspace": has_spaces}
+        is_in_doubt = delimiter == "\t" and may_be_unquoted(lines)
+        if is_in_doubt and not is_mostly_escaped(lines):
             dialect["quoting"] = csv.QUOTE_NONE
-    return dialect
+        # The header's names were parsed leniently, and need not obey the dialect.
+        length = 1 + sum(map(count_lines, header.parsing[header.line]))
+        rest = chain(["".join(lines[length:])], blocks)
+        body = csv_rows(rest, dialect, was_converted(start), header.line + length, OLD_WAY if is_in_doubt else "")
+        yield header, dialect, chain([(header.line, header.names, lines[:length])], body)
 
 
-def _find_header(start: str, known_columns: Collection[str]) -> tuple[int, str, list[str]]:
-    """Returns the header's line number, delimiter and column names.
-
-    It picks the line and delimiter that give the most known columns, or else the first line with two or more names.
-    """
-    candidates = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", start, maxsplit=MAX_LINES_ABOVE_HEADER)[:-1] or [start]):
-        for delimiter in DELIMITERS:
-            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            known, filled = len({*map(column_key, names)}.intersection(known_columns)), sum(map(bool, names))
-            candidates.append(((known, min(filled, 2), -number, filled), (number, delimiter, names)))
-    return max(candidates, key=lambda each: each[0])[1]
+def _first_text(blocks: Iterator[str]) -> tuple[int, str]:
+    """Returns the first block that is not blank, and the number of its first line."""
+    first = 1
+    for block in blocks:
+        if not all(is_blank for _, is_blank in lines_of([block], DELIMITERS)):
+            return first, block + (next(blocks, "") if first > 1 else "")
+        first += count_lines(block)
+    return first, ""
 
 
-def _record(header: list[str], cells: list[str], delimiter: str) -> Record | RowProblem:
-    named = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    if any(map(str.strip, cells[named:])):
-        advice = f"Put quotes around a cell that holds {delimiter!r}."
-        return RowProblem(None, f"it has {len(cells)} cells, but the header has {named}. {advice}")
-    record: Record = {}
-    for index, name in enumerate(header):
-        value = cells[index] if index < len(cells) else None
-        if not name and value and not re.fullmatch(r"\s*\d*\s*", value):  # pandas leaves its index unnamed
-            name = f"column {index + 1}"
-        if name and record.setdefault(name, value) != value:
-            return RowProblem(name, "given twice, with different values.")
-    return record
+def _parsing(lines: list[tuple[str, bool]], number: int, delimiter: str) -> Parsing:
+    records, at = {}, 0
+    while at < len(lines):
+        reader = csv.reader((line for line, _ in lines[at:]), delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            records[number], length = ([], 1) if lines[at][1] else (next(reader), reader.line_num)
+        except csv.Error:  # a quote that does not close as it should is only text, as in a title
+            line = lines[at][0].rstrip("\r\n")
+            records[number], length = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), 1
+        number += sum(count_lines(line) for line, _ in lines[at : at + length])
+        at += length
+    return records

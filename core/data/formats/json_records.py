@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from core.data.formats.text import TOO_LARGE, Record, bounded_lines, open_text
+from core.data.formats.text import TOO_LARGE, WHITESPACE, Record, blocks_of, lines_of, open_text
 from core.data.limits import MAX_NESTING, MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
 CHUNK = 1 << 20
-SPACE = re.compile(r"[\s\ufeff]*")
+SPACE = re.compile(f"[{WHITESPACE}\ufeff]*")
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
 
 
@@ -29,6 +29,7 @@ def _object(items: list[tuple[str, Any]]) -> Record:
     return record
 
 
+CONTAINERS = frozenset((dict, list, _Repeated))
 DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
@@ -41,7 +42,9 @@ def json_records(path: Path) -> Iterator[Record | RowProblem]:
             yield from map(_checked, _Values(file))
         else:
             advice = "JSON Lines needs one complete object on each line."
-            yield from (json_record(line, advice) for line in bounded_lines(file) if not SPACE.fullmatch(line))
+            for line, is_blank in lines_of(blocks_of(file), "\ufeff"):
+                if not is_blank:
+                    yield json_record(line, advice)
 
 
 def json_record(line: str, advice: str) -> Record | RowProblem:
@@ -59,10 +62,14 @@ def _checked(record: object) -> Record | RowProblem:
         return RowProblem(None, "expected a JSON object, with a key for each column.")
     level: list[Any] = [record]
     for _ in range(MAX_NESTING):
-        if repeated := next((each for each in level if isinstance(each, _Repeated)), None):
-            return RowProblem(repeated.key, "given twice, with different values.")
-        inside = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+        deeper = []
+        for each in level:
+            if type(each) is _Repeated:
+                return RowProblem(each.key, "given twice, with different values.")
+            for value in each.values() if type(each) is dict else each:
+                if type(value) in CONTAINERS:
+                    deeper.append(value)
+        if not (level := deeper):
             return record
     return RowProblem(None, TOO_DEEP)
 

@@ -1,48 +1,61 @@
-"""Opens a text file, which may be gzipped, and detects its Unicode encoding."""
+"""Opens a text file, which may be compressed, detects its Unicode encoding, and splits it into lines."""
 
-import gzip
 import io
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from core.data.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_ROW_BYTES
+from core.data.formats.compression import decompressed
+from core.data.limits import MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
 Record = dict[str, Any]
-GZIP_MAGIC = b"\x1f\x8b"
+BLOCK = 1 << 20
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MiB. Give large images as paths."
-
-
-class _Unzipping(io.RawIOBase):
-    def __init__(self, compressed: IO[bytes]) -> None:
-        self._compressed = compressed
-        # Not pyarrow's stream, which refuses the zero padding that gzip allows at the end of a file.
-        self._unzipped = gzip.GzipFile(fileobj=compressed)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if self._unzipped.tell() > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
-            raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is expected, gunzip it.")
-        return self._unzipped.readinto(buffer)
+# The same characters as \s, which is several times slower to match than a list of them.
+WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
     with path.open("rb") as file:
-        binary: Any = io.BufferedReader(_Unzipping(file), 1 << 20) if file.peek(2)[:2] == GZIP_MAGIC else file
+        binary = decompressed(file)
         encoding = json.detect_encoding(binary.peek(4)[:4])
         # Undecodable bytes become lone surrogates, so that only the row that contains them is rejected.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         yield io.TextIOWrapper(binary, encoding, errors, newline)
 
 
-def bounded_lines(file: IO[str]) -> Iterator[str]:
-    while line := file.readline(MAX_ROW_BYTES + 1):
-        if len(line) > MAX_ROW_BYTES:
-            raise RowProblem(None, TOO_LARGE)
-        yield line
+def blocks_of(file: IO[str]) -> Iterator[str]:
+    """Yields the text in blocks of whole lines. A line that is cut is over the limit, and `lines_of` refuses it."""
+    while block := file.read(BLOCK):
+        yield block + file.readline(MAX_ROW_BYTES + 1)
+
+
+def lines_of(blocks: Iterable[str], fillers: str) -> Iterator[tuple[str, bool]]:
+    """Yields each line, and whether it is blank: it has only whitespace and `fillers`.
+
+    A run of blank lines comes as one piece, since a small compressed file can hold a billion of them.
+    """
+    blank = WHITESPACE + fillers
+    blank_run = re.compile(rf"[{re.escape(blank)}]*(?:[\r\n]|\Z)").match
+    for block in blocks:
+        at, lines = 0, None
+        while at < len(block):
+            if block[at] in blank and (run := blank_run(block, at)):
+                line, is_blank = run[0], True
+            else:
+                lines = lines or io.StringIO(block, newline="")
+                lines.seek(at)
+                line, is_blank = lines.readline(), False
+            if len(line) > MAX_ROW_BYTES and not (is_blank and line.endswith(("\r", "\n"))):
+                raise RowProblem(None, TOO_LARGE)
+            at += len(line)
+            yield line, is_blank
+
+
+def count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)

@@ -1,0 +1,99 @@
+"""Turns the rows under a header into records, for CSV files and sheets alike. It follows a later header."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from core.data.formats.headers import Header, column_key
+from core.data.formats.text import Record
+from core.data.problems import RowProblem
+
+Warn = Callable[[str], object]
+WORD = re.compile(r"[^\W\d][\w.-]*")
+# In joined files, a later file's byte order mark hides the quote that opens its first name.
+QUOTED_AFTER_MARK = re.compile(r'^\ufeff"(.*)"$')
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Header
+    known_columns: Collection[str]
+    warn: Warn
+    unit: str
+    """What the numbers of the rows count, as messages name it."""
+    overflow_advice: str
+    refusal_ending: str = ""
+
+    def records(self, rows: Iterable[tuple[int, list[Any]]]) -> Iterator[Record | RowProblem]:
+        self._report_title()
+        spelling = {column_key(name): name for name in self.header.names}
+        names = {*self.header.keys, *self.known_columns}
+        longest = 8 + max(map(len, (*names, *self.header.names)))
+        columns, headers = Columns(self.header.names, self.overflow_advice), {tuple(self.header.names)}
+        for line, cells in rows:
+            texts = [cell.strip() if type(cell) is str else repr(cell) for cell in cells]
+            if not any(texts):
+                continue
+            texts[0] = QUOTED_AFTER_MARK.sub(r"\1", texts[0]) if texts[0].startswith("\ufeff") else texts[0]
+            found = names.intersection([column_key(text) for text in texts if 0 < len(text) <= longest])
+            if not (found and self._is_header(line, texts, found)):
+                yield columns.record(cells)
+                continue
+            texts = [text.lstrip("\ufeff").strip() for text in texts]
+            later = [text if text in self.header.names else spelling.get(column_key(text), text) for text in texts]
+            columns = Columns(later, self.overflow_advice)
+            if tuple(later) not in headers:
+                headers.add(tuple(later))
+                self.warn(f"{self.unit} {line}: this is another header, and the rows below it are read by its names.")
+
+    def _report_title(self) -> None:
+        for line, cells in self.header.parsing.items():
+            keys = set(map(column_key.__wrapped__, cells)) - {""}
+            if line < self.header.line and (len(keys) > 1 or not keys.isdisjoint(self.known_columns)):
+                self.warn(f"{self.unit} {self.header.line}: this is taken for the header, and all above it is skipped.")
+                return
+
+    def _is_header(self, line: int, texts: list[str], found: set[str]) -> bool:
+        """Whether a row repeats the header's names. One that could be either a header or a row is refused."""
+        keys, filled = self.header.keys, list(filter(None, texts))
+        shared = found & keys
+        if shared == keys and (len(keys) > 1 or len(found) == len(set(filled))):
+            return True
+        if len(found) > 1 and (
+            2 * len(shared) > min(len(keys), len(filled))
+            or (len(self.header.known) > 1 and shared >= self.header.known)
+            or (2 * len(found) > len(filled) and all(WORD.fullmatch(it) or column_key(it) in found for it in filled))
+        ):
+            missing = ", ".join(name for name in self.header.names if name and column_key(name) not in found)
+            raise RowProblem(
+                None,
+                f"{self.unit} {line} looks like a header, but lacks these columns of {self.unit} {self.header.line}: "
+                f"{missing}. Keep one table in each file, with only a title above its header. If this is a row, save "
+                f"the data as JSON Lines.{self.refusal_ending}",
+            )
+        return False
+
+
+class Columns:
+    """Names the cells of a row."""
+
+    def __init__(self, names: list[str], overflow_advice: str) -> None:
+        self._names, self._advice = names, overflow_advice
+        self._named = max((index + 1 for index, name in enumerate(names) if name), default=0)
+        self._is_plain = all(names) and len(set(names)) == len(names)
+
+    def record(self, cells: list[Any]) -> Record | RowProblem:
+        if self._is_plain and len(cells) == self._named:
+            return dict(zip(self._names, cells, strict=True))
+        if any(str(cell).strip() for cell in cells[self._named :]):
+            return RowProblem(None, f"it has {len(cells)} cells, but the header has {self._named}. {self._advice}")
+        record: Record = {}
+        for index, name in enumerate(self._names):
+            value = cells[index] if index < len(cells) else None
+            # pandas leaves its index unnamed
+            if not name and value is not None and (text := str(value).strip()) and not text.isdecimal():
+                name = f"column {index + 1}"
+            if name and record.setdefault(name, value) != value:
+                return RowProblem(name, "given twice, with different values.")
+        return record
