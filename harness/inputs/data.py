@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from core.base.errors import BadInput
-from core.data.files import FORMATS, SUFFIXES, DataFile
+from core.data.files import FIRST_RELEASE_SUFFIXES, FORMATS, SUFFIXES, DataFile
 from core.data.rows import Split
 from core.recipe.data_sections import DataSection
 from core.recipe.schema import TINY_DATA
@@ -26,6 +26,8 @@ DEFAULT_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validatio
 ALL_SPLITS = (*DEFAULT_SPLITS["train"], *DEFAULT_SPLITS["eval"])
 # Metadata that `datasets` and the hub keep beside the data. cache-*.arrow files hold results of `map`, not the data.
 NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
+# Excel keeps one beside each workbook that is open.
+LOCK_FILE = re.compile(r"(^|/)~\$[^/]*\.xls[xm]?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         place = matching_files(location, key)
         return DataSource(split, place, place.names, manifest, [])
 
-    names = data_file_names(place, f"{key}: {location}")
+    names = _in_preferred_formats(data_file_names(place, f"{key}: {location}"), split_name)
+    pinned = _in_preferred_formats(list(manifest.files), split_name) if manifest else []
     is_guessed = split_name is None
     split_name = split_name or next((each for each in DEFAULT_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
@@ -105,15 +108,12 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
     ):
         named = f"{plural(len(loose), 'file')} named for no split: {', '.join(loose[:4])}"
         reporter.note(f"warning: {key} uses the split {split_name}, and leaves out {named}. A glob can include them.")
-    if unread := [
-        name
-        for name in place.names
-        if FILE_SUFFIX.search(name) and not name.lower().endswith(SUFFIXES) and _is_named_for(name, split_name)
-    ]:
+    others = sorted(filter(_may_be_data, set(place.names) - set(names)))
+    if unread := [name for name in others if FILE_SUFFIX.search(name) and _is_named_for(name, split_name)]:
         reporter.note(
             f"warning: {key} leaves out {plural(len(unread), 'file')} in other formats: {', '.join(unread[:4])}"
         )
-    also_pinned = in_split(list(manifest.files), split_name) if manifest and (split_name or split == "train") else []
+    also_pinned = in_split(pinned, split_name) if split_name or split == "train" else []
     names = in_split(names, split_name)
     if isinstance(place, HubRepo):
         place.require_cached([*names, *also_pinned])
@@ -145,8 +145,18 @@ def data_file_names(place: Place, described: str) -> list[str]:
 
 
 def in_split(names: list[str], split_name: str | None) -> list[str]:
-    data = (name for name in names if name.lower().endswith(SUFFIXES) and not NOT_DATA.search(name))
+    data = (name for name in names if name.lower().endswith(SUFFIXES) and _may_be_data(name))
     return [name for name in data if _is_named_for(name, split_name)]
+
+
+def _may_be_data(name: str) -> bool:
+    return not (NOT_DATA.search(name) or LOCK_FILE.search(name))
+
+
+def _in_preferred_formats(names: list[str], split_name: str | None) -> list[str]:
+    """Formats that the first release skipped count only where it finds no file, so that a folder keeps its rows."""
+    preferred = [name for name in names if name.lower().endswith(FIRST_RELEASE_SUFFIXES)]
+    return preferred if in_split(preferred, split_name) else names
 
 
 def _is_named_for(name: str, split_name: str | None) -> bool:
@@ -176,7 +186,8 @@ def matching_files(pattern: str, key: str) -> Folder:
     path = Path(pattern)
     if path.is_file():
         return Folder(path.parent, [path.name])
-    matches = sorted(Path(each) for each in glob.glob(pattern, recursive=True) if Path(each).is_file())  # noqa: PTH207
+    found = (Path(each) for each in glob.glob(pattern, recursive=True) if not LOCK_FILE.search(each))  # noqa: PTH207
+    matches = sorted(filter(Path.is_file, found))
     if not matches:
         raise BadInput(
             f"{key}: {'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}.",

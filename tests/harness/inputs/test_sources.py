@@ -44,3 +44,23 @@ def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsy
     (tmp_path / "train-1.jsonl").touch()
     assert open_data(settings, "train", PlainReporter()).names == ["train-1.jsonl"]
     assert "leaves out 1 file in other formats: train-2.xlsx" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "used", "left_out"),
+    [
+        (["a.xlsx", "b.jsonl.zst", "~$a.xlsx"], "", ["a.xlsx", "b.jsonl.zst"], None),
+        (["a.xlsx", "~$a.xlsx"], "/*.xlsx", ["a.xlsx"], None),
+        (["train.csv.xz", "test.csv.xz"], "", ["train.csv.xz"], None),
+        (["data.csv", "data.xlsx", "~$data.xlsx"], "", ["data.csv"], "data.xlsx"),
+        (["data.csv", "train.xlsx"], "", ["data.csv"], "train.xlsx"),
+        (["train.csv", "extra.csv.bz2"], ":extra", ["extra.csv.bz2"], None),
+    ],
+)
+def test_newer_formats_count_only_where_there_is_no_other_file(tmp_path, capsys, files, source, used, left_out):
+    for name in files:
+        (tmp_path / name).touch()
+    settings = override_recipe(Recipe(), [f"data.train={tmp_path}{source}"]).data
+    assert open_data(settings, "train", PlainReporter()).names == used
+    warning = capsys.readouterr().err
+    assert f"leaves out 1 file in other formats: {left_out}" in warning if left_out else not warning
