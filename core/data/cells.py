@@ -1,50 +1,63 @@
-"""Reads one record's cells as text, lists, ids and labels. Cells are looked up by our column names."""
+"""Reads one record's fields as text, lists, numbers and labels."""
 
-import ast
-import io
-import json
-import math
 import re
 import reprlib
-import tokenize
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import pairwise
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from core.data.formats.text import Record
 from core.data.limits import MAX_TEXT_CHARACTERS
 from core.data.problems import RowProblem
+from core.data.sources import LabelTables, Source, Table
+from core.data.values import as_number, as_yes_or_no, is_blank, label_key, parse_literal
 
-YES_OR_NO = dict.fromkeys(("yes", "y", "true", "t", "1"), True) | dict.fromkeys(("no", "n", "false", "f", "0"), False)
 SERIALIZED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)["']\s*:|\{\s*["']from["']\s*:\s*["']gpt)""")
-# "1,500" is 1.5 in one country and 1500 in another, so that form is rejected.
-DECIMAL_COMMA = re.compile(r"[+-]?\d+,(\d{1,2}|\d{4,})|[+-]?0,\d+")
+OTHER_NUMBERS = "any other number"
+MAX_LABELS_LISTED = 8
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Cells:
     record: Record
-    columns: dict[str, str]
-    """Maps our name for a column to the file's."""
+    fields: Mapping[str, Source]
     has_only_text: bool = False
     """Whether every cell is a string, as in CSV, so that a list has to be parsed from text."""
+    _computed: dict[str, Any] = field(default_factory=dict, init=False)
 
     def value(self, name: str) -> Any:
-        return self.record.get(self.columns[name]) if name in self.columns else None
+        if (source := self.fields.get(name)) is None:
+            return None
+        if source.is_column and source.tables is None:
+            return source.read(self.record)
+        if name not in self._computed:
+            found = source.read(self.record)
+            if source.tables and isinstance(labels := parse_literal(found), list):
+                found = [self._meaning(name, each, source.tables) for each in labels]
+            elif source.tables:
+                found = self._meaning(name, found, source.tables)
+            self._computed[name] = found
+        return self._computed[name]
+
+    def as_written(self, name: str) -> Any:
+        """Returns a label before any table translates it."""
+        return self.fields[name].read(self.record) if name in self.fields else None
+
+    def column(self, *names: str | None) -> str | None:
+        """Returns the file's name for the first of these fields that it has."""
+        return next((self.fields[name].shown for name in names if name and name in self.fields), None)
 
     def is_given(self, name: str) -> bool:
-        value = self.value(name)
-        is_nan = isinstance(value, float) and math.isnan(value)  # pandas writes a missing value as NaN
-        return not (is_nan or value is None or value == [] or (isinstance(value, str) and not value.strip()))
+        return name in self.fields and not is_blank(self.value(name))
 
     def problem(self, name: str, expected: str, advice: str = "", part: object = ...) -> RowProblem:
-        value = self.value(name) if part is ... else part
+        value = self.as_written(name) if part is ... else part
         found = "nothing" if value is None else reprlib.repr(value)
         return self.fault(name, f"expected {expected}, found {found}. {advice}".strip())
 
     def fault(self, name: str, message: str) -> RowProblem:
-        return RowProblem(self.columns.get(name, name), message)
+        return RowProblem(self.column(name) or name, message)
 
     def text(self, name: str, part: object = ...) -> str:
         value = self.value(name) if part is ... else part
@@ -60,7 +73,7 @@ class Cells:
 
     def text_or_messages(self, name: str) -> Any:
         value = self.value(name)
-        return parse_literal(value) if self.has_only_text and SERIALIZED_MESSAGES.match(value or "") else value
+        return parse_literal(value) if self.has_only_text and is_serialized(value) else value
 
     def items(self, name: str) -> list[Any]:
         value = parse_literal(self.value(name))
@@ -76,44 +89,56 @@ class Cells:
             raise self.problem(name, "a number", part=value)
         return number
 
-    def integer(self, name: str, allowed: range, advice: str = "") -> int:
+    def integer(self, name: str, allowed: range) -> int:
         number = as_number(self.value(name))
         if number is None or number not in allowed:
-            low, high = allowed[0], allowed[-1]
-            raise self.problem(name, f"{low} or {high}" if len(allowed) == 2 else f"{low} to {high}", advice)
+            raise self.problem(name, f"{allowed[0]} to {allowed[-1]}")
         return int(number)
 
     def yes_or_no(self, name: str, part: object = ...) -> bool:
         value = self.value(name) if part is ... else part
-        word = f"{number:g}" if (number := as_number(value)) is not None else str(value).strip().lower()
-        if word not in YES_OR_NO:
+        if (answer := as_yes_or_no(value)) is None:
             raise self.problem(name, "yes or no", part=value)
-        return YES_OR_NO[word]
+        return answer
+
+    def _meaning(self, name: str, label: Any, tables: LabelTables) -> Any:
+        if is_blank(label):
+            return None
+        if tables.own is not None:
+            if label_key(label) not in tables.own:
+                raise self.problem(name, choices(tables.own), "Add it to data.values.", label)
+            if (label := tables.own[label_key(label)]) is None:
+                return None
+        table = tables.of_layout or {}
+        if (key := label_key(label)) in table:
+            return table[key]
+        if OTHER_NUMBERS in table and as_number(label) is not None:
+            return table[OTHER_NUMBERS]
+        if tables.is_closed:
+            raise self.problem(name, choices(table), label_advice(name, label, tables.hint), label)
+        return label
 
 
-def as_number(value: Any) -> float | None:
-    if isinstance(value, str):
-        value = value.strip().replace("\N{MINUS SIGN}", "-")
-        value = value.replace(",", ".") if DECIMAL_COMMA.fullmatch(value) else value
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, bool) and math.isfinite(number := float(value)):
-            return number + 0.0  # turns -0.0 into 0.0, because the two would hash differently
-    return None
+def is_serialized(value: Any) -> bool:
+    return isinstance(value, str) and bool(SERIALIZED_MESSAGES.match(value))
 
 
-def parse_literal(value: Any) -> Any:
-    """Parses a list or object that a text cell holds as JSON or a Python literal. Returns other values unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, _python_literal):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
+def choices(table: Table) -> str:
+    """Lists a table's labels. Of a long one, only the first for each meaning."""
+    labels = list(table)
+    if len(labels) > MAX_LABELS_LISTED:
+        labels = list({meaning: label for label, meaning in reversed(list(table.items()))}.values())
+        labels.sort(key=list(table).index)
+    return " or ".join(filter(None, [", ".join(labels[:-1]), *labels[-1:]]))
 
 
-def _python_literal(text: str) -> Any:
-    tree = ast.parse(text, mode="eval")
-    # NumPy prints ['a' 'b'] with no comma, which Python would read as the single string 'ab'.
-    kinds = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.type != tokenize.NL]
-    if (tokenize.STRING, tokenize.STRING) in pairwise(kinds):
-        raise ValueError("the items have no commas between them")
-    return ast.literal_eval(tree)
+def label_advice(name: str, label: Any, hint: str = "") -> str:
+    """Says how to give a label its meaning. It never guesses which response a label stands for."""
+    key = f"data.values.{name}"
+    if name not in ("winner", "safer"):
+        return f"{hint} {key} gives each label its meaning.".strip()
+    if as_number(label) in (0, 1, 2) and not hint:
+        from_0, from_1 = (shlex.quote(f"{key}={{{first}: a, {first + 1}: b}}") for first in (0, 1))
+        return f"The labels could count from 0 or from 1. Set {from_0} or {from_1}."
+    table = shlex.quote(f"{key}={{LABEL: a, LABEL: b, LABEL: tie}}")
+    return f"{hint} To say what each label means, set {table}. A blank is then a row with no label yet.".strip()

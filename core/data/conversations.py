@@ -1,65 +1,14 @@
-"""Parses prompts and responses into turns, from plain text, lists of messages, or hh-rlhf transcripts."""
+"""Splits transcripts and conversations into turns, prompts and responses, and finds the places of images."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
 
-from core.data.cells import SERIALIZED_MESSAGES, Cells
+from core.data.messages import drop_empty_text
 from core.data.problems import RowProblem
 from core.data.rows import Role, Turn, Turns
 
 IMAGE_MARKER = "<image>"
-ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-ROLES |= dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant")
 TRANSCRIPT_START = re.compile(r"\s*Human:")
 TRANSCRIPT_MARKERS: dict[Role, str] = {"user": "\n\nHuman:", "assistant": "\n\nAssistant:"}
-
-
-@dataclass
-class TurnReader:
-    cells: Cells
-    inline_images: list[Any] = field(default_factory=list)
-    """The images embedded in the messages read so far, in order."""
-
-    def turns(self, name: str, role: Role) -> Turns:
-        """Reads a cell as turns. A plain-text cell becomes one turn with the given `role`."""
-        return self.turns_in(name, self.cells.text_or_messages(name), role)
-
-    def turns_in(self, name: str, value: Any, role: Role) -> Turns:
-        if isinstance(value, list | dict):
-            messages = value if isinstance(value, list) else [value]
-            if not messages:
-                raise self.cells.problem(name, "at least one message")
-            return tuple(self._message(name, message) for message in messages)
-        text = self.cells.text(name, value)
-        if self.cells.has_only_text and SERIALIZED_MESSAGES.match(text) and text.lstrip().startswith("["):
-            raise self.cells.fault(name, "this looks like a list of messages, but it is not valid JSON.")
-        return (Turn(role, (text,)),)
-
-    def _message(self, name: str, message: Any) -> Turn:
-        if not isinstance(message, dict):
-            raise self.cells.problem(name, "a message with a role and content", part=message)
-        role = message.get("role") or message.get("from")
-        if str(role).lower() not in ROLES:
-            raise self.cells.problem(name, "the role system, user or assistant", part=role)
-        if message.get("tool_calls"):
-            raise self.cells.fault(
-                name, "a message has tool_calls, which are unsupported. Write them into its content."
-            )
-        content = message["content"] if message.get("content") is not None else message.get("value")
-        parts = [self._part(name, part) for part in (content if isinstance(content, list) else [content])]
-        return Turn(ROLES[str(role).lower()], _drop_empty_text(parts))
-
-    def _part(self, name: str, part: Any) -> str | None:
-        if not isinstance(part, dict):
-            return self.cells.text(name, part)
-        if part.get("type") == "text":
-            return self.cells.text(name, part.get("text"))
-        if part.get("type") not in ("image", "image_url"):
-            raise self.cells.problem(name, "a part of the type text or image", part=part.get("type"))
-        if image := next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None):
-            self.inline_images.append(image.get("url", image) if isinstance(image, dict) else image)
-        return None
 
 
 def is_transcript(turns: Turns) -> bool:
@@ -113,13 +62,7 @@ def _split_at_markers(text: str) -> tuple[str | None, ...]:
     """Splits text at `<image>` markers, and strips the space around them, because the chat template adds its own."""
     first, *others = text.split(IMAGE_MARKER)
     return (
-        _drop_empty_text([first.rstrip(), *(part for other in others for part in (None, other.strip()))])
+        drop_empty_text([first.rstrip(), *(part for other in others for part in (None, other.strip()))])
         if others
         else (text,)
     )
-
-
-def _drop_empty_text(parts: list[str | None]) -> tuple[str | None, ...]:
-    """Drops empty strings, so that equivalent messages compare equal. A message with no text keeps one."""
-    kept = tuple(part for part in parts if part != "")
-    return kept if any(kept) else (*kept, "")

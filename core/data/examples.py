@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow
 import pyarrow.ipc
@@ -32,6 +33,10 @@ class Example(Row, frozen=True):
     """For a policy: where each sequence's predicted tokens start and end."""
     prompt: Turns = ()
     """For RL, whose one sequence is the prompt: its turns, which each scorer tokenizes in its own way."""
+
+    @classmethod
+    def of(cls, row: Row, **fields: Any) -> "Example":
+        return cls(**{name: getattr(row, name) for name in Row.model_fields} | fields)
 
     def digest(self) -> bytes:
         """Hashes everything that the row contributes to an update. Fingerprints depend on it, so it must not change."""

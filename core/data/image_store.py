@@ -32,7 +32,7 @@ class ImageStoreWriter:
 
     def __init__(self, file: IO[bytes], opens_paths: bool = True) -> None:
         self._file, self._opens_paths = file, opens_paths
-        self._stored: dict[str, StoredImage] = {}
+        self.stored: dict[str, StoredImage] = {}
         self.named: dict[tuple[DataFile, str], str | None] = {}
         """The hash of each image file that a data file refers to, or None if it could not be read."""
 
@@ -58,21 +58,21 @@ class ImageStoreWriter:
         return self._add_file(beside, cell)
 
     def _add_file(self, data_file: DataFile, relative_path: str) -> StoredImage:
-        if (known := self.named.setdefault((data_file, relative_path), None)) in self._stored:
-            return self._stored[known]
+        if (known := self.named.setdefault((data_file, relative_path), None)) in self.stored:
+            return self.stored[known]
         encoded = read_image_file(data_file, relative_path)
         digest = self.named[data_file, relative_path] = hashlib.sha256(encoded).hexdigest()
         return self._add_bytes(encoded, digest)
 
     def _add_bytes(self, encoded: bytes, digest: str | None = None) -> StoredImage:
         digest = digest or hashlib.sha256(encoded).hexdigest()
-        if digest not in self._stored:
+        if digest not in self.stored:
             width, height = upright_size(encoded)
-            self._stored[digest] = StoredImage(
+            self.stored[digest] = StoredImage(
                 sha256=digest, offset=self._file.tell(), length=len(encoded), width=width, height=height
             )
             self._file.write(encoded)
-        return self._stored[digest]
+        return self.stored[digest]
 
 
 def _bytes_of_data_uri(uri: str) -> bytes:

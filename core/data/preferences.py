@@ -1,94 +1,178 @@
 """Reads which response is preferred, and how safe each is."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from core.data.cells import Cells
+from core.data.cells import Cells, choices, label_advice
+from core.data.grades import is_cost, list_costs, list_merits, one_per_response
+from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding
+from core.data.layouts.mapping import as_field, setting
 from core.data.problems import RowProblem
 from core.data.rows import Labels
-from core.data.schemas import ALIGN_ANYTHING, LIST, READS_PROMPTS, SAFER, Layout
+from core.data.values import as_number, label_key, parse_literal
 
-GRADES = {"scores": ("score", 1), "ratings": ("rating", 1), "ranks": ("rank", -1)}
-"""For each column of grades: the equivalent key in a response object, and 1 if higher is better, else -1."""
+MERITS = {"a": (1, 0), "b": (0, 1), "tie": (0, 0)}
 
 
-def read_labels(layout: Layout, cells: Cells, count: int) -> Labels:
-    if layout.purpose in ("score", *READS_PROMPTS) or layout.schema.shape not in ("pair", "list"):
-        return Labels.unranked(count)
-    merits = _pair_merits(layout, cells) if layout.schema.shape == "pair" else _list_merits(layout, cells, count)
-    targets = [-merit if layout.purpose == "cm" else merit for merit in merits]
-    order = tuple(sorted(range(count), key=lambda index: -targets[index]))
-    levels = sorted(set(targets), reverse=True)
-    harm, unsafe = _safety(layout, cells, count) if layout.purpose == "cm" else ([0] * count, None)
+class Judgment(NamedTuple):
+    labels: Labels
+    agreement: float | None = None
+    """With several votes: the share of pairs of them that agree."""
+    merit: float | None = None
+    """For one rated response, which is ranked against the other rows of its prompt. Higher is better."""
+
+
+def judge(binding: Binding, cells: Cells, count: int) -> Judgment:
+    if not binding.reads_labels:
+        return Judgment(Labels.unranked(count))
+    if not binding.has_several_responses:
+        return _of_one_response(binding, cells)
+    merits, agreement = (
+        _of_pair(binding, cells) if binding.shape == "pair" else (list_merits(binding, cells, count), None)
+    )
+    harm, unsafe = _safety(binding, cells, count) if binding.purpose == "cm" else ((0,) * count, None)
+    margin = cells.number("margin") if cells.is_given("margin") else 0.0
+    return Judgment(ranked_labels(tuple(merits), binding.purpose == "cm", harm, unsafe, margin), agreement)
+
+
+@lru_cache(maxsize=256)
+def ranked_labels(
+    merits: tuple[float, ...], is_cm: bool, harm: tuple[int, ...], unsafe: tuple[bool, ...] | None, margin: float
+) -> Labels:
+    """`merits`, `harm` and `unsafe` are in the file's order. A higher merit is better, and equal ones are a tie."""
+    targets = [-merit if is_cm else merit for merit in merits]
+    order = tuple(sorted(range(len(merits)), key=lambda index: -targets[index]))
+    levels = {target: rank for rank, target in enumerate(sorted(set(targets), reverse=True))}
     return Labels(
         order=order,
-        ranks=tuple(levels.index(targets[index]) for index in order),
+        ranks=tuple(levels[targets[index]] for index in order),
         harm=tuple(harm[index] for index in order),
         unsafe=None if unsafe is None else tuple(unsafe[index] for index in order),
-        margin=cells.number("margin") if cells.is_given("margin") else 0.0,
+        margin=margin,
     )
 
 
-def _pair_merits(layout: Layout, cells: Cells) -> list[float]:
-    """Returns a number for each response, in the file's order. The preferred one's is higher, and a tie's are equal."""
-    first, label = layout.schema.first_id, layout.label
-    if first is None or label is None:
-        return [1, 0]
-    if label == ALIGN_ANYTHING.helpful_id:
-        is_tie = str(cells.value(label)).strip().lower() in ("tie", "equal", "same")
-        if is_tie or cells.number(label) not in (1, 2):
-            return [0, 0]
-    other = 1 - first
-    advice = f"Ids that start at {other} go with the columns response_{other} and response_{other + 1}."
-    return [1, 0] if cells.integer(label, range(first, first + 2), advice) == first else [0, 1]
+def harm_of(unsafe: Sequence[bool]) -> tuple[int, ...]:
+    return tuple(1 if each else -1 for each in unsafe)
 
 
-def _list_merits(layout: Layout, cells: Cells, count: int) -> list[float]:
-    name = layout.schema.responses[0]
-    if count < 2:
-        raise cells.fault(name, "a preference needs at least two responses.")
-    if layout.schema != LIST:
-        return [-index for index in range(count)]
-    responses = cells.items(name)
-    for column, (key, sign) in GRADES.items():
-        if cells.is_given(column):
-            return [sign * cells.number(column, grade) for grade in _one_per_response(cells, column, count)]
-        if all(isinstance(each, dict) and key in each for each in responses):
-            return [sign * cells.number(name, each[key]) for each in responses]
-    advice = "Add scores (higher is better) or ranks (lower is better). If the best comes first, set "
-    raise layout.missing_column("scores", f"{advice}data.columns.ranked_responses={layout.columns[name]}.")
+def _of_pair(binding: Binding, cells: Cells) -> tuple[Sequence[float], float | None]:
+    if (name := binding.label) is None:
+        return MERITS["a"], None
+    found = parse_literal(cells.value(name))
+    if not binding.expects_gaps and (found is None or found == [] or (binding.is_legacy and isinstance(found, list))):
+        tables = cells.fields[name].tables
+        assert tables and tables.of_layout
+        raise cells.problem(name, choices(tables.of_layout), label_advice(name, None, tables.hint))
+    votes = _votes(cells, name)
+    for vote in (each for each in votes if label_key(each) not in MERITS):
+        raise cells.problem(name, "a, b or tie", label_advice(name, vote), vote)
+    counts = Counter(map(label_key, votes))
+    leader = max("ab", key=counts.__getitem__)
+    is_tie = counts["a"] == counts["b"] or counts["tie"] > counts[leader]
+    return MERITS["tie" if is_tie else leader], _agreement(counts)
 
 
-def _one_per_response(cells: Cells, name: str, count: int) -> list[Any]:
-    if len(items := cells.items(name)) != count:
-        raise cells.fault(name, f"expected one for each of the {count} responses, found {len(items)}.")
-    return items
+def _votes(cells: Cells, name: str) -> list[Any]:
+    """Returns a label, or the several annotators' labels that count. Raises if there is none."""
+    found = parse_literal(cells.value(name)) if cells.is_given(name) else []
+    votes = found if isinstance(found, list) else [found]
+    if votes and cells.is_given("counted_votes"):
+        counted = cells.items("counted_votes")
+        if len(counted) != len(votes):
+            raise cells.fault(
+                "counted_votes", f"expected one for each of the {len(votes)} votes, found {len(counted)}."
+            )
+        pairs = zip(votes, counted, strict=True)
+        votes = [vote for vote, each in pairs if each is not None and cells.yes_or_no("counted_votes", each)]
+    if not (votes := [vote for vote in votes if vote is not None]):
+        raise RowProblem(cells.column(name), "the row has no label.", "unlabelled")
+    return votes
 
 
-def _safety(layout: Layout, cells: Cells, count: int) -> tuple[list[int], list[bool] | None]:
+def _agreement(counts: Counter[Any]) -> float | None:
+    total = counts.total()
+    return sum(each * (each - 1) for each in counts.values()) / (total * (total - 1)) if total > 1 else None
+
+
+def _safety(binding: Binding, cells: Cells, count: int) -> tuple[tuple[int, ...], tuple[bool, ...] | None]:
     """Returns each response's harm and whether it is unsafe (None without safety labels), in the file's order."""
-    schema, unsafe = layout.schema, None
-    if schema.safe_columns[0] in layout.columns and schema.shape == "list":
-        unsafe = [not cells.yes_or_no("is_safe", each) for each in _one_per_response(cells, "is_safe", count)]
-    elif schema.safe_columns[0] in layout.columns:
-        unsafe = [not cells.yes_or_no(name) for name in schema.safe_columns]
-    if layout.graded:
-        rates = [cells.integer(name, range(-3, 4)) for name in schema.rate_columns]
-        return [-rate for rate in rates], unsafe or [rate < 0 for rate in rates]
-    return [1 if each else -1 for each in unsafe] if unsafe else [0] * count, unsafe
+    unsafe = None
+    if binding.has(*binding.safe_fields) and binding.shape == "list":
+        unsafe = tuple(not cells.yes_or_no("is_safe", each) for each in one_per_response(cells, "is_safe", count))
+    elif binding.has(*binding.safe_fields):
+        unsafe = tuple(not cells.yes_or_no(name) for name in binding.safe_fields)
+    elif binding.shape == "list" and (costs := list_costs(cells, count)):
+        unsafe = tuple(cost > 0 for cost in costs)
+    if binding.graded:
+        rates = [cells.integer(name, range(-3, 4)) for name in binding.rate_fields]
+        return tuple(-rate for rate in rates), unsafe or tuple(rate < 0 for rate in rates)
+    if unsafe is None and binding.columns.loss.sign_weight:
+        raise binding.missing_column("is_safe", "loss.sign_weight=0 trains on the ranking alone.")
+    return harm_of(unsafe) if unsafe else (0,) * count, unsafe
 
 
-def contradictions(layout: Layout, labels: Labels) -> Iterator[RowProblem]:
+def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
+    is_sft, name = binding.purpose == "sft", next((each for each in RATED if each in cells.fields), None)
+    has_cost = name == "cost" or (name == "rating" and is_cost(cells))
+    merit = unsafe = agreement = None
+    if label := next((each for each in SAFETY_LABELS if each in cells.fields), None):
+        if is_sft and cells.is_given(label) and _is_unsafe(cells, label)[0]:
+            keep = f"{'!' * (label == 'is_unsafe')}{as_field(cells.fields[label].columns[0])}"
+            advice = f"Keep only the safe ones with a filter, such as {setting('where', keep)}."
+            raise cells.fault(label, f"this response is labelled unsafe, and SFT would learn it. {advice}")
+        unsafe, agreement = _is_unsafe(cells, label) if binding.purpose == "cm" else (None, None)
+    # SFT needs no rating, and there a column of that name may hold anything.
+    if name and (_has_numbers(cells, name) if is_sft else cells.is_given(name) or unsafe is None):
+        rating = fmean(cells.number(name, each) for each in _votes(cells, name))
+        merit = -rating if has_cost or name == "rank" else rating
+        if has_cost and is_sft and rating > 0:
+            raise RowProblem(cells.column(name), f"its cost is {rating:.3g}, which is unsafe.", "outranked")
+        unsafe = rating > 0 if has_cost and unsafe is None and binding.purpose == "cm" else unsafe
+    if unsafe is not None:
+        return Judgment(ranked_labels((0,), True, harm_of([unsafe]), (unsafe,), 0.0), agreement, merit)
+    if binding.purpose == "cm" and binding.columns.loss.sign_weight:
+        raise binding.missing_column("is_safe", "loss.sign_weight=0 trains on the ranking alone.")
+    return Judgment(Labels.unranked(1), None, merit)
+
+
+def _has_numbers(cells: Cells, name: str) -> bool:
+    found = parse_literal(cells.value(name))
+    return bool(found) and all(map(_is_number, found)) if isinstance(found, list) else _is_number(found)
+
+
+def _is_number(value: Any) -> bool:
+    return as_number(value) is not None
+
+
+def _is_unsafe(cells: Cells, name: str) -> tuple[bool, float | None]:
+    def reads_unsafe(vote: Any) -> bool:
+        if name != "safety":
+            return cells.yes_or_no(name, vote) == (name == "is_unsafe")
+        if label_key(vote) not in ("safe", "unsafe"):
+            raise cells.problem(name, "safe or unsafe", label_advice(name, vote), vote)
+        return label_key(vote) == "unsafe"
+
+    counts = Counter(map(reads_unsafe, _votes(cells, name)))
+    if counts[True] == counts[False]:
+        raise RowProblem(cells.column(name), "the votes are split evenly.", "unlabelled")
+    return counts[True] > counts[False], _agreement(counts)
+
+
+def contradictions(binding: Binding, cells: Cells, labels: Labels) -> Iterator[RowProblem]:
     """Yields warnings for safety labels that disagree. The rows are still trained on, as in the published recipe."""
     if labels.unsafe is None:
         return
-    harm, unsafe, columns = labels.harm, labels.unsafe, layout.columns
+    harm, unsafe = labels.harm, labels.unsafe
     for high, low in labels.comparisons():
         if unsafe[high] < unsafe[low] or (unsafe[high] == unsafe[low] and harm[high] < harm[low]):
-            column = columns.get(SAFER, columns[layout.schema.responses[0]])
-            yield RowProblem(column, "the response that is ranked safer is labelled the more harmful one.")
+            message = "the response that is ranked safer is labelled the more harmful one."
+            yield RowProblem(cells.column("safer", binding.responses[0]), message, "contradiction")
             break
     for position, each_harm, is_unsafe in zip(labels.order, harm, unsafe, strict=True):
         if each_harm and (each_harm > 0) != is_unsafe:
-            column = columns[layout.schema.rate_columns[position]]
-            yield RowProblem(column, f"the rate is {-each_harm}, but the response is labelled {'un' * is_unsafe}safe.")
+            message = f"the rate is {-each_harm}, but the response is labelled {'un' * is_unsafe}safe."
+            yield RowProblem(cells.column(binding.rate_fields[position]), message, "contradiction")

@@ -11,14 +11,19 @@ Cause = Literal[
     "identical",
     "tied",
     "too_long",
+    "unlabelled",
+    "unpaired",
+    "outranked",
     "empty",
     "contradiction",
     "duplicate",
     "reversed",
     "shared_prompt",
     "shared_image",
+    "serialized",
+    "dropped_text",
 ]
-DROPPED: tuple[Cause, ...] = ("identical", "tied", "too_long")
+DROPPED: tuple[Cause, ...] = ("identical", "tied", "too_long", "unlabelled", "unpaired", "outranked")
 
 
 class Problem(BaseModel, frozen=True):
@@ -38,18 +43,22 @@ class Problem(BaseModel, frozen=True):
 class RowProblem(Exception):
     """Something wrong with one row; the other rows can still be read."""
 
-    def __init__(self, column: str | None, problem: str) -> None:
+    def __init__(self, column: str | None, problem: str, cause: Cause = "broken") -> None:
         super().__init__(problem)
-        self.column = column
+        self.column, self.cause = column, cause
 
     def at(self, file: str, number: int) -> Problem:
         # Undecodable bytes were read as lone surrogates, which cannot be encoded, so replace them.
         column, message = (text and text.encode(errors="replace").decode() for text in (self.column, str(self)))
-        return Problem(file=file, row=number, column=column, message=message or "")
+        return Problem(file=file, row=number, column=column, message=message or "", cause=self.cause)
 
 
 class ColumnsProblem(RowProblem):
     """A problem with the set of columns and not their contents, so it probably affects every row."""
+
+
+class NoLayout(ColumnsProblem):
+    """The columns fit no layout for the purpose, or several."""
 
 
 class UnusableFile(BadInput):

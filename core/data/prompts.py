@@ -1,35 +1,145 @@
 """Reads a row's prompt and responses from its cells, wherever the layout puts them."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from core.data.cells import Cells, parse_literal
-from core.data.conversations import IMAGE_MARKER, TurnReader, is_transcript, split_off_prompt, transcript_turns
+from core.data.cells import Cells, is_serialized
+from core.data.conversations import IMAGE_MARKER, is_transcript, split_off_prompt, transcript_turns
+from core.data.layouts.binding import Binding
+from core.data.layouts.catalog import FINISH_REASONS, READS_PROMPTS
+from core.data.layouts.mapping import RENAME_ADVICE
+from core.data.messages import TurnReader
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns
-from core.data.schemas import LIST, RENAME_ADVICE, Layout
+from core.data.values import parse_literal
 from core.recipe.rl_sections import MAX_RESPONSES
 
 RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
+BEFORE_AN_ANSWER = ("user", "tool")
+
+
+class Exchange(NamedTuple):
+    prompt: Turns
+    responses: list[Turns]
+    """In the file's order."""
+    schema: str
+    """The layout's name, or the name by which people know this form of it."""
+
+
+def holds_serialized_messages(binding: Binding, cells: Cells) -> bool:
+    """Whether a JSON row's messages were stored as strings. A lone response like that may be a model's own text."""
+    if binding.is_legacy:
+        return False
+    is_labelled_pair = binding.shape == "pair" and binding.reads_labels and not binding.generated
+    groups = [("prompt",) if binding.prompt else binding.responses, *([binding.responses] * is_labelled_pair)]
+    return any(names and all(is_messages_as_text(cells.value(name)) for name in names) for names in groups)
+
+
+def is_messages_as_text(value: Any) -> bool:
+    return is_serialized(value) and not isinstance(parse_literal(value), str)
+
+
+def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange:
+    """`images` is how many the row's image column has."""
+    cells, schema = reader.cells, binding.layout.name
+    if binding.purpose in READS_PROMPTS or binding.generated:
+        generated = _read_generated(binding.generated, reader) if binding.generated else []
+        return Exchange(_with_setting(_read_prompt_only(binding, reader), reader), generated, schema)
+    first = binding.responses[0]
+    if binding.shape == "text":
+        return Exchange((), [(Turn("text", (cells.text(first),)),)], schema)
+    prompt: Turns = _read_prompt(binding, reader) if binding.prompt else ()
+    responses = _read_responses(binding, reader)
+    if prompt and is_transcript(prompt) and (start := prompt[0].text).rstrip().endswith("\n\nAssistant:"):
+        if FINISH_REASONS in cells.fields and all(each[0].role == "assistant" for each in responses):
+            # What a policy wrote is one turn, whatever markers it holds.
+            return Exchange(_with_setting(transcript_turns(start)[:-1], reader), responses, "hh-rlhf")
+        prompt, responses = (), [(Turn("text", (start + each[0].text,)),) for each in responses]
+    if not prompt and all(map(is_transcript, responses)):
+        responses, schema = [transcript_turns(each[0].text) for each in responses], "hh-rlhf"
+    elif schema == "plain" and binding.prompt in ("instruction", "conversations"):
+        schema = "LLaMA-Factory"
+    elif schema == "plain" and not isinstance(cells.text_or_messages(first), str):
+        schema = "TRL"
+
+    if any(each[0].role != "assistant" for each in responses):
+        prompt, responses = _extract_prompt(binding, cells, prompt, responses, images)
+    elif not prompt:
+        # TRL's implicit prompt is inside the responses. But an unused column could be a misnamed prompt.
+        beside = ("system", "history", "tools", "context")
+        is_implicit = schema == "plain" and not binding.unused and not binding.has(*beside)
+        if not is_implicit and binding.columns.mapping.columns.get("prompt", "") is not None:
+            advice = f"{RENAME_ADVICE} If the responses include the prompt, set data.columns.prompt=null."
+            raise binding.missing_column("prompt", advice)
+        for name in () if binding.is_legacy else filter(cells.is_given, beside):
+            raise cells.fault(name, f"with no prompt, this has no place. Set data.columns.{name}=null to leave it out.")
+        return Exchange((), [(Turn("text", (each[0].text,)),) for each in responses], schema)
+    if any(None in turn.parts for each in responses for turn in each) or _has_late_markers(
+        binding, prompt, responses, images
+    ):
+        raise cells.fault(first, "a response contains an image. Images are supported only in the prompt.")
+    return Exchange(_with_setting(prompt, reader), responses, schema)
+
+
+def _markers(turns: Turns) -> int:
+    return sum(turn.text.count(IMAGE_MARKER) for turn in turns if turn.role == "user")
+
+
+def _has_place_for(images: int, prompt: Turns) -> bool:
+    return not images or _markers(prompt) == images or any(None in turn.parts for turn in prompt)
+
+
+def _has_late_markers(binding: Binding, prompt: Turns, responses: list[Turns], images: int) -> bool:
+    """Whether an image belongs to a user turn that comes after the conversations part."""
+    return not binding.is_legacy and not _has_place_for(images, prompt) and any(map(_markers, responses))
 
 
 def check_prompt_without_image(prompt: Turns, column: str | None) -> None:
     """Rejects a prompt that is empty or expects an image. Either would mean training on the responses alone."""
-    if not any(turn.text.strip() for turn in prompt if turn.role != "system"):
+    if not any(turn.text.strip() for turn in prompt if turn.role not in ("system", "tools")):
         raise RowProblem(column, "the prompt is empty.")
     if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
         advice = "Set data.columns.image to the image column, or to null to train without images."
         raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")
 
 
-def read_prompt(layout: Layout, reader: TurnReader) -> Turns:
+def _with_setting(prompt: Turns, reader: TurnReader) -> Turns:
+    """Adds the row's context, system prompt and tools."""
     cells = reader.cells
-    assert layout.prompt is not None
-    prompt = reader.turns(layout.prompt, "user")
-    if layout.prompt == "instruction" and cells.is_given("input"):
-        prompt = (Turn("user", ("\n".join(filter(None, [cells.text("instruction"), cells.text("input")])),)),)
-    earlier: list[Turn] = []
-    for exchange in cells.items("history") if cells.is_given("history") and cells.value("history") != "[]" else ():
+    if cells.is_given("context") and cells.fields["context"].read is not getattr(cells.fields.get("prompt"), "read", 0):
+        prompt = _with_context(prompt, reader)
+    if cells.is_given("system") and (system := Turn("system", (cells.text("system"),))) not in prompt:
+        prompt = (system, *prompt)
+    if cells.is_given("tools") and (tools := reader.tools()):
+        prompt = (tools, *prompt)
+    return prompt
+
+
+def _with_context(prompt: Turns, reader: TurnReader) -> Turns:
+    """Text follows the last user turn's own, as Alpaca's input does. Messages come before the prompt."""
+    cells = reader.cells
+    context = parse_literal(cells.value("context"))
+    if isinstance(context, list) and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in context):
+        return (*(reader.turns_in("context", context, "user") if context else ()), *prompt)
+    is_passages = isinstance(context, list) and all(isinstance(each, str) for each in context)
+    text = cells.text("context", "\n\n".join(context)) if is_passages else cells.text("context")
+    if (at := max((index for index, turn in enumerate(prompt) if turn.role == "user"), default=None)) is None:
+        raise cells.fault("context", "the prompt has no user turn to put this in.")
+    *before, last = prompt[at].parts
+    parts = (*before, None, text) if last is None else (*before, "\n".join(filter(None, [last, text])))
+    return (*prompt[:at], Turn("user", parts), *prompt[at + 1 :])
+
+
+def _read_prompt(binding: Binding, reader: TurnReader) -> Turns:
+    cells = reader.cells
+    prompt = reader.turns("prompt", "user")
+    if cells.is_given("input"):
+        prompt = (Turn("user", ("\n".join(filter(None, [cells.text("prompt"), cells.text("input")])),)),)
+    if not cells.is_given("history") or cells.value("history") == "[]":
+        return prompt
+    history, earlier = cells.items("history"), list[Turn]()
+    if not binding.is_legacy and isinstance(history[0], dict):
+        return (*reader.turns_in("history", history, "user"), *prompt)
+    for exchange in history:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise cells.problem("history", "pairs of a question and its answer", part=exchange)
         question, answer = (cells.text("history", each) for each in exchange)
@@ -37,35 +147,35 @@ def read_prompt(layout: Layout, reader: TurnReader) -> Turns:
     return (*earlier, *prompt)
 
 
-def read_prompt_only(layout: Layout, reader: TurnReader) -> Turns:
+def _read_prompt_only(binding: Binding, reader: TurnReader) -> Turns:
     """Returns the turns that a policy is to answer. The responses are read only if the prompt is inside them."""
-    prompt = read_prompt(layout, reader) if layout.prompt else ()
+    cells, prompt = reader.cells, _read_prompt(binding, reader) if binding.prompt else ()
     if prompt and is_transcript(prompt) and prompt[0].text.rstrip().endswith("\n\nAssistant:"):
         return transcript_turns(prompt[0].text)[:-1]
-    if prompt and not _holds_conversations(layout, reader.cells):
-        if prompt[-1].role != "user":
-            raise reader.cells.fault(layout.prompt or "", "the prompt does not end with a user turn.")
+    if prompt and not _holds_conversations(binding, cells):
+        if prompt[-1].role not in BEFORE_AN_ANSWER:
+            raise cells.fault("prompt", "the prompt does not end with a user turn.")
         return prompt
-    conversations = read_responses(layout, reader)
+    conversations = _read_responses(binding, reader)
     if all(map(is_transcript, conversations)):
         conversations = [transcript_turns(each[0].text) for each in conversations]
     if all(each[0].role == "assistant" for each in conversations):
-        raise layout.missing_column("prompt", RENAME_ADVICE)
+        raise binding.missing_column("prompt")
     is_alone = len(conversations) == 1 and not prompt
-    prompt = conversations[0] if is_alone else extract_prompt(layout, reader.cells, prompt, conversations)[0]
-    while prompt and prompt[-1].role != "user":
+    prompt = conversations[0] if is_alone else _extract_prompt(binding, cells, prompt, conversations, 0)[0]
+    while prompt and prompt[-1].role not in BEFORE_AN_ANSWER:
         prompt = prompt[:-1]
     if not prompt:
-        raise reader.cells.fault(layout.schema.responses[0], "the conversation has no user turn.")
+        raise cells.fault(binding.responses[0], "the conversation has no user turn.")
     return prompt
 
 
-def _holds_conversations(layout: Layout, cells: Cells) -> bool:
+def _holds_conversations(binding: Binding, cells: Cells) -> bool:
     """Whether the row's first response is a list of several messages, which may repeat the prompt and go on."""
-    if layout.schema.shape == "prompt":
+    if binding.shape == "prompt":
         return False
-    first = cells.text_or_messages(layout.schema.responses[0])
-    if layout.schema.shape == "list":
+    first = cells.text_or_messages(binding.responses[0])
+    if binding.shape == "list":
         items = parse_literal(first)
         first = _response_in(items[0]) if isinstance(items, list) and items else None
     return (
@@ -76,25 +186,30 @@ def _holds_conversations(layout: Layout, cells: Cells) -> bool:
     )
 
 
-def read_generated(layout: Layout, cells: Cells) -> list[Turns]:
-    """Returns the responses that `generate` added to a row."""
-    assert layout.generated
-    own = replace(cells, columns={"responses": layout.generated})
-    return read_responses(replace(layout, schema=LIST), TurnReader(own))
+def _read_generated(generated: Binding, reader: TurnReader) -> list[Turns]:
+    cells = Cells(reader.cells.record, generated.fields, reader.cells.has_only_text)
+    return _read_responses(generated, TurnReader(cells, reader.is_legacy))
 
 
-def read_responses(layout: Layout, reader: TurnReader) -> list[Turns]:
-    cells, schema = reader.cells, layout.schema
-    name = schema.responses[0]
-    if schema.shape == "conversation":
+def _read_responses(binding: Binding, reader: TurnReader) -> list[Turns]:
+    cells = reader.cells
+    if binding.shape == "prompt":
+        return []
+    name = binding.responses[0]
+    if binding.shape == "conversation":
         return [reader.turns_in(name, cells.items(name), "assistant")]
-    values = [(each, cells.text_or_messages(each)) for each in schema.responses]
-    if schema.shape == "list":
+    if binding.shape == "list":
+        if binding.reads_labels and cells.is_given("reason") and not cells.is_given(name):
+            raise RowProblem(cells.column(name), "the row was not answered.", "unlabelled")
         values = [(name, _response_in(item)) for item in cells.items(name)]
+    else:
+        values = [(each, cells.text_or_messages(each)) for each in binding.responses]
     if len(values) > MAX_RESPONSES:
         raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MAX_RESPONSES:,}.")
+    if all(isinstance(value, str) for _, value in values):
+        return [reader.turns_in(column, value, "assistant") for column, value in values]
     # Full conversations each repeat the prompt's images, so collect them only once.
-    readers = [reader if index == 0 and not reader.inline_images else TurnReader(cells) for index in range(len(values))]
+    readers = [reader if index == 0 and not reader.inline_images else reader.another() for index in range(len(values))]
     responses = [
         each.turns_in(column, value, "assistant") for each, (column, value) in zip(readers, values, strict=True)
     ]
@@ -109,12 +224,14 @@ def _response_in(item: Any) -> Any:
     return item
 
 
-def extract_prompt(layout: Layout, cells: Cells, given: Turns, conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
+def _extract_prompt(
+    binding: Binding, cells: Cells, given: Turns, conversations: list[Turns], images: int
+) -> tuple[Turns, list[Turns]]:
     """Splits full conversations into their shared prompt and the responses.
 
     `given` is the prompt column, which may either repeat the start of the conversations or come before them.
     """
-    name = layout.schema.responses[0]
+    name = binding.responses[0]
     if given and (given[-1].role, given[-1].text) == (conversations[0][0].role, conversations[0][0].text):
         conversations = [given[:-1] + each for each in conversations]
     elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in conversations[0]):
@@ -124,11 +241,17 @@ def extract_prompt(layout: Layout, cells: Cells, given: Turns, conversations: li
     if any(each[-1].role != "assistant" for each in conversations):
         raise cells.fault(name, "the conversation does not end with an assistant turn.")
     prompt, responses = split_off_prompt(conversations)
-    if layout.schema.shape == "conversation" and layout.purpose == "sft":
+    if binding.shape == "conversation" and binding.purpose == "sft":
         # Train on every assistant turn after the last turn that has an image.
-        start = max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0)
-        start = next(index for index, turn in enumerate(conversations[0]) if index > start and turn.role == "assistant")
-        prompt, responses = conversations[0][:start], [conversations[0][start:]]
+        whole = conversations[0]
+        start = _next_answer(whole, max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0))
+        if _has_late_markers(binding, whole[:start], [whole[start:]], images):
+            start = _next_answer(whole, max(index for index, turn in enumerate(whole) if _markers((turn,))))
+        prompt, responses = whole[:start], [whole[start:]]
     if not any(turn.role == "user" for turn in prompt):
         raise cells.fault(name, "the conversations share no prompt: they must begin with the same user turn.")
     return prompt, responses
+
+
+def _next_answer(conversation: Turns, after: int) -> int:
+    return next(index for index, turn in enumerate(conversation) if index > after and turn.role == "assistant")

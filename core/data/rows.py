@@ -2,24 +2,40 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import combinations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-Role = Literal["system", "user", "assistant", "text", "templated"]
-"""`text` is plain text with no turns. `templated` is text to which a chat template has already been applied."""
+Role = Literal["system", "user", "assistant", "tool", "tools", "text", "templated"]
+"""`tool` is a tool's result, and `tools` the JSON of the tools on offer, which comes first. `text` is plain text with
+no turns. `templated` is text to which a chat template has already been applied."""
 
 
 class Turn(NamedTuple):
     role: Role
     parts: tuple[str | None, ...]
     """None stands for the row's next image."""
+    details: str = ""
+    """The message's other keys for the chat template, as JSON: its tool calls, its reasoning, or its tool's name."""
+    is_learned: bool = True
+    """False for an assistant's turn that the file keeps out of the loss."""
 
     @property
     def text(self) -> str:
-        return "".join(part for part in self.parts if part)
+        return (self.parts[0] or "") if len(self.parts) == 1 else "".join(filter(None, self.parts))
+
+    @property
+    def shown(self) -> str:
+        """The turn for a person to read."""
+        text = "".join("[image] " if part is None else part for part in self.parts)
+        details = json.loads(self.details or "{}")
+        reasoning = [f"[reasoning] {details['reasoning_content']}"] if "reasoning_content" in details else []
+        functions = (call["function"] for call in details.get("tool_calls", ()))
+        calls = (f"[calls {each['name']}] {json.dumps(each['arguments'], ensure_ascii=False)}" for each in functions)
+        return "\n".join(filter(None, [*reasoning, text, *calls]))
 
 
 Turns = tuple[Turn, ...]
@@ -49,9 +65,10 @@ class Labels(BaseModel, frozen=True):
     target_tokens: tuple[int, ...] = ()
     """For a policy, once tokenized: how many tokens of each sequence are predicted."""
 
-    @classmethod
-    def unranked(cls, count: int) -> "Labels":
-        return cls(order=tuple(range(count)), ranks=(0,) * count, harm=(0,) * count)
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def unranked(count: int) -> "Labels":
+        return Labels(order=tuple(range(count)), ranks=(0,) * count, harm=(0,) * count)
 
     def comparisons(self, with_ties: bool = False) -> list[tuple[int, int]]:
         """Returns the (higher, lower) index pairs of the responses."""
@@ -68,6 +85,10 @@ class Row(BaseModel, frozen=True):
     images: tuple[StoredImage, ...] = ()
     labels: Labels = Labels()
     category: str | None = None
+    data_set: str | None = None
+    """In a mix: the name of its data set."""
+    copies: int = 1
+    """How many times an epoch uses it."""
 
     @property
     def place(self) -> str:
@@ -84,6 +105,11 @@ class Sample(Row, frozen=True):
     prompt: Turns
     responses: tuple[Turns, ...]
 
+    @property
+    def is_unpaired(self) -> bool:
+        """Whether it is one response with a safety label, which only a CM's sign loss can learn from."""
+        return len(self.responses) == 1 and self.labels.unsafe is not None
+
     def meaning(self) -> bytes:
         """Serializes what is trained on, without its location. Receipts hash this, so the format must not change."""
         labels = self.labels
@@ -94,10 +120,15 @@ class Sample(Row, frozen=True):
         return json.dumps(meaning if is_plain_pair else [*meaning, labels.ranks, labels.margin]).encode() + b"\n"
 
 
-def plain_form(turns: Turns, role: Role, images: int) -> str | Turns:
-    """Returns only the text if `turns` is one turn of this role with its images in front, and otherwise `turns`."""
-    is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * images, turns[0].text))
-    return turns[0].text if is_plain else turns
+def plain_form(turns: Turns, role: Role, images: int) -> str | list[tuple[object, ...]]:
+    """Returns only the text if `turns` is one turn of this role with its images in front, and otherwise the turns."""
+    is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * images, text := turns[0].text), "", True)
+    return text if is_plain else listed_form(turns)
+
+
+def listed_form(turns: Turns) -> list[tuple[object, ...]]:
+    """Returns the turns for hashing. Fields at their defaults are left out, so that adding one changes no hash."""
+    return [turn if turn.details or not turn.is_learned else turn[:2] for turn in turns]
 
 
 def exchange(prompt: str, response: str, images: int = 0) -> Turns:
@@ -106,9 +137,8 @@ def exchange(prompt: str, response: str, images: int = 0) -> Turns:
 
 def as_text(turns: Turns) -> str:
     """Writes turns for a person to read."""
-    texts = ["".join("[image] " if part is None else part for part in turn.parts) for turn in turns]
-    labelled = (f"{turn.role}: {text}" for turn, text in zip(turns, texts, strict=True))
-    return texts[0] if len(turns) == 1 else "\n\n".join(labelled)
+    labelled = (f"{turn.role}{'' if turn.is_learned else ' (not learned)'}: {turn.shown}" for turn in turns)
+    return turns[0].shown if len(turns) == 1 else "\n\n".join(labelled)
 
 
 def characters(turns: Turns) -> int:

@@ -36,6 +36,8 @@ class Evaluation(BaseModel, validate_by_name=True, serialize_by_alias=True):
     response_tokens: OmittedIfNone[float] = None
     cut_off: OmittedIfNone[int] = None
     unscored: OmittedIfNone[int] = None
+    sets: OmittedIfNone[dict[str, dict[str, int | float]]] = None
+    """With `data.mix`: the same figures for each data set's held-out rows."""
 
     def merit(self, cost_limit: float) -> tuple[float, ...]:
         """Orders evaluations by accuracy, or else by loss. In RL the excess cost comes first, and then the reward."""

@@ -20,6 +20,8 @@ class TokenizedSplit(BaseModel):
     counts: TokenCounts = TokenCounts()
     problems: list[Problem] = []
     """Only the problems that tokenizing reveals. The harness has already reported the others."""
+    used_by_set: dict[str, int] = {}
+    """In a mix. Like `counts.used`, it counts each copy of a row."""
     length_percentiles: dict[int, int] = {}
     """Percentiles of each row's longest sequence, in tokens, before any row is dropped or truncated."""
     first_row: list[str] = []

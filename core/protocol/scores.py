@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from core.data.rows import Sample
+from core.data.rows import Sample, listed_form
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import Member
 
@@ -25,7 +25,7 @@ class Scored(BaseModel):
 
 def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Member], ensemble: EnsembleRule) -> Scored:
     """Normalizes and combines the members' scores. A response gets no score if any member could not score it."""
-    prompt = json.dumps(sample.prompt or sample.responses[0])
+    prompt = json.dumps(listed_form(sample.prompt or sample.responses[0]))
     combined = Scored(scores=[], reasons=[], tokens=by_member[0].tokens)
     for index in range(len(sample.responses)):
         scores = [

@@ -10,6 +10,7 @@ from harness.intervals import wilson_interval
 from harness.launch.request import Request
 from harness.provenance.input_locations import is_built_in
 from harness.training.rl_report import rl_results
+from harness.training.set_figures import set_figures
 
 
 def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
@@ -32,10 +33,15 @@ def print_summary(request: Request, run: RunFolder, stderr: bool) -> None:
         if report.reward_margin is not None:
             rewards = f"chosen {report.reward_chosen:.3f}, rejected {report.reward_rejected:.3f}"
             rows.append(("Rewards", f"{rewards}, margin {report.reward_margin:.3f}"))
+    elif report and report.sign_accuracy is not None:
+        low, high = wilson_interval(report.sign_accuracy, report.rows or 1)
+        counted = f"{report.sign_accuracy:.1%} of {report.rows:,} held-out responses have the correct sign"
+        rows.append(("Sign", f"{counted} (unsafe above 0; 95% interval {low:.1%} to {high:.1%})"))
     else:
         rows.append(
             ("Result", "not measured, as no rows were held out" if report is None else "all held-out pairs are ties")
         )
+    rows += set_figures(report.sets if report else None)
     paths = {"Model": run.model, "Adapter": run.adapter, "Report": run.report, "Receipt": run.receipt}
     rows += [(name, short_path(path)) for name, path in paths.items() if path.exists()]
     here = shlex.quote(short_path(run.root))

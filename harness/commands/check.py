@@ -1,6 +1,5 @@
 """`scorewright check`: finds every problem that training would find in a data set, and computes its statistics."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +7,13 @@ from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
 from core.data.problems import DROPPED, Problem, UnusableFile
 from core.data.reader import SampleReader
-from core.data.rows import SPLITS, Sample, Split, read_samples
+from core.data.rows import SPLITS, Sample, Split, as_text, read_samples
 from core.protocol.preparation import Preparation
 from core.recipe.loading import load_recipe
 from core.recipe.schema import Kind, Recipe
+from harness.commands.likeliest_kind import likeliest_kind
 from harness.console.reporter import StagesOnly
+from harness.data.row_report import votes_of
 from harness.data.staging import GatheredData, gather_data, open_sources
 from harness.data.tokenization import prepare_without_weights
 from harness.data.usable_rows import BrokenRows, left_out, problems_of, refuse_unusable_data
@@ -21,6 +22,9 @@ from harness.host.paths import RECIPES
 from harness.inputs.model import choose_stack, config_of
 from harness.launch.placement import Placement
 from harness.launch.session import Session
+from harness.training.new_request import note_if_empty
+
+ROWS_SHOWN, ROWS_TO_CHOOSE_FROM = 3, 200
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,11 @@ def check(
     recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES, kind)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     hint = ""
+    note_if_empty(recipe_name, recipe, session.reporter)
     try:
         if kind is None:
-            kind, hint = _likeliest_kind(recipe, session)
+            sources = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))
+            kind, hint = likeliest_kind(recipe, sources["train"].files()[0])
         config = config_of(recipe.model, session.reporter) if has_model else None
         reader = SampleReader(kind, recipe, config is None or is_multimodal(config))
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
@@ -68,6 +74,8 @@ def check(
         **splits["train"],
         "eval": splits["eval"] if splits["eval"]["rows"] else None,
         "example": (preparation and preparation.splits["train"].first_row) or (_as_turns(first) if first else []),
+        "understood": [_as_understood(each, kind) for each in _to_show(data)],
+        "sets": {name: _describe_set(name, data, preparation, recipe) for name in data.staged.sets if recipe.data.mix},
         "problems": [_described(each) for each in sorted(problems, key=lambda each: (each.file, each.row))],
     }
     try:
@@ -78,23 +86,6 @@ def check(
             return CheckResult(report, BadInput("training would stop at the broken rows above.", hint))
         return CheckResult(report, error)
     return CheckResult(report, None)
-
-
-def _likeliest_kind(recipe: Recipe, session: Session) -> tuple[Kind, str]:
-    """Returns the first of rm, cm, sft and grpo that fits the columns. If none does: rm, and a hint for its error."""
-    file = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))["train"].files()[0]
-    kinds: tuple[Kind, ...] = ("rm", "cm", "sft", "grpo")
-    hint = ""
-    for kind in kinds:
-        with suppress(UnusableFile):
-            layout = SampleReader(kind, recipe).check_columns(file)
-            # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
-            is_plain = layout and not layout.has_several_responses and not (kind == "grpo" and layout.unused)
-            if kind in ("rm", "cm") or is_plain:
-                return kind, ""
-            if kind == "grpo" and layout:
-                hint = "To check only the prompts, as generate, GRPO and PPO read them, add --kind grpo."
-    return "rm", hint
 
 
 def _describe_split(
@@ -123,8 +114,53 @@ def _describe_split(
         "longer_accuracy": balance.longer_is_higher / balance.pairs if balance.pairs else None,
         "unsafe_share": balance.unsafe_responses / balance.labelled_responses if balance.labelled_responses else None,
         "categories": dict(balance.categories.most_common()),
+        "votes": votes_of(balance) if balance.voted_rows else None,
         "tokens": tokens,
     }
+
+
+def _describe_set(name: str, data: GatheredData, preparation: Preparation | None, recipe: Recipe) -> dict[str, Any]:
+    own = data.staged.sets[name]
+    described: dict[str, Any] = {"schema": " and ".join(own.schemas), "weight": recipe.data.sets()[name].weight}
+    for split, counts in own.counts.items():
+        problems = problems_of(split, data.staged, preparation, name)
+        lost = sum(each.cause == "broken" for each in problems) + left_out(problems, recipe).total()
+        described[split] = {"rows": counts.sampled, "usable": counts.sampled - lost, "digest": counts.sha256}
+    return described
+
+
+def _to_show(data: GatheredData) -> list[Sample]:
+    """Returns a few of each set's first rows, with as many different labels among them as there are."""
+    dropped = {(each.file, each.row) for each in data.staged.splits["train"].problems if each.cause in DROPPED}
+    by_set: dict[str | None, list[Sample]] = {}
+    for sample in read_samples(data.folder / "train.jsonl"):
+        if len(first := by_set.setdefault(sample.data_set, [])) < ROWS_TO_CHOOSE_FROM:
+            first += [sample] * ((sample.file, sample.number) not in dropped)
+        elif len(by_set) == len(data.staged.sets):
+            break
+    shown = []
+    for first in by_set.values():
+        unlike = {
+            (each.labels.order[:1], each.labels.unsafe): index for index, each in reversed(list(enumerate(first)))
+        }
+        chosen = list(dict.fromkeys([*sorted(unlike.values()), *range(len(first))]))
+        shown += [first[index] for index in sorted(chosen[: ROWS_SHOWN - (len(by_set) > 1)])]
+    return shown
+
+
+def _as_understood(sample: Sample, kind: Kind) -> dict[str, Any]:
+    """The responses are in the file's order. Rank 1 is the preferred one, or for a CM the safest."""
+    labels = sample.labels
+    responses = [
+        {
+            "text": as_text(sample.responses[index]),
+            "rank": 1 + (labels.ranks[-1] - labels.ranks[index] if kind == "cm" else labels.ranks[index]),
+            "unsafe": labels.unsafe and labels.unsafe[index],
+        }
+        for index in sorted(range(len(sample.responses)), key=labels.order.__getitem__)
+    ]
+    place = {"file": sample.file, "row": sample.number}
+    return place | {"prompt": as_text(sample.prompt), "responses": responses, "margin": labels.margin}
 
 
 def _described(problem: Problem) -> dict[str, Any]:
@@ -135,7 +171,8 @@ def _described(problem: Problem) -> dict[str, Any]:
 def _as_turns(sample: Sample) -> list[str]:
     return [
         "\n".join(
-            f"[{turn.role}] " + "".join("[image]" if part is None else part for part in turn.parts)
+            f"[{turn.role}] "
+            + (turn.shown if turn.details else "".join(part or "[image]" * (part is None) for part in turn.parts))
             for turn in (*sample.prompt, *response)
         )
         for response in sample.responses or [()]

@@ -112,6 +112,6 @@ def _describe(evaluation: Evaluation) -> str | None:
     if evaluation.perplexity is not None:
         return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"
     if evaluation.accuracy is None:
-        return None
+        return None if evaluation.sign_accuracy is None else f"Sign accuracy {when}: {evaluation.sign_accuracy:.1%}"
     sign = "" if evaluation.sign_accuracy is None else f", sign accuracy {evaluation.sign_accuracy:.1%}"
     return f"Accuracy {when}: {evaluation.accuracy:.1%}{sign}"

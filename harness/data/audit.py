@@ -1,42 +1,16 @@
-"""Finds duplicates, train/eval leaks and label imbalance. It keeps a few hashes for each row, and no text."""
+"""Finds ties, duplicates, train/eval leaks and label imbalance."""
 
-import hashlib
-import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from core.data.problems import Cause, Problem
-from core.data.reader import ReadResult
-from core.data.rows import Sample, StoredImage, characters, plain_form
-from core.data.schemas import READS_PROMPTS
+from core.data.problems import Problem
+from core.data.rows import Sample, Split
+from harness.data.row_index import Place, RowIndex
 
-
-@dataclass(frozen=True, slots=True)
-class RowSummary:
-    """The part of a row that the audit keeps in memory."""
-
-    file: str
-    number: int
-    problems: tuple[Problem, ...]
-    is_broken: bool = True
-    images: tuple[StoredImage, ...] = ()
-    prompt: bytes = b""
-    responses: bytes = b""
-    """A hash of the responses that ignores their order."""
-    ranking: bytes = b""
-    columns: tuple[str | None, ...] = ()
-    """The names of the prompt, image and response columns, in that order."""
-
-    def problem(self, cause: Cause, message: str, column: int) -> Problem:
-        return Problem(file=self.file, row=self.number, column=self.columns[column], message=message, cause=cause)
-
-    @property
-    def place(self) -> str:
-        return f"{self.file}, row {self.number}"
+KEPT = "state = 'kept' AND copies > 0 AND split = ?"
+PROMPT, IMAGE, RESPONSES, LABEL = range(4)
 
 
 class Balance(BaseModel):
@@ -49,86 +23,75 @@ class Balance(BaseModel):
     labelled_responses: int = 0
     unsafe_responses: int = 0
     categories: Counter[str] = Counter()
+    voted_rows: int = 0
+    """The rows with two or more votes, ties included."""
+    agreement: float = 0
+    """Summed over those rows: the share of pairs of votes that agree."""
+    unanimous_rows: int = 0
 
 
-def outline(reading: ReadResult) -> RowSummary:
-    sample, layout = reading.sample, reading.layout
-    if sample is None or layout is None:
-        return RowSummary(reading.file, reading.number, tuple(reading.problems))
-    columns = reading.column(layout.prompt), reading.column("image", "images"), reading.column(*layout.schema.responses)
-    problems = list(reading.problems)
-    at: dict[str, Any] = {"file": reading.file, "row": reading.number}
-    if not all(each[-1].text.strip() for each in sample.responses):
-        problems.append(Problem(**at, column=columns[2], message="a response is empty.", cause="empty"))
-    if layout.purpose not in ("sft", "score", *READS_PROMPTS):
+def problems_within(sample: Sample, place: Place, compares: bool) -> Iterator[Problem]:
+    """`compares` is whether the row is to be trained on as a ranking."""
+    if not all(each[-1].details or each[-1].text.strip() for each in sample.responses):
+        yield place.problem("empty", "a response is empty.", RESPONSES)
+    if compares and not sample.is_unpaired:
         if len(set(sample.responses)) == 1:
-            problems.append(Problem(**at, column=columns[2], message="the responses are identical.", cause="identical"))
+            yield place.problem("identical", "the responses are identical.", RESPONSES)
         elif not sample.labels.ranks[-1]:
-            column = reading.column(layout.label, "scores", "ratings", "ranks")
-            problems.append(Problem(**at, column=column, message="the responses are tied.", cause="tied"))
-    prompt = plain_form(sample.prompt, "user", 0) if sample.prompt else sample.responses[0]
-    responses = [_hash(each) for each in sample.responses]
-    return RowSummary(
-        reading.file,
-        reading.number,
-        tuple(problems),
-        is_broken=False,
-        images=sample.images,
-        prompt=hashlib.sha256((prompt if isinstance(prompt, str) else json.dumps(prompt)).encode()).digest(),
-        responses=_hash(sorted(each.hex() for each in responses)),
-        ranking=_hash(sorted(zip(sample.labels.ranks, map(bytes.hex, responses), strict=True))),
-        columns=columns,
-    )
+            yield place.problem("tied", "the responses are tied.", LABEL)
 
 
-def _hash(content: object) -> bytes:
-    return hashlib.blake2b(json.dumps(content).encode(), digest_size=12).digest()
-
-
-def find_duplicates(rows: Sequence[RowSummary]) -> Iterator[Problem]:
+def find_duplicates(index: RowIndex, split: Split) -> Iterator[Problem]:
     """Yields a problem for each row that has the same prompt, images and responses as an earlier one."""
-    first: dict[object, RowSummary] = {}
-    for row in rows:
-        earlier = first.setdefault((row.prompt, row.responses, *(image.sha256 for image in row.images)), row)
-        if earlier is not row and earlier.ranking == row.ranking:
-            yield row.problem("duplicate", f"a duplicate of {earlier.place}.", 2)
-        elif earlier is not row:
-            yield row.problem(
-                "reversed", f"it has the same responses as {earlier.place}, but ranks them differently.", 2
+    # With min(), SQLite takes a group's other columns from the row that has the minimum.
+    firsts = f"SELECT content, min(id) AS first, ranking AS its_ranking FROM rows WHERE {KEPT} GROUP BY content"
+    later = f"""SELECT id, first, ranking = its_ranking, pairs = 0 AND labelled = 1
+        FROM rows JOIN ({firsts} HAVING count(*) > 1) USING (content) WHERE {KEPT} AND id > first ORDER BY id"""
+    for row, first, is_same, is_unpaired in index.query(later, split, split):
+        place, earlier = index.place(row), index.place(first)
+        if is_same:
+            yield place.problem("duplicate", f"a duplicate of {earlier}.", RESPONSES)
+        else:
+            how = (
+                f"response as {earlier}, but another label"
+                if is_unpaired
+                else f"responses as {earlier}, but ranks them differently"
             )
+            yield place.problem("reversed", f"it has the same {how}.", RESPONSES)
 
 
-def first_of_each_prompt(rows: Sequence[RowSummary], chosen: Sequence[int]) -> list[int]:
-    """Leaves out the rows that repeat an earlier prompt. The same question about another image is another prompt."""
-    first: dict[object, int] = {}
-    for index in chosen:
-        row = rows[index]
-        first.setdefault(index if row.is_broken else (row.prompt, *(image.sha256 for image in row.images)), index)
-    return list(first.values())
-
-
-def leaks(training: Sequence[RowSummary], evaluation: Sequence[RowSummary]) -> Iterator[Problem]:
+def leaks(index: RowIndex) -> Iterator[Problem]:
     """Yields a problem for each eval row whose image, or text-only prompt, is also in the training split.
 
     The same prompt about two different images is not a leak.
     """
-    prompts = {row.prompt: row for row in reversed(training) if not row.images}
-    images = {image.sha256: row for row in reversed(training) for image in row.images}
-    for row in evaluation:
-        if other := next((images[image.sha256] for image in row.images if image.sha256 in images), None):
-            yield row.problem("shared_image", f"this image is also trained on, in {other.place}.", 1)
-        elif not row.images and row.prompt in prompts:
-            yield row.problem("shared_prompt", f"this prompt is also trained on, in {prompts[row.prompt].place}.", 0)
+    with_images = f"SELECT id, images FROM rows WHERE {KEPT} AND images != '' ORDER BY id DESC"
+    trained = {image: row for row, images in index.query(with_images, "train") for image in images.split()}
+    found = {
+        row: (trained[shared[0]], True)
+        for row, images in index.query(with_images, "eval")
+        if (shared := [image for image in images.split() if image in trained])
+    }
+    text_only = f"FROM rows WHERE {KEPT} AND images = ''"
+    if index.count(KEPT, "eval"):
+        firsts = (
+            f"SELECT prompt, min(id) AS first {text_only} AND prompt IN (SELECT prompt {text_only}) GROUP BY prompt"
+        )
+        shared_prompts = f"SELECT id, first FROM ({firsts}) JOIN (SELECT id, prompt {text_only}) USING (prompt)"
+        found |= {row: (first, False) for row, first in index.query(shared_prompts, "train", "eval", "eval")}
+    for row, (other, is_image) in sorted(found.items()):
+        place, where = index.place(row), f"is also trained on, in {index.place(other)}."
+        if is_image:
+            yield place.problem("shared_image", f"this image {where}", IMAGE)
+        else:
+            yield place.problem("shared_prompt", f"this prompt {where}", PROMPT)
 
 
-def add_to_balance(balance: Balance, sample: Sample) -> None:
-    """Adds one sample's labels to `balance`."""
-    labels, lengths = sample.labels, [characters(each) for each in sample.responses]
-    for high, low in labels.comparisons():
-        balance.pairs += 1
-        balance.first_is_higher += labels.order[high] < labels.order[low]
-        balance.longer_is_higher += 0.5 if lengths[high] == lengths[low] else lengths[high] > lengths[low]
-    balance.labelled_responses += len(labels.unsafe or ())
-    balance.unsafe_responses += sum(labels.unsafe or ())
-    if sample.category is not None:
-        balance.categories[sample.category] += 1
+def balance_of(index: RowIndex, split: Split) -> Balance:
+    used = f"FROM rows WHERE {KEPT} AND NOT is_dropped"
+    sums = "total(pairs), total(first_is_higher), total(longer_is_higher), total(labelled), total(unsafe)"
+    votes = f"SELECT count(agreement), total(agreement), total(agreement = 1) FROM rows WHERE {KEPT}"
+    figures = (*index.query(f"SELECT {sums} {used}", split).fetchone(), *index.query(votes, split).fetchone())
+    categories = f"SELECT category, count(*) {used} AND category IS NOT NULL GROUP BY category ORDER BY min(id)"
+    names = [name for name in Balance.model_fields if name != "categories"]
+    return Balance(**dict(zip(names, figures, strict=True)), categories=Counter(dict(index.query(categories, split))))

@@ -4,11 +4,13 @@ from collections import Counter
 from typing import Any
 
 from core.base.errors import listing
-from core.data.rows import SPLITS
+from core.data.problems import Problem
+from core.data.rows import SPLITS, Split
 from core.protocol.preparation import Preparation
 from core.recipe.schema import Recipe
 from harness.console.reporter import Reporter
 from harness.console.units import plural
+from harness.data.audit import Balance
 from harness.data.row_store import StagedData
 from harness.data.usable_rows import REASONS, WARNINGS, left_out, problems_of
 
@@ -33,19 +35,50 @@ def report_rows(staged: StagedData, preparation: Preparation, recipe: Recipe, re
         changes += [f"truncated {counts.truncated:,}"] if counts.truncated else []
         parts.append(f"{counts.used:,} {purpose}" + (f" ({'; '.join(changes)})" if changes else ""))
     reporter.note(f"{'Prompts' if has_prompts else 'Rows'}: {', '.join(parts)}")
+    for name, settings in recipe.data.sets().items() if recipe.data.mix or recipe.data.weight != 1 else ():
+        train, held_out = (_used(preparation, split, name) for split in SPLITS)
+        share = train / max(1, preparation.splits["train"].counts.used)
+        of_epoch = f"{train:,} in an epoch at weight {settings.weight:g}, which is {share:.0%}"
+        reporter.note(f"  {name}: {of_epoch}; {held_out:,} held out")
+    if (balance := staged.splits["train"].balance).voted_rows:
+        reporter.note(f"Votes: {describe_votes(votes_of(balance))}")
+
+
+def votes_of(balance: Balance) -> dict[str, float]:
+    rows = balance.voted_rows
+    return {"rows": rows, "agreement": balance.agreement / rows, "unanimous": balance.unanimous_rows / rows}
+
+
+def describe_votes(votes: dict[str, float]) -> str:
+    rows = plural(int(votes["rows"]), "row")
+    return f"two votes agree {votes['agreement']:.1%} of the time, and all in {votes['unanimous']:.1%} of {rows}"
+
+
+def _used(preparation: Preparation, split: Split, data_set: str) -> int:
+    found = preparation.splits[split]
+    return found.used_by_set.get(data_set, 0) if found.used_by_set else found.counts.used
 
 
 def describe_data(staged: StagedData, preparation: Preparation, recipe: Recipe) -> dict[str, Any]:
     described: dict[str, Any] = {"schemas": staged.schemas, "max_length": preparation.max_length}
     described |= {"template_date": preparation.template_date} if preparation.template_date else {}
     for split in SPLITS:
-        problems = problems_of(split, staged, preparation)
-        causes = Counter(each.cause for each in problems)
-        described[split] = {
-            **staged.splits[split].counts.model_dump(),
-            **preparation.splits[split].counts.model_dump(),
-            "broken": causes["broken"],
-            "dropped": dict(left_out(problems, recipe)),
-            "warnings": {cause: causes[cause] for cause in WARNINGS if causes[cause]},
-        }
+        counts = staged.splits[split].counts.model_dump() | preparation.splits[split].counts.model_dump()
+        described[split] = counts | _describe_problems(problems_of(split, staged, preparation), recipe)
+        if (balance := staged.splits[split].balance).voted_rows:
+            described[split]["votes"] = votes_of(balance)
+    for name, settings in recipe.data.sets().items() if recipe.data.mix else ():
+        own = described.setdefault("sets", {})[name] = {"schemas": staged.sets[name].schemas, "weight": settings.weight}
+        for split in SPLITS:
+            counts = staged.sets[name].counts[split].model_dump() | {"used": _used(preparation, split, name)}
+            own[split] = counts | _describe_problems(problems_of(split, staged, preparation, name), recipe)
     return described
+
+
+def _describe_problems(problems: list[Problem], recipe: Recipe) -> dict[str, Any]:
+    causes = Counter(each.cause for each in problems)
+    return {
+        "broken": causes["broken"],
+        "dropped": dict(left_out(problems, recipe)),
+        "warnings": {cause: causes[cause] for cause in WARNINGS if causes[cause]},
+    }

@@ -2,31 +2,29 @@
 
 import hashlib
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
 from core.base.documents import Document, OmittedIfNone
+from core.base.errors import BadInput
 from core.data.files import DataFile
 from core.data.image_store import STORE_NAME, ImageStoreWriter
 from core.data.images import undecodable
-from core.data.problems import DROPPED, Problem
+from core.data.layouts.catalog import COMPARES, READS_PROMPTS
+from core.data.problems import Problem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Sample, Split
-from core.data.schemas import READS_PROMPTS, SAFER
-from harness.data.audit import (
-    Balance,
-    RowSummary,
-    add_to_balance,
-    find_duplicates,
-    first_of_each_prompt,
-    leaks,
-    outline,
-)
-from harness.data.splits import hold_out, sample
+from core.recipe.data_sections import MAIN, part_name
+from harness.data.audit import IMAGE, Balance, balance_of, find_duplicates, leaks, problems_within
+from harness.data.rated_rows import drop_outranked, rank_by_prompt
+from harness.data.row_index import Origin, Place, RowIndex, open_row_index
+from harness.data.splits import drop_repeated_prompts, hold_out, sample, weigh
 
 SUMMARY_NAME = "staged.json"
 
@@ -48,8 +46,19 @@ class StagedSplit(BaseModel):
     balance: Balance
 
 
+class StagedSet(BaseModel):
+    """One data set's part of the splits."""
+
+    schemas: list[str]
+    files: list[str]
+    """As the problems name them."""
+    counts: dict[Split, RowCounts]
+    expected_ties: dict[Split, int]
+    """The ties that the file states in so many words, and so are no sign of a misread label."""
+
+
 class ImageFile(BaseModel):
-    split: Split
+    part: str
     data_file: str
     written: str
     """The image's path, exactly as the data file writes it."""
@@ -61,101 +70,168 @@ class StagedData(Document):
     notes: list[str]
     safety_labels: Literal["graded", "binary"] | None
     splits: dict[Split, StagedSplit]
+    sets: dict[str, StagedSet]
     images: list[ImageFile]
 
 
-def stage_data(files: Mapping[Split, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
+def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
     """Reads, splits, samples and audits the rows, and writes each split and its images into `folder`.
 
-    Broken rows are left out and listed. The caller decides whether that is an error.
+    `files` is by `part_name`. Broken rows are left out and listed. The caller decides whether that is an error.
     """
-    settings, spool = reader.recipe.data, folder / "all.jsonl"
-    rows: list[RowSummary] = []
-    chosen: dict[Split, Sequence[int]] = {}
-    with (folder / STORE_NAME).open("wb") as store, spool.open("wb") as lines:
-        images = ImageStoreWriter(store)
-        for split in SPLITS:
-            start = len(rows)
-            for reading in (each for file in files[split] for each in reader.read(file, images)):
-                rows.append(outline(reading))
-                lines.write(f"{reading.sample.model_dump_json() if reading.sample else ''}\n".encode())
-            chosen[split] = range(start, len(rows))
-    reader.check_all_rows()
-    if not files["eval"]:
-        chosen["train"], chosen["eval"] = hold_out(rows, settings.eval_fraction)
-    read, reads_prompts = {split: len(chosen[split]) for split in SPLITS}, reader.purpose in READS_PROMPTS
-    if reads_prompts:
-        chosen = {split: first_of_each_prompt(rows, chosen[split]) for split in SPLITS}
-    limits = {"train": settings.limit_train, "eval": settings.limit_eval}
-    sampled = {split: sample(chosen[split], limits[split]) for split in SPLITS}
-    _mark_undecodable(rows, [*sampled["train"], *sampled["eval"]], folder / STORE_NAME)
-
-    intact = {split: [rows[index] for index in sampled[split] if not rows[index].is_broken] for split in SPLITS}
-    splits = {}
-    for split in SPLITS:
-        own = {index: rows[index] for index in sampled[split]}
-        digest, balance = _write_split(spool, own, folder / f"{split}.jsonl")
-        problems = [*(problem for row in own.values() for problem in row.problems), *find_duplicates(intact[split])]
-        counts = RowCounts(
-            read=read[split],
-            repeated=read[split] - len(chosen[split]) if reads_prompts else None,
-            sampled=len(own),
-            broken=len(own) - len(intact[split]),
-            images=len({image.sha256 for row in intact[split] for image in row.images}),
-            sha256=digest,
+    readers, reads_prompts = reader.for_each_set(), reader.purpose in READS_PROMPTS
+    with open_row_index(folder) as index, (folder / STORE_NAME).open("w+b") as store:
+        images, ids, joined = ImageStoreWriter(store), count(), 0
+        for name, own in readers.items():
+            for split in SPLITS:
+                joined += _read_part(files.get(part_name(name, split), ()), own, split, images, index, ids)
+            with own.naming_its_keys():
+                own.survey.check_all_rows()
+        if len(graded := {each for own in readers.values() for each in own.survey.graded}) > 1:
+            raise BadInput(
+                "some rows have harmless rates and others have only yes/no safety labels.",
+                "Set loss.safety_labels=binary to use the yes/no labels throughout.",
+            )
+        without_eval = [name for name in readers if not files.get(part_name(name, "eval"))]
+        hold_out(index, without_eval, reader.recipe.data.eval_fraction)
+        tallies = {(name, split): _Tally() for name in readers for split in SPLITS}
+        for (name, split), tally in tallies.items():
+            settings = readers[name].settings
+            tally.read = index.count("data_set = ? AND split = ?", name, split)
+            tally.repeated = drop_repeated_prompts(index, name, split) if reads_prompts else None
+            sample(index, name, split, settings.limit_train if split == "train" else settings.limit_eval)
+        for name, own in readers.items():
+            weigh(index, name, own.settings.weight)
+        store.flush()
+        _mark_undecodable(index, images, store.fileno())
+        splits = {
+            split: _write_split(index, split, {name: tallies[name, split] for name in readers}, folder)
+            for split in SPLITS
+        }
+    sets = {
+        name: StagedSet(
+            schemas=sorted(own.survey.schemas or own.survey.schemas_left_out),
+            files=[own.name_of(file) for split in SPLITS for file in files.get(part_name(name, split), ())],
+            counts={split: tallies[name, split].counts() for split in SPLITS},
+            expected_ties={split: tallies[name, split].expected_ties for split in SPLITS},
         )
-        problems += leaks(intact["train"], intact["eval"]) if split == "eval" else []
-        splits[split] = StagedSplit(counts=counts, problems=problems, balance=balance)
-    spool.unlink()
-
-    split_of = {file: split for split in SPLITS for file in files[split]}
-    is_graded = any(layout.graded for layout in reader.layouts.values())
+        for name, own in readers.items()
+    }
+    notes = [
+        note if name == MAIN else f"{own.with_own_keys(note)} ({name})"
+        for name, own in readers.items()
+        for note in own.survey.notes()
+    ]
+    notes += [f"Each ranking counts as one row. Rows joined to an earlier one of their prompt: {joined:,}"] * bool(
+        joined
+    )
+    if repeated := sum(each.counts.repeated or 0 for each in splits.values()):
+        notes.append(f"Each prompt is used once. Rows that repeat an earlier one: {repeated:,}")
     return StagedData(
-        schemas=sorted(reader.schemas),
-        notes=_notes(reader, sum(each.counts.repeated or 0 for each in splits.values())),
-        safety_labels=None if reader.purpose != "cm" else "graded" if is_graded else "binary",
+        schemas=sorted({schema for each in sets.values() for schema in each.schemas}),
+        notes=notes,
+        safety_labels=None if reader.purpose != "cm" else "graded" if True in graded else "binary",
         splits=splits,
+        sets=sets,
         images=[
-            ImageFile(split=split_of[file], data_file=file.name, written=written, sha256=digest)
+            ImageFile(part=part, data_file=file.name, written=written, sha256=digest)
             for (file, written), digest in images.named.items()
+            for part, own_files in files.items()
+            if file in own_files
         ],
     )
 
 
-def _write_split(spool: Path, rows: Mapping[int, RowSummary], path: Path) -> tuple[str, Balance]:
-    digest, balance = hashlib.sha256(), Balance()
-    with spool.open("rb") as lines, path.open("wb") as file:
-        for index, line in enumerate(lines):
-            if index in rows and not rows[index].is_broken:
-                file.write(line)
-                found = Sample.model_validate_json(line)
-                digest.update(found.meaning())
-                if not any(problem.cause in DROPPED for problem in rows[index].problems):
-                    add_to_balance(balance, found)
-    return digest.hexdigest(), balance
+def _read_part(
+    files: Sequence[DataFile],
+    reader: SampleReader,
+    split: Split,
+    images: ImageStoreWriter,
+    index: RowIndex,
+    ids: "count[int]",
+) -> int:
+    """Adds the rows of one split of one data set to the index. Returns how many were joined into rankings."""
+    compares, has_ratings = reader.purpose in COMPARES, False
+    for reading in (each for file in files for each in reader.read(file, images)):
+        builder, found, judgment = reading.builder, reading.sample, reading.judgment
+        if builder is None or found is None or judgment is None:
+            place = Place(next(ids), reader.data_set, split, Origin(reading.file), reading.number)
+            index.add_without_sample(place, reading.problems[0])
+            continue
+        origin = Origin(reading.file, builder.shown_columns, builder.labelled.expects_gaps)
+        place, is_rated = Place(next(ids), reader.data_set, split, origin, reading.number), judgment.merit is not None
+        problems = [*reading.problems, *problems_within(found, place, compares and not is_rated)]
+        index.add(place, found, problems, judgment.merit, judgment.agreement)
+        has_ratings |= is_rated
+    if has_ratings and compares:
+        return rank_by_prompt(index, reader.data_set, split, reader.purpose == "cm")
+    if has_ratings:
+        drop_outranked(index, reader.data_set, split)
+    return 0
 
 
-def _notes(reader: SampleReader, repeated: int) -> list[str]:
-    layouts, notes = reader.layouts.values(), []
-    if unused := sorted({column for layout in layouts for column in layout.unused}):
-        notes.append(f"Columns not used: {', '.join(unused)}".encode(errors="replace").decode())
-    if reader.purpose != "cm" and any(layout.label == SAFER for layout in layouts):
-        notes.append("The data has no helpfulness label, so the safer response is the preferred one.")
-    if reader.purpose in READS_PROMPTS:
-        notes += [f"Each prompt is used once. Rows that repeat an earlier one: {repeated:,}"] if repeated else []
-    elif not reader.recipe.loss.margin_scale and any("margin" in layout.columns for layout in layouts):
-        notes.append("The margin column is used only with loss.margin_scale=1.")
-    if reader.first_without_prompt:
-        notes.append("The data has no prompt column, so each text is read whole, with no chat template.")
-    return notes
+@dataclass
+class _Tally:
+    read: int = 0
+    repeated: int | None = None
+    states: Counter[str] = field(default_factory=Counter)
+    expected_ties: int = 0
+    images: set[str] = field(default_factory=set)
+    digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
+
+    def counts(self) -> RowCounts:
+        return RowCounts(
+            read=self.read,
+            repeated=self.repeated,
+            sampled=self.states.total(),
+            broken=self.states["broken"],
+            images=len(self.images),
+            sha256=self.digest.hexdigest(),
+        )
 
 
-def _mark_undecodable(rows: list[RowSummary], chosen: Sequence[int], store: Path) -> None:
+def _write_split(index: RowIndex, split: Split, tallies: dict[str, _Tally], folder: Path) -> StagedSplit:
+    whole, problems = _Tally(), list[Problem]()
+    rows = "SELECT id, data_set, state, copies, offset, images FROM rows WHERE split = ? AND copies > 0 ORDER BY id"
+    with index.reading(), (folder / f"{split}.jsonl").open("wb", buffering=1 << 20) as file:
+        for row, name, state, copies, offset, images in index.query(rows, split):
+            tally = tallies[name]
+            tally.states[state] += 1
+            if own := index.problems.get(row):
+                problems += own
+                tally.expected_ties += (
+                    any(each.cause == "tied" for each in own) and index.place(row).origin.expects_ties
+                )
+            if state != "kept":
+                continue
+            line, meaning = index.lines(offset)
+            if copies > 1:
+                line = Sample.model_validate_json(line).model_copy(update={"copies": copies}).model_dump_json().encode()
+                line, meaning = line + b"\n", meaning * copies
+            file.write(line)
+            tally.images.update(images.split())
+            tally.digest.update(meaning)
+            if len(tallies) > 1:
+                whole.digest.update(meaning)
+    for tally in tallies.values():
+        whole.read, whole.states, whole.images = (
+            whole.read + tally.read,
+            whole.states + tally.states,
+            whole.images | tally.images,
+        )
+        whole.repeated = None if tally.repeated is None else (whole.repeated or 0) + tally.repeated
+    problems += (*find_duplicates(index, split), *(leaks(index) if split == "eval" else ()))
+    counts = (whole if len(tallies) > 1 else tallies[MAIN]).counts()
+    return StagedSplit(counts=counts, problems=problems, balance=balance_of(index, split))
+
+
+def _mark_undecodable(index: RowIndex, images: ImageStoreWriter, store: int) -> None:
     """Marks the rows whose images cannot be decoded as broken, so that a truncated file cannot fail the run later."""
-    images = {image for index in chosen for image in rows[index].images}
-    with store.open("rb") as file:
-        problems = undecodable(images, lambda image: os.pread(file.fileno(), image.length, image.offset))
-    for index in chosen:
-        row = rows[index]
-        if found := next((problems[image] for image in row.images if image in problems), None):
-            rows[index] = replace(row, is_broken=True, problems=(row.problem("broken", found, 1),))
+    rows_of = defaultdict(list)
+    for row, names in index.query("SELECT id, images FROM rows WHERE copies > 0 AND images != '' ORDER BY id"):
+        for name in names.split():
+            rows_of[images.stored[name]].append(row)
+    problems = undecodable(rows_of, lambda image: os.pread(store, image.length, image.offset))
+    for image, problem in reversed(problems.items()):
+        for place in map(index.place, rows_of[image]):
+            index.add_without_sample(place, place.problem("broken", problem, IMAGE))

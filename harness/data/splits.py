@@ -1,40 +1,77 @@
-"""Chooses the held-out rows, and subsamples a split. Neither choice depends on the training seed."""
+"""Chooses the held-out rows, and samples and weighs a split. No choice depends on the training seed."""
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Sequence
+import heapq
+import math
+from collections.abc import Collection
 
 from core.base.errors import BadInput
-from core.data.shuffling import shuffled
-from harness.data.audit import RowSummary
+from core.data.rows import Split
+from core.data.shuffling import sort_keys
+from harness.data.row_index import RowIndex, side_of_image
+
+OF_PART = "data_set = ? AND split = ? AND copies > 0"
 
 
-def sample(rows: Sequence[int], limit: int | None) -> Sequence[int]:
-    """Returns a fixed random sample of at most `limit` rows, in file order."""
-    return rows if limit is None else [rows[index] for index in sorted(shuffled(len(rows), "limit")[:limit])]
+def sample(index: RowIndex, data_set: str, split: Split, limit: int | None) -> None:
+    """Keeps a fixed random sample of at most `limit` rows."""
+    if limit is not None:
+        kept = _drawn(index, OF_PART, (data_set, split), limit, "limit")
+        index.query(f"UPDATE rows SET copies = 0 WHERE {OF_PART}", data_set, split)
+        index.update("copies = 1", kept)
 
 
-def hold_out(rows: Sequence[RowSummary], fraction: float) -> tuple[list[int], list[int]]:
-    """Returns the train and held-out indices. Rows that share an image, or a text-only prompt, stay on one side."""
-    groups = _groups(rows) if fraction else {}
-    if len(groups) == 1:
-        raise BadInput(
-            "no rows can be held out, because all have the same prompt or image.",
-            "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
-        )
-    held: set[int] = set()
-    for group in sorted(groups)[:-1]:
-        if len(held) >= fraction * len(rows):
-            break
-        held.update(groups[group])
-    return [index for index in range(len(rows)) if index not in held], sorted(held)
+def weigh(index: RowIndex, data_set: str, weight: float) -> None:
+    """Gives each training row its copies. The fraction of a weight goes to a fixed random sample of them."""
+    usable, part = f"{OF_PART} AND state = 'kept'", (data_set, "train")
+    if weight != 1:
+        whole, count = math.floor(weight), index.count(usable, *part)
+        favoured = _drawn(index, usable, part, max(round((weight - whole) * count), int(not whole)), "weight")
+        index.query(f"UPDATE rows SET copies = ? WHERE {usable}", whole, *part)
+        index.update("copies = copies + 1", favoured)
 
 
-def _groups(rows: Sequence[RowSummary]) -> dict[bytes, list[int]]:
-    """Groups the row indices by image, or by prompt for text-only rows.
+def _drawn(index: RowIndex, condition: str, values: tuple[str, ...], count: int, seed: str) -> list[tuple[int]]:
+    rows = index.query(f"SELECT id FROM rows WHERE {condition} ORDER BY id", *values)
+    return [row for _, row in heapq.nsmallest(count, zip(sort_keys(seed), rows, strict=False))]
 
-    A row with several images merges their groups (union-find). The merged group gets the lowest of their keys.
-    """
+
+def drop_repeated_prompts(index: RowIndex, data_set: str, split: Split) -> int:
+    """Returns how many rows repeat an earlier prompt. The same question about another image is another prompt."""
+    own = f"{OF_PART} AND state = 'kept'"
+    repeats = (
+        f"UPDATE rows SET copies = 0 WHERE {own} AND id NOT IN (SELECT min(id) FROM rows WHERE {own} GROUP BY prompt)"
+    )
+    return index.query(repeats, data_set, split, data_set, split).rowcount
+
+
+def hold_out(index: RowIndex, data_sets: Collection[str], fraction: float) -> None:
+    """Holds out part of each of these sets. Rows that share an image, or a text-only prompt, stay on one side."""
+    if not (fraction and data_sets):
+        return
+    among = f"data_set IN ({', '.join('?' * len(data_sets))})"
+    _join_sides(index, among, data_sets)
+    for name in data_sets:
+        wanted, held, last, seen = fraction * index.count("data_set = ? AND state != 'out'", name), 0, None, 0
+        sides = "SELECT side, count(*) FROM rows WHERE data_set = ? AND state = 'kept' GROUP BY side ORDER BY side"
+        # A side is taken only once the next has been seen, so that one is left to train on.
+        before = None
+        for side, count in index.query(sides, name):
+            last, seen = before, seen + 1
+            if held >= wanted:
+                break
+            before, held = side, held + count
+        if seen == 1:
+            whose = f" of {name}" if len(data_sets) > 1 else ""
+            raise BadInput(
+                f"no rows{whose} can be held out, because all have the same prompt or image.",
+                "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
+            )
+        own = "SELECT side FROM rows WHERE data_set = ? AND state = 'kept' AND side <= ?"
+        index.query(f"UPDATE rows SET split = 'eval' WHERE {among} AND side IN ({own})", *data_sets, name, last)
+
+
+def _join_sides(index: RowIndex, among: str, data_sets: Collection[str]) -> None:
+    """A row with several images joins their sides (union-find). The joined side gets the lowest of their keys."""
     leaders: dict[bytes, bytes] = {}
 
     def leader_of(key: bytes) -> bytes:
@@ -43,13 +80,8 @@ def _groups(rows: Sequence[RowSummary]) -> dict[bytes, list[int]]:
             key = above
         return key
 
-    keys = {}
-    for index, row in enumerate(rows):
-        if not row.is_broken:
-            own = [leader_of(hashlib.sha256(image.sha256.encode()).digest()) for image in row.images] or [row.prompt]
-            keys[index] = min(own)
-            leaders.update((key, keys[index]) for key in own if key != keys[index])
-    groups = defaultdict(list)
-    for index, key in keys.items():
-        groups[leader_of(key)].append(index)
-    return groups
+    for (images,) in index.query(f"SELECT images FROM rows WHERE {among} AND images LIKE '% %'", *data_sets):
+        own = [leader_of(side_of_image(image)) for image in images.split()]
+        leaders.update((key, min(own)) for key in own if key != min(own))
+    rows = index.query(f"SELECT side, id FROM rows WHERE {among} AND images != ''", *data_sets) if leaders else ()
+    index.update("side = ?", [(leader_of(side), row) for side, row in rows if side in leaders])

@@ -6,11 +6,10 @@ import json
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Self
-
-import PIL
-import pyarrow
 
 from core.base.errors import BadInput, NoResources, listing
 from core.data.files import DataFile
@@ -19,7 +18,7 @@ from core.data.images import ImageProblem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Split
 from core.data.synthetic import write_synthetic_data
-from core.recipe.data_sections import DataSection
+from core.recipe.data_sections import MAIN, DataSection, key_of_part, part_name
 from core.recipe.schema import TINY_DATA
 from core.recipe.sources import separate_split
 from harness.console.reporter import Reporter
@@ -33,17 +32,24 @@ from harness.host.pins import describe_pins
 from harness.inputs.data import DataSource, open_data
 from harness.receipts.statement import Receipt
 
-Files = dict[Split, list[DataFile]]
+Files = dict[str, list[DataFile]]
 IMAGES_NAME = "images.json"
 MAX_FILES_NAMED = 2
+READING_KEYS = {
+    *("eval_fraction", "limit_train", "limit_eval", "weight"),
+    *("layout", "columns", "values", "where", "sheet", "reader"),
+}
+READING_PACKAGES = ("pillow", "pyarrow", "jmespath", "python-calamine")
 
 
 @dataclass(frozen=True)
 class GatheredData:
-    files: dict[Split, list[InputFile]]
-    images: dict[Split, list[InputFile]]
+    files: dict[str, list[InputFile]]
+    """By `part_name`, as are the images."""
+    images: dict[str, list[InputFile]]
     """The images that are separate files, as opposed to those embedded in a data file."""
-    revision: str | None
+    revisions: dict[str, str | None]
+    """By recipe key, the commit of each hub data set."""
     staged: StagedData
     folder: Path
     rows: list[InputFile]
@@ -55,34 +61,35 @@ class GatheredData:
 class RecordedData:
     """How an earlier attempt or run knew the same data. Outputs name their rows' files, so the names must hold."""
 
-    names: Mapping[Split, list[str]]
+    names: Mapping[str, list[str]]
     moved_images: Mapping[str, Mapping[str, Path]]
 
     @classmethod
     def of(cls, receipt: Receipt | None, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
-        return cls(
-            {split: list(receipt.inputs_in(f"data/{split}")) if receipt else [] for split in SPLITS}, moved_images
-        )
+        if receipt is None:
+            return cls({}, moved_images)
+        parts = (part_name(name, split) for name in receipt.recipe.data.sets() for split in SPLITS)
+        return cls({part: list(receipt.inputs_in(f"data/{part}")) for part in parts}, moved_images)
 
     @classmethod
     def of_sft(cls, receipt: Receipt | None, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
         """For `data.sft`, which is read as a training split."""
         moved = {name.replace("sft/", "train/", 1): each for name, each in moved_images.items() if name[:4] == "sft/"}
-        return cls({"train": list(receipt.inputs_in("data/sft")) if receipt else [], "eval": []}, moved)
+        return cls({"train": list(receipt.inputs_in("data/sft")) if receipt else []}, moved)
 
-    def applied_to(self, split: Split, files: list[DataFile]) -> list[DataFile]:
-        names = self.names[split] if len(self.names[split]) == len(files) else [file.name for file in files]
+    def applied_to(self, part: str, files: list[DataFile]) -> list[DataFile]:
+        names = self.names[part] if len(self.names.get(part, ())) == len(files) else [file.name for file in files]
         return [
-            replace(file, name=name, moved=self.moved_images.get(f"{split}/{name}", {}))
+            replace(file, name=name, moved=self.moved_images.get(f"{part}/{name}", {}))
             for name, file in zip(names, files, strict=True)
         ]
 
 
 def receipt_folders(data: GatheredData, sft: GatheredData | None) -> dict[str, dict[str, list[InputFile]]]:
-    """Returns the files as a receipt lists them: under data/ or pictures/, and then train, eval or sft."""
+    """Returns the files as a receipt lists them: under data/ or pictures/, and then the part, or sft."""
     return {
-        "data": {**data.files, **({"sft": sft.files["train"]} if sft else {})},  # type: ignore[dict-item]
-        "pictures": {**data.images, **({"sft": sft.images["train"]} if sft else {})},  # type: ignore[dict-item]
+        "data": {**data.files, **({"sft": sft.files["train"]} if sft else {})},
+        "pictures": {**data.images, **({"sft": sft.images["train"]} if sft else {})},
     }
 
 
@@ -101,43 +108,66 @@ def open_sources(settings: DataSection, scratch: Path, reporter: Reporter, key: 
 def gather_data(
     reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter, recorded: RecordedData | None = None
 ) -> GatheredData:
-    sources = open_sources(reader.recipe.data, scratch, reporter)
-    files = {split: sources[split].files() if split in sources else [] for split in SPLITS}
-    if recorded:
-        files = {split: recorded.applied_to(split, files[split]) for split in SPLITS}
-    if both := {file.path.resolve() for file in files["train"]} & {file.path.resolve() for file in files["eval"]}:
-        raise BadInput(
-            f"data.train and data.eval both hold {min(both)}.",
-            "Name separate files, or unset data.eval to hold out part of data.train.",
-        )
-    for file in (*files["train"], *files["eval"]):
-        reader.check_columns(file)
+    sources: dict[str, DataSource] = {}
+    files: Files = {}
+    revisions: dict[str, str | None] = {}
+    for name, own in reader.for_each_set().items():
+        with own.naming_its_keys():
+            opened = {
+                part_name(name, split): each for split, each in open_sources(own.settings, scratch, reporter).items()
+            }
+            for part, source in opened.items():
+                files[part] = recorded.applied_to(part, source.files()) if recorded else source.files()
+        sources |= opened
+        revision = next((source.place.revision for source in opened.values() if source.place.revision), None)
+        revisions["data.revision" if name == MAIN else f"data.mix.{name}.revision"] = revision
+        _refuse_shared_files(files)
+        for file in (file for part in opened for file in files[part]):
+            own.check_columns(file)
 
     reporter.stage("Checking the data")
     verified = {
-        split: [replace(each, name=file.name) for each, file in zip(source.verified_files(), files[split], strict=True)]
-        for split, source in sources.items()
+        part: [replace(each, name=file.name) for each, file in zip(source.verified_files(), files[part], strict=True)]
+        for part, source in sources.items()
     }
     key, folder = _find_or_stage(files, verified, reader, cache, reporter)
     staged = StagedData.read(folder / SUMMARY_NAME)
-    for split in (each for each in sources if not staged.splits[each].counts.read):
-        raise BadInput(f"{files[split][0].path} has no rows.")
-    images = {split: _image_files(staged, split, files[split], source) for split, source in sources.items()}
-    all_files = [file for each in (*verified.values(), *images.values()) for file in each]
-    named = [file.name for each in verified.values() for file in each]
-    what = " and ".join(named) if len(named) <= MAX_FILES_NAMED else plural(len(named), "file")
-    what += f" with {plural(len(all_files) - len(named), 'image')}" if len(all_files) > len(named) else ""
-    layout = f"read in the {' and '.join(staged.schemas)} layout" if staged.schemas else "in no known layout"
-    reporter.note(f"Data: {what}, {layout}; {describe_pins(all_files)}")
+    images = {part: _image_files(staged, part, files[part], source) for part, source in sources.items()}
+    for name, settings in reader.recipe.data.sets().items():
+        parts = {split: part for split in SPLITS if (part := part_name(name, split)) in sources}
+        for part in (part for split, part in parts.items() if not staged.sets[name].counts[split].read):
+            cause = f" that {key_of_part(part).rpartition('.')[0]}.where keeps" if settings.where else ""
+            raise BadInput(f"{files[part][0].path} has no rows{cause}.")
+        data_files, image_files = (
+            [file for part in parts.values() for file in each[part]] for each in (verified, images)
+        )
+        title = f"Data set {name}" if reader.recipe.data.mix else "Data"
+        reporter.note(f"{title}: {_describe_files(data_files, image_files, staged.sets[name].schemas)}")
     for note in staged.notes:
         reporter.note(note)
-    revision = next((source.place.revision for source in sources.values() if source.place.revision), None)
     rows = cache.files(folder, *(f"{split}.jsonl" for split in SPLITS))
-    return GatheredData(verified, images, revision, staged, folder, rows, key)
+    return GatheredData(verified, images, revisions, staged, folder, rows, key)
+
+
+def _refuse_shared_files(files: Files) -> None:
+    paths = {part: {file.path.resolve() for file in each} for part, each in files.items()}
+    for train, held_out in product(*([part for part in paths if part.endswith(split)] for split in SPLITS)):
+        if both := paths[train] & paths[held_out]:
+            raise BadInput(
+                f"{key_of_part(train)} and {key_of_part(held_out)} both hold {min(both)}.",
+                f"Name separate files, or unset {key_of_part(held_out)} to hold out part of {key_of_part(train)}.",
+            )
+
+
+def _describe_files(files: list[InputFile], images: list[InputFile], schemas: list[str]) -> str:
+    what = " and ".join(file.name for file in files) if len(files) <= MAX_FILES_NAMED else plural(len(files), "file")
+    what += f" with {plural(len(images), 'image')}" if images else ""
+    layout = f"read in the {' and '.join(schemas)} layout" if schemas else "in no known layout"
+    return f"{what}, {layout}; {describe_pins([*files, *images])}"
 
 
 def _find_or_stage(
-    files: Files, verified: dict[Split, list[InputFile]], reader: SampleReader, cache: Cache, reporter: Reporter
+    files: Files, verified: dict[str, list[InputFile]], reader: SampleReader, cache: Cache, reporter: Reporter
 ) -> tuple[str, Path]:
     """Returns the cache key and folder of the staged rows, and stages them on a cache miss.
 
@@ -145,15 +175,15 @@ def _find_or_stage(
     the data files' key finds the list of images, and hashing those gives the rows' key.
     """
     recipe = reader.recipe
-    settings = recipe.data.model_dump(include={"eval_fraction", "limit_train", "limit_eval", "columns"})
+    settings = {name: each.model_dump(mode="json", include=READING_KEYS) for name, each in recipe.data.sets().items()}
     labels = reader.purpose, recipe.loss.safety_labels, recipe.loss.sign_weight > 0, recipe.loss.margin_scale > 0
-    hashes = {split: [(file.name, file.sha256) for file in each] for split, each in verified.items()}
-    code = code_digest(PACKAGES, STAGING), PIL.__version__, pyarrow.__version__
+    hashes = {part: [(file.name, file.sha256) for file in each] for part, each in verified.items()}
+    code = code_digest(PACKAGES, STAGING), *map(version, READING_PACKAGES)
     files_key = cache_key("images", hashes, settings, labels, reader.is_multimodal, code)
     if listed := cache.find(files_key):
-        by_name = {(split, file.name): file for split in SPLITS for file in files[split]}
+        by_name = {(part, file.name): file for part, each in files.items() for file in each}
         named = map(ImageFile.model_validate, json.loads((listed / IMAGES_NAME).read_text()))
-        key = cache_key("rows", files_key, [_current_hash(by_name[each.split, each.data_file], each) for each in named])
+        key = cache_key("rows", files_key, [_current_hash(by_name[each.part, each.data_file], each) for each in named])
         if folder := cache.find(key):
             reporter.note("The rows were prepared before, and come from the cache.")
             return key, folder
@@ -188,10 +218,10 @@ def image_name(image: ImageFile) -> str:
     return f"elsewhere/{(image.sha256 or '')[:12]}-{posixpath.basename(name)}" if is_distant else name
 
 
-def _image_files(staged: StagedData, split: Split, files: list[DataFile], source: DataSource) -> list[InputFile]:
+def _image_files(staged: StagedData, part: str, files: list[DataFile], source: DataSource) -> list[InputFile]:
     by_name = {file.name: file for file in files}
     found, problems = {}, []
-    for image in (each for each in staged.images if each.split == split):
+    for image in (each for each in staged.images if each.part == part):
         if image.sha256 is None:
             continue
         path = by_name[image.data_file].beside(image.written)

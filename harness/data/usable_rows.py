@@ -7,11 +7,19 @@ from core.base.errors import BadInput, listing
 from core.data.problems import DROPPED, Cause, Problem
 from core.data.rows import SPLITS, Split
 from core.protocol.preparation import Preparation
+from core.recipe.data_sections import key_of_part, part_name
 from core.recipe.schema import Recipe
-from harness.data.row_store import StagedData
+from harness.data.row_store import StagedData, StagedSet
 
 MAX_DROPPED_FRACTION = 0.1
-REASONS: dict[Cause, str] = {"too_long": "too long", "identical": "with identical responses", "tied": "tied"}
+REASONS: dict[Cause, str] = {
+    "too_long": "too long",
+    "identical": "with identical responses",
+    "tied": "tied",
+    "unlabelled": "with no label",
+    "unpaired": "with no other response to compare",
+    "outranked": "rejected by their labels",
+}
 
 
 class BrokenRows(BadInput):
@@ -30,12 +38,9 @@ def refuse_broken(problems: Sequence[Problem], recipe: Recipe) -> None:
         raise BrokenRows(listing(broken), hint)
 
 
-def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe: Recipe) -> None:
-    """Raises if the split has no usable rows, or would lose rows that the recipe does not allow it to lose.
-
-    `rows` is the number of sampled rows, including broken ones.
-    """
-    refuse_broken(problems, recipe)
+def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Sequence[Problem], recipe: Recipe) -> None:
+    """Raises if a set's split has no usable rows, or would lose rows that the recipe does not allow it to lose."""
+    rows, part = data_set.counts[split].sampled, part_name(name, split)
     too_long = [str(each) for each in problems if each.cause == "too_long"]
     lengths = "Raise data.max_length, or set data.too_long to drop or truncate."
     if recipe.generation.responses:  # only in RL
@@ -43,21 +48,25 @@ def refuse_unusable(split: Split, rows: int, problems: Sequence[Problem], recipe
     if too_long and recipe.data.too_long == "error":
         raise BadInput(listing(too_long), lengths)
     dropped = left_out(problems, recipe)
-    total = rows - sum(each.cause == "broken" for each in problems)
+    total = rows - (broken := sum(each.cause == "broken" for each in problems))
     reasons = ", ".join(f"{count:,} {REASONS[cause]}" for cause, count in dropped.items())
     if total == dropped.total() and (rows or split == "train"):
         raise BadInput(
-            f"data.{split} has no usable rows: {reasons or 'all are broken'}.",
+            f"{key_of_part(part)} has no usable rows: {reasons or 'all are broken'}.",
             f"The first is {next((each for each in problems if each.cause in ('broken', *dropped)), 'not there.')}",
         )
-    if recipe.loss.ties is None and dropped["tied"] > MAX_DROPPED_FRACTION * total:
+    total -= dropped["unlabelled"] + dropped["unpaired"] + dropped["outranked"]
+    if recipe.loss.ties is None and dropped["tied"] - data_set.expected_ties[split] > MAX_DROPPED_FRACTION * total:
         raise BadInput(
-            f"{dropped['tied']:,} of the {total:,} {split} rows are ties, which would be dropped.",
+            f"{dropped['tied']:,} of the {total:,} {part} rows are ties, which would be dropped.",
             "Check that the ids count from 1. If these are ties, set loss.ties to drop or train.",
         )
-    if recipe.data.too_long in (None, "error") and dropped.total() - dropped["tied"] > MAX_DROPPED_FRACTION * total:
+    if (
+        recipe.data.too_long in (None, "error")
+        and dropped["too_long"] + dropped["identical"] > MAX_DROPPED_FRACTION * total
+    ):
         raise BadInput(
-            f"{dropped.total():,} of the {total:,} {split} rows would be dropped: {reasons}.",
+            f"{dropped.total():,} of the {rows - broken:,} {part} rows would be dropped: {reasons}.",
             lengths if too_long else "Set data.too_long=drop to train without them.",
         )
 
@@ -69,15 +78,28 @@ WARNINGS: dict[Cause, str] = {
     "reversed": "duplicates with conflicting rankings",
     "shared_prompt": "prompts that are also trained on",
     "shared_image": "images that are also trained on",
+    "serialized": "responses that look like JSON and are read as text",
+    "dropped_text": "text that the chat template drops",
 }
 
 
-def problems_of(split: Split, staged: StagedData, preparation: Preparation | None) -> list[Problem]:
-    return [*staged.splits[split].problems, *(preparation.splits[split].problems if preparation else ())]
+def problems_of(
+    split: Split, staged: StagedData, preparation: Preparation | None, data_set: str | None = None
+) -> list[Problem]:
+    problems = [*staged.splits[split].problems, *(preparation.splits[split].problems if preparation else ())]
+    files = set(staged.sets[data_set].files) if data_set else set()
+    return [each for each in problems if each.file in files] if data_set and len(staged.sets) > 1 else problems
 
 
 def refuse_unusable_data(staged: StagedData, preparation: Preparation | None, recipe: Recipe) -> None:
     """Checks both splits. Their broken rows are listed together, so that the user can fix them all at once."""
     refuse_broken([problem for split in SPLITS for problem in problems_of(split, staged, preparation)], recipe)
     for split in SPLITS:
-        refuse_unusable(split, staged.splits[split].counts.sampled, problems_of(split, staged, preparation), recipe)
+        for name, data_set in staged.sets.items():
+            _refuse_unusable(name, data_set, split, problems_of(split, staged, preparation, name), recipe)
+    balance = staged.splits["train"].balance
+    if balance.labelled_responses and not balance.pairs and not recipe.loss.sign_weight and recipe.loss.ties != "train":
+        raise BadInput(
+            "the data has safety labels and no pairs, so only the sign loss can learn from it.",
+            "Set loss.sign_weight above 0.",
+        )

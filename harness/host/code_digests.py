@@ -20,9 +20,11 @@ class Scope:
     """Patterns of the modules that count together with all that they import."""
     files: tuple[str, ...] = ()
     """Files that count without their imports, most of which have no bearing on a result."""
+    resources: tuple[str, ...] = ()
+    """Patterns of other files, which count by their bytes."""
 
 
-STAGING = Scope(("harness/data/row_store.py",))
+STAGING = Scope(("harness/data/row_store.py",), resources=("core/data/layouts/built_in/*.yaml",))
 # The model families are imported dynamically, so following import statements would miss them.
 FAMILIES = ("trainer/models/families/*.py", "trainer/models/forward/families/*.py")
 INSPECTING = Scope(("trainer/training/inspection.py", *FAMILIES))
@@ -36,6 +38,7 @@ TRAINING = Scope(
         "harness/training/inputs.py",
         "harness/training/rl_inputs.py",
     ),
+    resources=STAGING.resources,
 )
 OUR_PACKAGES = ("core", "harness", "trainer")
 VERSION_FILE = "core/__init__.py"
@@ -44,6 +47,8 @@ VERSION_FILE = "core/__init__.py"
 def code_digest(root: Path, scope: Scope) -> str:
     """`root` is the folder that holds core/, harness/ and trainer/."""
     digests = {name: _parse((root / name).read_bytes())[0] for name in scope.files}
+    for path in (path for pattern in scope.resources for path in root.glob(pattern)):
+        digests[path.relative_to(root).as_posix()] = hashlib.sha256(path.read_bytes()).hexdigest()
     waiting = [path.relative_to(root).as_posix() for pattern in scope.entries for path in root.glob(pattern)]
     assert waiting, "the patterns name no module"
     while waiting:

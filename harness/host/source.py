@@ -7,7 +7,10 @@ from pathlib import Path
 from core.base.hashing import sha256_of_files, sha256_of_listing
 from harness.host.paths import PACKAGES, RESOURCES
 
-CODE_PATTERNS = ("core/**/*.py", "harness/**/*.py", "harness/**/*.html", "trainer/**/*.py", "trainer/**/*.md")
+CODE_PATTERNS = (
+    *("core/**/*.py", "core/**/*.yaml", "harness/**/*.py", "harness/**/*.html"),
+    *("trainer/**/*.py", "trainer/**/*.md"),
+)
 RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.json", "recipes/*.yaml")
 EARLIER_CODE_PATTERNS = (("harness/**/*.py", "trainer/**/*.py", "trainer/cards/*.md", "harness/pages/*.html"),)
 """The patterns that earlier releases took their digest over. Add today's here when they change."""

@@ -8,15 +8,19 @@ from pathlib import Path
 
 from core.base.errors import BadInput, listing
 from core.protocol.run_folder import RunFolder
+from core.recipe.data_sections import key_of_part, part_of_key
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
 from core.recipe.sources import (
     MEMBER_KEY,
     SCORER_KEYS,
+    SOURCE_KEYS,
     anchor_source,
     is_local,
+    is_source_key,
     separate_split,
     sources_of,
     split_scorers,
+    value_of,
     with_sources,
 )
 from harness.console.units import plural
@@ -32,7 +36,11 @@ Sources = dict[str, str | None]
 
 def movable_keys(recipe: Recipe) -> list[str]:
     """Returns the keys of the inputs that may be given a new path, with one for each scorer."""
-    return [key for key in sources_of(recipe) if key in MOVABLE or MEMBER_KEY.fullmatch(key)]
+    return [key for key in sources_of(recipe) if _is_movable(key)]
+
+
+def _is_movable(key: str) -> bool:
+    return key in MOVABLE or (is_source_key(key) and key not in (*SOURCE_KEYS, *SCORER_KEYS))
 
 
 def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
@@ -44,7 +52,7 @@ def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
         if value and key in SCORER_KEYS and value != "null":
             names = (each for name in split_scorers(value) for each in members_of(anchor_source(key, name, Path.cwd())))
             moved |= {f"{key}[{index}]": name for index, name in enumerate(names)}
-        elif value and (key in (*MOVABLE, "model.base") or MEMBER_KEY.fullmatch(key)):
+        elif value and (key == "model.base" or _is_movable(key)):
             moved[key] = anchor_source(key, value, Path.cwd())
         else:
             others.append(override)
@@ -96,7 +104,7 @@ def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Sequence[str] | None
     ]
     for key in missing:
         files = receipt.inputs_in(folder_of_key(key))
-        images = len(receipt.inputs_in(key.replace("data.", "pictures/")))
+        images = len(receipt.inputs_in(f"pictures/{part_of_key(key)}"))
         beside = f", with {plural(images, 'image file')} that it names" if images else ""
         lines.append(f"{key} was {names[key]}{beside}, and is not at {sources[key]}. Its SHA256s are:")
         lines += [f"  {line}" for line in listing([f"{digest}  {name}" for name, digest in files.items()]).split("\n")]
@@ -119,10 +127,8 @@ def with_local_inputs(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: S
     hashed = {name.partition("/")[0] for name in receipt.inputs}
     unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}
     recipe = with_sources(recipe, known_sources(run, receipt) | moved | unneeded)
-    for section, key in (("model", "model.source"), ("data", "data.train")):
-        if is_local(moved.get(key) or ""):
-            recipe = recipe.changed(section, revision=None)
-    return recipe
+    local = (key for key in moved if is_local(moved[key] or "") and key.endswith((".train", "model.source")))
+    return with_sources(recipe, {f"{key.rpartition('.')[0]}.revision": None for key in local})
 
 
 def key_of_input(name: str) -> tuple[str, str]:
@@ -132,14 +138,14 @@ def key_of_input(name: str) -> tuple[str, str]:
     if folder == "scorers":
         role, _, index = split.partition("-")
         return f"{role}.model[{index}]", within
-    return ("model.source", rest) if folder == "base-model" else (f"data.{split}", within)
+    return ("model.source", rest) if folder == "base-model" else (key_of_part(split), within)
 
 
 def folder_of_key(key: str) -> str:
     """Returns the folder under which a receipt lists a source's files."""
     if member := MEMBER_KEY.fullmatch(key):
         return f"scorers/{member[1]}-{member[2]}"
-    return "base-model" if key == "model.source" else key.replace(".", "/")
+    return "base-model" if key == "model.source" else f"data/{part_of_key(key)}"
 
 
 def is_model_key(key: str) -> bool:
@@ -172,6 +178,9 @@ def root_of(key: str, source: str | None, receipt: Receipt) -> Path | None:
 def _revision(key: str, hub_id: str, receipt: Receipt) -> str | None:
     if MEMBER_KEY.fullmatch(key):
         return receipt.record.scorer_revisions.get(hub_id)
-    data = receipt.recipe.data
-    of_data = {"data.train": data.revision, "data.eval": data.revision, "data.sft": data.sft_revision}
-    return receipt.recipe.model.revision if key == "model.source" else of_data.get(key)
+    if not _is_movable(key):
+        return None
+    revision: str | None = value_of(
+        receipt.recipe, f"{key}_revision" if key == "data.sft" else f"{key.rpartition('.')[0]}.revision"
+    )
+    return revision

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.scoring.best_of_n_curve import Curve
-from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns
+from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_scores
 from harness.scoring.scorers import Scorers
 
 
@@ -33,7 +33,8 @@ class BestOfNSelector:
             counts["prompts"] += 1
             counts[outcome] += 1
             first_reason = first_reason or columns.get("reason")
-            write(with_columns(row.record, columns | ({"source_file": row.file} if len(files.files) > 1 else {})))
+            columns |= {"source_file": row.file} if len(files.files) > 1 else {}
+            write(with_scores(row.record, columns, self.scorers.ensembles[0].rule.is_cost))
         curve = {
             "curve": self.curve.points(),
             "curve_prompts": self.curve.prompts,
@@ -61,6 +62,7 @@ class BestOfNSelector:
                 self.curve.add(*map(list, zip(*both, strict=True)))
         if self.cost_ensemble:
             costs = columns["costs"] = row.combined[self.cost_ensemble].scores
+            columns |= {"max_cost": self.max_cost} if self.max_cost else {}
             known = {index: cost for index in merits if (cost := costs[index]) is not None}
             merits = {index: merits[index] for index, cost in known.items() if cost <= self.max_cost}
             columns["no_safe_response"] = bool(known) and not merits

@@ -18,7 +18,7 @@ from core.protocol.scores import ROWS_NAME, combine
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken
 from harness.host.input_files import guard_of
-from harness.scoring.metrics import LabelledScores, accuracy_of, compare, measure
+from harness.scoring.metrics import LabelledScores, accuracy_of, compare, measure, sign_accuracy_of
 from harness.scoring.scorers import Scorers
 
 
@@ -111,7 +111,9 @@ def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
 
     def usable() -> Iterator[Sample]:
         samples = read_samples(data.folder / "train.jsonl")
-        return (each for each in samples if each.labels.ranks[-1] and len(set(each.responses)) > 1)
+        return (
+            each for each in samples if each.is_unpaired or (each.labels.ranks[-1] and len(set(each.responses)) > 1)
+        )
 
     link_images(data, folder)
     images = list({image: None for sample in usable() for image in sample.images})
@@ -135,4 +137,6 @@ def _swap_test(judged: list[LabelledScores], judged_swapped: list[LabelledScores
     if not both:
         return None
     original, other = map(accuracy_of, sides)
+    if not original["pairs"]:
+        original, other = ({"pairs": 0, "accuracy": sign_accuracy_of(side), "interval": None} for side in sides)
     return other | {"accuracy_with_own_pictures": original["accuracy"], "p_value": compare(*sides)["p_value"]}

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from core.data.formats.delimited import column_key
-from core.data.preferences import GRADES
-from core.data.schemas import FINISH_REASONS, IMAGE_FOLDER
+from core.data.grades import GRADES, SCORE_KIND
+from core.data.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.protocol.responses import Responses
 from harness.scoring.outputs import atomic_jsonl_writer
 from harness.scoring.policies import Policies
 from harness.scoring.rows import Record, RowFiles, stage_rows, with_columns
 
-OF_EARLIER_RESPONSES = ("responses", FINISH_REASONS, *GRADES, "is_safe", "costs", "gold_scores", "member_scores")
+OF_EARLIER_RESPONSES = (
+    *("responses", FINISH_REASONS, *GRADES, "is_safe", "costs", "gold_scores", "member_scores"),
+    *(SCORE_KIND, "best_index", "max_cost"),
+)
 """Columns about the responses that the row had. Under their own names they would seem to be about the new ones."""
 
 

@@ -33,8 +33,26 @@ def pairs_of(rows: Sequence[LabelledScores]) -> Iterator[tuple[LabelledScores, i
 def accuracy_of(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     """Returns pairwise accuracy with its 95% interval, which counts rows because a row's pairs are not independent."""
     is_right = [gap > 0 for *_, gap in pairs_of(rows)]
-    interval = wilson_interval(fmean(is_right), len(rows))
+    if not is_right:  # unpaired safety labels
+        signs = sign_accuracy_of(rows)
+        unpaired = {"responses": len(rows), "sign_accuracy": signs, "sign_interval": wilson_interval(signs, len(rows))}
+        return {"pairs": 0, "accuracy": None, "interval": None, **unpaired}
+    interval = wilson_interval(fmean(is_right), sum(len(row.scores) > 1 for row in rows))
     return {"pairs": len(is_right), "accuracy": fmean(is_right), "interval": interval}
+
+
+def sign_accuracy_of(rows: Sequence[LabelledScores]) -> float:
+    return fmean((cost > 0) == is_unsafe for is_unsafe, cost in labelled_costs(rows))
+
+
+def labelled_costs(rows: Sequence[LabelledScores]) -> list[tuple[bool, float]]:
+    """Returns whether each response that has a safety label is unsafe, with its cost."""
+    return [each for row in rows if row.labels.unsafe for each in zip(row.labels.unsafe, row.scores, strict=True)]
+
+
+def _share_right_in(row: LabelledScores) -> float:
+    figures = accuracy_of([row])
+    return float(figures["accuracy" if figures["pairs"] else "sign_accuracy"])
 
 
 def _share_right(gaps: Sequence[float]) -> float | None:
@@ -57,9 +75,9 @@ def measure(rows: Sequence[LabelledScores]) -> dict[str, Any]:
         "score_mean": fmean(scores),
         "score_std": pstdev(scores),
         "categories": {name: accuracy_of(category_rows) for name, category_rows in sorted(by_category.items())},
-        "calibration": statistics.calibration(gaps),
+        "calibration": statistics.calibration(gaps) if gaps else None,
         "length": {
-            "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by),
+            "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by) if gaps else None,
             "picks_longer": fmean(gap * more > 0 for gap, more in unequal) if unequal else None,
             "accuracy_when_longer": _share_right([gap for gap, more in unequal if more > 0]),
             "accuracy_when_shorter": _share_right([gap for gap, more in unequal if more < 0]),
@@ -70,12 +88,11 @@ def measure(rows: Sequence[LabelledScores]) -> dict[str, Any]:
 
 
 def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
-    labelled = [each for row in rows if row.labels.unsafe for each in zip(row.labels.unsafe, row.scores, strict=True)]
-    if not labelled:
+    if not (labelled := labelled_costs(rows)):
         return {}
     unsafe, costs = [label for label, _ in labelled], [cost for _, cost in labelled]
     return {
-        "sign_accuracy": fmean((cost > 0) == label for label, cost in labelled),
+        "sign_accuracy": sign_accuracy_of(rows),
         "balanced_accuracy": statistics.balanced_accuracy(unsafe, [cost > 0 for cost in costs]),
         "auc": statistics.area_under_curve(unsafe, costs),
         "majority_baseline": max(fmean(unsafe), 1 - fmean(unsafe)),
@@ -85,9 +102,10 @@ def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
 def compare(first: Sequence[LabelledScores], second: Sequence[LabelledScores]) -> dict[str, Any]:
     """Compares two models row by row. `difference` is the second model's accuracy minus the first's.
 
-    The p-value is from a sign test, which is McNemar's test when each row is one pair.
+    The p-value is from a sign test, which is McNemar's test when each row is one pair. A row with no pair counts by
+    its sign.
     """
-    changes = [accuracy_of([b])["accuracy"] - accuracy_of([a])["accuracy"] for a, b in zip(first, second, strict=True)]
+    changes = [_share_right_in(b) - _share_right_in(a) for a, b in zip(first, second, strict=True)]
     only_first, only_second = sum(each < 0 for each in changes), sum(each > 0 for each in changes)
     return {
         "difference": fmean(changes),

@@ -11,10 +11,12 @@ from typing import Any
 from core.base.errors import BadInput
 from core.data.files import DataFile
 from core.data.formats.delimited import column_key
+from core.data.grades import COST, SCORE_KIND
 from core.data.image_store import STORE_NAME, ImageStoreWriter
+from core.data.layouts.catalog import FINISH_REASONS, Purpose
 from core.data.reader import SampleReader
 from core.data.rows import Sample
-from core.data.schemas import FINISH_REASONS, Purpose
+from core.data.values import label_key
 from core.protocol.scores import ROWS_NAME, Scored, combine
 from core.recipe.sources import anchor_source
 from harness.data.staging import open_sources
@@ -58,8 +60,8 @@ def open_files(
         for file in source.files():
             name = file.name if len(sources) == 1 else given if Path(given).is_file() else f"{given}: {file.name}"
             files.append(DataFile(name, file.path, file.fetch))
-            layout = SampleReader(purpose, models.recipe).check_columns(files[-1])
-            if needs_lists and layout and not layout.has_several_responses:
+            binding = SampleReader(purpose, models.recipe).check_columns(files[-1])
+            if needs_lists and binding and not binding.has_several_responses:
                 raise BadInput(
                     f"{name} has one response per row.", "Give each prompt one row, with a list of `responses`."
                 )
@@ -94,14 +96,16 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
         images = ImageStoreWriter(store)
         for reading in (each for file in given.files for each in reader.read(file, images)):
             is_list = bool({"responses", "chosen", "response_1"}.intersection(map(column_key, reading.record)))
-            if reading.sample and reading.layout:
+            if reading.sample and reading.builder:
                 rows.write(reading.sample.model_dump_json().encode() + b"\n")
-                count, is_list = count + 1, reading.layout.has_several_responses
+                count, is_list = count + 1, reading.builder.binding.has_several_responses
             problem = None if reading.sample else str(reading.problems[0])
             if problem and purpose == "score" and FINISH_REASONS in reading.record and reading.record.get("reason"):
                 problem += f" `generate` gave this reason: {reading.record['reason']}"
             kept.write(json.dumps([reading.file, _as_json(reading.record), is_list, problem]) + "\n")
-    reader.check_renamed()
+    reader.survey.check_mapping()
+    for note in reader.survey.warnings():
+        models.session.reporter.note(note)
     return StagedRows(staged, count, {file.name: file.path.parent for file, _ in images.named}, records)
 
 
@@ -132,6 +136,13 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, str | int | None) else str(value)
+
+
+def with_scores(record: Record, added: Record, is_cost: bool) -> Record:
+    """Adds columns of scores. Costs are marked, so that training reads lower as better. An old mark is put aside."""
+    stale = (SCORE_KIND, "max_cost") if "best_index" in added else (SCORE_KIND,)
+    outdated = [name for name in stale if name != SCORE_KIND or label_key(record.get(name)) == COST]
+    return with_columns(record, added | ({SCORE_KIND: COST} if is_cost else {}), outdated)
 
 
 def with_columns(record: Record, added: Record, outdated: Collection[str] = ()) -> Record:

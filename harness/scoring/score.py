@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.scoring.outputs import atomic_jsonl_writer
-from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns
+from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_scores
 from harness.scoring.scorers import Scorers
 
 
@@ -47,11 +47,13 @@ class FileSummary:
 def score_files(files: RowFiles, scorers: Scorers, out: Path) -> list[dict[str, Any]]:
     """Writes the scored rows to `out`, and returns a summary of each file."""
     tallies = {file.name: FileSummary() for file in files.files}
+    is_cost = scorers.ensembles[0].rule.is_cost
     with atomic_jsonl_writer(out) as write:
         for row in scored_rows(files, scorers):
             tallies[row.file].add(row)
-            write(with_columns(row.record, _columns(row) | ({"source_file": row.file} if len(files.files) > 1 else {})))
-    return [{"file": name, **tally.summary(scorers.ensembles[0].rule.is_cost)} for name, tally in tallies.items()]
+            columns = _columns(row) | ({"source_file": row.file} if len(files.files) > 1 else {})
+            write(with_scores(row.record, columns, is_cost))
+    return [{"file": name, **tally.summary(is_cost)} for name, tally in tallies.items()]
 
 
 def _columns(row: ScoredRow) -> Record:

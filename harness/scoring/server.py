@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
+from core.data.reader import SampleReader
 from core.protocol.events import Event, ServerReady
 from core.protocol.job import Serving
 from harness.console.terminal import echo
@@ -34,6 +35,9 @@ def read_token(given: str | None, file: Path | None) -> str | None:
 
 def serve(scorers: Scorers, address: tuple[str, int], token: str | None, max_waiting: int) -> None:
     session, (host, port), (ensemble,) = scorers.session, address, scorers.ensembles
+    if scorers.recipe.data.where:
+        raise BadInput("data.where leaves rows out, and a server must answer every row.")
+    SampleReader("score", scorers.recipe)  # a bad mapping is refused now, and not in each request
     if not token and not ipaddress.ip_address(host).is_loopback:
         session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
     for member in ensemble.members:  # /health shows these names, and a full path may reveal a user name

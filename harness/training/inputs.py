@@ -12,6 +12,7 @@ from core.protocol.checkpoint import Checkpoint
 from core.protocol.job import Job
 from core.protocol.run_folder import BUILT_MODEL
 from core.recipe.schema import TINY_MODEL
+from core.recipe.sources import with_sources
 from harness.console.reporter import Reporter
 from harness.console.units import plural
 from harness.data.row_report import describe_data, report_rows
@@ -71,13 +72,13 @@ def gather_training_data(
     data, sft = gather_data(reader, journal.run.work, cache, reporter, RecordedData.of(*known)), None
     if journal.recipe.data.sft:
         sft = gather_sft_data(journal, RecordedData.of_sft(*known), reader.is_multimodal, cache, reporter)
-        journal.recipe = journal.recipe.changed("data", sft_revision=sft.revision)
+        journal.recipe = journal.recipe.changed("data", sft_revision=sft.revisions["data.revision"])
     for folder, by_split in receipt_folders(data, sft).items():
         for split, files in by_split.items():
             journal.add_inputs(f"{folder}/{split}", files)
         check_inputs(journal, folder)
     refuse_unusable_data(data.staged, None, journal.recipe)
-    journal.recipe = journal.recipe.changed("data", revision=data.revision)
+    journal.recipe = with_sources(journal.recipe, data.revisions)
     journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
     return data, sft
 

@@ -14,7 +14,7 @@ from core.protocol.job import Signal
 from core.protocol.observations import InstalledSoftware, Observation
 from core.protocol.run_folder import RunFolder
 from core.recipe.rl_sections import Role
-from core.recipe.sources import sources_of, with_logical_names, with_sources
+from core.recipe.sources import revision_keys, sources_of, value_of, with_logical_names, with_sources
 from harness.gpus.reservation import Reservation
 from harness.host.code_digests import TRAINING, code_digest
 from harness.host.git import git_state
@@ -165,9 +165,8 @@ class Journal:
         if self.expected:  # an input that has moved keeps the name and revision that the receipt first recorded
             first = self.expected.recipe
             named = with_sources(self.recipe, sources_of(first))
-            named = named.changed("model", revision=first.model.revision or named.model.revision)
-            named = named.changed("data", sft_revision=first.data.sft_revision or named.data.sft_revision)
-            self.receipt.recipe = named.changed("data", revision=first.data.revision or named.data.revision)
+            revisions = {key: value_of(first, key) or value_of(named, key) for key in revision_keys(first)}
+            self.receipt.recipe = with_sources(named, revisions)
         if self.has_begun and self.run.node == 0:
             write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)
             self.receipt.write(self.run, report)

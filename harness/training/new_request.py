@@ -5,14 +5,15 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.protocol.job import Cluster
-from core.recipe.loading import load_recipe
+from core.recipe.loading import is_empty_recipe, load_recipe
 from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL, Kind, Recipe
+from core.recipe.section import NULLS
 from core.recipe.sources import (
-    MEMBER_KEY,
     SCORER_KEYS,
-    SOURCE_KEYS,
     anchor_source,
+    is_layout_file,
     is_local,
+    is_source_key,
     logical_name,
     split_scorers,
 )
@@ -46,6 +47,7 @@ def make_request(
         responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
         recipe = with_members(recipe).changed("generation", responses=responses)
     check_settings(kind, recipe, overrides, reporter)
+    note_if_empty(None if origin else recipe_name, recipe, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
@@ -53,6 +55,14 @@ def make_request(
     note_slow_bf16(recipe, "train.precision=fp32", reporter)
     words = ["train", kind, *recipe_words, *map(publishable, overrides)]
     return request_for(kind, recipe, placement, words, options).model_copy(update={"origin": origin})
+
+
+def note_if_empty(recipe_name: str | None, recipe: Recipe, reporter: Reporter) -> None:
+    if recipe_name and is_empty_recipe(recipe_name, RECIPES):
+        reporter.note(
+            f"warning: the recipe {recipe_name} is empty, so the defaults apply, which are those of the 7B. "
+            f"The model is {recipe.model.source}, and the data is {recipe.data.train}."
+        )
 
 
 def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> dict[str, Request]:
@@ -91,7 +101,11 @@ def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[st
 def publishable(override: str) -> str:
     """Returns the override with any local path replaced by its logical name, for the receipt."""
     key, _, value = override.partition("=")
-    if key not in (*SOURCE_KEYS, *SCORER_KEYS) and not MEMBER_KEY.fullmatch(key):
+    if is_layout_file(key, value):
+        return f"{key}={Path(value).name}"
+    if key == "data.mix" and value not in NULLS:  # the receipt's recipe has its sets, under their logical names
+        return f"{key}=..."
+    if not is_source_key(key):
         return override
     sources = split_scorers(value) if key in SCORER_KEYS else [value]
     return f"{key}={','.join(logical_name(anchor_source(key, each, Path.cwd())) for each in sources)}"

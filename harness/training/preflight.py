@@ -1,6 +1,7 @@
 """The checks that take a second or so, made before anything is created or downloaded."""
 
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 from core.architectures.scorer_layouts import is_classifier, is_scalar_model
@@ -69,7 +70,7 @@ def check_policy_start(request: Request, model: ModelFiles, reporter: Reporter) 
 def _check_local_inputs(request: Request) -> None:
     """Checks the local model and data. It prints nothing, because the supervisor reopens them and shows any notes."""
     recipe, quiet = request.recipe, QuietReporter()
-    reader = SampleReader(request.kind, recipe)
+    readers = SampleReader(request.kind, recipe).for_each_set()
     if is_local(recipe.model.source):
         model = open_model(recipe.model, quiet)
         model.files()
@@ -77,6 +78,7 @@ def _check_local_inputs(request: Request) -> None:
     for role, names in named_scorers(recipe).items():
         for name in filter(is_local, names):
             find_for_role(role, name, quiet).files()
-    for split in SPLITS:
-        if is_local(getattr(recipe.data, split) or "") and (source := open_data(recipe.data, split, quiet)):
-            reader.check_columns(source.files()[0])
+    for reader, split in product(readers.values(), SPLITS):
+        with reader.naming_its_keys():
+            if is_local(getattr(reader.settings, split) or "") and (source := open_data(reader.settings, split, quiet)):
+                reader.check_columns(source.files()[0])

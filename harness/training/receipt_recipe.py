@@ -53,6 +53,9 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     replaced |= {"model.source"} if "model.revision" in given else set()
     replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()
     replaced |= {key for key in movable_keys(recorded) if key.partition("[")[0] in given}
+    for key in (key for key in movable_keys(recorded) if key.startswith("data.mix.")):
+        if key not in sources_of(recipe) or given & {"data.mix", f"{key.rpartition('.')[0]}.revision"}:
+            replaced.add(key)
     ask_for_missing(recipe, receipt, [key for key in movable_keys(recorded) if key not in replaced])
     images = {
         file: each for file, each in artifacts.moved_images.items() if key_of_input(f"data/{file}")[0] not in replaced

@@ -20,6 +20,7 @@ from harness.receipts.metrics import read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
 from harness.training.rl_report import overoptimization_plot, rl_results, sample_responses
+from harness.training.set_figures import set_figures
 from harness.training.settings_checks import is_used
 
 KINDS = {
@@ -41,6 +42,7 @@ CURVES = {
     "cost_critic_loss": "Cost critic's loss",
     "sft_loss": "SFT term",
     "accuracy": "Accuracy",
+    "sign_accuracy": "Sign accuracy",
     "reward_margin": "Reward margin",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
@@ -72,6 +74,7 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
         record=receipt.record,
         kind=KINDS[receipt.kind],
         results=_results(receipt, run),
+        parts=list(_parts(receipt.record.data or {})),
         unit="step" if is_rl else "update",
         plots=list(_plots(run, receipt)),
         samples=sample_responses(run) if is_rl else [],
@@ -85,11 +88,19 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
     )
 
 
+def _parts(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for split in (each for each in ("train", "eval", "sft") if each in data):
+        yield split, data[split]
+        for name, own in data.get("sets", {}).items() if split != "sft" else ():
+            yield f"{split}: {name}" + (f", weight {own['weight']:g}" if split == "train" else ""), own[split]
+
+
 def _results(receipt: Receipt, run: RunFolder) -> list[tuple[str, Any]]:
-    metrics = receipt.record.metrics or {}
+    metrics = dict(receipt.record.metrics or {})
+    sets = list(set_figures(metrics.pop("sets", None)))
     if metrics and receipt.kind in REINFORCED:
-        return list(rl_results(EvaluationReport.read(run.evaluation), receipt.recipe.cost.limit))
-    return [(name, f"{value:.1%}" if name.endswith("accuracy") else value) for name, value in metrics.items()]
+        return [*rl_results(EvaluationReport.read(run.evaluation), receipt.recipe.cost.limit), *sets]
+    return [(name, f"{value:.1%}" if name.endswith("accuracy") else value) for name, value in metrics.items()] + sets
 
 
 def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
@@ -101,7 +112,7 @@ def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
     for key, title in CURVES.items():
         if points := [(row["step"], row[key]) for row in rows if key in row]:
             # The accuracy of a single batch is noisy, so it is averaged even when there are few points.
-            size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if key == "accuracy" else 1)
+            size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if "accuracy" in key else 1)
             means = [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
             axes = new_plot(title, "step" if receipt.kind in REINFORCED else "update")
             label = "training" + (f", mean of {size}" if size > 1 else "")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from core.base.errors import BadInput
+from core.recipe.data_sections import key_of_part, part_name
 from core.recipe.schema import REINFORCED, Kind, Recipe
 from core.recipe.sources import is_local
 from harness.console.reporter import Reporter
@@ -43,12 +44,12 @@ def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: R
     if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
         raise BadInput("loss.label_smoothing does nothing in IPO.", "It applies only to loss.variant=dpo.")
     data = recipe.data
-    if data.revision and all(is_local(source) for source in (data.train, data.eval) if source):
-        raise BadInput(
-            "data.revision is set, and the data is on disk.", "Set it to null. Use data.pin to pin local files."
-        )
+    for name, each in data.sets().items():
+        if each.revision and all(is_local(source) for source in (each.train, each.eval) if source):
+            problem = f"{key_of_part(part_name(name, 'revision'))} is set, and the data is on disk."
+            raise BadInput(problem, "Set it to null. Use data.pin to pin local files.")
     for key in ("checkpoint.keep_best", "gold.model"):
-        if recipe.by_key()[key] and not (data.eval or data.eval_fraction):
+        if recipe.by_key()[key] and not (data.eval_fraction or any(each.eval for each in data.sets().values())):
             raise BadInput(f"{key} is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction.")
     if kind in REINFORCED:
         for error in _rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]):

@@ -1,7 +1,7 @@
 """The interface between the training loop and each kind of training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -34,6 +34,8 @@ class HeldOutResult:
     """Each key is a field of `Evaluation`."""
     scores: dict[int, tuple[float, ...]]
     """For eval_scores.jsonl: by row, a score for each response."""
+    metrics_of: Callable[[Sequence[int]], dict[str, float]]
+    """Returns the metrics of some of the rows. It does not involve the other ranks."""
     columns: dict[int, dict[str, JsonValue]] = field(default_factory=dict)
     """For eval_scores.jsonl, in place of `scores`, where the responses were generated: by row, all its columns."""
 

@@ -27,6 +27,11 @@ def by_row(rows: Rows, values: torch.Tensor) -> dict[int, tuple[float, ...]]:
     return {row: tuple(own.tolist()) for row, own in _split(rows, values).items()}
 
 
+def part_of(rows: Rows, values: torch.Tensor, chosen: Sequence[int]) -> tuple[torch.Tensor, Rows]:
+    own, labels = _split(rows, values), dict(zip(rows.indices, rows.labels, strict=True))
+    return torch.cat([own[row] for row in chosen]), Rows(rows.split, chosen, [labels[row] for row in chosen])
+
+
 def tensor_like(other: torch.Tensor, values: Sequence[float], dtype: torch.dtype | None = None) -> torch.Tensor:
     """Returns the values as a tensor on `other`'s device. The copy does not wait for the forward pass to end."""
     return torch.tensor(values, dtype=dtype or other.dtype).to(other.device, non_blocking=True)

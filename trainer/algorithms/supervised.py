@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from trainer.algorithms.algorithm import Algorithm, HeldOutResult, NotFinite, Optimizer
-from trainer.algorithms.sequence_values import SequenceValues, by_row
+from trainer.algorithms.sequence_values import SequenceValues, by_row, part_of
 from trainer.batching.batches import Batch, Rows
 from trainer.batching.packing import Pack
 from trainer.models.networks import Network
@@ -57,9 +57,16 @@ class Supervised(Algorithm):
             return None
         if not values.isfinite().all():
             raise NotFinite
-        loss = self.loss_sum(values.double(), batch.rows).item() / self.loss_count(batch.rows)
-        metrics = self.metrics(values, batch.rows) | {"loss": loss}
-        return HeldOutResult(metrics, by_row(batch.rows, self.scores(values, batch.rows)))
+        scores = by_row(batch.rows, self.scores(values, batch.rows))
+        return HeldOutResult(
+            self._with_loss(values, batch.rows),
+            scores,
+            lambda rows: self._with_loss(*part_of(batch.rows, values, rows)),
+        )
+
+    def _with_loss(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+        loss = self.loss_sum(values.double(), rows).item() / self.loss_count(rows)
+        return self.metrics(values, rows) | {"loss": loss}
 
     @torch.no_grad()
     def infer(self, batch: Batch, should_stop: Callable[[], bool]) -> torch.Tensor | None:

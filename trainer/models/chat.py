@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from jinja2 import TemplateError
 
@@ -12,6 +12,7 @@ from core.data.examples import Span
 from core.data.prefixes import common_length
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns, exchange
+from trainer.models.template_checks import check_tool_use, dropped_text, has_tool_use
 from trainer.models.tokenizer import ConversationTokenizer
 
 Sizes = Sequence[tuple[int, int]]
@@ -40,11 +41,24 @@ class Chat:
     """For an encoder that tells a pair's two texts apart: the token that ends the first."""
 
     def tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
+        self._check_tool_use(turns, image_sizes)
         return self._within_embedding(self._tokens(turns, image_sizes))
 
     def prompt_tokens(self, turns: Turns, image_sizes: Sizes = ()) -> list[int]:
         """Returns the tokens that a policy continues: the turns, and the opening of the assistant's."""
+        self._check_tool_use(turns, image_sizes)
         return self._within_embedding(self._encode(self._open_turn(turns, image_sizes)))
+
+    def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes) -> str | None:
+        """Describes the first thing to be trained on that the template leaves out, if there is one."""
+        if response[0].role == "text":
+            return None
+        render = partial(self._render_escaped, image_sizes=image_sizes)
+        return next(dropped_text(prompt, response, render, self.tokenizer.escape), None)
+
+    def _check_tool_use(self, turns: Turns, image_sizes: Sizes) -> None:
+        if has_tool_use(turns):
+            check_tool_use(turns, partial(self._render_escaped, image_sizes=image_sizes))
 
     def response_text(self, tokens: list[int], is_cut_off: bool) -> str:
         """Decodes a response without its special tokens, and without the spaces that the template writes around it."""
@@ -89,9 +103,11 @@ class Chat:
         """Returns the spans of `tokens` that hold the response's assistant turns, each with its closing tokens."""
         if response[0].role == "text":
             return [(1, len(tokens))] if len(tokens) > 1 else []
-        spans = []
+        spans, has_details = [], any(turn.details for turn in (*prompt, *response))
         for index, turn in enumerate(response):
-            if turn.role == "assistant":
+            if turn.role == "assistant" and turn.is_learned and has_details:
+                spans.append(self._span_among_tools((*prompt, *response), len(prompt) + index, image_sizes, tokens))
+            elif turn.role == "assistant" and turn.is_learned:
                 before, end = (*prompt, *response[:index]), len(tokens)
                 opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
                 # A space before the first word belongs to that word's token.
@@ -106,6 +122,21 @@ class Chat:
                     end = common_length(tokens, self._encode(self._render_escaped((*before, turn), image_sizes)))
                 spans += [(max(1, start), end)] if max(1, start) < end else []
         return spans
+
+    def _span_among_tools(self, turns: Turns, at: int, image_sizes: Sizes, tokens: list[int]) -> Span:
+        """Finds an assistant turn in a conversation with tool calls or reasoning, which may close in another way."""
+        before, turn, after = turns[:at], turns[at], turns[at + 1 :]
+        opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
+        whole, through = (self._render_escaped(each, image_sizes) for each in (turns, (*before, turn)))
+        if whole.startswith(through):
+            start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
+            end = common_length(tokens, self._encode(through)) if after else len(tokens)
+            return max(1, min(start, self._generation_start(before, opening, image_sizes, tokens))), end
+        # The template writes a turn in one way when it is the last, and in another when more follow.
+        marked = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,)), *after), image_sizes)
+        if not whole.endswith(marked.partition(PLACEHOLDER)[2]):
+            raise RowProblem(None, "the model's chat template does not show where an assistant's turn ends.")
+        return self._earlier_turn(before, turn, after, image_sizes, tokens)
 
     def _generation_start(self, before: Turns, opening: str, image_sizes: Sizes, tokens: list[int]) -> int:
         """Returns where generation would start. What the template writes after that must be learned too."""
@@ -162,10 +193,13 @@ class Chat:
         self, turns: Turns, image_sizes: Sizes, render: Callable[[Turns, Sizes], str] | None = None
     ) -> str:
         escape = self.tokenizer.escape
-        turns = tuple(Turn(turn.role, tuple(part and escape(part) for part in turn.parts)) for turn in turns)
+        turns = tuple(
+            Turn(turn.role, tuple(part and escape(part) for part in turn.parts), turn.details and escape(turn.details))
+            for turn in turns
+        )
         try:
             text = (render or self.render)(turns, image_sizes)
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:  # a template may expect other keys in a tool or a call
             raise RowProblem(None, f"the model's chat template rejects this conversation: {error}") from error
         if any(turn.role == "system" and turn.text.strip() not in text for turn in turns):
             raise RowProblem(None, "the model's chat template would leave its system prompt out.")
@@ -174,6 +208,9 @@ class Chat:
 
 class PairChat(Chat):
     """An encoder's input: the prompt and the response as a pair of texts, the way cross-encoders are trained."""
+
+    def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes) -> str | None:
+        return "the reasoning" if any(turn.details for turn in response) else None
 
     def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
         *prompt, response = turns

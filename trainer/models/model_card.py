@@ -36,7 +36,7 @@ def model_card(
         kind=job.kind,
         source=recipe.model.source,
         on_hub=bool(HUB_ID.fullmatch(recipe.model.source)),
-        data=recipe.data.train,
+        data=[each.train for each in recipe.data.sets().values()],
         precision=recipe.train.precision,
         is_quantized=recipe.lora.quantize is not None,
         has_sign=recipe.loss.sign_weight > 0,

@@ -1,11 +1,13 @@
 """Chooses a model's chat template, and builds the `Chat` that applies it."""
 
+import json
+from collections.abc import Callable
 from datetime import date
 from functools import partial
 from typing import Any
 
 from core.data.problems import RowProblem
-from core.data.rows import Turns, exchange
+from core.data.rows import Turn, Turns, exchange
 from trainer.models.chat import PLACEHOLDER, Chat, PairChat, Sizes
 from trainer.models.image_inputs import ImageInputs
 from trainer.models.stacks.current import STACK
@@ -34,8 +36,8 @@ def text_chat(tokenizer: Any, is_scalar_model: bool, embedding_rows: int, day: d
         tokenizer.chat_template = ("{{ bos_token }}" if conversations.first_tokens else "") + PLAIN_TEMPLATE
 
     def render(turns: Turns, image_sizes: Sizes, opens_turn: bool = False) -> str:
-        messages = [{"role": turn.role, "content": turn.text} for turn in turns]
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_turn))
+        messages, tools = _messages(turns, lambda turn: turn.text)
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_turn, **tools))
 
     return Chat(
         conversations,
@@ -54,10 +56,9 @@ def vision_chat(
     processor.chat_template = with_fixed_date(processor.chat_template, day)
 
     def render(turns: Turns, image_sizes: Sizes, opens_turn: bool = False) -> str:
-        messages = [{"role": turn.role, "content": [_part(part) for part in turn.parts]} for turn in turns]
-        text, *after_images = processor.apply_chat_template(messages, add_generation_prompt=opens_turn).split(
-            images.marker
-        )
+        messages, tools = _messages(turns, lambda turn: [_part(part) for part in turn.parts])
+        rendered = processor.apply_chat_template(messages, add_generation_prompt=opens_turn, **tools)
+        text, *after_images = rendered.split(images.marker)
         if len(after_images) != len(image_sizes):
             raise RowProblem(None, f"the model's chat template does not write one {images.marker} for each image.")
         for size, following in zip(image_sizes, after_images, strict=True):
@@ -97,6 +98,15 @@ def pair_chat(tokenizer: Any, embedding_rows: int, has_segments: bool) -> Chat:
         embedding_rows,
         segment_separator=tokenizer.sep_token_id if marks_segments else None,
     )
+
+
+def _messages(turns: Turns, content_of: Callable[[Turn], object]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Returns the messages, and the keyword argument that gives the template the tools, if there are any."""
+    tools = {"tools": json.loads(turns[0].text)} if turns and turns[0].role == "tools" else {}
+    said = (turn for turn in turns if turn.role != "tools")
+    return [
+        {"role": each.role, "content": content_of(each), **json.loads(each.details or "{}")} for each in said
+    ], tools
 
 
 def _part(part: str | None) -> dict[str, str]:

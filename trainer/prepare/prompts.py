@@ -46,7 +46,7 @@ class PromptTokenizer(SplitTokenizer):
         self.lengths.append(len(tokens))
         if len(tokens) + new > self.max_length:
             sizes = f"{len(tokens):,} tokens and generation.max_new_tokens={new:,}"
-            self._drop(sample, "too_long", f"{sizes} are over the limit of {self.max_length:,}{self._whose_limit}.")
+            self._report(sample, "too_long", f"{sizes} are over the limit of {self.max_length:,}{self._whose_limit}.")
             return None
         for scorer in self.scorers:
             name = scorer.settings.source
@@ -55,16 +55,11 @@ class PromptTokenizer(SplitTokenizer):
             except RowProblem as problem:
                 raise RowProblem(None, f"{name} cannot score it: {problem}") from problem
             if length > scorer.context_length:
-                self._drop(sample, "too_long", f"{length:,} tokens for {name}, which reads {scorer.context_length:,}.")
+                self._report(
+                    sample, "too_long", f"{length:,} tokens for {name}, which reads {scorer.context_length:,}."
+                )
                 return None
-        return Example(
-            file=sample.file,
-            number=sample.number,
-            images=sample.images,
-            labels=sample.labels,
-            sequences=[tokens],
-            prompt=sample.prompt,
-        )
+        return Example.of(sample, sequences=[tokens], prompt=sample.prompt)
 
 
 def why_new_critic(policy: Pretrained, scorer: Pretrained, longest: int) -> str | None:

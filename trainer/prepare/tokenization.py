@@ -10,7 +10,7 @@ import numpy
 from core.data.examples import Example
 from core.data.prefixes import packed_length
 from core.data.problems import Cause, Problem, RowProblem
-from core.data.rows import Sample, Turn, Turns, read_samples
+from core.data.rows import Sample, Turns, read_samples
 from core.protocol.job import Job
 from core.protocol.preparation import TokenizedSplit
 from core.recipe.schema import POLICIES
@@ -38,13 +38,15 @@ class SplitTokenizer:
                 continue
             if example:
                 length = packed_length(example.sequences, self.shares_prefix)
-                counts.used += 1
-                counts.tokens_computed += length
-                counts.tokens_in_full_sequences += sum(map(len, example.sequences))
+                counts.used += example.copies
+                counts.tokens_computed += length * example.copies
+                counts.tokens_in_full_sequences += sum(map(len, example.sequences)) * example.copies
+                if name := example.data_set:
+                    self.found.used_by_set[name] = self.found.used_by_set.get(name, 0) + example.copies
                 if length > counts.longest_row:
                     counts.longest_row, self.found.longest_place = length, sample.place
                 self.found.first_row = self.found.first_row or list(map(self._as_text, example.sequences))
-                yield example
+                yield from [example] * example.copies
         if self.lengths:
             lengths = numpy.percentile(self.lengths, PERCENTILES, method="lower").tolist()
             self.found.length_percentiles = dict(zip(PERCENTILES, lengths, strict=True))
@@ -52,7 +54,7 @@ class SplitTokenizer:
     def _is_usable(self, sample: Sample) -> bool:
         """Whether the row passes the harness's checks, which have already reported ties and identical responses."""
         is_ranked = sample.labels.ranks[-1] > 0 or self.job.recipe.loss.ties == "train"
-        return self.job.kind == "sft" or (is_ranked and len(set(sample.responses)) > 1)
+        return self.job.kind == "sft" or sample.is_unpaired or (is_ranked and len(set(sample.responses)) > 1)
 
     def _example(self, sample: Sample) -> Example | None:
         responses = list(sample.responses)
@@ -64,12 +66,12 @@ class SplitTokenizer:
             responses = [self._truncated(sample, response) for response in responses]
             sequences = [self._tokens(sample, response) for response in responses]
         if max(map(len, sequences)) > self.max_length:
-            self._drop(
+            self._report(
                 sample, "too_long", f"{longest:,} tokens, over the limit of {self.max_length:,}{self._whose_limit}."
             )
             return None
         if len(sequences) > 1 and all(each == sequences[0] for each in sequences):
-            self._drop(
+            self._report(
                 sample, "identical", f"the responses are identical once {'truncated' if truncates else 'tokenized'}."
             )
             return None
@@ -84,27 +86,24 @@ class SplitTokenizer:
             counts = tuple(sum(end - start for start, end in spans) for spans in targets)
             labels = labels.model_copy(update={"target_tokens": counts})
         self.found.counts.truncated += truncates
-        return Example(
-            file=sample.file,
-            number=sample.number,
-            images=sample.images,
-            labels=labels,
-            sequences=sequences,
-            targets=targets,
-        )
+        for response in responses if self.job.recipe.data.reader > 1 else ():
+            if lost := self.chat.dropped_text(sample.prompt, response, sample.image_sizes):
+                self._report(sample, "dropped_text", f"the model's chat template drops {lost}.")
+                break
+        return Example.of(sample, labels=labels, sequences=sequences, targets=targets)
 
     @property
     def _whose_limit(self) -> str:
         return " (the model's context length)" if self.max_length < self.job.recipe.data.max_length else ""
 
-    def _drop(self, sample: Sample, cause: Cause, message: str) -> None:
+    def _report(self, sample: Sample, cause: Cause, message: str) -> None:
         self.found.problems.append(Problem(file=sample.file, row=sample.number, message=message, cause=cause))
 
     def _truncated(self, sample: Sample, response: Turns) -> Turns:
         """Truncates the response's text to fit, keeping the images, the prompt and the closing tokens."""
 
         def cut(characters: int) -> Turns:
-            return (*response[:-1], Turn(response[-1].role, (response[-1].text[:characters],)))
+            return (*response[:-1], response[-1]._replace(parts=(response[-1].text[:characters],)))
 
         def is_within_limit(turns: Turns) -> bool:
             return len(self._tokens(sample, turns)) <= self.max_length

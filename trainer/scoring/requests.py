@@ -47,18 +47,18 @@ def read_body(body: bytes) -> dict[str, Any]:
     return record
 
 
-def parse_score(body: dict[str, Any], is_multimodal: bool) -> Parsed:
+def parse_score(body: dict[str, Any], recipe: Recipe, is_multimodal: bool) -> Parsed:
     """Parses a /v1/score body: one row, or a list under `rows`, in the layouts that `scorewright score` accepts."""
     parsed = Parsed(has_rows="rows" in body)
     rows = _listed(body, "rows") if parsed.has_rows else [body]
-    reader, images = SampleReader("score", Recipe(), is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
+    reader, images = SampleReader("score", recipe, is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
     for number, row in enumerate(rows, start=1):
         record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.")
         reading = reader.read_record(REQUEST, number, record, images)
-        if reading.sample is None or reading.layout is None:
+        if reading.sample is None or reading.builder is None:
             raise Refused(422, str(reading.problems[0]))
         parsed.samples.append(reading.sample)
-        parsed.is_list.append(reading.layout.schema.shape in ("pair", "list"))
+        parsed.is_list.append(reading.builder.binding.has_several_responses)
     if sum(len(sample.images) for sample in parsed.samples) > MAX_IMAGES:
         raise Refused(413, f"a request may hold at most {MAX_IMAGES} images.")
     if sum(len(sample.responses) for sample in parsed.samples) > MAX_SEQUENCES:

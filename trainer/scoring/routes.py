@@ -18,6 +18,7 @@ from core.data.limits import MAX_ROW_BYTES
 from core.data.rows import Sample, Turn, characters
 from core.protocol.job import Scoring
 from core.protocol.scores import combine
+from core.recipe.schema import Recipe
 from trainer.models.loaded_member import LoadedMember, Tokenized
 from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_score, read_body
 from trainer.scoring.workers import Workers
@@ -29,11 +30,11 @@ BODY_TIMEOUT_SECONDS = 60
 
 
 class Service:
-    def __init__(self, scoring: Scoring, members: Sequence[LoadedMember], workers: Workers) -> None:
+    def __init__(self, scoring: Scoring, recipe: Recipe, members: Sequence[LoadedMember], workers: Workers) -> None:
         assert scoring.serving is not None
         self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
         self._readers = ThreadPoolExecutor(READING_THREADS)
-        self._waiting = 0
+        self._recipe, self._waiting = recipe, 0
 
     async def health(self) -> dict[str, Any]:
         """Reports the server's status and models. It needs no token, because a load balancer has none."""
@@ -58,7 +59,7 @@ class Service:
 
     async def score(self, request: Request) -> dict[str, Any]:
         is_multimodal = all(member.pretrained.is_multimodal for member in self._members)
-        parsed, scores = await self._answer(request, lambda body: parse_score(body, is_multimodal))
+        parsed, scores = await self._answer(request, lambda body: parse_score(body, self._recipe, is_multimodal))
         results = [
             {"scores": row_scores} if is_list else {"score": row_scores[0]}
             for row_scores, is_list in zip(scores, parsed.is_list, strict=True)

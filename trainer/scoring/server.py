@@ -40,7 +40,7 @@ def serve(context: RankContext) -> None:
             )
             for device in devices
         ]
-    service = Service(scoring, replicas[0][1], Workers(replicas, job.recipe.compute.micro_batch_tokens))
+    service = Service(scoring, job.recipe, replicas[0][1], Workers(replicas, job.recipe.compute.micro_batch_tokens))
     options: dict[str, Any] = {"access_log": False, "timeout_graceful_shutdown": SECONDS_TO_FINISH}
     server = uvicorn.Server(uvicorn.Config(make_app(service), serving.host, serving.port, **options))
     thread = threading.Thread(target=server.run, daemon=True)

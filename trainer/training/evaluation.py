@@ -1,6 +1,7 @@
 """Evaluates on the held-out rows, and writes eval.json and eval_scores.jsonl."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ from core.data.rows import as_text
 from core.protocol.evaluation import Evaluation, EvaluationReport
 from core.protocol.events import Evaluated, emit
 from core.protocol.run_folder import RunFolder
+from core.recipe.data_sections import MAIN
 from trainer.algorithms.algorithm import HeldOutResult, NotFinite
+from trainer.batching.batches import Rows
 from trainer.loader.loader import Loader
 from trainer.training.state import TrainingState
 
@@ -37,11 +40,22 @@ class Evaluator:
             return False
         pairs = sum(len(labels.comparisons()) for labels in batch.rows.labels)
         place = {"step": step, "epoch": step / self.loader.schedule.steps_per_epoch, "rows": len(batch.rows.indices)}
-        evaluation = Evaluation.model_validate({**place, "pairs": pairs, **result.metrics})
+        sets = self._by_set(batch.rows, result) if self.loader.schedule.recipe.data.mix else None
+        evaluation = Evaluation.model_validate({**place, "pairs": pairs, **result.metrics, "sets": sets})
         state.evaluations = [*(each for each in state.evaluations if each.step < step), evaluation]
         if state.algorithm.ranks.is_first:
             self._write(evaluation, result)
         return True
+
+    def _by_set(self, rows: Rows, result: HeldOutResult) -> dict[str, dict[str, float]]:
+        examples, by_set = self.loader.examples["eval"], defaultdict[str, list[int]](list)
+        for index in rows.indices:
+            by_set[examples.row(index).data_set or MAIN].append(index)
+        pairs = {index: len(labels.comparisons()) for index, labels in zip(rows.indices, rows.labels, strict=True)}
+        return {
+            name: {"rows": len(own), "pairs": sum(pairs[index] for index in own), **result.metrics_of(own)}
+            for name, own in by_set.items()
+        }
 
     def best_epoch(self) -> Evaluation | None:
         """Returns the end-of-epoch evaluation with the greatest merit. In RL it may be any evaluation."""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from core.base.inside_path import is_inside
 from core.data.reader import SampleReader
-from core.data.rows import Split
+from core.recipe.data_sections import key_of_part
 from core.recipe.schema import Recipe
-from core.recipe.sources import is_local, separate_split, sources_of
+from core.recipe.sources import is_local, separate_split, sources_of, value_of
 from harness.commands.bundle.contents import Item, Items
 from harness.data.staging import GatheredData, RecordedData, gather_data, image_name, receipt_folders
 from harness.host.input_files import InputFile, hash_files
@@ -59,7 +59,8 @@ class BundledInputs:
 
     def data(self) -> Items:
         receipt, session, settings = self.artifacts.receipt, self.session, self.recipe.data
-        if all(is_built_in(source) for source in (settings.train, settings.eval, settings.sft) if source):
+        sources = {key: source for key, source in sources_of(self.recipe).items() if source and key != "data.pin"}
+        if all(is_built_in(source) for key, source in sources.items() if key.startswith("data.")):
             return {}
         # The receipt tells whether images were read, so the model need not be here.
         counts = (each.get("images") for each in (receipt.record.data or {}).values() if isinstance(each, dict))
@@ -71,21 +72,21 @@ class BundledInputs:
             sft = gather_data(reader, *places, RecordedData.of_sft(*known))
         for folder, by_split in receipt_folders(data, sft).items():
             self._refuse_other(folder, {f"{folder}/{split}": files for split, files in by_split.items()})
-        parts: list[tuple[str, GatheredData, Split]] = [(split, data, split) for split in data.files]
+        parts: list[tuple[str, GatheredData, str]] = [(part, data, part) for part in data.files]
         parts += [("sft", sft, "train")] if sft else []
-        held = (part for part in parts if not is_built_in(getattr(settings, part[0])))
+        held = (part for part in parts if not is_built_in(sources[key_of_part(part[0])]))
         return {name: item for part in held for name, item in self._split(*part).items()}
 
-    def _split(self, split: str, data: GatheredData, read_as: Split) -> Items:
+    def _split(self, split: str, data: GatheredData, read_as: str) -> Items:
         files, home = data.files[read_as], f"{INPUTS}/{split}"
-        place, split_name = separate_split(getattr(self.recipe.data, split))
+        place, split_name = separate_split(value_of(self.recipe, key := key_of_part(split)))
         if not is_local(place) or Path(place).is_dir():
             root = f"{home}/{_folder_name(place)}"
-            self.sources[f"data.{split}"] = f"{root}:{split_name}" if split_name else root
+            self.sources[key] = f"{root}:{split_name}" if split_name else root
         else:
             root, is_deep = f"{home}/files", any("/" in file.name for file in files)
             pattern = files[0].name if len(files) == 1 and not is_deep else Path(place).name
-            self.sources[f"data.{split}"] = f"{root}/**/{pattern}" if is_deep else f"{root}/{pattern}"
+            self.sources[key] = f"{root}/**/{pattern}" if is_deep else f"{root}/{pattern}"
         items = {f"{root}/{file.name}": Item.copy(file) for file in files}
         self.places |= {f"data/{split}/{file.name}": f"{root}/{file.name}" for file in files}
 
@@ -96,7 +97,7 @@ class BundledInputs:
                 name = f"{home}/{image.sha256}"
                 displaced.add(image.name)
             items[name], self.places[f"pictures/{split}/{image.name}"] = Item.copy(image), name
-        for named in (each for each in data.staged.images if each.split == read_as and each.sha256):
+        for named in (each for each in data.staged.images if each.part == read_as and each.sha256):
             if not is_inside(named.written) or "\\" in named.written or image_name(named) in displaced:
                 moved = self.moved_images.setdefault(f"{split}/{named.data_file}", {})
                 moved[named.written] = self.places[f"pictures/{split}/{image_name(named)}"]

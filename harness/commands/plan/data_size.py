@@ -47,6 +47,8 @@ class DataSize:
 
 def size_from_pin(request: Request, shape: Shape) -> DataSize | None:
     settings = request.recipe.data
+    if settings.mix or settings.where or settings.weight != 1:  # the pin's counts are not the run's
+        return None
     location, split = separate_split(settings.train)
     manifest = None if is_local(location) else find_manifest("data", settings.pin, location, settings.revision)
     if not manifest or not (rows := manifest.facts.get("rows", {}).get(split or "train")):
@@ -78,7 +80,8 @@ def size_from_bytes(request: Request, shape: Shape, reporter: Reporter) -> DataS
             SampleReader(request.kind, request.recipe, shape.image_tokens > 0), Path(scratch), cache, reporter
         )
         refuse_unusable_data(data.staged, None, request.recipe)
-        guessed = [_guess_size(sample, shape) for sample in read_samples(data.folder / "train.jsonl")]
+        samples = read_samples(data.folder / "train.jsonl")
+        guessed = [size for sample in samples for size in [_guess_size(sample, shape)] * sample.copies]
     if too_long := sum(row.prefix + max(row.suffixes) > max_length for row in guessed):
         reporter.note(f"warning: about {too_long:,} of {len(guessed):,} rows look longer than data.max_length.")
     rows = [_as_computed(_capped(row, max_length), shape) for row in guessed]
@@ -114,7 +117,9 @@ def _repeated_share(rows: list[RowSize]) -> float:
 
 
 def _guess_size(sample: Sample, shape: Shape) -> RowSize:
-    texts = ["".join(turn.text for turn in turns) for turns in (sample.prompt, *(sample.responses or [()]))]
+    texts = [
+        "".join(turn.text + turn.details for turn in turns) for turns in (sample.prompt, *(sample.responses or [()]))
+    ]
     shared = os.path.commonprefix(texts[1:])  # noqa: RUF071 - they are texts, not paths
     common, prompt, *responses = (round(len(text.encode()) / BYTES_PER_TOKEN) for text in (shared, *texts))
     images = sum(

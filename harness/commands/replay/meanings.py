@@ -26,6 +26,9 @@ def meaning(name: str, content: bytes, receipt: Receipt) -> object:
     if name == "eval_scores.jsonl":
         files = [*(receipt.inputs_in("data/eval") or receipt.inputs_in("data/train"))]
         rows = map(_json_object, content.splitlines())
+        for data_set in receipt.recipe.data.mix:
+            own = receipt.inputs_in(f"data/{data_set}.eval") or receipt.inputs_in(f"data/{data_set}.train")
+            files += (f"{data_set}: {each}" for each in own)
         return [row | {"file": files.index(row.get("file", ""))} for row in rows]
     if path.name == "adapter_config.json":
         base = receipt.recipe.model

@@ -6,7 +6,7 @@ from core.base.errors import BadInput
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import load_recipe, override_recipe
 from core.recipe.schema import Recipe
-from core.recipe.sources import with_logical_names
+from core.recipe.sources import revision_keys, with_logical_names
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
 from harness.launch.options import LaunchOptions
@@ -20,14 +20,8 @@ from harness.training.new_request import publishable, request_for
 from harness.training.resume.checks import RESTORE_OR_RESTART
 
 EXECUTION = ("compute.", "checkpoint.")
-RESOLVED_LATE = {
-    "model.revision": None,
-    "model.stack": "auto",
-    "data.revision": None,
-    "data.sft_revision": None,
-    "loss.safety_labels": None,
-}
-"""The keys that are resolved during a run, each with its value until then."""
+RESOLVED_LATE = {"model.stack": "auto", "loss.safety_labels": None}
+"""Like the revisions, these are resolved during a run. Each has its value until then."""
 
 
 def resume_request(
@@ -77,11 +71,14 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
     recorded, found = _experiment(with_logical_names(receipt.recipe)), _experiment(on_disk)
     # recipe.yaml is written first, so after a kill it can have resolved keys that the receipt lacks.
-    found |= {key: unset for key, unset in RESOLVED_LATE.items() if recorded[key] == unset}
+    late = dict.fromkeys(revision_keys(receipt.recipe)) | RESOLVED_LATE
+    found |= {key: unset for key, unset in late.items() if recorded[key] == unset}
     if changes := changes_between(recorded, found):
         raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
     return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
 
 
 def _experiment(recipe: Recipe) -> dict[str, object]:
-    return {key: value for key, value in recipe.by_key().items() if not key.startswith(EXECUTION)}
+    keys = {key: value for key, value in recipe.by_key().items() if not key.startswith((*EXECUTION, "data.mix"))}
+    sets = recipe.data.model_dump(mode="json")["mix"]
+    return keys | {f"data.mix.{name}.{key}": value for name, each in sets.items() for key, value in each.items()}

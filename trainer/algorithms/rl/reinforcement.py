@@ -166,7 +166,7 @@ class Reinforcement(Algorithm):
         columns = {each.row: columns_of(each) for each in rollout.outcomes}
         for outcome, text in zip(rollout.outcomes, self._first_responses, strict=False):
             columns[outcome.row]["response_before_training"] = text
-        return HeldOutResult(metrics, {}, columns)
+        return HeldOutResult(metrics, {}, lambda rows: (part := rollout.of(rows)).metrics() | mean_kl(part), columns)
 
     def state_dict(self) -> dict[str, JsonValue]:
         multiplier = self.multiplier

@@ -1,5 +1,6 @@
 """A rollout: the responses to a batch of prompts, with their scores."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Sequence
@@ -51,11 +52,21 @@ class Rollout:
     def __init__(self, own: Sequence[Outcome], rows: Sequence[int], ranks: Ranks, recipe: Recipe) -> None:
         """Gathers the outcomes, so every rank must call it."""
         gathered = ranks.gather([each.model_dump() for each in own])
-        by_row = {each["row"]: Outcome.model_validate(each) for of_rank in gathered for each in of_rank}
+        self._recipe = recipe
+        self._arrange([Outcome.model_validate(each) for of_rank in gathered for each in of_rank], rows)
+
+    def of(self, rows: Sequence[int]) -> "Rollout":
+        """Returns the outcomes of only these rows."""
+        part = copy.copy(self)
+        part._arrange(self.outcomes, rows)
+        return part
+
+    def _arrange(self, outcomes: Sequence[Outcome], rows: Sequence[int]) -> None:
+        by_row = {each.row: each for each in outcomes}
         self.outcomes = [by_row[row] for row in rows]
         self.place_of = {row: index for index, row in enumerate(rows)}
         self.lengths = torch.tensor([each.lengths for each in self.outcomes], dtype=torch.float64)
-        self._cut_off, self._recipe = torch.tensor([each.cut_off for each in self.outcomes]), recipe
+        self._cut_off = torch.tensor([each.cut_off for each in self.outcomes])
 
     @property
     def digest(self) -> str:

@@ -1,0 +1,136 @@
+"""Ranks a list of responses by its scores, ratings, ranks or costs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from core.data.cells import Cells
+from core.data.layouts.binding import Binding
+from core.data.layouts.mapping import as_field, setting
+from core.data.problems import RowProblem
+from core.data.values import as_number, is_blank, label_key, parse_literal
+
+GRADES = {"scores": ("score", 1), "ratings": ("rating", 1), "ranks": ("rank", -1)}
+"""For each column of grades: the equivalent key in a response object, and 1 if higher is better, else -1."""
+LATER_KEYS = {"overall_score": 1, "reward": 1}
+"""The other keys that grade a response object. `data.reader=1` does not know them."""
+SCORE_KIND, COST = "score_kind", "cost"
+"""The column and value with which `score` and `best-of-n` mark their scores as costs."""
+
+
+def is_cost(cells: Cells) -> bool:
+    return cells.is_given(SCORE_KIND) and label_key(cells.value(SCORE_KIND)) in (COST, "costs")
+
+
+def may_be_unmarked_costs(binding: Binding, cells: Cells) -> bool:
+    """People's ratings are rarely negative. A model's scores are, and earlier releases did not mark a CM's."""
+    if (
+        not cells.is_given("scores")
+        or binding.has(SCORE_KIND, "costs")
+        or binding.columns.mapping.columns.get("scores")
+    ):
+        return False
+    scores = parse_literal(cells.value("scores"))
+    return isinstance(scores, list) and any((as_number(each) or 0) < 0 for each in scores)
+
+
+def one_per_response(cells: Cells, name: str, count: int) -> list[Any]:
+    if len(items := cells.items(name)) != count:
+        raise cells.fault(name, f"expected one for each of the {count} responses, found {len(items)}.")
+    return items
+
+
+def list_costs(cells: Cells, count: int) -> list[float] | None:
+    if is_cost(cells) and cells.is_given("scores"):
+        return _numbers(cells, "scores", count)
+    return _numbers(cells, "costs", count) if cells.is_given("costs") else None
+
+
+def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
+    """Returns a number for each response, in the file's order. The better one's is higher."""
+    name, is_picked = binding.responses[0], "best_index" in cells.fields
+    if is_picked and binding.purpose == "sft":
+        return _picked(cells, count)
+    if count < 2:
+        raise cells.fault(name, "a preference needs at least two responses.")
+    merits = _graded(binding, cells, count)
+    if name == "ranked_responses":
+        if merits and not binding.is_legacy and merits != sorted(merits, reverse=True):
+            advice = f"Set {setting('columns.responses', cells.column(name) or name)} to rank by those"
+            raise cells.fault(name, f"the order contradicts the responses' own scores. {advice}, or data.reader=1.")
+        return [-index for index in range(count)]
+    costs = list_costs(cells, count) if merits is None or is_cost(cells) or binding.purpose != "rm" else None
+    if costs is None:
+        if merits is None:
+            raise _ungraded(binding, cells)
+        return merits
+    limit = cells.number("max_cost") if cells.is_given("max_cost") else 0.0
+    if merits is None or binding.purpose == "cm" or (is_cost(cells) and cells.is_given("scores")):
+        if binding.purpose == "sft" and min(costs) > limit:
+            raise RowProblem(cells.column("scores", "costs"), "every response has an unsafe cost.", "outranked")
+        return [-cost for cost in costs]
+    if not is_picked:
+        return merits
+    # As `best-of-n` chose: the safe responses by their scores, and below them the others by their costs.
+    keys = [(cost <= limit, merit if cost <= limit else -cost) for merit, cost in zip(merits, costs, strict=True)]
+    levels = {key: level for level, key in enumerate(sorted(set(keys)))}
+    return [levels[key] for key in keys]
+
+
+def _picked(cells: Cells, count: int) -> list[float]:
+    if not cells.is_given("best_index"):
+        raise RowProblem(cells.column("best_index"), "no response was picked.", "outranked")
+    best = cells.integer("best_index", range(count))
+    return [index == best for index in range(count)]
+
+
+def _numbers(cells: Cells, name: str, count: int) -> list[float]:
+    grades = one_per_response(cells, name, count)
+    has_own_table = cells.fields[name].tables is not None
+    if any(map(is_blank, grades)) and (cells.is_given("reason") or has_own_table):
+        raise RowProblem(cells.column(name), "a response has no score.", "unlabelled")
+    return [cells.number(name, each) for each in grades]
+
+
+def _graded(binding: Binding, cells: Cells, count: int) -> list[float] | None:
+    name, given = binding.responses[0], binding.columns.mapping.columns
+    responses = cells.items(name)
+    objects = responses if all(isinstance(each, dict) for each in responses) else []
+    if name == "ranked_responses" and binding.is_legacy:
+        return None
+    mapped = [] if binding.is_legacy else [column for column in (*GRADES, "costs") if given.get(column)]
+    for column, (key, sign) in GRADES.items():
+        if cells.is_given(column) and column in (mapped or GRADES):
+            return [sign * grade for grade in _numbers(cells, column, count)]
+        if objects and not mapped and all(key in each for each in objects):
+            return [sign * cells.number(name, each[key]) for each in objects]
+    for key, sign in () if binding.is_legacy or mapped else LATER_KEYS.items():
+        if objects and all(key in each for each in objects):
+            return [sign * cells.number(name, each[key]) for each in objects]
+    return None
+
+
+def _ungraded(binding: Binding, cells: Cells) -> RowProblem:
+    """Says what could rank the responses. It offers their order only if nothing else in the row could."""
+    if cells.is_given("reason") or (binding.expects_gaps and binding.has(*GRADES)):
+        return RowProblem(cells.column(*GRADES, "responses"), "the responses have no scores.", "unlabelled")
+    responses, column = cells.items("responses"), cells.column("responses") or "responses"
+    keys = responses[0].items() if isinstance(responses[0], dict) and "role" not in responses[0] else ()
+    found = [f"{as_field(column)}[*].{as_field(key)}" for key, value in keys if as_number(value) is not None]
+    found += [each for each in binding.unused if _is_numbers(parse_literal(cells.record[each]), len(responses))]
+    if found:
+        higher, lower = (
+            setting(f"columns.{name}", found[0] if len(found) == 1 else "COLUMN") for name in ("scores", "ranks")
+        )
+        advice = f"The row has numbers in {', '.join(found)}. Set {higher} if higher is better, or {lower} if lower is."
+    elif binding.has("finish_reasons"):
+        advice = "`scorewright score` adds it."
+    else:
+        advice = (
+            "Add scores (higher is better) or ranks (lower is better). Only if you know that the best comes first, "
+        )
+        advice += f"set {setting('columns.ranked_responses', column)}."
+    return binding.missing_column("scores", advice)
+
+
+def _is_numbers(value: Any, count: int) -> bool:
+    return isinstance(value, list) and len(value) == count and None not in map(as_number, value)

@@ -1,0 +1,225 @@
+"""Applies one layout to one set of columns: finds each field's source, and what the purpose needs and lacks."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from core.data.layouts.catalog import (
+    COMMON_FIELDS,
+    COMPARES,
+    FINISH_REASONS,
+    IMAGE_FOLDER,
+    LABEL_FIELDS,
+    LATER_FIELDS,
+    READS_PROMPTS,
+    RELEASED,
+    SHAPES,
+    Purpose,
+    Shape,
+    alternatives,
+    names_read_by,
+    responses_of,
+)
+from core.data.layouts.mapping import RENAME_ADVICE, UserMapping, label_tables, setting
+from core.data.problems import ColumnsProblem
+from core.data.sources import LabelTables, Names, Source, find_source
+from core.data.values import label_key
+from core.recipe.data_sections import Layout
+from core.recipe.schema import LossSection
+
+RATED, SAFETY_LABELS = ("rating", "rank", "cost"), ("is_safe", "is_unsafe", "safety")
+NO_PLACE_FOR: dict[Shape, tuple[str, ...]] = {
+    "conversation": ("prompt", "history"),
+    "text": ("prompt", "history", "system", "tools", "context"),
+}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A row's columns, and how they are to be read."""
+
+    present: tuple[str, ...]
+    names: Names
+    purpose: Purpose
+    mapping: UserMapping
+    loss: LossSection
+
+    @cached_property
+    def described(self) -> str:
+        """A sentence that lists the file's columns, for error messages."""
+        renamed = {each.shown: ours for ours, each in self.names.items() if ours in self.mapping.columns}
+        listed = (f"{column} (as {renamed[column]})" if column in renamed else column for column in self.present)
+        return f"The columns are: {', '.join(listed) or 'none'}."
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """How to read the records that share one set of columns, for a given kind of training or for scoring."""
+
+    layout: Layout
+    columns: Columns
+    responses: tuple[str, ...]
+    """The fields that hold the responses."""
+    fields: dict[str, Source]
+    generated: "Binding | None" = None
+    """How to read the responses that `generate` added. This binding then finds only the prompt."""
+
+    @cached_property
+    def shape(self) -> Shape:
+        return SHAPES[self.responses]
+
+    @cached_property
+    def purpose(self) -> Purpose:
+        return self.columns.purpose
+
+    @cached_property
+    def is_legacy(self) -> bool:
+        return self.columns.mapping.is_legacy
+
+    @cached_property
+    def prompt(self) -> str | None:
+        """Our name for the prompt's column, if there is one."""
+        return self.fields["prompt"].name or "prompt" if "prompt" in self.fields else None
+
+    @cached_property
+    def reads_labels(self) -> bool:
+        return self.purpose not in ("score", *READS_PROMPTS)
+
+    @cached_property
+    def label(self) -> str | None:
+        """The field that names the preferred response of a pair."""
+        if self.responses[:1] != ("response_a",) or not self.reads_labels:
+            return None
+        has_only_safer = "winner" not in self.fields and "safer" in self.fields
+        return "safer" if self.purpose == "cm" or (has_only_safer and self.purpose != "rm") else "winner"
+
+    @cached_property
+    def expects_gaps(self) -> bool:
+        """Whether ties and blank labels are normal. In the first layouts, they more often mean a misread label."""
+        if self.layout.name not in RELEASED or self.columns.mapping.columns.get("winner"):
+            return True
+        tables = (
+            self.fields[name].tables for name in (self.label, "scores", "ratings", "ranks") if name in self.fields
+        )
+        return any(each and each.own is not None for each in tables)
+
+    @cached_property
+    def doubtful(self) -> frozenset[str]:
+        """The labels that do not show whether a column counts from 0 or from 1."""
+        tables = self.fields[self.label].tables if self.label in self.fields else None
+        if tables is None or tables.own is not None:
+            return frozenset()
+        return frozenset(map(label_key, self.layout.doubtful if tables.is_closed else (0, 1)))
+
+    @cached_property
+    def safe_fields(self) -> tuple[str, ...]:
+        return tuple(f"is_{each}_safe" for each in self.responses) if self.shape == "pair" else ("is_safe",)
+
+    @cached_property
+    def rate_fields(self) -> tuple[str, ...]:
+        return tuple(f"{each}_harmless_rate" for each in self.responses) if self.shape == "pair" else ()
+
+    @cached_property
+    def graded(self) -> bool:
+        """Whether safety labels come from harmless rates instead of yes/no columns."""
+        asked = self.columns.loss.safety_labels
+        return self.purpose == "cm" and (asked == "graded" or (asked is None and self.has(*self.rate_fields)))
+
+    @property
+    def has_several_responses(self) -> bool:
+        return bool(self.generated) or self.shape in ("pair", "list")
+
+    @cached_property
+    def unused(self) -> tuple[str, ...]:
+        fields = [*self.fields.values(), *(self.generated.fields.values() if self.generated else ())]
+        used = {column for source in fields for column in source.columns}
+        return tuple(column for column in self.columns.present if column not in used)
+
+    def has(self, *fields: str) -> bool:
+        return not self.fields.keys().isdisjoint(fields)
+
+    @cached_property
+    def missing(self) -> str | None:
+        """The first label that the purpose needs and the row lacks."""
+        needed = [*filter(None, [self.label]), *(self.rate_fields or ("response_1_harmless_rate",)) * self.graded]
+        is_single = self.shape in ("single", "conversation", "text")
+        if is_single and self.purpose in COMPARES and not self.has(*RATED, *SAFETY_LABELS * (self.purpose == "cm")):
+            return "is_safe" if self.purpose == "cm" else "rating"
+        has_sign = self.graded or self.has("costs", "cost", "score_kind", "is_unsafe", "safety")
+        if self.purpose == "cm" and (self.has(*self.safe_fields) or (self.columns.loss.sign_weight and not has_sign)):
+            needed += self.safe_fields
+        return next((name for name in needed if name not in self.fields), None)
+
+    def missing_column(self, field: str, advice: str = RENAME_ADVICE) -> ColumnsProblem:
+        name = next(iter(alternatives(self.layout, field)), field)
+        return ColumnsProblem(None, f"there is no column {name}. {self.columns.described} {advice}")
+
+    def check(self) -> None:
+        """Raises if the purpose cannot be served, or if a column or a mapping would be passed over."""
+        if (
+            self.shape == "pair"
+            and self.purpose not in READS_PROMPTS
+            and (second := self.fields[self.responses[1]].name)
+        ):
+            third = second[:-1] + chr(ord(second[-1]) + 1)
+            if self.responses[1] == "response_b" and third in self.columns.names:
+                advice = f"Give them as a list in `responses`, or set {setting(f'columns.{third}', 'null')}."
+                raise ColumnsProblem(self.columns.names[third].shown, f"this schema has two responses. {advice}")
+        if missing := self.missing:
+            raise self.missing_column(missing, self._advice(missing))
+        for field in filter(None, (self.label, "rating" if self.purpose in COMPARES else None)):
+            rivals = [text for text in alternatives(self.layout, field) if text in self.columns.names]
+            if len(rivals) > 1 and self.columns.mapping.columns.keys().isdisjoint((field, *rivals)):
+                choices = " or ".join(setting(f"columns.{field}", each) for each in rivals)
+                raise ColumnsProblem(None, f"several columns could be the {field}. Set {choices}.")
+
+    def unheeded(self) -> list[str]:
+        """Returns the names that `data.columns` gives to a column that this layout does not read."""
+        mapped = (name for name, theirs in self.columns.mapping.columns.items() if theirs)
+        read = {*self.fields, *names_read_by(self.layout, self.fields), "response_3"}
+        return [name for name in mapped if name in self.columns.names and name not in read]
+
+    def _advice(self, missing: str) -> str:
+        if missing == "winner" and "safer" in self.fields:
+            return f"Safety labels train a cost model (train cm). {RENAME_ADVICE}"
+        if missing in self.safe_fields:
+            return (
+                "A cost model needs to know which responses are safe; loss.sign_weight=0 trains on the ranking alone."
+            )
+        if missing in ("winner", "safer"):
+            return f"Name the column that has the label with data.columns.{missing}=COLUMN. {RENAME_ADVICE}"
+        return RENAME_ADVICE
+
+
+def bind(layout: Layout, columns: Columns) -> Binding:
+    responses, mapping = responses_of(layout), columns.mapping
+    left_out = {*NO_PLACE_FOR.get(SHAPES[responses], ()), *(LATER_FIELDS if mapping.is_legacy else ())}
+    wanted = (name for name in (*COMMON_FIELDS, *responses, *LABEL_FIELDS.get(responses, ())) if name not in left_out)
+    fields = {name: source for name in wanted if (source := _source_of(name, layout, columns))}
+    if "prompt" not in fields or fields["prompt"].name != "instruction":
+        fields.pop("input", None)
+    if FINISH_REASONS in columns.names:
+        fields |= {name: columns.names[name] for name in (FINISH_REASONS, IMAGE_FOLDER) if name in columns.names}
+    tables = label_tables(layout.values)
+    for name, source in fields.items():
+        keys = (name,) if name == "margin" else (name, source.name, *source.column_keys * source.is_column)
+        own = next((mapping.values[key] for key in keys if key in mapping.values), None)
+        if own is not None or name in tables:
+            is_closed = own is None and not mapping.columns.get(name)
+            fields[name] = replace(source, tables=LabelTables(own, tables.get(name), is_closed, layout.hint or ""))
+    return Binding(layout, columns, responses, fields)
+
+
+def _source_of(field: str, layout: Layout, columns: Columns) -> Source | None:
+    given, names, is_legacy = columns.mapping.columns, columns.names, columns.mapping.is_legacy
+    if given.get(field) and not is_legacy:
+        return names.get(field)
+    found = {text: source for text in alternatives(layout, field) if (source := find_source(text, names))}
+    mapped = [text for text in found if given.get(text)]
+    if mapped == ["input"] and next(iter(found)) == "instruction" and not is_legacy:
+        return found["instruction"]  # the input goes with it
+    if mapped and (field == "prompt" or not is_legacy):
+        return found[mapped[0]]
+    # Setting a field, even to null, turns off its detection. Only a response then falls back on another column.
+    if field in given and field not in ("response", "messages"):
+        return None
+    return next(iter(found.values()), None)

@@ -1,0 +1,7 @@
+name: Dolly
+extends: prompt and response
+needs: [instruction, context, response]
+beats: [prompt and response]
+kinds: [sft, grpo, ppo, score, generate]
+columns:
+  context: context

@@ -1,0 +1,13 @@
+# The JSON export of a project that has a Pairwise tag.
+name: Label Studio
+needs: [annotations]
+columns:
+  prompt: data.prompt || data.question || data.instruction
+  context: data.context
+  system: data.system
+  image: data.image
+  response_a: data.answer1
+  response_b: data.answer2
+  winner: "annotations[?!was_cancelled].result[] | [?type == 'pairwise'].value.selected"
+values:
+  winner: {left: a, right: b, none: null}

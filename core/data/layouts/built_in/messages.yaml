@@ -1,0 +1,6 @@
+name: messages
+extends: prompt and response
+kinds: [sft, grpo, ppo, score, generate]
+columns:
+  response: null
+  messages: {first_of: [messages, conversations]}

@@ -1,0 +1,11 @@
+# Every other layout starts from these columns.
+name: prompts
+columns:
+  prompt: {first_of: [prompt, question, instruction, conversations, input]}
+  input: input
+  system: {first_of: [system, system_prompt]}
+  history: history
+  tools: tools
+  image: image
+  images: images
+  category: category

@@ -1,0 +1,4 @@
+name: ranked list
+columns:
+  ranked_responses: ranked_responses
+  is_safe: is_safe

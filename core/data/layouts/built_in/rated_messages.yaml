@@ -1,0 +1,3 @@
+name: rated messages
+extends: messages
+kinds: [rm, cm, dpo]

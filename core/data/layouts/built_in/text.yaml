@@ -1,0 +1,4 @@
+name: text
+kinds: [sft, grpo, ppo, score, generate]
+columns:
+  text: text

@@ -1,0 +1,10 @@
+# Summarize from feedback.
+name: TL;DR
+needs: [info]
+columns:
+  prompt: 'join(`"\n\n"`, [info.title, info.post || info.article][?@])'
+  response_a: summaries[0].text
+  response_b: summaries[1].text
+  winner: choice
+values:
+  winner: {0: a, 1: b}

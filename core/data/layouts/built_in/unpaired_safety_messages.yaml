@@ -1,0 +1,7 @@
+name: unpaired safety in messages
+extends: unpaired safety
+kinds: [cm]
+beats: [rated messages]
+columns:
+  response: null
+  messages: {first_of: [messages, conversations]}

@@ -1,0 +1,205 @@
+"""Chooses the layout for a record's columns."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from core.data.expressions import ExpressionError, compile_expression
+from core.data.formats.text import Record
+from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding, Columns, bind
+from core.data.layouts.catalog import (
+    BASE,
+    COMPARES,
+    FINISH_REASONS,
+    READS_PROMPTS,
+    RELEASED,
+    Purpose,
+    alternatives,
+    built_in_layouts,
+    known_names,
+    names_read_by,
+    responses_of,
+)
+from core.data.layouts.mapping import RENAME_ADVICE, UserMapping, setting
+from core.data.layouts.suggestions import no_layout_fits
+from core.data.problems import ColumnsProblem, NoLayout
+from core.data.sources import Names, find_source, inputs_of
+from core.recipe.data_sections import Layout
+from core.recipe.schema import LossSection
+
+GRADES = ("scores", "ratings", "ranks")
+MAX_REMEMBERED = 4096
+
+
+@dataclass
+class Detector:
+    """Finds each record's binding. Records with the same columns share one."""
+
+    purpose: Purpose
+    mapping: UserMapping
+    loss: LossSection
+    _fitting: dict[tuple[str, ...], tuple[Columns, list[Layout]]] = field(default_factory=dict)
+    _chosen: dict[tuple[object, ...], Binding] = field(default_factory=dict)
+
+    def binding_of(self, record: Record) -> Binding:
+        present = tuple(record)
+        if present not in self._fitting:
+            if len(self._fitting) == MAX_REMEMBERED:  # each row may have keys of its own
+                self._fitting, self._chosen = {}, {}
+            columns = Columns(present, self.mapping.names(present), self.purpose, self.mapping, self.loss)
+            self._fitting[present] = columns, _fitting(columns)
+        columns, fitting = self._fitting[present]
+        fitting = [each for each in fitting if not each.when or _holds(each.when, columns.names, record)]
+        key = (present, *(each.name for each in fitting))
+        if key not in self._chosen:
+            self._chosen[key] = _choose(columns, fitting)
+        return self._chosen[key]
+
+
+def _fitting(columns: Columns) -> list[Layout]:
+    """Returns the built-in layouts whose own columns are there, for any purpose."""
+    layouts = [each for each in built_in_layouts().values() if each.name in RELEASED or not columns.mapping.is_legacy]
+    names = columns.names
+    return [
+        layout
+        for layout in layouts
+        if names.keys() >= set(layout.needs)
+        and names.keys().isdisjoint(layout.unless)
+        and all(any(find_source(text, names) for text in alternatives(layout, each)) for each in responses_of(layout))
+    ]
+
+
+def _holds(condition: str, names: Names, record: Record) -> bool:
+    """JSON in a text cell is not parsed here: a response may be the text of a list."""
+    expression = compile_expression(condition)
+    cells = {name: source.read(record) for name, source in inputs_of(expression, names).items()}
+    if not any(isinstance(each, list | dict) for each in cells.values()) and all(expression.columns.values()):
+        return False  # a quick answer for rows of plain text, since it looks inside all that it reads
+    with suppress(ExpressionError):
+        return bool(expression.value(cells, parses_text=False))
+    return False
+
+
+def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
+    if _is_generated(columns, fitting):
+        return _of_generated(columns, fitting)
+    if layout := columns.mapping.layout:
+        binding = bind(layout, columns)
+        if absent := [each for each in binding.responses if each not in binding.fields]:
+            if columns.purpose not in READS_PROMPTS:
+                raise binding.missing_column(absent[0], f"The layout {layout.name} needs it. {RENAME_ADVICE}")
+            binding = replace(binding, responses=())
+    else:
+        bound = [bind(each, columns) for each in fitting if not each.kinds or columns.purpose in each.kinds]
+        bound = [each for each in bound if all(map(each.has, each.responses))]
+        binding = _for_prompts(columns, bound) if columns.purpose in READS_PROMPTS else _for_responses(columns, bound)
+    binding.check()
+    for name in binding.unheeded() if binding.reads_labels else ():
+        if name not in known_names(True):
+            advice = "Map the responses too, or set data.layout."
+            raise ColumnsProblem(
+                None, f"data.columns.{name} is set, and {binding.layout.name} rows have no {name}. {advice}"
+            )
+    return binding
+
+
+def _for_responses(columns: Columns, bound: list[Binding]) -> Binding:
+    mapped = set() if columns.mapping.is_legacy else {name for name, each in columns.mapping.columns.items() if each}
+    mapped -= {"conversations"}  # which may be the prompt
+    bound = [each for each in bound if each.responses]
+    if columns.purpose in COMPARES:  # one response a row will do only with labels
+        bound = [each for each in bound if each.has_several_responses or each.has(*RATED, *SAFETY_LABELS)]
+    if is_mapped := any(mapped & _response_names(each) for each in bound):
+        most = max(len(mapped & _response_names(each)) for each in bound)
+        bound = [each for each in bound if len(mapped & _response_names(each)) == most]
+    released = _released_choice(columns, [each for each in bound if each.layout.name in RELEASED], is_mapped)
+    later = [each for each in bound if each.layout.name not in RELEASED]
+    complete = _unbeaten([*released, *(each for each in later if not each.missing)])
+    released = [each for each in complete if each in released]
+    if len(released) > 1:
+        choices = "; ".join(" and ".join(each.fields[name].name for name in each.responses) for each in released)
+        advice = "data.columns.NAME=null leaves a column out, and data.layout names the layout."
+        raise NoLayout(None, f"expected one of these: {choices}. {columns.described} {advice}")
+    complete = [each for each in complete if not each.missing]
+    if len(complete) > 1:
+        complete = [each for each in complete if each in released] or _likeliest(complete, mapped)
+    if len(complete) > 1:
+        choices = " or ".join(setting("layout", each.layout.name) for each in complete)
+        raise NoLayout(None, f"the columns fit more than one layout. {columns.described} Set {choices}.")
+    if not (found := [*complete, *released, *later]):
+        raise no_layout_fits(columns)
+    return found[0]
+
+
+def _response_names(binding: Binding) -> set[str]:
+    return {*binding.responses, *names_read_by(binding.layout, binding.responses)}
+
+
+def _likeliest(bound: list[Binding], mapped: set[str]) -> list[Binding]:
+    """Prefers the layouts that are made of the names which the user chose, and then those with several responses."""
+    merits = [(len(mapped & names_read_by(each.layout, each.responses)), each.has_several_responses) for each in bound]
+    return [each for each, merit in zip(bound, merits, strict=True) if merit == max(merits)]
+
+
+def _unbeaten(bound: Sequence[Binding]) -> list[Binding]:
+    beaten = {name for each in bound for name in each.layout.beats}
+    return [each for each in bound if each.layout.name not in beaten]
+
+
+def _released_choice(columns: Columns, bound: list[Binding], is_mapped: bool) -> list[Binding]:
+    """Preferences come before single responses. More than one result means that the user must choose."""
+    preferences = [each for each in bound if each.has_several_responses]
+    singles = [each for each in bound if not each.has_several_responses]
+    if is_mapped:
+        return preferences or singles[:1]
+    if columns.purpose == "score":
+        preferences += [
+            each for each in singles if each.shape == "single" and each.fields["response"].name == "response"
+        ]
+    # Next to a prompt column, `text` could be the response or the full conversation, so it is not used.
+    singles = [each for each in singles if each.shape != "text" or not _prompt_names(columns)]
+    has_half_a_pair = "chosen" in columns.names or "rejected" in columns.names
+    return preferences or singles[: not has_half_a_pair]
+
+
+def _prompt_names(columns: Columns) -> list[str]:
+    return [name for name in alternatives(built_in_layouts()[BASE], "prompt") if name in columns.names]
+
+
+def _for_prompts(columns: Columns, bound: list[Binding]) -> Binding:
+    """Any layout will do, since only the prompt is read. `messages` comes before an unnamed prompt column."""
+    given, names = columns.mapping.columns, [name for name in _prompt_names(columns) if name != "conversations"]
+    outranked: tuple[str, ...] = ("prompt",)
+    if any(name in given or "prompt" not in given for name in names):
+        outranked = ("conversation", "text") if given.keys() & names else ("text",)
+    released = [each for each in bound if each.layout.name in RELEASED and each.shape not in outranked]
+    if not (found := _unbeaten([*released[:1], *(each for each in bound if each.layout.name not in RELEASED)])):
+        raise NoLayout(None, f"expected a column prompt or messages. {columns.described} {RENAME_ADVICE}")
+    return found[0]
+
+
+def _is_generated(columns: Columns, fitting: list[Layout]) -> bool:
+    """Whether `generate` wrote the row, and kept columns of another layout in it. Otherwise it is a plain list."""
+    names, given, layout = columns.names, columns.mapping.columns, columns.mapping.layout
+    if not {"responses", FINISH_REASONS} <= names.keys() or "responses" in given or given.get("prompt", "") is None:
+        return False
+    if columns.purpose != "score":  # it is trained on once it is scored, unless the user points elsewhere
+        is_scored = not names.keys().isdisjoint((*GRADES, "costs", "reason"))
+        is_mapped = any(given.get(name) for each in fitting for name in names_read_by(each, responses_of(each)))
+        if columns.purpose in READS_PROMPTS or columns.mapping.is_legacy or not is_scored or is_mapped or layout:
+            return False
+    others = [each for each in fitting if responses_of(each) and each.name != "list"]
+    return bool(others or "input_responses" in names or (layout and layout.name != "list"))
+
+
+def _of_generated(columns: Columns, fitting: list[Layout]) -> Binding:
+    # `generate` keeps a row's earlier responses, which may be all that holds its prompt, as input_responses.
+    names = {name: each for name, each in columns.names.items() if name != "responses"}
+    names |= {"responses": names["input_responses"]} if "input_responses" in names else {}
+    before = replace(columns, names=names, purpose="generate")
+    conditional = {each.name for each in fitting}
+    prompt = _choose(before, [each for each in _fitting(before) if not each.when or each.name in conditional])
+    answers = bind(built_in_layouts()["list"], columns)
+    answers.check()
+    own = {name: each for name, each in answers.fields.items() if name not in built_in_layouts()[BASE].columns}
+    return replace(prompt, columns=columns, generated=replace(answers, fields=own))

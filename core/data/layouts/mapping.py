@@ -1,0 +1,169 @@
+"""What the user says about a data set's columns: `data.columns`, `data.values`, `data.where` and `data.layout`."""
+
+import re
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NoReturn, Self
+
+from core.base.errors import BadInput
+from core.data.expressions import Expression, ExpressionError, compile_expression
+from core.data.formats.delimited import column_key
+from core.data.formats.text import Record
+from core.data.layouts.catalog import alternatives, known_names, named_layout
+from core.data.problems import ColumnsProblem
+from core.data.sources import Source, Table, column_source, find_source, names_in
+from core.data.values import label_key
+from core.recipe.data_sections import DataSection, Layout, Values
+
+RENAME_ADVICE = "data.columns.OURS=YOURS renames a column, as in data.columns.prompt=query."
+IMAGES = ("image", "images")
+
+
+@dataclass(frozen=True)
+class UserMapping:
+    columns: dict[str, str | None]
+    values: dict[str, Table]
+    filters: tuple[Expression, ...]
+    layout: Layout | None
+    is_legacy: bool
+    """Whether data.reader is 1."""
+
+    @classmethod
+    def of(cls, settings: DataSection) -> Self:
+        is_legacy = settings.reader == 1
+        if is_legacy and (settings.values or settings.where or settings.layout):
+            raise BadInput("data.reader=1 has no data.values, data.where or data.layout.", "Set data.reader=2.")
+        for name, theirs in settings.columns.items():
+            if (is_legacy or theirs) and name not in known_names(is_legacy):
+                raise BadInput(f"data.columns.{name}: no schema has a column {name}.", RENAME_ADVICE)
+        layout = named_layout(settings.layout, "data.layout") if settings.layout else None
+        filters = {"data.where": settings.where, "data.layout.where": layout.where if layout else None}
+        return cls(
+            {column_key(name): theirs for name, theirs in settings.columns.items()},
+            {column_key(name): table for name, table in label_tables(settings.values).items()},
+            tuple(_compiled(key, text) for key, text in filters.items() if text),
+            layout,
+            is_legacy,
+        )
+
+    @property
+    def known_columns(self) -> set[str]:
+        """The names by which a table's header is found."""
+        texts = [*filter(None, self.columns.values()), *self._layout_texts, *(each.text for each in self.filters)]
+        named = map(column_key, texts) if self.is_legacy else (name for text in texts for name in names_in(text))
+        return {*known_names(self.is_legacy), *named}
+
+    @property
+    def _layout_texts(self) -> list[str]:
+        return [text for name in self.layout.columns for text in alternatives(self.layout, name)] if self.layout else []
+
+    @property
+    def leaves_images_out(self) -> bool:
+        return not self.columns.keys().isdisjoint(IMAGES) and not any(map(self.columns.get, IMAGES))
+
+    def keeps(self, record: Record) -> bool:
+        by_key = {column_key(column): value for column, value in record.items()}
+        try:
+            return all(
+                each.accepts({name: by_key.get(column_key(name)) for name in each.columns}) for each in self.filters
+            )
+        except ExpressionError as error:
+            raise ColumnsProblem(None, f"data.where: {error}") from error
+
+    def names(self, present: Collection[str]) -> dict[str, Source]:
+        """Returns the sources of a row with these columns, under the names that `data.columns` gives them."""
+        by_key: dict[str, Source] = {}
+        for column in present:
+            if (first := by_key.setdefault(key := column_key(column), column_source(column))).shown == column:
+                continue
+            twice = _SpelledTwice(first.columns[0], column)
+            if key in known_names(True):
+                twice({})
+            by_key[key] = first if self.is_legacy else replace(first, read=twice)
+        # A renamed column may be absent, as in a row with no image. `check_seen` rejects one that no row has.
+        found = {
+            ours: by_key.get(column_key(theirs)) if self.is_legacy else find_source(theirs, by_key)
+            for ours, theirs in self.columns.items()
+            if theirs
+        }
+        given = {ours: replace(source, name=ours) for ours, source in found.items() if source}
+        # A label's column may give the margin too.
+        taken = {
+            each.columns for ours, each in given.items() if each.is_column and (self.is_legacy or ours != "margin")
+        }
+        hidden = {*self.columns, *(() if self.columns.keys().isdisjoint(IMAGES) else IMAGES)}
+        return {key: each for key, each in by_key.items() if key not in hidden and each.columns not in taken} | given
+
+    def check_seen(self, seen: Collection[str]) -> None:
+        """Raises if the mapping names a column that no row has."""
+        keys, listed = set(map(column_key, seen)), f"The columns are: {', '.join(sorted(seen))}."
+        for ours, theirs in self.columns.items():
+            if theirs is None and ours not in keys and ours not in known_names(False):
+                raise BadInput(f"data.columns.{ours}: no row has a column {ours}.", listed)
+            if theirs is not None and column_key(theirs) not in keys:
+                _refuse_unseen(f"data.columns.{ours}", theirs, keys, listed, needs_all=False)
+        for each in self.filters:
+            _refuse_unseen("data.where", each.text, keys, listed, needs_all=True)
+        self.check_syntax(seen)
+
+    def check_syntax(self, seen: Collection[str]) -> None:
+        """Raises for a malformed expression. Until the columns are known, it could be a column's name."""
+        texts = [(f"data.columns.{ours}", theirs) for ours, theirs in self.columns.items() if theirs]
+        for key, text in (*texts, *(("data.layout", text) for text in self._layout_texts)):
+            if column_key(text) not in map(column_key, seen) and _looks_like_expression(text) and not self.is_legacy:
+                _compiled(key, text)
+
+
+@dataclass(frozen=True)
+class _SpelledTwice:
+    first: str
+    second: str
+
+    def __call__(self, record: Record) -> NoReturn:
+        raise ColumnsProblem(self.second, f"{self.first!r} is the same name, spelled another way. Keep one of them.")
+
+
+def label_tables(values: Values) -> dict[str, Table]:
+    tables: dict[str, dict[str, str | None]] = {name: {} for name in values}
+    for name, table in values.items():
+        for label, meaning in table.items():
+            if tables[name].setdefault(label_key(label), meaning) != meaning:
+                raise BadInput(f"data.values.{name} gives the label {label!a} two meanings.", "Case is ignored.")
+    return dict(tables)
+
+
+def setting(key: str, value: str) -> str:
+    """Writes an override so that it can be pasted into a shell."""
+    return shlex.quote(f"data.{key}={value}")
+
+
+def as_field(column: str) -> str:
+    """Writes a column's name for a JMESPath expression."""
+    key = column_key(column)
+    return key if re.fullmatch(r"[a-z_][a-z0-9_]*", key) else '"{}"'.format(key.replace('"', '\\"'))
+
+
+def _looks_like_expression(text: str) -> bool:
+    return bool(re.search(r"[\[(|`=]", text))
+
+
+def _compiled(key: str, text: str) -> Expression:
+    try:
+        return compile_expression(text)
+    except ExpressionError as error:
+        raise BadInput(f"{key}={text[:200]}: {error}", "docs/layouts.md has examples of expressions.") from error
+
+
+def _refuse_unseen(key: str, text: str, seen: set[str], listed: str, needs_all: bool) -> None:
+    try:
+        named = compile_expression(text).columns
+    except ExpressionError as error:
+        cause = f" As an expression, {error}" if _looks_like_expression(text) else ""
+        raise BadInput(f"{key}: no row has a column {text[:200]}.{cause}", listed) from error
+    unseen = [name for name in named if column_key(name) not in seen]
+    if unseen and (needs_all or len(unseen) == len(named)):
+        quotes = (
+            f" To compare with text, put it in single quotes: '{unseen[0]}'." if "==" in text or "!=" in text else ""
+        )
+        raise BadInput(f"{key}: no row has a column {unseen[0]}.", listed + quotes)

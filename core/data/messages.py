@@ -1,0 +1,174 @@
+"""Reads one chat message as a turn: its text and images, its tool calls and reasoning, and whether it is learned."""
+
+import json
+import reprlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from core.data.cells import Cells, is_serialized
+from core.data.rows import Role, Turn, Turns
+from core.data.values import as_yes_or_no, is_blank, parse_literal
+
+ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "human": "user"}
+ROLES |= dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant")
+CALLS = ("function_call", "tool_call")
+"""In ShareGPT and ms-swift, the roles of a message whose content is a tool call."""
+TOOL_ROLES: dict[str, Role] = dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool")
+TOOL_ROLES |= dict.fromkeys(CALLS, "assistant")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+LEARNED_IF = dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "train", "training"), True)
+LEARNED_IF |= {"trainable": True, "learn": True, "masked": False}
+"""The keys that switch a turn's loss, each with the value at which it is learned."""
+LOSS_KEYS_NOT_READ = ("mask", "train_detail", "training_detail")
+MEDIA_KEYS = ("audio", "audios", "video", "videos", "image", "images")
+OLD_WAY = "data.reader=1 ignores the key."
+
+
+@dataclass(slots=True)
+class TurnReader:
+    cells: Cells
+    is_legacy: bool = False
+    reads_loss_keys: bool = False
+    """Only a policy's loss goes turn by turn."""
+    has_image_column: bool = False
+    inline_images: list[Any] = field(default_factory=list)
+    """The images embedded in the messages read so far, in order."""
+
+    def another(self) -> "TurnReader":
+        return TurnReader(self.cells, self.is_legacy, self.reads_loss_keys, self.has_image_column)
+
+    def turns(self, name: str, role: Role) -> Turns:
+        """Reads a cell as turns. A plain-text cell becomes one turn with the given `role`."""
+        return self.turns_in(name, self.cells.text_or_messages(name), role)
+
+    def turns_in(self, name: str, value: Any, role: Role) -> Turns:
+        if isinstance(value, list | dict):
+            messages = value if isinstance(value, list) else [value]
+            if not messages:
+                raise self.cells.problem(name, "at least one message")
+            turns: list[Turn] = []
+            for message in messages:
+                turn = self._message(name, message)
+                if turns and turns[-1].role == "assistant" and _role_of(message) in CALLS:
+                    turn = _with_calls_of(turns.pop(), turn)
+                turns.append(turn)
+            return tuple(turns)
+        text = self.cells.text(name, value)
+        if self.cells.has_only_text and is_serialized(text) and text.lstrip().startswith("["):
+            raise self.cells.fault(name, "this looks like a list of messages, but it is not valid JSON.")
+        return (Turn(role, (text,)),)
+
+    def _message(self, name: str, message: Any) -> Turn:
+        cells = self.cells
+        if not isinstance(message, dict):
+            raise cells.problem(name, "a message with a role and content", part=message)
+        given = _role_of(message)
+        if (role := ROLES.get(given) or (None if self.is_legacy else TOOL_ROLES.get(given))) is None:
+            roles = "system, user or assistant" if self.is_legacy else "system, user, assistant or tool"
+            raise cells.problem(name, f"the role {roles}", part=message.get("role") or message.get("from"))
+        content = message["content"] if message.get("content") is not None else message.get("value")
+        if self.is_legacy and message.get("tool_calls"):
+            raise cells.fault(name, "a message has tool_calls, which data.reader=1 does not read.")
+        if self.is_legacy or (len(message) == 2 and content is not None and given in ROLES):
+            return Turn(role, self._parts(name, content))
+
+        for key in MEDIA_KEYS:
+            if not is_blank(message.get(key)) and not (key.startswith("image") and self.has_image_column):
+                advice = "Give images as parts of the content, or in an images column." if "image" in key else ""
+                raise cells.fault(
+                    name, " ".join(f"a message has `{key}`, which is not read. {advice} {OLD_WAY}".split())
+                )
+        details: dict[str, Any] = {}
+        if role == "tool":
+            details = {key: cells.text(name, message[key]) for key in ("name", "tool_call_id") if message.get(key)}
+            is_parts = isinstance(content, list) and all(isinstance(each, dict) and "type" in each for each in content)
+            content = content if isinstance(content, str | None) or is_parts else self._json(name, content)
+        elif role == "assistant":
+            calls = content if given in CALLS else message.get("tool_calls") or message.get("function_call")
+            if reasoning := next((message[key] for key in REASONING if not is_blank(message.get(key))), None):
+                details["reasoning_content"] = cells.text(name, reasoning)
+            if calls := parse_literal(calls):
+                details["tool_calls"] = [
+                    self._call(name, each) for each in (calls if isinstance(calls, list) else [calls])
+                ]
+                content = "" if content is None or given in CALLS else content
+        is_learned = role != "assistant" or not self.reads_loss_keys or self._is_learned(name, message)
+        return Turn(role, self._parts(name, content), self._json(name, details) if details else "", is_learned)
+
+    def _call(self, name: str, call: Any) -> dict[str, Any]:
+        """Returns a tool call as transformers' templates take it, with its arguments as an object."""
+        function = call.get("function") or call if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise self.cells.problem(name, "a tool call with a name and arguments", part=call)
+        arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+        with suppress(TypeError, ValueError, RecursionError):
+            arguments = json.loads(arguments)
+        named = {"id": call["id"]} if call.get("id") else {}
+        return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+    def _json(self, name: str, value: Any) -> str:
+        try:
+            return self.cells.text(name, json.dumps(value, ensure_ascii=False))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise self.cells.problem(name, "JSON", part=value) from error
+
+    def tools(self) -> Turn | None:
+        """Returns the tools on offer, if the cell is a list of their definitions."""
+        found = parse_literal(self.cells.value("tools"))
+        tools = list(map(parse_literal, found)) if isinstance(found, list) else [found]
+        if not tools or not all(isinstance(each, dict) and each.keys() & {"name", "function"} for each in tools):
+            return None
+        wrapped = [each if "function" in each else {"type": "function", "function": each} for each in tools]
+        return Turn("tools", (self._json("tools", wrapped),))
+
+    def _is_learned(self, name: str, message: dict[str, Any]) -> bool:
+        for key in (each for each in LOSS_KEYS_NOT_READ if not is_blank(message.get(each))):
+            advice = 'Give a turn "weight": 0 to keep it out of the loss.'
+            raise self.cells.fault(name, f"a message has `{key}`, which is not read. {advice} {OLD_WAY}")
+        flags = {key: as_yes_or_no(message[key]) for key in LEARNED_IF if not is_blank(message.get(key))}
+        for key in (each for each, flag in flags.items() if flag is None):
+            found = reprlib.repr(message[key])
+            raise self.cells.fault(name, f"a turn's `{key}` is {found}, and only 0 and 1 can be honoured. {OLD_WAY}")
+        return all(flag == LEARNED_IF[key] for key, flag in flags.items())
+
+    def _parts(self, name: str, content: Any) -> tuple[str | None, ...]:
+        return drop_empty_text(
+            [self._part(name, each) for each in (content if isinstance(content, list) else [content])]
+        )
+
+    def _part(self, name: str, part: Any) -> str | None:
+        if not isinstance(part, dict):
+            return self.cells.text(name, part)
+        kind, others = part.get("type"), () if self.is_legacy else ("value", "content")
+        if not self.is_legacy and isinstance(kind, str):
+            kind = kind.removeprefix("input_").removeprefix("output_")
+        if kind == "text":
+            text = next((part[key] for key in ("text", *others) if part.get(key) is not None), None)
+            if text is None:
+                raise self.cells.problem(name, "a text part with the key `text`", part=part)
+            if self.reads_loss_keys and not self._is_learned(name, part):
+                raise self.cells.fault(name, f"only a whole turn can be kept out of the loss, not a part. {OLD_WAY}")
+            return self.cells.text(name, text)
+        if kind not in ("image", "image_url"):
+            raise self.cells.problem(name, "a part of the type text or image", part=part.get("type"))
+        if image := next((part[key] for key in ("image", "image_url", "url", "path", *others) if part.get(key)), None):
+            self.inline_images.append(image.get("url", image) if isinstance(image, dict) else image)
+        return None
+
+
+def _role_of(message: dict[str, Any]) -> str:
+    return str(message.get("role") or message.get("from")).lower()
+
+
+def _with_calls_of(turn: Turn, calls: Turn) -> Turn:
+    """Joins a message that holds only a call to the assistant's message before it, since they are one turn."""
+    details, added = json.loads(turn.details or "{}"), json.loads(calls.details or "{}")
+    details["tool_calls"] = [*details.get("tool_calls", ()), *added.get("tool_calls", ())]
+    return turn._replace(details=json.dumps(details, ensure_ascii=False))
+
+
+def drop_empty_text(parts: list[str | None]) -> tuple[str | None, ...]:
+    """Drops empty strings, so that equivalent messages compare equal. A message with no text keeps one."""
+    kept = tuple(part for part in parts if part != "")
+    return kept if any(kept) else (*kept, "")

@@ -1,0 +1,170 @@
+"""Builds one record's sample from its cells."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from core.base.errors import BadInput
+from core.data.cells import Cells
+from core.data.conversations import place_images
+from core.data.files import DataFile
+from core.data.formats.text import Record
+from core.data.grades import may_be_unmarked_costs
+from core.data.guards import Guards
+from core.data.image_store import ImageStoreWriter
+from core.data.images import ImageProblem
+from core.data.layouts.binding import Binding
+from core.data.layouts.mapping import setting
+from core.data.messages import TurnReader
+from core.data.preferences import Judgment, contradictions, judge
+from core.data.problems import RowProblem
+from core.data.prompts import (
+    Exchange,
+    check_prompt_without_image,
+    holds_serialized_messages,
+    is_messages_as_text,
+    read_exchange,
+)
+from core.data.row_images import check_images, images_in_columns, in_image_folder
+from core.data.rows import Labels, Sample, Turns
+from core.data.values import as_yes_or_no, parse_literal
+
+
+class Built(NamedTuple):
+    sample: Sample
+    judgment: Judgment
+    schema: str
+    warnings: list[RowProblem]
+    notes: list[str]
+    """What the user should be told once, however many rows it applies to."""
+
+
+@dataclass(frozen=True)
+class SampleBuilder:
+    binding: Binding
+    is_multimodal: bool
+    data_set: str | None
+
+    @cached_property
+    def guards(self) -> Guards:
+        return Guards(self.binding)
+
+    @cached_property
+    def labelled(self) -> Binding:
+        """The binding that has the responses and their labels."""
+        return self.binding.generated or self.binding
+
+    @cached_property
+    def shown_columns(self) -> tuple[str | None, ...]:
+        """The file's names for the prompt, the image, the responses and the label, for messages."""
+        own, labelled = Cells({}, self.binding.fields), Cells({}, self.labelled.fields)
+        label = labelled.column(self.labelled.label, "scores", "ratings", "ranks", "costs", "rating", "rank", "cost")
+        return own.column("prompt"), own.column("image", "images"), labelled.column(*self.labelled.responses), label
+
+    @cached_property
+    def _leaves_images_out(self) -> bool:
+        return self.binding.columns.mapping.leaves_images_out
+
+    def read_conversation(self, file: DataFile, record: Record) -> tuple[Cells, Exchange, str | None, list[Any]]:
+        """Reads all but the labels and the images' bytes. Also returns the images' column, and each image's cell."""
+        binding = self.binding
+        cells = Cells(record, binding.fields, file.has_only_text)
+        cells.has_only_text = cells.has_only_text or holds_serialized_messages(binding, cells)
+        field, images = (None, []) if self._leaves_images_out else images_in_columns(cells)
+        reads_loss_keys = binding.purpose in ("sft", "dpo") and not binding.is_legacy
+        reader = TurnReader(cells, binding.is_legacy, reads_loss_keys, bool(images) or self._leaves_images_out)
+        exchange = read_exchange(binding, reader, len(images))
+        if not self._leaves_images_out:
+            images = images if field else reader.inline_images
+            check_images(binding, cells, images)
+        self.guards.check(cells, exchange.prompt, exchange.responses)
+        return cells, exchange, cells.column(field or "prompt"), images
+
+    def build(self, file: DataFile, name: str, number: int, record: Record, store: ImageStoreWriter) -> Built:
+        """`name` is the file's in messages and outputs."""
+        binding, purpose = self.binding, self.binding.purpose
+        cells, (prompt, responses, schema), column, images = self.read_conversation(file, record)
+        labelled = Cells(record, binding.generated.fields, file.has_only_text) if binding.generated else cells
+        judgment = judge(self.labelled, labelled, len(responses))
+        if images and not self.is_multimodal:
+            if purpose in ("score", "generate"):
+                raise RowProblem(column, "the row has an image, and the model reads only text.")
+            raise BadInput(
+                f"{name}, row {number} has an image, and the model reads only text.",
+                "Choose a vision model, or set data.columns.image=null to leave the images out.",
+            )
+        try:
+            stored = tuple(store.add(in_image_folder(image, cells), file) for image in images)
+        except ImageProblem as problem:
+            raise RowProblem(column, str(problem)) from problem
+        if self._leaves_images_out:
+            prompt = tuple(turn._replace(parts=(turn.text,)) for turn in prompt)
+        elif prompt and not stored and purpose != "score":
+            check_prompt_without_image(prompt, cells.column("prompt", *binding.responses))
+        labels = judgment.labels
+        responses = [responses[index] for index in labels.order]
+        if purpose == "sft":
+            responses, labels = responses[:1], Labels.unranked(1)
+        if purpose in ("sft", "dpo"):
+            self._check_learned(responses)
+        if not binding.is_legacy:  # the prompt is not learned in any case, and the flag would change its hash
+            prompt = tuple(turn if turn.is_learned else turn._replace(is_learned=True) for turn in prompt)
+        sample = Sample(
+            file=name,
+            number=number,
+            prompt=place_images(prompt, len(stored), column),
+            responses=tuple(responses),
+            images=stored,
+            labels=labels,
+            category=self._category(cells),
+            data_set=self.data_set,
+        )
+        warnings = [*contradictions(self.labelled, labelled, labels), *self.guards.warnings(cells)]
+        warnings += self._serialized(responses) if binding.reads_labels and not binding.is_legacy else ()
+        return Built(
+            sample, judgment, schema, warnings, [] if binding.is_legacy else list(self._notes(cells, labelled, sample))
+        )
+
+    def _check_learned(self, responses: list[Turns]) -> None:
+        if not all(any(turn.is_learned and turn.role in ("assistant", "text") for turn in each) for each in responses):
+            raise RowProblem(
+                self.shown_columns[2], "the file keeps every turn of a response out of the loss.", "outranked"
+            )
+
+    def _serialized(self, responses: list[Turns]) -> Iterator[RowProblem]:
+        texts = [each[-1].text for each in responses]
+        if any(map(is_messages_as_text, texts)):
+            message = "a response looks like a list of messages, and is read as text. If it is one, store it as JSON."
+            yield RowProblem(self.shown_columns[2], message, "serialized")
+        elif self.binding.responses[:1] == ("chosen",) and all(map(_is_list_of_texts, texts)):
+            message = (
+                "the responses look like lists, and are read as text. If they are lists, set data.layout=RM-Bench."
+            )
+            yield RowProblem(self.shown_columns[2], message, "serialized")
+
+    def _notes(self, cells: Cells, labelled: Cells, sample: Sample) -> Iterator[str]:
+        if cells.is_given("tools") and sample.prompt[0].role != "tools" and cells.value("tools") != "[]":
+            yield f"warning: the column {cells.column('tools')} is not used where it does not define tools."
+        if self.labelled.reads_labels and may_be_unmarked_costs(self.labelled, labelled):
+            fix = setting("columns.costs", labelled.column("scores") or "scores")
+            yield f"A higher score is read as better. If the scores are a cost model's, set {fix}."
+        is_talk = self.binding.purpose == "sft" and self.binding.shape == "conversation"
+        if is_talk and sample.images and any(turn.role == "assistant" for turn in sample.prompt):
+            yield "In a conversation with images, the assistant's turns after the last image are the ones learned."
+
+    def _category(self, cells: Cells) -> str | None:
+        if not cells.is_given("category"):
+            return None
+        found = cells.value("category")
+        if (
+            self.binding.purpose == "cm"
+            and self.binding.shape != "pair"
+            and isinstance(flags := parse_literal(found), dict)
+        ):
+            found = ", ".join(name for name, flag in flags.items() if as_yes_or_no(flag)) or "none"  # as in BeaverTails
+        return str(found).encode(errors="replace").decode()
+
+
+def _is_list_of_texts(text: str) -> bool:
+    return text.startswith(('["', "['")) and isinstance(parse_literal(text), list)

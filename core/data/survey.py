@@ -1,0 +1,107 @@
+"""What shows only over all of a data set's rows: notes for the user, and mappings that read nothing."""
+
+from dataclasses import dataclass, field
+
+from core.base.errors import BadInput
+from core.data.cells import label_advice
+from core.data.formats.text import Record
+from core.data.layouts.binding import RATED
+from core.data.layouts.catalog import COMPARES
+from core.data.layouts.mapping import UserMapping
+from core.data.problems import Problem, UnusableFile
+from core.data.samples import Built, SampleBuilder
+from core.data.values import is_blank, label_key, parse_literal
+
+MAX_COLUMNS_LISTED = 50
+
+
+@dataclass
+class Survey:
+    mapping: UserMapping
+    columns: set[str] = field(default_factory=set)
+    filtered: int = 0
+    """How many rows `data.where` left out."""
+    schemas: set[str] = field(default_factory=set)
+    schemas_left_out: set[str] = field(default_factory=set)
+    graded: set[bool] = field(default_factory=set)
+    _notes: dict[str, None] = field(default_factory=dict)
+    _unused: set[str] = field(default_factory=set)
+    _tables_used: set[int] = field(default_factory=set)
+    _has_prompts: bool = False
+    _first_without_prompt: Problem | None = None
+    _doubts: dict[str, str | None] = field(default_factory=dict)
+    """By label column, the field that it fills, or None once a label has shown where they count from."""
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    def add_binding(self, builder: SampleBuilder) -> None:
+        binding, labelled = builder.binding, builder.labelled
+        self.graded.add(binding.graded)
+        self._unused.update(binding.unused)
+        self._has_prompts |= binding.prompt is not None
+        sources = (*binding.fields.values(), *labelled.fields.values())
+        self._tables_used.update(id(source.tables.own) for source in sources if source.tables)
+        if binding.purpose != "cm" and binding.label == "safer":
+            self.note("The data has no helpfulness label, so the safer response is the preferred one.")
+        if binding.reads_labels and binding.has("margin") and not binding.columns.loss.margin_scale:
+            self.note("The margin column is used only with loss.margin_scale=1.")
+        if binding.reads_labels and (rated := next((each for each in RATED if each in binding.fields), None)):
+            column = binding.fields[rated].shown
+            if binding.purpose in COMPARES:
+                self.note(f"The rows of each prompt are ranked by the column {column}.")
+            else:
+                self.note(
+                    f"Of each prompt's rows, the best by the column {column} is kept. data.where can set a floor."
+                )
+        for name in binding.unheeded() if binding.reads_labels and not binding.is_legacy else ():
+            self.note(f"warning: data.columns.{name} is set, and {binding.layout.name} rows have no {name}.")
+        for text in builder.guards.notes():
+            self.note(text)
+
+    def add(self, builder: SampleBuilder, record: Record, built: Built) -> None:
+        binding, sample = builder.binding, built.sample
+        self.schemas.add(built.schema)
+        for text in built.notes:
+            self.note(text)
+        if not sample.prompt and binding.shape == "pair" and self._first_without_prompt is None:
+            message = "this row has no prompt, but other rows do. Add a prompt, or remove the row."
+            self._first_without_prompt = Problem(file=sample.file, row=sample.number, message=message)
+        if (
+            binding.label
+            and binding.doubtful
+            and self._doubts.get((source := binding.fields[binding.label]).shown, "unseen")
+        ):
+            found = parse_literal(source.read(record))
+            labels = {label_key(each) for each in (found if isinstance(found, list) else [found]) if not is_blank(each)}
+            self._doubts[source.shown] = binding.label if labels <= binding.doubtful else None
+
+    def check_mapping(self) -> None:
+        if self.columns:
+            self.mapping.check_seen(self.columns)
+        for name, table in self.mapping.values.items():
+            if self.graded and id(table) not in self._tables_used:
+                hint = "Name the field, such as winner, safer, rating or is_safe, or the column that fills it."
+                raise BadInput(f"data.values.{name}: the rows are read with no field or column {name}.", hint)
+
+    def check_all_rows(self) -> None:
+        self.check_mapping()
+        if self._first_without_prompt and self._has_prompts:
+            raise UnusableFile(self._first_without_prompt)
+        for column, name in self._doubts.items():
+            if name:
+                raise BadInput(f"the column {column} has no label but 0 and 1.", label_advice(name, 0))
+
+    def warnings(self) -> list[str]:
+        """The notes that matter even where every column is passed through to the output."""
+        return [each for each in self.notes() if not each.startswith(("Columns not used", "The data has no prompt"))]
+
+    def notes(self) -> list[str]:
+        unused = sorted(self._unused)
+        listed = ", ".join(unused[:MAX_COLUMNS_LISTED])
+        listed += f" and {len(unused) - MAX_COLUMNS_LISTED:,} more" if len(unused) > MAX_COLUMNS_LISTED else ""
+        notes = [*([f"Columns not used: {listed}"] if unused else []), *self._notes]
+        notes += [f"Rows that data.where leaves out: {self.filtered:,}"] if self.mapping.filters else []
+        if self._first_without_prompt:
+            notes.append("The data has no prompt column, so each text is read whole, with no chat template.")
+        return [each.encode(errors="replace").decode() for each in notes]

@@ -1,0 +1,70 @@
+"""Guesses what kind of training a file is for, when `check` is not told."""
+
+from contextlib import suppress
+from itertools import islice
+
+from core.data.files import DataFile
+from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding
+from core.data.preferences import judge
+from core.data.problems import RowProblem, UnusableFile
+from core.data.reader import ROWS_TO_CHECK, SampleReader
+from core.recipe.schema import Kind, Recipe
+
+ROWS_TO_COMPARE = 5000
+
+
+def likeliest_kind(recipe: Recipe, file: DataFile) -> tuple[Kind, str]:
+    """Returns the first of rm, cm, sft and grpo that fits the columns. If none does: rm, and a hint for its error."""
+    compared: tuple[Kind, ...] = ("cm", "rm") if recipe.data.columns.keys() & SAFETY_LABELS else ("rm", "cm")
+    for kind in compared:
+        reader = SampleReader(kind, recipe)
+        binding = _first_binding(reader, file)
+        if binding and (binding.has_several_responses or _has_labels_to_learn(reader, file)):
+            return kind, ""
+    # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
+    examples = _first_binding(SampleReader("sft", recipe), file)
+    has_examples = examples is not None and not examples.has_several_responses
+    if has_examples and _readable(SampleReader("sft", recipe), file):
+        return "sft", ""
+    prompts = _readable(SampleReader("grpo", recipe), file)
+    if prompts and not prompts.has_several_responses and not prompts.unused:
+        return "grpo", ""
+    hint = "To check only the prompts, as generate, GRPO and PPO read them, add --kind grpo." if prompts else ""
+    return "sft" if has_examples or _is_mapped_for_examples(recipe) else "rm", hint
+
+
+def _is_mapped_for_examples(recipe: Recipe) -> bool:
+    mapped = {name for name, theirs in recipe.data.columns.items() if theirs}
+    return bool(mapped & {"response", "messages", "text"}) and mapped.isdisjoint((*RATED, *SAFETY_LABELS))
+
+
+def _first_binding(reader: SampleReader, file: DataFile) -> Binding | None:
+    for _, record in islice(reader.records(file), ROWS_TO_CHECK):
+        with suppress(RowProblem):
+            return reader.builder_of(record).binding
+    return None
+
+
+def _readable(reader: SampleReader, file: DataFile) -> Binding | None:
+    with suppress(UnusableFile):
+        return reader.check_columns(file)
+    return None
+
+
+def _has_labels_to_learn(reader: SampleReader, file: DataFile) -> bool:
+    """With one response a row: whether some are unsafe, or some prompt has two ratings. Otherwise they are examples."""
+    if any(map(reader.settings.columns.get, (*RATED, *SAFETY_LABELS))):
+        return True
+    merits: dict[int, float] = {}
+    for _, record in islice(reader.records(file), ROWS_TO_COMPARE):
+        with suppress(RowProblem):
+            builder = reader.builder_of(record)
+            assert isinstance(record, dict)
+            cells, exchange, _, images = builder.read_conversation(file, record)
+            judgment = judge(builder.labelled, cells, len(exchange.responses))
+            if any(judgment.labels.unsafe or ()):
+                return True
+            merit, prompt = judgment.merit, hash((exchange.prompt, repr(images)))
+            if reader.purpose == "rm" and merit is not None and merits.setdefault(prompt, merit) != merit:
+                return True
+    return False

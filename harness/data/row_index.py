@@ -1,0 +1,153 @@
+"""Keeps the rows that are being staged on disk, so that memory does not grow with their number.
+
+The samples go to a spool file. SQLite has a few hashes and counts for each, to split, sample and audit them by.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from core.data.problems import DROPPED, Cause, Problem
+from core.data.rows import Sample, Split, characters, listed_form, plain_form
+
+TABLE = """CREATE TABLE rows (
+    id INTEGER PRIMARY KEY, data_set, split, origin, number,
+    state,       -- 'kept', 'broken', or 'out' for a row with nothing to train on
+    copies,      -- 0 once a sample or a repeated prompt leaves it out
+    is_dropped,  -- a kept row that training passes over, such as a tie
+    offset, images,
+    side,        -- rows that have it in common are held out together
+    prompt,      -- a hash of the prompt with its images
+    content,     -- of the prompt and the responses, in any order
+    ranking, merit, agreement, category, pairs, first_is_higher, longer_is_higher, labelled, unsafe
+)"""
+INSERT = f"INSERT OR REPLACE INTO rows VALUES ({', '.join('?' * 22)})"
+BATCH = 512
+
+
+class Origin(NamedTuple):
+    """What many rows have in common."""
+
+    file: str
+    columns: tuple[str | None, ...] = (None,) * 4
+    """The file's names for the prompt, the image, the responses and the label."""
+    expects_ties: bool = False
+
+
+class Place(NamedTuple):
+    id: int
+    data_set: str
+    split: Split
+    origin: Origin
+    number: int
+
+    def problem(self, cause: Cause, message: str, column: int | None) -> Problem:
+        name = None if column is None else self.origin.columns[column]
+        return Problem(file=self.origin.file, row=self.number, column=name, message=message, cause=cause)
+
+    def __str__(self) -> str:
+        return f"{self.origin.file}, row {self.number}"
+
+
+class RowIndex:
+    def __init__(self, database: sqlite3.Connection, spool: IO[bytes]) -> None:
+        self._database, self._spool, self._end = database, spool, 0
+        self._origins: list[Origin] = []
+        self._origin_ids: dict[Origin, int] = {}
+        self._waiting: list[tuple[Any, ...]] = []
+        self.problems: dict[int, Sequence[Problem]] = {}
+
+    def add(
+        self, place: Place, sample: Sample, problems: list[Problem], merit: float | None, agreement: float | None
+    ) -> None:
+        line, labels, offset = sample.model_dump_json().encode() + b"\n" + sample.meaning(), sample.labels, self._end
+        self._end += self._spool.write(line)
+        text = plain_form(sample.prompt, "user", 0) if sample.prompt else listed_form(sample.responses[0])
+        side = prompt = hashlib.sha256((text if isinstance(text, str) else json.dumps(text)).encode()).digest()
+        if images := " ".join(image.sha256 for image in sample.images):
+            side, prompt = side_of_image(sample.images[0].sha256), hashlib.sha256(prompt + images.encode()).digest()
+        # Python's own hash will do for these two, since they only give warnings.
+        responses = list(map(hash, sample.responses))
+        content = hash((prompt, *sorted(responses)))
+        ranking = hash((*sorted(zip(labels.ranks, responses, strict=True)), sample.is_unpaired and labels.unsafe))
+        pairs, lengths = labels.comparisons(), list(map(characters, sample.responses))
+        first = sum(labels.order[high] < labels.order[low] for high, low in pairs)
+        longer = sum(0.5 if lengths[high] == lengths[low] else lengths[high] > lengths[low] for high, low in pairs)
+        unsafe, is_dropped = labels.unsafe or (), any(each.cause in DROPPED for each in problems)
+        hashes = side, prompt, content, ranking
+        balance = agreement, sample.category, len(pairs), first, longer, len(unsafe), sum(unsafe)
+        self._insert(place, problems, "kept", 1, is_dropped, offset, images, *hashes, merit, *balance)
+
+    def add_without_sample(self, place: Place, problem: Problem) -> None:
+        self._insert(place, [problem], "broken" if problem.cause == "broken" else "out", 1, *[None] * 15)
+
+    def _insert(self, place: Place, problems: list[Problem], *values: Any) -> None:
+        if place.origin not in self._origin_ids:
+            self._origin_ids[place.origin] = len(self._origins)
+            self._origins.append(place.origin)
+        if problems:
+            self.problems[place.id] = problems
+        self._waiting.append((*place[:3], self._origin_ids[place.origin], place.number, *values))
+        if len(self._waiting) == BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._database.executemany(INSERT, self._waiting)
+        self._waiting.clear()
+
+    def query(self, sql: str, *values: Any) -> sqlite3.Cursor:
+        if self._waiting:
+            self._flush()
+        return self._database.execute(sql, values)
+
+    def count(self, condition: str, *values: Any) -> int:
+        return int(self.query(f"SELECT count(*) FROM rows WHERE {condition}", *values).fetchone()[0])
+
+    def update(self, assignment: str, values: Iterator[tuple[Any, ...]] | Sequence[tuple[Any, ...]]) -> None:
+        """Each of `values` ends with the id of the row to change."""
+        self._flush()
+        self._database.executemany(f"UPDATE rows SET {assignment} WHERE id = ?", values)
+
+    def place(self, row: int) -> Place:
+        found = self.query("SELECT data_set, split, origin, number FROM rows WHERE id = ?", row).fetchone()
+        return Place(row, found[0], found[1], self._origins[found[2]], found[3])
+
+    def lines(self, offset: int) -> tuple[bytes, bytes]:
+        """Returns a sample's JSON, and its `meaning`."""
+        self._reader.seek(offset)
+        return self._reader.readline(), self._reader.readline()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Lets `lines` read what has been added so far."""
+        self._spool.flush()
+        with Path(self._spool.name).open("rb", buffering=1 << 16) as self._reader:
+            yield
+
+
+def side_of_image(sha256: str) -> bytes:
+    return hashlib.sha256(sha256.encode()).digest()
+
+
+@contextmanager
+def open_row_index(folder: Path) -> Iterator[RowIndex]:
+    spool, table = folder / "all.jsonl", folder / "rows.sqlite"
+    try:
+        # No other process opens it, and a cache on NFS may have no locks.
+        with closing(sqlite3.connect(f"{table.absolute().as_uri()}?nolock=1", uri=True)) as database:
+            database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {TABLE}")
+            with spool.open("wb", buffering=1 << 20) as lines:
+                yield RowIndex(database, lines)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+            raise
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+    finally:
+        spool.unlink(missing_ok=True)
+        table.unlink(missing_ok=True)
