@@ -42,7 +42,7 @@ def place_images(prompt: Turns, count: int, column: str | None) -> Turns:
 
     It uses the messages' image parts, or else the `<image>` markers, or else the start of the first user turn.
     """
-    slots = sum(turn.parts.count(None) for turn in prompt)
+    slots = sum([turn.parts.count(None) for turn in prompt])
     if count and not slots:
         prompt = tuple(
             Turn(turn.role, _split_at_markers(turn.text)) if turn.role == "user" else turn for turn in prompt

@@ -62,11 +62,14 @@ class Guards:
             if not is_blank(value := cells.record[column]):
                 check(column, value, cells, prompt, responses)
 
-    def warnings(self, cells: Cells) -> Iterator[RowProblem]:
+    def warnings(self, cells: Cells) -> list[RowProblem]:
+        found = []
         for chosen, rejected in self._scores_of_pair:
             higher, lower = as_number(cells.record[chosen]), as_number(cells.record[rejected])
             if higher is not None and lower is not None and higher < lower:
-                yield RowProblem(chosen, f"the chosen response has {higher:g}, the other {lower:g}.", "contradiction")
+                message = f"the chosen response has {higher:g}, and the other {lower:g}."
+                found.append(RowProblem(chosen, message, "contradiction"))
+        return found
 
     def notes(self) -> Iterator[str]:
         """Yields a warning for each column that may matter, but often does not."""
@@ -143,9 +146,8 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _context(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
-    said = [
-        turn.text for turns in (prompt, *responses[:1]) for turn in turns if turn.role != "assistant" or turns is prompt
-    ]
+    turns = (*prompt, *(responses[0] if responses else ()))
+    said = [turn.text for turn in (turns[:-1] if responses and prompt else turns)]
     texts = (each for each in _texts(parse_literal(value)) if as_number(each) is None and as_yes_or_no(each) is None)
     if any(all(text not in each for each in said) for text in texts):
         field = next(name for name, pattern in CONTEXTS.items() if pattern.fullmatch(column_key(column)))

@@ -25,9 +25,14 @@ class Judgment(NamedTuple):
     """For one rated response, which is ranked against the other rows of its prompt. Higher is better."""
 
 
+FIRST_IS_BETTER = Judgment(Labels())
+
+
 def judge(binding: Binding, cells: Cells, count: int) -> Judgment:
     if not binding.reads_labels:
         return Judgment(Labels.unranked(count))
+    if binding.responses == ("chosen", "rejected") and binding.purpose != "cm" and "margin" not in cells.fields:
+        return FIRST_IS_BETTER
     if not binding.has_several_responses:
         return _of_one_response(binding, cells)
     merits, agreement = (

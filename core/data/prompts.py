@@ -1,12 +1,15 @@
 """Reads a row's prompt and responses from its cells, wherever the layout puts them."""
 
+import re
 from typing import Any, NamedTuple
 
 from core.data.cells import Cells, is_serialized
 from core.data.conversations import IMAGE_MARKER, is_transcript, split_off_prompt, transcript_turns
+from core.data.formats.text import Record
 from core.data.layouts.binding import Binding
 from core.data.layouts.catalog import FINISH_REASONS, READS_PROMPTS
 from core.data.layouts.mapping import RENAME_ADVICE
+from core.data.limits import MAX_TEXT_CHARACTERS
 from core.data.messages import TurnReader
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns
@@ -15,6 +18,9 @@ from core.recipe.rl_sections import MAX_RESPONSES
 
 RESPONSE_KEYS = ("response", "text", "answer", "completion", "content")
 BEFORE_AN_ANSWER = ("user", "tool")
+OF_LLAMA_FACTORY = ("instruction", "conversations")
+NOT_PLAIN = re.compile(r"\s*([\[{]|Human:)")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Exchange(NamedTuple):
@@ -23,6 +29,21 @@ class Exchange(NamedTuple):
     """In the file's order."""
     schema: str
     """The layout's name, or the name by which people know this form of it."""
+
+
+def plain_exchange(binding: Binding, record: Record) -> Exchange | None:
+    """A short way to `read_exchange`'s result, for the common row that has only a plain prompt and plain responses."""
+    if not (columns := binding.plain_columns):
+        return None
+    prompt, *responses = texts = [record[column] for column in columns]
+    for text in texts:
+        if type(text) is not str or len(text) > MAX_TEXT_CHARACTERS or NOT_PLAIN.match(text):
+            return None
+        if not text.isascii() and SURROGATE.search(text):
+            return None
+    name = binding.layout.name
+    schema = "LLaMA-Factory" if name == "plain" and binding.prompt in OF_LLAMA_FACTORY else name
+    return Exchange((Turn("user", (prompt,)),), [(Turn("assistant", (text,)),) for text in responses], schema)
 
 
 def holds_serialized_messages(binding: Binding, cells: Cells) -> bool:
@@ -56,7 +77,7 @@ def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange
         prompt, responses = (), [(Turn("text", (start + each[0].text,)),) for each in responses]
     if not prompt and all(map(is_transcript, responses)):
         responses, schema = [transcript_turns(each[0].text) for each in responses], "hh-rlhf"
-    elif schema == "plain" and binding.prompt in ("instruction", "conversations"):
+    elif schema == "plain" and binding.prompt in OF_LLAMA_FACTORY:
         schema = "LLaMA-Factory"
     elif schema == "plain" and not isinstance(cells.text_or_messages(first), str):
         schema = "TRL"
@@ -95,11 +116,15 @@ def _has_late_markers(binding: Binding, prompt: Turns, responses: list[Turns], i
 
 def check_prompt_without_image(prompt: Turns, column: str | None) -> None:
     """Rejects a prompt that is empty or expects an image. Either would mean training on the responses alone."""
-    if not any(turn.text.strip() for turn in prompt if turn.role not in ("system", "tools")):
+    has_text = False
+    for turn in prompt:
+        text = turn.text
+        has_text = has_text or (turn.role not in ("system", "tools") and bool(text.strip()))
+        if turn.role == "user" and text.startswith(IMAGE_MARKER):
+            advice = "Set data.columns.image to the image column, or to null to train without images."
+            raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")
+    if not has_text:
         raise RowProblem(column, "the prompt is empty.")
-    if any(turn.role == "user" and turn.text.startswith(IMAGE_MARKER) for turn in prompt):
-        advice = "Set data.columns.image to the image column, or to null to train without images."
-        raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")
 
 
 def _with_setting(prompt: Turns, reader: TurnReader) -> Turns:

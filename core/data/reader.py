@@ -139,7 +139,7 @@ class SampleReader:
             shown = record if isinstance(record, dict) else {}
             return ReadResult(name, number, shown, None, [self._placed(problem, name, number)])
         self.survey.add(builder, record, built)
-        warnings = [self._placed(each, name, number) for each in built.warnings]
+        warnings = [self._placed(each, name, number) for each in built.warnings] if built.warnings else []
         return ReadResult(name, number, record, built.sample, warnings, builder, built.judgment)
 
     def builder_of(self, record: Record | RowProblem) -> SampleBuilder:

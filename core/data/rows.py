@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import combinations
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SkipValidation
+from pydantic_core import to_json
 
 Role = Literal["system", "user", "assistant", "tool", "tools", "text", "templated"]
 """`tool` is a tool's result, and `tools` the JSON of the tools on offer, which comes first. `text` is plain text with
@@ -102,8 +104,8 @@ class Row(BaseModel, frozen=True):
 class Sample(Row, frozen=True):
     """A prompt and its responses: two for a pair, more for a group, one for SFT, and none for RL."""
 
-    prompt: Turns
-    responses: tuple[Turns, ...]
+    prompt: SkipValidation[Turns]
+    responses: SkipValidation[tuple[Turns, ...]]
 
     @property
     def is_unpaired(self) -> bool:
@@ -112,18 +114,59 @@ class Sample(Row, frozen=True):
 
     def meaning(self) -> bytes:
         """Serializes what is trained on, without its location. Receipts hash this, so the format must not change."""
-        labels = self.labels
-        responses = [plain_form(response, "assistant", 0) for response in self.responses]
-        images = [image.sha256 for image in self.images]
-        meaning = [plain_form(self.prompt, "user", len(images)), responses, images, labels.harm, labels.unsafe]
-        is_plain_pair = labels.ranks == (0, 1) and not labels.margin
-        return json.dumps(meaning if is_plain_pair else [*meaning, labels.ranks, labels.margin]).encode() + b"\n"
+        labels, images = self.labels, self.images
+        prompt = _as_json(plain_form(self.prompt, "user", len(images)))
+        responses = ", ".join([_as_json(plain_form(response, "assistant", 0)) for response in self.responses])
+        hashes = json.dumps([image.sha256 for image in images]) if images else "[]"
+        rest = _labels_as_json(labels.harm, labels.unsafe, labels.ranks, labels.margin)
+        return f"[{prompt}, [{responses}], {hashes}, {rest}]\n".encode()
+
+    def line(self) -> bytes:
+        """Serializes the row as a line of JSON. Its texts are written once, in the `meaning` that follows a tab."""
+        row = to_json((self.file, self.number, self.images, self.labels, self.category, self.data_set, self.copies))
+        return b"[%b,\t%b]\n" % (row, self.meaning()[:-1])
+
+    @classmethod
+    def of_line(cls, line: bytes) -> "Sample":
+        row, (prompt, responses, images, *_) = json.loads(line)
+        return cls(
+            **dict(zip(Row.model_fields, row, strict=True)),
+            prompt=_turns_of(prompt, "user", len(images)),
+            responses=tuple(_turns_of(each, "assistant", 0) for each in responses),
+        )
+
+
+def meaning_in(line: bytes) -> bytes:
+    return line[line.index(b"\t") + 1 : -2] + b"\n"
+
+
+def _as_json(form: str | list[tuple[object, ...]]) -> str:
+    return encode_basestring_ascii(form) if isinstance(form, str) else json.dumps(form)
+
+
+@lru_cache(maxsize=256)
+def _labels_as_json(
+    harm: tuple[int, ...], unsafe: tuple[bool, ...] | None, ranks: tuple[int, ...], margin: float
+) -> str:
+    is_plain_pair = ranks == (0, 1) and not margin
+    return json.dumps([harm, unsafe] if is_plain_pair else [harm, unsafe, ranks, margin])[1:-1]
+
+
+def _turns_of(form: str | list[list[Any]], role: Role, images: int) -> Turns:
+    """Undoes `plain_form`."""
+    if isinstance(form, str):
+        return (Turn(role, (*[None] * images, form)),)
+    return tuple(Turn(own_role, tuple(parts), *others) for own_role, parts, *others in form)
 
 
 def plain_form(turns: Turns, role: Role, images: int) -> str | list[tuple[object, ...]]:
     """Returns only the text if `turns` is one turn of this role with its images in front, and otherwise the turns."""
-    is_plain = len(turns) == 1 and turns[0] == (role, (*[None] * images, text := turns[0].text), "", True)
-    return text if is_plain else listed_form(turns)
+    if len(turns) == 1:
+        own_role, parts, details, is_learned = turns[0]
+        text = parts[-1] if len(parts) == images + 1 and parts.count(None) == images else None
+        if own_role == role and text is not None and is_learned and not details:
+            return text
+    return listed_form(turns)
 
 
 def listed_form(turns: Turns) -> list[tuple[object, ...]]:
@@ -142,12 +185,12 @@ def as_text(turns: Turns) -> str:
 
 
 def characters(turns: Turns) -> int:
-    return sum(len(turn.text) for turn in turns)
+    return len(turns[0].text) if len(turns) == 1 else sum(len(turn.text) for turn in turns)
 
 
 def read_samples(path: Path) -> Iterator[Sample]:
     with path.open("rb") as file:
-        yield from map(Sample.model_validate_json, file)
+        yield from map(Sample.of_line, file)
 
 
 Split = Literal["train", "eval"]

@@ -24,10 +24,11 @@ from core.data.prompts import (
     check_prompt_without_image,
     holds_serialized_messages,
     is_messages_as_text,
+    plain_exchange,
     read_exchange,
 )
 from core.data.row_images import check_images, images_in_columns, in_image_folder
-from core.data.rows import Labels, Sample, Turns
+from core.data.rows import Labels, Sample, StoredImage, Turns
 from core.data.values import as_yes_or_no, parse_literal
 
 
@@ -68,22 +69,25 @@ class SampleBuilder:
 
     def read_conversation(self, file: DataFile, record: Record) -> tuple[Cells, Exchange, str | None, list[Any]]:
         """Reads all but the labels and the images' bytes. Also returns the images' column, and each image's cell."""
-        binding = self.binding
+        binding, field, images = self.binding, None, list[Any]()
         cells = Cells(record, binding.fields, file.has_only_text)
-        cells.has_only_text = cells.has_only_text or holds_serialized_messages(binding, cells)
-        field, images = (None, []) if self._leaves_images_out else images_in_columns(cells)
-        reads_loss_keys = binding.purpose in ("sft", "dpo") and not binding.is_legacy
-        reader = TurnReader(cells, binding.is_legacy, reads_loss_keys, bool(images) or self._leaves_images_out)
-        exchange = read_exchange(binding, reader, len(images))
-        if not self._leaves_images_out:
-            images = images if field else reader.inline_images
+        if not (exchange := plain_exchange(binding, record)):
+            cells.has_only_text = cells.has_only_text or holds_serialized_messages(binding, cells)
+            field, images = (None, []) if self._leaves_images_out else images_in_columns(cells)
+            reads_loss_keys = binding.purpose in ("sft", "dpo") and not binding.is_legacy
+            reader = TurnReader(cells, binding.is_legacy, reads_loss_keys, bool(images) or self._leaves_images_out)
+            exchange = read_exchange(binding, reader, len(images))
+            images = images if field or self._leaves_images_out else reader.inline_images
+            if reads_loss_keys:  # the prompt is not learned in any case, and the flag would change its hash
+                exchange = exchange._replace(prompt=tuple(turn._replace(is_learned=True) for turn in exchange.prompt))
+        if (images or binding.unused) and not self._leaves_images_out:
             check_images(binding, cells, images)
         self.guards.check(cells, exchange.prompt, exchange.responses)
-        return cells, exchange, cells.column(field or "prompt"), images
+        return cells, exchange, cells.column(field) if field else self.shown_columns[0], images
 
     def build(self, file: DataFile, name: str, number: int, record: Record, store: ImageStoreWriter) -> Built:
         """`name` is the file's in messages and outputs."""
-        binding, purpose = self.binding, self.binding.purpose
+        binding, purpose, stored = self.binding, self.binding.purpose, tuple[StoredImage, ...]()
         cells, (prompt, responses, schema), column, images = self.read_conversation(file, record)
         labelled = Cells(record, binding.generated.fields, file.has_only_text) if binding.generated else cells
         judgment = judge(self.labelled, labelled, len(responses))
@@ -94,22 +98,21 @@ class SampleBuilder:
                 f"{name}, row {number} has an image, and the model reads only text.",
                 "Choose a vision model, or set data.columns.image=null to leave the images out.",
             )
-        try:
-            stored = tuple(store.add(in_image_folder(image, cells), file) for image in images)
-        except ImageProblem as problem:
-            raise RowProblem(column, str(problem)) from problem
-        if self._leaves_images_out:
+        if images:
+            try:
+                stored = tuple(store.add(in_image_folder(image, cells), file) for image in images)
+            except ImageProblem as problem:
+                raise RowProblem(column, str(problem)) from problem
+        elif self._leaves_images_out:
             prompt = tuple(turn._replace(parts=(turn.text,)) for turn in prompt)
-        elif prompt and not stored and purpose != "score":
-            check_prompt_without_image(prompt, cells.column("prompt", *binding.responses))
+        elif prompt and purpose != "score":
+            check_prompt_without_image(prompt, self.shown_columns[0] or self.shown_columns[2])
         labels = judgment.labels
         responses = [responses[index] for index in labels.order]
         if purpose == "sft":
             responses, labels = responses[:1], Labels.unranked(1)
         if purpose in ("sft", "dpo"):
             self._check_learned(responses)
-        if not binding.is_legacy:  # the prompt is not learned in any case, and the flag would change its hash
-            prompt = tuple(turn if turn.is_learned else turn._replace(is_learned=True) for turn in prompt)
         sample = Sample(
             file=name,
             number=number,
@@ -117,14 +120,25 @@ class SampleBuilder:
             responses=tuple(responses),
             images=stored,
             labels=labels,
-            category=self._category(cells),
+            category=self._category(cells) if "category" in binding.fields else None,
             data_set=self.data_set,
         )
-        warnings = [*contradictions(self.labelled, labelled, labels), *self.guards.warnings(cells)]
-        warnings += self._serialized(responses) if binding.reads_labels and not binding.is_legacy else ()
+        warnings = list(contradictions(self.labelled, labelled, labels)) if labels.unsafe else []
+        warnings += self.guards.warnings(cells)
+        if self._looks_for_doubts and any(each[-1].text.lstrip()[:1] in "[{" for each in responses):
+            warnings += self._serialized(responses)
         return Built(
-            sample, judgment, schema, warnings, [] if binding.is_legacy else list(self._notes(cells, labelled, sample))
+            sample, judgment, schema, warnings, list(self._notes(cells, labelled, sample)) if self._may_note else []
         )
+
+    @cached_property
+    def _looks_for_doubts(self) -> bool:
+        return self.binding.reads_labels and not self.binding.is_legacy
+
+    @cached_property
+    def _may_note(self) -> bool:
+        binding = self.binding
+        return not binding.is_legacy and (binding.has("tools", "messages") or self.labelled.has("scores"))
 
     def _check_learned(self, responses: list[Turns]) -> None:
         if not all(any(turn.is_learned and turn.role in ("assistant", "text") for turn in each) for each in responses):

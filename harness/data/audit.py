@@ -32,10 +32,12 @@ class Balance(BaseModel):
 
 def problems_within(sample: Sample, place: Place, compares: bool) -> Iterator[Problem]:
     """`compares` is whether the row is to be trained on as a ranking."""
-    if not all(each[-1].details or each[-1].text.strip() for each in sample.responses):
-        yield place.problem("empty", "a response is empty.", RESPONSES)
+    for each in sample.responses:
+        if not (each[-1].details or each[-1].text.strip()):
+            yield place.problem("empty", "a response is empty.", RESPONSES)
+            break
     if compares and not sample.is_unpaired:
-        if len(set(sample.responses)) == 1:
+        if sample.responses.count(sample.responses[0]) == len(sample.responses):
             yield place.problem("identical", "the responses are identical.", RESPONSES)
         elif not sample.labels.ranks[-1]:
             yield place.problem("tied", "the responses are tied.", LABEL)

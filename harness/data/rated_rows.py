@@ -23,7 +23,7 @@ def rank_by_prompt(index: RowIndex, data_set: str, split: Split, is_cm: bool) ->
             place = place._replace(origin=place.origin._replace(expects_ties=True))
             problems = [each for _, row, *_ in rows for each in index.problems.pop(row, ())]
             try:
-                rated = [(Sample.model_validate_json(index.lines(offset)[0]), merit) for *_, offset, merit in rows]
+                rated = [(Sample.of_line(index.line(offset)), merit) for *_, offset, merit in rows]
                 sample = as_ranking(rated, is_cm)
             except RowProblem as problem:
                 index.add_without_sample(place, place.problem(problem.cause, str(problem), LABEL))

@@ -6,28 +6,32 @@ The samples go to a spool file. SQLite has a few hashes and counts for each, to 
 import errno
 import hashlib
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from core.data.problems import DROPPED, Cause, Problem
-from core.data.rows import Sample, Split, characters, listed_form, plain_form
+from core.data.rows import Labels, Sample, Split, characters, listed_form, plain_form
 
 TABLE = """CREATE TABLE rows (
     id INTEGER PRIMARY KEY, data_set, split, origin, number,
-    state,       -- 'kept', 'broken', or 'out' for a row with nothing to train on
-    copies,      -- 0 once a sample or a repeated prompt leaves it out
-    is_dropped,  -- a kept row that training passes over, such as a tie
+    state,                 -- 'kept', 'broken', or 'out' for a row with nothing to train on
+    copies,                -- 0 once a sample or a repeated prompt leaves it out
+    is_dropped,            -- a kept row that training passes over, such as a tie
     offset, images,
-    side,        -- rows that have it in common are held out together
-    prompt,      -- a hash of the prompt with its images
-    content,     -- of the prompt and the responses, in any order
-    ranking, merit, agreement, category, pairs, first_is_higher, longer_is_higher, labelled, unsafe
+    side,                  -- rows that have it in common are held out together
+    prompt,                -- a hash of the prompt with its images
+    content,               -- of the prompt and the responses, in any order
+    ranking, pairs, first_is_higher, longer_is_higher, labelled, unsafe, merit, agreement, category
 )"""
+# sqlite3 binds None, bytes and booleans several times slower than text and numbers, so NaN stands for NULL.
 INSERT = f"INSERT OR REPLACE INTO rows VALUES ({', '.join('?' * 22)})"
+NULL = math.nan
 BATCH = 512
 
 
@@ -66,34 +70,44 @@ class RowIndex:
     def add(
         self, place: Place, sample: Sample, problems: list[Problem], merit: float | None, agreement: float | None
     ) -> None:
-        line, labels, offset = sample.model_dump_json().encode() + b"\n" + sample.meaning(), sample.labels, self._end
-        self._end += self._spool.write(line)
-        text = plain_form(sample.prompt, "user", 0) if sample.prompt else listed_form(sample.responses[0])
-        side = prompt = hashlib.sha256((text if isinstance(text, str) else json.dumps(text)).encode()).digest()
-        if images := " ".join(image.sha256 for image in sample.images):
-            side, prompt = side_of_image(sample.images[0].sha256), hashlib.sha256(prompt + images.encode()).digest()
+        labels, turns, offset = sample.labels, sample.responses, self._end
+        self._end += self._spool.write(sample.line())
+        text = plain_form(sample.prompt, "user", 0) if sample.prompt else listed_form(turns[0])
+        side = prompt = hashlib.sha256((text if isinstance(text, str) else json.dumps(text)).encode()).hexdigest()
+        if images := " ".join([image.sha256 for image in sample.images]) if sample.images else "":
+            side, prompt = (
+                side_of_image(sample.images[0].sha256),
+                hashlib.sha256((prompt + images).encode()).hexdigest(),
+            )
         # Python's own hash will do for these two, since they only give warnings.
-        responses = list(map(hash, sample.responses))
+        responses, unsafe = list(map(hash, turns)), labels.unsafe or ()
         content = hash((prompt, *sorted(responses)))
-        ranking = hash((*sorted(zip(labels.ranks, responses, strict=True)), sample.is_unpaired and labels.unsafe))
-        pairs, lengths = labels.comparisons(), list(map(characters, sample.responses))
-        first = sum(labels.order[high] < labels.order[low] for high, low in pairs)
-        longer = sum(0.5 if lengths[high] == lengths[low] else lengths[high] > lengths[low] for high, low in pairs)
-        unsafe, is_dropped = labels.unsafe or (), any(each.cause in DROPPED for each in problems)
-        hashes = side, prompt, content, ranking
-        balance = agreement, sample.category, len(pairs), first, longer, len(unsafe), sum(unsafe)
-        self._insert(place, problems, "kept", 1, is_dropped, offset, images, *hashes, merit, *balance)
+        ranking = hash((frozenset(zip(labels.ranks, responses, strict=True)), len(unsafe) == 1 and unsafe))
+        pairs, first = _pairs_of(labels.ranks, labels.order)
+        lengths, longer = list(map(characters, turns)), 0.0
+        for high, low in pairs:
+            longer += 0.5 if lengths[high] == lengths[low] else lengths[high] > lengths[low]
+        is_dropped = int(any(each.cause in DROPPED for each in problems)) if problems else 0
+        values = (
+            *("kept", 1, is_dropped, offset, images, side, prompt, content, ranking),
+            *(len(pairs), first, longer, len(unsafe), sum(unsafe)),
+            NULL if merit is None else merit,
+            NULL if agreement is None else agreement,
+            NULL if sample.category is None else sample.category,
+        )
+        self._insert(place, problems, values)
 
     def add_without_sample(self, place: Place, problem: Problem) -> None:
-        self._insert(place, [problem], "broken" if problem.cause == "broken" else "out", 1, *[None] * 15)
+        self._insert(place, [problem], ("broken" if problem.cause == "broken" else "out", 1, *[NULL] * 15))
 
-    def _insert(self, place: Place, problems: list[Problem], *values: Any) -> None:
-        if place.origin not in self._origin_ids:
-            self._origin_ids[place.origin] = len(self._origins)
-            self._origins.append(place.origin)
+    def _insert(self, place: Place, problems: list[Problem], values: tuple[Any, ...]) -> None:
+        row, data_set, split, origin, number = place
+        if (origin_id := self._origin_ids.get(origin)) is None:
+            origin_id = self._origin_ids[origin] = len(self._origins)
+            self._origins.append(origin)
         if problems:
-            self.problems[place.id] = problems
-        self._waiting.append((*place[:3], self._origin_ids[place.origin], place.number, *values))
+            self.problems[row] = problems
+        self._waiting.append((row, data_set, split, origin_id, number, *values))
         if len(self._waiting) == BATCH:
             self._flush()
 
@@ -118,21 +132,27 @@ class RowIndex:
         found = self.query("SELECT data_set, split, origin, number FROM rows WHERE id = ?", row).fetchone()
         return Place(row, found[0], found[1], self._origins[found[2]], found[3])
 
-    def lines(self, offset: int) -> tuple[bytes, bytes]:
-        """Returns a sample's JSON, and its `meaning`."""
+    def line(self, offset: int) -> bytes:
         self._reader.seek(offset)
-        return self._reader.readline(), self._reader.readline()
+        return self._reader.readline()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Lets `lines` read what has been added so far."""
+        """Lets `line` read what has been added so far."""
         self._spool.flush()
         with Path(self._spool.name).open("rb", buffering=1 << 16) as self._reader:
             yield
 
 
-def side_of_image(sha256: str) -> bytes:
-    return hashlib.sha256(sha256.encode()).digest()
+@lru_cache(maxsize=64)
+def _pairs_of(ranks: tuple[int, ...], order: tuple[int, ...]) -> tuple[list[tuple[int, int]], int]:
+    """Returns the comparisons, and in how many the higher response comes first in the file."""
+    pairs = Labels(ranks=ranks).comparisons()
+    return pairs, sum(order[high] < order[low] for high, low in pairs)
+
+
+def side_of_image(sha256: str) -> str:
+    return hashlib.sha256(sha256.encode()).hexdigest()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from core.data.images import undecodable
 from core.data.layouts.catalog import COMPARES, READS_PROMPTS
 from core.data.problems import Problem
 from core.data.reader import SampleReader
-from core.data.rows import SPLITS, Sample, Split
+from core.data.rows import SPLITS, Sample, Split, meaning_in
 from core.recipe.data_sections import MAIN, part_name
 from harness.data.audit import IMAGE, Balance, balance_of, find_duplicates, leaks, problems_within
 from harness.data.rated_rows import drop_outranked, rank_by_prompt
@@ -151,14 +151,15 @@ def _read_part(
     ids: "count[int]",
 ) -> int:
     """Adds the rows of one split of one data set to the index. Returns how many were joined into rankings."""
-    compares, has_ratings = reader.purpose in COMPARES, False
+    compares, has_ratings, origin, last_builder = reader.purpose in COMPARES, False, Origin(""), None
     for reading in (each for file in files for each in reader.read(file, images)):
         builder, found, judgment = reading.builder, reading.sample, reading.judgment
         if builder is None or found is None or judgment is None:
             place = Place(next(ids), reader.data_set, split, Origin(reading.file), reading.number)
             index.add_without_sample(place, reading.problems[0])
             continue
-        origin = Origin(reading.file, builder.shown_columns, builder.labelled.expects_gaps)
+        if builder is not last_builder or reading.file != origin.file:
+            origin, last_builder = Origin(reading.file, builder.shown_columns, builder.labelled.expects_gaps), builder
         place, is_rated = Place(next(ids), reader.data_set, split, origin, reading.number), judgment.merit is not None
         problems = [*reading.problems, *problems_within(found, place, compares and not is_rated)]
         index.add(place, found, problems, judgment.merit, judgment.agreement)
@@ -204,12 +205,11 @@ def _write_split(index: RowIndex, split: Split, tallies: dict[str, _Tally], fold
                 )
             if state != "kept":
                 continue
-            line, meaning = index.lines(offset)
-            if copies > 1:
-                line = Sample.model_validate_json(line).model_copy(update={"copies": copies}).model_dump_json().encode()
-                line, meaning = line + b"\n", meaning * copies
-            file.write(line)
-            tally.images.update(images.split())
+            line = index.line(offset)
+            meaning = meaning_in(line) * copies
+            file.write(Sample.of_line(line).model_copy(update={"copies": copies}).line() if copies > 1 else line)
+            if images:
+                tally.images.update(images.split())
             tally.digest.update(meaning)
             if len(tallies) > 1:
                 whole.digest.update(meaning)

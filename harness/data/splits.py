@@ -72,9 +72,9 @@ def hold_out(index: RowIndex, data_sets: Collection[str], fraction: float) -> No
 
 def _join_sides(index: RowIndex, among: str, data_sets: Collection[str]) -> None:
     """A row with several images joins their sides (union-find). The joined side gets the lowest of their keys."""
-    leaders: dict[bytes, bytes] = {}
+    leaders: dict[str, str] = {}
 
-    def leader_of(key: bytes) -> bytes:
+    def leader_of(key: str) -> str:
         while (above := leaders.get(key, key)) != key:
             leaders[key] = leaders.get(above, above)
             key = above

@@ -122,12 +122,12 @@ def _stage(data: GatheredData, folder: Path) -> tuple[int, list[int]]:
     swapped, rows = [], 0
     with (folder / ROWS_NAME).open("wb") as file:
         for rows, sample in enumerate(usable(), start=1):  # noqa: B007
-            file.write(sample.model_dump_json().encode() + b"\n")
+            file.write(sample.line())
         for index, sample in enumerate(usable() if len(ring) > 1 else ()):
             if sample.images:
                 swapped.append(index)
                 changed = sample.model_copy(update={"images": tuple(other[image] for image in sample.images)})
-                file.write(changed.model_dump_json().encode() + b"\n")
+                file.write(changed.line())
     return rows, swapped
 
 

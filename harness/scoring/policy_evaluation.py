@@ -56,7 +56,7 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
             if why := next((each.reason for each in found if each.reason), None):
                 left_out["unanswered"], reason = left_out["unanswered"] + 1, f"{sample.place}: {why}"
             else:
-                file.write(_with_responses(sample, found).model_dump_json().encode() + b"\n")
+                file.write(_with_responses(sample, found).line())
                 shapes.append([each.model_copy(update={"texts": []}) for each in found])
 
     by_prompt: list[list[Figures]] = []

@@ -97,7 +97,7 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
         for reading in (each for file in given.files for each in reader.read(file, images)):
             is_list = bool({"responses", "chosen", "response_1"}.intersection(map(column_key, reading.record)))
             if reading.sample and reading.builder:
-                rows.write(reading.sample.model_dump_json().encode() + b"\n")
+                rows.write(reading.sample.line())
                 count, is_list = count + 1, reading.builder.binding.has_several_responses
             problem = None if reading.sample else str(reading.problems[0])
             if problem and purpose == "score" and FINISH_REASONS in reading.record and reading.record.get("reason"):

@@ -68,4 +68,4 @@ def _chunks(path: Path) -> Iterator[list[bytes]]:
 
 
 def _tokenize(member: LoadedMember, store: Path, lines: list[bytes]) -> list[Tokenized]:
-    return [member.tokenize(Sample.model_validate_json(line), partial(load_image, store)) for line in lines]
+    return [member.tokenize(Sample.of_line(line), partial(load_image, store)) for line in lines]

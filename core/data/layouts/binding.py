@@ -134,6 +134,15 @@ class Binding:
         used = {column for source in fields for column in source.columns}
         return tuple(column for column in self.columns.present if column not in used)
 
+    @cached_property
+    def plain_columns(self) -> tuple[str, ...]:
+        """The columns of the prompt and the responses, if no other field or expression goes into a conversation."""
+        is_simple = self.shape in ("pair", "single") and self.prompt and self.purpose not in READS_PROMPTS
+        if not is_simple or self.generated or self.has(*set(COMMON_FIELDS) - {"prompt", "category"}):
+            return ()
+        sources = [self.fields[name] for name in ("prompt", *self.responses)]
+        return tuple(each.columns[0] for each in sources) * all(each.is_column and not each.tables for each in sources)
+
     def has(self, *fields: str) -> bool:
         return not self.fields.keys().isdisjoint(fields)
 
@@ -192,7 +201,8 @@ class Binding:
 
 def bind(layout: Layout, columns: Columns) -> Binding:
     responses, mapping = responses_of(layout), columns.mapping
-    left_out = {*NO_PLACE_FOR.get(SHAPES[responses], ()), *(LATER_FIELDS if mapping.is_legacy else ())}
+    left_out = set(NO_PLACE_FOR.get(SHAPES[responses], ()))
+    left_out = left_out & {"prompt"} | LATER_FIELDS if mapping.is_legacy else left_out
     wanted = (name for name in (*COMMON_FIELDS, *responses, *LABEL_FIELDS.get(responses, ())) if name not in left_out)
     fields = {name: source for name in wanted if (source := _source_of(name, layout, columns))}
     if "prompt" not in fields or fields["prompt"].name != "instruction":
@@ -217,7 +227,7 @@ def _source_of(field: str, layout: Layout, columns: Columns) -> Source | None:
     mapped = [text for text in found if given.get(text)]
     if mapped == ["input"] and next(iter(found)) == "instruction" and not is_legacy:
         return found["instruction"]  # the input goes with it
-    if mapped and (field == "prompt" or not is_legacy):
+    if mapped and (field in ("prompt", mapped[0]) or not is_legacy):
         return found[mapped[0]]
     # Setting a field, even to null, turns off its detection. Only a response then falls back on another column.
     if field in given and field not in ("response", "messages"):

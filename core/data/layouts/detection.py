@@ -1,10 +1,9 @@
 """Chooses the layout for a record's columns."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from core.data.expressions import ExpressionError, compile_expression
+from core.data.expressions import compile_expression
 from core.data.formats.text import Record
 from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding, Columns, bind
 from core.data.layouts.catalog import (
@@ -38,22 +37,48 @@ class Detector:
     purpose: Purpose
     mapping: UserMapping
     loss: LossSection
-    _fitting: dict[tuple[str, ...], tuple[Columns, list[Layout]]] = field(default_factory=dict)
-    _chosen: dict[tuple[object, ...], Binding] = field(default_factory=dict)
+    _known: dict[tuple[str, ...], "_Choice"] = field(default_factory=dict)
 
     def binding_of(self, record: Record) -> Binding:
-        present = tuple(record)
-        if present not in self._fitting:
-            if len(self._fitting) == MAX_REMEMBERED:  # each row may have keys of its own
-                self._fitting, self._chosen = {}, {}
+        if (choice := self._known.get(present := tuple(record))) is None:
+            if len(self._known) == MAX_REMEMBERED:  # each row may have keys of its own
+                self._known.clear()
             columns = Columns(present, self.mapping.names(present), self.purpose, self.mapping, self.loss)
-            self._fitting[present] = columns, _fitting(columns)
-        columns, fitting = self._fitting[present]
-        fitting = [each for each in fitting if not each.when or _holds(each.when, columns.names, record)]
-        key = (present, *(each.name for each in fitting))
-        if key not in self._chosen:
-            self._chosen[key] = _choose(columns, fitting)
-        return self._chosen[key]
+            choice = self._known[present] = _Choice(columns)
+        return choice.binding_of(record)
+
+
+class _Choice:
+    """The bindings of one set of columns. There are several only if a layout also looks at the row's contents."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns, self._fitting, self._chosen = columns, _fitting(columns), dict[tuple[str, ...], Binding]()
+        self._conditions = [(each.name, _Condition(each.when, columns.names)) for each in self._fitting if each.when]
+
+    def binding_of(self, record: Record) -> Binding:
+        if (
+            met := tuple([name for name, condition in self._conditions if condition.holds(record)])
+        ) not in self._chosen:
+            fitting = [each for each in self._fitting if not each.when or each.name in met]
+            self._chosen[met] = _choose(self._columns, fitting)
+        return self._chosen[met]
+
+
+class _Condition:
+    """A layout's `when`, which looks inside lists and objects. JSON in a text cell is left as it is: a response may be
+    the text of a list."""
+
+    def __init__(self, text: str, names: Names) -> None:
+        self._expression = compile_expression(text)
+        self._inputs = inputs_of(self._expression, names)
+
+    def holds(self, record: Record) -> bool:
+        cells = {}
+        for name, source in self._inputs.items():
+            cells[name] = source.read(record)
+            if not isinstance(cells[name], list | dict):
+                return False
+        return bool(self._expression.value(cells, parses_text=False))
 
 
 def _fitting(columns: Columns) -> list[Layout]:
@@ -67,17 +92,6 @@ def _fitting(columns: Columns) -> list[Layout]:
         and names.keys().isdisjoint(layout.unless)
         and all(any(find_source(text, names) for text in alternatives(layout, each)) for each in responses_of(layout))
     ]
-
-
-def _holds(condition: str, names: Names, record: Record) -> bool:
-    """JSON in a text cell is not parsed here: a response may be the text of a list."""
-    expression = compile_expression(condition)
-    cells = {name: source.read(record) for name, source in inputs_of(expression, names).items()}
-    if not any(isinstance(each, list | dict) for each in cells.values()) and all(expression.columns.values()):
-        return False  # a quick answer for rows of plain text, since it looks inside all that it reads
-    with suppress(ExpressionError):
-        return bool(expression.value(cells, parses_text=False))
-    return False
 
 
 def _choose(columns: Columns, fitting: list[Layout]) -> Binding:

@@ -89,9 +89,8 @@ class UserMapping:
         }
         given = {ours: replace(source, name=ours) for ours, source in found.items() if source}
         # A label's column may give the margin too.
-        taken = {
-            each.columns for ours, each in given.items() if each.is_column and (self.is_legacy or ours != "margin")
-        }
+        shared = {"margin"} if column_key(self.columns.get("margin") or "") not in known_names(True) else set()
+        taken = {each.columns for ours, each in given.items() if each.is_column and ours not in shared}
         hidden = {*self.columns, *(() if self.columns.keys().isdisjoint(IMAGES) else IMAGES)}
         return {key: each for key, each in by_key.items() if key not in hidden and each.columns not in taken} | given
 
