@@ -41,7 +41,7 @@ def csv_rows(
             if written or not is_blank:  # blank lines matter only inside a quoted cell
                 start = start if written else number
                 written.append(line)
-                yield line.replace("\r\n", "\n") if is_converted else line
+                yield line.replace("\r\n", "\n") if is_converted and '"' in written[0] else line
             number += count_lines(line) if is_blank else 1
 
     try:

@@ -20,7 +20,13 @@ from core.data.formats.csv_rows import (
 )
 from core.data.formats.headers import Header, Parsing, find_header
 from core.data.formats.headers import column_key as column_key
-from core.data.formats.quotes import is_mostly_escaped, may_be_unquoted, shows_quoting, swallowing_cell
+from core.data.formats.quotes import (
+    is_mostly_escaped,
+    is_spaced_outside_quotes,
+    may_be_unquoted,
+    shows_quoting,
+    swallowing_cell,
+)
 from core.data.formats.tables import Table, Warn
 from core.data.formats.text import Record, blocks_of, count_lines, lines_of, open_text
 from core.data.limits import MAX_ROW_BYTES
@@ -75,7 +81,9 @@ def _opened(
             return
         delimiter = next(each for each, parsing in parsings.items() if parsing is header.parsing)
         lines = io.StringIO(start, newline="").readlines()[header.line - first :]
-        has_spaces = len(header.names) > 1 and is_spaced(lines, delimiter)
+        has_spaces = len(header.names) > 1 and (
+            is_spaced(lines, delimiter) or is_spaced_outside_quotes(lines, delimiter)
+        )
         dialect: Dialect = {"delimiter": delimiter, "strict": True, "skipinitialspace": has_spaces}
         is_in_doubt = delimiter == "\t" and may_be_unquoted(lines)
         if is_in_doubt and not is_mostly_escaped(lines):

@@ -26,12 +26,19 @@ def is_mostly_escaped(lines: list[str]) -> bool:
     return sum('"' in cell[1:-1] for cell in quoted) > len(cells) - len(quoted)
 
 
+def is_spaced_outside_quotes(lines: list[str], delimiter: str) -> bool:
+    """Whether a space follows each delimiter of the first lines, except where a quote does or the cell is empty."""
+    text, escaped = QUOTED.sub("", "".join(lines[:20])), re.escape(delimiter)
+    return delimiter != "\t" and f"{delimiter} " in lines[0] and not re.search(rf"{escaped}[^\s{escaped}]", text)
+
+
 def swallowing_cell(cells: list[str], delimiter: str, width: int) -> str | None:
     """Returns the quoted cell that spans lines, if each of the row's lines would be a complete row by itself."""
     spanning = [cell if "\n" in cell or "\r" in cell else "" for cell in cells]
-    first, *others, last = re.split(r"[\r\n]+", delimiter.join(spanning))
-    lines = (first, *filter(str.strip, others), last)
-    is_rows = width > 1 and all(line.count(delimiter) == width - 1 for line in lines)
+    first, *others, last = delimiter.join(spanning).replace("\r", "\n").split("\n")
+    is_rows = 0 < width - 1 == first.count(delimiter) == last.count(delimiter) and all(
+        line.count(delimiter) == width - 1 for line in others if line.strip()
+    )
     return next(filter(None, spanning)) if is_rows else None
 
 

@@ -35,7 +35,8 @@ class Table:
             texts = [cell.strip() if type(cell) is str else repr(cell) for cell in cells]
             if not any(texts):
                 continue
-            texts[0] = QUOTED_AFTER_MARK.sub(r"\1", texts[0]) if texts[0].startswith("\ufeff") else texts[0]
+            if texts[0][:1] == "\ufeff":
+                texts[0] = QUOTED_AFTER_MARK.sub(r"\1", texts[0])
             found = names.intersection([column_key(text) for text in texts if 0 < len(text) <= longest])
             if not (found and self._is_header(line, texts, found)):
                 yield columns.record(cells)

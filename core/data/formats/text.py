@@ -43,14 +43,15 @@ def lines_of(blocks: Iterable[str], fillers: str) -> Iterator[tuple[str, bool]]:
     blank = WHITESPACE + fillers
     blank_run = re.compile(rf"[{re.escape(blank)}]*(?:[\r\n]|\Z)").match
     for block in blocks:
-        at, lines = 0, None
-        while at < len(block):
+        at, feed, size = 0, -1, len(block)
+        while at < size:
             if block[at] in blank and (run := blank_run(block, at)):
                 line, is_blank = run[0], True
             else:
-                lines = lines or io.StringIO(block, newline="")
-                lines.seek(at)
-                line, is_blank = lines.readline(), False
+                if feed < at and (feed := block.find("\n", at)) < 0:
+                    feed = size
+                bare_return = block.find("\r", at, feed - 1)
+                line, is_blank = block[at : (feed if bare_return < 0 else bare_return) + 1], False
             if len(line) > MAX_ROW_BYTES and not (is_blank and line.endswith(("\r", "\n"))):
                 raise RowProblem(None, TOO_LARGE)
             at += len(line)

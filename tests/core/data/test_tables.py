@@ -138,6 +138,11 @@ def test_a_quoted_tsv_is_not_taken_for_an_unquoted_one(tmp_path):
         read(tmp_path / "damaged.tsv", "prompt\tresponse\n" + row * 2 + row[:-2])
 
 
+def test_spaces_after_delimiters_are_dropped_though_none_comes_before_a_quote(tmp_path):
+    assert values(read(tmp_path / "d.csv", 'prompt, chosen, rejected\nQ,"a,b", c\n')) == [("Q", "a,b", "c")]
+    assert values(read(tmp_path / "d.csv", "prompt, chosen, rejected\nQ,a, c\n")) == [("Q", "a", " c")]
+
+
 def test_a_table_of_one_column_keeps_its_text(tmp_path):
     assert values(read(tmp_path / "d.tsv", 'prompt\n a, b\n"c\nd"\n')) == [(" a, b",), ("c\nd",)]
 
