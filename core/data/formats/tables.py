@@ -11,6 +11,8 @@ from core.data.problems import RowProblem
 
 Warn = Callable[[str], object]
 WORD = re.compile(r"[^\W\d][\w.-]*")
+NAME = re.compile(r"[^.!,\n]{1,32}")
+"""Votes may name columns too, but they stand beside sentences."""
 # In joined files, a later file's byte order mark hides the quote that opens its first name.
 QUOTED_AFTER_MARK = re.compile(r'^\ufeff"(.*)"$')
 
@@ -63,7 +65,7 @@ class Table:
             return True
         if len(found) > 1 and (
             2 * len(shared) > min(len(keys), len(filled))
-            or (len(self.header.known) > 1 and shared >= self.header.known)
+            or (len(self.header.known) > 1 and shared >= self.header.known and all(map(NAME.fullmatch, filled)))
             or (2 * len(found) > len(filled) and all(WORD.fullmatch(it) or column_key(it) in found for it in filled))
         ):
             missing = ", ".join(name for name in self.header.names if name and column_key(name) not in found)

@@ -1,5 +1,6 @@
 """Opens an Excel workbook within limits. Calamine loads a sheet whole, and ends the process if memory runs out."""
 
+import lzma
 import re
 import struct
 import subprocess
@@ -32,7 +33,17 @@ ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
 XLS_SHEET = re.compile(rb"\x09\x08[\x08\x10]\x00\x00[\x05\x06]\x10\x00")
 XLS_ERROR = re.compile(rb"\x05\x02\x08\0(...\0)...\x01|\x06\0..(...\0)..\x02\0.\0\0\0\xff\xff", re.DOTALL)
 """The row and column of a BOOLERR record that holds an error, or of a FORMULA record whose result is one."""
-DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, ExpatError, ParseError, EOFError, LookupError, ValueError)
+DAMAGE = (
+    CalamineError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    ExpatError,
+    ParseError,
+    EOFError,
+    LookupError,
+    ValueError,
+)
 TRIAL = """
 import contextlib, resource, sys, python_calamine
 memory, seconds, path, *sheets = sys.argv[1:]

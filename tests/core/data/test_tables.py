@@ -43,6 +43,7 @@ def test_a_line_in_a_quoted_cell_is_never_the_header(tmp_path, delimiter, inner)
         ("prompt,good,bad\nWhich word is it?,answer,text\nQ,a,b\n", ["prompt", "good", "bad"], 2),
         ("ask,good,bad\nQ,a,b\nName it,text,word\n", ["ask", "good", "bad"], 2),
         ("prompt;reply\nquestion,answer,text;Three words\n", ["prompt", "reply"], 1),
+        ("chosen,rejected,ann,bob\nIt is red.,No,chosen,rejected\n", ["chosen", "rejected", "ann", "bob"], 1),
         ("prompt\nFix this; text\nSay hello\n", ["prompt"], 2),
         ("Prompt\n" + PAIRS, list(FIRST), 1),
         ('"Draft\n' + PAIRS + 'Q2,"a, b",c\n', list(FIRST), 2),
