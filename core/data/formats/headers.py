@@ -47,7 +47,8 @@ def find_header(parsings: Sequence[Parsing], known_columns: Collection[str]) -> 
 def _is_row(record: Header, above: Header) -> bool:
     """Whether a record belongs to a table that starts at `above`, which is otherwise a title."""
     if len(above.keys) < 2:
-        is_split = [len(cells) > 1 for line, cells in record.parsing.items() if line > record.line and cells]
+        others = (cells for line, cells in record.parsing.items() if above.line < line != record.line)
+        is_split = [len(cells) > 1 for cells in others if cells]
         return bool(above.known) and 2 * sum(is_split) <= len(is_split)
     between = [cells for line, cells in above.parsing.items() if above.line < line < record.line]
     if any(between) and (len(above.known) > 1 or above.keys <= record.keys):

@@ -45,6 +45,7 @@ def test_a_line_in_a_quoted_cell_is_never_the_header(tmp_path, delimiter, inner)
         ("prompt;reply\nquestion,answer,text;Three words\n", ["prompt", "reply"], 1),
         ("chosen,rejected,ann,bob\nIt is red.,No,chosen,rejected\n", ["chosen", "rejected", "ann", "bob"], 1),
         ("prompt\nFix this; text\nSay hello\n", ["prompt"], 2),
+        ("prompt\nSay hello\nFix this; text\nAnd; this\n", ["prompt"], 3),
         ("Prompt\n" + PAIRS, list(FIRST), 1),
         ('"Draft\n' + PAIRS + 'Q2,"a, b",c\n', list(FIRST), 2),
         ('"Notes:\nquestion,answer,text,input\n",,\n' + PAIRS, list(FIRST), 1),
