@@ -119,7 +119,7 @@ def check_prompt_without_image(prompt: Turns, column: str | None) -> None:
     has_text = False
     for turn in prompt:
         text = turn.text
-        has_text = has_text or (turn.role not in ("system", "tools") and bool(text.strip()))
+        has_text = has_text or (turn.role not in ("system", "tools", "tool") and bool(text.strip()))
         if turn.role == "user" and text.startswith(IMAGE_MARKER):
             advice = "Set data.columns.image to the image column, or to null to train without images."
             raise RowProblem(column, f"the prompt begins with {IMAGE_MARKER}, and the row has no image. {advice}")

@@ -9,6 +9,7 @@ from core.base.errors import BadInput
 from core.data.cells import Cells
 from core.data.conversations import place_images
 from core.data.files import DataFile
+from core.data.formats.sheets import NoValue
 from core.data.formats.text import Record
 from core.data.grades import may_be_unmarked_costs
 from core.data.guards import Guards
@@ -171,6 +172,8 @@ class SampleBuilder:
         if not cells.is_given("category"):
             return None
         found = cells.value("category")
+        if isinstance(found, NoValue):
+            raise cells.problem("category", "text")
         if (
             self.binding.purpose == "cm"
             and self.binding.shape != "pair"

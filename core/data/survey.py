@@ -29,6 +29,8 @@ class Survey:
     _tables_used: set[int] = field(default_factory=set)
     _has_prompts: bool = False
     _first_without_prompt: Problem | None = None
+    _null_so_far: dict[str, bool] = field(default_factory=dict)
+    """For each expression in data.columns, whether it has given nothing yet."""
     _doubts: dict[str, str | None] = field(default_factory=dict)
     """By label column, the field that it fills, or None once a label has shown where they count from."""
 
@@ -64,6 +66,9 @@ class Survey:
         self.schemas.add(built.schema)
         for text in built.notes:
             self.note(text)
+        for name in binding.expressions:
+            if self._null_so_far.get(name, True):
+                self._null_so_far[name] = binding.columns.names[name].read(record) is None
         if not sample.prompt and binding.shape == "pair" and self._first_without_prompt is None:
             message = "this row has no prompt, but other rows do. Add a prompt, or remove the row."
             self._first_without_prompt = Problem(file=sample.file, row=sample.number, message=message)
@@ -79,6 +84,9 @@ class Survey:
     def check_mapping(self) -> None:
         if self.columns:
             self.mapping.check_seen(self.columns)
+        for name in (name for name, is_null in self._null_so_far.items() if is_null):
+            hint = "Check the names in it. Inside a column, case matters."
+            raise BadInput(f"data.columns.{name}={self.mapping.columns[name]} is null in every row.", hint)
         for name, table in self.mapping.values.items():
             if self.graded and id(table) not in self._tables_used:
                 hint = "Name the field, such as winner, safer, rating or is_safe, or the column that fills it."

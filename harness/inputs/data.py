@@ -92,8 +92,9 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         place = matching_files(location, key)
         return DataSource(split, place, place.names, manifest, [])
 
-    names = _in_preferred_formats(data_file_names(place, f"{key}: {location}"), split_name)
-    pinned = _in_preferred_formats(list(manifest.files), split_name) if manifest else []
+    choice = split, split_name, settings.reader == 1
+    names = _in_preferred_formats(data_file_names(place, f"{key}: {location}"), *choice)
+    pinned = _in_preferred_formats(list(manifest.files), *choice) if manifest else []
     is_guessed = split_name is None
     split_name = split_name or next((each for each in DEFAULT_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
@@ -153,9 +154,13 @@ def _may_be_data(name: str) -> bool:
     return not (NOT_DATA.search(name) or LOCK_FILE.search(name))
 
 
-def _in_preferred_formats(names: list[str], split_name: str | None) -> list[str]:
+def _in_preferred_formats(names: list[str], split: Split, split_name: str | None, is_legacy: bool) -> list[str]:
     """Formats that the first release skipped count only where it finds no file, so that a folder keeps its rows."""
     preferred = [name for name in names if name.lower().endswith(FIRST_RELEASE_SUFFIXES)]
+    if not (split_name or is_legacy) and any(in_split(names, each) for each in DEFAULT_SPLITS[split]):
+        others = [each for each in ALL_SPLITS if each not in DEFAULT_SPLITS[split]]
+        if all(any(_is_named_for(name, each) for each in others) for name in in_split(preferred, None)):
+            return names  # as with train.jsonl.zst beside test.jsonl
     return preferred if in_split(preferred, split_name) else names
 
 

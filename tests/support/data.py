@@ -2,9 +2,14 @@
 
 import io
 import random
+import re
+import shlex
 import tempfile
 from pathlib import Path
 
+import pytest
+
+from core.base.errors import BadInput
 from core.data.files import DataFile
 from core.data.reader import SampleReader
 from core.data.rows import read_samples
@@ -13,7 +18,9 @@ from core.recipe.schema import Recipe
 from harness.data.row_store import stage_data
 from harness.data.usable_rows import refuse_broken
 from tests.support.command import write_lines
+from tests.support.saving import save
 
+CASES = Path(__file__).parents[1] / "core" / "data" / "cases"
 PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 STUDY = [
     *("model.source=base", "data.train=train.jsonl", "data.eval=eval.jsonl", "train.precision=fp32", "train.epochs=1"),
@@ -73,3 +80,26 @@ def encoded(image, format="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def chat(*texts, **last):
+    """Messages that alternate from the user's. `last` has more keys for the last one."""
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return [*messages[:-1], messages[-1] | last]
+
+
+def read_rows(folder, rows, *overrides, kind="rm", suffix=".jsonl"):
+    """The summary and the samples of these rows, once saved."""
+    return stage(save(folder / f"d{suffix}", rows), *overrides, kind=kind)[:2]
+
+
+def refusal(folder, rows, *overrides, **options):
+    with pytest.raises(BadInput) as raised:
+        read_rows(folder, rows, *overrides, **options)
+    return f"{raised.value.problem} {raised.value.hint}"
+
+
+def settings_in(message):
+    """The overrides that a message suggests for reading its rows, as a shell would pass them."""
+    found = re.findall(r"""'data\.(?:[^']|'"'"')+'|data\.[^\s=]+=\S*[^\s.,]""", message)
+    return [shlex.split(each)[0] for each in found if each != "data.bad_rows=skip"]

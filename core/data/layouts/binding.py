@@ -143,6 +143,13 @@ class Binding:
         sources = [self.fields[name] for name in ("prompt", *self.responses)]
         return tuple(each.columns[0] for each in sources) * all(each.is_column and not each.tables for each in sources)
 
+    @cached_property
+    def expressions(self) -> tuple[str, ...]:
+        """The fields that `data.columns` fills with an expression, less the labels that the purpose does not read."""
+        names = self.fields if self.reads_labels else (*COMMON_FIELDS, *self.responses)
+        own = (name for name in names if name in self.fields and name in self.columns.names)
+        return tuple(name for name in own if not self.columns.names[name].is_column)
+
     def has(self, *fields: str) -> bool:
         return not self.fields.keys().isdisjoint(fields)
 

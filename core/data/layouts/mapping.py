@@ -17,6 +17,8 @@ from core.data.values import label_key
 from core.recipe.data_sections import DataSection, Layout, Values
 
 RENAME_ADVICE = "data.columns.OURS=YOURS renames a column, as in data.columns.prompt=query."
+ALSO_LABELS = {"better", "preferred", "safer", "safe", "unsafe", "harmful"}
+"""Names of columns that stand in cells just as often, so that they are no sign of a header."""
 IMAGES = ("image", "images")
 
 
@@ -52,7 +54,7 @@ class UserMapping:
         """The names by which a table's header is found."""
         texts = [*filter(None, self.columns.values()), *self._layout_texts, *(each.text for each in self.filters)]
         named = map(column_key, texts) if self.is_legacy else (name for text in texts for name in names_in(text))
-        return {*known_names(self.is_legacy), *named}
+        return {*known_names(self.is_legacy) - ALSO_LABELS, *named}
 
     @property
     def _layout_texts(self) -> list[str]:

@@ -54,6 +54,7 @@ def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsy
         (["train.csv.xz", "test.csv.xz"], "", ["train.csv.xz"], None),
         (["data.csv", "data.xlsx", "~$data.xlsx"], "", ["data.csv"], "data.xlsx"),
         (["data.csv", "train.xlsx"], "", ["data.csv"], "train.xlsx"),
+        (["train.jsonl.zst", "test.jsonl"], "", ["train.jsonl.zst"], None),
         (["train.csv", "extra.csv.bz2"], ":extra", ["extra.csv.bz2"], None),
     ],
 )
