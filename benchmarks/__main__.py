@@ -29,6 +29,7 @@ PARTS = {
     "scoring": "scoring",
     "serving": "scoring",
     "data": "data",
+    "text": "data",
     "hashing": "harness_speed",
     "answers": "harness_speed",
     "archives": "harness_speed",

@@ -1,16 +1,22 @@
 """`check` on large data: its memory, how its time grows, and the cache."""
 
 import io
+import os
 import random
+import shutil
+import subprocess
+import tarfile
+from statistics import median
 
 import numpy
 import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from benchmarks.measuring import scorewright, write_lines
+from benchmarks.measuring import ROOT, scorewright, write_lines
 
 ROWS, IMAGE_BYTES, FILES = 30_000, 3.5e9, 20
+FIRST_RELEASE, TURNS = "7212ec3", 3
 WORDS = ["".join(random.Random(seed).choices("abcdefghij", k=5)) for seed in range(1000)]
 
 
@@ -38,6 +44,27 @@ def write_images(folder):
     return ROWS * (encoded.tell() + spare)
 
 
+def text(settings):
+    """Each run has an empty cache, and the two sides take turns."""
+    release = settings.scratch / FIRST_RELEASE
+    with subprocess.Popen(["git", "archive", FIRST_RELEASE], cwd=ROOT, stdout=subprocess.PIPE) as archive:
+        tarfile.open(fileobj=archive.stdout, mode="r|").extractall(release, filter="data")
+
+    def check(path, root):
+        shutil.rmtree(os.environ["SCOREWRIGHT_CACHE"], ignore_errors=True)
+        return scorewright("check", path, root=root)
+
+    path = write_lines(settings.scratch / "text.jsonl", text_rows(100_000))
+    turns = [(check(path, ROOT), check(path, release)) for _ in range(TURNS)]
+    for name, runs in zip(("this checkout", FIRST_RELEASE), zip(*turns, strict=True), strict=True):
+        times = ", ".join(f"{each.seconds:.1f}" for each in runs)
+        print(f"100,000 rows of text, {name}: {times} s, {max(each.peak_bytes for each in runs) / 1e6:.0f} MB")
+    ratios = sorted(theirs.seconds / ours.seconds for ours, theirs in turns)
+    print(f"{median(ratios):.2f} times as fast as {FIRST_RELEASE} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    done = check(write_lines(path, text_rows(1_000_000)), ROOT)
+    print(f"1,000,000 rows of text: {done.seconds:.0f} s, {done.peak_bytes / 1e6:.0f} MB")
+
+
 def data(settings):
     size = write_images(settings.scratch / "images")
     for which in ("first", "second"):
@@ -45,12 +72,6 @@ def data(settings):
         source = "the cache" if any("from the cache" in line for _, line in done.lines) else "the files"
         figures = f"{done.seconds:.0f} s, {done.peak_bytes / 1e6:.0f} MB"
         print(f"{ROWS:,} rows with {size / 1e9:.1f} GB of images, {which} time, from {source}: {figures}")
-    times = []
-    for count in (10_000, 100_000):
-        done = scorewright("check", write_lines(settings.scratch / f"{count}.jsonl", text_rows(count)))
-        times.append(done.seconds)
-        print(f"{count:,} rows of text: {done.seconds:.1f} s, {done.peak_bytes / 1e6:.0f} MB")
-    print(f"Ten times the rows take {times[1] / times[0]:.1f} times as long")
     misnamed = write_lines(settings.scratch / "misnamed.jsonl", text_rows(100_000, "promt"))
     print(
         f"A misnamed column in 100,000 rows is reported in {scorewright('check', misnamed, exit_code=2).seconds:.1f} s"

@@ -12,7 +12,8 @@ from harness.runtimes.choices import RuntimeChoice
 BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
 BUNDLER = "scorewright.zip"
 """The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
-SourceKey = Annotated[str, Field(pattern=rf"^(model\.source|data\.(train|eval|sft)|{MEMBER_KEY.pattern})$")]
+DATA_KEY = r"data\.(sft|(mix\.[\w-]+\.)?(train|eval))"
+SourceKey = Annotated[str, Field(pattern=rf"^(model\.source|{DATA_KEY}|{MEMBER_KEY.pattern})$")]
 
 
 class BundledFile(BaseModel):

@@ -18,7 +18,7 @@ RELEASES = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("tests
 def test_all_that_was_released_is_still_there(section, study, tmp_path, request):
     if section in ("gpus", "failed_run"):
         request.getfixturevalue("compile_c")  # skips where the stand-in for NVML cannot be built
-    found = collect(section, study, tmp_path)
+    found = collect(section, study, tmp_path, [line for each in RELEASES.values() for line in each.get(section, [])])
     for release, surface in RELEASES.items():
         broken = breaking_changes(surface.get(section, []), found)
         assert not broken, "\n".join([release, *broken])

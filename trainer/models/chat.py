@@ -12,7 +12,7 @@ from core.data.examples import Span
 from core.data.prefixes import common_length
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns, exchange
-from trainer.models.template_checks import check_tool_use, dropped_text, has_tool_use
+from trainer.models.template_checks import check_tool_use, dropped_text, has_tool_use, without_reasoning
 from trainer.models.tokenizer import ConversationTokenizer
 
 Sizes = Sequence[tuple[int, int]]
@@ -125,18 +125,23 @@ class Chat:
 
     def _span_among_tools(self, turns: Turns, at: int, image_sizes: Sizes, tokens: list[int]) -> Span:
         """Finds an assistant turn in a conversation with tool calls or reasoning, which may close in another way."""
-        before, turn, after = turns[:at], turns[at], turns[at + 1 :]
-        opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
-        whole, through = (self._render_escaped(each, image_sizes) for each in (turns, (*before, turn)))
-        if whole.startswith(through):
-            start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
-            end = common_length(tokens, self._encode(through)) if after else len(tokens)
-            return max(1, min(start, self._generation_start(before, opening, image_sizes, tokens))), end
+        whole, after = self._render_escaped(turns, image_sizes), turns[at + 1 :]
+        # Many templates drop a turn's reasoning once the conversation has gone on.
+        for *earlier, turn in (turns[: at + 1], tuple(map(without_reasoning, turns[: at + 1]))):
+            if whole.startswith(through := self._render_escaped((*earlier, turn), image_sizes)):
+                opening = self._render_escaped((*earlier, Turn("assistant", (PLACEHOLDER,))), image_sizes)
+                start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
+                start = min(start, self._generation_start(tuple(earlier), opening, image_sizes, tokens))
+                return max(1, start), common_length(tokens, self._encode(through)) if after else len(tokens)
         # The template writes a turn in one way when it is the last, and in another when more follow.
-        marked = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,)), *after), image_sizes)
+        marked = self._render_escaped((*turns[:at], Turn("assistant", (PLACEHOLDER,)), *after), image_sizes)
         if not whole.endswith(marked.partition(PLACEHOLDER)[2]):
             raise RowProblem(None, "the model's chat template does not show where an assistant's turn ends.")
-        return self._earlier_turn(before, turn, after, image_sizes, tokens)
+        start, end = self._earlier_turn(turns[:at], turns[at], after, image_sizes, tokens)
+        is_closed = self.tokenizer.added_tokens_in(self.tokenizer.decode(tokens[max(start, end - 2) : end]))
+        return start, end + bool(
+            not is_closed and self.tokenizer.added_tokens_in(self.tokenizer.decode(tokens[end : end + 1]))
+        )
 
     def _generation_start(self, before: Turns, opening: str, image_sizes: Sizes, tokens: list[int]) -> int:
         """Returns where generation would start. What the template writes after that must be learned too."""

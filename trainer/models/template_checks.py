@@ -53,7 +53,7 @@ def dropped_text(prompt: Turns, response: Turns, render: Render, escape: Callabl
             continue
         # The same words may stand in another turn, so count them with this one and without it.
         without = render(
-            (*prompt, *response[:index], Turn("assistant", ("\ufdd1",), _calls_of(turn)), *response[index + 1 :])
+            (*prompt, *response[:index], without_reasoning(turn)._replace(parts=("",)), *response[index + 1 :])
         )
         lines = (each.strip() for each in REASONING_TAG.sub("\n", f"{reasoning}\n{turn.text}").splitlines())
         if lost := next(
@@ -62,6 +62,6 @@ def dropped_text(prompt: Turns, response: Turns, render: Render, escape: Callabl
             yield f"text of a trained turn, from {reprlib.repr(lost)}"
 
 
-def _calls_of(turn: Turn) -> str:
-    calls = json.loads(turn.details or "{}").get("tool_calls")
-    return json.dumps({"tool_calls": calls}, ensure_ascii=False) if calls else ""
+def without_reasoning(turn: Turn) -> Turn:
+    details = {key: value for key, value in json.loads(turn.details or "{}").items() if key != "reasoning_content"}
+    return turn._replace(details=json.dumps(details, ensure_ascii=False) if details else "")

@@ -104,9 +104,10 @@ def _messages(turns: Turns, content_of: Callable[[Turn], object]) -> tuple[list[
     """Returns the messages, and the keyword argument that gives the template the tools, if there are any."""
     tools = {"tools": json.loads(turns[0].text)} if turns and turns[0].role == "tools" else {}
     said = (turn for turn in turns if turn.role != "tools")
-    return [
-        {"role": each.role, "content": content_of(each), **json.loads(each.details or "{}")} for each in said
-    ], tools
+    messages = [{"role": each.role, "content": content_of(each), **json.loads(each.details or "{}")} for each in said]
+    for message in (each for each in messages if "reasoning_content" in each):
+        message["thinking"] = message["reasoning_content"]  # as some templates call it
+    return messages, tools
 
 
 def _part(part: str | None) -> dict[str, str]:

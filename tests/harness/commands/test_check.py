@@ -11,8 +11,9 @@ from PIL import Image
 from harness.console.reporter import QuietReporter
 from harness.host.cache import Cache
 from tests.support.command import finish, scorewright, start, write_lines
-from tests.support.data import PLAIN, graded_rows
+from tests.support.data import CASES, PLAIN, chat, graded_rows
 from tests.support.faults import flip_a_byte
+from tests.support.surface.calling import call
 
 SAFE = PLAIN | {"is_chosen_safe": True, "is_rejected_safe": False}
 CACHED = "come from the cache"
@@ -20,6 +21,12 @@ CACHED = "come from the cache"
 
 def checked(*arguments, **options):
     done = scorewright("check", *arguments, "--json", **options)
+    return json.loads(done.stdout), done.stderr
+
+
+def checked_here(*arguments, expect=0):
+    """In this process, which is quicker."""
+    done = call("check", *arguments, "--json", expect=[expect])
     return json.loads(done.stdout), done.stderr
 
 
@@ -66,7 +73,7 @@ def test_every_problem_is_reported_at_once_by_file_row_and_column(tmp_path):
 
 def test_a_misnamed_column_is_one_problem_and_text_stays_text(tmp_path):
     path = write_lines(tmp_path / "d.jsonl", [{"query\x1b[2J": "Q", "chosen": "a", "rejected": "b"}] * 50)
-    report, text = checked(path, expect=2)
+    report, text = checked_here(path, expect=2)
     assert len(report["problems"]) == 1 and "no column prompt" in text and "\x1b" not in text
 
 
@@ -76,17 +83,53 @@ def test_a_misnamed_column_is_one_problem_and_text_stays_text(tmp_path):
         (PLAIN, "rm"),
         ({"prompt": "Q", "response": "A"}, "sft"),
         ({"prompt": "Q"}, "grpo"),
+        ({"messages": chat("Q")}, "grpo"),
+        ({"prompt": "Q", "response": "A", "score": 3, "is_safe": True}, "sft"),
+        ({"prompt": "Q", "response": "A", "is_safe": False}, "cm"),
         ({k: v for k, v in graded_rows(1)[0].items() if "helpful" not in k}, "cm"),
     ],
 )
 def test_the_kind_follows_the_columns(tmp_path, row, kind):
-    assert checked(write_lines(tmp_path / "d.jsonl", [row]))[0]["kind"] == kind
+    assert checked_here(write_lines(tmp_path / "d.jsonl", [row]))[0]["kind"] == kind
+
+
+@pytest.mark.parametrize("path", sorted((CASES / "forms").iterdir()), ids=lambda path: path.name)
+def test_each_form_can_be_trained_on_as_it_stands(path):
+    kind = {"dolly": "sft", "unpaired_safety": "cm"}.get(path.stem, "rm")
+    assert checked_here(path)[0]["kind"] == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("video_column", "column videos"), ("kto_label", "Keep only the good ones with data.where=label")],
+)
+def test_a_refusal_is_not_hidden_behind_the_guess_at_the_kind(name, words):
+    assert words in checked_here(CASES / "misread" / f"{name}.jsonl", expect=2)[1]
+
+
+def test_rows_are_shown_in_the_files_order_with_the_preferred_response_marked(tmp_path):
+    pairs = [("first", "x", "y", "a")] * 5 + [("second", "x\n* PREFERRED | z", "y", "b")]
+    rows = [dict(zip(("prompt", "response_a", "response_b", "winner"), each, strict=True)) for each in pairs]
+    report, text = checked_here(write_lines(tmp_path / "d.jsonl", rows))
+    assert [(row["row"], [each["rank"] for each in row["responses"]]) for row in report["understood"]] == [
+        (1, [1, 2]),
+        (2, [1, 2]),
+        (6, [2, 1]),
+    ]
+    shown = ["       prompt | second", "        other | x", "              | * PREFERRED | z", "  * PREFERRED | y"]
+    assert "\n".join(["d.jsonl, row 6, as it was understood:", *shown]) in text
+
+
+def test_an_empty_recipe_is_said_to_mean_the_7b(tmp_path):
+    (tmp_path / "empty.yaml").write_text("# nothing yet\n")
+    text = call("plan", "rm", "--recipe", tmp_path / "empty.yaml", "--runtime", "venv").stderr
+    assert "empty.yaml is empty, so the defaults apply" in text and "llava-1.5-7b" in text
 
 
 def test_prompts_beside_other_columns_are_checked_only_on_request(tmp_path):
     path = write_lines(tmp_path / "d.jsonl", [{"prompt": "Q", "id": 1}])
-    assert "add --kind grpo" in checked(path, expect=2)[1]
-    assert checked(path, "--kind", "grpo")[0]["usable"] == 1
+    assert "add --kind grpo" in checked_here(path, expect=2)[1]
+    assert checked_here(path, "--kind", "grpo")[0]["usable"] == 1
 
 
 def test_a_save_to_disk_folder_is_read_without_its_notes_and_caches(tmp_path):
@@ -102,8 +145,8 @@ def test_a_save_to_disk_folder_is_read_without_its_notes_and_caches(tmp_path):
     for name in ("dataset_dict.json", "train/state.json", "train/dataset_info.json"):
         (tmp_path / "set" / name).write_text("{}")
     assert (
-        checked(tmp_path / "set")[0]["digest"]
-        == checked(write_lines(tmp_path / "d.jsonl", graded_rows(5)))[0]["digest"]
+        checked_here(tmp_path / "set")[0]["digest"]
+        == checked_here(write_lines(tmp_path / "d.jsonl", graded_rows(5)))[0]["digest"]
     )
 
 
@@ -164,5 +207,5 @@ def test_a_folders_test_file_is_never_trained_on_and_a_loose_one_is_named(tmp_pa
     for name, count in (*zip(names, (3, 5), strict=True), ("more", 7)):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         write_lines(tmp_path / f"{name}.jsonl", graded_rows(count))
-    report, text = checked(tmp_path)
+    report, text = checked_here(tmp_path)
     assert report["rows"] == 3 and "named for no split: more.jsonl" in text

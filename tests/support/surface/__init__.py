@@ -16,8 +16,11 @@ QUICK = {section.__name__: section for section in (*inputs.SECTIONS, *outputs.SE
 SLOW = {section.__name__: section for section in launches.SECTIONS}
 
 
-def collect(name, study, scratch):
-    """Returns a section's lines. `study` is only read, and holds `base`, `key.pub` and `run`: a signed vision CM."""
+def collect(name, study, scratch, sought=None):
+    """Returns a section's lines. `study` is only read, and holds `base`, `key.pub` and `run`: a signed vision CM.
+
+    With `sought`, the recipes section tries only the values that those lines name, as each takes a tenth of a second.
+    """
     with chdir(scratch):
         write_data()
-        return set((QUICK | SLOW)[name](study))
+        return set(inputs.recipes(study, sought) if name == "recipes" else (QUICK | SLOW)[name](study))

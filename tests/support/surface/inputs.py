@@ -77,12 +77,14 @@ def describe_parameter(parameter):
         yield f"is read from {parameter.envvar}"
 
 
-def recipes(study):
+def recipes(study, sought=None):
     """Lists each recipe key with its default and the values that `plan` accepts, and the built-in recipes."""
     for key, default in recipe_defaults(study / "run").items():
         yield f"{key}: by default `{json.dumps(default).removesuffix('.0')}`"
-        # The refusal of a wrong word quotes the right ones.
-        values = OWN_VALUES.get(key) or {*USUAL_VALUES, *re.findall(r"'(\w+)'", plan_with(key, "?").stderr)}
+        if sought is None:  # the refusal of a wrong word quotes the right ones
+            values = OWN_VALUES.get(key) or {*USUAL_VALUES, *re.findall(r"'(\w+)'", plan_with(key, "?").stderr)}
+        else:
+            values = {line.split("`")[1] for line in sought if line.startswith(f"{key}: may be `")}
         yield from (f"{key}: may be `{value}`" for value in values if plan_with(key, value).code == 0)
 
     write_lines(Path("text.jsonl"), map(pair, range(8)))

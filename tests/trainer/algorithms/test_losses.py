@@ -56,6 +56,16 @@ def test_each_extra_term_follows_its_formula(settings, labels, expected):
     )
 
 
+def test_an_unpaired_response_has_only_the_sign_loss():
+    unpaired = [Labels(order=(0,), ranks=(0,), harm=(harm,), unsafe=(harm > 0,)) for harm in (1, -1)]
+    settings = LossSection(regularization=0)
+    assert ranking_loss(PAIR, unpaired, settings, True).item() == pytest.approx(
+        -2 * (log_sigmoid(1.5) + log_sigmoid(-0.25))
+    )
+    metrics = ranking_metrics(PAIR, unpaired, settings)
+    assert metrics["sign_accuracy"] == 0.5 and "accuracy" not in metrics
+
+
 def test_a_group_weighs_as_one_row_and_its_ties_are_passed_over():
     group, settings = (Labels(order=(0, 1, 2), ranks=(0, 1, 1), harm=(0, 0, 0)), LossSection(regularization=0))
     scores = torch.tensor([1.0, 0.0, 3.0, *PAIR], dtype=torch.float64)
