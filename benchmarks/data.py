@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import subprocess
-import tarfile
 from statistics import median
 
 import numpy
@@ -47,8 +46,8 @@ def write_images(folder):
 def text(settings):
     """Each run has an empty cache, and the two sides take turns."""
     release = settings.scratch / FIRST_RELEASE
-    with subprocess.Popen(["git", "archive", FIRST_RELEASE], cwd=ROOT, stdout=subprocess.PIPE) as archive:
-        tarfile.open(fileobj=archive.stdout, mode="r|").extractall(release, filter="data")
+    subprocess.run(["git", "archive", "--output", f"{release}.zip", FIRST_RELEASE], cwd=ROOT, check=True)
+    shutil.unpack_archive(f"{release}.zip", release)
 
     def check(path, root):
         shutil.rmtree(os.environ["SCOREWRIGHT_CACHE"], ignore_errors=True)
