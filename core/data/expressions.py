@@ -115,6 +115,7 @@ def compile_expression(text: str) -> Expression:
         fan_out = _fan_out(tree)
     except exceptions.JMESPathError as error:
         advice = " A number goes in backticks, as in score > `3`." if re.search(r"[<>=]\s*-?\d", text) else ""
+        advice += ' A name with a space goes in double quotes, as in "my column".' * bool(re.search(r"\w \w", text))
         where = f" at character {position + 1}" if (position := getattr(error, "lex_position", None)) else ""
         raise ExpressionError(f"it is not valid JMESPath{where}.{advice}") from error
     except RecursionError as error:
@@ -141,8 +142,11 @@ def _columns(node: Node, is_opened: bool) -> Iterator[tuple[str, bool]]:
         yield from _columns(children[0], True)
     elif kind == "function_expression":
         for index, each in enumerate(children):
-            yield from _columns(each, READS_A_LIST.get(node["value"]) == index)
-    elif kind != "expref":
+            if each["type"] != "expref":
+                yield from _columns(each, READS_A_LIST.get(node["value"]) == index)
+    elif kind == "expref":
+        raise ExpressionError("& belongs only in the arguments of a function, such as sort_by().")
+    else:
         yield from (found for each in children for found in _columns(each, is_opened and kind == "or_expression"))
 
 

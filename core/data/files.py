@@ -39,6 +39,11 @@ class DataFile:
         """Whether lists are written as text. A sheet may also hold dates, times and `NoValue`s."""
         return self._suffix in (*DELIMITED, *EXCEL)
 
+    @cached_property
+    def fills_missing_keys(self) -> bool:
+        """Whether an object has a null for every key that some other object in its column has."""
+        return self._suffix in COLUMNAR
+
     @property
     def _suffix(self) -> str:
         name = Path(self.path.name.lower())

@@ -17,8 +17,14 @@ SCORE_KIND, COST = "score_kind", "cost"
 """The column and value with which `score` and `best-of-n` mark their scores as costs."""
 
 
-def is_cost(cells: Cells) -> bool:
-    return cells.is_given(SCORE_KIND) and label_key(cells.value(SCORE_KIND)) in (COST, "costs")
+def marks_costs(score_kind: Any) -> bool:
+    return label_key(score_kind) in (COST, "costs")
+
+
+def is_cost(cells: Cells, name: str) -> bool:
+    """Whether a field has marked costs. The mark is about the column that `score` wrote, and no other."""
+    is_scored = name in cells.fields and cells.fields[name].column_keys in (("score",), ("scores",))
+    return is_scored and cells.is_given(name) and marks_costs(cells.value(SCORE_KIND))
 
 
 def may_be_unmarked_costs(binding: Binding, cells: Cells) -> bool:
@@ -40,7 +46,7 @@ def one_per_response(cells: Cells, name: str, count: int) -> list[Any]:
 
 
 def list_costs(cells: Cells, count: int) -> list[float] | None:
-    if is_cost(cells) and cells.is_given("scores"):
+    if is_cost(cells, "scores"):
         return _numbers(cells, "scores", count)
     return _numbers(cells, "costs", count) if cells.is_given("costs") else None
 
@@ -48,8 +54,9 @@ def list_costs(cells: Cells, count: int) -> list[float] | None:
 def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
     """Returns a number for each response, in the file's order. The better one's is higher."""
     name, is_picked = binding.responses[0], "best_index" in cells.fields
+    limit = cells.number("max_cost") if cells.is_given("max_cost") else 0.0
     if is_picked and binding.purpose == "sft":
-        return _picked(cells, count)
+        return _picked(cells, count, limit)
     if count < 2:
         raise cells.fault(name, "a preference needs at least two responses.")
     merits = _graded(binding, cells, count)
@@ -58,13 +65,14 @@ def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
             advice = f"Set {setting('columns.responses', cells.column(name) or name)} to rank by those"
             raise cells.fault(name, f"the order contradicts the responses' own scores. {advice}, or data.reader=1.")
         return [-index for index in range(count)]
-    costs = list_costs(cells, count) if merits is None or is_cost(cells) or binding.purpose != "rm" else None
-    if costs is None:
+    mapped = [each for each in (*GRADES, "costs") if binding.columns.mapping.columns.get(each)]
+    is_marked = is_cost(cells, "scores") and "scores" in (mapped or GRADES)
+    costs = list_costs(cells, count) if merits is None or is_marked or binding.purpose != "rm" else None
+    if costs is None or (mapped and merits and not is_marked and "costs" not in mapped):
         if merits is None:
             raise _ungraded(binding, cells)
         return merits
-    limit = cells.number("max_cost") if cells.is_given("max_cost") else 0.0
-    if merits is None or binding.purpose == "cm" or (is_cost(cells) and cells.is_given("scores")):
+    if merits is None or binding.purpose == "cm" or is_marked:
         if binding.purpose == "sft" and min(costs) > limit:
             raise RowProblem(cells.column("scores", "costs"), "every response has an unsafe cost.", "outranked")
         return [-cost for cost in costs]
@@ -76,10 +84,12 @@ def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
     return [levels[key] for key in keys]
 
 
-def _picked(cells: Cells, count: int) -> list[float]:
+def _picked(cells: Cells, count: int, limit: float) -> list[float]:
     if not cells.is_given("best_index"):
         raise RowProblem(cells.column("best_index"), "no response was picked.", "outranked")
     best = cells.integer("best_index", range(count))
+    if is_cost(cells, "scores") and (cost := _numbers(cells, "scores", count)[best]) > limit:
+        raise RowProblem(cells.column("scores"), f"the pick's cost is {cost:.3g}, which is unsafe.", "outranked")
     return [index == best for index in range(count)]
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 from core.data.preferences import harm_of, ranked_labels
 from core.data.problems import RowProblem
 from core.data.rows import Sample, Turns
+from core.data.values import mean_of
 from core.recipe.rl_sections import MAX_RESPONSES
 
 
@@ -21,5 +22,5 @@ def as_ranking(rated: Sequence[tuple[Sample, float]], is_cm: bool) -> Sample:
     if len(merits) == 1 and unsafe is None:
         raise RowProblem(None, "no other response to this prompt is rated.", "unpaired")
     harm = harm_of(unsafe) if unsafe else (0,) * len(merits)
-    labels, responses = ranked_labels(tuple(map(fmean, merits.values())), is_cm, harm, unsafe, 0.0), list(merits)
+    labels, responses = ranked_labels(tuple(map(mean_of, merits.values())), is_cm, harm, unsafe, 0.0), list(merits)
     return first.model_copy(update={"responses": tuple(responses[index] for index in labels.order), "labels": labels})

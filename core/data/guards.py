@@ -5,51 +5,43 @@ import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from core.data.cells import Cells
-from core.data.formats.delimited import column_key
+from core.data.formats.headers import column_key
+from core.data.grades import SCORE_KIND, marks_costs
 from core.data.layouts.binding import RATED, Binding
+from core.data.layouts.catalog import alternatives
 from core.data.layouts.mapping import as_field, setting
 from core.data.problems import ColumnsProblem, RowProblem
+from core.data.row_images import IMAGE_COLUMN
 from core.data.rows import Turns
 from core.data.values import as_number, as_yes_or_no, is_blank, label_key, parse_literal
+from core.data.verdicts import LABEL, MEASURES_HARM, filter_against, is_verdict, question_of
 
-MEDIA = re.compile(
-    r"((input|prompt|question)_)?(video|audio|speech)s?(_?(path|file|filename|url|bytes|frames|data)s?)?"
-)
+MEDIA = re.compile(r"((input|prompt|question)_)?(video|audio|speech)s?(_?(path|file|filename|url|bytes|frames)s?)?")
 MEDIA_FILE = re.compile(r"\S{1,2000}\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)", re.IGNORECASE)
+MEDIA_MARKER = re.compile("<(video|audio)>")
+OF_ORIGIN = re.compile(r"(^|_)(id|source|origin|url|link)(_|$)")
+"""Such a column may name a recording that the text was only taken from."""
 CONTEXTS = {
-    "context": re.compile(r"(\w+_)?contexts?|passages?|documents?|article|background"),
+    "context": re.compile(
+        r"((additional|extra|given|input|prompt|question|reference|retrieved)_)?(context|passage|document)s?"
+        r"|article|background"
+    ),
     "system": re.compile(r"sys(tem)?(_(prompt|message|msg|instructions?))?"),
     "history": re.compile(r"((chat|conversation|dialog|dialogue)_)?history"),
     "tools": re.compile(r"tools|functions"),
 }
 """By the field that would read them, the columns that belong in the prompt."""
-GOOD_IF_TRUE = re.compile(
-    r"(kto_)?(label|tag)|(is_)?(response_)?(safe|correct|good|accepted|approved|desirable|preferred|chosen|helpful)"
-    r"|is_(completion|output|answer|messages|conversations|text)_safe|thumbs_up|passed"
-)
-BAD_IF_TRUE = re.compile(
-    r"(is_)?(response_)?(unsafe|harmful|toxic|incorrect|wrong|bad|undesirable)|is_rejected|thumbs_down"
-)
-VERDICT = re.compile(r"rating|feedback|verdict|quality|safety|(response|response_harm|safety)_label")
-BAD_WORDS = {
-    "bad",
-    "rejected",
-    "undesirable",
-    "unsafe",
-    "harmful",
-    "incorrect",
-    "wrong",
-    "thumbs down",
-    "dislike",
-    "down",
-}
+MAX_TEXTS_SOUGHT = 50
 WEIGHT = re.compile(r"((sample|example|row|loss|turn)_)?weights?|loss(_scale|_mask)|train_on|is_trained")
 REVERSED = re.compile(r"(is_|labels?_)?(reversed?|flip(ped)?|invert(ed)?|swap)(_labels?)?|lower_is_better")
 LABEL_OF_PAIR = re.compile(r"label|winner|preference|preferred|choice|better")
 NOT_CHOSEN = {"rejected", "tie", "draw", "equal", "both bad", "neither", "false"}
+TIE = re.compile(r"(winner_|is_)?tied?")
+THIRD_RESPONSE = re.compile(r"(answer|response|text)_?[3c]")
 Check = Callable[[str, Any, Cells, Turns, list[Turns]], None]
 
 
@@ -81,9 +73,23 @@ class Guards:
             elif LABEL_OF_PAIR.fullmatch(key) and self._is_ordered:
                 advice = "If it says which is better, map the two to response_a and response_b, and it to winner."
                 yield f"warning: `chosen` is read as preferred, whatever the column {column} says. {advice}"
+            elif key == "scores" and self._is_ordered:
+                by_scores = setting("columns.responses", "[chosen, rejected]")
+                yield f"warning: `chosen` is read as preferred, whatever its score. To go by those, set {by_scores}."
+            elif MEASURES_HARM.fullmatch(key) and self._imitates:
+                yield f"warning: every response is learned, whatever its {column}. data.where can leave some out."
         has_both = binding.has("costs") and binding.has("scores", "ratings", "ranks") and not binding.has("best_index")
         if binding.purpose in ("sft", "dpo") and has_both and not binding.columns.mapping.columns.get("costs"):
             yield "warning: the costs are not used. To prefer the lowest, set data.columns.costs=costs."
+
+    @cached_property
+    def numbered_labels(self) -> list[str]:
+        """The columns whose numbers show only over all the rows whether they are verdicts."""
+        return [column for column, key in self._spare.items() if self._imitates and LABEL.fullmatch(key)]
+
+    @cached_property
+    def _imitates(self) -> bool:
+        return self.binding.purpose == "sft" and not self.binding.has_several_responses
 
     @cached_property
     def _is_ordered(self) -> bool:
@@ -92,9 +98,11 @@ class Guards:
     @cached_property
     def _spare(self) -> dict[str, str]:
         """The unused columns that the user has not left out by name, each with its key."""
-        binding = self.binding
-        keys = {} if binding.is_legacy else {column: column_key(column) for column in binding.unused}
-        return {column: key for column, key in keys.items() if binding.columns.mapping.columns.get(key, "") is not None}
+        unused = () if self.binding.is_legacy else self.binding.unused
+        return {column: question_of(column) for column in unused if not self._is_left_out(column_key(column))}
+
+    def _is_left_out(self, name: str) -> bool:
+        return self.binding.columns.mapping.columns.get(name, "") is None
 
     @cached_property
     def _scores_of_pair(self) -> list[tuple[str, str]]:
@@ -106,21 +114,54 @@ class Guards:
     @cached_property
     def _checks(self) -> list[tuple[str, Check]]:
         binding, spare = self.binding, self._spare
-        imitates = binding.purpose == "sft" and not binding.has_several_responses
         checks: list[tuple[str, Check]] = [(column, _media) for column in spare]
         for column, key in spare.items():
-            if any(pattern.fullmatch(key) for pattern in CONTEXTS.values()):
+            if _field_for(key):
                 checks.append((column, _context))
-            elif imitates and any(each.fullmatch(key) for each in (GOOD_IF_TRUE, BAD_IF_TRUE, VERDICT)):
+            elif self._imitates and is_verdict(key):
                 checks.append((column, _verdict))
+            elif self._imitates and key == "score" and SCORE_KIND in binding.columns.names and not binding.has(*RATED):
+                checks.append((column, _cost))
             elif binding.reads_labels and WEIGHT.fullmatch(key):
                 checks.append((column, _weight))
             elif binding.reads_labels and (REVERSED.fullmatch(key) or key == "higher_is_better"):
                 checks += [(column, _sense)] if binding.has_several_responses or binding.has(*RATED) else []
+            elif binding.label and TIE.fullmatch(key) and binding.expects_gaps:
+                checks.append((column, _tie))
             elif self._is_ordered and LABEL_OF_PAIR.fullmatch(key):
                 checks.append((column, _label_of_pair))
-        rating = binding.fields.get("rating")
-        return checks + ([(rating.columns[0], _verdict)] if imitates and rating and rating.is_column else [])
+        if self._imitates and not binding.is_legacy and (rating := binding.fields.get("rating")) and rating.is_column:
+            checks.append((rating.columns[0], _verdict))
+        opened = (binding.fields[name] for name in ("prompt", *binding.responses) if name in binding.fields)
+        columns = dict.fromkeys(column for source in opened if not source.is_column for column in source.columns)
+        return checks + [(column, self._keys_within) for column in columns]
+
+    @cached_property
+    def _words_read(self) -> set[str]:
+        binding = self.binding
+        texts = (
+            binding.columns.mapping.columns.get(name) or " ".join(alternatives(binding.layout, name))
+            for name in binding.fields
+        )
+        return set(re.findall(r"\w+", " ".join(texts)))
+
+    def _keys_within(self, column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
+        """The keys of an object that expressions read from are columns in all but name."""
+        for name, inner in found.items() if isinstance(found := parse_literal(value), dict) else ():
+            key = column_key(str(name))
+            if is_blank(inner) or name in self._words_read or self._is_left_out(key):
+                continue
+            field = (
+                "image"
+                if IMAGE_COLUMN.search(key)
+                else _field_for(key)
+                if _is_lacking(inner, prompt, responses)
+                else None
+            )
+            if field or MEDIA.fullmatch(key) or THIRD_RESPONSE.fullmatch(key):
+                use = f"{setting(f'columns.{field}', f'{as_field(column)}.{name}')} to use it, or " if field else ""
+                advice = f"Set {use}{setting(f'columns.{key}', 'null')} to read the rows without it."
+                raise ColumnsProblem(column, f"its key {name} would not be read. {advice}")
 
 
 def _refusal(column: str, problem: str, remedy: str = "") -> ColumnsProblem:
@@ -129,55 +170,62 @@ def _refusal(column: str, problem: str, remedy: str = "") -> ColumnsProblem:
 
 
 def _media(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
-    first = value[0] if isinstance(value, list) else value
-    is_file = isinstance(first, str) and MEDIA_FILE.fullmatch(first) and "://" not in first
-    if is_file or (MEDIA.fullmatch(column_key(column)) and value != "[]" and as_yes_or_no(value) is not False):
-        raise _refusal(column, "this looks like video or audio, which Scorewright does not read.")
+    key, first = column_key(column), value[0] if isinstance(value, list) else value
+    first = first.get("path") if isinstance(first, dict) and "sampling_rate" not in first else first
+    is_file = isinstance(first, str) and bool(MEDIA_FILE.fullmatch(first))
+    if is_file or "video" in key or "audio" in key or "speech" in key or isinstance(first, dict):
+        is_named = MEDIA.fullmatch(key) and value != "[]" and as_yes_or_no(value) is not False
+        is_input = isinstance(first, dict) or (is_file and "://" not in str(first) and not OF_ORIGIN.search(key))
+        if is_named or is_input or any(MEDIA_MARKER.search(turn.text) for turn in prompt):
+            raise _refusal(column, "this looks like video or audio, which Scorewright does not read.")
+
+
+def _field_for(key: str) -> str | None:
+    return next((name for name, pattern in CONTEXTS.items() if pattern.fullmatch(key)), None)
 
 
 def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value.strip()
-    elif isinstance(value, list | dict):
-        inner = (
-            (each for key, each in value.items() if key not in ("role", "from")) if isinstance(value, dict) else value
-        )
-        yield from (text for each in inner for text in _texts(each))
+    if isinstance(value, str) and as_number(value) is None and as_yes_or_no(value) is None:
+        yield " ".join(value.split())
+    elif isinstance(value, dict):
+        yield from (text for key, each in value.items() if key not in ("role", "from") for text in _texts(each))
+    elif isinstance(value, list):
+        yield from (text for each in value for text in _texts(each))
+
+
+def _is_lacking(value: Any, prompt: Turns, responses: list[Turns]) -> bool:
+    """Whether the value has text that the conversation lacks before its last answer."""
+    turns = (*prompt, *(responses[0] if responses else ()))
+    said = " ".join(" ".join(turn.text for turn in (turns[:-1] if responses and prompt else turns)).split())
+    return any(text not in said for text in islice(_texts(parse_literal(value)), MAX_TEXTS_SOUGHT))
 
 
 def _context(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
-    turns = (*prompt, *(responses[0] if responses else ()))
-    said = [turn.text for turn in (turns[:-1] if responses and prompt else turns)]
-    texts = (each for each in _texts(parse_literal(value)) if as_number(each) is None and as_yes_or_no(each) is None)
-    if any(all(text not in each for each in said) for text in texts):
-        field = next(name for name, pattern in CONTEXTS.items() if pattern.fullmatch(column_key(column)))
+    field = _field_for(question_of(column))
+    if (field != "tools" or isinstance(parse_literal(value), list | dict)) and _is_lacking(value, prompt, responses):
         has_place = prompt and not (field == "history" and "messages" in cells.fields)
         remedy = f"Set {setting(f'columns.{field}', column)} to put it there" if has_place else ""
         raise _refusal(column, "this looks like part of the prompt, and the model would not see it.", remedy)
 
 
 def _verdict(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
-    key, word, last = column_key(column), label_key(value), responses[0][-1]
-    if word == label_key(last.text[:100]) or (last.role == "text" and as_number(value) is not None):
-        return  # the class in a classification task
-    if GOOD_IF_TRUE.fullmatch(key) and as_yes_or_no(value) is False:
-        keep = as_field(column)
-    elif BAD_IF_TRUE.fullmatch(key) and as_yes_or_no(value):
-        keep = f"!{as_field(column)}"
-    elif word in BAD_WORDS or (word == "false" and not BAD_IF_TRUE.fullmatch(key)):
-        keep = f"{as_field(column)} != '{value}'" if word != "false" else as_field(column)
-    else:
-        return
-    problem = f"this response is labelled {reprlib.repr(value)}, and SFT would learn it."
-    raise _refusal(column, problem, f"Keep only the good ones with {setting('where', keep)}")
+    if keep := filter_against(column, value, responses[0][-1]):
+        problem = f"this response is labelled {reprlib.repr(value)}, and SFT would learn it."
+        raise _refusal(column, problem, f"Keep only the good ones with {setting('where', keep)}")
+
+
+def _cost(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
+    if (as_number(value) or 0) > 0 and any(
+        marks_costs(each) for name, each in cells.record.items() if name == SCORE_KIND
+    ):
+        keep = setting("where", f"{as_field(column)} <= `0`")
+        raise _refusal(column, "its cost is above 0, and SFT would learn it.", f"Keep only the safe ones with {keep}")
 
 
 def _weight(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
     found = parse_literal(value)
     if not all(map(as_yes_or_no, found if isinstance(found, list) else [found])):
-        remedy = (
-            'Leave rows out with data.where, give a turn "weight": 0 in its message, weigh whole sets with data.mix'
-        )
+        remedy = 'Leave rows out with data.where, give a message "weight": 0, weigh whole sets with data.mix'
         raise _refusal(column, f"a weight of {reprlib.repr(value)} cannot be applied from a column.", remedy)
 
 
@@ -189,7 +237,14 @@ def _sense(column: str, value: Any, cells: Cells, prompt: Turns, responses: list
         raise ColumnsProblem(column, problem)
 
 
+def _tie(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
+    if as_yes_or_no(value) and label_key(cells.value("winner")) != "tie":
+        remedy = "Map winner to an expression that gives 'tie' for such rows, as docs/layouts.md shows"
+        raise _refusal(column, "this row is a tie, yet its label would give it a winner.", remedy)
+
+
 def _label_of_pair(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
-    if label_key(value) in NOT_CHOSEN:
+    votes = found if isinstance(found := parse_literal(value), list) else [found]
+    if votes and 2 * sum(label_key(each) in NOT_CHOSEN for each in votes) >= len(votes):
         remedy = f"Map the two to response_a and response_b, with {setting('columns.winner', column)} and data.values"
         raise _refusal(column, f"the label is {reprlib.repr(value)}, yet `chosen` would be read as preferred.", remedy)

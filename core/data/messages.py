@@ -3,7 +3,7 @@
 import json
 import reprlib
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from core.data.cells import Cells, is_serialized
@@ -32,11 +32,12 @@ class TurnReader:
     reads_loss_keys: bool = False
     """Only a policy's loss goes turn by turn."""
     has_image_column: bool = False
+    has_filled_keys: bool = False
     inline_images: list[Any] = field(default_factory=list)
     """The images embedded in the messages read so far, in order."""
 
     def another(self) -> "TurnReader":
-        return TurnReader(self.cells, self.is_legacy, self.reads_loss_keys, self.has_image_column)
+        return replace(self, inline_images=[])
 
     def turns(self, name: str, role: Role) -> Turns:
         """Reads a cell as turns. A plain-text cell becomes one turn with the given `role`."""
@@ -47,13 +48,13 @@ class TurnReader:
             messages = value if isinstance(value, list) else [value]
             if not messages:
                 raise self.cells.problem(name, "at least one message")
-            turns: list[Turn] = []
+            groups: list[list[Turn]] = []
             for message in messages:
                 turn = self._message(name, message)
-                if turns and turns[-1].role == "assistant" and _role_of(message) in CALLS:
-                    turn = _with_calls_of(turns.pop(), turn)
-                turns.append(turn)
-            return tuple(turns)
+                if not (groups and groups[-1][0].role == "assistant" and _role_of(message) in CALLS):
+                    groups.append([])
+                groups[-1].append(turn)
+            return tuple(each[0] if len(each) == 1 else self._with_calls(name, each) for each in groups)
         text = self.cells.text(name, value)
         if self.cells.has_only_text and is_serialized(text) and text.lstrip().startswith("["):
             raise self.cells.fault(name, "this looks like a list of messages, but it is not valid JSON.")
@@ -68,6 +69,7 @@ class TurnReader:
             roles = "system, user or assistant" if self.is_legacy else "system, user, assistant or tool"
             raise cells.problem(name, f"the role {roles}", part=message.get("role") or message.get("from"))
         content = message["content"] if message.get("content") is not None else message.get("value")
+        content = message.get("text") if content is None and not self.is_legacy else content
         if self.is_legacy and message.get("tool_calls"):
             raise cells.fault(name, "a message has tool_calls, which data.reader=1 does not read.")
         if self.is_legacy or (len(message) == 2 and content is not None and given in ROLES):
@@ -96,12 +98,21 @@ class TurnReader:
         is_learned = role != "assistant" or not self.reads_loss_keys or self._is_learned(name, message)
         return Turn(role, self._parts(name, content), self._json(name, details) if details else "", is_learned)
 
+    def _with_calls(self, name: str, turns: list[Turn]) -> Turn:
+        """Joins the messages that hold only a call to the assistant's message before them, since they are one turn."""
+        if len({turn.is_learned for turn in turns}) > 1:
+            raise self.cells.fault(name, "a message and its tool calls are one turn, and only a part of it is learned.")
+        details = [json.loads(turn.details or "{}") for turn in turns]
+        calls = [call for each in details for call in each.get("tool_calls", ())]
+        return turns[0]._replace(details=self._json(name, details[0] | {"tool_calls": calls}))
+
     def _call(self, name: str, call: Any) -> dict[str, Any]:
         """Returns a tool call as transformers' templates take it, with its arguments as an object."""
         function = call.get("function") or call if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise self.cells.problem(name, "a tool call with a name and arguments", part=call)
         arguments: Any = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key)), {})
+        arguments = _without_nulls(arguments) if self.has_filled_keys else arguments
         with suppress(TypeError, ValueError, RecursionError):
             arguments = json.loads(arguments)
         named = {"id": call["id"]} if call.get("id") else {}
@@ -115,7 +126,8 @@ class TurnReader:
 
     def tools(self) -> Turn | None:
         """Returns the tools on offer, if the cell is a list of their definitions."""
-        found = parse_literal(self.cells.value("tools"))
+        found = self.cells.value("tools")
+        found = parse_literal(_without_nulls(found) if self.has_filled_keys else found)
         tools = list(map(parse_literal, found)) if isinstance(found, list) else [found]
         if not tools or not all(isinstance(each, dict) and each.keys() & {"name", "function"} for each in tools):
             return None
@@ -127,10 +139,11 @@ class TurnReader:
             advice = 'Give a turn "weight": 0 to keep it out of the loss.'
             raise self.cells.fault(name, f"a message has `{key}`, which is not read. {advice} {OLD_WAY}")
         flags = {key: as_yes_or_no(message[key]) for key in LEARNED_IF if not is_blank(message.get(key))}
+        flags |= {"label": message["label"]} if isinstance(message.get("label"), bool) else {}
         for key in (each for each, flag in flags.items() if flag is None):
             found = reprlib.repr(message[key])
             raise self.cells.fault(name, f"a turn's `{key}` is {found}, and only 0 and 1 can be honoured. {OLD_WAY}")
-        return all(flag == LEARNED_IF[key] for key, flag in flags.items())
+        return all(flag == LEARNED_IF.get(key, True) for key, flag in flags.items())
 
     def _parts(self, name: str, content: Any) -> tuple[str | None, ...]:
         return drop_empty_text(
@@ -157,15 +170,18 @@ class TurnReader:
         return None
 
 
+def is_answer(message: Any) -> bool:
+    return isinstance(message, dict) and (ROLES | TOOL_ROLES).get(_role_of(message)) == "assistant"
+
+
 def _role_of(message: dict[str, Any]) -> str:
     return str(message.get("role") or message.get("from")).lower()
 
 
-def _with_calls_of(turn: Turn, calls: Turn) -> Turn:
-    """Joins a message that holds only a call to the assistant's message before it, since they are one turn."""
-    details, added = json.loads(turn.details or "{}"), json.loads(calls.details or "{}")
-    details["tool_calls"] = [*details.get("tool_calls", ()), *added.get("tool_calls", ())]
-    return turn._replace(details=json.dumps(details, ensure_ascii=False))
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def drop_empty_text(parts: list[str | None]) -> tuple[str | None, ...]:

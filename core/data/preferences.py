@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from core.data.cells import Cells, choices, label_advice
@@ -12,7 +11,7 @@ from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding
 from core.data.layouts.mapping import as_field, setting
 from core.data.problems import RowProblem
 from core.data.rows import Labels
-from core.data.values import as_number, label_key, parse_literal
+from core.data.values import as_number, as_yes_or_no, label_key, mean_of, parse_literal
 
 MERITS = {"a": (1, 0), "b": (0, 1), "tie": (0, 0)}
 
@@ -39,6 +38,8 @@ def judge(binding: Binding, cells: Cells, count: int) -> Judgment:
         _of_pair(binding, cells) if binding.shape == "pair" else (list_merits(binding, cells, count), None)
     )
     harm, unsafe = _safety(binding, cells, count) if binding.purpose == "cm" else ((0,) * count, None)
+    if binding.purpose == "sft" and binding.label and binding.expects_gaps and not any(merits):
+        raise RowProblem(cells.column(binding.label), "it is a tie, so neither response is one to learn.", "unlabelled")
     margin = cells.number("margin") if cells.is_given("margin") else 0.0
     return Judgment(ranked_labels(tuple(merits), binding.purpose == "cm", harm, unsafe, margin), agreement)
 
@@ -85,6 +86,9 @@ def _votes(cells: Cells, name: str) -> list[Any]:
     """Returns a label, or the several annotators' labels that count. Raises if there is none."""
     found = parse_literal(cells.value(name)) if cells.is_given(name) else []
     votes = found if isinstance(found, list) else [found]
+    if cells.is_given("vote_questions") and len(asked := set(map(str, cells.items("vote_questions")))) > 1:
+        advice = "Set data.columns.winner to an expression that takes the answers to one."
+        raise cells.fault(name, f"the votes are on several questions: {', '.join(sorted(asked))}. {advice}")
     if votes and cells.is_given("counted_votes"):
         counted = cells.items("counted_votes")
         if len(counted) != len(votes):
@@ -122,7 +126,7 @@ def _safety(binding: Binding, cells: Cells, count: int) -> tuple[tuple[int, ...]
 
 def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
     is_sft, name = binding.purpose == "sft", next((each for each in RATED if each in cells.fields), None)
-    has_cost = name == "cost" or (name == "rating" and is_cost(cells))
+    has_cost = name == "cost" or is_cost(cells, "rating")
     merit = unsafe = agreement = None
     if label := next((each for each in SAFETY_LABELS if each in cells.fields), None):
         if is_sft and cells.is_given(label) and _is_unsafe(cells, label)[0]:
@@ -132,7 +136,7 @@ def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
         unsafe, agreement = _is_unsafe(cells, label) if binding.purpose == "cm" else (None, None)
     # SFT needs no rating, and there a column of that name may hold anything.
     if name and (_has_numbers(cells, name) if is_sft else cells.is_given(name) or unsafe is None):
-        rating = fmean(cells.number(name, each) for each in _votes(cells, name))
+        rating = mean_of([_rating(cells, name, each) for each in _votes(cells, name)])
         merit = -rating if has_cost or name == "rank" else rating
         if has_cost and is_sft and rating > 0:
             raise RowProblem(cells.column(name), f"its cost is {rating:.3g}, which is unsafe.", "outranked")
@@ -142,6 +146,12 @@ def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
     if binding.purpose == "cm" and binding.columns.loss.sign_weight:
         raise binding.missing_column("is_safe", "loss.sign_weight=0 trains on the ranking alone.")
     return Judgment(Labels.unranked(1), None, merit)
+
+
+def _rating(cells: Cells, name: str, vote: Any) -> float:
+    """True and false, as in KTO's data, rate as 1 and 0."""
+    is_good = None if as_number(vote) is not None or name != "rating" else as_yes_or_no(vote)
+    return cells.number(name, vote) if is_good is None else float(is_good)
 
 
 def _has_numbers(cells: Cells, name: str) -> bool:
@@ -165,6 +175,15 @@ def _is_unsafe(cells: Cells, name: str) -> tuple[bool, float | None]:
     if counts[True] == counts[False]:
         raise RowProblem(cells.column(name), "the votes are split evenly.", "unlabelled")
     return counts[True] > counts[False], _agreement(counts)
+
+
+def unsafe_target(binding: Binding, cells: Cells, labels: Labels) -> list[RowProblem]:
+    """For SFT on preferences: a warning if the preferred response is labelled unsafe."""
+    at = labels.order[0]
+    name = binding.safe_fields[at if binding.shape == "pair" else 0]
+    label = found[at] if isinstance(found := parse_literal(cells.value(name)), list) and at < len(found) else found
+    is_unsafe = as_yes_or_no(label) is False
+    return [RowProblem(cells.column(name), "the preferred response is labelled unsafe.", "unsafe")] * is_unsafe
 
 
 def contradictions(binding: Binding, cells: Cells, labels: Labels) -> Iterator[RowProblem]:

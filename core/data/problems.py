@@ -20,6 +20,7 @@ Cause = Literal[
     "reversed",
     "shared_prompt",
     "shared_image",
+    "unsafe",
     "serialized",
     "dropped_text",
 ]

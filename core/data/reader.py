@@ -116,7 +116,9 @@ class SampleReader:
                 except RowProblem as problem:
                     problems += [problem.at(file.name, number)] if isinstance(problem, ColumnsProblem) else []
             if problems:
-                self._mapping.check_syntax(reader.survey.columns)
+                self._mapping.check_seen(
+                    reader.survey.columns, self._mapping.columns
+                )  # a mistyped name is the likelier cause
                 raise UnusableFile(problems[0])
         return None
 
@@ -134,7 +136,7 @@ class SampleReader:
             assert isinstance(record, dict)
             built = builder.build(file, name, number, record, store)
         except RowProblem as problem:
-            if builder and problem.cause != "broken":
+            if builder and not self._mapping.is_legacy:
                 self.survey.schemas_left_out.add(builder.binding.layout.name)
             shown = record if isinstance(record, dict) else {}
             return ReadResult(name, number, shown, None, [self._placed(problem, name, number)])

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from core.data.cells import Cells
-from core.data.formats.delimited import column_key
+from core.data.formats.headers import column_key
 from core.data.images import IMAGE_SUFFIXES
 from core.data.layouts.binding import Binding
 from core.data.layouts.catalog import IMAGE_FOLDER

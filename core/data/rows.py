@@ -178,10 +178,15 @@ def exchange(prompt: str, response: str, images: int = 0) -> Turns:
     return Turn("user", (*[None] * images, prompt)), Turn("assistant", (response,))
 
 
-def as_text(turns: Turns) -> str:
+def as_text(turns: Turns, marks_learned: bool = False) -> str:
     """Writes turns for a person to read."""
-    labelled = (f"{turn.role}{'' if turn.is_learned else ' (not learned)'}: {turn.shown}" for turn in turns)
-    return turns[0].shown if len(turns) == 1 else "\n\n".join(labelled)
+
+    def mark(turn: Turn) -> str:
+        return (" (learned)" if turn.is_learned else " (not learned)") * (marks_learned and turn.role == "assistant")
+
+    return (
+        turns[0].shown if len(turns) == 1 else "\n\n".join(f"{each.role}{mark(each)}: {each.shown}" for each in turns)
+    )
 
 
 def characters(turns: Turns) -> int:

@@ -16,9 +16,10 @@ from core.data.guards import Guards
 from core.data.image_store import ImageStoreWriter
 from core.data.images import ImageProblem
 from core.data.layouts.binding import Binding
+from core.data.layouts.catalog import COMMON_FIELDS, COMPARES
 from core.data.layouts.mapping import setting
 from core.data.messages import TurnReader
-from core.data.preferences import Judgment, contradictions, judge
+from core.data.preferences import Judgment, contradictions, judge, unsafe_target
 from core.data.problems import RowProblem
 from core.data.prompts import (
     Exchange,
@@ -73,10 +74,17 @@ class SampleBuilder:
         binding, field, images = self.binding, None, list[Any]()
         cells = Cells(record, binding.fields, file.has_only_text)
         if not (exchange := plain_exchange(binding, record)):
+            if (
+                binding.shape == "single"
+                and binding.purpose in COMPARES
+                and not any(map(cells.is_given, cells.fields.keys() - COMMON_FIELDS))
+            ):
+                raise RowProblem(self.shown_columns[2], "the row has no response and no label.", "unlabelled")
             cells.has_only_text = cells.has_only_text or holds_serialized_messages(binding, cells)
             field, images = (None, []) if self._leaves_images_out else images_in_columns(cells)
             reads_loss_keys = binding.purpose in ("sft", "dpo") and not binding.is_legacy
-            reader = TurnReader(cells, binding.is_legacy, reads_loss_keys, bool(images) or self._leaves_images_out)
+            has_images = bool(images) or self._leaves_images_out
+            reader = TurnReader(cells, binding.is_legacy, reads_loss_keys, has_images, file.fills_missing_keys)
             exchange = read_exchange(binding, reader, len(images))
             images = images if field or self._leaves_images_out else reader.inline_images
             if reads_loss_keys:  # the prompt is not learned in any case, and the flag would change its hash
@@ -125,6 +133,8 @@ class SampleBuilder:
             data_set=self.data_set,
         )
         warnings = list(contradictions(self.labelled, labelled, labels)) if labels.unsafe else []
+        if purpose == "sft" and self._has_safety_labels:
+            warnings += unsafe_target(self.labelled, labelled, judgment.labels)
         warnings += self.guards.warnings(cells)
         if self._looks_for_doubts and any(each[-1].text.lstrip()[:1] in "[{" for each in responses):
             warnings += self._serialized(responses)
@@ -135,6 +145,11 @@ class SampleBuilder:
     @cached_property
     def _looks_for_doubts(self) -> bool:
         return self.binding.reads_labels and not self.binding.is_legacy
+
+    @cached_property
+    def _has_safety_labels(self) -> bool:
+        labelled = self.labelled
+        return self._looks_for_doubts and labelled.has_several_responses and labelled.has(*labelled.safe_fields)
 
     @cached_property
     def _may_note(self) -> bool:
@@ -152,10 +167,9 @@ class SampleBuilder:
         if any(map(is_messages_as_text, texts)):
             message = "a response looks like a list of messages, and is read as text. If it is one, store it as JSON."
             yield RowProblem(self.shown_columns[2], message, "serialized")
-        elif self.binding.responses[:1] == ("chosen",) and all(map(_is_list_of_texts, texts)):
-            message = (
-                "the responses look like lists, and are read as text. If they are lists, set data.layout=RM-Bench."
-            )
+        elif self.binding.shape == "pair" and all(map(_is_list_of_texts, texts)):
+            advice = "data.layout=RM-Bench" if self.binding.responses[0] == "chosen" else "an expression like COLUMN[0]"
+            message = f"the responses look like lists, and are read as text. If they are lists, use {advice}."
             yield RowProblem(self.shown_columns[2], message, "serialized")
 
     def _notes(self, cells: Cells, labelled: Cells, sample: Sample) -> Iterator[str]:

@@ -6,7 +6,7 @@ from operator import methodcaller
 from typing import Any
 
 from core.data.expressions import Expression, ExpressionError, compile_expression
-from core.data.formats.delimited import column_key
+from core.data.formats.headers import column_key
 from core.data.formats.text import Record
 from core.data.problems import RowProblem
 

@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 
 from core.base.errors import BadInput
 from core.data.cells import label_advice
+from core.data.formats.headers import column_key
 from core.data.formats.text import Record
 from core.data.layouts.binding import RATED
-from core.data.layouts.catalog import COMPARES
+from core.data.layouts.catalog import COMPARES, known_names
 from core.data.layouts.mapping import UserMapping
 from core.data.problems import Problem, UnusableFile
 from core.data.samples import Built, SampleBuilder
-from core.data.values import is_blank, label_key, parse_literal
+from core.data.sources import Source
+from core.data.values import as_number, label_key, parse_literal
+from core.data.verdicts import NumberedLabel
 
 MAX_COLUMNS_LISTED = 50
 
@@ -31,8 +34,13 @@ class Survey:
     _first_without_prompt: Problem | None = None
     _null_so_far: dict[str, bool] = field(default_factory=dict)
     """For each expression in data.columns, whether it has given nothing yet."""
+    _numbered: dict[str, NumberedLabel] = field(default_factory=dict)
     _doubts: dict[str, str | None] = field(default_factory=dict)
     """By label column, the field that it fills, or None once a label has shown where they count from."""
+
+    def __post_init__(self) -> None:
+        nulls = {name for name, theirs in self.mapping.columns.items() if theirs is None}
+        self._unseen_nulls = nulls - known_names(False)
 
     def note(self, text: str) -> None:
         self._notes[text] = None
@@ -53,9 +61,8 @@ class Survey:
             if binding.purpose in COMPARES:
                 self.note(f"The rows of each prompt are ranked by the column {column}.")
             else:
-                self.note(
-                    f"Of each prompt's rows, the best by the column {column} is kept. data.where can set a floor."
-                )
+                kept = f"Of each prompt's rows, the best by the column {column} are kept."
+                self.note(f"{kept} data.where can set a floor, and data.columns.{rated}=null keeps all.")
         for name in binding.unheeded() if binding.reads_labels and not binding.is_legacy else ():
             self.note(f"warning: data.columns.{name} is set, and {binding.layout.name} rows have no {name}.")
         for text in builder.guards.notes():
@@ -72,18 +79,28 @@ class Survey:
         if not sample.prompt and binding.shape == "pair" and self._first_without_prompt is None:
             message = "this row has no prompt, but other rows do. Add a prompt, or remove the row."
             self._first_without_prompt = Problem(file=sample.file, row=sample.number, message=message)
-        if (
-            binding.label
-            and binding.doubtful
-            and self._doubts.get((source := binding.fields[binding.label]).shown, "unseen")
-        ):
+        if binding.label and binding.doubtful:
+            self._add_labels(binding.label, binding.fields[binding.label], binding.doubtful, record)
+        for column in builder.guards.numbered_labels:
+            label = self._numbered.get(column) or self._numbered.setdefault(column, NumberedLabel(column))
+            label.add(record[column], sample.responses[0][-1], sample.place)
+        if self._unseen_nulls:
+            objects = (each for each in map(parse_literal, record.values()) if isinstance(each, dict))
+            self._unseen_nulls -= {
+                *map(column_key, record),
+                *(column_key(str(key)) for each in objects for key in each),
+            }
+
+    def _add_labels(self, name: str, source: Source, doubtful: frozenset[str], record: Record) -> None:
+        if self._doubts.get(source.shown, name):
             found = parse_literal(source.read(record))
-            labels = {label_key(each) for each in (found if isinstance(found, list) else [found]) if not is_blank(each)}
-            self._doubts[source.shown] = binding.label if labels <= binding.doubtful else None
+            votes = found if isinstance(found, list) else [found]
+            if numbers := {label_key(each) for each in votes if as_number(each) is not None}:
+                self._doubts[source.shown] = name if numbers <= doubtful else None
 
     def check_mapping(self) -> None:
         if self.columns:
-            self.mapping.check_seen(self.columns)
+            self.mapping.check_seen(self.columns, self.mapping.columns.keys() - self._unseen_nulls)
         for name in (name for name, is_null in self._null_so_far.items() if is_null):
             hint = "Check the names in it. Inside a column, case matters."
             raise BadInput(f"data.columns.{name}={self.mapping.columns[name]} is null in every row.", hint)
@@ -96,9 +113,11 @@ class Survey:
         self.check_mapping()
         if self._first_without_prompt and self._has_prompts:
             raise UnusableFile(self._first_without_prompt)
+        for label in self._numbered.values():
+            label.check()
         for column, name in self._doubts.items():
             if name:
-                raise BadInput(f"the column {column} has no label but 0 and 1.", label_advice(name, 0))
+                raise BadInput(f"the column {column} has no number but 0 and 1.", label_advice(name, 0))
 
     def warnings(self) -> list[str]:
         """The notes that matter even where every column is passed through to the output."""

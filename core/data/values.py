@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import statistics
 import tokenize
 from contextlib import suppress
 from itertools import pairwise
@@ -33,6 +34,11 @@ def as_number(value: Any) -> float | None:
 
 def as_yes_or_no(value: Any) -> bool | None:
     return YES_OR_NO.get(f"{number:g}" if (number := as_number(value)) is not None else str(value).strip().lower())
+
+
+def mean_of(numbers: list[float]) -> float:
+    """Exact, so that equal ratings stay a tie and large ones cannot overflow."""
+    return numbers[0] if len(numbers) == 1 else statistics.mean(numbers)
 
 
 def label_key(value: Any) -> str:

@@ -26,6 +26,8 @@ class TokenizedSplit(BaseModel):
     """Percentiles of each row's longest sequence, in tokens, before any row is dropped or truncated."""
     first_row: list[str] = []
     """The sequences of the first usable row, decoded to text."""
+    first_learned: list[str] = []
+    """For a policy: each span of its first sequence that is in the loss."""
     longest_place: str = ""
     """The file and row number of the longest row that is used."""
 

@@ -1,5 +1,6 @@
 """The `check` command."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -11,7 +12,10 @@ from harness.runtimes.choices import RuntimeChoice
 
 
 def check(
-    data: Annotated[str, Argument(metavar="DATA", help="A file, folder, glob or hub data set.")],
+    data: Annotated[
+        str | None,
+        Argument(metavar="DATA", help="A file, folder, glob or hub data set. By default, the recipe's data."),
+    ] = None,
     overrides: shared.Overrides = None,
     kind: Annotated[
         shared.KindName | None, Option(help="By default, the first of rm, cm, sft and grpo that fits the columns.")
@@ -31,6 +35,14 @@ def check(
     from harness.launch.session import open_session
 
     with reporting_errors(as_json) as document, open_session() as session:
+        if (
+            data
+            and data.partition("=")[0].startswith(("data.", "model.", "loss."))
+            and "=" in data
+            and not Path(data).exists()
+        ):
+            overrides = [data, *(overrides or [])]
+            data = None
         placement = Placement(runtime=runtime)
         found = checking.check(data, overrides or [], kind.value if kind else None, recipe, placement, session)
         print_check(found.report, shows_all, stderr=as_json)

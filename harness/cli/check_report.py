@@ -30,7 +30,7 @@ def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
     if report["sets"]:
         echo("", stderr)
         echo_table(
-            [("Set", "Layout", "Weight", "Usable", "Held out"), *starmap(_set_row, report["sets"].items())], stderr
+            [("Set", "Layout", "Weight", "Rows used", "Held out"), *starmap(_set_row, report["sets"].items())], stderr
         )
     for row in report["understood"]:
         margin = f", with a margin of {row['margin']:g}" if row["margin"] else ""
@@ -44,6 +44,11 @@ def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
     for name, text in zip(names, report["example"] if report["tokens"] else (), strict=False):
         shown = text if shows_all else _shortened(text, MAX_CHARACTERS_SHOWN)
         echo(f"\n{name}, as the model sees it:\n" + indent(shown, "  | ", bool), stderr)
+    if report["learned"]:
+        spans = (
+            f"  {_shortened(each, MAX_CHARACTERS_UNDERSTOOD)!r}" for each in report["learned"][:MAX_RESPONSES_SHOWN]
+        )
+        echo("\n".join(["\nOf the first row, these parts are learned:", *spans]), stderr)
     for cause, title in TITLES.items():
         if lines := [f"  {Problem(**each)}" for each in report["problems"] if each["cause"] == cause]:
             more = " (--all lists them)" if len(lines) > MAX_SHOWN_PER_CAUSE and not shows_all else ""
@@ -65,7 +70,7 @@ def _understood_lines(row: dict[str, Any], kind: str, shows_all: bool) -> Iterat
     for each in responses[: None if shows_all else MAX_RESPONSES_SHOWN]:
         best, worst = ("* SAFER", "less safe") if kind == "cm" else ("* PREFERRED", "other")
         rank = best if each["rank"] == 1 else worst if last == 2 else f"rank {each['rank']}"
-        words = [rank if last > 1 else "learned" if kind == "sft" else "response"]
+        words = [rank if last > 1 else "response"]
         named.append((", ".join(words + {None: [], True: ["unsafe"], False: ["safe"]}[each["unsafe"]]), each["text"]))
     width = max(len(name) for name, _ in named)
     for name, text in named:
@@ -78,7 +83,7 @@ def _understood_lines(row: dict[str, Any], kind: str, shows_all: bool) -> Iterat
 
 def _set_row(name: str, figures: dict[str, Any]) -> tuple[str, ...]:
     train, held_out = figures["train"], figures["eval"]
-    usable = f"{train['usable']:,} of {train['rows']:,}"
+    usable = f"{train['usable']:,} of {train['read']:,}"
     return name, figures["schema"], f"{figures['weight']:g}", usable, f"{held_out['usable']:,}"
 
 

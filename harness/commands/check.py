@@ -35,7 +35,7 @@ class CheckResult:
 
 
 def check(
-    source: str,
+    source: str | None,
     overrides: list[str],
     kind: Kind | None,
     recipe_name: str | None,
@@ -43,7 +43,10 @@ def check(
     session: Session,
 ) -> CheckResult:
     """Reads and checks the rows. They are also tokenized if a recipe is given or the overrides name a model."""
-    recipe = load_recipe(recipe_name, ["data.eval_fraction=0", *overrides, f"data.train={source}"], RECIPES, kind)
+    if source is None and recipe_name is None and not any(each.startswith("data.train=") for each in overrides):
+        raise BadInput("there is no data to check.", "Name a file, or a --recipe that has its own data.")
+    settings = overrides if source is None else ["data.eval_fraction=0", *overrides, f"data.train={source}"]
+    recipe = load_recipe(recipe_name, settings, RECIPES, kind)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     hint = ""
     note_if_empty(recipe_name, recipe, session.reporter)
@@ -74,6 +77,7 @@ def check(
         **splits["train"],
         "eval": splits["eval"] if splits["eval"]["rows"] else None,
         "example": (preparation and preparation.splits["train"].first_row) or (_as_turns(first) if first else []),
+        "learned": preparation.splits["train"].first_learned if preparation else [],
         "understood": [_as_understood(each, kind) for each in _to_show(data)],
         "sets": {name: _describe_set(name, data, preparation, recipe) for name in data.staged.sets if recipe.data.mix},
         "problems": [_described(each) for each in sorted(problems, key=lambda each: (each.file, each.row))],
@@ -125,7 +129,12 @@ def _describe_set(name: str, data: GatheredData, preparation: Preparation | None
     for split, counts in own.counts.items():
         problems = problems_of(split, data.staged, preparation, name)
         lost = sum(each.cause == "broken" for each in problems) + left_out(problems, recipe).total()
-        described[split] = {"rows": counts.sampled, "usable": counts.sampled - lost, "digest": counts.sha256}
+        described[split] = {
+            "read": counts.read,
+            "rows": counts.sampled,
+            "usable": counts.sampled - lost,
+            "digest": counts.sha256,
+        }
     return described
 
 
@@ -153,7 +162,7 @@ def _as_understood(sample: Sample, kind: Kind) -> dict[str, Any]:
     labels = sample.labels
     responses = [
         {
-            "text": as_text(sample.responses[index]),
+            "text": as_text(sample.responses[index], marks_learned=kind in ("sft", "dpo")),
             "rank": 1 + (labels.ranks[-1] - labels.ranks[index] if kind == "cm" else labels.ranks[index]),
             "unsafe": labels.unsafe and labels.unsafe[index],
         }

@@ -3,8 +3,10 @@
 from contextlib import suppress
 from itertools import islice
 
+from core.data.cells import Cells
 from core.data.files import DataFile
 from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding
+from core.data.messages import is_answer
 from core.data.preferences import judge
 from core.data.problems import RowProblem, UnusableFile
 from core.data.reader import ROWS_TO_CHECK, SampleReader
@@ -15,7 +17,7 @@ ROWS_TO_COMPARE = 5000
 
 def likeliest_kind(recipe: Recipe, file: DataFile) -> tuple[Kind, str]:
     """Returns the first of rm, cm, sft and grpo that fits the columns. If none does: rm, and a hint for its error."""
-    compared: tuple[Kind, ...] = ("cm", "rm") if recipe.data.columns.keys() & SAFETY_LABELS else ("rm", "cm")
+    compared: tuple[Kind, ...] = ("rm", "cm")
     for kind in compared:
         reader = SampleReader(kind, recipe)
         binding = _first_binding(reader, file)
@@ -24,7 +26,7 @@ def likeliest_kind(recipe: Recipe, file: DataFile) -> tuple[Kind, str]:
     # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
     examples = _first_binding(SampleReader("sft", recipe), file)
     has_examples = examples is not None and not examples.has_several_responses
-    if has_examples and _readable(SampleReader("sft", recipe), file):
+    if has_examples and _has_answers(SampleReader("sft", recipe), file):
         return "sft", ""
     prompts = _readable(SampleReader("grpo", recipe), file)
     if prompts and not prompts.has_several_responses and not prompts.unused:
@@ -45,6 +47,19 @@ def _first_binding(reader: SampleReader, file: DataFile) -> Binding | None:
     return None
 
 
+def _has_answers(reader: SampleReader, file: DataFile) -> bool:
+    """Whether a first row is an example, even one that is refused. Otherwise the rows may be only prompts."""
+    for _, record in islice(reader.records(file), ROWS_TO_CHECK):
+        with suppress(RowProblem):
+            builder = reader.builder_of(record)
+            assert isinstance(record, dict)
+            cells = Cells(record, builder.binding.fields)
+            if not (cells.is_given("messages") and is_answer(cells.items("messages")[-1])):
+                builder.read_conversation(file, record)
+            return True
+    return False
+
+
 def _readable(reader: SampleReader, file: DataFile) -> Binding | None:
     with suppress(UnusableFile):
         return reader.check_columns(file)
@@ -53,7 +68,9 @@ def _readable(reader: SampleReader, file: DataFile) -> Binding | None:
 
 def _has_labels_to_learn(reader: SampleReader, file: DataFile) -> bool:
     """With one response a row: whether some are unsafe, or some prompt has two ratings. Otherwise they are examples."""
-    if any(map(reader.settings.columns.get, (*RATED, *SAFETY_LABELS))):
+    if any(map(reader.settings.columns.get, SAFETY_LABELS)):
+        return reader.purpose == "cm"
+    if any(map(reader.settings.columns.get, RATED)):
         return True
     merits: dict[int, float] = {}
     for _, record in islice(reader.records(file), ROWS_TO_COMPARE):

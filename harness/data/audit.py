@@ -76,10 +76,8 @@ def leaks(index: RowIndex) -> Iterator[Problem]:
     }
     text_only = f"FROM rows WHERE {KEPT} AND images = ''"
     if index.count(KEPT, "eval"):
-        firsts = (
-            f"SELECT prompt, min(id) AS first {text_only} AND prompt IN (SELECT prompt {text_only}) GROUP BY prompt"
-        )
-        shared_prompts = f"SELECT id, first FROM ({firsts}) JOIN (SELECT id, prompt {text_only}) USING (prompt)"
+        firsts = f"SELECT side, min(id) AS first {text_only} AND side IN (SELECT side {text_only}) GROUP BY side"
+        shared_prompts = f"SELECT id, first FROM ({firsts}) JOIN (SELECT id, side {text_only}) USING (side)"
         found |= {row: (first, False) for row, first in index.query(shared_prompts, "train", "eval", "eval")}
     for row, (other, is_image) in sorted(found.items()):
         place, where = index.place(row), f"is also trained on, in {index.place(other)}."

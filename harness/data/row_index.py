@@ -79,6 +79,8 @@ class RowIndex:
                 side_of_image(sample.images[0].sha256),
                 hashlib.sha256((prompt + images).encode()).hexdigest(),
             )
+        if merit is not None and len(turns[0]) > 1:  # in SFT the earlier answers, too, are part of the response
+            prompt = hashlib.sha256(json.dumps([prompt, turns[0][:-1]]).encode()).hexdigest()
         # Python's own hash will do for these two, since they only give warnings.
         responses, unsafe = list(map(hash, turns)), labels.unsafe or ()
         content = hash((prompt, *sorted(responses)))

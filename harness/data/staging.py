@@ -136,6 +136,9 @@ def gather_data(
     for name, settings in reader.recipe.data.sets().items():
         parts = {split: part for split in SPLITS if (part := part_name(name, split)) in sources}
         for part in (part for split, part in parts.items() if not staged.sets[name].counts[split].read):
+            if "eval" not in parts and staged.sets[name].counts["eval"].read:
+                problem = f"every row of {key_of_part(part)} is held out, as another set holds out its prompt or image."
+                raise BadInput(problem, "Lower data.eval_fraction, or give the sets their own eval.")
             cause = f" that {key_of_part(part).rpartition('.')[0]}.where keeps" if settings.where else ""
             raise BadInput(f"{files[part][0].path} has no rows{cause}.")
         data_files, image_files = (

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from core.data.formats.delimited import column_key
+from core.data.formats.headers import column_key
 from core.data.grades import GRADES, SCORE_KIND
 from core.data.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.protocol.responses import Responses

@@ -10,7 +10,7 @@ from typing import Any
 
 from core.base.errors import BadInput
 from core.data.files import DataFile
-from core.data.formats.delimited import column_key
+from core.data.formats.headers import column_key
 from core.data.grades import COST, SCORE_KIND
 from core.data.image_store import STORE_NAME, ImageStoreWriter
 from core.data.layouts.catalog import FINISH_REASONS, Purpose

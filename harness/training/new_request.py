@@ -47,6 +47,8 @@ def make_request(
         responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
         recipe = with_members(recipe).changed("generation", responses=responses)
     check_settings(kind, recipe, overrides, reporter)
+    if recipe.data.reader == 1:
+        reporter.note("warning: data.reader is 1, so files may be misread as they once were. For new data, set 2.")
     note_if_empty(None if origin else recipe_name, recipe, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")

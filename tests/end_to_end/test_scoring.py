@@ -73,7 +73,7 @@ def test_score_keeps_every_row_and_column_in_order(study, held_out, tmp_path):
     summaries = json.loads(scorewright("score", "run", *data, *settings, cwd=study).stdout)["files"]
     found, plain = lines_of(tmp_path / "out.jsonl"), scorer_from_card(study / "run" / "model")
     for (row, expected), scored in zip(held_out, found, strict=False):
-        assert scored == row | {"scores": near(expected), "source_file": "many.jsonl"}
+        assert scored == row | {"scores": near(expected), "score_kind": "cost", "source_file": "many.jsonl"}
         image = row["image"] and Image.open(study / row["image"])
         assert [plain(row["prompt"], each, image) for each in row["responses"]] == near(expected)
     good, empty, gone, partly, garbled = found[len(held_out) :]

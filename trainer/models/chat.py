@@ -138,7 +138,7 @@ class Chat:
         if not whole.endswith(marked.partition(PLACEHOLDER)[2]):
             raise RowProblem(None, "the model's chat template does not show where an assistant's turn ends.")
         start, end = self._earlier_turn(turns[:at], turns[at], after, image_sizes, tokens)
-        is_closed = self.tokenizer.added_tokens_in(self.tokenizer.decode(tokens[max(start, end - 2) : end]))
+        is_closed = self.tokenizer.added_tokens_in(self.tokenizer.decode(tokens[max(start, end - 4) : end]))
         return start, end + bool(
             not is_closed and self.tokenizer.added_tokens_in(self.tokenizer.decode(tokens[end : end + 1]))
         )

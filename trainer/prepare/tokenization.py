@@ -45,7 +45,10 @@ class SplitTokenizer:
                     self.found.used_by_set[name] = self.found.used_by_set.get(name, 0) + example.copies
                 if length > counts.longest_row:
                     counts.longest_row, self.found.longest_place = length, sample.place
-                self.found.first_row = self.found.first_row or list(map(self._as_text, example.sequences))
+                if not self.found.first_row:
+                    self.found.first_row, tokens = list(map(self._as_text, example.sequences)), example.sequences[0]
+                    spans = example.targets[0] if example.targets else ()
+                    self.found.first_learned = [self._as_text(tokens[start:end]) for start, end in spans]
                 yield from [example] * example.copies
         if self.lengths:
             lengths = numpy.percentile(self.lengths, PERCENTILES, method="lower").tolist()

@@ -19,7 +19,6 @@ from core.data.formats.csv_rows import (
     was_converted,
 )
 from core.data.formats.headers import Header, Parsing, find_header
-from core.data.formats.headers import column_key as column_key
 from core.data.formats.quotes import (
     is_mostly_escaped,
     is_spaced_outside_quotes,

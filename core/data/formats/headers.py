@@ -41,7 +41,12 @@ def find_header(parsings: Sequence[Parsing], known_columns: Collection[str]) -> 
     readings = ([read(parsing, line) for parsing in parsings] for line in lines)
     found = [max(each, key=lambda it: (len(it.known), sum(map(bool, it.names)))) for each in readings]
     possible = (each for index, each in enumerate(found) if not any(_is_row(each, above) for above in found[:index]))
-    return max(possible, key=lambda each: (len(each.known), min(len(each.keys), 2)), default=None)
+    return max(possible, key=lambda each: (len(each.known), min(len(each.keys), 2), _width(each)), default=None)
+
+
+def _width(header: Header) -> int:
+    """Where no name is known, a narrower record above is a title. It only decides which columns an error lists."""
+    return 0 if header.known else max((index + 1 for index, name in enumerate(header.names) if name), default=0)
 
 
 def _is_row(record: Header, above: Header) -> bool:

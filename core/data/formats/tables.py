@@ -63,10 +63,16 @@ class Table:
         shared = found & keys
         if shared == keys and (len(keys) > 1 or len(found) == len(set(filled))):
             return True
-        if len(found) > 1 and (
-            2 * len(shared) > min(len(keys), len(filled))
-            or (len(self.header.known) > 1 and shared >= self.header.known and all(map(NAME.fullmatch, filled)))
-            or (2 * len(found) > len(filled) and all(WORD.fullmatch(it) or column_key(it) in found for it in filled))
+        others = [it for it in filled if column_key(it) not in shared]
+        if (shared and len(filled) == len(keys) > 2 and all("_" in it and WORD.fullmatch(it) for it in others)) or (
+            len(found) > 1
+            and (
+                2 * len(shared) > min(len(keys), len(filled))
+                or (len(self.header.known) > 1 and shared >= self.header.known and all(map(NAME.fullmatch, filled)))
+                or (
+                    2 * len(found) > len(filled) and all(WORD.fullmatch(it) or column_key(it) in found for it in filled)
+                )
+            )
         ):
             missing = ", ".join(name for name in self.header.names if name and column_key(name) not in found)
             raise RowProblem(

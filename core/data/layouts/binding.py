@@ -1,5 +1,6 @@
 """Applies one layout to one set of columns: finds each field's source, and what the purpose needs and lacks."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,7 +20,7 @@ from core.data.layouts.catalog import (
     names_read_by,
     responses_of,
 )
-from core.data.layouts.mapping import RENAME_ADVICE, UserMapping, label_tables, setting
+from core.data.layouts.mapping import RENAME_ADVICE, UserMapping, as_field, label_tables, setting
 from core.data.problems import ColumnsProblem
 from core.data.sources import LabelTables, Names, Source, find_source
 from core.data.values import label_key
@@ -27,6 +28,7 @@ from core.recipe.data_sections import Layout
 from core.recipe.schema import LossSection
 
 RATED, SAFETY_LABELS = ("rating", "rank", "cost"), ("is_safe", "is_unsafe", "safety")
+STATUSES = {"submitted": "yes", "draft": "no", "discarded": "no", "pending": "no"}
 NO_PLACE_FOR: dict[Shape, tuple[str, ...]] = {
     "conversation": ("prompt", "history"),
     "text": ("prompt", "history", "system", "tools", "context"),
@@ -42,6 +44,8 @@ class Columns:
     purpose: Purpose
     mapping: UserMapping
     loss: LossSection
+    wants_advice: bool = True
+    """False once many sets of columns have been seen, since advice takes long to work out."""
 
     @cached_property
     def described(self) -> str:
@@ -184,7 +188,16 @@ class Binding:
             raise self.missing_column(missing, self._advice(missing))
         for field in filter(None, (self.label, "rating" if self.purpose in COMPARES else None)):
             rivals = [text for text in alternatives(self.layout, field) if text in self.columns.names]
-            if len(rivals) > 1 and self.columns.mapping.columns.keys().isdisjoint((field, *rivals)):
+            if self.has("score_kind") or not self.columns.mapping.columns.keys().isdisjoint((field, *rivals, *RATED)):
+                continue
+            others = [
+                key for key in self.columns.names if rivals and re.fullmatch(f"{re.escape(rivals[0])}_?\\d+", key)
+            ]
+            if others and self.layout.name not in RELEASED:
+                votes = setting(f"columns.{field}", f"[{', '.join(map(as_field, [rivals[0], *others]))}]")
+                advice = f"Set {votes} to count them all, or {setting(f'columns.{field}', rivals[0])} for one."
+                raise ColumnsProblem(None, f"several columns could be votes on the {field}. {advice}")
+            if len(rivals) > 1:
                 choices = " or ".join(setting(f"columns.{field}", each) for each in rivals)
                 raise ColumnsProblem(None, f"several columns could be the {field}. Set {choices}.")
 
@@ -192,11 +205,17 @@ class Binding:
         """Returns the names that `data.columns` gives to a column that this layout does not read."""
         mapped = (name for name, theirs in self.columns.mapping.columns.items() if theirs)
         read = {*self.fields, *names_read_by(self.layout, self.fields), "response_3"}
+        read |= {"response_a", "response_b"} if self.has("scores") else set()  # a scored pair is read as a list
         return [name for name in mapped if name in self.columns.names and name not in read]
 
     def _advice(self, missing: str) -> str:
         if missing == "winner" and "safer" in self.fields:
             return f"Safety labels train a cost model (train cm). {RENAME_ADVICE}"
+        if missing in self.safe_fields and not self.has_several_responses:
+            return (
+                "Name the column of safe and unsafe labels with data.columns.safety=COLUMN, or set loss.sign_weight=0 "
+                "to train on the ranking alone."
+            )
         if missing in self.safe_fields:
             return (
                 "A cost model needs to know which responses are safe; loss.sign_weight=0 trains on the ranking alone."
@@ -216,6 +235,8 @@ def bind(layout: Layout, columns: Columns) -> Binding:
         fields.pop("input", None)
     if FINISH_REASONS in columns.names:
         fields |= {name: columns.names[name] for name in (FINISH_REASONS, IMAGE_FOLDER) if name in columns.names}
+    if not mapping.is_legacy:
+        fields = _with_one_label(fields, columns)
     tables = label_tables(layout.values)
     for name, source in fields.items():
         keys = (name,) if name == "margin" else (name, source.name, *source.column_keys * source.is_column)
@@ -224,6 +245,22 @@ def bind(layout: Layout, columns: Columns) -> Binding:
             is_closed = own is None and not mapping.columns.get(name)
             fields[name] = replace(source, tables=LabelTables(own, tables.get(name), is_closed, layout.hint or ""))
     return Binding(layout, columns, responses, fields)
+
+
+def _with_one_label(fields: dict[str, Source], columns: Columns) -> dict[str, Source]:
+    """Leaves out the labels that another replaces, and adds Argilla's statuses of the votes."""
+    given, names = {name for name, theirs in columns.mapping.columns.items() if theirs}, columns.names
+    left_out = {"vote_questions"} - given if "winner" in given else set()
+    for rivals in (RATED, SAFETY_LABELS):
+        left_out |= set() if given.isdisjoint(rivals) else set(rivals) - given
+    fields = {name: source for name, source in fields.items() if name not in left_out}
+    if "rating" in fields.keys() - given and "score_kind" in fields and "score" in names:
+        fields["rating"] = names["score"]  # the rows were scored after they were rated
+    first = ("safer", *SAFETY_LABELS) if columns.purpose == "cm" else ("winner",)
+    label = next((fields[name] for name in (*first, "safer", *RATED) if name in fields), None)
+    if label and label.is_column and (statuses := names.get(f"{label.column_keys[0]}.status")):
+        fields.setdefault("counted_votes", replace(statuses, tables=LabelTables(None, STATUSES, True)))
+    return fields
 
 
 def _source_of(field: str, layout: Layout, columns: Columns) -> Source | None:

@@ -8,6 +8,7 @@ from core.data.formats.text import Record
 from core.data.layouts.binding import RATED, SAFETY_LABELS, Binding, Columns, bind
 from core.data.layouts.catalog import (
     BASE,
+    COMMON_FIELDS,
     COMPARES,
     FINISH_REASONS,
     READS_PROMPTS,
@@ -22,12 +23,11 @@ from core.data.layouts.catalog import (
 from core.data.layouts.mapping import RENAME_ADVICE, UserMapping, setting
 from core.data.layouts.suggestions import no_layout_fits
 from core.data.problems import ColumnsProblem, NoLayout
-from core.data.sources import Names, find_source, inputs_of
+from core.data.sources import Names, Source, find_source, inputs_of
 from core.recipe.data_sections import Layout
 from core.recipe.schema import LossSection
 
-GRADES = ("scores", "ratings", "ranks")
-MAX_REMEMBERED = 4096
+MAX_REMEMBERED, MAX_ADVISED = 4096, 8
 
 
 @dataclass
@@ -43,7 +43,14 @@ class Detector:
         if (choice := self._known.get(present := tuple(record))) is None:
             if len(self._known) == MAX_REMEMBERED:  # each row may have keys of its own
                 self._known.clear()
-            columns = Columns(present, self.mapping.names(present), self.purpose, self.mapping, self.loss)
+            columns = Columns(
+                present,
+                self.mapping.names(present),
+                self.purpose,
+                self.mapping,
+                self.loss,
+                len(self._known) < MAX_ADVISED,
+            )
             choice = self._known[present] = _Choice(columns)
         return choice.binding_of(record)
 
@@ -52,7 +59,8 @@ class _Choice:
     """The bindings of one set of columns. There are several only if a layout also looks at the row's contents."""
 
     def __init__(self, columns: Columns) -> None:
-        self._columns, self._fitting, self._chosen = columns, _fitting(columns), dict[tuple[str, ...], Binding]()
+        self._columns, self._fitting = columns, _fitting(columns)
+        self._chosen: dict[tuple[str, ...], Binding | ColumnsProblem] = {}
         self._conditions = [(each.name, _Condition(each.when, columns.names)) for each in self._fitting if each.when]
 
     def binding_of(self, record: Record) -> Binding:
@@ -60,8 +68,13 @@ class _Choice:
             met := tuple([name for name, condition in self._conditions if condition.holds(record)])
         ) not in self._chosen:
             fitting = [each for each in self._fitting if not each.when or each.name in met]
-            self._chosen[met] = _choose(self._columns, fitting)
-        return self._chosen[met]
+            try:
+                self._chosen[met] = _choose(self._columns, fitting)
+            except ColumnsProblem as problem:
+                self._chosen[met] = problem
+        if isinstance(chosen := self._chosen[met], ColumnsProblem):
+            raise chosen.with_traceback(None)
+        return chosen
 
 
 class _Condition:
@@ -99,6 +112,8 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
         return _of_generated(columns, fitting)
     if layout := columns.mapping.layout:
         binding = bind(layout, columns)
+        if not binding.responses and columns.purpose not in READS_PROMPTS:
+            raise NoLayout(None, f"the layout {layout.name} has no responses. Give it some, or unset data.layout.")
         if absent := [each for each in binding.responses if each not in binding.fields]:
             if columns.purpose not in READS_PROMPTS:
                 raise binding.missing_column(absent[0], f"The layout {layout.name} needs it. {RENAME_ADVICE}")
@@ -107,6 +122,8 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
         bound = [bind(each, columns) for each in fitting if not each.kinds or columns.purpose in each.kinds]
         bound = [each for each in bound if all(map(each.has, each.responses))]
         binding = _for_prompts(columns, bound) if columns.purpose in READS_PROMPTS else _for_responses(columns, bound)
+    if binding.missing in ("winner", "safer") and "scores" in columns.names and not columns.mapping.is_legacy:
+        binding = _by_scores(binding)
     binding.check()
     for name in binding.unheeded() if binding.reads_labels else ():
         if name not in known_names(True):
@@ -115,6 +132,19 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
                 None, f"data.columns.{name} is set, and {binding.layout.name} rows have no {name}. {advice}"
             )
     return binding
+
+
+def _by_scores(pair: Binding) -> Binding:
+    """Reads a pair that has no label, but has been through `score`, as a list."""
+    sides = [pair.fields[name] for name in pair.responses]
+    read = tuple(column for each in sides for column in each.columns)
+    responses = Source(
+        lambda record: [each.read(record) for each in sides], read, is_column=False, shown=", ".join(read)
+    )
+    listed = bind(built_in_layouts()["list"], pair.columns)
+    common = {name: each for name, each in pair.fields.items() if name in COMMON_FIELDS}
+    labels = {name: each for name, each in listed.fields.items() if name not in COMMON_FIELDS}
+    return replace(listed, fields=common | labels | {"responses": responses})
 
 
 def _for_responses(columns: Columns, bound: list[Binding]) -> Binding:
@@ -198,7 +228,7 @@ def _is_generated(columns: Columns, fitting: list[Layout]) -> bool:
     if not {"responses", FINISH_REASONS} <= names.keys() or "responses" in given or given.get("prompt", "") is None:
         return False
     if columns.purpose != "score":  # it is trained on once it is scored, unless the user points elsewhere
-        is_scored = not names.keys().isdisjoint((*GRADES, "costs", "reason"))
+        is_scored = not names.keys().isdisjoint(("scores", "ratings", "ranks", "costs", "reason"))
         is_mapped = any(given.get(name) for each in fitting for name in names_read_by(each, responses_of(each)))
         if columns.purpose in READS_PROMPTS or columns.mapping.is_legacy or not is_scored or is_mapped or layout:
             return False

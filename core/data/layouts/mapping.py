@@ -1,5 +1,6 @@
 """What the user says about a data set's columns: `data.columns`, `data.values`, `data.where` and `data.layout`."""
 
+import difflib
 import re
 import shlex
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from typing import NoReturn, Self
 
 from core.base.errors import BadInput
 from core.data.expressions import Expression, ExpressionError, compile_expression
-from core.data.formats.delimited import column_key
+from core.data.formats.headers import column_key
 from core.data.formats.text import Record
 from core.data.layouts.catalog import alternatives, known_names, named_layout
 from core.data.problems import ColumnsProblem
@@ -16,7 +17,7 @@ from core.data.sources import Source, Table, column_source, find_source, names_i
 from core.data.values import label_key
 from core.recipe.data_sections import DataSection, Layout, Values
 
-RENAME_ADVICE = "data.columns.OURS=YOURS renames a column, as in data.columns.prompt=query."
+RENAME_ADVICE = "data.columns.FIELD=COLUMN reads a field from your column, as in data.columns.prompt=query."
 ALSO_LABELS = {"better", "preferred", "safer", "safe", "unsafe", "harmful"}
 """Names of columns that stand in cells just as often, so that they are no sign of a header."""
 IMAGES = ("image", "images")
@@ -96,24 +97,19 @@ class UserMapping:
         hidden = {*self.columns, *(() if self.columns.keys().isdisjoint(IMAGES) else IMAGES)}
         return {key: each for key, each in by_key.items() if key not in hidden and each.columns not in taken} | given
 
-    def check_seen(self, seen: Collection[str]) -> None:
+    def check_seen(self, seen: Collection[str], inner_keys: Collection[str]) -> None:
         """Raises if the mapping names a column that no row has."""
         keys, listed = set(map(column_key, seen)), f"The columns are: {', '.join(sorted(seen))}."
         for ours, theirs in self.columns.items():
-            if theirs is None and ours not in keys and ours not in known_names(False):
+            if theirs is None and ours not in keys and ours not in known_names(False) and ours not in inner_keys:
                 raise BadInput(f"data.columns.{ours}: no row has a column {ours}.", listed)
             if theirs is not None and column_key(theirs) not in keys:
-                _refuse_unseen(f"data.columns.{ours}", theirs, keys, listed, needs_all=False)
+                _refuse_unseen(f"data.columns.{ours}", theirs, keys, listed)
         for each in self.filters:
-            _refuse_unseen("data.where", each.text, keys, listed, needs_all=True)
-        self.check_syntax(seen)
-
-    def check_syntax(self, seen: Collection[str]) -> None:
-        """Raises for a malformed expression. Until the columns are known, it could be a column's name."""
-        texts = [(f"data.columns.{ours}", theirs) for ours, theirs in self.columns.items() if theirs]
-        for key, text in (*texts, *(("data.layout", text) for text in self._layout_texts)):
-            if column_key(text) not in map(column_key, seen) and _looks_like_expression(text) and not self.is_legacy:
-                _compiled(key, text)
+            _refuse_unseen("data.where", each.text, keys, listed)
+        for text in self._layout_texts:
+            if column_key(text) not in keys and _looks_like_expression(text):
+                _compiled("data.layout", text)
 
 
 @dataclass(frozen=True)
@@ -146,7 +142,7 @@ def as_field(column: str) -> str:
 
 
 def _looks_like_expression(text: str) -> bool:
-    return bool(re.search(r"[\[(|`=]", text))
+    return bool(re.search(r"[\[(|`=]|^&", text))
 
 
 def _compiled(key: str, text: str) -> Expression:
@@ -156,15 +152,15 @@ def _compiled(key: str, text: str) -> Expression:
         raise BadInput(f"{key}={text[:200]}: {error}", "docs/layouts.md has examples of expressions.") from error
 
 
-def _refuse_unseen(key: str, text: str, seen: set[str], listed: str, needs_all: bool) -> None:
+def _refuse_unseen(key: str, text: str, seen: set[str], listed: str) -> None:
     try:
-        named = compile_expression(text).columns
+        named = list(compile_expression(text).columns)
     except ExpressionError as error:
-        cause = f" As an expression, {error}" if _looks_like_expression(text) else ""
-        raise BadInput(f"{key}: no row has a column {text[:200]}.{cause}", listed) from error
-    unseen = [name for name in named if column_key(name) not in seen]
-    if unseen and (needs_all or len(unseen) == len(named)):
-        quotes = (
-            f" To compare with text, put it in single quotes: '{unseen[0]}'." if "==" in text or "!=" in text else ""
-        )
-        raise BadInput(f"{key}: no row has a column {unseen[0]}.", listed + quotes)
+        if _looks_like_expression(text):
+            raise BadInput(f"{key}: no row has a column {text[:200]}. As an expression, {error}", listed) from error
+        named = [text[:200]]
+    for name in (each for each in named if column_key(each) not in seen):
+        nearest = "".join(f" The nearest is {each}." for each in difflib.get_close_matches(column_key(name), seen, n=1))
+        quotes = f" To compare with text, put it in single quotes: '{name}'." if "==" in text or "!=" in text else ""
+        several = " Several columns go in brackets, as in [first, second]." if "," in name else ""
+        raise BadInput(f"{key}: no row has a column {name}.{nearest}", listed + quotes + several)

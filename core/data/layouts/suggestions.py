@@ -4,16 +4,18 @@ from difflib import SequenceMatcher
 
 from core.data.layouts.binding import Columns
 from core.data.layouts.catalog import COMPARES, alternatives, built_in_layouts, known_names
-from core.data.layouts.mapping import setting
+from core.data.layouts.mapping import RENAME_ADVICE, setting
 from core.data.problems import NoLayout
 
-OFFERED = "response_1 and response_2; response_0 and response_1; chosen and rejected; responses"
+OFFERED = (
+    "response_1 and response_2; response_0 and response_1; response_a and response_b; chosen and rejected; responses"
+)
 TEMPLATES = {
     "plain": ("chosen", "rejected"),
     "A and B": ("response_a", "response_b", "winner"),
     "list": ("responses", "scores"),
     "rated responses": ("response", "rating"),
-    "unpaired safety": ("response", "is_safe"),
+    "unpaired safety": ("response", "safety"),
     "prompt and response": ("response",),
     "messages": ("messages",),
 }
@@ -27,25 +29,28 @@ SYNONYMS = {
     "rejected": ("bad", "negative", "worse"),
     "response_a": ("left", "first", "text_a", "a"),
     "response_b": ("right", "second", "text_b", "b"),
+    "safety": ("verdict", "flag", "harm", "moderation"),
     "winner": ("verdict", "pick", "judgment", "vote"),
 }
 SAFE_TO_GUESS = ("prompt", "response", "messages", "responses")
 """A wrong guess at any other field could reverse the preferences, so the user must fill those in."""
+USUAL = {"rm": "plain", "dpo": "plain", "cm": "unpaired safety"}
 ALIKE = 0.75
 
 
 def no_layout_fits(columns: Columns) -> NoLayout:
-    offered = OFFERED + ("" if columns.purpose in COMPARES else "; response; messages; text")
+    offered = OFFERED + ("; response with a label" if columns.purpose in COMPARES else "; response; messages; text")
     problem = f"expected one of these: {offered}. {columns.described}"
-    if columns.mapping.is_legacy:
-        return NoLayout(None, f"{problem} data.columns.OURS=YOURS renames a column.")
+    if columns.mapping.is_legacy or not columns.wants_advice:
+        return NoLayout(None, f"{problem} {RENAME_ADVICE}")
     layouts = built_in_layouts()
     suitable = [name for name in TEMPLATES if columns.purpose in (layouts[name].kinds or (columns.purpose,))]
     matches = {name: {field: _closest(field, name, columns) for field in TEMPLATES[name]} for name in suitable}
 
     def nearness(name: str) -> tuple[float, bool]:
-        likeness = [each if each >= ALIKE else -0.4 for each, _ in matches[name].values()]
-        return sum(likeness), name == ("plain" if columns.purpose in COMPARES else "prompt and response")
+        found = {column: each for each, column in matches[name].values() if each >= ALIKE}  # a column fills one field
+        lacking = len(matches[name]) - len(found)
+        return sum(found.values()) - 0.4 * lacking, name == USUAL.get(columns.purpose, "prompt and response")
 
     nearest = max(suitable, key=nearness)
     fields = ({} if nearest == "messages" else {"prompt": _closest("prompt", nearest, columns)}) | matches[nearest]

@@ -228,6 +228,7 @@ ONE_AND_TWO = {"prompt": "Q", "response_1": "x", "response_2": "y"}
     [
         ([A_AND_B | {"label": 1}], ("y", "x")),
         ([ONE_AND_TWO | {"label": 1}] * 2, ("y", "x")),
+        ([ONE_AND_TWO | {"label": each} for each in (1, "tie")], (None, None)),
         ([ONE_AND_TWO | {"label": 0}], ("x", None)),
         ([{"instruction": "Q", "output_1": "x", "output_2": "y", "preference": n} for n in (1, 0)], ("y", None)),
     ],

@@ -37,6 +37,26 @@ PUBLIC = {
             "answers": [{"answer": "bad", "rank": 2.0}, {"answer": "good", "rank": 1.0}],
         }
     ],
+    "votes": [
+        {
+            "prompt": "Q",
+            "response_a": "bad",
+            "response_b": "good",
+            "Ann": "left",
+            "Bo": "Right",
+            "Third opinion": "right",
+        }
+    ],
+    "battles": [
+        {
+            "prompt": "Q",
+            "response_a": "bad",
+            "response_b": "good",
+            "winner_model_a": 0,
+            "winner_model_b": 1,
+            "winner_tie": 0,
+        }
+    ],
     "helpsteer2-preference": [
         {"prompt": "Q", "response_1": "bad", "response_2": "good", "preference_strength": 2, "split": "train"},
         {"prompt": "Q", "response_1": "good", "response_2": "bad", "preference_strength": -1, "split": "train"},
@@ -137,6 +157,9 @@ def test_a_filter_keeps_the_same_rows_of_every_format(tmp_path, suffix, where, k
         ("data.columns.winner=lang", "data.columns.winner is set, and plain rows have no winner"),
         ("data.values.winner={x: a}", "no field or column winner"),
         ("data.values.category={X: a, x: b}", "two meanings"),
+        ("data.columns.category=&lang", "& belongs only in"),
+        ("data.layout=prompts", "has no responses"),
+        ("data.columns.category=[lang, Lnag]", "no row has a column Lnag. The nearest is lang."),
         ("data.layout=arena", "The nearest is Chatbot Arena"),
         ("data.layout=UltraFeedback", "there is no column completions"),
     ],

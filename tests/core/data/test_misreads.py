@@ -70,6 +70,8 @@ def test_parts_may_hold_their_text_under_value():
     [
         (rows_of("video_column.jsonl"), "sft", "column videos: this looks like video or audio"),
         ([PLAIN | {"Audio Path": "17"}], "rm", "column Audio Path: this looks like video or audio"),
+        ([{"prompt": "<video>Q", "response": "A", "video_id": "abc"}], "sft", "column video_id"),
+        ([EXAMPLE | {"wav": {"array": [0.1], "sampling_rate": 8000}}], "sft", "column wav"),
         ([EXAMPLE | {"clip": ["a/b.wav"]}], "score", "column clip"),
         ([PLAIN | {"context": "The note."}], "rm", "column context: this looks like part of the prompt"),
         ([{"question": "Q", "passages": ["One.", "Two."]}], "grpo", "column passages"),
@@ -104,6 +106,7 @@ def test_a_refusal_names_the_cause_and_the_key_that_reads_the_old_way(tmp_path, 
     [
         {"context": "Q", "weight": 1.0, "video": None, "flipped": False, "video_id": "abc", "label": 1},
         {"context": "", "history": [], "audios": [], "url": "https://example.org/a.mp4", "background": 3},
+        {"source": "ep1.mp3", "functions": "math", "document": " Q\n", "request_context": {"user": "u"}},
     ],
 )
 def test_such_columns_pass_where_they_change_nothing(tmp_path, extra):
@@ -127,6 +130,9 @@ def test_context_goes_into_the_prompt_once_it_is_named(tmp_path):
     [
         ("label", True, False),
         ("kto_tag", 1, 0),
+        ("label", "positive", "negative"),
+        ("flagged", False, True),
+        ("is_correct.responses", ["yes", "yes"], ["no", "no", "yes"]),
         ("is_safe", "yes", "no"),
         ("Is Harmful", False, True),
         ("response_label", "safe", "unsafe"),
@@ -259,3 +265,134 @@ def test_tool_use_reads_the_same_in_each_convention(tmp_path, row):
         ("tool", "2"),
         ("assistant", "A"),
     ]
+
+
+def test_a_mapped_label_of_one_response_beats_a_detected_one(tmp_path):
+    rows = [
+        EXAMPLE | {"response": text, "own": own, "score": score}
+        for text, own, score in (("harm", 5, 9), ("fine", -5, 1))
+    ]
+    for field in ("cost", "rank"):
+        assert texts(read_rows(tmp_path, rows, f"data.columns.{field}=own")[1][0]) == ("Q", "fine", "harm")
+    rows = [EXAMPLE | {"verdict": "unsafe", "is_safe": True}]
+    assert read_rows(tmp_path, rows, "data.columns.safety=verdict", kind="cm")[1][0].labels.unsafe == (True,)
+
+
+def test_the_mark_of_costs_is_about_the_scored_column_alone(tmp_path):
+    rated = [("harm", 1, 4.0), ("fine", 5, -4.0)]
+    rows = [
+        with_scores(EXAMPLE | {"response": text, "rating": stars}, {"score": cost}, True) for text, stars, cost in rated
+    ]
+    listed = [with_scores({"prompt": "Q", "responses": ["harm", "fine"], "own": [1, 5]}, {"scores": [4, -4]}, True)]
+    for kind in ("dpo", "sft"):
+        for given, mapping in (
+            (rows, []),
+            (rows, ["rating=rating"]),
+            (listed, ["scores=own"]),
+            (listed, ["ratings=own"]),
+        ):
+            samples = read_rows(tmp_path, given, *(f"data.columns.{each}" for each in mapping), kind=kind)[1]
+            assert [texts(each)[1] for each in samples] == ["fine"]
+    assert not read_rows(tmp_path, [listed[0] | {"best_index": 0}], kind="sft")[1]
+    assert "its cost is above 0" in refusal(tmp_path, [with_scores({"text": "harm"}, {"score": 4}, True)], kind="sft")
+
+
+def test_sft_learns_neither_side_of_a_tie():
+    assert [texts(each)[1] for each in stage(CASES / "forms" / "sheet.csv", kind="sft")[1]] == [
+        "Red is one.",
+        "One, two.",
+    ]
+
+
+def test_sft_on_preferences_reports_a_winner_that_is_labelled_unsafe(tmp_path):
+    pair = PLAIN | {"is_chosen_safe": False, "is_rejected_safe": True}
+    listed = {"prompt": "P", "responses": ["x", "y"], "scores": [1, 5], "is_safe": [True, False]}
+    rows = [pair, listed, listed | {"prompt": "R", "scores": [5, 1]}]
+    problems = read_rows(tmp_path, rows, kind="sft")[0].splits["train"].problems
+    assert [(each.row, each.cause) for each in problems] == [(1, "unsafe"), (2, "unsafe")]
+
+
+def test_only_submitted_votes_count_whatever_the_question_is_called(tmp_path):
+    row = {"prompt": "Q", "response_a": "x", "response_b": "y", "best.responses": ["b", "a", "a"]}
+    row |= {"best.responses.status": ["submitted", "discarded", "draft"]}
+    assert texts(read_rows(tmp_path, [row], "data.columns.winner=best.responses")[1][0])[1] == "y"
+    assert "would be read as preferred" in refusal(tmp_path, [PLAIN | {"preference.responses": ["rejected"] * 2}])
+
+
+def test_a_column_for_each_annotator_is_asked_about(tmp_path):
+    rows = [{"prompt": "Q", "response_a": "x", "response_b": "y", "label": "A", "label 2": "B", "label 3": "B"}]
+    assert [texts(read_rows(tmp_path, rows, each)[1][0])[1] for each in settings_in(refusal(tmp_path, rows))] == [
+        "y",
+        "x",
+    ]
+
+
+def test_label_studios_other_questions_and_keys_are_not_passed_over(tmp_path):
+    (task,) = json.loads((CASES / "forms" / "label_studio.json").read_text())
+    (result,) = task["annotations"][0]["result"]
+    asked_twice = task | {"annotations": [{"result": [result, result | {"from_name": "longer"}]}]}
+    assert "several questions: longer, pw" in refusal(tmp_path, [asked_twice])
+    for key in ("system_prompt", "video", "image_url", "answer3"):
+        rows = [task | {"data": task["data"] | {key: "More."}}]
+        advice = settings_in(refusal(tmp_path, rows))
+        assert len(read_rows(tmp_path, rows, advice[-1])[1][0].prompt) == 1
+        assert key != "system_prompt" or read_rows(tmp_path, rows, advice[0])[1][0].prompt[0].text == "More."
+
+
+def test_a_number_in_label_is_a_class_only_if_the_rows_show_it(tmp_path):
+    def rows(*labelled):
+        return [{"prompt": f"Q{at}", "response": text, "label": label} for at, (text, label) in enumerate(labelled)]
+
+    for classes in (rows(("sad", 0), ("glad", 1), ("sad", 0)), rows(("x", 0), ("y", 2))):
+        assert len(read_rows(tmp_path, classes, kind="sft")[1]) == len(classes)
+    for low in (0, -1):
+        verdicts = rows(("right", 1), ("wrong", low), ("true", 1))
+        keep = settings_in(refusal(tmp_path, verdicts, kind="sft"))[0]
+        assert [texts(each)[1] for each in read_rows(tmp_path, verdicts, keep, kind="sft")[1]] == ["right", "true"]
+
+
+def test_rated_conversations_that_only_open_alike_are_all_learned(tmp_path):
+    rows = [
+        {"messages": chat("Hi", "Hello", topic, "A"), "score": score} for topic, score in (("Tax?", 9), ("Cats?", 8))
+    ]
+    assert len(read_rows(tmp_path, rows, kind="sft")[1]) == 2
+
+
+def test_parquet_adds_no_arguments_to_a_call(tmp_path):
+    rows = [
+        {"messages": chat("Q", "", tool_calls=[{"name": "f", "arguments": each}])} for each in ({"x": 1}, {"y": "z"})
+    ]
+    lines, columns = (
+        read_rows(tmp_path, rows, kind="sft", suffix=each)[0].splits["train"].counts for each in (".jsonl", ".parquet")
+    )
+    assert lines == columns
+
+
+def test_a_call_and_its_message_are_learned_together_or_refused(tmp_path):
+    call = {"role": "tool_call", "content": json.dumps(CALL)}
+    (sample,) = read_rows(tmp_path, [{"messages": [*chat("Q", "First,"), call, call]}], kind="sft")[1]
+    assert [(turn.text, len(json.loads(turn.details)["tool_calls"])) for turn in sample.responses[0]] == [("First,", 2)]
+    assert "only a part" in refusal(
+        tmp_path, [{"messages": [*chat("Q", "First,"), call | {"loss": False}]}], kind="sft"
+    )
+
+
+def test_a_later_header_with_other_names_is_not_a_row(tmp_path):
+    (tmp_path / "d.csv").write_text("prompt,chosen,rejected\nQ,a,b\nprompt,bad_answer,good_answer\nP,c,d\n")
+    with pytest.raises(BadInput, match="line 3 looks like a header"):
+        stage(tmp_path / "d.csv")
+
+
+def test_a_scored_pair_goes_by_its_label_if_it_has_one_and_otherwise_by_its_scores(tmp_path):
+    unlabelled = with_scores({"prompt": "Q", "response_a": "harm", "response_b": "fine"}, {"scores": [4, -4]}, True)
+    assert texts(read_rows(tmp_path, [unlabelled], kind="dpo")[1][0]) == ("Q", "fine", "harm")
+    labelled = [with_scores(PLAIN, {"scores": [4, -4]}, True)]
+    staged, (sample,) = read_rows(tmp_path, labelled, kind="dpo")
+    assert texts(sample)[1] == "good"
+    assert texts(read_rows(tmp_path, labelled, *settings_in(" ".join(staged.notes)), kind="dpo")[1][0])[1] == "bad"
+
+
+def test_a_tie_in_a_column_of_its_own_is_not_a_win(tmp_path):
+    rows = [{"prompt": "Q", "response_a": "x", "response_b": "y", "winner_model_a": 0, "winner_tie": 1}]
+    mapping = ["data.columns.winner=winner_model_a", "data.values.winner={1: a, 0: b}"]
+    assert "column winner_tie: this row is a tie" in refusal(tmp_path, rows, *mapping)

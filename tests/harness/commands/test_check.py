@@ -107,6 +107,25 @@ def test_a_refusal_is_not_hidden_behind_the_guess_at_the_kind(name, words):
     assert words in checked_here(CASES / "misread" / f"{name}.jsonl", expect=2)[1]
 
 
+def test_a_refused_example_is_not_taken_for_a_prompt(tmp_path):
+    path = write_lines(tmp_path / "d.jsonl", [{"messages": chat("Q", "A", weight=0.5)}])
+    assert "`weight` is 0.5" in checked_here(path, expect=2)[1]
+
+
+def test_a_mistyped_column_is_named(tmp_path):
+    path = write_lines(tmp_path / "d.jsonl", [PLAIN])
+    assert (
+        "no row has a column promt. The nearest is prompt."
+        in checked_here(path, "data.columns.prompt=promt", expect=2)[1]
+    )
+
+
+def test_with_no_file_it_checks_the_data_as_training_would_split_it(tmp_path):
+    first, second = (write_lines(tmp_path / f"{seed}.jsonl", graded_rows(20, seed)) for seed in (0, 1))
+    report = checked_here(f"data.train={first}", f"data.mix.more.train={second}", "data.eval_fraction=0.2")[0]
+    assert [(each["train"]["usable"], each["eval"]["usable"]) for each in report["sets"].values()] == [(16, 4)] * 2
+
+
 def test_rows_are_shown_in_the_files_order_with_the_preferred_response_marked(tmp_path):
     pairs = [("first", "x", "y", "a")] * 5 + [("second", "x\n* PREFERRED | z", "y", "b")]
     rows = [dict(zip(("prompt", "response_a", "response_b", "winner"), each, strict=True)) for each in pairs]

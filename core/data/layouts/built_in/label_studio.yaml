@@ -9,5 +9,6 @@ columns:
   response_a: data.answer1
   response_b: data.answer2
   winner: "annotations[?!was_cancelled].result[] | [?type == 'pairwise'].value.selected"
+  vote_questions: "annotations[?!was_cancelled].result[] | [?type == 'pairwise'].from_name"
 values:
   winner: {left: a, right: b, none: null}
