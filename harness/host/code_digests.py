@@ -51,9 +51,12 @@ def code_digest(root: Path, scope: Scope) -> str:
         digests[path.relative_to(root).as_posix()] = hashlib.sha256(path.read_bytes()).hexdigest()
     waiting = [path.relative_to(root).as_posix() for pattern in scope.entries for path in root.glob(pattern)]
     assert waiting, "the patterns name no module"
+    seen = {*digests, VERSION_FILE}
     while waiting:
-        name = waiting.pop()
-        if name not in digests and name != VERSION_FILE and (root / name).is_file():
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        if (root / name).is_file():
             digests[name], imported = _parse((root / name).read_bytes())
             # In an installed wheel, `root` also holds every other package.
             ours = [module for module in imported if module.partition(".")[0] in OUR_PACKAGES]

@@ -60,6 +60,7 @@ def test_train_refuses_what_cannot_fit_before_it_fetches_anything(nvml, tmp_path
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_row_too_long_for_the_gpu_is_named_before_one_is_taken(models, nvml, tmp_path):
     """The GPU is busy, so a run that got as far as reserving it would wait."""
     group = {"prompt": "Q", "responses": [f"{index} " + "猫" * 600 for index in range(16)], "scores": list(range(16))}

@@ -52,6 +52,7 @@ def test_a_name_that_is_neither_a_path_nor_on_the_hub(hub, tmp_path):
     assert "owner/typo is not a path here, and the hub has no such dataset" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_part_of_a_split_in_the_cache_is_never_taken_for_the_whole(tmp_path):
     with serve_hub(shards(20), tmp_path / "hf") as hub:
         hub.refuse = lambda method, path: (404, {}) if "/07/" in path else None

@@ -90,6 +90,8 @@ def recipes(study, sought=None):
     write_lines(Path("text.jsonl"), map(pair, range(8)))
     built_in = call("plan", "rm", "--recipe", "?").stderr.rpartition(":")[2]
     for name in re.findall(r"[\w.-]*\w", built_in):
+        if sought is not None and f"extends: may be `{name}`" not in sought:
+            continue
         Path("own.yaml").write_text(f"format_version: 1\nextends: {name}\ndata:\n  train: text.jsonl\n")
         if call("plan", "rm", "--recipe", "own.yaml", *VENV).code == 0:
             yield f"extends: may be `{name}`"

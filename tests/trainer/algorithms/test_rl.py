@@ -86,6 +86,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(models, one_rank, tmp_pat
     assert first["kl"] == 0 != last["kl"]
 
 
+@pytest.mark.slow
 def test_a_critic_starts_from_the_policy_if_its_scorer_has_other_tokens(models, one_rank, tmp_path):
     keys = experiment(models, tmp_path, **TEXT)
     toy_policy(tmp_path / "words", 0)

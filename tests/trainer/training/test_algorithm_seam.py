@@ -86,6 +86,7 @@ def weights(loop):
     return {role: model.network.state_dict() for role, model in loop.state.algorithm.models.items()}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(new_loop):
     unbroken, resumed = new_loop("unbroken"), new_loop("resumed", start_step=2)
     assert unbroken.train()
