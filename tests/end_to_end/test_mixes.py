@@ -16,9 +16,11 @@ from tests.support.command import (
     scorewright,
     start,
     weights_of,
+    write_lines,
 )
-from tests.support.data import sentence, text_data
+from tests.support.data import graded_rows, sentence, text_data
 from tests.support.faults import kill_everything, wait_for_step
+from tests.support.rl import experiment
 from tests.support.saving import save
 
 FLAGS = ["data.mix.flags.train=flags.xlsx", "data.mix.flags.weight=2", "data.mix.flags.columns.safety=verdict"]
@@ -115,3 +117,17 @@ def test_unpaired_labels_alone_train_and_evaluate_a_cost_model_whose_scores_then
             assert [each["text"] for each in shown["understood"][0]["responses"] if each["rank"] == 1] == [
                 "you are safe"
             ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "figure"), [("dpo", "loss"), ("grpo", "reward")])
+def test_a_policys_figures_for_each_set_average_to_the_whole(models, tmp_path, kind, figure):
+    keys = experiment(models, tmp_path) if kind == "grpo" else [f"model.source={models('llama')}", *text_data(tmp_path)]
+    more = write_lines(tmp_path / "more.jsonl", graded_rows(12, seed=5))
+    keys += [f"data.mix.more.train={more}", "data.mix.more.weight=1.5", "data.eval_fraction=0.25", "train.max_steps=2"]
+    scorewright("train", kind, *keys, "--cpu-ranks", 2, "--out", tmp_path / "run")
+    report = evaluation_of(tmp_path / "run")
+    main, other = report["sets"]["main"], report["sets"]["more"]
+    assert other["rows"] == 3 and main[figure] != other[figure]
+    assert (main["rows"] * main[figure] + 3 * other[figure]) / report["rows"] == pytest.approx(report[figure])
+    assert record_of(tmp_path / "run")["data"]["sets"]["more"]["train"]["used"] == 13
