@@ -130,7 +130,7 @@ def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
     merit = unsafe = agreement = None
     if label := next((each for each in SAFETY_LABELS if each in cells.fields), None):
         if is_sft and cells.is_given(label) and _is_unsafe(cells, label)[0]:
-            keep = f"{'!' * (label == 'is_unsafe')}{as_field(cells.fields[label].columns[0])}"
+            keep = f"{'!' * (label == 'is_unsafe')}{as_field(cells.fields[label].shown)}"
             advice = f"Keep only the safe ones with a filter, such as {setting('where', keep)}."
             raise cells.fault(label, f"this response is labelled unsafe, and SFT would learn it. {advice}")
         unsafe, agreement = _is_unsafe(cells, label) if binding.purpose == "cm" else (None, None)

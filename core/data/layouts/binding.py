@@ -145,7 +145,8 @@ class Binding:
         if not is_simple or self.generated or self.has(*set(COMMON_FIELDS) - {"prompt", "category"}):
             return ()
         sources = [self.fields[name] for name in ("prompt", *self.responses)]
-        return tuple(each.columns[0] for each in sources) * all(each.is_column and not each.tables for each in sources)
+        are_columns = all(each.is_column and not each.tables for each in sources)
+        return tuple(each.columns[0] for each in sources) if are_columns else ()
 
     @cached_property
     def expressions(self) -> tuple[str, ...]:

@@ -182,6 +182,13 @@ def test_a_wrong_layout_file_is_refused(tmp_path, text, words):
     assert words in refusal(tmp_path, [PLAIN], f"data.layout={tmp_path / 'own.yaml'}")
 
 
+def test_a_field_may_be_a_constant(tmp_path):
+    rows, mapping = [{"answer": "A"}], ["data.columns.prompt='Say A.'", "data.columns.is_safe=false"]
+    (sample,) = read_rows(tmp_path, rows, *mapping, kind="cm")[1]
+    assert (texts(sample), sample.labels.unsafe) == (("Say A.", "A"), (True,))
+    assert "labelled unsafe" in refusal(tmp_path, rows, *mapping, kind="sft")
+
+
 def test_a_missing_score_is_never_filled_by_the_next_one(tmp_path):
     row = {"prompt": "Q", "all": [{"s": 9}, {"t": "x", "s": 1}, {"t": "y"}]}
     assert "found nothing" in refusal(
