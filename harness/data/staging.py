@@ -54,7 +54,6 @@ class GatheredData:
     folder: Path
     rows: list[InputFile]
     """The staged train.jsonl and eval.jsonl in `folder`."""
-    key: str
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def gather_data(
         part: [replace(each, name=file.name) for each, file in zip(source.verified_files(), files[part], strict=True)]
         for part, source in sources.items()
     }
-    key, folder = _find_or_stage(files, verified, reader, cache, reporter)
+    folder = _find_or_stage(files, verified, reader, cache, reporter)
     staged = StagedData.read(folder / SUMMARY_NAME)
     images = {part: _image_files(staged, part, files[part], source) for part, source in sources.items()}
     for name, settings in reader.recipe.data.sets().items():
@@ -149,7 +148,7 @@ def gather_data(
     for note in staged.notes:
         reporter.note(note)
     rows = cache.files(folder, *(f"{split}.jsonl" for split in SPLITS))
-    return GatheredData(verified, images, revisions, staged, folder, rows, key)
+    return GatheredData(verified, images, revisions, staged, folder, rows)
 
 
 def _refuse_shared_files(files: Files) -> None:
@@ -171,8 +170,8 @@ def _describe_files(files: list[InputFile], images: list[InputFile], schemas: li
 
 def _find_or_stage(
     files: Files, verified: dict[str, list[InputFile]], reader: SampleReader, cache: Cache, reporter: Reporter
-) -> tuple[str, Path]:
-    """Returns the cache key and folder of the staged rows, and stages them on a cache miss.
+) -> Path:
+    """Returns the folder of the staged rows, and stages them on a cache miss.
 
     The key covers external image files, whose paths are known only once the rows are read. So the lookup has two steps:
     the data files' key finds the list of images, and hashing those gives the rows' key.
@@ -189,7 +188,7 @@ def _find_or_stage(
         key = cache_key("rows", files_key, [_current_hash(by_name[each.part, each.data_file], each) for each in named])
         if folder := cache.find(key):
             reporter.note("The rows were prepared before, and come from the cache.")
-            return key, folder
+            return folder
     try:
         folder = cache.new_folder()
         with guard_of(file for each in verified.values() for file in each):
@@ -199,7 +198,7 @@ def _find_or_stage(
         (listed / IMAGES_NAME).write_text(json.dumps([each.model_dump() for each in staged.images]))
         cache.publish(files_key, listed)
         key = cache_key("rows", files_key, [each.sha256 for each in staged.images])
-        return key, cache.publish(key, folder)
+        return cache.publish(key, folder)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -52,7 +52,9 @@ def prepare(
     }
     names = [member.name for signal in job.signals.values() for member in signal.members]
     rl = recipe.generation.max_new_tokens, names, {name: file.sha256 for name, file in others.items()}
-    key = cache_key("tokens", data.key, tokenizer, settings, rendering, shares_prefix, rl, code)
+    # By the rows' contents, since a resumed run stages the same rows under its resolved settings.
+    rows = job.kind, recipe.data.reader, [file.sha256 for file in data.rows]
+    key = cache_key("tokens", rows, tokenizer, settings, rendering, shares_prefix, rl, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")
         launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files) | others)

@@ -1,6 +1,6 @@
 """The harness's own small files in a run folder."""
 
-from collections.abc import Container
+from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
@@ -21,11 +21,13 @@ class LocalPaths(Document):
     elsewhere/, and the files of an adapter and its base."""
 
 
-def recipe_text(recipe: Recipe, only_keys: Container[str] | None = None) -> str:
-    sections = {
-        section: {key: value for key, value in keys.items() if only_keys is None or f"{section}.{key}" in only_keys}
-        for section, keys in recipe.model_dump(mode="json").items()
-    }
+def recipe_text(recipe: Recipe, only_keys: Iterable[str] | None = None) -> str:
+    """`only_keys` also gives their order, which differs between releases."""
+    values = recipe.by_key()
+    sections: dict[str, dict[str, object]] = {section: {} for section in Recipe.model_fields}
+    for key in filter(values.__contains__, values if only_keys is None else only_keys):
+        section, name = key.split(".")
+        sections[section][name] = values[key]
     content = {"format_version": FORMAT_VERSION} | {section: keys for section, keys in sections.items() if keys}
     return yaml.safe_dump(content, sort_keys=False)
 

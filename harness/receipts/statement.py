@@ -36,8 +36,8 @@ class Receipt:
     subjects: dict[str, str] = field(default_factory=dict)
     byproducts: dict[str, str] = field(default_factory=dict)
     """Like `subjects`, maps outputs to their hashes. Unlike a subject, a byproduct may be deleted."""
-    written_keys: frozenset[str] = frozenset()
-    """The recipe keys in the file that this was read from. An earlier release wrote fewer than `recipe` has."""
+    written_keys: tuple[str, ...] = ()
+    """The recipe keys of the file that this was read from, in order. An earlier release wrote fewer."""
 
     @property
     def input_hashes(self) -> dict[str, str]:
@@ -123,7 +123,7 @@ class Receipt:
                 invocation=TypeAdapter(str).validate_python(predicate["runDetails"]["metadata"]["invocationId"]),
                 subjects=_hashes(statement["subject"]),
                 byproducts=_hashes(predicate["runDetails"]["byproducts"]),
-                written_keys=frozenset(f"{section}.{key}" for section, keys in recipe.items() for key in keys),
+                written_keys=tuple(f"{section}.{key}" for section, keys in recipe.items() for key in keys),
             )
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
             hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."

@@ -6,7 +6,16 @@ import shutil
 import pytest
 
 from harness.host.source_archive import read_archive
+from harness.receipts.run_files import recipe_text
+from harness.receipts.statement import Receipt
 from tests.support.command import STORED, assert_valid_receipts, lines_of, receipt_of, record_of, scorewright
+
+
+def test_its_recipe_file_can_be_written_again_from_its_receipt():
+    """A replay expects these bytes, whatever keys later releases add or reorder."""
+    receipt = Receipt.read(STORED / "run" / "receipt.json")
+    assert recipe_text(receipt.recipe, receipt.written_keys) == (STORED / "run" / "recipe.yaml").read_text()
+    assert receipt.recipe.data.reader == 1
 
 
 def test_it_opens_and_resumes(tmp_path):

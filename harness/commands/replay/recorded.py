@@ -86,9 +86,9 @@ class RecordedTrainer:
     def _train_words(self, recipe: Recipe, run: RunFolder) -> list[str]:
         """Writes a recipe without the keys that an absent key would mean, since the release may not know those."""
         implied = Recipe.model_validate(LEGACY_DEFAULTS).by_key()
-        keys = {key for key, value in recipe.by_key().items() if value != implied[key]}
+        keys = [key for key, value in recipe.by_key().items() if value != implied[key]]
         path = run.root.with_suffix(".yaml")
-        path.write_text(recipe_text(recipe, {*keys, "model.source", "data.train", "data.eval"}), encoding="utf-8")
+        path.write_text(recipe_text(recipe, [*keys, "model.source", "data.train", "data.eval"]), encoding="utf-8")
         return ["train", self.receipt.kind, "--recipe", str(path), "--out", str(run.root)]
 
     def _follow(
