@@ -118,6 +118,7 @@ def test_the_cuda_base_accepts_what_its_requirement_lists(monkeypatch, driver, n
     assert driver_refusal(host) is None
 
 
+@pytest.mark.slow
 def test_a_driver_that_the_base_refuses_is_named_before_anything_is_built(nvml, tmp_path):
     env = nvml.has({}, driver="545.23.08")
     refused = scorewright("train", "rm", "--gpus", 1, "--runtime", "docker", cwd=tmp_path, env=env, expect=3).stderr

@@ -37,9 +37,14 @@ def weights_of(loop):
     [
         ("grpo", {}, []),
         ("grpo", TEXT, ["rl.variant=dapo", *SEVERAL_UPDATES, "rl.mask_cut_off=true"]),
-        ("grpo", TEXT, ["rl.variant=rloo", *SEVERAL_UPDATES]),
+        pytest.param("grpo", TEXT, ["rl.variant=rloo", *SEVERAL_UPDATES], marks=slow),
         ("grpo", TEXT | {"scorers": ("llama",)}, ["rl.variant=dr_grpo", "rl.cut_off_penalty=1", "ENSEMBLE", "SFT"]),
-        ("ppo", TEXT, [*SEVERAL_UPDATES, "rl.value_clip=0.01", "rl.critic_lr=2e-3", "rl.gamma=0.9", "rl.score_clip=1"]),
+        pytest.param(
+            "ppo",
+            TEXT,
+            [*SEVERAL_UPDATES, "rl.value_clip=0.01", "rl.critic_lr=2e-3", "rl.gamma=0.9", "rl.score_clip=1"],
+            marks=slow,
+        ),
         pytest.param("ppo", {}, ["rl.mask_cut_off=true", "compute.recompute_layers=1"], marks=slow),
         pytest.param(
             "ppo", TEXT | {"scorers": ("llama",)}, ["rl.whiten=false", "generation.responses=1", "SFT"], marks=slow
@@ -61,7 +66,11 @@ def test_it_takes_the_updates_of_a_plain_loop(models, one_rank, tmp_path, kind, 
 
 
 @pytest.mark.parametrize(
-    ("kind", "keys"), [("ppo", ["rl.critic_rank=2", "cost.window=12"]), ("grpo", ["lora.rank=2", "lora.alpha=4"])]
+    ("kind", "keys"),
+    [
+        pytest.param("ppo", ["rl.critic_rank=2", "cost.window=12"], marks=slow),
+        ("grpo", ["lora.rank=2", "lora.alpha=4"]),
+    ],
 )
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(models, one_rank, tmp_path, kind, keys):
     keys = [*experiment(models, tmp_path, **TEXT, held_out=2), *keys, *SEVERAL_UPDATES]
