@@ -5,7 +5,23 @@ from typing import Annotated
 import typer
 
 from core import __version__
-from harness.cli import archive, bundle, check, diff, export, host, policies, receipts, replay, runs, scoring, training
+from harness.cli import (
+    archive,
+    best_of_n,
+    bundle,
+    check,
+    diff,
+    evaluation,
+    export,
+    host,
+    policies,
+    receipts,
+    replay,
+    runs,
+    scoring,
+    serving,
+    training,
+)
 from harness.cli.flags import with_option_groups
 
 app = typer.Typer(
@@ -17,13 +33,13 @@ app = typer.Typer(
 )
 for command in (
     *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
-    *(policies.generate, scoring.evaluate, scoring.score, scoring.best_of_n, scoring.serve, export.export),
+    *(policies.generate, evaluation.evaluate, scoring.score, best_of_n.best_of_n, serving.serve, export.export),
     *(receipts.verify, replay.replay, bundle.bundle, diff.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),
 ):
     # Without `short_help`, the list of commands would cut a summary off at the end of its line.
     summary = (command.__doc__ or "").partition(". ")[0].partition("\n")[0].removesuffix(".") + "."
-    app.command("eval" if command is scoring.evaluate else None, short_help=summary)(with_option_groups(command))
+    app.command("eval" if command is evaluation.evaluate else None, short_help=summary)(with_option_groups(command))
 app.add_typer(archive.app, name="archive")
 
 

@@ -53,3 +53,10 @@ MovedInputs = Annotated[
     list[str] | None,
     Argument(metavar="KEY=VALUE", help="The new path of a moved input, such as model.source or data.train."),
 ]
+Models = Annotated[
+    list[str],
+    Argument(
+        metavar="MODEL...",
+        help="Run folders, model folders or hub ids, and any overrides, such as data.columns.prompt=NAME.",
+    ),
+]

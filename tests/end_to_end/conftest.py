@@ -1,8 +1,9 @@
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
-from tests.support.command import scorewright, start, steps_done, write_lines
+from tests.support.command import lines_of, scorewright, start, steps_done, write_lines
 from tests.support.data import STUDY, graded_rows
 from tests.support.faults import STEPS_PER_EPOCH, experiment, kill_everything, wait_for_step
 from tests.support.models import noise_image
@@ -75,3 +76,31 @@ def copy(study, tmp_path, monkeypatch):
     )
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def held_out(study):
+    """Each row as `score` takes it, with the scores that training gave it."""
+    pairs = zip(lines_of(study / "eval.jsonl"), lines_of(study / "run" / "eval_scores.jsonl"), strict=True)
+    return [
+        (
+            {"prompt": row["question"], "responses": [row["response_1"], row["response_2"]], "image": row.get("image")},
+            found["scores"],
+        )
+        for row, found in pairs
+    ]
+
+
+@pytest.fixture(scope="session")
+def opposite(study):
+    """Someone else's model, in Safe RLHF-V's layout, whose every score is -2 times ours."""
+    scorewright("export", "run", "--format", "safe-rlhf-v", "--out", "opposite", cwd=study)
+    weights = load_file(study / "opposite" / "model.safetensors")
+    weights["score_head.weight"] = -2 * weights["score_head.weight"]
+    save_file(
+        {name: each.clone() for name, each in weights.items()},
+        study / "opposite" / "model.safetensors",
+        {"format": "pt"},
+    )
+    (study / "opposite" / "scorewright.json").unlink()
+    return "opposite"

@@ -1,4 +1,4 @@
-"""The server's routes. docs/scoring.md describes them."""
+"""The server's routes. docs/serving.md describes them."""
 
 import asyncio
 import hashlib

@@ -1,0 +1,90 @@
+"""The `best-of-n` command."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from core.base.errors import BadInput
+from harness.cli import options as shared
+from harness.cli.errors import reporting_errors
+from harness.console.terminal import echo, echo_json, echo_table
+from harness.console.units import figure
+from harness.launch.options import DeviceOptions
+from harness.scoring.options import ScoringOptions
+
+
+def best_of_n(
+    models: shared.Models,
+    data: shared.Sources,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON Lines: each row, with its pick. By default, stdout.")
+    ] = None,
+    cost: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Pick only responses that this cost model rates safe.")
+    ] = None,
+    max_cost: Annotated[float | None, Option(metavar="X", help="Treat costs up to X as safe. By default 0.")] = None,
+    gold: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="The best-of-n curve, as SVG. Its data is saved beside it as .json.")
+    ] = None,
+    *,
+    scoring: ScoringOptions,
+    options: DeviceOptions,
+    as_json: shared.Json = False,
+) -> None:
+    """Pick the best of each row's `responses`."""
+    from contextlib import nullcontext
+
+    from harness.launch.session import open_session
+    from harness.scoring.arguments import separate_overrides
+    from harness.scoring.best_of_n import BestOfNSelector
+    from harness.scoring.best_of_n_plot import plot_path, write_curve
+    from harness.scoring.outputs import atomic_jsonl_writer
+    from harness.scoring.rows import open_files
+    from harness.scoring.scorers import Scorers
+
+    with reporting_errors(as_json), open_session() as session:
+        if (max_cost is not None and not cost) or (plot and not gold):
+            raise BadInput("--max-cost needs --cost MODEL, and --plot needs --gold MODEL.")
+        plot = plot_path(plot, out, has_gold=bool(gold))
+        names, recipe = separate_overrides(models)
+        scorers = Scorers(session, recipe, scoring, options)
+        files = open_files(data, scorers, needs_lists=True)
+        selector = BestOfNSelector(scorers, names, cost or [], gold or [], max_cost or 0.0)
+        picks: list[dict[str, Any]] = []
+        with (
+            atomic_jsonl_writer(out)
+            if out
+            else nullcontext(picks.append if as_json else lambda row: echo(json.dumps(row))) as write
+        ):
+            found = selector.choose_all(files, write)
+        stderr = as_json or out is None
+        unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
+        unscored = f", {found['unscored']:,} could not be scored" if found["unscored"] else ""
+        echo(
+            f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}{unscored}."
+            + (f" The picks are in {out}" if out else ""),
+            stderr,
+        )
+        if found["first_reason"]:
+            echo(
+                f"warning: some responses have no score, and were skipped. The first is {found['first_reason']}",
+                stderr=True,
+            )
+        if curve := found.get("curve"):
+            write_curve(curve, found["curve_prompts"], plot)
+            echo(
+                f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
+                stderr,
+            )
+            echo_table([("n", "KL", "Proxy", "Gold"), *(list(map(figure, point.values())) for point in curve)], stderr)
+            echo(
+                f"The curve{', with no cost limit,' if cost else ''} is in {plot} and {plot.with_suffix('.json')}",
+                stderr,
+            )
+        if as_json:
+            echo_json(found | ({"out": str(out)} if out else {"rows": picks}) | ({"plot": str(plot)} if curve else {}))
