@@ -1,12 +1,18 @@
-"""The entry point of a run's detached supervisor: `python -m harness.supervisor RUN NODE ATTEMPT`."""
+"""The entry point of a detached supervisor: `python -m harness.supervisor RUN NODE ATTEMPT`, or `SWEEP` alone."""
 
 import sys
 from pathlib import Path
 
 from core.protocol.run_folder import RunFolder
 from harness.host.folder_handle import via_descriptor
+from harness.receipts.sweep import SweepFolder
 from harness.training.supervisor import supervise
+from harness.training.sweep.scheduler import Scheduler
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tensorboardX would import it wherever it is installed
-    supervise(via_descriptor(RunFolder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))))
+    folder = via_descriptor(RunFolder(Path(sys.argv[1]), *map(int, sys.argv[2:])))
+    if sys.argv[2:]:
+        supervise(folder)
+    else:
+        Scheduler(SweepFolder(folder.root)).run()

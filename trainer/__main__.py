@@ -41,6 +41,8 @@ def main(stage: str, arguments: list[str]) -> int:
             return _inspect(job, run)
         if stage == "rehearse":
             return _rehearse(job, run)
+        if stage == "convert":
+            return _convert(job, run, Path(inputs))
         return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
     except Exception as error:
         with suppress(OSError):
@@ -73,6 +75,14 @@ def _rehearse(job: Job, run: RunFolder) -> int:
     from trainer.training.rehearsal.update import rehearse
 
     rehearse(job, run)
+    return 0
+
+
+def _convert(job: Job, run: RunFolder, inputs: Path) -> int:
+    follow_supervisor(run, when_gone=lambda: os._exit(1))
+    from trainer.training.conversion import convert_checkpoint
+
+    convert_checkpoint(job, run, inputs)
     return 0
 
 

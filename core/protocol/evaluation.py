@@ -1,11 +1,13 @@
 """eval.json: the last evaluation, with the earlier ones as its history."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from core.base.documents import Document, OmittedIfNone
+from core.recipe.schema import KeepBest
 
 
 class Evaluation(BaseModel, validate_by_name=True, serialize_by_alias=True):
@@ -45,6 +47,19 @@ class Evaluation(BaseModel, validate_by_name=True, serialize_by_alias=True):
             return (-self.loss if self.accuracy is None else self.accuracy,)
         excess = 0.0 if self.cost is None else max(0.0, self.cost - cost_limit)
         return -excess, -math.inf if self.reward is None else self.reward
+
+
+def best_evaluation(history: Iterable[Evaluation], cost_limit: float, among: KeepBest, steps: int) -> Evaluation | None:
+    """Returns the first evaluation of the greatest merit, leaving out the one before training.
+
+    Unless `among` is `all` or the run is RL, only the ends of epochs and the last of the run's `steps` count.
+    """
+    candidates = (
+        each
+        for each in history
+        if each.step and (among == "all" or each.loss is None or each.epoch.is_integer() or each.step == steps)
+    )
+    return max(candidates, key=lambda each: each.merit(cost_limit), default=None)
 
 
 class EvaluationReport(Evaluation, Document):

@@ -85,17 +85,22 @@ def emit(path: Path, event: Event) -> None:
     append_line(path, event.model_dump())
 
 
-class EventReader:
-    """Reads a file of events while it is being written."""
+class LineReader:
+    """Reads a file while it is being written."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._partial_line = b""
+        self.partial_line = b""
 
+    def new_lines(self) -> list[bytes]:
+        """Returns the lines that were completed since the last call."""
+        *lines, self.partial_line = (self.partial_line + self._file.read()).split(b"\n")
+        return lines
+
+
+class EventReader(LineReader):
     def new_events(self) -> Iterator[Event]:
-        """Yields the events whose lines were completed since the last call."""
-        *lines, self._partial_line = (self._partial_line + self._file.read()).split(b"\n")
-        for line in lines:
+        for line in self.new_lines():
             with suppress(ValueError):  # a full disk can cut a line short
                 yield _EVENT.validate_python(json.loads(line))  # pydantic's parser refuses non-UTF-8 file names
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from core.base.documents import Document
 from core.base.file_guard import FileGuard
 from core.protocol.ensembles import EnsembleRule
+from core.protocol.evaluation import Evaluation
 from core.protocol.inspection import Computation, Inspection
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.rl_sections import Role
@@ -96,6 +97,8 @@ class Job(Document):
     """The SHA256 of each of that checkpoint's files."""
     input_hashes: dict[str, str] = {}
     """The SHA256 that the harness found for each input, by its name in the inputs folder."""
+    evaluation: Evaluation | None = None
+    """For the convert stage: the run's evaluation at the checkpoint's step, if it has one."""
     replay: ReplayPlan | None = None
     scoring: Scoring | None = None
     """Set if the job scores rows instead of training."""

@@ -61,6 +61,10 @@ class RunFolder:
         return self.root / "eval_scores.jsonl"
 
     @property
+    def evaluation_labels(self) -> Path:
+        return self.root / "eval_labels.jsonl"
+
+    @property
     def model(self) -> Path:
         return self.root / "model"
 
@@ -71,6 +75,14 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
+
+    @property
+    def checkpoint_models(self) -> Path:
+        return self.root / "checkpoint-models"
+
+    def checkpoint_model(self, step: int) -> Path:
+        """The model that was made from this step's checkpoint, once a command has been given that as its MODEL."""
+        return self.checkpoint_models / f"step-{step}"
 
     @property
     def sources(self) -> Path:

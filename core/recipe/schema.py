@@ -18,6 +18,7 @@ POLICIES: tuple[Kind, ...] = ("sft", "dpo", *REINFORCED)
 StackName = Literal["transformers-4.48", "transformers-5"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]
+KeepBest = bool | Literal["all"]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
@@ -137,8 +138,8 @@ class CheckpointSection(Section):
     every_epoch: bool = False
     keep: NonNegativeInt = 2
     """How many of the newest checkpoints to keep. 0 saves none, even at a stop or at the end."""
-    keep_best: bool = False
-    """Also export the epoch with the best held-out accuracy, as best-model/."""
+    keep_best: KeepBest = False
+    """Also export the best of the epochs' evaluations, or with `all` of every evaluation, as best-model/."""
     shard_bytes: ShardBytes = 500_000_000
 
 

@@ -1,11 +1,13 @@
 """The one place where an error becomes a message and an exit code."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from core.base.errors import Interrupted, ScorewrightError
 from core.base.explain import explain
+from harness.console.pipes import CLOSED_PIPE_EXIT, discard
 from harness.console.terminal import echo_error, echo_json
 
 
@@ -15,8 +17,10 @@ def reporting_errors(as_json: bool = False) -> Iterator[dict[str, Any]]:
     document: dict[str, Any] = {}
     try:
         yield document
-    except BrokenPipeError:
-        raise
+    except BrokenPipeError:  # not 1, which means a failed run or a difference
+        for stream in (sys.stdout, sys.stderr):
+            discard(stream)
+        raise SystemExit(CLOSED_PIPE_EXIT) from None
     except (ScorewrightError, OSError, KeyboardInterrupt) as raised:
         error = Interrupted("interrupted.") if isinstance(raised, KeyboardInterrupt) else explain(raised)
         echo_error(error)

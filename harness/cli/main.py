@@ -10,6 +10,8 @@ from harness.cli import (
     best_of_n,
     bundle,
     check,
+    clean,
+    compare,
     diff,
     evaluation,
     export,
@@ -32,7 +34,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
+    *(check.check, training.plan, training.train, runs.runs, runs.logs, runs.stop, training.resume),
+    *(compare.compare, clean.clean),
     *(policies.generate, evaluation.evaluate, scoring.score, best_of_n.best_of_n, serving.serve, export.export),
     *(receipts.verify, replay.replay, bundle.bundle, diff.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),

@@ -20,7 +20,7 @@ KindArgument = Annotated[
     KindName,
     Argument(metavar="KIND", help="rm: a reward model. cm: a safety cost model. sft, dpo, grpo or ppo: a policy."),
 ]
-RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder.")]
+RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder, or a sweep's.")]
 ArtifactsArgument = Annotated[
     Path, Argument(metavar="RUN", help="A run folder, a model folder, a bundle, or a receipt.json by itself.")
 ]

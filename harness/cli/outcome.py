@@ -1,15 +1,21 @@
-"""Starts a run for `train` or `resume`, reports how it ended, and sets the exit code."""
+"""Starts a run or a sweep for `train` or `resume`, reports how it ended, and sets the exit code."""
 
 import shlex
+from pathlib import Path
 from typing import Any
 
 from core.base.errors import Interrupted, Stopped
 from core.protocol.run_folder import RunFolder
-from harness.cli.summary import print_summary
-from harness.console.terminal import PlainReporter, echo, echo_json, short_path
+from harness.console.terminal import PlainReporter, echo, echo_json, echo_table, short_path
+from harness.console.units import plural
 from harness.launch.request import Request
 from harness.provenance.run_state import describe_stop, state_of
+from harness.receipts.sweep import SweepFolder, SweepPlan
 from harness.training.start import start_run
+from harness.training.summary import summary_of
+from harness.training.sweep.client import start_sweep
+from harness.training.sweep.messages import Queue
+from harness.training.sweep.summary import summary_lines
 
 
 def run_and_report(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:
@@ -32,10 +38,39 @@ def run_and_report(request: Request, run: RunFolder, detach: bool, as_json: bool
             outcome.error.hint += f" To resume from step {checkpoint:,}: {resume}" if checkpoint else ""
         raise outcome.error
     elif outcome.status == "finished":
-        print_summary(request, run, stderr=as_json)
+        echo("", stderr=True)
+        echo_table(summary_of(run), as_json)
     else:
-        echo(f"{short_path(run.root)} is {outcome.status}. `scorewright runs` shows how it is doing.", stderr=as_json)
+        echo(f"{short_path(run.root)} is {outcome.status}. {how_to_follow(run.root)}", stderr=as_json)
     if outcome.error:
         if as_json:
             echo_json(document)
         raise SystemExit(Interrupted.exit_code if outcome.by_ctrl_c else outcome.error.exit_code)
+
+
+def sweep_and_report(
+    sweep: SweepFolder, plan: SweepPlan | None, queue: Queue, detach: bool, as_json: bool, document: dict[str, Any]
+) -> None:
+    outcome = start_sweep(sweep, plan, queue, detach)
+    document.update(status=outcome.status)
+    if outcome.error and not outcome.launched and not sweep.plan.exists():
+        raise Interrupted("interrupted before training began.") if outcome.by_ctrl_c else outcome.error
+    document.update(run=str(sweep.root))
+    if outcome.status in ("running", "waiting"):
+        what = f"{short_path(sweep.root)} is {outcome.status}, with {plural(len(queue.runs), 'run')} to finish."
+        echo(f"{what} {how_to_follow(sweep.root)}", stderr=as_json)
+    elif sweep.plan.exists():
+        echo("", stderr=True)
+        echo("\n".join(summary_lines(sweep)), as_json)
+    else:
+        echo("The sweep's folder was moved. Its sweep.log has the summary.", stderr=True)
+    if isinstance(outcome.error, Stopped):
+        if as_json:
+            echo_json(document)
+        raise SystemExit(Interrupted.exit_code if outcome.by_ctrl_c else Stopped.exit_code)
+    if outcome.error:
+        raise outcome.error
+
+
+def how_to_follow(folder: Path) -> str:
+    return f"To follow it: scorewright logs {shlex.quote(short_path(folder))} --follow"

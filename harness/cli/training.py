@@ -4,11 +4,27 @@ from typing import Annotated
 
 from typer import Option
 
+from core.base.errors import BadInput
 from core.protocol.run_folder import RunFolder
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, echo, echo_json
+from harness.console.pipes import surviving_closed_pipes
+from harness.console.terminal import PlainReporter, echo, echo_json, short_path
+from harness.console.units import plural
 from harness.launch.options import LaunchOptions
+
+Vary = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=A,B,C", help="Train one run for each value. Repeat it for a grid of several keys."),
+]
+Seeds = Annotated[
+    str | None, Option(metavar="N,N", help="Train one run for each seed, in seed-N. They are an ensemble.")
+]
+Parallel = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="The most runs of a sweep at once. By default, as many as find idle GPUs."),
+]
+PIPE_NOTICE = "scorewright: the output was closed, and training goes on. Ctrl-C saves a checkpoint and stops it."
 
 
 def train(
@@ -16,36 +32,42 @@ def train(
     overrides: shared.Overrides = None,
     recipe: shared.RecipeOption = None,
     out: shared.Out = None,
-    seeds: Annotated[
-        str | None, Option(metavar="N,N", help="Train an ensemble: one run per seed, in sequence, in RUN/seed-N.")
-    ] = None,
+    vary: Vary = None,
+    seeds: Seeds = None,
+    parallel: Parallel = None,
     *,
     options: LaunchOptions,
     as_json: shared.Json = False,
 ) -> None:
     """Train a reward model, a cost model or a policy."""
-    from harness.cli.outcome import run_and_report
+    from harness.cli.outcome import run_and_report, sweep_and_report
+    from harness.receipts.sweep import SweepFolder
     from harness.training.new_folder import new_run_folder
-    from harness.training.new_request import make_request, requests_for_seeds
+    from harness.training.new_request import make_request
+    from harness.training.sweep.grid import make_grid
+    from harness.training.sweep.requests import plan_sweep
 
-    with reporting_errors(as_json) as document:
+    with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
-        request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
-        root = new_run_folder(request, out)
-        if seeds is None:
-            run_and_report(
-                request, RunFolder(root.resolve(), request.cluster.node_rank), options.detach, as_json, document
-            )
+        if vary or seeds is not None:
+            grid = make_grid(kind.value, recipe, overrides or [], vary or [], seeds, options, PlainReporter())
+            sweep = SweepFolder(new_run_folder(grid.settings[0].request, out).resolve())
+            planned, queue = plan_sweep(grid, options, parallel)
+            document["runs"] = [str(sweep.root / each.name) for each in planned.runs]
+            echo(f"A sweep of {plural(len(planned.runs), 'run')}, in {short_path(sweep.root)}", stderr=True)
+            sweep_and_report(sweep, planned, queue, options.detach, as_json, document)
         else:
-            members = requests_for_seeds(request, seeds, overrides or [])
-            document["runs"] = [str(root.resolve() / name) for name in members]
-            for name, member in members.items():
-                echo(f"{name}:", stderr=True)
-                run_and_report(member, RunFolder(root.resolve() / name), options.detach, as_json, document)
-            document["run"] = str(root.resolve())
-            echo(f"\nTo use all {len(members)} models, give {root} as a scoring command's MODEL.", stderr=as_json)
+            _refuse_parallel(parallel)
+            request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
+            run = RunFolder(new_run_folder(request, out).resolve(), request.cluster.node_rank)
+            run_and_report(request, run, options.detach, as_json, document)
         if as_json:
             echo_json(document)
+
+
+def _refuse_parallel(parallel: int | None) -> None:
+    if parallel:
+        raise BadInput("--parallel is for a sweep, and this is one run.", "For several GPUs in one run, use --gpus.")
 
 
 def plan(
@@ -53,6 +75,9 @@ def plan(
     overrides: shared.Overrides = None,
     recipe: shared.RecipeOption = None,
     out: shared.Out = None,
+    vary: Vary = None,
+    seeds: Seeds = None,
+    parallel: Parallel = None,
     *,
     options: LaunchOptions,
     gpu_memory: Annotated[
@@ -74,15 +99,28 @@ def plan(
     from harness.commands.plan.plan import make_plan
     from harness.host.paths import RUNS
     from harness.training.new_request import make_request
+    from harness.training.sweep.grid import make_grid
 
     with reporting_errors(as_json):
         if options.nodes > 1:  # a plan needs only the node count, so the other flags get placeholders
             options = replace(
                 options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan"
             )
-        request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
-        planned = make_plan(request, out or RUNS, gpu_memory, rehearse, PlainReporter())
-        print_plan(planned, stderr=as_json)
+        if not vary and seeds is None:
+            _refuse_parallel(parallel)
+            request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
+            planned = make_plan(request, out or RUNS, gpu_memory, rehearse, PlainReporter())
+            print_plan(planned, stderr=as_json)
+        else:
+            grid = make_grid(kind.value, recipe, overrides or [], vary or [], seeds, options, PlainReporter())
+            planned = {"runs": list(grid.requests()), "settings": []}
+            for setting in grid.settings:
+                echo(f"Each run{' with ' if vary else ''}{' '.join(setting.overrides)}:", as_json)
+                own = make_plan(setting.request, out or RUNS, gpu_memory, rehearse, PlainReporter())
+                print_plan(own, stderr=as_json)
+                echo("", as_json)
+                planned["settings"].append({"overrides": setting.overrides, **own})
+            echo(f"The sweep has {plural(len(planned['runs']), 'run')}, and each needs its own disk space.", as_json)
         if as_json:
             echo_json(planned)
 
@@ -100,18 +138,35 @@ def resume(
         ),
     ] = False,
     source: shared.SourceOption = None,
+    parallel: Parallel = None,
     as_json: shared.Json = False,
 ) -> None:
-    """Resume a run from its newest intact checkpoint. By default it uses the runtime that the run last had."""
-    from harness.cli.outcome import run_and_report
-    from harness.console.terminal import short_path
+    """Resume a run from its newest intact checkpoint, or finish a sweep.
+
+    By default it uses the runtime and the W&B project that the run last had.
+    """
+    from harness.cli.outcome import run_and_report, sweep_and_report
     from harness.provenance.run_index import find_run
     from harness.receipts.statement import Receipt
+    from harness.receipts.sweep import sweep_at
     from harness.training.resume.recorded import resume_with_source
     from harness.training.resume.request import resume_request
+    from harness.training.sweep.requests import resume_sweep
 
-    with reporting_errors(as_json) as document:
+    with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
+        if (sweep := sweep_at(folder)) and not source:
+            document.update(run=str(sweep.root), runs=[str(each.root) for each in sweep.runs()])
+            queue = resume_sweep(sweep, overrides or [], options, parallel, allow_changed_environment, PlainReporter())
+            if queue.runs:
+                sweep_and_report(sweep, None, queue, options.detach, as_json, document)
+            else:
+                echo(f"Every run of {short_path(sweep.root)} has finished, and nothing was changed.", as_json)
+                document.update(status="finished")
+            if as_json:
+                echo_json(document)
+            return
+        _refuse_parallel(parallel)
         found = find_run(folder)
         document.update(run=str(found.root))
         receipt = Receipt.read(found.receipt)
@@ -129,10 +184,7 @@ def resume(
             words = [*(overrides or []), *options.flags(), *(flag for flag, is_set in switches.items() if is_set)]
             resume_with_source(source, found, receipt, words, PlainReporter())
         run = RunFolder(found.root, options.node_rank or 0, attempt=len(receipt.record.attempts) + 1)
-        request = resume_request(run, receipt, overrides or [], options, PlainReporter())
-        if allow_changed_environment:
-            request.allow_changed_environment = True
-            request.command.append("--allow-changed-environment")
+        request = resume_request(run, receipt, overrides or [], options, PlainReporter(), allow_changed_environment)
         run_and_report(request, run, options.detach, as_json, document)
         if as_json:
             echo_json(document)

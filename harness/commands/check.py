@@ -20,8 +20,10 @@ from harness.data.usable_rows import BrokenRows, left_out, problems_of, refuse_u
 from harness.estimates.model_facts import model_facts
 from harness.host.paths import RECIPES
 from harness.inputs.model import choose_stack, config_of
+from harness.launch.options import DeviceOptions
 from harness.launch.placement import Placement
 from harness.launch.session import Session
+from harness.provenance.checkpoint_models import convert_checkpoints
 from harness.training.new_request import note_if_empty
 
 ROWS_SHOWN, ROWS_TO_CHOOSE_FROM = 3, 200
@@ -47,6 +49,7 @@ def check(
         raise BadInput("there is no data to check.", "Name a file, or a --recipe that has its own data.")
     settings = overrides if source is None else ["data.eval_fraction=0", *overrides, f"data.train={source}"]
     recipe = load_recipe(recipe_name, settings, RECIPES, kind)
+    convert_checkpoints([recipe.model.source], recipe.model.base, DeviceOptions(runtime=placement.runtime), session)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     hint = ""
     note_if_empty(recipe_name, recipe, session.reporter)

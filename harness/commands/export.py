@@ -11,23 +11,27 @@ from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
 from core.base.file_guard import FileGuard
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
-from harness.inputs.model import model_folder
+from harness.console.reporter import Reporter
+from harness.host.input_files import hash_files
+from harness.inputs.run_models import CONVERSION_FILE, Conversion, checkpoint_named, lineage_of, model_folder
+from harness.launch.options import DeviceOptions
+from harness.launch.session import open_session
+from harness.provenance.checkpoint_models import adapter_of, model_of
 from harness.provenance.run_index import find_receipt_folder
-from harness.provenance.verification import Verification
+from harness.provenance.verification import Expected, Verification
 from harness.provenance.verify import export_files
 
 Format = Literal["safe-rlhf-v", "transformers", "peft"]
 
 
-def export(given: Path, format: Format, out: Path) -> None:
-    run = find_receipt_folder(given)
-    source = run.adapter if format == "peft" else model_folder(run.root)
+def export(
+    given: Path, format: Format, out: Path, base: str | None, devices: DeviceOptions, reporter: Reporter
+) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise BadInput(f"{out} already exists, and is never overwritten.", "Name another folder with --out.")
+    source, files = _source_of(given, format == "peft", base, devices, reporter)
     if out.resolve().is_relative_to(source):
         raise BadInput(f"{out} is inside the folder being exported.", "Name another folder with --out.")
-    if not source.is_dir():
-        raise BadInput(f"{given} has no adapter/.", "Only a run with lora.rank has one.")
     is_vision_scorer = (source / HEAD_FILE).exists()
     if format == "safe-rlhf-v" and not (
         is_vision_scorer and read_json_object(source / "config.json")["model_type"] == "llava"
@@ -41,7 +45,7 @@ def export(given: Path, format: Format, out: Path) -> None:
             "this model's config is for transformers 5, and Safe RLHF-V's code would misread it.",
             "Train it with model.stack=transformers-4.48, or use --format transformers.",
         )
-    files, found = export_files(run, "adapter" if format == "peft" else "model"), Verification()
+    found = Verification()
     found.compare(files)
     if damage := found.sentences():
         raise BadInput(f"the run does not match its receipt.\n{listing(damage)}", "Restore it from a good copy.")
@@ -57,3 +61,32 @@ def export(given: Path, format: Format, out: Path) -> None:
         temporary.rename(out)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _source_of(
+    given: Path, wants_adapter: bool, base: str | None, devices: DeviceOptions, reporter: Reporter
+) -> tuple[Path, Expected]:
+    """Returns the folder to export, and the hashes that its files must have."""
+    if checkpoint := checkpoint_named(given):
+        with open_session() as session:
+            given = model_of(*checkpoint, base, devices, session)
+    elif base:
+        raise BadInput(f"model.base is set, and {given} is not a checkpoint.", "Leave it out.")
+    no_adapter = BadInput(
+        f"{given} has no adapter.", "Only the end and the checkpoints of a run with lora.rank have one."
+    )
+    if not (lineage := lineage_of(given)).step_of:
+        run = find_receipt_folder(given)
+        if wants_adapter and not run.adapter.is_dir():
+            raise no_adapter
+        source = run.adapter if wants_adapter else model_folder(run.root)
+        return source, export_files(run, "adapter" if wants_adapter else "model")
+    source, hashes = given.resolve(), lineage.hashes
+    if wants_adapter:
+        if not (source := adapter_of(source)).is_dir():
+            raise no_adapter
+        hashes = Conversion.read(given / CONVERSION_FILE).adapter_files
+    elif not hashes:
+        reporter.note("warning: the run has not ended, so its receipt has no hashes to check this model against.")
+        hashes = {file.name: file.sha256 for file in hash_files({path.name: path for path in source.iterdir()})}
+    return source, {f"{source.name}/{name}": (source / name, digest) for name, digest in hashes.items()}

@@ -3,8 +3,9 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -17,15 +18,19 @@ from harness.console.terminal import echo, printable
 from harness.console.units import duration, plural
 
 SECONDS_BETWEEN_LINES = 30
+TIMED_STEPS = 100
+"""The time left is estimated from this many of the latest steps."""
 RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": "z.2f"}
 
 
 class Display:
     """Prints progress as plain lines. Its figures are moving averages, since single updates are noisy."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str = "", write: Callable[[str], None] = lambda line: echo(line, stderr=True)) -> None:
+        """`label` starts each line, where several runs share the output."""
+        self._label, self._write = label, write
         self._recent: deque[dict[str, Any]] = deque(maxlen=10)
-        self._seconds: deque[float] = deque(maxlen=100)
+        self._seconds: deque[float] = deque(maxlen=TIMED_STEPS)
         self._last_line = 0.0
 
     def show(self, event: Event) -> None:
@@ -40,10 +45,13 @@ class Display:
                 self.note(text)
 
     def stage(self, text: str) -> None:
-        echo(text, stderr=True)
+        self.note(text)
 
     def note(self, text: str) -> None:
-        echo(text, stderr=True)
+        self._write(self._label + text)
+
+    def close(self) -> None:
+        """Clears whatever was only on the screen while the run lasted."""
 
     def step(self, step: int, steps: int, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
@@ -61,36 +69,43 @@ class Display:
         is_due = not self._last_line or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES
         if is_due or step == steps or step % max(1, steps // 4) == 0:
             self._last_line = time.monotonic()
-            echo(f"step {step}/{steps}  {figures}", stderr=True)
+            self.note(f"step {step}/{steps}  {figures}")
 
 
 class BarDisplay(Display):
-    def __init__(self, progress: Progress) -> None:
-        super().__init__()
+    def __init__(self, progress: Progress, label: str = "") -> None:
+        super().__init__(label)
         self._progress = progress
-        self._stage = progress.add_task("Starting", total=None, figures="")
+        self._stage = progress.add_task(f"{label}Starting", total=None, figures="")
         self._steps = progress.add_task("", visible=False, figures="")
 
     def stage(self, text: str) -> None:
         self._progress.update(self._steps, visible=False)
-        self._progress.update(self._stage, description=printable(text), visible=True)
+        self._progress.update(self._stage, description=printable(self._label + text), visible=True)
 
     def note(self, text: str) -> None:
-        self._progress.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._progress.console.print(
+            printable(self._label + text), markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+
+    def close(self) -> None:
+        for task in (self._stage, self._steps):
+            self._progress.remove_task(task)
 
     def _draw(self, step: int, steps: int, figures: str) -> None:
         self._progress.update(self._stage, visible=False)
-        description = f"step {step}/{steps}"
+        description = f"{self._label}step {step}/{steps}"
         self._progress.update(
             self._steps, description=description, completed=step, total=steps, figures=figures, visible=True
         )
 
 
 @contextmanager
-def open_display() -> Iterator[Display]:
+def open_displays() -> Iterator[Callable[[str], Display]]:
+    """Yields a function that adds a display with the given label."""
     console = Console(stderr=True)
     if not sys.stderr.isatty() or console.is_dumb_terminal:
-        yield Display()
+        yield Display
         return
     columns = (
         SpinnerColumn(),
@@ -99,7 +114,7 @@ def open_display() -> Iterator[Display]:
         TextColumn("{task.fields[figures]}"),
     )
     with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
-        yield BarDisplay(progress)
+        yield partial(BarDisplay, progress)
 
 
 def _describe(evaluation: Evaluation) -> str | None:

@@ -35,6 +35,18 @@ class StagesOnly:
         pass
 
 
+class OnceReporter:
+    """Drops a note that it has shown before. For the same work done for several runs."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.stage, self._note, self._shown = reporter.stage, reporter.note, set[str]()
+
+    def note(self, text: str) -> None:
+        if text not in self._shown:
+            self._shown.add(text)
+            self._note(text)
+
+
 class EventReporter:
     """The supervisor's reporter. It writes events to a file, which the foreground command follows while attached."""
 

@@ -25,11 +25,15 @@ def echo_json(document: Any) -> None:
     print(json.dumps(document, indent=2), flush=True)
 
 
-def echo_table(rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+def table_lines(rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [[printable(str(cell)).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), stderr)
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
+
+
+def echo_table(rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
+    for line in table_lines(rows):
+        echo(line, stderr)
 
 
 def echo_error(error: ScorewrightError) -> None:

@@ -1,5 +1,6 @@
 """This machine's processor, memory and disks."""
 
+import os
 import re
 import shutil
 from contextlib import suppress
@@ -28,3 +29,13 @@ def host_memory() -> int:
 
 def cpu_has_bf16() -> bool:
     return bool(re.search(r"\b(avx512|amx)_bf16\b", Path("/proc/cpuinfo").read_text()))
+
+
+def size_on_disk(folder: Path) -> int:
+    """Returns the bytes of the files in a folder, without following links."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # a live run deletes files
+                total += Path(parent, name).lstat().st_size
+    return total

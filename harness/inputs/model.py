@@ -1,6 +1,6 @@
 """Chooses the files that make up a base model. The trainer sees these and no others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,7 @@ from core.architectures.table import architecture_of
 from core.architectures.tiny import TINY_CONFIG
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
-from core.base.hashing import sha256_of_file
 from core.protocol.export import METADATA_FILE, ExportMetadata
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_MODEL, ModelSection
 from core.recipe.sources import is_local, logical_name
 from harness.console.reporter import Reporter
@@ -32,7 +30,7 @@ from harness.host.stacks import DEFAULT_STACK, STACKS, Stack
 from harness.inputs.adapter import AdaptedPlace, adapter_config, base_of, is_adapter
 from harness.inputs.hub import open_hub_repo
 from harness.inputs.places import Place, open_folder
-from harness.receipts.statement import OUR_FIELD, Receipt
+from harness.inputs.run_models import Lineage, checkpoint_named, lineage_of, model_folder
 
 ENCODER_VOCABULARY = ("spm.model", "sentencepiece.bpe.model", "vocab.txt")
 SETTINGS_FILES = (
@@ -61,8 +59,7 @@ class ModelFiles:
     place: Place
     manifest: Manifest | None
     config: dict[str, Any]
-    parent: dict[str, str] | None = None
-    """The Scorewright run that produced this model, if any."""
+    lineage: Lineage = field(default_factory=Lineage)
     reads_value_head: bool = True
     pins_only_base: bool = False
     """Whether this is an adapter with no pin of its own, so that the manifest is its base model's."""
@@ -134,7 +131,7 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
     """Opens a model by reading only its config, so an unsupported architecture is refused before weights download."""
     source = settings.source
     manifest = find_manifest("models", settings.pin, source, settings.revision)
-    parent = None
+    lineage = Lineage()
     place: Place
     if not is_local(source):
         place = open_hub_repo(source, "model", settings.revision, manifest, reporter)
@@ -149,12 +146,9 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
     else:
         folder = model_folder(Path(source))
         place = open_folder(folder, deep=False)
-        if subjects := _subjects_of(folder / "receipt.json"):
-            parent = {
-                "invocation": Receipt.read(folder / "receipt.json").invocation,
-                "receipt_sha256": sha256_of_file(folder / "receipt.json"),
-            }
-            manifest = manifest or Manifest(source=source, files=subjects)
+        lineage = lineage_of(folder)
+        if lineage.hashes:
+            manifest = manifest or Manifest(source=source, files=lineage.hashes)
     pins_only_base = False
     if is_adapter(place):
         if adapted_by:
@@ -164,7 +158,7 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
         base = open_model(base_of(place, settings), reporter, adapted_by=source)
         place, pins_only_base = AdaptedPlace(place, base.place), manifest is None
         manifest = manifest or _manifest_of_base(place, base.manifest)
-    elif settings.base and ADAPTER_CONFIG not in place.names:
+    elif settings.base and ADAPTER_CONFIG not in place.names and not checkpoint_named(Path(source)):
         raise BadInput(f"model.base is set, and {source} is not a PEFT adapter.", "Set it to null.")
     if "config.json" not in place.names:
         raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
@@ -177,7 +171,7 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
         raise BadInput(
             f"{source} is quantized already.", "Use the original model, and quantize it with lora.quantize or --bits."
         )
-    return ModelFiles(source, place, manifest, config, parent, settings.value_head, pins_only_base)
+    return ModelFiles(source, place, manifest, config, lineage, settings.value_head, pins_only_base)
 
 
 def _manifest_of_base(place: AdaptedPlace, pin: Manifest | None) -> Manifest | None:
@@ -217,24 +211,3 @@ def shared_stack(settings: ModelSection, configs: dict[str, dict[str, Any]], rep
     if others := [name for name, own in stacks.items() if own != stack]:
         reporter.note(f"The models share one stack, so it also runs {', '.join(others)}.")
     return stack
-
-
-def model_folder(folder: Path) -> Path:
-    """Returns the folder that holds the model: `folder` itself, or its model/ if it is a run folder."""
-    run = RunFolder(folder)
-    if (folder / "config.json").exists() or not (run.log.exists() or run.receipt.exists()):
-        return folder
-    if not run.model.is_dir():
-        raise BadInput(
-            f"the run {folder} has not finished, so it has no model.", "Finish it with `scorewright resume`."
-        )
-    return run.model
-
-
-def _subjects_of(receipt: Path) -> dict[str, str]:
-    """Returns the model's file hashes from its receipt, to serve as its pin. Empty without a Scorewright receipt."""
-    statement = read_json_object(receipt) if receipt.exists() else {}
-    if OUR_FIELD not in statement.get("predicate", {}):
-        return {}
-    subjects = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
-    return {name.removeprefix("model/"): digest for name, digest in subjects.items() if name.startswith("model/")}

@@ -57,7 +57,9 @@ def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedMo
     for file in (each for each in files if each.name == METADATA_FILE):
         with guard_of([file]):
             metadata = ExportMetadata.read(file.path)
-    return VerifiedModel(name, files, backbone_config(model.config), metadata, model.parent, model.place.revision)
+    return VerifiedModel(
+        name, files, backbone_config(model.config), metadata, model.lineage.parent, model.place.revision
+    )
 
 
 def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from core.architectures.table import is_multimodal, needs_remote_code
-from core.base.errors import BadInput
+from core.base.errors import BadInput, listing
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import Member
+from core.protocol.run_folder import RunFolder
 from core.recipe.rl_sections import ROLES, Role
 from core.recipe.schema import POLICIES, Kind, ModelSection, Recipe
 from harness.console.reporter import Reporter
+from harness.console.terminal import short_path
+from harness.console.units import plural
 from harness.inputs.model import ModelFiles
 from harness.inputs.named_models import VerifiedModel, find_model, recorded_kind, verify_model
+from harness.receipts.sweep import find_sweep, planned_under
 
 KIND_OF_ROLE: dict[Role, Kind] = {"reward": "rm", "cost": "cm", "gold": "rm"}
 Revisions = dict[str, str] | None
@@ -47,9 +51,29 @@ def open_ensemble(
 
 
 def members_of(name: str) -> list[str]:
-    """Expands a folder that `train --seeds` wrote into its runs. Any other name is a single member."""
-    seeds = sorted(Path(name).glob("seed-*/receipt.json"), key=lambda path: (len(str(path)), path))
-    return [str(path.parent) for path in seeds] or [name]
+    """Expands a folder that `train --seeds` or `--vary` wrote into its runs. Any other name is a single member."""
+    folder = Path(name)
+    if (planned := planned_under(folder)) and planned != [folder]:
+        if unfinished := [each for each in planned if not RunFolder(each).model.is_dir()]:
+            sweep = find_sweep(folder)
+            assert sweep is not None
+            finish = (
+                "Wait for them" if sweep.is_live else f"Finish them with `scorewright resume {short_path(sweep.root)}`"
+            )
+            raise BadInput(
+                f"{len(unfinished)} of the {plural(len(planned), 'run')} of {name} have not finished.\n"
+                + listing(list(map(str, unfinished))),
+                f"{finish}, or name the finished runs one by one.",
+            )
+        return list(map(str, sorted(planned, key=_seed_order)))
+    # The first release wrote no plan.
+    return list(map(str, sorted((path.parent for path in folder.glob("seed-*/receipt.json")), key=_seed_order))) or [
+        name
+    ]
+
+
+def _seed_order(run: Path) -> tuple[Path, int, str]:
+    return run.parent, len(run.name), run.name
 
 
 def find_scorer(name: str, base: str | None, reporter: Reporter, revision: str | None = None) -> ModelFiles:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.protocol.run_folder import RunFolder
+from harness.console.terminal import short_path
 from harness.host.paths import RUNS, cache_folder
-from harness.provenance.run_state import RunState, state_of
+from harness.receipts.sweep import find_sweep, planned_under
 
 
 def register_run(run: RunFolder) -> None:
@@ -18,14 +19,36 @@ def register_run(run: RunFolder) -> None:
         (cache_folder() / "runs" / hashlib.sha256(os.fsencode(run.root)).hexdigest()[:16]).symlink_to(run.root)
 
 
-def list_runs(folder: Path | None) -> list[RunState]:
-    candidates = [] if folder else list((cache_folder() / "runs").glob("*"))
-    for parent, folders, files in os.walk(folder or RUNS):
-        if "train.log" in files:
-            candidates.append(Path(parent))
+def runs_under(folder: Path) -> list[RunFolder]:
+    """Returns the runs at any depth in a folder, and those that a sweep there has yet to start."""
+    found = planned_under(folder)
+    for parent, folders, files in os.walk(folder):
+        if "train.log" in files or {"receipt.json", "metrics.jsonl"} <= {*files}:
+            found.append(Path(parent))
             folders.clear()
-    roots = {path.resolve() for path in candidates if (path / "train.log").exists()}
-    return sorted((state_of(RunFolder(root)) for root in roots), key=lambda state: (state.started or "", state.run))
+        elif "sweep.json" in files:
+            found += planned_under(Path(parent))
+        folders.sort()
+    return [RunFolder(root) for root in dict.fromkeys(path.resolve() for path in found)]
+
+
+def known_runs() -> list[RunFolder]:
+    """Returns the runs under runs/, and those that this user started elsewhere."""
+    elsewhere = [path.resolve() for path in (cache_folder() / "runs").glob("*") if (path / "train.log").exists()]
+    sweeps = dict.fromkeys(filter(None, map(find_sweep, elsewhere)))
+    others = [*(run for sweep in sweeps for run in sweep.runs()), *map(RunFolder, elsewhere)]
+    return list(dict.fromkeys([*runs_under(RUNS), *others]))
+
+
+def named_runs(folders: list[Path]) -> list[RunFolder]:
+    """Expands each folder into its runs, and refuses one that has none."""
+    found = []
+    for folder in folders:
+        if not (own := runs_under(folder)):
+            problem = f"{folder} holds no run." if folder.is_dir() else f"there is no folder {folder}."
+            raise BadInput(problem, "Name a run folder, or a folder of runs. `scorewright runs` lists them.")
+        found += own
+    return list(dict.fromkeys(found))
 
 
 def find_receipt_folder(path: Path) -> RunFolder:
@@ -46,6 +69,11 @@ def find_receipt_folder(path: Path) -> RunFolder:
 def find_run(path: Path) -> RunFolder:
     if not (path / "receipt.json").exists() and not (path / "train.log").exists():
         inside = [each.parent for each in path.glob("*/receipt.json")]
+        if len(inside) != 1 and (sweep := find_sweep(path)):
+            where = short_path(sweep.root)
+            if sweep.root == path.resolve():
+                raise BadInput(f"{path} holds several runs.", f"Name one. `scorewright runs {where}` lists them.")
+            raise BadInput(f"{path} is a part of the sweep {where}, and not a run that has begun.", "Name the sweep.")
         if len(inside) != 1:
             raise BadInput(f"{path} is not a run folder: it has no receipt.json.", "`scorewright runs` lists them.")
         path = inside[0]

@@ -12,6 +12,7 @@ from core.protocol.events import EventReader, Launched, Waiting
 from core.protocol.run_folder import RunFolder
 from harness.receipts.metrics import count_steps
 from harness.receipts.statement import Receipt
+from harness.receipts.sweep import SweepPlan, find_sweep
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def live_status(run: RunFolder) -> str | None:
 
 
 def state_of(run: RunFolder) -> RunState:
+    if not run.log.exists() and not run.receipt.exists() and (sweep := find_sweep(run.root)):
+        return RunState(str(run.root), "queued" if sweep.is_live else "planned", SweepPlan.read(sweep.plan).kind)
     live = live_status(run)  # checked before the receipt, so a run that ends in between is not reported as dead
     try:
         receipt = Receipt.read(run.receipt)

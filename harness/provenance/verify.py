@@ -154,7 +154,8 @@ def _check_scorers(found: Verification, receipt: Receipt, folders: dict[str, Pat
 def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen: tuple[str, ...]) -> None:
     parent, source = receipt.record.parent, receipt.recipe.model.source
     if parent is None:
-        found.chain.append(f"base model {source}")
+        start = receipt.record.started_from
+        found.chain.append(f"base model {source}" + (f", said to be from run {start.invocation}" if start else ""))
         return
     name = "parent/receipt.json"
     if base is None or parent.get("invocation") in seen:

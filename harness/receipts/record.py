@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from core.base.documents import FORMAT_VERSION, OmittedIfNone
 from core.protocol.events import Status
-from core.recipe.schema import LEGACY_DEFAULTS
+from core.recipe.schema import LEGACY_DEFAULTS, KeepBest
 from harness.receipts.conditions import Environment, Execution
 from harness.receipts.host import HostRecord
 
@@ -80,7 +80,7 @@ class Attempt(BaseModel):
     last_step: int | None = None
     source: SourceRecord
     compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: LEGACY_DEFAULTS["compute"] | recorded)]
-    keep_best: OmittedIfNone[bool] = None
+    keep_best: OmittedIfNone[KeepBest] = None
     """Its `checkpoint.keep_best`, which a resume may change. Older receipts have only the recipe's."""
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
@@ -167,6 +167,12 @@ class ScorerRecord(Record):
     """For a model from the hub, the commit that was used."""
 
 
+class RunStep(BaseModel):
+    invocation: str
+    step: int | None
+    """None for a best-model/ whose run has lost its eval.json."""
+
+
 class RunRecord(BaseModel, serialize_by_alias=True):
     format_version: int = FORMAT_VERSION
     status: Status = "running"
@@ -176,6 +182,8 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     """Whether the result may differ bitwise from an uninterrupted run's, because an attempt had `changes`."""
     parent: dict[str, str] | None = None
     """The run whose model this one started from."""
+    started_from: OmittedIfNone[RunStep] = None
+    """Set instead of `parent` if the base model is another run's checkpoint or best-model/."""
     scorers: OmittedIfNone[list[ScorerRecord]] = None
     critics: OmittedIfNone[dict[str, str]] = None
     """For PPO, by signal: whether its critic started from its first `scorer` or from the `policy`."""

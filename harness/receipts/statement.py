@@ -115,9 +115,7 @@ class Receipt:
             recipe = definition["externalParameters"]["recipe"]
             return cls(
                 kind=definition["externalParameters"]["kind"],
-                recipe=Recipe.model_validate(
-                    recipe | {name: keys | recipe.get(name, {}) for name, keys in LEGACY_DEFAULTS.items()}
-                ),
+                recipe=recorded_recipe(recipe),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},
                 invocation=TypeAdapter(str).validate_python(predicate["runDetails"]["metadata"]["invocationId"]),
@@ -128,6 +126,13 @@ class Receipt:
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
             hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."
             raise BadInput(f"{path} is not a complete Scorewright receipt.", hint) from error
+
+
+def recorded_recipe(sections: dict[str, Any]) -> Recipe:
+    """Reads a resolved recipe that any release wrote. A key that it lacks gets the value of the old behaviour."""
+    return Recipe.model_validate(
+        sections | {name: keys | sections.get(name, {}) for name, keys in LEGACY_DEFAULTS.items()}
+    )
 
 
 def _descriptor(name: str, sha256: str) -> Descriptor:

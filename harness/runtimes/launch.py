@@ -8,7 +8,7 @@ from typing import Literal
 from core.protocol.run_folder import RunFolder
 from harness.host.stacks import Stack
 
-Stage = Literal["probe", "inspect", "prepare", "rehearse", "train", "score"]
+Stage = Literal["probe", "inspect", "prepare", "rehearse", "convert", "train", "score"]
 NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_", "NCCL_IB_", "NCCL_NET")
 GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
 

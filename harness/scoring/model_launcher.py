@@ -1,6 +1,7 @@
 """Reserves devices for models that are used as they are, and launches a job with them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
 from harness.host.input_files import InputFile, in_folder
 from harness.inputs.model import shared_stack
 from harness.inputs.named_models import VerifiedModel
+from harness.inputs.scorers import named_scorers
 from harness.launch.launcher import Launcher
 from harness.launch.options import DeviceOptions
 from harness.launch.placement import gpu_host_for, note_slow_bf16, place
 from harness.launch.session import Session
+from harness.provenance.checkpoint_models import convert_checkpoints
 from harness.scoring.options import ModelOptions
 
 
@@ -28,6 +31,11 @@ class ModelLauncher(ABC):
             recipe.changed("train", precision=options.precision or "bf16"), devices, session.reporter
         )
         self._placement.check_available(self.recipe)
+        self._devices = devices
+        self.convert_checkpoints(name for names in named_scorers(recipe).values() for name in names)
+
+    def convert_checkpoints(self, names: Iterable[str]) -> None:
+        convert_checkpoints(names, self.recipe.model.base, self._devices, self.session)
 
     @property
     @abstractmethod

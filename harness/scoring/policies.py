@@ -28,6 +28,7 @@ class Policies(ModelLauncher):
         self._policies: list[VerifiedModel] = []
 
     def add(self, name: str) -> None:
+        self.convert_checkpoints([name])
         self._policies.append(open_policy(name, self.recipe.model.base, self.session.reporter))
 
     @property

@@ -27,6 +27,7 @@ class Scorers(ModelLauncher):
     def add_ensemble(self, names: list[str], kind: str | None) -> int:
         """Verifies the models' files, and returns the ensemble's position in `ensembles`."""
         options = self.options
+        self.convert_checkpoints(names)
         rule = EnsembleRule(
             method=options.ensemble or "mean", uncertainty_weight=options.uncertainty_weight, seed=options.seed
         )

@@ -6,13 +6,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Literal
 
 from core.base.errors import NoResources, RunFailed, ScorewrightError
 from core.protocol.events import Ended, Event, EventReader, Launched, Status, Waiting
-from core.protocol.run_folder import RunFolder
-from harness.console.progress import open_display
+from harness.console.progress import open_displays
 from harness.host.folder_handle import current_location
 from harness.host.machine import free_disk
 from harness.host.paths import IS_INSTALLED, PACKAGES
@@ -21,6 +20,7 @@ from harness.provenance.run_state import describe_stop, has_live_trainer
 from harness.training.run_lock import Claim
 
 FULL_DISK_BYTES = 1 << 20
+POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,50 @@ class Outcome:
     by_ctrl_c: bool = False
 
 
+class SupervisedRun:
+    """A run's supervisor, as the process that started it sees it."""
+
+    def __init__(self, request: Request, claim: Claim) -> None:
+        self._run = run = claim.held
+        request.write(run.request)
+        run.events.touch()
+        self._events = run.events.open("rb")  # opened first: the supervisor deletes the file when it ends
+        self._reader = EventReader(self._events)
+        self._process = start_detached(claim.log, claim.run.root, run.node, run.attempt)
+        self._is_listening = False
+        self.signals: list[int] = []
+        """Those that are yet to be passed on."""
+        self.outcome: Outcome | None = None
+
+    def poll(self) -> Iterator[Event]:
+        """Passes signals on, and yields the new events. Once the run has ended, it sets `outcome`.
+
+        If the supervisor dies, its trainer stops by itself. Events continue until it has stopped or a signal arrives.
+        """
+        is_gone = self._process.poll() is not None and (bool(self.signals) or not has_live_trainer(self._run))
+        for event in self._reader.new_events():
+            self._is_listening = True  # the supervisor writes no event before its signal handlers are installed
+            if isinstance(event, Ended):
+                self._process.wait()
+                self.outcome = Outcome(event.status, event.launched, event.error.as_error() if event.error else None)
+            else:
+                yield event
+        if is_gone and self.outcome is None:
+            self.outcome = self._death()
+        if self.outcome:
+            self._events.close()
+        elif self.signals and self._is_listening:
+            self._process.send_signal(self.signals.pop(0))
+
+    def _death(self) -> Outcome:
+        run = self._run
+        if free_disk(run.root) < FULL_DISK_BYTES:
+            return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
+        problem = f"the run's supervisor died, with exit code {self._process.returncode}."
+        state = "Its trainer is still stopping." if has_live_trainer(run) else describe_stop(run)
+        return Outcome("died", True, RunFailed(problem, f"{state} The full log is {current_location(run).log}."))
+
+
 def start_and_watch(
     request: Request, claim: Claim, detach: bool, on_event: Callable[[Event], None] = lambda event: None
 ) -> Outcome:
@@ -38,27 +82,20 @@ def start_and_watch(
 
     With `detach`, returns once the run is training or queued for GPUs, so that any refusal has been shown.
     """
-    run = claim.held
-    request.write(run.request)
-    run.events.touch()
     signals = Signals()
-    # Opened first: the supervisor deletes the file when it ends.
-    with run.events.open("rb") as events, open_display() as display:
-        supervisor = _start_supervisor(claim)
-        for event in _follow(events, supervisor, signals, run):
-            if isinstance(event, Ended):
-                supervisor.wait()
-                error = event.error.as_error() if event.error else None
-                return Outcome(event.status, event.launched, error, signals.ctrl_c > 0)
-            if detach and isinstance(event, Launched | Waiting) and not signals.ctrl_c:
-                return Outcome("running", True) if isinstance(event, Launched) else Outcome("waiting", False)
-            on_event(event)
-            display.show(event)
-    if free_disk(run.root) < FULL_DISK_BYTES:
-        return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
-    problem = f"the run's supervisor died, with exit code {supervisor.returncode}."
-    state = "Its trainer is still stopping." if has_live_trainer(run) else describe_stop(run)
-    return Outcome("died", True, RunFailed(problem, f"{state} The full log is {current_location(run).log}."))
+    with open_displays() as add_display:
+        display, run = add_display(""), SupervisedRun(request, claim)
+        while True:
+            if number := signals.take():
+                run.signals.append(number)
+            for event in run.poll():
+                if detach and isinstance(event, Launched | Waiting) and not signals.ctrl_c:
+                    return Outcome("running", True) if isinstance(event, Launched) else Outcome("waiting", False)
+                on_event(event)
+                display.show(event)
+            if run.outcome:
+                return replace(run.outcome, by_ctrl_c=signals.ctrl_c > 0 and run.outcome.status != "died")
+            time.sleep(POLL_SECONDS)
 
 
 class Signals:
@@ -66,46 +103,31 @@ class Signals:
 
     def __init__(self) -> None:
         self.ctrl_c = 0
-        self.to_pass_on: list[int] = []
+        self._to_pass_on: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._receive)
 
+    def take(self) -> int | None:
+        """Returns the next signal to pass on, if there is one."""
+        return self._to_pass_on.pop(0) if self._to_pass_on else None
+
     def _receive(self, number: int, frame: object) -> None:
         self.ctrl_c += number == signal.SIGINT
-        self.to_pass_on.append(number if self.ctrl_c > 1 else signal.SIGTERM)
+        self._to_pass_on.append(number if self.ctrl_c > 1 else signal.SIGTERM)
 
 
-def _start_supervisor(claim: Claim) -> "subprocess.Popen[bytes]":
-    run, environment = claim.run, dict(os.environ)
+def start_detached(locked_log: IO[bytes], *arguments: object) -> "subprocess.Popen[bytes]":
+    """Starts a supervisor, which takes over the log and its lock."""
+    environment = dict(os.environ)
     if not IS_INSTALLED:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGES), os.environ.get("PYTHONPATH")]))
-    with claim.log as log:
+    with locked_log as log:
         # Its own session, so that it outlives the terminal. -P keeps a user's trainer.py off sys.path.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "harness.supervisor", run.root, str(run.node), str(run.attempt)],
+            [sys.executable, "-P", "-m", "harness.supervisor", *map(str, arguments)],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
-
-
-def _follow(
-    events: IO[bytes], supervisor: "subprocess.Popen[bytes]", signals: Signals, run: RunFolder
-) -> Iterator[Event]:
-    """Yields the run's events, and forwards signals to the supervisor.
-
-    If the supervisor dies, its trainer stops by itself. Events continue until it has stopped or a signal arrives.
-    """
-    reader, is_listening = EventReader(events), False
-    while True:
-        has_ended = supervisor.poll() is not None and (bool(signals.to_pass_on) or not has_live_trainer(run))
-        for event in reader.new_events():
-            is_listening = True  # the supervisor writes no event before its signal handlers are installed
-            yield event
-        if has_ended:
-            return
-        if signals.to_pass_on and is_listening:
-            supervisor.send_signal(signals.to_pass_on.pop(0))
-        time.sleep(0.05)

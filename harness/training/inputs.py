@@ -146,6 +146,10 @@ def verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> lis
     reporter.note(f"Model: {plural(len(files), 'file')}, {describe_pins(files)}")
     journal.add_inputs("base-model", files)
     check_inputs(journal, "base-model")
-    journal.receipt.record.parent = journal.receipt.record.parent or model.parent
+    record = journal.receipt.record
+    record.parent, record.started_from = (
+        record.parent or model.lineage.parent,
+        record.started_from or model.lineage.step_of,
+    )
     journal.recipe = journal.recipe.changed("model", revision=model.place.revision)
     return files

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.protocol.run_folder import RunFolder
 from harness.host.paths import timestamped_name
 from harness.launch.request import Request
+from harness.receipts.sweep import sweep_at
 
 CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or leave --out off."
 
@@ -21,5 +23,6 @@ def new_run_folder(request: Request, out: Path | None) -> Path:
 
 def refuse_existing(root: Path) -> None:
     if (root.is_symlink() or root.exists()) and (not root.is_dir() or any(root.iterdir())):
-        can_resume = " `scorewright resume` continues an unfinished one." if (root / "receipt.json").exists() else ""
+        is_ours = RunFolder(root).receipt.exists() or sweep_at(root)
+        can_resume = " `scorewright resume` continues an unfinished one." if is_ours else ""
         raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)

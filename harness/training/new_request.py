@@ -23,6 +23,7 @@ from harness.inputs.scorers import with_members
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
 from harness.launch.request import Request
+from harness.provenance.checkpoint_models import with_checkpoint_models
 from harness.training.receipt_recipe import names_a_receipt, recipe_of_receipt
 from harness.training.settings_checks import check_settings
 
@@ -55,6 +56,7 @@ def make_request(
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
     recipe, placement = place(recipe, options, reporter)
     note_slow_bf16(recipe, "train.precision=fp32", reporter)
+    recipe = with_checkpoint_models(recipe, options)
     words = ["train", kind, *recipe_words, *map(publishable, overrides)]
     return request_for(kind, recipe, placement, words, options).model_copy(update={"origin": origin})
 
@@ -65,24 +67,6 @@ def note_if_empty(recipe_name: str | None, recipe: Recipe, reporter: Reporter) -
             f"warning: the recipe {recipe_name} is empty, so the defaults apply, which are those of the 7B. "
             f"The model is {recipe.model.source}, and the data is {recipe.data.train}."
         )
-
-
-def requests_for_seeds(request: Request, seeds: str, overrides: list[str]) -> dict[str, Request]:
-    """Returns one request per seed, keyed by the name of its run folder."""
-    words = [word.strip() for word in seeds.split(",")]
-    if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words) or len({*map(int, words)}) < len(words):
-        raise BadInput(f"--seeds {seeds!r} is not a list of different whole numbers.", "Write it like 1,2,3.")
-    if request.cluster.nodes > 1 or any(each.startswith("train.seed=") for each in overrides):
-        raise BadInput("--seeds cannot be used with train.seed or --nodes.", "Start each run with its own train.seed.")
-    return {
-        f"seed-{seed}": request.model_copy(
-            update={
-                "recipe": request.recipe.changed("train", seed=seed),
-                "command": [*request.command, f"train.seed={seed}"],
-            }
-        )
-        for seed in map(int, words)
-    }
 
 
 def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:

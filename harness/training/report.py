@@ -9,19 +9,19 @@ from statistics import fmean
 from typing import Any
 
 from core.base.documents import write_atomically
-from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import REINFORCED
 from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
 from harness.console.reporter import Reporter
 from harness.receipts.changes import labelled
+from harness.receipts.evaluations import find_best, headline, read_history
 from harness.receipts.metrics import read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
-from harness.training.rl_report import overoptimization_plot, rl_results, sample_responses
-from harness.training.set_figures import set_figures
+from harness.training.rl_report import overoptimization_plot, sample_responses
 from harness.training.settings_checks import is_used
+from harness.training.summary import results_of
 
 KINDS = {
     "rm": "Reward model",
@@ -37,12 +37,12 @@ CURVES = {
     "lambda": "Lagrange multiplier λ",
     "kl": "KL from the reference (nats per response)",
     "response_tokens": "Response length (tokens)",
-    "loss": "Loss",
+    "accuracy": "Accuracy (higher is better)",
+    "sign_accuracy": "Sign accuracy (higher is better)",
+    "loss": "Loss (lower is better)",
     "reward_critic_loss": "Reward critic's loss",
     "cost_critic_loss": "Cost critic's loss",
     "sft_loss": "SFT term",
-    "accuracy": "Accuracy",
-    "sign_accuracy": "Sign accuracy",
     "reward_margin": "Reward margin",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
@@ -96,33 +96,45 @@ def _parts(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _results(receipt: Receipt, run: RunFolder) -> list[tuple[str, Any]]:
-    metrics = dict(receipt.record.metrics or {})
-    sets = list(set_figures(metrics.pop("sets", None)))
-    if metrics and receipt.kind in REINFORCED:
-        return [*rl_results(EvaluationReport.read(run.evaluation), receipt.recipe.cost.limit), *sets]
-    return [(name, f"{value:.1%}" if name.endswith("accuracy") else value) for name, value in metrics.items()] + sets
+    if not (metrics := receipt.record.metrics):
+        return []
+    others = {"loss": "Loss", "score_mean": "Mean score", "score_std": "Standard deviation of scores"}
+    results: dict[str, Any] = dict(results_of(run, receipt, lambda path: f"{path.relative_to(run.root)}/"))
+    return list(
+        (
+            results | {name: metrics[key] for key, name in others.items() if key in metrics and name not in results}
+        ).items()
+    )
 
 
 def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
     rows = list(read_metrics(run).values())
-    history = (
-        [each.model_dump() for each in EvaluationReport.read(run.evaluation).history] if run.evaluation.exists() else []
-    )
+    evaluations = read_history(run)
+    history, best = [each.model_dump() for each in evaluations], find_best(run, receipt, evaluations)
+    judged_by = headline(best.evaluation) if best else None
     yield from overoptimization_plot(history)
     for key, title in CURVES.items():
         if points := [(row["step"], row[key]) for row in rows if key in row]:
             # The accuracy of a single batch is noisy, so it is averaged even when there are few points.
-            size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if "accuracy" in key else 1)
-            means = [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
+            size, means = smoothed(points, is_noisy="accuracy" in key)
+            title = "Loss" if key == "loss" and receipt.kind in REINFORCED else title  # a policy loss has no better end
             axes = new_plot(title, "step" if receipt.kind in REINFORCED else "update")
             label = "training" + (f", mean of {size}" if size > 1 else "")
             axes.plot(*zip(*means, strict=True), "-" if len(means) > 1 else ".", linewidth=1, label=label)
             # An evaluation only repeats the multiplier.
             if key != "lambda" and (held_out := [(each["step"], each[key]) for each in history if key in each]):
                 axes.plot(*zip(*held_out, strict=True), "o--", linewidth=1, label="held out")
+            if best and judged_by and judged_by[0] == key:
+                axes.plot(best.evaluation.step, judged_by[1], "*", color="black", markersize=11, label="best")
             if key == "cost":
                 axes.axhline(receipt.recipe.cost.limit, color="firebrick", linestyle=":", label="limit")
             yield as_image(axes)
+
+
+def smoothed(points: list[tuple[int, float]], is_noisy: bool) -> tuple[int, list[list[float]]]:
+    """Returns how many consecutive points each mean covers, and the means."""
+    size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if is_noisy else 1)
+    return size, [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
 
 
 def _describe_attempt(attempt: Attempt) -> list[tuple[str, Any]]:

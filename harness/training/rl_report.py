@@ -6,17 +6,24 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from core.protocol.evaluation import EvaluationReport
+from core.protocol.evaluation import Evaluation, EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.console.plots import as_image, new_plot
 from harness.intervals import Z
 
 
+def score_interval(evaluation: Evaluation, key: str) -> tuple[float, float]:
+    """Returns the 95% interval of the mean reward, cost or gold score."""
+    mean, scored = getattr(evaluation, key), (evaluation.rows or 1) - (evaluation.unscored or 0)
+    spread = Z * getattr(evaluation, f"{key}_std") / math.sqrt(max(1, scored - 1))
+    return mean - spread, mean + spread
+
+
 def rl_results(report: EvaluationReport, limit: float) -> Iterator[tuple[str, str]]:
     last, first, rows = report.figures(), report.history[0].model_dump(), report.rows or 1
     for key in (each for each in ("reward", "cost", "gold") if each in last):
-        spread = Z * last[f"{key}_std"] / math.sqrt(max(1, rows - last["unscored"] - 1))
-        text = f"{last[key]:.3f} (95% interval {last[key] - spread:.3f} to {last[key] + spread:.3f})"
+        low, high = score_interval(report, key)
+        text = f"{last[key]:.3f} (95% interval {low:.3f} to {high:.3f})"
         text += f"; {first[key]:.3f} before training" if key in first else ""
         text += f"; {'within' if last[key] <= limit else 'OVER'} the limit of {limit:g}" if key == "cost" else ""
         yield key.capitalize(), text

@@ -38,7 +38,7 @@ class Claim:
         run = self.held
         for folder in (run.work.parent, run.sources):
             shutil.rmtree(folder, ignore_errors=True)
-        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.log):
+        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.evaluation_labels, run.log):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             for folder in self.made:
@@ -55,7 +55,7 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
         run.root.mkdir(parents=True, exist_ok=True)
         # If two commands race for a new folder, mode "x" lets only one succeed.
         log = run.log.open("ab" if request.resumes else "xb")
-        _lock(log, run)
+        lock_log(log, run.root)
         if request.resumes and run.node == 0:
             _clear_earlier_attempts(run)
         run.work.mkdir(parents=True)
@@ -72,13 +72,13 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
     return Claim(run, log, made, via_descriptor(run))
 
 
-def _lock(log: IO[bytes], run: RunFolder) -> None:
+def lock_log(log: IO[bytes], folder: Path) -> None:
     fcntl.fcntl(log, fcntl.F_SETFL, fcntl.fcntl(log, fcntl.F_GETFL) | os.O_APPEND)
     for _ in range(10):  # retry, because a process that only tests the lock holds it briefly
         with suppress(BlockingIOError):
             return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(0.02)
-    raise BadInput(f"{run.root} is still running.", WAIT_OR_STOP)
+    raise BadInput(f"{folder} is still running.", WAIT_OR_STOP)
 
 
 def _clear_earlier_attempts(run: RunFolder) -> None:

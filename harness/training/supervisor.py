@@ -14,6 +14,7 @@ from core.protocol.events import Ended, Listening, Status
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import EventReporter
+from harness.console.terminal import table_lines
 from harness.host.cache import Cache
 from harness.host.folder_handle import current_location, with_current_location
 from harness.host.signals import Interruptions
@@ -22,11 +23,13 @@ from harness.launch.launcher import Owner
 from harness.launch.nodes import SILENCE_SECONDS, Ending, Peers
 from harness.launch.request import Request
 from harness.provenance.run_index import register_run
+from harness.provenance.run_state import describe_stop
 from harness.receipts.signing import load_private_key, sign
 from harness.training.journal import Journal
 from harness.training.report import write_report
 from harness.training.resume.rewind import remove_partial_checkpoints
 from harness.training.stages import run_stages
+from harness.training.summary import summary_of
 
 
 def supervise(run: RunFolder) -> None:
@@ -75,12 +78,23 @@ def supervise(run: RunFolder) -> None:
         error.problem += f"\nThe receipt could not be written: {raised}"
     if error:
         error.problem, error.hint = (with_current_location(text, run) for text in (error.problem, error.hint))
+    if error and not isinstance(error, Stopped | Interrupted):
         reporter.log(f"error: {error.problem}\n{error.hint}")
+    if journal.has_begun and run.node == 0 and not request.replay:
+        _log_ending(run, error, reporter)
     status, record = _status(error, journal.has_launched), ErrorRecord.of(error) if error else None
     reporter.event(Ended(status=status, launched=journal.has_launched, error=record))
     shutil.rmtree(run.work, ignore_errors=True)
     with suppress(OSError):
         run.work.parent.rmdir()
+
+
+def _log_ending(run: RunFolder, error: ScorewrightError | None, reporter: EventReporter) -> None:
+    with suppress(OSError, ScorewrightError):  # the run's outcome does not depend on its log
+        if isinstance(error, Stopped | Interrupted):
+            reporter.log(describe_stop(run))
+        elif error is None:
+            reporter.log("\n".join(["", *table_lines(summary_of(current_location(run)))]))
 
 
 def _ending(journal: Journal, error: ScorewrightError | None) -> Ending:

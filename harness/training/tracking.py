@@ -1,5 +1,6 @@
-"""Logs metrics to TensorBoard, and optionally Weights & Biases, from the host, so the trainer needs no network."""
+"""Logs progress to train.log, TensorBoard and Weights & Biases. The host does it, so the trainer needs no network."""
 
+import os
 import shutil
 import threading
 import time
@@ -7,24 +8,27 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.events import Evaluated, StepDone, follow_events
 from core.protocol.run_folder import RunFolder
-from harness.console.reporter import Reporter
+from harness.console.progress import Display
+from harness.console.reporter import EventReporter
 from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
+from harness.receipts.sweep import find_sweep
 
 Points = tuple[int, dict[str, float]]
 """A step, and each curve's value at it."""
 Send = Callable[[int, dict[str, float]], None]
-POLL_SECONDS = 2
+POLL_SECONDS, LOG_POLL_SECONDS = 2, 0.2
 NO_CURVE = ("format_version", "step", "pairs")
 
 
 @contextmanager
-def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, reporter: Reporter) -> Iterator[None]:
+def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, reporter: EventReporter) -> Iterator[None]:
     """Streams metrics to the trackers in background threads. One that fails gives a warning, and the run continues."""
     earlier = [_curves("train", row) for row in read_metrics(run).values()]
     if run.evaluation.exists():
@@ -45,7 +49,14 @@ def tracking(run: RunFolder, receipt: Receipt, wandb_project: str | None, report
         except Exception as error:
             reporter.note(f"warning: {name} failed, so logging to it has stopped: {error}")
 
+    def log_progress() -> None:
+        display = Display(write=reporter.log)
+        for event in follow_events(run.events, start, has_ended, LOG_POLL_SECONDS):
+            if isinstance(event, StepDone | Evaluated):  # the others are logged by whoever sends them
+                display.show(event)
+
     threads = [threading.Thread(target=feed, args=each, daemon=True) for each in trackers.items()]
+    threads.append(threading.Thread(target=log_progress, daemon=True))
     # Import matplotlib while the ranks start, so that writing the report at the end is quick.
     threads.append(threading.Thread(target=import_module, args=("matplotlib.figure",), daemon=True))
     for thread in threads:
@@ -105,14 +116,31 @@ def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
         silent=True,
     )
     config = {"kind": receipt.kind, **receipt.recipe.by_key()}
+    name_of_run, group = wandb_names(run, receipt)
     with wandb.init(
         entity or None,
         name,
         dir=run.root.resolve(),
         id=receipt.invocation,
+        name=os.environ.get("WANDB_NAME", name_of_run),
+        group=os.environ.get("WANDB_RUN_GROUP", group),
+        job_type=receipt.kind,
         resume="allow",
         config=config,
         settings=private,
     ) as sent:
         sent.define_metric("*", step_metric="step")  # W&B's own step cannot decrease, and a resume needs that
         yield lambda step, curves: sent.log({"step": step, **curves})
+
+
+def wandb_names(run: RunFolder, receipt: Receipt) -> tuple[str, str]:
+    """Returns a run's name and group. A sweep is one group, and other runs are grouped by their kind and model."""
+    root = run.root.resolve()
+    if sweep := find_sweep(root):
+        return root.relative_to(sweep.root).as_posix(), _own_name(sweep.root, receipt)
+    return _own_name(root, receipt), f"{receipt.kind} from {receipt.recipe.model.source}"
+
+
+def _own_name(folder: Path, receipt: Receipt) -> str:
+    """A default folder is named for its kind, and only the one above it is unique."""
+    return f"{folder.parent.name}/{folder.name}" if folder.name == receipt.kind else folder.name

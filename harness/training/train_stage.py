@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from core.protocol.checkpoint import Checkpoint
+from core.recipe.schema import REINFORCED
 from harness.console.units import plural
 from harness.gpus.probe import energy_joules
 from harness.gpus.reservation import Reservation
@@ -12,6 +13,7 @@ from harness.host.input_files import in_folder
 from harness.launch.failures import Crash
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
+from harness.receipts.held_out import write_labels
 from harness.training.inputs import RunInputs, make_job
 from harness.training.journal import Journal
 from harness.training.reference_cache import find_reference, keep_reference
@@ -47,6 +49,8 @@ class TrainStage:
         is_recorded = run.node == 0 and not replay
         if is_recorded:
             rewind(run, start_step, reporter)
+            if request.kind not in REINFORCED:
+                write_labels(run, self.inputs.tokens.folder / "eval.arrow")
         journal.attempt.start_step = start_step
         job = make_job(request, journal, self.inputs.model_files, checkpoint)
         self.launcher.owner.peers.agree("start", {})

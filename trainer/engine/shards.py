@@ -23,7 +23,10 @@ HEADER_ROOM = 128
 
 @dataclass(frozen=True)
 class ParameterShard:
-    """This rank's slice of one flattened parameter, as views of the optimizer's fp32 weights and two Adam moments."""
+    """This rank's slice of one flattened parameter, as views of the optimizer's fp32 weights and two Adam moments.
+
+    To read the weights alone, leave the moments out.
+    """
 
     parameter: str
     start: int
@@ -103,6 +106,7 @@ def _copy_overlap(piece: Any, start: int, shard: ParameterShard) -> int:
     first, end = max(start, shard.start), min(start + piece.get_shape()[1], shard.start + shard.length)
     if first >= end:
         return 0
-    for target, row in zip(shard.master_and_moments, piece[:, first - start : end - start], strict=True):
+    rows = piece[: len(shard.master_and_moments), first - start : end - start]
+    for target, row in zip(shard.master_and_moments, rows, strict=True):
         target[first - shard.start : end - shard.start].copy_(row)
     return int(end - first)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import RunFailed
 from core.data.rows import as_text
-from core.protocol.evaluation import Evaluation, EvaluationReport
+from core.protocol.evaluation import Evaluation, EvaluationReport, best_evaluation
 from core.protocol.events import Evaluated, emit
 from core.protocol.run_folder import RunFolder
 from core.recipe.data_sections import MAIN
@@ -57,15 +57,9 @@ class Evaluator:
             for name, own in by_set.items()
         }
 
-    def best_epoch(self) -> Evaluation | None:
-        """Returns the end-of-epoch evaluation with the greatest merit. In RL it may be any evaluation."""
-        schedule = self.loader.schedule
-        candidates = [
-            each
-            for each in self.state.evaluations
-            if each.step and (each.loss is None or schedule.ends_epoch(each.step) or each.step == schedule.steps)
-        ]
-        return max(candidates, key=lambda each: each.merit(schedule.recipe.cost.limit), default=None)
+    def best(self) -> Evaluation | None:
+        recipe, steps = self.loader.schedule.recipe, self.loader.schedule.steps
+        return best_evaluation(self.state.evaluations, recipe.cost.limit, recipe.checkpoint.keep_best, steps)
 
     def _write(self, evaluation: Evaluation, result: HeldOutResult) -> None:
         lines, examples = [], self.loader.examples["eval"]

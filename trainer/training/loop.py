@@ -75,7 +75,7 @@ class Loop:
             self.checkpointer.save(step, is_stopping=True)
             return False
         self.tokens.refuse_if_changed()
-        best = self.evaluator.best_epoch()
+        best = self.evaluator.best()
         if self.context.job.recipe.checkpoint.keep_best and best is not None and best.step == step:
             if self.ranks.is_first:
                 with self.ranks.heartbeat.disk_io():

@@ -51,7 +51,7 @@ class BundledInputs:
             home, own = "model" if key == "model.source" else folder, files[folder]
             root = self.sources[key] = f"{INPUTS}/{home}/{_folder_name(recorded)}"
             self.places |= {f"{folder}/{file.name}": f"{root}/{file.name}" for file in own}
-            if model.parent:  # with its receipt and card, so that `verify` can follow the chain
+            if model.lineage.parent:  # with its receipt and card, so that `verify` can follow the chain
                 others = set(model.place.names) - {file.name for file in own}
                 own += hash_files({name: model.place.fetch(name) for name in sorted(others)})
             items |= {f"{root}/{file.name}": Item.copy(file) for file in own}

@@ -14,6 +14,8 @@ UNREPEATABLE = {
     "wandb/*": "it is a log, with times",
     "train*.log": "it is a log, with times",
     "local.json": "it holds one host's paths",
+    "eval_labels.jsonl": "it is a copy of the data's labels, for `compare`",
+    "checkpoint-models/*": "it was made from a checkpoint, after the run wrote that",
     "checkpoints/damaged-*": "it is a checkpoint that was set aside as damaged",
 }
 SCRATCH = (".work/*", ".nodes/*", "checkpoints/.step-*")

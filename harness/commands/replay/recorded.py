@@ -111,8 +111,8 @@ class RecordedTrainer:
             for row in (each for each in rows if each["step"] <= segment.last_step):
                 judge.judge_step(row)
             has_enough = has_conditions and segment.last_step in judge.steps and not self._runs_to_its_end(segment)
-            if signals.to_pass_on:
-                process.send_signal(signals.to_pass_on.pop(0))
+            if number := signals.take():
+                process.send_signal(number)
             elif not is_stopping and (judge.difference or has_enough):
                 is_stopping = True
                 process.terminate()

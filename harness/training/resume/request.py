@@ -1,5 +1,7 @@
 """Turns the arguments of `resume`, and the run folder's records, into a request."""
 
+from importlib.util import find_spec
+from itertools import pairwise
 from typing import cast
 
 from core.base.errors import BadInput
@@ -25,17 +27,15 @@ RESOLVED_LATE = {"model.stack": "auto", "loss.safety_labels": None}
 
 
 def resume_request(
-    run: RunFolder, receipt: Receipt, overrides: list[str], options: LaunchOptions, reporter: Reporter
+    run: RunFolder,
+    receipt: Receipt,
+    overrides: list[str],
+    options: LaunchOptions,
+    reporter: Reporter,
+    allow_changed_environment: bool,
 ) -> Request:
     moved, settings = separate_moved(overrides)
-    stored = _stored_recipe(run, receipt)
-    recipe = override_recipe(stored, settings)
-    if changes := changes_between(_experiment(stored), _experiment(recipe)):
-        raise BadInput(
-            f"that would change the experiment.\n{list_changes(changes)}",
-            "`resume` accepts compute.* and checkpoint.* keys, and new paths for the inputs, such as "
-            "model.source and data.train. To train further, start a new run with this one as model.source.",
-        )
+    recipe = with_execution_settings(_stored_recipe(run, receipt), settings)
     if not run.local.exists():
         reporter.note(
             "The run has no local.json. Inputs that are not here need model.source=, data.train= and data.eval=."
@@ -54,11 +54,37 @@ def resume_request(
     )
     request = request_for(receipt.kind, recipe, placement, ["resume", *map(publishable, overrides)], options)
     request.resumes = True
+    if allow_changed_environment:
+        request.allow_changed_environment = True
+        request.command.append("--allow-changed-environment")
+    if options.wandb is None and (project := _wandb_project(receipt)):
+        if find_spec("wandb"):
+            request.wandb = project
+            request.command += ["--wandb", project]
+        else:
+            reporter.note(f"warning: the run logged to the W&B project {project}, and wandb is not installed here.")
     if last and last.runtime and options.runtime == "auto" and not options.allow_unpinned:
         request.placement.runtime = cast(RuntimeChoice, last.runtime.name)
     if last and last.declared:
         request.placement.preferred_gpus = tuple(gpu.uuid for gpu in last.declared.gpus if gpu.uuid)
     return request
+
+
+def with_execution_settings(stored: Recipe, settings: list[str]) -> Recipe:
+    recipe = override_recipe(stored, settings)
+    if changes := changes_between(_experiment(stored), _experiment(recipe)):
+        raise BadInput(
+            f"that would change the experiment.\n{list_changes(changes)}",
+            "`resume` accepts compute.* and checkpoint.* keys, and new paths for the inputs, such as "
+            "model.source and data.train. To train further, start a new run with this one as model.source.",
+        )
+    return recipe
+
+
+def _wandb_project(receipt: Receipt) -> str | None:
+    """Returns the project of the latest attempt that had one."""
+    words = (pair for attempt in reversed(receipt.record.attempts) for pair in pairwise(attempt.command))
+    return next((value for flag, value in words if flag == "--wandb"), None)
 
 
 def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:

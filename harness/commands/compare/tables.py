@@ -1,0 +1,197 @@
+"""Words a comparison, for the terminal and the page: for each group of runs, its answer and its tables."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.commands.compare.comparison import SEED, Entry
+from harness.console.units import plural
+from harness.receipts.evaluations import figure_text
+
+Table = list[list[str]]
+NAMES = {
+    "accuracy": "accuracy",
+    "sign_accuracy": "sign accuracy",
+    "loss": "loss",
+    "reward": "reward",
+    "cost": "cost",
+    "gold": "gold",
+    "kl": "KL",
+}
+BETTER = {"loss": "lower", "cost": "lower", "kl": ""}
+WHY_APART = {
+    "kind": "they are of another kind",
+    "rows": "they were evaluated on other rows",
+    "metric": "they are judged by another figure",
+    "tokens": "their loss is over other tokens",
+    "reward": "their rewards come from another reward model",
+}
+SAME_ROWS = "To measure them on the same rows, give them all to `scorewright eval`."
+
+
+@dataclass(frozen=True)
+class Section:
+    warning: str
+    answer: list[str]
+    settings: Table
+    """The means over seeds. It is empty if no setting has several."""
+    runs: Table
+    notes: list[str]
+    labels: dict[str, str]
+    """By folder, each run's name in a plot's legend. The seeds of a setting share one."""
+
+
+def sections_of(report: dict[str, Any]) -> Iterator[Section]:
+    for number, group in enumerate(report["groups"]):
+        entries = [each for each in report["runs"] if each["group"] == number]
+        cause = group["not_comparable_by"]
+        warning = f"These are not comparable with the first runs, as {WHY_APART[cause]}." if cause else ""
+        warning += f" {SAME_ROWS}" if cause in ("rows", "reward") else ""
+        order = [run for setting in group["settings"] for run in setting["runs"]]
+        entries.sort(key=lambda each: order.index(each["run"]) if each["run"] in order else len(order))
+        keys = _keys_of(report["runs"], entries)
+        has_seeds = any(len(each["seeds"]) > 1 for each in group["settings"])
+        settings = _settings_table(group, keys) if has_seeds else []
+        labels = {each["run"]: each["name"] for each in entries}
+        for each in group["settings"] if len(group["settings"]) > 1 else ():
+            labels |= dict.fromkeys(each["runs"], setting_name(each, entries, keys))
+        answer = list(_answer(group, entries, keys))
+        yield Section(
+            warning, answer, settings, _runs_table(group, entries, keys), list(_notes(group, entries)), labels
+        )
+    if unmeasured := [each for each in report["runs"] if each["group"] is None]:
+        keys = _keys_of(report["runs"], unmeasured)
+        rows = [[each["name"], *_values(each["differs"], keys), each["status"]] for each in unmeasured]
+        warning = "These are not comparable, as they have no held-out result."
+        yield Section(
+            warning, [], [], [["Run", *keys, "Status"], *rows], [], {each["run"]: each["name"] for each in unmeasured}
+        )
+
+
+def _keys_of(everything: list[Entry], entries: list[Entry]) -> list[str]:
+    """Returns the keys that tell these runs apart, or if none does, that tell them from the first run."""
+    keys = list(entries[0]["differs"])
+    within = [key for key in keys if any(each["differs"][key] != entries[0]["differs"][key] for each in entries)]
+    first = next((each for each in everything if each["group"] == 0 and each not in entries), None)
+    others = [key for key in keys if first and first["differs"][key] != entries[0]["differs"][key]]
+    return within or [key for key in others if first and first["kind"] == entries[0]["kind"]]
+
+
+def value_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _values(differs: dict[str, Any], keys: list[str]) -> list[str]:
+    return [value_text(differs[key]) for key in keys]
+
+
+def setting_name(setting: Entry, entries: list[Entry], keys: list[str]) -> str:
+    own = [each for each in entries if each["run"] in setting["runs"]]
+    words = [f"{key}={value_text(setting['differs'][key])}" for key in keys if key != SEED]
+    kind = [own[0]["kind"]] if any(each["kind"] != own[0]["kind"] for each in entries) else []
+    return " ".join([*kind, *words]) or ", ".join(each["name"] for each in own)
+
+
+def _answer(group: Entry, entries: list[Entry], keys: list[str]) -> Iterator[str]:
+    if not group["settings"]:
+        yield "None of these runs has finished, so none is ranked."
+        return
+    (best, *others), metric = group["settings"], group["metric"]
+    result = f"{NAMES[metric]} {_mean_text(metric, best['metrics'][metric])}"
+    result += f", cost {_mean_text('cost', best['metrics']['cost'])}" if "cost" in best["metrics"] else ""
+    result += f" over {len(best['seeds'])} seeds" if len(best["seeds"]) > 1 else ""
+    result += f", on {plural(group['rows'], 'held-out row')}" if group["rows"] else ""
+    if not others:
+        which = "These runs have the same settings" if len(best["runs"]) > 1 else "There is one finished run"
+        yield f"{which}: {result}."
+        return
+    yield f"Best: {setting_name(best, entries, keys)}, with {result}."
+    intervals = [each["difference"]["interval"] for each in others]
+    close = [each for each, within in zip(others, intervals, strict=True) if within and within[0] <= 0 <= within[1]]
+    if "cost" in best["metrics"]:
+        yield "Runs are ranked by how far their cost is over their limit, and then by reward."
+    if close:
+        names = "; ".join(setting_name(each, entries, keys) for each in close[:3])
+        more = f"; and {len(close) - 3} more" if len(close) > 3 else ""
+        yield f"Its {NAMES[metric]} is not clearly different from that of {names}{more}."
+    elif all(intervals):
+        yield f"Its {NAMES[metric]} is clearly different from that of every other setting."
+
+
+def _mean_text(key: str, over_seeds: dict[str, Any]) -> str:
+    deviation = over_seeds["deviation"]
+    return figure_text(key, over_seeds["mean"]) + ("" if deviation is None else f" ± {figure_text(key, deviation)}")
+
+
+def _with_interval(key: str, value: float | None, interval: tuple[float, float] | None) -> str:
+    within = f" ({figure_text(key, interval[0])} to {figure_text(key, interval[1])})" if interval else ""
+    return "-" if value is None else figure_text(key, value) + within
+
+
+def _difference_text(metric: str, difference: Entry | None) -> str:
+    return _with_interval(metric, difference["value"], difference["interval"]) if difference else "best"
+
+
+def _heading(key: str) -> str:
+    return NAMES[key][0].upper() + NAMES[key][1:]
+
+
+def _shown(metric: str, figures: list[dict[str, Any]]) -> list[str]:
+    return [metric, *(key for key in NAMES if key != metric and any(key in each for each in figures))]
+
+
+def _settings_table(group: Entry, keys: list[str]) -> Table:
+    metric, settings, keys = group["metric"], group["settings"], [key for key in keys if key != SEED]
+    shown = _shown(metric, [each["metrics"] for each in settings])
+    rows = [
+        [
+            *_values(each["differs"], keys),
+            str(len(each["seeds"])),
+            *(_mean_text(key, each["metrics"][key]) if key in each["metrics"] else "-" for key in shown),
+            _difference_text(metric, each["difference"]),
+        ]
+        for each in settings
+    ]
+    table = [[*keys, "Seeds", *map(_heading, shown), f"{_heading(metric)} less the best's"], *rows]
+    return table if len(rows) > 1 else [row[:-1] for row in table]
+
+
+def _runs_table(group: Entry, entries: list[Entry], keys: list[str]) -> Table:
+    metric = group["metric"]
+    shown = _shown(metric, [each["metrics"] for each in entries])
+    rows = []
+    for each in entries:
+        metrics, best, is_finished = each["metrics"], each["best_evaluation"], each["status"] == "finished"
+        has_earlier = best and best["step"] != metrics["step"] and best.get(metric) not in (None, metrics[metric])
+        is_measured = is_finished and sum(len(setting["runs"]) for setting in group["settings"]) > 1
+        rows.append(
+            {"Run": each["name"]}
+            | dict(zip(keys, _values(each["differs"], keys), strict=True))
+            | {"Status": "" if is_finished else f"{each['status']}; as of step {metrics['step']:,}"}
+            | {_heading(key): _with_interval(key, metrics.get(key), metrics["intervals"].get(key)) for key in shown}
+            | {
+                f"{_heading(metric)} less the best's": _difference_text(metric, each["difference"])
+                if is_measured
+                else ""
+            }
+            | {"Earlier best": f"{figure_text(metric, best[metric])} at step {best['step']:,}" if has_earlier else ""}
+        )
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    return [columns, *([row[name] or ("finished" if name == "Status" else "-") for name in columns] for row in rows)]
+
+
+def _notes(group: Entry, entries: list[Entry]) -> Iterator[str]:
+    shown = _shown(group["metric"], [each["metrics"] for each in entries])
+    ways = {way: [NAMES[key] for key in shown if BETTER.get(key, "higher") == way] for way in ("higher", "lower")}
+    better = " ".join(
+        f"{way.capitalize()} is better for {' and '.join(names)}." for way, names in ways.items() if names
+    )
+    has_seeds = any(len(each["seeds"]) > 1 for each in group["settings"])
+    yield f"{better} Brackets hold 95% intervals{', and ± is the standard deviation over seeds' if has_seeds else ''}."
+    if len(group["settings"]) > 1 and not has_seeds:
+        yield "Each setting has one seed, so the intervals cover the held-out rows and not the luck of training."
+    if "loss" in shown[1:] and any(key.startswith("loss.") for key in entries[0]["differs"]):
+        yield "The losses have different formulas, so they say nothing about which run is better."
+    if any(each["difference"] and not each["difference"]["interval"] for each in entries):
+        yield f"A difference has no interval where a run lacks eval_scores.jsonl or eval_labels.jsonl. {SAME_ROWS}"

@@ -1,0 +1,43 @@
+"""`scorewright logs`: reads the log of a run or a sweep, while it is being written."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.protocol.events import LineReader
+from core.protocol.run_folder import RunFolder
+from harness.host.folder_handle import via_descriptor
+from harness.provenance.run_index import find_run
+from harness.provenance.run_state import live_status
+from harness.receipts.sweep import SweepFolder, sweep_at
+
+POLL_SECONDS = 0.2
+
+
+def log_lines(folder: Path, follow: bool, last: int | None) -> Iterator[str]:
+    """Yields the log's lines, or the `last` of those so far. With `follow`, it goes on until the run has ended."""
+    log, is_live = _log_of(folder)
+    if not log.is_file():
+        raise BadInput(f"{folder} has no {log.name}.")
+    with log.open("rb") as file:
+        reader, goes_on = LineReader(file), True
+        while goes_on:
+            goes_on = follow and bool(is_live())  # asked first, so that the last lines are read after the end
+            lines = reader.new_lines()
+            if not goes_on and reader.partial_line:
+                lines.append(reader.partial_line)
+            for line in lines if last is None else lines[max(0, len(lines) - last) :]:
+                # A library's progress bar redraws itself after a carriage return.
+                yield line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+            last = None
+            time.sleep(POLL_SECONDS if goes_on else 0)
+
+
+def _log_of(folder: Path) -> tuple[Path, Callable[[], object]]:
+    if sweep_at(folder):
+        sweep = SweepFolder(via_descriptor(RunFolder(folder)).root)
+        return sweep.log, lambda: sweep.is_live
+    run = via_descriptor(find_run(folder))
+    return run.log, partial(live_status, run)

@@ -1,0 +1,160 @@
+"""Makes a model from a checkpoint, the first time that a command is given the checkpoint as a model."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from core.base.errors import BadInput, NoResources, RunFailed, listing
+from core.base.hashing import sha256_of_file, sha256_of_files
+from core.protocol.checkpoint import MANIFEST, Checkpoint, folder_of, verify_checkpoint
+from core.protocol.job import Job
+from core.protocol.run_folder import RunFolder
+from core.recipe.schema import TINY_MODEL, Recipe
+from core.recipe.sources import anchor_source, sources_of, with_sources
+from harness.console.reporter import StagesOnly
+from harness.console.terminal import short_path
+from harness.console.units import byte_size
+from harness.estimates.model_facts import model_facts
+from harness.estimates.needs import weight_size
+from harness.host.input_files import InputFile, in_folder
+from harness.host.machine import free_disk
+from harness.host.stacks import STACKS
+from harness.inputs.model import config_of, open_model
+from harness.inputs.run_models import (
+    CONVERSION_FILE,
+    Conversion,
+    checkpoint_named,
+    converted_model,
+    earlier_models,
+    homes_of_conversion,
+)
+from harness.launch.options import DeviceOptions
+from harness.launch.placement import Placement
+from harness.launch.session import Session, open_session
+from harness.provenance.input_locations import is_model_key, with_local_inputs
+from harness.receipts.changes import changes_between, list_changes
+from harness.receipts.evaluations import read_history
+from harness.receipts.statement import Receipt
+from harness.runtimes.registry import choice_for_replay
+
+NAME_THE_BASE = "Give the path of the run's base model with model.base=."
+
+
+def convert_checkpoints(names: Iterable[str], base: str | None, devices: DeviceOptions, session: Session) -> None:
+    """Afterwards, each of these names that is a checkpoint opens as a model. `base` is where its base model is now."""
+    for name in names:
+        if checkpoint := checkpoint_named(Path(name)):
+            model_of(*checkpoint, base, devices, session)
+
+
+def with_checkpoint_models(recipe: Recipe, devices: DeviceOptions) -> Recipe:
+    """Replaces each checkpoint with its model. That outlasts the checkpoint, so the new run can always be resumed."""
+    sources = {
+        key: checkpoint_named(Path(each)) for key, each in sources_of(recipe).items() if each and is_model_key(key)
+    }
+    if not (checkpoints := {key: each for key, each in sources.items() if each}):
+        return recipe
+    with open_session() as session:
+        base = recipe.model.base
+        models: dict[str, str | None] = {
+            key: str(model_of(*each, base, devices, session)) for key, each in checkpoints.items()
+        }
+    return with_sources(recipe, models | ({"model.base": None} if "model.source" in models else {}))
+
+
+def adapter_of(model: Path) -> Path:
+    return model.with_name(f"{model.name}-adapter")
+
+
+def model_of(run: RunFolder, step: int, base: str | None, devices: DeviceOptions, session: Session) -> Path:
+    if converted := converted_model(run, step):
+        return converted
+    name = short_path(folder_of(run.checkpoints, step))
+    if not folder_of(run.checkpoints, step).is_dir():
+        others = " or ".join(map(short_path, earlier_models(run)))
+        raise BadInput(f"there is no checkpoint {name}.", f"Name {others}." if others else "The run has none.")
+    receipt = Receipt.read(run.receipt)
+    session.reporter.stage(f"Making a model from {name}, once")
+    checkpoint = verify_checkpoint(run.checkpoints, step, receipt.invocation)
+    if checkpoint.problems:
+        raise BadInput(f"{name} is damaged.\n{listing(checkpoint.problems)}", "Name another checkpoint.")
+    manifest_sha256 = sha256_of_file(checkpoint.folder / MANIFEST)
+    beside, cached = homes_of_conversion(run, step)
+    home = beside if os.access(beside.parent if beside.parent.exists() else run.root, os.W_OK) else cached
+    home.parent.mkdir(parents=True, exist_ok=True)
+    # On the model's own file system, so that it is moved into place and not copied.
+    with tempfile.TemporaryDirectory(prefix=".making-", dir=home.parent) as folder:
+        scratch = RunFolder(Path(folder))
+        _convert(run, receipt, checkpoint, base, devices, replace(session, run=scratch))
+        files, adapter = (
+            sha256_of_files({path.name: path for path in sorted(each.glob("*"))})
+            for each in (scratch.model, scratch.adapter)
+        )
+        made = Conversion(
+            run=receipt.invocation, step=step, manifest_sha256=manifest_sha256, files=files, adapter_files=adapter
+        )
+        made.write(scratch.model / CONVERSION_FILE)
+        if converted := converted_model(run, step):  # another command was quicker
+            return converted
+        for source, target in ((scratch.adapter, adapter_of(home)), (scratch.model, home)):
+            shutil.rmtree(target, ignore_errors=True)
+            if source.exists():
+                source.rename(target)
+    session.reporter.note(f"The checkpoint's model is kept in {short_path(home)}")
+    return home
+
+
+def _convert(
+    run: RunFolder, receipt: Receipt, checkpoint: Checkpoint, base: str | None, devices: DeviceOptions, session: Session
+) -> None:
+    """Runs the convert stage on the CPU, in `session.run`."""
+    compute = {"gpus": 0, "cpu_ranks": 1, "threads": receipt.recipe.compute.threads or 1, "recompute_layers": 0}
+    recipe = receipt.recipe.changed("compute", **compute)
+    moved: dict[str, str | None] = {"model.source": anchor_source("model.source", base, Path.cwd())} if base else {}
+    local = with_local_inputs(recipe, run, receipt, moved)
+    files = _base_files(local, receipt, session)
+    config, stack = config_of(local.model, StagesOnly(session.reporter)), STACKS[recipe.model.stack]
+    runtime = choice_for_replay(devices.runtime, receipt.record.attempts[-1].environment.runtime)
+    session.run.work.mkdir(parents=True)
+    with session.run.supervisor_lock.open("ab") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        launcher = session.launcher(Placement(runtime=runtime, allow_unpinned=devices.allow_unpinned), stack, None)
+        facts = model_facts(receipt.kind, local, config, stack, lambda: launcher, session.cache)
+        if (needed := weight_size(recipe) * (facts.shape.trainable + facts.shape.frozen)) > free_disk(session.run.root):
+            problem = f"the checkpoint's model needs {byte_size(needed)} in {session.run.root.parent}."
+            raise NoResources(problem, "Free some space. `scorewright clean` may help.")
+        job = Job(
+            kind=receipt.kind,
+            recipe=recipe,
+            base_model=receipt.inputs_in("base-model"),
+            builds_model=recipe.model.source == TINY_MODEL,
+            start_step=checkpoint.step,
+            checkpoint_hashes=checkpoint.hashes,
+            evaluation=next((each for each in read_history(run) if each.step == checkpoint.step), None),
+            computation=facts.computation,
+        )
+        try:
+            launcher.run("convert", job, {"checkpoint": checkpoint.folder, **in_folder("model", files)})
+        except (BadInput, RunFailed) as error:
+            if checkpoint.folder.exists():
+                raise
+            raise BadInput("the run replaced that checkpoint while it was being read.", "Name a newer one.") from error
+
+
+def _base_files(recipe: Recipe, receipt: Receipt, session: Session) -> list[InputFile]:
+    if recipe.model.source == TINY_MODEL:
+        return []
+    try:
+        files = open_model(recipe.model, StagesOnly(session.reporter)).verified_files(session.reporter)
+    except BadInput as error:
+        raise BadInput(
+            f"a checkpoint needs its run's base model, and {error.problem.removeprefix('model.source: ')}",
+            NAME_THE_BASE,
+        ) from error
+    if changes := changes_between(receipt.inputs_in("base-model"), {file.name: file.sha256 for file in files}):
+        raise BadInput(f"{recipe.model.source} is not the run's base model.\n{list_changes(changes)}", NAME_THE_BASE)
+    return files

@@ -1,0 +1,55 @@
+"""Reads a supervised run's curves, and says what they show. Where they show nothing clearly, it says nothing."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal
+
+from core.protocol.evaluation import Evaluation
+from harness.intervals import wilson_interval
+
+Diagnosis = Literal["diverged", "overfitted", "still improving", "at chance"]
+ADVICE: dict[Diagnosis, str] = {
+    "diverged": "The training loss rose. Try a lower optimizer.lr.",
+    "overfitted": "It has overfitted: it gained on its training rows, and not on the held-out ones. "
+    "Try fewer epochs, a lower optimizer.lr or more data.",
+    "still improving": "The accuracy is not clearly above chance, and the held-out loss was still falling. "
+    "Try more data, more steps or a higher optimizer.lr.",
+    "at chance": "The accuracy is not clearly above chance.",
+}
+MIN_UPDATES = 8
+"""Fewer updates than this make no curve."""
+LOSS_RISE, LOSS_FALL, DIVERGENCE = 1.05, 0.99, 1.25
+"""Ratios of two losses, beyond which a change is not taken for noise."""
+ACCURACY_GAP = 0.15
+
+
+def diagnose(updates: Sequence[dict[str, Any]], history: Sequence[Evaluation]) -> Diagnosis | None:
+    """`updates` are the rows of metrics.jsonl."""
+    losses = [each.loss for each in history if each.loss is not None]
+    if not losses:
+        return None
+    last, interval = history[-1], accuracy_interval(history[-1])
+    is_at_chance = interval is not None and interval[0] <= 0.5
+    if len(updates) < MIN_UPDATES:
+        return "at chance" if is_at_chance else None
+    quarter = len(updates) // 4
+    early, late = (fmean(row["loss"] for row in part) for part in (updates[:quarter], updates[-quarter:]))
+    has_risen = losses[-1] > LOSS_RISE * min(losses)
+    if late > DIVERGENCE * early and has_risen:
+        return "diverged"
+    # In the first epoch every batch is new to the model, so a gap cannot come from memorizing.
+    repeated = [row["accuracy"] for row in updates[-quarter:] if "accuracy" in row and row["epoch"] > 1]
+    has_gap = bool(interval and repeated and fmean(repeated) > max(interval[1], (last.accuracy or 0) + ACCURACY_GAP))
+    if has_gap or (has_risen and late < early and last.epoch > 1):
+        return "overfitted"
+    if is_at_chance:
+        is_falling = len(losses) > 1 and losses[-1] < LOSS_FALL * min(losses[:-1])
+        return "still improving" if is_falling else "at chance"
+    return None
+
+
+def accuracy_interval(evaluation: Evaluation) -> tuple[float, float] | None:
+    """It counts rows, because the pairs of one row are not independent."""
+    if evaluation.accuracy is None:
+        return None
+    return wilson_interval(evaluation.accuracy, min(evaluation.pairs, evaluation.rows or evaluation.pairs))

@@ -1,0 +1,134 @@
+"""The detached process that starts a sweep's runs: side by side while GPUs are idle, and otherwise in turn."""
+
+import shutil
+import signal
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+from core.base.documents import append_line
+from core.base.errors import ScorewrightError
+from core.base.explain import explain
+from core.protocol.events import Ended, Event, Launched, Listening
+from core.protocol.failure import ErrorRecord
+from core.protocol.run_folder import RunFolder
+from harness.console.progress import Display
+from harness.console.reporter import EventReporter
+from harness.gpus.availability import survey
+from harness.gpus.selection import choose
+from harness.provenance.run_state import live_status
+from harness.receipts.sweep import SweepFolder
+from harness.training.client import Outcome, SupervisedRun
+from harness.training.run_lock import Claim, claim
+from harness.training.sweep.messages import Queue, QueuedRun, RunEvent
+from harness.training.sweep.summary import summary_lines
+
+POLL_SECONDS = 0.1
+SECONDS_BETWEEN_SURVEYS = 2.0
+
+
+@dataclass
+class LiveRun:
+    queued: QueuedRun
+    claim: Claim
+    process: SupervisedRun
+    display: Display
+    has_launched: bool = False
+
+
+class Scheduler:
+    def __init__(self, sweep: SweepFolder) -> None:
+        self._sweep, self._queue = sweep, Queue.read(sweep.queue)
+        self._reporter = EventReporter(sweep.events)
+        self._waiting = deque(self._queue.runs)
+        self._live: list[LiveRun] = []
+        self._signals: list[int] = []
+        self._has_launched = self._is_stopping = False
+        self._surveyed = 0.0
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda received, _: self._signals.append(received))
+        self._emit("", Listening())
+        while self._live or self._waiting:
+            self._pass_on_stops()
+            if self._waiting and self._has_room_for(self._waiting[0]):
+                self._start(self._waiting.popleft())
+            for run in list(self._live):
+                self._follow(run)
+            time.sleep(POLL_SECONDS)
+        with suppress(OSError, ScorewrightError):  # the sweep's outcome does not depend on its log
+            self._reporter.log("\n".join(["", *summary_lines(SweepFolder(self._sweep.root.resolve()))]))
+        shutil.rmtree(self._sweep.work, ignore_errors=True)
+
+    def _pass_on_stops(self) -> None:
+        if self._sweep.stop_request.exists() and not self._is_stopping:
+            self._signals.append(signal.SIGTERM)
+        while self._signals:
+            number, self._is_stopping = self._signals.pop(0), True
+            self._waiting.clear()
+            for run in self._live:
+                run.process.signals.append(number)
+
+    def _has_room_for(self, queued: QueuedRun) -> bool:
+        """One run prepares at a time, so the next finds its data in the cache, and sees which GPUs are left."""
+        if not self._live:
+            return True
+        if len(self._live) == self._queue.parallel or not all(each.has_launched for each in self._live):
+            return False
+        if not queued.request.recipe.compute.gpus or time.monotonic() - self._surveyed < SECONDS_BETWEEN_SURVEYS:
+            return False
+        self._surveyed = time.monotonic()
+        with suppress(ScorewrightError):
+            return bool(choose(queued.request.gpu_requirements, survey()))
+        return False
+
+    def _start(self, queued: QueuedRun) -> None:
+        run, request = RunFolder(self._sweep.root.resolve() / queued.name, attempt=queued.attempt), queued.request
+        # Once the sweep has begun, a GPU that someone takes between two runs must not cost it the rest.
+        request.placement.wait |= self._has_launched
+        try:
+            if not request.resumes:
+                _clear_false_start(run)
+            claimed = claim(run, request, self._reporter)
+            display = Display(f"{queued.name}: ", self._reporter.log)
+            self._live.append(LiveRun(queued, claimed, SupervisedRun(request, claimed), display))
+        except (OSError, ScorewrightError) as error:
+            self._end(queued, Outcome("refused", False, explain(error)))
+
+    def _follow(self, run: LiveRun) -> None:
+        for event in run.process.poll():
+            if isinstance(event, Launched):
+                run.has_launched = self._has_launched = True
+            run.display.show(event)
+            self._emit(run.queued.name, event)
+        if outcome := run.process.outcome:
+            self._live.remove(run)
+            if outcome.error and outcome.status != "failed" and not outcome.launched and not run.queued.request.resumes:
+                run.claim.withdraw()  # it is still in the plan, so `resume` starts it again
+            self._end(run.queued, outcome)
+
+    def _end(self, queued: QueuedRun, outcome: Outcome) -> None:
+        assert outcome.status != "waiting"
+        error, is_stop = outcome.error, outcome.status in ("stopped", "interrupted")
+        said = f"error: {error.problem}\n{error.hint}".rstrip() if error and not is_stop else outcome.status
+        self._reporter.log(f"{queued.name}: {said}")
+        record = ErrorRecord.of(error) if error else None
+        self._emit(queued.name, Ended(status=outcome.status, launched=outcome.launched, error=record))
+        # A diverged run says nothing about the others. A killed supervisor, or a first run that cannot start, does.
+        is_hopeless = outcome.status == "died" or (error and self._queue.is_new and not self._has_launched)
+        if is_hopeless or (is_stop and self._queue.stops_together):
+            self._waiting.clear()
+
+    def _emit(self, name: str, event: Event) -> None:
+        with suppress(OSError):  # on a full disk, the runs must still be followed
+            append_line(self._sweep.events, RunEvent(run=name, event=event).model_dump())
+
+
+def _clear_false_start(run: RunFolder) -> None:
+    """Removes what a run left if it was killed before it had a receipt."""
+    if run.log.exists() and not run.receipt.exists() and not run.metrics.exists() and not live_status(run):
+        shutil.rmtree(run.work.parent, ignore_errors=True)
+        for path in (run.log, run.recipe, run.local):
+            path.unlink(missing_ok=True)
