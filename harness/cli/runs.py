@@ -53,8 +53,7 @@ def runs(
 def _cells(run: "ListedRun") -> dict[str, object]:
     from harness.receipts.evaluations import headline_text
 
-    state, best = run.state, run.best.evaluation if run.best else None
-    is_better = best and run.last and best.merit(run.cost_limit) > run.last.merit(run.cost_limit)
+    state, best = run.state, run.best.evaluation if run.best and run.best.is_earlier else None
     return {
         "Run": short_path(Path(state.run)),
         "Kind": state.kind,
@@ -63,7 +62,7 @@ def _cells(run: "ListedRun") -> dict[str, object]:
         "Left": run.seconds_left is not None and duration(run.seconds_left),
         "Checkpoint": state.checkpoint,
         "Result": run.last and headline_text(run.last),
-        "Best": best and is_better and f"{headline_text(best)} at {best.step}",
+        "Best": best and f"{headline_text(best)} at {best.step}",
         "Model": run.model,
         "Data": run.data,
         "Size": run.bytes and byte_size(run.bytes),
@@ -77,13 +76,14 @@ def logs(
     lines: Annotated[
         int | None, Option("--lines", "-n", min=0, metavar="N", help="Start with the last N lines.")
     ] = None,
+    shows_all: Annotated[bool, Option("--all", help="Also show what DeepSpeed prints as it starts.")] = False,
 ) -> None:
     """Show a run's log, with its progress and summary. Ctrl-C leaves the run running."""
     from harness.commands.logs import log_lines
 
     with reporting_errors():
         try:
-            for line in log_lines(folder, follow, lines):
+            for line in log_lines(folder, follow, lines, shows_all):
                 echo(line)
         except KeyboardInterrupt:  # it is how following ends, so it is no error to print
             raise SystemExit(Interrupted.exit_code) from None

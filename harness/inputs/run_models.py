@@ -59,7 +59,7 @@ def homes_of_conversion(run: RunFolder, step: int) -> tuple[Path, Path]:
 
 def converted_model(run: RunFolder, step: int) -> Path | None:
     """Returns the model of a checkpoint, if one was made from it as it is now."""
-    with suppress(OSError):
+    with suppress(BadInput):
         manifest = sha256_of_file(folder_of(run.checkpoints, step) / MANIFEST)
         for home in homes_of_conversion(run, step):
             with suppress(BadInput):

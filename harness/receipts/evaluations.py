@@ -16,6 +16,8 @@ class Best:
     evaluation: Evaluation
     weights: Path | None
     """A folder that can be given as MODEL, or None if the weights of that step were not kept."""
+    is_earlier: bool
+    """Whether it came before the last evaluation, and so is better than that."""
 
 
 def read_history(run: RunFolder) -> list[Evaluation]:
@@ -25,13 +27,15 @@ def read_history(run: RunFolder) -> list[Evaluation]:
 
 
 def find_best(run: RunFolder, receipt: Receipt, history: list[Evaluation]) -> Best | None:
-    steps = receipt.record.steps_planned or 0
-    if (best := best_evaluation(history, receipt.recipe.cost.limit, "all", steps)) is None:
+    steps, limit = receipt.record.steps_planned or 0, receipt.recipe.cost.limit
+    if (best := best_evaluation(history, limit, "all", steps)) is None:
         return None
+    if history[-1].merit(limit) == best.merit(limit):  # nothing is gained by going back
+        best = history[-1]
     folders = [run.model] if best.step == steps else []
     folders += [run.best_model] if step_of_best_model(receipt, history) == best.step else []
     folders += [run.checkpoint_model(best.step), folder_of(run.checkpoints, best.step)]
-    return Best(best, next((each for each in folders if each.is_dir()), None))
+    return Best(best, next((each for each in folders if each.is_dir()), None), best is not history[-1])
 
 
 def step_of_best_model(receipt: Receipt, history: list[Evaluation]) -> int | None:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from core.protocol.evaluation import Evaluation, EvaluationReport
+from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
 from harness.console.terminal import short_path
@@ -37,16 +37,12 @@ def results_of(run: RunFolder, receipt: Receipt, shown: Callable[[Path], str]) -
     report = EvaluationReport.read(run.evaluation)
     yield from rl_results(report, receipt.recipe.cost.limit) if report.loss is None else _supervised_results(report)
     yield from set_figures(report.sets)
-    if (best := find_best(run, receipt, report.history)) and _is_better(best.evaluation, report, receipt):
+    if (best := find_best(run, receipt, report.history)) and best.is_earlier:
         when = plural(best.evaluation.step, "step" if receipt.kind in REINFORCED else "update")
         where = f"in {shown(best.weights)}" if best.weights else "not kept; checkpoint.keep_best=all would keep it"
         yield "Best", f"{headline_text(best.evaluation)} after {when}, {where}"
     if diagnosis := diagnose(list(read_metrics(run).values()), report.history):
         yield "Curves", ADVICE[diagnosis]
-
-
-def _is_better(best: Evaluation, last: Evaluation, receipt: Receipt) -> bool:
-    return best.merit(receipt.recipe.cost.limit) > last.merit(receipt.recipe.cost.limit)
 
 
 def _supervised_results(report: EvaluationReport) -> Rows:
@@ -75,7 +71,7 @@ def _interval_text(interval: tuple[float, float]) -> str:
 def _next_step(run: RunFolder, receipt: Receipt) -> str:
     recipe, history = receipt.recipe, read_history(run)
     best = find_best(run, receipt, history)
-    better = best.weights if best and _is_better(best.evaluation, history[-1], receipt) else None
+    better = best.weights if best and best.is_earlier else None
     model = shlex.quote(short_path(better or run.root))
     if receipt.kind in REINFORCED:
         data = held_out if (held_out := recipe.data.eval) and is_built_in(held_out) else "FILE"

@@ -13,14 +13,13 @@ from core.data.rows import Labels
 from core.protocol.evaluation import Evaluation
 from core.protocol.run_folder import RunFolder
 from harness.commands.compare.results import RowValues, RunResults
-from harness.commands.compare.settings import differing_settings
+from harness.commands.compare.settings import SEED, differing_settings
 from harness.console.terminal import short_path
 from harness.intervals import Z
 from harness.provenance.run_index import named_runs
 from harness.provenance.run_state import state_of
 from harness.receipts.statement import Receipt
 
-SEED = "train.seed"
 AVERAGED = ("accuracy", "sign_accuracy", "loss", "reward", "cost", "gold", "kl")
 Entry = dict[str, Any]
 

@@ -8,12 +8,14 @@ from core.recipe.sources import sources_of
 from harness.provenance.input_locations import folder_of_key, movable_keys
 from harness.receipts.statement import Receipt
 
+SEED = "train.seed"
+
 
 def differing_settings(receipts: list[Receipt]) -> list[dict[str, Any]]:
-    """Returns each run's values of the keys that differ."""
+    """Returns each run's values of the keys that differ, with the seed last."""
     recipes = list(map(_by_key, receipts))
     _mark_namesakes(receipts, recipes)
-    keys = dict.fromkeys(key for recipe in recipes for key in recipe)
+    keys = sorted(dict.fromkeys(key for recipe in recipes for key in recipe), key=SEED.__eq__)
     differing = [key for key in keys if any(recipe.get(key) != recipes[0].get(key) for recipe in recipes)]
     return [{key: recipe.get(key) for key in differing} for recipe in recipes]
 
@@ -35,5 +37,5 @@ def _mark_namesakes(receipts: list[Receipt], recipes: list[dict[str, Any]]) -> N
     for (key, name), digests in found.items():
         listed, _, position = key.removesuffix("]").partition("[")
         for index, digest in digests.items() if len({*digests.values()}) > 1 else ():
-            holder = recipes[index][listed] if position else recipes[index]
+            holder: Any = recipes[index][listed] if position else recipes[index]
             holder[int(position) if position else key] = f"{name}@{digest}"

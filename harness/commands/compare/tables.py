@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.commands.compare.comparison import SEED, Entry
+from harness.commands.compare.comparison import Entry
+from harness.commands.compare.settings import SEED
 from harness.console.units import plural
 from harness.receipts.evaluations import figure_text
 

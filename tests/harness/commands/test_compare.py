@@ -1,0 +1,190 @@
+"""`compare`, `runs` and `clean` on run folders with known contents."""
+
+import fcntl
+import io
+import json
+import random
+import shutil
+from statistics import fmean, stdev
+
+import numpy
+import pytest
+from scipy import stats
+
+from core.protocol.run_folder import RunFolder
+from tests.support.command import STORED, receipt_of, write_lines
+from tests.support.faults import flip_a_byte
+from tests.support.surface.calling import call, call_json
+
+ROWS = 300
+
+
+def make_run(folder, is_right, *, status="finished", rows_digest="same", earlier=0.5, **keys):
+    """The stored run, changed to be right on just these held-out pairs at step 4, after `earlier` at step 2."""
+    shutil.copytree(STORED / "run", folder)
+    receipt = receipt_of(folder)
+    record, recipe = (
+        receipt["predicate"]["scorewright_run"],
+        receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"],
+    )
+    for key, value in keys.items():
+        section, _, name = key.partition("_")
+        recipe[section][name] = value
+    record.update(status=status, steps_planned=4)
+    record["data"]["eval"].update(sha256=rows_digest, used=len(is_right))
+    (folder / "receipt.json").write_text(json.dumps(receipt))
+    counts = {"pairs": len(is_right), "rows": len(is_right), "loss": 0.6}
+    history = [
+        {"step": step, "epoch": step / 2, "accuracy": each, **counts}
+        for step, each in ((2, earlier), (4, fmean(is_right)))
+    ]
+    (folder / "eval.json").write_text(json.dumps(history[-1] | {"history": history}))
+    places = [{"file": "eval.jsonl", "row": row + 1} for row in range(len(is_right))]
+    # In odd rows the preferred response comes second in the file.
+    write_lines(
+        folder / "eval_labels.jsonl", [each | {"order": [0, 1][:: (-1) ** row]} for row, each in enumerate(places)]
+    )
+    scores = [[float(right), 0.5][:: (-1) ** row] for row, right in enumerate(is_right)]
+    write_lines(
+        folder / "eval_scores.jsonl", [each | {"scores": own} for each, own in zip(places, scores, strict=True)]
+    )
+    if status == "finished":
+        (folder / "model").mkdir()
+        (folder / "model" / "model.safetensors").write_bytes(b"weights")
+    return is_right
+
+
+def answers(share, seed):
+    generator = random.Random(seed)
+    return [generator.random() < share for _ in range(ROWS)]
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCOREWRIGHT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def grid(tmp_path):
+    return {
+        (lr, seed): make_run(
+            tmp_path / "runs" / f"lr-{lr}" / f"seed-{seed}",
+            answers(share, f"{lr} {seed}"),
+            optimizer_lr=lr,
+            train_seed=seed,
+        )
+        for lr, share in ((0.1, 0.6), (0.2, 0.85))
+        for seed in (1, 2)
+    }
+
+
+def test_the_figures_are_those_of_numpy_and_scipy(grid, tmp_path):
+    found = call_json("compare", "runs", "--report", "page.html")
+    best = max(grid.values(), key=fmean)
+    for entry, ((lr, seed), right) in zip(found["runs"], grid.items(), strict=True):
+        assert entry["differs"] == {"optimizer.lr": lr, "train.seed": seed} and entry["comparable"]
+        assert entry["metrics"]["interval"] == pytest.approx(
+            stats.binomtest(sum(right), ROWS).proportion_ci(method="wilson")
+        )
+        changes = numpy.subtract(right, best, dtype=float)
+        expected = changes.any() and stats.norm.interval(0.95, changes.mean(), stats.sem(changes))
+        assert entry["difference"]["interval"] == pytest.approx(expected) if expected else entry["difference"] is None
+    (winner, loser), sides = (
+        found["groups"][0]["settings"],
+        [numpy.array([grid[lr, 1], grid[lr, 2]], float) for lr in (0.2, 0.1)],
+    )
+    assert winner["differs"] == {"optimizer.lr": 0.2}
+    assert winner["metrics"]["accuracy"] == pytest.approx(
+        {"mean": sides[0].mean(), "deviation": stdev(sides[0].mean(1))}
+    )
+    changes = sides[1].mean(0) - sides[0].mean(0)
+    error = (stats.sem(changes) ** 2 + sum(stats.sem(side.mean(1)) ** 2 for side in sides)) ** 0.5
+    assert loser["difference"]["interval"] == pytest.approx(stats.norm.interval(0.95, changes.mean(), error))
+    page = (tmp_path / "page.html").read_text()
+    assert "Best: optimizer.lr=0.2" in page and "is clearly different" in page and page.count("<img") == 3
+
+
+def test_other_rows_and_unfinished_runs_cannot_win_and_names_stay_text(grid, tmp_path):
+    make_run(tmp_path / "runs" / "<b>easy", [True] * ROWS, rows_digest="other", data_eval="<i>.jsonl")
+    make_run(tmp_path / "runs" / "stopped", [True] * ROWS, status="stopped")
+    done = call("compare", "runs", "--report", "page.html", "--json", expect=[0])
+    found = json.loads(done.stdout)
+    entries = {each["name"]: each for each in found["runs"]}
+    assert not entries["<b>easy"]["comparable"] and entries["stopped"]["difference"] is None
+    assert "lr-0.2" in found["groups"][0]["best_run"] and found["groups"][1]["not_comparable_by"] == "rows"
+    page = (tmp_path / "page.html").read_text()
+    assert all("not comparable" in text and "stopped; as of step 4" in text for text in (page, done.stderr))
+    assert "<b>easy" not in page and "<i>" not in page
+
+
+def test_a_run_without_labels_borrows_them_or_gets_no_interval(grid, tmp_path):
+    def intervals():
+        return [each["difference"] and each["difference"]["interval"] for each in call_json("compare", "runs")["runs"]]
+
+    before, (first, *others) = intervals(), tmp_path.glob("runs/*/*/eval_labels.jsonl")
+    for path in others:
+        path.unlink()
+    assert intervals() == before and any(before)
+    first.unlink()
+    assert intervals() == [None] * 4
+
+
+def test_two_files_of_one_name_count_as_a_difference(tmp_path):
+    for name in ("a", "b"):
+        make_run(tmp_path / name, answers(0.7, name))
+    receipt = receipt_of(tmp_path / "b")
+    for each in receipt["predicate"]["buildDefinition"]["resolvedDependencies"]:
+        each["digest"]["sha256"] = "0" * 64 if each["name"].startswith("data/train") else each["digest"]["sha256"]
+    (tmp_path / "b" / "receipt.json").write_text(json.dumps(receipt))
+    first, second = (each["differs"] for each in call_json("compare", "a", "b")["runs"])
+    assert list(first) == ["data.train"] and first != second
+
+
+def test_runs_are_filtered_and_sorted_and_show_their_best(grid, tmp_path):
+    make_run(tmp_path / "runs" / "overfit", answers(0.5, 0), status="stopped", earlier=0.99, model_source="other")
+    listed = call_json("runs", "--sort", "result", "--status", "finished")
+    assert [each["accuracy"] for each in listed] == sorted(map(fmean, grid.values()), reverse=True)
+    (run,) = call_json("runs", "--model", "OTH")
+    folder = tmp_path / "runs" / "overfit"
+    assert run["best"] == {
+        "step": 2,
+        "metric": "accuracy",
+        "value": 0.99,
+        "weights": str(folder / "checkpoints/step-2"),
+    }
+    assert run["bytes"] == sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    assert "99.0% at 2" in call("runs", "--sort", "best").stdout.splitlines()[1]
+    assert call_json("runs", "--kind", "ppo") == []
+
+
+def test_clean_asks_and_frees_only_what_no_run_needs(tmp_path, monkeypatch):
+    runs = tmp_path / "runs"
+    for name, status, earlier in (
+        *(
+            ("done", "finished", 0.1),
+            ("peaked", "finished", 0.99),
+            ("gone", "finished", 0.1),
+            ("live", "finished", 0.1),
+        ),
+        *(("stopped", "stopped", 0.1), ("damaged", "stopped", 0.1)),
+    ):
+        make_run(runs / name, answers(0.6, 0), status=status, earlier=earlier)
+        shutil.copytree(runs / name / "checkpoints/step-2", runs / name / "checkpoints/step-1")
+    shutil.rmtree(runs / "gone" / "model")
+    flip_a_byte(runs / "damaged/checkpoints/step-2/rank-0-00000.safetensors")
+    before = {*runs.rglob("*")}
+    with RunFolder(runs / "live").log.open("ab") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)
+        for answer in ("", "n\n"):
+            monkeypatch.setattr("sys.stdin", io.StringIO(answer))
+            assert "Nothing was deleted" in call("clean", expect=[0]).stdout and {*runs.rglob("*")} == before
+        monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+        sizes = {path: path.stat().st_size for path in before if path.is_file()}
+        found = call_json("clean")
+    removed = before - {*runs.rglob("*")}
+    assert {str(path.parent.relative_to(runs)) for path in removed & sizes.keys()} == {
+        "done/checkpoints/step-2",
+        *(f"{name}/checkpoints/step-1" for name in ("done", "peaked", "gone", "stopped")),
+    }
+    assert found["freed_bytes"] == sum(sizes.get(path, 0) for path in removed)
