@@ -105,6 +105,7 @@ def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
         else:
             from trainer.training.rank import run_rank
 
+    gc.freeze()  # DeepSpeed collects garbage several times as it starts, and would walk every imported module
     run_rank(RankContext(job, run, inputs, heartbeat, stop))
     return 0
 

@@ -1,12 +1,12 @@
-"""Starts this node's ranks under torchrun, and watches them."""
+"""Starts this node's ranks, and watches them."""
 
 import os
+import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
-
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from core.protocol.failure import FULL_DISK_EXIT_CODE, ErrorRecord, Failure
 from core.protocol.job import Job
@@ -16,6 +16,8 @@ from core.recipe.schema import ComputeSection
 from trainer.runtime.determinism import rank_environment
 from trainer.runtime.heartbeat import BEAT_SECONDS
 from trainer.runtime.watchdog import Watchdog
+
+POLL_SECONDS, SECONDS_TO_RECORD = 0.05, 3
 
 
 def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
@@ -27,25 +29,61 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     if job.scoring and job.scoring.serving:  # one server process drives all the devices
         compute = compute.model_copy(update={"gpus": 0, "cpu_ranks": 1})
     threading.Thread(target=_end_if_hung, args=(compute, cluster.nodes, run), daemon=True).start()
-    options = torchrun_options(cluster, compute, free_port())
+    command = ["trainer", "rank", *arguments]
+    if cluster.nodes == 1:
+        exit_codes = _run_directly(command, compute.ranks_per_node)
+    else:
+        exit_codes = _run_under_torchrun([*torchrun_options(cluster, compute, free_port()), *command])
+    # A rank killed by a signal could not record its failure, and the others saw only a lost peer.
+    for rank, code in exit_codes.items():
+        if code < 0 and not (run.failures / f"{rank}.json").exists():
+            named = ErrorRecord(problem=signal.strsignal(-code) or str(-code))
+            killed = Failure(time=time.time(), rank=rank, cause="signal", error=named, signal=-code)
+            killed.write(run.failures / f"{rank}.json")
+    return FULL_DISK_EXIT_CODE if FULL_DISK_EXIT_CODE in exit_codes.values() else int(bool(exit_codes))
+
+
+def _run_directly(command: list[str], count: int) -> dict[int, int]:
+    """Returns the exit codes of the ranks that failed. One node needs no agent, which would import torch."""
+    shared = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-u", "-m", *command],
+            env=os.environ | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            start_new_session=True,
+        )
+        for rank in range(count)
+    ]
+    while None in (codes := [each.poll() for each in ranks]) and not any(codes):
+        time.sleep(POLL_SECONDS)
+    # A rank that lost its peer can exit before that peer has recorded the cause.
+    deadline = time.monotonic() + SECONDS_TO_RECORD
+    while None in (codes := [each.poll() for each in ranks]) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    for process in ranks:  # under NCCL, the others would hang
+        process.kill()
+        process.wait()
+    return {rank: code for rank, code in enumerate(codes) if code}
+
+
+def _run_under_torchrun(arguments: list[str]) -> dict[int, int]:
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
     # torchrun must leave SIGTERM to us, as it requests a checkpoint. Older torch ignores the variable, but would reject
     # the equivalent flag.
     os.environ["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
     try:
-        torchrun.main([*options, "trainer", "rank", *arguments])
+        torchrun.main(arguments)
     except ChildFailedError as error:
         print(error)
-        # A rank killed by a signal could not record its failure, and the others saw only a lost peer.
-        for rank, failure in error.failures.items():
-            if failure.exitcode < 0 and not (run.failures / f"{rank}.json").exists():
-                named = ErrorRecord(problem=failure.signal_name())
-                killed = Failure(
-                    time=failure.timestamp, rank=rank, cause="signal", error=named, signal=-failure.exitcode
-                )
-                killed.write(run.failures / f"{rank}.json")
-        exit_codes = [failure.exitcode for failure in error.failures.values()]
-        return FULL_DISK_EXIT_CODE if FULL_DISK_EXIT_CODE in exit_codes else 1
-    return 0
+        return {rank: failure.exitcode for rank, failure in error.failures.items()}
+    return {}
 
 
 def _end_if_hung(compute: ComputeSection, nodes: int, run: RunFolder) -> None:

@@ -15,7 +15,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> None:
-    """Makes this rank die with torchrun. Each rank has its own session, so a group kill would miss it."""
+    """Makes this rank die with its launcher. Each rank has its own session, so a group kill would miss it."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 

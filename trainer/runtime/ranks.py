@@ -52,7 +52,7 @@ class Ranks:
 
 
 def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
-    """Joins the process group from torchrun's variables. GPU and CPU runs differ only in device and backend."""
+    """Joins the process group from the launcher's variables. GPU and CPU runs differ only in device and backend."""
     device = claim_gpu(job.gpu_uuids, int(os.environ["LOCAL_RANK"])) if job.gpu_uuids else torch.device("cpu")
     heartbeat.mark()
     torch.distributed.init_process_group("nccl" if job.gpu_uuids else "gloo", timeout=COLLECTIVE_TIMEOUT)
