@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.data.formats.cell_notes import NOTES, ExactRecord, restored
 from core.data.formats.columnar import columnar_records
 from core.data.formats.delimited import delimited_records
 from core.data.formats.first_release import first_release_records
@@ -34,17 +35,16 @@ class DataFile:
     moved: Mapping[str, Path] = field(default_factory=dict, compare=False)
     """Where the files are that this one refers to by a path on another host."""
 
-    @cached_property
-    def has_only_text(self) -> bool:
-        """Whether lists are written as text. A sheet may also hold dates, times and `NoValue`s."""
-        return self._suffix in (*DELIMITED, *EXCEL)
+    def has_only_text(self, record: Record) -> bool:
+        """Whether a record's lists are written as text. A sheet may also hold dates, times and `NoValue`s."""
+        return self._suffix in (*DELIMITED, *EXCEL) and not isinstance(record, ExactRecord)
 
     @cached_property
     def fills_missing_keys(self) -> bool:
         """Whether an object has a null for every key that some other object in its column has."""
         return self._suffix in COLUMNAR
 
-    @property
+    @cached_property
     def _suffix(self) -> str:
         name = Path(self.path.name.lower())
         return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
@@ -75,10 +75,13 @@ class DataFile:
         def warn_of_file(note: str) -> None:
             warn(f"{self.name}, {note}".encode(errors="replace").decode())
 
-        number = 0
+        number, reads_notes = 0, not is_legacy and self._suffix not in JSON
         try:
             for number, record in enumerate(self._records(known_columns, sheet, is_legacy, warn_of_file), start=1):
-                yield number, record
+                yield (
+                    number,
+                    restored(record) if reads_notes and isinstance(record, dict) and NOTES in record else record,
+                )
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
         except (EOFError, zlib.error, UnicodeError) as error:

@@ -23,7 +23,10 @@ def marks_costs(score_kind: Any) -> bool:
 
 def is_cost(cells: Cells, name: str) -> bool:
     """Whether a field has marked costs. The mark is about the column that `score` wrote, and no other."""
-    is_scored = name in cells.fields and cells.fields[name].column_keys in (("score",), ("scores",))
+    if name not in cells.fields or SCORE_KIND not in cells.fields:
+        return False
+    keys, marks = cells.fields[name].column_keys, cells.fields[SCORE_KIND].column_keys
+    is_scored = keys in (("score",), ("scores",)) or marks == tuple(f"{key}_{SCORE_KIND}" for key in keys)
     return is_scored and cells.is_given(name) and marks_costs(cells.value(SCORE_KIND))
 
 

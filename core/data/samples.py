@@ -72,7 +72,7 @@ class SampleBuilder:
     def read_conversation(self, file: DataFile, record: Record) -> tuple[Cells, Exchange, str | None, list[Any]]:
         """Reads all but the labels and the images' bytes. Also returns the images' column, and each image's cell."""
         binding, field, images = self.binding, None, list[Any]()
-        cells = Cells(record, binding.fields, file.has_only_text)
+        cells = Cells(record, binding.fields, file.has_only_text(record))
         if not (exchange := plain_exchange(binding, record)):
             if (
                 binding.shape == "single"
@@ -98,7 +98,7 @@ class SampleBuilder:
         """`name` is the file's in messages and outputs."""
         binding, purpose, stored = self.binding, self.binding.purpose, tuple[StoredImage, ...]()
         cells, (prompt, responses, schema), column, images = self.read_conversation(file, record)
-        labelled = Cells(record, binding.generated.fields, file.has_only_text) if binding.generated else cells
+        labelled = Cells(record, binding.generated.fields, file.has_only_text(record)) if binding.generated else cells
         judgment = judge(self.labelled, labelled, len(responses))
         if images and not self.is_multimodal:
             if purpose in ("score", "generate"):

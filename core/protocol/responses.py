@@ -6,6 +6,12 @@ from pydantic import BaseModel
 
 FinishReason = Literal["stop", "length"]
 """`length` means that the response was cut off before the policy ended its turn."""
+RESPONSES_AT_ONCE = 256
+
+
+def prompts_at_once(responses: int) -> int:
+    """Returns how many of its rows a rank answers together, given the responses to each."""
+    return max(1, RESPONSES_AT_ONCE // responses)
 
 
 class Responses(BaseModel):

@@ -1,6 +1,5 @@
 """The `best-of-n` command."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +18,7 @@ def best_of_n(
     models: shared.Models,
     data: shared.Sources,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="JSON Lines: each row, with its pick. By default, stdout.")
+        Path | None, Option(metavar="FILE", help=f"Each row, with its pick. By default, stdout. {shared.ROW_FORMATS}")
     ] = None,
     cost: Annotated[
         list[str] | None, Option(metavar="MODEL", help="Pick only responses that this cost model rates safe.")
@@ -43,25 +42,24 @@ def best_of_n(
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.best_of_n import BestOfNSelector
     from harness.scoring.best_of_n_plot import plot_path, write_curve
-    from harness.scoring.outputs import atomic_jsonl_writer
+    from harness.scoring.json_values import as_json as json_value
+    from harness.scoring.row_output import output_file, row_writer
     from harness.scoring.rows import open_files
     from harness.scoring.scorers import Scorers
 
     with reporting_errors(as_json), open_session() as session:
         if (max_cost is not None and not cost) or (plot and not gold):
             raise BadInput("--max-cost needs --cost MODEL, and --plot needs --gold MODEL.")
+        out = output_file(out, as_json)
         plot = plot_path(plot, out, has_gold=bool(gold))
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring, options)
         files = open_files(data, scorers, needs_lists=True)
         selector = BestOfNSelector(scorers, names, cost or [], gold or [], max_cost or 0.0)
         picks: list[dict[str, Any]] = []
-        with (
-            atomic_jsonl_writer(out)
-            if out
-            else nullcontext(picks.append if as_json else lambda row: echo(json.dumps(row))) as write
-        ):
+        with nullcontext(picks.append) if as_json and not out else row_writer(out, scorers) as write:
             found = selector.choose_all(files, write)
+        picks = json_value(picks)
         stderr = as_json or out is None
         unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
         unscored = f", {found['unscored']:,} could not be scored" if found["unscored"] else ""

@@ -28,7 +28,7 @@ def generate(
         ),
     ],
     data: shared.Sources,
-    out: Annotated[Path, Option(metavar="FILE", help="JSON Lines: each row, with responses and finish_reasons.")],
+    out: Annotated[Path, Option(metavar="FILE", help=f"Each row, with its responses. {shared.ROW_FORMATS}")],
     seed: Annotated[int, Option(metavar="N", help="The seed of the responses' random streams.")] = 0,
     *,
     loading: ModelOptions,
@@ -40,24 +40,25 @@ def generate(
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.generation import generate_files
-    from harness.scoring.outputs import refuse_existing_file
     from harness.scoring.policies import Policies
+    from harness.scoring.row_output import output_file
     from harness.scoring.rows import open_files
 
     with reporting_errors(as_json), open_session() as session:
-        refuse_existing_file(out)
+        file = output_file(out, as_json)
+        stderr = as_json or file is None
         names, recipe = separate_overrides(policy, GENERATION_KEYS)
         if len(names) > 1:
             raise BadInput(f"`generate` takes one policy, and {len(names)} are named.", "`eval` compares several.")
         policies = Policies(session, recipe, loading, options)
         files = open_files(data, policies, "generate")
         policies.add(names[0])
-        found = generate_files(files, policies, seed, out)
+        found = generate_files(files, policies, seed, file)
         answered = plural(found["rows"] - found["unanswered"], "prompt")
         echo(
             f"{plural(found['responses'], 'response')} to {answered}, of {found['response_tokens']:.1f} tokens on "
             f"average. Cut off by the limit on tokens: {found['cut_off']:,}.",
-            as_json,
+            stderr,
         )
         if found["unanswered"]:
             rows = plural(found["unanswered"], "row")
@@ -65,7 +66,8 @@ def generate(
                 f"warning: `responses` is null in {rows}, with a `reason`. The first is {found['first_reason']}",
                 stderr=True,
             )
-        echo(f"The responses are in {out}", as_json)
+        if file:
+            echo(f"The responses are in {out}", stderr)
         if as_json:
             echo_json({"out": str(out), **found})
 

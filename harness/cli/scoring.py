@@ -16,7 +16,10 @@ from harness.scoring.options import ScoringOptions
 def score(
     models: shared.Models,
     data: shared.Sources,
-    out: Annotated[Path, Option(metavar="FILE", help="JSON Lines: each row, with its score.")],
+    out: Annotated[Path, Option(metavar="FILE", help=f"Each row, with its score. {shared.ROW_FORMATS}")],
+    column: Annotated[
+        str | None, Option(metavar="NAME", help="Name the score NAME, so that a scored file keeps its earlier scores.")
+    ] = None,
     *,
     scoring: ScoringOptions,
     options: DeviceOptions,
@@ -25,23 +28,26 @@ def score(
     """Score rows that have a prompt and either a `response` or a list of `responses`."""
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
-    from harness.scoring.outputs import refuse_existing_file
+    from harness.scoring.row_output import output_file
     from harness.scoring.rows import open_files
     from harness.scoring.score import score_files
+    from harness.scoring.score_columns import ScoreColumns
     from harness.scoring.scorers import Scorers
 
     with reporting_errors(as_json), open_session() as session:
-        refuse_existing_file(out)
+        file, columns = output_file(out, as_json), ScoreColumns.named(column)
+        stderr = as_json or file is None
         names, recipe = separate_overrides(models)
         scorers = Scorers(session, recipe, scoring, options)
         files = open_files(data, scorers)
         scorers.add_ensemble(names, scoring.kind)
-        summaries = score_files(files, scorers, out)
+        summaries = score_files(files, scorers, file, columns)
         shown = [key for key in summaries[0] if key != "first_reason"]
         rows = ([figure(each[key]) for key in shown] for each in summaries)
-        echo_table([[key.replace("_", " ").capitalize() for key in shown], *rows], as_json)
+        echo_table([[key.replace("_", " ").capitalize() for key in shown], *rows], stderr)
         for reason in filter(None, (each["first_reason"] for each in summaries)):
-            echo(f"warning: some scores are null, each with a `reason`. The first is {reason}", stderr=True)
-        echo(f"The scores are in {out}", as_json)
+            echo(f"warning: some scores are null, each with a `{columns.reason}`. The first is {reason}", stderr=True)
+        if file:
+            echo(f"The scores are in {out}", stderr)
         if as_json:
             echo_json({"out": str(out), "files": summaries})

@@ -9,8 +9,8 @@ from core.data.formats.headers import column_key
 from core.data.grades import GRADES, SCORE_KIND
 from core.data.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.protocol.responses import Responses
-from harness.scoring.outputs import atomic_jsonl_writer
 from harness.scoring.policies import Policies
+from harness.scoring.row_output import row_writer
 from harness.scoring.rows import Record, RowFiles, stage_rows, with_columns
 
 OF_EARLIER_RESPONSES = (
@@ -20,10 +20,10 @@ OF_EARLIER_RESPONSES = (
 """Columns about the responses that the row had. Under their own names they would seem to be about the new ones."""
 
 
-def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path) -> dict[str, Any]:
-    """Writes the rows to `out`, and returns a summary."""
+def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | None) -> dict[str, Any]:
+    """Writes the rows to `out`, or else to stdout, and returns a summary."""
     counts, first_reason = Counter[str](), None
-    with atomic_jsonl_writer(out) as write:
+    with row_writer(out, policies) as write:
         staged = stage_rows(files, policies, "generate")
         results = policies.generate(staged.folder, staged.count, seed)
         for file, record, _, problem in staged.in_order():
@@ -45,10 +45,10 @@ def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path) ->
     return figures | {"response_tokens": counts["tokens"] / max(1, counts["responses"]), "first_reason": first_reason}
 
 
-def _image_folder(record: Record, folder: Path | None, out: Path) -> Record:
+def _image_folder(record: Record, folder: Path | None, out: Path | None) -> Record:
     """Image paths are relative to a data file. If the output is elsewhere, a column says where they lead from."""
     keys = set(map(column_key, record))
     if folder is None or {IMAGE_FOLDER, FINISH_REASONS} <= keys:
         return {}
-    is_needed = IMAGE_FOLDER in keys or not folder.samefile(out.absolute().parent)
+    is_needed = IMAGE_FOLDER in keys or out is None or not folder.samefile(out.absolute().parent)
     return {IMAGE_FOLDER: os.path.abspath(folder)} if is_needed else {}  # noqa: PTH100 - it must keep symlinks

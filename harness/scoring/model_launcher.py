@@ -1,7 +1,9 @@
 """Reserves devices for models that are used as they are, and launches a job with them."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from core.protocol.inspection import ModelFacts
@@ -10,6 +12,7 @@ from core.recipe.schema import Kind, Recipe
 from harness.console.units import plural
 from harness.estimates.model_facts import model_facts, note_facts
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
+from harness.gpus.reservation import Reservation
 from harness.host.input_files import InputFile, in_folder
 from harness.inputs.model import shared_stack
 from harness.inputs.named_models import VerifiedModel
@@ -17,6 +20,7 @@ from harness.launch.launcher import Launcher
 from harness.launch.options import DeviceOptions
 from harness.launch.placement import gpu_host_for, note_slow_bf16, place
 from harness.launch.session import Session
+from harness.scoring.kept_results import KeptResults, identity_of, result_files
 from harness.scoring.options import ModelOptions
 
 
@@ -28,6 +32,8 @@ class ModelLauncher(ABC):
             recipe.changed("train", precision=options.precision or "bf16"), devices, session.reporter
         )
         self._placement.check_available(self.recipe)
+        self.kept: KeptResults | None = None
+        """If set, a job goes on from the results that are kept there, and adds its own."""
 
     @property
     @abstractmethod
@@ -70,4 +76,13 @@ class ModelLauncher(ABC):
                 files |= in_folder(f"model-{index}", model.files)
             where = f"on {devices.names or 'the CPU'}, in {self.recipe.train.precision}"
             self.session.reporter.stage(f"{doing} {plural(len(self.members), 'model')} {where}")
-            self.launcher.run("score", job, files, devices, published)
+            with self._keeping(job, inputs, devices):
+                self.launcher.run("score", job, files, devices, published)
+
+    def _keeping(self, job: Job, inputs: dict[str, Path], devices: Reservation) -> AbstractContextManager[None]:
+        results = result_files(job, self.session.run)
+        if self.kept:
+            return self.kept.continuing(identity_of(job, inputs["data"], devices, self.launcher), results)
+        for file in chain(*results):  # the trainer would take an earlier job's results for this one's
+            file.path.unlink(missing_ok=True)
+        return nullcontext()

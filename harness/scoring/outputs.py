@@ -1,11 +1,10 @@
 """Writes the scoring commands' output files atomically, and refuses to overwrite existing ones."""
 
-import json
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from core.base.errors import BadInput
 from harness.host.paths import timestamped_name
@@ -32,12 +31,6 @@ def atomic_text_writer(path: Path) -> Iterator[IO[str]]:
         temporary.rename(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def atomic_jsonl_writer(path: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
-    with atomic_text_writer(path) as file:
-        yield lambda record: file.write(json.dumps(record, ensure_ascii=False) + "\n")
 
 
 def default_output(name: str) -> Path:

@@ -1,8 +1,6 @@
 """Streams the user's rows through the scorers, preserving their order and their columns."""
 
-import base64
-import json
-import math
+import pickle
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +20,7 @@ from core.recipe.sources import anchor_source
 from harness.data.staging import open_sources
 from harness.host.input_files import InputFile, guard_of
 from harness.scoring.model_launcher import ModelLauncher
+from harness.scoring.row_formats import unpickled
 from harness.scoring.scorers import Scorers
 
 Record = dict[str, Any]
@@ -79,19 +78,19 @@ class StagedRows:
 
     def in_order(self) -> Iterator[tuple[str, Record, bool, str | None]]:
         """Yields every row's file, its columns, whether it has a list of responses, and why it could not be read."""
-        with self.records.open() as kept:
-            yield from map(json.loads, kept)
+        with self.records.open("rb") as kept:
+            yield from unpickled(kept)
 
 
 def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> StagedRows:
-    staged, records = models.session.run.work / "data", models.session.run.work / "records.jsonl"
+    staged, records = models.session.run.work / "data", models.session.run.work / "records.pickle"
     staged.mkdir()
     reader, count = SampleReader(purpose, models.recipe, models.is_multimodal), 0
     with (
         guard_of(given.pinned),
         (staged / STORE_NAME).open("wb") as store,
         (staged / ROWS_NAME).open("wb") as rows,
-        records.open("w") as kept,
+        records.open("wb") as kept,
     ):
         images = ImageStoreWriter(store)
         for reading in (each for file in given.files for each in reader.read(file, images)):
@@ -102,7 +101,7 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
             problem = None if reading.sample else str(reading.problems[0])
             if problem and purpose == "score" and FINISH_REASONS in reading.record and reading.record.get("reason"):
                 problem += f" `generate` gave this reason: {reading.record['reason']}"
-            kept.write(json.dumps([reading.file, _as_json(reading.record), is_list, problem]) + "\n")
+            pickle.dump((reading.file, reading.record, is_list, problem), kept)
     reader.survey.check_mapping()
     for note in reader.survey.warnings():
         models.session.reporter.note(note)
@@ -122,20 +121,6 @@ def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
             for scored, ensemble in zip(by_member, scorers.ensembles, strict=True)
         )
         yield ScoredRow(file, record, is_list, None, sample, tuple(by_member), tuple(combined))
-
-
-def _as_json(value: Any) -> Any:
-    """Makes a value JSON-serializable. Bytes become a data URI, which loads as the same image, and NaN becomes null."""
-    if isinstance(value, dict):
-        is_image = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
-        return {key: _as_json(each) for key, each in value.items()} if not is_image else _as_json(value["bytes"])
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    if isinstance(value, bytes):
-        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
 
 
 def with_scores(record: Record, added: Record, is_cost: bool) -> Record:

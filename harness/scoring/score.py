@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.scoring.outputs import atomic_jsonl_writer
-from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_scores
+from core.data.grades import COST
+from harness.scoring.row_output import row_writer
+from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns, with_scores
+from harness.scoring.score_columns import ScoreColumns
 from harness.scoring.scorers import Scorers
 
 
@@ -44,25 +46,28 @@ class FileSummary:
         return counts | {name: float(compute()) if len(scores) else None for name, compute in figures.items()}
 
 
-def score_files(files: RowFiles, scorers: Scorers, out: Path) -> list[dict[str, Any]]:
-    """Writes the scored rows to `out`, and returns a summary of each file."""
+def score_files(files: RowFiles, scorers: Scorers, out: Path | None, names: ScoreColumns) -> list[dict[str, Any]]:
+    """Writes the scored rows to `out`, or else to stdout, and returns a summary of each file."""
     tallies = {file.name: FileSummary() for file in files.files}
     is_cost = scorers.ensembles[0].rule.is_cost
-    with atomic_jsonl_writer(out) as write:
+    with row_writer(out, scorers) as write:
         for row in scored_rows(files, scorers):
             tallies[row.file].add(row)
-            columns = _columns(row) | ({"source_file": row.file} if len(files.files) > 1 else {})
-            write(with_scores(row.record, columns, is_cost))
+            columns = _columns(row, names) | ({"source_file": row.file} if len(files.files) > 1 else {})
+            if replaced := names.replaced:
+                write(with_columns(row.record, columns | ({names.kind: COST} if is_cost else {}), replaced))
+            else:
+                write(with_scores(row.record, columns, is_cost))
     return [{"file": name, **tally.summary(is_cost)} for name, tally in tallies.items()]
 
 
-def _columns(row: ScoredRow) -> Record:
+def _columns(row: ScoredRow, names: ScoreColumns) -> Record:
     if row.sample is None:
-        return {"scores" if row.is_list else "score": None, "reason": row.problem}
+        return {names.scores if row.is_list else names.score: None, names.reason: row.problem}
     found, members = row.combined[0], row.by_member[0]
-    columns: Record = {"scores": found.scores} if row.is_list else {"score": found.scores[0]}
+    columns: Record = {names.scores: found.scores} if row.is_list else {names.score: found.scores[0]}
     if len(members) > 1:
-        columns["member_scores"] = [member.scores if row.is_list else member.scores[0] for member in members]
+        columns[names.members] = [member.scores if row.is_list else member.scores[0] for member in members]
     if reason := next(filter(None, found.reasons), None):
-        columns |= {"reason": reason} | ({"reasons": found.reasons} if row.is_list else {})
+        columns |= {names.reason: reason} | ({names.reasons: found.reasons} if row.is_list else {})
     return columns

@@ -14,15 +14,15 @@ from core.data.images import ImageProblem
 from core.data.problems import RowProblem
 from core.data.rows import Sample, read_samples
 from core.protocol.events import Activity, emit
-from core.protocol.responses import Responses
+from core.protocol.responses import Responses, prompts_at_once
 from core.protocol.scores import ROWS_NAME
 from trainer.batching.packing import ImagePixels
 from trainer.models.factory import frozen_policy
 from trainer.models.generation.generator import Generator, Interruption, Request, stream_names
 from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.runtime.context import RankContext
+from trainer.scoring.results import append_results, finished_rows
 
-RESPONSES_AT_ONCE = 256
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -54,17 +54,16 @@ def _write_responses(context: RankContext, index: int, rank: int, ranks: int, de
         if context.stop.is_requested():
             raise Interruption
 
-    own = islice(enumerate(read_samples(context.inputs / "data" / ROWS_NAME)), rank, None, ranks)
-    with run.responses_of(index, rank).open("w", encoding="utf-8") as file:
-        while chunk := list(islice(own, max(1, RESPONSES_AT_ONCE // job.recipe.generation.responses))):
-            requests = [_request(context, pretrained, row, sample) for row, sample in chunk]
-            file.writelines(
-                each.model_dump_json() + "\n" for each in _answer(generator, pretrained, requests, on_progress)
-            )
-            done = chunk[-1][0] + ranks
-            if rank == 0 and done < rows and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                emit(run.events, Activity(text=f"{member.name}: {done:,} of {rows:,} rows"))
+    results = run.responses_of(index, rank)
+    first = rank + ranks * finished_rows(results)
+    own = islice(enumerate(read_samples(context.inputs / "data" / ROWS_NAME)), first, None, ranks)
+    while chunk := list(islice(own, prompts_at_once(job.recipe.generation.responses))):
+        requests = [_request(context, pretrained, row, sample) for row, sample in chunk]
+        append_results(results, _answer(generator, pretrained, requests, on_progress))
+        done = chunk[-1][0] + ranks
+        if rank == 0 and done < rows and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            emit(run.events, Activity(text=f"{member.name}: {done:,} of {rows:,} rows"))
 
 
 def _request(context: RankContext, pretrained: Pretrained, row: int, sample: Sample) -> Request | str:

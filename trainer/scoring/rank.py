@@ -1,6 +1,7 @@
 """One rank of a job that scores or generates. The staged rows are divided among the ranks, which never communicate."""
 
 import gc
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.devices import claim_gpu
+from trainer.scoring.results import append_results, finished_rows
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -41,22 +43,25 @@ def run_rank(context: RankContext) -> None:
         return serve(context)
     # One member at a time, so that an ensemble needs the memory of one model.
     for index, described in enumerate(job.scoring.members):
+        results = run.scores_of(index, rank)
+        first = rank + ranks * math.ceil(finished_rows(results) / CHUNK_ROWS)
+        if first > rank and first * CHUNK_ROWS >= job.scoring.rows:
+            continue
         gc.collect()
         with heartbeat.disk_io():
             member = LoadedMember(job, job.scoring, index, inputs / f"model-{index}", device, context.notes(rank == 0))
-        chunks = islice(_chunks(inputs / "data" / ROWS_NAME), rank, None, ranks)
+        chunks = islice(_chunks(inputs / "data" / ROWS_NAME), first, None, ranks)
         tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()
-        with run.scores_of(index, rank).open("w", encoding="utf-8") as file:
-            for done, (_, rows) in zip(count(CHUNK_ROWS * ranks, CHUNK_ROWS * ranks), tokenized):
-                if context.stop.is_requested():
-                    return run.stop_confirmation.touch()
-                file.writelines(scored.model_dump_json() + "\n" for scored in member.score(rows, heartbeat.work))
-                heartbeat.work()
-                if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.scoring.rows:
-                    last_line = time.monotonic()
-                    text = f"{described.name}: {done:,} of {job.scoring.rows:,} rows"
-                    emit(run.events, Activity(text=text))
+        for done, (_, rows) in zip(count(CHUNK_ROWS * (first + ranks), CHUNK_ROWS * ranks), tokenized):
+            if context.stop.is_requested():
+                return run.stop_confirmation.touch()
+            append_results(results, member.score(rows, heartbeat.work))
+            heartbeat.work()
+            if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.scoring.rows:
+                last_line = time.monotonic()
+                text = f"{described.name}: {done:,} of {job.scoring.rows:,} rows"
+                emit(run.events, Activity(text=text))
         del member, tokenized
     return None
 

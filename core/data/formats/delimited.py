@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 
+from core.data.formats.cell_notes import NOTES, is_noted
 from core.data.formats.csv_rows import (
     DELIMITERS,
     QUOTING_ADVICE,
@@ -38,10 +39,10 @@ OLD_WAY = " data.reader=1 reads it the old way."
 def delimited_records(
     path: Path, known_columns: Collection[str], is_tsv: bool, warn: Warn
 ) -> Iterator[Record | RowProblem]:
-    def unswallowed(rows: Iterator[Row], delimiter: str, width: int) -> Iterator[tuple[int, list[str]]]:
-        is_quoted = False
+    def unswallowed(rows: Iterator[Row], delimiter: str, names: list[str]) -> Iterator[tuple[int, list[str]]]:
+        is_quoted, width = False, len(names)
         for line, cells, written in rows:
-            if len(written) > 1 and (cell := swallowing_cell(cells, delimiter, width)):
+            if len(written) > 1 and not is_noted(names, cells) and (cell := swallowing_cell(cells, delimiter, width)):
                 last = line + count_lines("".join(written[:-1]))
                 quote = reprlib.repr('"' + cell.splitlines()[0])
                 cause = f"the quote in {quote} makes one row of lines {line} to {last}, though each is a complete row."
@@ -60,7 +61,7 @@ def delimited_records(
         if opened:
             header, dialect, rows = opened
             table = Table(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]), OLD_WAY)
-            yield from table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], len(header.names)))
+            yield from table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], header.names))
 
 
 @contextmanager
@@ -84,7 +85,7 @@ def _opened(
             is_spaced(lines, delimiter) or is_spaced_outside_quotes(lines, delimiter)
         )
         dialect: Dialect = {"delimiter": delimiter, "strict": True, "skipinitialspace": has_spaces}
-        is_in_doubt = delimiter == "\t" and may_be_unquoted(lines)
+        is_in_doubt = delimiter == "\t" and NOTES not in header.names and may_be_unquoted(lines)
         if is_in_doubt and not is_mostly_escaped(lines):
             dialect["quoting"] = csv.QUOTE_NONE
         # The header's names were parsed leniently, and need not obey the dialect.

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from core.data.formats.cell_notes import NOTES
+
 MAX_ROWS_ABOVE_HEADER = 30
 SEPARATORS = re.compile(r"[\s-]+")
 Parsing = Mapping[int, list[str]]
@@ -37,6 +39,9 @@ def find_header(parsings: Sequence[Parsing], known_columns: Collection[str]) -> 
         keys = frozenset(map(column_key.__wrapped__, filter(None, names)))  # long cells would fill the cache
         return Header(parsing, line, names, keys, keys.intersection(known_columns))
 
+    for parsing in parsings:  # Scorewright's own tables leave no doubt
+        if (line := next((line for line, cells in parsing.items() if cells), None)) and NOTES in parsing[line]:
+            return read(parsing, line)
     lines = [line for line in parsings[0] if all(each.get(line) for each in parsings)][:MAX_ROWS_ABOVE_HEADER]
     readings = ([read(parsing, line) for parsing in parsings] for line in lines)
     found = [max(each, key=lambda it: (len(it.known), sum(map(bool, it.names)))) for each in readings]

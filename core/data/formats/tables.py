@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from core.data.formats.cell_notes import is_noted
 from core.data.formats.headers import Header, column_key
 from core.data.formats.text import Record
 from core.data.problems import RowProblem
@@ -40,7 +41,7 @@ class Table:
             if texts[0][:1] == "\ufeff":
                 texts[0] = QUOTED_AFTER_MARK.sub(r"\1", texts[0])
             found = names.intersection([column_key(text) for text in texts if 0 < len(text) <= longest])
-            if not (found and self._is_header(line, texts, found)):
+            if not (found and not is_noted(self.header.names, cells) and self._is_header(line, texts, found)):
                 yield columns.record(cells)
                 continue
             texts = [text.lstrip("\ufeff").strip() for text in texts]

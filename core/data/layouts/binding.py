@@ -237,7 +237,7 @@ def bind(layout: Layout, columns: Columns) -> Binding:
     if FINISH_REASONS in columns.names:
         fields |= {name: columns.names[name] for name in (FINISH_REASONS, IMAGE_FOLDER) if name in columns.names}
     if not mapping.is_legacy:
-        fields = _with_one_label(fields, columns)
+        fields = _with_companions(_with_one_label(fields, columns), columns)
     tables = label_tables(layout.values)
     for name, source in fields.items():
         keys = (name,) if name == "margin" else (name, source.name, *source.column_keys * source.is_column)
@@ -261,6 +261,19 @@ def _with_one_label(fields: dict[str, Source], columns: Columns) -> dict[str, So
     label = next((fields[name] for name in (*first, "safer", *RATED) if name in fields), None)
     if label and label.is_column and (statuses := names.get(f"{label.column_keys[0]}.status")):
         fields.setdefault("counted_votes", replace(statuses, tables=LabelTables(None, STATUSES, True)))
+    return fields
+
+
+def _with_companions(fields: dict[str, Source], columns: Columns) -> dict[str, Source]:
+    """The scores of `score --column NAME` have their mark in NAME_score_kind, and their reason in NAME_reason."""
+    for field in ("scores", "rating", "costs"):
+        if field in fields and fields[field].is_column:
+            name = fields[field].column_keys[0]
+            if field != "costs" and (kind := columns.names.get(f"{name}_score_kind")):
+                fields["score_kind"] = kind
+            is_mapped_list = field != "rating" and columns.mapping.columns.get(field)
+            if is_mapped_list and (reason := columns.names.get(f"{name}_reason")):
+                fields["reason"] = reason
     return fields
 
 

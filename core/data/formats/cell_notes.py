@@ -1,0 +1,72 @@
+"""Reads the column in which Scorewright's own tables note what their cells could not hold as it was.
+
+A row's notes are a JSON object, which lists columns under these keys:
+
+    escaped   text with an apostrophe in front, so that a spreadsheet does not run it as a formula
+    json      any other value, as JSON. A blank cell is null.
+    absent    the row did not have this column
+
+They are kept in each row, and by name, so that they survive sorting, filtering and moving columns.
+"""
+
+import json
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from core.data.problems import RowProblem
+
+NOTES = "scorewright_cells"
+ESCAPE = "'"
+
+
+class ExactRecord(dict[str, Any]):
+    """A table's row with the values that were written, so its text is never a list in disguise."""
+
+
+class CellNotes(BaseModel, extra="forbid"):
+    escaped: frozenset[str] = frozenset()
+    json_: frozenset[str] = Field(default=frozenset(), alias="json")
+    absent: frozenset[str] = frozenset()
+
+
+def is_noted(names: list[str], cells: list[Any]) -> bool:
+    """Whether Scorewright wrote this row of a table. It is then one row, even if it resembles a header or several."""
+    return NOTES in names and any(str(cell).startswith("{") for cell in cells[names.index(NOTES) :][:1])
+
+
+def restored(cells: dict[str, Any]) -> dict[str, Any] | RowProblem:
+    """Returns a row as it was before it was written. A cell that was edited since then keeps its new contents."""
+    written = cells.pop(NOTES)
+    if not str(written or "").strip():  # a row that was added by hand
+        return {_name(heading): value for heading, value in cells.items()}
+    try:
+        notes = _parsed(str(written))
+    except ValidationError:
+        return RowProblem(NOTES, "this cell is not as Scorewright wrote it. Restore it, or clear it.")
+    record = ExactRecord()
+    for heading, value in cells.items():
+        if heading in notes.absent and value in ("", None):
+            continue
+        if heading in notes.escaped and isinstance(value, str):
+            value = value.removeprefix(ESCAPE)
+        elif heading in notes.json_ and isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value or "null")
+        record[_name(heading)] = value
+    return record
+
+
+@lru_cache(maxsize=256)
+def _parsed(written: str) -> CellNotes:
+    return CellNotes.model_validate_json(written)
+
+
+def _name(heading: str) -> str:
+    """A name that would not do as a heading was written as a JSON string."""
+    if heading.startswith('"'):
+        with suppress(ValueError):
+            return str(json.loads(heading))
+    return heading

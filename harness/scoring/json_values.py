@@ -1,0 +1,25 @@
+"""Turns the values of any data file into JSON's."""
+
+import base64
+import json
+import math
+from typing import Any
+
+
+def as_json(value: Any) -> Any:
+    """Makes a value JSON-serializable. Bytes become a data URI, which loads as the same image, and NaN becomes null."""
+    if isinstance(value, dict):
+        is_image = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
+        return {key: as_json(each) for key, each in value.items()} if not is_image else as_json(value["bytes"])
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, bytes):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+def json_text(value: Any) -> str:
+    """Returns JSON that can be encoded as UTF-8. A lone surrogate from the input goes back as the same escape."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

@@ -1,0 +1,92 @@
+"""Writes rows as CSV or TSV, in which no text is a formula. core/data/formats/cell_notes.py reads them back."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any
+
+from core.data.cells import is_serialized
+from core.data.formats.cell_notes import ESCAPE, NOTES
+from core.data.formats.csv_rows import DELIMITERS
+from core.data.formats.headers import MAX_ROWS_ABOVE_HEADER, column_key
+from core.data.formats.quotes import swallowing_cell
+from core.data.formats.text import Record
+from core.data.layouts.catalog import known_names
+from harness.scoring.json_values import as_json, json_text
+
+# OWASP's list, with the full-width signs that East Asian spreadsheets accept. An import may trim the spaces before one.
+FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+@\-\uff1d\uff0b\uff20\uff0d]")
+NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+UNWRITABLE = re.compile("[\0\ud800-\udfff]")
+"""Lone surrogates are not UTF-8, and pandas ends a cell at a NUL."""
+# Every delimiter counts, since LibreOffice splits at all of them. The csv module would quote only for its own.
+NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s')
+ANY_DELIMITER = re.compile(rf'[{DELIMITERS}"\r\n]')
+MAX_NAME_CHARACTERS = 200
+
+
+def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[bytes]) -> None:
+    """Reads `rows()` twice: the header must have every row's columns. Notes are added only if some row needs them."""
+    names: dict[str, None] = {}
+    is_plain = True
+    for number, row in enumerate(rows()):
+        is_plain = is_plain and (not names or row.keys() == names.keys()) and _is_plain(as_json(row), delimiter)
+        is_plain = is_plain and not (number < MAX_ROWS_ABOVE_HEADER and _rivals_header(row))
+        names |= dict.fromkeys(row)
+    headings = {name: name if _is_fit_heading(name) else json.dumps(name) for name in names}
+    has_notes = not is_plain or list(headings.values()) != list(names)
+
+    def write(cells: Iterable[str]) -> None:
+        quoted = ('"' + cell.replace('"', '""') + '"' if NEEDS_QUOTES.search(cell) else cell for cell in cells)
+        # Not CRLF, after which the reader would take a CRLF inside a cell for a converted LF.
+        file.write(f"{delimiter.join(quoted)}\n".encode())
+
+    if names:
+        write([*headings.values(), *[NOTES] * has_notes])
+    for row in map(as_json, rows()):
+        cells, notes = [], dict[str, list[str]]()
+        for name, heading in headings.items():
+            cell, note = _cell(row[name]) if name in row else ("", "absent")
+            cells.append(cell)
+            if note:
+                notes.setdefault(note, []).append(heading)
+        write([*cells, json_text(notes)] if has_notes else cells)
+
+
+def _cell(value: Any) -> tuple[str, str | None]:
+    """Returns a value's cell, and the key of the notes that must list it."""
+    if not isinstance(value, str) or UNWRITABLE.search(value):
+        return "" if value is None else json_text(value), "json"
+    return (ESCAPE + value, "escaped") if _is_formula(value) else (value, None)
+
+
+def _is_formula(text: str) -> bool:
+    return bool(FORMULA.match(text)) and not NUMBER.fullmatch(text)
+
+
+def _is_fit_heading(name: str) -> bool:
+    is_trimmed = name == name.strip().lstrip('"\ufeff') and name.isprintable()
+    return is_trimmed and name not in ("", NOTES) and not FORMULA.match(name)
+
+
+def _is_plain(row: Record, delimiter: str) -> bool:
+    """Whether the row keeps its meaning as one of anyone's table, where numbers and booleans are read as text."""
+    texts = [value for value in row.values() if not isinstance(value, int | float)]
+    if not all(isinstance(text, str) and _cell(text)[1] is None and not is_serialized(text) for text in texts):
+        return False
+    cells = [str(value) for value in row.values()]
+    spans_lines = any("\n" in text or "\r" in text for text in texts)
+    resembles_rows = spans_lines and swallowing_cell(cells, delimiter, len(cells))
+    return any(map(str.strip, cells)) and not (resembles_rows or _resembles_header(texts, row))
+
+
+def _resembles_header(texts: Sequence[str], names: Iterable[str]) -> bool:
+    keys = {column_key(text) for text in texts if len(text.strip()) <= MAX_NAME_CHARACTERS}
+    return len(keys & known_names(False)) > 1 or not keys.isdisjoint(map(column_key, names))
+
+
+def _rivals_header(row: Record) -> bool:
+    """The reader looks among a table's first rows for the one with the most known names, under any delimiter."""
+    known = known_names(False)
+    pieces = (piece for value in row.values() if isinstance(value, str) for piece in ANY_DELIMITER.split(value))
+    return known.isdisjoint(map(column_key, row)) or len(known.intersection(map(column_key.__wrapped__, pieces))) > 1
