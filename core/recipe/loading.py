@@ -1,8 +1,7 @@
 """Builds a recipe from YAML files and KEY=VALUE overrides."""
 
-import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -12,12 +11,12 @@ from pydantic import ValidationError
 from core.base.documents import refuse_newer_format
 from core.base.errors import BadInput, listing
 from core.recipe.data_sections import DataSet
+from core.recipe.key_advice import KEYS, advice_on
 from core.recipe.schema import LEGACY_DEFAULTS, REINFORCED, Kind, Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import SCORER_KEYS, anchor_source, is_layout_file, is_source_key, split_scorers
 from core.recipe.yaml_text import parse_yaml, read_layout, read_yaml
 
-KEYS = tuple(Recipe().by_key())
 DATA_KEY = re.compile(r"data\.(?:mix\.(?P<set>[^.]+)\.)?(?P<name>[^.]+)(?:\.(?P<column>.+))?", re.DOTALL)
 TABLES = {
     "columns": "map our column names to yours. Write data.columns.prompt=NAME",
@@ -106,8 +105,7 @@ def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, A
         names = [name.strip() for name in heading.split(",")]
         for name in (each for each in names if each not in get_args(Kind)):
             raise BadInput(f"{path}: {name!r} is not a kind of training.", hint)
-        for key in _flatten(part):
-            _refuse_unknown(key, str(path))
+        _refuse_unknown(_flatten(part), str(path))
         parts += [part] if kind in names else []
     return parts
 
@@ -156,8 +154,8 @@ def _validate(layers: list[Layer]) -> Recipe:
     for layer in layers:
         for key in layer.values.keys() & CLEARED_BY.keys():
             values |= dict.fromkeys(CLEARED_BY[key])
+        _refuse_unknown(layer.values, layer.place)
         for key, value in layer.values.items():
-            _refuse_unknown(key, layer.place)
             if value is None and key.startswith("data.mix"):
                 values = {other: each for other, each in values.items() if not other.startswith(f"{key}.")}
             values[key] = _anchored(key, [value] if key in SCORER_KEYS and isinstance(value, str) else value, layer)
@@ -213,16 +211,21 @@ def _anchored(key: str, value: Any, layer: Layer) -> Any:
     return anchor_source(key, value, layer.folder) if is_source and layer.folder else value
 
 
-def _refuse_unknown(key: str, place: str) -> None:
-    name, column = _data_key(key)
-    is_mixed = key.startswith("data.mix.") and name in DataSet.model_fields
-    if key in KEYS or (name in TABLES if column else is_mixed):
-        return
-    if key.startswith("data.mix."):
-        raise BadInput(f"{place}: unknown key {key!a}.", f"A data set has these: {', '.join(DataSet.model_fields)}.")
-    same_name = [known for known in KEYS if known.split(".")[1] == key.split(".")[-1]]
-    nearest = difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
-    raise BadInput(
-        f"{place}: unknown key {key if key.isprintable() and key == key.strip() else ascii(key)}.",
-        f"The closest key is {nearest}. docs/recipes.md lists all the keys.",
-    )
+def _refuse_unknown(keys: Iterable[str], place: str) -> None:
+    """Lists them all, since another trainer's config has many."""
+    unknown = {}
+    for key in keys:
+        name, column = _data_key(key)
+        is_mixed = key.startswith("data.mix.") and name in DataSet.model_fields
+        if key in KEYS or (name in TABLES if column else is_mixed):
+            continue
+        if key.startswith("data.mix."):
+            hint = f"A data set has these: {', '.join(DataSet.model_fields)}."
+            raise BadInput(f"{place}: unknown key {key!a}.", hint)
+        shown = key if key.isprintable() and key == key.strip() else ascii(key)
+        unknown[f"{place}: unknown key {shown}."] = advice_on(key) or ""
+    hint = "docs/recipes.md lists all the keys."
+    if len(unknown) > 1:
+        raise BadInput(listing([" ".join(each).strip() for each in unknown.items()], limit=40), hint)
+    for problem, advice in unknown.items():
+        raise BadInput(problem, f"{advice} {hint}".strip())

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.recipe.key_advice import advice_on, keys_under
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 
@@ -25,7 +26,10 @@ def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tupl
     for key in (each.partition("=")[0] for each in overrides):
         if not key.startswith((*KEYS, *also)):
             accepted = (f"{each}*" if each.endswith(".") else each for each in (*KEYS, *also))
-            raise BadInput(f"{key} is not a key of this command.", f"It accepts {', '.join(accepted)}.")
+            advice = advice_on(key, keys_under((*KEYS, *also))) or ""
+            raise BadInput(
+                f"{key} is not a key of this command.", f"{advice} It accepts {', '.join(accepted)}.".strip()
+            )
     if not (models := [each for each in arguments if each not in overrides]):
         raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.")
     defaults = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
