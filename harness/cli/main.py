@@ -10,6 +10,7 @@ from harness.cli import (
     best_of_n,
     bundle,
     check,
+    completion,
     diff,
     evaluation,
     export,
@@ -23,6 +24,7 @@ from harness.cli import (
     training,
 )
 from harness.cli.flags import with_option_groups
+from harness.cli.keys import Command
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -35,11 +37,12 @@ for command in (
     *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
     *(policies.generate, evaluation.evaluate, scoring.score, best_of_n.best_of_n, serving.serve, export.export),
     *(receipts.verify, replay.replay, bundle.bundle, diff.diff, receipts.keygen, receipts.sign),
-    *(host.gpus, host.doctor, host.pin, host.image),
+    *(host.gpus, host.doctor, host.pin, host.image, completion.completion),
 ):
     # Without `short_help`, the list of commands would cut a summary off at the end of its line.
     summary = (command.__doc__ or "").partition(". ")[0].partition("\n")[0].removesuffix(".") + "."
-    app.command("eval" if command is evaluation.evaluate else None, short_help=summary)(with_option_groups(command))
+    name = "eval" if command is evaluation.evaluate else None
+    app.command(name, cls=Command, short_help=summary)(with_option_groups(command))
 app.add_typer(archive.app, name="archive")
 
 
