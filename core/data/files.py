@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from core.base.errors import BadInput
-from core.data.formats.cell_notes import NOTES, ExactRecord, restored
+from core.data.formats.cell_notes import ExactRecord, restored
 from core.data.formats.columnar import columnar_records
 from core.data.formats.delimited import delimited_records
 from core.data.formats.first_release import first_release_records
+from core.data.formats.headers import NOTES
 from core.data.formats.json_records import json_records
 from core.data.formats.sheets import sheet_records
 from core.data.formats.tables import Warn
@@ -78,10 +79,9 @@ class DataFile:
         number, reads_notes = 0, not is_legacy and self._suffix not in JSON
         try:
             for number, record in enumerate(self._records(known_columns, sheet, is_legacy, warn_of_file), start=1):
-                yield (
-                    number,
-                    restored(record) if reads_notes and isinstance(record, dict) and NOTES in record else record,
-                )
+                if reads_notes and isinstance(record, dict) and NOTES in record:
+                    record = restored(record, warn_of_file)
+                yield number, record
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
         except (EOFError, zlib.error, UnicodeError) as error:

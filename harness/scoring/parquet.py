@@ -10,7 +10,7 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from core.data.formats.cell_notes import NOTES
+from core.data.formats.headers import NOTES
 from core.data.formats.text import Record
 from core.data.prompts import SURROGATE
 from harness.scoring.json_values import as_json, json_text

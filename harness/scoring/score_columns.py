@@ -5,8 +5,7 @@ from functools import cached_property
 from typing import Self
 
 from core.base.errors import BadInput
-from core.data.formats.cell_notes import NOTES
-from core.data.formats.headers import column_key
+from core.data.formats.headers import NOTES, column_key
 from core.data.grades import SCORE_KIND
 from core.data.layouts.catalog import (
     COMMON_FIELDS,

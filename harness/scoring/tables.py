@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any
 
 from core.data.cells import is_serialized
-from core.data.formats.cell_notes import ESCAPE, NOTES
+from core.data.formats.cell_notes import ESCAPE
 from core.data.formats.csv_rows import DELIMITERS
-from core.data.formats.headers import MAX_ROWS_ABOVE_HEADER, column_key
+from core.data.formats.headers import MAX_ROWS_ABOVE_HEADER, NOTES, column_key
 from core.data.formats.quotes import swallowing_cell
 from core.data.formats.text import Record
 from core.data.layouts.catalog import known_names
@@ -66,7 +66,7 @@ def _is_formula(text: str) -> bool:
 
 def _is_fit_heading(name: str) -> bool:
     is_trimmed = name == name.strip().lstrip('"\ufeff') and name.isprintable()
-    return is_trimmed and name not in ("", NOTES) and not FORMULA.match(name)
+    return is_trimmed and column_key(name) not in ("", NOTES) and not FORMULA.match(name)
 
 
 def _is_plain(row: Record, delimiter: str) -> bool:

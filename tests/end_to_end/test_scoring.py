@@ -1,5 +1,6 @@
 """One row has one score: in training's evaluation, `score`, `best-of-n` and plain transformers."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer, Qwen2TokenizerFast
 from uv import find_uv_bin
 
+from core.data.files import DataFile
 from harness.host.pins import built_in_manifests
 from tests.support.command import evaluation_of, lines_of, scorewright, users, write_lines
 from tests.support.models import FAMILIES, SHAPE, scorer_from_card
@@ -25,7 +27,7 @@ def near(expected):
 
 def test_score_keeps_every_row_and_column_in_order(study, held_out, tmp_path):
     first, scores = held_out[1]
-    single = {"prompt": first["prompt"], "response": first["responses"][0], "score": "mine", "id": "007"}
+    single = {"prompt": first["prompt"], "response": first["responses"][0], "score": "=mine", "id": "007"}
     awkward = [
         single,
         single | {"response": None},
@@ -34,16 +36,20 @@ def test_score_keeps_every_row_and_column_in_order(study, held_out, tmp_path):
     ]
     write_lines(study / "many.jsonl", [row for row, _ in held_out])
     write_lines(tmp_path / "awkward.jsonl", awkward).open("a").write("{oops\n")
-    data = ["--data", "many.jsonl", "--data", tmp_path / "awkward.jsonl", "--out", tmp_path / "out.jsonl"]
+    data = ["--data", "many.jsonl", "--data", tmp_path / "awkward.jsonl", "--out", tmp_path / "out" / "scores.csv"]
     settings = ["--cpu-ranks", 2, "data.max_length=300", "compute.micro_batch_tokens=90", "--json"]
     summaries = json.loads(scorewright("score", "run", *data, *settings, cwd=study).stdout)["files"]
-    found, plain = lines_of(tmp_path / "out.jsonl"), scorer_from_card(study / "run" / "model")
+    (out,), plain = (tmp_path / "out").iterdir(), scorer_from_card(study / "run" / "model")
+    found = [row for _, row in DataFile(out.name, out).records()]
+    with out.open(newline="") as file:
+        cells = list(csv.DictReader(file))[len(held_out)]
+    assert (cells["id"], cells["input_score"], float(cells["score"])) == ("007", "'=mine", near(scores[0]))
     for (row, expected), scored in zip(held_out, found, strict=False):
         assert scored == row | {"scores": near(expected), "score_kind": "cost", "source_file": "many.jsonl"}
         image = row["image"] and Image.open(study / row["image"])
         assert [plain(row["prompt"], each, image) for each in row["responses"]] == near(expected)
     good, empty, gone, partly, garbled = found[len(held_out) :]
-    assert (good["score"], good["input_score"], good["id"]) == (near(scores[0]), "mine", "007")
+    assert (good["score"], good["input_score"], good["id"]) == (near(scores[0]), "=mine", "007")
     assert partly["scores"] == [None, near(scores[0]), near(scores[1])] and "too long" in partly["reasons"][0]
     for row, words in ((empty, "row 2, column response"), (gone, "no file"), (garbled, "row 5: not valid JSON")):
         assert row["score"] is None and words in row["reason"]
@@ -79,7 +85,7 @@ def test_best_of_n_picks_within_the_cost_limit_and_draws_the_curve(study, held_o
 )
 def test_bad_input_is_refused_and_leaves_nothing(study, arguments, words):
     assert words in scorewright(*arguments, cwd=study, expect=2).stderr
-    assert not (study / "new").exists()
+    assert not (study / "new").exists() and not (study / ".new.partial").exists()
 
 
 NEWEST = """

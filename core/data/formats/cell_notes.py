@@ -10,15 +10,16 @@ They are kept in each row, and by name, so that they survive sorting, filtering 
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from core.data.formats.headers import NOTES, column_key
 from core.data.problems import RowProblem
 
-NOTES = "scorewright_cells"
 ESCAPE = "'"
 
 
@@ -37,15 +38,17 @@ def is_noted(names: list[str], cells: list[Any]) -> bool:
     return NOTES in names and any(str(cell).startswith("{") for cell in cells[names.index(NOTES) :][:1])
 
 
-def restored(cells: dict[str, Any]) -> dict[str, Any] | RowProblem:
+def restored(cells: dict[str, Any], warn: Callable[[str], object]) -> dict[str, Any] | RowProblem:
     """Returns a row as it was before it was written. A cell that was edited since then keeps its new contents."""
     written = cells.pop(NOTES)
     if not str(written or "").strip():  # a row that was added by hand
         return {_name(heading): value for heading, value in cells.items()}
     try:
-        notes = _parsed(str(written))
+        notes = _parsed(str(written), tuple(cells))
     except ValidationError:
         return RowProblem(NOTES, "this cell is not as Scorewright wrote it. Restore it, or clear it.")
+    for name in sorted(notes.escaped - cells.keys()):
+        warn(f"column {NOTES}: it lists a column {name}, which is gone. If that was renamed, its apostrophes stay.")
     record = ExactRecord()
     for heading, value in cells.items():
         if heading in notes.absent and value in ("", None):
@@ -60,8 +63,14 @@ def restored(cells: dict[str, Any]) -> dict[str, Any] | RowProblem:
 
 
 @lru_cache(maxsize=256)
-def _parsed(written: str) -> CellNotes:
-    return CellNotes.model_validate_json(written)
+def _parsed(written: str, headings: tuple[str, ...]) -> CellNotes:
+    """Returns the notes with the table's own spelling of each name, since case and spaces never matter in a header."""
+    notes, spelling = CellNotes.model_validate_json(written), {column_key(each): each for each in headings}
+
+    def spelled(names: frozenset[str]) -> frozenset[str]:
+        return frozenset(name if name in headings else spelling.get(column_key(name), name) for name in names)
+
+    return notes.model_copy(update={key: spelled(names) for key, names in notes})
 
 
 def _name(heading: str) -> str:

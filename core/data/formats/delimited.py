@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 
-from core.data.formats.cell_notes import NOTES, is_noted
+from core.data.formats.cell_notes import is_noted
 from core.data.formats.csv_rows import (
     DELIMITERS,
     QUOTING_ADVICE,
@@ -19,7 +19,7 @@ from core.data.formats.csv_rows import (
     overflow_advice,
     was_converted,
 )
-from core.data.formats.headers import Header, Parsing, find_header
+from core.data.formats.headers import NOTES, Header, Parsing, find_header
 from core.data.formats.quotes import (
     is_mostly_escaped,
     is_spaced_outside_quotes,

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from core.data.formats.cell_notes import NOTES
-
 MAX_ROWS_ABOVE_HEADER = 30
+NOTES = "scorewright_cells"
+"""The column that marks a table as Scorewright's own. cell_notes.py reads it."""
 SEPARATORS = re.compile(r"[\s-]+")
 Parsing = Mapping[int, list[str]]
 """A table's first records in order, by the line on which each starts. A blank one has no cells."""
@@ -35,7 +35,7 @@ def find_header(parsings: Sequence[Parsing], known_columns: Collection[str]) -> 
     """
 
     def read(parsing: Parsing, line: int) -> Header:
-        names = [cell.strip() for cell in parsing[line]]
+        names = [NOTES if column_key.__wrapped__(cell) == NOTES else cell.strip() for cell in parsing[line]]
         keys = frozenset(map(column_key.__wrapped__, filter(None, names)))  # long cells would fill the cache
         return Header(parsing, line, names, keys, keys.intersection(known_columns))
 

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from core.data.files import DataFile
-from core.data.formats.cell_notes import NOTES
+from core.data.formats.headers import NOTES
 from core.data.layouts.catalog import known_names
 from harness.scoring.row_formats import RowFormat
 from tests.support.data import chat, encoded, read_rows, stage, texts
@@ -132,6 +132,13 @@ def test_a_table_that_was_edited_in_a_spreadsheet_keeps_the_edits(tmp_path):
         {"prompt": "'new", "score": "3", "more": ""},
     ]
     assert damaged.column == NOTES
+
+
+def test_a_respelled_header_still_has_its_notes_and_a_renamed_column_gives_a_warning(tmp_path):
+    path, warnings = written(tmp_path / "a.csv", [{"prompt": "=1", "response": "-a"}]), []
+    path.write_text(path.read_text().replace(f"prompt,response,{NOTES}", "Prompt,answer,Scorewright Cells"))
+    assert list(DataFile("a", path).records(warn=warnings.append)) == [(1, {"Prompt": "=1", "answer": "'-a"})]
+    assert "a column response, which is gone" in warnings[0]
 
 
 def test_parquet_keeps_types_and_image_bytes(tmp_path):
