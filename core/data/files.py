@@ -67,6 +67,7 @@ class DataFile:
         sheet: str | None = None,
         is_legacy: bool = False,
         warn: Warn = lambda _: None,
+        on_sheet_row: Callable[[int, int], object] = lambda number, sheet_row: None,
     ) -> Iterator[tuple[int, Record | RowProblem]]:
         """Yields each record with its number, from 1. `known_columns` tells a table's header from a title above it.
 
@@ -78,7 +79,10 @@ class DataFile:
 
         number, reads_notes = 0, not is_legacy and self._suffix not in JSON
         try:
-            for number, record in enumerate(self._records(known_columns, sheet, is_legacy, warn_of_file), start=1):
+            found = self._records(
+                known_columns, sheet, is_legacy, warn_of_file, lambda row: on_sheet_row(number + 1, row)
+            )
+            for number, record in enumerate(found, start=1):
                 if reads_notes and isinstance(record, dict) and NOTES in record:
                     record = restored(record, warn_of_file)
                 yield number, record
@@ -92,7 +96,12 @@ class DataFile:
             raise BadInput(f"{self.path} cannot be read: {cause}.", hint) from error
 
     def _records(
-        self, known_columns: Collection[str], sheet: str | None, is_legacy: bool, warn: Warn
+        self,
+        known_columns: Collection[str],
+        sheet: str | None,
+        is_legacy: bool,
+        warn: Warn,
+        on_row: Callable[[int], object],
     ) -> Iterator[Record | RowProblem]:
         if not self.path.name.lower().endswith(SUFFIXES):
             raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
@@ -101,7 +110,7 @@ class DataFile:
         if self._suffix in JSON:
             return json_records(self.path)
         if self._suffix in EXCEL:
-            return sheet_records(self.path, known_columns, sheet, warn)
+            return sheet_records(self.path, known_columns, sheet, warn, on_row)
         if is_legacy:
             return first_release_records(self.path, known_columns)
         return delimited_records(self.path, known_columns, self._suffix == ".tsv", warn)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from core.base.documents import OmittedIfNone
 from core.base.errors import BadInput
 
 Cause = Literal[
@@ -35,10 +36,13 @@ class Problem(BaseModel, frozen=True):
     column: str | None = None
     message: str
     cause: Cause = "broken"
+    sheet_row: OmittedIfNone[int] = None
+    """For a workbook: the row's number as a spreadsheet program shows it."""
 
     def __str__(self) -> str:
         column = f", column {self.column}" if self.column else ""
-        return f"{self.file}, row {self.row}{column}: {self.message}"
+        in_sheet = f" (sheet row {self.sheet_row})" if self.sheet_row else ""
+        return f"{self.file}, row {self.row}{column}: {self.message}{in_sheet}"
 
 
 class RowProblem(Exception):

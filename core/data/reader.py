@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from core.data.preferences import Judgment
 from core.data.problems import ColumnsProblem, Problem, RowProblem, UnusableFile
 from core.data.rows import Sample
 from core.data.samples import SampleBuilder
+from core.data.sheet_rows import SheetRows
 from core.data.survey import Survey
 from core.recipe.data_sections import MAIN, DataSection
 from core.recipe.schema import Recipe
@@ -48,6 +49,7 @@ class SampleReader:
     is_multimodal: bool = True
     data_set: str = MAIN
     survey: Survey = field(init=False)
+    sheet_rows: SheetRows = field(init=False, default_factory=SheetRows)
     _builders: dict[Binding, SampleBuilder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -92,6 +94,7 @@ class SampleReader:
         """Yields the records that `data.where` keeps."""
         mapping, survey = self._mapping, self.survey
         options: dict[str, Any] = {"sheet": self.settings.sheet, "is_legacy": mapping.is_legacy, "warn": survey.note}
+        options["on_sheet_row"] = partial(self.sheet_rows.add, self.name_of(file))
         for number, record in file.records(mapping.known_columns, **options):
             if isinstance(record, dict):
                 survey.columns.update(record)
@@ -156,7 +159,7 @@ class SampleReader:
         return builder
 
     def _placed(self, problem: RowProblem, name: str, number: int) -> Problem:
-        found = problem.at(name, number)
+        found = self.sheet_rows.located(problem.at(name, number))
         return (
             found if self.data_set == MAIN else found.model_copy(update={"message": self.with_own_keys(found.message)})
         )

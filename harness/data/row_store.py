@@ -20,6 +20,7 @@ from core.data.layouts.catalog import COMPARES, READS_PROMPTS
 from core.data.problems import Problem
 from core.data.reader import SampleReader
 from core.data.rows import SPLITS, Sample, Split, meaning_in
+from core.data.sheet_rows import SheetRows
 from core.recipe.data_sections import MAIN, part_name
 from harness.data.audit import IMAGE, Balance, balance_of, find_duplicates, leaks, problems_within
 from harness.data.rated_rows import drop_outranked, rank_by_prompt
@@ -72,6 +73,7 @@ class StagedData(Document):
     splits: dict[Split, StagedSplit]
     sets: dict[str, StagedSet]
     images: list[ImageFile]
+    sheet_rows: SheetRows = SheetRows()
 
 
 def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, folder: Path) -> StagedData:
@@ -133,6 +135,9 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
         safety_labels=None if reader.purpose != "cm" else "graded" if True in graded else "binary",
         splits=splits,
         sets=sets,
+        sheet_rows=SheetRows(
+            offsets={file: each for own in readers.values() for file, each in own.sheet_rows.offsets.items()}
+        ),
         images=[
             ImageFile(part=part, data_file=file.name, written=written, sha256=digest)
             for (file, written), digest in images.named.items()

@@ -88,6 +88,7 @@ def problems_of(
     split: Split, staged: StagedData, preparation: Preparation | None, data_set: str | None = None
 ) -> list[Problem]:
     problems = [*staged.splits[split].problems, *(preparation.splits[split].problems if preparation else ())]
+    problems = list(map(staged.sheet_rows.located, problems))
     files = set(staged.sets[data_set].files) if data_set else set()
     return [each for each in problems if each.file in files] if data_set and len(staged.sets) > 1 else problems
 

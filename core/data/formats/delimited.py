@@ -61,7 +61,8 @@ def delimited_records(
         if opened:
             header, dialect, rows = opened
             table = Table(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]), OLD_WAY)
-            yield from table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], header.names))
+            for _, record in table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], header.names)):
+                yield record
 
 
 @contextmanager

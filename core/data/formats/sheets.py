@@ -1,7 +1,7 @@
 """Reads one sheet of an Excel workbook as a table. Its cells become the text that a CSV export would hold."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -30,8 +30,9 @@ class NoValue:
 
 
 def sheet_records(
-    path: Path, known_columns: Collection[str], sheet: str | None, warn: Warn
+    path: Path, known_columns: Collection[str], sheet: str | None, warn: Warn, on_row: Callable[[int], object]
 ) -> Iterator[Record | RowProblem]:
+    """`on_row` gets each record's row in the sheet, just before the record is yielded."""
     book = Workbook(path)
     if sheet is None:
         sheet = _choose(book, path, known_columns, warn)
@@ -46,7 +47,9 @@ def sheet_records(
     header, rows = _split(_noting_cuts(_rows(book, sheet), warn_of_sheet), known_columns)
     if header:
         advice = "Give each column that holds something a name."
-        yield from Table(header, known_columns, warn_of_sheet, "sheet row", advice).records(rows)
+        for number, record in Table(header, known_columns, warn_of_sheet, "sheet row", advice).records(rows):
+            on_row(number)
+            yield record
 
 
 def _choose(book: Workbook, path: Path, known_columns: Collection[str], warn: Warn) -> str | None:

@@ -28,7 +28,7 @@ class Table:
     overflow_advice: str
     refusal_ending: str = ""
 
-    def records(self, rows: Iterable[tuple[int, list[Any]]]) -> Iterator[Record | RowProblem]:
+    def records(self, rows: Iterable[tuple[int, list[Any]]]) -> Iterator[tuple[int, Record | RowProblem]]:
         self._report_title()
         spelling = {column_key(name): name for name in self.header.names}
         names = {*self.header.keys, *self.known_columns}
@@ -42,7 +42,7 @@ class Table:
                 texts[0] = QUOTED_AFTER_MARK.sub(r"\1", texts[0])
             found = names.intersection([column_key(text) for text in texts if 0 < len(text) <= longest])
             if not (found and not is_noted(self.header.names, cells) and self._is_header(line, texts, found)):
-                yield columns.record(cells)
+                yield line, columns.record(cells)
                 continue
             texts = [text.lstrip("\ufeff").strip() for text in texts]
             later = [text if text in self.header.names else spelling.get(column_key(text), text) for text in texts]
