@@ -5,9 +5,13 @@ import json
 import math
 from typing import Any
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
 
 def as_json(value: Any) -> Any:
     """Makes a value JSON-serializable. Bytes become a data URI, which loads as the same image, and NaN becomes null."""
+    if isinstance(value, str):  # first, as most are
+        return value
     if isinstance(value, dict):
         is_image = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
         return {key: as_json(each) for key, each in value.items()} if not is_image else as_json(value["bytes"])
@@ -17,9 +21,9 @@ def as_json(value: Any) -> Any:
         return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    return value if isinstance(value, int | None) else str(value)
 
 
 def json_text(value: Any) -> str:
     """Returns JSON that can be encoded as UTF-8. A lone surrogate from the input goes back as the same escape."""
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return _ENCODER.encode(value).encode(errors="backslashreplace").decode()

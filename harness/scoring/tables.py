@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import IO, Any
 
 from core.data.cells import is_serialized
@@ -22,7 +23,6 @@ UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 # Every delimiter counts, since LibreOffice splits at all of them. The csv module would quote only for its own.
 NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s')
 ANY_DELIMITER = re.compile(rf'[{DELIMITERS}"\r\n]')
-MAX_NAME_CHARACTERS = 200
 
 
 def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[bytes]) -> None:
@@ -55,7 +55,7 @@ def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[b
 
 def _cell(value: Any) -> tuple[str, str | None]:
     """Returns a value's cell, and the key of the notes that must list it."""
-    if not isinstance(value, str) or UNWRITABLE.search(value):
+    if not isinstance(value, str) or (("\0" in value or not value.isascii()) and UNWRITABLE.search(value)):
         return "" if value is None else json_text(value), "json"
     return (ESCAPE + value, "escaped") if _is_formula(value) else (value, None)
 
@@ -80,8 +80,14 @@ def _is_plain(row: Record, delimiter: str) -> bool:
     return any(map(str.strip, cells)) and not (resembles_rows or _resembles_header(texts, row))
 
 
+@cache
+def _longest_known_name() -> int:
+    return max(map(len, known_names(False)))
+
+
 def _resembles_header(texts: Sequence[str], names: Iterable[str]) -> bool:
-    keys = {column_key(text) for text in texts if len(text.strip()) <= MAX_NAME_CHARACTERS}
+    longest = max(_longest_known_name(), *map(len, names)) + 8  # as in the reader, which allows for extra spaces
+    keys = {column_key(text) for text in texts if len(text.strip()) <= longest}
     return len(keys & known_names(False)) > 1 or not keys.isdisjoint(map(column_key, names))
 
 

@@ -113,6 +113,7 @@ def test_a_chain_through_tables_gives_what_json_lines_give(study, opposite, mode
             ("score", study / opposite, "--column", "again", "--data", f"b.{suffix}", "--out", "-"),
         ]
         printed = [scorewright(*step, *VENV, cwd=tmp_path) for step in steps][-1].stdout
+        printed = printed.replace(f".{suffix}, row", ", row")  # a reason names the file that it was read from
         results[suffix] = [json.loads(line) for line in printed.splitlines()]
         checked = scorewright("check", f"b.{suffix}", "--kind", "dpo", "--json", cwd=tmp_path)
         digests.add((json.loads(checked.stdout)["digest"], json.loads(checked.stdout)["usable"]))

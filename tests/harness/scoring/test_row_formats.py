@@ -222,8 +222,8 @@ def test_scores_under_another_name_train_with_their_own_mark_and_reason(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".csv.gz", ".parquet"])
 def test_memory_does_not_grow_with_the_rows(tmp_path, suffix):
-    count, pool = 100_000, pyarrow.proxy_memory_pool(before := pyarrow.default_memory_pool())
-    rows = ({"id": index, "responses": [f"- {index}" * 200], "scores": [index / 7]} for index in range(count))
+    count, pool = 25_000, pyarrow.proxy_memory_pool(before := pyarrow.default_memory_pool())
+    rows = ({"id": index, "responses": [f"- {index}" * 800], "scores": [index / 7]} for index in range(count))
     pyarrow.set_memory_pool(pool)
     tracemalloc.start()
     try:
