@@ -15,8 +15,8 @@ from typing import IO, Any, Self
 from core.base.errors import BadInput
 from core.data.files import EXCEL
 from core.data.formats.text import Record
+from harness.scoring.csv_writer import write_table
 from harness.scoring.json_values import as_json, json_text
-from harness.scoring.tables import write_table
 
 Write = Callable[[Record], object]
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -74,7 +74,7 @@ class RowFormat:
                 if self.suffix in DELIMITERS:
                     write_table(lambda: unpickled(spool), DELIMITERS[self.suffix], stream)
                 else:
-                    from harness.scoring.parquet import write_parquet
+                    from harness.scoring.parquet_writer import write_parquet
 
                     write_parquet(lambda: unpickled(spool), stream)
 

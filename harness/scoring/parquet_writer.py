@@ -13,8 +13,8 @@ import pyarrow.parquet
 from core.data.formats.headers import NOTES
 from core.data.formats.text import Record
 from core.data.prompts import SURROGATE
+from harness.scoring.csv_writer import UNWRITABLE
 from harness.scoring.json_values import as_json, json_text
-from harness.scoring.tables import UNWRITABLE
 
 GROUP_BYTES, GROUP_ROWS = 32 << 20, 20_000
 BATCH_ROWS = 16
