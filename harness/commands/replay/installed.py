@@ -59,7 +59,7 @@ class InstalledTrainer:
     def _request(self, segment: Segment, recipe: Recipe, start: Start | None) -> Request:
         receipt, options = self.artifacts.receipt, self.options
         # The plan says what is saved. These settings are for the estimate of the disk that is needed.
-        keeps_best = recipe.checkpoint.keep_best and self.checkpoints is not None
+        keeps_best = self.checkpoints is not None and recipe.checkpoint.keep_best
         recipe = recipe.changed("checkpoint", keep=int(not segment.is_last), keep_best=keeps_best)
         recipe, placement = place(recipe, options, self.reporter)
         placement.runtime = choice_for_replay(options.runtime, segment.attempt.environment.runtime)
