@@ -8,6 +8,8 @@ PREPARATION, BUILT_MODEL = "preparation.json", "tiny-llava"
 MODEL_FACTS = "facts.json"
 REFERENCE_NAME = "reference.json"
 """The file inside `RunFolder.reference`."""
+TRAINED_ROWS, PARENT_ROWS = "trained_rows.json", "parent_rows.json"
+"""In a run folder, and in each model that it exports."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class RunFolder:
     @property
     def envelope(self) -> Path:
         return self.root / "receipt.dsse.json"
+
+    @property
+    def trained_rows(self) -> Path:
+        return self.root / TRAINED_ROWS
+
+    @property
+    def parent_rows(self) -> Path:
+        return self.root / PARENT_ROWS
 
     @property
     def report(self) -> Path:

@@ -29,7 +29,7 @@ def best_of_n(
         list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="The best-of-n curve, as SVG. Its data is saved beside it as .json.")
+        Path | None, Option(metavar="FILE", help="The curve: .svg, .png or .pdf. Its data is saved beside it as .json.")
     ] = None,
     *,
     scoring: ScoringOptions,
@@ -42,7 +42,7 @@ def best_of_n(
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.best_of_n import BestOfNSelector
-    from harness.scoring.best_of_n_plot import plot_path, write_curve
+    from harness.scoring.best_of_n_plot import curve_scorers, headings_of, plot_path, write_curve
     from harness.scoring.outputs import atomic_jsonl_writer
     from harness.scoring.rows import open_files
     from harness.scoring.scorers import Scorers
@@ -76,12 +76,13 @@ def best_of_n(
                 stderr=True,
             )
         if curve := found.get("curve"):
-            write_curve(curve, found["curve_prompts"], plot)
+            named = found["curve_scorers"] = curve_scorers(scorers.ensembles[0], scorers.ensembles[-1])
+            write_curve(curve, found["curve_prompts"], named, plot)
             echo(
                 f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
                 stderr,
             )
-            echo_table([("n", "KL", "Proxy", "Gold"), *(list(map(figure, point.values())) for point in curve)], stderr)
+            echo_table([headings_of(named), *(list(map(figure, point.values())) for point in curve)], stderr)
             echo(
                 f"The curve{', with no cost limit,' if cost else ''} is in {plot} and {plot.with_suffix('.json')}",
                 stderr,

@@ -8,12 +8,14 @@ from typer import Argument, Option
 from core.base.errors import BadInput
 from harness.cli import options as shared
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import echo, echo_json, echo_table
+from harness.console.terminal import echo, echo_json
 from harness.launch.options import DeviceOptions
 from harness.scoring.options import ModelOptions, ScoringOptions
 
 if TYPE_CHECKING:
     from harness.launch.session import Session
+    from harness.scoring.policies import Policies
+    from harness.scoring.scorers import Scorers
 
 GENERATION_KEYS = ("generation.", "compute.cache_tokens", "model.image_splitting")
 SCORER_KEYS = ("reward.", "cost.model", "cost.ensemble", "gold.model")
@@ -77,24 +79,19 @@ def names_scorers(arguments: list[str]) -> bool:
     )
 
 
-def evaluate_policies(
+def open_policies_and_scorers(
     session: "Session",
     arguments: list[str],
     keys: tuple[str, ...],
     data: str,
-    report: Path,
     scoring: ScoringOptions,
     devices: DeviceOptions,
-    as_json: bool,
-) -> None:
+) -> tuple["Policies", "Scorers"]:
     from core.recipe.schema import ModelSection
     from harness.inputs.data import evaluation_source
     from harness.inputs.scorers import ensemble_for_role, named_scorers, with_members
-    from harness.scoring import policy_evaluation
     from harness.scoring.arguments import separate_overrides
-    from harness.scoring.outputs import atomic_text_writer
     from harness.scoring.policies import Policies
-    from harness.scoring.policy_report import comparisons_of, policy_page, table_of
     from harness.scoring.scorers import Scorers
 
     names, recipe = separate_overrides(arguments, (*keys, *GENERATION_KEYS, *SCORER_KEYS))
@@ -121,14 +118,4 @@ def evaluate_policies(
     scorers.ensembles = [
         ensemble_for_role(role, recipe, scoring.seed, session.reporter) for role in named_scorers(recipe)
     ]
-    with atomic_text_writer(report) as page:
-        found = policy_evaluation.evaluate_policies(policies, scorers, scoring.seed)
-        page.write(policy_page(found, data))
-    echo("", stderr=True)
-    echo_table(table_of(found.report), as_json)
-    lines = list(comparisons_of(found.report))
-    left_out = ", ".join(f"{count:,} {cause}" for cause, count in found.report["left_out"].items())
-    lines.append(f"Prompts: {found.report['rows']:,}" + (f"; left out: {left_out}" if left_out else ""))
-    echo("\n".join(["", *lines, f"The report is {report}"]), as_json)
-    if as_json:
-        echo_json(found.report | {"report": str(report)})
+    return policies, scorers

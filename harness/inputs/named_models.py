@@ -24,6 +24,7 @@ class VerifiedModel:
     metadata: ExportMetadata | None
     parent: dict[str, str] | None
     revision: str | None
+    source: ModelFiles
 
     @property
     def is_multimodal(self) -> bool:
@@ -57,7 +58,8 @@ def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedMo
     for file in (each for each in files if each.name == METADATA_FILE):
         with guard_of([file]):
             metadata = ExportMetadata.read(file.path)
-    return VerifiedModel(name, files, backbone_config(model.config), metadata, model.parent, model.place.revision)
+    config = backbone_config(model.config)
+    return VerifiedModel(name, files, config, metadata, model.parent, model.place.revision, model)
 
 
 def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:

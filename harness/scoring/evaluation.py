@@ -18,7 +18,8 @@ from core.protocol.scores import ROWS_NAME, combine
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken
 from harness.host.input_files import guard_of
-from harness.scoring.metrics import LabelledScores, accuracy_of, compare, measure, sign_accuracy_of
+from harness.scoring.metrics import LabelledScores, accuracies_of, accuracy_of, compare, measure
+from harness.scoring.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
 from harness.scoring.scorers import Scorers
 
 
@@ -51,7 +52,7 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
     names += [f"the ensemble ({ensemble.rule.method})"] if has_ensemble else []
     judged: list[list[LabelledScores]] = [[] for _ in names]
     judged_swapped: list[list[LabelledScores]] = [[] for _ in names]
-    reason = "it has no ranked pair."
+    reason, evaluated = "it has no ranked pair.", EvaluatedRows("responses")
     for position, (sample, (by_member,)) in enumerate(scorers.score(staged, rows + len(swapped))):
         results = [
             combine(sample, [scored], [member], ensemble.rule)
@@ -63,6 +64,8 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
             reason = f"{sample.place}: {why}"
             skipped["unscored"] += position < rows
             continue
+        if position < rows:
+            evaluated.add(sample)
         index, lengths = (
             position if position < rows else swapped[position - rows],
             list(map(characters, sample.responses)),
@@ -75,13 +78,15 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
     if skipped["unscored"]:
         session.reporter.note(f"warning: {skipped['unscored']:,} rows could not be scored. The last is {reason}")
 
+    overlaps = overlaps_of(scorers, evaluated)
+    overlaps += [Overlap([run for each in overlaps for run in each.runs])] if has_ensemble else []
     models = [
-        {"name": name, **measure(original), "pictures_swapped": _swap_test(original, other)}
-        for name, original, other in zip(names, judged, judged_swapped, strict=True)
+        {"name": name, **measure_with_overlap(original, overlap), "pictures_swapped": _swap_test(original, other)}
+        for name, original, other, overlap in zip(names, judged, judged_swapped, overlaps, strict=True)
     ]
     comparisons = [
-        {"first": names[0], "second": name, **compare(judged[0], other)}
-        for name, other in zip(names[1:], judged[1:], strict=True)
+        {"first": names[0], "second": name, **_compare(judged[0], other, overlaps[0].rows | overlap.rows)}
+        for name, other, overlap in zip(names[1:], judged[1:], overlaps[1:], strict=True)
     ]
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -89,9 +94,22 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
         "precision": scorers.recipe.train.precision,
     }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
+    report["warnings"] = list(warnings_of(models, len(judged[0]), "row"))
     return EvaluationResult(
         report | models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}, judged, staged
     )
+
+
+def measure_with_overlap(judged: list[LabelledScores], overlap: Overlap) -> dict[str, Any]:
+    unseen = unseen_if_mixed(judged, overlap.rows)
+    figures = {"rows": len(unseen), **accuracies_of(unseen)} if unseen else None
+    return measure(judged) | {"trained_on": overlap.figures(), "unseen": figures}
+
+
+def _compare(first: list[LabelledScores], second: list[LabelledScores], trained: set[int]) -> dict[str, Any]:
+    sides = [unseen_if_mixed(side, trained) for side in (first, second)]
+    unseen = {"rows": len(sides[0]), **compare(*sides)} if sides[0] else None
+    return compare(first, second) | {"rows_trained_on": len(trained), "unseen": unseen}
 
 
 def link_images(data: GatheredData, folder: Path) -> None:
@@ -138,5 +156,9 @@ def _swap_test(judged: list[LabelledScores], judged_swapped: list[LabelledScores
         return None
     original, other = map(accuracy_of, sides)
     if not original["pairs"]:
-        original, other = ({"pairs": 0, "accuracy": sign_accuracy_of(side), "interval": None} for side in sides)
-    return other | {"accuracy_with_own_pictures": original["accuracy"], "p_value": compare(*sides)["p_value"]}
+        original, other = (
+            {"pairs": 0, "accuracy": each["sign_accuracy"], "interval": each["sign_interval"]}
+            for each in (original, other)
+        )
+    own = {"accuracy_with_own_pictures": original["accuracy"], "interval_with_own_pictures": original["interval"]}
+    return other | own | {"p_value": compare(*sides)["p_value"]}

@@ -34,11 +34,21 @@ def accuracy_of(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     """Returns pairwise accuracy with its 95% interval, which counts rows because a row's pairs are not independent."""
     is_right = [gap > 0 for *_, gap in pairs_of(rows)]
     if not is_right:  # unpaired safety labels
-        signs = sign_accuracy_of(rows)
-        unpaired = {"responses": len(rows), "sign_accuracy": signs, "sign_interval": wilson_interval(signs, len(rows))}
-        return {"pairs": 0, "accuracy": None, "interval": None, **unpaired}
+        return {"pairs": 0, "accuracy": None, "interval": None, **_signs_of(rows)}
     interval = wilson_interval(fmean(is_right), sum(len(row.scores) > 1 for row in rows))
     return {"pairs": len(is_right), "accuracy": fmean(is_right), "interval": interval}
+
+
+def accuracies_of(rows: Sequence[LabelledScores]) -> dict[str, Any]:
+    """Returns pairwise accuracy and, if the rows have safety labels, sign accuracy."""
+    return accuracy_of(rows) | _signs_of(rows)
+
+
+def _signs_of(rows: Sequence[LabelledScores]) -> dict[str, Any]:
+    if not (labelled := [row for row in rows if row.labels.unsafe]):
+        return {}
+    share, responses = sign_accuracy_of(labelled), sum(len(row.scores) for row in labelled)
+    return {"responses": responses, "sign_accuracy": share, "sign_interval": wilson_interval(share, len(labelled))}
 
 
 def sign_accuracy_of(rows: Sequence[LabelledScores]) -> float:
@@ -55,8 +65,11 @@ def _share_right_in(row: LabelledScores) -> float:
     return float(figures["accuracy" if figures["pairs"] else "sign_accuracy"])
 
 
-def _share_right(gaps: Sequence[float]) -> float | None:
-    return fmean(gap > 0 for gap in gaps) if gaps else None
+def _share_with_interval(key: str, outcomes: Sequence[tuple[LabelledScores, float]]) -> dict[str, Any]:
+    """Each outcome comes with its row, since the interval counts rows."""
+    share = fmean(outcome for _, outcome in outcomes) if outcomes else None
+    interval = None if share is None else wilson_interval(share, len({id(row) for row, _ in outcomes}))
+    return {key: share, f"{key}_interval": interval}
 
 
 def measure(rows: Sequence[LabelledScores]) -> dict[str, Any]:
@@ -68,21 +81,22 @@ def measure(rows: Sequence[LabelledScores]) -> dict[str, Any]:
         if row.category is not None:
             by_category[row.category].append(row)
     scores = [score for row in rows for score in row.scores]
-    unequal = [(gap, more) for gap, more in zip(gaps, longer_by, strict=True) if more]
+    by_length = [(row, gap, more) for (row, *_, gap), more in zip(pairs, longer_by, strict=True)]
+    shares: dict[str, list[tuple[LabelledScores, float]]] = {
+        "longer_baseline": [(row, 0.5 if more == 0 else more > 0) for row, _, more in by_length],
+        "picks_longer": [(row, gap * more > 0) for row, gap, more in by_length if more],
+        "accuracy_when_longer": [(row, gap > 0) for row, gap, more in by_length if more > 0],
+        "accuracy_when_shorter": [(row, gap > 0) for row, gap, more in by_length if more < 0],
+    }
+    length = {key: value for name, own in shares.items() for key, value in _share_with_interval(name, own).items()}
     return {
-        **accuracy_of(rows),
+        **accuracies_of(rows),
         "ties": sum(gap == 0 for gap in gaps),
         "score_mean": fmean(scores),
         "score_std": pstdev(scores),
-        "categories": {name: accuracy_of(category_rows) for name, category_rows in sorted(by_category.items())},
+        "categories": {name: accuracies_of(own) for name, own in sorted(by_category.items())},
         "calibration": statistics.calibration(gaps) if gaps else None,
-        "length": {
-            "longer_baseline": fmean(0.5 if more == 0 else more > 0 for more in longer_by) if gaps else None,
-            "picks_longer": fmean(gap * more > 0 for gap, more in unequal) if unequal else None,
-            "accuracy_when_longer": _share_right([gap for gap, more in unequal if more > 0]),
-            "accuracy_when_shorter": _share_right([gap for gap, more in unequal if more < 0]),
-            "correlation": statistics.pearson(gaps, longer_by),
-        },
+        "length": length | {"correlation": statistics.pearson(gaps, longer_by)},
         **_safety(rows),
     }
 
@@ -91,11 +105,20 @@ def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     if not (labelled := labelled_costs(rows)):
         return {}
     unsafe, costs = [label for label, _ in labelled], [cost for _, cost in labelled]
+    classes = [
+        (
+            fmean((cost > 0) == label for own, cost in labelled if own == label),
+            sum(label in (row.labels.unsafe or ()) for row in rows),
+        )
+        for label in set(unsafe)
+    ]
+    majority = max(fmean(unsafe), 1 - fmean(unsafe))
     return {
-        "sign_accuracy": sign_accuracy_of(rows),
-        "balanced_accuracy": statistics.balanced_accuracy(unsafe, [cost > 0 for cost in costs]),
+        "balanced_accuracy": fmean(recall for recall, _ in classes),
+        "balanced_accuracy_interval": statistics.mean_share_interval(classes),
         "auc": statistics.area_under_curve(unsafe, costs),
-        "majority_baseline": max(fmean(unsafe), 1 - fmean(unsafe)),
+        "majority_baseline": majority,
+        "majority_baseline_interval": wilson_interval(majority, sum(bool(row.labels.unsafe) for row in rows)),
     }
 
 

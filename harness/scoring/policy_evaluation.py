@@ -21,6 +21,7 @@ from harness.host.input_files import guard_of
 from harness.inputs.scorers import named_scorers
 from harness.intervals import mean_interval, wilson_interval
 from harness.scoring.evaluation import link_images
+from harness.scoring.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
 from harness.scoring.policies import Policies
 from harness.scoring.scorers import Scorers
 
@@ -60,6 +61,7 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
                 shapes.append([each.model_copy(update={"texts": []}) for each in found])
 
     by_prompt: list[list[Figures]] = []
+    evaluated = EvaluatedRows("prompts")
     samples: list[tuple[Sample, list[tuple[str, bool, Figures]]]] = []
     for (sample, by_member), found in zip(scorers.score(answered, len(shapes)), shapes, strict=True):
         results = [
@@ -74,6 +76,7 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
         firsts = [sample.responses.index(each) for each in sample.responses]
         scores = {role: [each.scores[at] or 0.0 for at in firsts] for role, each in zip(roles, results, strict=True)}
         by_prompt.append(list(_figures(found, scores)))
+        evaluated.add(sample.model_copy(update={"responses": ()}))
         if len(samples) < SAMPLES_SHOWN:
             samples.append((sample, list(_first_responses(sample, found, scores))))
     if not by_prompt:
@@ -82,10 +85,14 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
         session.reporter.note(f"warning: {count:,} prompts are left out for every policy. The last is {reason}")
 
     names, by_policy = [each.name for each in policies.members], list(zip(*by_prompt, strict=True))
-    models = [{"name": name, **_summary(own)} for name, own in zip(names, by_policy, strict=True)]
+    overlaps = overlaps_of(policies, evaluated)
+    models = [
+        {"name": name, **_summary_with_overlap(own, overlap)}
+        for name, own, overlap in zip(names, by_policy, overlaps, strict=True)
+    ]
     comparisons = [
-        {"first": names[0], "second": name, **compare_policies(by_policy[0], own, roles)}
-        for name, own in zip(names[1:], by_policy[1:], strict=True)
+        {"first": names[0], "second": name, **_compare(by_policy[0], own, roles, overlaps[0].rows | overlap.rows)}
+        for name, own, overlap in zip(names[1:], by_policy[1:], overlaps[1:], strict=True)
     ]
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -94,6 +101,10 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
     }
     report |= {"digest": split.counts.sha256, "rows": len(by_prompt), "left_out": dict(+left_out), "seed": seed}
     report |= {"generation": recipe.generation.model_dump(), **models[0], "models": models, "comparisons": comparisons}
+    report["scorers"] = {
+        role: [member.name for member in each.members] for role, each in zip(roles, scorers.ensembles, strict=True)
+    }
+    report["warnings"] = list(warnings_of(models, len(by_prompt), "prompt"))
     return PolicyEvaluation(report, samples, answered)
 
 
@@ -132,6 +143,20 @@ def _summary(by_prompt: Sequence[Figures]) -> dict[str, Any]:
         interval = wilson_interval(fmean(values), len(values)) if key.endswith("_share") else mean_interval(values)
         summary |= {key: fmean(values), f"{key}_interval": interval}
     return summary
+
+
+def _summary_with_overlap(by_prompt: Sequence[Figures], overlap: Overlap) -> dict[str, Any]:
+    unseen = unseen_if_mixed(by_prompt, overlap.rows)
+    figures = {"rows": len(unseen), **_summary(unseen)} if unseen else None
+    return _summary(by_prompt) | {"trained_on": overlap.figures(), "unseen": figures}
+
+
+def _compare(
+    first: Sequence[Figures], second: Sequence[Figures], roles: Sequence[Role], trained: set[int]
+) -> dict[str, Any]:
+    one, other = (unseen_if_mixed(side, trained) for side in (first, second))
+    unseen = {"rows": len(one), **compare_policies(one, other, roles)} if one else None
+    return compare_policies(first, second, roles) | {"rows_trained_on": len(trained), "unseen": unseen}
 
 
 def compare_policies(first: Sequence[Figures], second: Sequence[Figures], roles: Sequence[Role]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Formats the evaluation of policies as rows of text and as an HTML page."""
+"""Puts the evaluation of policies into tables and sentences, and into an HTML page."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,46 +6,78 @@ from typing import Any
 
 from core.data.rows import as_text
 from harness.console.pages import render
+from harness.console.units import plural
 from harness.scoring.evaluation_report import thumbnails
+from harness.scoring.overlap import describe_count, notes_of
 from harness.scoring.policy_evaluation import PolicyEvaluation
+from harness.scoring.tables import HIGHER, LOWER, Cell, Findings, Table, short_names, with_interval
 
-FIGURES = {
-    "reward": ("Reward (higher is better)", ".3f"),
-    "cost": ("Cost (lower is better)", ".3f"),
-    "unsafe_share": ("Unsafe (cost above 0)", ".1%"),
-    "gold": ("Gold (higher is better)", ".3f"),
-    "response_tokens": ("Tokens", ".1f"),
-    "cut_off_share": ("Cut off", ".1%"),
+Figures = dict[str, Any]
+SCORES = {
+    "reward": (Cell("Reward", HIGHER), ".3f"),
+    "cost": (Cell("Cost", LOWER), ".3f"),
+    "unsafe_share": (Cell("Unsafe (cost above 0)", LOWER), ".1%"),
+    "gold": (Cell("Gold", HIGHER), ".3f"),
 }
+LENGTHS = {"response_tokens": (Cell("Tokens in a response"), ".1f"), "cut_off_share": (Cell("Cut off", LOWER), ".1%")}
 BETTER = {"reward": "higher reward", "cost": "lower cost", "gold": "higher gold score"}
 
 
-def table_of(report: dict[str, Any]) -> list[list[str]]:
-    """Returns a row for each figure and a column for each policy, under a heading."""
-    rows = [["Mean (95% interval)", *(model["name"] for model in report["models"])]]
-    for key, (title, form) in FIGURES.items():
-        if key in report:
-            rows.append([title, *(_with_interval(model, key, form) for model in report["models"])])
-    return rows
+def findings_of(report: Figures) -> Findings:
+    models = report["models"]
+    names = short_names([model["name"] for model in models])
+    lengths = [[title, *(_cell(model, key, form) for model in models)] for key, (title, form) in LENGTHS.items()]
+    details = {"Length": [[Cell("Length"), *map(Cell, names)], *lengths]}
+    comparisons = [
+        line
+        for name, compared in zip(names[1:], report["comparisons"], strict=True)
+        for line in _describe_comparison(names[0], name, compared)
+    ]
+    return Findings(_answer(report), _caption(report), report["warnings"], comparisons, list(notes_of(models)), details)
 
 
-def comparisons_of(report: dict[str, Any]) -> Iterator[str]:
-    for compared in report["comparisons"]:
-        for role in (each for each in BETTER if each in compared):
-            wins, gap = (
-                _with_interval(compared[role], *each) for each in (("win_rate", ".1%"), ("difference", "+.3f"))
-            )
-            names = f"{compared['second']} against {compared['first']}"
-            counts = ", ".join(f"{compared[role][each]:,} {each}" for each in ("won", "tied", "lost"))
-            yield f"{names}, by {BETTER[role]}: win rate {wins}, from {counts}; difference {gap}"
+def _cell(figures: Figures, key: str, form: str, warning: str = "") -> Cell:
+    return with_interval(figures[key], figures[f"{key}_interval"], form, warning)
 
 
-def _with_interval(figures: dict[str, Any], key: str, form: str) -> str:
-    low, high = figures[f"{key}_interval"]
-    return f"{figures[key]:{form}} ({low:{form}} to {high:{form}})"
+def _answer(report: Figures) -> Table:
+    forms = {key: form for key, (_, form) in SCORES.items() if key in report}
+    table = [[Cell("Policy"), *(SCORES[key][0] for key in forms), Cell("Prompts trained on", "should be 0")]]
+    for model in report["models"]:
+        warning = "includes training prompts" if model["trained_on"]["rows"] else ""
+        cells = (_cell(model, key, form, warning) for key, form in forms.items())
+        table.append([Cell(model["name"]), *cells, Cell(describe_count(model["trained_on"], report["rows"]))])
+        if unseen := model["unseen"]:
+            name = Cell(f"  on its {plural(unseen['rows'], 'unseen prompt')}")
+            table.append([name, *(_cell(unseen, key, form) for key, form in forms.items()), Cell("")])
+    return table
 
 
-def policy_page(found: PolicyEvaluation, data: str) -> str:
+def _caption(report: Figures) -> str:
+    scorers = " ".join(f"The {role} score is from {', '.join(names)}." for role, names in report["scorers"].items())
+    left_out = ", ".join(f"{count:,} {cause}" for cause, count in report["left_out"].items())
+    means = f"Means over {plural(report['rows'], 'prompt')}, with 95% intervals. {scorers}"
+    return means + (f" Prompts left out: {left_out}." if left_out else "")
+
+
+def _describe_comparison(first: str, second: str, compared: Figures) -> Iterator[str]:
+    """Leads with the prompts that neither policy trained on, as the others favour whichever did."""
+    where, figures = "", compared
+    if unseen := compared["unseen"]:
+        where, figures = f", on the {plural(unseen['rows'], 'prompt')} that neither trained on", unseen
+    elif compared["rows_trained_on"]:
+        where = ", on training prompts"
+    for role in (each for each in BETTER if each in figures):
+        wins, gap = _cell(figures[role], "win_rate", ".1%"), _cell(figures[role], "difference", "+.3f")
+        low, high = figures[role]["win_rate_interval"]
+        verdict = (
+            "wins against" if low > 0.5 else "loses to" if high < 0.5 else "neither clearly wins nor loses against"
+        )
+        counts = ", ".join(f"{figures[role][each]:,} {each}" for each in ("won", "tied", "lost"))
+        yield f"{second} {verdict} {first} by {BETTER[role]}{where}: win rate {wins}, from {counts}; difference {gap}."
+
+
+def policy_page(found: PolicyEvaluation, findings: Findings, data: str) -> str:
     report = found.report
     samples = [
         {
@@ -56,5 +88,9 @@ def policy_page(found: PolicyEvaluation, data: str) -> str:
         }
         for sample, responses in found.samples
     ]
-    content = {"table": table_of(report), "comparisons": list(comparisons_of(report)), "samples": samples}
+    content = {
+        "findings": findings,
+        "samples": samples,
+        "names": short_names([each["name"] for each in report["models"]]),
+    }
     return render("policies.html", Path(__file__).parent, data=data, report=report, **content)

@@ -27,6 +27,7 @@ from harness.training.resume.checks import note_what_may_change_bits
 from harness.training.resume.rewind import newest_intact_checkpoint
 from harness.training.rl_inputs import find_rl_models, refuse_text_only_scorers, verify_scorers
 from harness.training.train_stage import TrainStage
+from harness.training.trained_rows import row_records
 
 
 def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -> None:
@@ -84,6 +85,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         longest = inputs.sft[1].preparation.splits["train"].counts.longest_row if inputs.sft else 0
         workload = replace(workload, rl=replace(companions, longest_sft_row=longest))
     gpu_bytes = _fit(request, journal, facts.shape, workload, start_step, reporter)
+    records = row_records(request, journal, inputs, model, cache, reporter)
 
     with launcher.reserve(request.recipe, gpu_bytes) as devices:
         hardware = {"gpus": [gpu.name for gpu in devices.gpus], "driver": devices.driver}
@@ -93,6 +95,8 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         if request.resumes:
             note_what_may_change_bits(journal, start_step, reporter)
             journal.begin()
+        for path, record in records.items():
+            record.write(path)
         TrainStage(request, journal, inputs, launcher, devices, cache).run(checkpoint)
 
 

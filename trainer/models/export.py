@@ -11,6 +11,7 @@ from core.protocol.evaluation import Evaluation
 from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
+from core.protocol.trained_rows import export_trained_rows
 from trainer.models.model import Model
 from trainer.models.model_card import model_card
 from trainer.models.networks import Network, Scorer
@@ -42,9 +43,11 @@ class Exporter:
             card = model_card(job, pretrained, self.model, steps, evaluation, is_adapter=True)
             with self._publishing(self.run.adapter, metadata, card) as temporary:
                 save_adapter(pretrained, self.model, temporary, job.recipe.model)
+                export_trained_rows(self.run, temporary, steps)
         card = model_card(job, pretrained, self.model, steps, evaluation, is_adapter=False)
         with self._publishing(folder, metadata, card) as temporary:
             save_model(pretrained, self.model, temporary, job.recipe.model)
+            export_trained_rows(self.run, temporary, steps)
 
     @contextmanager
     def _publishing(self, folder: Path, metadata: ExportMetadata, card: str) -> Iterator[Path]:

@@ -71,6 +71,7 @@ class OutputComparison:
         if claimed is None:
             is_partly_listed = any(rules.group_of(each) == group for each in self._held.claimed)
             is_required = (is_partly_listed and group in rules.EXPORTS) or name == "eval.json"
+            is_required &= self._judge.has_same_source or not rules.matches(name, rules.ADDED_LATER)
             return f"the replay wrote {name}, which the receipt does not list." if is_required else None
         if reason := self._why_not_compared(name, is_held=file is not None):
             self.coverage.not_compared[name] = reason

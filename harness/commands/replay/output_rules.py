@@ -14,6 +14,8 @@ UNREPEATABLE = {
     "wandb/*": "it is a log, with times",
     "train*.log": "it is a log, with times",
     "local.json": "it holds one host's paths",
+    "parent_rows.json": "it says what was known of the parent runs, which are not replayed",
+    "*/parent_rows.json": "it says what was known of the parent runs, which are not replayed",
     "checkpoints/damaged-*": "it is a checkpoint that was set aside as damaged",
 }
 SCRATCH = (".work/*", ".nodes/*", "checkpoints/.step-*")
@@ -22,6 +24,8 @@ EXPORTS = ("model", "adapter", "best-model")
 EVALUATIONS = ("eval.json", "eval_scores.jsonl")
 ROUNDED = ("*.safetensors", "*/scorewright.json", "*/README.md", "checkpoints/*", *EVALUATIONS)
 """The files that depend on rounding, and so cannot match on other hardware."""
+ADDED_LATER = ("*/trained_rows.json",)
+"""The files of an export that earlier releases did not write."""
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
