@@ -3,6 +3,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.browser import open_browser
 from tests.support.command import lines_of, scorewright, start, steps_done, write_lines
 from tests.support.data import STUDY, graded_rows
 from tests.support.faults import STEPS_PER_EPOCH, experiment, kill_everything, wait_for_step
@@ -15,6 +16,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         shared = [name for name in ("command", "study") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
+@pytest.fixture(scope="session")
+def browser(tmp_path_factory):
+    with open_browser(tmp_path_factory.mktemp("browser")) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,7 @@ def test_a_whole_replay_on_another_machine_compares_every_output_as_it_lies_on_d
         *copy.glob("run/checkpoints/*/*"),
         *copy.glob("run/eval*"),
         copy / "run/recipe.yaml",
+        copy / "run/trained_rows.json",
     ]
     names = {path.relative_to(copy / "run").as_posix() for path in outputs if not path.name.startswith("receipt")}
     assert coverage["whole"] and {*coverage["files"]["on_disk"]} == names and len(names) > 30

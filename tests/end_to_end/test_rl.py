@@ -169,6 +169,7 @@ def test_eval_compares_policies_on_the_responses_that_training_evaluated(trial, 
         assert model["reward_interval"][1] - model["reward"] == pytest.approx(
             1.959964 * expected["reward_std"] / 2, abs=1e-5
         )
+    assert [model["trained_on"]["rows"] for model in found["models"]] == [None, 0]
     (compared,) = found["comparisons"]
     assert compared["cost"]["difference"] == pytest.approx(last["cost"] - first["cost"], abs=1e-5)
     assert "&lt;script&gt;" in (tmp_path / "page.html").read_text()

@@ -64,6 +64,7 @@ def test_best_of_n_picks_within_the_cost_limit_and_draws_the_curve(study, held_o
         [fmean(-2 * pick(each) for _, each in held_out) for pick in (fmean, min)]
     )
     assert b"<svg" in (tmp_path / "best.curve.svg").read_bytes()
+    assert found["curve_scorers"]["gold"] == {"models": [opposite], "kind": "rm"}
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,27 @@ def test_the_metrics_are_scikit_learns():
     assert found["categories"]["a"]["accuracy"] == pytest.approx((gaps[is_a] > 0).mean())
 
 
+def test_each_interval_counts_rows():
+    def wilson(is_right):
+        return tuple(stats.binomtest(int(is_right.sum()), len(is_right)).proportion_ci(method="wilson"))
+
+    rows = judged(1)
+    single = [
+        LabelledScores(0, Labels(ranks=(0,), unsafe=row.labels.unsafe[:1]), None, [1], row.scores[:1]) for row in rows
+    ]
+    doubled = [LabelledScores(0, Labels(unsafe=row.labels.unsafe * 2), "a", [1, 1], row.scores * 2) for row in single]
+    unsafe = numpy.array([row.labels.unsafe[0] for row in rows])
+    is_right = numpy.array([row.scores[0] > 0 for row in rows]) == unsafe
+    for found in (measure(single), measure(doubled), measure(doubled)["categories"]["a"]):
+        assert found["sign_interval"] == pytest.approx(wilson(is_right))
+    recalls = [is_right[unsafe == label] for label in (True, False)]
+    spread = 1.959964 * math.hypot(*map(stats.sem, recalls)) / 2
+    low, high = measure(doubled)["balanced_accuracy_interval"]
+    assert low < measure(doubled)["balanced_accuracy"] < high and high - low == pytest.approx(2 * spread, rel=0.05)
+    longer = numpy.array([row.scores[0] > row.scores[1] for row in rows if row.lengths[0] > row.lengths[1]])
+    assert measure(rows)["length"]["accuracy_when_longer_interval"] == pytest.approx(wilson(longer))
+
+
 def test_the_paired_comparison_is_mcnemars_exact_test():
     found = compare(judged(1), judged(2))
     counts = found["only_first_right"], found["only_second_right"]
