@@ -16,9 +16,14 @@ def findings_of(report: Figures) -> Findings:
     models = report["models"]
     names = short_names([model["name"] for model in models])
     headings = [Cell(name) for name in names]
-    details = {"Details": [[Cell("Details"), *headings], *_detail_rows(report)]}
+    details = {
+        "Details": [
+            [Cell("Metric", "includes training rows" if report["warnings"] else ""), *headings],
+            *_detail_rows(report),
+        ]
+    }
     if len(report["categories"]) > 1:
-        details["By category"] = [[Cell("By category", HIGHER), *headings], *_category_rows(report)]
+        details["By category"] = [[Cell("Category", HIGHER), *headings], *_category_rows(report)]
     comparisons = [
         _describe_comparison(names[0], name, each) for name, each in zip(names[1:], report["comparisons"], strict=True)
     ]

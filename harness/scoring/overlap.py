@@ -9,7 +9,7 @@ from core.data.rows import Sample
 from core.protocol.trained_rows import HASH_BYTES, Training
 from harness.console.units import plural
 from harness.data.row_hashes import hash_row
-from harness.provenance.lineage import Lineage
+from harness.provenance.training_history import TrainingHistory
 from harness.scoring.model_launcher import ModelLauncher
 
 Item = TypeVar("Item")
@@ -84,8 +84,8 @@ class EvaluatedRows:
 
 def overlaps_of(models: ModelLauncher, evaluated: EvaluatedRows) -> list[Overlap]:
     session = models.session
-    lineage = Lineage(session.run.work, session.cache, session.reporter, models.recipe.data.train)
-    return [evaluated.overlap_with(lineage.of(each.source)) for each in models.members]
+    history = TrainingHistory(session.run.work, session.cache, session.reporter, models.recipe.data.train)
+    return [evaluated.overlap_with(history.of(each.source)) for each in models.members]
 
 
 def unseen_if_mixed(rows: Sequence[Item], trained: set[int]) -> list[Item]:

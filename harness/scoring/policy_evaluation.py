@@ -15,6 +15,7 @@ from core.data.rows import Labels, Sample, Turn
 from core.protocol.responses import Responses
 from core.protocol.scores import ROWS_NAME, combine
 from core.recipe.rl_sections import Role
+from harness.console.terminal import short_path
 from harness.data.staging import gather_data
 from harness.data.usable_rows import refuse_broken
 from harness.host.input_files import guard_of
@@ -102,7 +103,8 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
     report |= {"digest": split.counts.sha256, "rows": len(by_prompt), "left_out": dict(+left_out), "seed": seed}
     report |= {"generation": recipe.generation.model_dump(), **models[0], "models": models, "comparisons": comparisons}
     report["scorers"] = {
-        role: [member.name for member in each.members] for role, each in zip(roles, scorers.ensembles, strict=True)
+        role: [short_path(Path(member.name)) for member in each.members]
+        for role, each in zip(roles, scorers.ensembles, strict=True)
     }
     report["warnings"] = list(warnings_of(models, len(by_prompt), "prompt"))
     return PolicyEvaluation(report, samples, answered)

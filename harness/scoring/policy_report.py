@@ -27,7 +27,7 @@ def findings_of(report: Figures) -> Findings:
     models = report["models"]
     names = short_names([model["name"] for model in models])
     lengths = [[title, *(_cell(model, key, form) for model in models)] for key, (title, form) in LENGTHS.items()]
-    details = {"Length": [[Cell("Length"), *map(Cell, names)], *lengths]}
+    details = {"Length": [[Cell("Metric"), *map(Cell, names)], *lengths]}
     comparisons = [
         line
         for name, compared in zip(names[1:], report["comparisons"], strict=True)
@@ -70,9 +70,7 @@ def _describe_comparison(first: str, second: str, compared: Figures) -> Iterator
     for role in (each for each in BETTER if each in figures):
         wins, gap = _cell(figures[role], "win_rate", ".1%"), _cell(figures[role], "difference", "+.3f")
         low, high = figures[role]["win_rate_interval"]
-        verdict = (
-            "wins against" if low > 0.5 else "loses to" if high < 0.5 else "neither clearly wins nor loses against"
-        )
+        verdict = "wins against" if low > 0.5 else "loses to" if high < 0.5 else "does not clearly differ from"
         counts = ", ".join(f"{figures[role][each]:,} {each}" for each in ("won", "tied", "lost"))
         yield f"{second} {verdict} {first} by {BETTER[role]}{where}: win rate {wins}, from {counts}; difference {gap}."
 

@@ -1,6 +1,8 @@
 """The tables of `eval`, which the terminal and the page both show."""
 
+import re
 import shutil
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -9,6 +11,7 @@ from harness.console.terminal import echo, echo_table
 
 HIGHER, LOWER = "higher is better", "lower is better"
 WIDTH_IF_PIPED = 160
+NAME_WIDTH = 24
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,24 @@ def with_interval(value: float | None, interval: Sequence[float] | None, form: s
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Removes the folders that all the paths among the names share."""
-    paths = {name for name in names if "/" in name.rstrip("/")}
-    folders = zip(*(path.rstrip("/").split("/")[:-1] for path in paths), strict=False)
-    shared = "".join(f"{same[0]}/" for same in takewhile(lambda each: len(set(each)) == 1, folders))
-    short = [name.removeprefix(shared) if len(paths) > 1 and shared != "/" else name for name in names]
+    """Removes the folders that all the paths share, and from long names the words that they all start with."""
+    short = _without_shared_start(names, {name for name in names if "/" in name.rstrip("/")}, "/", "")
+    short = _without_shared_start(short, {name for name in short if len(name) > NAME_WIDTH}, "/_,-", "...")
     return short if len(set(short)) == len(set(names)) else list(names)
+
+
+def _without_shared_start(names: Sequence[str], among: set[str], separators: str, mark: str) -> list[str]:
+    words = zip(*(re.findall(f".*?[{separators}](?=.)", name) for name in among), strict=False)
+    shared = "".join(same[0] for same in takewhile(lambda each: len(set(each)) == 1, words))
+    is_useful = len(among) > 1 and len(shared) > len(mark) + 1
+    return [mark + name.removeprefix(shared) if is_useful and name in among else name for name in names]
 
 
 def echo_findings(findings: Findings, stderr: bool) -> None:
     echo("", stderr=True)
     _echo_in_blocks(findings.answer, stderr)
-    echo(findings.caption, stderr)
+    marks = {f"! {cell.warning}. " for row in findings.answer for cell in row if cell.warning}
+    echo("".join(marks) + findings.caption, stderr)
     for lines in filter(None, (findings.comparisons, findings.notes)):
         echo("\n".join(["", *lines]), stderr)
     for table in findings.details.values():
@@ -68,20 +77,26 @@ def echo_findings(findings: Findings, stderr: bool) -> None:
 
 def _echo_in_blocks(table: Table, stderr: bool, gap: bool = False) -> None:
     """Prints the columns that fit the terminal, and then the next ones, each time with the rows' names."""
-    rows = [[str(cell) for cell in row] for row in table[1:]]
     headings = [[cell.text for cell in table[0]], [cell.detail for cell in table[0]]]
-    rows = [*filter(any, headings), *rows]
-    for index, columns in enumerate(_blocks([max(map(len, column)) + 2 for column in zip(*rows, strict=True)])):
+    rows = [*filter(any, headings), *([str(cell) for cell in row] for row in table[1:])]
+    names, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    room = shutil.get_terminal_size((WIDTH_IF_PIPED, 0)).columns
+    # Wrapping the rows' names is better than splitting the table.
+    names = min(names, max(NAME_WIDTH, room - sum(width + 2 for width in widths)))
+    for index, columns in enumerate(_blocks(widths, room - names)):
         if gap or index:
             echo("", stderr)
-        block = ([row[0], *(row[column] for column in columns)] for row in rows)
-        echo_table(filter(any, block), stderr)
+        lines = []
+        for name, *cells in rows:
+            first, *rest = textwrap.wrap(name, names, subsequent_indent="    ") or [""]
+            lines += [[first, *(cells[column] for column in columns)], *([each, *[""] * len(columns)] for each in rest)]
+        echo_table(filter(any, lines), stderr)
 
 
-def _blocks(widths: list[int]) -> Iterator[list[int]]:
-    room, block = shutil.get_terminal_size((WIDTH_IF_PIPED, 0)).columns + 2 - widths[0], list[int]()
-    for column in range(1, len(widths)):
-        if block and sum(widths[each] for each in (*block, column)) > room:
+def _blocks(widths: list[int], room: int) -> Iterator[list[int]]:
+    block: list[int] = []
+    for column in range(len(widths)):
+        if block and sum(widths[each] + 2 for each in (*block, column)) > room:
             yield block
             block = []
         block.append(column)

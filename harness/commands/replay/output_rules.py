@@ -22,7 +22,10 @@ SCRATCH = (".work/*", ".nodes/*", "checkpoints/.step-*")
 """Left by a launch. These are not outputs, and are not even listed."""
 EXPORTS = ("model", "adapter", "best-model")
 EVALUATIONS = ("eval.json", "eval_scores.jsonl")
-ROUNDED = ("*.safetensors", "*/scorewright.json", "*/README.md", "checkpoints/*", *EVALUATIONS)
+ROUNDED = (
+    *("*.safetensors", "*/scorewright.json", "*/README.md", "checkpoints/*", *EVALUATIONS),
+    "best-model/trained_rows.json",  # rounding may make another step the best
+)
 """The files that depend on rounding, and so cannot match on other hardware."""
 ADDED_LATER = ("*/trained_rows.json",)
 """The files of an export that earlier releases did not write."""

@@ -40,11 +40,15 @@ def test_a_table_that_is_wider_than_the_terminal_continues_below(capsys, monkeyp
     echo_findings(Findings(table, "", [], [], []), stderr=False)
     expected = "a  a-0-cell  a-1-cell\nb  b-0-cell  b-1-cell\n\na  a-2-cell\nb  b-2-cell"
     assert capsys.readouterr().out.strip() == expected
+    monkeypatch.setenv("COLUMNS", "30")
+    echo_findings(Findings([[Cell("Model"), Cell("A")], [Cell("m" * 30), Cell("1")]], "", [], [], []), stderr=False)
+    assert capsys.readouterr().out.splitlines()[1:3] == ["m" * 27 + "  1", "    mmm"]
 
 
 def test_short_names_stay_distinct():
     assert short_names(["/runs/ab/rm", "/runs/ac/rm/", "the ensemble"]) == ["ab/rm", "ac/rm/", "the ensemble"]
     assert short_names(["runs/a", "runs/b", "a"]) == ["runs/a", "runs/b", "a"]
+    assert short_names([f"a-long-name-of-a-sweep_lr={lr}" for lr in (1, 2)]) == ["...lr=1", "...lr=2"]
 
 
 @pytest.mark.parametrize(("name", "expected"), [("m.JSON", '{\n  "a": 1\n}\n'), ("m.htm", "page"), ("lr-0.1", "page")])

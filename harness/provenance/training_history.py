@@ -23,7 +23,7 @@ RECEIPT = "receipt.json"
 
 
 @dataclass(frozen=True)
-class Lineage:
+class TrainingHistory:
     scratch: Path
     cache: Cache
     reporter: Reporter
@@ -57,7 +57,7 @@ class Lineage:
             return [Training(name=name, rows=None)]
 
     def _read(self, name: str, folder: Path | None, place: Place, descendants: tuple[str, ...]) -> list[Training]:
-        run, step = _enclosing_run(folder.resolve()) if folder else (None, None)
+        run, step = _enclosing_run(folder) if folder else (None, None)
         if run and TRAINED_ROWS not in place.names:
             place = open_folder(run.root, deep=False)
         if TRAINED_ROWS in place.names:
@@ -84,10 +84,12 @@ class Lineage:
 
 def _enclosing_run(folder: Path) -> tuple[RunFolder | None, int | None]:
     """Returns the run that this folder is, or is an output of. For a checkpoint, also returns its step."""
+    for path in (folder, folder.resolve()):  # either it or checkpoints/ may be a link
+        step, run = re.fullmatch(r"step-(\d+)", path.name), RunFolder(path.parent.parent)
+        if step and path.parent.name.startswith("checkpoint") and run.receipt.exists():
+            return run, int(step[1])
+    folder = folder.resolve()
     above = RunFolder(folder.parent)
-    checkpoint = re.fullmatch(r"step-(\d+)", folder.name)
-    if checkpoint and (run := RunFolder(folder.parent.parent)).checkpoints == folder.parent and run.receipt.exists():
-        return run, int(checkpoint[1])
     run = above if folder in (above.model, above.best_model, above.adapter) else RunFolder(folder)
     # A lone receipt beside a folder named model/ may well be another run's.
     return run if run.receipt.exists() and run.recipe.exists() else None, None
@@ -109,4 +111,4 @@ def _short_name(source: str) -> str:
     """Names are published, so they have no parent folders, except to say whose model/ or checkpoint this is."""
     if not is_local(source):
         return source
-    return re.sub(r".*?([^/]*(/(model|best-model|adapter|checkpoints/step-\d+))?)$", r"\1", source, count=1)
+    return re.sub(r".*?([^/]*(/(model|best-model|adapter|checkpoint[^/]*/step-\d+))?)$", r"\1", source, count=1)
