@@ -64,15 +64,16 @@ def _describe_comparison(first: str, second: str, compared: Figures) -> Iterator
     """Leads with the prompts that neither policy trained on, as the others favour whichever did."""
     where, figures = "", compared
     if unseen := compared["unseen"]:
-        where, figures = f", on the {plural(unseen['rows'], 'prompt')} that neither trained on", unseen
+        where, figures = f" on the {plural(unseen['rows'], 'prompt')} that neither trained on", unseen
     elif compared["rows_trained_on"]:
-        where = ", on training prompts"
+        where = " on training prompts"
     for role in (each for each in BETTER if each in figures):
         wins, gap = _cell(figures[role], "win_rate", ".1%"), _cell(figures[role], "difference", "+.3f")
         low, high = figures[role]["win_rate_interval"]
-        verdict = "wins against" if low > 0.5 else "loses to" if high < 0.5 else "does not clearly differ from"
+        verdict = "is better" if low > 0.5 else "is worse" if high < 0.5 else "does not clearly differ"
         counts = ", ".join(f"{figures[role][each]:,} {each}" for each in ("won", "tied", "lost"))
-        yield f"{second} {verdict} {first} by {BETTER[role]}{where}: win rate {wins}, from {counts}; difference {gap}."
+        names = f"{second} against {first}, by {BETTER[role]}"
+        yield f"{names}: win rate {wins}{where}, so it {verdict}. Prompts: {counts}. Difference: {gap}."
 
 
 def policy_page(found: PolicyEvaluation, findings: Findings, data: str) -> str:

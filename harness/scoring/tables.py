@@ -5,13 +5,12 @@ import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from harness.console.terminal import echo, echo_table
 
 HIGHER, LOWER = "higher is better", "lower is better"
 WIDTH_IF_PIPED = 160
-NAME_WIDTH = 24
+NAME_WIDTH = 26
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,14 @@ def with_interval(value: float | None, interval: Sequence[float] | None, form: s
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Removes the folders that all the paths share, and from long names the words that they all start with."""
-    short = _without_shared_start(names, {name for name in names if "/" in name.rstrip("/")}, "/", "")
-    short = _without_shared_start(short, {name for name in short if len(name) > NAME_WIDTH}, "/_,-", "...")
+    """Shortens the long names by the words that they all start with, but no more than it takes to fit a column."""
+    long, cut = {name for name in names if len(name) > NAME_WIDTH}, 0
+    for words in zip(*(re.findall(r".*?[/_,-](?=.)", name) for name in long), strict=False):
+        if len(set(words)) > 1 or max(map(len, long)) - cut + len("...") <= NAME_WIDTH:
+            break
+        cut += len(words[0])
+    short = [f"...{name[cut:]}" if name in long and cut > len("...") else name for name in names]
     return short if len(set(short)) == len(set(names)) else list(names)
-
-
-def _without_shared_start(names: Sequence[str], among: set[str], separators: str, mark: str) -> list[str]:
-    words = zip(*(re.findall(f".*?[{separators}](?=.)", name) for name in among), strict=False)
-    shared = "".join(same[0] for same in takewhile(lambda each: len(set(each)) == 1, words))
-    is_useful = len(among) > 1 and len(shared) > len(mark) + 1
-    return [mark + name.removeprefix(shared) if is_useful and name in among else name for name in names]
 
 
 def echo_findings(findings: Findings, stderr: bool) -> None:

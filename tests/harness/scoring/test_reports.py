@@ -45,10 +45,11 @@ def test_a_table_that_is_wider_than_the_terminal_continues_below(capsys, monkeyp
     assert capsys.readouterr().out.splitlines()[1:3] == ["m" * 27 + "  1", "    mmm"]
 
 
-def test_short_names_stay_distinct():
-    assert short_names(["/runs/ab/rm", "/runs/ac/rm/", "the ensemble"]) == ["ab/rm", "ac/rm/", "the ensemble"]
-    assert short_names(["runs/a", "runs/b", "a"]) == ["runs/a", "runs/b", "a"]
-    assert short_names([f"a-long-name-of-a-sweep_lr={lr}" for lr in (1, 2)]) == ["...lr=1", "...lr=2"]
+def test_long_names_lose_only_what_they_share():
+    names = [f"/home/someone/runs/a-sweep-of-rates/lr={lr}/rm" for lr in (1, 2)]
+    assert short_names([*names, "runs/a"]) == ["...sweep-of-rates/lr=1/rm", "...sweep-of-rates/lr=2/rm", "runs/a"]
+    names = [f"runs/{rate}/a-long-name-that-differs-early" for rate in (1, 2)]
+    assert short_names(names) == [name.replace("runs/", "...") for name in names]
 
 
 @pytest.mark.parametrize(("name", "expected"), [("m.JSON", '{\n  "a": 1\n}\n'), ("m.htm", "page"), ("lr-0.1", "page")])
