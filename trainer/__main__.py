@@ -41,6 +41,8 @@ def main(stage: str, arguments: list[str]) -> int:
             return _inspect(job, run)
         if stage == "rehearse":
             return _rehearse(job, run)
+        if stage == "convert":
+            return _convert(job, run, Path(inputs))
         return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
     except Exception as error:
         with suppress(OSError):
@@ -76,6 +78,14 @@ def _rehearse(job: Job, run: RunFolder) -> int:
     return 0
 
 
+def _convert(job: Job, run: RunFolder, inputs: Path) -> int:
+    follow_supervisor(run, when_gone=lambda: os._exit(1))
+    from trainer.training.conversion import convert_checkpoint
+
+    convert_checkpoint(job, run, inputs)
+    return 0
+
+
 def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     on_stop_signal(run.stop_request.touch)
     follow_supervisor(run, when_gone=run.stop_request.touch)
@@ -95,6 +105,7 @@ def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
         else:
             from trainer.training.rank import run_rank
 
+    gc.freeze()  # DeepSpeed collects garbage several times as it starts, and would walk every imported module
     run_rank(RankContext(job, run, inputs, heartbeat, stop))
     return 0
 

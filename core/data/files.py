@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.data.formats.cell_notes import ExactRecord, restored
 from core.data.formats.columnar import columnar_records
 from core.data.formats.delimited import delimited_records
 from core.data.formats.first_release import first_release_records
+from core.data.formats.headers import NOTES
 from core.data.formats.json_records import json_records
 from core.data.formats.sheets import sheet_records
 from core.data.formats.tables import Warn
@@ -34,17 +36,16 @@ class DataFile:
     moved: Mapping[str, Path] = field(default_factory=dict, compare=False)
     """Where the files are that this one refers to by a path on another host."""
 
-    @cached_property
-    def has_only_text(self) -> bool:
-        """Whether lists are written as text. A sheet may also hold dates, times and `NoValue`s."""
-        return self._suffix in (*DELIMITED, *EXCEL)
+    def has_only_text(self, record: Record) -> bool:
+        """Whether a record's lists are written as text. A sheet may also hold dates, times and `NoValue`s."""
+        return self._suffix in (*DELIMITED, *EXCEL) and not isinstance(record, ExactRecord)
 
     @cached_property
     def fills_missing_keys(self) -> bool:
         """Whether an object has a null for every key that some other object in its column has."""
         return self._suffix in COLUMNAR
 
-    @property
+    @cached_property
     def _suffix(self) -> str:
         name = Path(self.path.name.lower())
         return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
@@ -66,6 +67,7 @@ class DataFile:
         sheet: str | None = None,
         is_legacy: bool = False,
         warn: Warn = lambda _: None,
+        on_sheet_row: Callable[[int, int], object] = lambda number, sheet_row: None,
     ) -> Iterator[tuple[int, Record | RowProblem]]:
         """Yields each record with its number, from 1. `known_columns` tells a table's header from a title above it.
 
@@ -75,9 +77,14 @@ class DataFile:
         def warn_of_file(note: str) -> None:
             warn(f"{self.name}, {note}".encode(errors="replace").decode())
 
-        number = 0
+        number, reads_notes = 0, not is_legacy and self._suffix not in JSON
         try:
-            for number, record in enumerate(self._records(known_columns, sheet, is_legacy, warn_of_file), start=1):
+            found = self._records(
+                known_columns, sheet, is_legacy, warn_of_file, lambda row: on_sheet_row(number + 1, row)
+            )
+            for number, record in enumerate(found, start=1):
+                if reads_notes and isinstance(record, dict) and NOTES in record:
+                    record = restored(record, warn_of_file)
                 yield number, record
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
@@ -89,7 +96,12 @@ class DataFile:
             raise BadInput(f"{self.path} cannot be read: {cause}.", hint) from error
 
     def _records(
-        self, known_columns: Collection[str], sheet: str | None, is_legacy: bool, warn: Warn
+        self,
+        known_columns: Collection[str],
+        sheet: str | None,
+        is_legacy: bool,
+        warn: Warn,
+        on_row: Callable[[int], object],
     ) -> Iterator[Record | RowProblem]:
         if not self.path.name.lower().endswith(SUFFIXES):
             raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
@@ -98,7 +110,7 @@ class DataFile:
         if self._suffix in JSON:
             return json_records(self.path)
         if self._suffix in EXCEL:
-            return sheet_records(self.path, known_columns, sheet, warn)
+            return sheet_records(self.path, known_columns, sheet, warn, on_row)
         if is_legacy:
             return first_release_records(self.path, known_columns)
         return delimited_records(self.path, known_columns, self._suffix == ".tsv", warn)

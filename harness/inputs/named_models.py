@@ -59,7 +59,7 @@ def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedMo
         with guard_of([file]):
             metadata = ExportMetadata.read(file.path)
     config = backbone_config(model.config)
-    return VerifiedModel(name, files, config, metadata, model.parent, model.place.revision, model)
+    return VerifiedModel(name, files, config, metadata, model.lineage.parent, model.place.revision, model)
 
 
 def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:

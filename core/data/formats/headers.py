@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 MAX_ROWS_ABOVE_HEADER = 30
+NOTES = "scorewright_cells"
+"""The column that marks a table as Scorewright's own. cell_notes.py reads it."""
 SEPARATORS = re.compile(r"[\s-]+")
 Parsing = Mapping[int, list[str]]
 """A table's first records in order, by the line on which each starts. A blank one has no cells."""
@@ -33,10 +35,13 @@ def find_header(parsings: Sequence[Parsing], known_columns: Collection[str]) -> 
     """
 
     def read(parsing: Parsing, line: int) -> Header:
-        names = [cell.strip() for cell in parsing[line]]
+        names = [NOTES if column_key.__wrapped__(cell) == NOTES else cell.strip() for cell in parsing[line]]
         keys = frozenset(map(column_key.__wrapped__, filter(None, names)))  # long cells would fill the cache
         return Header(parsing, line, names, keys, keys.intersection(known_columns))
 
+    for parsing in parsings:  # Scorewright's own tables leave no doubt
+        if (line := next((line for line, cells in parsing.items() if cells), None)) and NOTES in parsing[line]:
+            return read(parsing, line)
     lines = [line for line in parsings[0] if all(each.get(line) for each in parsings)][:MAX_ROWS_ABOVE_HEADER]
     readings = ([read(parsing, line) for parsing in parsings] for line in lines)
     found = [max(each, key=lambda it: (len(it.known), sum(map(bool, it.names)))) for each in readings]
