@@ -13,6 +13,7 @@ from core.base.hashing import sha256_of_file, sha256_of_files
 from core.protocol.checkpoint import MANIFEST, Checkpoint, folder_of, verify_checkpoint
 from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
+from core.protocol.trained_rows import export_trained_rows
 from core.recipe.schema import TINY_MODEL, Recipe
 from core.recipe.sources import anchor_source, sources_of, with_sources
 from harness.console.reporter import StagesOnly
@@ -90,6 +91,8 @@ def model_of(run: RunFolder, step: int, base: str | None, devices: DeviceOptions
     with tempfile.TemporaryDirectory(prefix=".making-", dir=home.parent) as folder:
         scratch = RunFolder(Path(folder))
         _convert(run, receipt, checkpoint, base, devices, replace(session, run=scratch))
+        for export in filter(Path.is_dir, (scratch.model, scratch.adapter)):
+            export_trained_rows(run, export, step)
         files, adapter = (
             sha256_of_files({path.name: path for path in sorted(each.glob("*"))})
             for each in (scratch.model, scratch.adapter)

@@ -104,7 +104,9 @@ def _receipt_in(place: Place) -> Receipt | None:
 def _lost(place: Place) -> list[Training]:
     """For a place with no record of parents: returns an unknown one if the receipt shows that it was deleted."""
     receipt = _receipt_in(place)
-    return [Training(name=receipt.recipe.model.source, rows=None)] if receipt and receipt.record.parent else []
+    if receipt and (receipt.record.parent or receipt.record.started_from):
+        return [Training(name=receipt.recipe.model.source, rows=None)]
+    return []
 
 
 def _short_name(source: str) -> str:

@@ -1,5 +1,6 @@
 """A checkpoint and best-model/ are models, and are the ones that the run had at that step."""
 
+import json
 import shutil
 
 import pytest
@@ -33,6 +34,7 @@ def test_a_checkpoint_scores_as_it_did_in_training(copy):
     assert own["score_mean"] != pytest.approx(evaluation_of(copy / "run")["score_mean"], abs=1e-4)
     for key in ("accuracy", "sign_accuracy", "score_mean", "score_std"):
         assert found[key] == pytest.approx(own[key], abs=1e-5)
+    assert len(json.loads((copy / "run/checkpoint-models/step-4/trained_rows.json").read_text())["prompts"]) == 4
     call("verify", "run", expect=[0])
     for name, folder in (("checkpoints/step-4", "checkpoint-models/step-4"), ("best-model", "best-model")):
         call("export", f"run/{name}", "--format", "transformers", "--out", "out", expect=[0])
@@ -69,6 +71,7 @@ def test_the_first_releases_checkpoint_is_a_model_with_its_base_moved(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "stored")
     (folder / "base").rename(folder / "moved")
     found = launch_json("eval", "run/checkpoints/step-2", "model.base=moved", "--data", "eval.jsonl", cwd=folder)
+    assert (found["trained_on"]["rows"], found["trained_on"]["count"]) == (0, "exact")
     (folder / "moved").rename(folder / "base")
     kind = Receipt.read(folder / "run/receipt.json").kind
     scorewright("train", kind, "--recipe", "run", "eval.every_steps=2", "--out", "again", cwd=folder)
