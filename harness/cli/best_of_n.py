@@ -28,7 +28,7 @@ def best_of_n(
         list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="The best-of-n curve, as SVG. Its data is saved beside it as .json.")
+        Path | None, Option(metavar="FILE", help="The curve: .svg, .png or .pdf. Its data is saved beside it as .json.")
     ] = None,
     *,
     scoring: ScoringOptions,
@@ -41,7 +41,7 @@ def best_of_n(
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.best_of_n import BestOfNSelector
-    from harness.scoring.best_of_n_plot import plot_path, write_curve
+    from harness.scoring.best_of_n_plot import curve_scorers, headings_of, plot_path, write_curve
     from harness.scoring.json_values import as_json as json_value
     from harness.scoring.row_output import output_file, row_writer
     from harness.scoring.rows import open_files
@@ -74,12 +74,13 @@ def best_of_n(
                 stderr=True,
             )
         if curve := found.get("curve"):
-            write_curve(curve, found["curve_prompts"], plot)
+            named = found["curve_scorers"] = curve_scorers(scorers.ensembles[0], scorers.ensembles[-1])
+            write_curve(curve, found["curve_prompts"], named, plot)
             echo(
                 f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses.",
                 stderr,
             )
-            echo_table([("n", "KL", "Proxy", "Gold"), *(list(map(figure, point.values())) for point in curve)], stderr)
+            echo_table([headings_of(named), *(list(map(figure, point.values())) for point in curve)], stderr)
             echo(
                 f"The curve{', with no cost limit,' if cost else ''} is in {plot} and {plot.with_suffix('.json')}",
                 stderr,

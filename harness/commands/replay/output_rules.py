@@ -16,14 +16,21 @@ UNREPEATABLE = {
     "local.json": "it holds one host's paths",
     "eval_labels.jsonl": "it is a copy of the data's labels, for `compare`",
     "checkpoint-models/*": "it was made from a checkpoint, after the run wrote that",
+    "parent_rows.json": "it says what was known of the parent runs, which are not replayed",
+    "*/parent_rows.json": "it says what was known of the parent runs, which are not replayed",
     "checkpoints/damaged-*": "it is a checkpoint that was set aside as damaged",
 }
 SCRATCH = (".work/*", ".nodes/*", "checkpoints/.step-*")
 """Left by a launch. These are not outputs, and are not even listed."""
 EXPORTS = ("model", "adapter", "best-model")
 EVALUATIONS = ("eval.json", "eval_scores.jsonl")
-ROUNDED = ("*.safetensors", "*/scorewright.json", "*/README.md", "checkpoints/*", *EVALUATIONS)
+ROUNDED = (
+    *("*.safetensors", "*/scorewright.json", "*/README.md", "checkpoints/*", *EVALUATIONS),
+    "best-model/trained_rows.json",  # rounding may make another step the best
+)
 """The files that depend on rounding, and so cannot match on other hardware."""
+ADDED_LATER = ("*/trained_rows.json",)
+"""The files of an export that earlier releases did not write."""
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
