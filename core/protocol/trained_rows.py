@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel
 
 from core.base.documents import Document
-from core.protocol.run_folder import RunFolder
+from core.protocol.run_folder import PARENT_ROWS, TRAINED_ROWS, RunFolder
 
 HASH_BYTES = 8
 
@@ -57,3 +57,8 @@ def export_trained_rows(run: RunFolder, folder: Path, step: int) -> None:
         TrainedRows.read(run.trained_rows).until(step).write(RunFolder(folder).trained_rows)
     if run.parent_rows.exists():
         shutil.copyfile(run.parent_rows, RunFolder(folder).parent_rows)
+
+
+def may_be_withheld(name: str) -> bool:
+    """Whether this output may be deleted before publishing, since it lets a row's holder tell if it was trained on."""
+    return name.rpartition("/")[2] in (TRAINED_ROWS, PARENT_ROWS)

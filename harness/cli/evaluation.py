@@ -1,7 +1,6 @@
 """The `eval` command."""
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -25,15 +24,7 @@ def evaluate(
     data: Annotated[
         str, Option(metavar="FILE", help="Labelled rows, or prompts: a file, folder, glob or hub data set.")
     ],
-    report: Annotated[
-        Path | None,
-        Option(
-            "--report",
-            "--out",
-            metavar="FILE",
-            help="The HTML page, or JSON if it ends in .json. - is stdout. By default, a page in runs/.",
-        ),
-    ] = None,
+    report: shared.Report = None,
     *,
     scoring: ScoringOptions,
     options: DeviceOptions,

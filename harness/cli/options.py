@@ -61,3 +61,12 @@ Models = Annotated[
         help="Run folders, model folders or hub ids, and any overrides, such as data.columns.prompt=NAME.",
     ),
 ]
+Report = Annotated[
+    Path | None,
+    Option(
+        "--report",
+        "--out",
+        metavar="FILE",
+        help="The HTML page, or JSON if it ends in .json. - is stdout. By default, a page in runs/.",
+    ),
+]

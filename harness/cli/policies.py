@@ -91,7 +91,7 @@ def open_policies_and_scorers(
 ) -> tuple["Policies", "Scorers"]:
     from core.recipe.schema import ModelSection
     from harness.inputs.data import evaluation_source
-    from harness.inputs.scorers import ensemble_for_role, named_scorers, with_members
+    from harness.inputs.scorers import ensemble_for_role, members_of, named_scorers, with_members
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.policies import Policies
     from harness.scoring.scorers import Scorers
@@ -115,7 +115,7 @@ def open_policies_and_scorers(
     # The other model.* keys, and data.max_length, are the policies' alone.
     for_scorers = policies.recipe.model_copy(update={"model": ModelSection(stack=recipe.model.stack)})
     scorers = Scorers(session, for_scorers.changed("data", max_length=2**30), scoring, devices)
-    for name in names:
+    for name in (each for given in names for each in members_of(given)):
         policies.add(name)
     scorers.ensembles = [
         ensemble_for_role(role, recipe, scoring.seed, session.reporter) for role in named_scorers(recipe)

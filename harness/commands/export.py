@@ -52,7 +52,7 @@ def export(
 
     temporary = out.absolute().with_name(f".{out.absolute().name}.{secrets.token_hex(4)}")
     try:
-        with FileGuard(dict(files.values())):
+        with FileGuard(dict(files[name] for name in found.checked)):
             if format == "safe-rlhf-v":
                 temporary.mkdir(parents=True)
                 write_safe_rlhf_v(source, temporary)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from core.base.hashing import sha256_of_files
+from core.protocol.trained_rows import may_be_withheld
 
 Expected = dict[str, tuple[Path, str]]
 """Maps a file's display name to its expected path and hash."""
@@ -25,13 +26,16 @@ class Verification:
     def compare(self, expected: Expected, if_missing: str | None = None) -> None:
         """Hashes the files and records the results.
 
-        A missing file is a difference, unless `if_missing` gives a reason to list it as unchecked instead.
+        A missing file is a difference, unless `if_missing` gives a reason to list it as unchecked instead. The
+        records of trained rows may always be missing.
         """
         present = {name: path for name, (path, _) in expected.items() if os.path.isfile(path)}  # noqa: PTH113 - never raises
         readable = {name: path for name, path in present.items() if os.access(path, os.R_OK)}
         found = sha256_of_files(readable)
         for name, (_, digest) in expected.items():
-            if name not in readable:
+            if name not in present and may_be_withheld(name):
+                self.unchecked[name] = "deleted"
+            elif name not in readable:
                 reason = if_missing or "is missing" if name not in present else "cannot be read"
                 (self.unchecked if if_missing else self.differences)[name] = reason
             elif found[name] == digest:

@@ -1,4 +1,4 @@
-"""Writes `eval`'s report and `best-of-n`'s plot in the format that the file's name promises."""
+"""Writes a report, or `best-of-n`'s plot, in the format that the file's name promises."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ def check_report_path(path: Path) -> None:
 
 
 def _holds_json(path: Path) -> bool:
-    return format_of(path, ("html", "json"), "eval's report") == "json"
+    return format_of(path, ("html", "json"), "the report") == "json"
 
 
 @contextmanager

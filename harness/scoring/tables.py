@@ -1,4 +1,4 @@
-"""The tables of `eval`, which the terminal and the page both show."""
+"""The tables of `eval` and `compare`, which the terminal and the page both show."""
 
 import re
 import shutil
@@ -59,19 +59,19 @@ def short_names(names: Sequence[str]) -> list[str]:
 
 def echo_findings(findings: Findings, stderr: bool) -> None:
     echo("", stderr=True)
-    _echo_in_blocks(findings.answer, stderr)
+    echo_in_blocks(findings.answer, stderr)
     marks = {f"! {cell.warning}. " for row in findings.answer for cell in row if cell.warning}
     echo("".join(marks) + findings.caption, stderr)
     for lines in filter(None, (findings.comparisons, findings.notes)):
         echo("\n".join(["", *lines]), stderr)
     for table in findings.details.values():
-        _echo_in_blocks(table, stderr, gap=True)
+        echo_in_blocks(table, stderr, gap=True)
     # Last, where the eye is when the command ends.
     for warning in findings.warnings:
         echo(f"\nwarning: {warning}", stderr=True)
 
 
-def _echo_in_blocks(table: Table, stderr: bool, gap: bool = False) -> None:
+def echo_in_blocks(table: Table, stderr: bool, gap: bool = False) -> None:
     """Prints the columns that fit the terminal, and then the next ones, each time with the rows' names."""
     headings = [[cell.text for cell in table[0]], [cell.detail for cell in table[0]]]
     rows = [*filter(any, headings), *([str(cell) for cell in row] for row in table[1:])]

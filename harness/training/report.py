@@ -98,7 +98,7 @@ def _parts(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 def _results(receipt: Receipt, run: RunFolder) -> list[tuple[str, Any]]:
     if not (metrics := receipt.record.metrics):
         return []
-    others = {"loss": "Loss", "score_mean": "Mean score", "score_std": "Standard deviation of scores"}
+    others = {"loss": "Loss", "score_mean": "Mean score", "score_std": "Deviation"}
     results: dict[str, Any] = dict(results_of(run, receipt, lambda path: f"{path.relative_to(run.root)}/"))
     return list(
         (

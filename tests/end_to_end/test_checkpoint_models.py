@@ -19,7 +19,7 @@ from tests.support.command import (
 )
 from tests.support.data import STUDY
 from tests.support.faults import flip_a_byte, newest_checkpoint
-from tests.support.surface.calling import call, launch_json
+from tests.support.surface.calling import call, call_json, launch_json
 
 EVERY_STEP = ("checkpoint.every_steps=1", "checkpoint.keep=9", "eval.every_steps=1")
 
@@ -144,3 +144,10 @@ def test_a_policys_checkpoint_generates_and_a_scorers_rewards_and_compare_ranks_
     runs = launch_json("compare", "ppo")["runs"]
     (worse,), rewards = [each for each in runs if each["difference"]], [each["metrics"]["reward"] for each in runs]
     assert abs(worse["difference"]["value"]) == pytest.approx(abs(rewards[0] - rewards[1]), abs=1e-6)
+
+
+def test_a_model_may_be_published_without_the_hashes_of_its_rows(copy):
+    (copy / "run/model/trained_rows.json").unlink()
+    assert call_json("verify", "run")["unchecked"]["model/trained_rows.json"] == "deleted"
+    call("export", "run", "--format", "transformers", "--out", "out", expect=[0])
+    assert hashes_in(copy / "out") == hashes_in(copy / "run/model")

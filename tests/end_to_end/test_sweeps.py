@@ -47,7 +47,7 @@ def test_a_detached_sweep_is_followed_and_its_run_is_the_one_that_train_gives(co
 
 
 @pytest.mark.slow
-def test_a_grid_killed_in_its_second_run_resumes_to_the_unbroken_weights_and_compare_agrees_with_eval(copy):
+def test_a_grid_killed_in_its_second_run_resumes_to_the_unbroken_weights_and_compare_agrees_with_eval(copy, browser):
     whole = scorewright(*GRID, "--out", "whole", env={"SCOREWRIGHT_CACHE": copy / "cache"})
     assert whole.stderr.count("Tokenizing") == 1 and whole.stderr.count("come from the cache") == 3
     process = start(*GRID, "--out", "broken")
@@ -65,7 +65,8 @@ def test_a_grid_killed_in_its_second_run_resumes_to_the_unbroken_weights_and_com
 
     compared = call_json("compare", "moved")
     assert all(list(each["differs"]) == ["optimizer.lr", "train.seed"] for each in compared["runs"])
-    assert "Best: optimizer.lr=" in call("compare", "moved").stdout
+    assert "Best: optimizer.lr=" in call("compare", "moved", "--report", "page.html").stdout
+    assert "lr-1e-2/seed-2" in browser.check_page(copy / "page.html", ".answer", images=4)
     entries = sorted(compared["runs"], key=lambda each: each["difference"] is not None)
     evaluated = launch_json("eval", *(each["run"] for each in entries), "--data", "eval.jsonl")
     for entry, model in zip(entries, evaluated["models"], strict=True):

@@ -106,15 +106,7 @@ def _describe_group(number: int, runs: list[RunResults], first: list[RunResults]
         values[run.name] = run.row_values(labels)
         entries[run.name].update(group=number, comparable=number == 0, metrics=run.metrics(labels))
     ranked = [run for run in runs if run.is_ranked]
-    by_setting: list[tuple[dict[str, Any], list[RunResults]]] = []
-    for run in ranked:
-        own = {key: value for key, value in entries[run.name]["differs"].items() if key != SEED}
-        alike = (each for differs, each in by_setting if (differs, each[0].receipt.kind) == (own, run.receipt.kind))
-        if same := next(alike, None):
-            same.append(run)
-        else:
-            by_setting.append((own, [run]))
-    by_setting.sort(key=lambda each: _merit(each[1]), reverse=True)
+    by_setting = sorted(_by_setting(ranked, entries), key=lambda each: _merit(each[1]), reverse=True)
     best = max(ranked, key=lambda run: _merit([run]), default=None)
     for run in (each for each in ranked if best and each is not best):
         entries[run.name]["difference"] = _difference([run], [best] if best else [], values)
@@ -135,6 +127,31 @@ def _describe_group(number: int, runs: list[RunResults], first: list[RunResults]
         "best_run": best and str(best.folder.root),
         "settings": settings,
     }
+
+
+def _by_setting(runs: list[RunResults], entries: dict[str, Entry]) -> list[tuple[dict[str, Any], list[RunResults]]]:
+    """Groups the seeds of each setting. A new seed joins one even if it was saved, evaluated or placed differently."""
+
+    def belongs(run: RunResults, others: list[RunResults]) -> bool:
+        own, theirs = entries[run.name]["differs"], entries[others[0].name]["differs"]
+        is_new_seed = all(each.receipt.recipe.train.seed != run.receipt.recipe.train.seed for each in others)
+        ignored = (SEED, "compute.", "checkpoint.", "eval.") if is_new_seed else (SEED,)
+        is_alike = all(own[key] == theirs[key] for key in own if not key.startswith(ignored))
+        return is_alike and run.receipt.kind == others[0].receipt.kind
+
+    def shared(group: list[RunResults]) -> dict[str, Any]:
+        first, *others = (entries[run.name]["differs"] for run in group)
+        return {
+            key: value for key, value in first.items() if key != SEED and all(each[key] == value for each in others)
+        }
+
+    groups: list[list[RunResults]] = []
+    for run in runs:
+        if same := next((each for each in groups if belongs(run, each)), None):
+            same.append(run)
+        else:
+            groups.append([run])
+    return [(shared(each), each) for each in groups]
 
 
 def _labels_for(run: RunResults, group: list[RunResults]) -> list[Labels]:

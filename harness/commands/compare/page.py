@@ -9,6 +9,7 @@ from harness.commands.compare.tables import BETTER, NAMES, Section, sections_of
 from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
 from harness.receipts.metrics import read_metrics
+from harness.scoring import tables
 from harness.training.report import smoothed
 
 COLOURS = ("#1f77b4", "#e66100", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#555555", "#a6a600", "#17becf")
@@ -27,7 +28,9 @@ def comparison_page(comparison: Comparison) -> str:
             *([(f"the other {len(names) - len(colours)}", OTHERS)] if names[len(colours) :] else []),
         ]
         sections.append((section, legend, list(_plots(comparison, section, colours))))
-    return render("compare.html", Path(__file__).parent, report=comparison.report, sections=sections)
+    return render(
+        "compare.html", Path(__file__).parent, Path(tables.__file__).parent, report=comparison.report, sections=sections
+    )
 
 
 def _plots(comparison: Comparison, section: Section, colours: dict[str, str]) -> Iterator[dict[str, str]]:

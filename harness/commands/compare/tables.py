@@ -1,16 +1,18 @@
 """Words a comparison, for the terminal and the page: for each group of runs, its answer and its tables."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from harness.commands.compare.comparison import Entry
 from harness.commands.compare.settings import SEED
 from harness.console.units import plural
 from harness.receipts.evaluations import figure_text
+from harness.scoring.tables import Cell, Table
 
-Table = list[list[str]]
 NAMES = {
     "accuracy": "accuracy",
     "sign_accuracy": "sign accuracy",
@@ -28,6 +30,7 @@ WHY_APART = {
     "tokens": "their loss is over other tokens",
     "reward": "their rewards come from another reward model",
 }
+MAX_KEY_COLUMNS = 3
 SAME_ROWS = "To measure them on the same rows, give them all to `scorewright eval`."
 
 
@@ -35,9 +38,8 @@ SAME_ROWS = "To measure them on the same rows, give them all to `scorewright eva
 class Section:
     warning: str
     answer: list[str]
-    settings: Table
-    """The means over seeds. It is empty if no setting has several."""
-    runs: Table
+    tables: dict[str, Table]
+    """By title."""
     notes: list[str]
     labels: dict[str, str]
     """By folder, each run's name in a plot's legend. The seeds of a setting share one."""
@@ -53,21 +55,21 @@ def sections_of(report: dict[str, Any]) -> Iterator[Section]:
         entries.sort(key=lambda each: order.index(each["run"]) if each["run"] in order else len(order))
         keys = _keys_of(report["runs"], entries)
         has_seeds = any(len(each["seeds"]) > 1 for each in group["settings"])
-        settings = _settings_table(group, keys) if has_seeds else []
+        tables = {"Settings, over their seeds": _settings_table(group, entries, keys)} if has_seeds else {}
+        tables["Runs"] = _runs_table(group, entries, keys)
+        tables |= {} if _are_few(keys) else {"Keys that differ": _keys_table(entries, keys)}
         labels = {each["run"]: each["name"] for each in entries}
         for each in group["settings"] if len(group["settings"]) > 1 else ():
             labels |= dict.fromkeys(each["runs"], setting_name(each, entries, keys))
         answer = list(_answer(group, entries, keys))
-        yield Section(
-            warning, answer, settings, _runs_table(group, entries, keys), list(_notes(group, entries)), labels
-        )
+        yield Section(warning, answer, tables, list(_notes(group, entries)), labels)
     if unmeasured := [each for each in report["runs"] if each["group"] is None]:
         keys = _keys_of(report["runs"], unmeasured)
-        rows = [[each["name"], *_values(each["differs"], keys), each["status"]] for each in unmeasured]
+        rows = [["Run", "Status"], *([each["name"], each["status"]] for each in unmeasured)]
+        tables = {"Runs": [list(map(Cell, row)) for row in rows]}
+        tables |= {"Keys that differ": _keys_table(unmeasured, keys)} if keys else {}
         warning = "These are not comparable, as they have no held-out result."
-        yield Section(
-            warning, [], [], [["Run", *keys, "Status"], *rows], [], {each["run"]: each["name"] for each in unmeasured}
-        )
+        yield Section(warning, [], tables, [], {each["run"]: each["name"] for each in unmeasured})
 
 
 def _keys_of(everything: list[Entry], entries: list[Entry]) -> list[str]:
@@ -83,15 +85,25 @@ def value_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _values(differs: dict[str, Any], keys: list[str]) -> list[str]:
-    return [value_text(differs[key]) for key in keys]
-
-
 def setting_name(setting: Entry, entries: list[Entry], keys: list[str]) -> str:
+    """Names a setting by its values, or if that would be long, by its folders."""
     own = [each for each in entries if each["run"] in setting["runs"]]
-    words = [f"{key}={value_text(setting['differs'][key])}" for key in keys if key != SEED]
-    kind = [own[0]["kind"]] if any(each["kind"] != own[0]["kind"] for each in entries) else []
-    return " ".join([*kind, *words]) or ", ".join(each["name"] for each in own)
+    words = [f"{key}={value_text(setting['differs'][key])}" for key in keys if key in setting["differs"]]
+    if words and _are_few(keys):
+        is_mixed = any(each["kind"] != own[0]["kind"] for each in entries)
+        return " ".join([own[0]["kind"], *words] if is_mixed else words)
+    folder = os.path.commonpath([each["name"] for each in own])
+    has_others = any(Path(each["name"]).is_relative_to(folder) for each in entries if each not in own)
+    return ", ".join(each["name"] for each in own) if has_others or not folder else folder
+
+
+def _are_few(keys: list[str]) -> bool:
+    return len({*keys} - {SEED}) <= MAX_KEY_COLUMNS
+
+
+def _keys_table(entries: list[Entry], keys: list[str]) -> Table:
+    rows = [[key, *(value_text(each["differs"][key]) for each in entries)] for key in keys]
+    return [list(map(Cell, row)) for row in (["Key", *(each["name"] for each in entries)], *rows)]
 
 
 def _answer(group: Entry, entries: list[Entry], keys: list[str]) -> Iterator[str]:
@@ -125,71 +137,82 @@ def _mean_text(key: str, over_seeds: dict[str, Any]) -> str:
     return figure_text(key, over_seeds["mean"]) + ("" if deviation is None else f" ± {figure_text(key, deviation)}")
 
 
-def _with_interval(key: str, value: float | None, interval: tuple[float, float] | None) -> str:
-    within = f" ({figure_text(key, interval[0])} to {figure_text(key, interval[1])})" if interval else ""
-    return "-" if value is None else figure_text(key, value) + within
+def _figure(key: str, value: float | None, interval: tuple[float, float] | None) -> Cell:
+    within = f"{figure_text(key, interval[0])} to {figure_text(key, interval[1])}" if interval else ""
+    return Cell("-") if value is None else Cell(figure_text(key, value), within)
 
 
-def _difference_text(metric: str, difference: Entry | None) -> str:
-    return _with_interval(metric, difference["value"], difference["interval"]) if difference else "best"
+def _difference(metric: str, difference: Entry | None) -> Cell:
+    return _figure(metric, difference["value"], difference["interval"]) if difference else Cell("best")
 
 
-def _heading(key: str) -> str:
-    return NAMES[key][0].upper() + NAMES[key][1:]
+def _heading(key: str) -> Cell:
+    way = BETTER.get(key, "higher")
+    return Cell(NAMES[key][0].upper() + NAMES[key][1:], way and f"{way} is better")
+
+
+def _table(rows: list[dict[Cell, Cell | None]]) -> Table:
+    """Leaves out the columns that no row has."""
+    columns = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    return [columns, *([row[heading] or Cell("-") for heading in columns] for row in rows)]
 
 
 def _shown(metric: str, figures: list[dict[str, Any]]) -> list[str]:
     return [metric, *(key for key in NAMES if key != metric and any(key in each for each in figures))]
 
 
-def _settings_table(group: Entry, keys: list[str]) -> Table:
-    metric, settings, keys = group["metric"], group["settings"], [key for key in keys if key != SEED]
+def _settings_table(group: Entry, entries: list[Entry], keys: list[str]) -> Table:
+    metric, settings = group["metric"], group["settings"]
     shown = _shown(metric, [each["metrics"] for each in settings])
-    rows = [
-        [
-            *_values(each["differs"], keys),
-            str(len(each["seeds"])),
-            *(_mean_text(key, each["metrics"][key]) if key in each["metrics"] else "-" for key in shown),
-            _difference_text(metric, each["difference"]),
-        ]
-        for each in settings
-    ]
-    table = [[*keys, "Seeds", *map(_heading, shown), f"{_heading(metric)} less the best's"], *rows]
-    return table if len(rows) > 1 else [row[:-1] for row in table]
+    rows: list[dict[Cell, Cell | None]] = []
+    for each in settings:
+        means = {
+            _heading(key): Cell(_mean_text(key, each["metrics"][key]).replace(" ", "\N{NO-BREAK SPACE}"))
+            if key in each["metrics"]
+            else None
+            for key in shown
+        }
+        rows.append(
+            {
+                Cell("Setting"): Cell(setting_name(each, entries, keys) if settings[1:] else "all the runs"),
+                _heading(metric): None,  # it comes before the difference
+                Cell("Difference", "from the best"): _difference(metric, each["difference"]) if settings[1:] else None,
+                **means,
+                Cell("Seeds"): Cell(str(len(each["seeds"]))),
+            }
+        )
+    return _table(rows)
 
 
 def _runs_table(group: Entry, entries: list[Entry], keys: list[str]) -> Table:
-    metric = group["metric"]
+    metric, has_rivals = group["metric"], sum(len(setting["runs"]) for setting in group["settings"]) > 1
     shown = _shown(metric, [each["metrics"] for each in entries])
-    rows = []
+    rows: list[dict[Cell, Cell | None]] = []
     for each in entries:
         metrics, best, is_finished = each["metrics"], each["best_evaluation"], each["status"] == "finished"
-        has_earlier = best and best["step"] != metrics["step"] and best.get(metric) not in (None, metrics[metric])
-        is_measured = is_finished and sum(len(setting["runs"]) for setting in group["settings"]) > 1
+        has_earlier = best and best["step"] != metrics["step"] and metric in best
         rows.append(
-            {"Run": each["name"]}
-            | dict(zip(keys, _values(each["differs"], keys), strict=True))
-            | {"Status": "" if is_finished else f"{each['status']}; as of step {metrics['step']:,}"}
-            | {_heading(key): _with_interval(key, metrics.get(key), metrics["intervals"].get(key)) for key in shown}
-            | {
-                f"{_heading(metric)} less the best's": _difference_text(metric, each["difference"])
-                if is_measured
-                else ""
+            {
+                Cell("Run"): Cell(each["name"]),
+                _heading(metric): None,
+                Cell("Difference", "from the best run"): _difference(metric, each["difference"])
+                if is_finished and has_rivals
+                else None,
+                Cell("Unfinished"): None if is_finished else Cell(f"{each['status']}; as of step {metrics['step']:,}"),
+                **{Cell(key): Cell(value_text(each["differs"][key])) for key in keys if _are_few(keys)},
+                **{_heading(key): _figure(key, metrics.get(key), metrics["intervals"].get(key)) for key in shown},
+                Cell("Earlier best"): Cell(figure_text(metric, best[metric]), f"step {best['step']:,}")
+                if has_earlier
+                else None,
             }
-            | {"Earlier best": f"{figure_text(metric, best[metric])} at step {best['step']:,}" if has_earlier else ""}
         )
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    return [columns, *([row[name] or ("finished" if name == "Status" else "-") for name in columns] for row in rows)]
+    return _table(rows)
 
 
 def _notes(group: Entry, entries: list[Entry]) -> Iterator[str]:
     shown = _shown(group["metric"], [each["metrics"] for each in entries])
-    ways = {way: [NAMES[key] for key in shown if BETTER.get(key, "higher") == way] for way in ("higher", "lower")}
-    better = " ".join(
-        f"{way.capitalize()} is better for {' and '.join(names)}." for way, names in ways.items() if names
-    )
     has_seeds = any(len(each["seeds"]) > 1 for each in group["settings"])
-    yield f"{better} Brackets hold 95% intervals{', and ± is the standard deviation over seeds' if has_seeds else ''}."
+    yield f"Ranges are 95% intervals{', and ± is the standard deviation over seeds' if has_seeds else ''}."
     if len(group["settings"]) > 1 and not has_seeds:
         yield "Each setting has one seed, so the intervals cover the held-out rows and not the luck of training."
     if "loss" in shown[1:] and any(key.startswith("loss.") for key in entries[0]["differs"]):

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from core.base.errors import BadInput
 from core.protocol.checkpoint import MANIFEST, STATE, CheckpointManifest, CheckpointState
+from core.protocol.trained_rows import may_be_withheld
 from harness.commands.replay import output_rules as rules
 from harness.commands.replay.verdict import Difference
 from harness.host.input_files import hash_files
@@ -68,7 +69,7 @@ class HeldOutputs:
                 yield name, "is not in the receipt"
         exports = {rules.group_of(name) for name in self.held}.intersection(rules.EXPORTS)
         for name in self.claimed:
-            if name not in self.held and rules.group_of(name) in exports:
+            if name not in self.held and rules.group_of(name) in exports and not may_be_withheld(name):
                 yield name, "is missing"
         if self.artifacts.form == "run":
             yield from damaged_sources(self.artifacts.home).items()
