@@ -215,7 +215,7 @@ def _notes(group: Entry, entries: list[Entry]) -> Iterator[str]:
     yield f"Ranges are 95% intervals{', and ± is the standard deviation over seeds' if has_seeds else ''}."
     if len(group["settings"]) > 1 and not has_seeds:
         yield "Each setting has one seed, so the intervals cover the held-out rows and not the luck of training."
-    if "loss" in shown[1:] and any(key.startswith("loss.") for key in entries[0]["differs"]):
+    if "loss" in shown[1:] and any(key.startswith("loss.") for key in _keys_of(entries, entries)):
         yield "The losses have different formulas, so they say nothing about which run is better."
     if any(each["difference"] and not each["difference"]["interval"] for each in entries):
         yield f"A difference has no interval where a run lacks eval_scores.jsonl or eval_labels.jsonl. {SAME_ROWS}"
