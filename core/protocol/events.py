@@ -42,6 +42,14 @@ class Waiting(BaseModel):
     event: Literal["waiting"] = "waiting"
 
 
+class Estimated(BaseModel):
+    """What the run is expected to take of the host, which a sweep adds up."""
+
+    event: Literal["estimated"] = "estimated"
+    host_bytes: int
+    disk_bytes: int
+
+
 class Launched(BaseModel):
     """The ranks have been started."""
 
@@ -77,7 +85,7 @@ class Ended(BaseModel):
     error: ErrorRecord | None
 
 
-Event = Activity | Note | Listening | Waiting | Launched | ServerReady | StepDone | Evaluated | Ended
+Event = Activity | Note | Listening | Waiting | Estimated | Launched | ServerReady | StepDone | Evaluated | Ended
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 

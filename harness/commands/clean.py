@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.base.file_locks import is_locked
 from core.protocol.checkpoint import checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter, StagesOnly
+from harness.console.terminal import short_path
 from harness.host.machine import size_on_disk
+from harness.inputs.run_models import lineage_of
+from harness.provenance.checkpoint_models import LOCK, SCRATCH
 from harness.provenance.run_state import has_live_trainer, state_of
+from harness.provenance.verification import Verification
 from harness.receipts.evaluations import find_best, read_history
 from harness.receipts.statement import Receipt
 from harness.training.resume.rewind import newest_intact_checkpoint
@@ -36,7 +41,7 @@ class Cleaning:
 
 
 def plan_cleaning(run: RunFolder, reporter: Reporter) -> Cleaning:
-    status = state_of(run).status
+    status = "being read" if is_locked(run.checkpoint_models / LOCK) else state_of(run).status
     if status in ("planned", "queued"):
         return Cleaning(run, 0, [])
     if status not in ENDED:
@@ -49,10 +54,13 @@ def plan_cleaning(run: RunFolder, reporter: Reporter) -> Cleaning:
 
 def _checkpoints(run: RunFolder, receipt: Receipt, reporter: Reporter) -> Iterator[tuple[Path, str, bool]]:
     steps, best = checkpoint_steps(run.checkpoints), find_best(run, receipt, read_history(run))
-    needed = {best.weights: "it is the only copy of the run's best weights"} if best and best.weights else {}
-    is_finished = receipt.record.status == "finished"
-    if steps and is_finished and not run.model.is_dir():
-        needed[folder_of(run.checkpoints, steps[0])] = "the run's model/ is gone"
+    is_finished, needed = receipt.record.status == "finished", {}
+    if best and best.evaluation.step in steps and best.weights != run.model:
+        checkpoint = folder_of(run.checkpoints, best.evaluation.step)
+        if best.weights is None or best.weights == checkpoint or not _is_intact(best.weights, reporter):
+            needed[checkpoint] = "it is the only copy of the run's best weights"
+    if steps and is_finished and not _is_intact(run.model, reporter):
+        needed[folder_of(run.checkpoints, steps[0])] = "the run's model/ is gone or damaged"
     if steps and not is_finished:
         # Verified, since an older checkpoint is what `resume` falls back on.
         intact = newest_intact_checkpoint(run, receipt.invocation, StagesOnly(reporter)) if len(steps) > 1 else None
@@ -63,11 +71,19 @@ def _checkpoints(run: RunFolder, receipt: Receipt, reporter: Reporter) -> Iterat
         yield folder, needed.get(folder, unneeded), folder not in needed
 
 
+def _is_intact(model: Path, reporter: Reporter) -> bool:
+    """Whether an exported model has the weights that were recorded of it, so that its checkpoint may go."""
+    reporter.stage(f"Verifying {short_path(model)}")
+    found, hashes = Verification(), lineage_of(model).hashes
+    found.compare({name: (model / name, digest) for name, digest in hashes.items()})
+    return bool(found.checked) and not found.differences
+
+
 def _leftovers(run: RunFolder) -> Iterator[tuple[Path, str, bool]]:
     yield from ((each, "it is damaged", True) for each in sorted(run.checkpoints.glob("damaged-step-*")))
     yield from ((each, "it was never completed", True) for each in sorted(run.checkpoints.glob(".step-*.partial")))
-    if run.work.parent.is_dir():
-        yield run.work.parent, "a killed launch left it", True
+    for scratch in filter(Path.is_dir, (run.work.parent, run.checkpoint_models / SCRATCH)):
+        yield scratch, "a killed command left it", True
 
 
 def clean(cleaning: Cleaning) -> int:

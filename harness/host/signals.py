@@ -21,9 +21,14 @@ class Interruptions:
         self.stop_requested = False
         self.abort_requested = False
         self._may_raise = False
-        for number in (signal.SIGINT, signal.SIGTERM, *stop_signals):
-            signal.signal(number, self._receive)
+        self._earlier = {
+            each: signal.signal(each, self._receive) for each in (signal.SIGINT, signal.SIGTERM, *stop_signals)
+        }
         threading.Thread(target=_watch_stop_file, args=(stop_file,), daemon=True).start()
+
+    def restore_handlers(self) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
 
     def as_error(self) -> ScorewrightError:
         return Interrupted("the run was stopped at once.") if self.abort_requested else Stopped("the run was stopped.")

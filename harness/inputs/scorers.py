@@ -53,23 +53,21 @@ def open_ensemble(
 def members_of(name: str) -> list[str]:
     """Expands a folder that `train --seeds` or `--vary` wrote into its runs. Any other name is a single member."""
     folder = Path(name)
-    if (planned := planned_under(folder)) and planned != [folder]:
-        if unfinished := [each for each in planned if not RunFolder(each).model.is_dir()]:
-            sweep = find_sweep(folder)
-            assert sweep is not None
-            finish = (
-                "Wait for them" if sweep.is_live else f"Finish them with `scorewright resume {short_path(sweep.root)}`"
-            )
-            raise BadInput(
-                f"{len(unfinished)} of the {plural(len(planned), 'run')} of {name} have not finished.\n"
-                + listing(list(map(str, unfinished))),
-                f"{finish}, or name the finished runs one by one.",
-            )
-        return list(map(str, sorted(planned, key=_seed_order)))
-    # The first release wrote no plan.
-    return list(map(str, sorted((path.parent for path in folder.glob("seed-*/receipt.json")), key=_seed_order))) or [
-        name
-    ]
+    planned = planned_under(folder)
+    unfinished = [each for each in planned if each != folder and not RunFolder(each).model.is_dir()]
+    if unfinished:
+        sweep = find_sweep(folder)
+        assert sweep is not None
+        finish = "Wait for them" if sweep.is_live else f"Finish them with `scorewright resume {short_path(sweep.root)}`"
+        raise BadInput(
+            f"{len(unfinished)} of the {plural(len(planned), 'run')} of {name} have not finished.\n"
+            + listing(list(map(str, unfinished))),
+            f"{finish}, or name the finished runs one by one.",
+        )
+    # Seeds may have been added by hand, and the first release wrote no plan.
+    homes = {folder, *(each.parent for each in planned if each != folder)}
+    seeds = (path.parent for home in homes for path in home.glob("seed-*/receipt.json"))
+    return list(map(str, sorted({*planned, *seeds} - {folder}, key=_seed_order))) or [name]
 
 
 def _seed_order(run: Path) -> tuple[Path, int, str]:

@@ -53,6 +53,8 @@ class Request(Document):
     wandb: str | None = None
     replay: Replay | None = None
     origin: Origin | None = None
+    same_inputs: dict[str, str] = {}
+    """In a sweep: the hashes that earlier runs found for the same inputs."""
 
     @property
     def gpu_requirements(self) -> GpuRequirements:

@@ -71,3 +71,5 @@ def open_session() -> Iterator[Session]:
         finally:
             has_ended.set()
             follower.join()
+            cache.close()  # before the handlers go, so that a signal cannot cut the clean-up short
+            session.interruptions.restore_handlers()

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +41,7 @@ from harness.receipts.evaluations import read_history
 from harness.receipts.statement import Receipt
 from harness.runtimes.registry import choice_for_replay
 
+LOCK, SCRATCH = ".lock", ".making"
 NAME_THE_BASE = "Give the path of the run's base model with model.base=."
 
 
@@ -78,37 +78,43 @@ def model_of(run: RunFolder, step: int, base: str | None, devices: DeviceOptions
     if not folder_of(run.checkpoints, step).is_dir():
         others = " or ".join(map(short_path, earlier_models(run)))
         raise BadInput(f"there is no checkpoint {name}.", f"Name {others}." if others else "The run has none.")
-    receipt = Receipt.read(run.receipt)
-    session.reporter.stage(f"Making a model from {name}, once")
-    checkpoint = verify_checkpoint(run.checkpoints, step, receipt.invocation)
-    if checkpoint.problems:
-        raise BadInput(f"{name} is damaged.\n{listing(checkpoint.problems)}", "Name another checkpoint.")
-    manifest_sha256 = sha256_of_file(checkpoint.folder / MANIFEST)
     beside, cached = homes_of_conversion(run, step)
     home = beside if os.access(beside.parent if beside.parent.exists() else run.root, os.W_OK) else cached
     home.parent.mkdir(parents=True, exist_ok=True)
+    session.reporter.stage(f"Making a model from {name}, once")
     # On the model's own file system, so that it is moved into place and not copied.
-    with tempfile.TemporaryDirectory(prefix=".making-", dir=home.parent) as folder:
-        scratch = RunFolder(Path(folder))
-        _convert(run, receipt, checkpoint, base, devices, replace(session, run=scratch))
-        for export in filter(Path.is_dir, (scratch.model, scratch.adapter)):
-            export_trained_rows(run, export, step)
-        files, adapter = (
-            sha256_of_files({path.name: path for path in sorted(each.glob("*"))})
-            for each in (scratch.model, scratch.adapter)
-        )
-        made = Conversion(
-            run=receipt.invocation, step=step, manifest_sha256=manifest_sha256, files=files, adapter_files=adapter
-        )
-        made.write(scratch.model / CONVERSION_FILE)
-        if converted := converted_model(run, step):  # another command was quicker
+    scratch = RunFolder(home.parent / SCRATCH)
+    with (home.parent / LOCK).open("a+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # each node of a run asks for the same model at once
+        if converted := converted_model(run, step):
             return converted
-        for source, target in ((scratch.adapter, adapter_of(home)), (scratch.model, home)):
-            shutil.rmtree(target, ignore_errors=True)
-            if source.exists():
-                source.rename(target)
+        shutil.rmtree(scratch.root, ignore_errors=True)
+        try:
+            _make(run, step, base, devices, replace(session, run=scratch))
+            for source, target in ((scratch.adapter, adapter_of(home)), (scratch.model, home)):
+                shutil.rmtree(target, ignore_errors=True)
+                if source.exists():
+                    source.rename(target)
+        finally:
+            shutil.rmtree(scratch.root, ignore_errors=True)
     session.reporter.note(f"The checkpoint's model is kept in {short_path(home)}")
     return home
+
+
+def _make(run: RunFolder, step: int, base: str | None, devices: DeviceOptions, session: Session) -> None:
+    """Verifies the checkpoint, and leaves its model and any adapter in `session.run`."""
+    receipt, exports = Receipt.read(run.receipt), (session.run.model, session.run.adapter)
+    checkpoint = verify_checkpoint(run.checkpoints, step, receipt.invocation)
+    if checkpoint.problems:
+        problem = f"{short_path(checkpoint.folder)} is damaged.\n{listing(checkpoint.problems)}"
+        raise BadInput(problem, "Name another checkpoint.")
+    manifest = sha256_of_file(checkpoint.folder / MANIFEST)
+    _convert(run, receipt, checkpoint, base, devices, session)
+    for export in filter(Path.is_dir, exports):
+        export_trained_rows(run, export, step)
+    files, adapter = (sha256_of_files({path.name: path for path in sorted(each.glob("*"))}) for each in exports)
+    made = Conversion(run=receipt.invocation, step=step, manifest_sha256=manifest, files=files, adapter_files=adapter)
+    made.write(session.run.model / CONVERSION_FILE)
 
 
 def _convert(

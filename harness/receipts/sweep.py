@@ -1,12 +1,14 @@
 """A sweep's folder: the runs of `train --vary` and `--seeds`, and sweep.json, the plan that lists them all."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from core.base.documents import Document
+from core.base.documents import Document, read_json_object
+from core.base.errors import BadInput
 from core.base.file_locks import is_locked
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Kind
@@ -71,8 +73,12 @@ class SweepFolder:
 
 
 def sweep_at(folder: Path) -> SweepFolder | None:
+    """Other tools write files named sweep.json too, so ours is known by its keys."""
     sweep = SweepFolder(folder.resolve())
-    return sweep if sweep.plan.is_file() and not RunFolder(folder).log.exists() else None
+    with suppress(BadInput):
+        if {"format_version", "varied", "runs"} <= read_json_object(sweep.plan).keys():
+            return sweep
+    return None
 
 
 def find_sweep(folder: Path) -> SweepFolder | None:

@@ -57,7 +57,7 @@ class Journal:
         """The receipt whose inputs this run must have."""
         self.input_paths: dict[str, Path] = {}
         self.receipt = Receipt(request.kind, with_logical_names(self.recipe), RunRecord(legs=[]))
-        self.origin = request.origin
+        self.origin, self.same_inputs = request.origin, request.same_inputs
         if self.origin:
             self.receipt.record.recipe_from = self.origin.model_dump(include={"invocation", "receipt_sha256"})
         if self.before:

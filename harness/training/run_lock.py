@@ -38,7 +38,8 @@ class Claim:
         run = self.held
         for folder in (run.work.parent, run.sources):
             shutil.rmtree(folder, ignore_errors=True)
-        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, run.evaluation_labels, run.log):
+        records = run.evaluation_labels, run.trained_rows, run.parent_rows
+        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, *records, run.log):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             for folder in self.made:

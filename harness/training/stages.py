@@ -6,14 +6,15 @@ from typing import Any
 
 from core.architectures.shape import Shape
 from core.data.rows import SPLITS
+from core.protocol.events import Estimated
 from core.protocol.inspection import ModelFacts
 from core.recipe.schema import REINFORCED, Kind, Recipe
 from core.recipe.sources import with_logical_names
-from harness.console.reporter import Reporter
+from harness.console.reporter import EventReporter
 from harness.console.units import plural
 from harness.estimates.fit import refuse_what_cannot_fit
 from harness.estimates.model_facts import model_facts, needs_inspection, note_facts
-from harness.estimates.needs import Workload
+from harness.estimates.needs import Workload, estimate
 from harness.host.cache import Cache
 from harness.inputs.model import config_of, shared_stack
 from harness.launch.launcher import Launcher, Owner
@@ -101,7 +102,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
 
 
 def _fit(
-    request: Request, journal: Journal, shape: Shape, workload: Workload, start_step: int, reporter: Reporter
+    request: Request, journal: Journal, shape: Shape, workload: Workload, start_step: int, reporter: EventReporter
 ) -> int:
     """Resolves `compute.recompute_layers` for the real rows, and returns the memory that each GPU must have."""
     layers, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
@@ -109,6 +110,9 @@ def _fit(
         reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
     journal.recipe = journal.recipe.changed("compute", recompute_layers=layers)
     journal.attempt.compute["recompute_layers"] = layers
+    if not request.ignore_estimates:
+        needs = estimate(shape, journal.recipe, request.cluster.nodes, workload)
+        reporter.event(Estimated(host_bytes=needs.host_bytes, disk_bytes=needs.disk_bytes))
     return gpu_bytes
 
 

@@ -63,7 +63,7 @@ def test_what_cannot_be_a_model_is_refused_with_its_cause(tmp_path, monkeypatch)
     assert "is not the run's base model" in refusal("run/checkpoints/step-2", "model.base=elsewhere")
     flip_a_byte(tmp_path / "stored/run/checkpoints/step-2/rank-1-00000.safetensors")
     assert "is damaged" in refusal("run/checkpoints/step-2")
-    assert not list(tmp_path.glob("stored/run/checkpoint-models/*"))
+    assert [path.name for path in tmp_path.glob("stored/run/checkpoint-models/*")] == [".lock"]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,6 +92,10 @@ def test_a_stopped_sweep_starts_nothing_more_and_resumes_into_the_same_wandb_pro
     assert statuses("my-sweep") == ["stopped", "planned"]
     scorewright("resume", "my-sweep/seed-1", env=offline)
     assert "1 of the 2 runs" in scorewright("eval", "my-sweep", "--data", "eval.jsonl", expect=2).stderr
+    rows = (copy / "train.jsonl").read_text()
+    (copy / "train.jsonl").write_text(rows.replace("zebra", "horse"))
+    assert "has changed since the sweep's" in scorewright("resume", "my-sweep", env=offline, expect=2).stderr
+    (copy / "train.jsonl").write_text(rows)
     scorewright("resume", "my-sweep", env=offline)
     sent = {path: path.read_bytes() for path in copy.glob("my-sweep/seed-*/wandb/offline-run-*/*.wandb")}
     assert len(sent) == 3
@@ -142,3 +147,11 @@ def test_a_closed_pipe_does_not_make_a_finished_run_look_failed(copy, streams):
     assert subprocess.run([*command, "train", "cm", *STUDY, "--out", "piped"], check=False).returncode == 0
     assert record_of(copy / "piped")["status"] == "finished"
     assert subprocess.run([*command, "verify", "piped"], check=False).returncode == 141
+
+
+@pytest.mark.slow
+def test_detached_seeds_have_all_begun_when_the_command_returns(copy):
+    started = launch_json("train", "cm", *STUDY, "--seeds", "1,2", "--out", "both", "--detach")
+    assert all(record_of(Path(run))["steps_planned"] == 6 for run in started["runs"])
+    scorewright("logs", "both", "--follow")
+    assert statuses("both") == ["finished"] * 2

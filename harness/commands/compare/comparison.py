@@ -194,11 +194,16 @@ def _difference(runs: list[RunResults], best: list[RunResults], values: dict[str
     The interval covers the choice of held-out rows, paired row by row, and any spread over seeds.
     """
     figures = [[getattr(run.history[-1], run.metric or "") for run in side] for side in (runs, best)]
-    over_seeds = sum(variance(side) / len(side) for side in figures if len(side) > 1)
+    over_seeds = [(variance(side) / len(side), len(side) - 1) for side in figures if len(side) > 1]
     columns = [values[run.name] or [] for run in (*runs, *best)]
     rows = [[each for each in row if each is not None] for row in zip(*columns, strict=False)]
     changes = [fmean(row[: len(runs)]) - fmean(row[len(runs) :]) for row in rows if len(row) == len(columns)]
     if len(changes) < 2:
         return {"value": fmean(figures[0]) - fmean(figures[1]), "interval": None}
-    mean, spread = fmean(changes), Z * math.sqrt(variance(changes) / len(changes) + over_seeds)
+    mean, total, factor = fmean(changes), variance(changes) / len(changes) + sum(part for part, _ in over_seeds), Z
+    if doubt := sum(part**2 / freedom for part, freedom in over_seeds):
+        from scipy.stats import t  # it is slow to load
+
+        factor = float(t.ppf(0.975, total**2 / doubt))  # Welch's, as a few seeds say little about their variance
+    spread = factor * math.sqrt(total)
     return {"value": mean, "interval": (mean - spread, mean + spread)}

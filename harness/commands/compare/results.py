@@ -67,12 +67,16 @@ class RunResults:
             found["tokens"] = held_out.get("tokens_in_full_sequences")
         if receipt.kind in REINFORCED:
             reward = receipt.recipe.reward
-            models = [receipt.inputs_in(each.inputs) for each in receipt.record.scorers or () if each.role == "reward"]
+            models, costs = (
+                [receipt.inputs_in(each.inputs) for each in receipt.record.scorers or () if each.role == role]
+                for role in ("reward", "cost")
+            )
             found["reward"] = (
                 models,
                 reward.normalize,
                 (reward.ensemble, reward.uncertainty_weight) if models[1:] else (),
             )
+            found["cost"] = costs, receipt.recipe.cost.ensemble if costs[1:] else None
         return found
 
     def has_the_rows_of(self, other: "RunResults") -> bool:

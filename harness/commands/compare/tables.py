@@ -29,6 +29,7 @@ WHY_APART = {
     "metric": "they are judged by another figure",
     "tokens": "their loss is over other tokens",
     "reward": "their rewards come from another reward model",
+    "cost": "they do not have the same cost model",
 }
 MAX_KEY_COLUMNS = 3
 SAME_ROWS = "To measure them on the same rows, give them all to `scorewright eval`."
@@ -50,7 +51,7 @@ def sections_of(report: dict[str, Any]) -> Iterator[Section]:
         entries = [each for each in report["runs"] if each["group"] == number]
         cause = group["not_comparable_by"]
         warning = f"These are not comparable with the first runs, as {WHY_APART[cause]}." if cause else ""
-        warning += f" {SAME_ROWS}" if cause in ("rows", "reward") else ""
+        warning += f" {SAME_ROWS}" if cause in ("rows", "reward", "cost") else ""
         order = [run for setting in group["settings"] for run in setting["runs"]]
         entries.sort(key=lambda each: order.index(each["run"]) if each["run"] in order else len(order))
         keys = _keys_of(report["runs"], entries)

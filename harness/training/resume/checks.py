@@ -18,6 +18,7 @@ MODEL_FOLDERS = {"base-model": "the base model", "scorers": "a scorer"}
 def check_inputs(journal: Journal, folder: str) -> None:
     if journal.origin:
         _check_inherited(journal.origin, journal.receipt, folder)
+    _check_same_as_sweeps(journal, folder)
     if journal.expected is None or (journal.before and not journal.before.inputs_in(folder)):
         return  # a run may have ended before it hashed them
     refuse_other_inputs(
@@ -58,6 +59,16 @@ def _check_inherited(origin: Origin, receipt: Receipt, folder: str) -> None:
             f"an input has the name that the receipt gives, but other contents.\n{list_changes(changes)}",
             f"Give the original's path with {key}=, or name this one there to use it.",
         )
+
+
+def _check_same_as_sweeps(journal: Journal, folder: str) -> None:
+    found = journal.receipt.input_hashes
+    before = {
+        name: digest for name, digest in journal.same_inputs.items() if name.startswith(f"{folder}/") and name in found
+    }
+    if changes := changes_between(before, {name: found[name] for name in before}):
+        problem = f"an input has changed since the sweep's earlier runs read it.\n{list_changes(changes)}"
+        raise BadInput(problem, "Put it back as it was and resume the sweep, or start a new one.")
 
 
 def check_rows(journal: Journal) -> None:

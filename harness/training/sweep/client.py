@@ -66,6 +66,7 @@ def _watch(sweep: SweepFolder, queue: Queue, log: IO[bytes], detach: bool) -> Ou
     signals, is_listening, has_launched = Signals(), False, False
     displays: dict[str, Display] = {}
     endings: dict[str, Ended] = {}
+    under_way: set[str] = set()
     with sweep.events.open("rb") as file, open_displays() as add_display:
         supervisor, reader = start_detached(log, sweep.root), LineReader(file)
         while True:
@@ -78,7 +79,8 @@ def _watch(sweep: SweepFolder, queue: Queue, log: IO[bytes], detach: bool) -> Ou
                     if not name:
                         continue
                     has_launched |= isinstance(event, Launched)
-                    if detach and isinstance(event, Launched | Waiting) and not signals.ctrl_c:
+                    under_way |= {name} if isinstance(event, Launched | Waiting) else set()
+                    if detach and len(under_way) == (len(queue.runs) if queue.starts_all else 1) and not signals.ctrl_c:
                         return Outcome("running" if has_launched else "waiting", has_launched)
                     display = displays[name] = displays.get(name) or add_display(f"{name}: ")
                     display.show(event)
@@ -86,6 +88,7 @@ def _watch(sweep: SweepFolder, queue: Queue, log: IO[bytes], detach: bool) -> Ou
                         endings[name] = event
                         display.note(event.status)
                         display.close()
+                        under_way |= {name} if under_way else set()
             if has_ended:
                 break
             if is_listening and (number := signals.take()):

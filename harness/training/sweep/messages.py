@@ -20,6 +20,8 @@ class Queue(Document):
     """Whether this is the sweep's first launch, which leaves nothing behind if it is refused."""
     stops_together: bool
     """Whether stopping one run ends the sweep, as it does for an ensemble."""
+    starts_all: bool = False
+    """Whether every run starts at once, to train or to wait for GPUs by itself."""
 
 
 class RunEvent(BaseModel):

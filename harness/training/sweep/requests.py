@@ -24,11 +24,14 @@ from harness.training.sweep.grid import Grid
 from harness.training.sweep.messages import Queue, QueuedRun
 
 DEVICE_OPTIONS = ("gpus", "gpu_ids", "cpu_ranks")
+DEVICE_KEYS = ("compute.gpus=", "compute.cpu_ranks=")
 
 
 def plan_sweep(grid: Grid, options: LaunchOptions, parallel: int | None) -> tuple[SweepPlan, Queue]:
-    if parallel is None and not grid.varied and not options.detach:
-        parallel = 1  # an ensemble has always been trained in sequence
+    # As released: --seeds alone trains in sequence, or with --detach starts every run before it returns.
+    starts_all = parallel is None and not grid.varied and options.detach
+    if parallel is None and not grid.varied:
+        parallel = 1
     requests, flags = grid.requests(), len(options.words())
     kept = replace(options, detach=False, sign_key=options.sign_key and options.sign_key.resolve())
     plan = SweepPlan(
@@ -47,7 +50,9 @@ def plan_sweep(grid: Grid, options: LaunchOptions, parallel: int | None) -> tupl
         ],
     )
     queued = [QueuedRun(name=name, request=request) for name, request in requests.items()]
-    return plan, Queue(runs=queued, parallel=parallel, is_new=True, stops_together=not grid.varied)
+    return plan, Queue(
+        runs=queued, parallel=parallel, is_new=True, stops_together=not grid.varied, starts_all=starts_all
+    )
 
 
 def _without_flags(command: list[str], flags: int, has_seed: bool) -> list[str]:
@@ -76,11 +81,8 @@ def resume_sweep(
     for key in (key for each in overrides if (key := each.partition("=")[0]) in plan.varied):
         raise BadInput(f"the sweep varies {key}, so it cannot be given for all its runs.", "Resume each run by itself.")
     given = _given(options)
-    recorded = {
-        name: value
-        for name, value in plan.options.items()
-        if not (name in DEVICE_OPTIONS and given.keys() & DEVICE_OPTIONS)
-    }
+    names_devices = given.keys() & DEVICE_OPTIONS or any(each.startswith(DEVICE_KEYS) for each in overrides)
+    recorded = {name: value for name, value in plan.options.items() if not (names_devices and name in DEVICE_OPTIONS)}
     queued = []
     try:
         options = TypeAdapter(LaunchOptions).validate_python(recorded | given)

@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from core.base.documents import append_line
 from core.base.errors import ScorewrightError
 from core.base.explain import explain
-from core.protocol.events import Ended, Event, Launched, Listening
+from core.protocol.events import Ended, Estimated, Event, Launched, Listening, Waiting
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
 from harness.console.progress import Display
 from harness.console.reporter import EventReporter
 from harness.gpus.availability import survey
 from harness.gpus.selection import choose
+from harness.host.machine import free_disk, host_memory, size_on_disk
 from harness.provenance.run_state import live_status
 from harness.receipts.sweep import SweepFolder
 from harness.training.client import Outcome, SupervisedRun
 from harness.training.run_lock import Claim, claim
+from harness.training.sweep.inputs import hold_to_earlier_inputs
 from harness.training.sweep.messages import Queue, QueuedRun, RunEvent
 from harness.training.sweep.summary import summary_lines
 
@@ -35,6 +37,8 @@ class LiveRun:
     process: SupervisedRun
     display: Display
     has_launched: bool = False
+    is_waiting: bool = False
+    needs: Estimated | None = None
 
 
 class Scheduler:
@@ -75,14 +79,24 @@ class Scheduler:
         """One run prepares at a time, so the next finds its data in the cache, and sees which GPUs are left."""
         if not self._live:
             return True
+        if self._queue.starts_all:
+            return all(each.has_launched or each.is_waiting for each in self._live)
         if len(self._live) == self._queue.parallel or not all(each.has_launched for each in self._live):
             return False
         if not queued.request.recipe.compute.gpus or time.monotonic() - self._surveyed < SECONDS_BETWEEN_SURVEYS:
             return False
         self._surveyed = time.monotonic()
         with suppress(ScorewrightError):
-            return bool(choose(queued.request.gpu_requirements, survey()))
+            return bool(choose(queued.request.gpu_requirements, survey())) and self._host_has_room()
         return False
+
+    def _host_has_room(self) -> bool:
+        """Each run checks only its own needs. The next is taken to need as much as the largest live one."""
+        needs = [(run.needs, size_on_disk(run.claim.held.root)) for run in self._live if run.needs]
+        memory, disk = [each.host_bytes for each, _ in needs], [each.disk_bytes for each, _ in needs]
+        unwritten = sum(max(0, each.disk_bytes - written) for each, written in needs)
+        has_memory = sum(memory) + max(memory, default=0) <= host_memory()
+        return has_memory and unwritten + max(disk, default=0) <= free_disk(self._sweep.root)
 
     def _start(self, queued: QueuedRun) -> None:
         run, request = RunFolder(self._sweep.root.resolve() / queued.name, attempt=queued.attempt), queued.request
@@ -91,6 +105,7 @@ class Scheduler:
         try:
             if not request.resumes:
                 _clear_false_start(run)
+                hold_to_earlier_inputs(request, SweepFolder(self._sweep.root.resolve()))
             claimed = claim(run, request, self._reporter)
             display = Display(f"{queued.name}: ", self._reporter.log)
             self._live.append(LiveRun(queued, claimed, SupervisedRun(request, claimed), display))
@@ -101,6 +116,8 @@ class Scheduler:
         for event in run.process.poll():
             if isinstance(event, Launched):
                 run.has_launched = self._has_launched = True
+            run.is_waiting |= isinstance(event, Waiting)
+            run.needs = event if isinstance(event, Estimated) else run.needs
             run.display.show(event)
             self._emit(run.queued.name, event)
         if outcome := run.process.outcome:

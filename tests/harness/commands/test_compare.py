@@ -1,6 +1,7 @@
 """`compare`, `runs` and `clean` on run folders with known contents."""
 
 import fcntl
+import hashlib
 import io
 import json
 import random
@@ -12,6 +13,7 @@ import pytest
 from scipy import stats
 
 from core.protocol.run_folder import RunFolder
+from harness.inputs.scorers import members_of
 from tests.support.command import STORED, receipt_of, write_lines
 from tests.support.faults import flip_a_byte
 from tests.support.surface.calling import call, call_json
@@ -32,6 +34,9 @@ def make_run(folder, is_right, *, status="finished", rows_digest="same", earlier
         recipe[section][name] = value
     record.update(status=status, steps_planned=4)
     record["data"]["eval"].update(sha256=rows_digest, used=len(is_right))
+    receipt["subject"].append(
+        {"name": "model/model.safetensors", "digest": {"sha256": hashlib.sha256(b"weights").hexdigest()}}
+    )
     (folder / "receipt.json").write_text(json.dumps(receipt))
     counts = {"pairs": len(is_right), "rows": len(is_right), "loss": 0.6}
     history = [
@@ -51,6 +56,7 @@ def make_run(folder, is_right, *, status="finished", rows_digest="same", earlier
     if status == "finished":
         (folder / "model").mkdir()
         (folder / "model" / "model.safetensors").write_bytes(b"weights")
+        shutil.copy(folder / "receipt.json", folder / "model")
     return is_right
 
 
@@ -100,7 +106,8 @@ def test_the_figures_are_those_of_numpy_and_scipy(grid, tmp_path):
     )
     changes = sides[1].mean(0) - sides[0].mean(0)
     error = (stats.sem(changes) ** 2 + sum(stats.sem(side.mean(1)) ** 2 for side in sides)) ** 0.5
-    assert loser["difference"]["interval"] == pytest.approx(stats.norm.interval(0.95, changes.mean(), error))
+    freedom = error**4 / sum(stats.sem(side.mean(1)) ** 4 for side in sides)
+    assert loser["difference"]["interval"] == pytest.approx(stats.t.interval(0.95, freedom, changes.mean(), error))
     page = (tmp_path / "page.html").read_text()
     assert "Best: optimizer.lr=0.2" in page and "is clearly different" in page and page.count("<img") == 3
 
@@ -171,7 +178,7 @@ def test_clean_asks_and_frees_only_what_no_run_needs(tmp_path, monkeypatch):
     ):
         make_run(runs / name, answers(0.6, 0), status=status, earlier=earlier)
         shutil.copytree(runs / name / "checkpoints/step-2", runs / name / "checkpoints/step-1")
-    shutil.rmtree(runs / "gone" / "model")
+    (runs / "gone/model/model.safetensors").unlink()
     flip_a_byte(runs / "damaged/checkpoints/step-2/rank-0-00000.safetensors")
     before = {*runs.rglob("*")}
     with RunFolder(runs / "live").log.open("ab") as log:
@@ -188,3 +195,10 @@ def test_clean_asks_and_frees_only_what_no_run_needs(tmp_path, monkeypatch):
         *(f"{name}/checkpoints/step-1" for name in ("done", "peaked", "gone", "stopped")),
     }
     assert found["freed_bytes"] == sum(sizes.get(path, 0) for path in removed)
+
+
+def test_another_tools_sweep_file_is_left_alone(grid, tmp_path):
+    for folder, text in ((tmp_path, '{"method": "grid"}'), (tmp_path / "runs", "not JSON")):
+        (folder / "sweep.json").write_text(text)
+    assert len(call_json("runs")) == len(call_json("compare", "runs")["runs"]) == 4
+    assert len(members_of("runs/lr-0.1")) == 2

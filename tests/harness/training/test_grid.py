@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.console.reporter import QuietReporter
+from harness.inputs.scorers import members_of
 from harness.launch.options import LaunchOptions
 from harness.receipts.sweep import SweepFolder
 from harness.training.sweep.grid import make_grid, split_values
@@ -83,6 +84,7 @@ def test_the_plan_gives_back_the_requests_and_takes_only_execution_settings(plan
         assert first.request.model_copy(update={"command": []}) == again.request.model_copy(update={"command": []})
     request = resumed("checkpoint.keep=7", cpu_ranks=2)[-1].request
     assert (request.recipe.checkpoint.keep, request.recipe.compute.cpu_ranks, request.restarts) == (7, 2, 2)
+    assert resumed("compute.cpu_ranks=3")[0].request.recipe.compute.cpu_ranks == 3
     assert "change the experiment" in call("resume", sweep.root, "train.epochs=9", expect=[2]).stderr
     assert "the sweep varies" in call("resume", sweep.root, "optimizer.lr=1", expect=[2]).stderr
 
@@ -96,3 +98,6 @@ def test_an_unfinished_sweep_is_listed_whole_and_is_no_ensemble(planned):
         "score", sweep.root / "lr-1e-3", "--data", STORED / "eval.jsonl", "--out", sweep.root / "s.jsonl", expect=[2]
     ).stderr
     assert "1 of the 2 runs" in said and "scorewright resume" in said
+    for seed in (2, 10):
+        shutil.copytree(sweep.root / "lr-1e-3" / "seed-1", sweep.root / "lr-1e-3" / f"seed-{seed}")
+    assert [name.rpartition("-")[2] for name in members_of(str(sweep.root / "lr-1e-3"))] == ["1", "2", "10"]
