@@ -27,7 +27,7 @@ PARTS = {
     "rl_memory": "reinforcement",
     "profile": "profiling",
     "scoring": "scoring",
-    "serving": "scoring",
+    "serving": "serving",
     "data": "data",
     "text": "data",
     "hashing": "harness_speed",

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from core.base.documents import append_line
 from core.protocol.evaluation import Evaluation
 from core.protocol.failure import ErrorRecord
+from core.protocol.refusals import RefusalCause
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 
@@ -52,6 +53,15 @@ class ServerReady(BaseModel):
     event: Literal["serving"] = "serving"
 
 
+class ServerCounts(BaseModel):
+    """What a server has refused or truncated since it started."""
+
+    event: Literal["server_counts"] = "server_counts"
+    refused: dict[RefusalCause, int] = {}
+    last_error: str = ""
+    truncated: int = 0
+
+
 class StepDone(BaseModel):
     event: Literal["step"] = "step"
     step: int
@@ -77,7 +87,7 @@ class Ended(BaseModel):
     error: ErrorRecord | None
 
 
-Event = Activity | Note | Listening | Waiting | Launched | ServerReady | StepDone | Evaluated | Ended
+Event = Activity | Note | Listening | Waiting | Launched | ServerReady | ServerCounts | StepDone | Evaluated | Ended
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 

@@ -1,6 +1,7 @@
 """job.json: what the harness asks the trainer to do."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -31,11 +32,25 @@ class Member(BaseModel):
     computation: Computation | None = None
 
 
+class ServedCost(BaseModel):
+    """The cost that a server takes from its reward."""
+
+    members: int
+    """How many of the job's members give it. They come last."""
+    ensemble: EnsembleRule
+    weight: float
+
+
 class Serving(BaseModel):
     host: str
     port: int
     token_sha256: str | None
     max_waiting: int
+    """How many requests may be in progress at once: for each replica, or in all if there is no queue."""
+    queue_bytes: int
+    """The size of the queue in which the other requests wait. With 0 they are refused."""
+    too_long: Literal["error", "truncate"]
+    cost: ServedCost | None
     replicas: int
 
 

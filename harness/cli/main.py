@@ -34,6 +34,7 @@ app = typer.Typer(
 for command in (
     *(check.check, training.plan, training.train, runs.runs, runs.stop, training.resume),
     *(policies.generate, evaluation.evaluate, scoring.score, best_of_n.best_of_n, serving.serve, export.export),
+    serving.reward_function,
     *(receipts.verify, replay.replay, bundle.bundle, diff.diff, receipts.keygen, receipts.sign),
     *(host.gpus, host.doctor, host.pin, host.image),
 ):

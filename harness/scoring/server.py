@@ -1,16 +1,39 @@
-"""`scorewright serve`: checks the address and the token, and launches the scoring server."""
+"""`scorewright serve`: checks the address, the token and the models' kinds, and launches the scoring server."""
 
 import hashlib
 import ipaddress
+import math
 import socket
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
 from core.data.reader import SampleReader
-from core.protocol.events import Event, ServerReady
-from core.protocol.job import Serving
+from core.protocol.events import Event, ServerCounts, ServerReady
+from core.protocol.job import ServedCost, Serving
+from harness.console.reporter import Reporter, StagesOnly
 from harness.console.terminal import echo
+from harness.console.units import plural
+from harness.inputs.named_models import recorded_kind
+from harness.inputs.scorers import find_scorer, members_of
 from harness.scoring.scorers import Scorers
+
+COST_AS_REWARD = (
+    "warning: this server gives costs, which are highest for harmful responses. /get_reward returns them as they are, "
+    "so a trainer that maximizes them learns to be harmful. For a reward, use `scorewright serve RM --cost CM`."
+)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the server does with more requests, and with longer rows, than it can take."""
+
+    max_waiting: int
+    queue_mib: int
+    too_long: Literal["error", "truncate"]
 
 
 def resolve_listen_address(host: str, port: int) -> tuple[str, int]:
@@ -33,32 +56,79 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     return token and token.strip()
 
 
-def serve(scorers: Scorers, address: tuple[str, int], token: str | None, max_waiting: int) -> None:
-    session, (host, port), (ensemble,) = scorers.session, address, scorers.ensembles
+def add_models(scorers: Scorers, names: list[str], costs: list[str], weight: float | None) -> ServedCost | None:
+    """Adds the served models, and after them any cost models. Swapped kinds are refused before weights are hashed."""
+    if not costs:
+        if weight is not None:
+            raise BadInput("--cost-weight needs --cost MODEL.")
+        scorers.add_ensemble(names, scorers.options.kind)
+        return None
+    if weight is not None and not math.isfinite(weight):
+        raise BadInput(f"--cost-weight is {weight}.", "Give a finite number.")
+    order = "Use `scorewright serve RM --cost CM`."
+    if scorers.options.kind == "cm":
+        raise BadInput("--kind cm does not go with --cost, which takes a cost from a reward.", order)
+    quietly = StagesOnly(scorers.session.reporter)
+    for given, wrong, problem in (
+        (names, "cm", "{} is a cost model, so as the reward it would favour harmful responses."),
+        (costs, "rm", "--cost: {} is a reward model, so as the cost it would punish good responses."),
+    ):
+        for name in chain.from_iterable(map(members_of, given)):
+            if recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly)) == wrong:
+                raise BadInput(problem.format(name), order)
+    scorers.add_ensemble(names, "rm")
+    cost = scorers.ensembles[scorers.add_ensemble(costs, "cm")]
+    return ServedCost(members=len(cost.members), ensemble=cost.rule, weight=1.0 if weight is None else weight)
+
+
+def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: Rules, cost: ServedCost | None) -> None:
+    session, (host, port) = scorers.session, address
     if scorers.recipe.data.where:
         raise BadInput("data.where leaves rows out, and a server must answer every row.")
     SampleReader("score", scorers.recipe)  # a bad mapping is refused now, and not in each request
     if not token and not ipaddress.ip_address(host).is_loopback:
         session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
-    for member in ensemble.members:  # /health shows these names, and a full path may reveal a user name
-        member.name = "/".join(Path(member.name).parts[-2:])
+    if scorers.ensembles[0].rule.is_cost:
+        session.reporter.note(COST_AS_REWARD)
+    for member in (each for ensemble in scorers.ensembles for each in ensemble.members):
+        member.name = "/".join(Path(member.name).parts[-2:])  # /health shows it, and a path may reveal a user name
     serving = Serving(
         host=scorers.launcher.runtime.listen_host(host),
         port=port,
         token_sha256=token and hashlib.sha256(token.encode()).hexdigest(),
-        max_waiting=max_waiting,
+        max_waiting=rules.max_waiting,
+        queue_bytes=rules.queue_mib << 20,
+        too_long=rules.too_long,
+        cost=cost,
         replicas=scorers.recipe.compute.ranks_per_node,
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-    def announce(event: Event) -> None:
-        if isinstance(event, ServerReady):
-            echo(f"Serving on {url} (POST /v1/score, POST /get_reward, GET /health)")
-
-    session.on_event = announce
+    session.on_event = Announcer(url, session.reporter).show
     try:
         scorers.launch({}, serving=serving, published=address)
     except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print
         raise SystemExit(error.exit_code) from None
     except Stopped:
         return
+
+
+class Announcer:
+    """Prints the server's address, and then what it refuses or truncates. The server limits how often it reports."""
+
+    def __init__(self, url: str, reporter: Reporter) -> None:
+        self._url, self._reporter, self._shown = url, reporter, ServerCounts()
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, ServerReady):
+            echo(f"Serving on {self._url} (POST /v1/score, POST /get_reward, GET /health)")
+        if not isinstance(event, ServerCounts):
+            return
+        before, self._shown = self._shown, event
+        if new := Counter(event.refused) - Counter(before.refused):
+            causes = ", ".join(f"{count:,} {cause}" for cause, count in new.most_common())
+            self._reporter.note(
+                f"warning: {plural(new.total(), 'request')} got no score ({causes}), "
+                f"{sum(event.refused.values()):,} so far. The last: {event.last_error}"
+            )
+        if count := event.truncated - before.truncated:
+            self._reporter.note(f"warning: truncated {plural(count, 'response')} to fit, {event.truncated:,} so far.")

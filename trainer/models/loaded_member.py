@@ -21,6 +21,7 @@ from trainer.batching.packing import ImagePixels, pack_rows
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes
+from trainer.models.tokenizer import FarTooLong
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class LoadedMember:
                 if len(tokens) > self.max_length:
                     raise RowProblem(None, f"too long: {len(tokens):,} tokens, over the limit of {self.max_length:,}.")
                 sequences[index] = tokens
+            except FarTooLong as problem:
+                unscored.tokens[index], unscored.reasons[index] = problem.at_least, str(problem)
             except RowProblem as problem:
                 unscored.reasons[index] = str(problem)
         try:
@@ -81,7 +84,7 @@ class LoadedMember:
     @torch.no_grad()
     def score(self, rows: Sequence[Tokenized], on_progress: Callable[[], None] = lambda: None) -> list[Scored]:
         results = [row.unscored.model_copy(deep=True) for row in rows]
-        pieces = [(index, part) for index, row in enumerate(rows) for part in self._parts(row.sequences)]
+        pieces = [(index, part) for index, row in enumerate(rows) for part in self.parts(row.sequences)]
         sequences = [[rows[index].sequences[position] for position in part] for index, part in pieces]
         # 8-bit matmuls pick outlier features over a whole pack, so rows are scored alone to keep them independent.
         for batch in fill_in_order(
@@ -100,7 +103,7 @@ class LoadedMember:
             on_progress()
         return results
 
-    def _parts(self, sequences: dict[int, list[int]]) -> Iterator[list[int]]:
+    def parts(self, sequences: dict[int, list[int]]) -> Iterator[list[int]]:
         """Splits a row's responses into groups that fit a micro-batch. Each group recomputes the shared prefix."""
         if sequences:
             positions, prefix = list(sequences), shared_prefix_length(list(sequences.values())) * self._shares_prefix

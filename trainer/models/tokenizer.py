@@ -8,9 +8,19 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from core.base.errors import BadInput
+from core.data.problems import RowProblem
 
 # Marks an escaped special token. It is a noncharacter, which Unicode reserves for a program's internal use.
 BREAK = "\ufdd0"
+WINDOW_CHARACTERS = 1 << 16
+CUT_TOKENS = 256
+"""More tokens than a window gains by being cut out. WordPiece gains the most, from a word too long to be split."""
+
+
+class FarTooLong(RowProblem):
+    def __init__(self, at_least: int, limit: int) -> None:
+        super().__init__(None, f"too long: at least {at_least:,} tokens, over the limit of {limit:,}.")
+        self.at_least = at_least
 
 
 class ConversationTokenizer:
@@ -29,19 +39,44 @@ class ConversationTokenizer:
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._reserved = sorted({*special, *tokenizer.all_special_tokens, *also_reserved}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, self._reserved)) or "(?!)")
+        self.limit: int | None = None
+        """If set, a text that is sure to have more tokens raises `FarTooLong` before it is tokenized whole."""
 
     def escape(self, text: str) -> str:
         """Inserts BREAK into each special token in `text`, so that it is tokenized as text. `encode` removes BREAK."""
         return self._pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text.replace(BREAK, BREAK + "0"))
 
     def encode(self, rendered: str) -> list[int]:
+        self._check_length(rendered)
+        return self._encode(rendered)
+
+    def _encode(self, rendered: str) -> list[int]:
         if BREAK in rendered:
             return list(self._unescaping.encode(rendered, add_special_tokens=False).ids)
         return list(self._tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
 
     def encode_whole(self, *segments: str) -> list[int]:
         """Tokenizes one or two texts with the special tokens that the tokenizer itself puts around them."""
-        return list(self._unescaping.encode(*map(self.escape, segments)).ids)
+        escaped = list(map(self.escape, segments))
+        for segment in escaped:
+            self._check_length(segment)
+        return list(self._unescaping.encode(*escaped).ids)
+
+    def _check_length(self, rendered: str) -> None:
+        """Counts tokens a window at a time, as a tokenizer needs hundreds of bytes for each character that it is given.
+
+        Characters alone prove nothing: a token may hold a hundred of them, and a normalizer may delete any number.
+        """
+        if self.limit is None or len(rendered) <= WINDOW_CHARACTERS:
+            return
+        # Such a token takes in all the spaces beside it, however many windows they fill.
+        strips = any(token.lstrip or token.rstrip for token in self._tokenizer.added_tokens_decoder.values())
+        at_least = 0
+        for start in range(0, len(rendered), WINDOW_CHARACTERS):
+            window = rendered[start : start + WINDOW_CHARACTERS]
+            at_least += max(0, len(self._encode(window.strip() if strips else window)) - CUT_TOKENS)
+            if at_least > self.limit:
+                raise FarTooLong(at_least, self.limit)
 
     def added_tokens_in(self, rendered: str) -> list[int]:
         added = self._tokenizer.added_tokens_decoder

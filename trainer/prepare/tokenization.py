@@ -15,6 +15,7 @@ from core.protocol.job import Job
 from core.protocol.preparation import TokenizedSplit
 from core.recipe.schema import POLICIES
 from trainer.models.chat import Chat
+from trainer.models.truncation import truncated
 
 PERCENTILES = (50, 90, 99, 100)
 
@@ -104,23 +105,7 @@ class SplitTokenizer:
 
     def _truncated(self, sample: Sample, response: Turns) -> Turns:
         """Truncates the response's text to fit, keeping the images, the prompt and the closing tokens."""
-
-        def cut(characters: int) -> Turns:
-            return (*response[:-1], response[-1]._replace(parts=(response[-1].text[:characters],)))
-
-        def is_within_limit(turns: Turns) -> bool:
-            return len(self._tokens(sample, turns)) <= self.max_length
-
-        # In a multi-turn response, drop the last exchange for as long as not even its answer's first character fits.
-        while len(response) > 2 and response[-3].role == "assistant" and not is_within_limit(cut(1)):
-            response = response[:-2]
-        if is_within_limit(response) or not is_within_limit(cut(1)):
-            return response
-        fits, too_many = 1, len(response[-1].text)
-        while too_many - fits > 1:
-            middle = (fits + too_many) // 2
-            fits, too_many = (middle, too_many) if is_within_limit(cut(middle)) else (fits, middle)
-        return cut(fits)
+        return truncated(response, lambda turns: len(self._tokens(sample, turns)) <= self.max_length)
 
     def _tokens(self, sample: Sample, response: Turns) -> list[int]:
         return self.chat.tokens((*sample.prompt, *response), sample.image_sizes)

@@ -15,17 +15,13 @@ from core.data.images import decode_image
 from core.data.limits import MAX_IMAGES
 from core.data.problems import RowProblem
 from core.data.reader import SampleReader
-from core.data.rows import Labels, Sample, StoredImage, Turn
+from core.data.rows import Labels, Sample, StoredImage, Turn, characters
 from core.recipe.schema import Recipe
+from trainer.scoring.refusals import Refused
 
 MAX_SEQUENCES = 4096
+MAX_CHARACTERS = 8_000_000
 REQUEST = DataFile("the request", Path("request.json"))
-
-
-class Refused(Exception):
-    def __init__(self, status: int, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
 
 
 @dataclass
@@ -43,7 +39,7 @@ class Parsed:
 def read_body(body: bytes) -> dict[str, Any]:
     record = json_record(body.decode(errors="surrogateescape"), "Send one JSON object.")
     if isinstance(record, RowProblem):
-        raise Refused(400, f"the body: {record.at('', 0).message}")
+        raise Refused("not_json", f"the body: {record.at('', 0).message}")
     return record
 
 
@@ -56,51 +52,73 @@ def parse_score(body: dict[str, Any], recipe: Recipe, is_multimodal: bool) -> Pa
         record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.")
         reading = reader.read_record(REQUEST, number, record, images)
         if reading.sample is None or reading.builder is None:
-            raise Refused(422, str(reading.problems[0]))
+            raise Refused("bad_row", str(reading.problems[0]))
         parsed.samples.append(reading.sample)
         parsed.is_list.append(reading.builder.binding.has_several_responses)
     if sum(len(sample.images) for sample in parsed.samples) > MAX_IMAGES:
-        raise Refused(413, f"a request may hold at most {MAX_IMAGES} images.")
+        raise Refused("too_large", f"a request may hold at most {MAX_IMAGES} images.")
     if sum(len(sample.responses) for sample in parsed.samples) > MAX_SEQUENCES:
-        raise Refused(413, f"a request may hold at most {MAX_SEQUENCES:,} responses.")
-    return parsed
+        raise Refused("too_large", f"a request may hold at most {MAX_SEQUENCES:,} responses.")
+    return _within_limit(parsed)
 
 
 def parse_get_reward(body: dict[str, Any], before_response: str) -> Parsed:
     """Parses a /get_reward body: OpenRLHF's templated `query`, or align-anything's `prompts` and `responses`."""
     if unread := body.keys() & {"image", "images"}:
-        raise Refused(422, f"this route does not accept `{min(unread)}`. Send the rows to /v1/score.")
+        raise Refused("bad_row", f"this route does not accept `{min(unread)}`. Send the rows to /v1/score.")
     if "query" in body:
-        conversations = [((), Turn("templated", (text,))) for text in _texts(body, "query")]
+        queries, hints = _texts(body, "query"), body.get("prompts")
+        hints = hints if isinstance(hints, list) and len(hints) == len(queries) else [None] * len(queries)
+        conversations = [((), _query(*pair, before_response)) for pair in zip(queries, hints, strict=True)]
     elif "responses" in body:
         prompts, responses = _texts(body, "prompts"), _texts(body, "responses")
         if len(prompts) != len(responses):
-            raise Refused(422, f"there are {len(prompts)} prompts and {len(responses)} responses.")
+            raise Refused("bad_row", f"there are {len(prompts)} prompts and {len(responses)} responses.")
         conversations = [_exchange(*pair, before_response) for pair in zip(prompts, responses, strict=True)]  # type: ignore[misc]
     else:
-        raise Refused(422, "expected `query`, or `prompts` and `responses`.")
+        raise Refused("bad_row", "expected `query`, or `prompts` and `responses`.")
     labels = Labels.unranked(1)
-    return Parsed(
-        [
-            Sample(file=REQUEST.name, number=number, prompt=prompt, responses=((response,),), labels=labels)
-            for number, (prompt, response) in enumerate(conversations, start=1)
-        ]
-    )
+    samples = [
+        Sample(file=REQUEST.name, number=number, prompt=prompt, responses=((response,),), labels=labels)
+        for number, (prompt, response) in enumerate(conversations, start=1)
+    ]
+    return _within_limit(Parsed(samples))
+
+
+def _within_limit(parsed: Parsed) -> Parsed:
+    prompts = sum(characters(sample.prompt) * len(sample.responses) for sample in parsed.samples)
+    if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MAX_CHARACTERS:
+        limit = f"at most {MAX_CHARACTERS:,} characters, counting a prompt once for each of its responses"
+        raise Refused("too_large", f"a request may hold {limit}.")
+    return parsed
+
+
+def _query(text: str, prompt: object, before_response: str) -> Turn:
+    """Returns templated text in two parts, the prompt and the response, so that truncation can spare the prompt.
+
+    The response starts after the caller's own `prompt`, or else after the last assistant header.
+    """
+    if isinstance(prompt, str) and prompt and (start := text.find(prompt)) >= 0:
+        end = start + len(prompt)
+    else:
+        opening = before_response.rstrip()
+        end = start + len(opening) if opening and (start := text.rfind(opening)) >= 0 else 0
+    return Turn("templated", (text[:end], text[end:]))
 
 
 def _exchange(prompt: str, response: str, before_response: str) -> tuple[tuple[Turn, ...], Turn]:
     """Returns the prompt and response as turns. A prompt that ends with the assistant header is already templated."""
     if (opening := before_response.rstrip()) and prompt.rstrip().endswith(opening):
         space = "" if response[:1] == " " == before_response[-1] else before_response.removeprefix(opening)
-        return (), Turn("templated", (prompt.rstrip() + space + response,))
+        return (), Turn("templated", (prompt.rstrip() + space, response))
     return (Turn("user", (prompt,)),), Turn("assistant", (response,))
 
 
 def _listed(body: dict[str, Any], key: str) -> list[Any]:
     if not isinstance(items := body.get(key), list):
-        raise Refused(422, f"`{key}` must be a list.")
+        raise Refused("bad_row", f"`{key}` must be a list.")
     if len(items) > MAX_SEQUENCES:
-        raise Refused(413, f"a request may hold at most {MAX_SEQUENCES:,} rows.")
+        raise Refused("too_large", f"a request may hold at most {MAX_SEQUENCES:,} rows.")
     return items
 
 
@@ -110,5 +128,5 @@ def _texts(body: dict[str, Any], key: str) -> list[str]:
         try:
             texts.append(cells.text(key, item))
         except RowProblem as problem:
-            raise Refused(422, str(problem.at(REQUEST.name, number))) from problem
+            raise Refused("bad_row", str(problem.at(REQUEST.name, number))) from problem
     return texts

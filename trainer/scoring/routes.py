@@ -3,144 +3,213 @@
 import asyncio
 import hashlib
 import hmac
+import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, get_args
 
 import torch
-from fastapi import Request
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from core.base.documents import FORMAT_VERSION
 from core.base.explain import explain
 from core.base.hashing import sha256_of_listing
 from core.data.limits import MAX_ROW_BYTES
-from core.data.rows import Sample, Turn, characters
+from core.data.rows import Sample, Turn
 from core.protocol.job import Scoring
+from core.protocol.refusals import RefusalCause
 from core.protocol.scores import combine
 from core.recipe.schema import Recipe
-from trainer.models.loaded_member import LoadedMember, Tokenized
-from trainer.scoring.requests import Parsed, Refused, parse_get_reward, parse_score, read_body
+from trainer.models.loaded_member import LoadedMember
+from trainer.scoring.admission import Admission, Ticket
+from trainer.scoring.pipeline import Pipeline, RowResult
+from trainer.scoring.refusals import Refused, Tally
+from trainer.scoring.requests import Parsed, parse_get_reward, parse_score, read_body
 from trainer.scoring.workers import Workers
 
-READING_THREADS = 4
-MAX_CHARACTERS = 8_000_000
-MAX_PIXEL_BYTES = 256 << 20
 BODY_TIMEOUT_SECONDS = 60
+ROUTES = "POST /v1/score, POST /get_reward and GET /health"
+KEYS_FOR_ONE = {"scores": "score", "rewards": "reward", "costs": "cost", "truncated": "truncated"}
+# OpenRLHF copies these into a table of its own, which has `reward` and `truncated` already.
+LOGGED_KEYS = {"rewards": "rm_reward", "costs": "cm_cost", "truncated": "scorer_truncated"}
+
+Columns = dict[str, list[Any]]
+"""A row's results by their keys in /v1/score. Each has an entry for every response."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    parsed: Parsed
+    rows: list[Columns]
 
 
 class Service:
     def __init__(self, scoring: Scoring, recipe: Recipe, members: Sequence[LoadedMember], workers: Workers) -> None:
         assert scoring.serving is not None
         self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
-        self._readers = ThreadPoolExecutor(READING_THREADS)
-        self._recipe, self._waiting = recipe, 0
+        self._recipe, self._requests_scored = recipe, 0
+        self._first_cost = len(members) - (self._serving.cost.members if self._serving.cost else 0)
+        self._admission = Admission(self._serving.queue_bytes, self._serving.max_waiting)
+        self._pipeline = Pipeline(self._serving, members, workers)
+        self.tally = Tally()
 
-    async def health(self) -> dict[str, Any]:
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        # Plain routes, as FastAPI's own would validate each reply and encode it twice.
+        app.add_route("/health", self._health, ["GET"])
+        app.add_route("/v1/score", self._score, ["POST"])
+        app.add_route("/get_reward", self._get_reward, ["POST"])
+        app.exception_handler(Refused)(self._refuse)
+        app.exception_handler(HTTPException)(self._refuse_route)
+        return app
+
+    async def _health(self, request: Request) -> JSONResponse:
         """Reports the server's status and models. It needs no token, because a load balancer has none."""
-        members = self._scoring.members
+        members, cost = self._scoring.members, self._serving.cost
         hashes = [sha256_of_listing(member.files) for member in members]
-        return {
+        numbered = {str(at): each for at, each in enumerate(hashes)}
+        kind = "cm" if self._scoring.ensemble.is_cost else "rm"
+        health = {
             "format_version": FORMAT_VERSION,
             "status": "ok",
-            "sha256": hashes[0]
-            if len(hashes) == 1
-            else sha256_of_listing({str(at): each for at, each in enumerate(hashes)}),
+            "kind": kind,
+            "sha256": hashes[0] if len(hashes) == 1 else sha256_of_listing(numbered),
             "models": [
-                {"name": member.name, "sha256": digest, "files": member.files}
-                for member, digest in zip(members, hashes, strict=True)
+                {
+                    "name": each.name,
+                    "kind": kind if at < self._first_cost else "cm",
+                    "sha256": hashes[at],
+                    "files": each.files,
+                }
+                for at, each in enumerate(members)
             ],
             "ensemble": self._scoring.ensemble.method,
+            "cost_weight": cost and cost.weight,
             "max_length": min(member.max_length for member in self._members),
-            "waiting": self._waiting,
-            "requests_scored": self._workers.requests,
+            "too_long": self._serving.too_long,
+            "waiting": self._admission.waiting,
+            "queued_bytes": self._admission.held_bytes,
+            "requests_scored": self._requests_scored,
+            "responses_scored": self._workers.responses,
             "batches": self._workers.batches,
+            "truncated": self.tally.truncated,
+            "refused": {cause: self.tally.refused[cause] for cause in get_args(RefusalCause)},
         }
+        return JSONResponse(health)
 
-    async def score(self, request: Request) -> dict[str, Any]:
+    async def _score(self, request: Request) -> JSONResponse:
         is_multimodal = all(member.pretrained.is_multimodal for member in self._members)
-        parsed, scores = await self._answer(request, lambda body: parse_score(body, self._recipe, is_multimodal))
+        answer = await self._answer(request, lambda body: parse_score(read_body(body), self._recipe, is_multimodal))
         results = [
-            {"scores": row_scores} if is_list else {"score": row_scores[0]}
-            for row_scores, is_list in zip(scores, parsed.is_list, strict=True)
+            row if is_list else {KEYS_FOR_ONE[key]: values[0] for key, values in row.items()}
+            for row, is_list in zip(answer.rows, answer.parsed.is_list, strict=True)
         ]
-        return {"results": results} if parsed.has_rows else results[0]
+        return JSONResponse({"results": results} if answer.parsed.has_rows else results[0])
 
-    async def get_reward(self, request: Request) -> dict[str, Any]:
-        _, scores = await self._answer(
-            request, lambda body: parse_get_reward(body, self._members[0].pretrained.chat.frame[0])
-        )
-        rewards = [row_scores[0] for row_scores in scores]
-        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+    async def _get_reward(self, request: Request) -> JSONResponse:
+        before_response = self._members[0].pretrained.chat.frame[0]
+        rows = (await self._answer(request, lambda body: parse_get_reward(read_body(body), before_response))).rows
+        rewards = [row["scores"][0] for row in rows]
+        logged = {key: name for key, name in LOGGED_KEYS.items() if rows and key in rows[0]}
+        logs = {name: [float(row[key][0]) for row in rows] for key, name in logged.items()}
+        return JSONResponse({"rewards": rewards, "scores": rewards, "extra_logs": logs})
 
-    async def _answer(
-        self, request: Request, parse: Callable[[dict[str, Any]], Parsed]
-    ) -> tuple[Parsed, list[list[Any]]]:
+    async def _refuse(self, request: Request, refused: Refused) -> JSONResponse:
+        if refused.cause != "abandoned":  # its connection has counted that
+            self.tally.refuse(refused.cause, str(refused))
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
+        return JSONResponse({"error": str(refused), "cause": refused.cause}, refused.status, headers)
+
+    async def _refuse_route(self, request: Request, error: HTTPException) -> JSONResponse:
+        problem = f"there is no {request.method} {request.scope['path']}. The routes are {ROUTES}."
+        self.tally.refuse("no_route", problem)
+        reply = {"error": problem, "cause": "no_route", "detail": error.detail}
+        return JSONResponse(reply, error.status_code, error.headers)
+
+    async def _answer(self, request: Request, parse: Callable[[bytes], Parsed]) -> Answer:
         self._check_token(request)
-        if self._waiting >= self._serving.max_waiting:
-            raise Refused(429, f"{self._waiting} requests are waiting already. Try again shortly.")
-        self._waiting += 1
-        try:
-            body = await _body_of(request)
-            parsed, rows = await asyncio.wrap_future(self._readers.submit(self._read, body, parse))
-            scored = await asyncio.wrap_future(self._workers.submit(rows))
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise Refused(503, explain(error).problem) from error
-        finally:
-            self._waiting -= 1
-        combined = [
-            combine(self._with_prompt(sample), by_member, self._scoring.members, self._scoring.ensemble)
-            for sample, *by_member in zip(parsed.samples, *scored, strict=True)
-        ]
-        for sample, result in zip(parsed.samples, combined, strict=True):
-            _refuse_unscored(sample.place, result.reasons)
-        return parsed, [result.scores for result in combined]
+        with self._admission.ticket() as ticket:
+            work = asyncio.create_task(self._compute(await _body_of(request, ticket), parse, ticket))
+            watch = asyncio.create_task(_cancel_on_disconnect(request, work))
+            try:
+                return await work
+            except asyncio.CancelledError:
+                raise Refused("abandoned", "the client left.") from None
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise Refused("out_of_memory", explain(error).problem) from error
+            except Refused as refused:
+                # A traceback's frames hold the request's text, in a cycle that only a rare collection would free.
+                raise Refused(refused.cause, str(refused)) from refused.with_traceback(None)
+            except Exception as error:
+                traceback.print_exc()
+                raise Refused("failed", f"scoring failed. {explain(error).problem}") from error
+            finally:
+                watch.cancel()
+
+    async def _compute(self, body: bytes, parse: Callable[[bytes], Parsed], ticket: Ticket) -> Answer:
+        parsed = await self._pipeline.parse(body, parse)
+        del body
+        ticket.add_responses(sum(len(sample.responses) for sample in parsed.samples))
+        results = await self._pipeline.score(parsed)
+        self._requests_scored += 1
+        self.tally.truncated += sum(sum(result.is_truncated) for result in results)
+        return Answer(parsed, list(map(self._columns, parsed.samples, results)))
+
+    def _columns(self, sample: Sample, result: RowResult) -> Columns:
+        sample, members, cost, at = (
+            self._with_prompt(sample),
+            self._scoring.members,
+            self._serving.cost,
+            self._first_cost,
+        )
+        columns: Columns = {
+            "scores": combine(sample, result.by_member[:at], members[:at], self._scoring.ensemble).scores
+        }
+        if cost:
+            columns["rewards"] = columns["scores"]
+            columns["costs"] = combine(sample, result.by_member[at:], members[at:], cost.ensemble).scores
+            pairs = zip(columns["rewards"], columns["costs"], strict=True)
+            columns["scores"] = [reward - cost.weight * each for reward, each in pairs]
+        return columns | ({"truncated": result.is_truncated} if self._serving.too_long == "truncate" else {})
 
     def _with_prompt(self, sample: Sample) -> Sample:
         """Recovers the prompt from templated text, because the `random` ensemble picks its member by prompt."""
         first = sample.responses[0][0]
-        if first.role != "templated" or not (opening := self._members[0].pretrained.chat.frame[0].rstrip()):
+        if first.role != "templated":
             return sample
-        return sample.model_copy(update={"prompt": (Turn("templated", (first.text.rpartition(opening)[0],)),)})
-
-    def _read(self, body: bytes, parse: Callable[[dict[str, Any]], Parsed]) -> tuple[Parsed, list[list[Tokenized]]]:
-        parsed = parse(read_body(body))
-        prompts = sum(characters(sample.prompt) * len(sample.responses) for sample in parsed.samples)
-        if prompts + sum(characters(each) for sample in parsed.samples for each in sample.responses) > MAX_CHARACTERS:
-            limit = f"at most {MAX_CHARACTERS:,} characters, counting a prompt once for each of its responses"
-            raise Refused(413, f"a request may hold {limit}.")
-        pixel_bytes = 0
-        rows: list[list[Tokenized]] = [[] for _ in self._members]
-        for sample in parsed.samples:
-            for member, member_rows in zip(self._members, rows, strict=True):
-                member_rows.append(member.tokenize(sample, parsed.load))
-                _refuse_unscored(sample.place, member_rows[-1].unscored.reasons)
-            pixel_bytes += sum(image.values.nbytes for image in rows[0][-1].pixels)
-            if pixel_bytes > MAX_PIXEL_BYTES:
-                raise Refused(413, f"the decoded images exceed {MAX_PIXEL_BYTES >> 20} MiB. Send fewer.")
-        return parsed, rows
+        opening = self._members[0].pretrained.chat.frame[0].rstrip()
+        prompt = first.text.rpartition(opening)[0] if opening else first.text
+        return sample.model_copy(update={"prompt": (Turn("templated", (prompt,)),)})
 
     def _check_token(self, request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = hashlib.sha256(token.strip().encode("latin-1")).hexdigest()
         wanted = self._serving.token_sha256
         if wanted and not (scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)):
-            raise Refused(401, "this server needs the header `Authorization: Bearer TOKEN`.")
+            raise Refused("token", "this server needs the header `Authorization: Bearer TOKEN`.")
 
 
-def _refuse_unscored(place: str, reasons: Sequence[str | None]) -> None:
-    if reason := next(filter(None, reasons), None):
-        raise Refused(422, f"{place}: {reason}")
-
-
-async def _body_of(request: Request) -> bytes:
+async def _body_of(request: Request, ticket: Ticket) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > MAX_ROW_BYTES:
-                    raise Refused(413, f"the body is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
-    except (TimeoutError, ClientDisconnect) as error:
-        raise Refused(408, f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s.") from error
+                    raise Refused("too_large", f"the body is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
+                ticket.receive(len(body))
+    except TimeoutError as error:
+        raise Refused("slow_body", f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s.") from error
+    except ClientDisconnect as error:
+        raise Refused("abandoned", "the client left.") from error
+    ticket.enter(len(body))
     return bytes(body)
+
+
+async def _cancel_on_disconnect(request: Request, work: "asyncio.Task[Answer]") -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    work.cancel()

@@ -1,27 +1,27 @@
 """Loads the models and runs the HTTP server until it is asked to stop."""
 
+import socket
 import threading
 import time
-from typing import Any
+from contextlib import suppress
 
 import torch
-import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
 
-from core.base.errors import NoResources
-from core.protocol.events import ServerReady, emit
+from core.base.errors import NoResources, RunFailed
+from core.protocol.events import ServerCounts, ServerReady, emit
+from core.protocol.job import Serving
 from trainer.models.loaded_member import LoadedMember
 from trainer.runtime.context import RankContext
-from trainer.scoring.requests import Refused
+from trainer.scoring.connections import MAX_CONNECTIONS, HttpServer, connection_limit
 from trainer.scoring.routes import Service
 from trainer.scoring.workers import Workers
 
-SECONDS_TO_FINISH = 20
+POLL_SECONDS = 0.1
+SECONDS_BETWEEN_COUNTS = 10
 
 
 def serve(context: RankContext) -> None:
-    job, inputs, heartbeat, stop = context.job, context.inputs, context.heartbeat, context.stop
+    job, inputs, heartbeat = context.job, context.inputs, context.heartbeat
     assert job.scoring is not None and job.scoring.serving is not None
     scoring, serving = job.scoring, job.scoring.serving
     devices = [
@@ -40,32 +40,33 @@ def serve(context: RankContext) -> None:
             )
             for device in devices
         ]
-    service = Service(scoring, job.recipe, replicas[0][1], Workers(replicas, job.recipe.compute.micro_batch_tokens))
-    options: dict[str, Any] = {"access_log": False, "timeout_graceful_shutdown": SECONDS_TO_FINISH}
-    server = uvicorn.Server(uvicorn.Config(make_app(service), serving.host, serving.port, **options))
+    workers = Workers(replicas, job.recipe.compute.micro_batch_tokens)
+    service = Service(scoring, job.recipe, replicas[0][1], workers)
+    server = HttpServer(service.app(), _listen(serving), connection_limit(), service.tally)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
-    is_announced = False
+    emit(context.run.events, ServerReady())
+    shown, next_counts, running = ServerCounts(), 0.0, None
     while thread.is_alive():
-        if server.started and not is_announced:
-            is_announced = True
-            emit(context.run.events, ServerReady())
-        server.should_exit = stop.is_requested()
-        heartbeat.work()
-        time.sleep(0.1)
-    if not is_announced and not stop.is_requested():
-        raise NoResources(f"the server could not listen on port {serving.port}.", "Choose another with --port.")
+        thread.join(POLL_SECONDS)
+        server.should_exit = context.stop.is_requested()
+        # A batch that never ends is a hang, which the watchdog must see: a stop would wait for it forever.
+        before, running = running, workers.oldest_running
+        if running is None or running != before:
+            heartbeat.work()
+        is_due = time.monotonic() > next_counts or not thread.is_alive()
+        if is_due and (counts := service.tally.counts()) != shown:
+            shown, next_counts = counts, time.monotonic() + SECONDS_BETWEEN_COUNTS
+            with suppress(OSError):  # a full disk is no reason to stop serving
+                emit(context.run.events, counts)
+    if not server.should_exit:
+        raise RunFailed("the HTTP server ended by itself.")
 
 
-def make_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.get("/health")(service.health)
-    app.post("/v1/score")(service.score)
-    app.post("/get_reward")(service.get_reward)
-
-    @app.exception_handler(Refused)
-    async def refuse(request: Request, refused: Refused) -> JSONResponse:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
-        return JSONResponse({"error": str(refused).encode(errors="replace").decode()}, refused.status, headers)
-
-    return app
+def _listen(serving: Serving) -> socket.socket:
+    family = socket.AF_INET6 if ":" in serving.host else socket.AF_INET
+    try:
+        return socket.create_server((serving.host, serving.port), family=family, backlog=MAX_CONNECTIONS)
+    except OSError as error:
+        problem = f"the server could not listen on port {serving.port}."
+        raise NoResources(problem, "Choose another with --port.") from error

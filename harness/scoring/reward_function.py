@@ -1,0 +1,184 @@
+"""Reward functions that ask a `scorewright serve` server. This file needs only Python 3.9's standard library.
+
+TRL       GRPOTrainer(..., reward_funcs=scorewright_reward)
+verl      reward.custom_reward_function.path=THIS_FILE, which calls `compute_score`
+OpenRLHF  --reward.remote_url THIS_FILE, which calls `reward_func`
+
+SCOREWRIGHT_URL      the server's address; by default http://127.0.0.1:5000
+SCOREWRIGHT_TOKEN    the server's bearer token, if it has one
+SCOREWRIGHT_TIMEOUT  the seconds that one request may take, with its retries; by default 600
+
+A response that cannot be scored raises `RewardError`. No reward is ever made up.
+"""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import io
+import json
+import logging
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cache
+from itertools import groupby
+from typing import Any
+from urllib.parse import urlsplit
+
+RETRIED_STATUSES = (408, 429, 502, 503, 504)
+LONGEST_PAUSE_SECONDS = 5
+# A batch is sent in requests that are well within the server's limits.
+MAX_RESPONSES, MAX_BYTES, MAX_IMAGES = 256, 2_000_000, 16
+PARTS = {"reward": "rm_reward", "cost": "cm_cost", "truncated": "scorer_truncated"}
+"""The keys that a result may have beside its score, and the names that they are logged under."""
+
+logger = logging.getLogger("scorewright")
+jitter = random.Random()  # not the module's own generator, which the trainer has seeded
+
+
+class RewardError(RuntimeError):
+    pass
+
+
+def scorewright_reward(
+    prompts: list[Any], completions: list[Any], log_metric: Callable[[str, float], None] | None = None, **columns: Any
+) -> list[float]:
+    """For TRL. Prompts and completions are texts or lists of messages, into which TRL has put any images."""
+    results = score(prompts, completions)
+    for key, name in PARTS.items():
+        if log_metric and results and key in results[0]:
+            log_metric(name, sum(result[key] for result in results) / len(results))
+    return [result["score"] for result in results]
+
+
+def compute_score(
+    solution_str: str,
+    extra_info: dict[str, Any] | None = None,
+    prompt_key: str = "prompt",
+    url: str | None = None,
+    **unused: Any,
+) -> dict[str, float]:
+    """For verl, which passes no prompt. Each row's `extra_info` must hold it, as a text or a list of messages."""
+    if (prompt := (extra_info or {}).get(prompt_key)) is None:
+        raise RewardError(
+            f"verl gives a reward function no prompt, and extra_info has no {prompt_key!r}, only "
+            f"{list(extra_info or {})}. Copy each row's prompt there, or name its key with reward_kwargs.prompt_key."
+        )
+    (result,) = score([prompt], [solution_str], url)
+    return {"score": result["score"], **{name: float(result[key]) for key, name in PARTS.items() if key in result}}
+
+
+def reward_func(queries: list[str], prompts: list[str], labels: Any = None, **unused: Any) -> dict[str, Any]:
+    """For OpenRLHF. Each query is a prompt and its response, already in the scorer's chat template."""
+    return _call(_reward_server(None), "/get_reward", _as_json({"query": queries, "prompts": prompts}))
+
+
+def score(prompts: list[Any], responses: list[Any], url: str | None = None) -> list[dict[str, Any]]:
+    """Returns each response's `score`, with `reward`, `cost` and `truncated` if the server gives them."""
+    if len(prompts) != len(responses):
+        raise RewardError(f"there are {len(prompts)} prompts and {len(responses)} responses.")
+    server, results = _reward_server(url), []
+    names = {"scores": "score", "rewards": "reward", "costs": "cost", "truncated": "truncated"}
+    for rows in _requests(prompts, responses):
+        for row in _call(server, "/v1/score", _as_json({"rows": rows}))["results"]:
+            keys = [key for key in names if key in row]
+            results += [{names[key]: row[key][at] for key in keys} for at in range(len(row["scores"]))]
+    if len(results) != len(responses):
+        raise RewardError(f"{server} gave {len(results)} scores for {len(responses)} responses.")
+    return results
+
+
+def _requests(prompts: list[Any], responses: list[Any]) -> Iterator[list[dict[str, Any]]]:
+    """Yields each request's rows. Neighbours with the same prompt share a row, so the server computes it once."""
+    rows: list[dict[str, Any]] = []
+    count = size = images = 0
+    for prompt, positions in groupby(range(len(prompts)), key=lambda at: _as_json(prompts[at])):
+        row: dict[str, Any] = {}
+        own_images = prompt.count('"data:image/')
+        for at in positions:
+            own_size = len(prompt) + len(_as_json(responses[at]))
+            is_full = count == MAX_RESPONSES or size + own_size > MAX_BYTES
+            if rows and (is_full or (not row and images + own_images > MAX_IMAGES)):
+                yield rows
+                rows, row, count, size, images = [], {}, 0, 0, 0
+            if not row:
+                row = {"prompt": json.loads(prompt), "responses": []}
+                rows.append(row)
+                images += own_images
+            row["responses"].append(responses[at])
+            count, size = count + 1, size + own_size
+    if rows:
+        yield rows
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    """Converts a NumPy array to a list, and a Pillow image to a data URI."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not hasattr(value, "save"):
+        raise RewardError(f"a prompt or a response holds a {type(value).__name__}, which is neither text nor an image.")
+    encoded = io.BytesIO()
+    (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(encoded, "PNG", compress_level=1)
+    return "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def _reward_server(url: str | None) -> str:
+    url = (url or os.environ.get("SCOREWRIGHT_URL") or "http://127.0.0.1:5000").rstrip("/")
+    if urlsplit(url).scheme not in ("http", "https"):
+        raise RewardError(f"{url} is not the address of a server. Set SCOREWRIGHT_URL to http://HOST:PORT.")
+    if _kind_of(url) == "cm":
+        raise RewardError(
+            f"{url} serves a cost model, whose scores are highest for harmful responses. "
+            "Start it as `scorewright serve RM --cost CM`."
+        )
+    return url
+
+
+@cache
+def _kind_of(url: str) -> Any:
+    return _call(url, "/health", None).get("kind")
+
+
+def _call(url: str, route: str, body: str | None) -> dict[str, Any]:
+    """Returns the server's reply. It tries again while the server is busy or cannot be reached."""
+    seconds = float(os.environ.get("SCOREWRIGHT_TIMEOUT") or 600)
+    deadline, pause = time.monotonic() + seconds, 0.25
+    while True:
+        try:
+            status, reply = _exchange(url + route, body, max(deadline - time.monotonic(), 0.01))
+        except (OSError, http.client.HTTPException) as error:
+            problem = f"{url} did not answer: {error!r}."
+        else:
+            if status == 200 and "error" not in reply:
+                return reply
+            problem = f"{url}{route} answered {status}: {reply.get('error')}"
+            if status not in RETRIED_STATUSES:
+                raise RewardError(problem + (" Set SCOREWRIGHT_TOKEN." if status == 401 else ""))
+        if time.monotonic() + pause > deadline:
+            raise RewardError(f"{problem} Gave up, as SCOREWRIGHT_TIMEOUT is {seconds:g} s. Is `serve` running there?")
+        logger.warning("%s Trying again.", problem)
+        time.sleep(pause * jitter.uniform(0.5, 1))
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def _exchange(url: str, body: str | None, seconds: float) -> tuple[int, dict[str, Any]]:
+    """Uses http.client, since urllib would send the token through the host's proxy and follow redirects with it."""
+    address, headers = urlsplit(url), {"Content-Type": "application/json"}
+    if token := os.environ.get("SCOREWRIGHT_TOKEN", "").strip():
+        headers["Authorization"] = f"Bearer {token}"
+    connect = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+    with closing(connect(address.netloc, timeout=seconds)) as connection:
+        connection.request("GET" if body is None else "POST", address.path, body and body.encode(), headers)
+        response = connection.getresponse()
+        content = response.read()
+    try:
+        return response.status, dict(json.loads(content))
+    except (TypeError, ValueError):
+        return response.status, {"error": f"{content[:200]!r}, which is not a reply of `scorewright serve`."}
