@@ -126,9 +126,7 @@ class Announcer:
         before, self._shown = self._shown, event
         if new := Counter(event.refused) - Counter(before.refused):
             causes = ", ".join(f"{count:,} {cause}" for cause, count in new.most_common())
-            self._reporter.note(
-                f"warning: {plural(new.total(), 'request')} got no score ({causes}), "
-                f"{sum(event.refused.values()):,} so far. The last: {event.last_error}"
-            )
+            counts = f"{plural(new.total(), 'refusal')} ({causes}), {sum(event.refused.values()):,} so far"
+            self._reporter.note(f"warning: {counts}. The last: {event.last_error}")
         if count := event.truncated - before.truncated:
             self._reporter.note(f"warning: truncated {plural(count, 'response')} to fit, {event.truncated:,} so far.")

@@ -53,6 +53,7 @@ def test_both_routes_give_trainings_scores(study, held_out, server):
 def test_health_has_the_models_hash_and_all_else_needs_the_token(study, server):
     health = server.get("/health", headers={"Authorization": ""}).json()
     assert health["models"][0]["files"]["model.safetensors"] == sha256(study / "run" / "model" / "model.safetensors")
+    assert health["kind"] == health["models"][0]["kind"] == "cm"
     for header in ("", "Bearer wrong", "Basic secret"):
         assert server.post("/get_reward", json={"query": ["x"]}, headers={"Authorization": header}).status_code == 401
 

@@ -62,7 +62,7 @@ class Ticket:
         admission = self.admission
         limit = admission.queue_bytes or 2 * (admission.max_waiting + 1) * MAX_ROW_BYTES
         # A large request leaves room for smaller ones, so that large ones can never shut them out.
-        spare = max(size, limit // 8) if size > SMALL_BYTES + REQUEST_BYTES else 0
+        spare = size + limit // 8 if size > SMALL_BYTES + REQUEST_BYTES else 0
         others = admission.held_bytes - self.held_bytes
         if others and others + size + spare > limit:
             problem = f"the queue of {limit >> 20:,} MiB has no room for this request."

@@ -21,6 +21,7 @@ from trainer.scoring.refusals import Tally
 
 MAX_CONNECTIONS = 16_384
 SPARE_FILES = 64
+ACCEPTED_AT_ONCE = 128
 KEEP_ALIVE_SECONDS = 30
 """Longer than most clients keep an idle connection, so that the server seldom closes one as it is being reused."""
 STALL_SECONDS = 75
@@ -104,22 +105,32 @@ class HttpServer(uvicorn.Server):
 
     async def _accept(self) -> None:
         loop, state = asyncio.get_running_loop(), self.server_state
-        connect = partial(Connection, self._tally, config=self.config, server_state=state, app_state={})
         self._listener.setblocking(False)
         while True:
+            clients = []
             try:
-                client, _ = await loop.sock_accept(self._listener)
-            except OSError:  # the host is short of files or memory, or the client has gone
+                clients.append((await loop.sock_accept(self._listener))[0])
+                # Taking the others who are waiting too lets their requests share a batch.
+                while len(clients) < min(ACCEPTED_AT_ONCE, self._max_connections - len(state.connections)):
+                    clients.append(self._listener.accept()[0])
+            except BlockingIOError:
+                pass
+            except OSError:  # the host is short of files or memory, or a client has gone
                 await asyncio.sleep(PAUSE_SECONDS)
-                continue
-            with suppress(OSError):
-                # asyncio sets this only if the listener names its protocol. Without it each reply would wait 40 ms.
-                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await loop.connect_accepted_socket(connect, client)
+            await asyncio.gather(*map(self._connect, clients))
             # While every connection is being served, new clients wait in the kernel's queue.
             while len(state.connections) > self._max_connections:
                 dropped = self._drop_stalled(STALL_SECONDS_WHEN_FULL, 1 + self._max_connections // 8)
                 await asyncio.sleep(0 if dropped else PAUSE_SECONDS)
+
+    async def _connect(self, client: socket.socket) -> None:
+        options = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        with suppress(OSError):
+            # asyncio sets this only if the listener names its protocol. Without it a reply could wait 40 ms.
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                partial(Connection, self._tally, **options), client
+            )
 
     async def _sweep(self) -> None:
         while True:
