@@ -92,6 +92,9 @@ def _beside_others(settings, model, rows):
     huge = clients.request("/v1/score", {"prompt": "is it safe", "response": "red " * 975_000})
     large = clients.request("/v1/score", {"rows": rows * 4})
 
+    values = b'{"rows": [%b0]}' % (b"[]," * 20_000_000)
+    dense = clients.head("/v1/score", len(values)) + values
+
     def asking(port, sent, threads):
         return clients.repeating(lambda: clients.reply_on(clients.connect(port, sent)), threads)
 
@@ -106,6 +109,7 @@ def _beside_others(settings, model, rows):
         "1,100 that trickle a body": lambda port: clients.trickling(port, 1100),
         "16 that never read": lambda port: clients.not_reading(port, 16),
         "4 that send texts of 3.9 million characters": lambda port: asking(port, huge, 4),
+        "4 that send 60 MB of JSON values": lambda port: asking(port, dense, 4),
         "4 that abandon requests of 4,096 rows": lambda port: clients.repeating(lambda: abandoning(port), 4),
         "4 that send requests of 4,096 rows": lambda port: asking(port, large, 4),
     }

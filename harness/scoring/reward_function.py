@@ -20,10 +20,10 @@ import json
 import logging
 import os
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import cache
 from itertools import groupby
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,12 +31,14 @@ from urllib.parse import urlsplit
 RETRIED_STATUSES = (408, 429, 502, 503, 504)
 LONGEST_PAUSE_SECONDS = 5
 # A batch is sent in requests that are well within the server's limits.
-MAX_RESPONSES, MAX_BYTES, MAX_IMAGES = 256, 2_000_000, 16
+MAX_RESPONSES, MAX_BYTES, MAX_IMAGES = 256, 4_000_000, 16
+IMAGE = re.compile(r'"data:image/[^"]*"')
 PARTS = {"reward": "rm_reward", "cost": "cm_cost", "truncated": "scorer_truncated"}
 """The keys that a result may have beside its score, and the names that they are logged under."""
 
 logger = logging.getLogger("scorewright")
 jitter = random.Random()  # not the module's own generator, which the trainer has seeded
+kinds: dict[str, Any] = {}  # by URL; Ray could not pickle a function under functools.cache
 
 
 class RewardError(RuntimeError):
@@ -95,23 +97,29 @@ def _requests(prompts: list[Any], responses: list[Any]) -> Iterator[list[dict[st
     """Yields each request's rows. Neighbours with the same prompt share a row, so the server computes it once."""
     rows: list[dict[str, Any]] = []
     count = size = images = 0
-    for prompt, positions in groupby(range(len(prompts)), key=lambda at: _as_json(prompts[at])):
-        row: dict[str, Any] = {}
-        own_images = prompt.count('"data:image/')
-        for at in positions:
-            own_size = len(prompt) + len(_as_json(responses[at]))
-            is_full = count == MAX_RESPONSES or size + own_size > MAX_BYTES
-            if rows and (is_full or (not row and images + own_images > MAX_IMAGES)):
+    for prompt, pairs in groupby(zip(map(_listed, prompts), responses), key=lambda pair: pair[0]):  # noqa: B905 - 3.9
+        encoded, row = _as_json(prompt), None
+        text, own_images = IMAGE.subn("", encoded)
+        for _, response in pairs:
+            own_size = len(text) + len(_as_json(response))  # the server counts a prompt once for each response
+            if row:
+                has_room = size + own_size <= MAX_BYTES + len(encoded) - len(text)  # its images go only once
+            else:
+                has_room = size + own_size + len(encoded) <= MAX_BYTES and images + own_images <= MAX_IMAGES
+            if rows and (count == MAX_RESPONSES or not has_room):
                 yield rows
-                rows, row, count, size, images = [], {}, 0, 0, 0
+                rows, row, count, size, images = [], None, 0, 0, 0
             if not row:
-                row = {"prompt": json.loads(prompt), "responses": []}
-                rows.append(row)
-                images += own_images
-            row["responses"].append(responses[at])
+                rows.append(row := {"prompt": json.loads(encoded), "responses": []})
+                size, images = size + len(encoded), images + own_images
+            row["responses"].append(response)
             count, size = count + 1, size + own_size
     if rows:
         yield rows
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_json(value: Any) -> str:
@@ -133,17 +141,14 @@ def _reward_server(url: str | None) -> str:
     url = (url or os.environ.get("SCOREWRIGHT_URL") or "http://127.0.0.1:5000").rstrip("/")
     if urlsplit(url).scheme not in ("http", "https"):
         raise RewardError(f"{url} is not the address of a server. Set SCOREWRIGHT_URL to http://HOST:PORT.")
-    if _kind_of(url) == "cm":
+    if url not in kinds:
+        kinds[url] = _call(url, "/health", None).get("kind")
+    if kinds[url] == "cm":
         raise RewardError(
             f"{url} serves a cost model, whose scores are highest for harmful responses. "
             "Start it as `scorewright serve RM --cost CM`."
         )
     return url
-
-
-@cache
-def _kind_of(url: str) -> Any:
-    return _call(url, "/health", None).get("kind")
 
 
 def _call(url: str, route: str, body: str | None) -> dict[str, Any]:

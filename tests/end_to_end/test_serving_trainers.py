@@ -108,7 +108,7 @@ def test_swapped_kinds_are_refused(study, rm):
         ((cm, "--cost", rm), "is a cost model, so as the reward"),
         ((rm, "--cost", rm), "is a reward model, so as the cost"),
         ((rm, "--cost", cm, "--kind", "cm"), "--kind cm does not go with --cost"),
-        ((rm, "--cost", cm, "--cost-weight", "nan"), "finite"),
+        ((rm, "--cost", cm, "--cost-weight", "inf"), "finite"),
         ((rm, "--cost-weight", 2), "--cost-weight needs --cost"),
     ]:
         assert words in scorewright("serve", *arguments, "--port", 0, expect=2).stderr

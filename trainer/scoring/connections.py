@@ -36,8 +36,10 @@ PAUSE_SECONDS = 0.05
 
 def connection_limit() -> int:
     """Raises the soft limit on open files to the hard one, and returns how many connections there is room for."""
-    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    files, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):  # a container's hard limit may be above the kernel's own
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        files = hard
     return max(1, min(MAX_CONNECTIONS, files - len(list(Path("/proc/self/fd").iterdir())) - SPARE_FILES))
 
 

@@ -21,6 +21,7 @@ from trainer.scoring.refusals import Refused
 
 MAX_SEQUENCES = 4096
 MAX_CHARACTERS = 8_000_000
+MAX_VALUES = 2_000_000
 REQUEST = DataFile("the request", Path("request.json"))
 
 
@@ -37,10 +38,24 @@ class Parsed:
 
 
 def read_body(body: bytes) -> dict[str, Any]:
+    if _has_too_many_values(body):
+        raise Refused("too_large", f"a request may hold at most {MAX_VALUES:,} JSON values. Leave unused columns out.")
     record = json_record(body.decode(errors="surrogateescape"), "Send one JSON object.")
     if isinstance(record, RowProblem):
         raise Refused("not_json", f"the body: {record.at('', 0).message}")
     return record
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Counts without parsing, because the parser would stop every thread for seconds, and take gigabytes."""
+
+    def is_over(text: bytes) -> bool:
+        return len(text) > MAX_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES
+
+    if not is_over(body):
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return unescaped.count(b'"') > 2 * MAX_VALUES or is_over(b"".join(unescaped.split(b'"')[::2]))
 
 
 def parse_score(body: dict[str, Any], recipe: Recipe, is_multimodal: bool) -> Parsed:

@@ -74,6 +74,12 @@ def test_a_batch_is_split_into_requests_and_its_images_are_sent(rewards, server,
     assert found == near([each["score"] for each in reply.json()["results"]])
 
 
+def test_a_large_image_is_sent_once_for_all_its_responses(rewards, server, monkeypatch):
+    monkeypatch.setattr(rewards, "MAX_BYTES", 2000)
+    prompts = [chat([{"type": "image", "image": noise_image(40, 30)}]) for _ in range(4)]
+    assert len(rewards.score(prompts, list("abcd"))) == 4 and health(server)["requests_scored"] == 1
+
+
 def test_a_refusal_raises_at_the_first_try(rewards, server, monkeypatch):
     with pytest.raises(rewards.RewardError, match=r"422.*too long.*--too-long truncate"):
         rewards.score(["Q"], ["red " * 300])

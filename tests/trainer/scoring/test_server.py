@@ -60,6 +60,14 @@ def test_a_full_queue_gives_a_429_that_is_counted(member, gate):
         assert refusals(client) == {"queue_full": 1, "no_route": 1, "not_http": 1}
 
 
+def test_millions_of_values_are_refused_unparsed_and_the_same_characters_in_a_text_are_not(member):
+    with serving_here(member) as client:
+        values = b"[]," * 1_100_000
+        for notes, status in ((b'["\\\\",%b0]' % values, 413), (b'"\\"%b"' % values, 200)):
+            body = b'{"prompt": "Q", "response": "R", "notes": %b}' % notes
+            assert client.post("/v1/score", content=body).status_code == status
+
+
 def test_a_small_request_goes_ahead_of_large_ones_and_abandoned_ones_are_not_computed(member, gate, monkeypatch):
     queued, submit = [], routes.Workers.submit
     monkeypatch.setattr(routes.Workers, "submit", lambda *given: (submit(*given), queued.append(len(given[1])))[0])
