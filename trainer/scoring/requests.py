@@ -22,6 +22,7 @@ from trainer.scoring.refusals import Refused
 MAX_SEQUENCES = 4096
 MAX_CHARACTERS = 8_000_000
 MAX_VALUES = 2_000_000
+COUNTED_BYTES = 1 << 16
 REQUEST = DataFile("the request", Path("request.json"))
 
 
@@ -48,14 +49,16 @@ def read_body(body: bytes) -> dict[str, Any]:
 
 def _has_too_many_values(body: bytes) -> bool:
     """Counts without parsing, because the parser would stop every thread for seconds, and take gigabytes."""
-
-    def is_over(text: bytes) -> bool:
-        return len(text) > MAX_VALUES and sum(map(text.count, (b",", b"[", b"{"))) > MAX_VALUES
-
-    if not is_over(body):
-        return False
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    return unescaped.count(b'"') > 2 * MAX_VALUES or is_over(b"".join(unescaped.split(b'"')[::2]))
+    values, is_in_string, escape = 0, 0, b""
+    for start in range(0, len(body) if len(body) > MAX_VALUES else 0, COUNTED_BYTES):
+        unescaped = (escape + body[start : start + COUNTED_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * unescaped.endswith(b"\\")
+        pieces = unescaped.split(b'"')
+        values += sum(map(b"".join(pieces[is_in_string::2]).count, (b",", b"[", b"{")))
+        is_in_string = (is_in_string + len(pieces) - 1) % 2
+        if values > MAX_VALUES:
+            return True
+    return False
 
 
 def parse_score(body: dict[str, Any], recipe: Recipe, is_multimodal: bool) -> Parsed:

@@ -1,6 +1,7 @@
 """Loads the models and runs the HTTP server until it is asked to stop."""
 
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -18,6 +19,8 @@ from trainer.scoring.workers import Workers
 
 POLL_SECONDS = 0.1
 SECONDS_BETWEEN_COUNTS = 10
+SWITCH_SECONDS = 0.0005
+"""Each of torch's operations gives up the interpreter's lock, and by default waits 5 ms for a busy thread to yield."""
 
 
 def serve(context: RankContext) -> None:
@@ -40,6 +43,7 @@ def serve(context: RankContext) -> None:
             )
             for device in devices
         ]
+    sys.setswitchinterval(SWITCH_SECONDS)
     workers = Workers(replicas, job.recipe.compute.micro_batch_tokens)
     service = Service(scoring, job.recipe, replicas[0][1], workers)
     server = HttpServer(service.app(), _listen(serving), connection_limit(), service.tally)

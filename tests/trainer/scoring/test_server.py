@@ -63,7 +63,8 @@ def test_a_full_queue_gives_a_429_that_is_counted(member, gate):
 def test_millions_of_values_are_refused_unparsed_and_the_same_characters_in_a_text_are_not(member):
     with serving_here(member) as client:
         values = b"[]," * 1_100_000
-        for notes, status in ((b'["\\\\",%b0]' % values, 413), (b'"\\"%b"' % values, 200)):
+        quotes = b'\\\\\\"a' * 70_000  # five bytes each, so the chunks that are counted end at every place in them
+        for notes, status in ((b'["\\\\",%b0]' % values, 413), (b'"%b\\"%b"' % (quotes, values), 200)):
             body = b'{"prompt": "Q", "response": "R", "notes": %b}' % notes
             assert client.post("/v1/score", content=body).status_code == status
 
