@@ -52,7 +52,7 @@ class ListedRun:
             merit = evaluation.merit(self.cost_limit) if evaluation else ()
             return state.kind or "", not merit, [-each for each in merit]
         return {
-            "started": (state.started or "~", state.run),
+            "started": (state.status in ("queued", "planned"), state.started or "", state.run),
             "name": (state.run,),
             "size": (-self.bytes,),
             "left": (self.seconds_left is None, self.seconds_left),

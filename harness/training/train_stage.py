@@ -49,8 +49,8 @@ class TrainStage:
         is_recorded = run.node == 0 and not replay
         if is_recorded:
             rewind(run, start_step, reporter)
-            if request.kind not in REINFORCED:
-                write_labels(run, self.inputs.tokens.folder / "eval.arrow")
+        if run.node == 0 and request.kind not in REINFORCED:
+            write_labels(run, self.inputs.tokens.folder / "eval.arrow")
         journal.attempt.start_step = start_step
         job = make_job(request, journal, self.inputs.model_files, checkpoint)
         self.launcher.owner.peers.agree("start", {})

@@ -14,7 +14,6 @@ UNREPEATABLE = {
     "wandb/*": "it is a log, with times",
     "train*.log": "it is a log, with times",
     "local.json": "it holds one host's paths",
-    "eval_labels.jsonl": "it is a copy of the data's labels, for `compare`",
     "checkpoint-models/*": "it was made from a checkpoint, after the run wrote that",
     "parent_rows.json": "it says what was known of the parent runs, which are not replayed",
     "*/parent_rows.json": "it says what was known of the parent runs, which are not replayed",

@@ -109,7 +109,12 @@ def test_the_figures_are_those_of_numpy_and_scipy(grid, tmp_path):
     freedom = error**4 / sum(stats.sem(side.mean(1)) ** 4 for side in sides)
     assert loser["difference"]["interval"] == pytest.approx(stats.t.interval(0.95, freedom, changes.mean(), error))
     page = (tmp_path / "page.html").read_text()
-    assert "Best: optimizer.lr=0.2" in page and "is clearly different" in page and page.count("<img") == 3
+    assert "Best: optimizer.lr=0.2" in page and page.count("<img") == 3
+    # The loser's two seeds are 10 points apart, so a lead of 27 points becomes clear only with a third.
+    assert "is not clearly different from that of optimizer.lr=0.1" in page
+    make_run(tmp_path / "runs" / "lr-0.1" / "seed-3", answers(0.6, "0.1 3"), optimizer_lr=0.1, train_seed=3)
+    call_json("compare", "runs", "--report", "page.html")
+    assert "is clearly different" in (tmp_path / "page.html").read_text()
 
 
 def test_other_rows_and_unfinished_runs_cannot_win_and_names_stay_text(grid, tmp_path):
