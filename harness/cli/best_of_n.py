@@ -28,7 +28,7 @@ def best_of_n(
         list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="The curve: .svg, .png or .pdf. Its data is saved beside it as .json.")
+        Path | None, Option(metavar="FILE", help="The --gold curve: .svg, .png or .pdf. Its data is saved as .json.")
     ] = None,
     *,
     scoring: ScoringOptions,
@@ -48,8 +48,10 @@ def best_of_n(
     from harness.scoring.scorers import Scorers
 
     with reporting_errors(as_json), open_session() as session:
-        if (max_cost is not None and not cost) or (plot and not gold):
-            raise BadInput("--max-cost needs --cost MODEL, and --plot needs --gold MODEL.")
+        if max_cost is not None and not cost:
+            raise BadInput("--max-cost needs --cost MODEL.")
+        if plot and not gold:
+            raise BadInput("--plot needs --gold MODEL.", "The curve shows how another model judges the picks.")
         out = output_file(out, as_json)
         plot = plot_path(plot, out, has_gold=bool(gold))
         names, recipe = separate_overrides(models)

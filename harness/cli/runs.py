@@ -61,7 +61,7 @@ def _cells(run: "ListedRun") -> dict[str, object]:
         "Step": state.started and f"{state.steps_done}/{state.steps_planned or '?'}",
         "Left": run.seconds_left is not None and duration(run.seconds_left),
         "Checkpoint": state.checkpoint,
-        "Result": run.last and headline_text(run.last),
+        "Result": run.last and headline_text(run.last) + f" at {run.last.step}" * (run.last.step != state.steps_done),
         "Best": best and f"{headline_text(best)} at {best.step}",
         "Model": run.model,
         "Data": run.data,

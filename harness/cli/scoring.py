@@ -12,6 +12,8 @@ from harness.console.units import figure
 from harness.launch.options import DeviceOptions
 from harness.scoring.options import ScoringOptions
 
+SUMMARY_HEADINGS = {"scored": "Responses scored", "harmful_share": "Harmful"}
+
 
 def score(
     models: shared.Models,
@@ -43,8 +45,9 @@ def score(
         scorers.add_ensemble(names, scoring.kind)
         summaries = score_files(files, scorers, file, columns)
         shown = [key for key in summaries[0] if key != "first_reason"]
-        rows = ([figure(each[key]) for key in shown] for each in summaries)
-        echo_table([[key.replace("_", " ").capitalize() for key in shown], *rows], stderr)
+        headings = [SUMMARY_HEADINGS.get(key, key.capitalize()) for key in shown]
+        rows = ([figure(each[key], ".1%" if key == "harmful_share" else ".4f") for key in shown] for each in summaries)
+        echo_table([headings, *rows], stderr)
         for reason in filter(None, (each["first_reason"] for each in summaries)):
             echo(f"warning: some scores are null, each with a `{columns.reason}`. The first is {reason}", stderr=True)
         if file:

@@ -16,5 +16,5 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def figure(value: object) -> str:
-    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+def figure(value: object, form: str = ".4f") -> str:
+    return "-" if value is None else f"{value:{form}}" if isinstance(value, float) else str(value)

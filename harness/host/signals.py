@@ -31,7 +31,7 @@ class Interruptions:
             signal.signal(number, handler)
 
     def as_error(self) -> ScorewrightError:
-        return Interrupted("the run was stopped at once.") if self.abort_requested else Stopped("the run was stopped.")
+        return Interrupted("interrupted by Ctrl-C.") if self.abort_requested else Stopped("the run was stopped.")
 
     def _receive(self, number: int, frame: object) -> None:
         self.stop_requested = True

@@ -125,7 +125,9 @@ class Launcher:
                 if interruptions.stop_requested and not is_stopping:
                     is_stopping = True
                     launch.run.stop_request.touch()
-                    reporter.note("Stopping. A second Ctrl-C stops at once.")
+                    reporter.note(
+                        f"Stopping. {'A second Ctrl-C' if launch.stage == 'train' else 'Ctrl-C'} stops at once."
+                    )
                 if has_real_failure(launch.run):
                     failed_at = failed_at or time.monotonic()
                     if time.monotonic() - failed_at > GRACE_SECONDS:

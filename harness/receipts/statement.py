@@ -71,7 +71,7 @@ class Receipt:
         if report:
             report(self, run)
         others = [*run.best_model.glob("*"), *run.adapter.glob("*"), *run.checkpoints.glob(f"step-*/{MANIFEST}")]
-        others += [run.trained_rows, run.parent_rows]
+        others += [run.evaluation_labels, run.trained_rows, run.parent_rows]
         self.byproducts = _hash_files(run, [run.evaluation_scores, run.report, *sorted(others)])
         last_attempt = self.record.attempts[-1]
         times = {"startedOn": self.record.attempts[0].started} | (

@@ -135,8 +135,10 @@ def _describe_comparison(first: str, second: str, compared: Figures) -> str:
     is_better = figures["only_second_right"] > figures["only_first_right"]
     verdict = "is better than" if is_better else "is worse than"
     verdict = verdict if figures["p_value"] < SIGNIFICANCE else "does not clearly differ from"
+    disagrees = (figures["p_value"] < SIGNIFICANCE) == (low <= 0 <= high)
+    basis = " The verdict follows p, which is exact, as the interval is approximate." if disagrees else ""
     return (
         f"{second} {verdict} {first}{where}: {100 * figures['difference']:+.1f} points (95% interval {low:+.1f} to "
         f"{high:+.1f}; p = {figures['p_value']:.2g}). It does better on {plural(figures['only_second_right'], 'row')}, "
-        f"and worse on {figures['only_first_right']:,}."
+        f"and worse on {figures['only_first_right']:,}.{basis}"
     )

@@ -83,6 +83,9 @@ class ModelLauncher(ABC):
             for index, model in enumerate(self.members):
                 files |= in_folder(f"model-{index}", model.files)
             where = f"on {devices.names or 'the CPU'}, in {self.recipe.train.precision}"
+            trained_in = {model.metadata.precision for model in self.members if model.metadata}
+            if other := trained_in - {self.recipe.train.precision}:
+                where += f" (trained in {min(other)}, which rounds differently)"
             self.session.reporter.stage(f"{doing} {plural(len(self.members), 'model')} {where}")
             with self._keeping(job, inputs, devices):
                 self.launcher.run("score", job, files, devices, published)

@@ -92,7 +92,8 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
     if scorers.ensembles[0].rule.is_cost:
         session.reporter.note(COST_AS_REWARD)
     for member in (each for ensemble in scorers.ensembles for each in ensemble.members):
-        member.name = "/".join(Path(member.name).parts[-2:])  # /health shows it, and a path may reveal a user name
+        parts = Path(member.name).parts  # /health shows the name, and a whole path may reveal a user's
+        member.name = "/".join(parts[-4:] if parts[-2:-1] == ("checkpoints",) else parts[-2:])
     serving = Serving(
         host=scorers.launcher.runtime.listen_host(host),
         port=port,

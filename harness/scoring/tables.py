@@ -47,9 +47,9 @@ def with_interval(value: float | None, interval: Sequence[float] | None, form: s
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """Shortens the long names by the words that they all start with, but no more than it takes to fit a column."""
+    """Shortens the long names by the folders that they all start with, but no more than it takes to fit a column."""
     long, cut = {name for name in names if len(name) > NAME_WIDTH}, 0
-    for words in zip(*(re.findall(r".*?[/_,-](?=.)", name) for name in long), strict=False):
+    for words in zip(*(re.findall(r".*?[/,](?=.)", name) for name in long), strict=False):
         if len(set(words)) > 1 or max(map(len, long)) - cut + len("...") <= NAME_WIDTH:
             break
         cut += len(words[0])

@@ -34,13 +34,20 @@ def results_of(run: RunFolder, receipt: Receipt, shown: Callable[[Path], str]) -
     if not run.evaluation.exists():
         yield "Result", "not measured, as no rows were held out"
         return
-    report = EvaluationReport.read(run.evaluation)
-    yield from rl_results(report, receipt.recipe.cost.limit) if report.loss is None else _supervised_results(report)
+    report, limit = EvaluationReport.read(run.evaluation), receipt.recipe.cost.limit
+    yield from rl_results(report, limit) if report.loss is None else _supervised_results(report)
     yield from set_figures(report.sets)
     if (best := find_best(run, receipt, report.history)) and best.is_earlier:
         when = plural(best.evaluation.step, "step" if receipt.kind in REINFORCED else "update")
         where = f"in {shown(best.weights)}" if best.weights else "not kept; checkpoint.keep_best=all would keep it"
         yield "Best", f"{headline_text(best.evaluation)} after {when}, {where}"
+    history = report.history
+    if (
+        history[1:]
+        and history[0].step == 0
+        and all(history[0].merit(limit) > each.merit(limit) for each in history[1:])
+    ):
+        yield "Before", f"{headline_text(history[0])} before training, which no later evaluation matched"
     if diagnosis := diagnose(list(read_metrics(run).values()), report.history):
         yield "Curves", ADVICE[diagnosis]
 

@@ -69,6 +69,7 @@ def bad_requests(study):
         ("/v1/score", row | {"image": str(study / "pictures" / "eval-0.png")}, 422, "never opened"),
         ("/v1/score", row | {"image": "data:image/png;base64,AAAA"}, 422, "not an image"),
         ("/v1/score", row | {"response": "red " * 5000}, 422, "too long"),
+        ("/v1/score", {"prompt": "red", "responses": ["red", "red " * 5000]}, 422, "response 2: too long"),
         ("/get_reward", {"query": ["USER: <image> ASSISTANT: R"]}, 422, "cannot hold an image"),
         ("/get_reward", {"query": [None]}, 422, "expected text"),
         ("/get_reward", {"prompts": ["a"], "responses": []}, 422, "1 prompts and 0 responses"),

@@ -13,7 +13,7 @@ from trainer.scoring.refusals import Refused
 
 
 def tokenize_to_fit(
-    member: LoadedMember, sample: Sample, load: Callable[[StoredImage], Image], truncates: bool
+    member: LoadedMember, sample: Sample, places: Sequence[str], load: Callable[[StoredImage], Image], truncates: bool
 ) -> tuple[Tokenized, list[bool]]:
     """Returns the row, and whether each response was truncated. Refuses a row with a response that cannot be scored."""
     row = member.tokenize(sample, load)
@@ -22,19 +22,21 @@ def tokenize_to_fit(
         pairs = zip(sample.responses, is_cut, strict=True)
         responses = tuple(_shortened(member, sample, each) if is_long else each for each, is_long in pairs)
         row = member.tokenize(sample.model_copy(update={"responses": responses}), load)
-    for tokens, reason in zip(row.unscored.tokens, row.unscored.reasons, strict=True):
+    for place, tokens, reason in zip(places, row.unscored.tokens, row.unscored.reasons, strict=True):
         if tokens > member.max_length:
             advice = (
                 "Truncating the response does not make it fit." if truncates else "`serve --too-long truncate` cuts it."
             )
-            raise Refused("too_long", f"{sample.place}: {reason} {advice}")
-    refuse_unscored(sample.place, row.unscored.reasons)
+            raise Refused("too_long", f"{place}: {reason} {advice}")
+    refuse_unscored(places, row.unscored.reasons)
     return row, is_cut
 
 
-def refuse_unscored(place: str, reasons: Sequence[str | None]) -> None:
-    if reason := next(filter(None, reasons), None):
-        raise Refused("bad_row", f"{place}: {reason}")
+def refuse_unscored(places: Sequence[str], reasons: Sequence[str | None]) -> None:
+    """Both have an entry for each response."""
+    for place, reason in zip(places, reasons, strict=True):
+        if reason:
+            raise Refused("bad_row", f"{place}: {reason}")
 
 
 def _shortened(member: LoadedMember, sample: Sample, response: Turns) -> Turns:

@@ -116,7 +116,8 @@ class Pipeline:
             raise Refused("too_large", f"the decoded images exceed {MAX_PIXEL_BYTES >> 20} MiB. Send fewer.")
         scored = await asyncio.wrap_future(self._workers.submit(rows, parts, request.share))
         for each, found, flags in zip(step, scored, is_truncated, strict=True):
-            refuse_unscored(each.sample.place, [reason for member in found for reason in member.reasons])
+            for member in found:
+                refuse_unscored(_places(request.parsed, each), member.reasons)
             request.done[each.row, each.start] = RowResult(found, flags)
 
     def _tokenize(
@@ -124,10 +125,20 @@ class Pipeline:
     ) -> tuple[list[list[Tokenized]], list[Part], list[list[bool]]]:
         rows, is_truncated = [], []
         for each in step:
-            fitted = [tokenize_to_fit(member, each.sample, parsed.load, self._truncates) for member in self._members]
+            places = _places(parsed, each)
+            fitted = [
+                tokenize_to_fit(member, each.sample, places, parsed.load, self._truncates) for member in self._members
+            ]
             rows.append([row for row, _ in fitted])
             is_truncated.append([any(flags) for flags in zip(*(flags for _, flags in fitted), strict=True)])
         return rows, parts_of(rows, self._members[0]), is_truncated
+
+
+def _places(parsed: Parsed, part: Slice) -> list[str]:
+    """Names each response of a slice, for an error."""
+    if len(parsed.samples[part.row].responses) == 1:
+        return [part.sample.place]
+    return [f"{part.sample.place}, response {part.start + at + 1}" for at in range(len(part.sample.responses))]
 
 
 def _slices(row: int, sample: Sample) -> Iterator[Slice]:

@@ -144,7 +144,10 @@ def _figure(key: str, value: float | None, interval: tuple[float, float] | None)
 
 
 def _difference(metric: str, difference: Entry | None) -> Cell:
-    return _figure(metric, difference["value"], difference["interval"]) if difference else Cell("best")
+    if not difference or not metric.endswith("accuracy"):
+        return _figure(metric, difference["value"], difference["interval"]) if difference else Cell("best")
+    within = " to ".join(f"{100 * each:+z.1f}" for each in difference["interval"] or ())
+    return Cell("-") if difference["value"] is None else Cell(f"{100 * difference['value']:+z.1f} points", within)
 
 
 def _heading(key: str) -> Cell:

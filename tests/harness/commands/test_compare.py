@@ -113,8 +113,8 @@ def test_the_figures_are_those_of_numpy_and_scipy(grid, tmp_path):
     # The loser's two seeds are 10 points apart, so a lead of 27 points becomes clear only with a third.
     assert "is not clearly different from that of optimizer.lr=0.1" in page
     make_run(tmp_path / "runs" / "lr-0.1" / "seed-3", answers(0.6, "0.1 3"), optimizer_lr=0.1, train_seed=3)
-    call_json("compare", "runs", "--report", "page.html")
-    assert "is clearly different" in (tmp_path / "page.html").read_text()
+    call_json("compare", "runs", "--report", "more.html")
+    assert "is clearly different" in (tmp_path / "more.html").read_text()
 
 
 def test_other_rows_and_unfinished_runs_cannot_win_and_names_stay_text(grid, tmp_path):
