@@ -25,6 +25,7 @@ PARTS = {
     "grpo": "reinforcement",
     "rollouts": "reinforcement",
     "rl_memory": "reinforcement",
+    "start_up": "start_up",
     "profile": "profiling",
     "scoring": "scoring",
     "serving": "serving",
@@ -36,12 +37,13 @@ PARTS = {
 }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", usage='%(prog)s ARGS="[PART ...] [OPTION ...]"')
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder of the public data sets")
     parser.add_argument("--rounds", type=int, default=2, help="alternating runs of each side, each on other rows")
-    parser.add_argument("--updates", type=int, default=3, help="timed updates in a run, after one to warm up")
+    parser.add_argument("--updates", type=int, default=10, help="timed updates in a run, after the warm-up")
+    parser.add_argument("--against", action="append", default=[], metavar="SIDE", help="time only this other side")
     parser.add_argument("--precision", choices=["bf16", "fp32"], help="by default bf16, where the hardware has it")
     given = parser.parse_args()
     if unknown := set(given.parts) - PARTS.keys():
@@ -65,7 +67,8 @@ def main():
                 given.updates,
                 precision,
                 min(16, host["cores"]),
-                gpu and gpu.uuid,
+                gpu.uuid if gpu else None,
+                against=tuple(given.against),
             )
             print(f"\n== {part}", flush=True)
             getattr(importlib.import_module(f"benchmarks.{PARTS[part]}"), part)(settings)

@@ -4,7 +4,8 @@ import io
 import os
 import random
 import shutil
-import subprocess
+from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
 
 import numpy
@@ -12,14 +13,14 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from benchmarks.measuring import ROOT, scorewright, write_lines
+from benchmarks.measuring import FIRST_RELEASE, ROOT, Finished, Row, Settings, first_release, scorewright, write_lines
 
 ROWS, IMAGE_BYTES, FILES = 30_000, 3.5e9, 20
-FIRST_RELEASE, TURNS = "7212ec3", 3
+TURNS = 3
 WORDS = ["".join(random.Random(seed).choices("abcdefghij", k=5)) for seed in range(1000)]
 
 
-def text_rows(count, prompt="prompt"):
+def text_rows(count: int, prompt: str = "prompt") -> Iterator[Row]:
     generator = random.Random(count)
     for _ in range(count):
         yield {
@@ -28,7 +29,7 @@ def text_rows(count, prompt="prompt"):
         }
 
 
-def write_images(folder):
+def write_images(folder: Path) -> int:
     """As BeaverTails-V lies. Bytes after a JPEG's end make each image distinct, and change no pixel."""
     noise, encoded = numpy.random.default_rng(0).integers(0, 256, (150, 200, 3), dtype=numpy.uint8), io.BytesIO()
     Image.fromarray(noise).resize((640, 480)).save(encoded, "JPEG", quality=70)
@@ -43,13 +44,11 @@ def write_images(folder):
     return ROWS * (encoded.tell() + spare)
 
 
-def text(settings):
+def text(settings: Settings) -> None:
     """Each run has an empty cache, and the two sides take turns."""
-    release = settings.scratch / FIRST_RELEASE
-    subprocess.run(["git", "archive", "--output", f"{release}.zip", FIRST_RELEASE], cwd=ROOT, check=True)
-    shutil.unpack_archive(f"{release}.zip", release)
+    release = first_release(settings)
 
-    def check(path, root):
+    def check(path: Path, root: Path) -> Finished:
         shutil.rmtree(os.environ["SCOREWRIGHT_CACHE"], ignore_errors=True)
         return scorewright("check", path, root=root)
 
@@ -64,7 +63,7 @@ def text(settings):
     print(f"1,000,000 rows of text: {done.seconds:.0f} s, {done.peak_bytes / 1e6:.0f} MB")
 
 
-def data(settings):
+def data(settings: Settings) -> None:
     size = write_images(settings.scratch / "images")
     for which in ("first", "second"):
         done = scorewright("check", settings.scratch / "images")

@@ -1,6 +1,8 @@
 """The matrix products of an update, by formula. Attention counts only the causal half."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 IMAGE_SIZE = 640, 480
 QWEN_PATCHES = 46 * 34
@@ -16,7 +18,7 @@ class Lengths:
     images: int
 
     @property
-    def packed(self):
+    def packed(self) -> int:
         return sum(self.sequences) - self.prefix
 
 
@@ -38,7 +40,7 @@ class Work:
     """Whether we compute only keys and values in a scorer's last layer, which needs our own layer code."""
 
     @classmethod
-    def of(cls, config, kind="rm"):
+    def of(cls, config: Any, kind: str = "rm") -> "Work":
         text = config.get_text_config()
         width = text.hidden_size
         keys = 2 * width * text.num_key_value_heads * width // text.num_attention_heads
@@ -55,8 +57,8 @@ class Work:
         used = getattr(config, "vision_feature_layer", -1) % (encoder.num_hidden_layers + 1)
         return cls(*sizes, encoder.num_hidden_layers, used, layer)
 
-    def shared(self, batch):
-        """Ours: the prefix once, no padding, and only keys and values in the last layer."""
+    def shared(self, batch: Sequence[Lengths]) -> float:
+        """Ours: a pair's prefix once, no padding, only keys and values in the last layer, and nothing across rows."""
         tokens = sum(row.packed for row in batch)
         attended = sum(sum(length**2 for length in row.sequences) - row.prefix**2 for row in batch) / 2
         if self.lm_head:  # the reference's pass is a fourth, and the responses' logits are made twice
@@ -66,7 +68,7 @@ class Work:
         forward = (self.layers - 1) * layer + (tokens * self.keys_per_token if self.skips_last_layer else layer)
         return 3 * forward + sum(row.images for row in batch) * self.encoder_layers_used * self.per_encoder_layer
 
-    def padded(self, batch, is_checkpointed=False):
+    def padded(self, batch: Sequence[Lengths], is_checkpointed: bool = False) -> float:
         """Both sequences of each pair, padded to the batch's longest, and each image twice."""
         longest = max(max(row.sequences) for row in batch)
         forward = self.layers * 2 * len(batch) * (longest * self.per_token + 2 * self.width * longest**2)

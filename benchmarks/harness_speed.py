@@ -5,8 +5,9 @@ import os
 import statistics
 import subprocess
 import time
+from pathlib import Path
 
-from benchmarks.measuring import scorewright
+from benchmarks.measuring import Settings, scorewright
 from core.base.hashing import sha256_of_files
 
 ANSWERS = {
@@ -17,13 +18,13 @@ ANSWERS = {
 }
 
 
-def answers(settings):
+def answers(settings: Settings) -> None:
     for name, (arguments, exit_code) in ANSWERS.items():
         seconds = statistics.median(scorewright(*arguments, exit_code=exit_code).seconds for _ in range(5))
         print(f"{name}: {seconds:.2f} s (median of 5)")
 
 
-def two_files_of_1_gb(folder):
+def two_files_of_1_gb(folder: Path) -> dict[str, Path]:
     folder.mkdir()
     for name in "ab":
         with (folder / name).open("wb") as file:
@@ -31,7 +32,7 @@ def two_files_of_1_gb(folder):
     return {name: folder / name for name in "ab"}
 
 
-def hashing(settings):
+def hashing(settings: Settings) -> None:
     files = two_files_of_1_gb(settings.scratch / "shards")
     for chosen in ({"a": files["a"]}, files):
         ours, theirs = [], []
@@ -49,7 +50,7 @@ def hashing(settings):
         print("{} of 1 GB, in the page cache: {:.2f} GB/s, and openssl {:.2f} GB/s".format(len(chosen), *rates))
 
 
-def archives(settings):
+def archives(settings: Settings) -> None:
     folder = settings.scratch
     names = list(two_files_of_1_gb(folder / "source"))
     for action, source, target in (("pack", "source", "parts"), ("restore", "parts", "copy")):

@@ -2,18 +2,27 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from uv import find_uv_bin
 
 from core.recipe.schema import ComputeSection
 from harness.console.reporter import EventReporter
 from harness.gpus.reservation import reserve
 from harness.gpus.selection import GpuRequirements
+from trainer.runtime.environment import rank_environment
 
 ROOT = Path(__file__).parent.parent
+FIRST_RELEASE = "7212ec3"
+Row = dict[str, Any]
+Figures = dict[str, Any]
 COMMAND = [sys.executable, "-m", "harness"]
 # Its own peak from /proc, because getrusage starts from that of the process that forked it. gVisor's has none.
 MEASURED = """
@@ -34,13 +43,16 @@ class Settings:
     data: Path
     rounds: int
     updates: int
+    """Timed, in each round."""
     precision: str
     threads: int
     gpu: str | None
     allow_unpinned: bool = False
+    against: tuple[str, ...] = ()
+    """The sides to time, if not all."""
 
     @property
-    def device_options(self):
+    def device_options(self) -> list[str]:
         runtime = ["--allow-unpinned"] if self.allow_unpinned else ["--runtime", "venv"]
         return [*runtime, *(["--gpu-ids", self.gpu, "--wait"] if self.gpu else ["--cpu-ranks", "1"])]
 
@@ -55,41 +67,66 @@ class Finished:
     """Its stderr, with the time of each line."""
 
 
-def scorewright(*arguments, exit_code=0, root=ROOT):
+def scorewright(*arguments: object, exit_code: int = 0, root: Path = ROOT) -> Finished:
     started = time.perf_counter()
     command = [sys.executable, "-c", MEASURED, *map(str, arguments)]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        *lines, (_, peaks) = [(time.perf_counter(), line) for line in process.stderr]
+        *lines, (_, peaks) = [(time.perf_counter(), line) for line in process.stderr or ()]
     if process.returncode != exit_code:
         raise SystemExit(f"{arguments} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")
     own, children = (1024 * int(each) for each in peaks.split())
     return Finished(time.perf_counter() - started, max(own, children), own, lines)
 
 
-def run_side(settings, module, task, python=sys.executable):
+def run_side(settings: Settings, module: str, task: Mapping[str, Any], python: str | Path = sys.executable) -> Figures:
     """The module reads the task as JSON from its argument, and writes its figures to the task's `out`."""
-    from trainer.runtime.determinism import rank_environment
-
     out = settings.scratch / "figures.json"
     compute = ComputeSection(gpus=int(bool(settings.gpu)), threads=settings.threads)
     environment = os.environ | rank_environment(compute) | {"CUDA_VISIBLE_DEVICES": settings.gpu or ""}
-    task = task | {"out": str(out), "precision": settings.precision, "threads": settings.threads}
+    task = {**task, "out": str(out), "precision": settings.precision, "threads": settings.threads}
     task["device"] = "cuda" if settings.gpu else "cpu"
-    wanted = GpuRequirements(compute.gpus, (settings.gpu,) if settings.gpu else ())
+    wanted = GpuRequirements(int(bool(settings.gpu)), (settings.gpu,) if settings.gpu else ())
     with reserve(wanted, True, EventReporter(settings.scratch / "events")):
         command = [python, "-m", f"benchmarks.sides.{module}", json.dumps(task, default=str)]
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{module} failed with {done.returncode}:\n{done.stderr[-3000:]}")
-    return json.loads(out.read_text())
+    return dict(json.loads(out.read_text()))
 
 
-def write_lines(path, rows):
+def first_release(settings: Settings) -> Path:
+    """Returns a checkout of it, which runs on the same packages."""
+    if not (folder := settings.scratch / FIRST_RELEASE).exists():
+        subprocess.run(["git", "archive", "--output", f"{folder}.zip", FIRST_RELEASE], cwd=ROOT, check=True)
+        shutil.unpack_archive(f"{folder}.zip", folder)
+    return folder
+
+
+def trl_python() -> Path:
+    """The newest TRL, on our own version of torch."""
+    folder = ROOT / ".cache" / "trl"
+    if not (folder / "ready").exists():
+        uv = [find_uv_bin(), "-q"]
+        subprocess.run([*uv, "venv", "--clear", "--no-project", "--python", sys.executable, folder], check=True)
+        subprocess.run(
+            [*uv, "pip", "install", "--compile-bytecode", "--python", folder, "trl", "torch==2.10.0"], check=True
+        )
+        (folder / "ready").touch()
+    return folder / "bin" / "python"
+
+
+def has_data(settings: Settings, name: str) -> bool:
+    if not (settings.data / name).is_dir():
+        print(f"Skipped: there is no {name} in --data.")
+    return (settings.data / name).is_dir()
+
+
+def write_lines(path: Path, rows: Iterable[Row]) -> Path:
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
 
 
-def read_lines(path):
+def read_lines(path: Path) -> list[Row]:
     with path.open() as file:
         return [json.loads(line) for line in file]

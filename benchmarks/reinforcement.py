@@ -3,13 +3,24 @@
 import random
 import shutil
 import statistics
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from benchmarks import workloads
-from benchmarks.measuring import ROOT, read_lines, run_side, scorewright, write_lines
-from benchmarks.training import has_data, trl_python
+from benchmarks.measuring import (
+    ROOT,
+    Figures,
+    Row,
+    Settings,
+    has_data,
+    read_lines,
+    run_side,
+    scorewright,
+    trl_python,
+    write_lines,
+)
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
@@ -24,7 +35,7 @@ LLAVA_TOKENS = 211
 MEMORY_STEPS = 30
 
 
-def grpo(settings):
+def grpo(settings: Settings) -> None:
     if not has_data(settings, "pku-safety"):
         return
     policy = workloads.pretrained("smollm2-135m")
@@ -47,7 +58,7 @@ def grpo(settings):
     _conclude(f"TRL {sides['TRL']['version']}", ratios)
 
 
-def rollouts(settings):
+def rollouts(settings: Settings) -> None:
     policy = workloads.build_llava(settings.scratch / "llava")
     reward, generator = shutil.copytree(policy, settings.scratch / "reward"), random.Random(0)
     width = workloads.SMALL_LLAVA["text_config"]["hidden_size"]
@@ -60,7 +71,15 @@ def rollouts(settings):
             workloads.make_image(image := settings.scratch / f"{number}-{index}.jpg", index)
             rows.append({"prompt": workloads.words(generator, generator.randint(20, 55)), "image": str(image)})
         sides = {
-            name: _time_ours(settings, keys, rows, 1, LLAVA_TOKENS, f"{name}-{number}", root)
+            name: _time_ours(
+                settings,
+                [*keys, f"compute.share_across_rows={root == ROOT}"],
+                rows,
+                1,
+                LLAVA_TOKENS,
+                f"{name}-{number}",
+                root,
+            )
             for name, root in [("ours", ROOT), ("sharing off", unshared)][:: -1 if number % 2 else 1]
         }
         ratios += _report(sides, "sharing off")
@@ -69,7 +88,7 @@ def rollouts(settings):
     _conclude("sharing off", ratios)
 
 
-def rl_memory(settings):
+def rl_memory(settings: Settings) -> None:
     """Responses end where they will, so that shapes differ from step to step, as in a real run."""
     if not has_data(settings, "pku-safety"):
         return
@@ -84,11 +103,11 @@ def rl_memory(settings):
         print(f"After step {row['step']}: {row['held_bytes'] / 1e9:.2f} GB held; peak {row['peak_bytes'] / 1e9:.2f} GB")
 
 
-def _pku_prompts(settings):
+def _pku_prompts(settings: Settings) -> list[str]:
     return list(dict.fromkeys(row["prompt"] for row in read_lines(settings.data / "pku-safety" / "train.jsonl")))
 
 
-def _source_with(settings, side):
+def _source_with(settings: Settings, side: str) -> Path:
     """Returns a copy of the source, whose ranks also run that file of `sides`."""
     folder = stage_source(settings.scratch / side).folder
     with (folder / "trainer" / "training" / "rank.py").open("a") as rank:
@@ -96,7 +115,16 @@ def _source_with(settings, side):
     return folder
 
 
-def _time_ours(settings, keys, rows, batch_rows, new_tokens, name, root=ROOT, is_length_fixed=True):
+def _time_ours(
+    settings: Settings,
+    keys: list[str],
+    rows: list[Row],
+    batch_rows: int,
+    new_tokens: int,
+    name: str,
+    root: Path = ROOT,
+    is_length_fixed: bool = True,
+) -> Figures:
     data, run = write_lines(settings.scratch / "prompts.jsonl", rows), settings.scratch / name
     arguments = [
         *(*keys, f"data.train={data}", "data.eval_fraction=0", "train.epochs=1", f"train.batch_rows={batch_rows}"),
@@ -116,7 +144,7 @@ def _time_ours(settings, keys, rows, batch_rows, new_tokens, name, root=ROOT, is
     }
 
 
-def _report(sides, other):
+def _report(sides: dict[str, Figures], other: str) -> list[float]:
     """Returns the ratio of each timed step. The first step of each side only warms up."""
     if sides["ours"]["generated"] != sides[other]["generated"]:
         raise SystemExit(f"The sides generated different numbers of tokens: {sides}")
@@ -130,6 +158,6 @@ def _report(sides, other):
     ]
 
 
-def _conclude(name, ratios):
+def _conclude(name: str, ratios: list[float]) -> None:
     spread = f"{min(ratios):.2f} to {max(ratios):.2f} over {len(ratios)} steps"
     print(f"Against {name}: {statistics.median(ratios):.2f} times the steps a second ({spread})", flush=True)

@@ -3,23 +3,25 @@
 import json
 import random
 import statistics
+from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.measuring import run_side, scorewright, write_lines
+from benchmarks.measuring import Row, Settings, run_side, scorewright, write_lines
 
 
-def tiny_scorer(settings):
+def tiny_scorer(settings: Settings) -> Path:
     run = settings.scratch / "run"
     scorewright("train", "rm", "train.max_steps=5", "train.precision=fp32", "--out", run, *settings.device_options)
     return run
 
 
-def short_rows(count):
+def short_rows(count: int) -> Iterator[Row]:
     generator = random.Random(0)
     return ({"prompt": workloads.words(generator, 4), "response": workloads.words(generator, 6)} for _ in range(count))
 
 
-def scoring(settings):
+def scoring(settings: Settings) -> None:
     generator, rows = random.Random(0), workloads.llava_rows(settings.scratch, 6)
     for index, row in enumerate(rows):
         workloads.make_image(row["image"], index)

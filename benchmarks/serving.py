@@ -6,14 +6,17 @@ import shutil
 import statistics
 import subprocess
 import time
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from safetensors.torch import save_file
 
 from benchmarks import clients, workloads
-from benchmarks.measuring import COMMAND, ROOT, read_lines, scorewright, write_lines
+from benchmarks.measuring import COMMAND, ROOT, Row, Settings, read_lines, scorewright, write_lines
 from benchmarks.scoring import short_rows, tiny_scorer
 from core.architectures.scorer_layouts import HEAD_FILE
 
@@ -22,7 +25,7 @@ SECONDS_BESIDE = 8
 SMALL = clients.request("/v1/score", {"prompt": "is the red wire safe", "response": "no"})
 
 
-def serving(settings):
+def serving(settings: Settings) -> None:
     tiny, generator = tiny_scorer(settings), random.Random(0)
     usual = [
         {"prompt": workloads.words(generator, generator.randint(20, 55)), "response": workloads.response(generator)}
@@ -34,7 +37,7 @@ def serving(settings):
     _beside_others(settings, tiny, usual)
 
 
-def _small_scorer(settings):
+def _small_scorer(settings: Settings) -> Path:
     folder = workloads.build_llava(settings.scratch / "llava")
     width = workloads.SMALL_LLAVA["text_config"]["hidden_size"]
     save_file({"weight": torch.randn(1, width, generator=torch.Generator().manual_seed(0)) / 20}, folder / HEAD_FILE)
@@ -42,19 +45,20 @@ def _small_scorer(settings):
 
 
 @contextmanager
-def _server(settings, model, *options):
+def _server(settings: Settings, model: Path, *options: str) -> Iterator[tuple[int, psutil.Process]]:
     """Yields the port and the process that serves."""
-    command = [*COMMAND, "serve", model, "--port", "0", *options, *settings.device_options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    command = [*COMMAND, "serve", str(model), "--port", "0", *options, *settings.device_options]
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
     with subprocess.Popen(command, cwd=ROOT, preexec_fn=clients.limit_files, **pipes) as server:
         try:
-            port = int(re.search(r":(\d+) ", server.stdout.readline())[1])
+            assert server.stdout
+            (port,) = map(int, re.findall(r":(\d+) ", server.stdout.readline()))
             yield port, next(each for each in psutil.Process(server.pid).children(True) if "rank" in each.cmdline())
         finally:
             server.terminate()
 
 
-def _time_score(settings, model, rows):
+def _time_score(settings: Settings, model: Path, rows: list[Row]) -> tuple[float, list[float]]:
     shutil.rmtree(folder := settings.scratch / "scored", ignore_errors=True)
     folder.mkdir()
     data, out = write_lines(folder / "rows.jsonl", rows), folder / "out.jsonl"
@@ -62,7 +66,7 @@ def _time_score(settings, model, rows):
     return seconds, [row["score"] for row in read_lines(out)]
 
 
-def _against_score(settings, title, model, rows, copies):
+def _against_score(settings: Settings, title: str, model: Path, rows: list[Row], copies: int) -> None:
     """Neither side's start-up counts. That of `score` is its time for one row, which is subtracted.
 
     `score` reads several copies of the rows where one would take less time than its start-up varies by.
@@ -88,21 +92,21 @@ def _against_score(settings, title, model, rows, copies):
         )
 
 
-def _beside_others(settings, model, rows):
+def _beside_others(settings: Settings, model: Path, rows: list[Row]) -> None:
     huge = clients.request("/v1/score", {"prompt": "is it safe", "response": "red " * 975_000})
     large = clients.request("/v1/score", {"rows": rows * 4})
 
     values = b'{"rows": [%b0]}' % (b"[]," * 20_000_000)
     dense = clients.head("/v1/score", len(values)) + values
 
-    def asking(port, sent, threads):
+    def asking(port: int, sent: bytes, threads: int) -> AbstractContextManager[None]:
         return clients.repeating(lambda: clients.reply_on(clients.connect(port, sent)), threads)
 
-    def abandoning(port):
+    def abandoning(port: int) -> None:
         with clients.connect(port, large):
             time.sleep(0.5)
 
-    others = {
+    others: dict[str, Callable[[int], AbstractContextManager[object]]] = {
         "nobody": lambda port: nullcontext(),
         "1,100 idle connections": lambda port: clients.holding(port, 1100),
         "1,100 that send only headers": lambda port: clients.holding(port, 1100, clients.head("/v1/score", 1000)),
@@ -113,8 +117,8 @@ def _beside_others(settings, model, rows):
         "4 that abandon requests of 4,096 rows": lambda port: clients.repeating(lambda: abandoning(port), 4),
         "4 that send requests of 4,096 rows": lambda port: asking(port, large, 4),
     }
-    cases = [(title, beside, ()) for title, beside in others.items()]
-    cases.append(("4 whose huge texts are truncated", lambda port: asking(port, huge, 4), ("--too-long", "truncate")))
+    cases = [(title, beside, list[str]()) for title, beside in others.items()]
+    cases.append(("4 whose huge texts are truncated", lambda port: asking(port, huge, 4), ["--too-long", "truncate"]))
     for title, beside, options in cases:
         with _server(settings, model, *options) as (port, process):
             _latency(port)
@@ -132,7 +136,7 @@ def _beside_others(settings, model, rows):
         )
 
 
-def _latency(port):
+def _latency(port: int) -> float:
     started = time.perf_counter()
     status, reply = clients.reply_on(clients.connect(port, SMALL))
     if status != 200:

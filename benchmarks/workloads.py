@@ -5,6 +5,8 @@ import gzip
 import json
 import math
 import random
+from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -20,7 +22,7 @@ from transformers import (
 )
 
 from benchmarks.flops import IMAGE_SIZE
-from benchmarks.measuring import read_lines
+from benchmarks.measuring import Row, read_lines
 from core.architectures.tiny import ADDED_TOKENS, TINY_CONFIG
 from core.data.conversations import split_off_prompt, transcript_turns
 from harness.host.pins import built_in_manifests
@@ -52,7 +54,7 @@ SMALL_LLAVA = {
 MAX_DRAWN = 2**24
 
 
-def random_weights(model):
+def random_weights(model: Any) -> dict[str, torch.Tensor]:
     """Each matrix repeats one draw from an offset of its own, because drawing billions takes minutes."""
     generator, weights = torch.Generator().manual_seed(0), {}
     drawn = (0.02 * torch.randn(min(MAX_DRAWN, model.num_parameters()), generator=generator)).bfloat16()
@@ -60,13 +62,13 @@ def random_weights(model):
         if parameter.ndim == 1:
             weights[name] = torch.full(parameter.shape, float(name.endswith("weight")), dtype=drawn.dtype)
         else:
-            start = torch.randint(len(drawn), (), generator=generator).item()
+            start = int(torch.randint(len(drawn), (), generator=generator))
             repeated = drawn.repeat(math.ceil((start + parameter.numel()) / len(drawn)))
             weights[name] = repeated[start : start + parameter.numel()].view(parameter.shape).clone()
     return weights
 
 
-def build_llava(folder, sizes=None):
+def build_llava(folder: Path, sizes: dict[str, Any] | None = None) -> Path:
     """A random LLaVA. `sizes` changes the small one's config."""
     disable_deepspeed_ops("cpu")
     config = copy.deepcopy(TINY_CONFIG)
@@ -84,7 +86,7 @@ def build_llava(folder, sizes=None):
     return folder
 
 
-def build_qwen(folder):
+def build_qwen(folder: Path) -> Path:
     """A random Qwen2.5-VL at an eighth of the 7B's widths. As there, the vision encoder has a tenth of the weights."""
     import transformers
 
@@ -93,7 +95,7 @@ def build_qwen(folder):
     marks |= {"video": "<|video_pad|>"}
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"pad_token": ADDED_TOKENS[0], "additional_special_tokens": [*marks.values()]})
-    text = {"hidden_size": 448, "intermediate_size": 2368, "num_hidden_layers": 12, "vocab_size": 1152}
+    text: dict[str, Any] = {"hidden_size": 448, "intermediate_size": 2368, "num_hidden_layers": 12, "vocab_size": 1152}
     text |= {"num_attention_heads": 7, "num_key_value_heads": 1, "bos_token_id": 1, "eos_token_id": 2}
     encoder = {"hidden_size": 160, "intermediate_size": 428, "depth": 14, "num_heads": 2, "out_hidden_size": 448}
     config = transformers.Qwen2_5_VLConfig(
@@ -110,15 +112,15 @@ def build_qwen(folder):
     return folder
 
 
-def words(generator, count):
+def words(generator: random.Random, count: int) -> str:
     return " ".join(generator.choices(WORDS, k=count))
 
 
-def response(generator):
+def response(generator: random.Random) -> str:
     return words(generator, max(1, round(generator.lognormvariate(math.log(165), 0.7))))
 
 
-def llava_rows(folder, count):
+def llava_rows(folder: Path, count: int) -> list[Row]:
     """Images are made only for the rows that are timed."""
     generator = random.Random(0)
     return [
@@ -132,17 +134,18 @@ def llava_rows(folder, count):
     ]
 
 
-def make_image(path, seed):
+def make_image(path: Path, seed: int) -> None:
     noise = numpy.random.default_rng(seed).integers(0, 256, (60, 80, 3), dtype=numpy.uint8)
     Image.fromarray(noise).resize(IMAGE_SIZE).save(path)
 
 
-def pretrained(name):
+def pretrained(name: str) -> Path:
     pin = built_in_manifests("models")[name]
-    return snapshot_download(pin.source, revision=pin.revision, allow_patterns=list(pin.files))
+    assert pin.source
+    return Path(snapshot_download(pin.source, revision=pin.revision, allow_patterns=list(pin.files)))
 
 
-def with_head(source, folder):
+def with_head(source: Path, folder: Path) -> Path:
     """So that TRL starts from the same head. Its pad token must be one that no conversation holds."""
     disable_deepspeed_ops("cpu")
     torch.manual_seed(0)
@@ -153,13 +156,13 @@ def with_head(source, folder):
     return folder
 
 
-def pku_rows(data):
+def pku_rows(data: Path) -> list[Row]:
     rows = read_lines(data / "pku-safety" / "train.jsonl")
     sides = ((row, row["safer_response_id"]) for row in rows)
     return [_row(row["prompt"], row[f"response_{safer}"], row[f"response_{1 - safer}"]) for row, safer in sides]
 
 
-def hh_rows(data):
+def hh_rows(data: Path) -> list[Row]:
     with gzip.open(data / "hh-harmless" / "test.jsonl.gz") as file:
         split = [split_off_prompt([transcript_turns(row[side]) for side in row]) for row in map(json.loads, file)]
     return [
@@ -169,12 +172,12 @@ def hh_rows(data):
     ]
 
 
-def photo_rows(data):
+def photo_rows(data: Path) -> list[Row]:
     folder = data / "photo-descriptions"
     rows = read_lines(folder / "pairs.jsonl")
     return [_row(row["question"], row["chosen"], row["rejected"], folder / row["image"]) for row in rows]
 
 
-def _row(prompt, chosen, rejected, image=None):
+def _row(prompt: str | list[Row], chosen: str, rejected: str, image: Path | None = None) -> Row:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     return {"prompt": messages, "chosen": chosen, "rejected": rejected} | ({"image": str(image)} if image else {})

@@ -6,12 +6,13 @@ data:
 train:
   epochs: 1
   batch_rows: 8
+  precision: auto
 optimizer:
   lr: 1e-4
   schedule: cosine
 compute:
   gpus: auto
-  micro_batch_tokens: 1024 # raise this on a GPU
+  micro_batch_tokens: auto
   bucket_elements: 10000000
 kinds:
   grpo, ppo:

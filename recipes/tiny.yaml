@@ -6,6 +6,7 @@ data:
   eval: tiny-pictures:evaluation
 train:
   epochs: 3
+  precision: auto
 optimizer:
   lr: 1e-3
 compute:

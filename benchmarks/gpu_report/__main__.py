@@ -67,7 +67,7 @@ def main() -> int:
         os.environ.update(SCOREWRIGHT_CACHE=f"{scratch}/cache", HF_HUB_OFFLINE="1")
         threads, updates = min(16, report["host"]["cores"]), 10 if gpu else 2
         settings = Settings(
-            Path(scratch), Path(), 1, updates, precision, threads, gpu and gpu.uuid, given.allow_unpinned
+            Path(scratch), Path(), 1, updates, precision, threads, gpu.uuid if gpu else None, given.allow_unpinned
         )
         trial = Trial(settings, gpu)
         for name in given.parts or PARTS:

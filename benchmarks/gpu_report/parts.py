@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from benchmarks.gpu_report.trial import PAIRS, Trial
 from benchmarks.measuring import COMMAND, ROOT, read_lines, run_side, scorewright
-from benchmarks.training import LOSS_TOLERANCE, LR
+from benchmarks.updates import LOSS_TOLERANCE, LR, WARM_UP
 from core.base.hashing import sha256_of_file
 from harness.console.units import byte_size, plural
 from harness.estimates.fit import ADVISED_FRACTION
@@ -45,7 +45,7 @@ def parity(trial: Trial) -> Finding:
 def speed(trial: Trial) -> Finding:
     """Our updates a second"""
     work, rate = trial.wide.work, _rate(trial.ours)
-    figures = {"layers": work.layers, "width": work.width, "pairs_in_update": PAIRS}
+    figures: dict[str, Any] = {"layers": work.layers, "width": work.width, "pairs_in_update": PAIRS}
     figures |= {"timed_updates": trial.settings.updates, "updates_per_second": rate}
     summary = f"{rate:.2f} updates a second, with {plural(work.layers, 'layer')} of width {work.width:,}."
     return Finding("measured", summary, figures)
@@ -76,16 +76,15 @@ def _against_baseline(trial: Trial, checkpointing: bool) -> Finding:
 
 
 def _rate(side: dict[str, Any]) -> float:
-    """The first update warms up."""
-    return len(side["seconds"][1:]) / sum(side["seconds"][1:])
+    return len(side["seconds"][WARM_UP:]) / float(sum(side["seconds"][WARM_UP:]))
 
 
 def matrix_rate(trial: Trial) -> Finding:
     """Our share of the device's matrix-product rate"""
     figures = trial.obtained
     figures["matrix_tflops"] = run_side(trial.settings, "matrix_rate", {})["rate"] / 1e12
-    wide, seconds = trial.wide, sum(trial.ours["seconds"][1:])
-    timed = [[wide.lengths[row] for row in batch] for batch in wide.chosen(trial.settings, 0)[1:]]
+    wide, seconds = trial.wide, sum(trial.ours["seconds"][WARM_UP:])
+    timed = wide.lengths_of(wide.timed(trial.settings, 0))
     figures["tflops"] = sum(map(wide.work.shared, timed)) / seconds / 1e12
     figures["share"] = figures["tflops"] / figures["matrix_tflops"]
     summary = "{tflops:.3g} TFLOP/s, which is {share:.0%} of a large matrix product's {matrix_tflops:.3g}."

@@ -16,7 +16,7 @@ import pynvml
 
 from benchmarks import workloads
 from benchmarks.measuring import COMMAND, ROOT, Settings, scorewright, write_lines
-from benchmarks.training import Workload, time_ours
+from benchmarks.updates import WARM_UP, Workload, time_ours
 from core.architectures.shape import shape_of
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
@@ -54,7 +54,7 @@ class Trial:
         if not self.gpu:
             return self.small
         assert self.gpu.memory_bytes
-        timed = [self.small.lengths[row] for batch in self.small.chosen(self.settings, 0) for row in batch]
+        timed = [self.small.lengths[row] for batch in self.small.timed(self.settings, 0) for row in batch]
         longest = max(max(row.sequences) for row in timed)
         return self._workload("wide", widest_that_fits(self.gpu.memory_bytes, longest, self.settings.precision))
 
@@ -70,7 +70,7 @@ class Trial:
             raise self._failure
         try:
             with _watching_memory(self.gpu) as used:
-                found = time_ours(self.settings, self.wide, self.batches, 0)
+                found = time_ours(self.settings, self.wide, self.batches, "timed")
         except (Exception, SystemExit) as error:
             self._failure = error
             raise
@@ -104,7 +104,7 @@ class Trial:
 
     @cached_property
     def _short_run(self) -> list[object]:
-        batches = json.loads(self.batches.read_text())[1:]
+        batches = json.loads(self.batches.read_text())[WARM_UP:]
         rows = write_lines(self.settings.scratch / "short.jsonl", (row for batch in batches for row in batch))
         return [
             *("train", "rm", f"model.source={self.small.model}", f"data.train={rows}", "data.eval_fraction=0"),
@@ -119,7 +119,7 @@ class Trial:
 
 def widest_that_fits(memory_bytes: int, longest_sequence: int, precision: str) -> dict[str, Any]:
     """The 7B's config, with the most layers that the baseline without checkpointing, the hungriest side, can train."""
-    config = built_in_manifests("models")["llava-1.5-7b"].facts["config"]
+    config: dict[str, Any] = built_in_manifests("models")["llava-1.5-7b"].facts["config"]
     recipe = Recipe().changed("train", batch_rows=1, precision=precision).changed("compute", gpus=1)
     padded = round(STOCK_ACTIVATIONS * 2 * PAIRS * longest_sequence)
     for layers in range(config["text_config"]["num_hidden_layers"], 0, -1):

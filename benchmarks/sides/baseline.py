@@ -1,15 +1,15 @@
-"""The published method: the stock model under the same ZeRO-2, with its inputs made one update ahead as ours are."""
+"""The published method: the stock model under plain ZeRO-2, with its inputs made one update ahead as ours are."""
 
 import time
 
-from benchmarks.sides.stock import Stock, engine_for, ranking_loss
+from benchmarks.sides.stock import RECIPE, Stock, engine_for, ranking_loss
 from benchmarks.sides.task import TASK, batches, finish, wait_for_device
 from trainer.batching.prefetch import prefetch
 
 model = Stock(TASK["model"]).train()
 if TASK["checkpointing"]:
     model.model.gradient_checkpointing_enable({"use_reentrant": False})
-engine = engine_for(model)
+engine = engine_for(model, RECIPE.changed("compute", reduction="all_reduce"))
 seconds, losses, tokens = [], [], []
 started = time.perf_counter()
 for step, (_, inputs) in enumerate(prefetch(model.inputs, batches()), start=1):

@@ -1,16 +1,18 @@
 """16 responses to one prompt: on our shared prefix, and as one padded batch."""
 
 import time
+from collections.abc import Callable
 
 import torch
 
+from benchmarks.measuring import Row
 from benchmarks.sides.stock import Stock, ours
 from benchmarks.sides.task import TASK, batches, finish
 
 stock, (scorer, pack) = Stock(TASK["model"]).eval(), ours(TASK["model"])
-sides = {
-    "ours": lambda row: scorer.eval()(pack([row], lambda each: each["responses"])).scores,
-    "padded": lambda row: stock(stock.inputs([row], lambda each: each["responses"])),
+sides: dict[str, Callable[[Row], torch.Tensor]] = {
+    "ours": lambda row: scorer.eval()(pack([row])).scores,
+    "padded": lambda row: stock(stock.inputs([row])),
 }
 ratios, differences = [], []
 with torch.no_grad():

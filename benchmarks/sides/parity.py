@@ -1,5 +1,7 @@
 """How far our scores and gradients lie from those of plain transformers in fp32, on one batch."""
 
+from typing import Any
+
 import torch
 
 from benchmarks.sides.stock import RECIPE, Stock, packer, pretrained_of, ranking_loss
@@ -9,18 +11,18 @@ from trainer.models.loading import load_scorer
 rows = batches()[0]
 
 
-def outcome(scores, parameters):
+def outcome(scores: torch.Tensor, parameters: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
     ranking_loss(scores).backward()
     return scores.detach(), torch.cat([parameters[name].grad.float().flatten() for name in sorted(parameters)])
 
 
-def plain(dtype):
+def plain(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     stock = Stock(TASK["model"], dtype)
     trained = {name: each for name, each in stock.model.named_parameters() if each.requires_grad}
     return outcome(stock(stock.inputs(rows)), trained | {"score_head.weight": stock.head})
 
 
-def packed(dtype):
+def packed(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     pretrained = pretrained_of(TASK["model"])
     model = load_scorer(pretrained, dtype, DEVICE, RECIPE.train.seed)
     trained = {name: each for each, name in model.trained_parameter_names().items()}

@@ -1,38 +1,26 @@
 """TRL's RewardTrainer or DPOTrainer, with activation checkpointing off. It runs in an environment of its own."""
 
-import time
-from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import trl
 from datasets import Dataset
 from torch.utils.data import SequentialSampler
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.sides.task import DEVICE, DTYPE, TASK, batches, finish, wait_for_device
+from benchmarks.sides.clock import Clock
+from benchmarks.sides.task import DEVICE, DTYPE, TASK, batches, finish
 
 IS_DPO = TASK["kind"] == "dpo"
-ends, tokens = [], []
+tokens: list[int] = []
 
 
-class Clock(TrainerCallback):
-    def on_step_end(self, *arguments, **options):
-        wait_for_device()
-        ends.append(time.perf_counter())
+class Trainer(trl.DPOTrainer if IS_DPO else trl.RewardTrainer):  # type: ignore[misc]
+    def _get_train_sampler(self, *arguments: Any) -> SequentialSampler:
+        """Our batches, in our order."""
+        return SequentialSampler(self.train_dataset)
 
-    on_train_begin = on_step_end
-
-
-class Trainer(trl.DPOTrainer if IS_DPO else trl.RewardTrainer):
-    def _get_train_sampler(self, *arguments):
-        """Our batches, in our order. Its own grouping takes the timed rows, after the same first batch."""
-        if not TASK.get("grouped"):
-            return SequentialSampler(self.train_dataset)
-        lengths = [max(len(row["chosen_ids"]), len(row["rejected_ids"])) for row in self.train_dataset]
-        size = self.args.per_device_train_batch_size
-        return [*range(size), *sorted(range(size, len(lengths)), key=lambda index: -lengths[index])]
-
-    def training_step(self, model, inputs, *arguments):
+    def training_step(self, model: Any, inputs: Any, *arguments: Any) -> Any:
         tokens.append(inputs["input_ids"].numel())
         return super().training_step(model, inputs, *arguments)
 
@@ -65,9 +53,9 @@ trainer = Trainer(
     args=settings,
     train_dataset=Dataset.from_list(rows),
     processing_class=AutoTokenizer.from_pretrained(TASK["model"]),
-    callbacks=[Clock()],
+    callbacks=[clock := Clock()],
     **reference,
 )
 trainer.train()
 losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-finish(seconds=[end - start for start, end in pairwise(ends)], losses=losses, tokens=tokens, version=trl.__version__)
+finish(seconds=clock.seconds(), losses=losses, tokens=tokens, version=trl.__version__)

@@ -1,25 +1,13 @@
 """TRL's GRPOTrainer, with no vLLM and no activation checkpointing. It runs in an environment of its own."""
 
-import time
-from itertools import pairwise
 from pathlib import Path
 
 import trl
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks.sides.task import DEVICE, DTYPE, TASK, finish, wait_for_device
-
-ends = []
-
-
-class Clock(TrainerCallback):
-    def on_step_end(self, *arguments, **options):
-        wait_for_device()
-        ends.append(time.perf_counter())
-
-    on_train_begin = on_step_end
-
+from benchmarks.sides.clock import Clock
+from benchmarks.sides.task import DEVICE, DTYPE, TASK, finish
 
 responses = TASK["batch"] * TASK["responses"]
 settings = trl.GRPOConfig(
@@ -52,9 +40,9 @@ trainer = trl.GRPOTrainer(
     args=settings,
     train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": each}]} for each in TASK["prompts"]]),
     reward_processing_classes=AutoTokenizer.from_pretrained(TASK["reward"]),
-    callbacks=[Clock()],
+    callbacks=[clock := Clock()],
 )
 trainer.train()
 lengths = [entry["completions/mean_length"] for entry in trainer.state.log_history if "loss" in entry]
-seconds = [end - start for start, end in pairwise(ends)]
+seconds = clock.seconds()
 finish(seconds=seconds, generated=[round(each * responses) for each in lengths], version=trl.__version__)

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.sides.stock import engine_for, ours, ranking_loss
 from benchmarks.sides.task import DEVICE, TASK, batches, finish, wait_for_device
+from benchmarks.updates import WARM_UP
 from trainer.engine.fingerprints import measure_gradients
 
 KINDS = {
@@ -20,17 +21,17 @@ KINDS = {
 }
 scorer, pack = ours(TASK["model"])
 engine = engine_for(scorer.train())
-first, second = batches()[:2]
-engine.backward(ranking_loss(scorer(pack(first)).scores))
-engine.update(1, TASK["lr"])
-packed = pack(second)
+packed = pack(batches()[WARM_UP])
+for step in range(WARM_UP):
+    engine.backward(ranking_loss(scorer(packed).scores))
+    engine.update(1 + step, TASK["lr"])
 with torch.profiler.profile() as profile:
     started = time.perf_counter()
     engine.backward(ranking_loss(scorer(packed).scores))
-    engine.update(2, TASK["lr"])
+    engine.update(1 + WARM_UP, TASK["lr"])
     wait_for_device()
     whole = time.perf_counter() - started
-spent = Counter()
+spent = Counter[str]()
 for event in profile.key_averages():
     own = event.self_device_time_total if DEVICE.type == "cuda" else event.self_cpu_time_total
     spent[next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key))] += own

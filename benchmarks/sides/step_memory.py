@@ -1,16 +1,18 @@
 """Adds the rank's memory to each step's metrics. It is appended to a copy of trainer/training/rank.py."""
 
 import resource
+from typing import Any
 
 import psutil
 import torch
 
 from trainer.training import loop
+from trainer.training.metrics import record_step
 
-record_step = loop.record_step
 
-
-def record_step_with_memory(context, loader, state, step, measured, seconds):
+def record_step_with_memory(
+    context: Any, loader: Any, state: Any, step: int, measured: dict[str, float], seconds: float
+) -> None:
     if torch.cuda.is_initialized():
         held, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
     else:
@@ -18,4 +20,4 @@ def record_step_with_memory(context, loader, state, step, measured, seconds):
     record_step(context, loader, state, step, measured | {"held_bytes": held, "peak_bytes": peak}, seconds)
 
 
-loop.record_step = record_step_with_memory
+vars(loop)["record_step"] = record_step_with_memory

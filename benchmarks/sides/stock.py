@@ -3,32 +3,43 @@
 import os
 import re
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.measuring import Row
 from benchmarks.sides.task import DEVICE, DTYPE, TASK
 from core.data.rows import Turn
 from core.recipe.schema import Recipe
-from trainer.batching.packing import pack_rows
+from trainer.batching.packing import Pack, pack_rows
 from trainer.engine.zero import Engine
+from trainer.models.kernels.selection import select_kernels
 from trainer.models.loading import load_scorer
-from trainer.models.networks import fresh_head
-from trainer.models.pretrained import open_pretrained
+from trainer.models.networks import Scorer, fresh_head
+from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.models.stacks.current import STACK
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.determinism import configure_torch
 from trainer.runtime.ranks import Ranks
 
-RECIPE = Recipe().changed("train", precision=TASK["precision"]).changed("compute", threads=TASK["threads"])
+Packer = Callable[[Sequence[Row]], Pack]
+RECIPE = Recipe().changed("train", precision=TASK["precision"])
+RECIPE = RECIPE.changed("compute", threads=TASK["threads"], gpus=int(DEVICE.type == "cuda"))
 disable_deepspeed_ops(DEVICE.type)
 configure_torch(RECIPE.compute)
+select_kernels(RECIPE, DEVICE, print)
+
+
+def responses_of(row: Row) -> list[str]:
+    return row.get("responses") or [row["chosen"], row["rejected"]]
 
 
 class Stock(torch.nn.Module):
-    def __init__(self, folder, dtype=DTYPE):
+    def __init__(self, folder: str, dtype: torch.dtype = DTYPE) -> None:
         super().__init__()
         model_type = AutoConfig.from_pretrained(folder).model_type
         self.is_llava = model_type == "llava"
@@ -48,12 +59,12 @@ class Stock(torch.nn.Module):
         )
         self.to(DEVICE)
 
-    def inputs(self, rows, sides=lambda row: (row["chosen"], row["rejected"])):
+    def inputs(self, rows: Sequence[Row]) -> Any:
         texts, images = [], []
         for row in rows:
             question = [{"type": "image"}, {"type": "text", "text": row["prompt"][0]["content"]}]
             image = Image.open(row["image"]).convert("RGB")
-            for response in sides(row):
+            for response in responses_of(row):
                 answer = [{"type": "text", "text": response}]
                 messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
                 ending = self.processor.tokenizer.eos_token if self.is_llava else ""
@@ -61,7 +72,7 @@ class Stock(torch.nn.Module):
                 images.append(image if self.is_llava else [image])
         return self.processor(text=texts, images=images, padding=True, return_tensors="pt").to(self.model.dtype)
 
-    def forward(self, inputs):
+    def forward(self, inputs: Any) -> torch.Tensor:
         """The authors' code also computes every logit and throws them away. This spares the baseline that."""
         inputs = inputs.to(DEVICE)
         if self.is_llava:
@@ -70,41 +81,44 @@ class Stock(torch.nn.Module):
         else:
             states = self.model.model(**inputs, use_cache=False).last_hidden_state
         last = states[torch.arange(len(states)), inputs["attention_mask"].sum(1) - 1]
-        return last.float() @ self.head[0].float()
+        scores: torch.Tensor = last.float() @ self.head[0].float()
+        return scores
 
 
-def pretrained_of(folder):
+def pretrained_of(folder: str) -> Pretrained:
     return open_pretrained(Path(folder), RECIPE.changed("model", image_splitting=False).model)
 
 
-def ours(folder):
+def ours(folder: str) -> tuple[Scorer, Packer]:
     """Our scorer, and a function that packs rows for it."""
     pretrained = pretrained_of(folder)
     return load_scorer(pretrained, DTYPE, DEVICE, RECIPE.train.seed).network, packer(pretrained)
 
 
-def packer(pretrained):
-    def pack(rows, sides=lambda row: (row["chosen"], row["rejected"])):
-        images = [[Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows]
+def packer(pretrained: Pretrained) -> Packer:
+    def pack(rows: Sequence[Row]) -> Pack:
+        images: list[list[Image.Image]] = [
+            [Image.open(row["image"]).convert("RGB")] if "image" in row else [] for row in rows
+        ]
         sequences = []
         for row, own in zip(rows, images, strict=True):
             prompt = [Turn(each["role"], (*[None] * len(own), each["content"])) for each in row["prompt"]]
             sizes = [image.size for image in own]
             sequences.append(
-                [pretrained.chat.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in sides(row)]
+                [pretrained.chat.tokens((*prompt, Turn("assistant", (each,))), sizes) for each in responses_of(row)]
             )
         pixels = list(map(pretrained.pixels, images))
-        return pack_rows(sequences, pretrained.chat.image_token_id, pixels).to(DEVICE)
+        return pack_rows(sequences, pretrained.chat.image_token_id, pixels, across_rows=True).to(DEVICE)
 
     return pack
 
 
-def engine_for(model):
+def engine_for(model: torch.nn.Module, recipe: Recipe = RECIPE) -> Engine:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     meeting = f"file://{tempfile.mkdtemp(dir=Path(TASK['out']).parent)}/store"
     torch.distributed.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", meeting, rank=0, world_size=1)
-    return Engine(model, RECIPE, Ranks(0, 1, DEVICE))
+    return Engine(model, recipe, Ranks(0, 1, DEVICE))
 
 
-def ranking_loss(scores):
+def ranking_loss(scores: torch.Tensor) -> torch.Tensor:
     return -torch.nn.functional.logsigmoid(scores[::2] - scores[1::2]).mean()

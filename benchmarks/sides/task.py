@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,16 +14,16 @@ DTYPE = {"bf16": torch.bfloat16, "fp32": torch.float32}[TASK["precision"]]
 torch.set_num_threads(TASK["threads"])
 
 
-def batches():
-    return json.loads(Path(TASK["batches"]).read_text())
+def batches() -> list[Any]:
+    return list(json.loads(Path(TASK["batches"]).read_text()))
 
 
-def wait_for_device():
+def wait_for_device() -> None:
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
 
 
-def finish(**figures):
+def finish(**figures: object) -> None:
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_reserved() if DEVICE.type == "cuda" else on_host
     Path(TASK["out"]).write_text(json.dumps(figures | {"peak_bytes": peak}))

@@ -1,6 +1,7 @@
 """What the trainer reports about the software and devices that it actually ran on."""
 
 from core.base.documents import Document
+from core.recipe.schema import AttentionKernel
 
 
 class InstalledSoftware(Document):
@@ -19,6 +20,7 @@ class Observation(Document):
     gpu_uuid: str | None
     threads: int
     deterministic_algorithms: bool
+    attention: AttentionKernel = "plain"
     settings: dict[str, str]
     trainable_parameters: int
     peak_gpu_bytes: int | None = None

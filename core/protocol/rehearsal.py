@@ -62,6 +62,16 @@ class Rehearsal(BaseModel):
     rl: RlRehearsal | None = None
 
 
+class Launches(BaseModel):
+    """What the host asks of the device in the rehearsed passes and the optimizer's step."""
+
+    operations: int = 0
+    """Each launches a kernel or a few. Views and allocations are not counted."""
+    attention: int = 0
+    syncs: int = 0
+    """How often the host waits for the device."""
+
+
 class RankUsage(BaseModel):
     rank: int
     at_peak: dict[Use, int]
@@ -72,6 +82,7 @@ class RankUsage(BaseModel):
     """The bytes that the rank sends for one micro-batch."""
     sent_in_step: int
     """The bytes that it sends in the optimizer step."""
+    launches: Launches | None = None
     by_phase: dict[str, int] = {}
     """For RL: the peak in each part of a step."""
 

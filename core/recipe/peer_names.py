@@ -54,7 +54,7 @@ _BY_NAMES = {
     "micro_rollout_batch_size rollout.micro_batch_size": _use("compute.cache_tokens", "It counts tokens, not rows."),
     "data_seed": _use("train.seed"),
     "bf16 fp16 pure_bf16 dtype torch_dtype param_dtype mixed_precision": _use(
-        "train.precision", "It is bf16 or fp32. There is no fp16."
+        "train.precision", "It is bf16, fp32 or auto. There is no fp16."
     ),
     "learning_rate actor_learning_rate": _use("optimizer.lr"),
     "adam_betas adam_beta1 adam_beta2": _use("optimizer.betas", "Give both, as in optimizer.betas=0.9,0.95."),

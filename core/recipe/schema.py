@@ -18,16 +18,25 @@ POLICIES: tuple[Kind, ...] = ("sft", "dpo", *REINFORCED)
 StackName = Literal["transformers-4.48", "transformers-5"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]
+Precision = Literal["bf16", "fp32"]
+AttentionKernel = Literal["plain", "tiled", "varlen"]
 KeepBest = bool | Literal["all"]
 
 TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
-CACHE_TOKENS = 32768
+MICRO_BATCH_TOKENS, CACHE_TOKENS = 4608, 32768
 LEGACY_DEFAULTS: dict[str, dict[str, object]] = {
     "model": {"stack": "transformers-4.48", "value_head": False, "stop_at_turn_end": False},
     "data": {"reader": 1},
-    "compute": {"group_elements": SMALL_GROUP, "cache_tokens": CACHE_TOKENS, "frozen_on_host": False},
+    "compute": {
+        "group_elements": SMALL_GROUP,
+        "cache_tokens": CACHE_TOKENS,
+        "frozen_on_host": False,
+        "kernels": "plain",
+        "share_across_rows": False,
+        "reduction": "all_reduce",
+    },
 }
 """By section, the values to assume for a run whose saved recipe lacks these keys."""
 MAX_LOGITS = 2**25
@@ -72,7 +81,8 @@ class TrainSection(Section):
     batch_rows: PositiveInt = 16
     """The global batch size: rows per update, over all ranks. A pair or a list of responses is one row."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
-    precision: Literal["bf16", "fp32"] = "bf16"
+    precision: Literal["auto", Precision] = "bf16"
+    """`auto` is bf16 where the devices have instructions for it, and otherwise fp32."""
 
 
 class OptimizerSection(Section):
@@ -150,8 +160,14 @@ class ComputeSection(Section):
     """Processes per node when no GPU is used."""
     threads: PositiveInt | None = None
     """Threads per rank. Unset: the cores, divided among the ranks."""
-    micro_batch_tokens: PositiveInt = 4608
-    """The maximum tokens in a micro-batch. A longer row gets its own micro-batch."""
+    micro_batch_tokens: PositiveInt | Literal["auto"] = MICRO_BATCH_TOKENS
+    """The maximum tokens in a micro-batch. A longer row gets its own. `auto` takes the fewest passes that fit."""
+    kernels: Literal["fused", "plain"] = "fused"
+    """`plain` computes attention one sequence at a time, and each elementwise operation on its own."""
+    share_across_rows: bool = True
+    """Whether rows that start alike, or have the same image, compute that once."""
+    reduction: Literal["scatter", "all_reduce"] = "scatter"
+    """Whether each gradient is summed only on the rank that owns it, while the backward pass goes on."""
     recompute_layers: NonNegativeInt | Literal["auto"] = "auto"
     """How many layers use activation checkpointing. `auto` chooses the fewest that fit the run in memory."""
     bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
@@ -185,6 +201,11 @@ class ComputeSection(Section):
         return LARGE_GROUP if ranks > 1 and not self.offload else SMALL_GROUP
 
     @property
+    def max_tokens(self) -> int:
+        """`micro_batch_tokens`, or its default if that is still `auto`."""
+        return MICRO_BATCH_TOKENS if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
+
+    @property
     def recomputed(self) -> int:
         return 0 if self.recompute_layers == "auto" else self.recompute_layers
 
@@ -204,6 +225,13 @@ class Recipe(Section):
     eval: EvalSection = EvalSection()
     checkpoint: CheckpointSection = CheckpointSection()
     compute: ComputeSection = ComputeSection()
+
+    @property
+    def attention_kernel(self) -> AttentionKernel:
+        """CUDA's variable-length kernel has no fp32."""
+        if self.compute.kernels == "plain" or (self.compute.gpus and self.train.precision != "bf16"):
+            return "plain"
+        return "varlen" if self.compute.gpus else "tiled"
 
     def changed(self, section: str, **keys: object) -> "Recipe":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})

@@ -3,13 +3,14 @@
 from typing import Any
 
 from harness.console.terminal import echo, echo_table
-from harness.console.units import byte_size, plural
+from harness.console.units import byte_size, duration, plural
 
 LENGTHS_FROM = {
     "pin": "known from the data's pin",
     "bytes": "guessed from the rows' bytes",
     "tokens": "from the tokenized rows",
 }
+LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "sockets": "PCIe between CPUs", "network": "a network of 100 Gbit/s"}
 USES = {
     "weights": "weights",
     "frozen": "frozen models",
@@ -57,6 +58,8 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
             "Recomputed",
             f"the activations of {plural(layers, 'layer')}" if (layers := plan["recompute_layers"]) else "nothing",
         ),
+        ("Micro-batch", f"up to {plan['micro_batch_tokens']:,} tokens, in {plan['precision']}"),
+        *(_time_rows(plan["time"]) if plan["time"] else []),
         ("Runtime", launch["runtime"]),
         ("Devices", launch["devices"]),
         ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} per rank"),
@@ -65,6 +68,19 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
     echo("\nThe run is estimated to fit." if plan["fits"] else "\nThe run is estimated not to fit here:", stderr)
     for each in plan["problems"]:
         echo(f"- {each['problem']}\n  {each['mend']}", stderr)
+
+
+def _time_rows(time: dict[str, Any]) -> list[tuple[str, str]]:
+    where = time["gpu"] + (f", over {LINKS[time['link']]}" if time["link"] else "")
+    parts = f"{time['compute_seconds']:.2f} s of arithmetic"
+    if time["link"]:
+        parts += (
+            f", and {time['communication_seconds']:.2f} s to send {byte_size(time['update_bytes'])}, partly meanwhile"
+        )
+    return [
+        ("Time", f"about {duration(time['seconds'])} (estimate), on {where}{' (assumed)' * time['is_assumed']}"),
+        ("", f"  {time['update_seconds']:.2f} s for a mean update: {parts}"),
+    ]
 
 
 def _rl_rows(plan: dict[str, Any], drops: str) -> list[tuple[str, str]]:
@@ -97,6 +113,9 @@ def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append(("", f"Its largest micro-batch has {tokens:,} tokens, {LENGTHS_FROM[rehearsal['lengths_from']]}."))
     if rehearsal["offloaded_bytes"]:
         rows.append(("", f"Each rank offloads {byte_size(rehearsal['offloaded_bytes'])} to host memory."))
+    if (launches := rehearsal["launches"]) and plan["gpu_bytes"]:
+        counts = f"{launches['operations']:,} operations, {launches['attention']:,} of them attention"
+        rows.append(("", f"That update launches {counts}, and waits for the GPU {plural(launches['syncs'], 'time')}."))
     if plan["communicated_bytes"]:
         passes = "one micro-batch" if rehearsal["passes"] == 1 else f"{rehearsal['passes']} micro-batches"
         rows.append(("Communication", f"a rank sends {byte_size(plan['communicated_bytes'])} in an update of {passes}"))

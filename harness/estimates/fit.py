@@ -1,6 +1,7 @@
 """Compares a run's estimated needs with this host's resources, and suggests settings that would make it fit."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,9 @@ from core.architectures.shape import Shape
 from core.base.errors import NoResources
 from core.protocol.checkpoint import checkpoint_steps, folder_of
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import Recipe
+from core.recipe.schema import ComputeSection, Recipe
 from harness.console.units import byte_size, plural
-from harness.estimates.needs import Workload, estimate, parks
+from harness.estimates.needs import Workload, estimate, parks, tokens_in_update
 from harness.gpus.availability import survey
 from harness.gpus.selection import candidates
 from harness.host.machine import free_disk, host_memory
@@ -20,6 +21,11 @@ from harness.launch.request import Request
 
 ADVISED_FRACTION = 0.9
 """Suggested settings use at most this fraction of the memory, in case the estimate is low."""
+SPENT_HOST_FRACTION = 0.5
+"""On the CPU, larger micro-batches get no more than this, as the host's memory is not reserved for the run."""
+TOKENS_STEP = 512
+FEWEST_AUTO_TOKENS = {False: 1024, True: 2048}
+"""By whether GPUs are used. Smaller micro-batches would cost more time than recomputing a layer does."""
 
 NO_WAY = {
     False: "Use larger GPUs, or a smaller model.",
@@ -48,31 +54,46 @@ def capacity_for(request: Request, root: Path, start_step: float = math.inf) -> 
     return Capacity(sizes[-wanted.count :][0] if sizes else None, host_memory(), free_disk(root) + reusable)
 
 
-def resolve_recompute_layers(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Recipe:
-    """Resolves `compute.recompute_layers=auto` to the fewest layers that fit with a margin, or else to all layers."""
-    if recipe.compute.recompute_layers != "auto":
-        return recipe
-    for count in range(shape.layers + 1):
-        settled = recipe.changed("compute", recompute_layers=count)
+def resolve_auto(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Recipe:
+    """Resolves `compute.recompute_layers` to the fewest layers that fit with a margin, or else to all layers.
+
+    It then resolves `compute.micro_batch_tokens`, to the most that fit with those, up to all of a rank's update.
+    """
+    compute = recipe.compute
+
+    def fits(settled: Recipe, host_fraction: float) -> bool:
         needs = estimate(shape, settled, nodes, workload)
-        needed, available = (
-            (needs.gpu_bytes, room.gpu_bytes) if recipe.compute.gpus else (needs.host_bytes, room.host_bytes)
+        if compute.gpus:
+            return room.gpu_bytes is None or needs.gpu_bytes <= ADVISED_FRACTION * room.gpu_bytes
+        return needs.host_bytes <= host_fraction * room.host_bytes
+
+    sizes = [compute.max_tokens]
+    if compute.micro_batch_tokens == "auto":
+        most = TOKENS_STEP * math.ceil(
+            max(1, tokens_in_update(recipe, nodes * compute.ranks_per_node, workload)) / TOKENS_STEP
         )
-        if available is None or needed <= ADVISED_FRACTION * available:
+        sizes = list(range(min(most, FEWEST_AUTO_TOKENS[bool(compute.gpus)]), most + 1, TOKENS_STEP))
+    recipe = recipe.changed("compute", micro_batch_tokens=sizes[0])
+    for count in range(shape.layers + 1) if compute.recompute_layers == "auto" else ():
+        if fits(recipe := recipe.changed("compute", recompute_layers=count), ADVISED_FRACTION):
             break
-    return settled
+
+    def is_too_large(tokens: int) -> bool:
+        return not fits(recipe.changed("compute", micro_batch_tokens=tokens), SPENT_HOST_FRACTION)
+
+    return recipe.changed("compute", micro_batch_tokens=sizes[bisect_left(sizes, True, 1, key=is_too_large) - 1])
 
 
 def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> list[NoResources]:
-    needs = estimate(shape, resolve_recompute_layers(shape, recipe, nodes, workload, room), nodes, workload)
-    found = []
+    settled = resolve_auto(shape, recipe, nodes, workload, room)
+    needs, found = estimate(shape, settled, nodes, workload), []
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
         ways = list(ways_to_fit(shape, recipe, nodes, workload, room))
         problem = (
             f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small."
         )
-        if workload.longest_row > recipe.compute.micro_batch_tokens:
+        if workload.longest_row > settled.compute.max_tokens:
             place = f" ({workload.longest_place})" if workload.longest_place else ""
             problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
         found.append(
@@ -107,7 +128,7 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
     layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
     kinds: list[list[dict[str, Any]]] = [
         [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
-        [{"micro_batch_tokens": tokens} for tokens in range(compute.micro_batch_tokens // 512 * 512, 0, -512)],
+        [{"micro_batch_tokens": tokens} for tokens in range(compute.max_tokens // 512 * 512, 0, -512)],
         [{"recompute_layers": count} for count in layers],
     ]
     if compute.group_elements != "auto":
@@ -119,7 +140,7 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
         kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
     for changes in kinds:
         for change in changes:
-            changed = resolve_recompute_layers(shape, recipe.changed("compute", **change), nodes, workload, room)
+            changed = resolve_auto(shape, recipe.changed("compute", **change), nodes, workload, room)
             needs = estimate(shape, changed, nodes, workload)
             if needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
                 words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
@@ -130,9 +151,9 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
                 )
                 yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
                 break
-    for tokens in range(workload.longest_row // 512 * 512, compute.micro_batch_tokens - 1, -512):
+    for tokens in range(workload.longest_row // 512 * 512, compute.max_tokens - 1, -512):
         shorter = replace(workload, longest_row=tokens)
-        changed = resolve_recompute_layers(shape, recipe, nodes, shorter, room)
+        changed = resolve_auto(shape, recipe, nodes, shorter, room)
         if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
             yield f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)"
             break
@@ -140,20 +161,20 @@ def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, ro
 
 def refuse_what_cannot_fit(
     request: Request, shape: Shape, workload: Workload, root: Path, start_step: float = math.inf
-) -> tuple[int, int]:
-    """Returns the number of layers to recompute and the memory needed per GPU. Raises if the run cannot fit."""
+) -> tuple[ComputeSection, int]:
+    """Returns the settings with no `auto` left, and the memory needed per GPU. Raises if the run cannot fit."""
     recipe, nodes = request.recipe, request.cluster.nodes
     room = capacity_for(request, root, start_step)
-    settled = resolve_recompute_layers(shape, recipe, nodes, workload, room)
+    settled = resolve_auto(shape, recipe, nodes, workload, room)
     if request.ignore_estimates:
-        return settled.compute.recomputed, 0
+        return settled.compute, 0
     if found := shortfalls(shape, recipe, nodes, workload, room):
         # Before the data is read only a lower bound is known, but the advice must hold for full micro-batches.
         if workload == Workload.smallest():
-            tokens = recipe.compute.micro_batch_tokens
+            tokens = recipe.compute.max_tokens
             found = shortfalls(shape, recipe, nodes, Workload(tokens, tokens), room)
         raise NoResources(
             "\n".join(f"{each.problem}\n{each.hint}" for each in found),
             "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts the run anyway.",
         )
-    return settled.compute.recomputed, estimate(shape, settled, nodes, workload).gpu_bytes
+    return settled.compute, estimate(shape, settled, nodes, workload).gpu_bytes

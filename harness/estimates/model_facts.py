@@ -40,6 +40,7 @@ def model_facts(
         recipe.lora.model_dump(),
         recipe.train.precision,
         bool(recipe.compute.gpus),
+        recipe.compute.kernels,
         recipe.model.max_image_tokens,
     )
     software = code_digest(owner.source.folder, INSPECTING), stack.lock_sha256, launcher.allows_unpinned

@@ -84,8 +84,11 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
     """Returns the activation bytes per token that the forward pass saves for the backward pass."""
     size = weight_size(recipe)
     norms = (4 if shape.is_gated else 3) * size  # each norm's input and output
-    keys = shape.width if recipe.compute.gpus else shape.key_width  # on CUDA each query head gets a copy
-    attention = (3 * shape.width + 2 * (1 + repeated) * keys) * size  # query, the output twice, keys and values
+    if (kernel := recipe.attention_kernel) == "plain":
+        keys = shape.width if recipe.compute.gpus else shape.key_width  # on CUDA each query head gets a copy
+        attention = (3 * shape.width + 2 * (1 + repeated) * keys) * size  # query, the output twice, keys and values
+    else:
+        attention = (2 * shape.width + 2 * (1 + repeated * (kernel == "varlen")) * shape.key_width) * size
     attention += 0 if shape.is_gated else 2 * shape.width * size  # GPT-NeoX's value keeps the whole fused projection
     layer = shape.width * norms + attention + shape.mlp_width * size * (3 if shape.is_gated else 2)
     if recipe.lora.rank and recipe.lora.dropout:  # each adapter saves a dropout mask and its own copy of the input
@@ -98,13 +101,20 @@ def activation_bytes_per_token(shape: Shape, recipe: Recipe, repeated: float = U
     return layer * max(stored_layers - recomputed, recomputed > 0) + recomputed * shape.width * size
 
 
-def largest_micro_batch(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:
-    """Returns the tokens in the largest micro-batch, and 2 if an update can need several micro-batches, else 1."""
-    rows = math.ceil(recipe.train.batch_rows / ranks)
+def tokens_in_update(recipe: Recipe, ranks: int, workload: Workload) -> int:
+    """Returns the most tokens that a rank trains on in one update."""
+    if workload.rl:
+        responses = (recipe.generation.responses or 1) * recipe.generation.max_new_tokens
+        return prompts_per_rank(recipe, ranks) * (workload.longest_row + responses)
     # A host can swap, so the CPU estimate assumes one longest row among average ones, not the worst case.
     others = workload.longest_row if recipe.compute.gpus else workload.mean_row
-    in_update = workload.longest_row + round((rows - 1) * others)
-    tokens = max(workload.longest_row, min(recipe.compute.micro_batch_tokens, in_update))
+    return workload.longest_row + round((math.ceil(recipe.train.batch_rows / ranks) - 1) * others)
+
+
+def largest_micro_batch(recipe: Recipe, ranks: int, workload: Workload) -> tuple[int, int]:
+    """Returns the tokens in the largest micro-batch, and 2 if an update can need several micro-batches, else 1."""
+    in_update = tokens_in_update(recipe, ranks, workload)
+    tokens = max(workload.longest_row, min(recipe.compute.max_tokens, in_update))
     return tokens, 2 if in_update > tokens else 1
 
 
@@ -150,8 +160,10 @@ def _trained(shape: Shape, recipe: Recipe, ranks: int, workload: Workload, may_p
         rounding = sum((1 << (each - 1).bit_length()) - each for each in partitions.sizes) if compute.gpus else 0
         on_host = (BYTES_PER_PARAMETER + 4) * shard + 4 * rounding + 2 * size * largest
         state = size * largest  # DeepSpeed's staging buffer
-    else:  # a later micro-batch holds the accumulated gradients as well as its own
-        state, working = BYTES_PER_PARAMETER * shard, working + passes * size * max(partitions.gradients)
+    else:
+        state = BYTES_PER_PARAMETER * shard
+        # Under ZeRO's own reduction, a later micro-batch holds the accumulated gradients as well as its own.
+        working += size * (shard if compute.reduction == "scatter" else passes * max(partitions.gradients))
     weights = size * (shape.trainable + shape.frozen) - (size - NF4_BYTES) * shape.quantized
     parked = size * (shape.frozen - shape.quantized) if may_park and parks(recipe) else 0
     return Resident(weights, state, working, parked, on_host, shard)
@@ -198,7 +210,7 @@ def _rl_residents(shape: Shape, recipe: Recipe, ranks: int, prompts: Workload, r
     """Assumes that every prompt is the longest, and that every response runs to its limit."""
     settings, prompt, rows = recipe.generation, prompts.longest_row, prompts_per_rank(recipe, ranks)
     responses = settings.responses or 1
-    parts = split_responses(prompt, [settings.max_new_tokens] * responses, recipe.compute.micro_batch_tokens)
+    parts = split_responses(prompt, [settings.max_new_tokens] * responses, recipe.compute.max_tokens)
     parts = parts if shape.shares_prefix else [[each] for each in range(responses)]
     longest = prompt + len(parts[0]) * settings.max_new_tokens
     packed = Workload(max(longest, rl.longest_sft_row), longest, 0)

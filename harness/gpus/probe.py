@@ -46,7 +46,7 @@ class Survey:
     problem: str | None = None
     """Why there are no GPUs to list."""
     distances: dict[tuple[int, int], int] = field(default_factory=dict)
-    """For each pair of idle GPUs, by index: 0 with NVLink, else NVML's topology level of their common ancestor."""
+    """For each pair of usable GPUs, by index: 0 with NVLink, else NVML's topology level of their common ancestor."""
 
     @property
     def host(self) -> GpuHost:
@@ -58,8 +58,8 @@ def probe() -> Survey:
         with _nvml():
             driver = _optional(pynvml.nvmlSystemGetDriverVersion)
             gpus = [_probe_gpu(index, driver) for index in range(pynvml.nvmlDeviceGetCount())]
-            idle = [gpu.index for gpu in gpus if gpu.state == "idle"]
-            distances = {pair: _distance(*pair) for pair in combinations(idle, 2)}
+            usable = [gpu.index for gpu in gpus if gpu.state != "unknown"]
+            distances = {pair: _distance(*pair) for pair in combinations(usable, 2)}
     except NVML_ERRORS as error:
         return Survey([], problem=_explain(error))
     return Survey(gpus, driver, None if gpus else "the NVIDIA driver sees no GPU", distances)

@@ -5,7 +5,7 @@ import os
 from pydantic import BaseModel
 
 from core.base.errors import BadInput
-from core.recipe.schema import TINY_MODEL, Recipe
+from core.recipe.schema import Precision, Recipe
 from harness.console.reporter import Reporter
 from harness.gpus.availability import survey
 from harness.gpus.probe import probe
@@ -50,7 +50,7 @@ def gpu_host_for(recipe: Recipe) -> GpuHost | None:
 
 
 def place(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[Recipe, Placement]:
-    """Returns the recipe with `compute.gpus`, `.cpu_ranks` and `.threads` resolved, and the placement."""
+    """Returns the recipe with its devices, threads and precision resolved, and the placement."""
     if sum(value is not None for value in (options.gpus, options.gpu_ids, options.cpu_ranks)) > 1:
         raise BadInput("--gpus, --gpu-ids and --cpu-ranks each choose the devices.", "Give only one of them.")
     named: tuple[str, ...] = ()
@@ -64,6 +64,8 @@ def place(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[R
     elif recipe.compute.gpus == "auto":
         recipe = recipe.changed("compute", gpus=_one_gpu_or_none(recipe, options.wait, reporter))
 
+    if recipe.train.precision == "auto":
+        recipe = recipe.changed("train", precision=_fastest_precision(recipe, named, reporter))
     if recipe.compute.threads is None:
         cores_per_rank = len(os.sched_getaffinity(0)) // recipe.compute.ranks_per_node
         computes_on_host = not recipe.compute.gpus or recipe.compute.offload
@@ -77,13 +79,31 @@ def place(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[R
 def _one_gpu_or_none(recipe: Recipe, wait: bool, reporter: Reporter) -> int:
     found = survey()
     possible = candidates(GpuRequirements(1, needs_bf16=recipe.train.precision == "bf16"), found)
+    if recipe.train.precision == "auto":  # it will be bf16 if any GPU has that, so only those count then
+        possible = candidates(GpuRequirements(1, needs_bf16=True), found) or possible
     if any(wait or gpu.state == "idle" for gpu in possible):
         return 1
     reporter.note(f"Using the CPU: {found.problem or 'no suitable GPU is idle'}.")
     return 0
 
 
+def _fastest_precision(recipe: Recipe, named: tuple[str, ...], reporter: Reporter) -> Precision:
+    """GPUs that are not here, as in a plan for another host, are taken to have bf16."""
+    if recipe.compute.gpus:
+        count, found = recipe.compute.ranks_per_node, survey()
+        usable, with_bf16 = (
+            candidates(GpuRequirements(count, named, needs_bf16=each), found) for each in (False, True)
+        )
+        has_bf16 = len(with_bf16) >= count or len(usable) < count
+    else:
+        has_bf16 = cpu_has_bf16()
+    if not has_bf16:
+        reporter.note(
+            f"Using fp32: the {'GPUs have' if recipe.compute.gpus else 'processor has'} no bf16 instructions."
+        )
+    return "bf16" if has_bf16 else "fp32"
+
+
 def note_slow_bf16(recipe: Recipe, hint: str, reporter: Reporter) -> None:
-    is_wanted = not recipe.compute.gpus and recipe.train.precision == "bf16" and recipe.model.source != TINY_MODEL
-    if is_wanted and not cpu_has_bf16():
+    if not recipe.compute.gpus and recipe.train.precision == "bf16" and not cpu_has_bf16():
         reporter.note(f"warning: this processor has no bf16 instructions, so {hint} is many times faster.")

@@ -12,6 +12,7 @@ KEYS = (
     "data.max_length",
     "compute.threads",
     "compute.micro_batch_tokens",
+    "compute.kernels",
     "compute.hang_minutes",
     "model.stack",
     "model.base",

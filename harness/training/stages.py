@@ -30,6 +30,9 @@ from harness.training.rl_inputs import find_rl_models, refuse_text_only_scorers,
 from harness.training.train_stage import TrainStage
 from harness.training.trained_rows import row_records
 
+FITTED = {"recompute_layers", "micro_batch_tokens"}
+"""The keys of `compute` whose `auto` depends on the rows and on the memory."""
+
 
 def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -> None:
     run, reporter = owner.run, owner.reporter
@@ -90,7 +93,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
 
     with launcher.reserve(request.recipe, gpu_bytes) as devices:
         hardware = {"gpus": [gpu.name for gpu in devices.gpus], "driver": devices.driver}
-        owner.peers.agree("devices", hardware | {"compute.recompute_layers": journal.recipe.compute.recomputed})
+        owner.peers.agree("devices", hardware | {f"compute.{key}": journal.attempt.compute[key] for key in FITTED})
         journal.note_devices(devices)
         journal.attempt.start_step = start_step
         if request.resumes:
@@ -104,12 +107,15 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
 def _fit(
     request: Request, journal: Journal, shape: Shape, workload: Workload, start_step: int, reporter: EventReporter
 ) -> int:
-    """Resolves `compute.recompute_layers` for the real rows, and returns the memory that each GPU must have."""
-    layers, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
-    if layers != journal.recipe.compute.recomputed:
+    """Resolves the `auto` settings for the real rows, and returns the memory that each GPU must have."""
+    settled, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
+    if journal.recipe.compute.micro_batch_tokens == "auto":
+        reporter.note(f"Micro-batches have up to {settled.max_tokens:,} tokens.")
+    if (layers := settled.recomputed) != journal.recipe.compute.recomputed:
         reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
-    journal.recipe = journal.recipe.changed("compute", recompute_layers=layers)
-    journal.attempt.compute["recompute_layers"] = layers
+    chosen = settled.model_dump(include=FITTED)
+    journal.recipe = journal.recipe.changed("compute", **chosen)
+    journal.attempt.compute |= chosen
     if not request.ignore_estimates:
         needs = estimate(shape, journal.recipe, request.cluster.nodes, workload)
         reporter.event(Estimated(host_bytes=needs.host_bytes, disk_bytes=needs.disk_bytes))

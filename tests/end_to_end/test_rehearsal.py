@@ -34,9 +34,11 @@ def test_the_main_job_needs_at_most_68_gb_on_four_gpus():
     assert sum(rehearsal["at_peak"].values()) == plan["rehearsed_gpu_bytes"]
     assert rehearsal["at_peak"]["weights"] == pytest.approx(2 * (trained + plan["frozen_parameters"]), rel=1e-4)
     assert rehearsal["at_peak"]["optimizer"] == pytest.approx(12 * trained / 4, rel=1e-4)
-    # Two all-reduces of the bf16 gradients, and one all-gather of the bf16 weights.
-    assert plan["communicated_bytes"] == pytest.approx((2 + 2 + 1) * 3 / 4 * 2 * trained, rel=1e-4)
-    assert "on the GPU of the worst rank" in text and "a rank sends 49.7 GB" in text
+    # The other ranks' bf16 gradients in each of two passes, and one all-gather of the bf16 weights.
+    assert plan["communicated_bytes"] == pytest.approx((1 + 1 + 1) * 3 / 4 * 2 * trained, rel=1e-4)
+    assert "on the GPU of the worst rank" in text and "a rank sends 29.8 GB" in text
+    # In each pass: each layer forwards and backwards, and the 23 layers of the vision encoder.
+    assert rehearsal["launches"]["attention"] == 2 * (2 * 32 + 23)
 
 
 @pytest.mark.slow
@@ -47,7 +49,8 @@ def test_the_main_job_needs_at_most_68_gb_on_four_gpus():
         ["rm", *FULL, "--gpus", 8],
         ["dpo", *FULL],
         ["sft", *FULL, "--gpus", 2],
-        ["cm", *FULL, "compute.group_elements=67108864"],
+        ["rm", *FULL, "compute.micro_batch_tokens=auto"],
+        ["cm", *FULL, "compute.group_elements=67108864", "compute.reduction=all_reduce", "compute.kernels=plain"],
         ["rm", *LORA],
         ["rm", *LORA, "--gpu-memory", 24],
         ["dpo", *LORA, "--gpu-memory", 24],

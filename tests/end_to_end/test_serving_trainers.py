@@ -121,7 +121,7 @@ def test_a_cost_model_alone_is_announced_and_so_is_truncation(study):
 
 
 def test_trls_grpo_trains_on_the_reward_less_the_cost(study, rm, models, tmp_path):
-    from benchmarks.training import trl_python
+    from benchmarks.measuring import trl_python
 
     (tmp_path / "scorewright_reward.py").write_text(scorewright("reward-function").stdout)
     token = {"SCOREWRIGHT_TOKEN": "secret"}

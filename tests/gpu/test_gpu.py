@@ -35,7 +35,7 @@ REAL_HOST = users("CUDA_VISIBLE_DEVICES", "SCOREWRIGHT_LOCK_DIR", "DOCKER_HOST")
 RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else ["--runtime", "venv"]
 ATTENTION = """
 import torch
-from trainer.models.attention import packed_attention
+from trainer.models.kernels.plain_attention import packed_attention
 from trainer.batching.packing import RowLengths
 
 query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))

@@ -16,7 +16,7 @@ from core.protocol.run_folder import RunFolder
 from tests.support.command import environment
 from tests.support.data import stage
 from trainer.loader.loader import Loader
-from trainer.models import attention
+from trainer.models.kernels import plain_attention
 from trainer.prepare.stage import prepare
 from trainer.runtime.context import RankContext
 from trainer.runtime.heartbeat import Heartbeat
@@ -75,7 +75,7 @@ def _be_a_rank(folder):
 
     run = RunFolder(folder / "run")
     # torch cannot make its subclass of Tensor under a mode. The mask that it stands for is still counted.
-    attention.causal_lower_right = _disable_current_modes()(attention.causal_lower_right)
+    plain_attention.causal_lower_right = _disable_current_modes()(plain_attention.causal_lower_right)
     tensors, make_batch = LiveTensors(), Loader.micro_batch
 
     def micro_batch(*arguments):

@@ -15,6 +15,16 @@ ROWS = [
     ("Tall", ("", "the other is empty"), noise_image(33, 150, seed=1)),
     ("Three", ("cutting", "cutter", "cut"), noise_image(20, 20, seed=2)),
 ]
+LONG_START = "Look at the picture, and say which wire is safe to cut with no power"
+ALIKE_ROWS = [
+    (LONG_START, ("Cut the red wire.", "No"), ROWS[0][2]),
+    (LONG_START, ("Cut the red wire.", "No"), noise_image(70, 40, seed=3)),
+    (f"{LONG_START} at all", ("the other", "red"), None),
+    (f"{LONG_START} now", ("green", "blue"), ROWS[0][2]),
+    (f"{LONG_START} now or later", ("one", "to cut"), ROWS[0][2]),
+    (LONG_START, ("Yes", "No"), None),
+]
+"""Rows that start alike. The second has the first's very tokens, and another image."""
 
 
 def load_model(folder, dtype=torch.float32):
@@ -31,7 +41,7 @@ def tokens_of(pretrained, prompt, response, sizes):
     return pretrained.chat.tokens(exchange(prompt, response, len(sizes)), sizes)
 
 
-def packed(pretrained, rows, with_targets=False):
+def packed(pretrained, rows, with_targets=False, across_rows=False):
     images = [[image] if image and pretrained.is_multimodal else [] for _, _, image in rows]
     sequences, targets = [], []
     for (prompt, responses, _), own in zip(rows, images, strict=True):
@@ -40,5 +50,6 @@ def packed(pretrained, rows, with_targets=False):
         for response, tokens in zip(responses if with_targets else (), sequences[-1], strict=False):
             turns = exchange(prompt, response, len(own))
             targets.append(pretrained.chat.targets(turns[:1], turns[1:], sizes, tokens))
-    pixels = list(map(pretrained.pixels, images))
-    return pack_rows(sequences, pretrained.chat.image_token_id, pixels, targets)
+    by_image = {tuple(map(id, own)): pretrained.pixels(own) for own in images}
+    pixels = [by_image[tuple(map(id, own))] for own in images]
+    return pack_rows(sequences, pretrained.chat.image_token_id, pixels, targets, across_rows)

@@ -37,7 +37,7 @@ def test_each_type_is_measured_as_it_is_loaded_and_can_be_rehearsed(models, name
     passes = {0: [[row if shape.shares_prefix else row.unshared()] * 2, []]}
     rehearsal = Rehearsal(config=config_of(models(name)), tokens_per_tile=16, ranks=2, rows_in_memory=4, passes=passes)
     usage = rehearse_rank(Job(kind=kind, recipe=ours.recipe, rehearsal=rehearsal, computation=facts.computation), 0)
-    assert usage.sent_in_pass == pytest.approx(4 * shape.trainable, rel=0.01)
+    assert usage.sent_in_pass == pytest.approx(4 * shape.trainable / 2, rel=0.01)  # the other rank's half
     assert usage.at_peak["optimizer"] == pytest.approx(12 * shape.trainable / 2, rel=0.01)
 
 

@@ -12,7 +12,7 @@ from core.architectures.table import ARCHITECTURES
 from core.protocol.inspection import Computation
 from tests.support.command import ROOT
 from tests.support.models import scorer_from_card, snippet_of
-from tests.support.packs import ROWS
+from tests.support.packs import ALIKE_ROWS, ROWS, packed
 from tests.transformers_5.loading import ANSWERED_ROWS, Ours, proved
 from tests.transformers_5.plain import Plain
 from tests.transformers_5.small_models import DECODERS, ENCODERS, GROUPED, TYPES, UNSHARED, VISION
@@ -70,6 +70,19 @@ def test_scores_gradients_and_the_export_match_plain_transformers(models, tmp_pa
     assert card_scores(folder, name) == pytest.approx(scores, abs=1e-5)
     assert Ours(folder, computation=proved(models(name))).values().tolist() == pytest.approx(scores, abs=1e-6)
     assert not any(str(models(name).parent).encode() in path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("name", slow_but([each for each in DECODERS if each not in UNSHARED], "qwen2_5_vl", "gemma3"))
+def test_rows_that_start_alike_compute_that_once_and_match_too(models, name):
+    ours, plain = Ours(models(name), "rm"), Plain(models(name))
+    head, pack = (
+        ours.network.head.weight.detach().clone().requires_grad_(),
+        packed(ours.pretrained, ALIKE_ROWS, False, True),
+    )
+    assert all(row.borrowed for row in pack.rows[3:]) and sum(map(len, pack.images)) == 2 * (name in VISION)
+    scores, expected = ours.network(pack).scores, plain.scores(ALIKE_ROWS, head)
+    torch.testing.assert_close(scores, expected, atol=1e-5, rtol=0)
+    assert_same_gradients(ours, scores, plain, expected, [(ours.network.head.weight, head)])
 
 
 def test_with_the_proof_turned_off_qwen3_5_is_wrong(models):

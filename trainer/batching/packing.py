@@ -8,6 +8,7 @@ import torch
 
 from core.data.examples import Span
 from core.data.prefixes import shared_prefix_length
+from trainer.batching.prefix_tree import PrefixTree, spans_of
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,21 @@ class RowLengths:
     """One row's lengths. They are plain integers, so that attention never waits for the device."""
 
     prefix: int
+    """Without the tokens that it borrows."""
     suffixes: tuple[int, ...]
     image_spans: tuple[Span, ...] = ()
-    """Where each run of image tokens starts and ends. They are all in the prefix."""
+    """Where each run of image tokens starts and ends in the row's sequences, which all have them in common."""
+    image_sizes: tuple[tuple[int, int], ...] = ()
+    borrowed: tuple[Span, ...] = ()
+    """Where in the pack earlier rows have computed this one's first tokens."""
+
+    @property
+    def borrowed_tokens(self) -> int:
+        return sum(end - start for start, end in self.borrowed)
+
+    @property
+    def longest(self) -> int:
+        return self.borrowed_tokens + self.prefix + max(self.suffixes)
 
     @property
     def tokens(self) -> int:
@@ -32,6 +45,8 @@ class ImagePixels:
     """Its tiles or patches, along the first dimension."""
     size: tuple[int, int] = (0, 0)
     """Its height and width, for a model that needs them, in that model's unit."""
+    kept_as: str | None = None
+    """The name under which a frozen vision encoder may keep its features."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ class Pack:
     """The index of each sequence's last token, row by row."""
     image_slots: torch.Tensor
     images: tuple[tuple[ImagePixels, ...], ...]
-    """Row by row."""
+    """Row by row, without those that a row borrows."""
     predictors: torch.Tensor
     """For a policy: the index of the token before each predicted token, sequence by sequence."""
     predicted: torch.Tensor
@@ -69,31 +84,38 @@ def pack_rows(
     image_token_id: int | None = None,
     images: Sequence[Sequence[ImagePixels]] = (),
     targets: Sequence[Sequence[Span]] = (),
+    across_rows: bool = False,
 ) -> Pack:
     """Packs rows of token sequences.
 
     `images` is empty, or has each row's. `targets` is empty, or has the spans to predict for each sequence, in order.
+    With `across_rows`, a row borrows what an earlier one has computed. Images are the same if they are one object.
     """
     token_ids: list[int] = []
     positions: list[int] = []
     last_tokens: list[int] = []
     predictors: list[int] = []
     predicted: list[int] = []
-    lengths = []
-    for sequences in rows:
-        prefix, row_start = shared_prefix_length(sequences), len(token_ids)
-        token_ids += sequences[0][:prefix]
-        positions += range(prefix)
+    lengths, own_images, tree = [], [], PrefixTree()
+    for sequences, pixels in zip(rows, images or [()] * len(rows), strict=True):
+        prefix, image_spans = shared_prefix_length(sequences), _runs_of(image_token_id, sequences[0])
+        start, borrowed = len(token_ids), list[int]()
+        if across_rows:
+            borrowed = tree.add(sequences[0][:prefix], image_spans, tuple(map(id, pixels)), start)
+        places = [*borrowed, *range(start, start + prefix - len(borrowed))]
+        token_ids += sequences[0][len(borrowed) : prefix]
+        positions += range(len(borrowed), prefix)
         for sequence in sequences:
             suffix_offset = len(token_ids) - prefix
             for start, end in targets[len(last_tokens)] if targets else ():
-                predictors += [at + (row_start if at < prefix else suffix_offset) for at in range(start - 1, end - 1)]
+                predictors += [places[at] if at < prefix else at + suffix_offset for at in range(start - 1, end - 1)]
                 predicted += sequence[start:end]
             token_ids += sequence[prefix:]
             positions += range(prefix, len(sequence))
             last_tokens.append(len(token_ids) - 1)
-        suffixes = tuple(len(sequence) - prefix for sequence in sequences)
-        lengths.append(RowLengths(prefix, suffixes, _runs_of(image_token_id, sequences[0])))
+        suffixes, sizes = tuple(len(sequence) - prefix for sequence in sequences), tuple(each.size for each in pixels)
+        lengths.append(RowLengths(prefix - len(borrowed), suffixes, image_spans, sizes, spans_of(borrowed)))
+        own_images.append(() if image_spans and len(borrowed) > image_spans[0][0] else tuple(pixels))
     slots = [index for index, token in enumerate(token_ids) if token == image_token_id]
     return Pack(
         token_ids=torch.tensor(token_ids),
@@ -101,7 +123,7 @@ def pack_rows(
         rows=tuple(lengths),
         last_tokens=torch.tensor(last_tokens),
         image_slots=torch.tensor(slots, dtype=torch.long),
-        images=tuple(map(tuple, images or [()] * len(rows))),
+        images=tuple(own_images),
         predictors=torch.tensor(predictors, dtype=torch.long),
         predicted=torch.tensor(predicted, dtype=torch.long),
         predicted_counts=tuple(sum(end - start for start, end in spans) for spans in targets),

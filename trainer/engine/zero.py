@@ -10,6 +10,7 @@ from torch import nn
 from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from trainer.engine.fingerprints import measure_gradients
+from trainer.engine.scattering import Scatterer
 from trainer.engine.settings import parameter_groups, zero2_config
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.ranks import Ranks
@@ -48,7 +49,13 @@ class Engine:
         self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
         self._passes = 0
         self._unverified_groups = set(range(len(groups)))
-        if self._is_offloaded:
+        self._scatterer = None
+        if recipe.compute.reduction == "scatter":
+            self._scatterer = Scatterer(
+                self._zero.bit16_groups, self.masters, ranks, recipe.compute.bucket_elements, self._is_offloaded
+            )
+            self._zero.reduce_ready_partitions_and_remove_grads = self._scatterer.add
+        elif self._is_offloaded:
             self._zero.copy_grads_in_partition = self._accumulate_on_host
 
     @property
@@ -90,7 +97,11 @@ class Engine:
         """Accumulates gradients until `update`. `loss` is this micro-batch's part of the global batch's loss."""
         self._loss += loss.detach()
         self._ranks.heartbeat.mark()
-        self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
+        if self._scatterer:
+            loss.backward()
+            self._scatterer.finish_pass()
+        else:
+            self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
         self._passes += 1
 
     def _accumulate_on_host(self, parameter: Any) -> None:
@@ -108,6 +119,8 @@ class Engine:
         parameter.grad = None
 
     def update(self, step: int, learning_rate: float) -> Update:
+        if self._scatterer:
+            self._zero.averaged_gradients = {index: [each] for index, each in enumerate(self._scatterer.take_sums())}
         norms, checksum = measure_gradients(self._gradients())
         # Each 32-bit half of the checksum is exact in float64, so one all-reduce carries it with the loss and norms.
         checksum = checksum * (2 * self._ranks.rank + 1)

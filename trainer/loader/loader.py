@@ -6,13 +6,14 @@ from pathlib import Path
 
 from core.data.balancing import fill_in_order, micro_batches
 from core.data.examples import Examples
-from core.data.image_store import STORE_NAME, load_image
+from core.data.image_store import STORE_NAME
 from core.data.rows import SPLITS, Split
 from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
 from trainer.batching.batches import Batch, MicroBatch, Rows
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.batching.prefetch import prefetch
+from trainer.loader.images import Images
 from trainer.models.pretrained import Pretrained
 from trainer.runtime.ranks import Ranks
 
@@ -24,8 +25,10 @@ class Loader:
         """`prefix` is what the names of its two input folders, tokens and data, begin with."""
         self.examples = {split: Examples(inputs / f"{prefix}tokens" / f"{split}.arrow") for split in SPLITS}
         self.schedule = Schedule(recipe, len(self.examples["train"]))
-        self._image_store = inputs / f"{prefix}data" / STORE_NAME
-        self._pretrained, self._ranks, self._max_tokens = pretrained, ranks, recipe.compute.micro_batch_tokens
+        store, may_share = inputs / f"{prefix}data" / STORE_NAME, recipe.compute.share_across_rows
+        self._images = Images(store, pretrained, self.examples.values(), may_share)
+        self._across_rows = may_share and pretrained.computation.shares_prefix
+        self._pretrained, self._ranks, self._max_tokens = pretrained, ranks, recipe.compute.max_tokens
 
     def of_steps(self, steps: Iterable[int]) -> Iterator[tuple[int, Batch]]:
         return prefetch(self.training_batch, steps)
@@ -47,11 +50,10 @@ class Loader:
         rows = Rows(split, indices, [example.labels for example in examples])
         if not examples:
             return MicroBatch(rows, idle_pack())
-        pixels = self._pretrained.pixels
-        images = [pixels([load_image(self._image_store, each) for each in example.images]) for example in examples]
+        images = self._images.of_rows([example.images for example in examples])
         sequences = [example.sequences for example in examples]
         targets = [spans for example in examples for spans in example.targets]
-        pack = pack_rows(sequences, self._pretrained.chat.image_token_id, images, targets)
+        pack = pack_rows(sequences, self._pretrained.chat.image_token_id, images, targets, self._across_rows)
         return MicroBatch(rows, pack)
 
     def _rows(self, split: Split, indices: Sequence[int]) -> Rows:

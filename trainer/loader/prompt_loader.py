@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from core.data.balancing import HELD_OUT_CHUNK, micro_batches, minibatches_of
-from core.data.image_store import load_image
 from core.data.rows import Sample, Split
 from core.recipe.schema import Recipe
 from trainer.batching.batches import Prompt, PromptBatch
@@ -20,7 +19,7 @@ from trainer.runtime.ranks import Ranks
 class PromptLoader(Loader):
     def __init__(self, inputs: Path, pretrained: Pretrained, recipe: Recipe, ranks: Ranks) -> None:
         super().__init__(inputs, pretrained, recipe, ranks)
-        self._rl, self._load = recipe.rl, partial(load_image, self._image_store)
+        self._rl, self._load = recipe.rl, self._images.load
         self._response_tokens = (recipe.generation.responses or 1) * recipe.generation.max_new_tokens
         sft = recipe.changed("train", batch_rows=math.ceil(recipe.train.batch_rows / recipe.rl.minibatches))
         self._sft = Loader(inputs, pretrained, sft, ranks, "sft-") if recipe.data.sft else None
@@ -46,12 +45,11 @@ class PromptLoader(Loader):
         return PromptBatch(self._rows("train", rows), (), step, prompts, self._load, sft)
 
     def _prompts(self, split: Split, rows: Sequence[int]) -> list[Prompt]:
-        prompts = []
-        for row in rows:
-            example = self.examples[split][row]
+        prompts, examples = [], [self.examples[split][row] for row in rows]
+        images = self._images.of_rows([example.images for example in examples])
+        for row, example, pixels in zip(rows, examples, images, strict=True):
             sample = Sample(
                 file=example.file, number=example.number, images=example.images, prompt=example.prompt, responses=()
             )
-            pixels = [each for image in example.images for each in self._pretrained.pixels([self._load(image)])]
             prompts.append(Prompt(row, sample, example.sequences[0], pixels))
         return prompts

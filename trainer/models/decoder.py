@@ -10,10 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainer.batching.packing import Pack, RowLengths
-from trainer.models.attention import packed_attention
+from trainer.models.kernels.attention import packed_attention
+from trainer.models.kernels.rotation import Rotation, rotate
 from trainer.models.kv_cache import KvCache
-
-Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,8 @@ class PackLayout:
             return self.cache.attend(query, key, value).flatten(1)
         if self.cache:
             self.cache.store_prompts(key, value)
-        return packed_attention(query, key, value, self.rows, dropout, only_last=self.last_tokens is not None)
+        only_last = self.last_tokens is not None
+        return packed_attention(query, key, value, self.rows, dropout, only_last=only_last).flatten(1)
 
 
 class Decoder(nn.Module, ABC):
@@ -75,13 +75,3 @@ class Decoder(nn.Module, ABC):
 
     @abstractmethod
     def final_norm(self, hidden: torch.Tensor) -> torch.Tensor: ...
-
-
-def rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
-    """Applies RoPE to (tokens, heads, head size). With partial rotary embeddings, the rest of a head is unchanged."""
-    cos, sin = rotation
-    rotary_size = cos.shape[-1]
-    if rotary_size < states.shape[-1]:
-        return torch.cat([rotate(states[..., :rotary_size], rotation), states[..., rotary_size:]], dim=-1)
-    first, second = states.chunk(2, dim=-1)
-    return states * cos + torch.cat([-second, first], dim=-1) * sin

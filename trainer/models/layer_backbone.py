@@ -29,8 +29,7 @@ class LayerBackbone(Backbone):
     def forward(self, pack: Pack, only_last: bool, cache: KvCache | None = None) -> torch.Tensor:
         embeddings = self.decoder.embed(pack.token_ids)
         if self.image_encoder is not None:
-            tiles = [image.values for row in pack.images for image in row]
-            features = self.image_encoder(torch.cat(tiles) if tiles else None)
+            features = self.image_encoder([image for row in pack.images for image in row])
             embeddings = embeddings.index_copy(0, pack.image_slots, features)
         states: torch.Tensor = self.decoder(embeddings, pack, only_last, self.recompute_layers, cache)
         return states

@@ -48,7 +48,7 @@ class LoadedMember:
             self.network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
             has_probes = scoring.checks_probes and (folder / METADATA_FILE).exists()
             metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
-        self._device, self._max_tokens = device, job.recipe.compute.micro_batch_tokens
+        self._device, self._max_tokens = device, job.recipe.compute.max_tokens
         self._bits, self._shares_prefix = scoring.bits, self.pretrained.computation.shares_prefix
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
         with suppress(RowProblem):  # refuses a tokenizer that does not fit the model, before any row arrives

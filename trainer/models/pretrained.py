@@ -75,6 +75,17 @@ class Pretrained:
         tokens = [self.chat.turn_end, self.chat.tokenizer.eos_id, *(named if isinstance(named, list) else [named])]
         return frozenset(each for each in tokens if isinstance(each, int) and 0 <= each < self.chat.embedding_rows)
 
+    @property
+    def cost_of_image_token(self) -> float:
+        """The vision encoder's work for one image token, where 1 is that of training the linear layers on a token."""
+        if not self.is_multimodal:
+            return 0.0
+        encoder, text = self.config.vision_config, self.config.text_config
+        patches = getattr(self.config, "scale_factor", getattr(encoder, "spatial_merge_size", 1)) ** 2
+        layers = getattr(encoder, "depth", None) or encoder.num_hidden_layers
+        forward_only = layers * getattr(encoder, "embed_dim", encoder.hidden_size) ** 2 / 3
+        return float(patches * forward_only / (text.num_hidden_layers * text.hidden_size**2))
+
     def pixels(self, images: Sequence[Image]) -> list[ImagePixels]:
         return list(map(self.images.pixels, images)) if self.images else []
 

@@ -13,7 +13,7 @@ from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.protocol.torchrun import torchrun_options
 from core.recipe.schema import ComputeSection
-from trainer.runtime.determinism import rank_environment
+from trainer.runtime.environment import rank_environment
 from trainer.runtime.heartbeat import BEAT_SECONDS
 from trainer.runtime.watchdog import Watchdog
 

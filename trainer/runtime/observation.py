@@ -12,12 +12,13 @@ from packaging.utils import canonicalize_name
 from core.protocol.job import Job
 from core.protocol.observations import Observation
 from core.protocol.run_folder import RunFolder
-from trainer.runtime.determinism import rank_environment
+from core.recipe.schema import AttentionKernel
 from trainer.runtime.devices import gpu_uuid
+from trainer.runtime.environment import rank_environment
 from trainer.runtime.ranks import Ranks
 
 
-def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int) -> None:
+def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int, attention: AttentionKernel) -> None:
     on_gpu = ranks.device.type == "cuda"
     Observation(
         rank=ranks.rank,
@@ -28,6 +29,7 @@ def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int) -
         gpu_uuid=gpu_uuid(ranks.device.index) if on_gpu else None,
         threads=torch.get_num_threads(),
         deterministic_algorithms=torch.are_deterministic_algorithms_enabled(),
+        attention=attention,
         settings={name: os.environ.get(name, "") for name in rank_environment(job.recipe.compute)},
         trainable_parameters=trainable_parameters,
         peak_gpu_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,

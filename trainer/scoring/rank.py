@@ -16,6 +16,7 @@ from core.data.rows import Sample
 from core.protocol.events import Activity, emit
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
 from trainer.batching.prefetch import prefetch
+from trainer.models.kernels.selection import select_kernels
 from trainer.models.loaded_member import LoadedMember, Tokenized
 from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
@@ -32,6 +33,7 @@ def run_rank(context: RankContext) -> None:
     configure_torch(job.recipe.compute)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
+    select_kernels(job.recipe, device, context.notes(rank == 0))
     if job.generating:
         from trainer.scoring.generation import generate_rows
 

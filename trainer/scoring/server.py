@@ -44,7 +44,7 @@ def serve(context: RankContext) -> None:
             for device in devices
         ]
     sys.setswitchinterval(SWITCH_SECONDS)
-    workers = Workers(replicas, job.recipe.compute.micro_batch_tokens)
+    workers = Workers(replicas, job.recipe.compute.max_tokens)
     service = Service(scoring, job.recipe, replicas[0][1], workers)
     server = HttpServer(service.app(), _listen(serving), connection_limit(), service.tally)
     thread = threading.Thread(target=server.run, daemon=True)

@@ -101,7 +101,7 @@ def _saved_per_token(network: Network, text_config: Any, recipe: Recipe, computa
     sequences = [[0] * (PREFIX // shrink) + [1 + index] * (each // shrink) for index, each in enumerate(SUFFIXES)]
     pack, has_gpu = pack_rows([sequences]), bool(recipe.compute.gpus)
     tokens = len(pack.token_ids) if computation.shares_prefix else sum(map(len, sequences))
-    with device_kernels(has_gpu), MemoryTracker(has_gpu) as tracker, torch.enable_grad():
+    with device_kernels(recipe), MemoryTracker(has_gpu) as tracker, torch.enable_grad():
         tracker.assign([*network.parameters(), *network.buffers()], "weights")
         tracker.use = "activations"
         try:

@@ -10,6 +10,8 @@ from trainer.loader.loader import Loader
 from trainer.loader.prompt_loader import PromptLoader
 from trainer.models.export import Exporter
 from trainer.models.factory import FromPretrained
+from trainer.models.kernels.selected import KERNELS
+from trainer.models.kernels.selection import select_kernels
 from trainer.models.pretrained import open_pretrained
 from trainer.models.rl_factory import RlFactory
 from trainer.runtime.context import RankContext
@@ -28,15 +30,16 @@ def run_rank(context: RankContext) -> None:
     disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
     ranks = join_ranks(job, context.heartbeat)
+    select_kernels(job.recipe, ranks.device, context.notes(True))
     loop = build_loop(context, ranks)
     state, schedule = loop.state, loop.loader.schedule
     is_ready = state.algorithm.prepare(context, schedule, loop.loader)
     if is_ready and job.start_step:
         checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
         state.restore(checkpoint, job.checkpoint_hashes)
-    observe(job, run, ranks, state.parameters)
+    observe(job, run, ranks, state.parameters, KERNELS.attention)
     is_done = is_ready and loop.train()
-    observe(job, run, ranks, state.parameters)
+    observe(job, run, ranks, state.parameters, KERNELS.attention)
     torch.distributed.destroy_process_group()
     if not is_done:
         run.stop_confirmation.touch()

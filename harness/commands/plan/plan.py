@@ -16,11 +16,13 @@ from harness.commands.plan.rehearsal import Rehearser
 from harness.commands.plan.rl import describe_rl, planned_models
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size, plural
-from harness.estimates.fit import capacity_for, resolve_recompute_layers, shortfalls
+from harness.estimates.duration import expected_duration
+from harness.estimates.fit import capacity_for, resolve_auto, shortfalls
 from harness.estimates.model_facts import facts_by_formula, needs_inspection, note_facts
 from harness.estimates.needs import Companions, estimate
 from harness.gpus.availability import survey
-from harness.gpus.selection import choose
+from harness.gpus.probe import Gpu, Survey
+from harness.gpus.selection import candidates, choose
 from harness.host.stacks import Stack
 from harness.inputs.model import config_of, shared_stack
 from harness.launch.placement import gpu_host_for
@@ -77,12 +79,15 @@ def _plan(
         # CUDA can use about 99% of a GPU's nominal memory.
         room = replace(room, gpu_bytes=int(0.99 * (gpu_gib or DEFAULT_GPU_GIB) * 2**30))
     problems = shortfalls(shape, recipe, nodes, workload, room)
-    settled = resolve_recompute_layers(shape, recipe, nodes, workload, room)
+    settled = resolve_auto(shape, recipe, nodes, workload, room)
     by_count = {
-        count: resolve_recompute_layers(shape, recipe.changed("compute", gpus=count), nodes, workload, room)
+        count: resolve_auto(shape, recipe.changed("compute", gpus=count), nodes, workload, room)
         for count in (GPU_COUNTS if recipe.compute.gpus else ())
     }
     needs = estimate(shape, settled, nodes, workload)
+    found = survey()
+    gpus = [] if is_assumed or not recipe.compute.gpus else _likely_gpus(request, found)
+    duration = expected_duration(shape, settled, nodes, workload, gpus, found)
     rehearsed = rehearser.rehearse(settled, data) if rehearser else {}
     if room.gpu_bytes and needs.gpu_bytes <= room.gpu_bytes < rehearsed.get("rehearsed_gpu_bytes", 0):
         problems.append(
@@ -105,17 +110,28 @@ def _plan(
         **asdict(needs),
         **rehearsed,
         **({"rl": describe_rl(shape, settled, nodes, workload, companions)} if companions else {}),
+        "precision": recipe.train.precision,
+        "micro_batch_tokens": settled.compute.max_tokens,
+        "time": duration and asdict(duration) | {"seconds": duration.update_seconds * schedule.steps},
         "recompute_layers": settled.compute.recomputed,
         "gpu_bytes_by_count": {
             count: estimate(shape, each, nodes, workload).gpu_bytes for count, each in by_count.items()
         },
         "recompute_layers_by_count": {count: each.compute.recomputed for count, each in by_count.items()},
         "available": asdict(room) | {"gpu_is_assumed": is_assumed},
-        "estimated": ["tokens", "gpu_bytes", "gpu_bytes_by_count", "host_bytes"],
+        "estimated": ["tokens", "gpu_bytes", "gpu_bytes_by_count", "host_bytes", "time"],
         "fits": not problems,
         "problems": [{"problem": each.problem, "mend": each.hint} for each in problems],
         "launch": _launch(request, stack),
     }
+
+
+def _likely_gpus(request: Request, found: Survey) -> list[Gpu]:
+    """Returns those that the run would take now or, if too few are idle, some that it could wait for."""
+    try:
+        return choose(request.gpu_requirements, found)
+    except NoResources:
+        return candidates(request.gpu_requirements, found)[: request.gpu_requirements.count]
 
 
 def _launch(request: Request, stack: Stack) -> dict[str, Any]:

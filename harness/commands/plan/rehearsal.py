@@ -83,7 +83,7 @@ class Rehearser:
         return None if files.keys() & VOCABULARY_FILES else f"{settings.source} has no tokenizer."
 
     def rehearse(self, recipe: Recipe, data: DataSize) -> dict[str, Any]:
-        """Runs the rehearsal, and returns its entries for the plan. `recipe` must already fix recompute_layers."""
+        """Runs the rehearsal, and returns its entries for the plan. `recipe` must have no `auto` left."""
         shape, config = self.facts.shape, self.config
         ranks = self.request.cluster.nodes * recipe.compute.ranks_per_node
         rl = self._rl_rehearsal(self.rl, longest_prompts(recipe, ranks, data)) if self.rl else None
@@ -124,6 +124,7 @@ class Rehearser:
                 "offloaded_bytes": max(usage.host_bytes for usage in usages) if recipe.compute.offload else 0,
                 "sent_in_pass": worst.sent_in_pass,
                 "sent_in_step": worst.sent_in_step,
+                "launches": worst.launches and worst.launches.model_dump(),
                 **({"by_phase": {name: size + allowance for name, size in worst.by_phase.items()}} if rl else {}),
             },
         }
@@ -152,7 +153,7 @@ def _passes_of_rows(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Pa
     largest: list[dict[bool, tuple[int, list[int]]]] = [{} for _ in range(ranks)]
     for step in range(1, schedule.steps + 1):
         rows = schedule.rows_of(step)
-        by_rank = micro_batches(rows, data.lengths, data.costs, ranks, recipe.compute.micro_batch_tokens)
+        by_rank = micro_batches(rows, data.lengths, data.costs, ranks, recipe.compute.max_tokens)
         count = max(count, len(by_rank[0]))
         for rank_largest, passes in zip(largest, by_rank, strict=True):
             for index, rows in enumerate(passes):
@@ -164,9 +165,9 @@ def _passes_of_rows(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Pa
 def _passes_of_pin(recipe: Recipe, ranks: int, data: DataSize) -> tuple[list[Passes], int]:
     """Like `_passes_of_rows`, but a pin has only averages: fills the largest possible micro-batch with mean rows."""
     (tokens, passes), mean = largest_micro_batch(recipe, ranks, data.workload), data.row(0)
-    count = 1 if tokens > recipe.compute.micro_batch_tokens else max(1, tokens // mean.tokens)
+    count = 1 if tokens > recipe.compute.max_tokens else max(1, tokens // mean.tokens)
     rows = [mean.scaled_to((tokens + index) // count) for index in range(count)]
-    max_tokens = recipe.compute.micro_batch_tokens
+    max_tokens = recipe.compute.max_tokens
     usual_passes = math.ceil(recipe.train.batch_rows * min(mean.tokens, max_tokens) / (ranks * max_tokens))
     return [[rows] * passes] * ranks, max(passes, usual_passes)
 

@@ -64,7 +64,7 @@ def longest_prompts(recipe: Recipe, ranks: int, data: DataSize) -> list[RowSize]
 
 def rollout_passes(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> Passes:
     """Packs one minibatch of these prompts as the trainer would."""
-    rows, max_tokens = [], recipe.compute.micro_batch_tokens
+    rows, max_tokens = [], recipe.compute.max_tokens
     for prompt in prompts[: -(-len(prompts) // recipe.rl.minibatches)]:
         sizes = (
             map(len, split_responses(prompt.prefix, prompt.suffixes, max_tokens))
@@ -82,7 +82,7 @@ def crowded_pass(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> list[R
 
     Each response attends to its own copy of its prompt's keys and values, so this takes the most memory.
     """
-    longest, max_tokens = prompts[0], recipe.compute.micro_batch_tokens
+    longest, max_tokens = prompts[0], recipe.compute.max_tokens
     responses, rows = len(longest.suffixes), -(-len(prompts) // recipe.rl.minibatches)
     count = min(rows, max_tokens // (longest.prefix + responses))
     if responses == 1 or not count or not shape.shares_prefix:

@@ -36,6 +36,15 @@ def test_only_as_many_layers_are_recomputed_as_memory_demands():
     assert plan["recompute_layers_by_count"]["4"] == 0
 
 
+def test_auto_takes_the_largest_micro_batch_that_fits_and_no_more_than_an_update():
+    plan, _ = planned(*LLAVA, "compute.micro_batch_tokens=auto")
+    tokens, most = plan["micro_batch_tokens"], 0.9 * plan["available"]["gpu_bytes"]
+    larger, _ = planned(*LLAVA, f"compute.micro_batch_tokens={tokens + 512}", "compute.recompute_layers=0")
+    assert tokens > 4608 and plan["recompute_layers"] == 0 and plan["gpu_bytes"] <= most < larger["gpu_bytes"]
+    one_row, _ = planned(*LLAVA, "compute.micro_batch_tokens=auto", "train.batch_rows=4", "data.max_length=1000")
+    assert 1000 < one_row["micro_batch_tokens"] <= 1536
+
+
 @pytest.mark.parametrize("kind", ["rm", "dpo"])
 def test_the_lora_recipe_fits_one_24_gb_gpu(kind):
     plan, _ = planned(kind, "--recipe", "llava-1.5-7b-lora", "--gpu-memory", 24)

@@ -20,7 +20,7 @@ def source(tmp_path_factory):
         ("harness/scoring/statistics.py", "BINS = 5", []),
         ("trainer/scoring/routes.py", "LIMIT = 5", []),
         ("core/__init__.py", "__version__ = '99'", []),
-        ("trainer/models/attention.py", '# A comment.\n\n\n"""A docstring."""', []),
+        ("trainer/models/kernels/plain_attention.py", '# A comment.\n\n\n"""A docstring."""', []),
         ("core/base/explain.py", "HINT = 'new'", []),
         ("trainer/__main__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
         ("trainer/algorithms/__init__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),

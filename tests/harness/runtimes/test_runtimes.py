@@ -21,7 +21,7 @@ from harness.runtimes.registry import open_runtime
 from harness.runtimes.venv_builder import built_environment
 from tests.support.command import ROOT, USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
-from trainer.runtime.determinism import rank_environment
+from trainer.runtime.environment import rank_environment
 
 
 @pytest.fixture

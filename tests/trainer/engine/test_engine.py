@@ -176,3 +176,19 @@ def test_offloaded_passes_add_up_in_place(models, one_rank):
             plain(pack).scores.square().sum().backward()
         expected = torch.nn.utils.get_total_norm([each.grad for each in plain.parameters()])
         assert engine.update(1, 0.0).grad_norm == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_parameter_with_no_gradient_gets_zeros_and_not_an_earlier_updates(one_rank):
+    def weights_after(**compute):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2))
+        recipe = RECIPE.changed("train", precision="fp32").changed("compute", **compute)
+        engine = Engine(model, recipe, one_rank)
+        for step, passes in enumerate([[0, 1], [1, 1], [0]], start=1):
+            for used in passes:
+                engine.backward(model[used](torch.ones(3)).square().sum())
+            engine.update(step, 0.1)
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    expected = weights_after(reduction="all_reduce")
+    torch.testing.assert_close([weights_after(), weights_after(offload=True)], [expected] * 2)

@@ -13,19 +13,21 @@ from core.data.problems import RowProblem
 from core.data.rows import Turn, exchange
 from core.recipe.schema import ModelSection
 from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_image
-from tests.support.packs import ROWS, load, load_model, packed, tokens_of
+from tests.support.packs import ALIKE_ROWS, ROWS, load, load_model, packed, tokens_of
 from trainer.batching.packing import idle_pack, pack_rows
+from trainer.models.kernels.selected import KERNELS
 from trainer.models.pretrained import open_pretrained
 
 
-def assert_parity(folder, recompute_layers=0):
+def assert_parity(folder, recompute_layers=0, rows=ROWS):
     pretrained, model = load_model(folder)
     scorer = model.network
     scorer.backbone.recompute_layers = recompute_layers
     plain = PlainScorer(folder, scorer.head.weight)
-    scores = scorer(packed(pretrained, ROWS)).scores
+    pack = packed(pretrained, rows, across_rows=True)
+    scores = scorer(pack).scores
     expected = torch.stack(
-        [plain.score(prompt, each, image) for prompt, responses, image in ROWS for each in responses]
+        [plain.score(prompt, each, image) for prompt, responses, image in rows for each in responses]
     )
     torch.testing.assert_close(scores, expected, atol=1e-5, rtol=0)
     assert expected.std() > 1e-3
@@ -38,6 +40,21 @@ def assert_parity(folder, recompute_layers=0):
     assert {id(ours[name]) for name in theirs} == {id(each) for each in scorer.parameters() if each.requires_grad}
     gradient, reference = (torch.cat([side[name].grad.flatten() for name in theirs]) for side in (ours, theirs))
     assert (gradient - reference).norm() / reference.norm() < 1e-4
+    return pack
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_rows_that_start_alike_compute_that_once_and_match_too(models, name):
+    pack = assert_parity(models(name), 1, ALIKE_ROWS)
+    assert all(row.borrowed_tokens > 15 for row in pack.rows[3:])
+    assert [len(each) for each in pack.images] == ([0] * 6 if name in TEXT_FAMILIES else [1, 1, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("name", ["llava", "gpt_neox"])
+def test_the_plain_kernels_match_too(models, name, monkeypatch):
+    monkeypatch.setattr(KERNELS, "attention", "plain")
+    monkeypatch.setattr(KERNELS, "fuses_elementwise", False)
+    assert_parity(models(name), 0, ALIKE_ROWS)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -12,11 +12,11 @@ from core.data.rows import exchange
 from tests.support.generation import Ours, assert_greedy_matches, assert_samples_follow_the_whole_forward
 from tests.support.models import FAMILIES, PlainScorer
 from tests.support.rl import STOPS, with_many_stops
-from trainer.models.attention import causal_attention
 from trainer.models.generation.blocked_weights import blocked_weights
 from trainer.models.generation.sampling import next_tokens, open_stream
+from trainer.models.kernels.masked_attention import AttentionRule, masked_attention
+from trainer.models.kernels.plain_attention import causal_attention
 from trainer.models.kv_cache import KvCache, compaction
-from trainer.models.masked_attention import AttentionRule, masked_attention
 
 OPENINGS = {
     "gpt_neox": "<s>User: {prompt}\n\nAssistant:",

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.models import masked_attention as module
-from trainer.models.masked_attention import AttentionRule, masked_attention
+from trainer.models.kernels import masked_attention as module
+from trainer.models.kernels.masked_attention import AttentionRule, masked_attention
 
 
 def by_formula(query, key, value, rule):

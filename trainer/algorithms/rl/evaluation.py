@@ -43,7 +43,7 @@ def _outcomes(
         group.outcome.texts = group.texts
     if actor.reference:
         place_of = {prompt.row: index for index, prompt in enumerate(prompts)}
-        passes = passes_of(groups, place_of, actor.pretrained, recipe.compute.micro_batch_tokens)
+        passes = passes_of(groups, place_of, actor.pretrained, recipe.compute)
         actor.measure(passes, True, on_progress)
         for each in passes:
             for place, kl in zip(each.places[0], each.sums(token_kl(each)).tolist(), strict=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from core.data.balancing import fill_in_order, split_responses
+from core.recipe.schema import ComputeSection
 from trainer.algorithms.rl.rollout import Group
 from trainer.batching.packing import Pack, idle_pack, pack_rows, send
 from trainer.models.pretrained import Pretrained
@@ -40,8 +41,9 @@ def idle_pass() -> Pass:
 
 
 def passes_of(
-    groups: Sequence[Group], place_of: Mapping[int, int], pretrained: Pretrained, max_tokens: int
+    groups: Sequence[Group], place_of: Mapping[int, int], pretrained: Pretrained, compute: ComputeSection
 ) -> list[Pass]:
+    max_tokens, across_rows = compute.max_tokens, compute.share_across_rows and pretrained.computation.shares_prefix
     parts = [(group, numbers) for group in groups for numbers in _parts(group, pretrained, max_tokens)]
     sizes = [
         len(group.prompt.tokens) + sum(group.outcome.lengths[each] for each in numbers) for group, numbers in parts
@@ -56,7 +58,8 @@ def passes_of(
         lengths = [group.outcome.lengths[number] for group, number in responses]
         starts = [len(group.prompt.tokens) for group, _ in responses]
         targets = [[(start, start + length)] for start, length in zip(starts, lengths, strict=True)]
-        pack = pack_rows(sequences, pretrained.chat.image_token_id, [group.prompt.pixels for group, _ in rows], targets)
+        images = [group.prompt.pixels for group, _ in rows]
+        pack = pack_rows(sequences, pretrained.chat.image_token_id, images, targets, across_rows)
         places = [place_of[group.prompt.row] for group, _ in responses], [number for _, number in responses]
         passes.append(Pass(pack, places, lengths))
     return passes

@@ -121,9 +121,9 @@ class Reinforcement(Algorithm):
             self.actor.score(groups, role, batch.load_image, work)
         rollout = Rollout([group.outcome for group in groups], batch.rows.indices, self.ranks, recipe)
 
-        group_of, max_tokens = {group.prompt.row: group for group in groups}, recipe.compute.micro_batch_tokens
+        group_of = {group.prompt.row: group for group in groups}
         own = [
-            passes_of([group_of[each.row] for each in prompts], rollout.place_of, self.actor.pretrained, max_tokens)
+            passes_of([group_of[each.row] for each in prompts], rollout.place_of, self.actor.pretrained, recipe.compute)
             for prompts in by_minibatch
         ]
         # ZeRO-2 reduces gradients in every backward pass, so a rank with shorter responses adds idle ones.

@@ -8,9 +8,10 @@ import torch
 from transformers import AttentionInterface
 
 from trainer.batching.packing import RowLengths
-from trainer.models.attention import causal_attention, sequence_pieces
+from trainer.models.kernels.attention import packed_attention
+from trainer.models.kernels.masked_attention import AttentionRule, masked_attention
+from trainer.models.kernels.plain_attention import causal_attention, sequence_pieces
 from trainer.models.kv_cache import KvCache
-from trainer.models.masked_attention import AttentionRule, masked_attention
 
 NAME = "scorewright_packed"
 
@@ -47,10 +48,14 @@ def _attend(
         return packed_rows.cache.attend(query, key, value, scaling, sliding_window, softcap)[None], None
     if packed_rows.cache:
         packed_rows.cache.store_prompts(key, value)
-    outputs = []
-    for row, queries, keys, values in sequence_pieces(query, key, value, packed_rows.rows):
-        # Images are in the prefix, whose queries are in a row's first piece.
-        blocks = row.image_spans if packed_rows.attends_within_images and len(queries) == len(keys) else ()
+    rows, outputs = packed_rows.rows, []
+    is_windowed = sliding_window and any(sliding_window < each.longest for each in rows)
+    if not (is_windowed or softcap or (packed_rows.attends_within_images and any(each.image_spans for each in rows))):
+        return packed_attention(query, key, value, rows, dropout, scaling)[None], None
+    for row, queries, keys, values in sequence_pieces(query, key, value, rows):
+        # Only the piece that computes the images has their queries.
+        has_images = row.image_spans and len(keys) - len(queries) <= row.image_spans[0][0]
+        blocks = row.image_spans if packed_rows.attends_within_images and has_images else ()
         window = sliding_window if sliding_window and sliding_window < len(keys) else None
         if window or blocks or softcap:
             rule = AttentionRule(scaling or queries.shape[-1] ** -0.5, window, softcap, blocks)

@@ -108,7 +108,7 @@ class Generator:
             SharedDecoding(*common, lengths, new_tokens) if backbone.takes_kv_cache else OwnCacheDecoding(*common)
         )
         states = []
-        for prompts in fill_in_order(lengths, self._compute.micro_batch_tokens):
+        for prompts in fill_in_order(lengths, self._compute.max_tokens):
             own = [requests[index] for index in prompts]
             pack = pack_rows([[each.tokens] for each in own], self._image_token, [each.pixels() for each in own])
             states.append(decoding.prefill(prompts, pack.to(self._device)))

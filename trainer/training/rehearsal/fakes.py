@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +13,8 @@ import torch.distributed
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from core.recipe.schema import Recipe
+from trainer.models.kernels.selected import KERNELS
 from trainer.runtime.ranks import Ranks
 from trainer.training.rehearsal.memory import DEVICE, aten
 
@@ -20,8 +23,15 @@ from trainer.training.rehearsal.memory import DEVICE, aten
 class Ring:
     """Counts the bytes that one rank sends if every collective runs as a ring."""
 
+    rank: int
     ranks: int
     sent: int = 0
+    sums_read: int = 0
+    """How many sums the host has waited for."""
+
+    def reduce(self, tensor: torch.Tensor, owner: int, **_: Any) -> Any:
+        self.sent += tensor.nbytes * (owner != self.rank)
+        return SimpleNamespace(wait=lambda: None)
 
     def all_reduce(self, tensor: torch.Tensor, *_: Any, **__: Any) -> None:
         self.sent += 2 * tensor.nbytes * (self.ranks - 1) // self.ranks
@@ -39,40 +49,42 @@ class FakeRanks(Ranks):
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         self.ring.all_reduce(tensor)
+        self.ring.sums_read += 1
         return torch.ones(tensor.shape, dtype=tensor.dtype)
 
 
 @contextmanager
-def as_rank(rank: int, count: int, has_gpu: bool) -> Iterator[FakeRanks]:
+def as_rank(rank: int, count: int, recipe: Recipe) -> Iterator[FakeRanks]:
     """Patches torch and DeepSpeed so that this process acts as one of `count` ranks, on the meta device."""
     import deepspeed  # only after disable_deepspeed_ops
 
-    ring = Ring(count)
+    ring = Ring(rank, count)
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(patch.dict("os.environ", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(count)))
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
         stack.callback(torch.distributed.destroy_process_group)
-        for name in ("all_reduce", "all_gather_into_tensor", "broadcast"):
+        for name in ("reduce", "all_reduce", "all_gather_into_tensor", "broadcast"):
             enter(patch.object(torch.distributed, name, getattr(ring, name)))
         enter(patch.object(deepspeed.comm.comm, "cdb", None))  # or it would reuse the previous rehearsal's backend
         accelerator = deepspeed.get_accelerator()
         for name in ("device_name", "current_device_name"):
             enter(patch.object(accelerator, name, lambda *_: str(DEVICE)))
-        if has_gpu:
+        if recipe.compute.gpus:
             enter(patch.object(accelerator, "pin_memory", _pinned))
-        enter(device_kernels(has_gpu))
+        enter(device_kernels(recipe))
         yield FakeRanks(rank, count, DEVICE, ring=ring)
 
 
 @contextmanager
-def device_kernels(has_gpu: bool) -> Iterator[None]:
+def device_kernels(recipe: Recipe) -> Iterator[None]:
     """Makes operations on the meta device keep the tensors that the real device's kernels would keep."""
-    attention, functional = partial(_attention, has_gpu), torch.nn.functional
+    attention, functional = partial(_attention, bool(recipe.compute.gpus)), torch.nn.functional
     with (
+        patch.multiple(KERNELS, attention=recipe.attention_kernel, fuses_elementwise=recipe.compute.kernels == "fused"),
         patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # RoPE uses it only to disable autocast
-        patch("trainer.models.attention.causal_lower_right", lambda *sizes: sizes),
-        patch("trainer.models.attention.scaled_dot_product_attention", attention),
+        patch("trainer.models.kernels.plain_attention.causal_lower_right", lambda *sizes: sizes),
+        patch("trainer.models.kernels.plain_attention.scaled_dot_product_attention", attention),
         patch("trainer.models.vision_encoder.scaled_dot_product_attention", attention),
         patch.object(functional, "scaled_dot_product_attention", attention),
         # Like the real one, this keeps its inputs, and gives every expert's weights a gradient.
@@ -108,7 +120,7 @@ def _attention(
         if dropout_p or key.shape[-1] != value.shape[-1]:  # the CPU has no fused kernel for these
             return scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa)
         return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
-    if enable_gqa:  # as trainer/models/attention.py does on CUDA
+    if enable_gqa:  # as trainer/models/kernels/plain_attention.py does on CUDA
         key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
     if query.dtype == torch.float32 or mask is not None or key.shape[-1] != value.shape[-1]:
         bias = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])

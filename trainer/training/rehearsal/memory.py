@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from core.protocol.rehearsal import Use
+from core.protocol.rehearsal import Launches, Use
 
 DEVICE = torch.device("meta", 0)
 """Meta tensors drop the index, so `.to(DEVICE)` is never a no-op, and the tracker sees every copy from the host."""
@@ -40,6 +40,7 @@ class MemoryTracker(TorchDispatchMode):
         self.host_peak = 0
         self.recent_peak = 0
         """The peak on the device since this was last set to 0."""
+        self.launches = Launches()
         self._has_gpu = has_gpu
         self._allocations: dict[int, Allocation] = {}
         self._live: Counter[Use | None] = Counter()
@@ -60,6 +61,7 @@ class MemoryTracker(TorchDispatchMode):
         if func.namespace == "c10d":
             raise NotImplementedError(f"the rehearsal does not count what {func} sends")
         if func is aten._local_scalar_dense.default and args[0].is_meta:
+            self.launches.syncs += not self._is_on_host(args[0])
             return 1  # `.item()` of a norm or a count, which only needs to be positive and finite
         inputs = [each for each in _tensors((args, tuple(kwargs.values()))) if each.is_meta]
         target = kwargs.get("device")
@@ -71,6 +73,8 @@ class MemoryTracker(TorchDispatchMode):
         if is_move and on_host == self._is_on_host(args[0]) and kwargs.get("dtype") in (None, args[0].dtype):
             return aten.alias(args[0])
         result = func(*args, **kwargs)
+        if not (func.is_view or "empty" in func.__name__):
+            self._count_launch(func, inputs, is_move=bool(is_move) or func is aten.copy_.default, on_host=on_host)
         # DeepSpeed keeps placeholders of the parameters, which are on the meta device in a real run too.
         is_placeholder = func is aten.zeros_like.default and target == torch.device("meta")
         is_buffer = func is aten.empty.memory_format and len(args[0]) == 1
@@ -79,6 +83,12 @@ class MemoryTracker(TorchDispatchMode):
             if tensor.is_meta:
                 self._enter(tensor, use, is_placeholder)
         return result
+
+    def _count_launch(self, func: Any, inputs: list[torch.Tensor], is_move: bool, on_host: bool) -> None:
+        if not all(map(self._is_on_host, inputs)):
+            self.launches.operations += 1
+            self.launches.attention += "attention" in func.__name__
+            self.launches.syncs += is_move and (on_host or self._is_on_host(inputs[0]))
 
     def _is_on_host(self, tensor: torch.Tensor) -> bool:
         allocation = self._allocations.get(id(tensor.untyped_storage()))

@@ -88,7 +88,7 @@ class RlStep:
         lengths = [each.prefix for each in prompts]
         responses = responses_at_once(longest.prefix, len(longest.suffixes), longest.suffixes[0], compute.cache_tokens)
         decoding = SharedDecoding(policy.backbone, responses, DEVICE, lengths, longest.suffixes[0])
-        for chosen in fill_in_order(lengths, compute.micro_batch_tokens):
+        for chosen in fill_in_order(lengths, compute.max_tokens):
             rows = [
                 RowSize(prefix=lengths[at] - 1, suffixes=(1,), predicted=(1,), image_tokens=prompts[at].image_tokens)
                 for at in chosen

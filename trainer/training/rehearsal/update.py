@@ -8,7 +8,7 @@ from core.data.rows import Labels
 from core.protocol.events import Activity, emit
 from core.protocol.inspection import Computation
 from core.protocol.job import Job
-from core.protocol.rehearsal import RankUsage, RowSize, Usage
+from core.protocol.rehearsal import Launches, RankUsage, RowSize, Usage
 from core.protocol.run_folder import RunFolder
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.algorithms.supervised import Supervised
@@ -36,7 +36,7 @@ def rehearse_rank(job: Job, rank: int) -> RankUsage:
     # DPO's reference is only a few numbers per row, so its memory is negligible.
     recipe = job.recipe.changed("loss", reference_free=True)
     config, has_gpu = AutoConfig.for_model(**copy.deepcopy(job.rehearsal.config)), bool(recipe.compute.gpus)
-    with as_rank(rank, job.rehearsal.ranks, has_gpu) as ranks:
+    with as_rank(rank, job.rehearsal.ranks, recipe) as ranks:
         if job.rehearsal.rl:
             return RlStep(job, ranks, has_gpu).rehearse()
         algorithm = ALGORITHMS[job.kind](
@@ -56,6 +56,7 @@ def _measure(job: Job, algorithm: Supervised, ranks: FakeRanks, tracker: MemoryT
     tracker.host_peak = 0  # ignore ZeRO's setup, which flattens each group on the host before the moments exist
     tracker.use = "images"
     pixels = decoded_images(job.rehearsal, passes, model.module.config)
+    tracker.launches, ranks.ring.sums_read = Launches(), 0
     for rows in passes:
         ranks.ring.sent, tracker.use, tracker.buffer_use = 0, "activations", None
         values = algorithm.values(pack_of(rows, job, pixels, model.network))
@@ -64,12 +65,14 @@ def _measure(job: Job, algorithm: Supervised, ranks: FakeRanks, tracker: MemoryT
         engine.backward(loss)
     sent_in_pass = ranks.ring.sent
     engine.update(2, job.recipe.optimizer.lr)
+    tracker.launches.syncs += ranks.ring.sums_read
     return RankUsage(
         rank=ranks.rank,
         at_peak=tracker.at_peak,
         host_bytes=tracker.host_peak,
         sent_in_pass=sent_in_pass,
         sent_in_step=ranks.ring.sent - sent_in_pass,
+        launches=tracker.launches,
     )
 
 

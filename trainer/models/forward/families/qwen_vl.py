@@ -47,20 +47,21 @@ class QwenVl(ForwardVision):
 
     def arguments(self, images: Sequence[ImagePixels]) -> dict[str, torch.Tensor]:
         values = joined(images)
-        return {"pixel_values": values, "image_grid_thw": send(_grids(images), values.device)}
+        return {"pixel_values": values, "image_grid_thw": send(_grids([each.size for each in images]), values.device)}
 
     def positions(self, model: Any, pack: Pack) -> torch.Tensor:
         """Asks the model for the positions of each row's first sequence. The others follow the same images."""
         shifts = torch.zeros(3, 1, len(pack.token_ids), dtype=torch.long)
         starts = accumulate((row.tokens for row in pack.rows), initial=0)
-        for start, row, images in zip(starts, pack.rows, pack.images, strict=False):
-            if images:
-                is_image = torch.zeros(1, row.prefix + row.suffixes[0], dtype=torch.long)
+        for start, row in zip(starts, pack.rows, strict=False):
+            if row.image_sizes:
+                is_image = torch.zeros(1, row.borrowed_tokens + row.prefix + row.suffixes[0], dtype=torch.long)
                 for first, end in row.image_spans:
                     is_image[0, first:end] = 1
-                own, after = model.get_rope_index(is_image, is_image, image_grid_thw=_grids(images))
+                own, after = model.get_rope_index(is_image, is_image, image_grid_thw=_grids(row.image_sizes))
                 shifts[..., start : start + row.tokens] = after
-                shifts[..., start : start + own.shape[-1]] = own - torch.arange(own.shape[-1])
+                own = (own - torch.arange(own.shape[-1]))[..., row.borrowed_tokens :]
+                shifts[..., start : start + own.shape[-1]] = own
         return pack.positions + send(shifts, pack.positions.device)
 
     def image_tokens(self, config: Any) -> int:
@@ -81,8 +82,8 @@ class QwenVl(ForwardVision):
         return ImagePixels(patches, (rows * merge, columns * merge)), rows * columns
 
 
-def _grids(images: Sequence[ImagePixels]) -> torch.Tensor:
-    return torch.tensor([(1, *image.size) for image in images])
+def _grids(sizes: Sequence[tuple[int, int]]) -> torch.Tensor:
+    return torch.tensor([(1, *size) for size in sizes])
 
 
 FAMILY = QwenVl(image_inputs=QwenImageInputs)

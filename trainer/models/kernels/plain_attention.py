@@ -1,30 +1,28 @@
-"""Causal attention over a pack: each suffix attends only to its row's prefix and to itself."""
+"""Attention over a pack, one sequence at a time. It runs anywhere, and the faster ways are checked against it."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from core.data.examples import Span
 from trainer.batching.packing import RowLengths
 
 
-def packed_attention(
+def plain_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     rows: Sequence[RowLengths],
     dropout: float,
-    only_last: bool = False,
+    scale: float | None,
+    only_last: bool,
 ) -> torch.Tensor:
-    """Computes attention, from inputs of (tokens, heads, head size) to an output of (queries, heads * head size).
-
-    With `only_last`, `query` holds only each sequence's last token.
-    """
     pieces = sequence_pieces(query, key, value, rows, only_last)
-    return torch.cat([causal_attention(queries, keys, values, dropout) for _, queries, keys, values in pieces]).flatten(
-        1
-    )
+    return torch.cat([causal_attention(queries, keys, values, dropout, scale) for _, queries, keys, values in pieces])
 
 
 def sequence_pieces(
@@ -36,15 +34,26 @@ def sequence_pieces(
     """
     lengths = [length for row in rows for length in (row.prefix + row.suffixes[0], *row.suffixes[1:])]
     # One split, not many slices: the gradient of each slice would be as large as the whole pack.
-    pieces = zip(query.split(1 if only_last else lengths), key.split(lengths), value.split(lengths), strict=True)
+    queries, starts = iter(query.split(1 if only_last else lengths)), list(accumulate(lengths, initial=0))
+    pieces = key.split(lengths), value.split(lengths)
+    own = zip(*pieces, strict=True)
     for row in rows:
-        first_query, first_key, first_value = next(pieces)
-        yield row, first_query, first_key, first_value
+        first_key, first_value = next(own)
+        if row.borrowed:
+            lent_keys, lent_values = ([_part(each, starts, span) for span in row.borrowed] for each in pieces)
+            first_key, first_value = torch.cat([*lent_keys, first_key]), torch.cat([*lent_values, first_value])
+        yield row, next(queries), first_key, first_value
+        prefix = row.borrowed_tokens + row.prefix
         for _ in row.suffixes[1:]:
-            suffix_query, suffix_key, suffix_value = next(pieces)
-            keys = torch.cat([first_key[: row.prefix], suffix_key])
-            values = torch.cat([first_value[: row.prefix], suffix_value])
-            yield row, suffix_query, keys, values
+            suffix_key, suffix_value = next(own)
+            keys, values = torch.cat([first_key[:prefix], suffix_key]), torch.cat([first_value[:prefix], suffix_value])
+            yield row, next(queries), keys, values
+
+
+def _part(pieces: Sequence[torch.Tensor], starts: list[int], span: Span) -> torch.Tensor:
+    """A borrowed span lies within one row's prefix, and so within one piece."""
+    index = bisect_right(starts, span[0]) - 1
+    return pieces[index][span[0] - starts[index] : span[1] - starts[index]]
 
 
 def causal_attention(

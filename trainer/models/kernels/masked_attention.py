@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from core.data.examples import Span
-from trainer.models.attention import causal_attention, fused_attention, one_per_query_head
+from trainer.models.kernels.plain_attention import causal_attention, fused_attention, one_per_query_head
 
 CHUNK_QUERIES = 512
 """Queries are taken this many at a time, with only the keys that they can see, so memory is linear in the length."""

@@ -1,0 +1,103 @@
+"""Every kernel against softmax attention under a mask that is built from the sequences alone."""
+
+import random
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+
+from core.recipe.schema import Recipe
+from trainer.batching.packing import pack_rows
+from trainer.models.kernels import selection, tiled_attention
+from trainer.models.kernels.attention import packed_attention
+from trainer.models.kernels.selected import KERNELS
+
+
+def softmax_attention(query, key, value, sees, scale=None):
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    logits = torch.einsum("qhd,khd->hqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    return torch.einsum("hqk,khd->qhd", logits.masked_fill(~sees, -torch.inf).softmax(-1), value)
+
+
+def flash_varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, shift=0, **options):
+    """Stands in for CUDA's kernel, by FlashAttention 2's rule: the causal mask is aligned to the bottom right."""
+    assert options == {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False}
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert (most_queries, most_keys) == (query_starts.diff().max(), key_starts.diff().max())
+    assert (len(query), len(key)) == (query_starts[-1], key_starts[-1])
+    sees = torch.zeros(len(query), len(key), dtype=torch.bool)
+    for (first, end), (first_key, end_key) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
+        own = sees[first:end, first_key:end_key]
+        own.copy_(torch.ones_like(own).tril(own.shape[1] - own.shape[0] + shift))
+    return [softmax_attention(query.float(), key.float(), value.float(), sees, scale).to(query.dtype)]
+
+
+def random_rows(generator):
+    """Sequences that branch from each other at any depth, within rows and across them."""
+    starts, rows = [[]], []
+    for _ in range(generator.randint(1, 7)):
+        stem = generator.choice(starts[-2:])
+        stem = stem[: generator.randint(len(stem) // 2, len(stem) + 3)]
+        starts.append(stem + generator.choices(range(1000), k=generator.choice([0, 1, 12, 12, 30])))
+        suffixes = (
+            generator.choices(range(1000), k=generator.choice([1, 2, 19])) for _ in range(generator.randint(1, 3))
+        )
+        rows.append([starts[-1] + each for each in suffixes])
+    return rows
+
+
+@pytest.mark.parametrize("only_last", [False, True])
+@pytest.mark.parametrize("kernel", ["plain", "tiled", "varlen"])
+def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(kernel, only_last, monkeypatch):
+    monkeypatch.setattr(KERNELS, "attention", kernel)
+    monkeypatch.setattr(tiled_attention, "TILE_KEYS", 8)
+    monkeypatch.setattr("trainer.models.kernels.attention.takes", lambda query: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_varlen)
+    borrowing = 0
+    for seed in range(60):
+        rows = random_rows(random.Random(seed))
+        sequences = [each for row in rows for each in row]
+        pack = pack_rows(rows, targets=[[(1, len(each))] for each in sequences], across_rows=True)
+        borrowing += any(len(row.borrowed) > 1 for row in pack.rows)
+        torch.manual_seed(seed)
+        # Like a model's, these depend only on a token and its position.
+        table = [torch.randn(1009, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+        query, key, value = (each[(31 * pack.positions + pack.token_ids) % 1009] for each in table)
+        query = query[pack.last_tokens] if only_last else query
+        found = packed_attention(query, key, value, pack.rows, 0.0, 0.3, only_last)
+        found = found if only_last else found[torch.cat([pack.predictors, pack.last_tokens])]
+        alone = []
+        for sequence in sequences:
+            ids = (31 * torch.arange(len(sequence)) + torch.tensor(sequence)) % 1009
+            sees = torch.ones(len(ids), len(ids), dtype=torch.bool).tril()
+            alone.append(softmax_attention(*(each[ids] for each in table), sees, 0.3))
+        expected = torch.cat([each[:-1] for each in alone if not only_last] + [each[-1:] for each in alone])
+        weights = torch.randn_like(expected)
+        results = ((each, *torch.autograd.grad(each, table, weights)) for each in (found, expected))
+        torch.testing.assert_close(*results, atol=2e-5, rtol=0)
+    assert borrowing
+
+
+def noisy(*arguments, **options):
+    (output,) = flash_varlen(*arguments, **options)
+    return [output * (1 + 0.01 * torch.rand_like(output))]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (flash_varlen, None),
+        (partial(flash_varlen, shift=1), "it differs from the plain one"),
+        (noisy, "two runs gave other bits"),
+        (torch.ops.aten._flash_attention_forward, "Could not run"),  # the real one, which has no CPU kernel
+    ],
+)
+def test_the_gpus_kernel_is_used_only_if_it_passes_its_check(kernel, fault, monkeypatch):
+    monkeypatch.setattr(KERNELS, "attention", "tiled")
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    notes = []
+    selection.select_kernels(Recipe(), torch.device("cpu"), notes.append)
+    assert KERNELS.attention == ("plain" if fault else "varlen")
+    assert [note.startswith("warning") and fault in note for note in notes] == [True] * bool(fault)

@@ -1,0 +1,29 @@
+"""Causal attention over a pack: each suffix attends only to its row's prefix and to itself."""
+
+from collections.abc import Sequence
+
+import torch
+
+from trainer.batching.packing import RowLengths
+from trainer.models.kernels.plain_attention import plain_attention
+from trainer.models.kernels.selected import KERNELS
+from trainer.models.kernels.tiled_attention import tiled_attention
+from trainer.models.kernels.varlen_attention import takes, varlen_attention
+
+
+def packed_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    rows: Sequence[RowLengths],
+    dropout: float,
+    scale: float | None = None,
+    only_last: bool = False,
+) -> torch.Tensor:
+    """Takes and returns (tokens, heads, head size). With `only_last`, `query` holds only each sequence's last token."""
+    if not dropout and key.shape == value.shape:
+        if KERNELS.attention == "varlen" and takes(query):
+            return varlen_attention(query, key, value, tuple(rows), scale, only_last)
+        if KERNELS.attention == "tiled" and not (only_last or query.is_cuda):
+            return tiled_attention(query, key, value, tuple(rows), scale)
+    return plain_attention(query, key, value, rows, dropout, scale, only_last)
