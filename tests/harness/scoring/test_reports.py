@@ -47,7 +47,7 @@ def test_a_table_that_is_wider_than_the_terminal_continues_below(capsys, monkeyp
 
 def test_long_names_lose_only_what_they_share():
     names = [f"/home/someone/runs/a-sweep-of-rates/lr={lr}/rm" for lr in (1, 2)]
-    assert short_names([*names, "runs/a"]) == ["...sweep-of-rates/lr=1/rm", "...sweep-of-rates/lr=2/rm", "runs/a"]
+    assert short_names([*names, "runs/a"]) == ["...lr=1/rm", "...lr=2/rm", "runs/a"]
     names = [f"runs/{rate}/a-long-name-that-differs-early" for rate in (1, 2)]
     assert short_names(names) == [name.replace("runs/", "...") for name in names]
 
