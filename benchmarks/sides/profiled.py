@@ -13,7 +13,7 @@ from trainer.engine.fingerprints import measure_gradients
 
 KINDS = {
     "matrix products": r"::(add|b)?mm$|conv|gemm",
-    "attention": "attention",
+    "attention": "attention|_Tiled",
     "Adam": "adam",
     "copies and concatenation": r"copy_|::cat|index|fill_|zero_|flatten_dense",
     "communication": "gloo|nccl|c10d",

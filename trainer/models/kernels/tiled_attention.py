@@ -1,8 +1,11 @@
 """Attention over a pack on the CPU, in tiles that leave out what is masked.
 
 The CPU's flash kernel computes keys 512 at a time, masked or not, and takes a suffix only with a mask. So it is given a
-tile: a few keys, and all the queries that see them. The tiles' outputs are merged by their log-sum-exps. Given the
-merged ones, the kernel's backward pass returns exactly a tile's part of the gradients.
+tile: a few keys, and all the queries of the row that see them. The tiles' outputs are merged by their log-sum-exps.
+Given the merged ones, the kernel's backward pass returns exactly a tile's part of the gradients.
+
+That pass gives a key head only one thread, so the threads take whole rows, or a long row's heads. Each writes only its
+own tokens, and no sum's order depends on timing.
 """
 
 from collections.abc import Iterator
@@ -13,15 +16,19 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.batching.packing import RowLengths
+from trainer.models.kernels.workers import side_by_side
 
-TILE_KEYS = 128
+TILE_KEYS = 224
+"""With fewer, the kernel loses more speed than the smaller masked corners save."""
+LONG_ROW = 512
 
 
 class Tile(NamedTuple):
-    queries: slice
-    keys: slice
+    queries: tuple[slice, ...]
+    keys: tuple[slice, ...]
+    """Both index (1, heads, tokens, ...)."""
     is_causal: bool
-    """If so, the first query is the first key's token. If not, the keys are borrowed, and an earlier tile has them."""
+    """If so, the first query is the first key's token. If not, the keys are another row's."""
     is_first: bool
     """Whether no earlier tile has these queries."""
 
@@ -33,34 +40,41 @@ def tiled_attention(
     inputs = (
         (each if each.stride(-1) == 1 else each.contiguous()).transpose(0, 1)[None] for each in (query, key, value)
     )
-    output: torch.Tensor = _Tiled.apply(*inputs, tiles_of(rows), scale)  # type: ignore[no-untyped-call]
+    tasks = _tasks(rows, key.shape[1], query.shape[1] // key.shape[1])
+    output: torch.Tensor = _Tiled.apply(*inputs, tasks, scale)  # type: ignore[no-untyped-call]
     return output.squeeze(0).transpose(0, 1)
 
 
 @lru_cache(maxsize=4)
-def tiles_of(rows: tuple[RowLengths, ...]) -> list[Tile]:
-    tiles, start = list[Tile](), 0
+def _tasks(rows: tuple[RowLengths, ...], key_heads: int, group: int) -> list[list[Tile]]:
+    """Returns the tiles that one thread computes in turn, the longest rows' first."""
+    tasks, start = list[tuple[int, list[Tile]]](), 0
     for row in rows:
-        whole, end = slice(start, start + row.tokens), start + row.prefix
-        tiles += _causal_tiles(start, end, whole.stop, is_first=True)
-        for suffix in row.suffixes:
-            tiles += _causal_tiles(end, end + suffix, end + suffix, is_first=not row.prefix)
-            end += suffix
-        tiles += [Tile(whole, slice(*span), False, False) for span in row.borrowed]
+        for first, end in pairwise(range(key_heads + 1) if row.tokens > LONG_ROW else (0, key_heads)):
+            query_heads, heads = (slice(None), slice(first * group, end * group)), (slice(None), slice(first, end))
+            tiles = [
+                Tile((*query_heads, queries), (*heads, keys), is_causal, is_first)
+                for queries, keys, is_causal, is_first in _tiles(row, start)
+            ]
+            tasks.append((row.tokens * row.longest * (end - first), tiles))
+        start += row.tokens
+    return [tiles for _, tiles in sorted(tasks, key=lambda task: -task[0])]
+
+
+def _tiles(row: RowLengths, start: int) -> Iterator[tuple[slice, slice, bool, bool]]:
+    whole = slice(start, start + row.tokens)
+    for index, length in enumerate((row.prefix, *row.suffixes)):
+        count, end = max(1, round(length / TILE_KEYS)), start + length
+        for first, last in pairwise(start + length * at // count for at in range(count + 1) if length):
+            is_first = first == start and not (index and row.prefix)
+            yield slice(first, end if index else whole.stop), slice(first, last), True, is_first
         start = end
-    return tiles
+    yield from ((whole, slice(*span), False, False) for span in row.borrowed)
 
 
-def _causal_tiles(start: int, end: int, last_query: int, is_first: bool) -> Iterator[Tile]:
-    count = max(1, round((end - start) / TILE_KEYS))
-    for first, last in pairwise(start + (end - start) * index // count for index in range(count + 1)):
-        if first < last:
-            yield Tile(slice(first, last_query), slice(first, last), True, is_first and first == start)
-
-
-def _by_token(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _by_token(like: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Allocates a tensor in which each token's heads lie together, as the linear layers want them."""
-    return torch.empty(like.transpose(1, 2).shape, dtype=dtype or like.dtype, device=like.device).transpose(1, 2)
+    return like.new_empty(like.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
 
 
 class _Tiled(torch.autograd.Function):
@@ -70,37 +84,53 @@ class _Tiled(torch.autograd.Function):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        tiles: list[Tile],
+        tasks: list[list[Tile]],
         scale: float | None,
     ) -> torch.Tensor:
-        output, totals = _by_token(query, torch.float32), _by_token(query[..., 0], torch.float32)
-        for queries, keys, is_causal, is_first in tiles:
-            own, own_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, queries], key[:, :, keys], value[:, :, keys], 0.0, is_causal, scale=scale
-            )
-            so_far, totals_so_far = output[:, :, queries], totals[:, :, queries]
-            if is_first:
-                so_far.copy_(own)
-                totals_so_far.copy_(own_totals)
-            else:
-                so_far.lerp_(own.float(), (own_totals - totals_so_far).sigmoid_()[..., None])
-                torch.logaddexp(totals_so_far, own_totals, out=totals_so_far)
-        output = output.to(query.dtype)
-        context.save_for_backward(query, key, value, output, totals)
-        context.tiles, context.scale = tiles, scale
-        return output
+        output, totals = _by_token(query), _by_token(query[..., 0])
+
+        def attend(tiles: list[Tile]) -> None:
+            for queries, keys, is_causal, is_first in tiles:
+                own, own_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                    query[queries], key[keys], value[keys], 0.0, is_causal, scale=scale
+                )
+                so_far, totals_so_far = output[queries], totals[queries]
+                if is_first:
+                    so_far.copy_(own)
+                    totals_so_far.copy_(own_totals)
+                else:
+                    so_far.lerp_(own.float(), (own_totals - totals_so_far).sigmoid_()[..., None])
+                    torch.logaddexp(totals_so_far, own_totals, out=totals_so_far)
+
+        side_by_side(attend, tasks, query.device)
+        result = output.to(query.dtype)
+        context.save_for_backward(query, key, value, result, totals)
+        context.tasks, context.scale = tasks, scale
+        return result
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, output, totals = context.saved_tensors
-        sums = list(map(_by_token, (query, key, value)))
-        for queries, keys, is_causal, is_first in context.tiles:
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(gradient[:, :, queries], query[:, :, queries], key[:, :, keys], value[:, :, keys]),
-                *(output[:, :, queries], totals[:, :, queries], 0.0, is_causal),
-                scale=context.scale,
-            )
-            places = (queries, is_first), (keys, is_causal), (keys, is_causal)
-            for total, part, (place, is_new) in zip(sums, parts, places, strict=True):
-                (total[:, :, place].copy_ if is_new else total[:, :, place].add_)(part)
-        return *sums, None, None
+        query_sum, key_sum, value_sum = _by_token(query), _by_token(key, key.dtype), _by_token(value, value.dtype)
+
+        def differentiate(tiles: list[Tile]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+            """Returns what is still to be added to other rows' gradients."""
+            owed = []
+            for queries, keys, is_causal, is_first in tiles:
+                of_query, of_key, of_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    *(gradient[queries], query[queries], key[keys], value[keys], output[queries], totals[queries]),
+                    *(0.0, is_causal),
+                    scale=context.scale,
+                )
+                (query_sum[queries].copy_ if is_first else query_sum[queries].add_)(of_query)
+                for total, part in ((key_sum[keys], of_key), (value_sum[keys], of_value)):
+                    if is_causal:
+                        total.copy_(part)
+                    else:
+                        owed.append((total, part))
+            return owed
+
+        for owed in side_by_side(differentiate, context.tasks, query.device):
+            for total, part in owed:
+                total.add_(part)
+        return query_sum.to(query.dtype), key_sum, value_sum, None, None
