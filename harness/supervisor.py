@@ -1,18 +1,22 @@
 """The entry point of a detached supervisor: `python -m harness.supervisor RUN NODE ATTEMPT`, or `SWEEP` alone."""
 
+import gc
 import sys
 from pathlib import Path
 
 from core.protocol.run_folder import RunFolder
 from harness.host.folder_handle import via_descriptor
 from harness.receipts.sweep import SweepFolder
-from harness.training.supervisor import supervise
-from harness.training.sweep.scheduler import Scheduler
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tensorboardX would import it wherever it is installed
+    gc.set_threshold(100_000)  # with the default of 700, collecting takes much of the start-up
     folder = via_descriptor(RunFolder(Path(sys.argv[1]), *map(int, sys.argv[2:])))
     if sys.argv[2:]:
+        from harness.training.supervisor import supervise
+
         supervise(folder)
     else:
+        from harness.training.sweep.scheduler import Scheduler
+
         Scheduler(SweepFolder(folder.root)).run()

@@ -2,17 +2,17 @@
 
 import gc
 import os
-import platform
 import sys
 import traceback
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
-from core.base.hashing import sha256_of_listing
-from core.base.package_versions import installed_versions, refuse_other_versions
+from core.base.package_versions import refuse_other_versions
 from core.protocol.job import Job
 from core.protocol.observations import InstalledSoftware
 from core.protocol.run_folder import RunFolder
+from core.recipe.schema import REINFORCED
 from trainer.runtime.context import RankContext
 from trainer.runtime.failures import record_failure
 from trainer.runtime.heartbeat import Heartbeat
@@ -34,8 +34,7 @@ def main(stage: str, arguments: list[str]) -> int:
         if not job.allow_unpinned:
             refuse_other_versions(Path(lock))
         if stage == "probe":
-            packages = sha256_of_listing(installed_versions(Path(lock)))
-            InstalledSoftware(python=platform.python_version(), packages_sha256=packages).write(run.environment)
+            InstalledSoftware.of_this_python(Path(lock)).write(run.environment)
             return 0
         if stage == "inspect":
             return _inspect(job, run)
@@ -55,6 +54,13 @@ def main(stage: str, arguments: list[str]) -> int:
 
 def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
+    # Torch is two thirds of this stage's start-up. RL compares pixels, and transformers 5 has processors that need it.
+    if job.builds_model or job.kind in REINFORCED or not version("transformers").startswith("4."):
+        from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+
+        disable_deepspeed_ops("cpu")
+    else:
+        os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
     from trainer.prepare.stage import prepare
 
     with job.guard(inputs, "data", "model", *job.scorer_folders):

@@ -64,6 +64,8 @@ class Launcher:
         )
 
     def probe_software(self, job: Job) -> InstalledSoftware:
+        if known := self.runtime.known_software():
+            return known
         self.run("probe", job, {})
         return InstalledSoftware.read(self.owner.run.environment)
 

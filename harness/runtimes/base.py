@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from core.base.errors import NoResources
+from core.protocol.observations import InstalledSoftware
 from harness.console.reporter import Reporter
 from harness.host.source import StagedSource
 from harness.host.stacks import Stack
@@ -83,6 +84,10 @@ class Runtime(ABC):
     @abstractmethod
     def start(self, launch: Launch) -> AbstractContextManager[Wait]:
         """Starts a stage, with its output going to the run's log. On exit, none of its processes is left."""
+
+    def known_software(self) -> InstalledSoftware | None:
+        """Returns what the probe stage would find, if that is known without starting a process."""
+        return None
 
     def listen_host(self, published_host: str) -> str:
         """Returns the address that a server in this runtime must bind, to be reachable at `published_host`."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from core.protocol.observations import InstalledSoftware
 from harness.console.reporter import Reporter
 from harness.console.units import byte_size
 from harness.host.machine import free_disk
@@ -54,6 +55,10 @@ class VenvRuntime(Runtime):
 
     def _interpreter(self, reporter: Reporter) -> Path:
         return ensure_python(self.stack.lock, reporter)
+
+    def known_software(self) -> InstalledSoftware | None:
+        """`build` chose this interpreter because it has the locked packages, which every stage checks again."""
+        return InstalledSoftware.of_this_python(self.stack.lock) if self.python == Path(sys.executable) else None
 
     def describe(self) -> dict[str, Any]:
         environment = "current" if self.python == Path(sys.executable) else "built"
@@ -106,6 +111,9 @@ class UnpinnedRuntime(VenvRuntime):
 
     def _interpreter(self, reporter: Reporter) -> Path:
         return Path(sys.executable)
+
+    def known_software(self) -> None:
+        """No lock holds the packages, and the trainer does not inherit the PYTHONPATH that may have put some here."""
 
 
 def _link_target(path: Path, root: Path) -> Path:

@@ -7,7 +7,8 @@ from typing import Protocol
 from PIL.Image import Image
 
 from core.data.rows import Labels, Sample, Split, StoredImage
-from trainer.batching.packing import ImagePixels, Pack
+from trainer.batching.packing import Pack
+from trainer.batching.pixels import ImagePixels
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 
 from core.data.examples import Span
 from core.data.prefixes import shared_prefix_length
+from trainer.batching.pixels import ImagePixels
 from trainer.batching.prefix_tree import PrefixTree, spans_of
 
 
@@ -35,18 +36,6 @@ class RowLengths:
     @property
     def tokens(self) -> int:
         return self.prefix + sum(self.suffixes)
-
-
-@dataclass(frozen=True)
-class ImagePixels:
-    """One image, as its model's processor prepares it."""
-
-    values: torch.Tensor
-    """Its tiles or patches, along the first dimension."""
-    size: tuple[int, int] = (0, 0)
-    """Its height and width, for a model that needs them, in that model's unit."""
-    kept_as: str | None = None
-    """The name under which a frozen vision encoder may keep its features."""
 
 
 @dataclass(frozen=True)

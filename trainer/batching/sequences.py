@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer.batching.packing import ImagePixels, Pack, send
+from trainer.batching.packing import Pack, send
+from trainer.batching.pixels import ImagePixels
 
 SHORTEST_IN_GROUP = 0.85
 """As a fraction of the longest. It bounds the padding, and still lets a GPU take many short sequences at once."""

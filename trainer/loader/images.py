@@ -10,7 +10,7 @@ from PIL.Image import Image
 from core.data.examples import Examples
 from core.data.image_store import load_image
 from core.data.rows import StoredImage
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 from trainer.models.pretrained import Pretrained
 
 MIN_COST_TO_KEEP = 0.25

@@ -5,17 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.models.decoder import Decoder
-from trainer.models.image_inputs import ImageInputs
 from trainer.models.vision_encoder import ImageEncoder
-
-
-@dataclass(frozen=True, kw_only=True)
-class VisionFamily:
-    """How a multimodal model's conversations and images become its inputs. Each stack adds how it is computed."""
-
-    image_inputs: type[ImageInputs]
-    ends_with_eos: bool = False
-    """Whether its chat template lacks an end-of-turn token."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +16,7 @@ class TextLayers:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionLayers(VisionFamily):
+class VisionLayers:
     """A multimodal family of the transformers-4.48 stack. Its language model has `TextLayers` of its own."""
 
     model_class: Any

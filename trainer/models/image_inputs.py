@@ -1,13 +1,14 @@
 """The interface for turning an image into a multimodal model's inputs: tokens in the text, and pixels."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 from PIL.Image import Image
 
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 
 
 class ImageInputs(ABC):
@@ -37,3 +38,12 @@ class ImageInputs(ABC):
     def process(self, images: Any) -> Any:
         # Without the format, the processor mistakes an image that is 1 or 3 pixels high for channels-first.
         return self.processor.image_processor(images, input_data_format="channels_last", return_tensors="pt")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionFamily:
+    """How a multimodal model's conversations and images become its inputs. Each stack adds how it is computed."""
+
+    image_inputs: type[ImageInputs]
+    ends_with_eos: bool = False
+    """Whether its chat template lacks an end-of-turn token."""

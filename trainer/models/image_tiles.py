@@ -7,7 +7,7 @@ from typing import Any
 from PIL.Image import Image
 
 from core.recipe.schema import ModelSection
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 from trainer.models.image_inputs import ImageInputs
 
 

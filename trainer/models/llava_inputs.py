@@ -7,7 +7,7 @@ from PIL.Image import Image
 from core.architectures.table import VISION_ARCHITECTURES
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 from trainer.models.image_inputs import ImageInputs
 
 VISION_ENCODERS = ("clip_vision_model", "siglip_vision_model")

@@ -17,7 +17,8 @@ from core.data.rows import Sample, StoredImage, exchange
 from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job, Scoring
 from core.protocol.scores import Scored
-from trainer.batching.packing import ImagePixels, pack_rows
+from trainer.batching.packing import pack_rows
+from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes

@@ -16,7 +16,7 @@ from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.protocol.inspection import Computation
 from core.recipe.schema import ModelSection
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 from trainer.models.chat import Chat
 from trainer.models.image_inputs import ImageInputs
 from trainer.models.stacks.base import LOCAL_ONLY

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 
 TILES_AT_ONCE = 8
 MAX_KEPT_BYTES = 512 << 20

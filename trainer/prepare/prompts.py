@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from PIL import Image
 
 from core.data.examples import Example
@@ -77,6 +76,6 @@ def why_new_critic(policy: Pretrained, scorer: Pretrained, longest: int) -> str 
             ours, theirs = (
                 (each.placeholder(*size), each.pixels(image).values) for each in (policy.images, scorer.images)
             )
-            if ours[0] != theirs[0] or not torch.equal(ours[1], theirs[1]):
+            if ours[0] != theirs[0] or not ours[1].equal(theirs[1]):
                 return "it prepares images in another way"
     return None

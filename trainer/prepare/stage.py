@@ -9,18 +9,17 @@ from core.protocol.preparation import Preparation
 from core.protocol.run_folder import BUILT_MODEL, PREPARATION, RunFolder
 from core.recipe.schema import REINFORCED
 from trainer.models.pretrained import open_pretrained
-from trainer.models.tiny import build_tiny_llava
 from trainer.prepare.cost import row_cost
 from trainer.prepare.prompts import PromptTokenizer, open_scorers, why_new_critic
 from trainer.prepare.tokenization import SplitTokenizer
-from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 
 def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
-    disable_deepspeed_ops("cpu")
     run.prepared.mkdir(exist_ok=True)  # a run with an SFT term is prepared twice
     model = inputs / "model"
     if job.builds_model:
+        from trainer.models.tiny import build_tiny_llava
+
         model = run.prepared / BUILT_MODEL
         build_tiny_llava(model)
     pretrained, scorers = open_pretrained(model, job.recipe.model, job.computation), open_scorers(job, inputs)

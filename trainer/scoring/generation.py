@@ -16,7 +16,7 @@ from core.data.rows import Sample, read_samples
 from core.protocol.events import Activity, emit
 from core.protocol.responses import Responses, prompts_at_once
 from core.protocol.scores import ROWS_NAME
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import frozen_policy
 from trainer.models.generation.generator import Generator, Interruption, Request, stream_names
 from trainer.models.pretrained import Pretrained, open_pretrained

@@ -6,7 +6,7 @@ import torch
 from transformers import LlavaForConditionalGeneration
 
 from trainer.models.family import VisionLayers
-from trainer.models.llava_inputs import LlavaImageInputs, tokens_per_tile
+from trainer.models.llava_inputs import tokens_per_tile
 from trainer.models.vision_encoder import ImageEncoder, run_encoder_layers
 
 
@@ -30,6 +30,4 @@ FAMILY = VisionLayers(
     model_class=LlavaForConditionalGeneration,
     language_model=lambda model: model.language_model.base_model,
     image_encoder=LlavaImageEncoder,
-    image_inputs=LlavaImageInputs,
-    ends_with_eos=True,
 )

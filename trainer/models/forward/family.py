@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from core.architectures.table import ARCHITECTURES
-from trainer.batching.packing import ImagePixels, Pack
-from trainer.models.family import VisionFamily
+from trainer.batching.packing import Pack
+from trainer.batching.pixels import ImagePixels
+from trainer.models.image_inputs import VisionFamily
 
 
 class ForwardVision(VisionFamily, ABC):

@@ -12,7 +12,8 @@ import torch
 
 from core.base.errors import BadInput
 from core.protocol.inspection import Computation
-from trainer.batching.packing import ImagePixels, pack_rows
+from trainer.batching.packing import pack_rows
+from trainer.batching.pixels import ImagePixels
 from trainer.models.forward.backbones import backbone_of
 from trainer.models.forward.family import vision_family
 from trainer.models.forward.lm_head import LmHead

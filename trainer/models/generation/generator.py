@@ -8,7 +8,8 @@ import torch
 from core.base.errors import RunFailed
 from core.data.balancing import fill_in_order, responses_at_once
 from core.recipe.schema import Recipe
-from trainer.batching.packing import ImagePixels, pack_rows
+from trainer.batching.packing import pack_rows
+from trainer.batching.pixels import ImagePixels
 from trainer.models.generation.blocked_weights import blocked_weights
 from trainer.models.generation.decoding import Decoding, OwnCacheDecoding, SharedDecoding
 from trainer.models.generation.sampling import NO_TOKEN, Stream, next_tokens, open_stream

@@ -1,18 +1,22 @@
-"""What the trainer needs from a version of transformers."""
+"""What the trainer needs from a version of transformers. Only its methods for models may import torch."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from core.protocol.inspection import Computation
 from core.recipe.schema import StackName
-from trainer.models.backbone import Backbone
-from trainer.models.family import VisionFamily
+from trainer.models.image_inputs import VisionFamily
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from trainer.models.backbone import Backbone
 
 LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 
@@ -80,6 +84,8 @@ class Stack(ABC):
 
     def empty_model(self, model_class: Any, config: Any) -> Any:
         """Builds a model on the meta device."""
+        import torch
+
         with torch.device("meta"), self.without_initialization():
             module = model_class(config)
         module.tie_weights()

@@ -1,20 +1,27 @@
-"""The transformers-4.48 stack, on which a family in trainer/models/families/ computes each model type."""
+"""The transformers-4.48 stack, on which a family in trainer/models/families/ computes each model type.
+
+It imports torch only for a model's weights, so that tokenizing can do without.
+"""
+
+from __future__ import annotations
 
 import importlib
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
-from torch import nn
-from transformers.modeling_utils import no_init_weights
 
 from core.architectures.table import ARCHITECTURES, layer_family
 from core.protocol.inspection import Computation
-from trainer.models.backbone import Backbone
-from trainer.models.family import TextLayers, VisionLayers
-from trainer.models.layer_backbone import LayerBackbone
+from trainer.models.families.vision_inputs import FAMILIES
+from trainer.models.image_inputs import VisionFamily
 from trainer.models.stacks.base import LOCAL_ONLY, Stack
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from trainer.models.backbone import Backbone
 
 
 class Transformers4(Stack):
@@ -23,15 +30,15 @@ class Transformers4(Stack):
     slow_image_option = "use_fast=False"
     has_newer_templates = False
 
-    def vision_family(self, config: Any) -> VisionLayers | None:
-        if isinstance(family := _family_of(config), TextLayers):
-            return None
-        _family_of(config.text_config)
+    def vision_family(self, config: Any) -> VisionFamily | None:
+        if family := FAMILIES.get(layer_family(config.model_type, "the model")):
+            layer_family(config.text_config.model_type, "the model")
         return family
 
     def language_model_class(self, config: Any) -> Any:
-        family = self.vision_family(config)
-        return family.model_class if family else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        if self.vision_family(config):
+            return _layers_of(config).model_class
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
     def classifier_class(self, config: Any) -> Any:
         return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
@@ -49,6 +56,8 @@ class Transformers4(Stack):
         return [text_config.sliding_window] if is_windowed else []
 
     def without_initialization(self) -> AbstractContextManager[None]:
+        from transformers.modeling_utils import no_init_weights
+
         context: AbstractContextManager[None] = no_init_weights()
         return context
 
@@ -57,11 +66,12 @@ class Transformers4(Stack):
         return Computation()
 
     def backbone(self, module: Any, computation: Computation) -> Backbone:
-        family = _family_of(module.config)
-        if isinstance(family, TextLayers):
+        from trainer.models.layer_backbone import LayerBackbone
+
+        family = _layers_of(module.config)
+        if not self.vision_family(module.config):
             return LayerBackbone(family.decoder(module.base_model), None)
-        language = _family_of(module.config.text_config)
-        assert isinstance(language, TextLayers)
+        language = _layers_of(module.config.text_config)
         return LayerBackbone(language.decoder(family.language_model(module)), family.image_encoder(module))
 
     def lm_head(self, module: Any) -> nn.Module:
@@ -69,8 +79,7 @@ class Transformers4(Stack):
         return head
 
 
-def _family_of(config: Any) -> TextLayers | VisionLayers:
-    """Imports only the family that is needed, because each imports its model's code from transformers."""
+def _layers_of(config: Any) -> Any:
+    """Returns its `TextLayers` or `VisionLayers`. Each imports its model's code, so only that one is imported."""
     name = layer_family(config.model_type, "the model")
-    family: TextLayers | VisionLayers = importlib.import_module(f"trainer.models.families.{name}").FAMILY
-    return family
+    return importlib.import_module(f"trainer.models.families.{name}").FAMILY

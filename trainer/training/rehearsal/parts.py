@@ -8,7 +8,8 @@ import torch
 from core.protocol.job import Job
 from core.protocol.rehearsal import Passes, Rehearsal, RowSize
 from core.recipe.schema import POLICIES, Recipe
-from trainer.batching.packing import ImagePixels, Pack, idle_pack, pack_rows
+from trainer.batching.packing import Pack, idle_pack, pack_rows
+from trainer.batching.pixels import ImagePixels
 from trainer.engine.zero import Engine
 from trainer.models.forward.family import ForwardVision
 from trainer.models.layer_backbone import LayerBackbone

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainer.batching.packing import ImagePixels
+from trainer.batching.pixels import ImagePixels
 from trainer.models.forward.family import ForwardVision, joined, random_tiles
 from trainer.models.llava_inputs import LlavaImageInputs, tokens_per_tile
 

@@ -9,7 +9,8 @@ from PIL.Image import Image
 
 from core.data.problems import RowProblem
 from core.recipe.schema import ModelSection
-from trainer.batching.packing import ImagePixels, Pack, send
+from trainer.batching.packing import Pack, send
+from trainer.batching.pixels import ImagePixels
 from trainer.models.forward.family import ForwardVision, joined
 from trainer.models.image_inputs import ImageInputs
 
