@@ -35,13 +35,17 @@ REAL_HOST = users("CUDA_VISIBLE_DEVICES", "SCOREWRIGHT_LOCK_DIR", "DOCKER_HOST")
 RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else ["--runtime", "venv"]
 ATTENTION = """
 import torch
-from trainer.models.kernels.plain_attention import packed_attention
+from trainer.models.kernels.attention import packed_attention
 from trainer.batching.packing import RowLengths
 
 query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
 with torch.profiler.profile() as profile:
     packed_attention(query, key, key, [RowLengths(600, (100, 200))], 0.0)
 print([event.key for event in profile.key_averages()])
+
+from trainer.models.kernels.selection import varlen_fault
+torch.use_deterministic_algorithms(True)
+print("The variable-length kernel's fault:", varlen_fault(torch.device("cuda")))
 """
 
 
@@ -146,6 +150,7 @@ def test_attention_reaches_a_fused_kernel(gpus, monkeypatch):
         done = subprocess.run([sys.executable, "-c", ATTENTION], env=env, capture_output=True, text=True)
     assert "flash_attention" in done.stdout or "efficient_attention" in done.stdout, done.stderr
     assert "attention_math" not in done.stdout and "aten::tril" not in done.stdout
+    assert "kernel's fault: None" in done.stdout
 
 
 def test_peak_memory_is_near_the_plan(models, devices, tmp_path):

@@ -52,6 +52,7 @@ def random_rows(generator):
 def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(kernel, only_last, monkeypatch):
     monkeypatch.setattr(KERNELS, "attention", kernel)
     monkeypatch.setattr(tiled_attention, "TILE_KEYS", 8)
+    monkeypatch.setattr(tiled_attention, "LONG_ROW", 40)
     monkeypatch.setattr("trainer.models.kernels.attention.takes", lambda query: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_varlen)
     borrowing = 0

@@ -1,0 +1,28 @@
+"""Importing torch takes seconds, so the stages that can do without it must."""
+
+import subprocess
+import sys
+
+from tests.support.command import ROOT
+
+WITHOUT_TORCH = """
+import os, sys
+from pathlib import Path
+os.environ["USE_TORCH"] = "0"
+import trainer.runtime.launcher, trainer.prepare.stage
+from core.data.rows import exchange
+from core.recipe.schema import ModelSection
+from trainer.models.pretrained import open_pretrained
+
+for folder in sys.argv[1:]:
+    pretrained = open_pretrained(Path(folder), ModelSection())
+    sizes = [(70, 40)] * pretrained.is_multimodal
+    assert pretrained.chat.tokens(exchange("a", "b", len(sizes)), sizes)
+assert "torch" not in sys.modules
+"""
+
+
+def test_the_launcher_and_the_tokenizer_do_not_import_torch(models):
+    command = [sys.executable, "-c", WITHOUT_TORCH, *map(models, ("llama", "llava", "idefics3"))]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
