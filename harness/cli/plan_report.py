@@ -1,9 +1,10 @@
 """Prints a plan."""
 
+import math
 from typing import Any
 
 from harness.console.terminal import echo, echo_table
-from harness.console.units import byte_size, duration, plural
+from harness.console.units import byte_size, plural
 
 LENGTHS_FROM = {
     "pin": "known from the data's pin",
@@ -77,9 +78,12 @@ def _time_rows(time: dict[str, Any]) -> list[tuple[str, str]]:
         parts += (
             f", and {time['communication_seconds']:.2f} s to send {byte_size(time['update_bytes'])}, partly meanwhile"
         )
+    seconds = time["seconds"]
+    whole = f"{seconds / 3600:.1f} h" if seconds >= 3600 else f"{math.ceil(seconds / 60)} min"
+    update = f"a mean update, of {'one micro-batch' if time['passes'] == 1 else str(time['passes']) + ' micro-batches'}"
     return [
-        ("Time", f"about {duration(time['seconds'])} (estimate), on {where}{' (assumed)' * time['is_assumed']}"),
-        ("", f"  {time['update_seconds']:.2f} s for a mean update: {parts}"),
+        ("Time", f"about {whole} (estimate), on {where}{' (assumed)' * time['is_assumed']}"),
+        ("", f"  {time['update_seconds']:.2f} s for {update}: {parts}"),
     ]
 
 

@@ -24,8 +24,11 @@ ADVISED_FRACTION = 0.9
 SPENT_HOST_FRACTION = 0.5
 """On the CPU, larger micro-batches get no more than this, as the host's memory is not reserved for the run."""
 TOKENS_STEP = 512
-FEWEST_AUTO_TOKENS = {False: 1024, True: 2048}
-"""By whether GPUs are used. Smaller micro-batches would cost more time than recomputing a layer does."""
+TOKENS_WORTH_RECOMPUTING = {0: 1024, 1: 2048}
+"""By the number of GPUs: smaller micro-batches cost more time than recomputing layers does.
+
+On several GPUs each also sends the gradients, so there this is the default size.
+"""
 
 NO_WAY = {
     False: "Use larger GPUs, or a smaller model.",
@@ -67,19 +70,19 @@ def resolve_auto(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, r
             return room.gpu_bytes is None or needs.gpu_bytes <= ADVISED_FRACTION * room.gpu_bytes
         return needs.host_bytes <= host_fraction * room.host_bytes
 
-    sizes = [compute.max_tokens]
+    sizes, wanted = [compute.max_tokens], compute.max_tokens
     if compute.micro_batch_tokens == "auto":
-        most = TOKENS_STEP * math.ceil(
-            max(1, tokens_in_update(recipe, nodes * compute.ranks_per_node, workload)) / TOKENS_STEP
-        )
-        sizes = list(range(min(most, FEWEST_AUTO_TOKENS[bool(compute.gpus)]), most + 1, TOKENS_STEP))
-    recipe = recipe.changed("compute", micro_batch_tokens=sizes[0])
+        ranks = nodes * compute.ranks_per_node
+        sizes = list(range(TOKENS_STEP, max(1, tokens_in_update(recipe, ranks, workload)) + TOKENS_STEP, TOKENS_STEP))
+        wanted = min(sizes[-1], TOKENS_WORTH_RECOMPUTING.get(ranks if compute.gpus else 0, wanted))
+    recipe = recipe.changed("compute", micro_batch_tokens=wanted)
     for count in range(shape.layers + 1) if compute.recompute_layers == "auto" else ():
         if fits(recipe := recipe.changed("compute", recompute_layers=count), ADVISED_FRACTION):
             break
 
     def is_too_large(tokens: int) -> bool:
-        return not fits(recipe.changed("compute", micro_batch_tokens=tokens), SPENT_HOST_FRACTION)
+        fraction = SPENT_HOST_FRACTION if tokens > wanted else ADVISED_FRACTION
+        return not fits(recipe.changed("compute", micro_batch_tokens=tokens), fraction)
 
     return recipe.changed("compute", micro_batch_tokens=sizes[bisect_left(sizes, True, 1, key=is_too_large) - 1])
 

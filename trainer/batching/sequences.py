@@ -1,7 +1,9 @@
 """Unpacks a pack into ordinary batches of whole sequences, for a model that cannot share a prefix."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -31,8 +33,13 @@ class WholeSequences:
         self._places: list[torch.Tensor] = []
         """For each sequence, where its tokens are in the pack."""
         self._images: list[tuple[ImagePixels, ...]] = []
+        ends = list(accumulate(row.tokens for row in pack.rows))
         for row, images in zip(pack.rows, pack.images, strict=True):
             prefix, *suffixes = torch.arange(start, start + row.tokens).split([row.prefix, *row.suffixes])
+            # An unshared critic runs on the pack of a policy that shares.
+            prefix = torch.cat([*(torch.arange(*span) for span in row.borrowed), prefix])
+            if row.image_spans:
+                images = pack.images[bisect_right(ends, int(prefix[row.image_spans[0][0]]))]
             self._places += [torch.cat([prefix, suffix]) for suffix in suffixes]
             self._images += [images] * len(suffixes)
             start += row.tokens

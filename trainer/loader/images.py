@@ -12,6 +12,7 @@ from core.data.image_store import load_image
 from core.data.rows import StoredImage
 from trainer.batching.pixels import ImagePixels
 from trainer.models.pretrained import Pretrained
+from trainer.models.stacks.current import STACK
 
 MIN_COST_TO_KEEP = 0.25
 """In `cost_of_image_token`, which is 0.015 for LLaVA-1.5-7B and 3.8 for SmolVLM-256M."""
@@ -20,7 +21,8 @@ MIN_COST_TO_KEEP = 0.25
 class Images:
     def __init__(self, store: Path, pretrained: Pretrained, splits: Iterable[Examples], may_keep: bool) -> None:
         self._store, self._pretrained = store, pretrained
-        scanned = splits if may_keep and pretrained.cost_of_image_token >= MIN_COST_TO_KEEP else ()
+        is_worth_it = STACK.can_keep_features and pretrained.cost_of_image_token >= MIN_COST_TO_KEEP
+        scanned = splits if may_keep and is_worth_it else ()
         uses = Counter(image.sha256 for each in scanned for at in range(len(each)) for image in each.row(at).images)
         self._repeated = {name for name, count in uses.items() if count > 1}
 

@@ -41,6 +41,8 @@ def test_auto_takes_the_largest_micro_batch_that_fits_and_no_more_than_an_update
     tokens, most = plan["micro_batch_tokens"], 0.9 * plan["available"]["gpu_bytes"]
     larger, _ = planned(*LLAVA, f"compute.micro_batch_tokens={tokens + 512}", "compute.recompute_layers=0")
     assert tokens > 4608 and plan["recompute_layers"] == 0 and plan["gpu_bytes"] <= most < larger["gpu_bytes"]
+    tight, _ = planned(*LLAVA, "compute.micro_batch_tokens=auto", "--gpus", 2)
+    assert tight["micro_batch_tokens"] >= 4608 and tight["recompute_layers"] > 0 and tight["fits"]
     one_row, _ = planned(*LLAVA, "compute.micro_batch_tokens=auto", "train.batch_rows=4", "data.max_length=1000")
     assert 1000 < one_row["micro_batch_tokens"] <= 1536
 

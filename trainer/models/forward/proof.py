@@ -116,7 +116,8 @@ def _random_rows(config: Any) -> list[Row]:
         prefix = [token for _, tokens in samples for token in (*text(1), *[config.image_token_id] * tokens)]
         prefix += text(prefix_tokens)
         rows.append(Row([prefix + text(count) for count in suffixes], [image for image, _ in samples]))
-    return rows
+    borrowed = rows[0].sequences[0][: -ROWS[0][1][0] - 1]  # its images, and most of its prefix
+    return [*rows, Row([borrowed + text(3)], rows[0].images)]
 
 
 def _plain_result(module: Any, rows: list[Row]) -> Result:
@@ -136,7 +137,8 @@ def _plain_result(module: Any, rows: list[Row]) -> Result:
 def _our_result(module: Any, way: Computation, rows: list[Row]) -> Result:
     targets = [[(1, len(sequence))] for row in rows for sequence in row.sequences]
     image_token_id = module.config.image_token_id if vision_family(module.config) else None
-    pack = pack_rows([row.sequences for row in rows], image_token_id, [row.images for row in rows], targets)
+    sequences, images = [row.sequences for row in rows], [row.images for row in rows]
+    pack = pack_rows(sequences, image_token_id, images, targets, across_rows=way.shares_prefix)
     return _with_gradients(module, Policy(backbone_of(module, way), LmHead(module))(pack).token_log_probs)
 
 

@@ -13,7 +13,7 @@ from trainer.models.kernels.selected import KERNELS
 from trainer.models.kernels.varlen_attention import varlen_attention
 
 ROWS = (RowLengths(150, (1, 140, 9)), RowLengths(0, (30, 2), borrowed=((0, 40),)), RowLengths(3, (200,)))
-HEADS = ((4, 4, 128), (6, 2, 64))
+HEADS = ((4, 4, 128), (6, 2, 64), (2, 1, 256))
 """Query heads, key heads and head size."""
 TOLERANCE = 0.02
 """Of the relative error against fp32. Rounding to bf16 gives about 0.003, and a mask that is off by one over 0.1."""

@@ -14,8 +14,8 @@ import torch
 from core.data.examples import Span
 from trainer.batching.packing import RowLengths, send
 
-MAX_HEAD_SIZE = 128
-"""The kernel takes up to 256, but not on every GPU."""
+HEAD_SIZES = (*range(8, 193, 8), 256)
+"""Some GPUs have no backward pass for the sizes between the last two."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Sequences:
 
 
 def takes(query: torch.Tensor) -> bool:
-    return query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= MAX_HEAD_SIZE
+    return query.dtype == torch.bfloat16 and query.shape[-1] in HEAD_SIZES
 
 
 def varlen_attention(

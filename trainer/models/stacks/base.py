@@ -27,6 +27,8 @@ class Stack(ABC):
     """What `from_pretrained` and a config call the dtype."""
     slow_image_option: ClassVar[str]
     """The argument with which a model card's code asks for the image processor that uses Pillow."""
+    can_keep_features: ClassVar[bool] = False
+    """Whether the vision encoder is run by our own code, which can keep an image's features."""
     has_newer_templates: ClassVar[bool]
     """Whether we allow for what newer templates do: write a vision model's BOS or EOS, or add to some turns.
 

@@ -28,6 +28,7 @@ class Transformers4(Stack):
     name = "transformers-4.48"
     dtype_option = "torch_dtype"
     slow_image_option = "use_fast=False"
+    can_keep_features = True
     has_newer_templates = False
 
     def vision_family(self, config: Any) -> VisionFamily | None:
