@@ -42,7 +42,7 @@ def test_auto_takes_the_largest_micro_batch_that_fits_and_no_more_than_an_update
     larger, _ = planned(*LLAVA, f"compute.micro_batch_tokens={tokens + 512}", "compute.recompute_layers=0")
     assert tokens > 4608 and plan["recompute_layers"] == 0 and plan["gpu_bytes"] <= most < larger["gpu_bytes"]
     tight, _ = planned(*LLAVA, "compute.micro_batch_tokens=auto", "--gpus", 2)
-    assert tight["micro_batch_tokens"] >= 4608 and tight["recompute_layers"] > 0 and tight["fits"]
+    assert tight["micro_batch_tokens"] >= 4608 and tight["recompute_layers"] > 0 and tight["gpu_bytes"] <= most
     one_row, _ = planned(*LLAVA, "compute.micro_batch_tokens=auto", "train.batch_rows=4", "data.max_length=1000")
     assert 1000 < one_row["micro_batch_tokens"] <= 1536
 
@@ -98,3 +98,9 @@ def test_the_7b_policy_is_planned_with_every_model():
     assert plan["gpu_bytes"] < plan["available"]["gpu_bytes"] and plan["host_bytes"] > 4 * 5 * 14e9
     resident, _ = planned("ppo", "--recipe", "llava-1.5-7b", "compute.frozen_on_host=false")
     assert resident["gpu_bytes"] > 6 * 14e9 + 20e9 and "compute.frozen_on_host=true" in resident["problems"][0]["mend"]
+
+
+@pytest.mark.parametrize(("major", "precision"), [(7, "fp32"), (9, "bf16")])
+def test_auto_precision_follows_the_gpu(nvml, major, precision):
+    plan, text = planned(*LLAVA, "--gpus", 1, "train.precision=auto", env=nvml.has({"major": major}))
+    assert plan["precision"] == precision and ("Using fp32" in text) == (precision == "fp32")

@@ -152,7 +152,7 @@ def test_locks_hold_between_users_whatever_their_umask(monkeypatch):
         ([{"used": 101}, {}], ["--gpu-ids", "0"], 3, "GPU 0: 101 MiB used"),
         ([{"used": 101}, {}], ["--gpus", "2"], 3, "--wait"),
         ([{}], ["--gpus", "2", "--wait"], 3, "Ask for fewer"),
-        ([{"major": 7}], ["--gpus", "1"], 3, "train.precision=fp32"),
+        ([{"major": 7}], ["--gpus", "1", "train.precision=bf16"], 3, "train.precision=fp32"),
         ([], ["--recipe", "llava-1.5-7b"], 3, "needs GPUs"),
         ([{}], ["--gpu-ids", "5"], 2, "does not name one GPU"),
         ([{}], ["--gpu-ids", ""], 2, "does not name one GPU"),

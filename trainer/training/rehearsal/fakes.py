@@ -15,6 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from core.recipe.schema import Recipe
 from trainer.models.kernels.selected import KERNELS
+from trainer.models.kernels.varlen_attention import sequences_of
 from trainer.runtime.ranks import Ranks
 from trainer.training.rehearsal.memory import DEVICE, aten
 
@@ -79,6 +80,7 @@ def as_rank(rank: int, count: int, recipe: Recipe) -> Iterator[FakeRanks]:
 @contextmanager
 def device_kernels(recipe: Recipe) -> Iterator[None]:
     """Makes operations on the meta device keep the tensors that the real device's kernels would keep."""
+    sequences_of.cache_clear()  # or what is counted would depend on what was rehearsed before
     attention, functional = partial(_attention, bool(recipe.compute.gpus)), torch.nn.functional
     with (
         patch.multiple(KERNELS, attention=recipe.attention_kernel, fuses_elementwise=recipe.compute.kernels == "fused"),
