@@ -152,6 +152,9 @@ def _trained(shape: Shape, recipe: Recipe, ranks: int, workload: Workload, may_p
     tokens, passes = largest_micro_batch(recipe, ranks, workload)
     # A bucket is copied to be reduced, and so is a gradient that is larger than a bucket.
     buckets = size * 2 * max(min(compute.bucket_elements, shape.trainable), largest)
+    if shape.vocabulary and compute.reduction == "scatter":
+        # The LM head's gradient is summed over the chunks of logits: the sum so far, a chunk's, and the new sum.
+        buckets = max(buckets, 3 * size * largest)
     # The update's fp32 copy of one partition is made once the activations are gone.
     transient = max(_pass_bytes(shape, recipe, tokens, workload), (4 + size) * max(partitions.sizes))
     working, on_host = buckets + transient * (1 if compute.gpus else HEAP_FRAGMENTATION), 0
