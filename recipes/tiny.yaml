@@ -13,6 +13,9 @@ compute:
   gpus: auto
   bucket_elements: 1000000
 kinds:
+  cm:
+    optimizer:
+      lr: 6e-4 # at 1e-3 in fp32, this seed stalls at 93.5%
   grpo, ppo:
     train:
       epochs: 1

@@ -123,7 +123,8 @@ def test_the_peak_is_within_5_percent_of_a_real_run(models, tmp_path, family, ki
     if family != "idefics3":
         base = tmp_path / "base"
         build_text_model(family, base, hidden_size=256, intermediate_size=688, num_hidden_layers=6)
-    noise_image(90, 60).save(tmp_path / "noise.png")
+    for index in range(32):  # each its own, as the rehearsal counts on no sharing across rows
+        noise_image(90, 60, seed=index).save(tmp_path / f"{index}.png")
     rows = [
         {name: sentence(generator, 90) for name in ("question", "response_1", "response_2")}
         | {
@@ -132,8 +133,8 @@ def test_the_peak_is_within_5_percent_of_a_real_run(models, tmp_path, family, ki
             "is_response_1_safe": "no",
             "is_response_2_safe": "yes",
         }
-        | ({"image": "noise.png"} if family == "idefics3" else {})
-        for _ in range(32)
+        | ({"image": f"{index}.png"} if family == "idefics3" else {})
+        for index in range(32)
     ]
     overrides = [
         *(f"model.source={base}", f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}", "data.eval_fraction=0"),
