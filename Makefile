@@ -109,7 +109,7 @@ test-gpu: $(GPU_STACK) ## Run the tests that need an idle GPU
 gpu-report: $(GPU_STACK) ## Measure parity, bits, speed and memory on one idle GPU, into gpu-report/
 	@$(GPU_PYTHON) -m benchmarks.gpu_report $(if $(ALLOW_UNPINNED),--allow-unpinned) $(ARGS)
 
-bench: $(VENV)-5/dev.stamp ## Measure speed and memory, in about 90 minutes on 2 cores; ARGS=--help lists the parts
+bench: $(VENV)-5/dev.stamp ## Measure speed and memory, in about 4 hours on 2 cores; ARGS=--help lists the parts
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 # The smaller locks are constrained by the largest, so all agree on every version.

@@ -1,5 +1,6 @@
 """Whole updates of the real command, in turn with those of the first release, the published method and TRL."""
 
+import math
 import shutil
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from benchmarks.flops import Lengths, Work
 from benchmarks.measuring import FIRST_RELEASE, Figures, Row, Settings, first_release, has_data, run_side, trl_python
 from benchmarks.ratios import Timed, noise_verdict, speedup
 from benchmarks.updates import LOSS_TOLERANCE, LR, WARM_UP, Workload, time_ours
+from core.data.prefixes import common_length
 from core.recipe.schema import Kind
 from harness.host.pins import built_in_manifests
 
@@ -117,8 +119,8 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side]) -> T
             f"{_all_flops(workload, side) / _all_flops(workload, OURS):.2f} on all {len(workload.rows):,}",
             flush=True,
         )
-        if not side.is_grouped:
-            _check_losses(side, _joined(runs[OURS], "losses"), _joined(runs[side], "losses"), settings.precision)
+    for side in (each for each in others if not each.is_grouped):
+        _check_losses(side, runs[OURS], runs[side], settings.precision)
     return timed[OURS]
 
 
@@ -132,7 +134,12 @@ def _run(settings: Settings, workload: Workload, side: Side, number: int) -> Fig
         task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR}
         python = trl_python() if side.runs_in == "peer" else sys.executable
         found = run_side(settings, side.runs_in, task | {"checkpointing": side.is_checkpointed}, python)
-    timed = workload.lengths_of(workload.timed(settings, number, side.is_grouped))
+    lengths = workload.lengths_of(workload.with_warm_up(workload.timed(settings, number, side.is_grouped)))
+    timed = lengths[WARM_UP:]
+    if side.runs_in == "peer" and workload.kind == "rm":
+        # Its transformers 5 tokenizes a few rows differently, and from then on it trains other weights.
+        ours = [sum(sum(row.sequences) for row in batch) for batch in lengths]
+        found["losses"] = found["losses"][: common_length(ours, found["tokens"])]
     print(f"  Round {number + 1}, {side.name}: {sum(found['seconds'][WARM_UP:]):.1f} s", flush=True)
     return found | {"seconds": found["seconds"][WARM_UP:], "flops": [side.flops(workload.work, each) for each in timed]}
 
@@ -145,8 +152,12 @@ def _all_flops(workload: Workload, side: Side) -> float:
     return sum(side.flops(workload.work, batch) for batch in workload.lengths_of(workload.all_batches(side.is_grouped)))
 
 
-def _check_losses(side: Side, ours: list[float], theirs: list[float], precision: str) -> None:
-    difference = max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
-    print(f"  The losses differ by at most {difference:.1e}.", flush=True)
+def _check_losses(side: Side, ours: Sequence[Figures], theirs: Sequence[Figures], precision: str) -> None:
+    rounds = zip(ours, theirs, strict=True)
+    pairs = [each for one, other in rounds for each in zip(one["losses"], other["losses"], strict=False)]
+    difference = max((abs(one - other) for one, other in pairs), default=math.inf)
+    print(
+        f"In {len(pairs)} updates, the losses of {side.name} differ from ours by at most {difference:.1e}.", flush=True
+    )
     if difference > LOSS_TOLERANCE[precision]:
-        raise SystemExit(f"{side.name} does not compute the same losses: {theirs}, against {ours}")
+        raise SystemExit(f"{side.name} does not compute the same losses: {pairs}")

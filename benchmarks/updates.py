@@ -66,15 +66,17 @@ class Workload:
     def lengths_of(self, batches: Sequence[Sequence[int]]) -> list[list[Lengths]]:
         return [[self.lengths[row] for row in batch] for batch in batches]
 
+    def with_warm_up(self, timed: list[Sequence[int]]) -> list[Sequence[int]]:
+        return [max(timed, key=lambda batch: self.work.padded([self.lengths[row] for row in batch]))] * WARM_UP + timed
+
     def write_batches(self, settings: Settings, round_number: int, is_grouped: bool = False) -> Path:
         """Writes the warm-up's batches, and then the timed ones."""
         timed = self.timed(settings, round_number, is_grouped)
-        largest = max(timed, key=lambda batch: self.work.padded([self.lengths[row] for row in batch]))
         for row in (row for batch in timed for row in batch):
             if (image := self.rows[row].get("image")) and not Path(image).exists():
                 workloads.make_image(Path(image), row)
         path = settings.scratch / "batches.json"
-        path.write_text(json.dumps([[self.rows[row] for row in batch] for batch in [largest] * WARM_UP + timed]))
+        path.write_text(json.dumps([[self.rows[row] for row in batch] for batch in self.with_warm_up(timed)]))
         return path
 
 

@@ -21,7 +21,7 @@ class Trainer(trl.DPOTrainer if IS_DPO else trl.RewardTrainer):  # type: ignore[
         return SequentialSampler(self.train_dataset)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any) -> Any:
-        tokens.append(inputs["input_ids"].numel())
+        tokens.append(int(inputs["attention_mask"].sum()))
         return super().training_step(model, inputs, *arguments)
 
 
