@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,9 @@ ROOT = Path(__file__).parent.parent
 FIRST_RELEASE = "7212ec3"
 Row = dict[str, Any]
 Figures = dict[str, Any]
+OnStart = Callable[[int], object]
+"""Is told the id of the process that was started."""
+SIDE_PROGRESS = "progress"
 COMMAND = [sys.executable, "-m", "harness"]
 # Its own peak from /proc, because getrusage starts from that of the process that forked it. gVisor's has none.
 MEASURED = """
@@ -67,30 +70,43 @@ class Finished:
     """Its stderr, with the time of each line."""
 
 
-def scorewright(*arguments: object, exit_code: int = 0, root: Path = ROOT) -> Finished:
+def scorewright(*arguments: object, exit_code: int = 0, root: Path = ROOT, on_start: OnStart | None = None) -> Finished:
     started = time.perf_counter()
     command = [sys.executable, "-c", MEASURED, *map(str, arguments)]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        *lines, (_, peaks) = [(time.perf_counter(), line) for line in process.stderr or ()]
+        if on_start:
+            on_start(process.pid)
+        lines = [(time.perf_counter(), line) for line in process.stderr or ()]
     if process.returncode != exit_code:
         raise SystemExit(f"{arguments} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")
-    own, children = (1024 * int(each) for each in peaks.split())
+    own, children = (1024 * int(each) for each in lines.pop()[1].split())
     return Finished(time.perf_counter() - started, max(own, children), own, lines)
 
 
-def run_side(settings: Settings, module: str, task: Mapping[str, Any], python: str | Path = sys.executable) -> Figures:
+def run_side(
+    settings: Settings,
+    module: str,
+    task: Mapping[str, Any],
+    python: str | Path = sys.executable,
+    on_start: OnStart | None = None,
+) -> Figures:
     """The module reads the task as JSON from its argument, and writes its figures to the task's `out`."""
     out = settings.scratch / "figures.json"
     compute = ComputeSection(gpus=int(bool(settings.gpu)), threads=settings.threads)
     environment = os.environ | rank_environment(compute) | {"CUDA_VISIBLE_DEVICES": settings.gpu or ""}
     task = {**task, "out": str(out), "precision": settings.precision, "threads": settings.threads}
-    task["device"] = "cuda" if settings.gpu else "cpu"
+    task |= {"device": "cuda" if settings.gpu else "cpu", "progress": settings.scratch / SIDE_PROGRESS}
     wanted = GpuRequirements(int(bool(settings.gpu)), (settings.gpu,) if settings.gpu else ())
     with reserve(wanted, True, EventReporter(settings.scratch / "events")):
         command = [python, "-m", f"benchmarks.sides.{module}", json.dumps(task, default=str)]
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{module} failed with {done.returncode}:\n{done.stderr[-3000:]}")
+        with subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        ) as process:
+            if on_start:
+                on_start(process.pid)
+            errors = process.communicate()[1]
+    if process.returncode:
+        raise SystemExit(f"{module} failed with {process.returncode}:\n{errors[-3000:]}")
     return dict(json.loads(out.read_text()))
 
 

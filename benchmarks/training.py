@@ -1,20 +1,35 @@
 """Whole updates of the real command, in turn with those of the first release, the published method and TRL."""
 
 import math
-import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 from transformers import LlavaConfig
 
 from benchmarks import workloads
 from benchmarks.flops import Lengths, Work
-from benchmarks.measuring import FIRST_RELEASE, Figures, Row, Settings, first_release, has_data, run_side, trl_python
+from benchmarks.measuring import (
+    FIRST_RELEASE,
+    ROOT,
+    SIDE_PROGRESS,
+    Figures,
+    Row,
+    Settings,
+    first_release,
+    has_data,
+    run_side,
+    trl_python,
+)
 from benchmarks.ratios import Timed, noise_verdict, speedup
+from benchmarks.turns import Run, take_turns
 from benchmarks.updates import LOSS_TOLERANCE, LR, WARM_UP, Workload, time_ours
 from core.data.prefixes import common_length
+from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Kind
 from harness.host.pins import built_in_manifests
 
@@ -81,12 +96,12 @@ def pku(settings: Settings) -> None:
 
 def hh(settings: Settings) -> None:
     if has_data(settings, "hh-harmless"):
-        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data)), [RELEASE, TRL, GROUPED_TRL])
+        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data)), [TRL, GROUPED_TRL], False)
 
 
 def dpo(settings: Settings) -> None:
     if has_data(settings, "hh-harmless"):
-        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data), "dpo"), [TRL])
+        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data), "dpo"), [TRL], False)
 
 
 def smolvlm(settings: Settings) -> None:
@@ -95,57 +110,88 @@ def smolvlm(settings: Settings) -> None:
         compare(settings, Workload(model, rows, 4, overrides=("--recipe", "smolvlm-256m")), [RELEASE, STOCK])
 
 
-def compare(settings: Settings, workload: Workload, others: Sequence[Side]) -> Timed:
-    """The sides take turns, forwards and backwards. Ours also ends the first round, to show how noisy the host is."""
+def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_together: bool = True) -> Timed:
+    """Each other side takes turns with a run of ours. A second run of ours shows how noisy the host is.
+
+    A turn is one update, or a whole run on a GPU and where two sides do not `fit_together` in 24 GiB.
+    """
     others = [side for side in others if not settings.against or side.name in settings.against]
-    runs: dict[Side, list[Figures]] = {side: [] for side in (OURS, *others, AGAIN)}
-    for number in range(settings.rounds):
-        for side in [OURS, *others][:: -1 if number % 2 else 1] + [AGAIN] * (number == 0):
-            runs[side].append(_run(settings, workload, side, number))
-    print(noise_verdict(runs[OURS][0]["seconds"], runs.pop(AGAIN)[0]["seconds"]))
-    timed = {side: Timed(_joined(own, "seconds"), _joined(own, "flops")) for side, own in runs.items()}
-    for side, own in runs.items():
-        seconds, version = timed[side].seconds, f" {own[0]['version']}" if "version" in own[0] else ""
-        print(
-            f"{side.name}{version}: {sum(seconds) / len(seconds):.2f} s for each of {len(seconds)} updates, "
-            f"peak {max(run['peak_bytes'] for run in own) / 1e9:.2f} GB"
-        )
-    print("The plan for ours:", ", ".join(f"{run['planned_bytes'] / 1e9:.2f} GB" for run in runs[OURS]))
-    for side in others:
-        ratio, low, high = speedup(timed[OURS], timed[side], is_paired=not side.is_grouped)
-        print(
-            f"Against {side.name}: {ratio:.2f} times as fast (95% interval {low:.2f} to {high:.2f}); FLOPs "
-            f"{sum(timed[side].flops) / sum(timed[OURS].flops):.2f} on these rows, and "
-            f"{_all_flops(workload, side) / _all_flops(workload, OURS):.2f} on all {len(workload.rows):,}",
-            flush=True,
-        )
-    for side in (each for each in others if not each.is_grouped):
-        _check_losses(side, runs[OURS], runs[side], settings.precision)
-    return timed[OURS]
+    groups = [[AGAIN, *{RELEASE} & {*others}], *([side] for side in others if side != RELEASE)]
+    all_ours = []
+    for group in groups:
+        rounds = [
+            _round(settings, workload, [OURS, *group], number, fit_together and not settings.gpu)
+            for number in range(settings.rounds)
+        ]
+        all_ours += (ours := [each[OURS] for each in rounds])
+        _describe(OURS, ours)
+        for side in group:
+            theirs = [each[side] for each in rounds]
+            if side == AGAIN:
+                print(noise_verdict(_timed(ours).seconds, _timed(theirs).seconds), flush=True)
+            else:
+                _describe(side, theirs)
+                _judge(settings, workload, side, ours, theirs)
+    return _timed(all_ours)
 
 
-def _run(settings: Settings, workload: Workload, side: Side, number: int) -> Figures:
-    batches = workload.write_batches(settings, number, side.is_grouped)
+def _round(
+    settings: Settings, workload: Workload, sides: Sequence[Side], number: int, is_by_update: bool
+) -> dict[Side, Figures]:
+    sides = sides[:: -1 if number % 2 else 1]
+    with TemporaryDirectory(dir=settings.scratch) as folder:
+        runs = [_run(settings, Path(folder, side.name), workload, side, number) for side in sides]
+        found = take_turns(runs, WARM_UP + settings.updates) if is_by_update else [run.start(None) for run in runs]
+    for side, own in zip(sides, found, strict=True):
+        lengths = workload.lengths_of(workload.with_warm_up(workload.timed(settings, number, side.is_grouped)))
+        if side.runs_in == "peer" and workload.kind == "rm":
+            # Its transformers 5 tokenizes a few rows differently, and from then on it trains other weights.
+            ours = [sum(sum(row.sequences) for row in batch) for batch in lengths]
+            own["losses"] = own["losses"][: common_length(ours, own["tokens"])]
+        own["seconds"] = own["seconds"][WARM_UP:]
+        own["flops"] = [side.flops(workload.work, each) for each in lengths[WARM_UP:]]
+        print(f"  Round {number + 1}, {side.name}: {sum(own['seconds']):.1f} s", flush=True)
+    return dict(zip(sides, found, strict=True))
+
+
+def _run(settings: Settings, folder: Path, workload: Workload, side: Side, number: int) -> Run:
+    folder.mkdir()
+    own = replace(settings, scratch=folder)
+    batches = workload.write_batches(own, number, side.is_grouped)
     if side.runs_in in ("ours", "release"):
-        root = [first_release(settings)] if side.runs_in == "release" else []
-        found = time_ours(settings, workload, batches, "run", *root)
-        shutil.rmtree(settings.scratch / "run")
-    else:
-        task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR}
-        python = trl_python() if side.runs_in == "peer" else sys.executable
-        found = run_side(settings, side.runs_in, task | {"checkpointing": side.is_checkpointed}, python)
-    lengths = workload.lengths_of(workload.with_warm_up(workload.timed(settings, number, side.is_grouped)))
-    timed = lengths[WARM_UP:]
-    if side.runs_in == "peer" and workload.kind == "rm":
-        # Its transformers 5 tokenizes a few rows differently, and from then on it trains other weights.
-        ours = [sum(sum(row.sequences) for row in batch) for batch in lengths]
-        found["losses"] = found["losses"][: common_length(ours, found["tokens"])]
-    print(f"  Round {number + 1}, {side.name}: {sum(found['seconds'][WARM_UP:]):.1f} s", flush=True)
-    return found | {"seconds": found["seconds"][WARM_UP:], "flops": [side.flops(workload.work, each) for each in timed]}
+        root = first_release(settings) if side.runs_in == "release" else ROOT
+        return Run(partial(time_ours, own, workload, batches, "run", root), RunFolder(folder / "run").metrics)
+    task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR}
+    task["checkpointing"] = side.is_checkpointed
+    python = trl_python() if side.runs_in == "peer" else sys.executable
+    return Run(partial(run_side, own, side.runs_in, task, python), folder / SIDE_PROGRESS)
 
 
-def _joined(runs: Sequence[Figures], key: str) -> list[float]:
-    return [each for run in runs for each in run[key]]
+def _describe(side: Side, runs: Sequence[Figures]) -> None:
+    seconds, version = _timed(runs).seconds, f" {runs[0]['version']}" if "version" in runs[0] else ""
+    plan = f", planned {max(run['planned_bytes'] for run in runs) / 1e9:.2f} GB" if side == OURS else ""
+    print(
+        f"{side.name}{version}: {sum(seconds) / len(seconds):.2f} s for each of {len(seconds)} updates, "
+        f"peak {max(run['peak_bytes'] for run in runs) / 1e9:.2f} GB{plan}"
+    )
+
+
+def _judge(
+    settings: Settings, workload: Workload, side: Side, ours: Sequence[Figures], theirs: Sequence[Figures]
+) -> None:
+    ratio, low, high = speedup(_timed(ours), _timed(theirs), is_paired=not side.is_grouped)
+    print(
+        f"Against {side.name}: {ratio:.2f} times as fast (95% interval {low:.2f} to {high:.2f}); FLOPs "
+        f"{sum(_timed(theirs).flops) / sum(_timed(ours).flops):.2f} on these rows, and "
+        f"{_all_flops(workload, side) / _all_flops(workload, OURS):.2f} on all {len(workload.rows):,}",
+        flush=True,
+    )
+    if not side.is_grouped:
+        _check_losses(side, ours, theirs, settings.precision)
+
+
+def _timed(runs: Sequence[Figures]) -> Timed:
+    return Timed(*([each for run in runs for each in run[key]] for key in ("seconds", "flops")))
 
 
 def _all_flops(workload: Workload, side: Side) -> float:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from benchmarks import workloads
 from benchmarks.flops import IMAGE_SIZE, Lengths, Work
-from benchmarks.measuring import ROOT, Figures, Row, Settings, read_lines, scorewright, write_lines
+from benchmarks.measuring import ROOT, Figures, OnStart, Row, Settings, read_lines, scorewright, write_lines
 from core.architectures.shape import shape_of
 from core.architectures.stack_choice import why_newer_stack
 from core.base.documents import read_json_object
@@ -94,7 +94,9 @@ def _lengths(pretrained: Pretrained, row: Row) -> Lengths:
     return Lengths(shared_prefix_length([chosen, rejected]), (len(chosen), len(rejected)), images)
 
 
-def time_ours(settings: Settings, workload: Workload, batches: Path, name: str, root: Path = ROOT) -> Figures:
+def time_ours(
+    settings: Settings, workload: Workload, batches: Path, name: str, root: Path = ROOT, on_start: OnStart | None = None
+) -> Figures:
     """Trains on these batches, in this order, with the checkout at `root`."""
     wanted = [row for batch in json.loads(batches.read_text()) for row in batch]
     schedule = Schedule(Recipe().changed("train", batch_rows=workload.batch_rows, epochs=1), len(wanted))
@@ -108,7 +110,7 @@ def time_ours(settings: Settings, workload: Workload, batches: Path, name: str, 
         *(f"train.precision={settings.precision}", f"compute.threads={settings.threads}"),
         *settings.device_options,
     ]
-    done = scorewright("train", *arguments, "--out", run, root=root)
+    done = scorewright("train", *arguments, "--out", run, root=root, on_start=on_start)
     metrics, receipt = read_lines(run / "metrics.jsonl"), Receipt.read(run / "receipt.json")
     seconds = [row["seconds"] for row in metrics]
     if workload.kind == "dpo":  # the reference's pass comes first, and each update is charged its share

@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.sides.stock import RECIPE, Stock, engine_for, ranking_loss
-from benchmarks.sides.task import TASK, batches, finish, wait_for_device
+from benchmarks.sides.task import TASK, batches, end_update, finish
 from trainer.batching.prefetch import prefetch
 
 model = Stock(TASK["model"]).train()
@@ -16,7 +16,7 @@ for step, (_, inputs) in enumerate(prefetch(model.inputs, batches()), start=1):
     engine.backward(ranking_loss(model(inputs)))
     losses.append(engine.update(step, TASK["lr"]).loss)
     tokens.append(inputs["input_ids"].numel())
-    wait_for_device()
+    end_update()
     seconds.append(time.perf_counter() - started)
     started = time.perf_counter()
 finish(seconds=seconds, losses=losses, tokens=tokens)

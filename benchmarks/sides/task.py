@@ -23,6 +23,12 @@ def wait_for_device() -> None:
         torch.cuda.synchronize()
 
 
+def end_update() -> None:
+    wait_for_device()
+    with Path(TASK["progress"]).open("a") as progress:
+        progress.write("\n")
+
+
 def finish(**figures: object) -> None:
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_reserved() if DEVICE.type == "cuda" else on_host

@@ -1,0 +1,46 @@
+"""Real processes take turns, update by update."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from benchmarks.turns import Run, take_turns
+
+# The work is done by a grandchild in a session of its own, as a rank's is.
+PARENT = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], start_new_session=True)"
+WORKER = """
+import pathlib, sys, time
+folder, name, updates = pathlib.Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+for update in range(updates):
+    for _ in range(50):
+        time.sleep(0.01)
+    with (folder / "order").open("a") as order, (folder / name).open("a") as progress:
+        order.write(name)
+        progress.write("\\n")
+"""
+
+
+def run(folder, name, updates, processes):
+    def start(on_start):
+        with subprocess.Popen([sys.executable, "-c", PARENT, "-c", WORKER, folder, name, str(updates)]) as process:
+            processes.append(psutil.Process(process.pid))
+            on_start(process.pid)
+        return {"name": name, "seconds": "its own"}
+
+    return Run(start, folder / name)
+
+
+def test_runs_alternate_forwards_and_backwards(tmp_path):
+    found = take_turns([run(tmp_path, name, 3, []) for name in "ab"], 3)
+    assert (tmp_path / "order").read_text() == "abbaab"
+    assert [(each["name"], len(each["seconds"])) for each in found] == [("a", 3), ("b", 3)]
+
+
+def test_a_run_that_ends_early_leaves_no_other_asleep(tmp_path):
+    processes = []
+    with pytest.raises(SystemExit, match="after only 1 updates"):
+        take_turns([run(tmp_path, "a", 3, processes), run(tmp_path, "b", 1, processes)], 3)
+    assert (tmp_path / "order").read_text() == "ab"
+    assert [each.is_running() for each in processes] == [False, False]
