@@ -40,7 +40,7 @@ LONGEST_FOR_TRL = 512
 @dataclass(frozen=True)
 class Side:
     name: str
-    runs_in: Literal["ours", "release", "baseline", "peer"]
+    runs_in: Literal["ours", "release", "baseline", "peer", "matrix_rate"]
     is_checkpointed: bool = False
     is_grouped: bool = False
 
@@ -51,6 +51,7 @@ class Side:
 OURS, AGAIN, RELEASE = Side("ours", "ours"), Side("again", "ours"), Side(FIRST_RELEASE, "release")
 PUBLISHED, STOCK = Side("published", "baseline", is_checkpointed=True), Side("no-checkpointing", "baseline")
 TRL, GROUPED_TRL = Side("trl", "peer"), Side("trl-grouped", "peer", is_grouped=True)
+MATRIX = Side("matrix", "matrix_rate")
 
 
 def llava_workload(settings: Settings) -> Workload:
@@ -70,11 +71,7 @@ def pku_workload(settings: Settings) -> Workload | None:
 
 def llava(settings: Settings) -> None:
     workload = llava_workload(settings)
-    rates = [run_side(settings, "matrix_rate", {})["rate"]]
-    ours = compare(settings, workload, [RELEASE, PUBLISHED, STOCK])
-    rates.append(run_side(settings, "matrix_rate", {})["rate"])
-    rate = sum(ours.flops) / sum(ours.seconds)
-    print(f"Our rate: {rate / 1e9:.0f} GFLOP/s, {rate / max(rates):.0%} of a matrix product's {max(rates) / 1e9:.0f}")
+    compare(settings, workload, [RELEASE, MATRIX, PUBLISHED, STOCK])
     found = run_side(settings, "activations", {"model": workload.model, "batches": workload.write_batches(settings, 0)})
     print(f"Activations kept, against no checkpointing: {found['ours'] / found['baseline']:.2f}")
     large = Work.of(LlavaConfig.from_dict(built_in_manifests("models")["llava-1.5-7b"].facts["config"]))
@@ -110,29 +107,30 @@ def smolvlm(settings: Settings) -> None:
         compare(settings, Workload(model, rows, 4, overrides=("--recipe", "smolvlm-256m")), [RELEASE, STOCK])
 
 
-def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_together: bool = True) -> Timed:
+def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_together: bool = True) -> None:
     """Each other side takes turns with a run of ours. A second run of ours shows how noisy the host is.
 
-    A turn is one update, or a whole run on a GPU and where two sides do not `fit_together` in 24 GiB.
+    A turn is under a second, but a whole run on a GPU and where two sides do not `fit_together` in 24 GiB.
     """
     others = [side for side in others if not settings.against or side.name in settings.against]
-    groups = [[AGAIN, *{RELEASE} & {*others}], *([side] for side in others if side != RELEASE)]
-    all_ours = []
+    small = [side for side in others if side in (RELEASE, MATRIX)]
+    groups = [[AGAIN, *small], *([side] for side in others if side not in small)]
     for group in groups:
         rounds = [
             _round(settings, workload, [OURS, *group], number, fit_together and not settings.gpu)
             for number in range(settings.rounds)
         ]
-        all_ours += (ours := [each[OURS] for each in rounds])
+        ours = [each[OURS] for each in rounds]
         _describe(OURS, ours)
         for side in group:
             theirs = [each[side] for each in rounds]
             if side == AGAIN:
                 print(noise_verdict(_timed(ours).seconds, _timed(theirs).seconds), flush=True)
+            elif side == MATRIX:
+                _compare_rates(ours, theirs)
             else:
                 _describe(side, theirs)
                 _judge(settings, workload, side, ours, theirs)
-    return _timed(all_ours)
 
 
 def _round(
@@ -149,7 +147,7 @@ def _round(
             ours = [sum(sum(row.sequences) for row in batch) for batch in lengths]
             own["losses"] = own["losses"][: common_length(ours, own["tokens"])]
         own["seconds"] = own["seconds"][WARM_UP:]
-        own["flops"] = [side.flops(workload.work, each) for each in lengths[WARM_UP:]]
+        own["flops"] = own.get("flops", [side.flops(workload.work, each) for each in lengths])[WARM_UP:]
         print(f"  Round {number + 1}, {side.name}: {sum(own['seconds']):.1f} s", flush=True)
     return dict(zip(sides, found, strict=True))
 
@@ -162,7 +160,7 @@ def _run(settings: Settings, folder: Path, workload: Workload, side: Side, numbe
         root = first_release(settings) if side.runs_in == "release" else ROOT
         return Run(partial(time_ours, own, workload, batches, "run", root), RunFolder(folder / "run").metrics)
     task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR}
-    task["checkpointing"] = side.is_checkpointed
+    task |= {"checkpointing": side.is_checkpointed, "updates": WARM_UP + settings.updates}
     python = trl_python() if side.runs_in == "peer" else sys.executable
     return Run(partial(run_side, own, side.runs_in, task, python), folder / SIDE_PROGRESS)
 
@@ -173,6 +171,15 @@ def _describe(side: Side, runs: Sequence[Figures]) -> None:
     print(
         f"{side.name}{version}: {sum(seconds) / len(seconds):.2f} s for each of {len(seconds)} updates, "
         f"peak {max(run['peak_bytes'] for run in runs) / 1e9:.2f} GB{plan}"
+    )
+
+
+def _compare_rates(ours: Sequence[Figures], products: Sequence[Figures]) -> None:
+    own, mean = (sum(each.flops) / sum(each.seconds) for each in (_timed(ours), _timed(products)))
+    best = max(run["rate"] for run in products)
+    print(
+        f"Our rate: {own / 1e9:.0f} GFLOP/s, {own / mean:.0%} of the {mean / 1e9:.0f} of matrix products over the same "
+        f"time, and {own / best:.0%} of the fastest single product's {best / 1e9:.0f}"
     )
 
 

@@ -1,5 +1,6 @@
-"""Lets several runs take turns update by update, so that a host whose speed drifts slows them all alike."""
+"""Lets several runs take short turns, so that a host whose speed drifts slows them all alike."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -11,7 +12,9 @@ import psutil
 
 from benchmarks.measuring import Figures, OnStart
 
-POLL_SECONDS = 0.01
+TURN_SECONDS = 0.25
+"""The fastest run's. A shared host's speed changes from second to second, and each turn starts with cold caches."""
+POLL_SECONDS = 0.025
 
 
 @dataclass(frozen=True)
@@ -23,45 +26,62 @@ class Run:
 
 
 def take_turns(runs: Sequence[Run], updates: int) -> list[Figures]:
-    """Only one run is ever awake. A run's `seconds` are replaced by how long it was awake for each update."""
+    """Only one run is ever awake, and all work on the same update.
+
+    A slower run gets longer turns, so that all end an update together. A run's `seconds` are replaced by how long it
+    was awake for each update. The first includes its start-up.
+    """
     with ThreadPoolExecutor(len(runs)) as pool, ExitStack() as cleanup:
         started = []
         for run in runs:
             started.append(own := _Started(run, pool))
-            cleanup.callback(own.signal, psutil.Process.kill)
-            own.do_one_update()
+            cleanup.callback(own.kill)
+            own.take_turn(0, math.inf)
         for update in range(1, updates):
-            for own in started[:: -1 if update % 2 else 1]:
-                own.do_one_update()
+            so_far = {own: TURN_SECONDS + sum(own.seconds[1:]) for own in started}
+            turns = {own: TURN_SECONDS * seconds / min(so_far.values()) for own, seconds in so_far.items()}
+            while turns:
+                turns = {own: seconds for own, seconds in turns.items() if not own.take_turn(update, seconds)}
         return [own.finish() for own in started]
 
 
 class _Started:
     def __init__(self, run: Run, pool: Executor) -> None:
-        self._progress, self._seconds, self._roots = run.progress, list[float](), list[psutil.Process]()
-        self._ended = pool.submit(run.start, lambda pid: self._roots.append(psutil.Process(pid)))
+        self.seconds: list[float] = []
+        self._progress, self._processes = run.progress, list[psutil.Process]()
+        self._ended = pool.submit(run.start, lambda pid: self._processes.append(psutil.Process(pid)))
 
-    def do_one_update(self) -> None:
-        self.signal(psutil.Process.resume)
+    def take_turn(self, update: int, seconds: float) -> bool:
+        """Returns whether the update, counted from 0, is done."""
+        self._signal(psutil.Process.resume)
         woken = time.perf_counter()
-        while not self._ended.done() and self._updates_done() <= len(self._seconds):
+        while not (self._ended.done() or self._updates_done() > update or time.perf_counter() - woken > seconds):
             time.sleep(POLL_SECONDS)
-        self.signal(psutil.Process.suspend)
-        self._seconds.append(time.perf_counter() - woken)
-        if self._updates_done() < len(self._seconds):
+        if not update:
+            self._find_children()
+        self._signal(psutil.Process.suspend)
+        self.seconds[update:] = [sum(self.seconds[update:]) + time.perf_counter() - woken]
+        if self._ended.done() and self._updates_done() <= update:
             self._ended.result()  # raises the run's own error
             raise SystemExit(f"A run ended after only {self._updates_done()} updates.")
+        return self._updates_done() > update
 
     def finish(self) -> Figures:
-        self.signal(psutil.Process.resume)
-        return self._ended.result() | {"seconds": self._seconds}
+        self._signal(psutil.Process.resume)
+        return self._ended.result() | {"seconds": self.seconds}
 
-    def signal(self, send: Callable[[psutil.Process], None]) -> None:
-        for root in self._roots:
+    def kill(self) -> None:
+        self._find_children()
+        self._signal(psutil.Process.kill)
+
+    def _find_children(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._processes += [child for root in self._processes[:1] for child in root.children(recursive=True)]
+
+    def _signal(self, send: Callable[[psutil.Process], None]) -> None:
+        for process in self._processes:
             with suppress(psutil.NoSuchProcess):
-                for process in (root, *root.children(recursive=True)):
-                    with suppress(psutil.NoSuchProcess):
-                        send(process)
+                send(process)
 
     def _updates_done(self) -> int:
         return self._progress.read_bytes().count(b"\n") if self._progress.exists() else 0

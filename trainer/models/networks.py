@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from core.recipe.schema import MAX_LOGITS
 from trainer.batching.packing import Pack
 from trainer.models.backbone import Backbone
+from trainer.models.kernels.linear import use_our_linear
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.head: Any = head
+        use_our_linear(self)
 
 
 class Scorer(Network):

@@ -53,7 +53,7 @@ def test_rows_that_start_alike_compute_that_once_and_match_too(models, name):
 @pytest.mark.parametrize("name", ["llava", "gpt_neox"])
 def test_the_plain_kernels_match_too(models, name, monkeypatch):
     monkeypatch.setattr(KERNELS, "attention", "plain")
-    monkeypatch.setattr(KERNELS, "fuses_elementwise", False)
+    monkeypatch.setattr(KERNELS, "is_fused", False)
     assert_parity(models(name), 0, ALIKE_ROWS)
 
 

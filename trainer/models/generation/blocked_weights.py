@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
+from trainer.models.kernels.linear import is_plain_linear, onednn_linear
+
 MAX_BYTES = 2**30
 """The copies take host memory, so a large model has them only for its first layers."""
 ONEDNN = torch.ops.mkldnn
@@ -17,11 +19,13 @@ def blocked_weights(modules: Iterable[nn.Module], rows: int) -> Iterator[None]:
     """Meanwhile, plain linear layers use a copy of their weights in oneDNN's layout. They then have no gradient."""
     layers, room = [], MAX_BYTES
     for each in modules:
-        if type(each) is nn.Linear and _is_supported(each.weight) and (room := room - each.weight.nbytes) >= 0:
+        if is_plain_linear(each) and _is_supported(each.weight) and (room := room - each.weight.nbytes) >= 0:
             layers.append(each)
     try:
         for layer in layers:
-            vars(layer)["forward"] = partial(_linear, ONEDNN._reorder_linear_weight(layer.weight, rows), layer.bias)
+            vars(layer)["forward"] = partial(
+                onednn_linear, ONEDNN._reorder_linear_weight(layer.weight, rows), layer.bias
+            )
         yield
     finally:
         for layer in layers:
@@ -31,8 +35,3 @@ def blocked_weights(modules: Iterable[nn.Module], rows: int) -> Iterator[None]:
 def _is_supported(weight: torch.Tensor) -> bool:
     is_bf16_supported = weight.dtype == torch.bfloat16 and ONEDNN._is_mkldnn_bf16_supported()
     return weight.is_cpu and (weight.dtype == torch.float32 or is_bf16_supported)
-
-
-def _linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
-    output: torch.Tensor = ONEDNN._linear_pointwise(states, weight, bias, "none", [], "")
-    return output

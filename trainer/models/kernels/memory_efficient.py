@@ -36,7 +36,8 @@ class _GatedSilu(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         gate, up = context.saved_tensors
-        return torch.ops.aten.silu_backward(gradient * up, gate), silu(gate).mul_(gradient)
+        of_gate = gradient * up
+        return torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate), silu(gate).mul_(gradient)
 
 
 def rms_norm(norm: Any, states: torch.Tensor) -> torch.Tensor:

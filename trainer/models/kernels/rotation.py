@@ -16,7 +16,7 @@ def rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     rotary_size = cos.shape[-1]
     if rotary_size < states.shape[-1]:
         return torch.cat([rotate(states[..., :rotary_size], rotation), states[..., rotary_size:]], dim=-1)
-    if KERNELS.fuses_elementwise:
+    if KERNELS.is_fused:
         rotated: torch.Tensor = _Rotate.apply(states, cos, sin[..., : rotary_size // 2])  # type: ignore[no-untyped-call]
         return rotated
     first, second = states.chunk(2, dim=-1)

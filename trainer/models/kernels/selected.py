@@ -8,7 +8,8 @@ from core.recipe.schema import AttentionKernel
 @dataclass
 class Kernels:
     attention: AttentionKernel = "tiled"
-    fuses_elementwise: bool = True
+    is_fused: bool = True
+    """Whether rotations and linear layers use the kernels of `compute.kernels=fused`."""
 
 
 KERNELS = Kernels()

@@ -21,7 +21,7 @@ TOLERANCE = 0.02
 
 def select_kernels(recipe: Recipe, device: torch.device, note: Callable[[str], None]) -> None:
     KERNELS.attention = recipe.attention_kernel
-    KERNELS.fuses_elementwise = recipe.compute.kernels == "fused"
+    KERNELS.is_fused = recipe.compute.kernels == "fused"
     if KERNELS.attention == "varlen" and (fault := varlen_fault(device)):
         KERNELS.attention = "plain"
         note(f"warning: attention runs one sequence at a time, as the variable-length kernel failed its check: {fault}")

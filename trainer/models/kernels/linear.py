@@ -1,0 +1,56 @@
+"""A linear layer whose large fp32 products on a CPU go to oneDNN. torch sends them to MKL, which is slower on AMD."""
+
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+
+from trainer.models.kernels.selected import KERNELS
+
+MIN_MULTIPLICATIONS = 1 << 25
+"""Below this, a call to oneDNN costs more than it saves."""
+
+
+class Linear(nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        is_large = input.numel() * self.out_features >= MIN_MULTIPLICATIONS
+        if KERNELS.is_fused and input.is_cpu and input.dtype == self.weight.dtype == torch.float32 and is_large:
+            output: torch.Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
+            return output
+        return super().forward(input)
+
+
+def use_our_linear(model: nn.Module) -> None:
+    for each in model.modules():
+        if is_plain_linear(each):
+            each.__class__ = Linear
+
+
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """False for a subclass that computes something else, such as a quantized layer."""
+    return type(module) in (nn.Linear, Linear)
+
+
+def onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
+    """Has no gradient."""
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+    return output
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.save_for_backward(states if context.needs_input_grad[1] else None, weight)
+        # oneDNN returns a view if it had to flatten the states, and autograd would refuse to change that in place.
+        return onednn_linear(weight, bias, states).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        states, weight = context.saved_tensors
+        of_states, of_weight, of_bias = context.needs_input_grad
+        by_token = gradient.reshape(-1, len(weight))
+        return (
+            onednn_linear(weight.T, None, gradient) if of_states else None,
+            by_token.T @ states.reshape(len(by_token), -1) if of_weight else None,  # oneDNN would copy to transpose
+            by_token.sum(0) if of_bias else None,
+        )
