@@ -14,6 +14,9 @@ def rank_environment(compute: ComputeSection) -> dict[str, str]:
     if compute.gpus == 0:
         # Keeps glibc from returning every large tensor to the kernel, which costs a third of a step.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+        # glibc's caches of small blocks keep freed tensors from merging, so that the heap would grow with each new
+        # shape. Huge pages spare it most of its page faults.
+        settings["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
     else:
         # Packs vary in size, which would fragment the CUDA allocator's fixed-size segments.
         settings["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
