@@ -61,7 +61,14 @@ class LoadedMember:
         if metadata:
             check_probes(as_exported, self.network, metadata, name, None if scoring.bits else precision)
 
+    def pixels(self, sample: Sample, load: Callable[[StoredImage], Image]) -> list[ImagePixels]:
+        """Processes one image at a time, so that only one is ever in memory at full size."""
+        return [each for image in sample.images for each in self.pretrained.pixels([load(image)])]
+
     def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:
+        return self.tokenize_with(sample, lambda: self.pixels(sample, load))
+
+    def tokenize_with(self, sample: Sample, get_pixels: Callable[[], list[ImagePixels]]) -> Tokenized:
         count = len(sample.responses)
         sequences, unscored = {}, Scored(scores=[None] * count, reasons=[None] * count, tokens=[0] * count)
         for index, response in enumerate(sample.responses):
@@ -76,8 +83,7 @@ class LoadedMember:
             except RowProblem as problem:
                 unscored.reasons[index] = str(problem)
         try:
-            # Process one image at a time, so that only one is ever in memory at full size.
-            pixels = [each for image in sample.images if sequences for each in self.pretrained.pixels([load(image)])]
+            pixels = get_pixels() if sequences else []
         except ImageProblem as problem:
             return Tokenized({}, [], unscored.model_copy(update={"reasons": [str(problem)] * count}))
         return Tokenized(sequences, pixels, unscored)

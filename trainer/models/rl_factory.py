@@ -1,8 +1,10 @@
 """Builds the models that RL needs beside its policy: the reference, the scorers and the critics."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +14,7 @@ from core.data.rows import Sample, StoredImage
 from core.protocol.job import Job, Signal, scorer_folder
 from core.protocol.scores import Scored, combine
 from core.recipe.rl_sections import Role
+from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import CPU, DTYPES, FromPretrained, frozen_policy, set_up_for_training
 from trainer.models.loaded_member import LoadedMember
 from trainer.models.loading import load_scorer
@@ -22,23 +25,29 @@ from trainer.models.pretrained import Pretrained, open_pretrained
 
 Reference = Callable[[], AbstractContextManager[Policy]]
 """Gives the reference policy, for as long as the context lasts."""
-ScoreRows = Callable[[Sequence[Sample], Callable[[StoredImage], Image], Callable[[], None]], list[Scored]]
-"""Scores each row's responses. It is given a way to load images, and a function to call as it makes progress."""
+ScoreRows = Callable[[Sequence[Sample], Callable[[], None]], list[Scored]]
+"""Scores each row's responses. It is given a function to call as it makes progress."""
+StartScoring = Callable[[Sequence[Sample], Callable[[StoredImage], Image], Executor], ScoreRows]
+"""Has the executor load and prepare these prompts' images. What it returns must be given the same rows."""
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Implements `ScoreRows`, with the code that `score` uses."""
+    """Implements `StartScoring`, with the code that `score` uses."""
 
     signal: Signal
     members: Sequence[tuple[LoadedMember, Parking]]
 
-    def __call__(
-        self, samples: Sequence[Sample], load: Callable[[StoredImage], Image], on_progress: Callable[[], None]
+    def __call__(self, prompts: Sequence[Sample], load: Callable[[StoredImage], Image], pool: Executor) -> ScoreRows:
+        pixels = [[pool.submit(member.pixels, each, load) for each in prompts] for member, _ in self.members]
+        return partial(self._score, pixels)
+
+    def _score(
+        self, pixels: list[list[Future[list[ImagePixels]]]], samples: Sequence[Sample], on_progress: Callable[[], None]
     ) -> list[Scored]:
         by_member = []
-        for member, parking in self.members:
-            rows = [member.tokenize(sample, load) for sample in samples]
+        for (member, parking), own in zip(self.members, pixels, strict=True):
+            rows = [member.tokenize_with(sample, each.result) for sample, each in zip(samples, own, strict=True)]
             with parking.on_device():
                 by_member.append(member.score(rows, on_progress))
         by_row = zip(samples, *by_member, strict=True)
@@ -63,8 +72,8 @@ class RlFactory(FromPretrained):
         parking = self.parking(copy)
         return lambda: _giving(copy, parking.on_device())
 
-    def signals(self) -> dict[Role, ScoreRows]:
-        found: dict[Role, ScoreRows] = {}
+    def signals(self) -> dict[Role, StartScoring]:
+        found: dict[Role, StartScoring] = {}
         for role, signal in self.job.signals.items():
             members = []
             for index in range(len(signal.members)):

@@ -1,6 +1,7 @@
 """GRPO and PPO in the real loop, on one rank."""
 
 import json
+import threading
 from collections import Counter
 from statistics import fmean
 
@@ -15,6 +16,7 @@ from tests.support.command import lines_of, write_lines
 from tests.support.models import SHAPE, build_text_model
 from tests.support.plain_rl import assert_matches_plain
 from tests.support.rl import experiment, loop_of, with_head
+from trainer.loader import images
 from trainer.models.rl_factory import RlFactory
 
 TEXT = {"policy": "llama", "scorers": ("qwen2", "gpt_neox")}
@@ -115,6 +117,17 @@ def test_a_response_too_long_for_a_scorer_is_counted_and_named(models, one_rank,
     assert "for reward.model: too long" in warning and "train.jsonl, row" in warning
 
 
+def test_each_model_decodes_an_image_once_and_never_on_the_thread_that_drives_the_device(
+    models, one_rank, tmp_path, monkeypatch
+):
+    loop, threads, load = loop_of("grpo", experiment(models, tmp_path), one_rank), [], images.load_image
+    monkeypatch.setattr(images, "load_image", lambda *given: threads.append(threading.current_thread()) or load(*given))
+    assert loop.train()
+    rows = loop.loader.examples["train"]
+    assert len(threads) == 3 * sum(len(rows.row(index).images) for index in range(len(rows))) > 0
+    assert threading.current_thread() not in threads
+
+
 WORDS = ["A", "B", *"cdefghij"]
 
 
@@ -134,11 +147,11 @@ def toy_policy(folder, seed):
 
 
 def counting(formula):
-    def score(samples, load, on_progress):
+    def score(samples, on_progress):
         counts = [[Counter(response[0].text.split()) for response in sample.responses] for sample in samples]
         return [Scored(scores=list(map(formula, own)), reasons=[], tokens=[]) for own in counts]
 
-    return score
+    return lambda prompts, load, pool: score
 
 
 @slow

@@ -50,6 +50,12 @@ def test_rows_that_start_alike_compute_that_once_and_match_too(models, name):
     assert [len(each) for each in pack.images] == ([0] * 6 if name in TEXT_FAMILIES else [1, 1, 0, 0, 0, 0])
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_linear_layers_of_a_large_model_match_too(models, name, monkeypatch):
+    monkeypatch.setattr("trainer.models.kernels.linear.MIN_MULTIPLICATIONS", 1)
+    assert_parity(models(name), 1)
+
+
 @pytest.mark.parametrize("name", ["llava", "gpt_neox"])
 def test_the_plain_kernels_match_too(models, name, monkeypatch):
     monkeypatch.setattr(KERNELS, "attention", "plain")

@@ -1,19 +1,19 @@
 """The part of RL that needs no gradient: it samples responses, scores them and measures their log-probabilities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
-from PIL.Image import Image
 
-from core.data.rows import StoredImage, Turn
+from core.data.rows import Turn
 from core.recipe.rl_sections import Role
 from trainer.algorithms.rl.passes import Pass
 from trainer.algorithms.rl.rollout import Group, Outcome, digest_of
-from trainer.batching.batches import Prompt
+from trainer.batching.batches import Prompt, PromptBatch
 from trainer.models.generation.generator import Generator, Request, stream_names
 from trainer.models.networks import Policy
-from trainer.models.rl_factory import RlFactory
+from trainer.models.rl_factory import RlFactory, ScoreRows
 
 Progress = Callable[[], None]
 
@@ -27,7 +27,24 @@ class Actor:
         self.reference = factory.reference(self.model) if self._recipe.rl.reference else None
         self.signals = factory.signals()
 
-    def sample(self, prompts: Sequence[Prompt], step: int, responses: int, on_progress: Progress) -> list[Group]:
+    def roll_out(
+        self,
+        batch: PromptBatch,
+        prompts: Sequence[Prompt],
+        responses: int,
+        roles: Iterable[Role],
+        on_progress: Progress,
+    ) -> list[Group]:
+        """Samples and scores. The scorers' images are decoded during sampling, so the device never waits for them."""
+        samples = [each.sample for each in prompts]
+        with ThreadPoolExecutor(1) as pool:
+            scorers = {role: self.signals[role](samples, batch.load_image, pool) for role in roles}
+            groups = self._sample(prompts, batch.step, responses, on_progress)
+            for role, score_rows in scorers.items():
+                self._score(groups, role, score_rows, on_progress)
+        return groups
+
+    def _sample(self, prompts: Sequence[Prompt], step: int, responses: int, on_progress: Progress) -> list[Group]:
         seed, limit, text_of = (
             self._recipe.train.seed,
             self._recipe.generation.max_new_tokens,
@@ -49,16 +66,14 @@ class Actor:
             groups.append(Group(prompt, own, [text_of(each.tokens, each.is_cut_off) for each in own], outcome))
         return groups
 
-    def score(
-        self, groups: Sequence[Group], role: Role, load: Callable[[StoredImage], Image], on_progress: Progress
-    ) -> None:
+    def _score(self, groups: Sequence[Group], role: Role, score_rows: ScoreRows, on_progress: Progress) -> None:
         """Adds one signal's scores to the outcomes. Equal responses are scored once, so rounding cannot rank them."""
         distinct = [list(dict.fromkeys(group.texts)) for group in groups]
         samples = [
             group.prompt.sample.model_copy(update={"responses": tuple((Turn("assistant", (text,)),) for text in texts)})
             for group, texts in zip(groups, distinct, strict=True)
         ]
-        for group, texts, scored in zip(groups, distinct, self.signals[role](samples, load, on_progress), strict=True):
+        for group, texts, scored in zip(groups, distinct, score_rows(samples, on_progress), strict=True):
             score_of = dict(zip(texts, scored.scores, strict=True))
             group.outcome.scores[role] = [score_of[text] for text in group.texts]
             if reason := next(filter(None, scored.reasons), None):

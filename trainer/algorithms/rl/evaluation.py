@@ -36,9 +36,7 @@ def held_out_rollout(
 def _outcomes(
     actor: Actor, batch: PromptBatch, prompts: Sequence[Prompt], recipe: Recipe, on_progress: Callable[[], None]
 ) -> list[Outcome]:
-    groups = actor.sample(prompts, batch.step, 1, on_progress)
-    for role in actor.signals:
-        actor.score(groups, role, batch.load_image, on_progress)
+    groups = actor.roll_out(batch, prompts, 1, actor.signals, on_progress)
     for group in groups:
         group.outcome.texts = group.texts
     if actor.reference:

@@ -116,9 +116,8 @@ class Reinforcement(Algorithm):
 
     def _roll_out(self, batch: PromptBatch) -> tuple[Rollout, list[Minibatch]]:
         recipe, work, by_minibatch = self.recipe, self.ranks.heartbeat.work, list(batch.prompts)
-        groups = self.actor.sample([*chain(*by_minibatch)], batch.step, recipe.generation.responses or 1, work)
-        for role in self.signals:
-            self.actor.score(groups, role, batch.load_image, work)
+        responses = recipe.generation.responses or 1
+        groups = self.actor.roll_out(batch, [*chain(*by_minibatch)], responses, self.signals, work)
         rollout = Rollout([group.outcome for group in groups], batch.rows.indices, self.ranks, recipe)
 
         group_of = {group.prompt.row: group for group in groups}
