@@ -125,6 +125,7 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_
         for side in group:
             theirs = [each[side] for each in rounds]
             if side == AGAIN:
+                _describe(side, theirs)
                 print(noise_verdict(_timed(ours).seconds, _timed(theirs).seconds), flush=True)
             elif side == MATRIX:
                 _compare_rates(ours, theirs)

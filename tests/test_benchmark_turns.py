@@ -1,7 +1,8 @@
-"""Real processes take turns, update by update."""
+"""Real processes take turns."""
 
 import subprocess
 import sys
+from itertools import groupby
 
 import psutil
 import pytest
@@ -14,10 +15,11 @@ WORKER = """
 import pathlib, sys, time
 folder, name, updates = pathlib.Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 for update in range(updates):
-    for _ in range(50):
-        time.sleep(0.01)
-    with (folder / "order").open("a") as order, (folder / name).open("a") as progress:
-        order.write(name)
+    for _ in range(100):
+        time.sleep(0.005)
+        with (folder / "ticks").open("a") as ticks:
+            ticks.write(f"{name}{update} ")
+    with (folder / name).open("a") as progress:
         progress.write("\\n")
 """
 
@@ -32,9 +34,11 @@ def run(folder, name, updates, processes):
     return Run(start, folder / name)
 
 
-def test_runs_alternate_forwards_and_backwards(tmp_path):
+def test_one_run_works_at_a_time_and_they_alternate_within_an_update(tmp_path):
     found = take_turns([run(tmp_path, name, 3, []) for name in "ab"], 3)
-    assert (tmp_path / "order").read_text() == "abbaab"
+    ticks = (tmp_path / "ticks").read_text().split()
+    turns = [tick for tick, _ in groupby(ticks)]
+    assert len(ticks) == 600 and len(turns) < 100 and turns.count("a2") > 1 < turns.count("b2")
     assert [(each["name"], len(each["seconds"])) for each in found] == [("a", 3), ("b", 3)]
 
 
@@ -42,5 +46,5 @@ def test_a_run_that_ends_early_leaves_no_other_asleep(tmp_path):
     processes = []
     with pytest.raises(SystemExit, match="after only 1 updates"):
         take_turns([run(tmp_path, "a", 3, processes), run(tmp_path, "b", 1, processes)], 3)
-    assert (tmp_path / "order").read_text() == "ab"
+    assert "a2" not in (tmp_path / "ticks").read_text()
     assert [each.is_running() for each in processes] == [False, False]
