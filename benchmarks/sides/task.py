@@ -1,6 +1,7 @@
 """What every side shares. It imports nothing of Scorewright, as TRL's environment has none of it."""
 
 import json
+import re
 import resource
 import sys
 from pathlib import Path
@@ -30,6 +31,11 @@ def end_update() -> None:
 
 
 def finish(**figures: object) -> None:
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    peak = torch.cuda.max_memory_reserved() if DEVICE.type == "cuda" else on_host
+    peak = torch.cuda.max_memory_reserved() if DEVICE.type == "cuda" else _peak_host_bytes()
     Path(TASK["out"]).write_text(json.dumps(figures | {"peak_bytes": peak}))
+
+
+def _peak_host_bytes() -> int:
+    """Not from getrusage, which starts from the peak of the process that forked this one. gVisor has only that."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(found[1] if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
