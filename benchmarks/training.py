@@ -51,7 +51,7 @@ class Side:
 OURS, AGAIN, RELEASE = Side("ours", "ours"), Side("again", "ours"), Side(FIRST_RELEASE, "release")
 PUBLISHED, STOCK = Side("published", "baseline", is_checkpointed=True), Side("no-checkpointing", "baseline")
 TRL, GROUPED_TRL = Side("trl", "peer"), Side("trl-grouped", "peer", is_grouped=True)
-MATRIX = Side("matrix", "matrix_rate")
+MATRIX, ONEDNN = Side("matrix", "matrix_rate"), Side("matrix-onednn", "matrix_rate")
 
 
 def llava_workload(settings: Settings) -> Workload:
@@ -71,7 +71,8 @@ def pku_workload(settings: Settings) -> Workload | None:
 
 def llava(settings: Settings) -> None:
     workload = llava_workload(settings)
-    compare(settings, workload, [RELEASE, MATRIX, PUBLISHED, STOCK])
+    products = [MATRIX] if settings.gpu or settings.precision != "fp32" else [MATRIX, ONEDNN]
+    compare(settings, workload, [RELEASE, *products, PUBLISHED, STOCK])
     found = run_side(settings, "activations", {"model": workload.model, "batches": workload.write_batches(settings, 0)})
     print(f"Activations kept, against no checkpointing: {found['ours'] / found['baseline']:.2f}")
     large = Work.of(LlavaConfig.from_dict(built_in_manifests("models")["llava-1.5-7b"].facts["config"]))
@@ -93,7 +94,9 @@ def pku(settings: Settings) -> None:
 
 def hh(settings: Settings) -> None:
     if has_data(settings, "hh-harmless"):
-        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data)), [TRL, GROUPED_TRL], False)
+        compare(
+            settings, _text_workload(settings, workloads.hh_rows(settings.data)), [RELEASE, TRL, GROUPED_TRL], False
+        )
 
 
 def dpo(settings: Settings) -> None:
@@ -112,14 +115,13 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_
 
     A turn is under a second, but a whole run on a GPU and where two sides do not `fit_together` in 24 GiB.
     """
+    if unknown := set(settings.against) - {side.name for side in others}:
+        raise SystemExit(f"There is no side {min(unknown)} here, only {', '.join(side.name for side in others)}.")
     others = [side for side in others if not settings.against or side.name in settings.against]
-    small = [side for side in others if side in (RELEASE, MATRIX)]
-    groups = [[AGAIN, *small], *([side] for side in others if side not in small)]
-    for group in groups:
-        rounds = [
-            _round(settings, workload, [OURS, *group], number, fit_together and not settings.gpu)
-            for number in range(settings.rounds)
-        ]
+    has_short_turns = fit_together and not settings.gpu
+    first = [side for side in others if side.runs_in in ("release", "matrix_rate") or not has_short_turns]
+    for group in ([*first, AGAIN], *([side] for side in others if side not in first)):
+        rounds = [_round(settings, workload, [OURS, *group], at, has_short_turns) for at in range(settings.rounds)]
         ours = [each[OURS] for each in rounds]
         _describe(OURS, ours)
         for side in group:
@@ -127,20 +129,20 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_
             if side == AGAIN:
                 _describe(side, theirs)
                 print(noise_verdict(_timed(ours).seconds, _timed(theirs).seconds), flush=True)
-            elif side == MATRIX:
-                _compare_rates(ours, theirs)
+            elif side.runs_in == "matrix_rate":
+                _compare_rates(side, ours, theirs)
             else:
                 _describe(side, theirs)
                 _judge(settings, workload, side, ours, theirs)
 
 
 def _round(
-    settings: Settings, workload: Workload, sides: Sequence[Side], number: int, is_by_update: bool
+    settings: Settings, workload: Workload, sides: Sequence[Side], number: int, has_short_turns: bool
 ) -> dict[Side, Figures]:
     sides = sides[:: -1 if number % 2 else 1]
     with TemporaryDirectory(dir=settings.scratch) as folder:
         runs = [_run(settings, Path(folder, side.name), workload, side, number) for side in sides]
-        found = take_turns(runs, WARM_UP + settings.updates) if is_by_update else [run.start(None) for run in runs]
+        found = take_turns(runs, WARM_UP + settings.updates) if has_short_turns else [run.start(None) for run in runs]
     for side, own in zip(sides, found, strict=True):
         lengths = workload.lengths_of(workload.with_warm_up(workload.timed(settings, number, side.is_grouped)))
         if side.runs_in == "peer" and workload.kind == "rm":
@@ -161,7 +163,7 @@ def _run(settings: Settings, folder: Path, workload: Workload, side: Side, numbe
         root = first_release(settings) if side.runs_in == "release" else ROOT
         return Run(partial(time_ours, own, workload, batches, "run", root), RunFolder(folder / "run").metrics)
     task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR}
-    task |= {"checkpointing": side.is_checkpointed, "updates": WARM_UP + settings.updates}
+    task |= {"checkpointing": side.is_checkpointed, "updates": WARM_UP + settings.updates, "onednn": side == ONEDNN}
     python = trl_python() if side.runs_in == "peer" else sys.executable
     return Run(partial(run_side, own, side.runs_in, task, python), folder / SIDE_PROGRESS)
 
@@ -175,11 +177,11 @@ def _describe(side: Side, runs: Sequence[Figures]) -> None:
     )
 
 
-def _compare_rates(ours: Sequence[Figures], products: Sequence[Figures]) -> None:
+def _compare_rates(side: Side, ours: Sequence[Figures], products: Sequence[Figures]) -> None:
     own, mean = (sum(each.flops) / sum(each.seconds) for each in (_timed(ours), _timed(products)))
     best = max(run["rate"] for run in products)
     print(
-        f"Our rate: {own / 1e9:.0f} GFLOP/s, {own / mean:.0%} of the {mean / 1e9:.0f} of matrix products over the same "
+        f"Against {side.name}: our {own / 1e9:.0f} GFLOP/s are {own / mean:.0%} of the {mean / 1e9:.0f} of matrix products over the same "
         f"time, and {own / best:.0%} of the fastest single product's {best / 1e9:.0f}"
     )
 

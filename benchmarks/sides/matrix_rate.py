@@ -1,10 +1,11 @@
-"""The FLOPs a second of torch's product of large square matrices. Each "update" is the same number of products."""
+"""The FLOPs a second of a product of large square matrices. Each "update" is the same number of products."""
 
 import time
 
 import torch
 
 from benchmarks.sides.task import DEVICE, DTYPE, TASK, end_update, finish, wait_for_device
+from trainer.models.kernels.linear import onednn_linear
 
 PRODUCTS = 10
 size = 8192 if DEVICE.type == "cuda" else 2048
@@ -12,7 +13,7 @@ matrix, times = torch.randn(size, size, dtype=DTYPE, device=DEVICE), []
 for _ in range(TASK.get("updates", 1)):
     for _ in range(PRODUCTS):
         started = time.perf_counter()
-        matrix @ matrix
+        onednn_linear(matrix, None, matrix) if TASK.get("onednn") else matrix @ matrix
         wait_for_device()
         times.append(time.perf_counter() - started)
     end_update()

@@ -57,3 +57,8 @@ def test_a_frozen_layer_keeps_no_activations(calls):
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.shape), lambda _: None):
         layer(STATES["tokens"]().requires_grad_())
     assert calls and kept == [(333, 384)]
+
+
+def test_a_strided_bias_is_read_with_its_stride():
+    states, weight, bias = torch.randn(5, 8), torch.randn(6, 8), torch.randn(12)[::2]
+    torch.testing.assert_close(linear.onednn_linear(weight, bias, states), states @ weight.T + bias)
