@@ -181,8 +181,8 @@ def _compare_rates(side: Side, ours: Sequence[Figures], products: Sequence[Figur
     own, mean = (sum(each.flops) / sum(each.seconds) for each in (_timed(ours), _timed(products)))
     best = max(run["rate"] for run in products)
     print(
-        f"Against {side.name}: our {own / 1e9:.0f} GFLOP/s are {own / mean:.0%} of the {mean / 1e9:.0f} of matrix products over the same "
-        f"time, and {own / best:.0%} of the fastest single product's {best / 1e9:.0f}"
+        f"Against {side.name}: our {own / 1e9:.0f} GFLOP/s are {own / mean:.0%} of its {mean / 1e9:.0f} "
+        f"over the same time, and {own / best:.0%} of its fastest single product's {best / 1e9:.0f}"
     )
 
 

@@ -173,12 +173,14 @@ def _validate(layers: list[Layer]) -> Recipe:
         return Recipe.model_validate(nested)
     except ValidationError as error:
         problems: dict[str, str] = {}
+        branches = {detail["loc"] for detail in error.errors()}
         for detail in error.errors():
             key = ".".join(map(str, detail["loc"][: 4 if detail["loc"][:2] == ("data", "mix") else 2]))
             is_missing = detail["type"] == "missing" and key not in LISTS
             found = "nothing" if detail["input"] is None or is_missing else repr(detail["input"])
-            expected = re.sub("^Input should", "should", detail["msg"])
+            expected = re.sub("^Input should", "should", detail["msg"]).partition(", unable to parse")[0]
             expected = expected.replace("Field required", "is needed" if is_missing else "needs two numbers")
+            expected += ", or 'auto'" if (*detail["loc"][:2], "literal['auto']") in branches else ""
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
         raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
 

@@ -27,6 +27,7 @@ USES = {
 
 def print_plan(plan: dict[str, Any], stderr: bool) -> None:
     available, launch = plan["available"], plan["launch"]
+    is_one_node = "--nnodes=1" in launch["command"].split()  # its ranks are started without torchrun itself
     rehearsal = plan.get("rehearsal")
     drops = "" if rehearsal and rehearsal["lengths_from"] == "tokens" else ", before any are dropped"
     rows = [
@@ -63,7 +64,10 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
         *(_time_rows(plan["time"]) if plan["time"] else []),
         ("Runtime", launch["runtime"]),
         ("Devices", launch["devices"]),
-        ("Launch", f"{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} per rank"),
+        (
+            "Launch",
+            f"{'like ' * is_one_node}{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} per rank",
+        ),
     ]
     echo_table(rows, stderr)
     echo("\nThe run is estimated to fit." if plan["fits"] else "\nThe run is estimated not to fit here:", stderr)
@@ -84,6 +88,7 @@ def _time_rows(time: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         ("Time", f"about {whole} (estimate), on {where}{' (assumed)' * time['is_assumed']}"),
         ("", f"  {time['update_seconds']:.2f} s for {update}: {parts}"),
+        ("", "  The rates are unchecked, and images, evaluations and saves take extra time."),
     ]
 
 
@@ -122,7 +127,8 @@ def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("", f"That update launches {counts}, and waits for the GPU {plural(launches['syncs'], 'time')}."))
     if plan["communicated_bytes"]:
         passes = "one micro-batch" if rehearsal["passes"] == 1 else f"{rehearsal['passes']} micro-batches"
-        rows.append(("Communication", f"a rank sends {byte_size(plan['communicated_bytes'])} in an update of {passes}"))
+        update = "a long update," if plan["time"] and plan["time"]["passes"] < rehearsal["passes"] else "an update"
+        rows.append(("Communication", f"a rank sends {byte_size(plan['communicated_bytes'])} in {update} of {passes}"))
         per_pass, per_step = byte_size(rehearsal["sent_in_pass"]), byte_size(rehearsal["sent_in_step"])
         rows.append(("", f"  {per_pass} per micro-batch, and {per_step} after the optimizer step"))
     return rows

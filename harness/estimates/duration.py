@@ -70,10 +70,10 @@ def update_flops(shape: Shape, recipe: Recipe, workload: Workload) -> float:
 def expected_duration(
     shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gpus: list[Gpu], found: Survey
 ) -> Duration | None:
-    """Returns None on the CPU, in fp32, for RL, and for a GPU whose rate is not known."""
+    """Returns None on the CPU, in fp32, for RL, for an unknown GPU, and with offloading."""
     compute, name = recipe.compute, (gpus[0].name or "") if gpus else ASSUMED_GPU
     peak = next((rate for words, rate in PEAK_TFLOPS.items() if f" {words} " in f" {name.replace('-', ' ')} "), None)
-    if not (compute.gpus and peak) or workload.rl or recipe.train.precision != "bf16":
+    if not (compute.gpus and peak) or workload.rl or compute.offload or recipe.train.precision != "bf16":
         return None
     ranks, flops = nodes * compute.ranks_per_node, update_flops(shape, recipe, workload)
     computing = flops / min(ranks, recipe.train.batch_rows) / (EFFICIENCY * peak * 1e12)
@@ -85,7 +85,7 @@ def expected_duration(
     if compute.reduction == "scatter":
         # A rank sends only the others' gradients, but they take turns, so its link is held for all of them.
         sent, reducing = passes * others * size, passes * whole
-        hidden = 0 if compute.offload else min(reducing, BACKWARD_SHARE * computing)
+        hidden = min(reducing, BACKWARD_SHARE * computing)
     else:
         sent, reducing, hidden = passes * 2 * others * size, passes * 2 * others * whole, 0
     communicating = reducing + others * whole

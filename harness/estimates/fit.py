@@ -110,7 +110,9 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
                 f"the host needs about {byte_size(needs.host_bytes)} of memory, and has {byte_size(room.host_bytes)}.",
                 "Use a larger host or fewer ranks, or keep frozen models on the GPUs with compute.frozen_on_host=false."
                 if workload.rl and parks(recipe)
-                else "Use a larger host or fewer ranks; on the CPU, lower compute.micro_batch_tokens.",
+                else "Use a larger host or fewer ranks."
+                if recipe.compute.gpus
+                else "Use a larger host or fewer ranks, or lower compute.micro_batch_tokens.",
             )
         )
     if needs.disk_bytes > room.disk_bytes:

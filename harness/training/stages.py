@@ -110,7 +110,7 @@ def _fit(
     """Resolves the `auto` settings for the real rows, and returns the memory that each GPU must have."""
     settled, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
     if journal.recipe.compute.micro_batch_tokens == "auto":
-        reporter.note(f"Micro-batches have up to {settled.max_tokens:,} tokens.")
+        reporter.note(f"Micro-batches have up to {settled.max_tokens:,} tokens, as `auto` chose.")
     if (layers := settled.recomputed) != journal.recipe.compute.recomputed:
         reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
     chosen = settled.model_dump(include=FITTED)

@@ -60,6 +60,8 @@ def test_values_take_their_keys_types():
         ("train.lr=1", "closest key is optimizer.lr"),
         ("train.epochs=0", "train.epochs should be greater than 0; found '0'"),
         ("train.epochs=true", "train.epochs should be a valid integer"),
+        ("compute.micro_batch_tokens=4k", "should be a valid integer, or 'auto'; found '4k'"),
+        ("compute.recompute_layers=-1", "or equal to 0, or 'auto'; found '-1'"),
         ("optimizer.lr=nan", "optimizer.lr should be a finite number"),
         ("train.precision=fp16", "'bf16' or 'fp32'"),
         ("data.train=", "not KEY=VALUE"),

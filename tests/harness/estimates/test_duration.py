@@ -43,3 +43,7 @@ def test_more_passes_and_all_reducing_send_more():
 def test_a_name_is_matched_by_whole_words_and_an_unknown_gpu_gets_no_guess():
     assert on("NVIDIA L4").compute_seconds > on("NVIDIA L40").compute_seconds > on("NVIDIA L40S").compute_seconds
     assert on("NVIDIA RTX A4000") is None
+
+
+def test_offloading_gets_no_guess_as_the_hosts_optimizer_would_dominate():
+    assert on("NVIDIA H200", offload=True) is None and on("NVIDIA H200")
