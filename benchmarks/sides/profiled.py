@@ -12,7 +12,7 @@ from benchmarks.updates import WARM_UP
 from trainer.engine.fingerprints import measure_gradients
 
 KINDS = {
-    "matrix products": r"::(add|b)?mm$|conv|gemm",
+    "matrix products": r"::(add|b)?mm$|conv|gemm|_linear_pointwise",
     "attention": "attention|_Tiled",
     "Adam": "adam",
     "copies and concatenation": r"copy_|::cat|index|fill_|zero_|flatten_dense",
