@@ -119,13 +119,13 @@ class PlainScorer:
         return self.head[0] @ states[-1][0, -1]
 
 
-def snippet_of(folder):
+def snippet_of(folder, dtype="auto"):
     """Runs the snippet of an export's model card, and gives what it defines."""
     (snippet,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
     namespace = {}
-    exec(snippet, namespace)
+    exec(snippet.replace('dtype="auto"', f'dtype="{dtype}"'), namespace)
     return namespace
 
 
-def scorer_from_card(folder):
-    return snippet_of(folder)["load_scorer"](folder)
+def scorer_from_card(folder, dtype="auto"):
+    return snippet_of(folder, dtype)["load_scorer"](folder)

@@ -81,6 +81,23 @@ def test_variants_of_an_architecture_match_too(models, tmp_path, name, settings)
     assert_parity(tmp_path)
 
 
+def test_a_huge_key_bias_like_pythias_costs_no_precision(models, tmp_path):
+    build_text_model("gpt_neox", tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    for name, each in weights.items():
+        if name.endswith("query_key_value.bias"):
+            query, key, _ = each.view(4, 3, 8).unbind(1)
+            query[:, 2:] += 30
+            key[:, 2:] += 30
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    pretrained, scorer = load(tmp_path)
+    plain = PlainScorer(tmp_path, scorer.head.weight)
+    plain.model.double()
+    plain.head = plain.head.double()
+    exact = torch.stack([plain.score(prompt, each) for prompt, responses, _ in ROWS for each in responses])
+    assert (scorer(packed(pretrained, ROWS)).scores - exact).abs().max() < 1e-5
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tokens_are_those_of_the_full_text(models, name):
     pretrained, plain = open_pretrained(models(name), ModelSection()), PlainScorer(models(name), torch.zeros(1))

@@ -6,6 +6,7 @@ import torch
 
 from trainer.models.decoder import Decoder, PackLayout
 from trainer.models.family import TextLayers
+from trainer.models.kernels.selected import KERNELS
 
 
 class NeoXDecoder(Decoder):
@@ -17,6 +18,8 @@ class NeoXDecoder(Decoder):
         attention = layer.attention
         fused = attention.query_key_value(layer.input_layernorm(hidden))
         query, key, value = fused.unflatten(-1, (-1, 3 * attention.head_size)).chunk(3, dim=-1)
+        if KERNELS.is_fused and attention.query_key_value.bias is not None:
+            key = key - _unrotated_key_bias(attention, layout)
         dropout = attention.attention_dropout.p if self.training else 0.0
         attended = layout.attend(layout.wanted(query), key, value, dropout)
         hidden = layout.wanted(hidden)
@@ -28,6 +31,16 @@ class NeoXDecoder(Decoder):
     def final_norm(self, hidden: torch.Tensor) -> torch.Tensor:
         normed: torch.Tensor = self.model.final_layer_norm(hidden)
         return normed
+
+
+def _unrotated_key_bias(attention: Any, layout: PackLayout) -> torch.Tensor:
+    """Returns the part of the keys' bias that adds the same to all of a query's logits, so that softmax ignores it.
+
+    In Pythia it takes the logits to 77,000, where fp32 rounds them by 0.004.
+    """
+    bias: torch.Tensor = attention.query_key_value.bias.detach().view(-1, 3, attention.head_size)[:, 1]
+    rotary_size = layout.rotation[0].shape[-1]
+    return torch.nn.functional.pad(bias[:, rotary_size:], (rotary_size, 0))
 
 
 FAMILY = TextLayers(NeoXDecoder)

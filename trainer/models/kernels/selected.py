@@ -9,7 +9,7 @@ from core.recipe.schema import AttentionKernel
 class Kernels:
     attention: AttentionKernel = "tiled"
     is_fused: bool = True
-    """Whether rotations and linear layers use the kernels of `compute.kernels=fused`."""
+    """Whether rotations, linear layers and GPT-NeoX's keys are computed as `compute.kernels=fused` asks."""
 
 
 KERNELS = Kernels()
