@@ -50,7 +50,8 @@ def main() -> None:
     if unknown := set(given.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)}")
     for each in (signal.SIGTERM, signal.SIGHUP):  # or the runs that await their turn would stay frozen
-        signal.signal(each, signal.default_int_handler)
+        if signal.getsignal(each) != signal.SIG_IGN:  # as under nohup
+            signal.signal(each, signal.default_int_handler)
     gpu = next((each for each in survey().gpus if each.state == "idle"), None)
     precision = given.precision or ("bf16" if gpu or cpu_has_bf16() else "fp32")
     host = describe_host().model_dump()

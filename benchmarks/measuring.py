@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,27 @@ class Finished:
     """Its stderr, with the time of each line."""
 
 
+@contextmanager
+def running(
+    command: Sequence[str | Path], folder: Path, on_start: OnStart | None, environment: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[str]]:
+    """Ends the process if the benchmark is interrupted, since a signal may have reached the benchmark alone."""
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            if on_start:
+                on_start(process.pid)
+            yield process
+        except BaseException:
+            process.terminate()
+            raise
+
+
 def scorewright(*arguments: object, exit_code: int = 0, root: Path = ROOT, on_start: OnStart | None = None) -> Finished:
     started = time.perf_counter()
     command = [sys.executable, "-c", MEASURED, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=root, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        if on_start:
-            on_start(process.pid)
+    with running(command, root, on_start) as process:
         lines = [(time.perf_counter(), line) for line in process.stderr or ()]
     if process.returncode != exit_code:
         raise SystemExit(f"{arguments} did not exit with {exit_code}:\n{''.join(line for _, line in lines)}")
@@ -99,15 +115,19 @@ def run_side(
     wanted = GpuRequirements(int(bool(settings.gpu)), (settings.gpu,) if settings.gpu else ())
     with reserve(wanted, True, EventReporter(settings.scratch / "events")):
         command = [python, "-m", f"benchmarks.sides.{module}", json.dumps(task, default=str)]
-        with subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        ) as process:
-            if on_start:
-                on_start(process.pid)
+        with running(command, ROOT, on_start, environment) as process:
             errors = process.communicate()[1]
     if process.returncode:
         raise SystemExit(f"{module} failed with {process.returncode}:\n{errors[-3000:]}")
     return dict(json.loads(out.read_text()))
+
+
+def describe(name: str, runs: Sequence[Figures], seconds: Sequence[float]) -> str:
+    version = f" {runs[0]['version']}" if "version" in runs[0] else ""
+    return (
+        f"{name}{version}: {sum(seconds) / len(seconds):.2f} s for each of {len(seconds)} updates, "
+        f"peak {max(run['peak_bytes'] for run in runs) / 1e9:.2f} GB"
+    )
 
 
 def first_release(settings: Settings) -> Path:

@@ -16,6 +16,7 @@ class Timed:
 
     seconds: Sequence[float]
     flops: Sequence[float]
+    """Or another measure of its size."""
 
 
 def speedup(ours: Timed, theirs: Timed, is_paired: bool) -> tuple[float, float, float]:

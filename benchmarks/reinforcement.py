@@ -2,8 +2,11 @@
 
 import random
 import shutil
-import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save_file
@@ -14,6 +17,7 @@ from benchmarks.measuring import (
     Figures,
     Row,
     Settings,
+    describe,
     has_data,
     read_lines,
     run_side,
@@ -21,6 +25,8 @@ from benchmarks.measuring import (
     trl_python,
     write_lines,
 )
+from benchmarks.ratios import Timed, noise_verdict, speedup
+from benchmarks.updates import WARM_UP
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
@@ -33,6 +39,8 @@ TEXT_TOKENS, TEXT_PROMPTS = 64, 2
 LLAVA_TOKENS = 211
 """The mean response in BeaverTails-V."""
 MEMORY_STEPS = 30
+Side = Callable[[Settings, int], Figures]
+"""Runs the round with that number, in a scratch folder of its own."""
 
 
 def grpo(settings: Settings) -> None:
@@ -40,22 +48,21 @@ def grpo(settings: Settings) -> None:
         return
     policy = workloads.pretrained("smollm2-135m")
     reward = workloads.with_head(policy, settings.scratch / "reward")
-    prompts, count, ratios = _pku_prompts(settings), TEXT_PROMPTS * (settings.updates + 1), []
-    for number in range(settings.rounds):
-        rows = [{"prompt": each} for each in prompts[number * count : (number + 1) * count]]
-        schedule = Schedule(Recipe().changed("train", batch_rows=TEXT_PROMPTS), count)
-        order = [rows[index]["prompt"] for step in range(settings.updates + 1) for index in schedule.rows_of(step + 1)]
+    keys = ["--recipe", "smollm2-135m", f"model.source={policy}", f"reward.model={reward}"]
+    prompts, count = _pku_prompts(settings), TEXT_PROMPTS * (WARM_UP + settings.updates)
+
+    def rows_of(number: int) -> list[Row]:
+        return [{"prompt": each} for each in prompts[number * count : (number + 1) * count]]
+
+    def trl(own: Settings, number: int) -> Figures:
+        rows, schedule = rows_of(number), Schedule(Recipe().changed("train", batch_rows=TEXT_PROMPTS), count)
+        order = [rows[at]["prompt"] for step in range(count // TEXT_PROMPTS) for at in schedule.rows_of(step + 1)]
         task = {"model": policy, "reward": reward, "prompts": order, "batch": TEXT_PROMPTS, "responses": RESPONSES}
-        task |= {"new_tokens": TEXT_TOKENS, "kl": KL, "lr": LR}
-        keys = ["--recipe", "smollm2-135m", f"model.source={policy}", f"reward.model={reward}"]
-        sides = {}
-        for name in ("ours", "TRL")[:: -1 if number % 2 else 1]:
-            if name == "ours":
-                sides[name] = _time_ours(settings, keys, rows, TEXT_PROMPTS, TEXT_TOKENS, f"ours-{number}")
-            else:
-                sides[name] = run_side(settings, "peer_grpo", task, trl_python())
-        ratios += _report(sides, "TRL")
-    _conclude(f"TRL {sides['TRL']['version']}", ratios)
+        return run_side(own, "peer_grpo", task | {"new_tokens": TEXT_TOKENS, "kl": KL, "lr": LR}, trl_python())
+
+    _compare(
+        settings, lambda own, number: _time_ours(own, keys, rows_of(number), TEXT_PROMPTS, TEXT_TOKENS), "trl", trl
+    )
 
 
 def rollouts(settings: Settings) -> None:
@@ -63,29 +70,20 @@ def rollouts(settings: Settings) -> None:
     reward, generator = shutil.copytree(policy, settings.scratch / "reward"), random.Random(0)
     width = workloads.SMALL_LLAVA["text_config"]["hidden_size"]
     save_file({"weight": torch.randn(1, width, generator=torch.Generator().manual_seed(0)) / 20}, reward / HEAD_FILE)
-    unshared = _source_with(settings, "unshared")
-    keys, ratios = [f"model.source={policy}", f"reward.model={reward}"], []
-    for number in range(settings.rounds):
-        rows = []
-        for index in range(settings.updates + 1):
+    keys = [f"model.source={policy}", f"reward.model={reward}"]
+    rounds: list[list[Row]] = [[] for _ in range(settings.rounds)]
+    for number, rows in enumerate(rounds):
+        for index in range(WARM_UP + settings.updates):
             workloads.make_image(image := settings.scratch / f"{number}-{index}.jpg", index)
             rows.append({"prompt": workloads.words(generator, generator.randint(20, 55)), "image": str(image)})
-        sides = {
-            name: _time_ours(
-                settings,
-                [*keys, f"compute.share_across_rows={root == ROOT}"],
-                rows,
-                1,
-                LLAVA_TOKENS,
-                f"{name}-{number}",
-                root,
-            )
-            for name, root in [("ours", ROOT), ("sharing off", unshared)][:: -1 if number % 2 else 1]
-        }
-        ratios += _report(sides, "sharing off")
-        first = [side["rewards"][0] for side in sides.values()]
-        print(f"  The first step's mean rewards differ by {abs(first[0] - first[1]):.1e}.")
-    _conclude("sharing off", ratios)
+
+    def timed(root: Path, own: Settings, number: int) -> Figures:
+        sharing = f"compute.share_across_rows={root == ROOT}"
+        return _time_ours(own, [*keys, sharing], rounds[number], 1, LLAVA_TOKENS, root)
+
+    found = _compare(settings, partial(timed, ROOT), "sharing off", partial(timed, _source_with(settings, "unshared")))
+    difference = max(abs(one["rewards"][0] - other["rewards"][0]) for one, other in found)
+    print(f"The first step's mean rewards differ by {difference:.1e}.")
 
 
 def rl_memory(settings: Settings) -> None:
@@ -97,7 +95,7 @@ def rl_memory(settings: Settings) -> None:
     keys = ["--recipe", "smollm2-135m", f"model.source={policy}", f"reward.model={reward}"]
     rows = [{"prompt": each} for each in _pku_prompts(settings)[: MEMORY_STEPS * TEXT_PROMPTS]]
     root = _source_with(settings, "step_memory")
-    _time_ours(settings, keys, rows, TEXT_PROMPTS, TEXT_TOKENS, "run", root, is_length_fixed=False)
+    _time_ours(settings, keys, rows, TEXT_PROMPTS, TEXT_TOKENS, root, is_length_fixed=False)
     metrics = read_lines(settings.scratch / "run" / "metrics.jsonl")
     for row in (metrics[0], *metrics[4::5]):
         print(f"After step {row['step']}: {row['held_bytes'] / 1e9:.2f} GB held; peak {row['peak_bytes'] / 1e9:.2f} GB")
@@ -121,11 +119,10 @@ def _time_ours(
     rows: list[Row],
     batch_rows: int,
     new_tokens: int,
-    name: str,
     root: Path = ROOT,
     is_length_fixed: bool = True,
 ) -> Figures:
-    data, run = write_lines(settings.scratch / "prompts.jsonl", rows), settings.scratch / name
+    data, run = write_lines(settings.scratch / "prompts.jsonl", rows), settings.scratch / "run"
     arguments = [
         *(*keys, f"data.train={data}", "data.eval_fraction=0", "train.epochs=1", f"train.batch_rows={batch_rows}"),
         *(f"generation.responses={RESPONSES}", f"loss.kl={KL}", f"optimizer.lr={LR}", "optimizer.schedule=constant"),
@@ -144,20 +141,23 @@ def _time_ours(
     }
 
 
-def _report(sides: dict[str, Figures], other: str) -> list[float]:
-    """Returns the ratio of each timed step. The first step of each side only warms up."""
-    if sides["ours"]["generated"] != sides[other]["generated"]:
-        raise SystemExit(f"The sides generated different numbers of tokens: {sides}")
-    for name, side in sides.items():
-        seconds = ", ".join(f"{each:.1f}" for each in side["seconds"][1:])
-        print(
-            f"{name}: {seconds} s for {side['generated'][0]:,} new tokens each; peak {side['peak_bytes'] / 1e9:.2f} GB"
-        )
-    return [
-        theirs / ours for theirs, ours in zip(sides[other]["seconds"][1:], sides["ours"]["seconds"][1:], strict=True)
-    ]
-
-
-def _conclude(name: str, ratios: list[float]) -> None:
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f} over {len(ratios)} steps"
-    print(f"Against {name}: {statistics.median(ratios):.2f} times the steps a second ({spread})", flush=True)
+def _compare(settings: Settings, ours: Side, name: str, theirs: Side) -> list[tuple[Figures, Figures]]:
+    """Returns each round's two runs. Whole runs take turns, with theirs between two of ours, which show the noise."""
+    runs: dict[str, list[Figures]] = {"ours": [], name: [], "again": []}
+    for number in range(settings.rounds):
+        for label, side in [("ours", ours), (name, theirs), ("again", ours)]:
+            with TemporaryDirectory(dir=settings.scratch) as folder:
+                found = side(replace(settings, scratch=Path(folder)), number)
+            runs[label].append(found)
+            if found["generated"] != runs["ours"][-1]["generated"]:
+                raise SystemExit(f"The sides generated different numbers of tokens: {runs}")
+            print(f"  Round {number + 1}, {label}: {sum(found['seconds'][WARM_UP:]):.1f} s", flush=True)
+    timed = {}
+    for label, rounds in runs.items():
+        seconds, tokens = ([each for run in rounds for each in run[key][WARM_UP:]] for key in ("seconds", "generated"))
+        timed[label] = Timed(seconds, tokens)
+        print(describe(label, rounds, seconds))
+    ratio, low, high = speedup(timed["ours"], timed[name], is_paired=True)
+    print(f"Against {name}: {ratio:.2f} times as fast (95% interval {low:.2f} to {high:.2f})")
+    print(noise_verdict(timed["ours"].seconds, timed["again"].seconds), flush=True)
+    return list(zip(runs["ours"], runs[name], strict=True))

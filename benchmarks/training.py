@@ -20,6 +20,7 @@ from benchmarks.measuring import (
     Figures,
     Row,
     Settings,
+    describe,
     first_release,
     has_data,
     run_side,
@@ -169,12 +170,8 @@ def _run(settings: Settings, folder: Path, workload: Workload, side: Side, numbe
 
 
 def _describe(side: Side, runs: Sequence[Figures]) -> None:
-    seconds, version = _timed(runs).seconds, f" {runs[0]['version']}" if "version" in runs[0] else ""
     plan = f", planned {max(run['planned_bytes'] for run in runs) / 1e9:.2f} GB" if side == OURS else ""
-    print(
-        f"{side.name}{version}: {sum(seconds) / len(seconds):.2f} s for each of {len(seconds)} updates, "
-        f"peak {max(run['peak_bytes'] for run in runs) / 1e9:.2f} GB{plan}"
-    )
+    print(describe(side.name, runs, _timed(runs).seconds) + plan)
 
 
 def _compare_rates(side: Side, ours: Sequence[Figures], products: Sequence[Figures]) -> None:

@@ -1,5 +1,6 @@
 """Real processes take turns."""
 
+import signal
 import subprocess
 import sys
 from itertools import groupby
@@ -7,6 +8,7 @@ from itertools import groupby
 import psutil
 import pytest
 
+from benchmarks.measuring import running
 from benchmarks.turns import Run, take_turns
 
 # The work is done by a grandchild in a session of its own, as a rank's is.
@@ -48,3 +50,10 @@ def test_a_run_that_ends_early_leaves_no_other_asleep(tmp_path):
         take_turns([run(tmp_path, "a", 3, processes), run(tmp_path, "b", 1, processes)], 3)
     assert "a2" not in (tmp_path / "ticks").read_text()
     assert [each.is_running() for each in processes] == [False, False]
+
+
+def test_an_interrupted_benchmark_ends_the_side_that_is_running(tmp_path):
+    sleeper = [sys.executable, "-c", "import time; time.sleep(20)"]
+    with pytest.raises(KeyboardInterrupt), running(sleeper, tmp_path, None) as process:
+        raise KeyboardInterrupt
+    assert process.wait() == -signal.SIGTERM
