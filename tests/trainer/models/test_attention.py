@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from core.recipe.schema import Recipe
-from trainer.batching.packing import pack_rows
+from trainer.batching.packing import RowLengths, pack_rows
 from trainer.models.kernels import selection, tiled_attention
 from trainer.models.kernels.attention import packed_attention
 from trainer.models.kernels.selected import KERNELS
@@ -78,6 +78,20 @@ def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(ke
         results = ((each, *torch.autograd.grad(each, table, weights)) for each in (found, expected))
         torch.testing.assert_close(*results, atol=2e-5, rtol=0)
     assert borrowing
+
+
+def test_tiles_in_bf16_round_their_output_only_once():
+    torch.manual_seed(0)
+    drawn = [torch.randn(500, heads, 16).bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    exact = [each.detach().double().requires_grad_() for each in drawn]
+    found = tiled_attention.tiled_attention(*drawn, (RowLengths(0, (500,)),), None)
+    expected = softmax_attention(*exact, torch.ones(500, 500, dtype=torch.bool).tril())
+    assert found.dtype == torch.bfloat16
+    torch.testing.assert_close(found.double(), expected, rtol=2**-8, atol=1e-6)
+    weights = torch.randn_like(found)
+    gradients = torch.autograd.grad(found, drawn, weights), torch.autograd.grad(expected, exact, weights.double())
+    for own, other in zip(*gradients, strict=True):
+        assert (own - other).norm() < 2**-8 * other.norm()
 
 
 def noisy(*arguments, **options):

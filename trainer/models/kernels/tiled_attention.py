@@ -6,6 +6,9 @@ Given the merged ones, the kernel's backward pass returns exactly a tile's part 
 
 That pass gives a key head only one thread, so the threads take whole rows, or a long row's heads. Each writes only its
 own tokens, and no sum's order depends on timing.
+
+The tiles are computed in fp32. In bf16 the kernel has oneDNN compile a product for every new shape, and a pack of short
+rows has more shapes than its cache holds.
 """
 
 from collections.abc import Iterator
@@ -72,9 +75,9 @@ def _tiles(row: RowLengths, start: int) -> Iterator[tuple[slice, slice, bool, bo
     yield from ((whole, slice(*span), False, False) for span in row.borrowed)
 
 
-def _by_token(like: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def _by_token(like: torch.Tensor) -> torch.Tensor:
     """Allocates a tensor in which each token's heads lie together, as the linear layers want them."""
-    return like.new_empty(like.transpose(1, 2).shape, dtype=dtype).transpose(1, 2)
+    return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
 
 
 class _Tiled(torch.autograd.Function):
@@ -87,6 +90,8 @@ class _Tiled(torch.autograd.Function):
         tasks: list[list[Tile]],
         scale: float | None,
     ) -> torch.Tensor:
+        inputs = query, key, value
+        query, key, value = (each.float() for each in inputs)
         output, totals = _by_token(query), _by_token(query[..., 0])
 
         def attend(tiles: list[Tile]) -> None:
@@ -99,19 +104,20 @@ class _Tiled(torch.autograd.Function):
                     so_far.copy_(own)
                     totals_so_far.copy_(own_totals)
                 else:
-                    so_far.lerp_(own.float(), (own_totals - totals_so_far).sigmoid_()[..., None])
+                    so_far.lerp_(own, (own_totals - totals_so_far).sigmoid_()[..., None])
                     torch.logaddexp(totals_so_far, own_totals, out=totals_so_far)
 
         side_by_side(attend, tasks, query.device)
-        result = output.to(query.dtype)
-        context.save_for_backward(query, key, value, result, totals)
+        result = output.to(inputs[0].dtype)
+        context.save_for_backward(*inputs, result, totals)
         context.tasks, context.scale = tasks, scale
         return result
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        query, key, value, output, totals = context.saved_tensors
-        query_sum, key_sum, value_sum = _by_token(query), _by_token(key, key.dtype), _by_token(value, value.dtype)
+        dtype, gradient = gradient.dtype, gradient.float()
+        query, key, value, output, totals = (each.float() for each in context.saved_tensors)
+        query_sum, key_sum, value_sum = _by_token(query), _by_token(key), _by_token(value)
 
         def differentiate(tiles: list[Tile]) -> list[tuple[torch.Tensor, torch.Tensor]]:
             """Returns what is still to be added to other rows' gradients."""
@@ -133,4 +139,4 @@ class _Tiled(torch.autograd.Function):
         for owed in side_by_side(differentiate, context.tasks, query.device):
             for total, part in owed:
                 total.add_(part)
-        return query_sum.to(query.dtype), key_sum, value_sum, None, None
+        return query_sum.to(dtype), key_sum.to(dtype), value_sum.to(dtype), None, None
