@@ -125,7 +125,7 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_
         rounds = [_round(settings, workload, [OURS, *group], at, has_short_turns) for at in range(settings.rounds)]
         ours = [each[OURS] for each in rounds]
         _describe(OURS, ours)
-        for side in group:
+        for side in sorted(group, key=lambda side: side != AGAIN):
             theirs = [each[side] for each in rounds]
             if side == AGAIN:
                 _describe(side, theirs)
@@ -213,4 +213,5 @@ def _check_losses(side: Side, ours: Sequence[Figures], theirs: Sequence[Figures]
         f"In {len(pairs)} updates, the losses of {side.name} differ from ours by at most {difference:.1e}.", flush=True
     )
     if difference > LOSS_TOLERANCE[precision]:
-        raise SystemExit(f"{side.name} does not compute the same losses: {pairs}")
+        hint = "" if precision == "fp32" else "\nTo tell a fault from bf16's rounding, use --precision fp32."
+        raise SystemExit(f"{side.name} does not compute the same losses: {pairs}{hint}")

@@ -1,7 +1,9 @@
 """A workload's batches, and the time that the real command takes for an update on each."""
 
 import json
+import os
 import random
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -110,6 +112,8 @@ def time_ours(
         *(f"train.precision={settings.precision}", f"compute.threads={settings.threads}"),
         *settings.device_options,
     ]
+    if workload.kind == "dpo":  # or a second run would find the reference's pass done
+        shutil.rmtree(os.environ["SCOREWRIGHT_CACHE"], ignore_errors=True)
     done = scorewright("train", *arguments, "--out", run, root=root, on_start=on_start)
     metrics, receipt = read_lines(run / "metrics.jsonl"), Receipt.read(run / "receipt.json")
     seconds = [row["seconds"] for row in metrics]
