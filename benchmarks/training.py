@@ -150,6 +150,9 @@ def _round(
             # Its transformers 5 tokenizes a few rows differently, and from then on it trains other weights.
             ours = [sum(sum(row.sequences) for row in batch) for batch in lengths]
             own["losses"] = own["losses"][: common_length(ours, own["tokens"])]
+        if side.runs_in == "peer" and settings.precision == "bf16":
+            # It keeps no fp32 master weights, so most of an update is rounded away and its later losses differ.
+            own["losses"] = own["losses"][:1]
         own["seconds"] = own["seconds"][WARM_UP:]
         own["flops"] = own.get("flops", [side.flops(workload.work, each) for each in lengths])[WARM_UP:]
         print(f"  Round {number + 1}, {side.name}: {sum(own['seconds']):.1f} s", flush=True)

@@ -24,6 +24,8 @@ USUAL_REPEATED = 0.75
 HEAP_FRAGMENTATION = 1.35
 """The fragmentation factor on the CPU: glibc cannot reuse all the memory freed by tensors of varying sizes."""
 PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
+BF16_ON_CPU_BYTES = 0.4e9
+"""The most by which a rank in the benchmarks exceeds the rest of the estimate."""
 
 
 @dataclass(frozen=True)
@@ -241,6 +243,7 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     setup = sum(each.parked - (0 if compute.offload else 8 * each.shard) for each in models if each.shard)
     on_device = sum(each.weights + each.state - each.parked for each in models) + max(running, setup)
     on_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"] + sum(each.on_host + each.parked for each in models)
+    on_host += BF16_ON_CPU_BYTES if not compute.gpus and recipe.train.precision == "bf16" else 0
     shard = sum(each.shard for each in models)
     on_host += 3 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * shard) if compute.gpus else on_device
 
