@@ -110,6 +110,8 @@ def run_side(
     out = settings.scratch / "figures.json"
     compute = ComputeSection(gpus=int(bool(settings.gpu)), threads=settings.threads)
     environment = os.environ | rank_environment(compute) | {"CUDA_VISIBLE_DEVICES": settings.gpu or ""}
+    if module != "profiled":
+        environment.pop("GOMP_SPINCOUNT", None)  # it helps only our attention, and could slow a baseline
     task = {**task, "out": str(out), "precision": settings.precision, "threads": settings.threads}
     task |= {"device": "cuda" if settings.gpu else "cpu", "progress": settings.scratch / SIDE_PROGRESS}
     wanted = GpuRequirements(int(bool(settings.gpu)), (settings.gpu,) if settings.gpu else ())

@@ -17,6 +17,8 @@ def rank_environment(compute: ComputeSection) -> dict[str, str]:
         # glibc's caches of small blocks keep freed tensors from merging, so that the heap would grow with each new
         # shape. Huge pages spare it most of its page faults.
         settings["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+        # By default OpenMP's idle threads spin for milliseconds, on the cores that attention's own threads need.
+        settings["GOMP_SPINCOUNT"] = "5000"
     else:
         # Packs vary in size, which would fragment the CUDA allocator's fixed-size segments.
         settings["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
