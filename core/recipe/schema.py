@@ -19,7 +19,7 @@ StackName = Literal["transformers-4.48", "transformers-5"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]
 Precision = Literal["bf16", "fp32"]
-AttentionKernel = Literal["plain", "tiled", "varlen"]
+AttentionKernel = Literal["plain", "tiled", "blocked", "varlen"]
 KeepBest = bool | Literal["all"]
 
 TINY_MODEL = "tiny-llava"

@@ -1,6 +1,6 @@
 """Packs rows into one sequence with no padding. Each row is its shared prefix, then each response's suffix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -36,6 +36,19 @@ class RowLengths:
     @property
     def tokens(self) -> int:
         return self.prefix + sum(self.suffixes)
+
+
+def sequence_spans(rows: Sequence[RowLengths]) -> Iterator[tuple[Span, list[Span]]]:
+    """Yields where in the pack each sequence's own tokens are, and where all its tokens are, its own last.
+
+    A row's prefix counts as its first sequence's own.
+    """
+    start = 0
+    for row in rows:
+        prefix = [(start, start + row.prefix)] * bool(row.prefix)
+        for index, length in enumerate((row.prefix + row.suffixes[0], *row.suffixes[1:])):
+            own, start = (start, start + length), start + length
+            yield own, [*row.borrowed, *(prefix if index else ()), own]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 
 from core.recipe.schema import Recipe
 from trainer.batching.packing import RowLengths, pack_rows
-from trainer.models.kernels import selection, tiled_attention
+from trainer.models.kernels import blocked_attention, selection, tiled_attention
 from trainer.models.kernels.attention import packed_attention
 from trainer.models.kernels.selected import KERNELS
 
@@ -48,11 +48,13 @@ def random_rows(generator):
 
 
 @pytest.mark.parametrize("only_last", [False, True])
-@pytest.mark.parametrize("kernel", ["plain", "tiled", "varlen"])
+@pytest.mark.parametrize("kernel", ["plain", "tiled", "blocked", "varlen"])
 def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(kernel, only_last, monkeypatch):
     monkeypatch.setattr(KERNELS, "attention", kernel)
     monkeypatch.setattr(tiled_attention, "TILE_KEYS", 8)
     monkeypatch.setattr(tiled_attention, "LONG_ROW", 40)
+    for name, value in {"BLOCK_QUERIES": 8, "SIZE_STEP": 4, "MIN_TOKENS": 0, "MIN_WIDTH": 0}.items():
+        monkeypatch.setattr(blocked_attention, name, value)
     monkeypatch.setattr("trainer.models.kernels.attention.takes", lambda query: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_varlen)
     borrowing = 0
@@ -80,11 +82,12 @@ def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(ke
     assert borrowing
 
 
-def test_tiles_in_bf16_round_their_output_only_once():
+@pytest.mark.parametrize("kernel", [tiled_attention.tiled_attention, blocked_attention.blocked_attention])
+def test_a_cpus_kernel_in_bf16_rounds_its_output_only_once(kernel):
     torch.manual_seed(0)
     drawn = [torch.randn(500, heads, 16).bfloat16().requires_grad_() for heads in (4, 2, 2)]
     exact = [each.detach().double().requires_grad_() for each in drawn]
-    found = tiled_attention.tiled_attention(*drawn, (RowLengths(0, (500,)),), None)
+    found = kernel(*drawn, (RowLengths(0, (500,)),), None)
     expected = softmax_attention(*exact, torch.ones(500, 500, dtype=torch.bool).tril())
     assert found.dtype == torch.bfloat16
     torch.testing.assert_close(found.double(), expected, rtol=2**-8, atol=1e-6)
@@ -92,6 +95,42 @@ def test_tiles_in_bf16_round_their_output_only_once():
     gradients = torch.autograd.grad(found, drawn, weights), torch.autograd.grad(expected, exact, weights.double())
     for own, other in zip(*gradients, strict=True):
         assert (own - other).norm() < 2**-8 * other.norm()
+
+
+def test_blocks_give_the_same_bits_on_any_number_of_threads():
+    torch.manual_seed(0)
+    rows = RowLengths(600, (1, 140, 333)), RowLengths(0, (30, 2), borrowed=((0, 580),))
+    drawn = [torch.randn(1106, heads, 16) for heads in (6, 2, 2, 6)]
+    attend = partial(blocked_attention.blocked_attention, rows=rows, scale=None)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(selection._results(attend, drawn))
+    finally:
+        torch.set_num_threads(threads)
+    assert all(map(torch.equal, *results))
+
+
+def test_blocks_of_any_lengths_have_shapes_that_fit_in_onednns_cache():
+    generator, shapes = random.Random(0), set()
+    for _ in range(150):
+        row = RowLengths(generator.randint(0, 2 ** generator.randint(1, 13)), (1, generator.randint(1, 500)))
+        blocks = [block for task in blocked_attention._tasks((row,), 1) for block in task.blocks]
+        shapes |= {(len(block.mask), block.keys.stop) for block in blocks}
+    assert 3 * len(shapes) < 1024 / 2  # three products for each, and half is left to the linear layers
+
+
+@pytest.mark.parametrize(
+    ("maker", "capability", "kernel"),
+    [("AuthenticAMD", "AVX512", "blocked"), ("AuthenticAMD", "AVX2", "tiled"), ("GenuineIntel", "AVX512", "tiled")],
+)
+def test_blocks_are_chosen_only_where_mkl_is_slow(maker, capability, kernel, monkeypatch):
+    monkeypatch.setattr(KERNELS, "attention", "plain")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(selection.Path, "read_text", lambda path: f"vendor_id\t: {maker}\n")
+    selection.select_kernels(Recipe().changed("compute", gpus=0), torch.device("cpu"), print)
+    assert KERNELS.attention == kernel
 
 
 def noisy(*arguments, **options):

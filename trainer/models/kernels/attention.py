@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from trainer.batching.packing import RowLengths
+from trainer.models.kernels.blocked_attention import blocked_attention, blocks_pay
 from trainer.models.kernels.plain_attention import plain_attention
 from trainer.models.kernels.selected import KERNELS
 from trainer.models.kernels.tiled_attention import tiled_attention
@@ -24,6 +25,7 @@ def packed_attention(
     if not dropout and key.shape == value.shape:
         if KERNELS.attention == "varlen" and takes(query):
             return varlen_attention(query, key, value, tuple(rows), scale, only_last)
-        if KERNELS.attention == "tiled" and not (only_last or query.is_cuda):
-            return tiled_attention(query, key, value, tuple(rows), scale)
+        if KERNELS.attention in ("tiled", "blocked") and not (only_last or query.is_cuda):
+            in_blocks = KERNELS.attention == "blocked" and blocks_pay(query, key, rows)
+            return (blocked_attention if in_blocks else tiled_attention)(query, key, value, tuple(rows), scale)
     return plain_attention(query, key, value, rows, dropout, scale, only_last)

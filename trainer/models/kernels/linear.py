@@ -34,7 +34,7 @@ def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
 def onednn_linear(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
     """Has no gradient."""
     bias = None if bias is None else bias.contiguous()  # oneDNN would ignore its stride
-    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
     return output
 
 

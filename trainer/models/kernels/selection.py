@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import torch
 
@@ -22,9 +23,16 @@ TOLERANCE = 0.02
 def select_kernels(recipe: Recipe, device: torch.device, note: Callable[[str], None]) -> None:
     KERNELS.attention = recipe.attention_kernel
     KERNELS.is_fused = recipe.compute.kernels == "fused"
+    if KERNELS.attention == "tiled" and _is_amd_with_avx512():
+        KERNELS.attention = "blocked"
     if KERNELS.attention == "varlen" and (fault := varlen_fault(device)):
         KERNELS.attention = "plain"
         note(f"warning: attention runs one sequence at a time, as the variable-length kernel failed its check: {fault}")
+
+
+def _is_amd_with_avx512() -> bool:
+    """Elsewhere MKL's products are as fast as oneDNN's, so the tiles win."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
 def varlen_fault(device: torch.device) -> str | None:

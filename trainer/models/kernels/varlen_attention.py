@@ -4,15 +4,13 @@ Each sequence's own queries already lie together. Its keys and values are gather
 mask to their end. Its backward pass is deterministic under `torch.use_deterministic_algorithms`.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
 import torch
 
-from core.data.examples import Span
-from trainer.batching.packing import RowLengths, send
+from trainer.batching.packing import RowLengths, send, sequence_spans
 
 HEAD_SIZES = (*range(8, 193, 8), 256)
 """Some GPUs have no backward pass for the sizes between the last two."""
@@ -53,7 +51,7 @@ def varlen_attention(
 
 @lru_cache(maxsize=32)  # every layer has the same, and a server has a pack on each GPU
 def sequences_of(rows: tuple[RowLengths, ...], only_last: bool, device: torch.device) -> Sequences:
-    own, keys = zip(*_spans(rows), strict=True)
+    own, keys = zip(*sequence_spans(rows), strict=True)
     queries = [1 if only_last else end - start for start, end in own]
     counts = [sum(end - first for first, end in spans) for spans in keys]
     places = torch.cat([torch.arange(*span) for spans in keys for span in spans])
@@ -62,16 +60,3 @@ def sequences_of(rows: tuple[RowLengths, ...], only_last: bool, device: torch.de
     )
     gathered = send(places, device) if len(places) > own[-1][1] else None
     return Sequences(gathered, query_starts, key_starts, max(queries), max(counts))
-
-
-def _spans(rows: Sequence[RowLengths]) -> Iterator[tuple[Span, list[Span]]]:
-    """Yields where in the pack each sequence's own tokens are, and where all its tokens are, its own last.
-
-    A row's prefix counts as its first sequence's own.
-    """
-    start = 0
-    for row in rows:
-        prefix = [(start, start + row.prefix)] * bool(row.prefix)
-        for index, length in enumerate((row.prefix + row.suffixes[0], *row.suffixes[1:])):
-            own, start = (start, start + length), start + length
-            yield own, [*row.borrowed, *(prefix if index else ()), own]
