@@ -13,7 +13,7 @@ from trainer.engine.fingerprints import measure_gradients
 
 KINDS = {
     "matrix products": r"::(add|b)?mm$|conv|gemm|_linear_pointwise",
-    "attention": "attention|_Tiled",
+    "attention": "attention|_Tiled|_Blocked",
     "Adam": "adam",
     "copies and concatenation": r"copy_|::cat|index|fill_|zero_|flatten_dense",
     "communication": "gloo|nccl|c10d",
