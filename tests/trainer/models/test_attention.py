@@ -1,13 +1,16 @@
 """Every kernel against softmax attention under a mask that is built from the sequences alone."""
 
+import json
 import random
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 
-from core.recipe.schema import Recipe
+from core.recipe.schema import AttentionKernel, Recipe
 from trainer.batching.packing import RowLengths, pack_rows
 from trainer.models.kernels import blocked_attention, selection, tiled_attention
 from trainer.models.kernels.attention import packed_attention
@@ -53,8 +56,9 @@ def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(ke
     monkeypatch.setattr(KERNELS, "attention", kernel)
     monkeypatch.setattr(tiled_attention, "TILE_KEYS", 8)
     monkeypatch.setattr(tiled_attention, "LONG_ROW", 40)
-    for name, value in {"BLOCK_QUERIES": 8, "SIZE_STEP": 4, "MIN_TOKENS": 0, "MIN_WIDTH": 0}.items():
-        monkeypatch.setattr(blocked_attention, name, value)
+    monkeypatch.setattr(blocked_attention, "BLOCK_QUERIES", 8)
+    monkeypatch.setattr(blocked_attention, "SIZE_STEP", 4)
+    monkeypatch.setattr("trainer.models.kernels.attention.blocks_pay", lambda *given: True)
     monkeypatch.setattr("trainer.models.kernels.attention.takes", lambda query: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_varlen)
     borrowing = 0
@@ -114,11 +118,32 @@ def test_blocks_give_the_same_bits_on_any_number_of_threads():
 
 def test_blocks_of_any_lengths_have_shapes_that_fit_in_onednns_cache():
     generator, shapes = random.Random(0), set()
-    for _ in range(150):
-        row = RowLengths(generator.randint(0, 2 ** generator.randint(1, 13)), (1, generator.randint(1, 500)))
-        blocks = [block for task in blocked_attention._tasks((row,), 1) for block in task.blocks]
+    for _ in range(300):
+        row = RowLengths(generator.randint(0, blocked_attention.MAX_KEYS - 500), (1, generator.randint(1, 500)))
+        blocks = [block for task in blocked_attention._tasks((row,), 1, 1) for block in task.blocks]
         shapes |= {(len(block.mask), block.keys.stop) for block in blocks}
     assert 3 * len(shapes) < 1024 / 2  # three products for each, and half is left to the linear layers
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "pays"),
+    [
+        ([RowLengths(620, (200, 90))], 2, True),
+        ([RowLengths(620, (200, 90))], 1, False),
+        ([RowLengths(40, (200, 90))], 2, False),
+        ([RowLengths(6000, (200, 90))], 2, False),
+        ([RowLengths(1000, (8,) * 64)], 2, False),
+        ([RowLengths(700, (30, 30)), *[RowLengths(10, (30, 30), borrowed=((0, 690),))] * 31], 2, False),
+    ],
+)
+def test_blocks_are_not_used_where_they_would_be_slower_or_much_larger(rows, heads, pays):
+    key = torch.empty(sum(row.tokens for row in rows), 1, 64)
+    assert blocked_attention.blocks_pay(key.expand(-1, heads, -1), key, rows) == pays
+
+
+def test_the_receipts_schema_allows_every_kernel():
+    schema = (Path(__file__).parents[3] / "docs/receipt.schema.json").read_text()
+    assert json.dumps(get_args(AttentionKernel)) in schema
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,12 @@ from trainer.batching.packing import RowLengths, sequence_spans
 from trainer.models.kernels.linear import onednn_linear
 from trainer.models.kernels.workers import side_by_side
 
-BLOCK_QUERIES, SIZE_STEP = 256, 64
-MIN_TOKENS, MIN_WIDTH = 512, 128
-"""Of a mean sequence, and of a key head's queries. Below them, padding and calls cost what the products save."""
+BLOCK_QUERIES, BLOCK_ROWS, SIZE_STEP = 256, 512, 64
+"""A block has fewer queries where their heads would give its products many more rows than that."""
+MIN_KEYS, MIN_WIDTH = 512, 128
+"""With fewer keys to a token's sequence, or narrower queries to a key head, the calls cost what the products save."""
+MAX_KEYS, MAX_COPIES = 2048, 3
+"""These bound a thread's logits, the shapes in oneDNN's cache, and the copies of keys that sequences share."""
 
 
 class Block(NamedTuple):
@@ -39,41 +42,46 @@ class Task(NamedTuple):
 
 
 def blocks_pay(query: torch.Tensor, key: torch.Tensor, rows: Sequence[RowLengths]) -> bool:
-    is_wide = query.shape[1] // key.shape[1] * query.shape[2] >= MIN_WIDTH
-    return is_wide and sum(row.tokens * (row.longest - MIN_TOKENS) for row in rows) >= 0
+    lengths = [
+        (end - start, sum(last - first for first, last in spans)) for (start, end), spans in sequence_spans(rows)
+    ]
+    return (
+        query.shape[1] // key.shape[1] * query.shape[2] >= MIN_WIDTH
+        and sum(own * keys for own, keys in lengths) >= MIN_KEYS * len(key)
+        and sum(keys for _, keys in lengths) <= MAX_COPIES * len(key)
+        and max(keys for _, keys in lengths) <= MAX_KEYS
+    )
 
 
 def blocked_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: tuple[RowLengths, ...], scale: float | None
 ) -> torch.Tensor:
-    grouped, tasks = query.unflatten(1, (key.shape[1], -1)), _tasks(rows, key.shape[1])
+    grouped = torch.unflatten(query, 1, (key.shape[1], -1))
+    tasks = _tasks(rows, *grouped.shape[1:3])
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     output: torch.Tensor = _Blocked.apply(grouped, key, value, tasks, scale)  # type: ignore[no-untyped-call]
     return output.flatten(1, 2)
 
 
 @lru_cache(maxsize=4)
-def _tasks(rows: tuple[RowLengths, ...], key_heads: int) -> list[Task]:
+def _tasks(rows: tuple[RowLengths, ...], key_heads: int, group: int) -> list[Task]:
     """The longest come first, so that the threads end together."""
-    tasks = list[Task]()
+    tasks, size = list[Task](), min(BLOCK_QUERIES, _padded_size(-(-BLOCK_ROWS // group)))
     for (start, end), spans in sequence_spans(rows):
-        keys = torch.cat([torch.arange(*span) for span in spans])
-        blocks = [_block(first, end - start, len(keys)) for first in range(0, end - start, BLOCK_QUERIES)]
+        keys, own = torch.cat([torch.arange(*span) for span in spans]), end - start
+        blocks = [_block(first, min(size, own - first), len(keys) - own + first) for first in range(0, own, size)]
         tasks += (Task(slice(start, end), keys, head, blocks) for head in range(key_heads) if blocks)
     return sorted(tasks, key=lambda task: -sum(len(block.mask) * block.keys.stop for block in task.blocks))
 
 
-def _block(first: int, all_queries: int, all_keys: int) -> Block:
-    queries, earlier = min(BLOCK_QUERIES, all_queries - first), all_keys - all_queries + first
-    seen = earlier + queries
-    # At most 8 sizes for each doubling, so that long rows' shapes fit in oneDNN's cache too.
-    queries, keys = _round_up(queries, SIZE_STEP), _round_up(seen, max(SIZE_STEP, 2 ** seen.bit_length() // 16))
+def _block(first: int, queries: int, earlier: int) -> Block:
+    queries, keys = _padded_size(queries), _padded_size(earlier + queries)
     mask = torch.full((queries, keys - earlier), -torch.inf, dtype=torch.float32).triu_(1)
     return Block(slice(first, first + queries), slice(keys), mask[:, None])
 
 
-def _round_up(count: int, step: int) -> int:
-    return count + -count % step
+def _padded_size(count: int) -> int:
+    return count + -count % SIZE_STEP
 
 
 def _padded(states: torch.Tensor, tokens: int) -> torch.Tensor:
