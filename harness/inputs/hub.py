@@ -20,6 +20,8 @@ RepoType = Literal["model", "dataset"]
 Result = TypeVar("Result")
 TIMEOUT_SECONDS = 30
 TOO_MANY_REQUESTS = 429
+XET_TOO_MANY_REQUESTS = "(429 Too Many Requests)"
+"""hf_xet's errors have no response, so this part of their text is all that shows the status."""
 MAX_RETRIES = 6
 MAX_WAIT_SECONDS = 300
 NO_ACCESS = (401, 403)
@@ -59,7 +61,7 @@ class HubRepo:
                 lambda: hf_hub_download(self.repo, name, revision=self.revision, repo_type=self.repo_type),
                 self.reporter,
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:  # hf_xet raises all three
             raise self._download_error(name, error) from error
         return Path(path)
 
@@ -186,7 +188,7 @@ def _with_retries(request: Callable[[], Result], reporter: Reporter) -> Result:
     for retry in range(MAX_RETRIES):
         try:
             return request()
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             status, asked_seconds = _status_and_wait(error)
             if status != TOO_MANY_REQUESTS:
                 raise
@@ -202,7 +204,7 @@ def _status_and_wait(error: Exception) -> tuple[int, int | None]:
         if (response := getattr(each, "response", None)) is not None:
             wait = response.headers.get("Retry-After") or response.headers.get("RateLimit", "").rpartition("t=")[2]
             return response.status_code, int(wait) if wait.isdecimal() else None
-    return 0, None
+    return TOO_MANY_REQUESTS if XET_TOO_MANY_REQUESTS in str(error) else 0, None
 
 
 def _first_line(error: Exception) -> str:

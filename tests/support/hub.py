@@ -11,12 +11,30 @@ COMMIT = "c" * 40
 
 
 @contextmanager
-def serve_hub(files, home, prefix="datasets/"):
+def serve_hub(files, home, prefix="datasets/", xet=False):
     """The test may set `refuse`, which takes a request's method and path, and gives a status and headers or None.
 
-    A model has no `prefix`. Setting `main` moves that branch to a commit which has no files.
+    A model has no `prefix`. Setting `main` moves that branch to a commit which has no files. With `xet`, the files are
+    in Xet storage, whose paths start with /v1/ or /xorbs/.
     """
     hub = SimpleNamespace(files=files, refuse=lambda method, path: None, main=COMMIT)
+
+    def through_xet(path, status, headers, body):
+        address, digest = hub.env["HF_ENDPOINT"], path.rpartition("/")[2]
+        content = {sha256(each).hexdigest(): each for each in files.values()}.get(digest, b"")
+        size = len(content).to_bytes(3, "little")
+        xorb = b"\0" + size + b"\0" + size + content  # one chunk, not compressed
+        if path == "/token":
+            return 200, {"X-Xet-Cas-Url": address, "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": 2**32}, b""
+        if path.startswith("/v1/reconstructions/"):
+            chunks = {"range": {"start": 0, "end": 1}}
+            place = {"url": f"{address}/xorbs/{digest}", "url_range": {"start": 0, "end": len(xorb) - 1}}
+            terms = [{"hash": digest, "unpacked_length": len(content), **chunks}]
+            plan = {"offset_into_first_range": 0, "terms": terms, "fetch_info": {digest: [chunks | place]}}
+            return 200, {}, json.dumps(plan).encode()
+        if path.startswith("/xorbs/"):
+            return 200, {}, xorb
+        return status, headers | {"X-Xet-Hash": headers["ETag"], "X-Xet-Refresh-Route": f"{address}/token"}, body
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -27,6 +45,8 @@ def serve_hub(files, home, prefix="datasets/"):
                 json.dumps(listing).encode() if self.path.startswith(f"/api/{prefix or 'models/'}owner/set") else body
             )
             status, headers = 200 if body else 404, {"ETag": sha256(body or b"").hexdigest(), "X-Repo-Commit": COMMIT}
+            if xet:
+                status, headers, body = through_xet(self.path, status, headers, body)
             if refusal := hub.refuse(self.command, self.path):
                 (status, headers), body = refusal, None
             self.send_response(status)
@@ -42,8 +62,9 @@ def serve_hub(files, home, prefix="datasets/"):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        unset = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN"))
+        unset = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN", "HF_HUB_DISABLE_XET"))
         hub.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": home, **unset}
+        hub.env["HF_XET_CLIENT_RETRY_MAX_ATTEMPTS"] = "0"
         hub.offline = hub.env | {"HF_HUB_OFFLINE": "1"}
         yield hub
         server.shutdown()

@@ -2,10 +2,13 @@
 
 import json
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
+from core.base.errors import NoResources
+from harness.inputs.hub import HubRepo
 from tests.support.command import scorewright
 from tests.support.data import encoded
 from tests.support.hub import COMMIT, serve_hub
@@ -100,6 +103,33 @@ def test_too_many_requests_are_waited_out_for_the_listing_and_each_download(tmp_
         hub.refuse = refuse_at_first
         assert "too many requests" in scorewright(*CHECK, cwd=tmp_path, env=hub.env).stderr
     assert {method for method, _ in asked} == {"GET", "HEAD"} and min(asked.values()) > 1
+
+
+@pytest.mark.parametrize("route", ["/xorbs/", pytest.param("/v1/reconstructions/", marks=pytest.mark.slow)])
+def test_too_many_requests_to_xet_storage_are_waited_out(tmp_path, route):
+    refusals = [(429, {})]
+    with serve_hub(shards(1), tmp_path / "hf", xet=True) as hub:
+        hub.refuse = lambda method, path: refusals.pop() if refusals and path.startswith(route) else None
+        assert "Trying again" in scorewright(*CHECK, cwd=tmp_path, env=hub.env).stderr
+    (fetched,) = (tmp_path / "hf").glob("hub/*/snapshots/*/data/00/train.jsonl")
+    assert [fetched.read_bytes()] == list(shards(1).values())
+
+
+@pytest.mark.parametrize(
+    ("error", "tries", "hint"),
+    [
+        (ConnectionError("Rate limited: HTTP status client error (429 Too Many Requests), domain: x"), 7, "limits"),
+        (RuntimeError("CAS service error : HTTP status client error (429 Too Many Requests), domain: x"), 7, "limits"),
+        (RuntimeError("Data integrity error: chunk 429 is malformed"), 1, "Check the network"),
+    ],
+)
+def test_a_lasting_failure_of_xet_storage_gets_the_hint_that_fits(monkeypatch, error, tries, hint):
+    download = Mock(side_effect=error)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("time.sleep", Mock())
+    with pytest.raises(NoResources) as raised:
+        HubRepo("owner/set", "dataset", COMMIT, ["a.jsonl"], Mock()).fetch("a.jsonl")
+    assert hint in raised.value.hint and download.call_count == tries
 
 
 @pytest.mark.parametrize(
