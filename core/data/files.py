@@ -10,7 +10,6 @@ from core.base.errors import BadInput
 from core.data.formats.cell_notes import ExactRecord, restored
 from core.data.formats.columnar import columnar_records
 from core.data.formats.delimited import delimited_records
-from core.data.formats.first_release import first_release_records
 from core.data.formats.headers import NOTES
 from core.data.formats.json_records import json_records
 from core.data.formats.sheets import sheet_records
@@ -22,7 +21,6 @@ COLUMNAR, JSON, DELIMITED = (".parquet", ".arrow"), (".jsonl", ".ndjson", ".json
 EXCEL, COMPRESSED = (".xlsx", ".xlsm", ".xls"), (".gz", ".zst", ".zstd", ".bz2", ".xz")
 TEXT = (*JSON, *DELIMITED)
 SUFFIXES = (*COLUMNAR, *TEXT, *EXCEL, *(text + compressed for text in TEXT for compressed in COMPRESSED))
-FIRST_RELEASE_SUFFIXES = (*COLUMNAR, *TEXT, *(f"{text}.gz" for text in TEXT))
 FORMATS = f"{', '.join((*COLUMNAR, *TEXT, *EXCEL))}; text formats may be compressed as {', '.join(COMPRESSED)}"
 
 
@@ -65,23 +63,20 @@ class DataFile:
         known_columns: Collection[str] = (),
         *,
         sheet: str | None = None,
-        is_legacy: bool = False,
         warn: Warn = lambda _: None,
         on_sheet_row: Callable[[int, int], object] = lambda number, sheet_row: None,
     ) -> Iterator[tuple[int, Record | RowProblem]]:
         """Yields each record with its number, from 1. `known_columns` tells a table's header from a title above it.
 
-        `sheet` is data.sheet, and `is_legacy` stands for data.reader=1. `warn` gets notes for the user.
+        `sheet` is data.sheet. `warn` gets notes for the user.
         """
 
         def warn_of_file(note: str) -> None:
             warn(f"{self.name}, {note}".encode(errors="replace").decode())
 
-        number, reads_notes = 0, not is_legacy and self._suffix not in JSON
+        number, reads_notes = 0, self._suffix not in JSON
         try:
-            found = self._records(
-                known_columns, sheet, is_legacy, warn_of_file, lambda row: on_sheet_row(number + 1, row)
-            )
+            found = self._records(known_columns, sheet, warn_of_file, lambda row: on_sheet_row(number + 1, row))
             for number, record in enumerate(found, start=1):
                 if reads_notes and isinstance(record, dict) and NOTES in record:
                     record = restored(record, warn_of_file)
@@ -96,12 +91,7 @@ class DataFile:
             raise BadInput(f"{self.path} cannot be read: {cause}.", hint) from error
 
     def _records(
-        self,
-        known_columns: Collection[str],
-        sheet: str | None,
-        is_legacy: bool,
-        warn: Warn,
-        on_row: Callable[[int], object],
+        self, known_columns: Collection[str], sheet: str | None, warn: Warn, on_row: Callable[[int], object]
     ) -> Iterator[Record | RowProblem]:
         if not self.path.name.lower().endswith(SUFFIXES):
             raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
@@ -111,6 +101,4 @@ class DataFile:
             return json_records(self.path)
         if self._suffix in EXCEL:
             return sheet_records(self.path, known_columns, sheet, warn, on_row)
-        if is_legacy:
-            return first_release_records(self.path, known_columns)
         return delimited_records(self.path, known_columns, self._suffix == ".tsv", warn)

@@ -11,8 +11,8 @@ from core.data.values import as_number, is_blank, label_key, parse_literal
 
 GRADES = {"scores": ("score", 1), "ratings": ("rating", 1), "ranks": ("rank", -1)}
 """For each column of grades: the equivalent key in a response object, and 1 if higher is better, else -1."""
-LATER_KEYS = {"overall_score": 1, "reward": 1}
-"""The other keys that grade a response object. `data.reader=1` does not know them."""
+OTHER_SCORES = ("overall_score", "reward")
+"""The keys that score a response object where nothing in GRADES does."""
 SCORE_KIND, COST = "score_kind", "cost"
 """The column and value with which `score` and `best-of-n` mark their scores as costs."""
 
@@ -31,7 +31,7 @@ def is_cost(cells: Cells, name: str) -> bool:
 
 
 def may_be_unmarked_costs(binding: Binding, cells: Cells) -> bool:
-    """People's ratings are rarely negative. A model's scores are, and earlier releases did not mark a CM's."""
+    """People's ratings are rarely negative. A model's scores are, and another program's CM leaves no mark."""
     if (
         not cells.is_given("scores")
         or binding.has(SCORE_KIND, "costs")
@@ -64,9 +64,10 @@ def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
         raise cells.fault(name, "a preference needs at least two responses.")
     merits = _graded(binding, cells, count)
     if name == "ranked_responses":
-        if merits and not binding.is_legacy and merits != sorted(merits, reverse=True):
-            advice = f"Set {setting('columns.responses', cells.column(name) or name)} to rank by those"
-            raise cells.fault(name, f"the order contradicts the responses' own scores. {advice}, or data.reader=1.")
+        if merits and merits != sorted(merits, reverse=True):
+            by_scores = setting("columns.responses", cells.column(name) or name)
+            advice = f"Set {by_scores} to rank by those, or remove the scores to keep the order."
+            raise cells.fault(name, f"the order contradicts the responses' own scores. {advice}")
         return [-index for index in range(count)]
     mapped = [each for each in (*GRADES, "costs") if binding.columns.mapping.columns.get(each)]
     is_marked = is_cost(cells, "scores") and "scores" in (mapped or GRADES)
@@ -108,17 +109,15 @@ def _graded(binding: Binding, cells: Cells, count: int) -> list[float] | None:
     name, given = binding.responses[0], binding.columns.mapping.columns
     responses = cells.items(name)
     objects = responses if all(isinstance(each, dict) for each in responses) else []
-    if name == "ranked_responses" and binding.is_legacy:
-        return None
-    mapped = [] if binding.is_legacy else [column for column in (*GRADES, "costs") if given.get(column)]
+    mapped = [column for column in (*GRADES, "costs") if given.get(column)]
     for column, (key, sign) in GRADES.items():
         if cells.is_given(column) and column in (mapped or GRADES):
             return [sign * grade for grade in _numbers(cells, column, count)]
         if objects and not mapped and all(key in each for each in objects):
             return [sign * cells.number(name, each[key]) for each in objects]
-    for key, sign in () if binding.is_legacy or mapped else LATER_KEYS.items():
-        if objects and all(key in each for each in objects):
-            return [sign * cells.number(name, each[key]) for each in objects]
+    for key in OTHER_SCORES:
+        if objects and not mapped and all(key in each for each in objects):
+            return [cells.number(name, each[key]) for each in objects]
     return None
 
 

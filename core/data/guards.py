@@ -98,7 +98,7 @@ class Guards:
     @cached_property
     def _spare(self) -> dict[str, str]:
         """The unused columns that the user has not left out by name, each with its key."""
-        unused = () if self.binding.is_legacy else self.binding.unused
+        unused = self.binding.unused
         return {column: question_of(column) for column in unused if not self._is_left_out(column_key(column))}
 
     def _is_left_out(self, name: str) -> bool:
@@ -130,7 +130,7 @@ class Guards:
                 checks.append((column, _tie))
             elif self._is_ordered and LABEL_OF_PAIR.fullmatch(key):
                 checks.append((column, _label_of_pair))
-        if self._imitates and not binding.is_legacy and (rating := binding.fields.get("rating")) and rating.is_column:
+        if self._imitates and (rating := binding.fields.get("rating")) and rating.is_column:
             checks.append((rating.columns[0], _verdict))
         opened = (binding.fields[name] for name in ("prompt", *binding.responses) if name in binding.fields)
         columns = dict.fromkeys(column for source in opened if not source.is_column for column in source.columns)
@@ -165,8 +165,8 @@ class Guards:
 
 
 def _refusal(column: str, problem: str, remedy: str = "") -> ColumnsProblem:
-    old_way = f"{setting(f'columns.{column_key(column)}', 'null')} to read the rows without this column"
-    return ColumnsProblem(column, f"{problem} {f'{remedy}, or set' if remedy else 'Set'} {old_way}.")
+    without = f"{setting(f'columns.{column_key(column)}', 'null')} to read the rows without this column"
+    return ColumnsProblem(column, f"{problem} {f'{remedy}, or set' if remedy else 'Set'} {without}.")
 
 
 def _media(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
@@ -232,8 +232,8 @@ def _weight(column: str, value: Any, cells: Cells, prompt: Turns, responses: lis
 def _sense(column: str, value: Any, cells: Cells, prompt: Turns, responses: list[Turns]) -> None:
     if as_yes_or_no(value) is (column_key(column) != "higher_is_better"):
         remedy = "Say what is better with data.columns: ranks, costs, rank and cost are better when lower. Then"
-        old_way = setting(f"columns.{column_key(column)}", "null")
-        problem = f"this may reverse the row's preference. {remedy}, or to read the rows as they stand, set {old_way}."
+        without = setting(f"columns.{column_key(column)}", "null")
+        problem = f"this may reverse the row's preference. {remedy}, or to read the rows as they stand, set {without}."
         raise ColumnsProblem(column, problem)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from core.data.cells import Cells, is_serialized
+from core.data.layouts.mapping import as_field, setting
 from core.data.rows import Role, Turn, Turns
 from core.data.values import as_yes_or_no, is_blank, parse_literal
 
@@ -22,13 +23,11 @@ LEARNED_IF |= {"trainable": True, "learn": True, "masked": False}
 """The keys that switch a turn's loss, each with the value at which it is learned."""
 LOSS_KEYS_NOT_READ = ("mask", "train_detail", "training_detail")
 MEDIA_KEYS = ("audio", "audios", "video", "videos", "image", "images")
-OLD_WAY = "data.reader=1 ignores the key."
 
 
 @dataclass(slots=True)
 class TurnReader:
     cells: Cells
-    is_legacy: bool = False
     reads_loss_keys: bool = False
     """Only a policy's loss goes turn by turn."""
     has_image_column: bool = False
@@ -65,22 +64,19 @@ class TurnReader:
         if not isinstance(message, dict):
             raise cells.problem(name, "a message with a role and content", part=message)
         given = _role_of(message)
-        if (role := ROLES.get(given) or (None if self.is_legacy else TOOL_ROLES.get(given))) is None:
-            roles = "system, user or assistant" if self.is_legacy else "system, user, assistant or tool"
-            raise cells.problem(name, f"the role {roles}", part=message.get("role") or message.get("from"))
+        if (role := ROLES.get(given) or TOOL_ROLES.get(given)) is None:
+            expected = "the role system, user, assistant or tool"
+            raise cells.problem(name, expected, part=message.get("role") or message.get("from"))
         content = message["content"] if message.get("content") is not None else message.get("value")
-        content = message.get("text") if content is None and not self.is_legacy else content
-        if self.is_legacy and message.get("tool_calls"):
-            raise cells.fault(name, "a message has tool_calls, which data.reader=1 does not read.")
-        if self.is_legacy or (len(message) == 2 and content is not None and given in ROLES):
+        content = message.get("text") if content is None else content
+        if len(message) == 2 and content is not None and given in ROLES:
             return Turn(role, self._parts(name, content))
 
         for key in MEDIA_KEYS:
             if not is_blank(message.get(key)) and not (key.startswith("image") and self.has_image_column):
-                advice = "Give images as parts of the content, or in an images column." if "image" in key else ""
-                raise cells.fault(
-                    name, " ".join(f"a message has `{key}`, which is not read. {advice} {OLD_WAY}".split())
-                )
+                advice = "Give images as parts of the content, or in an images column. " if "image" in key else ""
+                advice += self._way_to_ignore(name, message, key)
+                raise cells.fault(name, f"a message has `{key}`, which is not read. {advice}")
         details: dict[str, Any] = {}
         if role == "tool":
             details = {key: cells.text(name, message[key]) for key in ("name", "tool_call_id") if message.get(key)}
@@ -136,14 +132,21 @@ class TurnReader:
 
     def _is_learned(self, name: str, message: dict[str, Any]) -> bool:
         for key in (each for each in LOSS_KEYS_NOT_READ if not is_blank(message.get(each))):
-            advice = 'Give a turn "weight": 0 to keep it out of the loss.'
-            raise self.cells.fault(name, f"a message has `{key}`, which is not read. {advice} {OLD_WAY}")
+            advice = f'Give a turn "weight": 0 to keep it out of the loss. {self._way_to_ignore(name, message, key)}'
+            raise self.cells.fault(name, f"a message has `{key}`, which is not read. {advice}")
         flags = {key: as_yes_or_no(message[key]) for key in LEARNED_IF if not is_blank(message.get(key))}
         flags |= {"label": message["label"]} if isinstance(message.get("label"), bool) else {}
         for key in (each for each, flag in flags.items() if flag is None):
-            found = reprlib.repr(message[key])
-            raise self.cells.fault(name, f"a turn's `{key}` is {found}, and only 0 and 1 can be honoured. {OLD_WAY}")
+            found, advice = reprlib.repr(message[key]), self._way_to_ignore(name, message, key)
+            raise self.cells.fault(name, f"a turn's `{key}` is {found}, and only 0 and 1 can be honoured. {advice}")
         return all(flag == LEARNED_IF.get(key, True) for key, flag in flags.items())
+
+    def _way_to_ignore(self, name: str, message: dict[str, Any], key: str) -> str:
+        source, messages = self.cells.fields[name], parse_literal(self.cells.value(name))
+        if not (source.is_column and isinstance(messages, list) and message in messages):
+            return "To ignore the key, remove it from the file."
+        blanked = f"{as_field(source.columns[0])}[*].merge(@, {{{key}: null}})"
+        return f"To ignore the key, set {setting(f'columns.{name}', blanked)}."
 
     def _parts(self, name: str, content: Any) -> tuple[str | None, ...]:
         return drop_empty_text(
@@ -153,15 +156,16 @@ class TurnReader:
     def _part(self, name: str, part: Any) -> str | None:
         if not isinstance(part, dict):
             return self.cells.text(name, part)
-        kind, others = part.get("type"), () if self.is_legacy else ("value", "content")
-        if not self.is_legacy and isinstance(kind, str):
+        kind, others = part.get("type"), ("value", "content")
+        if isinstance(kind, str):
             kind = kind.removeprefix("input_").removeprefix("output_")
         if kind == "text":
             text = next((part[key] for key in ("text", *others) if part.get(key) is not None), None)
             if text is None:
                 raise self.cells.problem(name, "a text part with the key `text`", part=part)
             if self.reads_loss_keys and not self._is_learned(name, part):
-                raise self.cells.fault(name, f"only a whole turn can be kept out of the loss, not a part. {OLD_WAY}")
+                advice = "Move the key to the message, or remove it to learn the whole turn."
+                raise self.cells.fault(name, f"only a whole turn can be kept out of the loss, not a part. {advice}")
             return self.cells.text(name, text)
         if kind not in ("image", "image_url"):
             raise self.cells.problem(name, "a part of the type text or image", part=part.get("type"))

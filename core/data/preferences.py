@@ -69,7 +69,7 @@ def _of_pair(binding: Binding, cells: Cells) -> tuple[Sequence[float], float | N
     if (name := binding.label) is None:
         return MERITS["a"], None
     found = parse_literal(cells.value(name))
-    if not binding.expects_gaps and (found is None or found == [] or (binding.is_legacy and isinstance(found, list))):
+    if not binding.expects_gaps and (found is None or found == []):
         tables = cells.fields[name].tables
         assert tables and tables.of_layout
         raise cells.problem(name, choices(tables.of_layout), label_advice(name, None, tables.hint))

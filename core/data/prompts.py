@@ -48,8 +48,6 @@ def plain_exchange(binding: Binding, record: Record) -> Exchange | None:
 
 def holds_serialized_messages(binding: Binding, cells: Cells) -> bool:
     """Whether a JSON row's messages were stored as strings. A lone response like that may be a model's own text."""
-    if binding.is_legacy:
-        return False
     is_labelled_pair = binding.shape == "pair" and binding.reads_labels and not binding.generated
     groups = [("prompt",) if binding.prompt else binding.responses, *([binding.responses] * is_labelled_pair)]
     return any(names and all(is_messages_as_text(cells.value(name)) for name in names) for names in groups)
@@ -91,12 +89,10 @@ def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange
         if not is_implicit and binding.columns.mapping.columns.get("prompt", "") is not None:
             advice = f"{RENAME_ADVICE} If the responses include the prompt, set data.columns.prompt=null."
             raise binding.missing_column("prompt", advice)
-        for name in () if binding.is_legacy else filter(cells.is_given, beside):
+        for name in filter(cells.is_given, beside):
             raise cells.fault(name, f"with no prompt, this has no place. Set data.columns.{name}=null to leave it out.")
         return Exchange((), [(Turn("text", (each[0].text,)),) for each in responses], schema)
-    if any(None in turn.parts for each in responses for turn in each) or _has_late_markers(
-        binding, prompt, responses, images
-    ):
+    if any(None in turn.parts for each in responses for turn in each) or _has_late_markers(prompt, responses, images):
         raise cells.fault(first, "a response contains an image. Images are supported only in the prompt.")
     return Exchange(_with_setting(prompt, reader), responses, schema)
 
@@ -109,9 +105,9 @@ def _has_place_for(images: int, prompt: Turns) -> bool:
     return not images or _markers(prompt) == images or any(None in turn.parts for turn in prompt)
 
 
-def _has_late_markers(binding: Binding, prompt: Turns, responses: list[Turns], images: int) -> bool:
+def _has_late_markers(prompt: Turns, responses: list[Turns], images: int) -> bool:
     """Whether an image belongs to a user turn that comes after the conversations part."""
-    return not binding.is_legacy and not _has_place_for(images, prompt) and any(map(_markers, responses))
+    return not _has_place_for(images, prompt) and any(map(_markers, responses))
 
 
 def check_prompt_without_image(prompt: Turns, column: str | None) -> None:
@@ -162,7 +158,7 @@ def _read_prompt(binding: Binding, reader: TurnReader) -> Turns:
     if not cells.is_given("history") or cells.value("history") == "[]":
         return prompt
     history, earlier = cells.items("history"), list[Turn]()
-    if not binding.is_legacy and isinstance(history[0], dict):
+    if isinstance(history[0], dict):
         return (*reader.turns_in("history", history, "user"), *prompt)
     for exchange in history:
         if not isinstance(exchange, list) or len(exchange) != 2:
@@ -213,7 +209,7 @@ def _holds_conversations(binding: Binding, cells: Cells) -> bool:
 
 def _read_generated(generated: Binding, reader: TurnReader) -> list[Turns]:
     cells = Cells(reader.cells.record, generated.fields, reader.cells.has_only_text)
-    return _read_responses(generated, TurnReader(cells, reader.is_legacy))
+    return _read_responses(generated, TurnReader(cells))
 
 
 def _read_responses(binding: Binding, reader: TurnReader) -> list[Turns]:
@@ -270,7 +266,7 @@ def _extract_prompt(
         # Train on every assistant turn after the last turn that has an image.
         whole = conversations[0]
         start = _next_answer(whole, max((index for index, turn in enumerate(prompt) if None in turn.parts), default=0))
-        if _has_late_markers(binding, whole[:start], [whole[start:]], images):
+        if _has_late_markers(whole[:start], [whole[start:]], images):
             start = _next_answer(whole, max(index for index, turn in enumerate(whole) if _markers((turn,))))
         prompt, responses = whole[:start], [whole[start:]]
     if not any(turn.role == "user" for turn in prompt):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from core.base.errors import BadInput
 from core.data.files import DataFile
@@ -93,9 +93,11 @@ class SampleReader:
     def records(self, file: DataFile) -> Iterator[tuple[int, Record | RowProblem]]:
         """Yields the records that `data.where` keeps."""
         mapping, survey = self._mapping, self.survey
-        options: dict[str, Any] = {"sheet": self.settings.sheet, "is_legacy": mapping.is_legacy, "warn": survey.note}
-        options["on_sheet_row"] = partial(self.sheet_rows.add, self.name_of(file))
-        for number, record in file.records(mapping.known_columns, **options):
+        on_sheet_row = partial(self.sheet_rows.add, self.name_of(file))
+        found = file.records(
+            mapping.known_columns, sheet=self.settings.sheet, warn=survey.note, on_sheet_row=on_sheet_row
+        )
+        for number, record in found:
             if isinstance(record, dict):
                 survey.columns.update(record)
                 try:
@@ -139,7 +141,7 @@ class SampleReader:
             assert isinstance(record, dict)
             built = builder.build(file, name, number, record, store)
         except RowProblem as problem:
-            if builder and not self._mapping.is_legacy:
+            if builder:
                 self.survey.schemas_left_out.add(builder.binding.layout.name)
             shown = record if isinstance(record, dict) else {}
             return ReadResult(name, number, shown, None, [self._placed(problem, name, number)])

@@ -31,7 +31,7 @@ def check_images(binding: Binding, cells: Cells, images: list[Any]) -> None:
         raise RowProblem(None, f"the row has {len(images):,} images, and the limit is {MAX_IMAGES}.")
     for column in () if images else binding.unused:
         key = column_key(column)
-        if not binding.is_legacy and binding.columns.mapping.columns.get(key, "") is None:
+        if binding.columns.mapping.columns.get(key, "") is None:
             continue
         if _looks_like_image(cells.record[column]) or (IMAGE_COLUMN.search(key) and not binding.has("image", "images")):
             advice = f"Set data.columns.image={column} to use it, or data.columns.image=null to leave it out."

@@ -82,9 +82,9 @@ class SampleBuilder:
                 raise RowProblem(self.shown_columns[2], "the row has no response and no label.", "unlabelled")
             cells.has_only_text = cells.has_only_text or holds_serialized_messages(binding, cells)
             field, images = (None, []) if self._leaves_images_out else images_in_columns(cells)
-            reads_loss_keys = binding.purpose in ("sft", "dpo") and not binding.is_legacy
+            reads_loss_keys = binding.purpose in ("sft", "dpo")
             has_images = bool(images) or self._leaves_images_out
-            reader = TurnReader(cells, binding.is_legacy, reads_loss_keys, has_images, file.fills_missing_keys)
+            reader = TurnReader(cells, reads_loss_keys, has_images, file.fills_missing_keys)
             exchange = read_exchange(binding, reader, len(images))
             images = images if field or self._leaves_images_out else reader.inline_images
             if reads_loss_keys:  # the prompt is not learned in any case, and the flag would change its hash
@@ -136,25 +136,20 @@ class SampleBuilder:
         if purpose == "sft" and self._has_safety_labels:
             warnings += unsafe_target(self.labelled, labelled, judgment.labels)
         warnings += self.guards.warnings(cells)
-        if self._looks_for_doubts and any(each[-1].text.lstrip()[:1] in "[{" for each in responses):
+        if binding.reads_labels and any(each[-1].text.lstrip()[:1] in "[{" for each in responses):
             warnings += self._serialized(responses)
         return Built(
             sample, judgment, schema, warnings, list(self._notes(cells, labelled, sample)) if self._may_note else []
         )
 
     @cached_property
-    def _looks_for_doubts(self) -> bool:
-        return self.binding.reads_labels and not self.binding.is_legacy
-
-    @cached_property
     def _has_safety_labels(self) -> bool:
         labelled = self.labelled
-        return self._looks_for_doubts and labelled.has_several_responses and labelled.has(*labelled.safe_fields)
+        return self.binding.reads_labels and labelled.has_several_responses and labelled.has(*labelled.safe_fields)
 
     @cached_property
     def _may_note(self) -> bool:
-        binding = self.binding
-        return not binding.is_legacy and (binding.has("tools", "messages") or self.labelled.has("scores"))
+        return self.binding.has("tools", "messages") or self.labelled.has("scores")
 
     def _check_learned(self, responses: list[Turns]) -> None:
         if not all(any(turn.is_learned and turn.role in ("assistant", "text") for turn in each) for each in responses):

@@ -40,7 +40,7 @@ class Survey:
 
     def __post_init__(self) -> None:
         nulls = {name for name, theirs in self.mapping.columns.items() if theirs is None}
-        self._unseen_nulls = nulls - known_names(False)
+        self._unseen_nulls = nulls - known_names()
 
     def note(self, text: str) -> None:
         self._notes[text] = None
@@ -63,7 +63,7 @@ class Survey:
             else:
                 kept = f"Of each prompt's rows, the best by the column {column} are kept."
                 self.note(f"{kept} data.where can set a floor, and data.columns.{rated}=null keeps all.")
-        for name in binding.unheeded() if binding.reads_labels and not binding.is_legacy else ():
+        for name in binding.unheeded() if binding.reads_labels else ():
             self.note(f"warning: data.columns.{name} is set, and {binding.layout.name} rows have no {name}.")
         for text in builder.guards.notes():
             self.note(text)

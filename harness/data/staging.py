@@ -37,7 +37,7 @@ IMAGES_NAME = "images.json"
 MAX_FILES_NAMED = 2
 READING_KEYS = {
     *("eval_fraction", "limit_train", "limit_eval", "weight"),
-    *("layout", "columns", "values", "where", "sheet", "reader"),
+    *("layout", "columns", "values", "where", "sheet"),
 }
 READING_PACKAGES = ("pillow", "pyarrow", "jmespath", "python-calamine")
 

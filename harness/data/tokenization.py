@@ -53,7 +53,7 @@ def prepare(
     names = [member.name for signal in job.signals.values() for member in signal.members]
     rl = recipe.generation.max_new_tokens, names, {name: file.sha256 for name, file in others.items()}
     # By the rows' contents, since a resumed run stages the same rows under its resolved settings.
-    rows = job.kind, recipe.data.reader, [file.sha256 for file in data.rows]
+    rows = job.kind, [file.sha256 for file in data.rows]
     key = cache_key("tokens", rows, tokenizer, settings, rendering, shares_prefix, rl, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")

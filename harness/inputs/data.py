@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from core.base.errors import BadInput
-from core.data.files import FIRST_RELEASE_SUFFIXES, FORMATS, SUFFIXES, DataFile
+from core.data.files import COLUMNAR, FORMATS, SUFFIXES, TEXT, DataFile
 from core.data.rows import Split
 from core.recipe.data_sections import DataSection
 from core.recipe.schema import TINY_DATA
@@ -24,6 +24,8 @@ from harness.inputs.places import Folder, Place, open_folder
 
 DEFAULT_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
 ALL_SPLITS = (*DEFAULT_SPLITS["train"], *DEFAULT_SPLITS["eval"])
+# Beside one of these, a workbook or a zstd, bzip2 or xz file is often a copy, whose rows would be read twice.
+PREFERRED_SUFFIXES = (*COLUMNAR, *TEXT, *(f"{text}.gz" for text in TEXT))
 # Metadata that `datasets` and the hub keep beside the data. cache-*.arrow files hold results of `map`, not the data.
 NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
 # Excel keeps one beside each workbook that is open.
@@ -92,9 +94,8 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
         place = matching_files(location, key)
         return DataSource(split, place, place.names, manifest, [])
 
-    choice = split, split_name, settings.reader == 1
-    names = _in_preferred_formats(data_file_names(place, f"{key}: {location}"), *choice)
-    pinned = _in_preferred_formats(list(manifest.files), *choice) if manifest else []
+    names = _in_preferred_formats(data_file_names(place, f"{key}: {location}"), split, split_name)
+    pinned = _in_preferred_formats(list(manifest.files), split, split_name) if manifest else []
     is_guessed = split_name is None
     split_name = split_name or next((each for each in DEFAULT_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
@@ -154,10 +155,10 @@ def _may_be_data(name: str) -> bool:
     return not (NOT_DATA.search(name) or LOCK_FILE.search(name))
 
 
-def _in_preferred_formats(names: list[str], split: Split, split_name: str | None, is_legacy: bool) -> list[str]:
-    """Formats that the first release skipped count only where it finds no file, so that a folder keeps its rows."""
-    preferred = [name for name in names if name.lower().endswith(FIRST_RELEASE_SUFFIXES)]
-    if not (split_name or is_legacy) and any(in_split(names, each) for each in DEFAULT_SPLITS[split]):
+def _in_preferred_formats(names: list[str], split: Split, split_name: str | None) -> list[str]:
+    """Leaves out the files in other formats, unless the split has no file in a preferred one."""
+    preferred = [name for name in names if name.lower().endswith(PREFERRED_SUFFIXES)]
+    if not split_name and any(in_split(names, each) for each in DEFAULT_SPLITS[split]):
         others = [each for each in ALL_SPLITS if each not in DEFAULT_SPLITS[split]]
         if all(any(_is_named_for(name, each) for each in others) for name in in_split(preferred, None)):
             return names  # as with train.jsonl.zst beside test.jsonl

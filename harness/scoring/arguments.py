@@ -8,7 +8,7 @@ from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 
 KEYS = (
-    *("data.columns", "data.values", "data.where", "data.layout", "data.sheet", "data.reader"),
+    *("data.columns", "data.values", "data.where", "data.layout", "data.sheet"),
     "data.max_length",
     "compute.threads",
     "compute.micro_batch_tokens",

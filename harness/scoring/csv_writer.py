@@ -82,17 +82,17 @@ def _is_plain(row: Record, delimiter: str) -> bool:
 
 @cache
 def _longest_known_name() -> int:
-    return max(map(len, known_names(False)))
+    return max(map(len, known_names()))
 
 
 def _resembles_header(texts: Sequence[str], names: Iterable[str]) -> bool:
     longest = max(_longest_known_name(), *map(len, names)) + 8  # as in the reader, which allows for extra spaces
     keys = {column_key(text) for text in texts if len(text.strip()) <= longest}
-    return len(keys & known_names(False)) > 1 or not keys.isdisjoint(map(column_key, names))
+    return len(keys & known_names()) > 1 or not keys.isdisjoint(map(column_key, names))
 
 
 def _rivals_header(row: Record) -> bool:
     """The reader looks among a table's first rows for the one with the most known names, under any delimiter."""
-    known = known_names(False)
+    known = known_names()
     pieces = (piece for value in row.values() if isinstance(value, str) for piece in ANY_DELIMITER.split(value))
     return known.isdisjoint(map(column_key, row)) or len(known.intersection(map(column_key.__wrapped__, pieces))) > 1

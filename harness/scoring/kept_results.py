@@ -155,7 +155,7 @@ class KeptResults:
     def _identities(self) -> list[Identity]:
         found = []
         for folder in sorted(self._folders_in_use()):
-            with suppress(BadInput):  # another release's, which only the note would mention
+            with suppress(BadInput):  # an unreadable one, which only the note would mention
                 found.append(Identity.read(folder / IDENTITY_NAME))
         return found
 

@@ -11,7 +11,7 @@ from core.data.layouts.catalog import (
     COMMON_FIELDS,
     FINISH_REASONS,
     IMAGE_FOLDER,
-    RELEASED,
+    PRIMARY,
     built_in_layouts,
     names_read_by,
     responses_of,
@@ -35,7 +35,7 @@ class ScoreColumns:
             return cls()
         if not name.strip() or not name.isprintable():
             raise BadInput(f"--column {name!a} is not a name.", "Give one such as --column reward_v2.")
-        layouts = [built_in_layouts()[each] for each in RELEASED]
+        layouts = [built_in_layouts()[each] for each in PRIMARY]
         taken = {*astuple(usual), "source_file", FINISH_REASONS, IMAGE_FOLDER, NOTES}
         taken = taken.union(*(names_read_by(each, (*COMMON_FIELDS, *responses_of(each))) for each in layouts))
         if column_key(name) in taken:

@@ -29,9 +29,7 @@ def overflow_advice(delimiter: str) -> str:
     return f"Put quotes around a cell that holds {delimiter!r}."
 
 
-def csv_rows(
-    blocks: Iterable[str], dialect: Dialect, is_converted: bool, first_line: int, refusal_ending: str = ""
-) -> Iterator[Row]:
+def csv_rows(blocks: Iterable[str], dialect: Dialect, is_converted: bool, first_line: int) -> Iterator[Row]:
     written: list[str] = []
     number = start = first_line
 
@@ -50,4 +48,4 @@ def csv_rows(
             written = []
     except csv.Error as error:
         cause = f"the quotes do not pair up from line {start} ({error})."
-        raise RowProblem(None, f"{cause} {QUOTING_ADVICE}{refusal_ending}") from error
+        raise RowProblem(None, f"{cause} {QUOTING_ADVICE}") from error

@@ -33,7 +33,6 @@ from core.data.limits import MAX_ROW_BYTES
 from core.data.problems import RowProblem
 
 SNIFFED_LINES = 200
-OLD_WAY = " data.reader=1 reads it the old way."
 
 
 def delimited_records(
@@ -47,7 +46,7 @@ def delimited_records(
                 quote = reprlib.repr('"' + cell.splitlines()[0])
                 cause = f"the quote in {quote} makes one row of lines {line} to {last}, though each is a complete row."
                 if len(cells) != width or not (is_quoted or is_quoted_elsewhere(width)):
-                    raise RowProblem(None, f"{cause} {QUOTING_ADVICE} If it is one row, quote every cell.{OLD_WAY}")
+                    raise RowProblem(None, f"{cause} {QUOTING_ADVICE} If it is one row, quote every cell.")
                 if not is_quoted:
                     warn(f"line {line}: {cause} The file uses quoting, so this and any like it are read as one row.")
                 is_quoted = True
@@ -60,7 +59,7 @@ def delimited_records(
     with _opened(path, known_columns, is_tsv) as opened:
         if opened:
             header, dialect, rows = opened
-            table = Table(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]), OLD_WAY)
+            table = Table(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]))
             for _, record in table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], header.names)):
                 yield record
 
@@ -92,7 +91,7 @@ def _opened(
         # The header's names were parsed leniently, and need not obey the dialect.
         length = 1 + sum(map(count_lines, header.parsing[header.line]))
         rest = chain(["".join(lines[length:])], blocks)
-        body = csv_rows(rest, dialect, was_converted(start), header.line + length, OLD_WAY if is_in_doubt else "")
+        body = csv_rows(rest, dialect, was_converted(start), header.line + length)
         yield header, dialect, chain([(header.line, header.names, lines[:length])], body)
 
 

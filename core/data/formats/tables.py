@@ -26,7 +26,6 @@ class Table:
     unit: str
     """What the numbers of the rows count, as messages name it."""
     overflow_advice: str
-    refusal_ending: str = ""
 
     def records(self, rows: Iterable[tuple[int, list[Any]]]) -> Iterator[tuple[int, Record | RowProblem]]:
         self._report_title()
@@ -80,7 +79,7 @@ class Table:
                 None,
                 f"{self.unit} {line} looks like a header, but lacks these columns of {self.unit} {self.header.line}: "
                 f"{missing}. Keep one table in each file, with only a title above its header. If this is a row, save "
-                f"the data as JSON Lines.{self.refusal_ending}",
+                "the data as JSON Lines.",
             )
         return False
 

@@ -10,9 +10,8 @@ from core.data.layouts.catalog import (
     FINISH_REASONS,
     IMAGE_FOLDER,
     LABEL_FIELDS,
-    LATER_FIELDS,
+    PRIMARY,
     READS_PROMPTS,
-    RELEASED,
     SHAPES,
     Purpose,
     Shape,
@@ -76,10 +75,6 @@ class Binding:
         return self.columns.purpose
 
     @cached_property
-    def is_legacy(self) -> bool:
-        return self.columns.mapping.is_legacy
-
-    @cached_property
     def prompt(self) -> str | None:
         """Our name for the prompt's column, if there is one."""
         return self.fields["prompt"].name or "prompt" if "prompt" in self.fields else None
@@ -98,8 +93,8 @@ class Binding:
 
     @cached_property
     def expects_gaps(self) -> bool:
-        """Whether ties and blank labels are normal. In the first layouts, they more often mean a misread label."""
-        if self.layout.name not in RELEASED or self.columns.mapping.columns.get("winner"):
+        """Whether ties and blank labels are normal. In a primary layout, they more often mean a misread label."""
+        if self.layout.name not in PRIMARY or self.columns.mapping.columns.get("winner"):
             return True
         tables = (
             self.fields[name].tables for name in (self.label, "scores", "ratings", "ranks") if name in self.fields
@@ -194,7 +189,7 @@ class Binding:
             others = [
                 key for key in self.columns.names if rivals and re.fullmatch(f"{re.escape(rivals[0])}_?\\d+", key)
             ]
-            if others and self.layout.name not in RELEASED:
+            if others and self.layout.name not in PRIMARY:
                 votes = setting(f"columns.{field}", f"[{', '.join(map(as_field, [rivals[0], *others]))}]")
                 advice = f"Set {votes} to count them all, or {setting(f'columns.{field}', rivals[0])} for one."
                 raise ColumnsProblem(None, f"several columns could be votes on the {field}. {advice}")
@@ -228,16 +223,14 @@ class Binding:
 
 def bind(layout: Layout, columns: Columns) -> Binding:
     responses, mapping = responses_of(layout), columns.mapping
-    left_out = set(NO_PLACE_FOR.get(SHAPES[responses], ()))
-    left_out = left_out & {"prompt"} | LATER_FIELDS if mapping.is_legacy else left_out
+    left_out = NO_PLACE_FOR.get(SHAPES[responses], ())
     wanted = (name for name in (*COMMON_FIELDS, *responses, *LABEL_FIELDS.get(responses, ())) if name not in left_out)
     fields = {name: source for name in wanted if (source := _source_of(name, layout, columns))}
     if "prompt" not in fields or fields["prompt"].name != "instruction":
         fields.pop("input", None)
     if FINISH_REASONS in columns.names:
         fields |= {name: columns.names[name] for name in (FINISH_REASONS, IMAGE_FOLDER) if name in columns.names}
-    if not mapping.is_legacy:
-        fields = _with_companions(_with_one_label(fields, columns), columns)
+    fields = _with_companions(_with_one_label(fields, columns), columns)
     tables = label_tables(layout.values)
     for name, source in fields.items():
         keys = (name,) if name == "margin" else (name, source.name, *source.column_keys * source.is_column)
@@ -278,14 +271,14 @@ def _with_companions(fields: dict[str, Source], columns: Columns) -> dict[str, S
 
 
 def _source_of(field: str, layout: Layout, columns: Columns) -> Source | None:
-    given, names, is_legacy = columns.mapping.columns, columns.names, columns.mapping.is_legacy
-    if given.get(field) and not is_legacy:
+    given, names = columns.mapping.columns, columns.names
+    if given.get(field):
         return names.get(field)
     found = {text: source for text in alternatives(layout, field) if (source := find_source(text, names))}
     mapped = [text for text in found if given.get(text)]
-    if mapped == ["input"] and next(iter(found)) == "instruction" and not is_legacy:
+    if mapped == ["input"] and next(iter(found)) == "instruction":
         return found["instruction"]  # the input goes with it
-    if mapped and (field in ("prompt", mapped[0]) or not is_legacy):
+    if mapped:
         return found[mapped[0]]
     # Setting a field, even to null, turns off its detection. Only a response then falls back on another column.
     if field in given and field not in ("response", "messages"):

@@ -52,13 +52,13 @@ FIELDS = {*COMMON_FIELDS, *(name for each in (*SHAPES, *LABEL_FIELDS.values()) f
 
 FOLDER = Path(__file__).parent / "built_in"
 BASE = "prompts"
-RELEASED = (
+PRIMARY = (
     *("BeaverTails-V", "align-anything", "PKU-SafeRLHF", "plain", "list", "ranked list"),
     *("prompt and response", "messages", "text", BASE),
 )
-"""The layouts of `data.reader=1`, in order of precedence. Each wins a tie with any other."""
-LATER_FIELDS = {"tools", "costs", "score_kind", "best_index", "max_cost", "reason", "rating", "rank"}
-"""The fields of those layouts that `data.reader=1` does not read."""
+"""The layouts whose column names leave little doubt, in order of precedence. Each wins a tie with any other."""
+LOOSELY_NAMED = {"tools", "costs", "score_kind", "best_index", "max_cost", "reason", "rating", "rank"}
+"""The fields of those layouts whose columns have names that files also use for other things."""
 
 
 @cache
@@ -69,7 +69,7 @@ def built_in_layouts() -> dict[str, Layout]:
     def whole(name: str) -> Layout:
         return own[name] if name == BASE else _extended(whole(own[name].extends or BASE), own[name])
 
-    return {name: whole(name) for name in dict.fromkeys((*RELEASED, *own))}
+    return {name: whole(name) for name in dict.fromkeys((*PRIMARY, *own))}
 
 
 def named_layout(given: str | Layout, key: str) -> Layout:
@@ -125,12 +125,16 @@ def names_read_by(layout: Layout, fields: Iterable[str]) -> set[str]:
 
 
 @cache
-def known_names(is_legacy: bool) -> frozenset[str]:
+def known_names() -> frozenset[str]:
     """Returns the names that `data.columns` may give, and that tell a table's header from a title."""
+    named = (names_read_by(layout, layout.columns) for layout in built_in_layouts().values())
+    return frozenset(FIELDS).union(reserved_names(), *named)
+
+
+@cache
+def reserved_names() -> frozenset[str]:
+    """Returns the known names that have one meaning in any file, unlike `label`, `source` or `score`."""
     layouts = built_in_layouts()
-    if not is_legacy:
-        named = (names_read_by(layout, layout.columns) for layout in layouts.values())
-        return frozenset(FIELDS).union(known_names(True), *named)
-    named = (names_read_by(layouts[name], layouts[name].columns.keys() - LATER_FIELDS) for name in RELEASED)
+    named = (names_read_by(layouts[name], layouts[name].columns.keys() - LOOSELY_NAMED) for name in PRIMARY)
     singles = ("response", "completion", "output", "answer", "messages", "conversations", "text")
     return frozenset({"response_3", *(f"is_{name}_safe" for name in singles)}).union(*named)

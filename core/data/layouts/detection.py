@@ -11,13 +11,13 @@ from core.data.layouts.catalog import (
     COMMON_FIELDS,
     COMPARES,
     FINISH_REASONS,
+    PRIMARY,
     READS_PROMPTS,
-    RELEASED,
     Purpose,
     alternatives,
     built_in_layouts,
-    known_names,
     names_read_by,
+    reserved_names,
     responses_of,
 )
 from core.data.layouts.mapping import RENAME_ADVICE, UserMapping, setting
@@ -96,11 +96,10 @@ class _Condition:
 
 def _fitting(columns: Columns) -> list[Layout]:
     """Returns the built-in layouts whose own columns are there, for any purpose."""
-    layouts = [each for each in built_in_layouts().values() if each.name in RELEASED or not columns.mapping.is_legacy]
     names = columns.names
     return [
         layout
-        for layout in layouts
+        for layout in built_in_layouts().values()
         if names.keys() >= set(layout.needs)
         and names.keys().isdisjoint(layout.unless)
         and all(any(find_source(text, names) for text in alternatives(layout, each)) for each in responses_of(layout))
@@ -122,11 +121,11 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
         bound = [bind(each, columns) for each in fitting if not each.kinds or columns.purpose in each.kinds]
         bound = [each for each in bound if all(map(each.has, each.responses))]
         binding = _for_prompts(columns, bound) if columns.purpose in READS_PROMPTS else _for_responses(columns, bound)
-    if binding.missing in ("winner", "safer") and "scores" in columns.names and not columns.mapping.is_legacy:
+    if binding.missing in ("winner", "safer") and "scores" in columns.names:
         binding = _by_scores(binding)
     binding.check()
     for name in binding.unheeded() if binding.reads_labels else ():
-        if name not in known_names(True):
+        if name not in reserved_names():
             advice = "Map the responses too, or set data.layout."
             raise ColumnsProblem(
                 None, f"data.columns.{name} is set, and {binding.layout.name} rows have no {name}. {advice}"
@@ -148,7 +147,7 @@ def _by_scores(pair: Binding) -> Binding:
 
 
 def _for_responses(columns: Columns, bound: list[Binding]) -> Binding:
-    mapped = set() if columns.mapping.is_legacy else {name for name, each in columns.mapping.columns.items() if each}
+    mapped = {name for name, each in columns.mapping.columns.items() if each}
     mapped -= {"conversations"}  # which may be the prompt
     bound = [each for each in bound if each.responses]
     if columns.purpose in COMPARES:  # one response a row will do only with labels
@@ -156,21 +155,21 @@ def _for_responses(columns: Columns, bound: list[Binding]) -> Binding:
     if is_mapped := any(mapped & _response_names(each) for each in bound):
         most = max(len(mapped & _response_names(each)) for each in bound)
         bound = [each for each in bound if len(mapped & _response_names(each)) == most]
-    released = _released_choice(columns, [each for each in bound if each.layout.name in RELEASED], is_mapped)
-    later = [each for each in bound if each.layout.name not in RELEASED]
-    complete = _unbeaten([*released, *(each for each in later if not each.missing)])
-    released = [each for each in complete if each in released]
-    if len(released) > 1:
-        choices = "; ".join(" and ".join(each.fields[name].name for name in each.responses) for each in released)
+    primary = _primary_choice(columns, [each for each in bound if each.layout.name in PRIMARY], is_mapped)
+    others = [each for each in bound if each.layout.name not in PRIMARY]
+    complete = _unbeaten([*primary, *(each for each in others if not each.missing)])
+    primary = [each for each in complete if each in primary]
+    if len(primary) > 1:
+        choices = "; ".join(" and ".join(each.fields[name].name for name in each.responses) for each in primary)
         advice = "data.columns.NAME=null leaves a column out, and data.layout names the layout."
         raise NoLayout(None, f"expected one of these: {choices}. {columns.described} {advice}")
     complete = [each for each in complete if not each.missing]
     if len(complete) > 1:
-        complete = [each for each in complete if each in released] or _likeliest(complete, mapped)
+        complete = [each for each in complete if each in primary] or _likeliest(complete, mapped)
     if len(complete) > 1:
         choices = " or ".join(setting("layout", each.layout.name) for each in complete)
         raise NoLayout(None, f"the columns fit more than one layout. {columns.described} Set {choices}.")
-    if not (found := [*complete, *released, *later]):
+    if not (found := [*complete, *primary, *others]):
         raise no_layout_fits(columns)
     return found[0]
 
@@ -190,7 +189,7 @@ def _unbeaten(bound: Sequence[Binding]) -> list[Binding]:
     return [each for each in bound if each.layout.name not in beaten]
 
 
-def _released_choice(columns: Columns, bound: list[Binding], is_mapped: bool) -> list[Binding]:
+def _primary_choice(columns: Columns, bound: list[Binding], is_mapped: bool) -> list[Binding]:
     """Preferences come before single responses. More than one result means that the user must choose."""
     preferences = [each for each in bound if each.has_several_responses]
     singles = [each for each in bound if not each.has_several_responses]
@@ -216,8 +215,8 @@ def _for_prompts(columns: Columns, bound: list[Binding]) -> Binding:
     outranked: tuple[str, ...] = ("prompt",)
     if any(name in given or "prompt" not in given for name in names):
         outranked = ("conversation", "text") if given.keys() & names else ("text",)
-    released = [each for each in bound if each.layout.name in RELEASED and each.shape not in outranked]
-    if not (found := _unbeaten([*released[:1], *(each for each in bound if each.layout.name not in RELEASED)])):
+    primary = [each for each in bound if each.layout.name in PRIMARY and each.shape not in outranked]
+    if not (found := _unbeaten([*primary[:1], *(each for each in bound if each.layout.name not in PRIMARY)])):
         raise NoLayout(None, f"expected a column prompt or messages. {columns.described} {RENAME_ADVICE}")
     return found[0]
 
@@ -230,7 +229,7 @@ def _is_generated(columns: Columns, fitting: list[Layout]) -> bool:
     if columns.purpose != "score":  # it is trained on once it is scored, unless the user points elsewhere
         is_scored = not names.keys().isdisjoint(("scores", "ratings", "ranks", "costs", "reason"))
         is_mapped = any(given.get(name) for each in fitting for name in names_read_by(each, responses_of(each)))
-        if columns.purpose in READS_PROMPTS or columns.mapping.is_legacy or not is_scored or is_mapped or layout:
+        if columns.purpose in READS_PROMPTS or not is_scored or is_mapped or layout:
             return False
     others = [each for each in fitting if responses_of(each) and each.name != "list"]
     return bool(others or "input_responses" in names or (layout and layout.name != "list"))

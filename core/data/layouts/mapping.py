@@ -11,7 +11,7 @@ from core.base.errors import BadInput
 from core.data.expressions import Expression, ExpressionError, compile_expression
 from core.data.formats.headers import column_key
 from core.data.formats.text import Record
-from core.data.layouts.catalog import alternatives, known_names, named_layout
+from core.data.layouts.catalog import alternatives, known_names, named_layout, reserved_names
 from core.data.problems import ColumnsProblem
 from core.data.sources import Source, Table, column_source, find_source, names_in
 from core.data.values import label_key
@@ -29,16 +29,11 @@ class UserMapping:
     values: dict[str, Table]
     filters: tuple[Expression, ...]
     layout: Layout | None
-    is_legacy: bool
-    """Whether data.reader is 1."""
 
     @classmethod
     def of(cls, settings: DataSection) -> Self:
-        is_legacy = settings.reader == 1
-        if is_legacy and (settings.values or settings.where or settings.layout):
-            raise BadInput("data.reader=1 has no data.values, data.where or data.layout.", "Set data.reader=2.")
         for name, theirs in settings.columns.items():
-            if (is_legacy or theirs) and name not in known_names(is_legacy):
+            if theirs and name not in known_names():
                 raise BadInput(f"data.columns.{name}: no schema has a column {name}.", RENAME_ADVICE)
         layout = named_layout(settings.layout, "data.layout") if settings.layout else None
         filters = {"data.where": settings.where, "data.layout.where": layout.where if layout else None}
@@ -47,15 +42,14 @@ class UserMapping:
             {column_key(name): table for name, table in label_tables(settings.values).items()},
             tuple(_compiled(key, text) for key, text in filters.items() if text),
             layout,
-            is_legacy,
         )
 
     @property
     def known_columns(self) -> set[str]:
         """The names by which a table's header is found."""
         texts = [*filter(None, self.columns.values()), *self._layout_texts, *(each.text for each in self.filters)]
-        named = map(column_key, texts) if self.is_legacy else (name for text in texts for name in names_in(text))
-        return {*known_names(self.is_legacy) - ALSO_LABELS, *named}
+        named = (name for text in texts for name in names_in(text))
+        return {*known_names() - ALSO_LABELS, *named}
 
     @property
     def _layout_texts(self) -> list[str]:
@@ -81,18 +75,14 @@ class UserMapping:
             if (first := by_key.setdefault(key := column_key(column), column_source(column))).shown == column:
                 continue
             twice = _SpelledTwice(first.columns[0], column)
-            if key in known_names(True):
+            if key in reserved_names():
                 twice({})
-            by_key[key] = first if self.is_legacy else replace(first, read=twice)
+            by_key[key] = replace(first, read=twice)
         # A renamed column may be absent, as in a row with no image. `check_seen` rejects one that no row has.
-        found = {
-            ours: by_key.get(column_key(theirs)) if self.is_legacy else find_source(theirs, by_key)
-            for ours, theirs in self.columns.items()
-            if theirs
-        }
+        found = {ours: find_source(theirs, by_key) for ours, theirs in self.columns.items() if theirs}
         given = {ours: replace(source, name=ours) for ours, source in found.items() if source}
         # A label's column may give the margin too.
-        shared = {"margin"} if column_key(self.columns.get("margin") or "") not in known_names(True) else set()
+        shared = {"margin"} if column_key(self.columns.get("margin") or "") not in reserved_names() else set()
         taken = {each.columns for ours, each in given.items() if each.is_column and ours not in shared}
         hidden = {*self.columns, *(() if self.columns.keys().isdisjoint(IMAGES) else IMAGES)}
         return {key: each for key, each in by_key.items() if key not in hidden and each.columns not in taken} | given
@@ -101,7 +91,7 @@ class UserMapping:
         """Raises if the mapping names a column that no row has."""
         keys, listed = set(map(column_key, seen)), f"The columns are: {', '.join(sorted(seen))}."
         for ours, theirs in self.columns.items():
-            if theirs is None and ours not in keys and ours not in known_names(False) and ours not in inner_keys:
+            if theirs is None and ours not in keys and ours not in known_names() and ours not in inner_keys:
                 raise BadInput(f"data.columns.{ours}: no row has a column {ours}.", listed)
             if theirs is not None and column_key(theirs) not in keys:
                 _refuse_unseen(f"data.columns.{ours}", theirs, keys, listed)

@@ -3,7 +3,7 @@
 from difflib import SequenceMatcher
 
 from core.data.layouts.binding import Columns
-from core.data.layouts.catalog import COMPARES, alternatives, built_in_layouts, known_names
+from core.data.layouts.catalog import COMPARES, alternatives, built_in_layouts, reserved_names
 from core.data.layouts.mapping import RENAME_ADVICE, setting
 from core.data.problems import NoLayout
 
@@ -41,7 +41,7 @@ ALIKE = 0.75
 def no_layout_fits(columns: Columns) -> NoLayout:
     offered = OFFERED + ("; response with a label" if columns.purpose in COMPARES else "; response; messages; text")
     problem = f"expected one of these: {offered}. {columns.described}"
-    if columns.mapping.is_legacy or not columns.wants_advice:
+    if not columns.wants_advice:
         return NoLayout(None, f"{problem} {RENAME_ADVICE}")
     layouts = built_in_layouts()
     suitable = [name for name in TEMPLATES if columns.purpose in (layouts[name].kinds or (columns.purpose,))]
@@ -70,7 +70,7 @@ def no_layout_fits(columns: Columns) -> NoLayout:
 def _closest(field: str, layout: str, columns: Columns) -> tuple[float, str]:
     """Returns the column whose name is most like the field's, with their likeness from 0 to 1."""
     own = alternatives(built_in_layouts()[layout], field)
-    free = [name for name in columns.names if name in own or name not in known_names(True)]
+    free = [name for name in columns.names if name in own or name not in reserved_names()]
     words = (*own, *SYNONYMS.get(field, ()))
     scored = (
         (

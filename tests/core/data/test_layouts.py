@@ -266,9 +266,9 @@ def test_where_two_readings_fit_the_user_chooses(tmp_path, row, winners):
         (PLAIN | {"chosen": '["a"]', "rejected": '["b"]'}, "rm", "plain"),
     ],
 )
-def test_a_released_layout_wins_a_tie(tmp_path, row, kind, schema):
-    now, before = (read_rows(tmp_path, [row], f"data.reader={each}", kind=kind)[0] for each in (2, 1))
-    assert now.schemas == [schema] and now.splits["train"].counts == before.splits["train"].counts
+def test_a_primary_layout_wins_a_tie(tmp_path, row, kind, schema):
+    detected, named = (read_rows(tmp_path, [row], *each, kind=kind)[0] for each in ([], [f"data.layout={schema}"]))
+    assert detected.schemas == [schema] and detected.splits["train"].counts == named.splits["train"].counts
 
 
 @pytest.mark.parametrize(
@@ -321,5 +321,5 @@ def test_ratings_are_grouped_by_prompt_wherever_their_rows_are(tmp_path):
         ("photo-descriptions/pairs.jsonl", "rm", "f58c258d2f01f51b24d94fb0"),
     ],
 )
-def test_the_public_sets_keep_the_digests_that_the_first_release_gave(shared_data, name, kind, digest):
+def test_the_public_sets_keep_their_digests(shared_data, name, kind, digest):
     assert stage(shared_data / name, kind=kind)[0].splits["train"].counts.sha256.startswith(digest)

@@ -104,7 +104,7 @@ def test_one_column_gives_the_winner_and_the_margin(tmp_path):
     assert [each.cause for each in staged.splits["train"].problems] == ["unlabelled"] * 2
 
 
-def test_a_table_of_labels_lets_a_released_layout_have_ties_and_gaps(tmp_path):
+def test_a_table_of_labels_lets_a_primary_layout_have_ties_and_gaps(tmp_path):
     rows = [
         {"prompt": "Q", "response_0": "x", "response_1": "y", "better_response_id": each} for each in ("R", "=", None)
     ]
@@ -205,10 +205,6 @@ def test_an_explicit_mapping_beats_detection(tmp_path):
         assert texts(read_rows(tmp_path, [row], f"data.columns.{field}=human")[1][0]) == ("Q", "y", "x")
     row = {"instruction": "Q", "note": "N", "output": "A"}
     assert texts(read_rows(tmp_path, [row], "data.columns.input=note", kind="sft")[1][0]) == ("Q\nN", "A")
-
-
-def test_the_first_reader_has_no_mappings_but_renames(tmp_path):
-    assert "data.reader=1 has no" in refusal(tmp_path, [PLAIN], "data.reader=1", "data.where=prompt")
 
 
 TOKENS = ["a", "b", ".", "[0]", "[-1]", "[:1]", "[]", " | ", " || ", "[a, b]", "length(a)", "(", ")", "`1`", "'x'", "!"]

@@ -1,6 +1,7 @@
 """What changes a row's meaning is honoured or refused, and a refusal's advice leads to a right reading."""
 
 import json
+import re
 
 import pytest
 
@@ -82,23 +83,33 @@ def test_parts_may_hold_their_text_under_value():
         ([PLAIN | {"flipped": True}], "rm", "may reverse the row's preference"),
         ([{"prompt": "Q", "responses": ["x", "y"], "scores": [1, 2], "higher_is_better": False}], "rm", "may reverse"),
         ([PLAIN | {"winner": "rejected"}], "rm", "`chosen` would be read as preferred"),
-        ([{"messages": chat("Q", "A", weight=0.5)}], "sft", "`weight` is 0.5, and only 0 and 1 can be honoured"),
-        ([{"messages": chat("Q", "A", audio="a.wav")}], "sft", "a message has `audio`"),
-        ([{"messages": [*chat("Q", images=["a.png"]), chat("", "A")[1]]}], "sft", "a message has `images`"),
-        (
-            [{"prompt": "Q", "ranked_responses": [{"text": "x", "score": 1}, {"text": "y", "score": 2}]}],
-            "rm",
-            "contradicts",
-        ),
     ],
 )
-def test_a_refusal_names_the_cause_and_the_key_that_reads_the_old_way(tmp_path, rows, kind, words):
+def test_a_refusal_names_the_cause_and_the_key_that_reads_the_rows_without_the_column(tmp_path, rows, kind, words):
     message = refusal(tmp_path, rows, kind=kind)
     assert words in message
-    old_way, before = (
-        read_rows(tmp_path, rows, each, kind=kind)[1] for each in (settings_in(message)[-1], "data.reader=1")
-    )
-    assert old_way == before != []
+    column = re.search(r"column (.*?):", message)[1]
+    without = [{name: cell for name, cell in row.items() if name != column} for row in rows]
+    dismissed = read_rows(tmp_path, rows, settings_in(message)[-1], kind=kind)[1]
+    assert dismissed == read_rows(tmp_path, without, kind=kind)[1] != []
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize("extra", [{"weight": 0.5}, {"audio": "a.wav"}, {"images": ["a.png"]}, {"mask": True}])
+def test_a_key_of_a_message_that_is_refused_can_be_ignored_alone(tmp_path, extra, suffix):
+    unlearned = chat("P", "wrong", train=False)
+    rows, options = [{"messages": [*unlearned, *chat("Q", "A", **extra)]}], {"kind": "sft", "suffix": suffix}
+    with pytest.raises(BadInput, match=f"`{next(iter(extra))}`") as refused:
+        read_rows(tmp_path, rows, **options)
+    ignored = read_rows(tmp_path, rows, settings_in(str(refused.value))[-1], **options)[1]
+    assert ignored == read_rows(tmp_path, [{"messages": [*unlearned, *chat("Q", "A")]}], **options)[1] != []
+
+
+def test_a_ranked_list_that_its_scores_contradict_is_refused(tmp_path):
+    rows = [{"prompt": "Q", "ranked_responses": [{"text": "x", "score": 1}, {"text": "y", "score": 2}]}]
+    message = refusal(tmp_path, rows)
+    assert "contradicts" in message
+    assert texts(read_rows(tmp_path, rows, *settings_in(message))[1][0]) == ("Q", "y", "x")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ JOINED = PAIRS + "prompt,rejected,chosen\nQ2,bad,good\n"
 SWALLOWED = (
     'prompt\tchosen\trejected\nQuote him\tHe was brief\t"I came, I saw\nHow tall?\tSix feet\tAbout 72"\nHi\tHi\tBye\n'
 )
-OLD_WAY = "data.reader=1 reads it the old way."
 
 
 def values(records):
@@ -96,7 +95,7 @@ def test_a_later_header_with_all_the_names_is_followed(tmp_path, later, extra, i
     ],
 )
 def test_a_row_that_may_be_another_header_is_refused_by_line(tmp_path, text, line):
-    with pytest.raises(BadInput, match=f"line {line} looks like a header.*{OLD_WAY}$"):
+    with pytest.raises(BadInput, match=f"line {line} looks like a header.*save the data as JSON Lines"):
         read(tmp_path / "d.csv", text)
 
 
@@ -110,7 +109,7 @@ def test_a_row_that_may_be_another_header_is_refused_by_line(tmp_path, text, lin
     ],
 )
 def test_a_quote_that_swallows_rows_is_refused(tmp_path, text, quote):
-    with pytest.raises(BadInput, match=f"the quote in '{quote}' makes one row of lines 2 to .*{OLD_WAY}$"):
+    with pytest.raises(BadInput, match=f"the quote in '{quote}' makes one row of lines 2 to .*quote every cell"):
         read(tmp_path / "d.csv", text)
 
 
@@ -136,7 +135,7 @@ def test_a_quoted_tsv_is_not_taken_for_an_unquoted_one(tmp_path):
     row = 'Q\t"say ""{}"""\n'.format("x" * 1000)
     text = "prompt\tresponse\n" + row * (BLOCK // 1000)
     assert set(values(read(tmp_path / "long.tsv", text))) == {("Q", 'say "{}"'.format("x" * 1000))}
-    with pytest.raises(BadInput, match=f"do not pair up from line 4.*{OLD_WAY}$"):
+    with pytest.raises(BadInput, match=r"do not pair up from line 4.*double the inner ones"):
         read(tmp_path / "damaged.tsv", "prompt\tresponse\n" + row * 2 + row[:-2])
 
 
@@ -147,15 +146,3 @@ def test_spaces_after_delimiters_are_dropped_though_none_comes_before_a_quote(tm
 
 def test_a_table_of_one_column_keeps_its_text(tmp_path):
     assert values(read(tmp_path / "d.tsv", 'prompt\n a, b\n"c\nd"\n')) == [(" a, b",), ("c\nd",)]
-
-
-@pytest.mark.parametrize(
-    ("text", "misread"),
-    [
-        (HEADER_IN_CELL, [('thanks"', "Here it is.", None), ("Name a colour", "Red.", None)]),
-        (JOINED, [("Q1", "good", "bad"), ("prompt", "rejected", "chosen"), ("Q2", "bad", "good")]),
-        (SWALLOWED, [("Quote him", "He was brief", "I came, I saw\nHow tall?\tSix feet\tAbout 72")]),
-    ],
-)
-def test_the_first_reader_still_misreads_so_that_its_runs_replay(tmp_path, text, misread):
-    assert values(read(tmp_path / "d.csv", text, is_legacy=True))[: len(misread)] == misread

@@ -41,7 +41,7 @@ def written(path, rows):
 
 def read_back(path, **options):
     warnings = []
-    rows = [row for _, row in DataFile(path.name, path).records(known_names(False), warn=warnings.append, **options)]
+    rows = [row for _, row in DataFile(path.name, path).records(known_names(), warn=warnings.append, **options)]
     assert warnings == []
     return rows
 
@@ -110,11 +110,6 @@ def test_only_a_formula_is_changed_and_an_ordinary_table_gets_no_notes(tmp_path)
         ['"=x"', "scores", "score", NOTES],
         ["'- one", "[-1.0]", "", json.dumps({"escaped": ['"=x"'], "json": ["scores", "score"]})],
     ]
-
-
-def test_the_first_reader_knows_no_notes(tmp_path):
-    path = written(tmp_path / "a.csv", [{"prompt": "=1", "response": "a"}])
-    assert read_back(path, is_legacy=True) == [{"prompt": "'=1", "response": "a", NOTES: '{"escaped": ["prompt"]}'}]
 
 
 def test_a_table_that_was_edited_in_a_spreadsheet_keeps_the_edits(tmp_path):
