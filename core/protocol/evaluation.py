@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from core.base.documents import Document, OmittedIfNone
+from core.protocol.evidence import ErrorRates
 from core.recipe.schema import KeepBest
 
 
-class Evaluation(BaseModel, validate_by_name=True, serialize_by_alias=True):
+class Evaluation(ErrorRates, validate_by_name=True, serialize_by_alias=True):
     step: int
     epoch: float
     pairs: int

@@ -2,7 +2,8 @@
 
 from pydantic import BaseModel, Field
 
-from core.base.documents import Document
+from core.base.documents import Document, OmittedIfNone
+from core.protocol.evidence import ErrorRates
 from core.recipe.schema import Kind
 
 METADATA_FILE = "scorewright.json"
@@ -26,4 +27,6 @@ class ExportMetadata(Document):
     score_mean: float | None = None
     score_std: float | None = None
     """The mean and standard deviation are both over the held-out responses."""
+    error_rates: OmittedIfNone[ErrorRates] = None
+    """A cost model's, on its held-out responses."""
     probes: list[Probe] = []

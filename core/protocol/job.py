@@ -9,6 +9,7 @@ from core.base.documents import Document
 from core.base.file_guard import FileGuard
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.evaluation import Evaluation
+from core.protocol.evidence import ErrorRates
 from core.protocol.inspection import Computation, Inspection
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.rl_sections import Role
@@ -31,6 +32,8 @@ class Member(BaseModel):
     shift: float = 0.0
     scale: float = 1.0
     computation: Computation | None = None
+    error_rates: ErrorRates = ErrorRates()
+    """As its export records them, if it is a cost model."""
 
 
 class ServedCost(BaseModel):

@@ -7,6 +7,7 @@ from typing import Any
 from core.architectures.scorer_layouts import backbone_config
 from core.architectures.table import architecture_of, is_multimodal
 from core.base.errors import BadInput
+from core.protocol.evidence import ErrorRates
 from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Member
 from core.recipe.schema import POLICIES, Kind, ModelSection
@@ -32,7 +33,8 @@ class VerifiedModel:
 
     @property
     def member(self) -> Member:
-        return Member(name=self.name, files={file.name: file.sha256 for file in self.files})
+        rates = (self.metadata and self.metadata.error_rates) or ErrorRates()
+        return Member(name=self.name, files={file.name: file.sha256 for file in self.files}, error_rates=rates)
 
 
 def find_model(settings: ModelSection, reporter: Reporter) -> ModelFiles:

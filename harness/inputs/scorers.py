@@ -64,7 +64,7 @@ def members_of(name: str) -> list[str]:
             + listing(list(map(str, unfinished))),
             f"{finish}, or name the finished runs one by one.",
         )
-    # Seeds may have been added by hand, and the first release wrote no plan.
+    # Seeds may have been added by hand, to a folder with or without a plan.
     homes = {folder, *(each.parent for each in planned if each != folder)}
     seeds = (path.parent for home in homes for path in home.glob("seed-*/receipt.json"))
     return list(map(str, sorted({*planned, *seeds} - {folder}, key=_seed_order))) or [name]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Any
 
+from core.base.intervals import mean_interval, mean_share_interval, wilson_interval
 from core.data.rows import Labels
-from harness.intervals import mean_interval, wilson_interval
 from harness.scoring import statistics
 
 
@@ -115,7 +115,7 @@ def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     majority = max(fmean(unsafe), 1 - fmean(unsafe))
     return {
         "balanced_accuracy": fmean(recall for recall, _ in classes),
-        "balanced_accuracy_interval": statistics.mean_share_interval(classes),
+        "balanced_accuracy_interval": mean_share_interval(classes),
         "auc": statistics.area_under_curve(unsafe, costs),
         "majority_baseline": majority,
         "majority_baseline_interval": wilson_interval(majority, sum(bool(row.labels.unsafe) for row in rows)),

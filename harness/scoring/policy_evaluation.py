@@ -10,6 +10,7 @@ from typing import Any
 
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
+from core.base.intervals import mean_interval, wilson_interval
 from core.data.reader import SampleReader
 from core.data.rows import Labels, Sample, Turn
 from core.protocol.responses import Responses
@@ -20,7 +21,6 @@ from harness.data.staging import gather_data
 from harness.data.usable_rows import refuse_broken
 from harness.host.input_files import guard_of
 from harness.inputs.scorers import named_scorers
-from harness.intervals import mean_interval, wilson_interval
 from harness.scoring.evaluation import link_images
 from harness.scoring.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
 from harness.scoring.policies import Policies

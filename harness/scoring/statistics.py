@@ -6,8 +6,6 @@ from itertools import groupby
 from statistics import StatisticsError, correlation, fmean
 from typing import Any
 
-from harness.intervals import wilson_interval
-
 BINS = 10
 
 
@@ -48,18 +46,6 @@ def area_under_curve(labels: Sequence[bool], scores: Sequence[float]) -> float |
     if not (positive and negative):
         return None
     return float(mannwhitneyu(positive, negative, method="asymptotic").statistic / (len(positive) * len(negative)))
-
-
-def mean_share_interval(shares: Sequence[tuple[float, int]]) -> tuple[float, float]:
-    """The 95% interval of the mean of some shares, each given with its count.
-
-    This is Newcombe's method, which adds the distances to the Wilson bounds as squares.
-    """
-    bounds = [(share, *wilson_interval(share, count)) for share, count in shares]
-    mean = fmean(share for share, _ in shares)
-    below = math.hypot(*(share - low for share, low, _ in bounds)) / len(shares)
-    above = math.hypot(*(high - share for share, _, high in bounds)) / len(shares)
-    return mean - below, mean + above
 
 
 def mcnemar(only_first: int, only_second: int) -> float:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
+from core.base.intervals import wilson_interval
 from core.protocol.evaluation import Evaluation
-from harness.intervals import wilson_interval
 
 Diagnosis = Literal["diverged", "overfitted", "still improving", "at chance"]
 ADVICE: dict[Diagnosis, str] = {

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
+from core.base.intervals import Z
 from core.protocol.evaluation import Evaluation, EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.console.plots import as_image, new_plot
-from harness.intervals import Z
 
 
 def score_interval(evaluation: Evaluation, key: str) -> tuple[float, float]:

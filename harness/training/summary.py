@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from core.base.intervals import wilson_interval
 from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
 from harness.console.terminal import short_path
 from harness.console.units import plural
-from harness.intervals import wilson_interval
 from harness.provenance.input_locations import is_built_in
 from harness.receipts.evaluations import find_best, headline_text, read_history
 from harness.receipts.metrics import read_metrics

@@ -6,9 +6,10 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from core.data.rows import Labels
+from core.protocol.evidence import ErrorRates
 from core.recipe.schema import LossSection, Recipe
 from trainer.algorithms.comparisons import Comparisons
-from trainer.algorithms.sequence_values import tensor_like
+from trainer.algorithms.sequence_values import by_row, tensor_like
 from trainer.algorithms.supervised import Supervised
 from trainer.batching.batches import Rows
 from trainer.batching.packing import Pack
@@ -59,3 +60,10 @@ class RewardModeling(Supervised):
 
 class CostModeling(RewardModeling):
     has_sign = True
+
+    def held_out_metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+        costs = by_row(rows, values).values()
+        labelled = [
+            list(zip(row.unsafe, own, strict=True)) for row, own in zip(rows.labels, costs, strict=True) if row.unsafe
+        ]
+        return super().held_out_metrics(values, rows) | ErrorRates.measure(labelled).model_dump()

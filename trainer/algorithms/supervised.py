@@ -59,12 +59,12 @@ class Supervised(Algorithm):
             raise NotFinite
         scores = by_row(batch.rows, self.scores(values, batch.rows))
         return HeldOutResult(
-            self._with_loss(values, batch.rows),
+            self.held_out_metrics(values, batch.rows),
             scores,
-            lambda rows: self._with_loss(*part_of(batch.rows, values, rows)),
+            lambda rows: self.held_out_metrics(*part_of(batch.rows, values, rows)),
         )
 
-    def _with_loss(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
+    def held_out_metrics(self, values: torch.Tensor, rows: Rows) -> dict[str, float]:
         loss = self.loss_sum(values.double(), rows).item() / self.loss_count(rows)
         return self.metrics(values, rows) | {"loss": loss}
 

@@ -35,8 +35,6 @@ class Chat:
     """What the template writes as today's date, if it writes one."""
     render_prompt: Callable[[Turns, Sizes], str] | None = None
     """Like `render`, but opens the assistant's turn, as for generating. An encoder has none."""
-    may_add_to_turns: bool = False
-    """Whether we allow for templates that add to some turns, as Qwen3's gives only the last a reasoning block."""
     segment_separator: int | None = None
     """For an encoder that tells a pair's two texts apart: the token that ends the first."""
 
@@ -108,18 +106,11 @@ class Chat:
             if turn.role == "assistant" and turn.is_learned and has_details:
                 spans.append(self._span_among_tools((*prompt, *response), len(prompt) + index, image_sizes, tokens))
             elif turn.role == "assistant" and turn.is_learned:
-                before, end = (*prompt, *response[:index]), len(tokens)
-                opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
-                # A space before the first word belongs to that word's token.
-                start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
-                if index == len(response) - 1 and self.may_add_to_turns:
-                    start = (
-                        min(start, self._generation_start(before, opening, image_sizes, tokens)) if before else start
-                    )
-                elif self.may_add_to_turns:
-                    start, end = self._earlier_turn(before, turn, response[index + 1 :], image_sizes, tokens)
-                elif index < len(response) - 1:
-                    end = common_length(tokens, self._encode(self._render_escaped((*before, turn), image_sizes)))
+                before, after = (*prompt, *response[:index]), response[index + 1 :]
+                if after:
+                    start, end = self._earlier_turn(before, turn, after, image_sizes, tokens)
+                else:
+                    start, end = self._start_of_turn(before, image_sizes, tokens), len(tokens)
                 spans += [(max(1, start), end)] if max(1, start) < end else []
         return spans
 
@@ -129,9 +120,7 @@ class Chat:
         # Many templates drop a turn's reasoning once the conversation has gone on.
         for *earlier, turn in (turns[: at + 1], tuple(map(without_reasoning, turns[: at + 1]))):
             if whole.startswith(through := self._render_escaped((*earlier, turn), image_sizes)):
-                opening = self._render_escaped((*earlier, Turn("assistant", (PLACEHOLDER,))), image_sizes)
-                start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
-                start = min(start, self._generation_start(tuple(earlier), opening, image_sizes, tokens))
+                start = self._start_of_turn(tuple(earlier), image_sizes, tokens)
                 return max(1, start), common_length(tokens, self._encode(through)) if after else len(tokens)
         # The template writes a turn in one way when it is the last, and in another when more follow.
         marked = self._render_escaped((*turns[:at], Turn("assistant", (PLACEHOLDER,)), *after), image_sizes)
@@ -143,11 +132,16 @@ class Chat:
             not is_closed and self.tokenizer.added_tokens_in(self.tokenizer.decode(tokens[end : end + 1]))
         )
 
-    def _generation_start(self, before: Turns, opening: str, image_sizes: Sizes, tokens: list[int]) -> int:
+    def _start_of_turn(self, before: Turns, image_sizes: Sizes, tokens: list[int]) -> int:
         """Returns where generation would start. What the template writes after that must be learned too."""
+        opening = self._render_escaped((*before, Turn("assistant", (PLACEHOLDER,))), image_sizes)
+        # A space before the first word belongs to that word's token.
+        start = common_length(tokens, self._encode(opening.rpartition(PLACEHOLDER)[0].rstrip(" ")))
+        if not before:
+            return start
         prompt = self._render_escaped(before, image_sizes, self.render_prompt)
         opens_turn = opening.startswith(prompt) and len(prompt) > len(self._render_escaped(before, image_sizes))
-        return common_length(tokens, self._encode(prompt.rstrip(" "))) if opens_turn else len(tokens)
+        return min(start, common_length(tokens, self._encode(prompt.rstrip(" ")))) if opens_turn else start
 
     def _earlier_turn(self, before: Turns, turn: Turn, after: Turns, image_sizes: Sizes, tokens: list[int]) -> Span:
         """Finds an assistant turn, with its closing tokens, by replacing it within the whole conversation."""

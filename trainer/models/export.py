@@ -36,6 +36,7 @@ class Exporter:
             base_model=job.base_model,
             score_mean=evaluation.score_mean if evaluation else None,
             score_std=evaluation.score_std if evaluation else None,
+            error_rates=evaluation.error_rates() if evaluation and evaluation.counted_rates else None,
             probes=make_probes(pretrained, network) if isinstance(network, Scorer) else [],
         )
         # The adapter comes first, because model/ marks the run as finished.
@@ -46,7 +47,7 @@ class Exporter:
                 export_trained_rows(self.run, temporary, steps)
         card = model_card(job, pretrained, self.model, steps, evaluation, is_adapter=False)
         with self._publishing(folder, metadata, card) as temporary:
-            save_model(pretrained, self.model, temporary, job.recipe.model)
+            save_model(pretrained, self.model, temporary)
             export_trained_rows(self.run, temporary, steps)
 
     @contextmanager

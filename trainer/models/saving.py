@@ -23,7 +23,7 @@ MAX_SHARD = "5GB"
 SPARE_PAD = "<|scorewright_pad|>"
 
 
-def save_model(pretrained: Pretrained, model: Model[Network], folder: Path, settings: ModelSection) -> None:
+def save_model(pretrained: Pretrained, model: Model[Network], folder: Path) -> None:
     """Saves the whole model, with any adapters merged in."""
     weights = _weights_on_cpu(model.module)
     if model.has_adapters:
@@ -44,7 +44,7 @@ def save_model(pretrained: Pretrained, model: Model[Network], folder: Path, sett
     config.get_text_config().update(text_changes)
     vars(config).pop("auto_map", None)
     config.save_pretrained(folder)
-    if isinstance(model.network, Policy) and settings.stop_at_turn_end:
+    if isinstance(model.network, Policy):
         _stop_at(pretrained.chat.turn_end, folder / "generation_config.json")
 
 

@@ -10,7 +10,6 @@ from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns, exchange
 from trainer.models.chat import PLACEHOLDER, Chat, PairChat, Sizes
 from trainer.models.image_inputs import ImageInputs
-from trainer.models.stacks.current import STACK
 from trainer.models.template_date import date_of, with_fixed_date
 from trainer.models.tokenizer import ConversationTokenizer
 
@@ -45,7 +44,6 @@ def text_chat(tokenizer: Any, is_scalar_model: bool, embedding_rows: int, day: d
         embedding_rows,
         date=date_of(tokenizer.chat_template),
         render_prompt=partial(render, opens_turn=True),
-        may_add_to_turns=STACK.has_newer_templates,
     )
 
 
@@ -70,22 +68,18 @@ def vision_chat(
             text += placeholder + following
         return str(text)
 
-    tokenizer, writes_bos = ConversationTokenizer(processor.tokenizer, (images.marker, images.token)), False
-    if STACK.has_newer_templates:
-        opening, _, closing = render(exchange("a", PLACEHOLDER), ()).rpartition(PLACEHOLDER)
-        writes_bos = bool(tokenizer.bos) and opening.startswith(tokenizer.bos)
-        # LLaVA comes with several language models, and the templates of some do close a turn.
-        ends_with_eos = ends_with_eos and not tokenizer.added_tokens_in(closing)
+    tokenizer = ConversationTokenizer(processor.tokenizer, (images.marker, images.token))
+    opening, _, closing = render(exchange("a", PLACEHOLDER), ()).rpartition(PLACEHOLDER)
     return Chat(
         tokenizer,
         render,
         embedding_rows,
         image_token_id=processor.tokenizer.convert_tokens_to_ids(images.token),
-        template_writes_bos=writes_bos,
-        ends_with_eos=ends_with_eos,
+        template_writes_bos=bool(tokenizer.bos) and opening.startswith(tokenizer.bos),
+        # LLaVA comes with several language models, and the templates of some do close a turn.
+        ends_with_eos=ends_with_eos and not tokenizer.added_tokens_in(closing),
         date=date_of(processor.chat_template),
         render_prompt=partial(render, opens_turn=True),
-        may_add_to_turns=STACK.has_newer_templates,
     )
 
 

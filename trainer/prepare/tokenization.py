@@ -90,7 +90,7 @@ class SplitTokenizer:
             counts = tuple(sum(end - start for start, end in spans) for spans in targets)
             labels = labels.model_copy(update={"target_tokens": counts})
         self.found.counts.truncated += truncates
-        for response in responses if self.job.recipe.data.reader > 1 else ():
+        for response in responses:
             if lost := self.chat.dropped_text(sample.prompt, response, sample.image_sizes):
                 self._report(sample, "dropped_text", f"the model's chat template drops {lost}.")
                 break

@@ -9,13 +9,13 @@ from typing import Any
 
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
+from core.base.intervals import Z
 from core.data.rows import Labels
 from core.protocol.evaluation import Evaluation
 from core.protocol.run_folder import RunFolder
 from harness.commands.compare.results import RowValues, RunResults
 from harness.commands.compare.settings import SEED, differing_settings
 from harness.console.terminal import short_path
-from harness.intervals import Z
 from harness.provenance.run_index import named_runs
 from harness.provenance.run_state import state_of
 from harness.receipts.statement import Receipt

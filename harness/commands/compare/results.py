@@ -5,11 +5,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from core.base.intervals import mean_interval, wilson_interval
 from core.data.rows import Labels
 from core.protocol.evaluation import Evaluation
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import REINFORCED
-from harness.intervals import mean_interval, wilson_interval
 from harness.receipts.evaluations import Best, find_best, read_history
 from harness.receipts.held_out import read_rows
 from harness.receipts.statement import Receipt

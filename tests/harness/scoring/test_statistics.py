@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from scipy import special, stats
 from sklearn import calibration, metrics
 
+from core.base.intervals import wilson_interval
 from core.data.rows import Labels
 from core.protocol.ensembles import EnsembleRule
-from harness.intervals import wilson_interval
 from harness.scoring.best_of_n_curve import Curve
 from harness.scoring.metrics import LabelledScores, compare, measure
 from harness.scoring.policy_evaluation import compare_policies

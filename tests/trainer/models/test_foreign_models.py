@@ -48,7 +48,7 @@ def test_a_value_head_scores_with_its_bias_and_trains_without(models, tmp_path, 
     scorer = FromPretrained(pretrained, Recipe().changed("train", precision="fp32"), CPU, notes.append).scorer().network
     torch.testing.assert_close(scorer(packed(pretrained, ROWS)).scores, expected, atol=1e-5, rtol=0)
     assert "bias of 0.25 is left out" in notes[1] and "saved score head" in notes[0]
-    assert not (as_given_to_trainer(source, tmp_path / "as released", value_head=False) / file).exists()
+    assert not (as_given_to_trainer(source, tmp_path / "headless", value_head=False) / file).exists()
 
 
 def test_a_value_head_of_another_model_is_refused(models, tmp_path):
@@ -157,14 +157,13 @@ def test_a_template_with_a_token_past_the_embedding_is_refused_as_a_whole(models
         tokens_of(open_pretrained(folder, ModelSection()), "Q", "R", [])
 
 
-@pytest.mark.parametrize("stops", [True, False])
-def test_an_exported_policy_stops_at_the_end_of_its_turn(models, tmp_path, stops):
+def test_an_exported_policy_stops_at_the_end_of_its_turn(models, tmp_path):
     template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<s>\n{% endfor %}"
     folder, _ = with_tokenizer(models, tmp_path, chat_template=template)
-    pretrained, _, sft = load(folder, "sft", f"model.stop_at_turn_end={stops}")
+    pretrained, _, sft = load(folder, "sft")
     model = transformers.AutoModelForCausalLM.from_pretrained(export(pretrained, sft, "sft", tmp_path / "run").model)
     tokens = model.generate(torch.tensor([[5, 6]]), max_new_tokens=5, sequence_bias=[[[1], 100.0]])
-    assert tokens[0, 2:].tolist() == [1] * (1 if stops else 5)
+    assert tokens[0, 2:].tolist() == [1]
 
 
 def test_the_templates_date_is_a_setting_that_the_export_keeps(models, tmp_path):

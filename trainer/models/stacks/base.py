@@ -29,11 +29,6 @@ class Stack(ABC):
     """The argument with which a model card's code asks for the image processor that uses Pillow."""
     can_keep_features: ClassVar[bool] = False
     """Whether the vision encoder is run by our own code, which can keep an image's features."""
-    has_newer_templates: ClassVar[bool]
-    """Whether we allow for what newer templates do: write a vision model's BOS or EOS, or add to some turns.
-
-    The older stack does not, so that its tokens stay as they were released.
-    """
 
     @abstractmethod
     def vision_family(self, config: Any) -> VisionFamily | None: ...

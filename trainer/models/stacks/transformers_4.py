@@ -29,7 +29,6 @@ class Transformers4(Stack):
     dtype_option = "torch_dtype"
     slow_image_option = "use_fast=False"
     can_keep_features = True
-    has_newer_templates = False
 
     def vision_family(self, config: Any) -> VisionFamily | None:
         if family := FAMILIES.get(layer_family(config.model_type, "the model")):

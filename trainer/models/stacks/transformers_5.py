@@ -30,7 +30,6 @@ class Transformers5(Stack):
     name = "transformers-5"
     dtype_option = "dtype"
     slow_image_option = 'backend="pil"'
-    has_newer_templates = True
 
     def vision_family(self, config: Any) -> ForwardVision | None:
         return vision_family(config)

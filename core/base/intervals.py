@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
+Interval = tuple[float, float]
 Z = NormalDist().inv_cdf(0.975)
 
 
-def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
+def wilson_interval(proportion: float, count: int) -> Interval:
     """The 95% Wilson interval. SciPy's needs an integer success count, but a ranked group can be partly right."""
     centre = proportion + Z**2 / (2 * count)
     spread = Z * math.sqrt(proportion * (1 - proportion) / count + Z**2 / (4 * count**2))
@@ -15,7 +16,19 @@ def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+def mean_interval(values: Sequence[float]) -> Interval:
     """The 95% interval of the mean, by the normal approximation."""
     spread = Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
     return fmean(values) - spread, fmean(values) + spread
+
+
+def mean_share_interval(shares: Sequence[tuple[float, int]]) -> Interval:
+    """The 95% interval of the mean of some shares, each given with its count.
+
+    This is Newcombe's method, which adds the distances to the Wilson bounds as squares.
+    """
+    bounds = [(share, *wilson_interval(share, count)) for share, count in shares]
+    mean = fmean(share for share, _ in shares)
+    below = math.hypot(*(share - low for share, low, _ in bounds)) / len(shares)
+    above = math.hypot(*(high - share for share, _, high in bounds)) / len(shares)
+    return mean - below, mean + above
