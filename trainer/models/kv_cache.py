@@ -8,6 +8,9 @@ from trainer.batching.packing import send
 
 Layer = tuple[torch.Tensor, torch.Tensor]
 """Keys and values, each (prompts or responses, heads, tokens, head size)."""
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+HAS_OUT_DTYPE = "dtype" in torch.ops.aten.bmm.overloads()
+"""False before torch 2.8, which --allow-unpinned admits."""
 
 
 def compaction(is_kept: Sequence[bool]) -> list[int]:
@@ -73,7 +76,9 @@ class KvCache:
         self._layer += 1
 
         query = query.unflatten(1, (key.shape[1], -1))  # the query heads that share a key head act as its queries
-        logits = torch.cat([self._times_prompts(query, shared_keys.mT), query @ own_keys.mT], -1).float()
+        logits = torch.cat(
+            [self._times_prompts(_fp32_product, query, shared_keys.mT), _fp32_product(query, own_keys.mT)], -1
+        )
         logits *= scale or query.shape[-1] ** -0.5
         if softcap:
             logits = torch.tanh(logits / softcap) * softcap
@@ -81,7 +86,7 @@ class KvCache:
         if window and written > window:
             logits[..., longest:-window] = -torch.inf
         to_prompt, to_own = logits.softmax(-1).to(value.dtype).split([longest, written], -1)
-        output: torch.Tensor = self._times_prompts(to_prompt, shared_values) + to_own @ own_values
+        output: torch.Tensor = self._times_prompts(torch.matmul, to_prompt, shared_values) + to_own @ own_values
         return output.flatten(1, 2)
 
     def keep(self, order: Sequence[int]) -> None:
@@ -107,10 +112,10 @@ class KvCache:
         )
         self._masks = {}
 
-    def _times_prompts(self, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    def _times_prompts(self, multiply: Product, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
         """Multiplies each response's (heads, rows, size) by its prompt's matrices, which are read only once."""
         seated: torch.Tensor = rows.index_select(0, self._occupants).unflatten(0, (-1, self._width)).transpose(1, 2)
-        product: torch.Tensor = (seated.flatten(2, 3) @ matrices).unflatten(2, (self._width, -1))
+        product: torch.Tensor = multiply(seated.flatten(2, 3), matrices).unflatten(2, (self._width, -1))
         return product.transpose(1, 2).flatten(0, 1).index_select(0, self._places)
 
     def _hidden_in_prompts(self, window: int | None) -> torch.Tensor:
@@ -123,6 +128,18 @@ class KvCache:
             self._masks = {key: mask for key, mask in self._masks.items() if key is None}
             self._masks[passed] = hidden if passed is None else hidden | (positions < lengths + passed)
         return self._masks[passed]
+
+
+def _fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Multiplies two (items, heads, rows, columns), and does not round the result to bf16.
+
+    Training's kernels keep attention's logits in fp32, so rounded ones would sample from another policy.
+    """
+    if left.dtype == torch.float32 or left.is_cpu or not HAS_OUT_DTYPE:
+        return left.float() @ right.float()
+    # Only CUDA has this product. It reads the cache where it lies.
+    product = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32)
+    return product.view(*left.shape[:-1], -1)
 
 
 def _allocate(

@@ -5,11 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopPLogitsWarper
 
 from core.base.errors import RunFailed
 from core.data.rows import exchange
 from tests.support.generation import Ours, assert_greedy_matches, assert_samples_follow_the_whole_forward
+from tests.support.logits import attention_errors
 from tests.support.models import FAMILIES, PlainScorer
 from tests.support.rl import STOPS, with_many_stops
 from trainer.models.generation.blocked_weights import blocked_weights
@@ -102,6 +104,35 @@ def test_the_cache_attends_as_over_whole_sequences(data):
             break
         cache.keep(order)
         live = [live[at] for at in order]
+
+
+@pytest.mark.parametrize("softcap", [None, 2000.0])
+def test_neither_decoding_nor_training_rounds_attentions_logits_to_bf16(softcap):
+    assert max(attention_errors(torch.device("cpu"), softcap)) < 0.01
+
+
+def test_off_the_cpu_the_logits_are_in_fp32_and_the_cache_is_not_copied():
+    made = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            result = operation(*arguments, **options or {})
+            if not operation.is_view:
+                made.append((operation.overloadpacket, result))
+            return result
+
+    meta, tokens, size = torch.device("meta"), 50, 128
+    cache, prompts = KvCache([tokens] * 3, 2, tokens, meta), torch.empty(3 * tokens, 2, size, device=meta).bfloat16()
+    cache.begin_prompts(range(3))
+    cache.store_prompts(prompts, prompts)
+    cache.keep([0, 1, 2])
+    for _ in range(tokens - 10):
+        cache.begin_token()
+    with Recording():
+        cache.attend(prompts[:3].repeat(1, 2, 1), prompts[:3], prompts[:3])
+    products = [result.dtype for operation, result in made if operation is torch.ops.aten.bmm]
+    assert products == [torch.float32, torch.float32, torch.bfloat16, torch.bfloat16]
+    assert max(result.numel() for _, result in made) < tokens * size
 
 
 @pytest.mark.parametrize("top_p", [1, 0.6])

@@ -66,9 +66,9 @@ def _attend_chunk(
     mask = rule.mask((first_query, first_query + len(query)), (first_key, first_key + len(key)), query.device)
     if not rule.softcap:
         return fused_attention(query, key, value, mask, dropout, rule.scale)
-    # No fused kernel caps its logits.
+    # No fused kernel caps its logits. They are in fp32, as in those kernels and in decoding.
     key, value = (one_per_query_head(each, query.shape[1]).transpose(0, 1) for each in (key, value))
-    logits = (query.transpose(0, 1) @ key.mT).float()
+    logits = query.transpose(0, 1).float() @ key.mT.float()
     logits = torch.tanh(logits * (rule.scale / rule.softcap)) * rule.softcap
     weights = logits.masked_fill(~mask, -torch.inf).softmax(-1).to(value.dtype)
     return (torch.nn.functional.dropout(weights, dropout) @ value).transpose(0, 1)
