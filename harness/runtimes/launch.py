@@ -1,6 +1,7 @@
 """One stage of the trainer, as a runtime is asked to start it."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,8 +10,13 @@ from core.protocol.run_folder import RunFolder
 from harness.host.stacks import Stack
 
 Stage = Literal["probe", "inspect", "prepare", "rehearse", "convert", "train", "score"]
-NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_", "NCCL_IB_", "NCCL_NET")
-GPU_SETTINGS = ("NCCL_DEBUG", "NCCL_P2P_", "NCCL_SHM_DISABLE")
+NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME",)
+GPU_SETTINGS = ("NCCL_", "TORCH_NCCL_")
+WITHHELD = re.compile(
+    r"NCCL_(ALGO|PROTO|COLLNET_\w+|TUNER_\w+|(CONF|GRAPH)_FILE|THREAD_THRESHOLDS"
+    r"|(\w+_)?(NCHANNELS|NRINGS|CTAS|NTHREADS|BUFFSIZE|CHUNKSIZE|CHUNK_SIZE))"
+)
+"""These choose the order of NCCL's sums, and so the bits."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,8 @@ class Launch:
         Only the host's NCCL and Gloo settings are inherited: the rest may hold access tokens or change the results.
         """
         passed_on = (NETWORK_SETTINGS if self.needs_network else ()) + (GPU_SETTINGS if self.gpu_uuids else ())
-        return {name: value for name, value in os.environ.items() if name.startswith(passed_on)} | {
+        names = [name for name in os.environ if name.startswith(passed_on) and not WITHHELD.fullmatch(name)]
+        return {name: os.environ[name] for name in names} | {
             "HOME": str(home),
             "USER": "scorewright",
             "LANG": "C.UTF-8",

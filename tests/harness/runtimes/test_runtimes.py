@@ -80,8 +80,19 @@ def test_the_stacks_differ_only_in_transformers_and_what_it_needs():
     }
 
 
+def test_the_usual_workarounds_for_nccl_reach_a_trainer_on_one_node(tmp_path, monkeypatch):
+    words = ["NVLS_ENABLE", "CUMEM_ENABLE", "CUMEM_HOST_ENABLE", "IB_DISABLE", "P2P_LEVEL", "MNNVL_ENABLE", "CROSS_NIC"]
+    workarounds = {f"NCCL_{word}": "0" for word in words} | {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+    for name, value in workarounds.items():
+        monkeypatch.setenv(name, value)
+    settings = Launch("train", RunFolder(tmp_path), {}, ["GPU-a", "GPU-b"]).environment(tmp_path, tmp_path)
+    for deterministic in (True, False):
+        assert (settings | rank_environment(ComputeSection(deterministic=deterministic))).items() >= workarounds.items()
+
+
 def test_the_hosts_settings_cannot_undo_determinism_on_a_gpu(tmp_path, monkeypatch):
-    for name in ("NCCL_ALGO", "NCCL_DEBUG", "NVIDIA_TF32_OVERRIDE"):
+    of_the_sums = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_CTAS", "NCCL_BUFFSIZE", "NCCL_CONF_FILE")
+    for name in (*of_the_sums, "NCCL_DEBUG", "NVIDIA_TF32_OVERRIDE"):
         monkeypatch.setenv(name, "host's")
     settings = Launch("train", RunFolder(tmp_path), {}, ["GPU-a", "GPU-b"]).environment(tmp_path, tmp_path)
     assert [name for name, value in settings.items() if value == "host's"] == ["NCCL_DEBUG"]
