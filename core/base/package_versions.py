@@ -1,4 +1,4 @@
-"""Compares the installed packages with a lock file."""
+"""Lists the installed packages, and compares them with a lock file. As in an import, the first on the path wins."""
 
 import sys
 from importlib import metadata
@@ -25,6 +25,26 @@ def installed_versions(lock: Path, site_packages: Path | None = None) -> dict[st
     path = [str(site_packages)] if site_packages else sys.path
     found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in locked_versions(lock)}
     return {name: distribution.version for name, distribution in found.items() if distribution}
+
+
+def imported_versions() -> dict[str, str]:
+    """Returns the versions of the other packages that this process has imported."""
+    modules = {name.partition(".")[0] for name in list(sys.modules)}
+    found: dict[str, metadata.Distribution] = {}
+    for distribution in metadata.distributions():
+        if "Name" in (fields := distribution.metadata):  # an interrupted install leaves a folder with none
+            found.setdefault(canonicalize_name(fields["Name"]), distribution)
+    return {
+        name: distribution.version
+        for name, distribution in sorted(found.items())
+        if name != "scorewright" and not modules.isdisjoint(_top_level_names(distribution))
+    }
+
+
+def _top_level_names(distribution: metadata.Distribution) -> set[str]:
+    """`Distribution.files` would parse every path, which is slow. An egg has no RECORD."""
+    listed = distribution.read_text("RECORD") or distribution.read_text("top_level.txt") or ""
+    return {line.partition("/")[0].partition(".")[0] for line in listed.splitlines()}
 
 
 def differences(lock: Path, site_packages: Path | None = None) -> list[str]:

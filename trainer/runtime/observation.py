@@ -3,12 +3,10 @@
 import os
 import platform
 import resource
-import sys
-from importlib import metadata
 
 import torch
-from packaging.utils import canonicalize_name
 
+from core.base.package_versions import imported_versions
 from core.protocol.job import Job
 from core.protocol.observations import Observation
 from core.protocol.run_folder import RunFolder
@@ -23,7 +21,7 @@ def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int, a
     Observation(
         rank=ranks.rank,
         python=platform.python_version(),
-        packages=_imported_packages(),
+        packages=imported_versions(),
         backend=torch.distributed.get_backend(),
         device=torch.cuda.get_device_name() if on_gpu else f"CPU ({torch.backends.cpu.get_cpu_capability()})",
         gpu_uuid=gpu_uuid(ranks.device.index) if on_gpu else None,
@@ -35,17 +33,3 @@ def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int, a
         peak_gpu_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
         peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     ).write(run.observations / f"{ranks.rank}.json")
-
-
-def _imported_packages() -> dict[str, str]:
-    imported = {name.partition(".")[0] for name in list(sys.modules)}
-    return {
-        canonicalize_name(distribution.name): distribution.version
-        for distribution in sorted(metadata.distributions(), key=lambda each: each.name.lower())
-        # Parsing RECORD in full is slow, and only the top-level name of each path is needed.
-        if any(
-            line.partition("/")[0].partition(".")[0] in imported
-            for line in (distribution.read_text("RECORD") or "").splitlines()
-        )
-        and distribution.name != "scorewright"
-    }
