@@ -9,9 +9,15 @@ from pydantic import ValidationError
 from core.base.errors import BadInput
 from core.recipe.data_sections import Layout
 
+MAX_REPEATED_VALUES, MAX_CHARACTERS = 5_000, 10_000_000
+
 
 class TextLoader(yaml.BaseLoader):
     """Loads every scalar as a string and leaves the types to the schema: YAML 1.1 misreads `3e-5`, `no` and `0123`."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _refuse_if_too_large(node)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -22,6 +28,30 @@ class TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
+class TooLarge(yaml.YAMLError):
+    pass
+
+
+def _refuse_if_too_large(document: yaml.Node) -> None:
+    """Walks the document as its readers will, with each alias written out. Ten lines of aliases can mean gigabytes."""
+    seen, waiting, repeated, characters = {document}, [(document, 0)], 0, 0
+    while waiting:
+        node, key_length = waiting.pop()
+        characters += key_length + len(node.value)  # a value is known by its whole dotted key
+        if isinstance(node, yaml.MappingNode):
+            inner = [(each, key_length + len(key.value)) for key, value in node.value for each in (key, value)]
+        else:
+            inner = [(each, key_length) for each in node.value] if isinstance(node, yaml.SequenceNode) else []
+        for each, _ in inner:
+            repeated += each in seen
+            seen.add(each)
+        if repeated > MAX_REPEATED_VALUES:
+            raise TooLarge(f"its aliases (*NAME) repeat more than {MAX_REPEATED_VALUES:,} keys and values")
+        if characters > MAX_CHARACTERS:
+            raise TooLarge(f"written out as KEY=VALUE, it has more than {MAX_CHARACTERS:,} characters")
+        waiting += inner
+
+
 def parse_yaml(text: bytes | str, place: str) -> Any:
     try:
         return yaml.load(text, TextLoader)
@@ -29,6 +59,10 @@ def parse_yaml(text: bytes | str, place: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Fix the YAML there. Put quotes around an expression that has brackets, quotes or a colon."
         raise BadInput(f"{place}{line}: {error.problem}.", hint) from error
+    except TooLarge as error:
+        raise BadInput(
+            f"{place} is too large: {error}.", "Use fewer aliases, and none inside its own anchor."
+        ) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.") from error
 
