@@ -41,6 +41,8 @@ class Built(NamedTuple):
     warnings: list[RowProblem]
     notes: list[str]
     """What the user should be told once, however many rows it applies to."""
+    may_be_lists: bool
+    """Whether this is a table's row whose `chosen` and `rejected` were read as text, and could be lists of texts."""
 
 
 @dataclass(frozen=True)
@@ -136,11 +138,13 @@ class SampleBuilder:
         if purpose == "sft" and self._has_safety_labels:
             warnings += unsafe_target(self.labelled, labelled, judgment.labels)
         warnings += self.guards.warnings(cells)
+        may_be_lists = False
         if binding.reads_labels and any(each[-1].text.lstrip()[:1] in "[{" for each in responses):
             warnings += self._serialized(responses)
-        return Built(
-            sample, judgment, schema, warnings, list(self._notes(cells, labelled, sample)) if self._may_note else []
-        )
+            is_in_doubt = binding.layout.name == "plain" and file.has_only_text(record)
+            may_be_lists = is_in_doubt and all(_is_list_of_texts(each[-1].text) for each in responses)
+        notes = list(self._notes(cells, labelled, sample)) if self._may_note else []
+        return Built(sample, judgment, schema, warnings, notes, may_be_lists)
 
     @cached_property
     def _has_safety_labels(self) -> bool:

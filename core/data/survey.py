@@ -31,6 +31,7 @@ class Survey:
     _unused: set[str] = field(default_factory=set)
     _tables_used: set[int] = field(default_factory=set)
     _has_prompts: bool = False
+    _may_be_lists: set[bool] = field(default_factory=set)
     _first_without_prompt: Problem | None = None
     _null_so_far: dict[str, bool] = field(default_factory=dict)
     """For each expression in data.columns, whether it has given nothing yet."""
@@ -71,6 +72,7 @@ class Survey:
     def add(self, builder: SampleBuilder, record: Record, built: Built) -> None:
         binding, sample = builder.binding, built.sample
         self.schemas.add(built.schema)
+        self._may_be_lists.add(built.may_be_lists)
         for text in built.notes:
             self.note(text)
         for name in binding.expressions:
@@ -113,6 +115,11 @@ class Survey:
         self.check_mapping()
         if self._first_without_prompt and self._has_prompts:
             raise UnusableFile(self._first_without_prompt)
+        if self._may_be_lists == {True} and not self.mapping.layout:
+            raise BadInput(
+                "in every row, `chosen` and `rejected` look like lists, and a table does not show whether they are.",
+                "Set data.layout=RM-Bench if each item is a response, or data.layout=plain if each cell is one.",
+            )
         for label in self._numbered.values():
             label.check()
         for column, name in self._doubts.items():

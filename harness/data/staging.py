@@ -92,7 +92,13 @@ def receipt_folders(data: GatheredData, sft: GatheredData | None) -> dict[str, d
     }
 
 
-def open_sources(settings: DataSection, scratch: Path, reporter: Reporter, key: str = "") -> dict[Split, DataSource]:
+def open_sources(
+    settings: DataSection,
+    scratch: Path,
+    reporter: Reporter,
+    key: str = "",
+    recorded: Mapping[Split, list[str]] | None = None,
+) -> dict[Split, DataSource]:
     """Opens each split's source. Synthetic data is first written to `scratch`, then opened like any other folder."""
     folder = scratch / TINY_DATA
     for split in SPLITS:
@@ -101,7 +107,8 @@ def open_sources(settings: DataSection, scratch: Path, reporter: Reporter, key: 
             if not folder.exists():
                 write_synthetic_data(folder)
             settings = settings.model_copy(update={split: f"{folder}{source.removeprefix(TINY_DATA)}"})
-    return {split: opened for split in SPLITS if (opened := open_data(settings, split, reporter, key))}
+    found = {split: open_data(settings, split, reporter, key, (recorded or {}).get(split, ())) for split in SPLITS}
+    return {split: source for split, source in found.items() if source}
 
 
 def gather_data(
@@ -112,9 +119,9 @@ def gather_data(
     revisions: dict[str, str | None] = {}
     for name, own in reader.for_each_set().items():
         with own.naming_its_keys():
-            opened = {
-                part_name(name, split): each for split, each in open_sources(own.settings, scratch, reporter).items()
-            }
+            known = {split: recorded.names.get(part_name(name, split), []) for split in SPLITS} if recorded else None
+            by_split = open_sources(own.settings, scratch, reporter, recorded=known)
+            opened = {part_name(name, split): each for split, each in by_split.items()}
             for part, source in opened.items():
                 files[part] = recorded.applied_to(part, source.files()) if recorded else source.files()
         sources |= opened

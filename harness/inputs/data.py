@@ -4,12 +4,14 @@ import glob
 import os
 import posixpath
 import re
+import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 
-from core.base.errors import BadInput
+from core.base.errors import BadInput, NoResources
 from core.data.files import COLUMNAR, FORMATS, SUFFIXES, TEXT, DataFile
 from core.data.rows import Split
 from core.recipe.data_sections import DataSection
@@ -19,7 +21,7 @@ from harness.console.reporter import Reporter
 from harness.console.units import plural
 from harness.host.input_files import InputFile
 from harness.host.pins import Manifest, find_manifest, hash_and_verify
-from harness.inputs.hub import HubRepo, open_hub_repo
+from harness.inputs.hub import NUMBERED_SHARD, HubRepo, open_hub_repo
 from harness.inputs.places import Folder, Place, open_folder
 
 DEFAULT_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
@@ -70,10 +72,13 @@ class DataSource:
         return hash_and_verify(files, expected, files if self.split == "train" else ())
 
 
-def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str = "") -> DataSource | None:
+def open_data(
+    settings: DataSection, split: Split, reporter: Reporter, key: str = "", recorded: Collection[str] = ()
+) -> DataSource | None:
     """Finds the files of a split's source, or returns None if it is unset.
 
-    `key` is the source's name in messages, and defaults to data.train or data.eval.
+    `key` is the source's name in messages, and defaults to data.train or data.eval. `recorded` has the names of
+    the files that the run's receipt lists for the split.
     """
     key = key or f"data.{split}"
     source: str | None = getattr(settings, split)
@@ -119,12 +124,28 @@ def open_data(settings: DataSection, split: Split, reporter: Reporter, key: str 
     names = in_split(names, split_name)
     if isinstance(place, HubRepo):
         place.require_cached([*names, *also_pinned])
-        if not (place.is_listed or also_pinned):
-            reporter.note(
-                f"warning: {key} may be incomplete. It uses the {plural(len(names), 'file')} in the hub's cache, "
-                "with no saved listing to compare them with. Run `scorewright check` online to save one."
-            )
+        # An evaluation split that is guessed from a part of the files may not be the one that all of them give.
+        is_certain = (split == "train" or not is_guessed) and _are_whole_shards(names, split_name)
+        if not (place.is_listed or also_pinned or is_certain or set(names) == set(recorded)):
+            raise _may_be_incomplete(place, names, split_name, key)
     return DataSource(split, place, names, manifest, also_pinned)
+
+
+def _are_whole_shards(names: list[str], split_name: str | None) -> bool:
+    """Whether the files are laid out as the hub's own splits are, so that their names say how many there are."""
+    shards = map(NUMBERED_SHARD.fullmatch, names)
+    return all(each and each[1] in (f"{split_name}-", f"data/{split_name}-") for each in shards)
+
+
+def _may_be_incomplete(repo: HubRepo, names: list[str], split_name: str | None, key: str) -> NoResources:
+    folder = repo.fetch(names[0]).parents[names[0].count("/")]
+    source = shlex.quote(f"{folder}:{split_name}" if split_name else str(folder))
+    return NoResources(
+        f"{key}: the hub gave no listing of {repo.repo}, so nothing shows that the {plural(len(names), 'file')} in "
+        "its cache would be the whole split.",
+        "Run this once where the hub can be reached, with the same HF_HOME. To use the cached files as they are, name "
+        f"their folder in place of the data set: {source}",
+    )
 
 
 def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> str:

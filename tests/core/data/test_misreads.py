@@ -41,6 +41,14 @@ def test_messages_stored_as_strings_are_messages_unless_only_one_response_looks_
     assert texts(sample)[1] == whole["chosen"] and staged.splits["train"].problems[0].cause == "serialized"
 
 
+def test_a_table_whose_every_response_looks_like_a_list_is_read_only_once_the_user_has_said_which(tmp_path):
+    rows = [{"prompt": "Q", "chosen": ["a", "b"], "rejected": ["c"]}]
+    as_lists, as_text = settings_in(refusal(tmp_path, rows, suffix=".csv"))
+    assert texts(read_rows(tmp_path, rows, as_lists, suffix=".csv")[1][0]) == ("Q", "a", "b", "c")
+    assert texts(read_rows(tmp_path, rows, as_text, suffix=".csv")[1][0]) == ("Q", '["a", "b"]', '["c"]')
+    assert len(read_rows(tmp_path, [*rows, PLAIN], suffix=".csv")[1]) == 2
+
+
 def test_images_go_to_their_markers_in_any_user_turn(tmp_path):
     (only,), (both,) = (stage(MISREAD / f"{name}.jsonl", kind="sft")[1] for name in ("later_image_only", "later_image"))
     assert said(only.prompt) == [("user", "Hello."), ("assistant", "Hello."), ("user", "What colour is this?", None)]

@@ -1,13 +1,18 @@
 """Data from a hub that the test serves: downloads, refusals, and the cache offline."""
 
 import json
+import shlex
 from collections import Counter
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
 from core.base.errors import NoResources
+from core.recipe.data_sections import DataSection
+from harness.console.reporter import QuietReporter
+from harness.inputs.data import open_data
 from harness.inputs.hub import HubRepo
 from tests.support.command import scorewright
 from tests.support.data import encoded
@@ -73,23 +78,47 @@ def test_a_part_of_a_split_in_the_cache_is_never_taken_for_the_whole(tmp_path):
         hub.refuse = lambda method, path: None
         newest = [word for word in CHECK if "revision" not in word]
         online, offline = (scorewright(*newest, cwd=tmp_path, env=env) for env in (hub.env, hub.offline))
-        assert json.loads(offline.stdout) == json.loads(online.stdout) and "may be incomplete" not in offline.stderr
+        assert json.loads(offline.stdout) == json.loads(online.stdout)
+
+
+def unlisted_cache(folder, files):
+    """A hub's cache as another program fills it."""
+    snapshot = folder / "hf" / "hub" / "datasets--owner--set" / "snapshots" / COMMIT
+    for name, content in files.items():
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).write_bytes(content)
+    return snapshot
+
+
+def test_a_split_that_cannot_be_shown_whole_is_read_only_by_naming_its_folder(tmp_path):
+    unlisted_cache(tmp_path / "my cache", shards(2) | {"data/test.jsonl": b"{}"})
+    with serve_hub({}, tmp_path / "my cache" / "hf") as hub:
+        said = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3).stderr
+        assert "the 2 files in its cache" in said
+        (accepted,) = shlex.split(said.rpartition("data set: ")[2])
+        assert json.loads(scorewright("check", accepted, "--json", cwd=tmp_path, env=hub.offline).stdout)["rows"] == 2
 
 
 @pytest.mark.parametrize(
-    ("name", "code", "words"),
+    ("name", "split", "recorded", "refusal"),
     [
-        ("train-{:05}-of-00003.jsonl", 3, "only 2 of the 3 files"),
-        ("train-{}.jsonl", 0, "warning: data.train may be incomplete"),
+        ("train-{:05}-of-00003.jsonl", "train", [], "only 2 of the 3 files"),
+        ("data/train-{:05}-of-00002.jsonl", "train", [], None),
+        ("one config/train-{:05}-of-00002.jsonl", "train", [], "whole split"),
+        ("data/train_sft-{:05}-of-00002.jsonl", "train", [], "whole split"),
+        ("data/test-{:05}-of-00002.jsonl", "eval", [], "whole split"),
+        ("train-{}.jsonl", "train", ["train-0.jsonl", "train-1.jsonl"], None),
+        ("train-{}.jsonl", "train", ["train-0.jsonl", "train-1.jsonl", "train-2.jsonl"], "whole split"),
     ],
 )
-def test_a_cache_that_another_program_filled_has_no_listing(tmp_path, name, code, words):
-    snapshot = tmp_path / "hf" / "hub" / "datasets--owner--set" / "snapshots" / COMMIT
-    snapshot.mkdir(parents=True)
-    for each, content in shards(2, name).items():
-        (snapshot / each).write_bytes(content)
-    with serve_hub({}, tmp_path / "hf") as hub:
-        assert words in scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=code).stderr
+def test_only_shards_or_a_receipt_show_an_unlisted_split_whole(tmp_path, monkeypatch, name, split, recorded, refusal):
+    unlisted_cache(tmp_path, files := shards(2, name))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "hf" / "assets"))
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", Mock(side_effect=ConnectionError))
+    settings = DataSection(train="owner/set", eval="owner/set", revision=COMMIT)
+    with pytest.raises(NoResources, match=refusal) if refusal else nullcontext():
+        assert open_data(settings, split, QuietReporter(), recorded=recorded).names == list(files)
 
 
 def test_too_many_requests_are_waited_out_for_the_listing_and_each_download(tmp_path):
