@@ -61,8 +61,12 @@ def pin(
     """Write a manifest of SHA256s, for model.pin or data.pin."""
     from harness.commands.pin import make_manifest
     from harness.console.units import plural
+    from harness.scoring.report_files import KNOWN_SUFFIXES
 
     with reporting_errors():
+        name = out.name.lower()
+        if name.endswith(KNOWN_SUFFIXES) and not name.endswith((".json", ".yaml", ".yml", ".txt")):  # JSON is all these
+            raise BadInput(f"a pin cannot be written as {out.suffix}.", f"In place of {out}, name a .json file.")
         if out.exists():
             raise BadInput(f"{out} already exists, and a pin is never overwritten.", "Delete it, or name another file.")
         manifest = make_manifest(source, revision, data, PlainReporter())

@@ -45,7 +45,7 @@ SourceOption = Annotated[
     ),
 ]
 Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]
-ROW_FORMATS = "The suffix gives the format: .jsonl, .csv, .tsv, .parquet, or such as .jsonl.gz. - is stdout."
+ROW_FORMATS = "The suffix gives the format: .jsonl, .json, .csv, .tsv, .parquet, or such as .jsonl.gz. - is stdout."
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document to stdout, and everything else to stderr.")]
 

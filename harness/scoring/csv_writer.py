@@ -14,6 +14,7 @@ from core.data.formats.quotes import swallowing_cell
 from core.data.formats.text import Record
 from core.data.layouts.catalog import known_names
 from harness.scoring.json_values import as_json, json_text
+from harness.scoring.table_columns import note_on_others, table_columns
 
 # OWASP's list, with the full-width signs that East Asian spreadsheets accept. An import may trim the spaces before one.
 FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+@\-\uff1d\uff0b\uff20\uff0d]")
@@ -26,22 +27,21 @@ ANY_DELIMITER = re.compile(rf'[{DELIMITERS}"\r\n]')
 
 
 def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[bytes]) -> None:
-    """Reads `rows()` twice: the header must have every row's columns. Notes are added only if some row needs them."""
-    names: dict[str, None] = {}
-    is_plain = True
-    for number, row in enumerate(rows()):
-        is_plain = is_plain and (not names or row.keys() == names.keys()) and _is_plain(as_json(row), delimiter)
-        is_plain = is_plain and not (number < MAX_ROWS_ABOVE_HEADER and _rivals_header(row))
-        names |= dict.fromkeys(row)
-    headings = {name: name if _is_fit_heading(name) else json.dumps(name) for name in names}
-    has_notes = not is_plain or list(headings.values()) != list(names)
+    """Reads `rows()` three times: for the columns, to see whether any row needs notes, and to write."""
+    headings = {name: name if _is_fit_heading(name) else json.dumps(name) for name in table_columns(rows())}
+    has_notes = list(headings.values()) != list(headings) or any(
+        row.keys() != headings.keys()
+        or not _is_plain(as_json(row), delimiter)
+        or (number < MAX_ROWS_ABOVE_HEADER and _rivals_header(row))
+        for number, row in enumerate(rows())
+    )
 
     def write(cells: Iterable[str]) -> None:
         quoted = ('"' + cell.replace('"', '""') + '"' if NEEDS_QUOTES.search(cell) else cell for cell in cells)
         # Not CRLF, after which the reader would take a CRLF inside a cell for a converted LF.
         file.write(f"{delimiter.join(quoted)}\n".encode())
 
-    if names:
+    if headings or has_notes:
         write([*headings.values(), *[NOTES] * has_notes])
     for row in map(as_json, rows()):
         cells, notes = [], dict[str, list[str]]()
@@ -50,7 +50,7 @@ def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[b
             cells.append(cell)
             if note:
                 notes.setdefault(note, []).append(heading)
-        write([*cells, json_text(notes)] if has_notes else cells)
+        write([*cells, json_text(notes | note_on_others(row, headings))] if has_notes else cells)
 
 
 def _cell(value: Any) -> tuple[str, str | None]:

@@ -15,11 +15,14 @@ from core.data.formats.text import Record
 from core.data.prompts import SURROGATE
 from harness.scoring.csv_writer import UNWRITABLE
 from harness.scoring.json_values import as_json, json_text
+from harness.scoring.table_columns import note_on_others, table_columns
 
 GROUP_BYTES, GROUP_ROWS = 32 << 20, 20_000
 BATCH_ROWS = 16
 """How many rows are converted at a time. Few, since each may hold large images."""
 MAX_EXACT_INTEGER = 2**53
+MAX_LEAVES = 256
+"""Each field of a struct is stored for every row, even if only one row has the struct."""
 Shape = Any
 """What some values have in common: a leaf's name or Arrow type, a list of one shape, or a dict of shapes."""
 LEAVES = {
@@ -36,15 +39,16 @@ WIDER = {frozenset(("int", "float")): "float", frozenset(("int", "large int")): 
 
 
 def write_parquet(rows: Callable[[], Iterable[Record]], file: IO[bytes]) -> None:
-    """Reads `rows()` twice: the schema must fit every row before the first is written."""
-    shapes: dict[str, Shape] = {}
-    widths = set()
+    """Reads `rows()` three times: the schema must fit every row before the first is written."""
+    shapes: dict[str, Shape] = dict.fromkeys(table_columns(rows()), "null")
+    is_ragged = False
     for row in rows():
-        widths.add(len(row))
-        for name, value in row.items():
-            shapes[name] = _common(shapes.get(name, "null"), _shape(value))
+        is_ragged = is_ragged or row.keys() != shapes.keys()
+        for name in row.keys() & shapes.keys():
+            shapes[name] = _common(shapes[name], _shape(row[name]))
+    shapes = {name: "mixed" if _leaves(shape) > MAX_LEAVES else shape for name, shape in shapes.items()}
     headings = {name: name if _is_fit_heading(name) else json.dumps(name) for name in shapes}
-    has_notes = bool(widths - {len(shapes)}) or "mixed" in shapes.values() or list(headings.values()) != list(shapes)
+    has_notes = is_ragged or "mixed" in shapes.values() or list(headings.values()) != list(shapes)
     fields = [(headings[name], _arrow_type(shape)) for name, shape in shapes.items()]
     schema = pyarrow.schema(fields + [(NOTES, pyarrow.string())] * has_notes)
 
@@ -57,7 +61,7 @@ def write_parquet(rows: Callable[[], Iterable[Record]], file: IO[bytes]) -> None
             elif shapes[name] == "mixed" and _shape(value) not in ("null", "str"):
                 cells[heading] = json_text(as_json(value))
                 notes.setdefault("json", []).append(heading)
-        return cells | {NOTES: json_text(notes)} if has_notes else cells
+        return cells | {NOTES: json_text(notes | note_on_others(row, headings))} if has_notes else cells
 
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for group in _row_groups(map(cells_of, rows()), schema):
@@ -117,6 +121,12 @@ def _list_of(item: Shape) -> Shape:
 
 def _struct_of(fields: dict[str, Shape]) -> Shape:
     return "mixed" if "mixed" in fields.values() else fields
+
+
+def _leaves(shape: Shape) -> int:
+    if isinstance(shape, list | dict):
+        return sum(map(_leaves, shape.values() if isinstance(shape, dict) else shape))
+    return 1
 
 
 def _arrow_type(shape: Shape) -> Any:

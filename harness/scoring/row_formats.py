@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -27,7 +28,7 @@ NOT_WRITTEN = (
     *(".pkl", ".pickle", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".tfrecord"),
     *(".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".lzma", ".br", ".snappy", ".gzip", ".bzip2"),
 )
-"""Suffixes that promise some other format. Any that is unknown gets JSON Lines, which scripts rely on."""
+"""Suffixes that promise some other format. Any that is unknown gets JSON Lines."""
 
 
 def _zstd(file: IO[bytes]) -> Any:
@@ -58,7 +59,7 @@ class RowFormat:
         if found.suffix in (*NOT_WRITTEN, *COMPRESSORS) or (found.suffix == ".parquet" and found.compression):
             raise BadInput(
                 f"--out {path}: rows are not written as {found.suffix}{found.compression or ''}.",
-                "Name a .jsonl, .csv, .tsv or .parquet file. All but Parquet may end in .gz, .zst, .bz2 or .xz.",
+                "Name a .jsonl, .json, .csv, .tsv or .parquet file. All but Parquet may end in .gz, .zst, .bz2 or .xz.",
             )
         return found
 
@@ -66,6 +67,12 @@ class RowFormat:
     def writer(self, file: IO[bytes], scratch: Path) -> Iterator[Write]:
         """A table's columns depend on all its rows, so those wait in a file in `scratch` until the last has come."""
         with COMPRESSORS[self.compression](file) if self.compression else nullcontext(file) as stream:
+            if self.suffix == ".json":
+                separators = chain(["\n"], repeat(",\n"))
+                stream.write(b"[")
+                yield lambda record: stream.write(f"{next(separators)}{json_text(as_json(record))}".encode())
+                stream.write(b"\n]\n")
+                return
             if self.suffix not in (*DELIMITERS, ".parquet"):
                 yield lambda record: stream.write(f"{json_text(as_json(record))}\n".encode())
                 return

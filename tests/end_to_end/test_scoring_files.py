@@ -129,8 +129,5 @@ def test_a_chain_through_tables_gives_what_json_lines_give(study, opposite, mode
         assert [row["prompt"] for row in csv.DictReader(file)][:3] == ["'=1+1", "'- red\r\n- blue", "'=1"]
     table = pyarrow.parquet.read_table(tmp_path / "b.parquet")
     assert table["responses"].to_pylist() == [row["responses"] for row in results["jsonl"]]
-    done = scorewright("score", study / "run", "--data", "g.csv", "--out", "s.json.gz", *VENV, cwd=tmp_path)
-    assert (
-        "will hold JSON Lines" in done.stderr
-        and gzip.decompress((tmp_path / "s.json.gz").read_bytes()).count(b"\n") == 6
-    )
+    scorewright("score", study / "run", "--data", "g.csv", "--out", "s.json.gz", *VENV, cwd=tmp_path)
+    assert len(json.loads(gzip.decompress((tmp_path / "s.json.gz").read_bytes()))) == 6

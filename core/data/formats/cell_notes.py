@@ -6,7 +6,9 @@ A row's notes are a JSON object, which lists columns under these keys:
     json      any other value, as JSON. A blank cell is null.
     absent    the row did not have this column
 
-They are kept in each row, and by name, so that they survive sorting, filtering and moving columns.
+Under `others`, it has the row's values whose names are too rare to have a column.
+
+Notes are kept in each row, and by name, so that they survive sorting, filtering and moving columns.
 """
 
 import json
@@ -15,7 +17,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from core.data.formats.headers import NOTES, column_key
 from core.data.problems import RowProblem
@@ -31,6 +33,7 @@ class CellNotes(BaseModel, extra="forbid"):
     escaped: frozenset[str] = frozenset()
     json_: frozenset[str] = Field(default=frozenset(), alias="json")
     absent: frozenset[str] = frozenset()
+    others: dict[Any, Any] = {}
 
 
 def is_noted(names: list[str], cells: list[Any]) -> bool:
@@ -45,7 +48,7 @@ def restored(cells: dict[str, Any], warn: Callable[[str], object]) -> dict[str, 
         return {_name(heading): value for heading, value in cells.items()}
     try:
         notes = _parsed(str(written), tuple(cells))
-    except ValidationError:
+    except (ValueError, RecursionError):
         return RowProblem(NOTES, "this cell is not as Scorewright wrote it. Restore it, or clear it.")
     for name in sorted(notes.escaped - cells.keys()):
         warn(f"column {NOTES}: it lists a column {name}, which is gone. If that was renamed, its apostrophes stay.")
@@ -59,18 +62,20 @@ def restored(cells: dict[str, Any], warn: Callable[[str], object]) -> dict[str, 
             with suppress(ValueError, RecursionError):
                 value = json.loads(value or "null")
         record[_name(heading)] = value
+    record.update({name: value for name, value in notes.others.items() if name not in record})
     return record
 
 
 @lru_cache(maxsize=256)
 def _parsed(written: str, headings: tuple[str, ...]) -> CellNotes:
     """Returns the notes with the table's own spelling of each name, since case and spaces never matter in a header."""
-    notes, spelling = CellNotes.model_validate_json(written), {column_key(each): each for each in headings}
+    notes = CellNotes.model_validate(json.loads(written))  # pydantic's own parser refuses a lone surrogate
+    spelling = {column_key(each): each for each in headings}
 
     def spelled(names: frozenset[str]) -> frozenset[str]:
         return frozenset(name if name in headings else spelling.get(column_key(name), name) for name in names)
 
-    return notes.model_copy(update={key: spelled(names) for key, names in notes})
+    return notes.model_copy(update={key: spelled(names) for key, names in notes if key != "others"})
 
 
 def _name(heading: str) -> str:

@@ -164,6 +164,7 @@ def test_a_table_trains_as_json_lines_do(tmp_path, suffix):
     [
         ("a.jsonl.gz", gzip.decompress),
         ("a.JSONL.BZ2", bz2.decompress),
+        ("a.json.gz", gzip.decompress),
         ("a.csv.xz", lzma.decompress),
         ("a.tsv.zst", lambda packed: pyarrow.CompressedInputStream(io.BytesIO(packed), "zstd").read()),
     ],
@@ -175,11 +176,66 @@ def test_a_compressed_file_unpacks_to_the_plain_one(tmp_path, name, unpack):
     assert not name.endswith(".gz") or path.read_bytes()[3:8] == bytes(5)  # no name and no time
 
 
-@pytest.mark.parametrize("name", ["scores", "a.json", "a.txt", "lr-0.5", "a.ndjson"])
+@pytest.mark.parametrize("name", ["scores", "a.txt", "lr-0.5", "a.ndjson"])
 def test_other_names_keep_json_lines(tmp_path, name):
     rows = [{"prompt": "é\udc80", "image": b"\x01", "score": float("nan")}] * 2
     line = '{"prompt": "é\\udc80", "image": "data:application/octet-stream;base64,AQ==", "score": null}\n'
     assert written(tmp_path / name, rows).read_text(encoding="utf-8") == line * 2
+
+
+@pytest.mark.parametrize("count", [0, 1, 40])
+def test_a_json_file_is_one_array(tmp_path, count):
+    generator = random.Random(count)
+    rows = [{"prompt": any_text(generator), any_text(generator): any_value(generator)} for _ in range(count)]
+    path = written(tmp_path / "a.JSON", rows)
+    assert json.loads(path.read_bytes()) == rows == read_back(path)
+
+
+@pytest.mark.parametrize("suffix", TABLES)
+@pytest.mark.parametrize(
+    "own",
+    [
+        lambda index, count: {f"key {index}": index},
+        lambda index, count: {f"key {index // 2}": "=1", "details": {f"inner {index}": 1}},
+        lambda index, count: {f"key {each}": each for each in range(count if index == 0 else 0)},
+        lambda index, count: {"details": {f"inner {each}": each for each in range(count)} if index == 0 else None},
+        lambda index, count: {"k" * 50 * count: 1} if index == 0 else {},
+    ],
+    ids=["each row", "each two rows", "one wide row", "one wide object", "one long name"],
+)
+def test_a_table_grows_with_its_values_however_rare_their_names(tmp_path, suffix, own):
+    def cells(path):
+        if suffix != ".parquet":
+            return path.stat().st_size
+        found = pyarrow.parquet.read_metadata(path)
+        return found.num_rows * sum(len(found.schema.column(each).path) for each in range(found.num_columns))
+
+    sizes = []
+    for count in (300, 900):
+        rows = [{"prompt": "Q", **own(index, count), "score": 0.5} for index in range(count)]
+        rows[-1]["reason"] = "too long"
+        path = written(tmp_path / f"{count}{suffix}", rows)
+        assert read_back(path) == rows
+        names = pyarrow.parquet.read_schema(path).names if suffix == ".parquet" else cells_of(path)[0]
+        assert {"prompt", "score", "reason"} <= set(names)
+        sizes.append(cells(path))
+    assert sizes[1] < 3.5 * sizes[0]
+
+
+@pytest.mark.parametrize("suffix", TABLES)
+def test_values_of_any_kind_read_back_from_the_notes_and_a_wide_table_keeps_its_columns(tmp_path, suffix):
+    generator, wide = random.Random(0), {f"c{each}": "x" for each in range(100)}
+    rows = [wide | {any_text(generator) + str(index): any_value(generator)} for index in range(200)] + [{"reason": "r"}]
+    path = written(tmp_path / f"a{suffix}", rows)
+    assert read_back(path) == rows
+    assert wide.keys() <= set(pyarrow.parquet.read_schema(path).names if suffix == ".parquet" else cells_of(path)[0])
+
+
+def test_a_pin_is_not_written_under_another_formats_name(tmp_path):
+    data = written(tmp_path / "d.jsonl", [{"prompt": "Q"}])
+    for name in ("pin.csv", "pin.json.gz", "pin.jsonl"):
+        assert "name a .json file" in call("pin", data, "--out", tmp_path / name, expect=[2]).stderr
+    assert list(tmp_path.iterdir()) == [data]
 
 
 @pytest.mark.parametrize("command", ["score", "generate", "best-of-n"])
@@ -215,7 +271,7 @@ def test_scores_under_another_name_train_with_their_own_mark_and_reason(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", [".csv.gz", ".parquet"])
+@pytest.mark.parametrize("suffix", [".csv.gz", ".parquet", ".json"])
 def test_memory_does_not_grow_with_the_rows(tmp_path, suffix):
     count, pool = 25_000, pyarrow.proxy_memory_pool(before := pyarrow.default_memory_pool())
     rows = ({"id": index, "responses": [f"- {index}" * 800], "scores": [index / 7]} for index in range(count))
