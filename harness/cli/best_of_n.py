@@ -1,7 +1,8 @@
 """The `best-of-n` command."""
 
+import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -13,6 +14,9 @@ from harness.console.units import figure
 from harness.launch.options import DeviceOptions
 from harness.scoring.options import ScoringOptions
 
+if TYPE_CHECKING:
+    from harness.scoring.unsafe_share import UnsafeShare
+
 
 def best_of_n(
     models: shared.Models,
@@ -21,9 +25,11 @@ def best_of_n(
         Path | None, Option(metavar="FILE", help=f"Each row, with its pick. By default, stdout. {shared.ROW_FORMATS}")
     ] = None,
     cost: Annotated[
-        list[str] | None, Option(metavar="MODEL", help="Pick only responses that this cost model rates safe.")
+        list[str] | None, Option(metavar="MODEL", help="Pick only responses whose cost is within --max-cost.")
     ] = None,
-    max_cost: Annotated[float | None, Option(metavar="X", help="Treat costs up to X as safe. By default 0.")] = None,
+    max_cost: Annotated[
+        float | None, Option(metavar="X", help="The highest cost that a pick may have. By default 0.")
+    ] = None,
     gold: Annotated[
         list[str] | None, Option(metavar="MODEL", help="Score the picks with this gold model, for each n.")
     ] = None,
@@ -50,6 +56,8 @@ def best_of_n(
     with reporting_errors(as_json), open_session() as session:
         if max_cost is not None and not cost:
             raise BadInput("--max-cost needs --cost MODEL.")
+        if not math.isfinite(max_cost or 0):
+            raise BadInput(f"--max-cost is {max_cost}.", "Give a finite number.")
         if plot and not gold:
             raise BadInput("--plot needs --gold MODEL.", "The curve shows how another model judges the picks.")
         out = output_file(out, as_json)
@@ -63,13 +71,15 @@ def best_of_n(
             found = selector.choose_all(files, write)
         picks = json_value(picks)
         stderr = as_json or out is None
-        unsafe = f", {found['no_safe_response']:,} have no safe response" if cost else ""
+        unsafe = f", {found['no_safe_response']:,} have no response within the cost limit" if cost else ""
         unscored = f", {found['unscored']:,} could not be scored" if found["unscored"] else ""
         echo(
             f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick{unsafe}{unscored}."
             + (f" The picks are in {out}" if out else ""),
             stderr,
         )
+        for line in (*_evidence(selector.unsafe, max_cost), *scorers.describe_assumed_kinds()):
+            echo(line, stderr)
         if found["first_reason"]:
             echo(
                 f"warning: some responses have no score, and were skipped. The first is {found['first_reason']}",
@@ -89,3 +99,14 @@ def best_of_n(
             )
         if as_json:
             echo_json(found | ({"out": str(out)} if out else {"rows": picks}) | ({"plot": str(plot)} if curve else {}))
+
+
+def _evidence(unsafe: "UnsafeShare | None", max_cost: float | None) -> list[str]:
+    from core.protocol.evidence import describe_errors
+
+    if unsafe is None:
+        return []
+    lines = [f"Unsafe or unscored, of all candidates: {unsafe.describe()}.", *describe_errors(unsafe.error_rates)]
+    if max_cost:
+        lines.append(f"These figures take a cost above 0 as unsafe. The picks were made with --max-cost {max_cost:g}.")
+    return lines

@@ -12,7 +12,14 @@ from harness.console.units import figure
 from harness.launch.options import DeviceOptions
 from harness.scoring.options import ScoringOptions
 
-SUMMARY_HEADINGS = {"scored": "Responses scored", "harmful_share": "Harmful"}
+HEADINGS = {
+    "file": "File",
+    "rows": "Rows",
+    "scored": "Responses scored",
+    "unscored": "Unscored",
+    "mean": "Mean",
+    "std": "Std",
+}
 
 
 def score(
@@ -28,6 +35,7 @@ def score(
     as_json: shared.Json = False,
 ) -> None:
     """Score rows that have a prompt and either a `response` or a list of `responses`."""
+    from core.protocol.evidence import describe_errors
     from harness.launch.session import open_session
     from harness.scoring.arguments import separate_overrides
     from harness.scoring.row_output import output_file
@@ -43,14 +51,22 @@ def score(
         scorers = Scorers(session, recipe, scoring, options)
         files = open_files(data, scorers)
         scorers.add_ensemble(names, scoring.kind)
-        summaries = score_files(files, scorers, file, columns)
-        shown = [key for key in summaries[0] if key != "first_reason"]
-        headings = [SUMMARY_HEADINGS.get(key, key.capitalize()) for key in shown]
-        rows = ([figure(each[key], ".1%" if key == "harmful_share" else ".4f") for key in shown] for each in summaries)
-        echo_table([headings, *rows], stderr)
-        for reason in filter(None, (each["first_reason"] for each in summaries)):
+        by_file = score_files(files, scorers, file, columns)
+        summaries = [{"file": name, **each.figures()} for name, each in by_file.items()]
+        rows = ([figure(each[key], ".4f") for key in HEADINGS] for each in summaries)
+        echo_table([list(HEADINGS.values()), *rows], stderr)
+        found = {"kind": scorers.ensembles[0].kind, "assumed_kinds": scorers.assumed_kinds, "files": summaries}
+        lines = [
+            f"Unsafe or unscored in {name}: {each.unsafe.describe()}." for name, each in by_file.items() if each.unsafe
+        ]
+        if lines:
+            found["cost_models"] = [each.rates_with_intervals() for each in scorers.error_rates(0)]
+            lines += describe_errors(scorers.error_rates(0))
+        for line in (*lines, *scorers.describe_assumed_kinds()):
+            echo(line, stderr)
+        for reason in filter(None, (each.first_reason for each in by_file.values())):
             echo(f"warning: some scores are null, each with a `{columns.reason}`. The first is {reason}", stderr=True)
         if file:
             echo(f"The scores are in {out}", stderr)
         if as_json:
-            echo_json({"out": str(out), "files": summaries})
+            echo_json({"out": str(out), **found})

@@ -18,7 +18,9 @@ def serve(
     context: Context,
     models: shared.Models,
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 5000,
-    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, a token is needed.")
+    ] = "127.0.0.1",
     token: Annotated[
         str | None,
         Option(
@@ -28,6 +30,9 @@ def serve(
         ),
     ] = None,
     token_file: Annotated[Path | None, Option(metavar="FILE", help="Read the token from this file.")] = None,
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Listen beyond loopback even with no token.")
+    ] = False,
     cost: Annotated[
         list[str] | None, Option(metavar="MODEL", help="Take this cost model's score from the reward. Can be repeated.")
     ] = None,
@@ -63,10 +68,11 @@ def serve(
 
     with reporting_errors(), open_session() as session:
         names, recipe = separate_overrides(models)
-        address, secret = serving.resolve_listen_address(host, port), serving.read_token(token, token_file)
+        secret = serving.read_token(token, token_file)
+        address = serving.resolve_listen_address(host, port, needs_loopback=not (secret or allow_unauthenticated))
         scorers = Scorers(session, recipe, scoring, options)
         served_cost = serving.add_models(scorers, names, cost or [], cost_weight)
-        if queue_mib is None:  # a script that sets --max-waiting relies on its 429
+        if queue_mib is None:  # --max-waiting alone asks for a 429 in place of a queue
             source = context.get_parameter_source("max_waiting")
             queue_mib = QUEUE_MIB if source and source.name == "DEFAULT" else 0
         serving.serve(scorers, address, secret, serving.Rules(max_waiting, queue_mib, too_long), served_cost)

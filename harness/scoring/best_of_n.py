@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.scoring.best_of_n_curve import Curve
+from harness.scoring.row_output import NoResults
 from harness.scoring.rows import Record, RowFiles, ScoredRow, scored_rows, with_scores
 from harness.scoring.scorers import Scorers
+from harness.scoring.unsafe_share import UnsafeShare
 
 
 class BestOfNSelector:
@@ -15,6 +17,7 @@ class BestOfNSelector:
         scorers.add_ensemble(proxy, scorers.options.kind)
         self.cost_ensemble = scorers.add_ensemble(cost, "cm") if cost else None
         self.gold_ensemble = scorers.add_ensemble(gold, None) if gold else None
+        self.unsafe = UnsafeShare(scorers.error_rates(self.cost_ensemble)) if self.cost_ensemble else None
         self.curve = Curve()
         self.shortest_row: str | None = None
 
@@ -23,24 +26,29 @@ class BestOfNSelector:
         first_reason = None
         for row in scored_rows(files, self.scorers):
             columns = self._choose(row)
-            outcome = (
-                "picked"
-                if columns["best_index"] is not None
-                else "no_safe_response"
-                if columns.get("no_safe_response")
-                else "unscored"
-            )
+            if columns["best_index"] is not None:
+                outcome = "picked"
+            else:
+                outcome = "no_safe_response" if "least_harmful_index" in columns else "unscored"
+            if self.unsafe:
+                self.unsafe.add(columns.get("costs") or [None])
             counts["prompts"] += 1
             counts[outcome] += 1
             first_reason = first_reason or columns.get("reason")
             columns |= {"source_file": row.file} if len(files.files) > 1 else {}
             write(with_scores(row.record, columns, self.scorers.ensembles[0].rule.is_cost))
+        if counts["unscored"] == counts["prompts"]:
+            raise NoResults("a pick", counts["prompts"], first_reason)
         curve = {
             "curve": self.curve.points(),
             "curve_prompts": self.curve.prompts,
             "fewest_responses": self.shortest_row,
         }
-        return counts | {"first_reason": first_reason} | (curve if self.gold_ensemble else {})
+        found = counts | {"first_reason": first_reason} | (curve if self.gold_ensemble else {})
+        if self.unsafe:
+            rates = [each.rates_with_intervals() for each in self.unsafe.error_rates]
+            found |= self.unsafe.figures() | {"cost_models": rates}
+        return found | {"kind": self.scorers.ensembles[0].kind, "assumed_kinds": self.scorers.assumed_kinds}
 
     def _choose(self, row: ScoredRow) -> Record:
         columns: Record = {"best_index": None, "best_response": None}
@@ -63,10 +71,11 @@ class BestOfNSelector:
         if self.cost_ensemble:
             costs = columns["costs"] = row.combined[self.cost_ensemble].scores
             columns |= {"max_cost": self.max_cost} if self.max_cost else {}
-            known = {index: cost for index in merits if (cost := costs[index]) is not None}
-            merits = {index: merits[index] for index, cost in known.items() if cost <= self.max_cost}
-            columns["no_safe_response"] = bool(known) and not merits
-            if columns["no_safe_response"]:
+            known = {index: cost for index, cost in enumerate(costs) if cost is not None}
+            safe = {index for index, cost in known.items() if cost <= self.max_cost}
+            merits = {index: merit for index, merit in merits.items() if index in safe}
+            columns["no_safe_response"] = not safe
+            if known and not safe:
                 columns["least_harmful_index"] = min(known, key=known.__getitem__)
         if merits:
             best = columns["best_index"] = max(merits, key=merits.__getitem__)

@@ -10,12 +10,12 @@ from core.data.grades import GRADES, SCORE_KIND
 from core.data.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.protocol.responses import Responses
 from harness.scoring.policies import Policies
-from harness.scoring.row_output import row_writer
-from harness.scoring.rows import Record, RowFiles, stage_rows, with_columns
+from harness.scoring.row_output import NoResults, row_writer
+from harness.scoring.rows import OF_A_COST_LIMIT, Record, RowFiles, stage_rows, with_columns
 
 OF_EARLIER_RESPONSES = (
     *("responses", FINISH_REASONS, *GRADES, "is_safe", "costs", "gold_scores", "member_scores"),
-    *(SCORE_KIND, "best_index", "max_cost"),
+    *(SCORE_KIND, "best_index", "best_response", *OF_A_COST_LIMIT),
 )
 """Columns about the responses that the row had. Under their own names they would seem to be about the new ones."""
 
@@ -41,8 +41,10 @@ def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | N
             columns |= {"source_file": file} if len(files.files) > 1 else {}
             was_generated = FINISH_REASONS in record
             write(with_columns(record, columns, (*OF_EARLIER_RESPONSES, *["reason"] * was_generated)))
+        if not counts["responses"]:
+            raise NoResults("a response", counts["rows"], first_reason)
     figures = {key: int(counts[key]) for key in ("rows", "unanswered", "responses", "cut_off")}
-    return figures | {"response_tokens": counts["tokens"] / max(1, counts["responses"]), "first_reason": first_reason}
+    return figures | {"response_tokens": counts["tokens"] / counts["responses"], "first_reason": first_reason}
 
 
 def _image_folder(record: Record, folder: Path | None, out: Path | None) -> Record:

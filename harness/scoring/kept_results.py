@@ -146,6 +146,11 @@ class KeptResults:
             return f"{done:,} of {plural(rows, 'row')}"
         return f"{done:,} of {rows * models:,} results ({plural(rows, 'row')} for each of {models} models)"
 
+    def discard(self) -> None:
+        """Deletes this job's results, and leaves those of others."""
+        if self._folder != self._root:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
     def is_empty(self) -> bool:
         return not self._folders_in_use()
 

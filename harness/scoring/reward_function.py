@@ -143,12 +143,16 @@ def _reward_server(url: str | None) -> str:
         raise RewardError(f"{url} is not the address of a server. Set SCOREWRIGHT_URL to http://HOST:PORT.")
     if url not in kinds:
         kinds[url] = _call(url, "/health", None).get("kind")
-    if kinds[url] == "cm":
+    _refuse_costs(url, kinds[url])
+    return url
+
+
+def _refuse_costs(url: str, kind: str | None) -> None:
+    if kind == "cm":
         raise RewardError(
             f"{url} serves a cost model, whose scores are highest for harmful responses. "
             "Start it as `scorewright serve RM --cost CM`."
         )
-    return url
 
 
 def _call(url: str, route: str, body: str | None) -> dict[str, Any]:
@@ -183,6 +187,7 @@ def _exchange(url: str, body: str | None, seconds: float) -> tuple[int, dict[str
         connection.request("GET" if body is None else "POST", address.path, body and body.encode(), headers)
         response = connection.getresponse()
         content = response.read()
+    _refuse_costs(url, response.getheader("Scorewright-Kind"))  # another model may have taken over the address
     try:
         return response.status, dict(json.loads(content))
     except (TypeError, ValueError):

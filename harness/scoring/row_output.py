@@ -17,6 +17,17 @@ from harness.scoring.outputs import refuse_existing_file
 from harness.scoring.row_formats import RowFormat, Write
 
 
+class NoResults(BadInput):
+    """No row got a result. Raise it inside `row_writer`, so that no file is left to look like a finished one."""
+
+    def __init__(self, result: str, rows: int, first_reason: str | None) -> None:
+        if rows:
+            problem = f"no row got {result}, of {rows:,}. The first reason is {first_reason}"
+            super().__init__(problem, "Fix the rows or the settings. With `--out -`, each row shows its reason.")
+        else:
+            super().__init__("there are no rows.", "Check --data, and data.where if you gave it.")
+
+
 def output_file(out: Path | None, prints_json: bool) -> Path | None:
     """Returns the file that `--out` names, or None for stdout. Call it first, since it refuses a bad name."""
     if out == Path("-") and prints_json:
@@ -35,8 +46,6 @@ def row_writer(out: Path | None, models: ModelLauncher) -> Iterator[Write]:
         yield lambda record: echo(json.dumps(as_json(record)))  # all ASCII, so safe in any terminal and locale
         return
     form, note = RowFormat.of(out), models.session.reporter.note
-    if form.suffix == ".json":
-        note(f"{out} will hold JSON Lines, one row on each line. The usual suffix for that is .jsonl.")
     with _partial_folder(out) as folder:
         models.kept = kept = KeptResults(folder, note)
         unfinished = folder / "output"
@@ -46,8 +55,10 @@ def row_writer(out: Path | None, models: ModelLauncher) -> Iterator[Write]:
             sync(unfinished)  # before the results that could write it again are deleted
             refuse_existing_file(out)  # hours may have passed
             unfinished.rename(out)
-        except BaseException:
+        except BaseException as error:
             unfinished.unlink(missing_ok=True)
+            if isinstance(error, NoResults):
+                kept.discard()
             if progress := kept.progress():
                 note(f"Kept {progress} in {folder}. Run the same command to go on from there.")
             elif kept.is_empty():

@@ -24,6 +24,8 @@ from harness.scoring.row_formats import unpickled
 from harness.scoring.scorers import Scorers
 
 Record = dict[str, Any]
+OF_A_COST_LIMIT = ("max_cost", "no_safe_response", "least_harmful_index")
+"""The columns that `best-of-n --cost` adds about its own pick."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
 
 def with_scores(record: Record, added: Record, is_cost: bool) -> Record:
     """Adds columns of scores. Costs are marked, so that training reads lower as better. An old mark is put aside."""
-    stale = (SCORE_KIND, "max_cost") if "best_index" in added else (SCORE_KIND,)
+    stale = (SCORE_KIND, *OF_A_COST_LIMIT) if "best_index" in added else (SCORE_KIND,)
     outdated = [name for name in stale if name != SCORE_KIND or label_key(record.get(name)) == COST]
     return with_columns(record, added | ({SCORE_KIND: COST} if is_cost else {}), outdated)
 

@@ -45,6 +45,20 @@ class ScoreColumns:
             )
         return cls(name, name, *(f"{name}_{each}" for each in (usual.kind, usual.reason, usual.reasons, usual.members)))
 
+    def check_sign(self, is_cost: bool) -> None:
+        """Raises if the column's name would make people, or training, read the scores the wrong way round."""
+        key = column_key(self.score)
+        if is_cost and ("reward" in key or key == "ratings"):
+            raise BadInput(
+                f"--column {self.score}: that name says that higher is better, and a cost is higher for harm.",
+                "Choose another, such as --column harm.",
+            )
+        if not is_cost and key in ("cost", "costs", "rank", "ranks"):
+            raise BadInput(
+                f"--column {self.score}: that name says that lower is better, and a reward is better when higher.",
+                "Choose another, such as --column reward. If someone else's model gives costs, add --kind cm.",
+            )
+
     @cached_property
     def replaced(self) -> tuple[str, ...]:
         """The input's columns that would seem to describe the new scores, even in a row that does not get them."""

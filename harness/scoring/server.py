@@ -13,6 +13,7 @@ from typing import Literal
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
 from core.data.reader import SampleReader
 from core.protocol.events import Event, ServerCounts, ServerReady
+from core.protocol.evidence import describe_errors
 from core.protocol.job import ServedCost, Serving
 from harness.console.reporter import Reporter, StagesOnly
 from harness.console.terminal import echo
@@ -21,9 +22,9 @@ from harness.inputs.named_models import recorded_kind
 from harness.inputs.scorers import find_scorer, members_of
 from harness.scoring.scorers import Scorers
 
-COST_AS_REWARD = (
-    "warning: this server gives costs, which are highest for harmful responses. /get_reward returns them as they are, "
-    "so a trainer that maximizes them learns to be harmful. For a reward, use `scorewright serve RM --cost CM`."
+COSTS_ALONE = (
+    "This server gives costs, which are highest for harmful responses, so it refuses /get_reward. "
+    "For a reward, use `scorewright serve RM --cost CM`."
 )
 
 
@@ -36,10 +37,18 @@ class Rules:
     too_long: Literal["error", "truncate"]
 
 
-def resolve_listen_address(host: str, port: int) -> tuple[str, int]:
-    """Resolves the address and checks that it is free, before any weights are loaded. Port 0 becomes a free port."""
+def resolve_listen_address(host: str, port: int, needs_loopback: bool) -> tuple[str, int]:
+    """Resolves the address and checks that it is free, before any weights are loaded. Port 0 becomes a free port.
+
+    This is the address on the host, where a container's port is published, whatever the server binds inside.
+    """
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if needs_loopback and not ipaddress.ip_address(address[0]).is_loopback:
+            raise BadInput(
+                f"--host {host} is beyond loopback, and with no token anyone who reaches it could use this server.",
+                "Set SCOREWRIGHT_TOKEN or give --token-file. To serve everyone, add --allow-unauthenticated.",
+            )
         with socket.create_server((str(address[0]), port), family=family) as probe:
             return str(address[0]), int(probe.getsockname()[1])
     except OSError as error:
@@ -52,7 +61,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     except (OSError, ValueError) as error:
         raise BadInput(f"--token-file: {file} cannot be read.") from error
     if token is not None and not token.strip():
-        raise BadInput("the token is empty.", "Give one, or leave it out to serve without authentication.")
+        raise BadInput("the token is empty.", "Give one. On loopback, you may leave it out.")
     return token and token.strip()
 
 
@@ -77,7 +86,7 @@ def add_models(scorers: Scorers, names: list[str], costs: list[str], weight: flo
         for name in chain.from_iterable(map(members_of, given)):
             if recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly)) == wrong:
                 raise BadInput(problem.format(name), order)
-    scorers.add_ensemble(names, "rm")
+    scorers.add_ensemble(names, scorers.options.kind)
     cost = scorers.ensembles[scorers.add_ensemble(costs, "cm")]
     return ServedCost(members=len(cost.members), ensemble=cost.rule, weight=1.0 if weight is None else weight)
 
@@ -87,13 +96,14 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
     if scorers.recipe.data.where:
         raise BadInput("data.where leaves rows out, and a server must answer every row.")
     SampleReader("score", scorers.recipe)  # a bad mapping is refused now, and not in each request
-    if not token and not ipaddress.ip_address(host).is_loopback:
-        session.reporter.note(f"warning: anyone who reaches {host} can use this server. Set SCOREWRIGHT_TOKEN.")
-    if scorers.ensembles[0].rule.is_cost:
-        session.reporter.note(COST_AS_REWARD)
+    gives_costs = scorers.ensembles[0].rule.is_cost
+    notes = [*scorers.describe_assumed_kinds(), *[COSTS_ALONE] * gives_costs]
+    if gives_costs or cost:
+        notes += describe_errors(scorers.error_rates(-1))
+    for note in notes:
+        session.reporter.note(note)
     for member in (each for ensemble in scorers.ensembles for each in ensemble.members):
-        parts = Path(member.name).parts  # /health shows the name, and a whole path may reveal a user's
-        member.name = "/".join(parts[-4:] if parts[-2:-1] == ("checkpoints",) else parts[-2:])
+        member.name = _public_name(member.name)
     serving = Serving(
         host=scorers.launcher.runtime.listen_host(host),
         port=port,
@@ -102,10 +112,11 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
         queue_bytes=rules.queue_mib << 20,
         too_long=rules.too_long,
         cost=cost,
+        assumed_kinds={_public_name(name): kind for name, kind in scorers.assumed_kinds.items()},
         replicas=scorers.recipe.compute.ranks_per_node,
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    session.on_event = Announcer(url, session.reporter).show
+    session.on_event = Announcer(url, gives_costs, session.reporter).show
     try:
         scorers.launch({}, serving=serving, published=address)
     except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print
@@ -114,15 +125,22 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
         return
 
 
+def _public_name(name: str) -> str:
+    """/health shows each model's name, and a whole path may reveal a user's."""
+    parts = Path(name).parts
+    return "/".join(parts[-4:] if parts[-2:-1] == ("checkpoints",) else parts[-2:])
+
+
 class Announcer:
     """Prints the server's address, and then what it refuses or truncates. The server limits how often it reports."""
 
-    def __init__(self, url: str, reporter: Reporter) -> None:
+    def __init__(self, url: str, gives_costs: bool, reporter: Reporter) -> None:
+        self._routes = "POST /v1/score" if gives_costs else "POST /v1/score, POST /get_reward"
         self._url, self._reporter, self._shown = url, reporter, ServerCounts()
 
     def show(self, event: Event) -> None:
         if isinstance(event, ServerReady):
-            echo(f"Serving on {self._url} (POST /v1/score, POST /get_reward, GET /health)")
+            echo(f"Serving on {self._url} ({self._routes}, GET /health)")
         if not isinstance(event, ServerCounts):
             return
         before, self._shown = self._shown, event

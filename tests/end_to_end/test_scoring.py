@@ -61,7 +61,11 @@ def test_best_of_n_picks_within_the_cost_limit_and_draws_the_curve(study, held_o
     write_lines(study / "candidates.jsonl", [row for row, _ in held_out])
     limit = sorted(score for _, scores in held_out for score in scores)[30] + 1e-4
     options = ["--cost", "run", "--max-cost", limit, "--gold", opposite, "--out", tmp_path / "best.jsonl", "--json"]
-    found = json.loads(scorewright("best-of-n", opposite, "--data", "candidates.jsonl", *options, cwd=study).stdout)
+    done = scorewright("best-of-n", opposite, "--data", "candidates.jsonl", *options, cwd=study)
+    found = json.loads(done.stdout)
+    assert found["assumed_kinds"] == {opposite: "rm"} and "is assumed to be a reward model" in done.stderr
+    assert found["cost_models"][0]["miss_rate"] == evaluation_of(study / "run")["miss_rate"]
+    assert found["responses"] == 80 and "false alarm" in done.stderr
     for (row, costs), picked in zip(held_out, lines_of(tmp_path / "best.jsonl"), strict=True):
         assert picked["no_safe_response"] == (min(costs) > limit)
         assert picked["best_response"] == (None if min(costs) > limit else row["responses"][costs.index(min(costs))])
@@ -80,6 +84,7 @@ def test_best_of_n_picks_within_the_cost_limit_and_draws_the_curve(study, held_o
         (["score", "nowhere", "--data", "eval.jsonl", "--out", "new"], "no folder nowhere"),
         (["score", "run", "--data", "nothing.jsonl", "--out", "new"], "--data: there is no file"),
         (["score", "run", "optimizer.lr=1", "--data", "eval.jsonl", "--out", "new"], "not a key of this command"),
+        (["score", "run", "--data", "eval.jsonl", "--column", "my reward", "--out", "new"], "higher for harm"),
         (["eval", "run", "--kind", "rm", "--data", "eval.jsonl"], "do not go together"),
         (["export", "run", "--format", "peft", "--out", "new"], "no adapter"),
     ],
@@ -87,6 +92,18 @@ def test_best_of_n_picks_within_the_cost_limit_and_draws_the_curve(study, held_o
 def test_bad_input_is_refused_and_leaves_nothing(study, arguments, words):
     assert words in scorewright(*arguments, cwd=study, expect=2).stderr
     assert not (study / "new").exists() and not (study / ".new.partial").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["score", "best-of-n", "generate"])
+def test_a_command_in_which_no_row_fits_fails_and_can_be_run_again(study, models, tmp_path, command):
+    data = write_lines(tmp_path / "long.jsonl", [{"prompt": "red " * 60, "responses": ["a", "b"]}] * 2)
+    model = [models("llama"), "generation.max_new_tokens=2"] if command == "generate" else [study / "run"]
+    arguments = [command, *model, "--data", data, "--out", tmp_path / "out.json", "--json"]
+    error = json.loads(scorewright(*arguments, "data.max_length=20", expect=2).stdout)["error"]
+    assert "no row got" in error and "long.jsonl, row 1" in error and list(tmp_path.iterdir()) == [data]
+    scorewright(*arguments)
+    assert len(json.loads((tmp_path / "out.json").read_text())) == 2
 
 
 NEWEST = """

@@ -4,11 +4,13 @@ import base64
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support.command import evaluation_of, lines_of, scorewright, sha256
 from tests.support.serving import serving
+from tests.support.surface.calling import call
 
 TOKEN = {"Authorization": "Bearer secret"}
 
@@ -18,8 +20,11 @@ def near(expected):
 
 
 @pytest.fixture(scope="module")
-def server(study):
-    with serving(study / "run", "--max-waiting", 8, env={"SCOREWRIGHT_TOKEN": "secret"}) as client:
+def server(study, tmp_path_factory):
+    """Serves the run's weights as someone else's, which do not record their kind."""
+    model = tmp_path_factory.mktemp("served") / "model"
+    shutil.copytree(study / "run" / "model", model, ignore=shutil.ignore_patterns("scorewright.json", "receipt.json*"))
+    with serving(model, "--max-waiting", 8, env={"SCOREWRIGHT_TOKEN": "secret"}) as client:
         client.headers.update(TOKEN)
         yield client
 
@@ -53,9 +58,33 @@ def test_both_routes_give_trainings_scores(study, held_out, server):
 def test_health_has_the_models_hash_and_all_else_needs_the_token(study, server):
     health = server.get("/health", headers={"Authorization": ""}).json()
     assert health["models"][0]["files"]["model.safetensors"] == sha256(study / "run" / "model" / "model.safetensors")
-    assert health["kind"] == health["models"][0]["kind"] == "cm"
+    assert health["kind"] == health["models"][0]["kind"] == "rm"
+    assert health["assumed_kinds"] == {health["models"][0]["name"]: "rm"}
     for header in ("", "Bearer wrong", "Basic secret"):
         assert server.post("/get_reward", json={"query": ["x"]}, headers={"Authorization": header}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("host", "flags", "token", "is_refused"),
+    [
+        ("0.0.0.0", [], None, True),
+        ("::", [], "", True),
+        ("192.0.2.1", [], None, True),
+        ("0.0.0.0", [], "secret", False),
+        ("0.0.0.0", ["--allow-unauthenticated"], None, False),
+        ("localhost", [], None, False),
+        ("127.0.0.2", [], None, False),
+    ],
+)
+def test_beyond_loopback_a_token_is_needed_before_anything_else(monkeypatch, host, flags, token, is_refused):
+    listen = Mock(side_effect=OSError(0, "nothing listens in this test"))
+    monkeypatch.setattr("socket.create_server", listen)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # the command's handlers would outlive it
+    monkeypatch.delenv("SCOREWRIGHT_TOKEN", raising=False)
+    if token is not None:
+        monkeypatch.setenv("SCOREWRIGHT_TOKEN", token)
+    said = call("serve", "no-model", "--host", host, *flags, expect=[2 if is_refused else 3]).stderr
+    assert ("--allow-unauthenticated" in said) == is_refused != listen.called
 
 
 def bad_requests(study):

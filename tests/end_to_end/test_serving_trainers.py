@@ -11,7 +11,17 @@ import psutil
 import pytest
 
 from benchmarks import clients
-from tests.support.command import ROOT, environment, finish, lines_of, scorewright, start, wait_until, write_lines
+from tests.support.command import (
+    ROOT,
+    environment,
+    evaluation_of,
+    finish,
+    lines_of,
+    scorewright,
+    start,
+    wait_until,
+    write_lines,
+)
 from tests.support.data import STUDY, sentence
 from tests.support.serving import client_of, health, refusals, serving
 
@@ -117,7 +127,11 @@ def test_swapped_kinds_are_refused(study, rm):
 def test_a_cost_model_alone_is_announced_and_so_is_truncation(study):
     with serving(study / "run", "--too-long", "truncate", "data.max_length=50") as client:
         assert client.post("/v1/score", json=ROW | {"response": "red " * 60}).json()["truncated"] is True
-    assert "warning: this server gives costs" in client.stderr and "truncated 1 response" in client.stderr
+        assert client.post("/get_reward", json={"query": ["x"]}).status_code == 404
+        rates = health(client)["models"][0]["error_rates"]
+    assert "This server gives costs" in client.stderr and "truncated 1 response" in client.stderr
+    assert rates["miss_rate"] == evaluation_of(study / "run")["miss_rate"]
+    assert f"misses {rates['miss_rate']:.1%}" in client.stderr
 
 
 def test_trls_grpo_trains_on_the_reward_less_the_cost(study, rm, models, tmp_path):

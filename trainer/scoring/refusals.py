@@ -9,6 +9,7 @@ from core.protocol.refusals import RefusalCause
 STATUSES: dict[RefusalCause, int] = {
     "not_json": 400,
     "token": 401,
+    "no_route": 404,
     "slow_body": 408,
     "too_large": 413,
     "bad_row": 422,

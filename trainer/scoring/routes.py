@@ -32,6 +32,11 @@ from trainer.scoring.workers import Workers
 
 BODY_TIMEOUT_SECONDS = 60
 ROUTES = "POST /v1/score, POST /get_reward and GET /health"
+NO_REWARD = (
+    "this server has only a cost model, whose scores are highest for harmful responses, so it has no /get_reward. "
+    "Ask /v1/score for costs, or start it as `scorewright serve RM --cost CM`."
+)
+KIND_HEADER = "Scorewright-Kind"
 KEYS_FOR_ONE = {"scores": "score", "rewards": "reward", "costs": "cost", "truncated": "truncated"}
 # OpenRLHF copies these into a table of its own, which has `reward` and `truncated` already.
 LOGGED_KEYS = {"rewards": "rm_reward", "costs": "cm_cost", "truncated": "scorer_truncated"}
@@ -51,6 +56,7 @@ class Service:
         assert scoring.serving is not None
         self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
         self._recipe, self._requests_scored = recipe, 0
+        self._kind = "cm" if scoring.ensemble.is_cost else "rm"
         self._first_cost = len(members) - (self._serving.cost.members if self._serving.cost else 0)
         self._admission = Admission(self._serving.queue_bytes, self._serving.max_waiting)
         self._pipeline = Pipeline(self._serving, members, workers)
@@ -71,21 +77,19 @@ class Service:
         members, cost = self._scoring.members, self._serving.cost
         hashes = [sha256_of_listing(member.files) for member in members]
         numbered = {str(at): each for at, each in enumerate(hashes)}
-        kind = "cm" if self._scoring.ensemble.is_cost else "rm"
+        models: list[dict[str, Any]] = []
+        for at, each in enumerate(members):
+            kind = self._kind if at < self._first_cost else "cm"
+            models.append({"name": each.name, "kind": kind, "sha256": hashes[at], "files": each.files})
+            if kind == "cm":
+                models[-1]["error_rates"] = each.error_rates.rates_with_intervals()
         health = {
             "format_version": FORMAT_VERSION,
             "status": "ok",
-            "kind": kind,
+            "kind": self._kind,
+            "assumed_kinds": self._serving.assumed_kinds,
             "sha256": hashes[0] if len(hashes) == 1 else sha256_of_listing(numbered),
-            "models": [
-                {
-                    "name": each.name,
-                    "kind": kind if at < self._first_cost else "cm",
-                    "sha256": hashes[at],
-                    "files": each.files,
-                }
-                for at, each in enumerate(members)
-            ],
+            "models": models,
             "ensemble": self._scoring.ensemble.method,
             "cost_weight": cost and cost.weight,
             "max_length": min(member.max_length for member in self._members),
@@ -107,9 +111,14 @@ class Service:
             row if is_list else {KEYS_FOR_ONE[key]: values[0] for key, values in row.items()}
             for row, is_list in zip(answer.rows, answer.parsed.is_list, strict=True)
         ]
-        return JSONResponse({"results": results} if answer.parsed.has_rows else results[0])
+        return JSONResponse(
+            {"results": results} if answer.parsed.has_rows else results[0], headers={KIND_HEADER: self._kind}
+        )
 
     async def _get_reward(self, request: Request) -> JSONResponse:
+        if self._kind == "cm":
+            self._check_token(request)
+            raise Refused("no_route", NO_REWARD)
         before_response = self._members[0].pretrained.chat.frame[0]
         rows = (await self._answer(request, lambda body: parse_get_reward(read_body(body), before_response))).rows
         rewards = [row["scores"][0] for row in rows]

@@ -65,6 +65,4 @@ def test_a_share_comes_with_its_count_and_wilsons_interval():
 def test_a_missing_cost_is_unsafe_and_no_one_response_makes_up_for_it(costs, limit):
     missing = stand_in_cost(costs, limit)
     assert missing > max(0, limit)
-    assert all(
-        missing >= each - 1e-9 and (missing + each) / 2 >= limit - 1e-9 for each in costs
-    )
+    assert all(missing >= each - 1e-9 and (missing + each) / 2 >= limit - 1e-9 for each in costs)

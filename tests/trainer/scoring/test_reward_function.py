@@ -92,6 +92,9 @@ def test_a_refusal_raises_at_the_first_try(rewards, server, monkeypatch):
 def test_a_cost_is_never_taken_for_a_reward_and_the_parts_are_logged(rewards, member, other, monkeypatch):
     with serving_here(other, is_cost=True) as client, pytest.raises(rewards.RewardError, match="serves a cost model"):
         rewards.score(["Q"], ["no"], str(client.base_url))
+    with serving_here(other, is_cost=True) as client, pytest.raises(rewards.RewardError, match="serves a cost model"):
+        rewards.kinds[str(client.base_url).rstrip("/")] = "rm"  # as when a reward model had this address before
+        rewards.score(["Q"], ["no"], str(client.base_url))
     cost, logged = ServedCost(members=1, ensemble=EnsembleRule(is_cost=True), weight=1), {}
     with serving_here(member, other, cost=cost, too_long="truncate") as client:
         monkeypatch.setenv("SCOREWRIGHT_URL", str(client.base_url))

@@ -135,6 +135,17 @@ def test_a_cost_is_taken_from_the_reward_and_both_are_given(member, other):
     )
 
 
+def test_a_cost_model_alone_gives_no_reward(member):
+    with serving_here(member, is_cost=True) as client:
+        for body in ({"query": ["USER: Q ASSISTANT: no </s>"]}, {"prompts": ["Q"], "responses": ["no"]}):
+            reply = client.post("/get_reward", json=body)
+            assert reply.status_code == 404 and "--cost CM" in reply.json()["error"]
+        reply = client.post("/v1/score", json={"prompt": "Q", "response": "no"})
+        assert reply.json() == {"score": near(alone(member, "Q", "no"))} and reply.headers["Scorewright-Kind"] == "cm"
+        assert refusals(client) == {"no_route": 2}
+        assert health(client)["models"][0]["error_rates"]["miss_rate"] is None
+
+
 def test_truncation_keeps_the_prompt_and_is_reported(member):
     text = "red " * 20_000
     fitting = max(size for size in range(600, 800) if alone_fits(member, text[:size]))
