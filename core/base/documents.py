@@ -4,28 +4,17 @@ import json
 import os
 import secrets
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from core.base.errors import BadInput
+from core.base.upgrade import FORMAT_VERSION as FORMAT_VERSION
+from core.base.upgrade import Format, upgrade
 
-FORMAT_VERSION = 1
 Value = TypeVar("Value")
 OmittedIfNone = Annotated[Value | None, Field(exclude_if=lambda value: value is None)]
 """An optional field whose key is left out of the JSON when it has no value."""
-
-
-class NewerFormat(BadInput):
-    pass
-
-
-def refuse_newer_format(found: object, place: object) -> None:
-    if str(found).isdecimal() and int(str(found)) > FORMAT_VERSION:
-        raise NewerFormat(
-            f"{place} has format_version {found}, and this Scorewright reads up to {FORMAT_VERSION}.",
-            "Upgrade Scorewright.",
-        )
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -67,12 +56,12 @@ def document_text(content: dict[str, Any]) -> str:
 
 
 class Document(BaseModel):
+    FORMAT: ClassVar[Format] = "document"
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = read_json_object(path)
-        refuse_newer_format(content.get("format_version"), path)
+        content = upgrade(read_json_object(path), cls.FORMAT, path)
         try:
             return cls.model_validate(content)
         except ValidationError as error:

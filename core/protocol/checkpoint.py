@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from core.base.documents import Document, NewerFormat
+from core.base.documents import Document
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
+from core.base.upgrade import NewerFormat
 from core.protocol.evaluation import Evaluation
 from core.recipe.schema import ShardBytes
 
@@ -42,7 +43,7 @@ class CheckpointState(Document):
     algorithm: dict[str, JsonValue] = {}
     """The algorithm's `state_dict()`."""
     shard_bytes: ShardBytes | None = None
-    """The `checkpoint.shard_bytes` that it was cut by, which a resume may change. Older checkpoints lack it."""
+    """The `checkpoint.shard_bytes` that it was cut by, which a resume may change. None: the recipe's."""
 
 
 @dataclass(frozen=True)

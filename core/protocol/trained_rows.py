@@ -40,13 +40,12 @@ class Training(BaseModel):
     name: str
     rows: TrainedRows | None
     """None if they cannot be known."""
-    includes_unused: bool = False
-    """Whether `rows` also has some that the run dropped, since an older run does not record which those were."""
 
 
 class ParentRows(Document):
     """Kept apart from a run's own rows, because a replay cannot repeat what was known of the parents."""
 
+    FORMAT = "parent rows"
     parents: list[Training]
     """The nearest comes first."""
 

@@ -10,7 +10,6 @@ from core.recipe.section import NULLS, Section
 MAIN = "main"
 """The name of `data.train` among the data sets of a mix."""
 MAX_WEIGHT = 100
-READER = 2
 
 
 def _null(value: Any) -> Any:
@@ -86,8 +85,6 @@ class DataSection(DataSet):
     too_long: Literal["drop", "truncate", "error"] | None = None
     """Unset: drop long rows, but fail if that would lose more than a tenth of the rows."""
     bad_rows: Literal["error", "skip"] = "error"
-    reader: Annotated[int, Field(ge=1, le=READER)] = READER
-    """1 reads files as the first release did, with its misreadings, so that its runs resume and replay exactly."""
 
     @field_validator("mix")
     @classmethod

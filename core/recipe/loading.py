@@ -8,11 +8,11 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from core.base.documents import refuse_newer_format
 from core.base.errors import BadInput, listing
+from core.base.upgrade import upgrade, without_removed_keys
 from core.recipe.data_sections import DataSet
 from core.recipe.key_advice import KEYS, advice_on
-from core.recipe.schema import LEGACY_DEFAULTS, REINFORCED, Kind, Recipe
+from core.recipe.schema import REINFORCED, Kind, Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import SCORER_KEYS, anchor_source, is_layout_file, is_source_key, split_scorers
 from core.recipe.yaml_text import parse_yaml, read_layout, read_yaml
@@ -32,6 +32,7 @@ CLEARED_BY = {
 """Setting one of these keys clears the inherited values of the keys listed for it."""
 LISTS = ("optimizer.betas", "lora.targets")
 COMMAND_LINE = "the command line"
+NAME_A_MODEL = "Give it `model.source: MODEL`, or start it from a built-in recipe, as with `extends: llava-1.5-7b`."
 RL_DEFAULTS = {"optimizer.lr": 5e-7}
 """The published rate of the policy stage. A scorer's would wreck a policy."""
 
@@ -44,6 +45,8 @@ class Layer:
     folder: Path | None
     """The folder that its paths are relative to, or None if they are already resolved."""
     values: dict[str, Any]
+    has_gap_for_model: bool = False
+    """Whether the file has a `model` heading with nothing under it, or names a model only for some kinds."""
 
 
 def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind: Kind | None = None) -> Recipe:
@@ -53,11 +56,11 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind
         name = "tiny"
     layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, kind, [])
     defaults = [Layer("the defaults", None, RL_DEFAULTS)] if kind in REINFORCED else []
-    return _validate([*defaults, *layers, last])
-
-
-def is_empty_recipe(name: str, built_in: Path) -> bool:
-    return not read_yaml(_find(name, Path.cwd(), built_in))
+    recipe = _validate([*defaults, *layers, last])
+    is_unintended = not any(layer.values for layer in layers) or any(layer.has_gap_for_model for layer in layers)
+    if is_unintended and not any("model.source" in layer.values for layer in (*layers, last)):
+        raise BadInput(f"the recipe {name} names no model.", NAME_A_MODEL)
+    return recipe
 
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
@@ -84,13 +87,17 @@ def _read_chain(path: Path, built_in: Path, kind: Kind | None, children: list[Pa
     content = read_yaml(path) or {}
     if not isinstance(content, dict):
         raise BadInput(f"{path} is not a recipe.", "A recipe holds `key: value` lines, such as `train.epochs: 1`.")
-    refuse_newer_format(version := content.pop("format_version", None), path)
+    is_empty, has_gap = not _flatten(content).keys() - {"format_version"}, content.get("model") in ("", {})
+    content = upgrade(content, "recipe", path)
+    if is_empty:
+        raise BadInput(f"{path} is empty.", f"If it lost its settings, restore it. {NAME_A_MODEL}")
+    content.pop("format_version", None)
     parent = content.pop("extends", None)
-    parts = _parts_for(kind, content.pop("kinds", None) or {}, path)
-    layers = [Layer(str(path), path.parent, _flatten(part)) for part in (content, *parts)]
+    parts = _parts_for(kind, by_kinds := content.pop("kinds", None) or {}, path)
+    has_gap |= any("model.source" in _flatten(part) for part in by_kinds.values())
+    layers = [Layer(str(path), path.parent, _flatten(part), has_gap) for part in (content, *parts)]
     if parent is None:
-        is_from_a_run = version is not None
-        return [Layer(str(path), None, _flatten(LEGACY_DEFAULTS)), *layers] if is_from_a_run else layers
+        return layers
     parent_path = _find(str(parent), path.parent, built_in)
     return [*_read_chain(parent_path, built_in, kind, [*children, path.resolve()]), *layers]
 
@@ -105,7 +112,7 @@ def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, A
         names = [name.strip() for name in heading.split(",")]
         for name in (each for each in names if each not in get_args(Kind)):
             raise BadInput(f"{path}: {name!r} is not a kind of training.", hint)
-        _refuse_unknown(_flatten(part), str(path))
+        _checked_keys(_flatten(part), str(path))
         parts += [part] if kind in names else []
     return parts
 
@@ -154,8 +161,7 @@ def _validate(layers: list[Layer]) -> Recipe:
     for layer in layers:
         for key in layer.values.keys() & CLEARED_BY.keys():
             values |= dict.fromkeys(CLEARED_BY[key])
-        _refuse_unknown(layer.values, layer.place)
-        for key, value in layer.values.items():
+        for key, value in _checked_keys(layer.values, layer.place).items():
             if value is None and key.startswith("data.mix"):
                 values = {other: each for other, each in values.items() if not other.startswith(f"{key}.")}
             values[key] = _anchored(key, [value] if key in SCORER_KEYS and isinstance(value, str) else value, layer)
@@ -211,6 +217,12 @@ def _anchored(key: str, value: Any, layer: Layer) -> Any:
         return read_layout(layer.folder / Path(value).expanduser())
     is_source = is_source_key(key) and isinstance(value, str)
     return anchor_source(key, value, layer.folder) if is_source and layer.folder else value
+
+
+def _checked_keys(values: dict[str, Any], place: str) -> dict[str, Any]:
+    values = without_removed_keys(values, place)
+    _refuse_unknown(values, place)
+    return values
 
 
 def _refuse_unknown(keys: Iterable[str], place: str) -> None:

@@ -26,19 +26,6 @@ TINY_MODEL = "tiny-llava"
 TINY_DATA = "tiny-pictures"
 SMALL_GROUP, LARGE_GROUP = 2**26, 2**30
 MICRO_BATCH_TOKENS, CACHE_TOKENS = 4608, 32768
-LEGACY_DEFAULTS: dict[str, dict[str, object]] = {
-    "model": {"stack": "transformers-4.48", "value_head": False, "stop_at_turn_end": False},
-    "data": {"reader": 1},
-    "compute": {
-        "group_elements": SMALL_GROUP,
-        "cache_tokens": CACHE_TOKENS,
-        "frozen_on_host": False,
-        "kernels": "plain",
-        "share_across_rows": False,
-        "reduction": "all_reduce",
-    },
-}
-"""By section, the values to assume for a run whose saved recipe lacks these keys."""
 MAX_LOGITS = 2**25
 """The most logits that a policy computes at once, whatever the sequence length and vocabulary size."""
 
@@ -70,8 +57,6 @@ class ModelSection(Section):
     """The date that a chat template writes as today's. Unset: an export's own, and otherwise 26 Jul 2024."""
     value_head: bool = True
     """Whether a scorer starts from a head file beside a language model's weights, such as LLaMA-Factory's."""
-    stop_at_turn_end: bool = True
-    """Whether an exported policy's generation config stops at the token that closes a turn."""
 
 
 class TrainSection(Section):
@@ -163,7 +148,7 @@ class ComputeSection(Section):
     micro_batch_tokens: PositiveInt | Literal["auto"] = MICRO_BATCH_TOKENS
     """The maximum tokens in a micro-batch. A longer row gets its own. `auto` takes the fewest passes that fit."""
     kernels: Literal["fused", "plain"] = "fused"
-    """`plain` computes attention one sequence at a time, and each elementwise operation on its own."""
+    """`plain` computes attention one sequence at a time, as a GPU does if the fused kernel fails its check."""
     share_across_rows: bool = True
     """Whether rows that start alike, or have the same image, compute that once."""
     reduction: Literal["scatter", "all_reduce"] = "scatter"

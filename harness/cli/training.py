@@ -155,8 +155,13 @@ def resume(
 
     with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
-        if (sweep := sweep_at(folder)) and not source:
+        switches = {"--allow-changed-environment": allow_changed_environment, "--json": as_json}
+        words = [*(overrides or []), *options.flags(), *(flag for flag, is_set in switches.items() if is_set)]
+        if sweep := sweep_at(folder):
             document.update(run=str(sweep.root), runs=[str(each.root) for each in sweep.runs()])
+            if source:
+                words += ["--parallel", str(parallel)] if parallel else []
+                resume_with_source(source, sweep, words, PlainReporter())
             queue = resume_sweep(sweep, overrides or [], options, parallel, allow_changed_environment, PlainReporter())
             if queue.runs:
                 sweep_and_report(sweep, None, queue, options.detach, as_json, document)
@@ -180,9 +185,7 @@ def resume(
                 echo_json(document | {"status": "finished"})
             return
         if source:
-            switches = {"--allow-changed-environment": allow_changed_environment, "--json": as_json}
-            words = [*(overrides or []), *options.flags(), *(flag for flag, is_set in switches.items() if is_set)]
-            resume_with_source(source, found, receipt, words, PlainReporter())
+            resume_with_source(source, found, words, PlainReporter())
         run = RunFolder(found.root, options.node_rank or 0, attempt=len(receipt.record.attempts) + 1)
         request = resume_request(run, receipt, overrides or [], options, PlainReporter(), allow_changed_environment)
         run_and_report(request, run, options.detach, as_json, document)

@@ -24,7 +24,6 @@ from harness.launch.options import DeviceOptions
 from harness.launch.placement import Placement
 from harness.launch.session import Session
 from harness.provenance.checkpoint_models import convert_checkpoints
-from harness.training.new_request import note_if_empty
 
 ROWS_SHOWN, ROWS_TO_CHOOSE_FROM = 3, 200
 
@@ -52,7 +51,6 @@ def check(
     convert_checkpoints([recipe.model.source], recipe.model.base, DeviceOptions(runtime=placement.runtime), session)
     has_model = recipe_name is not None or any(each.startswith("model.source=") for each in overrides)
     hint = ""
-    note_if_empty(recipe_name, recipe, session.reporter)
     try:
         if kind is None:
             sources = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))

@@ -37,8 +37,11 @@ TRAINING = Scope(
         "harness/runtimes/launch.py",
         "harness/training/inputs.py",
         "harness/training/rl_inputs.py",
+        # These write trained_rows.json, which a replay compares.
+        "harness/training/trained_rows.py",
+        "harness/data/row_hashes.py",
     ),
-    resources=STAGING.resources,
+    resources=(*STAGING.resources, "trainer/models/cards/*.md"),
 )
 OUR_PACKAGES = ("core", "harness", "trainer")
 VERSION_FILE = "core/__init__.py"

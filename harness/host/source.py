@@ -12,8 +12,6 @@ CODE_PATTERNS = (
     *("trainer/**/*.py", "trainer/**/*.md"),
 )
 RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.json", "recipes/*.yaml")
-EARLIER_CODE_PATTERNS = (("harness/**/*.py", "trainer/**/*.py", "trainer/cards/*.md", "harness/pages/*.html"),)
-"""The patterns that earlier releases took their digest over. Add today's here when they change."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from pathlib import Path
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_listing
 from core.base.inside_path import is_inside
-from harness.host.source import CODE_PATTERNS, EARLIER_CODE_PATTERNS, RESOURCE_PATTERNS
+from core.base.upgrade import source_patterns
+from harness.host.source import CODE_PATTERNS, RESOURCE_PATTERNS
 
 Source = dict[str, bytes]
 """The content of each file, by its path in a checkout."""
@@ -58,6 +59,6 @@ def read_archive(path: Path, sha256: str) -> Source:
 
 
 def read_checkout(folder: Path) -> Iterator[Source]:
-    """Yields a checkout's source as each release would choose its files, from today's rule to the oldest."""
-    for patterns in (CODE_PATTERNS, *EARLIER_CODE_PATTERNS):
+    """Yields a checkout's source by each rule that a digest may have been taken by."""
+    for patterns in source_patterns(CODE_PATTERNS):
         yield read_source(files_under(folder, (*patterns, *RESOURCE_PATTERNS)))

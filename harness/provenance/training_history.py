@@ -11,12 +11,9 @@ from core.protocol.run_folder import PARENT_ROWS, TRAINED_ROWS, RunFolder
 from core.protocol.trained_rows import ParentRows, TrainedRows, Training
 from core.recipe.sources import is_local
 from harness.console.reporter import Reporter
-from harness.host.cache import Cache
 from harness.inputs.adapter import AdaptedPlace
 from harness.inputs.model import ModelFiles
 from harness.inputs.places import Folder, Place, open_folder
-from harness.provenance.input_locations import known_sources
-from harness.provenance.older_rows import OlderRun
 from harness.receipts.statement import Receipt
 
 RECEIPT = "receipt.json"
@@ -24,22 +21,18 @@ RECEIPT = "receipt.json"
 
 @dataclass(frozen=True)
 class TrainingHistory:
-    scratch: Path
-    cache: Cache
     reporter: Reporter
-    evaluated: str | None = None
-    """The source of the data under evaluation, which may be an older run's training data under another name."""
 
     def of(self, model: ModelFiles) -> list[Training]:
         """Returns the model's own training and then its parents'. Someone else's model has one, with unknown rows."""
         name, place = _short_name(model.name), model.place
         own = place.adapter if isinstance(place, AdaptedPlace) else place
-        if found := self._find(name, Path(model.name) if is_local(model.name) else None, own, ()):
+        if found := self._find(name, Path(model.name) if is_local(model.name) else None, own):
             return found
         below = []
         if isinstance(place, AdaptedPlace):
             folder = place.base.path if isinstance(place.base, Folder) else None
-            below = self._find(f"the base of {name}", folder, place.base, ())
+            below = self._find(f"the base of {name}", folder, place.base)
         return [Training(name=name, rows=None), *below]
 
     def of_base(self, model: ModelFiles) -> list[Training]:
@@ -48,15 +41,15 @@ class TrainingHistory:
         is_tuned = model.has_head or isinstance(model.place, AdaptedPlace) or METADATA_FILE in model.place.names
         return found if is_tuned or found[0].rows else []
 
-    def _find(self, name: str, folder: Path | None, place: Place, descendants: tuple[str, ...]) -> list[Training]:
+    def _find(self, name: str, folder: Path | None, place: Place) -> list[Training]:
         """Returns nothing for a model that no run here made. A damaged record counts as unknown."""
         try:
-            return self._read(name, folder, place, descendants)
+            return self._read(name, folder, place)
         except BadInput as error:
             self.reporter.note(f"warning: what {name} was trained on is unknown, because {error.problem}")
             return [Training(name=name, rows=None)]
 
-    def _read(self, name: str, folder: Path | None, place: Place, descendants: tuple[str, ...]) -> list[Training]:
+    def _read(self, name: str, folder: Path | None, place: Place) -> list[Training]:
         run, step = _enclosing_run(folder) if folder else (None, None)
         if run and TRAINED_ROWS not in place.names:
             place = open_folder(run.root, deep=False)
@@ -64,22 +57,7 @@ class TrainingHistory:
             rows = TrainedRows.read(place.fetch(TRAINED_ROWS))
             parents = ParentRows.read(place.fetch(PARENT_ROWS)).parents if PARENT_ROWS in place.names else _lost(place)
             return [Training(name=name, rows=rows if step is None else rows.until(step)), *parents]
-        if (receipt := _receipt_in(place)) is None or receipt.invocation in descendants:
-            return []
-        home = run or RunFolder(folder or self.scratch)
-        own = OlderRun(name, receipt, home, self.scratch, self.cache, self.reporter).trainings(step, self.evaluated)
-        return [*own, *self._parents_of_older(receipt, home, (*descendants, receipt.invocation))]
-
-    def _parents_of_older(self, receipt: Receipt, home: RunFolder, descendants: tuple[str, ...]) -> list[Training]:
-        if not (parent := receipt.record.parent):
-            return []
-        source, found = known_sources(home, receipt)["model.source"] or "", []
-        if is_local(source) and Path(source).is_dir():
-            folder = Path(source)
-            place = open_folder(RunFolder(folder).model if RunFolder(folder).model.is_dir() else folder, deep=False)
-            if (other := _receipt_in(place)) and other.invocation == parent.get("invocation"):
-                found = self._find(_short_name(source), folder, place, descendants)
-        return found or [Training(name=receipt.recipe.model.source, rows=None)]
+        return [Training(name=name, rows=None), *_lost(place)] if _receipt_in(place) else []
 
 
 def _enclosing_run(folder: Path) -> tuple[RunFolder | None, int | None]:

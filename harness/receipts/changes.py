@@ -24,7 +24,7 @@ LABELS = {
     "gpus": "GPUs",
     **{
         f"{split}_rows.{key}": f"{split} rows: {words}"
-        for split in ("train", "eval")
+        for split in ("train", "eval", "sft")
         for key, words in {
             "sha256": "the digest of their text, labels and images",
             "used": "their number",
@@ -32,7 +32,7 @@ LABELS = {
         }.items()
     },
 }
-"""The display label of each key. `diff --json` uses the labels as its keys, so released ones cannot change."""
+"""The display label of each key. `diff --json` uses the labels as its keys, so they cannot change."""
 ABSENT = "absent"
 
 

@@ -1,6 +1,6 @@
 """The software and hardware of an attempt. With the recipe and the inputs, they determine the exact result."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from harness.receipts.changes import Change, changes_between
@@ -12,8 +12,7 @@ class Environment:
 
     version: str
     source_sha256: str
-    training_sha256: str | None
-    """None in the receipts of releases that did not record it."""
+    training_sha256: str
     packages_sha256: str | None
     python: str | None
     runtime: str | None
@@ -27,18 +26,12 @@ class Environment:
         return {key: value for key, value in asdict(self).items() if key not in ("version", "source_sha256")}
 
     def changes_since(self, before: "Environment") -> list[Change]:
-        """Returns the changes that could alter a result.
-
-        If `before` has no digest of its training code, any change to the source or version counts.
-        """
-        if before.training_sha256 is None:
-            return self.all_changes_since(before)
+        """Returns the changes that could alter a result."""
         return changes_between(before.result_values(), self.result_values())
 
     def all_changes_since(self, before: "Environment") -> list[Change]:
         """Returns every change, including a new version or source whose training code is the same."""
-        now = replace(self, training_sha256=None) if before.training_sha256 is None else self
-        return changes_between(before.values(), now.values())
+        return changes_between(before.values(), self.values())
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """Scorewright's own part of a receipt: what happened, where, and with what result."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from core.base.documents import FORMAT_VERSION, OmittedIfNone
+from core.base.documents import OmittedIfNone
+from core.base.upgrade import RECIPE_VERSION
 from core.protocol.events import Status
-from core.recipe.schema import LEGACY_DEFAULTS, KeepBest
+from core.recipe.schema import KeepBest
 from harness.receipts.conditions import Environment, Execution
 from harness.receipts.host import HostRecord
 
 SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks", "frozen_on_host")
+TOKENS = "tokens_in_full_sequences"
 
 
 class Record(BaseModel, extra="allow"):
@@ -22,7 +24,7 @@ class SourceRecord(Record):
     version: str
     sha256: str
     """The digest of all the source."""
-    training_sha256: OmittedIfNone[str] = None
+    training_sha256: str
     """The digest of only the code that can change a result."""
     git_commit: str | None
     git_dirty: bool | None
@@ -79,9 +81,11 @@ class Attempt(BaseModel):
     """The step of the checkpoint that it resumed from."""
     last_step: int | None = None
     source: SourceRecord
-    compute: Annotated[dict[str, Any], AfterValidator(lambda recorded: LEGACY_DEFAULTS["compute"] | recorded)]
-    keep_best: OmittedIfNone[KeepBest] = None
-    """Its `checkpoint.keep_best`, which a resume may change. Older receipts have only the recipe's."""
+    compute: dict[str, Any]
+    keep_best: KeepBest
+    """Its `checkpoint.keep_best`, which a resume may change."""
+    recipe: OmittedIfNone[dict[str, Any]] = None
+    """The recipe as this attempt's source wrote it, for `--source`. None while the receipt's own is that."""
     node_count: int = 1
     nodes: list[NodeRecord] = Field(min_length=1)
     changes: list[str] = []
@@ -174,7 +178,7 @@ class RunStep(BaseModel):
 
 
 class RunRecord(BaseModel, serialize_by_alias=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = RECIPE_VERSION
     status: Status = "running"
     steps_planned: int | None = None
     steps_done: int = 0
@@ -190,12 +194,19 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     recipe_from: OmittedIfNone[dict[str, str]] = None
     """The run whose receipt gave this one its recipe."""
     shares_prefix: OmittedIfNone[bool] = None
-    """Whether sharing passed its check for this model. Older receipts lack it, and all their runs shared."""
+    """Whether sharing passed its check for this model."""
     data: dict[str, Any] | None = None
     metrics: dict[str, Any] | None = None
     attempts: list[Attempt] = Field(alias="legs")
     updates: OmittedIfNone[Updates] = None
-    """None while the run is live, if metrics.jsonl has lost rows, and in older receipts."""
+    """None while the run is live, or if metrics.jsonl does not have them all."""
+
+    @property
+    def row_facts(self) -> dict[str, Any]:
+        """What shows that the same files were read and tokenized in the same way."""
+        data, keys = self.data or {}, ("sha256", "used", TOKENS)
+        parts = (part for part in ("train", "eval", "sft") if isinstance(data.get(part), dict))
+        return {f"{part}_rows.{key}": data[part].get(key) for part in parts for key in keys}
 
     @property
     def scorer_revisions(self) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """The harness's own small files in a run folder."""
 
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from core.architectures.scorer_layouts import ADAPTER_CONFIG
-from core.base.documents import FORMAT_VERSION, Document, write_atomically
+from core.base.documents import Document, write_atomically
+from core.base.upgrade import RECIPE_VERSION, upgrade
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from core.recipe.sources import sources_of
@@ -21,19 +22,23 @@ class LocalPaths(Document):
     elsewhere/, and the files of an adapter and its base."""
 
 
-def recipe_text(recipe: Recipe, only_keys: Iterable[str] | None = None) -> str:
-    """`only_keys` also gives their order, which differs between releases."""
-    values = recipe.by_key()
-    sections: dict[str, dict[str, object]] = {section: {} for section in Recipe.model_fields}
-    for key in filter(values.__contains__, values if only_keys is None else only_keys):
-        section, name = key.split(".")
-        sections[section][name] = values[key]
-    content = {"format_version": FORMAT_VERSION} | {section: keys for section, keys in sections.items() if keys}
-    return yaml.safe_dump(content, sort_keys=False)
+def stored_recipe(recipe: Recipe) -> dict[str, Any]:
+    return {"format_version": RECIPE_VERSION} | recipe.model_dump(mode="json")
+
+
+def parse_stored_recipe(stored: dict[str, Any], place: str) -> Recipe:
+    """The inverse of `stored_recipe`. It raises ValidationError."""
+    sections = dict(upgrade(stored, "recipe", place))
+    sections.pop("format_version", None)
+    return Recipe.model_validate(sections)
+
+
+def recipe_text(stored: dict[str, Any]) -> str:
+    return yaml.safe_dump(stored, sort_keys=False)
 
 
 def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
-    write_atomically(run.recipe, recipe_text(published))
+    write_atomically(run.recipe, recipe_text(stored_recipe(published)))
     adapters = tuple(name.removesuffix(ADAPTER_CONFIG) for name in inputs if name.endswith(f"/{ADAPTER_CONFIG}"))
     files = {
         name: str(path)

@@ -11,17 +11,17 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from core import __version__
-from core.base.documents import read_json_object, refuse_newer_format, write_atomically
+from core.base.documents import read_json_object, write_atomically
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
+from core.base.upgrade import OUR_FIELD as OUR_FIELD
+from core.base.upgrade import upgrade
 from core.protocol.checkpoint import MANIFEST
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import LEGACY_DEFAULTS, Kind, Recipe
+from core.recipe.schema import Kind, Recipe
 from harness.host.input_files import InputFile
 from harness.receipts.record import RunRecord
 
-# SLSA names extension fields <vendor>_<field>.
-OUR_FIELD = "scorewright_run"
 Descriptor = dict[str, Any]
 
 
@@ -36,8 +36,8 @@ class Receipt:
     subjects: dict[str, str] = field(default_factory=dict)
     byproducts: dict[str, str] = field(default_factory=dict)
     """Like `subjects`, maps outputs to their hashes. Unlike a subject, a byproduct may be deleted."""
-    written_keys: tuple[str, ...] = ()
-    """The recipe keys of the file that this was read from, in order. An earlier release wrote fewer."""
+    written_recipe: dict[str, Any] = field(default_factory=dict)
+    """The recipe as it stands in the file that this was read from, with its version. recipe.yaml holds the same."""
 
     @property
     def input_hashes(self) -> dict[str, str]:
@@ -103,9 +103,10 @@ class Receipt:
     @classmethod
     def read(cls, path: Path) -> "Receipt":
         try:
-            statement = read_json_object(path)
+            written = read_json_object(path)
+            version = {"format_version": written["predicate"][OUR_FIELD]["format_version"]}
+            statement = upgrade(written, "receipt", path)
             predicate = statement["predicate"]
-            refuse_newer_format(predicate[OUR_FIELD]["format_version"], path)
             definition = predicate["buildDefinition"]
             if not predicate[OUR_FIELD]["legs"]:
                 raise KeyError("legs")
@@ -113,27 +114,19 @@ class Receipt:
                 raise KeyError("kind")
             _hashes(definition["resolvedDependencies"])
             _hashes([*statement["subject"], *predicate["runDetails"]["byproducts"]])
-            recipe = definition["externalParameters"]["recipe"]
             return cls(
                 kind=definition["externalParameters"]["kind"],
-                recipe=recorded_recipe(recipe),
+                recipe=Recipe.model_validate(definition["externalParameters"]["recipe"]),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},
                 invocation=TypeAdapter(str).validate_python(predicate["runDetails"]["metadata"]["invocationId"]),
                 subjects=_hashes(statement["subject"]),
                 byproducts=_hashes(predicate["runDetails"]["byproducts"]),
-                written_keys=tuple(f"{section}.{key}" for section, keys in recipe.items() for key in keys),
+                written_recipe=version | written["predicate"]["buildDefinition"]["externalParameters"]["recipe"],
             )
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
             hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."
             raise BadInput(f"{path} is not a complete Scorewright receipt.", hint) from error
-
-
-def recorded_recipe(sections: dict[str, Any]) -> Recipe:
-    """Reads a resolved recipe that any release wrote. A key that it lacks gets the value of the old behaviour."""
-    return Recipe.model_validate(
-        sections | {name: keys | sections.get(name, {}) for name, keys in LEGACY_DEFAULTS.items()}
-    )
 
 
 def _descriptor(name: str, sha256: str) -> Descriptor:

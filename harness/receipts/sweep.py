@@ -10,14 +10,15 @@ from pydantic import BaseModel, Field
 from core.base.documents import Document, read_json_object
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
+from core.base.upgrade import RECIPE_VERSION
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import Kind
+from core.recipe.schema import Kind, Recipe
 
 
 class PlannedRun(BaseModel):
     name: str = Field(pattern=r"^[\w][\w.+-]*(/[\w][\w.+-]*)?$")
     """Its folder, within the sweep's."""
-    recipe: dict[str, Any]
+    recipe: Recipe
     """Resolved, with local paths."""
     command: list[str]
     """The command line for its receipt, without the flags."""
@@ -25,6 +26,8 @@ class PlannedRun(BaseModel):
 
 
 class SweepPlan(Document):
+    FORMAT = "sweep"
+    format_version: int = RECIPE_VERSION
     kind: Kind
     varied: list[str]
     """The keys of --vary."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.base.upgrade import REMOVED_KEYS
 from core.recipe.key_advice import advice_on, keys_under
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -25,7 +26,7 @@ def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tupl
     """Returns the model names, and a recipe built from the KEY=VALUE arguments. `also` lists extra allowed keys."""
     overrides = [each for each in arguments if "=" in each and not Path(each).exists()]
     for key in (each.partition("=")[0] for each in overrides):
-        if not key.startswith((*KEYS, *also)):
+        if not key.startswith((*KEYS, *also)) and key not in REMOVED_KEYS:
             accepted = (f"{each}*" if each.endswith(".") else each for each in (*KEYS, *also))
             advice = advice_on(key, keys_under((*KEYS, *also))) or ""
             raise BadInput(

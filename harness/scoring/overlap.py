@@ -14,7 +14,7 @@ from harness.scoring.model_launcher import ModelLauncher
 
 Item = TypeVar("Item")
 Part = Literal["prompts", "responses"]
-Count = Literal["exact", "at_least", "approximate", "unknown"]
+Count = Literal["exact", "at_least", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class RunOverlap:
     rows: set[int] | None
     """The positions of the evaluated rows that this run trained on, or None if that is unknown."""
     prompts: set[int]
-    is_approximate: bool
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,6 @@ class Overlap:
 
     @property
     def count(self) -> Count:
-        if any(run.is_approximate and run.rows for run in self.runs):
-            return "approximate"
         if all(run.rows is not None for run in self.runs):
             return "exact"
         return "at_least" if self.rows else "unknown"
@@ -70,7 +67,7 @@ class EvaluatedRows:
         for each in trainings:
             prompts = self._among("prompts", each.rows.prompts) if each.rows else set()
             rows = self._among(self._part, getattr(each.rows, self._part)) if each.rows else None
-            runs.append(RunOverlap(each.name, rows, prompts, each.includes_unused))
+            runs.append(RunOverlap(each.name, rows, prompts))
         return Overlap(runs)
 
     def _among(self, part: Part, trained: Sequence[str]) -> set[int]:
@@ -83,8 +80,7 @@ class EvaluatedRows:
 
 
 def overlaps_of(models: ModelLauncher, evaluated: EvaluatedRows) -> list[Overlap]:
-    session = models.session
-    history = TrainingHistory(session.run.work, session.cache, session.reporter, models.recipe.data.train)
+    history = TrainingHistory(models.session.reporter)
     return [evaluated.overlap_with(history.of(each.source)) for each in models.members]
 
 
@@ -96,7 +92,7 @@ def unseen_if_mixed(rows: Sequence[Item], trained: set[int]) -> list[Item]:
 def describe_count(trained_on: dict[str, Any], total: int, of: str = "of") -> str:
     if trained_on["count"] == "unknown":
         return "unknown"
-    qualifier = {"exact": "", "at_least": "at least ", "approximate": "about "}[trained_on["count"]]
+    qualifier = "at least " if trained_on["count"] == "at_least" else ""
     return f"{qualifier}{trained_on['rows']:,} {of} {total:,}"
 
 
@@ -119,5 +115,3 @@ def notes_of(models: Sequence[dict[str, Any]]) -> Iterator[str]:
     runs = (run for model in models for run in model["trained_on"]["runs"])
     if unknown := dict.fromkeys(run["name"] for run in runs if run["rows"] is None):
         yield f"There is no record of what {' or '.join(unknown)} was trained on, so that may include this data."
-    if any(model["trained_on"]["count"] == "approximate" for model in models):
-        yield "An older run does not record which rows it dropped or never reached, so those count as trained on."

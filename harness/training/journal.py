@@ -63,6 +63,9 @@ class Journal:
         if self.before:
             self.receipt.invocation = self.before.invocation
             self.receipt.record = copy.deepcopy(self.before.record)
+            for attempt in self.receipt.record.attempts:
+                if attempt.source.sha256 != source.sha256:  # our schema is about to replace the one that it knows
+                    attempt.recipe = attempt.recipe or self.before.written_recipe
         self.node = NodeRecord(node=run.node, host=describe_host())
         self.attempt = Attempt(
             command=request.command,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.protocol.job import Cluster
-from core.recipe.loading import is_empty_recipe, load_recipe
+from core.recipe.loading import load_recipe
 from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL, Kind, Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import (
@@ -48,9 +48,6 @@ def make_request(
         responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
         recipe = with_members(recipe).changed("generation", responses=responses)
     check_settings(kind, recipe, overrides, reporter)
-    if recipe.data.reader == 1:
-        reporter.note("warning: data.reader is 1, so files may be misread as they once were. For new data, set 2.")
-    note_if_empty(None if origin else recipe_name, recipe, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
@@ -59,14 +56,6 @@ def make_request(
     recipe = with_checkpoint_models(recipe, options)
     words = ["train", kind, *recipe_words, *map(publishable, overrides)]
     return request_for(kind, recipe, placement, words, options).model_copy(update={"origin": origin})
-
-
-def note_if_empty(recipe_name: str | None, recipe: Recipe, reporter: Reporter) -> None:
-    if recipe_name and is_empty_recipe(recipe_name, RECIPES):
-        reporter.note(
-            f"warning: the recipe {recipe_name} is empty, so the defaults apply, which are those of the 7B. "
-            f"The model is {recipe.model.source}, and the data is {recipe.data.train}."
-        )
 
 
 def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:

@@ -31,7 +31,7 @@ def names_a_receipt(name: str) -> bool:
     file = RunFolder(path).receipt if path.is_dir() else path
     try:
         return "predicate" in read_json_object(file)
-    except BadInput:  # as YAML, an emptied receipt would be the default recipe
+    except BadInput:  # a damaged receipt is reported as one
         return file.is_file() and file.name == RunFolder(path).receipt.name
 
 

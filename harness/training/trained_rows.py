@@ -36,7 +36,7 @@ def row_records(
     reporter.stage("Recording which rows are trained on")
     records: dict[Path, Document] = {run.trained_rows: _cached_rows(journal, inputs, cache)}
     needs_parents = not request.replay and not run.parent_rows.exists()
-    if base and needs_parents and (parents := TrainingHistory(run.work, cache, reporter).of_base(base)):
+    if base and needs_parents and (parents := TrainingHistory(reporter).of_base(base)):
         records[run.parent_rows] = ParentRows(parents=parents)
     return records
 

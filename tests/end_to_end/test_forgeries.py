@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from core.base.errors import ScorewrightError
+from core.base.errors import BadInput, ScorewrightError
 from core.protocol.run_folder import RunFolder
 from harness.cli.replay_report import describe_replay
 from harness.commands.replay import replay
@@ -35,7 +35,9 @@ def judged(study, tmp_path, monkeypatch):
 
     def train(trainer, segment, recipe, start, run, judge):
         shutil.copytree(original, run.root, ignore=shutil.ignore_patterns("wandb"))
-        judge.note_conditions(segment.attempt, Receipt.read(run.receipt).record.attempts[-1])
+        replayed = Receipt.read(run.receipt).record
+        judge.note_conditions(segment.attempt, replayed.attempts[-1])
+        judge.note_rows(trainer.artifacts.receipt.record, replayed)
         for row in lines_of(run.metrics)[segment.start_step : segment.last_step]:
             judge.judge_step(row)
 
@@ -60,6 +62,8 @@ def judged(study, tmp_path, monkeypatch):
     monkeypatch.setattr(InstalledTrainer, "train", train)
     digest = replay.digest_of(replay.source_files())
     monkeypatch.setattr(replay, "digest_of", lambda files: digest)
+    training = replay.code_digest(replay.PACKAGES, replay.TRAINING)
+    monkeypatch.setattr(replay, "code_digest", lambda *_: training)
     monkeypatch.setattr(replay, "source_files", dict)  # hashing the installed source once is enough
     monkeypatch.chdir(study)
     return verdict
@@ -80,8 +84,12 @@ def files_of(run):
     ]
 
 
-def as_older_release(run):
+def as_other_source(run):
     edit_receipt(run, lambda receipt: legs(receipt)[0]["source"].update(sha256="0" * 64))
+
+
+def as_other_code(run):
+    edit_receipt(run, lambda receipt: legs(receipt)[0]["source"].update(sha256="0" * 64, training_sha256="0" * 64))
 
 
 def as_other_hardware(run):
@@ -99,14 +107,14 @@ def test_the_untouched_run_is_identical_in_each_form_and_every_file_is_accounted
     assert {*found["receipt"].coverage.files.by_hash} == {name for name in outputs if "checkpoints" not in name}
 
 
-@pytest.mark.parametrize("is_older", [False, True], ids=["this release", "an older release"])
-def test_each_file_forged_with_its_hash(study, judged, is_older):
+@pytest.mark.parametrize("is_other", [False, True], ids=["this source", "other source with this training code"])
+def test_each_file_forged_with_its_hash(study, judged, is_other):
     names = files_of(study / "run")
     assert {"eval.json", "model/chat_template.json", "best-model/config.json", "checkpoints/step-4/state.json"} < {
         *names
     }
     for name in names:
-        found = judged(lambda run, name=name: (forge_file(run, name), is_older and as_older_release(run)))
+        found = judged(lambda run, name=name: (forge_file(run, name), is_other and as_other_source(run)))
         assert found.verdict == "different", name
         assert name.rpartition("/")[2] in found.first_difference.problem or "checkpoints" in name, name
 
@@ -245,16 +253,69 @@ def test_a_name_with_two_hashes_is_refused(judged):
     assert "not a complete Scorewright receipt" in judged(lambda run: edit_receipt(run, repeat)).problem
 
 
-def test_an_older_releases_files_may_differ_in_form_and_not_in_meaning(judged):
-    def reword(run):
-        card, config = run / "model" / "README.md", run / "model" / "config.json"
-        card.write_text(card.read_text().replace("This model gives", "It gives"))
-        config.write_text(json.dumps(json.loads(config.read_text())))
-        edit_receipt(run, lambda receipt: None)
+def test_a_claim_of_other_code_makes_no_forged_file_identical(study, judged):
+    honest = judged(as_other_code)
+    assert (honest.verdict, honest.other_code, honest.coverage.final_model) == ("identical", True, True)
+    for name in files_of(study / "run"):
+        found = judged(lambda run, name=name: (forge_file(run, name), as_other_code(run)))
+        if any(word in name for word in ("config", "token", "template", "source/", "recipe")):
+            assert found.verdict == ("close" if name.endswith("generation_config.json") else "different"), name
+        else:
+            assert found.verdict == "close" and (name in found.coverage.files.differing or "metrics" in name), name
+            assert found.coverage.final_model == (not name.startswith("model/") or "safetensors" not in name)
+            assert "metrics" in name or name in "\n".join(describe_replay(found))
 
-    assert judged(reword).verdict == "different"
-    found = judged(lambda run: (reword(run), as_older_release(run)))
-    assert (found.verdict, found.coverage.files.by_meaning) == ("identical", ["model/README.md", "model/config.json"])
+
+def test_a_claim_of_other_code_excuses_neither_reworded_prose_nor_added_weights(judged):
+    def reword(run):
+        card = run / "model" / "README.md"
+        card.write_text(card.read_text() + "import os\n")
+
+    def add(run):
+        (run / "model" / "adapter_model.safetensors").touch()
+        entry = {"name": "model/adapter_model.safetensors", "digest": {}}
+        edit_receipt(run, lambda receipt: receipt["subject"].append(entry))
+
+    for form in ("run", "model", "receipt"):
+        found = judged(lambda run: (reword(run), as_other_code(run)), form)
+        assert (found.verdict, found.coverage.files.differing) == ("close", ["model/README.md"])
+        assert judged(lambda run: (add(run), as_other_code(run)), form).verdict == "different"
+
+
+def test_other_codes_updates_are_judged_as_on_other_hardware(judged):
+    def verdict(factor=1, batch=None, **rows):
+        def edit(receipt):
+            record = run_record(receipt)
+            record["updates"]["loss"] = [factor * loss for loss in record["updates"]["loss"]]
+            record["updates"]["batch"][0] = batch or record["updates"]["batch"][0]
+            record["data"]["train"] |= rows
+
+        found = judged(lambda run: (edit_receipt(run, edit), as_other_code(run)), "receipt", steps=3)
+        return "--source" in found.hint and "refused" if isinstance(found, BadInput) else found.verdict
+
+    assert [verdict(), verdict(1.001), verdict(1.5), verdict(batch="0")] == ["identical", "close", *["different"] * 2]
+    tokens = {"batch": "0", "tokens_in_full_sequences": 1}
+    assert [verdict(1.001, **tokens), verdict(1.5, **tokens), verdict(sha256="0")] == ["close", "refused", "refused"]
+
+
+def test_a_partial_replay_of_other_rows_is_different(judged):
+    def edit(receipt):
+        run_record(receipt)["data"]["train"]["sha256"] = "0" * 64
+
+    found = judged(lambda run: edit_receipt(run, edit), steps=1)
+    assert (found.verdict, found.same_rows) == ("different", False)
+
+
+def test_an_attempt_cannot_hand_its_source_another_recipe_than_the_runs(judged):
+    def verdict(lr):
+        def edit(receipt):
+            recipe = receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
+            optimizer = recipe["optimizer"] | {"lr": lr or recipe["optimizer"]["lr"]}
+            legs(receipt)[0]["recipe"] = {"format_version": 2, **recipe, "optimizer": optimizer}
+
+        return judged(lambda run: edit_receipt(run, edit), "receipt").verdict
+
+    assert [verdict(None), verdict(0.5), verdict("fast")] == ["identical", "different", "different"]
 
 
 def test_on_other_hardware_the_files_that_rounding_cannot_change_are_still_compared(judged):

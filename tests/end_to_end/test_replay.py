@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import zipfile
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from harness.host.source_archive import archive_of, read_archive, source_digest
 from tests.support.command import (
     ROOT,
     assert_valid_receipts,
+    checkout_of,
     evaluation_of,
     finish,
     receipt_of,
@@ -197,13 +197,8 @@ def test_an_archive_is_refused_even_if_it_has_its_digest(tmp_path, source):
 
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """A checkout of the released commit, and the settings that run it."""
-    folder = tmp_path_factory.mktemp("released")
-    exported = subprocess.run(["git", "-C", ROOT, "archive", RELEASED], capture_output=True)
-    if exported.returncode:
-        pytest.skip(f"needs the git history back to {RELEASED}")
-    subprocess.run(["tar", "-x", "-C", folder], input=exported.stdout, check=True)
-    return folder
+    """A checkout of the released commit."""
+    return checkout_of(RELEASED, tmp_path_factory.mktemp("released"))
 
 
 @pytest.mark.slow
@@ -218,13 +213,10 @@ def test_a_released_run_replays_with_its_own_source_with_ours_and_from_its_recei
         (released / "sitecustomize.py").unlink()
     assert (own["verdict"], own["other_environment"], own["coverage"]["files"]["by_meaning"]) == ("identical", [], [])
     ours = replayed("old")
-    assert ours["verdict"] == "identical" and "adapter/README.md" in ours["coverage"]["files"]["by_meaning"]
+    assert ours["verdict"] == "close" and ours["relative_loss_difference"] < 1e-4
+    assert "adapter/README.md" in ours["coverage"]["files"]["differing"]
     lone = replayed(shutil.copy(copy / "old" / "receipt.json", copy / "old.json"))
-    assert (lone["verdict"], lone["coverage"]["final_model"], lone["coverage"]["updates_compared"]) == (
-        "identical",
-        True,
-        0,
-    )
+    assert (lone["verdict"], lone["coverage"]["updates_compared"]) == ("close", 0)
     assert "does not list its updates" in scorewright("replay", "old.json", "--steps", 2, expect=2).stderr
     forge_file(copy / "old", "adapter/adapter_model.safetensors")
     assert "adapter_model" in replayed("old", "--source", released, expect=1)["first_difference"]["problem"]
@@ -242,15 +234,15 @@ def test_a_run_that_two_releases_trained_on_different_ranks_resumes_and_replays_
     long = [*STUDY, "train.max_steps=150", "eval.every_steps=50", "checkpoint.every_steps=50", "data.limit_eval=4"]
     stopped("train", "cm", *long, "--out", "long", env={"PYTHONPATH": released})
     unfinished = replayed("long")
-    assert (unfinished["verdict"], unfinished["coverage"]["whole"]) == ("identical", False)
-    assert f"checkpoints/step-{steps_done(copy / 'long')}/manifest.json" in unfinished["coverage"]["files"]["on_disk"]
+    assert (unfinished["verdict"], unfinished["coverage"]["whole"]) == ("close", False)
     assert "--source" in scorewright("resume", "long", expect=2).stderr
     stopped("resume", "long", "--source", released)
     first, second = record_of(copy / "long")["legs"]
     assert first["source"]["sha256"] == second["source"]["sha256"] and not second["changes"]
     scorewright("resume", "long", "--cpu-ranks", 2, "--allow-changed-environment")
 
-    for arguments in ((), ("--source", released), ("--source", released, "--from-step", 100)):
+    assert replayed("long", "--steps", 20)["verdict"] == "close"
+    for arguments in (("--source", released), ("--source", released, "--from-step", 100)):
         found = replayed("long", *arguments)
         assert (found["verdict"], found["last_step"], found["coverage"]["final_model"]) == ("identical", 150, True)
     found = replayed("long", "--source", released, "--steps", 2)
@@ -265,7 +257,9 @@ def test_after_an_upgrade_that_changes_the_bits_the_recorded_source_still_gives_
     loss = upgraded / "trainer" / "algorithms" / "supervised.py"
     loss.write_text(loss.read_text().replace("/ count)", "/ count * 1.001)"))
     env = {"PYTHONPATH": upgraded}
-    assert "use --source" in replayed("run", env=env, expect=1)["first_difference"]["cause"]
+    found = replayed("run", env=env)
+    assert (found["verdict"], found["other_code"], found["same_updates"]) == ("close", True, False)
+    assert "use --source" in replayed("run", "--tolerance", 0, env=env, expect=1)["first_difference"]["cause"]
     assert replayed("run", "--source", "recorded", env=env)["verdict"] == "identical"
 
     long = [*STUDY, "train.max_steps=60", "data.limit_eval=4"]
@@ -278,6 +272,37 @@ def test_after_an_upgrade_that_changes_the_bits_the_recorded_source_still_gives_
     )
     assert weights_of(copy / "long") == weights_of(copy / "unbroken")
     assert evaluation_of(copy / "long") == evaluation_of(copy / "unbroken")
+
+
+@pytest.mark.slow
+def test_a_recorded_release_that_is_given_renamed_inputs_differs_only_in_their_names(copy):
+    (copy / "base").rename("moved")
+    (copy / "eval.jsonl").rename("renamed.jsonl")
+    inputs = ("model.source=moved", "data.eval=renamed.jsonl", "--source", "recorded")
+    found = replayed("run", *inputs)
+    assert found["verdict"] == "identical"
+    assert {*found["coverage"]["files"]["by_meaning"]} == {
+        "model/README.md",
+        "best-model/README.md",
+        "eval_scores.jsonl",
+    }
+    forge_file(copy / "run", "model/README.md")
+    found = replayed("run", *inputs)
+    assert (found["verdict"], found["coverage"]["files"]["differing"]) == ("close", ["model/README.md"])
+
+
+@pytest.mark.slow
+def test_a_run_whose_release_wrote_bos_twice_is_not_called_different_nor_resumed_on_other_tokens(copy, tmp_path):
+    old = {"PYTHONPATH": checkout_of("b4bd1a7", tmp_path / "old")}
+    path = copy / "base" / "chat_template.json"
+    path.write_text(json.dumps({"chat_template": "<s>" + json.loads(path.read_text())["chat_template"]}))
+    stopped("train", "cm", *STUDY, "train.max_steps=60", "data.limit_eval=4", "--out", "long", env=old)
+    near = replayed("long", "--steps", 2, "--tolerance", 1)
+    assert (near["verdict"], near["same_rows"], near["same_updates"]) == ("close", True, False)
+    assert "number of tokens" in replayed("long", "--tolerance", 0, expect=2)["error"]
+    said = scorewright("resume", "long", "--allow-changed-environment", expect=2).stderr
+    assert "number of tokens" in said and "--source recorded" in said
+    assert replayed("long", "--steps", 2, "--source", "recorded")["verdict"] == "identical"
 
 
 @pytest.mark.slow

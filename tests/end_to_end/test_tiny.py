@@ -77,7 +77,7 @@ def test_the_receipt_has_the_hash_of_every_input_and_output(first_run, images):
     inputs = {each["name"]: each for each in definition["resolvedDependencies"]}
     assert inputs["data/train/train.parquet"]["digest"]["sha256"] == sha256(images / "train.parquet")
     assert inputs["base-model/model.safetensors"]["annotations"]["pinned"] is False
-    assert {"format_version": 1, **definition["externalParameters"]["recipe"]} == yaml.safe_load(
+    assert {"format_version": 2, **definition["externalParameters"]["recipe"]} == yaml.safe_load(
         (run / "recipe.yaml").read_text()
     )
     assert definition["externalParameters"]["recipe"]["model"]["stack"] == "transformers-4.48"

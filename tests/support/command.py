@@ -10,9 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "stored" / "format-1"
+RELEASED = ROOT / "tests" / "stored" / "0.1.0"
 COMMAND = [sys.executable, "-P", "-m", "harness"]
 STAGES = ("harness.supervisor", "prepare", "train", "rank")
 USERS_ENVIRONMENT = dict(os.environ)
@@ -57,6 +59,15 @@ def finish(process, expect=0, timeout=900):
 
 def scorewright(*arguments, expect=0, **options):
     return finish(start(*arguments, **options), expect)
+
+
+def checkout_of(commit, folder):
+    exported = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    if exported.returncode:
+        pytest.skip(f"needs the git history back to {commit}")
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=exported.stdout, check=True)
+    return folder
 
 
 def wait_until(condition, process=None, seconds=180, pause=0.01):

@@ -13,7 +13,9 @@ from harness.commands.replay.verdict import Difference
 from harness.provenance.artifacts import Artifacts
 from harness.receipts.metrics import parse_metrics
 from harness.receipts.record import Attempt
+from harness.receipts.run_files import parse_stored_recipe
 from harness.receipts.statement import Receipt
+from harness.training.resume.request import experiment_of
 
 Rows = dict[int, dict[str, Any]]
 EDITED = "The receipt or the run was edited."
@@ -75,6 +77,15 @@ def _contradictions(receipt: Receipt) -> Iterator[str]:
         yield "an attempt in the receipt has compute settings that no run can have."
     if last.has_trained and _compute_of(last) != receipt.recipe.compute:
         yield "the receipt's recipe has other compute settings than its last attempt."
+    if not all(_is_same_experiment(attempt, receipt) for attempt in trained):
+        yield "an attempt in the receipt has another recipe than the run."
+
+
+def _is_same_experiment(attempt: Attempt, receipt: Receipt) -> bool:
+    with suppress(BadInput, ValidationError):
+        own = parse_stored_recipe(attempt.recipe, "the receipt") if attempt.recipe is not None else receipt.recipe
+        return experiment_of(own) == experiment_of(receipt.recipe)
+    return False
 
 
 def _compute_of(attempt: Attempt) -> ComputeSection | None:

@@ -22,7 +22,7 @@ from harness.runtimes.registry import choice_for_replay
 from harness.training.client import start_and_watch
 from harness.training.new_request import request_for
 from harness.training.preflight import preflight
-from harness.training.resume.checks import POINT_TO_INPUTS
+from harness.training.resume.checks import POINT_TO_INPUTS, USE_SOURCE
 from harness.training.run_lock import claim
 
 
@@ -37,12 +37,14 @@ class InstalledTrainer:
     def train(self, segment: Segment, recipe: Recipe, start: Start | None, run: RunFolder, judge: Judge) -> None:
         def on_event(event: Event) -> None:
             if isinstance(event, Launched):
-                judge.note_conditions(segment.attempt, Receipt.read(run.receipt).record.attempts[-1])
+                replayed = Receipt.read(run.receipt).record
+                judge.note_conditions(segment.attempt, replayed.attempts[-1])
+                judge.note_rows(self.artifacts.receipt.record, replayed)
             elif isinstance(event, StepDone) and not judge.difference:
                 judge.judge_step(event.metrics, event.places)
-                if judge.difference:
-                    with suppress(FileNotFoundError):  # the replay has already ended
-                        run.stop_request.touch()
+            if judge.difference:
+                with suppress(FileNotFoundError):  # the replay has already ended
+                    run.stop_request.touch()
 
         request = self._request(segment, recipe, start)
         try:
@@ -53,6 +55,8 @@ class InstalledTrainer:
         if outcome.by_ctrl_c:
             raise Interrupted("the replay was interrupted.")
         has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and segment.last_step in judge.steps)
+        if isinstance(outcome.error, BadInput) and judge.has_other_code and not has_verdict:
+            raise BadInput(outcome.error.problem, f"{outcome.error.hint} {USE_SOURCE}".strip())
         if outcome.error and not has_verdict:
             raise outcome.error
 

@@ -14,8 +14,9 @@ from harness.commands.replay.verdict import Difference
 from harness.provenance.diff import PARTS, Row, differing_part
 from harness.receipts.changes import ABSENT, Change, changes_between
 from harness.receipts.conditions import Execution
-from harness.receipts.record import Attempt, RunRecord
+from harness.receipts.record import TOKENS, Attempt, RunRecord
 
+ACCOUNT = "the receipt's account of the rows"
 FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss", *SAMPLED)
 TIMES = ("seconds", "rows_per_second", "tokens_per_second")
 """The only keys of metrics.jsonl that are not compared."""
@@ -25,8 +26,12 @@ TIMES = ("seconds", "rows_per_second", "tokens_per_second")
 class Judge:
     recorded: dict[str, Rows]
     tolerance: float
-    has_same_source: bool
-    """Whether the code that made the run is the code that replays it. Another release may record other keys."""
+    has_other_code: bool
+    """Whether other training code made the run. It is then judged as on other hardware, unless every bit matches."""
+    other_rows: list[Change] = field(default_factory=list)
+    """How that code's account of the rows differs from the replay's."""
+    has_same_updates: bool = True
+    has_same_results: bool = True
     other_hardware: list[Change] = field(default_factory=list)
     was_nondeterministic: bool = False
     other_environment: list[Change] = field(default_factory=list)
@@ -48,9 +53,24 @@ class Judge:
         self.was_nondeterministic |= bool(before.gpu) and before.compute.get("deterministic") is False
         self.other_environment += replayed.environment.all_changes_since(original.environment)
 
+    def note_rows(self, claimed: RunRecord, replayed: RunRecord) -> None:
+        """Other code may tokenize the same rows differently, and still come close. With other rows it cannot."""
+        if self.has_other_code:
+            self.other_rows = changes_between(claimed.row_facts, replayed.row_facts)
+            if not all(change.key.endswith(TOKENS) for change in self.other_rows):
+                self.differs(1, "batch", "the rows differ.", self.likely(EDITED))
+
+    @property
+    def has_same_hardware(self) -> bool:
+        return not self.other_hardware and not self.was_nondeterministic
+
     @property
     def expects_same_bits(self) -> bool:
-        return not self.other_hardware and not self.was_nondeterministic
+        return self.has_same_hardware and not self.has_other_code
+
+    @property
+    def is_identical(self) -> bool:
+        return self.has_same_hardware and self.has_same_updates and self.has_same_results
 
     def judge_step(self, replayed: Row, places: Sequence[str] = ()) -> None:
         """`places` has the file and number of each of the step's rows, if they are known."""
@@ -69,10 +89,13 @@ class Judge:
         self._is_rl = "rollout" in replayed.get("fingerprint", {})
         self.signals.add(name, recorded, replayed)
         part = differing_part(recorded, replayed)
+        self.has_same_updates &= part is None
+        if part == "batch" and self.other_rows:  # the batch's fingerprint covers its tokens
+            part = differing_part({"lr": recorded["lr"]}, replayed)
         if part in ("batch", "lr") or (part and self.expects_same_bits):
             cause = self._cause(part, recorded, replayed, places)
             return self.differs(step, part, f"step {step:,} differs, in {PARTS[part]}.", cause)
-        if self.expects_same_bits and name == "metrics.jsonl":
+        if self.has_same_hardware and name == "metrics.jsonl":
             self._judge_values(
                 step, "metrics", f"step {step:,} of {name}", _without_times(recorded), _without_times(replayed)
             )
@@ -101,25 +124,27 @@ class Judge:
         if claimed.steps_planned != replayed.steps_planned:
             problem = f"the recipe gives {replayed.steps_planned} updates, but the receipt has {claimed.steps_planned}."
             self.differs(last_step, "record", problem, self.likely(EDITED))
+        self._judge_values(last_step, "record", ACCOUNT, _flat(claimed), _flat(replayed))
 
-    def judge_results(self, claimed: RunRecord, replayed: RunRecord, metrics: dict[str, Any] | None) -> None:
-        """Judges the receipt's final metrics and its account of the rows. `metrics` is the replay's last evaluation."""
+    def judge_results(self, claimed: RunRecord, metrics: dict[str, Any]) -> None:
+        """Judges the receipt's final metrics. `metrics` is the replay's last evaluation."""
         step, before = claimed.steps_done, claimed.metrics or {}
         cause = "The held-out rows or the recorded metric were changed."
-        if metrics is not None and not self.expects_same_bits:
+        if not self.expects_same_bits:
             self.final_figures = {key: (before[key], metrics.get(key)) for key in FINAL_FIGURES if key in before}
             for key in (key for key, pair in self.final_figures.items() if not self._is_near(key, pair[0], metrics)):
                 problem = f"the final {key} is {metrics.get(key)}, but the receipt has {before[key]}."
                 self.differs(step, "evaluation", problem, self.likely(cause))
-        elif metrics is not None:
+        if self.has_same_hardware:
             self._judge_values(step, "evaluation", "the receipt's final evaluation", before, metrics, cause)
-        self._judge_values(step, "record", "the receipt's account of the rows", _flat(claimed), _flat(replayed))
 
     def _judge_values(self, step: int, part: str, what: str, claimed: Row, found: Row, cause: str = EDITED) -> None:
         for change in changes_between(claimed, found):
-            if self.has_same_source or change.before is not ABSENT or not claimed:
+            if not self.has_other_code or not claimed:
                 problem = f"{what} has {change.key} {change.before}, and the replay has {change.now}."
                 self.differs(step, part, problem, self.likely(cause))
+            elif change.before is not ABSENT:  # a figure that only the replay has contradicts nothing
+                self.has_same_results = False
 
     @property
     def loss_gaps(self) -> list[float]:
@@ -137,7 +162,7 @@ class Judge:
     def likely(self, cause: str) -> str:
         """Returns the environment's changes as the likely cause of a difference, or else `cause`."""
         changes = listing(sentences(self.other_environment))
-        exact = "" if self.has_same_source else "\nTo replay with the release that made the run, use --source."
+        exact = "\nTo replay with the release that made the run, use --source." if self.has_other_code else ""
         return f"The environment differs from the recorded one:\n{changes}{exact}" if changes else cause
 
     def _is_near(self, key: str, claimed: object, found: Row) -> bool:
@@ -188,7 +213,7 @@ def has_same_rows(first: RunRecord, second: RunRecord) -> bool:
 
 def _can_change_bits(change: Change, recorded: Execution) -> bool:
     if change.key in ("cpu", "instructions"):
-        # On a GPU without offloading, the CPU computes no part of an update. Older receipts may not record the CPU.
+        # On a GPU without offloading, the CPU computes no part of an update. What was not recorded is no change.
         computes = not recorded.gpu or bool(recorded.compute.get("offload"))
         return computes and change.before is not None
     if change.key == "nodes":

@@ -1,19 +1,15 @@
 """Compares the outputs that the user holds, or else their hashes in the receipt, with those of the replay."""
 
-from contextlib import suppress
+import json
 
-from core.base.errors import BadInput
 from core.protocol.checkpoint import STATE
-from core.recipe.loading import load_recipe
-from core.recipe.sources import with_logical_names
+from core.recipe.sources import sources_of
 from harness.commands.replay import output_rules as rules
 from harness.commands.replay.held_outputs import HeldOutputs
 from harness.commands.replay.judge import Judge
-from harness.commands.replay.meanings import NAME_THEIR_INPUTS, REWORDED, meaning
 from harness.commands.replay.replayed_outputs import Output, ReplayedOutputs
 from harness.commands.replay.verdict import FileCoverage
 from harness.host.input_files import guard_of, hash_files, refuse_if_changed
-from harness.host.paths import RECIPES
 from harness.receipts.run_files import recipe_text
 from harness.receipts.statement import Receipt
 
@@ -23,7 +19,7 @@ CAUSES = {
     "checkpoint": "The checkpoint is not one that this training passes through.",
     "record": "The file was edited, together with its hash in the receipt.",
 }
-MAX_MEANING_BYTES = 1 << 28
+MAX_STATE_BYTES = 1 << 28
 
 
 class OutputComparison:
@@ -40,8 +36,9 @@ class OutputComparison:
         }
         self._expected = replayed.files | self._expected_checkpoints()
         # The replay's own recipe.yaml has this host's settings. The run's must say what its receipt says.
-        self._expected["recipe.yaml"] = Output.of_text(recipe_text(self._receipt.recipe, self._receipt.written_keys))
-        self._has_other_names = _input_names(self._receipt) != _input_names(replayed.receipt)
+        self._expected["recipe.yaml"] = Output.of_text(recipe_text(self._receipt.written_recipe))
+        names = zip(_input_names(replayed.receipt), _input_names(self._receipt), strict=False)
+        self._renamed = {given: recorded for given, recorded in names if given != recorded}
         self.coverage = FileCoverage(not_compared=dict(held.left_out))
 
     def run(self) -> FileCoverage:
@@ -60,7 +57,7 @@ class OutputComparison:
     def _expected_checkpoints(self) -> dict[str, Output]:
         expected: dict[str, Output] = {}
         for step in self._held.checkpoints():
-            state = self._content(f"checkpoints/step-{step}/{STATE}")
+            state = self._state(step)
             expected |= self._replayed.checkpoint(step, self._receipt.invocation, state)
         return expected
 
@@ -68,29 +65,36 @@ class OutputComparison:
         """Adds a file to the coverage, and returns how it differs, if it does."""
         file, expected, group = self._files.get(name), self._expected.get(name), rules.group_of(name)
         claimed = file.sha256 if file else self._held.claimed.get(name)
+        may_differ = self._judge.has_other_code and rules.matches(name, rules.COMPOSED)
         if claimed is None:
             is_partly_listed = any(rules.group_of(each) == group for each in self._held.claimed)
-            is_required = (is_partly_listed and group in rules.EXPORTS) or name == "eval.json"
-            is_required &= self._judge.has_same_source or not rules.matches(name, rules.ADDED_LATER)
-            return f"the replay wrote {name}, which the receipt does not list." if is_required else None
-        if reason := self._why_not_compared(name, is_held=file is not None):
+            if not (is_partly_listed and group in rules.EXPORTS) and name != "eval.json":
+                return None
+            if not may_differ:
+                return f"the replay wrote {name}, which the receipt does not list."
+            self.coverage.differing.append(name)
+        elif reason := self._why_not_compared(name, is_held=file is not None):
             self.coverage.not_compared[name] = reason
-            return None
-        if expected is None:
-            return f"the run has {name}, which the replay did not write."
-        if claimed == expected.sha256:
+        elif expected and claimed == expected.sha256:
             (self.coverage.on_disk if file else self.coverage.by_hash).append(name)
-        elif file and self._may_differ(name) and self._says_the_same(name, expected):
-            self.coverage.by_meaning.append(name)
-        elif not file and self._is_known_to_differ(name):
-            self.coverage.not_compared[name] = "it is not here, and its wording or names differ from the replay's"
-        else:
+        elif expected and self._renamed and rules.matches(name, rules.NAME_THEIR_INPUTS):
+            if claimed == self._with_recorded_names(expected).sha256:
+                (self.coverage.by_meaning if file else self.coverage.by_hash).append(name)
+            elif file:
+                self.coverage.differing.append(name)
+            else:
+                self.coverage.not_compared[name] = "it is not here, and the replay has other names for the inputs"
+        elif (expected and may_differ) or (not expected and self._is_optional(name)):
+            self.coverage.differing.append(name)
+        elif expected:
             return f"the updates match, but {name} differs."
+        else:
+            return f"the run has {name}, which the replay did not write."
         return None
 
     def _why_not_compared(self, name: str, is_held: bool) -> str | None:
         is_written = any(rules.group_of(each) == rules.group_of(name) for each in self._expected)
-        if not self._judge.expects_same_bits and rules.matches(name, rules.ROUNDED):
+        if not self._judge.has_same_hardware and rules.matches(name, rules.ROUNDED):
             return "it depends on rounding"
         if (step := rules.checkpoint_step(name)) and not is_held:
             return "it is not here"
@@ -100,34 +104,32 @@ class OutputComparison:
             return "it is from before the replayed steps"
         return None
 
-    def _may_differ(self, name: str) -> bool:
-        return not self._judge.has_same_source or self._is_known_to_differ(name)
+    def _is_optional(self, name: str) -> bool:
+        """Whether other code may have written this file where ours writes none. No export may gain a file so."""
+        if not self._judge.has_other_code:
+            return False
+        if (group := rules.group_of(name)) in rules.EXPORTS:
+            return group == "best-model" and not any(rules.group_of(each) == group for each in self._expected)
+        return rules.matches(name, rules.COMPOSED)
 
-    def _is_known_to_differ(self, name: str) -> bool:
-        is_reworded = not self._judge.has_same_source and rules.matches(name, REWORDED)
-        return is_reworded or (self._has_other_names and rules.matches(name, NAME_THEIR_INPUTS))
+    def _with_recorded_names(self, output: Output) -> Output:
+        text = (output.content() or b"").decode()
+        for given, recorded in self._renamed.items():
+            text = text.replace(json.dumps(given), json.dumps(recorded))
+            text = text.replace(f"`{given}`", f"`{recorded.replace('`', ' ')}`")
+        return Output.of_text(text)
 
-    def _says_the_same(self, name: str, expected: Output) -> bool:
-        with suppress(ValueError, RecursionError, BadInput):
-            if name == "recipe.yaml":
-                written = load_recipe(str(self._files[name].path), [], RECIPES)
-                return with_logical_names(written) == with_logical_names(self._receipt.recipe)
-            if (content := self._content(name)) and (other := expected.content()):
-                return meaning(name, content, self._receipt) == meaning(name, other, self._replayed.receipt)
-        return False
-
-    def _content(self, name: str) -> bytes | None:
-        file = self._files.get(name)
-        if file is None or file.size > MAX_MEANING_BYTES:
+    def _state(self, step: int) -> bytes | None:
+        file = self._files.get(f"checkpoints/step-{step}/{STATE}")
+        if file is None or file.size > MAX_STATE_BYTES:
             return None
         with guard_of([file]):
             return file.path.read_bytes()
 
 
-def _input_names(receipt: Receipt) -> object:
-    recipe = receipt.recipe
-    data_files = [name for name in receipt.inputs if name.startswith("data/")]
-    return recipe.model.source, recipe.model.revision, recipe.data.train, data_files
+def _input_names(receipt: Receipt) -> list[str]:
+    sources = (name or "" for key, name in sources_of(receipt.recipe).items() if key.endswith((".source", ".train")))
+    return [*sources, *(name.split("/", 2)[-1] for name in receipt.inputs if name.startswith("data/"))]
 
 
 def _rank_in_part(name: str) -> tuple[bool, bool]:

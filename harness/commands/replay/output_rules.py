@@ -28,8 +28,13 @@ ROUNDED = (
     "best-model/trained_rows.json",  # rounding may make another step the best
 )
 """The files that depend on rounding, and so cannot match on other hardware."""
-ADDED_LATER = ("*/trained_rows.json",)
-"""The files of an export that earlier releases did not write."""
+COMPOSED = (*ROUNDED, "eval_labels.jsonl", "*trained_rows.json", "*/generation_config.json")
+"""The files that the training code composes, which other code may write differently or not at all.
+
+The rest of an export is the base model's configuration, tokenizer and templates, which any code must carry over.
+"""
+NAME_THEIR_INPUTS = ("*/README.md", "adapter/adapter_config.json", "eval_scores.jsonl")
+"""The files whose bytes differ if the same inputs are given under other names."""
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:

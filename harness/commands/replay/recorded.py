@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from core.base.documents import document_text, read_json_object
 from core.base.errors import BadInput, Interrupted, RunFailed, ScorewrightError, Stopped
 from core.protocol.checkpoint import folder_of, verify_checkpoint
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
-from core.recipe.schema import LEGACY_DEFAULTS, Recipe
+from core.recipe.schema import Recipe
 from core.recipe.sources import sources_of
 from harness.commands.replay.judge import Judge
 from harness.commands.replay.segments import Segment
@@ -25,7 +26,7 @@ from harness.host.source_archive import Source
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.provenance.input_locations import movable_keys
 from harness.receipts.metrics import read_metrics
-from harness.receipts.run_files import recipe_text
+from harness.receipts.run_files import parse_stored_recipe, recipe_text, stored_recipe
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.runtimes.registry import choice_for_replay
 from harness.training.client import Signals
@@ -48,8 +49,8 @@ class RecordedTrainer:
 
     def train(self, segment: Segment, recipe: Recipe, start: Start | None, run: RunFolder, judge: Judge) -> None:
         release = install_release(self.sources[segment.attempt.source.sha256], segment.attempt, self.reporter)
-        recipe = self._with_saves(recipe, segment)
-        words = _resume_words(start, recipe, run) if start else self._train_words(recipe, run)
+        recipe, written = self._with_saves(recipe, segment), segment.attempt.recipe or self.receipt.written_recipe
+        words = self._resume_words(written, start, recipe, run) if start else self._train_words(written, recipe, run)
         runtime = choice_for_replay(self.options.runtime, segment.attempt.environment.runtime)
         flags = LaunchOptions(**asdict(replace(self.options, runtime=runtime))).flags()
         result, log = run.root.with_suffix(".json"), run.root.with_suffix(".log")
@@ -83,13 +84,22 @@ class RecordedTrainer:
             return recipe.changed("checkpoint", every_minutes=None, every_steps=segment.last_step, keep=keep)
         return recipe.changed("checkpoint", every_minutes=None, keep=recipe.checkpoint.keep * self.compares_outputs)
 
-    def _train_words(self, recipe: Recipe, run: RunFolder) -> list[str]:
-        """Writes a recipe without the keys that an absent key would mean, since the release may not know those."""
-        implied = Recipe.model_validate(LEGACY_DEFAULTS).by_key()
-        keys = [key for key, value in recipe.by_key().items() if value != implied[key]]
+    def _train_words(self, written: dict[str, Any], recipe: Recipe, run: RunFolder) -> list[str]:
+        """Gives the release its recipe as it wrote it, but for this host's paths and this replay's settings."""
+        meant = stored_recipe(parse_stored_recipe(written, "the receipt"))
         path = run.root.with_suffix(".yaml")
-        path.write_text(recipe_text(recipe, [*keys, "model.source", "data.train", "data.eval"]), encoding="utf-8")
+        path.write_text(recipe_text(_edited(written, meant, stored_recipe(recipe))), encoding="utf-8")
         return ["train", self.receipt.kind, "--recipe", str(path), "--out", str(run.root)]
+
+    def _resume_words(self, written: dict[str, Any], start: Start, recipe: Recipe, run: RunFolder) -> list[str]:
+        _stop_at(start, run, written if Receipt.read(start.run.receipt).invocation == self.receipt.invocation else None)
+        before = Receipt.read(run.receipt).recipe.by_key()
+        changed = {
+            key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]
+        }
+        settings = [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in changed.items()]
+        inputs = [f"{key}={each}" for key, each in sources_of(recipe).items() if key in movable_keys(recipe) and each]
+        return ["resume", str(run.root), *settings, *inputs, "--allow-changed-environment"]
 
     def _follow(
         self, process: "subprocess.Popen[bytes]", segment: Segment, run: RunFolder, log: Path, judge: Judge
@@ -134,24 +144,29 @@ class Tail:
                 yield line.rstrip()
 
 
-def _resume_words(start: Start, recipe: Recipe, run: RunFolder) -> list[str]:
-    """Makes `run` a run that stopped at the checkpoint, and returns the command that resumes it."""
+def _edited(written: Any, before: Any, after: Any) -> Any:
+    """Returns `written` with the changes from `before` to `after`."""
+    if not all(isinstance(each, dict) for each in (written, before, after)):
+        return after
+    changed = (key for key in after if before.get(key) != after[key])
+    return written | {key: _edited(written.get(key), before.get(key), after[key]) for key in changed}
+
+
+def _stop_at(start: Start, run: RunFolder, written: dict[str, Any] | None) -> None:
+    """Makes `run` a run that stopped at the checkpoint. `written` replaces a recipe that another release rewrote."""
     step = start.checkpoint.step
     shutil.copytree(start.checkpoint.folder, folder_of(run.checkpoints, step))
     if problems := verify_checkpoint(run.checkpoints, step, Receipt.read(start.run.receipt).invocation).problems:
         raise RunFailed(f"checkpoints/step-{step} changed after it was hashed: {problems[0]}.")
     statement = read_json_object(start.run.receipt)
     statement["predicate"][OUR_FIELD]["status"] = "stopped"
+    if written:
+        sections = dict(written)
+        statement["predicate"][OUR_FIELD]["format_version"] = sections.pop("format_version", None)
+        statement["predicate"]["buildDefinition"]["externalParameters"]["recipe"] = sections
     run.receipt.write_text(document_text(statement))
     rows = read_metrics(start.run)
     run.metrics.write_text("".join(json.dumps(rows[each]) + "\n" for each in sorted(rows) if each <= step))
-    before = Receipt.read(run.receipt).recipe.by_key()
-    changed = {
-        key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]
-    }
-    overrides = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed.items()]
-    inputs = [f"{key}={source}" for key, source in sources_of(recipe).items() if key in movable_keys(recipe) and source]
-    return ["resume", str(run.root), *overrides, *inputs, "--allow-changed-environment"]
 
 
 def _error_of(exit_code: int, result: Path) -> ScorewrightError:

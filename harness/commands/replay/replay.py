@@ -25,16 +25,20 @@ from harness.commands.replay.start import Start, recorded_start, replayed_start
 from harness.commands.replay.trainers import SegmentTrainer
 from harness.commands.replay.verdict import Coverage, FileCoverage, Verdict
 from harness.console.reporter import Reporter
+from harness.host.code_digests import TRAINING, code_digest
+from harness.host.paths import PACKAGES
 from harness.host.source import digest_of, source_files
 from harness.launch.options import DeviceOptions
 from harness.provenance.artifacts import Artifacts
 from harness.provenance.input_checks import input_differences
 from harness.provenance.input_locations import ask_for_missing, locate_inputs, separate_moved, with_local_inputs
 from harness.provenance.run_state import live_status
+from harness.receipts.changes import list_changes
+from harness.receipts.record import RunRecord
 from harness.receipts.statement import Receipt
 from harness.runtimes.image_settings import READY_IMAGE
 from harness.training.releases import NO_SANDBOX, find_sources, keeps_source
-from harness.training.resume.checks import POINT_TO_INPUTS
+from harness.training.resume.checks import OTHER_ROWS, POINT_TO_INPUTS, USE_SOURCE
 
 WEIGHTS = (".safetensors", ".bin", ".index.json")
 
@@ -74,10 +78,7 @@ class Replayer:
         # A recorded release cannot be made to end exactly where an unfinished run did.
         self.compares_outputs = self.last_step == done and (is_finished or not options.source)
         self.is_whole = self.compares_outputs and is_finished and not options.start_step
-        installed = digest_of(source_files())
-        trained = (attempt for attempt in self.record.attempts if attempt.has_trained)
-        has_same_source = bool(options.source) or all(attempt.source.sha256 == installed for attempt in trained)
-        self.judge = Judge(self.claims.updates, options.tolerance, has_same_source)
+        self.judge = Judge(self.claims.updates, options.tolerance, not options.source and _has_other_code(self.record))
         self.files, self.same_rows = FileCoverage(), True
         self._has_bundled_image = False
 
@@ -90,6 +91,9 @@ class Replayer:
         if not self.judge.difference:
             self._refuse_what_cannot_be_judged()
             self._replay(scratch)
+        if self.judge.difference and self.judge.other_rows:
+            problem = f"the replay cannot judge this run, as {OTHER_ROWS}\n{list_changes(self.judge.other_rows)}"
+            raise BadInput(problem, USE_SOURCE)
         return self._verdict()
 
     def _refuse_what_cannot_be_judged(self) -> None:
@@ -117,7 +121,7 @@ class Replayer:
             if damage := held.damage():
                 self.judge.difference = damage
                 return
-        if not self.judge.has_same_source:
+        if self.judge.has_other_code:
             self._warn_of_other_source(segments[0])
         with _scratch_folder(scratch) as folder:
             runtime, settings = bundled_runtime(self.artifacts, self.devices, bool(sources), folder, self.reporter)
@@ -154,13 +158,12 @@ class Replayer:
             scope = {"from_start": not self.options.start_step, "saves_any_step": not self.options.source}
             self.files = OutputComparison(held, outputs, judge, **scope).run()
             # After a checkpoint, an unfinished run may have no evaluation to repeat.
-            metrics = outputs.metrics or (None if self.options.start_step else {})
-            judge.judge_results(self.record, replayed, metrics)
+            if outputs.metrics or not self.options.start_step:
+                judge.judge_results(self.record, outputs.metrics or {})
 
     def _recipe(self, segment: Segment) -> Recipe:
         recipe = override_recipe(self.receipt.recipe.model_copy(update={"compute": segment.compute}), self.settings)
-        if segment.attempt.keep_best is not None:
-            recipe = recipe.changed("checkpoint", keep_best=segment.attempt.keep_best)
+        recipe = recipe.changed("checkpoint", keep_best=segment.attempt.keep_best)
         return with_local_inputs(recipe, self.artifacts.home, self.receipt, self.moved)
 
     def _check_inputs(self, recipe: Recipe) -> None:
@@ -175,14 +178,15 @@ class Replayer:
         checkout = f"git commit {source.git_commit}" if source.git_commit else f"version {source.version}"
         advice = "--source recorded." if is_kept else f"--source DIR, with a checkout of {checkout}."
         self.reporter.note(
-            "warning: the replay uses the installed source, which differs from the recorded source. "
-            f"To replay with that one, add {advice}"
+            "warning: other training code made the run, so unless every bit matches, the verdict is `close` at best. "
+            f"To replay with that code, add {advice}"
         )
 
     def _verdict(self) -> Verdict:
         judge, start_step = self.judge, self.options.start_step
-        weights = [name for name in self.files.compared if name.startswith("model/") and name.endswith(WEIGHTS)]
-        has_weights = judge.expects_same_bits and bool(weights)
+        weights = _final_weights(self.files.compared)
+        has_weights = judge.has_same_hardware and bool(weights) and not _final_weights(self.files.differing)
+        is_identical = judge.is_identical and not self.files.differing
         coverage = Coverage(
             whole=self.is_whole and self.last_step in judge.steps,
             given=self.artifacts.form,
@@ -196,7 +200,7 @@ class Replayer:
         )
         nondeterministic = ["compute.deterministic was off."] if judge.was_nondeterministic else []
         return Verdict(
-            verdict="different" if judge.difference else "identical" if judge.expects_same_bits else "close",
+            verdict="different" if judge.difference else "identical" if is_identical else "close",
             coverage=coverage,
             first_step=min(judge.steps, default=None),
             last_step=max(judge.steps, default=None),
@@ -205,13 +209,25 @@ class Replayer:
             relative_loss_difference=judge.relative_loss_difference,
             signal_gaps=judge.signals.gaps(),
             outputs_compared=weights if has_weights else [],
-            final_figures=judge.final_figures,
+            final_figures={} if is_identical else judge.final_figures,
             has_fingerprints=judge.has_fingerprints,
+            same_updates=judge.has_same_updates,
+            other_code=judge.has_other_code,
             other_hardware=sentences(judge.other_hardware) + nondeterministic,
             other_environment=sentences(judge.other_environment),
             steps_recorded=self.record.steps_done,
             same_rows=self.same_rows,
         )
+
+
+def _has_other_code(record: RunRecord) -> bool:
+    installed = digest_of(source_files())
+    others = [each.source for each in record.attempts if each.has_trained and each.source.sha256 != installed]
+    return bool(others) and {each.training_sha256 for each in others} != {code_digest(PACKAGES, TRAINING)}
+
+
+def _final_weights(names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith("model/") and name.endswith(WEIGHTS)]
 
 
 @contextmanager

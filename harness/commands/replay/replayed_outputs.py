@@ -66,7 +66,7 @@ class ReplayedOutputs:
         state["evaluations"] = [*(each for each in state["evaluations"] if each["step"] < step), *own]
         files = {name: Output(digest) for name, digest in CheckpointManifest.model_validate(manifest).files.items()}
         files[STATE] = Output.of_text(document_text(state))
-        # The held state.json is compared by itself, where its bytes are allowed to differ.
+        # The held state.json is compared by itself.
         manifest["files"][STATE] = hashlib.sha256(held_state).hexdigest() if held_state else files[STATE].sha256
         files[MANIFEST] = Output.of_text(document_text(manifest))
         return {f"checkpoints/{folder.name}/{name}": output for name, output in files.items()}

@@ -21,9 +21,11 @@ class FileCoverage(BaseModel):
     on_disk: list[str] = []
     """Compared byte for byte, as they lie on disk."""
     by_meaning: list[str] = []
-    """On disk, with bytes that may differ from the replay's, and compared by what they say."""
+    """On disk, and the same but for the names under which the replay was given the inputs."""
     by_hash: list[str] = []
     """Not on disk. The hash in the receipt was compared."""
+    differing: list[str] = []
+    """Not the replay's bytes, which other training code or other names may explain. They rule out `identical`."""
     not_compared: dict[str, str] = {}
     """Each with the reason."""
 
@@ -44,7 +46,7 @@ class Coverage(BaseModel):
     updates_compared: int
     updates_planned: int | None
     final_model: bool
-    """Whether the final weights were compared, bit for bit."""
+    """Whether the final weights were compared, and are the same bit for bit."""
     files: FileCoverage
 
 
@@ -63,6 +65,10 @@ class Verdict(BaseModel):
     final_figures: dict[str, tuple[float, float | None]]
     """The recorded and the replayed value of each final metric. Empty if bit-identical results are expected."""
     has_fingerprints: bool
+    same_updates: bool
+    """Whether every update that was compared is the same, bit for bit."""
+    other_code: bool
+    """Whether other training code made the run than replayed it."""
     other_hardware: list[str]
     other_environment: list[str]
     steps_recorded: int

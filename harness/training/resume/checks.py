@@ -1,7 +1,6 @@
 """Checks a resumed or replayed run against its receipt. A new run passes every check."""
 
 from core.base.errors import BadInput, listing
-from core.data.rows import SPLITS
 from harness.console.reporter import Reporter
 from harness.launch.request import Origin
 from harness.provenance.input_locations import key_of_input
@@ -12,6 +11,8 @@ from harness.training.journal import Journal
 
 RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
 POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train=, data.eval= or reward.model=."
+OTHER_ROWS = "the installed training code reads or tokenizes the data differently from the code that made the run."
+USE_SOURCE = "To use the release that made the run, add --source recorded, or --source DIR for a checkout."
 MODEL_FOLDERS = {"base-model": "the base model", "scorers": "a scorer"}
 
 
@@ -73,24 +74,24 @@ def _check_same_as_sweeps(journal: Journal, folder: str) -> None:
 
 def check_rows(journal: Journal) -> None:
     """Raises if the rows changed since the run began. A new reader or tokenizer can do that with the same files."""
-    before, now = journal.before and journal.before.record.data, journal.receipt.record.data
-    if before and now:
-        keys = ("sha256", "used", "tokens_in_full_sequences")
-        sides = [
-            {f"{split}_rows.{key}": data[split][key] for split in SPLITS for key in keys} for data in (before, now)
-        ]
-        if changes := changes_between(*sides):
-            raise BadInput(f"the data has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
+    before = journal.before.record.row_facts if journal.before else {}
+    now = journal.receipt.record.row_facts
+    if changes := changes_between({key: before[key] for key in now if key in before} or now, now):
+        last = _last_trained(journal)
+        if last and last.source.training_sha256 != journal.attempt.source.training_sha256:
+            raise BadInput(f"{OTHER_ROWS}\n{list_changes(changes)}", USE_SOURCE)
+        raise BadInput(f"the data has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
 
 
 def check_environment(journal: Journal, is_allowed: bool) -> None:
     last = _last_trained(journal)
-    if last and (changes := journal.attempt.environment.changes_since(last.environment)):
+    if last and journal.attempt.environment.changes_since(last.environment):
+        changes = journal.attempt.environment.all_changes_since(last.environment)
         if not is_allowed:
             raise BadInput(
                 f"the environment has changed since the run last trained.\n{list_changes(changes)}",
                 "Restore that environment for a bit-identical result, or add --allow-changed-environment. "
-                "To resume with the release that made the run, add --source recorded, or --source DIR for a checkout.",
+                + USE_SOURCE,
             )
         journal.attempt.changes += map(str, changes)
 

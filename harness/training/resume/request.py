@@ -72,7 +72,7 @@ def resume_request(
 
 def with_execution_settings(stored: Recipe, settings: list[str]) -> Recipe:
     recipe = override_recipe(stored, settings)
-    if changes := changes_between(_experiment(stored), _experiment(recipe)):
+    if changes := changes_between(experiment_of(stored), experiment_of(recipe)):
         raise BadInput(
             f"that would change the experiment.\n{list_changes(changes)}",
             "`resume` accepts compute.* and checkpoint.* keys, and new paths for the inputs, such as "
@@ -95,7 +95,7 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     if not run.recipe.exists():
         return receipt.recipe
     on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
-    recorded, found = _experiment(with_logical_names(receipt.recipe)), _experiment(on_disk)
+    recorded, found = experiment_of(with_logical_names(receipt.recipe)), experiment_of(on_disk)
     # recipe.yaml is written first, so after a kill it can have resolved keys that the receipt lacks.
     late = dict.fromkeys(revision_keys(receipt.recipe)) | RESOLVED_LATE
     found |= {key: unset for key, unset in late.items() if recorded[key] == unset}
@@ -104,7 +104,8 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
 
 
-def _experiment(recipe: Recipe) -> dict[str, object]:
+def experiment_of(recipe: Recipe) -> dict[str, object]:
+    """Returns the keys that no resume may change."""
     keys = {key: value for key, value in recipe.by_key().items() if not key.startswith((*EXECUTION, "data.mix"))}
     sets = recipe.data.model_dump(mode="json")["mix"]
     return keys | {f"data.mix.{name}.{key}": value for name, each in sets.items() for key, value in each.items()}

@@ -6,7 +6,7 @@ from core.base.errors import BadInput
 from core.recipe.sources import is_local, sources_of, value_of, with_sources
 from harness.launch.request import Request
 from harness.provenance.input_locations import key_of_input, movable_keys
-from harness.receipts.statement import Receipt, recorded_recipe
+from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, SweepPlan
 
 REVISIONS = {"model.source": "model.revision", "data.train": "data.revision"}
@@ -17,7 +17,7 @@ def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
     plan, own = SweepPlan.read(sweep.plan), sources_of(request.recipe)
     for planned, run in zip(plan.runs, sweep.runs(), strict=True):
         with suppress(BadInput):  # it has not begun
-            receipt, theirs = Receipt.read(run.receipt), sources_of(recorded_recipe(planned.recipe))
+            receipt, theirs = Receipt.read(run.receipt), sources_of(planned.recipe)
             shared = {key for key in movable_keys(request.recipe) if own[key] and own[key] == theirs.get(key)}
             shared -= {"model.source"} if "model.base" in plan.varied else set()
             for name, digest in receipt.input_hashes.items():

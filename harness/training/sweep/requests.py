@@ -15,7 +15,7 @@ from harness.launch.placement import place
 from harness.launch.request import Origin, Request
 from harness.provenance.input_locations import separate_moved
 from harness.provenance.run_state import live_status
-from harness.receipts.statement import Receipt, recorded_recipe
+from harness.receipts.statement import Receipt
 from harness.receipts.sweep import PlannedRun, SweepFolder, SweepPlan
 from harness.training.new_request import request_for
 from harness.training.resume.request import resume_request, with_execution_settings
@@ -28,7 +28,7 @@ DEVICE_KEYS = ("compute.gpus=", "compute.cpu_ranks=")
 
 
 def plan_sweep(grid: Grid, options: LaunchOptions, parallel: int | None) -> tuple[SweepPlan, Queue]:
-    # As released: --seeds alone trains in sequence, or with --detach starts every run before it returns.
+    # --seeds alone trains in sequence, or with --detach starts every run before it returns.
     starts_all = parallel is None and not grid.varied and options.detach
     if parallel is None and not grid.varied:
         parallel = 1
@@ -42,7 +42,7 @@ def plan_sweep(grid: Grid, options: LaunchOptions, parallel: int | None) -> tupl
         runs=[
             PlannedRun(
                 name=name,
-                recipe=request.recipe.model_dump(mode="json"),
+                recipe=request.recipe,
                 command=_without_flags(request.command, flags, has_seed=bool(grid.seeds)),
                 origin=request.origin.model_dump(mode="json") if request.origin else None,
             )
@@ -104,7 +104,7 @@ def _first_request(
     plan: SweepPlan, planned: PlannedRun, overrides: list[str], options: LaunchOptions, reporter: Reporter
 ) -> Request:
     moved, settings = separate_moved(overrides)
-    recipe = with_sources(with_execution_settings(recorded_recipe(planned.recipe), settings), moved)
+    recipe = with_sources(with_execution_settings(planned.recipe, settings), moved)
     recipe, placement = place(recipe, options, reporter)
     request = request_for(plan.kind, recipe, placement, [*planned.command, *settings], options)
     request.origin = Origin.model_validate(planned.origin) if planned.origin else None

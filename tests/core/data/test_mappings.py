@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from core.data.expressions import ExpressionError, compile_expression
 from core.recipe.loading import load_recipe, override_recipe
 from harness.host.paths import RECIPES
-from harness.receipts.run_files import recipe_text
+from harness.receipts.run_files import recipe_text, stored_recipe
 from tests.support.command import ROOT
 from tests.support.data import PLAIN, chat, read_rows, refusal, texts
 
@@ -84,7 +84,7 @@ def test_a_layout_file_is_held_in_the_recipe_and_survives_saving(tmp_path):
     )
     recipe = load_recipe(str(tmp_path / "recipe.yaml"), [], RECIPES)
     (tmp_path / "own.yaml").unlink()
-    (tmp_path / "saved.yaml").write_text(recipe_text(recipe))
+    (tmp_path / "saved.yaml").write_text(recipe_text(stored_recipe(recipe)))
     assert recipe.data.layout.values == {"winner": {"no": "a", "007": "b", "skip": None}}
     assert load_recipe(str(tmp_path / "saved.yaml"), [], RECIPES) == override_recipe(recipe, []) == recipe
 

@@ -6,7 +6,6 @@ from core.base.errors import BadInput
 from core.recipe.loading import KEYS, load_recipe
 from core.recipe.schema import Recipe
 from harness.host.paths import RECIPES
-from tests.support.command import STORED
 
 
 def load(*overrides, name=None):
@@ -99,9 +98,20 @@ def test_any_override_gives_a_recipe_or_a_clear_refusal(key, value):
         assert error.problem
 
 
-def test_a_runs_recipe_that_records_no_grouping_keeps_the_old_one():
-    stored, built_in = (load_recipe(name, [], RECIPES) for name in (str(STORED / "run" / "recipe.yaml"), "tiny"))
-    assert (stored.compute.group_size(ranks=4), built_in.compute.group_size(ranks=4)) == (2**26, 2**30)
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "# model.source: a/b\n", "---\n", "{}", "model:\n", "format_version: 1\n", "optimizer.lr: 1e-5\n"),
+        *("extends: parent.yaml\n", "kinds: {dpo: {model.source: a/b}}\n"),
+    ],
+)
+def test_a_recipe_that_names_no_model_does_not_mean_the_7b(tmp_path, text):
+    (tmp_path / "parent.yaml").write_text("train.epochs: 1\n")
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(BadInput, match=r"r\.yaml") as raised:
+        load_recipe(str(tmp_path / "r.yaml"), ["data.train=c/d"], RECIPES, "rm")
+    assert "model.source" in raised.value.hint
+    assert load("model.source=a/b", name=tmp_path / "parent.yaml").model.source == "a/b"
 
 
 def test_a_file_has_settings_for_some_kinds(tmp_path):

@@ -25,6 +25,7 @@ def source(tmp_path_factory):
         ("trainer/__main__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
         ("trainer/algorithms/__init__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
         ("harness/runtimes/launch.py", "GPU_SETTINGS = ('ATEN_',)", ["training"]),
+        ("trainer/models/cards/common.md", "A new sentence.", ["training"]),
         ("core/data/schedule.py", "WARMUP = 1", ["training"]),
         ("trainer/algorithms/dpo.py", "BETA = 2", ["training"]),
         ("trainer/runtime/determinism.py", "THREADS = 2", ["training"]),

@@ -7,7 +7,6 @@ import pytest
 from harness.receipts.conditions import Environment
 
 RECORDED = Environment("1.0", "source", "training", "packages", "3.11.7", "venv", None)
-OLDER = replace(RECORDED, training_sha256=None)
 
 
 @pytest.mark.parametrize(
@@ -17,8 +16,6 @@ OLDER = replace(RECORDED, training_sha256=None)
         (RECORDED, {"source_sha256": "other", "training_sha256": "other"}, ["training_sha256"]),
         (RECORDED, {"packages_sha256": "other", "python": "3.12.1"}, ["packages_sha256", "python"]),
         (RECORDED, {"runtime": "docker", "base_image": "base"}, ["runtime", "base_image"]),
-        (OLDER, {}, []),
-        (OLDER, {"source_sha256": "other"}, ["source_sha256"]),
     ],
 )
 def test_only_what_can_change_a_result_counts(before, differences, changed):

@@ -5,22 +5,17 @@ import json
 import shutil
 from dataclasses import replace
 
-import pytest
-
 from core.protocol.run_folder import RunFolder
 from core.protocol.trained_rows import ParentRows, Training, export_trained_rows
 from harness.console.reporter import QuietReporter
 from harness.data.row_hashes import by_step, first_uses, hash_row
-from harness.host.cache import Cache
 from harness.inputs.adapter import AdaptedPlace
 from harness.inputs.model import ModelFiles
 from harness.inputs.places import open_folder
 from harness.provenance.training_history import TrainingHistory
-from harness.receipts.run_files import LocalPaths
 from harness.scoring.overlap import EvaluatedRows
-from tests.support.command import STORED, lines_of, receipt_of
+from tests.support.command import STORED, receipt_of
 from tests.support.data import chat, read_rows, stage
-from tests.support.saving import save
 
 PAIRS = [{"prompt": f"Question\n{n}", "chosen": f"good {n}", "rejected": "no"} for n in range(4)]
 
@@ -36,15 +31,10 @@ def overlap(samples, trainings, part="responses"):
     return evaluated.overlap_with(trainings)
 
 
-@pytest.fixture
-def history(tmp_path):
-    def of(folder, evaluated=None, base=None):
-        model = ModelFiles(str(folder), open_folder(folder, deep=False), None, {})
-        model = replace(model, place=AdaptedPlace(model.place, open_folder(base, deep=False))) if base else model
-        return TrainingHistory(tmp_path, cache, QuietReporter(), evaluated and str(evaluated)).of(model)
-
-    with Cache(tmp_path, QuietReporter()) as cache:
-        yield of
+def history(folder, base=None):
+    model = ModelFiles(str(folder), open_folder(folder, deep=False), None, {})
+    model = replace(model, place=AdaptedPlace(model.place, open_folder(base, deep=False))) if base else model
+    return TrainingHistory(QuietReporter()).of(model)
 
 
 def test_a_row_is_recognized_by_its_prompt_and_any_response(tmp_path):
@@ -90,7 +80,7 @@ def test_what_is_unknown_is_never_zero(tmp_path):
     assert [(each["rows"], each["count"]) for each in found] == expected
 
 
-def test_a_checkpoint_or_an_export_has_only_the_rows_up_to_its_step(history, tmp_path):
+def test_a_checkpoint_or_an_export_has_only_the_rows_up_to_its_step(tmp_path):
     samples, run = read_rows(tmp_path, PAIRS)[1], RunFolder(shutil.copytree(STORED / "run", tmp_path / "run"))
     training(*([each] for each in samples[:3])).rows.write(run.trained_rows)
     ParentRows(parents=[training(samples[3:], name="sft")]).write(run.parent_rows)
@@ -107,36 +97,11 @@ def test_a_checkpoint_or_an_export_has_only_the_rows_up_to_its_step(history, tmp
     assert overlap(samples, history(copied)).count == "unknown"
 
 
-def test_a_run_of_the_first_release_is_checked_against_its_data_while_that_can_be_found(history, tmp_path, monkeypatch):
-    folder = shutil.copytree(STORED, tmp_path / "stored")
-    monkeypatch.chdir(folder)
-    run, rows = folder / "run", lines_of(folder / "train.jsonl")
-    samples = [*stage(folder / "train.jsonl")[1], *stage(folder / "eval.jsonl")[1]]
-    assert overlap(samples, history(run)).rows == {*range(12)}
-    assert len(overlap(samples, history(run / "checkpoints" / "step-2")).rows) == 8
-
-    save(folder / "train.jsonl", rows[1:])
-    (folder / "eval.jsonl").unlink()
-    assert overlap(samples, history(run)).count == "unknown"
-    found = overlap(samples, history(run, save(tmp_path / "renamed.csv", rows)))
-    assert (len(found.rows), found.count) == (12, "exact")
-
-
-def test_an_older_runs_parent_is_followed_and_its_dropped_rows_make_the_count_approximate(
-    history, tmp_path, monkeypatch
-):
-    folder = shutil.copytree(STORED, tmp_path / "stored")
-    monkeypatch.chdir(folder)
-    child, receipt = shutil.copytree(folder / "run", folder / "child"), receipt_of(folder / "run")
-    metadata, record = receipt["predicate"]["runDetails"]["metadata"], receipt["predicate"]["scorewright_run"]
-    record["parent"], metadata["invocationId"] = {"invocation": metadata["invocationId"]}, "child"
-    record["data"]["train"]["used"] -= 1
+def test_a_run_with_no_record_of_its_rows_is_unknown_and_so_is_its_parent(tmp_path):
+    samples, child = stage(STORED / "train.jsonl")[1], shutil.copytree(STORED / "run", tmp_path / "child")
+    assert overlap(samples, history(child)).count == "unknown"
+    receipt = receipt_of(child)
+    receipt["predicate"]["scorewright_run"]["parent"] = {"invocation": "another"}
     (child / "receipt.json").write_text(json.dumps(receipt))
-    samples = stage(folder / "train.jsonl")[1]
-    assert overlap(samples, history(child)).figures()["runs"][1] == {"name": "base", "rows": None}
-    LocalPaths(sources={"model.source": str(folder / "run"), "data.train": str(folder / "train.jsonl")}).write(
-        child / "local.json"
-    )
-    found = overlap(samples, history(child)).figures()
-    assert found["runs"] == [{"name": "child", "rows": 12}, {"name": "run", "rows": 12}]
-    assert found["count"] == "approximate"
+    runs = overlap(samples, history(child)).figures()["runs"]
+    assert runs == [{"name": "child", "rows": None}, {"name": "base", "rows": None}]

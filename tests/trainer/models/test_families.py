@@ -57,9 +57,8 @@ def test_the_linear_layers_of_a_large_model_match_too(models, name, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["llava", "gpt_neox"])
-def test_the_plain_kernels_match_too(models, name, monkeypatch):
+def test_plain_attention_matches_too(models, name, monkeypatch):
     monkeypatch.setattr(KERNELS, "attention", "plain")
-    monkeypatch.setattr(KERNELS, "is_fused", False)
     assert_parity(models(name), 0, ALIKE_ROWS)
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from trainer.models.kernels import linear
-from trainer.models.kernels.selected import KERNELS
 
 STATES = {
     "tokens": lambda: torch.randn(300, 384),
@@ -41,14 +40,6 @@ def test_outputs_and_gradients_match_and_repeat(calls, states, has_bias, is_trai
     for one, other in zip(found, expected, strict=True):
         assert (one - other).norm() / other.norm() < 1e-5
     assert all(map(torch.equal, found, results(layer, drawn)))
-
-
-def test_the_plain_kernels_keep_torchs_bits(calls, monkeypatch):
-    monkeypatch.setattr(KERNELS, "is_fused", False)
-    layer, drawn = torch.nn.Linear(384, 333), STATES["tokens"]()
-    expected = results(layer, drawn)
-    linear.use_our_linear(layer)
-    assert all(map(torch.equal, results(layer, drawn), expected)) and not calls
 
 
 def test_a_frozen_layer_keeps_no_activations(calls):

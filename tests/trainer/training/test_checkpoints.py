@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from core.base.documents import NewerFormat
 from core.base.errors import BadInput, NoResources
+from core.base.upgrade import NewerFormat
 from core.data.schedule import Schedule
 from core.protocol.checkpoint import checkpoint_steps, verify_checkpoint
 from core.protocol.job import Job

@@ -6,7 +6,6 @@ import torch
 
 from trainer.models.decoder import Decoder, PackLayout
 from trainer.models.family import TextLayers
-from trainer.models.kernels.selected import KERNELS
 
 
 class NeoXDecoder(Decoder):
@@ -18,7 +17,7 @@ class NeoXDecoder(Decoder):
         attention = layer.attention
         fused = attention.query_key_value(layer.input_layernorm(hidden))
         query, key, value = fused.unflatten(-1, (-1, 3 * attention.head_size)).chunk(3, dim=-1)
-        if KERNELS.is_fused and attention.query_key_value.bias is not None:
+        if attention.query_key_value.bias is not None:
             key = key - _unrotated_key_bias(attention, layout)
         dropout = attention.attention_dropout.p if self.training else 0.0
         attended = layout.attend(layout.wanted(query), key, value, dropout)

@@ -5,8 +5,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from trainer.models.kernels.selected import KERNELS
-
 MIN_MULTIPLICATIONS = 1 << 25
 """Below this, a call to oneDNN costs more than it saves."""
 
@@ -14,7 +12,7 @@ MIN_MULTIPLICATIONS = 1 << 25
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_large = input.numel() * self.out_features >= MIN_MULTIPLICATIONS
-        if KERNELS.is_fused and input.is_cpu and input.dtype == self.weight.dtype == torch.float32 and is_large:
+        if input.is_cpu and input.dtype == self.weight.dtype == torch.float32 and is_large:
             output: torch.Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
             return output
         return super().forward(input)

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from trainer.models.kernels.selected import KERNELS
-
 Rotation = tuple[torch.Tensor, torch.Tensor]
 """The cosines and the sines, as (tokens, 1, rotary size). The two halves of each are equal."""
 
@@ -16,11 +14,8 @@ def rotate(states: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     rotary_size = cos.shape[-1]
     if rotary_size < states.shape[-1]:
         return torch.cat([rotate(states[..., :rotary_size], rotation), states[..., rotary_size:]], dim=-1)
-    if KERNELS.is_fused:
-        rotated: torch.Tensor = _Rotate.apply(states, cos, sin[..., : rotary_size // 2])  # type: ignore[no-untyped-call]
-        return rotated
-    first, second = states.chunk(2, dim=-1)
-    return states * cos + torch.cat([-second, first], dim=-1) * sin
+    rotated: torch.Tensor = _Rotate.apply(states, cos, sin[..., : rotary_size // 2])  # type: ignore[no-untyped-call]
+    return rotated
 
 
 class _Rotate(torch.autograd.Function):

@@ -8,8 +8,6 @@ from core.recipe.schema import AttentionKernel
 @dataclass
 class Kernels:
     attention: AttentionKernel = "tiled"
-    is_fused: bool = True
-    """Whether rotations, linear layers and GPT-NeoX's keys are computed as `compute.kernels=fused` asks."""
 
 
 KERNELS = Kernels()

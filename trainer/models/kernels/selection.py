@@ -22,7 +22,6 @@ TOLERANCE = 0.02
 
 def select_kernels(recipe: Recipe, device: torch.device, note: Callable[[str], None]) -> None:
     KERNELS.attention = recipe.attention_kernel
-    KERNELS.is_fused = recipe.compute.kernels == "fused"
     if KERNELS.attention == "tiled" and _is_amd_with_avx512():
         KERNELS.attention = "blocked"
     if KERNELS.attention == "varlen" and (fault := varlen_fault(device)):

@@ -83,7 +83,7 @@ def device_kernels(recipe: Recipe) -> Iterator[None]:
     sequences_of.cache_clear()  # or what is counted would depend on what was rehearsed before
     attention, functional = partial(_attention, bool(recipe.compute.gpus)), torch.nn.functional
     with (
-        patch.multiple(KERNELS, attention=recipe.attention_kernel, is_fused=recipe.compute.kernels == "fused"),
+        patch.object(KERNELS, "attention", recipe.attention_kernel),
         patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # RoPE uses it only to disable autocast
         patch("trainer.models.kernels.plain_attention.causal_lower_right", lambda *sizes: sizes),
         patch("trainer.models.kernels.plain_attention.scaled_dot_product_attention", attention),
