@@ -101,17 +101,25 @@ def test_any_override_gives_a_recipe_or_a_clear_refusal(key, value):
 @pytest.mark.parametrize(
     "text",
     [
-        *("", "# model.source: a/b\n", "---\n", "{}", "model:\n", "format_version: 1\n", "optimizer.lr: 1e-5\n"),
-        *("extends: parent.yaml\n", "kinds: {dpo: {model.source: a/b}}\n"),
+        *("", "# model.source: a/b\n", "---\n", "{}", "model:\ndata:\n", "format_version: 1\n", "extends: empty.yaml"),
+        "model:\n  # source: a/b\noptimizer.lr: 1e-5\n",
+        "kinds: {dpo: {train.epochs: 1}}",
+        "train.epochs: 1\nkinds: {dpo: {model.source: a/b}}",
     ],
 )
-def test_a_recipe_that_names_no_model_does_not_mean_the_7b(tmp_path, text):
-    (tmp_path / "parent.yaml").write_text("train.epochs: 1\n")
+def test_a_recipe_that_lacks_its_model_by_accident_does_not_mean_the_7b(tmp_path, text):
+    (tmp_path / "empty.yaml").touch()
     (tmp_path / "r.yaml").write_text(text)
-    with pytest.raises(BadInput, match=r"r\.yaml") as raised:
+    with pytest.raises(BadInput, match=r"\.yaml (is empty|names no model)") as raised:
         load_recipe(str(tmp_path / "r.yaml"), ["data.train=c/d"], RECIPES, "rm")
     assert "model.source" in raised.value.hint
-    assert load("model.source=a/b", name=tmp_path / "parent.yaml").model.source == "a/b"
+
+
+def test_a_recipe_with_settings_takes_the_defaults_for_the_rest(tmp_path):
+    (tmp_path / "r.yaml").write_text("train.epochs: 1")
+    assert load(name=tmp_path / "r.yaml") == Recipe().changed("train", epochs=1)
+    (tmp_path / "r.yaml").write_text("model:\ntrain.epochs: 1")
+    assert load("model.source=a/b", name=tmp_path / "r.yaml").model.source == "a/b"
 
 
 def test_a_file_has_settings_for_some_kinds(tmp_path):
