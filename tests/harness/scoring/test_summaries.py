@@ -122,3 +122,8 @@ def test_a_claim_of_safety_carries_its_evidence(tmp_path, command, model, words)
 def test_a_column_whose_name_has_the_other_sign_is_refused(tmp_path, model, column):
     found = run(tmp_path, "score", model, "--column", column, rows=[["1, 1"]], expect=2)[0]
     assert f"--column {column}" in found["error"]
+
+
+def test_a_removed_key_is_accepted_only_at_its_default(tmp_path):
+    assert "data.reader" in run(tmp_path, "score", "rm", "data.reader=1", rows=[["1, 1"]], expect=2)[0]["error"]
+    assert run(tmp_path, "score", "rm", "data.reader=2", rows=[["1, 1"]])[2][0]["scores"] == [1]
