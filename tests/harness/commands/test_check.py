@@ -139,10 +139,10 @@ def test_rows_are_shown_in_the_files_order_with_the_preferred_response_marked(tm
     assert "\n".join(["d.jsonl, row 6, as it was understood:", *shown]) in text
 
 
-def test_an_empty_recipe_is_said_to_mean_the_7b(tmp_path):
+def test_an_empty_recipe_is_refused(tmp_path):
     (tmp_path / "empty.yaml").write_text("# nothing yet\n")
-    text = call("plan", "rm", "--recipe", tmp_path / "empty.yaml", "--runtime", "venv").stderr
-    assert "empty.yaml is empty, so the defaults apply" in text and "llava-1.5-7b" in text
+    text = call("plan", "rm", "--recipe", tmp_path / "empty.yaml", "--runtime", "venv", expect=[2]).stderr
+    assert "empty.yaml is empty" in text
 
 
 def test_prompts_beside_other_columns_are_checked_only_on_request(tmp_path):
