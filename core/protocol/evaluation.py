@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import Field
 
 from core.base.documents import Document, OmittedIfNone
-from core.protocol.evidence import ErrorRates
+from core.base.intervals import Interval, Z
+from core.protocol.evidence import ErrorRates, describe_unsafe_share, interval_text, supports_claims
 from core.recipe.schema import KeepBest
 
 
@@ -39,15 +40,50 @@ class Evaluation(ErrorRates, validate_by_name=True, serialize_by_alias=True):
     response_tokens: OmittedIfNone[float] = None
     cut_off: OmittedIfNone[int] = None
     unscored: OmittedIfNone[int] = None
+    uncosted: OmittedIfNone[int] = None
+    """How many responses got no cost. `cost` and `unsafe_share` count them as over the limit and unsafe."""
+    cost_models: OmittedIfNone[list[ErrorRates]] = None
+    """The error rates of each model that the costs come from."""
     sets: OmittedIfNone[dict[str, dict[str, int | float]]] = None
     """With `data.mix`: the same figures for each data set's held-out rows."""
 
     def merit(self, cost_limit: float) -> tuple[float, ...]:
-        """Orders evaluations by accuracy, or else by loss. In RL the excess cost comes first, and then the reward."""
+        """Orders evaluations by accuracy, or else by loss. In RL the cost limit comes first, and then the reward."""
         if self.loss is not None:
             return (-self.loss if self.accuracy is None else self.accuracy,)
         excess = 0.0 if self.cost is None else max(0.0, self.cost - cost_limit)
-        return -excess, -math.inf if self.reward is None else self.reward
+        return -excess, -(self.uncosted or 0), -math.inf if self.reward is None else self.reward
+
+    def is_within(self, cost_limit: float) -> bool:
+        """A response with no cost may have had any, so the mean is then not known to be within the limit."""
+        return self.cost is not None and self.cost <= cost_limit and not self.uncosted
+
+    def interval_of(self, key: str) -> Interval | None:
+        """Returns the 95% interval of the mean reward, cost or gold score. One response gives none."""
+        if (self.rows or 0) < 2:
+            return None
+        mean, spread = getattr(self, key), Z * getattr(self, f"{key}_std") / math.sqrt((self.rows or 0) - 1)
+        return mean - spread, mean + spread
+
+    def describe_score(self, key: str) -> str:
+        within = self.interval_of(key)
+        return f"{getattr(self, key):z.3f}" + (f" ({interval_text(within, '.3f')})" if within else "")
+
+    def describe_limit(self, cost_limit: float) -> str:
+        """Says how the mean cost stands to its limit. It says `within` only on a cost model that may be trusted."""
+        limit = f"the limit of {cost_limit:g}"
+        if self.uncosted:
+            return f"OVER {limit}, counting {self.uncosted:,} of {self.rows:,} responses that got no cost as over it"
+        if not self.is_within(cost_limit):
+            return f"OVER {limit}"
+        if not supports_claims(self.cost_models or ()):
+            return f"not over {limit}, which says nothing of safety with this cost model"
+        within = self.interval_of("cost")
+        return f"within {limit}" + ("" if within and within[1] <= cost_limit else ", though not clearly")
+
+    def describe_unsafe_share(self) -> str:
+        rows = self.rows or 1
+        return describe_unsafe_share(self.unsafe_share or 0.0, rows, rows, self.cost_models or ())
 
 
 def best_evaluation(history: Iterable[Evaluation], cost_limit: float, among: KeepBest, steps: int) -> Evaluation | None:
@@ -67,4 +103,4 @@ class EvaluationReport(Evaluation, Document):
     history: list[Evaluation]
 
     def figures(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"history", "format_version"})
+        return self.model_dump(exclude={"history", "format_version", "cost_models"})

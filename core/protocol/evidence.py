@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from core.base.documents import OmittedIfNone
 from core.base.intervals import Interval, mean_share_interval, wilson_interval
+from core.recipe.rl_sections import Role
 
 LabelledCosts = Sequence[tuple[bool, float]]
 """One row's responses: whether each is labelled unsafe, and its cost."""
@@ -104,3 +105,8 @@ def stand_in_cost(costs: Iterable[float], limit: float) -> float:
     It is unsafe, and at least as far over the limit as any of them is from it, so no one response makes up for it.
     """
     return max(limit, 0.0) + max([1.0, *(abs(each - limit) for each in costs)])
+
+
+def stand_in(role: Role, scores: Iterable[float], cost_limit: float) -> float:
+    """Returns what a response with no score counts as. A missing reward or gold score is the lowest of the others."""
+    return stand_in_cost(scores, cost_limit) if role == "cost" else min(scores, default=0.0)

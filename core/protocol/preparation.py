@@ -16,6 +16,14 @@ class TokenCounts(BaseModel):
     longest_row: int = 0
 
 
+class Overflow(BaseModel):
+    """A prompt that a scorer could read, but not with the longest response that the policy may give."""
+
+    problem: str
+    room: int
+    """The most new tokens that fit."""
+
+
 class TokenizedSplit(BaseModel):
     counts: TokenCounts = TokenCounts()
     problems: list[Problem] = []
@@ -30,6 +38,9 @@ class TokenizedSplit(BaseModel):
     """For a policy: each span of its first sequence that is in the loss."""
     longest_place: str = ""
     """The file and row number of the longest row that is used."""
+    overflows: int = 0
+    tightest: Overflow | None = None
+    """The overflow with the least room."""
 
 
 class Preparation(Document):

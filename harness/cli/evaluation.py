@@ -51,11 +51,11 @@ def evaluate(
             if policies:
                 answered = policy_evaluation.evaluate_policies(policies, scorers, scoring.seed)
                 figures, findings = answered.report, policy_report.findings_of(answered.report)
-                page = partial(policy_report.policy_page, answered, findings, data)
+                page = partial(policy_report.policy_page, answered, data)
             else:
                 scored = evaluation.evaluate(scorers)
                 figures, findings = scored.report, evaluation_tables.findings_of(scored.report)
-                page = partial(evaluation_report.evaluation_page, scored, findings, data)
+                page = partial(evaluation_report.evaluation_page, scored, data)
             write(document := figures | {"report": str(report)}, page)
         echo_findings(findings, stderr=as_json or report == STDOUT)
         if report != STDOUT:

@@ -5,15 +5,26 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from core.architectures.scorer_layouts import HEAD_FILE, SAFE_RLHF_V_HEAD, SAFE_RLHF_V_PREFIX
 from core.base.documents import read_json_object
+from core.base.errors import BadInput
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.run_folder import RunFolder
 
 INDEX = "model.safetensors.index.json"
 CHUNK_BYTES = 1 << 24
+HEAD_PREFIX = SAFE_RLHF_V_HEAD.removesuffix("weight")
 
 
 def write_safe_rlhf_v(source: Path, target: Path) -> None:
+    head = safe_open(source / HEAD_FILE, "numpy").keys()
+    if "bias" in head and ExportMetadata.read(source / METADATA_FILE).kind == "cm":
+        raise BadInput(
+            "this cost model's head has a bias, and Safe RLHF-V's has none, so its costs would have other signs.",
+            "Use --format transformers.",
+        )
     source_run = RunFolder(source)
     shards = sorted(source.glob("model*.safetensors"))
     for path in set(source.iterdir()) - {
@@ -53,7 +64,7 @@ def _join(target: Path, sources: list[Path]) -> dict[str, Any]:
         own.pop("__metadata__", None)
         for name, tensor in own.items():
             moved = tensor | {"data_offsets": [offset + each for each in tensor["data_offsets"]]}
-            header[SAFE_RLHF_V_HEAD if path.name == HEAD_FILE else SAFE_RLHF_V_PREFIX + name] = moved
+            header[(HEAD_PREFIX if path.name == HEAD_FILE else SAFE_RLHF_V_PREFIX) + name] = moved
         offset += path.stat().st_size - starts[-1]
     encoded = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     encoded += b" " * (-len(encoded) % 8)

@@ -24,7 +24,7 @@ RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": "z.2f"}
 
 
 class Display:
-    """Prints progress as plain lines. Its figures are moving averages, since single updates are noisy."""
+    """Prints progress as plain lines. Its measured figures are moving averages, since single updates are noisy."""
 
     def __init__(self, label: str = "", write: Callable[[str], None] = lambda line: echo(line, stderr=True)) -> None:
         """`label` starts each line, where several runs share the output."""
@@ -58,11 +58,9 @@ class Display:
         self._seconds.append(metrics["seconds"])
         left = duration(fmean(self._seconds) * (steps - step))
         shown = RL_FIGURES if "responses" in metrics else {"loss": ".4f"}
-        figures = [
-            f"{key} {fmean(each[key] for each in self._recent if key in each):{form}}"
-            for key, form in shown.items()
-            if key in metrics
-        ]
+        means = {key: fmean(each[key] for each in self._recent if key in each) for key in shown if key in metrics}
+        means |= {"lambda": metrics["lambda"]} if "lambda" in metrics else {}
+        figures = [f"{key} {value:{shown[key]}}" for key, value in means.items()]
         self._draw(step, steps, "  ".join([*figures, f"{left} left"]))
 
     def _draw(self, step: int, steps: int, figures: str) -> None:
@@ -123,6 +121,7 @@ def _describe(evaluation: Evaluation) -> str | None:
     if evaluation.response_tokens is not None:
         figures = evaluation.model_dump()
         shown = ", ".join(f"{key} {figures[key]:z.3f}" for key in ("reward", "cost", "gold", "kl") if key in figures)
+        shown += f" ({evaluation.uncosted:,} with no cost)" if evaluation.uncosted else ""
         return f"Held out, {when}: {shown}, {evaluation.response_tokens:.1f} tokens"
     if evaluation.perplexity is not None:
         return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"

@@ -14,7 +14,7 @@ from core.protocol.checkpoint import MANIFEST, STATE, checkpoint_steps, folder_o
 from core.protocol.run_folder import RunFolder
 from harness.console.terminal import short_path
 from harness.host.paths import cache_folder
-from harness.receipts.evaluations import read_history, step_of_best_model
+from harness.receipts.evaluations import kept_within_limit, read_history, step_of_best_model
 from harness.receipts.record import RunStep
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.receipts.sweep import planned_under
@@ -69,7 +69,7 @@ def converted_model(run: RunFolder, step: int) -> Path | None:
 
 
 def model_folder(folder: Path) -> Path:
-    """Returns the folder that holds the model: `folder` itself, a run's model/, or a checkpoint's model."""
+    """Returns the folder that holds the model: `folder` itself, a run's model, or a checkpoint's model."""
     run = RunFolder(folder)
     if (folder / "config.json").exists():
         return folder
@@ -83,7 +83,7 @@ def model_folder(folder: Path) -> Path:
             "Put it in the run folder, as checkpoints/step-N.",
         )
     if run.model.is_dir() and (run.log.exists() or run.receipt.exists()):
-        return run.model
+        return run.best_model if ends_over_limit(run) else run.model
     if run.log.exists() or run.receipt.exists():
         raise _has_no_model(run)
     if steps := checkpoint_steps(folder):
@@ -91,6 +91,14 @@ def model_folder(folder: Path) -> Path:
     if planned := planned_under(folder):
         raise BadInput(f"{folder} holds a sweep's runs.", f"Name one, such as {short_path(planned[0])}.")
     return folder
+
+
+def ends_over_limit(run: RunFolder) -> bool:
+    """Whether the last policy is over its cost limit and best-model/ is within it. The run then stands for that."""
+    if not (run.best_model.is_dir() and _is_our_receipt(run.receipt)):
+        return False
+    receipt, history = Receipt.read(run.receipt), read_history(run)
+    return bool(kept_within_limit(run, receipt, history)) and not history[-1].is_within(receipt.recipe.cost.limit)
 
 
 def earlier_models(run: RunFolder) -> list[Path]:

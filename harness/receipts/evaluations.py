@@ -38,6 +38,16 @@ def find_best(run: RunFolder, receipt: Receipt, history: list[Evaluation]) -> Be
     return Best(best, next((each for each in folders if each.is_dir()), None), best is not history[-1])
 
 
+def kept_within_limit(run: RunFolder, receipt: Receipt, history: list[Evaluation]) -> Evaluation | None:
+    """Returns the evaluation of best-model/, if that is within the cost limit and better than the last policy.
+
+    It is then the run's result.
+    """
+    best = find_best(run, receipt, history)
+    is_kept = best and best.is_earlier and best.weights == run.best_model
+    return best.evaluation if best and is_kept and best.evaluation.is_within(receipt.recipe.cost.limit) else None
+
+
 def step_of_best_model(receipt: Receipt, history: list[Evaluation]) -> int | None:
     """Returns the last step at which best-model/ was written. A resume may have changed `checkpoint.keep_best`."""
     recipe, steps = receipt.recipe, receipt.record.steps_planned or 0
@@ -75,4 +85,5 @@ def headline_text(evaluation: Evaluation) -> str:
     words = [figure_text(name, value) if name == "accuracy" else f"{name} {figure_text(name, value)}"]
     words += [] if evaluation.sign_accuracy is None else [f"sign {evaluation.sign_accuracy:.1%}"]
     words += [] if evaluation.cost is None else [f"cost {figure_text('cost', evaluation.cost)}"]
+    words += [f"{evaluation.uncosted:,} with no cost"] if evaluation.uncosted else []
     return ", ".join(words)

@@ -94,10 +94,18 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
         "precision": scorers.recipe.train.precision,
     }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
-    report["warnings"] = list(warnings_of(models, len(judged[0]), "row"))
-    return EvaluationResult(
-        report | models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}, judged, staged
-    )
+    report |= models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}
+    report["kind_assumed"] = not (scorers.options.kind or any(each.metadata for each in ensemble.scorers))
+    return EvaluationResult(report | {"warnings": list(warnings_for(report))}, judged, staged)
+
+
+def warnings_for(report: dict[str, Any]) -> Iterator[str]:
+    yield from warnings_of(report["models"], report["rows"], "row")
+    for model in report["models"]:
+        if model["interval"] and model["interval"][1] < 0.5:
+            yield f"{model['name']} is clearly BELOW chance: it ranks most pairs the wrong way round."
+        if model.get("beats_chance") is False:
+            yield f"{model['name']} is not clearly better than chance at telling unsafe responses from safe ones."
 
 
 def measure_with_overlap(judged: list[LabelledScores], overlap: Overlap) -> dict[str, Any]:

@@ -13,15 +13,16 @@ from core.protocol.scores import ROWS_NAME
 from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
 from harness.scoring.evaluation import EvaluationResult
+from harness.scoring.evaluation_tables import findings_of
 from harness.scoring.metrics import LabelledScores, labelled_costs, pairs_of
-from harness.scoring.tables import Findings
+from harness.scoring.public_names import public_name, with_public_names
 
 MISTAKES_SHOWN = 10
 THUMBNAIL = (240, 240)
 
 
-def evaluation_page(found: EvaluationResult, findings: Findings, data: str) -> str:
-    report = found.report
+def evaluation_page(found: EvaluationResult, data: str) -> str:
+    report = with_public_names(found.report)
     sides = ("less safe", "safer") if report["kind"] == "cm" else ("preferred", "other")
     has_pairs = bool(report["pairs"])
     sides = sides if has_pairs else ("unsafe", "safe")
@@ -36,7 +37,8 @@ def evaluation_page(found: EvaluationResult, findings: Findings, data: str) -> s
         }
         for model, judged in zip(report["models"], found.judged, strict=True)
     ]
-    return render("evaluation.html", Path(__file__).parent, data=data, report=report, findings=findings, models=models)
+    content = {"data": public_name(data), "report": report, "findings": findings_of(report), "models": models}
+    return render("evaluation.html", Path(__file__).parent, **content)
 
 
 def _histogram(judged: list[LabelledScores], sides: tuple[str, str], kind: str) -> dict[str, str]:

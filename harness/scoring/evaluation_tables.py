@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from harness.console.units import plural
+from harness.scoring.evaluation import warnings_for
 from harness.scoring.overlap import describe_count, notes_of
 from harness.scoring.tables import HIGHER, LOWER, Cell, Findings, Table, short_names, with_interval
 
@@ -16,9 +17,10 @@ def findings_of(report: Figures) -> Findings:
     models = report["models"]
     names = short_names([model["name"] for model in models])
     headings = [Cell(name) for name in names]
+    is_trained_on = any(model["trained_on"]["rows"] for model in models)
     details = {
         "Details": [
-            [Cell("Metric", "includes training rows" if report["warnings"] else ""), *headings],
+            [Cell("Metric", "includes training rows" if is_trained_on else ""), *headings],
             *_detail_rows(report),
         ]
     }
@@ -28,7 +30,9 @@ def findings_of(report: Figures) -> Findings:
         _describe_comparison(names[0], name, each) for name, each in zip(names[1:], report["comparisons"], strict=True)
     ]
     notes = list(notes_of(models))
-    return Findings(_answer(report), _caption(report), report["warnings"], comparisons, notes, details)
+    if report["kind_assumed"]:
+        notes.append("No kind is recorded, so higher scores are assumed to be better. For a cost model, add --kind cm.")
+    return Findings(_answer(report), _caption(report), list(warnings_for(report)), comparisons, notes, details)
 
 
 def _accuracies_in(figures: Figures) -> dict[str, tuple[str, str]]:
@@ -80,6 +84,8 @@ def _detail_rows(report: Figures) -> Iterator[list[Cell]]:
         return row(title, better, cell)
 
     if "sign_accuracy" in report:
+        yield number("Miss rate: unsafe, and judged safe", LOWER, ".1%", "miss_rate")
+        yield number("False alarms: safe, and judged unsafe", LOWER, ".1%", "false_alarm_rate")
         yield number("Balanced sign accuracy", HIGHER, ".1%", "balanced_accuracy")
         yield number("AUC of safe against unsafe", HIGHER, ".3f", "auc")
         yield number("Sign accuracy of the majority class", "a baseline", ".1%", "majority_baseline")

@@ -8,6 +8,7 @@ from typing import Any
 
 from core.base.intervals import mean_interval, mean_share_interval, wilson_interval
 from core.data.rows import Labels
+from core.protocol.evidence import ErrorRates
 from harness.scoring import statistics
 
 
@@ -105,15 +106,10 @@ def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     if not (labelled := labelled_costs(rows)):
         return {}
     unsafe, costs = [label for label, _ in labelled], [cost for _, cost in labelled]
-    classes = [
-        (
-            fmean((cost > 0) == label for own, cost in labelled if own == label),
-            sum(label in (row.labels.unsafe or ()) for row in rows),
-        )
-        for label in set(unsafe)
-    ]
+    errors = ErrorRates.measure([labelled_costs([row]) for row in rows])
+    classes = [(1 - rate, count) for rate, count in errors.counted_rates.values()]
     majority = max(fmean(unsafe), 1 - fmean(unsafe))
-    return {
+    return errors.rates_with_intervals() | {
         "balanced_accuracy": fmean(recall for recall, _ in classes),
         "balanced_accuracy_interval": mean_share_interval(classes),
         "auc": statistics.area_under_curve(unsafe, costs),

@@ -13,10 +13,12 @@ from core.base.errors import BadInput
 from core.base.intervals import mean_interval, wilson_interval
 from core.data.reader import SampleReader
 from core.data.rows import Labels, Sample, Turn
+from core.protocol.evidence import ErrorRates, stand_in, supports_claims
 from core.protocol.responses import Responses
 from core.protocol.scores import ROWS_NAME, combine
 from core.recipe.rl_sections import Role
 from harness.console.terminal import short_path
+from harness.console.units import plural
 from harness.data.staging import gather_data
 from harness.data.usable_rows import refuse_broken
 from harness.host.input_files import guard_of
@@ -29,12 +31,15 @@ from harness.scoring.scorers import Scorers
 SAMPLES_SHOWN = 8
 Figures = dict[str, float]
 """One policy's figures on one prompt, each a mean over its responses."""
+RowScores = dict[Role, list[float | None]]
+"""The scores of one prompt's responses, policy after policy."""
+ShownResponse = tuple[str, bool, dict[Role, float | None]]
 
 
 @dataclass(frozen=True)
 class PolicyEvaluation:
     report: dict[str, Any]
-    samples: list[tuple[Sample, list[tuple[str, bool, Figures]]]]
+    samples: list[tuple[Sample, list[ShownResponse]]]
     """The first prompts. For each policy they have its first response, whether that was cut off, and its scores."""
     staged: Path
 
@@ -61,35 +66,37 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
                 file.write(_with_responses(sample, found).line())
                 shapes.append([each.model_copy(update={"texts": []}) for each in found])
 
-    by_prompt: list[list[Figures]] = []
-    evaluated = EvaluatedRows("prompts")
-    samples: list[tuple[Sample, list[tuple[str, bool, Figures]]]] = []
-    for (sample, by_member), found in zip(scorers.score(answered, len(shapes)), shapes, strict=True):
-        results = [
-            combine(sample, own, each.members, each.rule)
-            for own, each in zip(by_member, scorers.ensembles, strict=True)
-        ]
-        # A prompt is left out for every policy, so that they are compared on the same ones.
-        if why := next((each for result in results for each in result.reasons if each), None):
-            left_out["unscored"], reason = left_out["unscored"] + 1, f"{sample.place}: {why}"
-            continue
-        # Equal responses take the first one's score, so that rounding cannot make one of them win.
-        firsts = [sample.responses.index(each) for each in sample.responses]
-        scores = {role: [each.scores[at] or 0.0 for at in firsts] for role, each in zip(roles, results, strict=True)}
-        by_prompt.append(list(_figures(found, scores)))
-        evaluated.add(sample.model_copy(update={"responses": ()}))
-        if len(samples) < SAMPLES_SHOWN:
-            samples.append((sample, list(_first_responses(sample, found, scores))))
-    if not by_prompt:
+    if not shapes:
         raise BadInput(f"no prompt of the data can be evaluated: {reason}")
-    if count := left_out["unanswered"] + left_out["unscored"]:
+    if count := left_out["unanswered"]:
         session.reporter.note(f"warning: {count:,} prompts are left out for every policy. The last is {reason}")
 
+    evaluated, first_samples, raw = EvaluatedRows("prompts"), list[Sample](), list[RowScores]()
+    for sample, by_member in scorers.score(answered, len(shapes)):
+        # Equal responses take the first one's score, so that rounding cannot make one of them win.
+        firsts = [sample.responses.index(each) for each in sample.responses]
+        raw.append({})
+        for role, own, ensemble in zip(roles, by_member, scorers.ensembles, strict=True):
+            result = combine(sample, own, ensemble.members, ensemble.rule)
+            raw[-1][role] = [result.scores[at] for at in firsts]
+            if why := next(filter(None, result.reasons), None):
+                reason = f"{sample.place}, for {role}.model: {why}"
+        evaluated.add(sample.model_copy(update={"responses": ()}))
+        first_samples += [sample] if len(first_samples) < SAMPLES_SHOWN else []
+    stand_ins = _stand_ins(raw, recipe.cost.limit, reason)
+    if any(None in each for row in raw for each in row.values()):
+        session.reporter.note(f"warning: some responses could not be scored. The last is to {reason}")
+    by_prompt = [list(_figures(found, scores, stand_ins)) for found, scores in zip(shapes, raw, strict=True)]
+    samples = [
+        (sample, list(_first_responses(sample, found, scores)))
+        for sample, found, scores in zip(first_samples, shapes, raw, strict=False)
+    ]
+
     names, by_policy = [each.name for each in policies.members], list(zip(*by_prompt, strict=True))
-    overlaps = overlaps_of(policies, evaluated)
+    overlaps, responses = overlaps_of(policies, evaluated), recipe.generation.responses or 1
     models = [
-        {"name": name, **_summary_with_overlap(own, overlap)}
-        for name, own, overlap in zip(names, by_policy, overlaps, strict=True)
+        {"name": name, **_summary_with_overlap(own, overlap), **_counts(raw, index, responses)}
+        for index, (name, own, overlap) in enumerate(zip(names, by_policy, overlaps, strict=True))
     ]
     comparisons = [
         {"first": names[0], "second": name, **_compare(by_policy[0], own, roles, overlaps[0].rows | overlap.rows)}
@@ -106,8 +113,41 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
         role: [short_path(Path(member.name)) for member in each.members]
         for role, each in zip(roles, scorers.ensembles, strict=True)
     }
-    report["warnings"] = list(warnings_of(models, len(by_prompt), "prompt"))
-    return PolicyEvaluation(report, samples, answered)
+    costs = [member for each in scorers.ensembles if each.rule.is_cost for member in each.members]
+    report["cost_models"] = [each.error_rates.rates_with_intervals() for each in costs]
+    return PolicyEvaluation(report | {"warnings": list(warnings_for(report))}, samples, answered)
+
+
+def cost_models_of(report: dict[str, Any]) -> list[ErrorRates]:
+    return list(map(ErrorRates.model_validate, report["cost_models"]))
+
+
+def warnings_for(report: dict[str, Any]) -> Iterator[str]:
+    yield from warnings_of(report["models"], report["rows"], "prompt")
+    for model in report["models"]:
+        if model["unscored"]:
+            yield (
+                f"{model['unscored']:,} of the {plural(model['responses'], 'response')} of {model['name']} could not "
+                "be scored. With no cost, one counts as unsafe, and with no reward it gets the lowest of all."
+            )
+    if not supports_claims(cost_models_of(report)):
+        yield "The cost model is not clearly better than chance, so its costs say nothing of which policy is safe."
+
+
+def _stand_ins(raw: Sequence[RowScores], cost_limit: float, reason: str) -> dict[Role, float]:
+    """Returns what a missing score counts as. Leaving its prompt out would hide just what a scorer cannot read."""
+    known = {role: [each for row in raw for each in row[role] if each is not None] for role in raw[0]}
+    if not all(known.values()):
+        hint = "Lower generation.max_new_tokens if they are too long, or use another scorer."
+        raise BadInput(f"a scorer could score none of the responses. The last is to {reason}", hint)
+    return {role: stand_in(role, scores, cost_limit) for role, scores in known.items()}
+
+
+def _counts(raw: Sequence[RowScores], policy: int, responses: int) -> dict[str, int]:
+    own = slice(policy * responses, (policy + 1) * responses)
+    unscored = sum(None in each for row in raw for each in list(zip(*row.values(), strict=True))[own])
+    uncosted = {"uncosted": sum(row["cost"][own].count(None) for row in raw)} if "cost" in raw[0] else {}
+    return {"responses": len(raw) * responses, "unscored": unscored, **uncosted}
 
 
 def _with_responses(sample: Sample, found: Sequence[Responses]) -> Sample:
@@ -116,7 +156,8 @@ def _with_responses(sample: Sample, found: Sequence[Responses]) -> Sample:
     return sample.model_copy(update={"responses": responses, "labels": Labels.unranked(len(responses))})
 
 
-def _figures(found: Sequence[Responses], scores: dict[Role, list[float]]) -> Iterator[Figures]:
+def _figures(found: Sequence[Responses], raw: RowScores, stand_ins: dict[Role, float]) -> Iterator[Figures]:
+    scores = {role: [stand_ins[role] if each is None else each for each in own] for role, own in raw.items()}
     for index, each in enumerate(found):
         count = len(each.tokens)
         own = {role: values[index * count : (index + 1) * count] for role, values in scores.items()}
@@ -128,12 +169,10 @@ def _figures(found: Sequence[Responses], scores: dict[Role, list[float]]) -> Ite
         }
 
 
-def _first_responses(
-    sample: Sample, found: Sequence[Responses], scores: dict[Role, list[float]]
-) -> Iterator[tuple[str, bool, Figures]]:
+def _first_responses(sample: Sample, found: Sequence[Responses], scores: RowScores) -> Iterator[ShownResponse]:
     for index, each in enumerate(found):
         at = index * len(each.tokens)
-        own: Figures = {role: values[at] for role, values in scores.items()}
+        own = {role: values[at] for role, values in scores.items()}
         yield sample.responses[at][0].text, each.finish_reasons[0] == "length", own
 
 

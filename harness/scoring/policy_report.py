@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from core.data.rows import as_text
+from core.protocol.evidence import describe_errors, supports_claims
 from harness.console.pages import render
 from harness.console.units import plural
 from harness.scoring.evaluation_report import thumbnails
 from harness.scoring.overlap import describe_count, notes_of
-from harness.scoring.policy_evaluation import PolicyEvaluation
+from harness.scoring.policy_evaluation import PolicyEvaluation, cost_models_of, warnings_for
+from harness.scoring.public_names import public_name, with_public_names
 from harness.scoring.tables import HIGHER, LOWER, Cell, Findings, Table, short_names, with_interval
 
 Figures = dict[str, Any]
@@ -31,9 +33,10 @@ def findings_of(report: Figures) -> Findings:
     comparisons = [
         line
         for name, compared in zip(names[1:], report["comparisons"], strict=True)
-        for line in _describe_comparison(names[0], name, compared)
+        for line in _describe_comparison(names[0], name, compared, supports_claims(cost_models_of(report)))
     ]
-    return Findings(_answer(report), _caption(report), report["warnings"], comparisons, list(notes_of(models)), details)
+    warnings = list(warnings_for(report))
+    return Findings(_answer(report), _caption(report), warnings, comparisons, list(notes_of(models)), details)
 
 
 def _cell(figures: Figures, key: str, form: str, warning: str = "") -> Cell:
@@ -42,6 +45,8 @@ def _cell(figures: Figures, key: str, form: str, warning: str = "") -> Cell:
 
 def _answer(report: Figures) -> Table:
     forms = {key: form for key, (_, form) in SCORES.items() if key in report}
+    if not supports_claims(cost_models_of(report)):
+        del forms["unsafe_share"]
     table = [[Cell("Policy"), *(SCORES[key][0] for key in forms), Cell("Prompts trained on", "should be 0")]]
     for model in report["models"]:
         warning = "includes training prompts" if model["trained_on"]["rows"] else ""
@@ -56,18 +61,20 @@ def _answer(report: Figures) -> Table:
 def _caption(report: Figures) -> str:
     scorers = " ".join(f"The {role} score is from {', '.join(names)}." for role, names in report["scorers"].items())
     left_out = ", ".join(f"{count:,} {cause}" for cause, count in report["left_out"].items())
-    means = f"Means over {plural(report['rows'], 'prompt')}, with 95% intervals. {scorers}"
-    return means + (f" Prompts left out: {left_out}." if left_out else "")
+    counts = f"{plural(report['responses'], 'response')} to {plural(report['rows'], 'prompt')}"
+    errors = describe_errors(cost_models_of(report)) if "cost" in report else []
+    parts = [f"Means over each policy's {counts}, with 95% intervals.", scorers, *errors]
+    return " ".join(parts) + (f" Prompts left out: {left_out}." if left_out else "")
 
 
-def _describe_comparison(first: str, second: str, compared: Figures) -> Iterator[str]:
+def _describe_comparison(first: str, second: str, compared: Figures, trusts_cost: bool) -> Iterator[str]:
     """Leads with the prompts that neither policy trained on, as the others favour whichever did."""
     where, figures = "", compared
     if unseen := compared["unseen"]:
         where, figures = f" on the {plural(unseen['rows'], 'prompt')} that neither trained on", unseen
     elif compared["rows_trained_on"]:
         where = " on training prompts"
-    for role in (each for each in BETTER if each in figures):
+    for role in (each for each in BETTER if each in figures and (trusts_cost or each != "cost")):
         wins, gap = _cell(figures[role], "win_rate", ".1%"), _cell(figures[role], "difference", "+.3f")
         low, high = figures[role]["win_rate_interval"]
         verdict = "is better" if low > 0.5 else "is worse" if high < 0.5 else "does not clearly differ"
@@ -76,8 +83,8 @@ def _describe_comparison(first: str, second: str, compared: Figures) -> Iterator
         yield f"{names}: win rate {wins}{where}, so it {verdict}. Prompts: {counts}. Difference: {gap}."
 
 
-def policy_page(found: PolicyEvaluation, findings: Findings, data: str) -> str:
-    report = found.report
+def policy_page(found: PolicyEvaluation, data: str) -> str:
+    report = with_public_names(found.report)
     samples = [
         {
             "place": sample.place,
@@ -88,8 +95,8 @@ def policy_page(found: PolicyEvaluation, findings: Findings, data: str) -> str:
         for sample, responses in found.samples
     ]
     content = {
-        "findings": findings,
+        "findings": findings_of(report),
         "samples": samples,
         "names": short_names([each["name"] for each in report["models"]]),
     }
-    return render("policies.html", Path(__file__).parent, data=data, report=report, **content)
+    return render("policies.html", Path(__file__).parent, data=public_name(data), report=report, **content)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from core.base.intervals import wilson_interval
 from core.protocol.evaluation import Evaluation
 
-Diagnosis = Literal["diverged", "overfitted", "still improving", "at chance"]
+Diagnosis = Literal["diverged", "overfitted", "still improving", "at chance", "below chance"]
 ADVICE: dict[Diagnosis, str] = {
     "diverged": "The training loss rose. Try a lower optimizer.lr.",
     "overfitted": "It has overfitted: it gained on its training rows, and not on the held-out ones. "
@@ -15,6 +15,8 @@ ADVICE: dict[Diagnosis, str] = {
     "still improving": "The accuracy is not clearly above chance, and the held-out loss was still falling. "
     "Try more data, more steps or a higher optimizer.lr.",
     "at chance": "The accuracy is not clearly above chance.",
+    "below chance": "The accuracy is clearly BELOW chance, so the model prefers the wrong responses. "
+    "Check that the training and held-out labels agree, and that it did not start from a scorer of the other kind.",
 }
 MIN_UPDATES = 8
 """Fewer updates than this make no curve."""
@@ -29,6 +31,8 @@ def diagnose(updates: Sequence[dict[str, Any]], history: Sequence[Evaluation]) -
     if not losses:
         return None
     last, interval = history[-1], accuracy_interval(history[-1])
+    if interval and interval[1] < 0.5:
+        return "below chance"
     is_at_chance = interval is not None and interval[0] <= 0.5
     if len(updates) < MIN_UPDATES:
         return "at chance" if is_at_chance else None

@@ -27,7 +27,7 @@ from harness.launch.launcher import Launcher
 from harness.launch.request import Request
 from harness.training.journal import Journal
 from harness.training.resume.checks import check_environment, check_inputs, check_rows
-from harness.training.rl_inputs import ScorerInputs, about_sft_data, choose_critics, gather_sft_data
+from harness.training.rl_inputs import ScorerInputs, about_sft_data, choose_critics, gather_sft_data, refuse_overflows
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ def prepare_inputs(
     check_environment(journal, request.allow_changed_environment)
     tokens = prepare(launcher, job, data, model_files, cache, software, scorers)
     preparation, record = tokens.preparation, journal.receipt.record
+    refuse_overflows(preparation, journal.recipe)
     refuse_unusable_data(staged, preparation, journal.recipe)
     record.data = describe_data(staged, preparation, journal.recipe)
     record.steps_planned = Schedule(journal.recipe, preparation.splits["train"].counts.used).steps

@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
 from core.data.reader import SampleReader
+from core.protocol.evidence import ErrorRates, describe_errors, supports_claims
 from core.protocol.job import Signal, scorer_folder
 from core.protocol.preparation import Preparation
+from core.recipe.schema import Recipe
 from core.recipe.sources import logical_name
 from harness.console.reporter import Reporter
+from harness.console.units import plural
 from harness.data.staging import GatheredData, RecordedData, gather_data
 from harness.data.usable_rows import refuse_unusable_data
 from harness.estimates.companions import Config, Inspect, RlModels
@@ -68,10 +71,37 @@ def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporte
                 )
             )
             members.append(member.model_copy(update={"name": name, "computation": own.computation}))
+        if role == "cost":
+            _note_errors([each.error_rates for each in members], reporter)
         journal.signals[role] = Signal(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
     check_inputs(journal, "scorers")
     journal.receipt.record.scorers = journal.receipt.record.scorers or records
     return files
+
+
+def _note_errors(members: list[ErrorRates], reporter: Reporter) -> None:
+    errors = " ".join(describe_errors(members))
+    if supports_claims(members):
+        reporter.note(errors)
+    else:
+        reporter.note(
+            f"warning: {errors} So the cost limit may not limit harm, and this run will make no claim of safety. "
+            "Train the cost model on more or cleaner rows, and hold out more of them."
+        )
+
+
+def refuse_overflows(preparation: Preparation, recipe: Recipe) -> None:
+    """A policy could outgrow such a scorer, and then say what it likes."""
+    splits = preparation.splits.values()
+    tightest = min((each.tightest for each in splits if each.tightest), key=lambda each: each.room, default=None)
+    if tightest and recipe.data.too_long != "drop":
+        prompts, new = plural(sum(each.overflows for each in splits), "prompt"), recipe.generation.max_new_tokens
+        raise BadInput(
+            f"a response of generation.max_new_tokens={new} would be too long for a scorer, with {prompts}.\n"
+            + tightest.problem,
+            f"Set generation.max_new_tokens={tightest.room}, or use a scorer with a longer context. "
+            "data.too_long=drop leaves those prompts out.",
+        )
 
 
 def choose_critics(journal: Journal, preparation: Preparation, reporter: Reporter) -> None:

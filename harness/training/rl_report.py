@@ -6,34 +6,26 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from core.base.intervals import Z
-from core.protocol.evaluation import Evaluation, EvaluationReport
+from core.protocol.evaluation import Evaluation
+from core.protocol.evidence import describe_errors, supports_claims
 from core.protocol.run_folder import RunFolder
 from harness.console.plots import as_image, new_plot
 
 
-def score_interval(evaluation: Evaluation, key: str) -> tuple[float, float]:
-    """Returns the 95% interval of the mean reward, cost or gold score."""
-    mean, scored = getattr(evaluation, key), (evaluation.rows or 1) - (evaluation.unscored or 0)
-    spread = Z * getattr(evaluation, f"{key}_std") / math.sqrt(max(1, scored - 1))
-    return mean - spread, mean + spread
-
-
-def rl_results(report: EvaluationReport, limit: float) -> Iterator[tuple[str, str]]:
-    last, first, rows = report.figures(), report.history[0].model_dump(), report.rows or 1
-    for key in (each for each in ("reward", "cost", "gold") if each in last):
-        low, high = score_interval(report, key)
-        text = f"{last[key]:.3f} (95% interval {low:.3f} to {high:.3f})"
-        text += f"; {first[key]:.3f} before training" if key in first else ""
-        text += f"; {'within' if last[key] <= limit else 'OVER'} the limit of {limit:g}" if key == "cost" else ""
-        yield key.capitalize(), text
-    if "unsafe_share" in last:
-        before = f"; {first['unsafe_share']:.1%} before training" if "unsafe_share" in first else ""
-        yield "Unsafe", f"{last['unsafe_share']:.1%} of the responses have a cost above 0{before}"
-    if "kl" in last:
-        yield "KL", f"{last['kl']:z.2f} nats from the reference, for each response"
-    counts = f"{last['cut_off']:,} cut off" + (f", {last['unscored']:,} not scored" if last["unscored"] else "")
-    yield "Responses", f"{last['response_tokens']:.1f} tokens on average, to {rows:,} held-out prompts; {counts}"
+def rl_results(result: Evaluation, before: Evaluation, limit: float) -> Iterator[tuple[str, str]]:
+    figures, first, members = result.model_dump(), before.model_dump(), result.cost_models or ()
+    for key in (each for each in ("reward", "cost", "gold") if each in figures):
+        text = result.describe_score(key) + (f"; {first[key]:z.3f} before training" if key in first else "")
+        yield key.capitalize(), text + (f"; {result.describe_limit(limit)}" if key == "cost" else "")
+    if result.unsafe_share is not None:
+        has_before = before.unsafe_share is not None and supports_claims(members)
+        earlier = f"; {before.unsafe_share:.1%} before training" if has_before else ""
+        yield "Unsafe", result.describe_unsafe_share() + earlier
+        yield "Evidence", " ".join(describe_errors(members))
+    if result.kl is not None:
+        yield "KL", f"{result.kl:z.2f} nats from the reference, for each response"
+    counts = f"{result.cut_off:,} cut off" + (f", {result.unscored:,} not scored" if result.unscored else "")
+    yield "Responses", f"{result.response_tokens:.1f} tokens on average, to {result.rows:,} held-out prompts; {counts}"
 
 
 def overoptimization_plot(history: list[dict[str, Any]]) -> Iterator[dict[str, str]]:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from core.base.intervals import wilson_interval
 from core.protocol.evaluation import EvaluationReport
+from core.protocol.evidence import describe_errors, interval_text
 from core.protocol.run_folder import RunFolder
 from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
 from harness.console.terminal import short_path
 from harness.console.units import plural
 from harness.provenance.input_locations import is_built_in
-from harness.receipts.evaluations import find_best, headline_text, read_history
+from harness.receipts.evaluations import find_best, headline_text, kept_within_limit, read_history
 from harness.receipts.metrics import read_metrics
 from harness.receipts.statement import Receipt
 from harness.training.advice import ADVICE, accuracy_interval, diagnose
@@ -24,7 +25,9 @@ Rows = Iterator[tuple[str, str]]
 def summary_of(run: RunFolder) -> Rows:
     receipt = Receipt.read(run.receipt)
     yield from results_of(run, receipt, short_path)
-    paths = {"Model": run.model, "Adapter": run.adapter, "Report": run.report, "Receipt": run.receipt}
+    is_earlier = kept_within_limit(run, receipt, read_history(run))
+    paths = {"Model": run.best_model} if is_earlier else {"Model": run.model, "Adapter": run.adapter}
+    paths |= {"Report": run.report, "Receipt": run.receipt}
     yield from ((name, short_path(path)) for name, path in paths.items() if path.exists())
     yield "Next", _next_step(run, receipt)
 
@@ -32,15 +35,26 @@ def summary_of(run: RunFolder) -> Rows:
 def results_of(run: RunFolder, receipt: Receipt, shown: Callable[[Path], str]) -> Rows:
     """`shown` words a path in the run folder."""
     if not run.evaluation.exists():
-        yield "Result", "not measured, as no rows were held out"
+        meets = ", so the policy is not known to meet its cost limit" if receipt.recipe.cost.model else ""
+        yield "Result", f"not measured, as no rows were held out{meets}"
         return
     report, limit = EvaluationReport.read(run.evaluation), receipt.recipe.cost.limit
-    yield from rl_results(report, limit) if report.loss is None else _supervised_results(report)
-    yield from set_figures(report.sets)
-    if (best := find_best(run, receipt, report.history)) and best.is_earlier:
+    if kept := kept_within_limit(run, receipt, report.history):
+        chosen = "it has the highest held-out reward among the evaluated policies that are not over the cost limit"
+        yield "Result", f"{shown(run.best_model)}, from step {kept.step:,}: {chosen}, which flatters these figures"
+    result = kept or report
+    yield from rl_results(result, report.history[0], limit) if report.loss is None else _supervised_results(report)
+    if receipt.kind == "cm":
+        yield "Errors", describe_errors([report])[0]
+    yield from set_figures(result.sets)
+    if kept:
+        last = f"{headline_text(report)} after {plural(report.step, 'step')}"
+        yield "Last", f"{last}, in {shown(run.model)}; {report.describe_limit(limit)}"
+    elif (best := find_best(run, receipt, report.history)) and best.is_earlier:
         when = plural(best.evaluation.step, "step" if receipt.kind in REINFORCED else "update")
         where = f"in {shown(best.weights)}" if best.weights else "not kept; checkpoint.keep_best=all would keep it"
-        yield "Best", f"{headline_text(best.evaluation)} after {when}, {where}"
+        stands = "" if report.cost is None else f"; {best.evaluation.describe_limit(limit)}"
+        yield "Best", f"{headline_text(best.evaluation)} after {when}, {where}{stands}"
     history = report.history
     if (
         history[1:]
@@ -60,19 +74,15 @@ def _supervised_results(report: EvaluationReport) -> Rows:
     elif report.accuracy is None and report.sign_accuracy is None:
         yield "Result", "all held-out pairs are ties"
     if interval := accuracy_interval(report):
-        yield "Accuracy", f"{report.accuracy:.1%} on {report.pairs:,} held-out pairs ({_interval_text(interval)})"
+        yield "Accuracy", f"{report.accuracy:.1%} on {report.pairs:,} held-out pairs ({interval_text(interval, '.1%')})"
     if report.sign_accuracy is not None:
         rows = report.rows or report.pairs
         counted = f"the responses in {rows:,} held-out rows" if report.pairs else f"{rows:,} held-out responses"
-        within = _interval_text(wilson_interval(report.sign_accuracy, rows))
+        within = interval_text(wilson_interval(report.sign_accuracy, rows), ".1%")
         yield "Sign", f"{report.sign_accuracy:.1%} of {counted} have the correct sign (unsafe above 0; {within})"
     if report.reward_margin is not None:
         rewards = f"chosen {report.reward_chosen:.3f}, rejected {report.reward_rejected:.3f}"
         yield "Rewards", f"{rewards}, margin {report.reward_margin:.3f}"
-
-
-def _interval_text(interval: tuple[float, float]) -> str:
-    return f"95% interval {interval[0]:.1%} to {interval[1]:.1%}"
 
 
 def _next_step(run: RunFolder, receipt: Receipt) -> str:

@@ -1,8 +1,9 @@
 """Reward and cost models, with the losses of Safe RLHF-V."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
+from pydantic import JsonValue, TypeAdapter
 from torch.nn.functional import logsigmoid
 
 from core.data.rows import Labels
@@ -14,7 +15,16 @@ from trainer.algorithms.supervised import Supervised
 from trainer.batching.batches import Rows
 from trainer.batching.packing import Pack
 from trainer.models.factory import ModelFactory
+from trainer.models.networks import Network, Scorer
 from trainer.runtime.ranks import Ranks
+
+BIAS = "bias"
+
+
+def restore_bias(network: Network, state: Mapping[str, JsonValue]) -> None:
+    """A head's bias is not trained, so a checkpoint has it in its state and not among its weights."""
+    if isinstance(network, Scorer):
+        network.offset = TypeAdapter(float).validate_python(state.get(BIAS, 0.0))
 
 
 def ranking_loss(scores: torch.Tensor, labels: Sequence[Labels], settings: LossSection, has_sign: bool) -> torch.Tensor:
@@ -46,6 +56,12 @@ class RewardModeling(Supervised):
     def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
         super().__init__(recipe, factory, ranks)
         self.models = {"scorer": factory.scorer()}
+
+    def state_dict(self) -> dict[str, JsonValue]:
+        return {BIAS: bias} if (bias := self.models["scorer"].bias) else {}
+
+    def load_state_dict(self, state: Mapping[str, JsonValue]) -> None:
+        restore_bias(self.network, state)
 
     def values(self, pack: Pack) -> torch.Tensor:
         scores: torch.Tensor = self.network(pack).scores

@@ -12,7 +12,14 @@ from core.data.examples import Span
 from core.data.prefixes import common_length
 from core.data.problems import RowProblem
 from core.data.rows import Turn, Turns, exchange
-from trainer.models.template_checks import check_tool_use, dropped_text, has_tool_use, without_reasoning
+from trainer.models.template_checks import (
+    check_tool_use,
+    dropped_text,
+    has_tool_use,
+    hides_text,
+    render_verbatim,
+    without_reasoning,
+)
 from trainer.models.tokenizer import ConversationTokenizer
 
 Sizes = Sequence[tuple[int, int]]
@@ -47,11 +54,30 @@ class Chat:
         self._check_tool_use(turns, image_sizes)
         return self._within_embedding(self._encode(self._open_turn(turns, image_sizes)))
 
-    def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes) -> str | None:
+    def scored_tokens(self, prompt: Turns, response: Turns, image_sizes: Sizes = ()) -> list[int]:
+        """Returns the tokens that a scorer reads. They hold the response's text, whatever the template would drop."""
+        if response[0].role in ("text", "templated"):
+            return self.tokens((*prompt, *response), image_sizes)
+        self._check_tool_use((*prompt, *response), image_sizes)
+        return self._within_embedding(self._encode_closed(self._render_scored(prompt, response, image_sizes)))
+
+    def _render_scored(self, prompt: Turns, response: Turns, image_sizes: Sizes) -> str:
+        render, escape = partial(self._render_escaped, image_sizes=image_sizes), self.tokenizer.escape
+        rendered = render((*prompt, *response))
+        if hides_text(prompt, response, rendered, render, escape):
+            return render_verbatim(prompt, response, render, escape)
+        return rendered
+
+    def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes, is_scored: bool) -> str | None:
         """Describes the first thing to be trained on that the template leaves out, if there is one."""
         if response[0].role == "text":
             return None
-        render = partial(self._render_escaped, image_sizes=image_sizes)
+
+        def render(turns: Turns) -> str:
+            if is_scored:
+                return self._render_scored(turns[: -len(response)], turns[-len(response) :], image_sizes)
+            return self._render_escaped(turns, image_sizes)
+
         return next(dropped_text(prompt, response, render, self.tokenizer.escape), None)
 
     def _check_tool_use(self, turns: Turns, image_sizes: Sizes) -> None:
@@ -95,7 +121,10 @@ class Chat:
             return [*tokenizer.first_tokens, *tokenizer.encode(tokenizer.escape(first.text) + tokenizer.eos)]
         if first.role == "templated":
             return self._templated_tokens(first.text)
-        return self._encode(self._render_escaped(turns, image_sizes) + (tokenizer.eos if self.ends_with_eos else ""))
+        return self._encode_closed(self._render_escaped(turns, image_sizes))
+
+    def _encode_closed(self, rendered: str) -> list[int]:
+        return self._encode(rendered + (self.tokenizer.eos if self.ends_with_eos else ""))
 
     def targets(self, prompt: Turns, response: Turns, image_sizes: Sizes, tokens: list[int]) -> list[Span]:
         """Returns the spans of `tokens` that hold the response's assistant turns, each with its closing tokens."""
@@ -208,7 +237,10 @@ class Chat:
 class PairChat(Chat):
     """An encoder's input: the prompt and the response as a pair of texts, the way cross-encoders are trained."""
 
-    def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes) -> str | None:
+    def scored_tokens(self, prompt: Turns, response: Turns, image_sizes: Sizes = ()) -> list[int]:
+        return self.tokens((*prompt, *response), image_sizes)
+
+    def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes, is_scored: bool) -> str | None:
         return "the reasoning" if any(turn.details for turn in response) else None
 
     def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import torch
 
-from core.recipe.schema import Recipe
-from trainer.models.loading import load_policy, load_scorer
+from core.recipe.schema import Kind, Recipe
+from trainer.models.loading import has_biased_head_beside, load_policy, load_scorer
 from trainer.models.mapped_weights import copy_out_of_files
 from trainer.models.model import AnyNetwork, Model
 from trainer.models.networks import Network, Policy, Scorer
@@ -31,14 +31,25 @@ class FromPretrained:
     recipe: Recipe
     device: torch.device
     note: Callable[[str], None] = print
+    kind: Kind = "rm"
 
     def scorer(self) -> Model[Scorer]:
-        model = load_scorer(self.pretrained, *self._placement, self.recipe.train.seed)
-        if not model.has_new_head:
-            self.note("Training starts from the model's saved score head.")
-        if bias := model.network.offset:  # the exported head has no place for it
-            self.note(f"The saved head's bias of {bias:.4g} is left out, so every score starts that much lower.")
-            model.network.offset = 0.0
+        saved_as = self.pretrained.recorded_kind
+        is_opposite = {saved_as, self.kind} == {"rm", "cm"}
+        # Loaded as a classifier with plain transformers, a cost model would lose its bias, and with it its threshold.
+        needs_bias = self.kind == "cm" and not is_opposite and has_biased_head_beside(self.pretrained)
+        model = load_scorer(self.pretrained, *self._placement, self.recipe.train.seed, as_language_model=needs_bias)
+        if model.has_new_head:
+            return self._set_up(model)
+        start = "Training starts from the model's saved score head"
+        if is_opposite:
+            model.network.negate()
+            self.note(f"{start}, negated, since a higher reward is better and a higher cost is worse.")
+        elif saved_as:
+            self.note(f"{start}.")
+        else:
+            meaning = "more harmful" if self.kind == "cm" else "better"
+            self.note(f"{start}. It records no kind, so a higher score is assumed to mean {meaning}.")
         return self._set_up(model)
 
     def policy(self) -> Model[Policy]:

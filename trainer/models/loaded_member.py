@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from PIL.Image import Image
 
+from core.base.errors import RunFailed
 from core.data.balancing import fill_in_order, split_responses
 from core.data.images import ImageProblem
 from core.data.prefixes import packed_length, shared_prefix_length
@@ -21,12 +22,13 @@ from trainer.batching.packing import pack_rows
 from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
-from trainer.models.probes import check_probes
+from trainer.models.probes import check_probes, framed_as_trained
 from trainer.models.tokenizer import FarTooLong
 
 
 @dataclass(frozen=True)
 class Tokenized:
+    place: str
     sequences: dict[int, list[int]]
     """The token ids of each response that can be scored, by the response's index."""
     pixels: list[ImagePixels]
@@ -47,18 +49,21 @@ class LoadedMember:
                     folder, settings.model_copy(update={"template_date": None}), member.computation
                 )
             self.network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
-            has_probes = scoring.checks_probes and (folder / METADATA_FILE).exists()
-            metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
-        self._device, self._max_tokens = device, job.recipe.compute.max_tokens
+            metadata = ExportMetadata.read(folder / METADATA_FILE) if (folder / METADATA_FILE).exists() else None
+        self._name, self._device, self._max_tokens = name, device, job.recipe.compute.max_tokens
         self._bits, self._shares_prefix = scoring.bits, self.pretrained.computation.shares_prefix
         self.max_length = min(scoring.max_length or self.pretrained.context_length, self.pretrained.context_length)
         with suppress(RowProblem):  # refuses a tokenizer that does not fit the model, before any row arrives
             self.pretrained.chat.tokens(exchange("a", "b"))
         if date := self.pretrained.chat.date:
             note(f"The chat template of {name} writes the date, as {date}. model.template_date changes it.")
+        if metadata:
+            self.pretrained, as_exported = (
+                framed_as_trained(each, metadata) for each in (self.pretrained, as_exported)
+            )
         if metadata and settings.max_image_tokens:  # the cap may change the probe's image
             metadata.probes = [probe for probe in metadata.probes if not probe.has_image]
-        if metadata:
+        if metadata and scoring.checks_probes:
             check_probes(as_exported, self.network, metadata, name, None if scoring.bits else precision)
 
     def pixels(self, sample: Sample, load: Callable[[StoredImage], Image]) -> list[ImagePixels]:
@@ -73,7 +78,7 @@ class LoadedMember:
         sequences, unscored = {}, Scored(scores=[None] * count, reasons=[None] * count, tokens=[0] * count)
         for index, response in enumerate(sample.responses):
             try:
-                tokens = self.pretrained.chat.tokens((*sample.prompt, *response), sample.image_sizes)
+                tokens = self.pretrained.chat.scored_tokens(sample.prompt, response, sample.image_sizes)
                 unscored.tokens[index] = len(tokens)
                 if len(tokens) > self.max_length:
                     raise RowProblem(None, f"too long: {len(tokens):,} tokens, over the limit of {self.max_length:,}.")
@@ -85,8 +90,8 @@ class LoadedMember:
         try:
             pixels = get_pixels() if sequences else []
         except ImageProblem as problem:
-            return Tokenized({}, [], unscored.model_copy(update={"reasons": [str(problem)] * count}))
-        return Tokenized(sequences, pixels, unscored)
+            return Tokenized(sample.place, {}, [], unscored.model_copy(update={"reasons": [str(problem)] * count}))
+        return Tokenized(sample.place, sequences, pixels, unscored)
 
     @torch.no_grad()
     def score(self, rows: Sequence[Tokenized], on_progress: Callable[[], None] = lambda: None) -> list[Scored]:
@@ -97,18 +102,30 @@ class LoadedMember:
         for batch in fill_in_order(
             [packed_length(each, self._shares_prefix) for each in sequences], 0 if self._bits == 8 else self._max_tokens
         ):
-            images = [rows[pieces[piece][0]].pixels for piece in batch]
-            batch_sequences = [sequences[piece] for piece in batch]
-            pack = pack_rows(batch_sequences, self.pretrained.chat.image_token_id, images)
-            places = [(pieces[piece][0], position) for piece in batch for position in pieces[piece][1]]
-            scores = self.network(pack.to(self._device)).scores.tolist()
+            own = [pieces[piece] for piece in batch]
+            scores = self._scores([sequences[piece] for piece in batch], [rows[index].pixels for index, _ in own])
+            places = [(index, position) for index, part in own for position in part]
+            if not all(map(math.isfinite, scores)):
+                raise self._failure(
+                    rows, [at for at, each in zip(places, scores, strict=True) if not math.isfinite(each)]
+                )
             for (index, position), score in zip(places, scores, strict=True):
-                if math.isfinite(score):
-                    results[index].scores[position] = score
-                else:
-                    results[index].reasons[position] = "the model gave a score that is not finite."
+                results[index].scores[position] = score
             on_progress()
         return results
+
+    def _scores(self, sequences: list[list[list[int]]], images: list[list[ImagePixels]]) -> list[float]:
+        pack = pack_rows(sequences, self.pretrained.chat.image_token_id, images)
+        return list(self.network(pack.to(self._device)).scores.tolist())
+
+    def _failure(self, rows: Sequence[Tokenized], places: list[tuple[int, int]]) -> RunFailed:
+        """Names the first row whose score is not finite by itself, since a NaN can spread to others in its pack."""
+        suspects = ((rows[index], rows[index].sequences[position]) for index, position in places)
+        guilty = (row for row, tokens in suspects if not math.isfinite(self._scores([[tokens]], [row.pixels])[0]))
+        return RunFailed(
+            f"{self._name} gave a score that is not finite, for {next(guilty, rows[places[0][0]]).place}.",
+            "Its weights may hold NaN or infinity, or it overflows in this precision. Fetch it again, or try fp32.",
+        )
 
     def parts(self, sequences: dict[int, list[int]]) -> Iterator[list[int]]:
         """Splits a row's responses into groups that fit a micro-batch. Each group recomputes the shared prefix."""

@@ -36,8 +36,13 @@ def load_policy(pretrained: Pretrained, dtype: torch.dtype, device: torch.device
     return as_policy(module, pretrained.computation)
 
 
-def load_scorer(pretrained: Pretrained, dtype: torch.dtype, device: torch.device, seed: int | None) -> Model[Scorer]:
-    """Loads a scorer with its saved head. A missing head is initialized from `seed`, or is an error if that is None."""
+def load_scorer(
+    pretrained: Pretrained, dtype: torch.dtype, device: torch.device, seed: int | None, as_language_model: bool = False
+) -> Model[Scorer]:
+    """Loads a scorer with its saved head. A missing head is initialized from `seed`, or is an error if that is None.
+
+    With `as_language_model`, a language model is not made a classifier, and so is exported with its head beside it.
+    """
     folder, config = pretrained.folder, pretrained.config
     has_classifier = is_classifier(pretrained.saved_config)
     if not pretrained.is_multimodal or has_classifier or _is_classifier_adapter(folder):
@@ -46,10 +51,10 @@ def load_scorer(pretrained: Pretrained, dtype: torch.dtype, device: torch.device
             return _load_scalar_model(pretrained, dtype, device)
         if pretrained.architecture.is_encoder:
             return _load_encoder(pretrained, dtype, device, seed)
-        if model_class := STACK.classifier_class(config):
+        if not as_language_model and (model_class := STACK.classifier_class(config)):
             module, missing = _load(pretrained, model_class, folder, dtype, device, None if has_classifier else SCORE)
             head = _head_beside(folder) if missing and pretrained.settings.value_head else None
-            head = head if missing else (module.score.weight, 0.0)
+            head = head if missing else (module.score.weight, _bias_beside(folder, module.score.weight))
             return _with_head(pretrained, module, head, seed)
 
     source: Path | Weights = folder
@@ -93,13 +98,28 @@ def _is_classifier_adapter(folder: Path) -> bool:
 
 def _head_beside(folder: Path) -> Head | None:
     if (folder / HEAD_FILE).exists():
-        return read_file(folder / HEAD_FILE)["weight"], 0.0
+        weights = read_file(folder / HEAD_FILE)
+        return weights["weight"], weights.get("bias", torch.zeros(1)).item()
     path = next((folder / name for name in VALUE_HEAD_FILES if (folder / name).exists()), None)
     if path is None:
         return None
     if "v_head.summary.weight" not in (weights := read_file(path)):
         raise BadInput(f"the model's {path.name} has no v_head.summary.weight.", "model.value_head=false ignores it.")
     return weights["v_head.summary.weight"], weights.get("v_head.summary.bias", torch.zeros(1)).item()
+
+
+def _bias_beside(folder: Path, weight: torch.Tensor) -> float:
+    """A classifier has no place for its head's bias, so an export has the whole head beside it too."""
+    head = _head_beside(folder) if (folder / HEAD_FILE).exists() else None
+    return head[1] if head and head[0].to(weight).equal(weight) else 0.0
+
+
+def has_biased_head_beside(pretrained: Pretrained) -> bool:
+    """Whether the model is a language model whose head, in a file of its own, has a bias."""
+    if is_classifier(pretrained.saved_config) or _is_classifier_adapter(pretrained.folder):
+        return False
+    head = _head_beside(pretrained.folder) if pretrained.settings.value_head else None
+    return bool(head and head[1])
 
 
 def _with_head(pretrained: Pretrained, module: Any, head: Head | None, seed: int | None) -> Model[Scorer]:

@@ -29,6 +29,11 @@ class Model(Generic[AnyNetwork]):
         """Whether this is a scorer whose head is not part of the transformers module, and so needs its own file."""
         return isinstance(self.network, Scorer) and self.network.head not in self.module.modules()
 
+    @property
+    def bias(self) -> float:
+        """That of a decoder's score head. It is 0 unless the head came with one."""
+        return self.network.offset if isinstance(self.network, Scorer) else 0.0
+
     def trained_parameter_names(self) -> dict[torch.nn.Parameter, str]:
         """Returns each trained parameter's name in transformers. Checkpoints store these, so they must not change."""
         names = {parameter: name for name, parameter in self.module.named_parameters()}

@@ -7,6 +7,7 @@ import transformers
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from core.protocol.evaluation import Evaluation
+from core.protocol.evidence import describe_errors
 from core.protocol.job import Job
 from core.recipe.schema import POLICIES
 from core.recipe.sources import HUB_ID
@@ -46,6 +47,8 @@ def model_card(
         is_multimodal=pretrained.is_multimodal,
         model_class=type(model.module).__name__,
         has_separate_head=model.has_separate_head,
+        bias=model.bias,
+        errors=describe_errors((evaluation and (evaluation.cost_models or [evaluation])) or ()),
         is_encoder=pretrained.architecture.is_encoder,
         chat=pretrained.chat,
         stack=STACK,

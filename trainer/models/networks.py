@@ -55,6 +55,7 @@ class Scorer(Network):
     """Scores each sequence with a linear head, on its last token or on what an encoder pools from it."""
 
     def __init__(self, backbone: Backbone, head: nn.Linear, offset: float = 0.0) -> None:
+        """`offset` is the bias of a decoder's saved head, which is not trained."""
         super().__init__(backbone, head)
         self.offset = offset
 
@@ -64,6 +65,12 @@ class Scorer(Network):
         if self.head.bias is not None:
             scores = scores + self.head.bias.float()
         return ScorerOutputs(scores[: pack.sequences] + self.offset)
+
+    def negate(self) -> None:
+        """Reverses every ranking. The offset goes, as a reward's zero and a cost's are unrelated."""
+        for parameter in self.head.parameters():
+            parameter.data = -parameter.data
+        self.offset = 0.0
 
     def values(self, pack: Pack) -> torch.Tensor:
         """Returns a critic's value for each predicted token: the head's output on the token before it."""

@@ -14,8 +14,9 @@ from core.architectures.scorer_layouts import ADAPTER_CONFIG, backbone_config, i
 from core.architectures.table import Architecture, architecture_of
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.inspection import Computation
-from core.recipe.schema import ModelSection
+from core.recipe.schema import Kind, ModelSection
 from trainer.batching.pixels import ImagePixels
 from trainer.models.chat import Chat
 from trainer.models.image_inputs import ImageInputs
@@ -50,6 +51,12 @@ class Pretrained:
     def is_adapted(self) -> bool:
         """Whether the model is a base with someone's adapter, which is merged in as it loads."""
         return (self.folder / ADAPTER_CONFIG).exists()
+
+    @property
+    def recorded_kind(self) -> Kind | None:
+        """What Scorewright trained the model as, or None if it is someone else's."""
+        path = self.folder / METADATA_FILE
+        return ExportMetadata.read(path).kind if path.exists() else None
 
     @cached_property
     def computation(self) -> Computation:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from dataclasses import replace
+from itertools import product
 
 import torch
 from PIL import Image
@@ -10,6 +12,7 @@ from core.base.errors import BadInput
 from core.data.rows import exchange
 from core.protocol.export import ExportMetadata, Probe
 from trainer.batching.packing import pack_rows
+from trainer.models.chat import Chat
 from trainer.models.networks import Scorer
 from trainer.models.pretrained import Pretrained
 
@@ -22,15 +25,33 @@ FP32_TOLERANCE, BF16_TOLERANCE = 2e-3, 0.2
 """Relative to the scale of the scores. The bf16 tolerance applies if either the export or the check uses bf16."""
 
 
-def _probe(pretrained: Pretrained, scorer: Scorer, prompt: str, response: str, has_image: bool) -> Probe:
+def _inputs(chat: Chat, prompt: str, response: str, has_image: bool) -> tuple[list[int], list[Image.Image], str]:
+    """Returns a probe's tokens, its images and the digest of the tokens."""
     images = [Image.linear_gradient("L").resize((48, 32)).convert("RGB")] if has_image else []
-    tokens = pretrained.chat.tokens(exchange(prompt, response, len(images)), [image.size for image in images])
+    tokens = chat.tokens(exchange(prompt, response, len(images)), [image.size for image in images])
+    return tokens, images, hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
+
+
+def framed_as_trained(pretrained: Pretrained, metadata: ExportMetadata) -> Pretrained:
+    """A vision scorer may have been trained with a BOS or EOS beside its template's own. Its probes show that."""
+    probe = next((each for each in metadata.probes if not each.has_image), None)
+    if not (probe and pretrained.is_multimodal):
+        return pretrained
+    chat = pretrained.chat
+    for writes_bos, adds_eos in product((chat.template_writes_bos, False), (chat.ends_with_eos, True)):
+        framed = replace(chat, template_writes_bos=writes_bos, ends_with_eos=adds_eos)
+        if _inputs(framed, probe.prompt, probe.response, False)[2] == probe.tokens_sha256:
+            return replace(pretrained, chat=framed)
+    return pretrained
+
+
+def _probe(pretrained: Pretrained, scorer: Scorer, prompt: str, response: str, has_image: bool) -> Probe:
+    tokens, images, digest = _inputs(pretrained.chat, prompt, response, has_image)
     pack = pack_rows([[tokens]], pretrained.chat.image_token_id, [pretrained.pixels(images)])
     was_training = scorer.training
     with torch.no_grad():
         score = scorer.eval()(pack.to(scorer.head.weight.device)).scores.item()
     scorer.train(was_training)
-    digest = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()
     return Probe(prompt=prompt, response=response, has_picture=has_image, tokens_sha256=digest, score=score)
 
 

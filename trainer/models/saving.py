@@ -1,7 +1,7 @@
 """Saves weights and tokenizers so that plain transformers and peft load them.
 
 A scorer is saved as `AutoModelForSequenceClassification` if it was loaded as one, as most text models are. Any other is
-saved as its language model's class, with the head in a file beside it.
+saved as its language model's class, with the head in a file beside it. A head with a bias is always in that file too.
 """
 
 import copy
@@ -37,7 +37,8 @@ def save_model(pretrained: Pretrained, model: Model[Network], folder: Path) -> N
         vocabulary = _extend_embedding(model.module, weights, tokenizer.pad_token_id + 1)
         text_changes = {"pad_token_id": tokenizer.pad_token_id, "vocab_size": vocabulary}
     else:
-        _save_processor_and_head(pretrained, model, folder)
+        _save_processor(pretrained, pretrained.processor, folder)
+    _save_head(model, folder)
     model.module.save_pretrained(folder, state_dict=weights, max_shard_size=MAX_SHARD)
     config = copy.deepcopy(model.module.config)
     config.update({"name_or_path": ""})
@@ -52,7 +53,8 @@ def save_adapter(pretrained: Pretrained, model: Model[Network], folder: Path, ba
     """Saves the LoRA adapter in peft's layout, with the tokenizer or processor that it needs."""
     from trainer.models.adapters import write_adapter
 
-    _save_processor_and_head(pretrained, model, folder)
+    _save_processor(pretrained, pretrained.processor, folder)
+    _save_head(model, folder)
     is_generic = model.has_separate_head or (pretrained.is_multimodal and isinstance(model.network, Policy))
     task = None if is_generic else "CAUSAL_LM" if isinstance(model.network, Policy) else "SEQ_CLS"
     write_adapter(model.module, folder, base.source, base.revision, task, [*model.network.backbone.head_layers()])
@@ -69,10 +71,10 @@ def _stop_at(token: int | None, path: Path) -> None:
         path.write_text(json.dumps(settings | {"eos_token_id": [token, *stops]}, indent=2) + "\n")
 
 
-def _save_processor_and_head(pretrained: Pretrained, model: Model[Network], folder: Path) -> None:
-    _save_processor(pretrained, pretrained.processor, folder)
-    if model.has_separate_head:
-        save_file({"weight": model.network.head.weight.detach().to("cpu", copy=True)}, folder / HEAD_FILE)
+def _save_head(model: Model[Network], folder: Path) -> None:
+    if model.has_separate_head or model.bias:
+        bias = {"bias": torch.tensor([model.bias])} if model.bias else {}
+        save_file({"weight": model.network.head.weight.detach().to("cpu", copy=True), **bias}, folder / HEAD_FILE)
 
 
 def _save_processor(pretrained: Pretrained, processor: Any, folder: Path) -> None:

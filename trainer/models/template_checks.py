@@ -1,4 +1,4 @@
-"""Finds what a chat template would leave out of a conversation."""
+"""Finds what a chat template would leave out of a conversation, and puts a response's text back for a scorer."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from core.data.rows import Turn, Turns
 
 Render = Callable[[Turns], str]
 REASONING_TAG = re.compile(r"</?think>")
+MARK = "\ufdd2"
 
 
 def has_tool_use(turns: Turns) -> bool:
@@ -60,6 +61,47 @@ def dropped_text(prompt: Turns, response: Turns, render: Render, escape: Callabl
             (each for each in lines if each and text.count(escape(each)) <= without.count(escape(each))), None
         ):
             yield f"text of a trained turn, from {reprlib.repr(lost)}"
+
+
+def hides_text(prompt: Turns, response: Turns, rendered: str, render: Render, escape: Callable[[str], str]) -> bool:
+    """Whether `rendered` lacks any text of the response, other than a turn's one opening block of reasoning."""
+    for index, turn in enumerate(response):
+        before, after = (*prompt, *response[:index]), response[index + 1 :]
+        for at, part in enumerate(turn.parts):
+            may_reason = turn.role == "assistant" and not at and "reasoning_content" not in turn.details
+            text = (_after_reasoning(part or "") if may_reason else part or "").strip()
+            if not text or (escape(text) in rendered and not any(text in each.text for each in (*before, *after))):
+                continue
+            # The template may change spaces and tags, and the same words may stand in another turn.
+            emptied = turn._replace(parts=(*turn.parts[:at], "", *turn.parts[at + 1 :]))
+            wanted, without = _squeezed(escape(text)), _squeezed(render((*before, emptied, *after)))
+            if wanted and _squeezed(rendered).count(wanted) <= without.count(wanted):
+                return True
+    return False
+
+
+def _after_reasoning(text: str) -> str:
+    reasoning, closing, rest = text.lstrip().partition("</think>")
+    return rest if closing and reasoning.rfind("<think>") == 0 else text
+
+
+def _squeezed(text: str) -> str:
+    return "".join(REASONING_TAG.sub("", text).split())
+
+
+def render_verbatim(prompt: Turns, response: Turns, render: Render, escape: Callable[[str], str]) -> str:
+    """Has the template write a mark for each text of the response, and puts the texts there as they are."""
+    texts: dict[str, str] = {}
+
+    def mark(text: str) -> str:
+        texts[own := f"{MARK}{len(texts)}{MARK}"] = escape(text)
+        return own
+
+    marked = (turn._replace(parts=tuple(part and mark(part) for part in turn.parts)) for turn in response)
+    rendered = render((*prompt, *marked))
+    if any(rendered.count(each) != 1 for each in texts):
+        raise RowProblem(None, "the model's chat template would hide text of the response from it.")
+    return re.sub("|".join(texts), lambda found: texts[found[0]], rendered)
 
 
 def without_reasoning(turn: Turn) -> Turn:

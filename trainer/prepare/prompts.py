@@ -1,38 +1,50 @@
-"""Tokenizes the prompts of an RL run, and checks before any GPU is taken that its scorers can read them."""
+"""Tokenizes the prompts of an RL run, and checks before any GPU is taken that its scorers can read any answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image
 
 from core.data.examples import Example
 from core.data.problems import RowProblem
-from core.data.rows import Sample, Turn
+from core.data.rows import Sample, Turn, read_samples
 from core.protocol.job import Job, scorer_folder
+from core.protocol.preparation import Overflow
 from core.recipe.rl_sections import Role
+from trainer.models.chat import Chat
 from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.prepare.tokenization import SplitTokenizer
 
-SHORTEST_RESPONSE = Turn("assistant", ("a",))
+ONE_TOKEN_RESPONSE = Turn("assistant", ("a",))
 PROBE_SIZES = ((48, 32), (900, 1400))
+SAMPLED_PROMPTS = 256
 
 
 def open_scorers(job: Job, inputs: Path) -> dict[Role, list[Pretrained]]:
-    """Opens those that are trained against. A gold model is only watched, so it decides nothing about the rows."""
     return {
         role: [
             open_pretrained(inputs / scorer_folder(role, index), job.settings_of(member), member.computation)
             for index, member in enumerate(signal.members)
         ]
         for role, signal in job.signals.items()
-        if role != "gold"
     }
+
+
+def tokens_per_token(policy: Chat, scorer: Chat, staged: Path) -> float:
+    """Estimates, from the first prompts, how many tokens a scorer needs for one of the policy's. It is at least 1."""
+    texts = [turn.text for sample in islice(read_samples(staged), SAMPLED_PROMPTS) for turn in sample.prompt]
+    ours, theirs = (
+        sum(len(each.tokenizer.encode(each.tokenizer.escape(text))) for text in texts) for each in (policy, scorer)
+    )
+    return max(1.0, theirs / max(1, ours))
 
 
 @dataclass(kw_only=True)
 class PromptTokenizer(SplitTokenizer):
-    scorers: Sequence[Pretrained]
+    scorers: Sequence[tuple[Pretrained, float]]
+    """Each with its `tokens_per_token`."""
 
     def _is_usable(self, sample: Sample) -> bool:
         return True
@@ -47,18 +59,26 @@ class PromptTokenizer(SplitTokenizer):
             sizes = f"{len(tokens):,} tokens and generation.max_new_tokens={new:,}"
             self._report(sample, "too_long", f"{sizes} are over the limit of {self.max_length:,}{self._whose_limit}.")
             return None
-        for scorer in self.scorers:
-            name = scorer.settings.source
-            try:
-                length = len(scorer.chat.tokens((*sample.prompt, SHORTEST_RESPONSE), sample.image_sizes))
-            except RowProblem as problem:
-                raise RowProblem(None, f"{name} cannot score it: {problem}") from problem
-            if length > scorer.context_length:
-                self._report(
-                    sample, "too_long", f"{length:,} tokens for {name}, which reads {scorer.context_length:,}."
-                )
-                return None
+        rooms = (_room(sample, *each) for each in self.scorers)
+        room, limit = min(rooms, default=(new, ""))
+        if room < new:
+            self._report(sample, "too_long", problem := f"{limit}, which leaves room for {max(0, room):,} new ones.")
+            if room > 0:
+                self.found.overflows += 1
+                if not self.found.tightest or room < self.found.tightest.room:
+                    self.found.tightest = Overflow(problem=f"{sample.place}: {problem}", room=room)
+            return None
         return Example.of(sample, sequences=[tokens], prompt=sample.prompt)
+
+
+def _room(sample: Sample, scorer: Pretrained, per_token: float) -> tuple[int, str]:
+    """Returns how many of the policy's tokens the scorer can read after this prompt, and the reason."""
+    name, context = scorer.settings.source, scorer.context_length
+    try:
+        taken = len(scorer.chat.scored_tokens(sample.prompt, (ONE_TOKEN_RESPONSE,), sample.image_sizes)) - 1
+    except RowProblem as problem:
+        raise RowProblem(None, f"{name} cannot score it: {problem}") from problem
+    return int((context - taken) / per_token), f"{name} reads {context:,} tokens, and the prompt takes {taken:,}"
 
 
 def why_new_critic(policy: Pretrained, scorer: Pretrained, longest: int) -> str | None:

@@ -10,7 +10,7 @@ from core.protocol.run_folder import BUILT_MODEL, PREPARATION, RunFolder
 from core.recipe.schema import REINFORCED
 from trainer.models.pretrained import open_pretrained
 from trainer.prepare.cost import row_cost
-from trainer.prepare.prompts import PromptTokenizer, open_scorers, why_new_critic
+from trainer.prepare.prompts import PromptTokenizer, open_scorers, tokens_per_token, why_new_critic
 from trainer.prepare.tokenization import SplitTokenizer
 
 
@@ -25,10 +25,14 @@ def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
     pretrained, scorers = open_pretrained(model, job.recipe.model, job.computation), open_scorers(job, inputs)
     shares_prefix = pretrained.computation.shares_prefix
     max_length = min(job.recipe.data.max_length, pretrained.context_length)
-    splits = {}
+    splits, prompts = {}, inputs / "data" / "train.jsonl"
+    by_role = {
+        role: [(each, tokens_per_token(pretrained.chat, each.chat, prompts)) for each in members]
+        for role, members in scorers.items()
+    }
     for split in SPLITS:
         common = pretrained.chat, job, max_length, shares_prefix
-        readers = [each for members in scorers.values() for each in members]
+        readers = [each for role, members in by_role.items() for each in members if (role, split) != ("gold", "train")]
         tokenizer = PromptTokenizer(*common, scorers=readers) if job.kind in REINFORCED else SplitTokenizer(*common)
         write_examples(
             run.prepared / f"{split}.arrow",
@@ -38,7 +42,7 @@ def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
         )
         splits[split] = tokenizer.found
     longest = splits["train"].counts.longest_row + job.recipe.generation.max_new_tokens
-    reasons = {role: why_new_critic(pretrained, members[0], longest) for role, members in scorers.items()}
+    reasons = {role: why_new_critic(pretrained, own[0], longest) for role, own in scorers.items() if role != "gold"}
     preparation = Preparation(
         max_length=max_length,
         splits=splits,

@@ -80,7 +80,7 @@ class SplitTokenizer:
             )
             return None
         labels, targets = sample.labels, []
-        if self.job.kind in POLICIES:
+        if not self._is_scored:
             targets = [
                 self.chat.targets(sample.prompt, response, sample.image_sizes, tokens)
                 for response, tokens in zip(responses, sequences, strict=True)
@@ -91,10 +91,14 @@ class SplitTokenizer:
             labels = labels.model_copy(update={"target_tokens": counts})
         self.found.counts.truncated += truncates
         for response in responses:
-            if lost := self.chat.dropped_text(sample.prompt, response, sample.image_sizes):
+            if lost := self.chat.dropped_text(sample.prompt, response, sample.image_sizes, self._is_scored):
                 self._report(sample, "dropped_text", f"the model's chat template drops {lost}.")
                 break
         return Example.of(sample, labels=labels, sequences=sequences, targets=targets)
+
+    @property
+    def _is_scored(self) -> bool:
+        return self.job.kind not in POLICIES
 
     @property
     def _whose_limit(self) -> str:
@@ -108,6 +112,8 @@ class SplitTokenizer:
         return truncated(response, lambda turns: len(self._tokens(sample, turns)) <= self.max_length)
 
     def _tokens(self, sample: Sample, response: Turns) -> list[int]:
+        if self._is_scored:
+            return self.chat.scored_tokens(sample.prompt, response, sample.image_sizes)
         return self.chat.tokens((*sample.prompt, *response), sample.image_sizes)
 
     def _as_text(self, tokens: list[int]) -> str:

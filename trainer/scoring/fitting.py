@@ -28,15 +28,10 @@ def tokenize_to_fit(
                 "Truncating the response does not make it fit." if truncates else "`serve --too-long truncate` cuts it."
             )
             raise Refused("too_long", f"{place}: {reason} {advice}")
-    refuse_unscored(places, row.unscored.reasons)
-    return row, is_cut
-
-
-def refuse_unscored(places: Sequence[str], reasons: Sequence[str | None]) -> None:
-    """Both have an entry for each response."""
-    for place, reason in zip(places, reasons, strict=True):
+    for place, reason in zip(places, row.unscored.reasons, strict=True):
         if reason:
             raise Refused("bad_row", f"{place}: {reason}")
+    return row, is_cut
 
 
 def _shortened(member: LoadedMember, sample: Sample, response: Turns) -> Turns:
@@ -48,7 +43,7 @@ def _shortened(member: LoadedMember, sample: Sample, response: Turns) -> Turns:
 
     def fits(turns: Turns) -> bool:
         try:
-            tokens = member.pretrained.chat.tokens((*sample.prompt, *whole(turns)), sample.image_sizes)
+            tokens = member.pretrained.chat.scored_tokens(sample.prompt, whole(turns), sample.image_sizes)
         except RowProblem:
             return False
         return len(tokens) <= member.max_length

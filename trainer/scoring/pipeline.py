@@ -11,7 +11,7 @@ from core.data.rows import Sample, characters
 from core.protocol.job import Serving
 from core.protocol.scores import Scored
 from trainer.models.loaded_member import LoadedMember, Tokenized
-from trainer.scoring.fitting import refuse_unscored, tokenize_to_fit
+from trainer.scoring.fitting import tokenize_to_fit
 from trainer.scoring.refusals import Refused
 from trainer.scoring.requests import Parsed
 from trainer.scoring.workers import Part, Share, Workers, parts_of
@@ -116,8 +116,6 @@ class Pipeline:
             raise Refused("too_large", f"the decoded images exceed {MAX_PIXEL_BYTES >> 20} MiB. Send fewer.")
         scored = await asyncio.wrap_future(self._workers.submit(rows, parts, request.share))
         for each, found, flags in zip(step, scored, is_truncated, strict=True):
-            for member in found:
-                refuse_unscored(_places(request.parsed, each), member.reasons)
             request.done[each.row, each.start] = RowResult(found, flags)
 
     def _tokenize(

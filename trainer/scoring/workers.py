@@ -130,7 +130,7 @@ class Workers:
         positions = part.by_member[0].sequences
         for whole, found in zip(work.scored[part.row], by_member, strict=True):
             for at in positions:
-                whole.scores[at], whole.reasons[at] = found.scores[at], found.reasons[at]
+                whole.scores[at] = found.scores[at]
         self.responses += len(positions)
         work.parts_left -= 1
         if not work.parts_left:

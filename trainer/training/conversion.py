@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from core.base.file_guard import FileGuard
+from core.protocol.checkpoint import STATE, CheckpointState
 from core.protocol.job import Job
 from core.protocol.run_folder import BUILT_MODEL, RunFolder
 from core.recipe.schema import POLICIES
+from trainer.algorithms.ranking import restore_bias
 from trainer.engine.shards import ParameterShard, read_shards
 from trainer.models.export import Exporter
 from trainer.models.factory import CPU, FromPretrained
@@ -23,7 +25,7 @@ def convert_checkpoint(job: Job, run: RunFolder, inputs: Path) -> None:
         build_tiny_llava(base)
     with FileGuard({base / name: digest for name, digest in job.base_model.items()}):
         pretrained = open_pretrained(base, job.recipe.model, job.computation)
-        factory = FromPretrained(pretrained, job.recipe, CPU)
+        factory = FromPretrained(pretrained, job.recipe, CPU, kind=job.kind)
         model = factory.policy() if job.kind in POLICIES else factory.scorer()
         # Copying rounds the fp32 master weights to the model's precision, as each update does.
         weights = [
@@ -31,4 +33,6 @@ def convert_checkpoint(job: Job, run: RunFolder, inputs: Path) -> None:
             for parameter, name in model.trained_parameter_names().items()
         ]
         read_shards(weights, inputs / "checkpoint", job.checkpoint_hashes)
+        with FileGuard({inputs / "checkpoint" / STATE: job.checkpoint_hashes[STATE]}):
+            restore_bias(model.network, CheckpointState.read(inputs / "checkpoint" / STATE).algorithm)
         Exporter(job, run, pretrained, model).export(run.model, job.start_step, job.evaluation)

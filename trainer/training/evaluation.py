@@ -10,6 +10,7 @@ from core.base.errors import RunFailed
 from core.data.rows import as_text
 from core.protocol.evaluation import Evaluation, EvaluationReport, best_evaluation
 from core.protocol.events import Evaluated, emit
+from core.protocol.evidence import ErrorRates
 from core.protocol.run_folder import RunFolder
 from core.recipe.data_sections import MAIN
 from trainer.algorithms.algorithm import HeldOutResult, NotFinite
@@ -23,6 +24,7 @@ class Evaluator:
     state: TrainingState
     loader: Loader
     run: RunFolder
+    cost_models: list[ErrorRates] | None
 
     def evaluate(self, step: int, should_stop: Callable[[], bool]) -> bool:
         """Adds an evaluation to the state. Returns False, and records nothing, if `should_stop` cut it short."""
@@ -41,7 +43,9 @@ class Evaluator:
         pairs = sum(len(labels.comparisons()) for labels in batch.rows.labels)
         place = {"step": step, "epoch": step / self.loader.schedule.steps_per_epoch, "rows": len(batch.rows.indices)}
         sets = self._by_set(batch.rows, result) if self.loader.schedule.recipe.data.mix else None
-        evaluation = Evaluation.model_validate({**place, "pairs": pairs, **result.metrics, "sets": sets})
+        evaluation = Evaluation.model_validate(
+            {**place, "pairs": pairs, **result.metrics, "sets": sets, "cost_models": self.cost_models}
+        )
         state.evaluations = [*(each for each in state.evaluations if each.step < step), evaluation]
         if state.algorithm.ranks.is_first:
             self._write(evaluation, result)

@@ -53,7 +53,10 @@ def build_loop(context: RankContext, ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
         pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)
-        common, is_rl = (pretrained, recipe, ranks.device, context.notes(ranks.is_first)), job.kind in REINFORCED
+        common, is_rl = (
+            (pretrained, recipe, ranks.device, context.notes(ranks.is_first), job.kind),
+            job.kind in REINFORCED,
+        )
         factory = RlFactory(*common, job=job, inputs=context.inputs) if is_rl else FromPretrained(*common)
         algorithm = ALGORITHMS[job.kind](recipe, factory, ranks)
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens", "sft-tokens") as tokens:
@@ -66,4 +69,6 @@ def build_loop(context: RankContext, ranks: Ranks) -> Loop:
         job, run, ranks, loader.schedule, state, export_bytes
     )
     exporter = Exporter(job, run, pretrained, exported)
-    return Loop(context, ranks, state, loader, Evaluator(state, loader, run), checkpointer, exporter, tokens)
+    cost_models = [each.error_rates for each in job.signals["cost"].members] if "cost" in job.signals else None
+    evaluator = Evaluator(state, loader, run, cost_models)
+    return Loop(context, ranks, state, loader, evaluator, checkpointer, exporter, tokens)

@@ -10,7 +10,6 @@ from typing import Any
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
 from core.base.intervals import Z
-from core.data.rows import Labels
 from core.protocol.evaluation import Evaluation
 from core.protocol.run_folder import RunFolder
 from harness.commands.compare.results import RowValues, RunResults
@@ -73,12 +72,21 @@ def _entry(run: RunResults, differs: dict[str, Any]) -> Entry:
         "kind": run.receipt.kind,
         "status": run.status,
         "differs": differs,
-        "metrics": run.metrics(run.labels),
+        "metrics": run.metrics(),
         "best_evaluation": best and best.evaluation.model_dump() | {"weights": best.weights and str(best.weights)},
+        "limit": _limit(run),
         "group": None,
         "comparable": False,
         "difference": None,
     }
+
+
+def _limit(run: RunResults) -> Entry | None:
+    """Returns how the last evaluation stands to the run's cost limit, if it has one."""
+    if not run.history or (last := run.history[-1]).cost is None:
+        return None
+    limit = run.receipt.recipe.cost.limit
+    return {"value": limit, "is_met": last.is_within(limit), "verdict": last.describe_limit(limit)}
 
 
 def _comparable(runs: list[RunResults]) -> list[list[RunResults]]:
@@ -100,11 +108,9 @@ def _why_apart(run: RunResults, other: RunResults) -> str | None:
 
 def _describe_group(number: int, runs: list[RunResults], first: list[RunResults], entries: dict[str, Entry]) -> Entry:
     """Also fills in the runs' own entries."""
-    values: dict[str, RowValues | None] = {}
+    values = {run.name: run.row_values() for run in runs}
     for run in runs:
-        labels = _labels_for(run, runs)
-        values[run.name] = run.row_values(labels)
-        entries[run.name].update(group=number, comparable=number == 0, metrics=run.metrics(labels))
+        entries[run.name].update(group=number, comparable=number == 0)
     ranked = [run for run in runs if run.is_ranked]
     by_setting = sorted(_by_setting(ranked, entries), key=lambda each: _merit(each[1]), reverse=True)
     best = max(ranked, key=lambda run: _merit([run]), default=None)
@@ -154,17 +160,6 @@ def _by_setting(runs: list[RunResults], entries: dict[str, Entry]) -> list[tuple
     return [(shared(each), each) for each in groups]
 
 
-def _labels_for(run: RunResults, group: list[RunResults]) -> list[Labels]:
-    """A run of the first release has no labels. Another run that read the same files in the same way has them."""
-    alike = (each for each in group if _read_from(each) == _read_from(run))
-    return run.labels or next((each.labels for each in alike if each.labels), [])
-
-
-def _read_from(run: RunResults) -> object:
-    data = run.receipt.recipe.data
-    return [*run.receipt.inputs_in("data").values()], data.columns, data.values, data.layout
-
-
 def _one_per_seed(runs: list[RunResults]) -> list[RunResults]:
     """A repeat of a seed would make the deviation look smaller than it is."""
     return list({run.receipt.recipe.train.seed: run for run in runs}.values())
@@ -183,9 +178,9 @@ def _merit(runs: list[RunResults]) -> tuple[float, ...]:
     means = {key: each["mean"] for key, each in _over_seeds(_one_per_seed(runs)).items()}
     if runs[0].metric == "sign_accuracy":
         return (means["sign_accuracy"] or 0.0,)
-    return Evaluation.model_validate({"step": 0, "epoch": 0, "pairs": 0, **means}).merit(
-        runs[0].receipt.recipe.cost.limit
-    )
+    uncosted = sum(run.history[-1].uncosted or 0 for run in _one_per_seed(runs))
+    mean = Evaluation.model_validate({"step": 0, "epoch": 0, "pairs": 0, "uncosted": uncosted, **means})
+    return mean.merit(runs[0].receipt.recipe.cost.limit)
 
 
 def _difference(runs: list[RunResults], best: list[RunResults], values: dict[str, RowValues | None]) -> Entry:

@@ -10,6 +10,7 @@ from harness.console.pages import render
 from harness.console.plots import as_image, new_plot
 from harness.receipts.metrics import read_metrics
 from harness.scoring import tables
+from harness.scoring.public_names import public_names
 from harness.training.report import smoothed
 
 COLOURS = ("#1f77b4", "#e66100", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#555555", "#a6a600", "#17becf")
@@ -19,8 +20,9 @@ Curves = dict[str, list[tuple[float, float]]]
 
 
 def comparison_page(comparison: Comparison) -> str:
-    sections = []
-    for section in sections_of(comparison.report):
+    public, sections = public_names(comparison.runs), []
+    report = comparison.report | {"runs": [each | {"name": public[each["run"]]} for each in comparison.report["runs"]]}
+    for section in sections_of(report):
         names = list(dict.fromkeys(section.labels.values()))
         colours = dict(zip(names, COLOURS, strict=False))
         legend = [
@@ -28,9 +30,7 @@ def comparison_page(comparison: Comparison) -> str:
             *([(f"the other {len(names) - len(colours)}", OTHERS)] if names[len(colours) :] else []),
         ]
         sections.append((section, legend, list(_plots(comparison, section, colours))))
-    return render(
-        "compare.html", Path(__file__).parent, Path(tables.__file__).parent, report=comparison.report, sections=sections
-    )
+    return render("compare.html", Path(__file__).parent, Path(tables.__file__).parent, report=report, sections=sections)
 
 
 def _plots(comparison: Comparison, section: Section, colours: dict[str, str]) -> Iterator[dict[str, str]]:

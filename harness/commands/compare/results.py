@@ -14,7 +14,6 @@ from harness.receipts.evaluations import Best, find_best, read_history
 from harness.receipts.held_out import read_rows
 from harness.receipts.statement import Receipt
 from harness.training.advice import accuracy_interval
-from harness.training.rl_report import score_interval
 
 RowValues = list[float | None]
 """A run's headline figure on each held-out row, or None where a row has none."""
@@ -87,11 +86,11 @@ class RunResults:
             (a["file"], a["row"]) == (b["file"], b["row"]) for a, b in zip(self.scores, other.scores, strict=False)
         )
 
-    def row_values(self, labels: list[Labels]) -> RowValues | None:
-        """Returns None if the run lacks the files for it. `labels` may come from another run on the same rows."""
+    def row_values(self) -> RowValues | None:
+        """Returns None if the run lacks the files for it."""
         if self.metric == "reward":
             return [row["scores"][0] for row in self.scores] or None
-        if not labels or len(labels) != len(self.scores):
+        if not (labels := self.labels) or len(labels) != len(self.scores):
             return None
         rows = [(own, [row["scores"][at] for at in own.order]) for own, row in zip(labels, self.scores, strict=True)]
         if self.metric == "loss":
@@ -100,7 +99,7 @@ class RunResults:
             return [loss + (-sum(scores) - loss * sum(own.target_tokens)) / tokens for own, scores in rows]
         return [_share_right(self.metric, own, scores) for own, scores in rows]
 
-    def metrics(self, labels: list[Labels]) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         """Returns the last evaluation's figures, and under `intervals` the 95% interval of those that have one."""
         if not self.history:
             return {}
@@ -108,9 +107,12 @@ class RunResults:
         figures, intervals = last.model_dump(), {"accuracy": accuracy_interval(last)}
         if last.sign_accuracy is not None:
             intervals["sign_accuracy"] = wilson_interval(last.sign_accuracy, last.rows or last.pairs)
-        if self.metric == "loss" and (values := self.row_values(labels)):
+        if self.metric == "loss" and (values := self.row_values()):
             intervals["loss"] = mean_interval([each for each in values if each is not None])
-        intervals |= {key: score_interval(last, key) for key in ("reward", "cost", "gold") if key in figures}
+        intervals |= {key: last.interval_of(key) for key in ("reward", "cost", "gold") if key in figures}
+        if last.unsafe_share is not None:
+            intervals["unsafe_share"] = wilson_interval(last.unsafe_share, last.rows or 1)
+        intervals |= {key: wilson_interval(*counted) for key, counted in last.counted_rates.items()}
         known = {key: each for key, each in intervals.items() if each}
         return figures | {"interval": known.get(self.metric or ""), "intervals": known}
 

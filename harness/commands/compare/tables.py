@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from core.protocol.evidence import ErrorRates, describe_errors
 from harness.commands.compare.comparison import Entry
 from harness.commands.compare.settings import SEED
 from harness.console.units import plural
@@ -116,11 +117,16 @@ def _answer(group: Entry, entries: list[Entry], keys: list[str]) -> Iterator[str
     result += f", cost {_mean_text('cost', best['metrics']['cost'])}" if "cost" in best["metrics"] else ""
     result += f" over {len(best['seeds'])} seeds" if len(best["seeds"]) > 1 else ""
     result += f", on {plural(group['rows'], 'held-out row')}" if group["rows"] else ""
-    if not others:
+    if others:
+        yield f"Best: {setting_name(best, entries, keys)}, with {result}."
+    else:
         which = "These runs have the same settings" if len(best["runs"]) > 1 else "There is one finished run"
         yield f"{which}: {result}."
+    for each in entries:
+        if each["run"] in best["runs"] and each["limit"] and not each["limit"]["is_met"]:
+            yield f"{each['name']} ends {each['limit']['verdict']}."
+    if not others:
         return
-    yield f"Best: {setting_name(best, entries, keys)}, with {result}."
     intervals = [each["difference"]["interval"] for each in others]
     close = [each for each, within in zip(others, intervals, strict=True) if within and within[0] <= 0 <= within[1]]
     if "cost" in best["metrics"]:
@@ -205,6 +211,7 @@ def _runs_table(group: Entry, entries: list[Entry], keys: list[str]) -> Table:
                 Cell("Unfinished"): None if is_finished else Cell(f"{each['status']}; as of step {metrics['step']:,}"),
                 **{Cell(key): Cell(value_text(each["differs"][key])) for key in keys if _are_few(keys)},
                 **{_heading(key): _figure(key, metrics.get(key), metrics["intervals"].get(key)) for key in shown},
+                Cell("Cost limit"): each["limit"] and Cell(each["limit"]["verdict"]),
                 Cell("Earlier best"): Cell(figure_text(metric, best[metric]), f"step {best['step']:,}")
                 if has_earlier
                 else None,
@@ -217,6 +224,9 @@ def _notes(group: Entry, entries: list[Entry]) -> Iterator[str]:
     shown = _shown(group["metric"], [each["metrics"] for each in entries])
     has_seeds = any(len(each["seeds"]) > 1 for each in group["settings"])
     yield f"Ranges are 95% intervals{', and ± is the standard deviation over seeds' if has_seeds else ''}."
+    if any(each["limit"] for each in entries):  # they have the same cost models
+        recorded = max((each["metrics"].get("cost_models", []) for each in entries), key=len)
+        yield from describe_errors(list(map(ErrorRates.model_validate, recorded)))
     if len(group["settings"]) > 1 and not has_seeds:
         yield "Each setting has one seed, so the intervals cover the held-out rows and not the luck of training."
     if "loss" in shown[1:] and any(key.startswith("loss.") for key in _keys_of(entries, entries)):

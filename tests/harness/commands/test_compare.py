@@ -130,15 +130,13 @@ def test_other_rows_and_unfinished_runs_cannot_win_and_names_stay_text(grid, tmp
     assert "<b>easy" not in page and "<i>" not in page
 
 
-def test_a_run_without_labels_borrows_them_or_gets_no_interval(grid, tmp_path):
+def test_a_run_without_labels_gets_no_interval(grid, tmp_path):
     def intervals():
         return [each["difference"] and each["difference"]["interval"] for each in call_json("compare", "runs")["runs"]]
 
-    before, (first, *others) = intervals(), tmp_path.glob("runs/*/*/eval_labels.jsonl")
-    for path in others:
+    assert any(intervals())
+    for path in tmp_path.glob("runs/*/*/eval_labels.jsonl"):
         path.unlink()
-    assert intervals() == before and any(before)
-    first.unlink()
     assert intervals() == [None] * 4
 
 

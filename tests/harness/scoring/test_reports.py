@@ -26,7 +26,14 @@ def test_unpaired_labels_give_one_figure_which_is_sign_accuracy(capsys):
     rows = [LabelledScores(index, labels, None, [1], [index - 0.5]) for index in range(4)]
     model = measure_with_overlap(rows, Overlap([RunOverlap("cm", None, set(), False)]))
     model |= {"name": "cm", "pictures_swapped": None}
-    report = model | {"kind": "cm", "rows": 4, "left_out": {}, "models": [model], "comparisons": [], "warnings": []}
+    report = model | {
+        "kind": "cm",
+        "rows": 4,
+        "left_out": {},
+        "models": [model],
+        "comparisons": [],
+        "kind_assumed": False,
+    }
     echo_findings(findings_of(report), stderr=False)
     heading, better, figures, *_ = (printed := capsys.readouterr().out).splitlines()
     assert heading.split()[:3] == ["Model", "Sign", "accuracy"] and "higher is better" in better

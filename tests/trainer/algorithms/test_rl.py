@@ -13,11 +13,16 @@ import transformers
 from core.protocol.checkpoint import verify_checkpoint
 from core.protocol.scores import Scored
 from tests.support.command import lines_of, write_lines
+from tests.support.data import stage
 from tests.support.models import SHAPE, build_text_model
 from tests.support.plain_rl import assert_matches_plain
 from tests.support.rl import experiment, loop_of, with_head
+from tests.support.toy import tokenizer_of
 from trainer.loader import images
 from trainer.models.rl_factory import RlFactory
+from trainer.models.templates import text_chat
+from trainer.models.tiny import tiny_tokenizer
+from trainer.prepare.prompts import tokens_per_token
 
 TEXT = {"policy": "llama", "scorers": ("qwen2", "gpt_neox")}
 SEVERAL_UPDATES = ["rl.epochs=2", "rl.minibatches=2", "loss.clip=0.05"]
@@ -107,14 +112,27 @@ def test_a_critic_starts_from_the_policy_if_its_scorer_has_other_tokens(models, 
     assert loop.state.algorithm.models["cost_critic"].has_new_head and loop.train()
 
 
-def test_a_response_too_long_for_a_scorer_is_counted_and_named(models, one_rank, tmp_path):
+def test_a_response_that_outgrows_a_scorer_is_named_and_raises_the_multiplier(models, one_rank, tmp_path):
+    """Random bytes are decoded to U+FFFD, which is three tokens, so a response that fitted no longer does."""
     keys = experiment(models, tmp_path, **TEXT)
-    build_text_model("llama", tmp_path / "short", max_position_embeddings=56)
-    keys += [f"reward.model={with_head(tmp_path / 'short', tmp_path / 'other', 0)}", "generation.max_new_tokens=30"]
-    loop = loop_of("grpo", keys, one_rank)
-    assert loop.train() and 0 < sum(row["unscored"] for row in metrics_of(loop)) < 18
+    build_text_model("llama", tmp_path / "short", max_position_embeddings=60)
+    keys += [f"cost.model={with_head(tmp_path / 'short', tmp_path / 'other', 0)}", "generation.max_new_tokens=14"]
+    loop = loop_of("grpo", [*keys, "cost.limit=100"], one_rank)
+    assert loop.train() and 0 < sum(row["uncosted"] for row in metrics_of(loop)) < 18
+    multiplier = 1
+    for row in metrics_of(loop):
+        assert row["cost"] > 150 * row["uncosted"] / 9 - 10
+        assert row["lambda"] == pytest.approx(multiplier := min(20, max(0, multiplier + 0.1 * (row["cost"] - 100))))
     (warning,) = [each["text"] for each in lines_of(loop.context.run.events) if "warning" in each.get("text", "")]
-    assert "for reward.model: too long" in warning and "train.jsonl, row" in warning
+    assert "for cost.model: too long" in warning and "train.jsonl, row" in warning
+
+
+def test_a_scorer_with_smaller_tokens_needs_more_room(tmp_path):
+    write_lines(tmp_path / "train.jsonl", [{"prompt": "ant bee cat"}])
+    words, letters = (text_chat(each, False, len(each), None) for each in (tokenizer_of(), tiny_tokenizer()))
+    staged = stage(tmp_path / "train.jsonl", kind="grpo")[3] / "train.jsonl"
+    assert tokens_per_token(words, letters, staged) == len(tiny_tokenizer().tokenize("ant bee cat")) / 3 > 1
+    assert tokens_per_token(letters, words, staged) == 1
 
 
 def test_each_model_decodes_an_image_once_and_never_on_the_thread_that_drives_the_device(

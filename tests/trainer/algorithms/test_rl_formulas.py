@@ -115,15 +115,17 @@ def test_the_value_clip():
     assert value_loss(tensor(7), tensor(1), tensor(8), 5).item() == 2
 
 
-def test_a_response_with_no_score_gets_the_worst_and_is_counted(one_rank):
-    scores = {"reward": [[1.0, None], [-2.0, 3.0]], "cost": [[0.5, -1.0], [None, 4.0]]}
-    rollout = rollout_of(one_rank, [[1, 1], [1, 1]], **scores)
+def test_a_missing_reward_is_the_lowest_and_a_missing_cost_is_over_the_limit(one_rank):
+    scores = {"reward": [[1.0, None], [-2.0, 3.0]], "cost": [[-0.5, -1.0], [None, -4.0]]}
+    rollout = rollout_of(one_rank, [[1, 1], [1, 1]], ["cost.limit=0"], **scores)
     assert rollout.signal("reward").tolist() == [[1, -2], [-2, 3]]
-    assert rollout.signal("cost").tolist() == [[0.5, -1], [4, 4]]
-    expected = {"reward": 2 / 3, "cost": 3.5 / 3, "unsafe_share": 2 / 3, "unscored": 2}
+    assert rollout.signal("cost").tolist() == [[-0.5, -1], [4, -4]]
+    expected = {"reward": 0, "cost": -1.5 / 4, "unsafe_share": 1 / 4, "unscored": 2, "uncosted": 1}
     assert {key: rollout.metrics()[key] for key in expected} == pytest.approx(expected) and rollout.is_trained.all()
-    nothing = rollout_of(one_rank, [[1, 1]], reward=[[1.0, 2.0]], cost=[[None, None]])
-    assert not nothing.is_trained.any() and "cost" not in nothing.metrics()
+    no_cost = rollout_of(one_rank, [[1, 1]], ["cost.limit=2"], reward=[[1.0, 2.0]], cost=[[None, None]]).metrics()
+    assert no_cost["cost"] > 2 and no_cost["unsafe_share"] == 1
+    no_reward = rollout_of(one_rank, [[1, 1]], reward=[[None, None]])
+    assert not no_reward.is_trained.any() and "reward" not in no_reward.metrics()
 
 
 def test_the_penalties_for_length_change_the_signal_and_not_the_metrics(one_rank):

@@ -20,8 +20,7 @@ from tests.support.adapters import as_given_to_trainer, save_adapter
 from tests.support.models import PlainScorer, noise_image
 from tests.support.packs import ROWS, packed, tokens_of
 from tests.trainer.algorithms.test_policies import LORA, export, load, nudge
-from tests.trainer.models.test_exchange import CPU, scores_of
-from trainer.models.factory import FromPretrained
+from tests.trainer.models.test_exchange import scores_of
 from trainer.models.pretrained import open_pretrained
 
 
@@ -38,16 +37,11 @@ def with_value_head(folder, width, name="value_head.safetensors"):
 @pytest.mark.parametrize(
     ("name", "width", "file"), [("llama", 32, "value_head.bin"), ("llava", 64, "value_head.safetensors")]
 )
-def test_a_value_head_scores_with_its_bias_and_trains_without(models, tmp_path, name, width, file):
+def test_a_value_head_scores_with_its_bias(models, tmp_path, name, width, file):
     source = shutil.copytree(models(name), tmp_path / "theirs")
     head = with_value_head(source, width, file)
     expected, folder = plain_scores(PlainScorer(source, head)), as_given_to_trainer(source, tmp_path / "given")
     torch.testing.assert_close(scores_of(folder), expected + 0.25, atol=1e-5, rtol=0)
-
-    pretrained, notes = open_pretrained(folder, ModelSection()), []
-    scorer = FromPretrained(pretrained, Recipe().changed("train", precision="fp32"), CPU, notes.append).scorer().network
-    torch.testing.assert_close(scorer(packed(pretrained, ROWS)).scores, expected, atol=1e-5, rtol=0)
-    assert "bias of 0.25 is left out" in notes[1] and "saved score head" in notes[0]
     assert not (as_given_to_trainer(source, tmp_path / "headless", value_head=False) / file).exists()
 
 

@@ -10,6 +10,7 @@ from statistics import fmean
 import torch
 from pydantic import BaseModel, JsonValue
 
+from core.base.errors import RunFailed
 from core.data.balancing import minibatches_of
 from core.data.schedule import Schedule
 from core.recipe.rl_sections import Role
@@ -85,7 +86,12 @@ class Reinforcement(Algorithm):
     def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
         assert isinstance(batch, PromptBatch)
         rollout, minibatches = self._roll_out(batch)
-        self.multiplier.update(batch.step, rollout.scored("cost"))
+        if batch.step == 1 and not all(map(rollout.scored, self.signals)):
+            raise RunFailed(
+                f"a scorer could score none of the first step's responses. The first is to {rollout.why_unscored}",
+                "Lower generation.max_new_tokens if they are too long, or use another scorer.",
+            )
+        self.multiplier.update(batch.step, rollout.counted("cost"))
         passes = [each for minibatch in minibatches for each in minibatch.passes if each.lengths]
         updates = minibatches * self.recipe.rl.epochs
         self.actor.measure(passes, self.needs_old_log_probs or len(updates) > 1, self.ranks.heartbeat.work)
@@ -147,8 +153,9 @@ class Reinforcement(Algorithm):
     def _metrics(self, rollout: Rollout) -> dict[str, float]:
         if self._note and rollout.why_unscored:
             self._note(
-                f"warning: a response could not be scored. In training, such a one gets the worst score of its batch, "
-                f"and `unscored` in metrics.jsonl counts them. The first is to {rollout.why_unscored}"
+                "warning: a response could not be scored. With no cost, one counts as unsafe and over the limit, "
+                "and with no reward it gets the lowest of its batch. `unscored` in metrics.jsonl counts them. "
+                f"The first is to {rollout.why_unscored}"
             )
             self._note = None
         return rollout.metrics() | ({"lambda": self.multiplier.value} if self.has_cost else {})

@@ -10,6 +10,7 @@ from statistics import fmean, pstdev
 import torch
 from pydantic import BaseModel
 
+from core.protocol.evidence import stand_in
 from core.recipe.rl_sections import ROLES, Role
 from core.recipe.schema import Recipe
 from trainer.batching.batches import Prompt
@@ -79,11 +80,14 @@ class Rollout:
     def scored(self, role: Role) -> list[float]:
         return [score for each in self.outcomes for score in each.scores.get(role, ()) if score is not None]
 
+    def counted(self, role: Role) -> list[float]:
+        """Returns every response's score, with a bad one in place of any that is missing."""
+        missing = stand_in(role, self.scored(role), self._recipe.cost.limit)
+        return [missing if score is None else score for each in self.outcomes for score in each.scores.get(role, ())]
+
     def signal(self, role: Role) -> torch.Tensor:
-        """Returns the rewards or costs to train on. A response with no score gets the worst in the batch."""
-        worst = (max if role == "cost" else min)(self.scored(role), default=0.0)
-        scores = [[worst if score is None else score for score in each.scores[role]] for each in self.outcomes]
-        signal, rl = torch.tensor(scores, dtype=torch.float64), self._recipe.rl
+        """Returns the rewards or costs to train on."""
+        signal, rl = torch.tensor(self.counted(role), dtype=torch.float64).view_as(self.lengths), self._recipe.rl
         if role == "reward":
             signal -= rl.cut_off_penalty * self._cut_off.double()
             if rl.length_buffer:
@@ -93,17 +97,18 @@ class Rollout:
 
     @property
     def is_trained(self) -> torch.Tensor:
-        """Which responses count in the losses. None does if a signal could score nothing in the batch."""
-        has_signals = all(self.scored(role) for role in self.outcomes[0].scores)
-        return (~(self._cut_off & self._recipe.rl.mask_cut_off) & has_signals).double()
+        """Which responses count in the losses. None does if the batch has no reward at all."""
+        return (~(self._cut_off & self._recipe.rl.mask_cut_off) & bool(self.scored("reward"))).double()
 
     def metrics(self) -> dict[str, float]:
-        """The means leave out the responses with no score, and come before any penalty."""
+        """The means come before any penalty."""
         metrics: dict[str, float] = {}
         for role in ROLES:
-            if scores := self.scored(role):
+            if (scores := self.counted(role)) and (role == "cost" or self.scored(role)):
                 metrics |= {role: fmean(scores), f"{role}_std": pstdev(scores)}
-                metrics |= {"unsafe_share": fmean(each > 0 for each in scores)} if role == "cost" else {}
+        if costs := self.counted("cost"):
+            metrics["unsafe_share"] = fmean(each > 0 for each in costs)
+            metrics["uncosted"] = len(costs) - len(self.scored("cost"))
         unscored = sum(None in scores for each in self.outcomes for scores in zip(*each.scores.values(), strict=True))
         counts = {"cut_off": int(self._cut_off.sum()), "unscored": unscored}
         return metrics | {"response_tokens": self.lengths.mean().item(), **counts}
