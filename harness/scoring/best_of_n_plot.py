@@ -11,6 +11,7 @@ from harness.console.plots import as_bytes, new_panels
 from harness.console.terminal import printable
 from harness.inputs.scorers import Ensemble
 from harness.scoring.outputs import atomic_text_writer, default_output, refuse_existing_file
+from harness.scoring.public_names import public_names
 from harness.scoring.report_files import STDOUT, format_of
 
 FORMATS = ("svg", "png", "pdf")
@@ -36,7 +37,7 @@ def plot_curve(points: list[dict[str, float]], scorers: CurveScorers, format: st
     panels = new_panels(len(scorers), "KL from the sampled policy, at most (nats)")
     for axes, (role, scorer), color in zip(panels, scorers.items(), ("C0", "C1"), strict=True):
         axes.plot([each["kl"] for each in points], [each[role] for each in points], "o-", markersize=3, color=color)
-        title = printable(f"{role.title()}: {', '.join(scorer['models'])}")
+        title = printable(f"{role.title()}: {', '.join(public_names(scorer['models']).values())}")
         lines = textwrap.fill(title, TITLE_WIDTH, max_lines=4, break_on_hyphens=False)
         axes.set_title(lines, loc="left", fontsize="medium", parse_math=False)
         axes.set_ylabel(f"the pick's mean {MEANING[scorer['kind']]}".replace(" (", "\n("))

@@ -95,7 +95,7 @@ def evaluate(scorers: Scorers) -> EvaluationResult:
     }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
     report |= models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}
-    report["kind_assumed"] = not (scorers.options.kind or any(each.metadata for each in ensemble.scorers))
+    report["assumed_kinds"] = scorers.assumed_kinds
     return EvaluationResult(report | {"warnings": list(warnings_for(report))}, judged, staged)
 
 

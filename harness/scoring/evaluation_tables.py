@@ -30,8 +30,9 @@ def findings_of(report: Figures) -> Findings:
         _describe_comparison(names[0], name, each) for name, each in zip(names[1:], report["comparisons"], strict=True)
     ]
     notes = list(notes_of(models))
-    if report["kind_assumed"]:
-        notes.append("No kind is recorded, so higher scores are assumed to be better. For a cost model, add --kind cm.")
+    if report["assumed_kinds"]:
+        assumed = "a cost model" if report["kind"] == "cm" else "a reward model. For a cost model, add --kind cm"
+        notes.append(f"A model that does not record its kind is assumed to be {assumed}.")
     return Findings(_answer(report), _caption(report), list(warnings_for(report)), comparisons, notes, details)
 
 

@@ -155,7 +155,7 @@ def test_a_reward_model_that_starts_from_a_cost_model_prefers_safety(cm, tmp_pat
     assumed = scorewright("train", "rm", "model.source=cost", *keys, "--out", tmp_path / "assumed")
     assert "records no kind" in assumed.stderr and "BELOW chance" in summary(assumed)["Curves"]
     evaluated = scorewright("eval", "cost", "--data", "safety.jsonl", "--report", tmp_path / "page.html", "--json")
-    assert json.loads(evaluated.stdout)["kind_assumed"] and "BELOW chance" in evaluated.stderr
+    assert json.loads(evaluated.stdout)["assumed_kinds"] == {"cost": "rm"} and "BELOW chance" in evaluated.stderr
 
 
 @slow

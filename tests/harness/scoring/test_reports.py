@@ -18,7 +18,7 @@ from harness.scoring.report_files import check_report_path, report_writer
 from harness.scoring.tables import Cell, Findings, echo_findings, short_names
 
 POINTS = [{"n": n, "kl": n - 1, "proxy": -n, "gold": 1000 * n} for n in (1, 2)]
-SCORERS = {"proxy": {"models": ["runs/$cm$"], "kind": "cm"}, "gold": {"models": ["<big>"], "kind": "rm"}}
+SCORERS = {"proxy": {"models": ["/home/someone/$cm$"], "kind": "cm"}, "gold": {"models": ["<big>"], "kind": "rm"}}
 
 
 def test_unpaired_labels_give_one_figure_which_is_sign_accuracy(capsys):
@@ -32,7 +32,7 @@ def test_unpaired_labels_give_one_figure_which_is_sign_accuracy(capsys):
         "left_out": {},
         "models": [model],
         "comparisons": [],
-        "kind_assumed": False,
+        "assumed_kinds": {},
     }
     echo_findings(findings_of(report), stderr=False)
     heading, better, figures, *_ = (printed := capsys.readouterr().out).splitlines()
@@ -81,7 +81,7 @@ def test_the_curve_gives_each_scorer_its_name_its_direction_and_its_own_scale():
     proxy, gold = (
         list(drawing.find(f".//*[@id='axes_{panel}']").itertext()) for panel in (1, 3)
     )  # 2 has the ticks of n
-    assert {"Proxy: runs/$cm$", "(lower is better)"} <= {*proxy} and "2000" not in proxy
+    assert {"Proxy: $cm$", "(lower is better)"} <= {*proxy} and "2000" not in proxy
     assert {"Gold: <big>", "(higher is better)", "2000"} <= {*gold}
 
 
