@@ -108,6 +108,14 @@ def open_sources(
                 write_synthetic_data(folder)
             settings = settings.model_copy(update={split: f"{folder}{source.removeprefix(TINY_DATA)}"})
     found = {split: open_data(settings, split, reporter, key, (recorded or {}).get(split, ())) for split in SPLITS}
+    for split, source in found.items():
+        is_as_recorded = source and set(source.names) == set((recorded or {}).get(split, ()))
+        if source and source.passed_over and not is_as_recorded:
+            raise BadInput(
+                f"{key or f'data.{split}'}: {source.passed_over[0]} is in another format than {source.names[0]}, so it "
+                "may hold more rows, or a copy of the same ones.",
+                "Name the files to use, with a glob such as 'FOLDER/*' for all or 'FOLDER/*.jsonl' for one format.",
+            )
     return {split: source for split, source in found.items() if source}
 
 

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
@@ -42,6 +42,8 @@ class DataSource:
     manifest: Manifest | None
     also_pinned: list[str]
     """The files that the pin lists for this split. It is an error if the cache or folder lacks one."""
+    passed_over: Sequence[str] = ()
+    """The split's files that could be read, and are left out for their format, with no namesake that is used."""
 
     def files(self) -> list[DataFile]:
         is_remote = not isinstance(self.place, Folder)
@@ -128,7 +130,13 @@ def open_data(
         is_certain = (split == "train" or not is_guessed) and _are_whole_shards(names, split_name)
         if not (place.is_listed or also_pinned or is_certain or set(names) == set(recorded)):
             raise _may_be_incomplete(place, names, split_name, key)
-    return DataSource(split, place, names, manifest, also_pinned)
+    stems = set(map(_stem, names))
+    passed_over = [name for name in in_split(unread, split_name) if _stem(name) not in stems]
+    return DataSource(split, place, names, manifest, also_pinned, passed_over)
+
+
+def _stem(name: str) -> str:
+    return posixpath.basename(name).partition(".")[0].lower()
 
 
 def _are_whole_shards(names: list[str], split_name: str | None) -> bool:

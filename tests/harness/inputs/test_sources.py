@@ -6,6 +6,7 @@ from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from harness.console.terminal import PlainReporter
+from harness.data.staging import open_sources
 from harness.inputs.data import open_data
 
 NAMES = ["data/a/train.parquet", "data/a/evaluation-0.parquet", "data/restraint/evaluation.parquet", "README.md"]
@@ -58,10 +59,25 @@ def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsy
         (["train.csv", "extra.csv.bz2"], ":extra", ["extra.csv.bz2"], None),
     ],
 )
-def test_newer_formats_count_only_where_there_is_no_other_file(tmp_path, capsys, files, source, used, left_out):
+def test_other_formats_count_only_where_there_is_no_other_file(tmp_path, capsys, files, source, used, left_out):
     for name in files:
         (tmp_path / name).touch()
     settings = override_recipe(Recipe(), [f"data.train={tmp_path}{source}"]).data
     assert open_data(settings, "train", PlainReporter()).names == used
     warning = capsys.readouterr().err
     assert f"leaves out 1 file in other formats: {left_out}" in warning if left_out else not warning
+
+
+def test_a_file_that_is_left_out_for_its_format_must_be_a_copy_by_its_name(tmp_path):
+    def used(source, **options):
+        settings = override_recipe(Recipe(), [f"data.train={source}"]).data
+        return open_sources(settings, tmp_path, PlainReporter(), **options)["train"].names
+
+    for name in ("a.jsonl", "a.xlsx", "notes.txt"):
+        (tmp_path / name).touch()
+    assert used(tmp_path) == ["a.jsonl"]
+    (tmp_path / "b.jsonl.zst").touch()
+    with pytest.raises(BadInput, match=r"b\.jsonl\.zst is in another format"):
+        used(tmp_path)
+    assert used(f"{tmp_path}/*.jsonl*") == ["a.jsonl", "b.jsonl.zst"]
+    assert used(tmp_path, recorded={"train": ["a.jsonl"]}) == ["a.jsonl"]
