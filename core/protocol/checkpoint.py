@@ -66,6 +66,20 @@ def checkpoint_steps(checkpoints: Path) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
+def owner_of(folder: Path) -> str | None:
+    """Returns the id of the run that saved this checkpoint, or None if that cannot be read."""
+    try:
+        return CheckpointState.read(folder / STATE).run
+    except BadInput:
+        return None
+
+
+def own_steps(checkpoints: Path, run: str) -> list[int]:
+    """Returns the steps whose checkpoints this run may delete, newest first: those with its id that are not links."""
+    folders = {step: folder_of(checkpoints, step) for step in checkpoint_steps(checkpoints)}
+    return [step for step, folder in folders.items() if not folder.is_symlink() and owner_of(folder) == run]
+
+
 def piece_name(parameter: str, start: int) -> str:
     """Names a saved slice of a flattened parameter, which begins at element `start`."""
     return f"{parameter}@{start}"

@@ -1,5 +1,6 @@
 """`scorewright clean`: frees the checkpoints and scratch files that runs no longer need."""
 
+import secrets
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,21 +8,24 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
-from core.protocol.checkpoint import checkpoint_steps, folder_of
+from core.protocol.checkpoint import checkpoint_steps, folder_of, own_steps, owner_of, verify_checkpoint
 from core.protocol.run_folder import RunFolder
-from harness.console.reporter import Reporter, StagesOnly
+from harness.console.reporter import Reporter
 from harness.console.terminal import short_path
 from harness.host.machine import size_on_disk
 from harness.inputs.run_models import lineage_of
 from harness.provenance.checkpoint_models import LOCK, SCRATCH
 from harness.provenance.run_state import has_live_trainer, state_of
 from harness.provenance.verification import Verification
-from harness.receipts.evaluations import find_best, read_history
+from harness.receipts.evaluations import Best, find_best, read_history
+from harness.receipts.record import RunStep
 from harness.receipts.statement import Receipt
-from harness.training.resume.rewind import newest_intact_checkpoint
 from harness.training.run_lock import lock_log
+from harness.training.shared_folders import copy_that_shares
 
 ENDED = ("finished", "stopped", "interrupted", "failed", "refused", "died")
+Verdict = tuple[Path, str, bool]
+"""A folder, the reason, and whether it is freed."""
 
 
 @dataclass(frozen=True)
@@ -47,43 +51,91 @@ def plan_cleaning(run: RunFolder, reporter: Reporter) -> Cleaning:
     if status not in ENDED:
         return Cleaning(run, 0, [Item(run.root, size_on_disk(run.root), f"the run is {status}", False)])
     receipt = Receipt.read(run.receipt)
-    folders = [*_checkpoints(run, receipt, reporter), *_leftovers(run)]
-    items = [Item(path, size_on_disk(path), why, is_freed) for path, why, is_freed in folders if not path.is_symlink()]
+    if other := copy_that_shares(run, receipt.invocation):
+        checkpoints = [(run.checkpoints, f"it links to the checkpoints of {short_path(other)}", False)]
+    else:
+        checkpoints = [*_checkpoints(run, receipt, reporter), *_broken_checkpoints(run, receipt.invocation)]
+    items = [Item(path, size_on_disk(path), why, is_freed) for path, why, is_freed in (*checkpoints, *_scratch(run))]
     return Cleaning(run, len(receipt.record.attempts), items)
 
 
-def _checkpoints(run: RunFolder, receipt: Receipt, reporter: Reporter) -> Iterator[tuple[Path, str, bool]]:
-    steps, best = checkpoint_steps(run.checkpoints), find_best(run, receipt, read_history(run))
-    is_finished, needed = receipt.record.status == "finished", {}
-    if best and best.evaluation.step in steps and best.weights != run.model:
-        checkpoint = folder_of(run.checkpoints, best.evaluation.step)
-        if best.weights is None or best.weights == checkpoint or not _is_intact(best.weights, reporter):
-            needed[checkpoint] = "it is the only copy of the run's best weights"
-    if steps and is_finished and not _is_intact(run.model, reporter):
-        needed[folder_of(run.checkpoints, steps[0])] = "the run's model/ is gone or damaged"
-    if steps and not is_finished:
-        # Verified, since an older checkpoint is what `resume` falls back on.
-        intact = newest_intact_checkpoint(run, receipt.invocation, StagesOnly(reporter)) if len(steps) > 1 else None
-        for step in (each for each in steps if intact is None or each >= intact.step):
-            needed[folder_of(run.checkpoints, step)] = "`resume` needs it"
-    for folder in (folder_of(run.checkpoints, step) for step in steps):
-        unneeded = "the run has finished" if is_finished else "a newer checkpoint is intact"
-        yield folder, needed.get(folder, unneeded), folder not in needed
+def _checkpoints(run: RunFolder, receipt: Receipt, reporter: Reporter) -> Iterator[Verdict]:
+    own = own_steps(run.checkpoints, receipt.invocation)
+    needed = _needed_steps(run, receipt, own, reporter) if own else {}
+    unneeded = "the run has finished" if receipt.record.status == "finished" else "a newer checkpoint is intact"
+    for step in checkpoint_steps(run.checkpoints):
+        folder = folder_of(run.checkpoints, step)
+        if step in own:
+            yield folder, needed.get(step, unneeded), step not in needed
+        else:
+            yield folder, _why_not_own(folder), False
 
 
-def _is_intact(model: Path, reporter: Reporter) -> bool:
-    """Whether an exported model has the weights that were recorded of it, so that its checkpoint may go."""
+def _needed_steps(run: RunFolder, receipt: Receipt, steps: list[int], reporter: Reporter) -> dict[int, str]:
+    """Returns why each of the checkpoints that must stay is needed."""
+    needed, why = {}, None
+    if receipt.record.status != "finished":
+        why = "`resume` needs it"
+    elif not _is_intact(run.model, _hashes_in(receipt.subjects, run.model), reporter):
+        why = "the run's model/ is gone or damaged"
+    elif (adapter := _hashes_in(receipt.byproducts, run.adapter)) and not _is_intact(run.adapter, adapter, reporter):
+        why = "the run's adapter/ is gone or damaged"
+    if why:
+        for step in steps:
+            needed[step] = why
+            if step == steps[-1]:
+                break
+            reporter.stage(f"Verifying the checkpoint of step {step:,}")
+            if not verify_checkpoint(run.checkpoints, step, receipt.invocation).problems:
+                break
+            needed[step] = "it is damaged, and no newer checkpoint is intact"
+    best = find_best(run, receipt, read_history(run))
+    if best and best.evaluation.step in steps and not _has_a_model(run, receipt, best, reporter):
+        needed[best.evaluation.step] = "it is the only copy of the run's best weights"
+    return needed
+
+
+def _has_a_model(run: RunFolder, receipt: Receipt, best: Best, reporter: Reporter) -> bool:
+    """Whether the best weights are in an intact model of this very run and step."""
+    if best.weights is None:
+        return False
+    if best.weights == run.model:
+        return receipt.record.status == "finished"  # then its checkpoint is kept if it is damaged
+    lineage = lineage_of(best.weights)
+    is_of_step = lineage.step_of == RunStep(invocation=receipt.invocation, step=best.evaluation.step)
+    return is_of_step and _is_intact(best.weights, lineage.hashes, reporter)
+
+
+def _hashes_in(hashes: dict[str, str], folder: Path) -> dict[str, str]:
+    return {Path(name).name: digest for name, digest in hashes.items() if name.startswith(f"{folder.name}/")}
+
+
+def _is_intact(model: Path, hashes: dict[str, str], reporter: Reporter) -> bool:
     reporter.stage(f"Verifying {short_path(model)}")
-    found, hashes = Verification(), lineage_of(model).hashes
+    found = Verification()
     found.compare({name: (model / name, digest) for name, digest in hashes.items()})
     return bool(found.checked) and not found.differences
 
 
-def _leftovers(run: RunFolder) -> Iterator[tuple[Path, str, bool]]:
-    yield from ((each, "it is damaged", True) for each in sorted(run.checkpoints.glob("damaged-step-*")))
-    yield from ((each, "it was never completed", True) for each in sorted(run.checkpoints.glob(".step-*.partial")))
-    for scratch in filter(Path.is_dir, (run.work.parent, run.checkpoint_models / SCRATCH)):
-        yield scratch, "a killed command left it", True
+def _broken_checkpoints(run: RunFolder, invocation: str) -> Iterator[Verdict]:
+    """These may have no id. They are then the run's own if no link leads to them."""
+    owners = (invocation,) if run.checkpoints.is_symlink() else (invocation, None)
+    for pattern, why in (("damaged-step-*", "it is damaged"), (".step-*.partial", "it was never completed")):
+        for folder in filter(Path.is_dir, sorted(run.checkpoints.glob(pattern))):
+            is_own = not folder.is_symlink() and owner_of(folder) in owners
+            yield folder, why if is_own else _why_not_own(folder), is_own
+
+
+def _why_not_own(folder: Path) -> str:
+    if folder.is_symlink():
+        return "it is a link"
+    return "it belongs to another run" if owner_of(folder) else "nothing marks it as this run's"
+
+
+def _scratch(run: RunFolder) -> Iterator[Verdict]:
+    for folder in (run.work.parent, run.checkpoint_models / SCRATCH):
+        if folder.is_dir() and folder.resolve() == run.root.resolve() / folder.relative_to(run.root):
+            yield folder, "a killed command left it", True
 
 
 def clean(cleaning: Cleaning) -> int:
@@ -97,8 +149,8 @@ def clean(cleaning: Cleaning) -> int:
             raise BadInput(f"{run.root} has been resumed since it was looked at.", "Run `clean` again.")
         for item in reversed(freed):
             # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
-            is_checkpoint = item.path.name.startswith("step-")
-            shutil.rmtree(
-                item.path.rename(item.path.with_name(f".{item.path.name}.partial")) if is_checkpoint else item.path
-            )
+            folder = item.path
+            if folder.name.startswith("step-"):
+                folder = folder.rename(folder.with_name(f".{folder.name}-{secrets.token_hex(2)}.partial"))
+            shutil.rmtree(folder)
     return sum(each.bytes for each in freed)

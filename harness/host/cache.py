@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -22,6 +23,7 @@ from harness.host.input_files import InputFile, hash_files
 from harness.host.paths import cache_folder
 
 READY, LOCK, CONTENT = "ready.json", "lock", "content"
+PARTIAL = re.compile("partial-[0-9a-f]{16}")
 DEFAULT_LIMIT_GB = 20
 SECONDS_TO_TAKE_A_LOCK = 60
 
@@ -96,7 +98,7 @@ class Cache(ExitStack):
         entries = []
         for entry in self.folder.iterdir():
             with suppress(OSError, BadInput):
-                if not entry.name.startswith("partial-"):
+                if not PARTIAL.fullmatch(entry.name):
                     entries.append(((entry / LOCK).stat().st_mtime, Ready.read(entry / READY).size, entry))
                 elif time.time() - entry.stat().st_mtime > SECONDS_TO_TAKE_A_LOCK:
                     _remove_if_unused(entry)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from core.base.errors import BadInput, NoResources
+from core.base.explain import is_full_disk
 from core.protocol.run_folder import RunFolder
 from harness.console.reporter import Reporter
 from harness.host.folder_handle import via_descriptor
@@ -19,6 +20,7 @@ from harness.provenance.run_index import register_run
 from harness.provenance.run_state import has_live_trainer, work_folders
 from harness.training.new_folder import CHOOSE_ANOTHER, refuse_existing
 from harness.training.resume.rewind import remove_partial_checkpoints
+from harness.training.shared_folders import refuse_shared_checkpoints
 
 WAIT_OR_STOP = "Let it finish, or end it with `scorewright stop`."
 
@@ -35,15 +37,18 @@ class Claim:
 
     def withdraw(self) -> None:
         """Deletes a new run that was refused, so that the same command can be run again."""
-        run = self.held
-        for folder in (run.work.parent, run.sources):
-            shutil.rmtree(folder, ignore_errors=True)
-        records = run.evaluation_labels, run.trained_rows, run.parent_rows
-        for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, *records, run.log):
-            path.unlink(missing_ok=True)
+        _remove_new_run(self.held, self.made)
+
+
+def _remove_new_run(run: RunFolder, made: list[Path]) -> None:
+    for folder in (run.work.parent, run.sources):
+        shutil.rmtree(folder, ignore_errors=True)
+    records = run.evaluation_labels, run.trained_rows, run.parent_rows
+    for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, *records, run.log):
+        path.unlink(missing_ok=True)
+    for folder in made:
         with suppress(OSError):
-            for folder in self.made:
-                folder.rmdir()
+            folder.rmdir()
 
 
 def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
@@ -67,6 +72,10 @@ def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
             f"{error.filename} is already in use.", "Give each launch its own --out and --run-id."
         ) from error
     except OSError as error:
+        if is_full_disk(error):
+            if not request.resumes and run.node == 0:
+                _remove_new_run(run, made)
+            raise
         raise BadInput(f"{run.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
     if not request.replay:
         register_run(run)
@@ -87,6 +96,9 @@ def _clear_earlier_attempts(run: RunFolder) -> None:
         raise BadInput(
             f"{run.root} is still running: its trainer is saving a checkpoint.", "Try again when it has ended."
         )
+    refuse_shared_checkpoints(run)
+    if run.work.parent.is_symlink():  # the scratch files behind it may be another run's
+        run.work.parent.unlink()
     for folder in work_folders(run):
         shutil.rmtree(folder)
     remove_partial_checkpoints(run)

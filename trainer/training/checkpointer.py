@@ -16,8 +16,8 @@ from core.protocol.checkpoint import (
     STATE,
     CheckpointManifest,
     CheckpointState,
-    checkpoint_steps,
     folder_of,
+    own_steps,
 )
 from core.protocol.events import Activity, Note, emit
 from core.protocol.job import Job
@@ -109,7 +109,7 @@ class Checkpointer:
         print(f"Saved the checkpoint of step {state.step}", flush=True)
 
     def _prune(self) -> None:
-        for old in checkpoint_steps(self.run.checkpoints)[self.job.recipe.checkpoint.keep :]:
+        for old in own_steps(self.run.checkpoints, self.job.invocation)[self.job.recipe.checkpoint.keep :]:
             # Rename it first, so that a kill cannot leave a half-deleted folder under a checkpoint's name.
             shutil.rmtree(folder_of(self.run.checkpoints, old).rename(self._temporary(old)))
 
