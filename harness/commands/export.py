@@ -1,6 +1,5 @@
 """`scorewright export`: copies a verified model, or converts it to Safe RLHF-V's layout. It needs no torch."""
 
-import secrets
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ from core.base.file_guard import FileGuard
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from harness.console.reporter import Reporter
 from harness.host.input_files import hash_files
+from harness.host.staging_folder import refuse_used, staged
 from harness.inputs.run_models import CONVERSION_FILE, Conversion, checkpoint_named, lineage_of, model_folder
 from harness.launch.options import DeviceOptions
 from harness.launch.session import open_session
@@ -27,8 +27,7 @@ Format = Literal["safe-rlhf-v", "transformers", "peft"]
 def export(
     given: Path, format: Format, out: Path, base: str | None, devices: DeviceOptions, reporter: Reporter
 ) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise BadInput(f"{out} already exists, and is never overwritten.", "Name another folder with --out.")
+    refuse_used(out)
     source, files = _source_of(given, format == "peft", base, devices, reporter)
     if out.resolve().is_relative_to(source):
         raise BadInput(f"{out} is inside the folder being exported.", "Name another folder with --out.")
@@ -50,17 +49,12 @@ def export(
     if damage := found.sentences():
         raise BadInput(f"the run does not match its receipt.\n{listing(damage)}", "Restore it from a good copy.")
 
-    temporary = out.absolute().with_name(f".{out.absolute().name}.{secrets.token_hex(4)}")
-    try:
-        with FileGuard(dict(files[name] for name in found.checked)):
-            if format == "safe-rlhf-v":
-                temporary.mkdir(parents=True)
-                write_safe_rlhf_v(source, temporary)
-            else:
-                shutil.copytree(source, temporary)
-        temporary.rename(out)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+    with staged(out) as folder, FileGuard(dict(files[name] for name in found.checked)):
+        if format == "safe-rlhf-v":
+            write_safe_rlhf_v(source, folder)
+        else:
+            shutil.copytree(source, folder, dirs_exist_ok=True)
+            shutil.copymode(folder.parent, folder)  # a read-only folder could not be moved into place
 
 
 def _source_of(

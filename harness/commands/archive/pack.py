@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 
-from core.base.documents import sync
+from core.base.documents import document_text, sync
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
 from harness.commands.archive.manifest import (
@@ -19,14 +20,18 @@ from harness.commands.archive.manifest import (
 )
 from harness.commands.archive.target import check_disk_space, claim_target, write_durably
 
-MARKER = ".packing"
+MARKER, UNFINISHED = ".packing", "part-unfinished"
 
 
 def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveManifest:
     if not source.is_dir():
         raise BadInput(f"there is no folder {source}.")
     folders, paths = _contents(source)
-    claim_target(target, source, MARKER, str(source.resolve()))
+    with claim_target(target, source, MARKER, str(source.resolve())):
+        return _pack(source, folders, paths, target, part_bytes)
+
+
+def _pack(source: Path, folders: list[str], paths: list[Path], target: Path, part_bytes: int) -> ArchiveManifest:
     check_disk_space(target, sum(path.stat().st_size for path in paths))
     manifest = ArchiveManifest(folders=folders, files=[], parts=[])
     pending = bytearray()
@@ -48,11 +53,11 @@ def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveMan
         )
     if pending:
         _add_part(manifest, target, pending)
-    for stale in set(target.glob("part-*")) - {target / part_name(index) for index in range(len(manifest.parts))}:
-        stale.unlink()
+    for stale in target.iterdir():  # the folder may have shrunk since an interrupted attempt
+        if (match := re.fullmatch(r"part-(\d{6,})", stale.name)) and int(match[1]) >= len(manifest.parts):
+            stale.unlink()
     sync(target)
-    manifest.write(target / MANIFEST)
-    (target / MARKER).unlink()
+    write_durably(target / MANIFEST, target / UNFINISHED, [document_text(manifest.model_dump(mode="json")).encode()])
     return manifest
 
 
@@ -60,7 +65,7 @@ def _add_part(manifest: ArchiveManifest, target: Path, pending: bytearray) -> No
     path = target / part_name(len(manifest.parts))
     part = Part(bytes=len(pending), sha256=hashlib.sha256(pending).hexdigest())
     if not (path.exists() and sha256_of_file(path) == part.sha256):
-        write_durably(path, target / "part-unfinished", [pending])
+        write_durably(path, target / UNFINISHED, [pending])
     manifest.parts.append(part)
     pending.clear()
 

@@ -37,7 +37,12 @@ def restore(archive: Path, target: Path) -> ArchiveManifest:
     # The marker's name includes the manifest's hash, so it cannot collide with a file that the manifest lists.
     owner = sha256_of_file(archive / MANIFEST)
     marker = f"{MARKER}-{owner[:16]}"
-    claim_target(target, archive, marker, owner)
+    with claim_target(target, archive, marker, owner):
+        _restore(archive, manifest, target, target / f"{marker}.unfinished")
+    return manifest
+
+
+def _restore(archive: Path, manifest: ArchiveManifest, target: Path, unfinished: Path) -> None:
     check_disk_space(target, sum(file.bytes for file in manifest.files))
     for folder in manifest.folders:
         _path_inside(target, folder).mkdir(parents=True, exist_ok=True)
@@ -47,14 +52,12 @@ def restore(archive: Path, target: Path) -> ArchiveManifest:
         path = _path_inside(target, file.path)
         if not (path.is_file() and sha256_of_file(path) == file.sha256):
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_durably(path, target / f"{marker}.unfinished", _bytes_of(file, position, archive, part_starts))
+            write_durably(path, unfinished, _bytes_of(file, position, archive, part_starts))
         if file.executable:
             mode = path.stat().st_mode
             path.chmod(mode | (mode & 0o444) >> 2)
         position += file.bytes
-    (target / f"{marker}.unfinished").unlink(missing_ok=True)
-    (target / marker).unlink()
-    return manifest
+    unfinished.unlink(missing_ok=True)
 
 
 def _refuse_bad_parts(archive: Path, manifest: ArchiveManifest) -> None:

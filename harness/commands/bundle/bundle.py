@@ -1,6 +1,5 @@
-"""Plans a bundle, and then writes it. Its manifest comes last, and nothing is left if that is not reached."""
+"""Plans a bundle, and then writes it."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from harness.host.machine import free_disk
 from harness.host.source import source_files
 from harness.host.source_archive import Source, read_source, source_digest
 from harness.host.stacks import DEFAULT_STACK, STACKS
+from harness.host.staging_folder import refuse_used, staged
 from harness.launch.session import Session
 from harness.provenance.artifacts import Artifacts
 from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, BundledFile, BundleManifest
@@ -47,10 +47,7 @@ class BundlePlan:
 
 
 def refuse_target(out: Path, artifacts: Artifacts) -> None:
-    if (out.is_symlink() or out.exists()) and (
-        not out.is_dir() or any(each.name != "lost+found" for each in out.iterdir())
-    ):
-        raise BadInput(f"{out} already exists, and is never overwritten.", "Name another folder with --out.")
+    refuse_used(out)
     if artifacts.form != "receipt" and out.resolve().is_relative_to(artifacts.home.root):
         raise BadInput(f"{out} is inside the folder being bundled.", "Name another folder with --out.")
 
@@ -126,21 +123,12 @@ def write_bundle(plan: BundlePlan, out: Path, reporter: Reporter) -> int:
     if (free := free_disk(out)) < (needed := sum(plan.sizes.values())):
         problem = f"the bundle needs {byte_size(needed)}, and the disk of {out} has {byte_size(free)} free."
         raise NoResources(problem, "Free some space, or name another folder with --out.")
-    is_new = not out.exists()  # otherwise it may be a mount point, which cannot be renamed into
-    try:
+    with staged(out) as folder:
         for part, items in plan.parts.items():
             if items:
                 reporter.stage(f"Writing the {part} ({byte_size(plan.sizes[part])})")
-                plan.manifest.files |= _write(items, out)
-        plan.manifest.write(out / BUNDLE_MANIFEST)
-    except BaseException:
-        for path in {
-            out / name.partition("/")[0] for items in plan.parts.values() for name in items if is_inside(name)
-        }:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-        if is_new and out.exists():
-            out.rmdir()
-        raise
+                plan.manifest.files |= _write(items, folder)
+        plan.manifest.write(folder / BUNDLE_MANIFEST)
     return sum(file.bytes for file in plan.manifest.files.values())
 
 
