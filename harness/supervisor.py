@@ -1,7 +1,10 @@
 """The entry point of a detached supervisor: `python -m harness.supervisor RUN NODE ATTEMPT`, or `SWEEP` alone."""
 
 import gc
+import json
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from core.protocol.run_folder import RunFolder
@@ -11,11 +14,15 @@ from harness.receipts.sweep import SweepFolder
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # tensorboardX would import it wherever it is installed
     gc.set_threshold(100_000)  # with the default of 700, collecting takes much of the start-up
+    to_client = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # all else that is printed goes to the log
     folder = via_descriptor(RunFolder(Path(sys.argv[1]), *map(int, sys.argv[2:])))
     if sys.argv[2:]:
         from harness.training.supervisor import supervise
 
-        supervise(folder)
+        ending = supervise(folder).model_dump()
+        with suppress(BrokenPipeError), os.fdopen(to_client, "w") as pipe:  # the client may have detached
+            json.dump(ending, pipe)
     else:
         from harness.training.sweep.scheduler import Scheduler
 

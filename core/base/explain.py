@@ -1,6 +1,7 @@
 """Turns other libraries' exceptions into errors that a user can act on."""
 
 import errno
+import os
 
 from core.base.errors import NoResources, RunFailed, ScorewrightError
 
@@ -22,7 +23,9 @@ def explain(error: Exception) -> ScorewrightError:
 
 
 def is_full_disk(error: Exception) -> bool:
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error)
+    """safetensors and tokenizers raise errors that have the system's message, and no number."""
+    numbers = errno.ENOSPC, errno.EDQUOT
+    return getattr(error, "errno", None) in numbers or any(os.strerror(each) in str(error) for each in numbers)
 
 
 def full_disk(detail: str) -> NoResources:

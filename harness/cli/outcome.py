@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from core.base.errors import Interrupted, Stopped
+from core.base.errors import Interrupted, NoResources, Stopped
 from core.protocol.run_folder import RunFolder
 from harness.console.terminal import PlainReporter, echo, echo_json, echo_table, short_path
 from harness.console.units import plural
@@ -35,7 +35,10 @@ def run_and_report(request: Request, run: RunFolder, detach: bool, as_json: bool
         if outcome.status != "refused":
             checkpoint = state_of(run).checkpoint
             outcome.error.hint += f"\nThe receipt is {short_path(run.receipt)}."
-            outcome.error.hint += f" To resume from step {checkpoint:,}: {resume}" if checkpoint else ""
+            if checkpoint:
+                outcome.error.hint += f" To resume from step {checkpoint:,}: {resume}"
+            elif isinstance(outcome.error, NoResources):
+                outcome.error.hint += f" To resume: {resume}"
         raise outcome.error
     elif outcome.status == "finished":
         echo("", stderr=True)

@@ -8,6 +8,7 @@ from core.base.errors import NoResources, RunFailed, ScorewrightError
 from core.base.explain import full_disk
 from core.protocol.failure import FULL_DISK_EXIT_CODE, Failure
 from core.protocol.run_folder import RunFolder
+from harness.host.machine import free_disk
 
 
 class Crash(RunFailed):
@@ -30,7 +31,9 @@ def has_real_failure(run: RunFolder) -> bool:
 
 def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> ScorewrightError:
     failures = sorted(map(Failure.read, run.failures.glob("*.json")), key=lambda each: (each.is_consequence, each.time))
-    if exit_code == FULL_DISK_EXIT_CODE and all(each.is_consequence for each in failures):
+    # On a full disk nothing can record a failure, not even the watchdog, which sees no heartbeats.
+    is_full = exit_code == FULL_DISK_EXIT_CODE or free_disk(run.root) == 0
+    if is_full and all(each.is_consequence for each in failures):
         return full_disk("The trainer could not write to the run's folder.")
     if failures and failures[0].signal is None:
         first = failures[0]

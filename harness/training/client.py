@@ -1,6 +1,8 @@
 """Starts a run's supervisor, and follows it from the terminal."""
 
+import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -9,17 +11,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Literal
 
-from core.base.errors import NoResources, RunFailed, ScorewrightError
+from core.base.errors import RunFailed, ScorewrightError
 from core.protocol.events import Ended, Event, EventReader, Launched, Status, Waiting
 from harness.console.progress import open_displays
 from harness.host.folder_handle import current_location
-from harness.host.machine import free_disk
 from harness.host.paths import IS_INSTALLED, PACKAGES
 from harness.launch.request import Request
 from harness.provenance.run_state import describe_stop, has_live_trainer
 from harness.training.run_lock import Claim
 
-FULL_DISK_BYTES = 1 << 20
 POLL_SECONDS = 0.05
 
 
@@ -36,11 +36,17 @@ class SupervisedRun:
 
     def __init__(self, request: Request, claim: Claim) -> None:
         self._run = run = claim.held
-        request.write(run.request)
-        run.events.touch()
+        try:
+            request.write(run.request)
+            run.events.touch()
+        except OSError:
+            if not request.resumes and request.cluster.nodes == 1:
+                claim.withdraw()
+            raise
         self._events = run.events.open("rb")  # opened first: the supervisor deletes the file when it ends
         self._reader = EventReader(self._events)
         self._process = start_detached(claim.log, claim.run.root, run.node, run.attempt)
+        self._last_words: bytes | None = None
         self._is_listening = False
         self.signals: list[int] = []
         """Those that are yet to be passed on."""
@@ -51,15 +57,16 @@ class SupervisedRun:
 
         If the supervisor dies, its trainer stops by itself. Events continue until it has stopped or a signal arrives.
         """
-        is_gone = self._process.poll() is not None and (bool(self.signals) or not has_live_trainer(self._run))
+        if self._last_words is None:
+            self._last_words = last_words(self._process)
+        is_gone = self._last_words is not None and (bool(self.signals) or not has_live_trainer(self._run))
         for event in self._reader.new_events():
             self._is_listening = True  # the supervisor writes no event before its signal handlers are installed
-            if isinstance(event, Ended):
-                self._process.wait()
-                self.outcome = Outcome(event.status, event.launched, event.error.as_error() if event.error else None)
-            else:
-                yield event
-        if is_gone and self.outcome is None:
+            yield event
+        if self._last_words:
+            ended = Ended.model_validate(json.loads(self._last_words))
+            self.outcome = Outcome(ended.status, ended.launched, ended.error.as_error() if ended.error else None)
+        elif is_gone:
             self.outcome = self._death()
         if self.outcome:
             self._events.close()
@@ -68,8 +75,6 @@ class SupervisedRun:
 
     def _death(self) -> Outcome:
         run = self._run
-        if free_disk(run.root) < FULL_DISK_BYTES:
-            return Outcome("failed", True, NoResources("the disk is full.", "Free some space."))
         problem = f"the run's supervisor died, with exit code {self._process.returncode}."
         state = "Its trainer is still stopping." if has_live_trainer(run) else describe_stop(run)
         return Outcome("died", True, RunFailed(problem, f"{state} The full log is {current_location(run).log}."))
@@ -127,7 +132,18 @@ def start_detached(locked_log: IO[bytes], *arguments: object) -> "subprocess.Pop
             [sys.executable, "-P", "-m", "harness.supervisor", *map(str, arguments)],
             env=environment,
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            stdout=subprocess.PIPE,
             stderr=log,
             start_new_session=True,
         )
+
+
+def last_words(supervisor: "subprocess.Popen[bytes]") -> bytes | None:
+    """Returns what a supervisor printed as it ended, which is nothing if it died, or None while it runs.
+
+    This comes through a pipe, since a full disk loses events.
+    """
+    assert supervisor.stdout is not None
+    if not select.select([supervisor.stdout], [], [], 0)[0]:
+        return None
+    return supervisor.communicate()[0]

@@ -9,7 +9,7 @@ from functools import partial
 from securesystemslib.signer import CryptoSigner
 
 from core.base.errors import Interrupted, RunFailed, ScorewrightError, Stopped
-from core.base.explain import explain
+from core.base.explain import explain, is_full_disk
 from core.protocol.events import Ended, Listening, Status
 from core.protocol.failure import ErrorRecord
 from core.protocol.run_folder import RunFolder
@@ -32,7 +32,20 @@ from harness.training.stages import run_stages
 from harness.training.summary import summary_of
 
 
-def supervise(run: RunFolder) -> None:
+def supervise(run: RunFolder) -> Ended:
+    try:
+        return _supervise(run)
+    except OSError as error:  # before any stage, as on a disk that is already full
+        if not is_full_disk(error):
+            raise
+        return Ended(status="refused", launched=False, error=ErrorRecord.of(explain(error)))
+    finally:
+        shutil.rmtree(run.work, ignore_errors=True)
+        with suppress(OSError):
+            run.work.parent.rmdir()
+
+
+def _supervise(run: RunFolder) -> Ended:
     interruptions = Interruptions(run.stop_request, stop_signals=(signal.SIGHUP,))
     reporter = EventReporter(run.events)
     reporter.event(Listening())
@@ -75,7 +88,8 @@ def supervise(run: RunFolder) -> None:
         )
     except (OSError, ScorewrightError) as raised:
         error = error or explain(raised)
-        error.problem += f"\nThe receipt could not be written: {raised}"
+        if not _record_failure(journal, error):
+            error.problem += f"\nThe receipt could not be written: {raised}"
     if error:
         error.problem, error.hint = (with_current_location(text, run) for text in (error.problem, error.hint))
     if error and not isinstance(error, Stopped | Interrupted):
@@ -83,10 +97,18 @@ def supervise(run: RunFolder) -> None:
     if journal.has_begun and run.node == 0 and not request.replay:
         _log_ending(run, error, reporter)
     status, record = _status(error, journal.has_launched), ErrorRecord.of(error) if error else None
-    reporter.event(Ended(status=status, launched=journal.has_launched, error=record))
-    shutil.rmtree(run.work, ignore_errors=True)
-    with suppress(OSError):
-        run.work.parent.rmdir()
+    return Ended(status=status, launched=journal.has_launched, error=record)
+
+
+def _record_failure(journal: Journal, error: ScorewrightError) -> bool:
+    """Tries a receipt with no page or signature. One that said `finished` would keep `resume` from adding them."""
+    try:
+        if journal.has_begun:
+            journal.end(_status(error, journal.has_launched), error.exit_code)
+            journal.write()
+    except (OSError, ScorewrightError):
+        return False
+    return True
 
 
 def _log_ending(run: RunFolder, error: ScorewrightError | None, reporter: EventReporter) -> None:
