@@ -124,8 +124,13 @@ def time_ours(
         for_each_token = (end - start - seconds[0]) / sum(row["tokens"] for row in metrics)
         seconds = [row["seconds"] + for_each_token * row["tokens"] for row in metrics]
     observed = receipt.record.attempts[0].nodes[0].observed[0]
+    attention, fallback = observed.get("attention", "plain"), ""
+    if attention == "plain" != receipt.recipe.attention_kernel:
+        fallback = next((line.strip() for _, line in done.lines if "attention" in line), "The run gave no reason.")
     return {
         "arguments": arguments,
+        "attention": attention,
+        "fallback": fallback,
         "seconds": seconds,
         "losses": [row["loss"] for row in metrics],
         "tokens": [row["tokens"] for row in metrics],

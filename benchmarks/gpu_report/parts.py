@@ -18,6 +18,8 @@ from harness.receipts.statement import Receipt
 FP32_BOUND = 1e-4
 BF16_FACTOR = 3
 """In bf16 both sides round, so ours may be this many times as far from fp32 as plain transformers is."""
+SAMPLED_ON_A_GPU = {"prompts": 8, "responses": 8, "new_tokens": 256}
+SAMPLED_ON_A_CPU = {"prompts": 2, "responses": 4, "new_tokens": 16}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,16 @@ def parity(trial: Trial) -> Finding:
         )
         for name in ("bf16_score_error", "bf16_gradient_error"):
             holds &= figures[name] <= BF16_FACTOR * figures[f"plain_{name}"]
-    return Finding("passed" if holds else "failed", summary.format(**figures), figures)
+    return _with_kernel(Finding("passed" if holds else "failed", summary.format(**figures), figures), found)
+
+
+def _with_kernel(finding: Finding, side: dict[str, Any]) -> Finding:
+    """Figures that come from plain attention say nothing of the kernel that was meant, so a fallback is a failure."""
+    figures = finding.figures | {"attention": side["attention"]}
+    if side["fallback"]:
+        reason = side["fallback"].removeprefix("warning: ")
+        return Finding("failed", f"It fell back to plain attention: {reason} {finding.summary}", figures)
+    return Finding(finding.status, f"{finding.summary} Attention is {side['attention']}.", figures)
 
 
 def speed(trial: Trial) -> Finding:
@@ -48,7 +59,20 @@ def speed(trial: Trial) -> Finding:
     figures: dict[str, Any] = {"layers": work.layers, "width": work.width, "pairs_in_update": PAIRS}
     figures |= {"timed_updates": trial.settings.updates, "updates_per_second": rate}
     summary = f"{rate:.2f} updates a second, with {plural(work.layers, 'layer')} of width {work.width:,}."
-    return Finding("measured", summary, figures)
+    return _with_kernel(Finding("measured", summary, figures), trial.ours)
+
+
+def sampling(trial: Trial) -> Finding:
+    """Sampling's speed, and its log-probabilities against the trainer's"""
+    sizes = SAMPLED_ON_A_GPU if trial.gpu else SAMPLED_ON_A_CPU
+    found = run_side(trial.settings, "sampling", {"model": trial.wide.model, "batches": trial.batches, **sizes})
+    figures = {name: value for name, value in found.items() if name != "fallback"} | {"new_tokens": sizes["new_tokens"]}
+    holds = found["mean_log_prob_gap"] <= max(FP32_BOUND, BF16_FACTOR * found["trainers_mean_gap_to_fp32"])
+    summary = (
+        "{tokens_per_second:,.0f} tokens a second, over {sequences} sequences. Their log-probabilities differ from "
+        "the trainer's by {mean_log_prob_gap:.1e} on average, and by at most {largest_log_prob_gap:.1e}."
+    )
+    return _with_kernel(Finding("passed" if holds else "failed", summary.format(**figures), figures), found)
 
 
 def published(trial: Trial) -> Finding:
@@ -147,5 +171,6 @@ def compare_bits(first: Path, second: Path) -> Finding:
 
 
 PARTS: dict[str, Callable[[Trial], Finding]] = {
-    part.__name__: part for part in (parity, speed, published, no_checkpointing, matrix_rate, memory, twice, killed)
+    part.__name__: part
+    for part in (parity, speed, sampling, published, no_checkpointing, matrix_rate, memory, twice, killed)
 }

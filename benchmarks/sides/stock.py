@@ -17,6 +17,7 @@ from core.data.rows import Turn
 from core.recipe.schema import Recipe
 from trainer.batching.packing import Pack, pack_rows
 from trainer.engine.zero import Engine
+from trainer.models.kernels.selected import KERNELS
 from trainer.models.kernels.selection import select_kernels
 from trainer.models.loading import load_scorer
 from trainer.models.networks import Scorer, fresh_head
@@ -31,7 +32,10 @@ RECIPE = Recipe().changed("train", precision=TASK["precision"])
 RECIPE = RECIPE.changed("compute", threads=TASK["threads"], gpus=int(DEVICE.type == "cuda"))
 disable_deepspeed_ops(DEVICE.type)
 configure_torch(RECIPE.compute)
-select_kernels(RECIPE, DEVICE, print)
+_warnings: list[str] = []
+select_kernels(RECIPE, DEVICE, _warnings.append)
+KERNEL = {"attention": KERNELS.attention, "fallback": " ".join(_warnings)}
+"""The kernel that our side uses, and the reason if that is not the one that was meant."""
 
 
 def responses_of(row: Row) -> list[str]:

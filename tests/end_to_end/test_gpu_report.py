@@ -42,6 +42,8 @@ def test_every_part_runs_in_a_small_size(tmp_path):
     assert list(parts) == list(PARTS) and all(parts.values())
     assert parts["twice"]["same_weights"] and parts["killed"]["same_weights"]
     assert 0 < parts["killed"]["resumed_after"] <= parts["killed"]["killed_after"] < parts["killed"]["updates"]
+    assert parts["sampling"]["tokens_per_second"] > 0 and parts["sampling"]["mean_log_prob_gap"] < 0.05
+    assert {parts[name]["attention"] for name in ("parity", "speed", "sampling")} <= {"tiled", "blocked"}
     assert 0 < parts["memory"]["rehearsed_bytes"] < parts["memory"]["measured_bytes"]
 
 
@@ -53,6 +55,31 @@ def test_on_a_gpu_that_cuda_cannot_use_each_part_gives_its_own_error(nvml, tmp_p
     assert [part["status"] for part in found["parts"].values()] == ["error"] * 3
     assert all("CUDA sees no GPU" in found["parts"][name]["error"] for name in ("memory", "twice"))
     assert "CUDA sees no GPU" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_fallback_to_plain_attention_fails_each_part_that_used_it(tmp_path):
+    """In a copy of the source that wants CUDA's kernel on a CPU, where it fails its check."""
+    for name in ("benchmarks", "core", "harness", "trainer", "pins", "recipes"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("pyproject.toml", "Dockerfile", ".dockerignore", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    with (tmp_path / "core" / "recipe" / "schema.py").open("a") as schema:
+        schema.write("\nRecipe.attention_kernel = property(lambda recipe: 'varlen')\n")
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_report",
+        "parity",
+        "speed",
+        "sampling",
+        "--cpu",
+        "--allow-unpinned",
+    ]
+    assert subprocess.run(command, cwd=tmp_path, env=environment({"PYTHONPATH": tmp_path})).returncode == 1
+    for part in json.loads((tmp_path / "gpu-report" / "report.json").read_text())["parts"].values():
+        assert (part["status"], part["figures"]["attention"]) == ("failed", "plain")
+    assert (tmp_path / "gpu-report" / "report.html").read_text().count("failed its check") == 3
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,13 @@ print([event.key for event in profile.key_averages()])
 from trainer.models.kernels.selection import varlen_fault
 torch.use_deterministic_algorithms(True)
 print("The variable-length kernel's fault:", varlen_fault(torch.device("cuda")))
+"""
+LOGITS = """
+import torch
+from tests.support.logits import attention_errors
+
+torch.use_deterministic_algorithms(True)
+print(max(error for softcap in (None, 2000.0) for error in attention_errors(torch.device("cuda"), softcap)))
 """
 
 
@@ -120,6 +128,17 @@ def test_rl_replays_and_has_the_same_bits_with_its_frozen_models_on_the_host(mod
     assert scorewright("replay", tmp_path / "true", "--wait", *RUNTIME, env=REAL_HOST).stdout.startswith("identical")
 
 
+@pytest.mark.skipif(
+    "--allow-unpinned" in RUNTIME and version("transformers").startswith("4."), reason="needs transformers 5"
+)
+def test_the_transformers_5_stack_samples_trains_and_replays(models, devices, tmp_path):
+    keys = [*rl.experiment(models, tmp_path, held_out=3), "train.precision=bf16", "model.stack=transformers-5"]
+    scorewright("train", "grpo", *keys, *devices, "--wait", "--out", tmp_path / "run", env=REAL_HOST)
+    for rank in record_of(tmp_path / "run")["legs"][0]["nodes"][0]["observed"]:
+        assert rank["packages"]["transformers"].startswith("5.") and rank["attention"] == "varlen"
+    assert scorewright("replay", tmp_path / "run", "--wait", *RUNTIME, env=REAL_HOST).stdout.startswith("identical")
+
+
 def test_scores_are_those_of_the_cpu(devices, tmp_path):
     scorewright("train", "rm", "train.max_steps=12", *devices, "--out", tmp_path / "run", env=REAL_HOST)
     data = write_lines(tmp_path / "rows.jsonl", graded_rows(70))
@@ -142,12 +161,22 @@ def test_scores_are_those_of_the_cpu(devices, tmp_path):
     assert on_gpu == pytest.approx(on_cpu, abs=1e-4)
 
 
-def test_attention_reaches_a_fused_kernel(gpus, monkeypatch):
+def on_a_gpu(script, monkeypatch):
     for name, value in REAL_HOST.items():
         monkeypatch.setenv(name, value) if value is not None else monkeypatch.delenv(name)
     with reserve(GpuRequirements(1), True, EventReporter(Path(os.devnull))) as held:
-        env = environment({"CUDA_VISIBLE_DEVICES": held.uuids[0]})
-        done = subprocess.run([sys.executable, "-c", ATTENTION], env=env, capture_output=True, text=True)
+        env = environment({"CUDA_VISIBLE_DEVICES": held.uuids[0], "CUBLAS_WORKSPACE_CONFIG": ":4096:8"})
+        done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_neither_decoding_nor_training_rounds_attentions_logits_to_bf16(gpus, monkeypatch):
+    assert float(on_a_gpu(LOGITS, monkeypatch).stdout.split()[-1]) < 0.01
+
+
+def test_attention_reaches_a_fused_kernel(gpus, monkeypatch):
+    done = on_a_gpu(ATTENTION, monkeypatch)
     assert "flash_attention" in done.stdout or "efficient_attention" in done.stdout, done.stderr
     assert "attention_math" not in done.stdout and "aten::tril" not in done.stdout
     assert "kernel's fault: None" in done.stdout
