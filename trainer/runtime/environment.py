@@ -2,6 +2,9 @@
 
 from core.recipe.schema import ComputeSection
 
+RENDEZVOUS = "SCOREWRIGHT_RENDEZVOUS"
+"""The file through which the ranks of a single node meet. torch's own store would listen on every interface."""
+
 
 def rank_environment(compute: ComputeSection) -> dict[str, str]:
     """Returns environment variables that libraries read on import, so they must be set before a rank starts."""

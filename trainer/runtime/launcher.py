@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -13,7 +14,7 @@ from core.protocol.job import Job
 from core.protocol.run_folder import RunFolder
 from core.protocol.torchrun import torchrun_options
 from core.recipe.schema import ComputeSection
-from trainer.runtime.environment import rank_environment
+from trainer.runtime.environment import RENDEZVOUS, rank_environment
 from trainer.runtime.heartbeat import BEAT_SECONDS
 from trainer.runtime.watchdog import Watchdog
 
@@ -31,7 +32,8 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     threading.Thread(target=_end_if_hung, args=(compute, cluster.nodes, run), daemon=True).start()
     command = ["trainer", "rank", *arguments]
     if cluster.nodes == 1:
-        exit_codes = _run_directly(command, compute.ranks_per_node)
+        with tempfile.TemporaryDirectory() as private:
+            exit_codes = _run_directly(command, compute.ranks_per_node, f"{private}/store")
     else:
         exit_codes = _run_under_torchrun([*torchrun_options(cluster, compute, free_port()), *command])
     # A rank killed by a signal could not record its failure, and the others saw only a lost peer.
@@ -43,12 +45,11 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     return FULL_DISK_EXIT_CODE if FULL_DISK_EXIT_CODE in exit_codes.values() else int(bool(exit_codes))
 
 
-def _run_directly(command: list[str], count: int) -> dict[int, int]:
+def _run_directly(command: list[str], count: int, rendezvous: str) -> dict[int, int]:
     """Returns the exit codes of the ranks that failed. One node needs no agent, which would import torch."""
     shared = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
+        RENDEZVOUS: rendezvous,
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
     }
     ranks = [

@@ -11,6 +11,7 @@ import torch.distributed
 
 from core.protocol.job import Job
 from trainer.runtime.devices import claim_gpu
+from trainer.runtime.environment import RENDEZVOUS
 from trainer.runtime.heartbeat import Heartbeat
 
 # Long, because the watchdog detects hangs: it can tell a hang from a slow save, and name the rank.
@@ -55,5 +56,11 @@ def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
     """Joins the process group from the launcher's variables. GPU and CPU runs differ only in device and backend."""
     device = claim_gpu(job.gpu_uuids, int(os.environ["LOCAL_RANK"])) if job.gpu_uuids else torch.device("cpu")
     heartbeat.mark()
-    torch.distributed.init_process_group("nccl" if job.gpu_uuids else "gloo", timeout=COLLECTIVE_TIMEOUT)
-    return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size(), device, heartbeat)
+    rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = None
+    if path := os.environ.get(RENDEZVOUS):
+        store = torch.distributed.FileStore(path, count)  # type: ignore[attr-defined]
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+    backend = "nccl" if job.gpu_uuids else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=COLLECTIVE_TIMEOUT)
+    return Ranks(rank, count, device, heartbeat)
