@@ -18,7 +18,7 @@ from harness.console.reporter import QuietReporter
 from harness.provenance.run_index import register_run
 from harness.receipts.statement import Receipt
 from harness.training.shared_folders import refuse_shared_checkpoints
-from tests.support.command import STORED, receipt_of, sha256
+from tests.support.command import STORED, receipt_of, scorewright, sha256
 from tests.support.faults import flip_a_byte, newest_checkpoint
 
 RUNS = STORED.parent / "0.1.0"
@@ -160,3 +160,14 @@ def test_leftovers_are_freed_unless_the_run_is_live_or_they_have_another_runs_id
         fcntl.flock(log, fcntl.LOCK_EX)
         assert len(cleaned(run)) == 6
     assert cleaned(run) == ["damaged-step-2-ab"] and not (run / ".work").exists()
+
+
+@pytest.mark.slow
+def test_resume_leaves_another_runs_checkpoints_as_they_are(tmp_path):
+    run, other = (copy_of("ppo", tmp_path / name, invocation=name) for name in ("run", "other"))
+    link(run / "checkpoints", other / "checkpoints")
+    before = files_of(other)
+    places = {"model.source": "base", "data.train": "prompts.jsonl", "reward.model": "lora"}
+    inputs = [f"{key}={RUNS / name}" for key, name in (places | {"cost.model": "sweep/lr-2e-2"}).items()]
+    assert "which another run uses" in scorewright("resume", run, *inputs, "--runtime", "venv", expect=2).stderr
+    assert files_of(other) == before
