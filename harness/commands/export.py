@@ -11,9 +11,17 @@ from core.base.errors import BadInput, listing
 from core.base.file_guard import FileGuard
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from harness.console.reporter import Reporter
+from harness.console.terminal import short_path
 from harness.host.input_files import hash_files
 from harness.host.staging_folder import refuse_used, staged
-from harness.inputs.run_models import CONVERSION_FILE, Conversion, checkpoint_named, lineage_of, model_folder
+from harness.inputs.run_models import (
+    CONVERSION_FILE,
+    Conversion,
+    checkpoint_named,
+    ends_over_limit,
+    lineage_of,
+    model_folder,
+)
 from harness.launch.options import DeviceOptions
 from harness.launch.session import open_session
 from harness.provenance.checkpoint_models import adapter_of, model_of
@@ -71,6 +79,9 @@ def _source_of(
     )
     if not (lineage := lineage_of(given)).step_of:
         run = find_receipt_folder(given)
+        if ends_over_limit(run):
+            reporter.note(f"Using {short_path(run.best_model)}, as the run's last policy is over its cost limit.")
+            return _source_of(run.best_model, wants_adapter, None, devices, reporter)
         if wants_adapter and not run.adapter.is_dir():
             raise no_adapter
         source = run.adapter if wants_adapter else model_folder(run.root)

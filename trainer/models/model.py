@@ -8,7 +8,7 @@ from torch import nn
 
 from core.protocol.inspection import Computation
 from trainer.models.forward.encoders import EncoderBackbone, last_linear
-from trainer.models.networks import Network, Policy, Scorer
+from trainer.models.networks import CenteredHead, Network, Policy, Scorer
 from trainer.models.stacks.current import STACK
 
 AnyNetwork = TypeVar("AnyNetwork", bound=Network, covariant=True)
@@ -56,7 +56,9 @@ def as_encoder_scorer(classifier: Any, separator: int | None) -> Model[Scorer]:
 
 
 def as_policy(module: Any, computation: Computation) -> Model[Policy]:
-    return Model(module, Policy(STACK.backbone(module, computation), STACK.lm_head(module)))
+    has_huge_logits = module.config.model_type == "gpt_neox"
+    head = CenteredHead(module.get_output_embeddings()) if has_huge_logits else STACK.lm_head(module)
+    return Model(module, Policy(STACK.backbone(module, computation), head))
 
 
 def head_width(module: Any) -> int:

@@ -78,6 +78,24 @@ class Scorer(Network):
         return values[: sum(pack.predicted_counts[: pack.sequences])] + self.offset
 
 
+class CenteredHead(nn.Module):
+    """An LM head whose bf16 logits are taken less the first token's, which softmax ignores.
+
+    Pythia's are all near 1,000, where bf16 has steps of 4 or 8. The product subtracts before it rounds.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear, self.out_features = linear, linear.out_features
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        if states.dtype != torch.bfloat16:
+            logits: torch.Tensor = self.linear(states)
+            return logits
+        weight = self.linear.weight
+        return torch.addmm((states @ weight[:1].T).detach(), states, weight.T, beta=-1)
+
+
 class Policy(Network):
     """Computes the log-probabilities of the predicted tokens. Logits are computed for those tokens only."""
 

@@ -22,6 +22,7 @@ from trainer.batching.batches import Rows
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.models.export import Exporter
 from trainer.models.factory import FromPretrained, frozen_scorer
+from trainer.models.networks import AS_PRETRAINED
 from trainer.models.pretrained import open_pretrained
 from trainer.runtime.ranks import Ranks
 
@@ -232,3 +233,14 @@ def test_qlora_holds_4_bits_and_its_merged_model_gives_the_trainers_scores(model
     merged = open_pretrained(export(pretrained, rm, "rm", tmp_path).model, rm.recipe.model)
     found = frozen_scorer(merged, "fp32", None, torch.device("cpu"))(packed(merged, ROWS)).scores
     torch.testing.assert_close(found, scorer(packed(pretrained, ROWS)).scores, atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_logits_near_1000_as_in_pythia_keep_their_differences_in_bf16(models):
+    _, policy, sft = load(models("gpt_neox"), "sft", "train.precision=bf16")
+    weight, states = sft.models["policy"].module.get_output_embeddings().weight, torch.randn(9, 32).bfloat16()
+    weight[:, 0], states[:, 0] = 32, 32
+    expected = (states.double() @ weight.double().T).log_softmax(-1)
+    torch.testing.assert_close(
+        policy.logits(states, AS_PRETRAINED).log_softmax(-1).double(), expected, atol=0.02, rtol=0
+    )
