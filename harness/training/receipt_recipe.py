@@ -6,8 +6,8 @@ from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
 from core.protocol.run_folder import RunFolder
-from core.recipe.loading import CLEARED_BY, override_recipe
-from core.recipe.schema import Kind, Recipe
+from core.recipe.loading import CLEARED_BY, RL_DEFAULTS, override_recipe
+from core.recipe.schema import POLICIES, REINFORCED, Kind, Recipe
 from core.recipe.sources import sources_of
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
@@ -35,11 +35,21 @@ def names_a_receipt(name: str) -> bool:
         return file.is_file() and file.name == RunFolder(path).receipt.name
 
 
+def _for_kind(recipe: Recipe, before: Kind, kind: Kind) -> Recipe:
+    """Gives another kind its own defaults, where the first kind's would spoil the run."""
+    if before in POLICIES and kind not in POLICIES:  # a policy records that it read no head
+        recipe = recipe.changed("model", value_head=True)
+    rates = {is_rl: RL_DEFAULTS["optimizer.lr"] if is_rl else Recipe().optimizer.lr for is_rl in (False, True)}
+    if recipe.optimizer.lr == rates[before in REINFORCED]:
+        recipe = recipe.changed("optimizer", lr=rates[kind in REINFORCED])
+    return recipe
+
+
 def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, Origin]:
     artifacts = find_artifacts(Path(name).expanduser())
     receipt = artifacts.receipt
     recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
-    recipe = override_recipe(recorded, overrides)
+    recipe = override_recipe(_for_kind(recorded, receipt.kind, kind), overrides)
     changes = changes_between(recorded.by_key(), recipe.by_key())
     how = f"with these changes:\n{list_changes(changes)}" if changes else "unchanged."
     reporter.note(f"The recipe is that of the {receipt.kind} run {receipt.invocation}, {how}")
@@ -48,7 +58,7 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
         reporter.note("data.train is given, so the receipt's data.eval is not used. To keep it, give it too.")
     if kind != receipt.kind:
         schedule = f"optimizer.schedule={recipe.optimizer.schedule}"
-        reporter.note(f"warning: the receipt's run is {receipt.kind}. This {kind} keeps its settings, with {schedule}.")
+        reporter.note(f"warning: the receipt's run is {receipt.kind}. This {kind} keeps the rest, with {schedule}.")
     replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
     replaced |= {"model.source"} if "model.revision" in given else set()
     replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()

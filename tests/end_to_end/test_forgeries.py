@@ -254,6 +254,10 @@ def test_a_name_with_two_hashes_is_refused(judged):
 
 
 def test_a_claim_of_other_code_makes_no_forged_file_identical(study, judged):
+    def as_other_lock(run):
+        edit_receipt(run, lambda receipt: legs(receipt)[0]["source"].update(sha256="0" * 64, lock_sha256="0" * 64))
+
+    assert judged(as_other_lock).other_code and not judged(as_other_source).other_code
     honest = judged(as_other_code)
     assert (honest.verdict, honest.other_code, honest.coverage.final_model) == ("identical", True, True)
     for name in files_of(study / "run"):

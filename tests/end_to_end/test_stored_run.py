@@ -167,10 +167,11 @@ def test_a_forged_card_or_model_is_never_identical(lab):
 @pytest.mark.slow
 @pytest.mark.parametrize("run", ["ppo", "run"])
 def test_a_stopped_run_ends_on_its_releases_own_bits(run, request, tmp_path):
-    """The stored checkpoint has the bits of the processor that made it, so the twin's first steps must match them."""
+    """A checkpoint has the bits of the processor that made it, so on any other it is compared with a resumed twin."""
     request.getfixturevalue("lab" if run == "ppo" else "first")
     source = source_of(run) if run == "ppo" else checkout_of("2414f91", tmp_path / "release")
     twin, stored = unbroken_twin(run, source), lines_of(Path(run, "metrics.jsonl"))
+    copied = shutil.copytree(run, Path("copied"))
     choice = "recorded" if run == "ppo" else source
     scorewright("resume", run, *inputs_of(run), "--source", choice, "--allow-changed-environment")
     legs = record_of(Path(run))["legs"]
@@ -178,7 +179,9 @@ def test_a_stopped_run_ends_on_its_releases_own_bits(run, request, tmp_path):
     call("verify", run, *inputs_of(run), expect=[0])
     figures = [[(row["loss"], row["grad_norm"]) for row in rows] for rows in (stored, lines_of(twin / "metrics.jsonl"))]
     if figures[0] != figures[1][: len(stored)]:
-        pytest.skip("it resumed, but this processor rounds differently from the one that made the checkpoint")
+        scorewright(
+            "resume", twin := copied, *inputs_of(run), "--allow-changed-environment", env={"PYTHONPATH": source}
+        )
     assert weights_of(Path(run)) == weights_of(twin) and evaluation_of(Path(run)) == evaluation_of(twin)
 
 

@@ -28,13 +28,13 @@ from harness.console.reporter import Reporter
 from harness.host.code_digests import TRAINING, code_digest
 from harness.host.paths import PACKAGES
 from harness.host.source import digest_of, source_files
+from harness.host.stacks import DEFAULT_STACK, STACKS
 from harness.launch.options import DeviceOptions
 from harness.provenance.artifacts import Artifacts
 from harness.provenance.input_checks import input_differences
 from harness.provenance.input_locations import ask_for_missing, locate_inputs, separate_moved, with_local_inputs
 from harness.provenance.run_state import live_status
 from harness.receipts.changes import list_changes
-from harness.receipts.record import RunRecord
 from harness.receipts.statement import Receipt
 from harness.runtimes.image_settings import READY_IMAGE
 from harness.training.releases import NO_SANDBOX, find_sources, keeps_source
@@ -78,7 +78,7 @@ class Replayer:
         # A recorded release cannot be made to end exactly where an unfinished run did.
         self.compares_outputs = self.last_step == done and (is_finished or not options.source)
         self.is_whole = self.compares_outputs and is_finished and not options.start_step
-        self.judge = Judge(self.claims.updates, options.tolerance, not options.source and _has_other_code(self.record))
+        self.judge = Judge(self.claims.updates, options.tolerance, not options.source and _has_other_code(self.receipt))
         self.files, self.same_rows = FileCoverage(), True
         self._has_bundled_image = False
 
@@ -159,7 +159,7 @@ class Replayer:
             self.files = OutputComparison(held, outputs, judge, **scope).run()
             # After a checkpoint, an unfinished run may have no evaluation to repeat.
             if outputs.metrics or not self.options.start_step:
-                judge.judge_results(self.record, outputs.metrics or {})
+                judge.judge_results(self.record, outputs.metrics)
 
     def _recipe(self, segment: Segment) -> Recipe:
         recipe = override_recipe(self.receipt.recipe.model_copy(update={"compute": segment.compute}), self.settings)
@@ -220,10 +220,12 @@ class Replayer:
         )
 
 
-def _has_other_code(record: RunRecord) -> bool:
-    installed = digest_of(source_files())
-    others = [each.source for each in record.attempts if each.has_trained and each.source.sha256 != installed]
-    return bool(others) and {each.training_sha256 for each in others} != {code_digest(PACKAGES, TRAINING)}
+def _has_other_code(receipt: Receipt) -> bool:
+    """Whether an attempt had other training code than the installed one, or other locked packages."""
+    installed, lock = digest_of(source_files()), STACKS.get(receipt.recipe.model.stack, DEFAULT_STACK).lock_sha256
+    sources = (attempt.source for attempt in receipt.record.attempts if attempt.has_trained)
+    others = {(each.training_sha256, each.lock_sha256) for each in sources if each.sha256 != installed}
+    return bool(others) and others != {(code_digest(PACKAGES, TRAINING), lock)}
 
 
 def _final_weights(names: list[str]) -> list[str]:

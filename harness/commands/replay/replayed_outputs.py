@@ -9,7 +9,6 @@ from typing import Any
 from core.base.documents import document_text, read_json_object
 from core.base.hashing import sha256_of_files
 from core.protocol.checkpoint import MANIFEST, STATE, CheckpointManifest, checkpoint_steps, folder_of
-from core.protocol.evaluation import EvaluationReport
 from core.protocol.run_folder import RunFolder
 from harness.commands.replay import output_rules as rules
 from harness.commands.replay.segments import Segment
@@ -48,9 +47,10 @@ class ReplayedOutputs:
         self._evaluation = paths.get("eval.json")
 
     @property
-    def metrics(self) -> dict[str, Any] | None:
-        """The last evaluation, as a receipt has it."""
-        return EvaluationReport.read(self._evaluation).figures() if self._evaluation else None
+    def metrics(self) -> dict[str, Any]:
+        """The last evaluation, as a receipt has it. Its keys are those of the source that replayed, and not ours."""
+        report = read_json_object(self._evaluation) if self._evaluation else {}
+        return {key: value for key, value in report.items() if key not in ("history", "format_version")}
 
     def checkpoint(self, step: int, invocation: str, held_state: bytes | None) -> dict[str, Output]:
         """Returns the files that the run's checkpoint of this step must have, or none if the replay has no such one.
