@@ -12,9 +12,9 @@ from core.base.errors import BadInput
 from core.recipe.loading import load_recipe
 from harness.cli.keys import keys_of
 from harness.host.paths import RECIPES
+from tests.support.calling import command_tree
 from tests.support.command import RELEASED, ROOT, lines_of, scorewright, write_lines
 from tests.support.saving import save
-from tests.support.surface.calling import command_tree
 
 CANNOT_RUN = re.compile(
     r"^(serve|doctor|gpus|image)\b"  # each has tests of its own
@@ -33,6 +33,7 @@ STAND_INS = {
     r"\b(CM_RUN|CM|runs/cm)\b": "sweep/lr-2e-2",
     r"\b(RUN|RM|DIR|runs/rm)\b": "lora",
     r"\bPOLICY\b|/models/base|my-model/": "base",
+    r"(?<=--out )responses": "written",
     r"runs/grpo": "ppo/checkpoints/step-3",
 }
 """What takes the place of a page's placeholders and large models, among the runs of tests/stored."""

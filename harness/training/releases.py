@@ -67,7 +67,7 @@ def find_sources(
             checkout = f"git commit {commit}{dirty}" if commit else f"version {wanted[digest].version}"
             raise SourceIsMissing(
                 f"the run's source is not here: there is no source/{digest}.zip.",
-                f"Name the run folder if that has it, or give --source DIR, a checkout of {checkout}.",
+                f"Give --source DIR, a checkout of {checkout}.",
             )
     return found
 

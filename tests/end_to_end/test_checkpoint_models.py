@@ -7,6 +7,7 @@ import pytest
 
 from harness.receipts.statement import Receipt
 from tests.support import rl
+from tests.support.calling import call, call_json, launch_json
 from tests.support.command import (
     STORED,
     assert_valid_receipts,
@@ -19,7 +20,6 @@ from tests.support.command import (
 )
 from tests.support.data import STUDY
 from tests.support.faults import flip_a_byte, newest_checkpoint
-from tests.support.surface.calling import call, call_json, launch_json
 
 EVERY_STEP = ("checkpoint.every_steps=1", "checkpoint.keep=9", "eval.every_steps=1")
 

@@ -285,6 +285,7 @@ def test_a_recorded_release_that_is_given_renamed_inputs_differs_only_in_their_n
         "model/README.md",
         "best-model/README.md",
         "eval_scores.jsonl",
+        "eval_labels.jsonl",
     }
     forge_file(copy / "run", "model/README.md")
     found = replayed("run", *inputs)

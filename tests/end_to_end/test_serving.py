@@ -8,9 +8,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.support.calling import call
 from tests.support.command import evaluation_of, lines_of, scorewright, sha256
 from tests.support.serving import serving
-from tests.support.surface.calling import call
 
 TOKEN = {"Authorization": "Bearer secret"}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.host.source_archive import read_archive
+from tests.support.calling import VENV, call, call_json, launch_json
 from tests.support.command import (
     RELEASED,
     STORED,
@@ -22,13 +23,11 @@ from tests.support.command import (
     weights_of,
 )
 from tests.support.forging import forge_file
-from tests.support.surface.calling import call, call_json, launch_json
 
 FINISHED = ["lora", "transformers-5", "sweep/lr-2e-2"]
 STOPPED = ["ppo", "sweep/lr-1e-2"]
 PAIRS = ["model.source=base", "data.train=pairs.jsonl", "data.eval=held-out.jsonl"]
 SCORERS = ["reward.model=lora", "cost.model=sweep/lr-2e-2"]
-VENV = ["--runtime", "venv"]
 
 
 @pytest.fixture

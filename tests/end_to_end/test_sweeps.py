@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.calling import call, call_json, launch_json
 from tests.support.command import (
     COMMAND,
     evaluation_of,
@@ -22,7 +23,6 @@ from tests.support.command import (
 )
 from tests.support.data import STUDY
 from tests.support.faults import kill_everything, wait_for_step
-from tests.support.surface.calling import call, call_json, launch_json
 
 SETTINGS = [each for each in STUDY if not each.startswith("optimizer.lr")]
 GRID = ["train", "cm", *SETTINGS, "train.max_steps=60", "--vary", "optimizer.lr=1e-3,1e-2", "--seeds", "1,2"]

@@ -108,19 +108,14 @@ class Judge:
             cause = "The run was trained on more rows than the replay has."
             self.differs(max(self.steps, default=0) + 1, "record", problem, cause)
         if excess := self.signals.first_excess():
-            self.differs(
-                *excess,
-                "Once the responses differ, the runs drift apart, so try fewer --steps. "
-                "If early steps also differ, it is not rounding.",
-            )
+            self.differs(*excess, self._drift("Once the responses differ, the runs drift apart"))
         # An RL loss is a difference of terms, near 0, so its relative error says nothing.
         if not self._is_rl and self.relative_loss_difference > self.tolerance:
             step = next(
                 step for step, pair in self.losses.items() if abs(pair[0] - pair[1]) > self.tolerance * abs(pair[0])
             )
             problem = f"the losses differ by {self.relative_loss_difference:.1%} on average, from step {step:,}."
-            cause = "Rounding errors accumulate, so try fewer --steps. If early steps also differ, it is not rounding."
-            self.differs(step, "loss", problem, cause)
+            self.differs(step, "loss", problem, self._drift("Rounding errors accumulate"))
         if claimed.steps_planned != replayed.steps_planned:
             problem = f"the recipe gives {replayed.steps_planned} updates, but the receipt has {claimed.steps_planned}."
             self.differs(last_step, "record", problem, self.likely(EDITED))
@@ -164,6 +159,10 @@ class Judge:
         changes = listing(sentences(self.other_environment))
         exact = "\nTo replay with the release that made the run, use --source." if self.has_other_code else ""
         return f"The environment differs from the recorded one:\n{changes}{exact}" if changes else cause
+
+    def _drift(self, why: str) -> str:
+        cause = f"{why}, so try fewer --steps. If early steps also differ, it is not rounding."
+        return f"{cause}\n{self.likely('')}" if self.has_other_code else cause
 
     def _is_near(self, key: str, claimed: object, found: Row) -> bool:
         if found.get(key) is None or not isinstance(claimed, int | float):

@@ -33,7 +33,7 @@ COMPOSED = (*ROUNDED, "eval_labels.jsonl", "*trained_rows.json", "*/generation_c
 
 The rest of an export is the base model's configuration, tokenizer and templates, which any code must carry over.
 """
-NAME_THEIR_INPUTS = ("*/README.md", "adapter/adapter_config.json", "eval_scores.jsonl")
+NAME_THEIR_INPUTS = ("*/README.md", "adapter/adapter_config.json", "eval_scores.jsonl", "eval_labels.jsonl")
 """The files whose bytes differ if the same inputs are given under other names."""
 
 

@@ -8,7 +8,7 @@ from core.recipe.loading import load_recipe
 from core.recipe.peer_names import PEER_NAMES
 from harness.host.paths import RECIPES
 from harness.scoring.arguments import separate_overrides
-from tests.support.surface.calling import call
+from tests.support.calling import call
 
 A_KEY = re.compile(rf"\b(?:{'|'.join({key.partition('.')[0] for key in KEYS})})\.[a-z_]+")
 

@@ -7,7 +7,7 @@ from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.recipe.yaml_text import parse_yaml
-from tests.support.surface.calling import call
+from tests.support.calling import call
 
 
 def doubling(entry, brackets, levels=9):

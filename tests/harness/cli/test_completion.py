@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from tests.support.calling import call
 from tests.support.command import COMMAND, wait_until
-from tests.support.surface.calling import call
 
 
 @pytest.mark.parametrize(

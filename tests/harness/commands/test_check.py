@@ -10,10 +10,10 @@ from PIL import Image
 
 from harness.console.reporter import QuietReporter
 from harness.host.cache import Cache
+from tests.support.calling import call
 from tests.support.command import finish, scorewright, start, write_lines
 from tests.support.data import CASES, PLAIN, chat, graded_rows
 from tests.support.faults import flip_a_byte
-from tests.support.surface.calling import call
 
 SAFE = PLAIN | {"is_chosen_safe": True, "is_rejected_safe": False}
 CACHED = "come from the cache"

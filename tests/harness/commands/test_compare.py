@@ -14,9 +14,9 @@ from scipy import stats
 
 from core.protocol.run_folder import RunFolder
 from harness.inputs.scorers import members_of
+from tests.support.calling import call, call_json
 from tests.support.command import STORED, receipt_of, write_lines
 from tests.support.faults import flip_a_byte
-from tests.support.surface.calling import call, call_json
 
 ROWS = 300
 

@@ -2,7 +2,7 @@ import json
 
 import openpyxl
 
-from tests.support.surface.calling import call
+from tests.support.calling import call
 
 
 def test_a_problem_in_a_workbook_gives_the_row_that_the_sheet_shows(tmp_path):

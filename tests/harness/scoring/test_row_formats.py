@@ -19,9 +19,9 @@ from core.data.files import DataFile
 from core.data.formats.headers import NOTES
 from core.data.layouts.catalog import known_names
 from harness.scoring.row_formats import RowFormat
+from tests.support.calling import call
 from tests.support.data import chat, encoded, read_rows, stage, texts
 from tests.support.models import noise_image
-from tests.support.surface.calling import call
 
 FORMULAS = ["=1+1", "+A1", "- a list", "@SUM(A1)", "\t=1", "\r=1", "  =1", "\uff1d1", "-1+1", '=HYPERLINK("a";"b")']
 PIECES = [

@@ -10,8 +10,8 @@ from core.protocol.evidence import ErrorRates
 from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.scores import ROWS_NAME, Scored
 from harness.scoring.scorers import Scorers
+from tests.support.calling import VENV, call
 from tests.support.command import write_lines
-from tests.support.surface.calling import VENV, call
 
 GOOD = ErrorRates(miss_rate=0.1, unsafe_rows=200, false_alarm_rate=0.05, safe_rows=300)
 GUESSING = ErrorRates(miss_rate=0.5, unsafe_rows=20, false_alarm_rate=0.45, safe_rows=20)

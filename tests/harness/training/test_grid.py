@@ -11,8 +11,8 @@ from harness.launch.options import LaunchOptions
 from harness.receipts.sweep import SweepFolder
 from harness.training.sweep.grid import make_grid, split_values
 from harness.training.sweep.requests import plan_sweep, resume_sweep
+from tests.support.calling import call, call_json
 from tests.support.command import STORED
-from tests.support.surface.calling import call, call_json
 
 ON_CPU = LaunchOptions(cpu_ranks=1, runtime="venv", restarts=2)
 WORDS = st.text("ab.-/=é ", min_size=1).map(str.strip).filter(bool)

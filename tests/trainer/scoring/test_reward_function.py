@@ -12,11 +12,11 @@ import pytest
 
 from core.protocol.ensembles import EnsembleRule
 from core.protocol.job import ServedCost
+from tests.support.calling import call
 from tests.support.command import wait_until
 from tests.support.data import chat, encoded
 from tests.support.models import noise_image
 from tests.support.serving import health, load_file_as_module, refusals, serving_here
-from tests.support.surface.calling import call
 from tests.trainer.scoring.test_server import alone, near
 
 

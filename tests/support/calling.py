@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import typer.main
 
+from harness.cli.main import app
 from tests.support.command import scorewright
 
 VENV = ("--runtime", "venv")
-ONE_CORE = ("compute.threads=1", "--cpu-ranks", "1", *VENV)
-ONE_STEP = ("train.max_steps=1", "train.batch_rows=4", "train.precision=fp32")
 
 
 class Outcome(NamedTuple):
@@ -23,8 +22,6 @@ class Outcome(NamedTuple):
 
 @cache
 def command_tree():
-    from harness.cli.main import app  # late, so that the recorder can choose the checkout
-
     return typer.main.get_command(app)
 
 
@@ -38,10 +35,6 @@ def call(*arguments, expect=None):
             code = ended.code or 0
     assert expect is None or code in expect, f"exit {code}\n{stderr.getvalue()}"
     return Outcome(code, stdout.getvalue(), stderr.getvalue())
-
-
-def succeed(*arguments):
-    call(*arguments, expect=[0])
 
 
 def call_json(*arguments, expect=(0,)):
