@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from core.base.documents import document_text, read_json_object
 from core.base.hashing import sha256_of_files
@@ -45,12 +44,9 @@ class ReplayedOutputs:
             paths = {name: path for name, path in paths.items() if rules.group_of(name) not in groups} | own
         self.files = {name: Output(digest, paths[name]) for name, digest in sha256_of_files(paths).items()}
         self._evaluation = paths.get("eval.json")
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """The last evaluation, as a receipt has it. Its keys are those of the source that replayed, and not ours."""
-        report = read_json_object(self._evaluation) if self._evaluation else {}
-        return {key: value for key, value in report.items() if key not in ("history", "format_version")}
+        evaluated = [run for _, run in segments if run.evaluation.exists()]
+        self.metrics = (Receipt.read(evaluated[-1].receipt).record.metrics or {}) if evaluated else {}
+        """The last evaluation, as the source that replayed puts it in a receipt."""
 
     def checkpoint(self, step: int, invocation: str, held_state: bytes | None) -> dict[str, Output]:
         """Returns the files that the run's checkpoint of this step must have, or none if the replay has no such one.
