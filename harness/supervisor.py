@@ -21,9 +21,9 @@ if __name__ == "__main__":
         from harness.training.supervisor import supervise
 
         ending = supervise(folder).model_dump()
-        with suppress(BrokenPipeError), os.fdopen(to_client, "w") as pipe:  # the client may have detached
-            json.dump(ending, pipe)
     else:
         from harness.training.sweep.scheduler import Scheduler
 
-        Scheduler(SweepFolder(folder.root)).run()
+        ending = {name: each.model_dump() for name, each in Scheduler(SweepFolder(folder.root)).run().items()}
+    with suppress(BrokenPipeError), os.fdopen(to_client, "w") as pipe:  # the client may have detached
+        json.dump(ending, pipe)

@@ -139,3 +139,16 @@ def test_a_run_that_cannot_begin_leaves_its_folder_free(command, disk, free_byte
         (disk / "spare").unlink()
         assert "disk" in scorewright(*command, *SHORT, "--ignore-estimates", "--out", disk / "run", expect=3).stderr
     assert not any(disk.iterdir())
+
+
+@pytest.mark.slow
+def test_a_sweep_names_the_cause_too(command, disk):
+    process = start(*command, *SHORT, "--seeds", "1,2", "--out", disk / "sweep")
+    wait_for_step(disk / "sweep" / "seed-1", 6, process)
+    with (disk / "sweep" / ".work" / "events.jsonl").open("ab") as events:
+        events.write(b"\n" * (-events.tell() % 4096))
+        events.flush()
+        with filled(disk, keeps_filling=True):
+            assert "the disk is full" in finish(process, expect=3).stderr
+    scorewright("resume", disk / "sweep")
+    assert all(record_of(disk / "sweep" / f"seed-{seed}")["status"] == "finished" for seed in (1, 2))

@@ -12,7 +12,7 @@ from core.protocol.events import Ended, Launched, LineReader, Waiting
 from core.protocol.run_folder import RunFolder
 from harness.console.progress import Display, open_displays
 from harness.receipts.sweep import SweepFolder, SweepPlan
-from harness.training.client import POLL_SECONDS, Outcome, Signals, start_detached
+from harness.training.client import POLL_SECONDS, Outcome, Signals, last_words, start_detached
 from harness.training.preflight import check_signing_and_wandb, preflight
 from harness.training.run_lock import lock_log
 from harness.training.sweep.messages import Queue, RunEvent
@@ -65,12 +65,11 @@ def _claim(sweep: SweepFolder, is_new: bool) -> IO[bytes]:
 def _watch(sweep: SweepFolder, queue: Queue, log: IO[bytes], detach: bool) -> Outcome:
     signals, is_listening, has_launched = Signals(), False, False
     displays: dict[str, Display] = {}
-    endings: dict[str, Ended] = {}
     under_way: set[str] = set()
     with sweep.events.open("rb") as file, open_displays() as add_display:
         supervisor, reader = start_detached(log, sweep.root), LineReader(file)
         while True:
-            has_ended = supervisor.poll() is not None
+            words = last_words(supervisor)
             for line in reader.new_lines():
                 is_listening = True  # its first event follows its signal handlers
                 with suppress(ValueError):  # a full disk can cut a line short
@@ -85,18 +84,19 @@ def _watch(sweep: SweepFolder, queue: Queue, log: IO[bytes], detach: bool) -> Ou
                     display = displays[name] = displays.get(name) or add_display(f"{name}: ")
                     display.show(event)
                     if isinstance(event, Ended):
-                        endings[name] = event
                         display.note(event.status)
                         display.close()
                         under_way |= {name} if under_way else set()
-            if has_ended:
+            if words is not None:
                 break
             if is_listening and (number := signals.take()):
                 supervisor.send_signal(number)
             time.sleep(POLL_SECONDS)
-    if supervisor.returncode:
+    if not words:
         problem = f"the sweep's supervisor died, with exit code {supervisor.returncode}."
         return Outcome("died", True, RunFailed(problem, f"Runs that had started go on. The log is {sweep.log}."))
+    endings = {name: Ended.model_validate(each) for name, each in json.loads(words).items()}
+    has_launched |= any(each.launched for each in endings.values())
     return replace(_outcome(queue, endings, has_launched), by_ctrl_c=signals.ctrl_c > 0)
 
 

@@ -50,8 +50,10 @@ class Scheduler:
         self._signals: list[int] = []
         self._has_launched = self._is_stopping = False
         self._surveyed = 0.0
+        self._endings: dict[str, Ended] = {}
 
-    def run(self) -> None:
+    def run(self) -> dict[str, Ended]:
+        """Returns how each run that was started has ended."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda received, _: self._signals.append(received))
         self._emit("", Listening())
@@ -65,6 +67,7 @@ class Scheduler:
         with suppress(OSError, ScorewrightError):  # the sweep's outcome does not depend on its log
             self._reporter.log("\n".join(["", *summary_lines(SweepFolder(self._sweep.root.resolve()))]))
         shutil.rmtree(self._sweep.work, ignore_errors=True)
+        return self._endings
 
     def _pass_on_stops(self) -> None:
         if self._sweep.stop_request.exists() and not self._is_stopping:
@@ -132,7 +135,8 @@ class Scheduler:
         said = f"error: {error.problem}\n{error.hint}".rstrip() if error and not is_stop else outcome.status
         self._reporter.log(f"{queued.name}: {said}")
         record = ErrorRecord.of(error) if error else None
-        self._emit(queued.name, Ended(status=outcome.status, launched=outcome.launched, error=record))
+        self._endings[queued.name] = Ended(status=outcome.status, launched=outcome.launched, error=record)
+        self._emit(queued.name, self._endings[queued.name])
         # A diverged run says nothing about the others. A killed supervisor, or a first run that cannot start, does.
         is_hopeless = outcome.status == "died" or (error and self._queue.is_new and not self._has_launched)
         if is_hopeless or (is_stop and self._queue.stops_together):
