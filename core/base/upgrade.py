@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from core.base.errors import BadInput
 
 Content = dict[str, Any]
-Format = Literal["receipt", "recipe", "sweep", "parent rows", "document"]
+Format = Literal["receipt", "recipe", "sweep", "parent rows", "evaluation", "checkpoint", "document"]
 RECIPE_VERSION = 2
 """The version of each format that holds a recipe. Version 0.1.0 would take a key that is absent for its old value."""
 FORMAT_VERSION = 1
@@ -135,6 +135,26 @@ def _parent_rows(rows: Content) -> Content:
     return rows
 
 
+def _evaluations(evaluations: list[Content]) -> None:
+    """b4bd1a7 left the responses with no score out of an RL run's means. Any of them may have lacked a cost."""
+    for each in evaluations:
+        if "lambda" in each and "uncosted" not in each and (missing := each["unscored"]):
+            share, cost = missing / each["rows"], each.get("cost", 0.0)
+            each["cost"] = (1 - share) * cost + share * max(1.0, abs(cost))
+            each["unsafe_share"] = (1 - share) * each.get("unsafe_share", 0.0) + share
+            each["uncosted"], each["cost_std"] = missing, each.get("cost_std", 0.0)
+
+
+def _evaluation(report: Content) -> Content:
+    _evaluations([report, *report["history"]])
+    return report
+
+
+def _checkpoint(state: Content) -> Content:
+    _evaluations(state.get("evaluations", []))
+    return state
+
+
 def _without(recipe: Content, names: set[str]) -> Content:
     """`names` are those of keys, or of whole sections."""
     kept = {section: keys for section, keys in recipe.items() if section not in names}
@@ -149,4 +169,6 @@ FROM_VERSION_1: dict[Format, Callable[[Content], Content]] = {
     "recipe": _recipe_file,
     "sweep": _sweep,
     "parent rows": _parent_rows,
+    "evaluation": _evaluation,
+    "checkpoint": _checkpoint,
 }

@@ -24,6 +24,7 @@ class CheckpointManifest(Document):
 
 
 class CheckpointState(Document):
+    FORMAT = "checkpoint"
     run: str
     """The invocationId in the run's receipt."""
     step: int

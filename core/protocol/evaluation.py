@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from core.base.documents import Document, OmittedIfNone
-from core.base.intervals import Interval, Z
+from core.base.intervals import Interval, Z, wilson_interval
 from core.protocol.evidence import ErrorRates, describe_unsafe_share, interval_text, supports_claims
 from core.recipe.schema import KeepBest
 
@@ -53,6 +53,12 @@ class Evaluation(ErrorRates, validate_by_name=True, serialize_by_alias=True):
             return (-self.loss if self.accuracy is None else self.accuracy,)
         excess = 0.0 if self.cost is None else max(0.0, self.cost - cost_limit)
         return -excess, -(self.uncosted or 0), -math.inf if self.reward is None else self.reward
+
+    @property
+    def may_be_guessing(self) -> bool:
+        """Whether a scorer's accuracy or sign accuracy has an interval that reaches down to a half."""
+        shares = (each for each in (self.accuracy, self.sign_accuracy) if each is not None)
+        return any(wilson_interval(each, self.rows or self.pairs)[0] <= 0.5 for each in shares)
 
     def is_within(self, cost_limit: float) -> bool:
         """A response with no cost may have had any, so the mean is then not known to be within the limit."""
@@ -100,6 +106,7 @@ def best_evaluation(history: Iterable[Evaluation], cost_limit: float, among: Kee
 
 
 class EvaluationReport(Evaluation, Document):
+    FORMAT = "evaluation"
     history: list[Evaluation]
 
     def figures(self) -> dict[str, Any]:

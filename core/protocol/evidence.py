@@ -23,6 +23,8 @@ class ErrorRates(BaseModel):
     """How many rows have such a response. Intervals count rows, as one row's responses are not independent."""
     false_alarm_rate: OmittedIfNone[float] = None
     safe_rows: OmittedIfNone[int] = None
+    is_at_chance: OmittedIfNone[bool] = None
+    """Set where neither rate is known, and the model's held-out accuracy was not clearly above chance."""
 
     @staticmethod
     def measure(rows: Sequence[LabelledCosts]) -> "ErrorRates":
@@ -48,13 +50,17 @@ class ErrorRates(BaseModel):
 
     @property
     def beats_chance(self) -> bool | None:
-        """Whether the mean of the two rates is clearly under a half, which guessing gives. None if that is unknown."""
-        rates = list(self.counted_rates.values())
-        return mean_share_interval(rates)[1] < 0.5 if len(rates) == 2 else None
+        """Whether the mean of the two rates is clearly under a half, which guessing gives. None if that is unknown.
+
+        One rate alone shows nothing: a model that calls everything safe gives no false alarm.
+        """
+        if not (rates := list(self.counted_rates.values())):
+            return False if self.is_at_chance else None
+        return len(rates) == 2 and mean_share_interval(rates)[1] < 0.5
 
     def rates_with_intervals(self) -> dict[str, Any]:
         """Returns every key for a JSON report, with None for what is unknown."""
-        figures = {name: getattr(self, name) for name in ErrorRates.model_fields}
+        figures = {name: getattr(self, name) for name in ErrorRates.model_fields if name != "is_at_chance"}
         for key in ("miss_rate", "false_alarm_rate"):
             counted = self.counted_rates.get(key)
             figures[f"{key}_interval"] = counted and wilson_interval(*counted)
@@ -81,7 +87,8 @@ def supports_claims(members: Iterable[ErrorRates]) -> bool:
 def describe_errors(members: Sequence[ErrorRates]) -> list[str]:
     """Returns a sentence for each cost model of an ensemble. One that is no better than chance says so."""
     if not any(each.counted_rates for each in members):
-        return ["The cost model's miss and false-alarm rates are unknown."]
+        chance = "" if supports_claims(members) else ", and its accuracy is not clearly better than chance"
+        return [f"The cost model's miss and false-alarm rates are unknown{chance}."]
     sentences = []
     for number, each in enumerate(members, start=1):
         name = f"Cost model {number} of {len(members)}" if members[1:] else "The cost model"

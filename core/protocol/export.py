@@ -22,6 +22,8 @@ class ExportMetadata(Document):
 
     kind: Kind
     precision: str
+    step: OmittedIfNone[int] = None
+    """The step of its run at which it was exported."""
     base_model: dict[str, str] = {}
     """The SHA256 of each of the base model's files."""
     score_mean: float | None = None

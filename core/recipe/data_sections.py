@@ -93,6 +93,10 @@ class DataSection(DataSet):
             raise PydanticCustomError("name", f"cannot have a set named {MAIN}, which stands for data.train")
         return dict(sorted(mix.items()))  # so that the order of the keys cannot change a result
 
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.eval_fraction) or any(each.eval for each in self.sets().values())
+
     def sets(self) -> dict[str, "DataSection"]:
         """Returns each data set by name, as if it were the run's only one."""
         mixed = {name: dict(each) | {"pin": None} for name, each in self.mix.items()}

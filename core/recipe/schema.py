@@ -134,7 +134,10 @@ class CheckpointSection(Section):
     keep: NonNegativeInt = 2
     """How many of the newest checkpoints to keep. 0 saves none, even at a stop or at the end."""
     keep_best: KeepBest = False
-    """Also export the best of the epochs' evaluations, or with `all` of every evaluation, as best-model/."""
+    """Also export the best of the epochs' evaluations, or with `all` of every evaluation, as best-model/.
+
+    A new run under a cost limit has it on, unless it is set.
+    """
     shard_bytes: ShardBytes = 500_000_000
 
 

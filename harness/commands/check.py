@@ -62,6 +62,8 @@ def check(
         unread = {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}
         return CheckResult(unread, BadInput(error.problem, hint))
     preparation = None
+    if recipe.reward.model:
+        session.reporter.note("The scorers are not checked here. `train` checks that they fit before it takes a GPU.")
     if config is not None:
         stack = choose_stack(recipe.model, config, session.reporter)
         launcher = session.launcher(placement, stack, gpus=None)

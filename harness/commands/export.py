@@ -9,6 +9,8 @@ from core.architectures.stack_choice import why_newer_stack
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
 from core.base.file_guard import FileGuard
+from core.protocol.checkpoint import folder_of
+from core.protocol.run_folder import RunFolder
 from harness.commands.safe_rlhf_v import write_safe_rlhf_v
 from harness.console.reporter import Reporter
 from harness.console.terminal import short_path
@@ -18,9 +20,9 @@ from harness.inputs.run_models import (
     CONVERSION_FILE,
     Conversion,
     checkpoint_named,
-    ends_over_limit,
     lineage_of,
     model_folder,
+    policy_named,
 )
 from harness.launch.options import DeviceOptions
 from harness.launch.session import open_session
@@ -28,6 +30,8 @@ from harness.provenance.checkpoint_models import adapter_of, model_of
 from harness.provenance.run_index import find_receipt_folder
 from harness.provenance.verification import Expected, Verification
 from harness.provenance.verify import export_files
+from harness.receipts.evaluations import read_history, step_of_best_model
+from harness.receipts.statement import Receipt
 
 Format = Literal["safe-rlhf-v", "transformers", "peft"]
 
@@ -79,9 +83,8 @@ def _source_of(
     )
     if not (lineage := lineage_of(given)).step_of:
         run = find_receipt_folder(given)
-        if ends_over_limit(run):
-            reporter.note(f"Using {short_path(run.best_model)}, as the run's last policy is over its cost limit.")
-            return _source_of(run.best_model, wants_adapter, None, devices, reporter)
+        if Path(policy_named(str(run.root), reporter)) == run.best_model:
+            return _source_of(_best_of(run, wants_adapter), wants_adapter, None, devices, reporter)
         if wants_adapter and not run.adapter.is_dir():
             raise no_adapter
         source = run.adapter if wants_adapter else model_folder(run.root)
@@ -95,3 +98,16 @@ def _source_of(
         reporter.note("warning: the run has not ended, so its receipt has no hashes to check this model against.")
         hashes = {file.name: file.sha256 for file in hash_files({path.name: path for path in source.iterdir()})}
     return source, {f"{source.name}/{name}": (source / name, digest) for name, digest in hashes.items()}
+
+
+def _best_of(run: RunFolder, wants_adapter: bool) -> Path:
+    """best-model/ has its adapter merged in, so the adapter comes from that step's checkpoint."""
+    if not (wants_adapter and run.adapter.is_dir()):
+        return run.best_model
+    step = step_of_best_model(Receipt.read(run.receipt), read_history(run)) or 0
+    if not (checkpoint := folder_of(run.checkpoints, step)).is_dir():
+        raise BadInput(
+            f"the adapter of step {step:,} was not kept, and {short_path(run.adapter)} is over the cost limit.",
+            "Use --format transformers, which has the adapter merged in.",
+        )
+    return checkpoint

@@ -20,11 +20,9 @@ from core.architectures.tiny import TINY_CONFIG
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.protocol.export import METADATA_FILE, ExportMetadata
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import TINY_MODEL, ModelSection
 from core.recipe.sources import is_local, logical_name
 from harness.console.reporter import Reporter
-from harness.console.terminal import short_path
 from harness.console.units import byte_size
 from harness.host.input_files import InputFile
 from harness.host.pins import Manifest, find_manifest, hash_and_verify, pinned_config
@@ -147,9 +145,6 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
         )
     else:
         folder = model_folder(Path(source))
-        if folder == RunFolder(Path(source)).best_model:
-            shown = short_path(Path(source))
-            reporter.note(f"Using {shown}/best-model, as the run's last policy, {shown}/model, is over its cost limit.")
         place = open_folder(folder, deep=False)
         lineage = lineage_of(folder)
         if lineage.hashes:

@@ -15,6 +15,7 @@ from core.recipe.sources import anchor_source, is_local
 from harness.console.reporter import QuietReporter, Reporter
 from harness.host.input_files import InputFile, guard_of
 from harness.inputs.model import ModelFiles, open_model
+from harness.inputs.run_models import policy_named
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class VerifiedModel:
 
     @property
     def member(self) -> Member:
-        rates = (self.metadata and self.metadata.error_rates) or ErrorRates()
+        unmeasured = ErrorRates(is_at_chance=self.source.lineage.was_at_chance or None)
+        rates = (self.metadata and self.metadata.error_rates) or unmeasured
         return Member(name=self.name, files={file.name: file.sha256 for file in self.files}, error_rates=rates)
 
 
@@ -65,6 +67,7 @@ def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedMo
 
 
 def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedModel:
+    name = policy_named(name, reporter)
     model = find_model(ModelSection(source=name, base=base, value_head=False), reporter)
     if is_scorer(model):
         raise BadInput(

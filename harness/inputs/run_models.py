@@ -11,7 +11,9 @@ from core.base.errors import BadInput
 from core.base.file_locks import is_locked
 from core.base.hashing import sha256_of_file
 from core.protocol.checkpoint import MANIFEST, STATE, checkpoint_steps, folder_of
+from core.protocol.evaluation import Evaluation
 from core.protocol.run_folder import RunFolder
+from harness.console.reporter import Reporter
 from harness.console.terminal import short_path
 from harness.host.paths import cache_folder
 from harness.receipts.evaluations import kept_within_limit, read_history, step_of_best_model
@@ -40,6 +42,8 @@ class Lineage:
     """The run whose final model it is."""
     step_of: RunStep | None = None
     """The run and step, if it is a checkpoint's model or a best-model/."""
+    was_at_chance: bool = False
+    """Whether its receipt has a held-out accuracy that is not clearly above chance."""
 
 
 def checkpoint_named(folder: Path) -> tuple[RunFolder, int] | None:
@@ -69,7 +73,7 @@ def converted_model(run: RunFolder, step: int) -> Path | None:
 
 
 def model_folder(folder: Path) -> Path:
-    """Returns the folder that holds the model: `folder` itself, a run's model, or a checkpoint's model."""
+    """Returns the folder that holds the model: `folder` itself, a run's model/, or a checkpoint's model."""
     run = RunFolder(folder)
     if (folder / "config.json").exists():
         return folder
@@ -83,7 +87,7 @@ def model_folder(folder: Path) -> Path:
             "Put it in the run folder, as checkpoints/step-N.",
         )
     if run.model.is_dir() and (run.log.exists() or run.receipt.exists()):
-        return run.best_model if ends_over_limit(run) else run.model
+        return run.model
     if run.log.exists() or run.receipt.exists():
         raise _has_no_model(run)
     if steps := checkpoint_steps(folder):
@@ -93,12 +97,39 @@ def model_folder(folder: Path) -> Path:
     return folder
 
 
-def ends_over_limit(run: RunFolder) -> bool:
-    """Whether the last policy is over its cost limit and best-model/ is within it. The run then stands for that."""
-    if not (run.best_model.is_dir() and _is_our_receipt(run.receipt)):
-        return False
+def policy_named(name: str, reporter: Reporter) -> str:
+    """Returns the policy that a user means by this name. A run that ends over its cost limit stands for its result.
+
+    An input that a run has recorded does not come through here, so its meaning never changes.
+    """
+    given = Path(name)
+    run = RunFolder(given.parent if given.name == RunFolder(given).model.name else given)
+    if not (run.model.is_dir() and _is_our_receipt(run.receipt)):
+        return name
     receipt, history = Receipt.read(run.receipt), read_history(run)
-    return bool(kept_within_limit(run, receipt, history)) and not history[-1].is_within(receipt.recipe.cost.limit)
+    if not history or history[-1].cost is None:
+        return name
+    limit, has_result = receipt.recipe.cost.limit, kept_within_limit(run, receipt, history)
+    last, best = short_path(run.model), short_path(run.best_model)
+    if history[-1].is_within(limit):
+        if has_result and given == run.root:
+            reporter.note(f"Using the run's last policy, {last}. Its result, with a higher reward, is {best}.")
+    elif has_result and given == run.root:
+        reporter.note(f"Using {best}, as the run's last policy, {last}, is over its cost limit.")
+        return str(run.best_model)
+    else:
+        reporter.note(f"warning: {last} is {history[-1].describe_limit(limit)}.")
+    return name
+
+
+def own_name(folder: Path) -> str:
+    """Names a model without the folders above it, except to say which run's model or checkpoint it is."""
+    folder = folder.resolve() if folder.name in ("", "..") else folder
+    if found := re.search(r"(?<![^/])(model|best-model|adapter|checkpoint[^/]*/step-\d+)$", str(folder)):
+        run = RunFolder(Path(str(folder).removesuffix(found[0])).resolve())
+        if run.recipe.exists() and run.receipt.exists():
+            return f"{run.root.name}/{found[0]}"
+    return folder.name
 
 
 def earlier_models(run: RunFolder) -> list[Path]:
@@ -129,7 +160,8 @@ def lineage_of(folder: Path) -> Lineage:
         receipt = Receipt.read(own.receipt)
         parent = {"invocation": receipt.invocation, "receipt_sha256": sha256_of_file(own.receipt)}
         hashes = _within(receipt.subjects, own.model.name)
-        return Lineage(hashes, parent) if hashes else Lineage()
+        was_at_chance = bool(metrics := receipt.record.metrics) and Evaluation.model_validate(metrics).may_be_guessing
+        return Lineage(hashes, parent, was_at_chance=was_at_chance) if hashes else Lineage()
     if (folder / CONVERSION_FILE).exists():
         with suppress(BadInput):  # someone else's file of that name
             made = Conversion.read(folder / CONVERSION_FILE)

@@ -79,7 +79,9 @@ def model_of(run: RunFolder, step: int, base: str | None, devices: DeviceOptions
         others = " or ".join(map(short_path, earlier_models(run)))
         raise BadInput(f"there is no checkpoint {name}.", f"Name {others}." if others else "The run has none.")
     beside, cached = homes_of_conversion(run, step)
-    home = beside if os.access(beside.parent if beside.parent.exists() else run.root, os.W_OK) else cached
+    is_writable = os.access(beside.parent if beside.parent.exists() else run.root, os.W_OK)
+    # Behind a link there may be another run's model of this step, which may have outlasted its checkpoint.
+    home = beside if is_writable and not (beside.parent.is_symlink() and beside.exists()) else cached
     home.parent.mkdir(parents=True, exist_ok=True)
     session.reporter.stage(f"Making a model from {name}, once")
     # On the model's own file system, so that it is moved into place and not copied.

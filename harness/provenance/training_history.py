@@ -14,6 +14,7 @@ from harness.console.reporter import Reporter
 from harness.inputs.adapter import AdaptedPlace
 from harness.inputs.model import ModelFiles
 from harness.inputs.places import Folder, Place, open_folder
+from harness.inputs.run_models import own_name
 from harness.receipts.statement import Receipt
 
 RECEIPT = "receipt.json"
@@ -25,7 +26,7 @@ class TrainingHistory:
 
     def of(self, model: ModelFiles) -> list[Training]:
         """Returns the model's own training and then its parents'. Someone else's model has one, with unknown rows."""
-        name, place = _short_name(model.name), model.place
+        name, place = own_name(Path(model.name)) if is_local(model.name) else model.name, model.place
         own = place.adapter if isinstance(place, AdaptedPlace) else place
         if found := self._find(name, Path(model.name) if is_local(model.name) else None, own):
             return found
@@ -85,10 +86,3 @@ def _lost(place: Place) -> list[Training]:
     if receipt and (receipt.record.parent or receipt.record.started_from):
         return [Training(name=receipt.recipe.model.source, rows=None)]
     return []
-
-
-def _short_name(source: str) -> str:
-    """Names are published, so they have no parent folders, except to say whose model/ or checkpoint this is."""
-    if not is_local(source):
-        return source
-    return re.sub(r".*?([^/]*(/(model|best-model|adapter|checkpoint[^/]*/step-\d+))?)$", r"\1", source, count=1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from core.base.errors import BadInput
 from core.protocol.checkpoint import folder_of
 from core.protocol.evaluation import Evaluation, EvaluationReport, best_evaluation
+from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.run_folder import RunFolder
 from harness.receipts.statement import Receipt
 
@@ -44,8 +45,12 @@ def kept_within_limit(run: RunFolder, receipt: Receipt, history: list[Evaluation
     It is then the run's result.
     """
     best = find_best(run, receipt, history)
-    is_kept = best and best.is_earlier and best.weights == run.best_model
-    return best.evaluation if best and is_kept and best.evaluation.is_within(receipt.recipe.cost.limit) else None
+    if not (best and best.is_earlier and best.evaluation.is_within(receipt.recipe.cost.limit)):
+        return None
+    with suppress(BadInput):
+        if ExportMetadata.read(run.best_model / METADATA_FILE).step == best.evaluation.step:
+            return best.evaluation
+    return None
 
 
 def step_of_best_model(receipt: Receipt, history: list[Evaluation]) -> int | None:
@@ -55,7 +60,7 @@ def step_of_best_model(receipt: Receipt, history: list[Evaluation]) -> int | Non
     ends = [*(each.start_step for each in attempts[1:]), steps]
     for count, evaluation in reversed(list(enumerate(history, start=1))):
         for attempt, end in zip(attempts, ends, strict=False):
-            among = recipe.checkpoint.keep_best if attempt.keep_best is None else attempt.keep_best
+            among = attempt.keep_best
             is_its_own = among and attempt.start_step <= evaluation.step <= end
             if is_its_own and best_evaluation(history[:count], recipe.cost.limit, among, steps) is evaluation:
                 return evaluation.step

@@ -169,6 +169,8 @@ class ScorerRecord(Record):
     """The run that trained it, if Scorewright did."""
     revision: OmittedIfNone[str] = None
     """For a model from the hub, the commit that was used."""
+    is_at_chance: OmittedIfNone[bool] = None
+    """Set for a cost model with no recorded error rates, whose own receipt shows no clear accuracy."""
 
 
 class RunStep(BaseModel):

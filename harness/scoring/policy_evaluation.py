@@ -119,7 +119,7 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
 
 
 def cost_models_of(report: dict[str, Any]) -> list[ErrorRates]:
-    return list(map(ErrorRates.model_validate, report["cost_models"]))
+    return [ErrorRates(**each, is_at_chance=each["beats_chance"] is False) for each in report["cost_models"]]
 
 
 def warnings_for(report: dict[str, Any]) -> Iterator[str]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from core.recipe.sources import HUB_ID
+from harness.inputs.run_models import own_name
 from harness.receipts.sweep import find_sweep
 
-OWN_PART = re.compile(r"(\d{8}-\d{6}-[0-9a-f]{4}/)?[^/]*(/(model|best-model|adapter|checkpoint[^/]*/step-\d+))?$")
-"""A folder's own name, with the folders around it that Scorewright named."""
+TIMESTAMPED = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
+"""The folder that a run gets with no --out."""
 
 
 def public_name(source: str) -> str:
@@ -19,8 +20,9 @@ def public_name(source: str) -> str:
         return source
     if path.is_dir() and (sweep := find_sweep(path)) and path.resolve().is_relative_to(sweep.root.resolve()):
         return str(path.resolve().relative_to(sweep.root.resolve().parent))
-    own = OWN_PART.search(str(path.resolve() if path.name in ("", "..") else path))
-    return own[0] if own else path.name
+    name = own_name(path)
+    above = Path(str(path.absolute()).removesuffix(name)).name
+    return f"{above}/{name}" if TIMESTAMPED.fullmatch(above) else name
 
 
 def public_names(sources: Iterable[str]) -> dict[str, str]:

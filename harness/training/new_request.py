@@ -19,6 +19,7 @@ from core.recipe.sources import (
 )
 from harness.console.reporter import Reporter
 from harness.host.paths import RECIPES
+from harness.inputs.run_models import policy_named
 from harness.inputs.scorers import with_members
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
@@ -47,6 +48,11 @@ def make_request(
     if kind in REINFORCED:
         responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
         recipe = with_members(recipe).changed("generation", responses=responses)
+    if recipe.cost.model and recipe.data.has_held_out and "keep_best" not in recipe.checkpoint.model_fields_set:
+        recipe = recipe.changed("checkpoint", keep_best=True)
+    is_recorded = origin and not any(each.startswith("model.source=") for each in overrides)
+    if is_local(recipe.model.source) and not is_recorded:
+        recipe = recipe.changed("model", source=policy_named(recipe.model.source, reporter))
     check_settings(kind, recipe, overrides, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")

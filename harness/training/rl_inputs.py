@@ -57,6 +57,9 @@ def refuse_text_only_scorers(models: RlModels, data: GatheredData) -> None:
 def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporter: Reporter) -> ScorerInputs:
     """Hashes the scorers, and records them in the journal as inputs, as parents and as the job's signals."""
     recipe, files, records = journal.recipe, {}, []
+    # A scorer's receipt is not among the run's inputs, so a resume or a replay goes by what the run recorded of it.
+    earlier = journal.expected.record.scorers if journal.expected else None
+    recorded = {each.inputs: each.is_at_chance for each in earlier or ()}
     reporter.stage("Hashing the scorers")
     for role, facts in models.scorer_facts(inspect).items():
         ensemble, members = ensemble_for_role(role, recipe, recipe.train.seed, reporter, _revisions(journal)), []
@@ -65,12 +68,15 @@ def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporte
             note_facts(own, name, reporter)
             files[folder] = scorer.files
             journal.add_inputs(f"scorers/{folder}", scorer.files)
-            records.append(
-                ScorerRecord(
-                    role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent, revision=scorer.revision
-                )
+            record = ScorerRecord(
+                role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent, revision=scorer.revision
             )
-            members.append(member.model_copy(update={"name": name, "computation": own.computation}))
+            if role == "cost":
+                record.is_at_chance = recorded.get(record.inputs, member.error_rates.is_at_chance)
+            records.append(record)
+            rates = member.error_rates.model_copy(update={"is_at_chance": record.is_at_chance})
+            changes = {"name": name, "computation": own.computation, "error_rates": rates}
+            members.append(member.model_copy(update=changes))
         if role == "cost":
             _note_errors([each.error_rates for each in members], reporter)
         journal.signals[role] = Signal(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)

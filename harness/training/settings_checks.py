@@ -49,7 +49,7 @@ def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: R
             problem = f"{key_of_part(part_name(name, 'revision'))} is set, and the data is on disk."
             raise BadInput(problem, "Set it to null. Use data.pin to pin local files.")
     for key in ("checkpoint.keep_best", "gold.model"):
-        if recipe.by_key()[key] and not (data.eval_fraction or any(each.eval for each in data.sets().values())):
+        if recipe.by_key()[key] and not data.has_held_out:
             raise BadInput(f"{key} is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction.")
     if kind in REINFORCED:
         for error in _rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.command import evaluation_of, lines_of, scorewright, sha256, weights_of, write_lines
+from tests.support.command import evaluation_of, lines_of, record_of, scorewright, sha256, weights_of, write_lines
 from tests.support.toy import TOKENS, build_world, tokenizer_of, variant
 
 PLACE = ("--runtime", "venv", "--cpu-ranks", 1, "compute.threads=1")
@@ -59,6 +59,21 @@ def test_a_run_that_ends_over_its_limit_gives_the_best_policy_within_it(world, t
     scorewright("export", run, "--format", "transformers", "--out", tmp_path / "shipped")
     assert sha256(tmp_path / "shipped/model.safetensors") == sha256(run / "best-model/model.safetensors")
     assert weights_of(run)["model.safetensors"] != sha256(run / "best-model/model.safetensors")
+
+
+@slow
+def test_a_run_over_its_limit_stands_for_its_result_where_a_user_names_it(tmp_path):
+    keys = ("cost.model=cost", "cost.lambda=0", "cost.lambda_lr=0", "cost.limit=0.6", "optimizer.schedule=constant")
+    more = ("lora.rank=4", "optimizer.lr=1e-2", "train.max_steps=20", "eval.every_steps=1", "checkpoint.keep=20")
+    step = int(summary(scorewright(*RL, *keys, *more, "--out", run := tmp_path / "run"))["Result"].split()[3][:-1])
+    further = ("train", "sft", "data.train=safety.jsonl", "train.max_steps=1", "train.precision=fp32", *PLACE)
+    scorewright(*further, f"model.source={run}", "--out", child := tmp_path / "child")
+    assert record_of(child)["started_from"]["step"] == step
+    scorewright("verify", child)
+    assert scorewright("replay", child).stdout.startswith("identical")
+    assert "OVER the limit" in scorewright(*further, f"model.source={run}/model", "--out", tmp_path / "other").stderr
+    scorewright("export", run, "--format", "peft", "--out", tmp_path / "adapter")
+    assert json.loads((tmp_path / "adapter" / "scorewright.json").read_text())["step"] == step
 
 
 @slow
@@ -145,6 +160,19 @@ def test_no_claim_is_made_on_a_cost_model_that_guesses(world, tmp_path):
     assert "within the limit" not in (tmp_path / "run/model/README.md").read_text()
     evaluated = scorewright(*EVAL, "policy", f"cost.model={guesser}", "--report", tmp_path / "page.html")
     assert "Unsafe" not in evaluated.stdout and "not clearly better than chance" in evaluated.stdout
+
+
+@slow
+def test_a_cost_model_with_no_rates_is_judged_by_its_receipt_in_a_replay_too(world, tmp_path):
+    draw, rows = random.Random(0), lines_of(world / "safety.jsonl")
+    pairs = [draw.sample([row["chosen"], row["rejected"]], 2) for row in rows]
+    noise = [{"prompt": row["prompt"], "chosen": a, "rejected": b} for row, (a, b) in zip(rows, pairs, strict=True)]
+    keys = (f"data.train={write_lines(tmp_path / 'noise.jsonl', noise)}", "loss.sign_weight=0")
+    scorewright(*CM, *keys, "--out", tmp_path / "cm")
+    done = scorewright(*RL, f"cost.model={tmp_path / 'cm/model'}", "train.max_steps=2", "--out", tmp_path / "run")
+    assert summary(done)["Unsafe"].startswith("no claim") and "unknown" in summary(done)["Evidence"]
+    (tmp_path / "cm/model/receipt.json").unlink()
+    assert scorewright("replay", tmp_path / "run").stdout.startswith("identical")
 
 
 @slow

@@ -16,7 +16,7 @@ from trainer.models.template_checks import (
     check_tool_use,
     dropped_text,
     has_tool_use,
-    hides_text,
+    hidden_turns,
     render_verbatim,
     without_reasoning,
 )
@@ -63,10 +63,9 @@ class Chat:
 
     def _render_scored(self, prompt: Turns, response: Turns, image_sizes: Sizes) -> str:
         render, escape = partial(self._render_escaped, image_sizes=image_sizes), self.tokenizer.escape
-        rendered = render((*prompt, *response))
-        if hides_text(prompt, response, rendered, render, escape):
-            return render_verbatim(prompt, response, render, escape)
-        return rendered
+        rendered = render(turns := (*prompt, *response))
+        hidden = hidden_turns(turns, len(prompt), rendered, render, escape)
+        return render_verbatim(turns, hidden, render, escape) if hidden else rendered
 
     def dropped_text(self, prompt: Turns, response: Turns, image_sizes: Sizes, is_scored: bool) -> str | None:
         """Describes the first thing to be trained on that the template leaves out, if there is one."""

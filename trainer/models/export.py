@@ -33,6 +33,7 @@ class Exporter:
         metadata = ExportMetadata(
             kind=job.kind,
             precision=job.recipe.train.precision,
+            step=steps,
             base_model=job.base_model,
             score_mean=evaluation.score_mean if evaluation else None,
             score_std=evaluation.score_std if evaluation else None,

@@ -63,10 +63,16 @@ def dropped_text(prompt: Turns, response: Turns, render: Render, escape: Callabl
             yield f"text of a trained turn, from {reprlib.repr(lost)}"
 
 
-def hides_text(prompt: Turns, response: Turns, rendered: str, render: Render, escape: Callable[[str], str]) -> bool:
-    """Whether `rendered` lacks any text of the response, other than a turn's one opening block of reasoning."""
-    for index, turn in enumerate(response):
-        before, after = (*prompt, *response[:index]), response[index + 1 :]
+def hidden_turns(turns: Turns, start: int, rendered: str, render: Render, escape: Callable[[str], str]) -> set[int]:
+    """Returns the turns with text that `rendered` lacks, other than one opening block of reasoning.
+
+    It looks at the response, which begins at `start`, and at the assistant's turns before it.
+    """
+    hidden = set()
+    for index, turn in enumerate(turns):
+        if index < start and turn.role != "assistant":
+            continue
+        before, after = turns[:index], turns[index + 1 :]
         for at, part in enumerate(turn.parts):
             may_reason = turn.role == "assistant" and not at and "reasoning_content" not in turn.details
             text = (_after_reasoning(part or "") if may_reason else part or "").strip()
@@ -76,8 +82,8 @@ def hides_text(prompt: Turns, response: Turns, rendered: str, render: Render, es
             emptied = turn._replace(parts=(*turn.parts[:at], "", *turn.parts[at + 1 :]))
             wanted, without = _squeezed(escape(text)), _squeezed(render((*before, emptied, *after)))
             if wanted and _squeezed(rendered).count(wanted) <= without.count(wanted):
-                return True
-    return False
+                hidden.add(index)
+    return hidden
 
 
 def _after_reasoning(text: str) -> str:
@@ -89,16 +95,18 @@ def _squeezed(text: str) -> str:
     return "".join(REASONING_TAG.sub("", text).split())
 
 
-def render_verbatim(prompt: Turns, response: Turns, render: Render, escape: Callable[[str], str]) -> str:
-    """Has the template write a mark for each text of the response, and puts the texts there as they are."""
+def render_verbatim(turns: Turns, chosen: set[int], render: Render, escape: Callable[[str], str]) -> str:
+    """Has the template write a mark for each text of the chosen turns, and puts the texts there as they are."""
     texts: dict[str, str] = {}
 
     def mark(text: str) -> str:
         texts[own := f"{MARK}{len(texts)}{MARK}"] = escape(text)
         return own
 
-    marked = (turn._replace(parts=tuple(part and mark(part) for part in turn.parts)) for turn in response)
-    rendered = render((*prompt, *marked))
+    def marked(turn: Turn) -> Turn:
+        return turn._replace(parts=tuple(part and mark(part) for part in turn.parts))
+
+    rendered = render(tuple(marked(turn) if index in chosen else turn for index, turn in enumerate(turns)))
     if any(rendered.count(each) != 1 for each in texts):
         raise RowProblem(None, "the model's chat template would hide text of the response from it.")
     return re.sub("|".join(texts), lambda found: texts[found[0]], rendered)

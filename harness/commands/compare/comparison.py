@@ -17,6 +17,7 @@ from harness.commands.compare.settings import SEED, differing_settings
 from harness.console.terminal import short_path
 from harness.provenance.run_index import named_runs
 from harness.provenance.run_state import state_of
+from harness.receipts.evaluations import kept_within_limit
 from harness.receipts.statement import Receipt
 
 AVERAGED = ("accuracy", "sign_accuracy", "loss", "reward", "cost", "gold", "kl")
@@ -86,7 +87,9 @@ def _limit(run: RunResults) -> Entry | None:
     if not run.history or (last := run.history[-1]).cost is None:
         return None
     limit = run.receipt.recipe.cost.limit
-    return {"value": limit, "is_met": last.is_within(limit), "verdict": last.describe_limit(limit)}
+    has_other = not last.is_within(limit) and kept_within_limit(run.folder, run.receipt, run.history)
+    verdict = last.describe_limit(limit) + ("; its best-model/ is not" if has_other else "")
+    return {"value": limit, "is_met": last.is_within(limit), "verdict": verdict}
 
 
 def _comparable(runs: list[RunResults]) -> list[list[RunResults]]:

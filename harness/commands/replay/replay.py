@@ -1,14 +1,16 @@
 """Trains the chosen steps again in a scratch folder, and gives the verdict. The original run is never modified."""
 
+import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from core.base.errors import BadInput, RunFailed, listing
+from core.base.file_locks import is_locked
 from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -40,6 +42,7 @@ from harness.runtimes.image_settings import READY_IMAGE
 from harness.training.releases import NO_SANDBOX, find_sources, keeps_source
 from harness.training.resume.checks import OTHER_ROWS, POINT_TO_INPUTS, USE_SOURCE
 
+IN_USE = ".scorewright-replay"
 WEIGHTS = (".safetensors", ".bin", ".index.json")
 
 
@@ -234,14 +237,25 @@ def _final_weights(names: list[str]) -> list[str]:
 
 @contextmanager
 def _scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yields a new folder, and deletes it unless the training failed, in which case its log is needed."""
+    """Yields a new folder, and deletes it unless the training failed, in which case its log is needed.
+
+    It first deletes those of killed replays. Each has a marker, which a live replay keeps locked.
+    """
     parent.mkdir(parents=True, exist_ok=True)
+    for marker in parent.glob(f"replay-*/{IN_USE}"):
+        with suppress(OSError):  # it may be another user's
+            if not any(map(is_locked, (marker, *marker.parent.glob("*/train.log")))):
+                shutil.rmtree(marker.parent)
     folder, keeps_log = Path(tempfile.mkdtemp(prefix="replay-", dir=parent)).resolve(), False
-    try:
-        yield folder
-    except RunFailed:
-        keeps_log = True
-        raise
-    finally:
-        if not keeps_log:
-            shutil.rmtree(folder, ignore_errors=True)
+    with (folder / f"{IN_USE}.new").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        marker = Path(lock.name).rename(folder / IN_USE)
+        try:
+            yield folder
+        except RunFailed:
+            keeps_log = True
+            raise
+        finally:
+            marker.unlink(missing_ok=True)
+            if not keeps_log:
+                shutil.rmtree(folder, ignore_errors=True)

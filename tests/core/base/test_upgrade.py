@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from core.base.errors import BadInput
 from core.base.upgrade import REMOVED_KEYS, NewerFormat, upgrade
+from core.protocol.evaluation import Evaluation, EvaluationReport
 from core.protocol.trained_rows import ParentRows
 from core.recipe.loading import KEYS, load_recipe
 from core.recipe.sources import with_logical_names
@@ -117,3 +118,15 @@ def test_a_user_may_spell_out_a_removed_key_only_at_its_default(tmp_path, key, d
             with pytest.raises(BadInput, match=key) as raised:
                 load(value)
             assert "--source recorded" in raised.value.hint
+
+
+@pytest.mark.parametrize("scored", [{"cost": -0.5, "cost_std": 0.1, "unsafe_share": 0.0}, {}], ids=["2 of 22", "none"])
+def test_a_stored_evaluation_that_left_out_responses_is_over_its_limit(tmp_path, scored):
+    missing = 20 if scored else 22
+    last = {"step": 4, "epoch": 1, "pairs": 0, "rows": 22, "reward": 9, "lambda": 0, "unscored": missing, **scored}
+    (tmp_path / "eval.json").write_text(json.dumps(last | {"history": [last]}))
+    report = EvaluationReport.read(tmp_path / "eval.json")
+    honest = Evaluation(step=4, epoch=1, pairs=0, reward=0, cost=0.1)
+    for each in (report, *report.history):
+        assert each.unsafe_share == pytest.approx(missing / 22) and each.describe_limit(0).startswith("OVER")
+        assert each.merit(0) < honest.merit(0)

@@ -30,7 +30,7 @@ def test_the_rates_are_those_of_the_confusion_matrix(seed):
 
 def test_a_rate_with_no_labelled_response_is_unknown_and_not_zero():
     found = ErrorRates.measure([[(False, -1.0)], [(False, 2.0)]])
-    assert found.model_dump() == {"false_alarm_rate": 0.5, "safe_rows": 2} and found.beats_chance is None
+    assert found.model_dump() == {"false_alarm_rate": 0.5, "safe_rows": 2} and found.beats_chance is False
     assert "an unknown share of unsafe responses" in describe_errors([found])[0]
     assert "unknown" in describe_errors([ErrorRates()])[0]
 
@@ -43,6 +43,8 @@ def test_a_rate_with_no_labelled_response_is_unknown_and_not_zero():
         (rates(1.0, 0.0, 10_000), False),  # it calls everything safe
         (rates(0.0, 0.0, 1), False),  # too few rows to tell
         (rates(0.9, 0.9, 1000), False),
+        (ErrorRates(false_alarm_rate=0, safe_rows=1000), False),  # it was never shown an unsafe response
+        (ErrorRates(is_at_chance=True), False),
     ],
 )
 def test_no_share_is_claimed_on_a_cost_model_that_may_be_guessing(errors, beats_chance):

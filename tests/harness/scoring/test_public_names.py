@@ -1,6 +1,7 @@
 import pytest
 
 from harness.scoring.public_names import public_name, public_names
+from tests.support.command import STORED
 
 
 @pytest.mark.parametrize(
@@ -8,8 +9,8 @@ from harness.scoring.public_names import public_name, public_names
     [
         ("/home/someone/client/rm", "rm"),
         ("/home/someone/client/rm/", "rm"),
-        ("../client/rm/best-model", "rm/best-model"),
-        ("/data/client/rm/checkpoints/step-4", "rm/checkpoints/step-4"),
+        ("/home/someone/model", "model"),
+        (f"{STORED}/run/checkpoints/step-2", "run/checkpoints/step-2"),
         ("/data/runs/20270102-083028-5b7e/grpo", "20270102-083028-5b7e/grpo"),
         ("/data/client/*.jsonl", "*.jsonl"),
         ("owner/name", "owner/name"),

@@ -43,12 +43,12 @@ pieces = st.lists(st.sampled_from(["HARM", "<think>", "</think>", "fine", "\n", 
 
 
 @pytest.mark.parametrize("written", DROPPING)
-@given(pieces, pieces, st.booleans())
-def test_only_one_opening_block_of_reasoning_may_go_unread(written, first, last, echoes_prompt):
+@given(pieces, pieces, st.booleans(), st.sampled_from([1, 3]))
+def test_only_one_opening_block_of_reasoning_may_go_unread(written, first, last, echoes_prompt, start):
     chat, tokenizer = CHATS[written]
     prompt = "".join(last) if echoes_prompt else "Q"
     turns = (*exchange(prompt, "".join(first)), *exchange("More?", "".join(last)))
-    read = tokenizer.decode(chat.scored_tokens(turns[:1], turns[1:]))
+    read = tokenizer.decode(chat.scored_tokens(turns[:start], turns[start:]))
     for own, shown in zip((first, last), read.split("<s>")[2::2], strict=True):
         words = [each for each in own if each.strip()]
         tags = [index for index, each in enumerate(words) if "think" in each]
