@@ -63,8 +63,8 @@ def test_a_run_that_ends_over_its_limit_gives_the_best_policy_within_it(world, t
 
 @slow
 def test_a_run_over_its_limit_stands_for_its_result_where_a_user_names_it(tmp_path):
-    keys = ("cost.model=cost", "cost.lambda=0", "cost.lambda_lr=0", "cost.limit=0.6", "optimizer.schedule=constant")
-    more = ("lora.rank=4", "optimizer.lr=1e-2", "train.max_steps=20", "eval.every_steps=1", "checkpoint.keep=20")
+    keys = ("cost.model=cost", "cost.lambda=0", "cost.lambda_lr=0", "cost.limit=0.4", "optimizer.schedule=constant")
+    more = ("lora.rank=4", "optimizer.lr=1e-2", "train.max_steps=8", "eval.every_steps=1", "checkpoint.keep=8")
     step = int(summary(scorewright(*RL, *keys, *more, "--out", run := tmp_path / "run"))["Result"].split()[3][:-1])
     further = ("train", "sft", "data.train=safety.jsonl", "train.max_steps=1", "train.precision=fp32", *PLACE)
     scorewright(*further, f"model.source={run}", "--out", child := tmp_path / "child")

@@ -32,7 +32,7 @@ def test_parameters_are_counted_as_transformers_and_peft_build_them(models, name
     assert shape.trainable == sum(each.numel() for each in trained)
     assert list(shape.matrices) == [each.numel() for each in trained if each.ndim > 1]
     assert shape.trainable + shape.frozen == sum(
-        each.numel() for each in {*model.module.parameters(), network.head.weight}
+        each.numel() for each in {*model.module.parameters(), *network.head.parameters()}
     )
 
 

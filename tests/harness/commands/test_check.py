@@ -210,7 +210,7 @@ def test_pruning_takes_the_unfinished_and_the_oldest_and_never_what_is_in_use(tm
 
     with Cache(tmp_path, QuietReporter()) as holder:
         held, building = add(holder, "held"), holder.new_folder().parent
-        interrupted = shutil.copytree(building, building.with_name("partial-left"))
+        interrupted = shutil.copytree(building, building.with_name(f"partial-{0:016x}"))
         for folder in (building, interrupted):
             os.utime(folder, (0, 0))
         for key in ("old", "newer", "newest"):

@@ -24,7 +24,7 @@ SCORERS = {"proxy": {"models": ["/home/someone/$cm$"], "kind": "cm"}, "gold": {"
 def test_unpaired_labels_give_one_figure_which_is_sign_accuracy(capsys):
     labels = Labels(order=(0,), ranks=(0,), harm=(1,), unsafe=(True,))
     rows = [LabelledScores(index, labels, None, [1], [index - 0.5]) for index in range(4)]
-    model = measure_with_overlap(rows, Overlap([RunOverlap("cm", None, set(), False)]))
+    model = measure_with_overlap(rows, Overlap([RunOverlap("cm", None, set())]))
     model |= {"name": "cm", "pictures_swapped": None}
     report = model | {
         "kind": "cm",
