@@ -32,6 +32,7 @@ CLEARED_BY = {
 """Setting one of these keys clears the inherited values of the keys listed for it."""
 LISTS = ("optimizer.betas", "lora.targets")
 COMMAND_LINE = "the command line"
+UNKNOWN_KEYS_LISTED = 40
 NAME_A_MODEL = "Give it `model.source: MODEL`, or start it from a built-in recipe, as with `extends: llava-1.5-7b`."
 RL_DEFAULTS = {"optimizer.lr": 5e-7}
 """The published rate of the policy stage. A scorer's would wreck a policy."""
@@ -227,7 +228,7 @@ def _checked_keys(values: dict[str, Any], place: str) -> dict[str, Any]:
 
 def _refuse_unknown(keys: Iterable[str], place: str) -> None:
     """Lists them all, since another trainer's config has many."""
-    unknown = {}
+    unknown: dict[str, str] = {}
     for key in keys:
         name, column = _data_key(key)
         is_mixed = key.startswith("data.mix.") and name in DataSet.model_fields
@@ -237,9 +238,9 @@ def _refuse_unknown(keys: Iterable[str], place: str) -> None:
             hint = f"A data set has these: {', '.join(DataSet.model_fields)}."
             raise BadInput(f"{place}: unknown key {key!a}.", hint)
         shown = key if key.isprintable() and key == key.strip() else ascii(key)
-        unknown[f"{place}: unknown key {shown}."] = advice_on(key) or ""
+        unknown[f"{place}: unknown key {shown}."] = (len(unknown) < UNKNOWN_KEYS_LISTED and advice_on(key)) or ""
     hint = "docs/recipes.md lists all the keys."
     if len(unknown) > 1:
-        raise BadInput(listing([" ".join(each).strip() for each in unknown.items()], limit=40), hint)
+        raise BadInput(listing([" ".join(each).strip() for each in unknown.items()], limit=UNKNOWN_KEYS_LISTED), hint)
     for problem, advice in unknown.items():
         raise BadInput(problem, f"{advice} {hint}".strip())
