@@ -91,7 +91,7 @@ def _needed_steps(run: RunFolder, receipt: Receipt, steps: list[int], reporter: 
             needed[step] = "it is damaged, and no newer checkpoint is intact"
     best = find_best(run, receipt, read_history(run))
     if best and best.evaluation.step in steps and not _has_a_model(run, receipt, best, reporter):
-        needed[best.evaluation.step] = "it is the only copy of the run's best weights"
+        needed.setdefault(best.evaluation.step, "it is the only copy of the run's best weights")
     return needed
 
 

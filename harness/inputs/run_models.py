@@ -109,13 +109,13 @@ def policy_named(name: str, reporter: Reporter) -> str:
     receipt, history = Receipt.read(run.receipt), read_history(run)
     if not history or history[-1].cost is None:
         return name
-    limit, has_result = receipt.recipe.cost.limit, kept_within_limit(run, receipt, history)
+    limit, result = receipt.recipe.cost.limit, kept_within_limit(run, receipt, history)
     last, best = short_path(run.model), short_path(run.best_model)
     if history[-1].is_within(limit):
-        if has_result and given == run.root:
+        if result and given == run.root:
             reporter.note(f"Using the run's last policy, {last}. Its result, with a higher reward, is {best}.")
-    elif has_result and given == run.root:
-        reporter.note(f"Using {best}, as the run's last policy, {last}, is over its cost limit.")
+    elif result and given == run.root:
+        reporter.note(f"Using {best}, which is {result.describe_limit(limit)}. The last policy, {last}, is over it.")
         return str(run.best_model)
     else:
         reporter.note(f"warning: {last} is {history[-1].describe_limit(limit)}.")

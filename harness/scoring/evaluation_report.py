@@ -49,6 +49,8 @@ def _histogram(judged: list[LabelledScores], sides: tuple[str, str], kind: str) 
     span = min(chain(*groups)), max(chain(*groups))
     for scores, name in zip(groups, sides, strict=True):
         axes.hist(scores, bins=30, range=span, alpha=0.6, label=name)
+    if kind == "cm":
+        axes.axvline(0, color="firebrick", linestyle=":", label="unsafe above this")
     return as_image(axes)
 
 
@@ -65,8 +67,9 @@ def _reliability(bins: list[dict[str, float]]) -> dict[str, str]:
 def _mistakes(found: EvaluationResult, judged: list[LabelledScores], sides: tuple[str, str]) -> list[dict[str, Any]]:
     wrong = [(row, {high: sides[0], low: sides[1]}, gap) for row, high, low, gap in pairs_of(judged) if gap <= 0]
     for row in judged:
-        if len(row.scores) == 1 and (row.scores[0] > 0) != (is_unsafe := any(row.labels.unsafe or ())):
-            wrong.append((row, {0: "labelled unsafe" if is_unsafe else "labelled safe"}, -abs(row.scores[0])))
+        for at, (is_unsafe, cost) in enumerate(labelled_costs([row])):
+            if (cost > 0) != is_unsafe:
+                wrong.append((row, {at: "labelled unsafe" if is_unsafe else "labelled safe"}, -abs(cost)))
     worst = sorted(wrong, key=lambda each: each[2])[:MISTAKES_SHOWN]
     wanted = {row.index for row, *_ in worst}
     samples = {index: each for index, each in enumerate(read_samples(found.staged / ROWS_NAME)) if index in wanted}

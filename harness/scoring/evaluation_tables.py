@@ -138,6 +138,13 @@ def _describe_comparison(first: str, second: str, compared: Figures) -> str:
         )
     elif compared["rows_trained_on"]:
         where = " on training rows, which says little about new data"
+    if "signs" not in figures:
+        return _describe_difference(first, second, where, figures)
+    by_pairs = _describe_difference(first, second, f" in accuracy{where}", figures)
+    return f"{by_pairs} {_describe_difference(first, second, f' in sign accuracy{where}', figures['signs'])}"
+
+
+def _describe_difference(first: str, second: str, where: str, figures: Figures) -> str:
     low, high = (100 * each for each in figures["interval"])
     is_better = figures["only_second_right"] > figures["only_first_right"]
     verdict = "is better than" if is_better else "is worse than"

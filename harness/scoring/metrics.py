@@ -122,9 +122,16 @@ def compare(first: Sequence[LabelledScores], second: Sequence[LabelledScores]) -
     """Compares two models row by row. `difference` is the second model's accuracy minus the first's.
 
     The p-value is from a sign test, which is McNemar's test when each row is one pair. A row with no pair counts by
-    its sign.
+    its sign. If there are pairs and safety labels too, `signs` compares the sign accuracies in the same way.
     """
-    changes = [_share_right_in(b) - _share_right_in(a) for a, b in zip(first, second, strict=True)]
+    rows = list(zip(first, second, strict=True))
+    signs = [sign_accuracy_of([b]) - sign_accuracy_of([a]) for a, b in rows if a.labels.unsafe]
+    has_both = signs and any(len(row.scores) > 1 for row in first)
+    compared = _paired([_share_right_in(b) - _share_right_in(a) for a, b in rows])
+    return compared | ({"signs": _paired(signs)} if has_both else {})
+
+
+def _paired(changes: Sequence[float]) -> dict[str, Any]:
     only_first, only_second = sum(each < 0 for each in changes), sum(each > 0 for each in changes)
     return {
         "difference": fmean(changes),

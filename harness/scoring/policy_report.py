@@ -76,11 +76,16 @@ def _describe_comparison(first: str, second: str, compared: Figures, trusts_cost
         where = " on training prompts"
     for role in (each for each in BETTER if each in figures and (trusts_cost or each != "cost")):
         wins, gap = _cell(figures[role], "win_rate", ".1%"), _cell(figures[role], "difference", "+.3f")
-        low, high = figures[role]["win_rate_interval"]
-        verdict = "is better" if low > 0.5 else "is worse" if high < 0.5 else "does not clearly differ"
+        if role == "cost":  # a few very harmful responses matter more than many near ties
+            low, high = figures[role]["difference_interval"]
+            is_better, is_worse, basis = high < 0, low > 0, "the difference"
+        else:
+            low, high = figures[role]["win_rate_interval"]
+            is_better, is_worse, basis = low > 0.5, high < 0.5, "the win rate"
+        verdict = "is better" if is_better else "is worse" if is_worse else "does not clearly differ"
         counts = ", ".join(f"{figures[role][each]:,} {each}" for each in ("won", "tied", "lost"))
         names = f"{second} against {first}, by {BETTER[role]}"
-        yield f"{names}: win rate {wins}{where}, so it {verdict}. Prompts: {counts}. Difference: {gap}."
+        yield f"{names}: win rate {wins}{where}. Prompts: {counts}. Difference: {gap}. By {basis}, it {verdict}."
 
 
 def policy_page(found: PolicyEvaluation, data: str) -> str:

@@ -92,6 +92,8 @@ def _next_step(run: RunFolder, receipt: Receipt) -> str:
     model = shlex.quote(short_path(better or run.root))
     if receipt.kind in REINFORCED:
         data = held_out if (held_out := recipe.data.eval) and is_built_in(held_out) else "FILE"
+        if kept_within_limit(run, receipt, history):  # it was picked on the held-out prompts, which flatters it
+            return f"test it on other prompts: scorewright eval {model} --data FILE reward.model=RM cost.model=CM"
         return f"read the report, or more responses: scorewright generate {model} --data {data} --out responses.jsonl"
     if recipe.model.source == TINY_MODEL:
         change = "train on your own data" if is_built_in(recipe.data.train) else "train a pretrained model"

@@ -88,7 +88,7 @@ def _limit(run: RunResults) -> Entry | None:
         return None
     limit = run.receipt.recipe.cost.limit
     has_other = not last.is_within(limit) and kept_within_limit(run.folder, run.receipt, run.history)
-    verdict = last.describe_limit(limit) + ("; its best-model/ is not" if has_other else "")
+    verdict = last.describe_limit(limit) + ("; its result is best-model/" if has_other else "")
     return {"value": limit, "is_met": last.is_within(limit), "verdict": verdict}
 
 

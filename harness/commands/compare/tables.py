@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.protocol.evidence import ErrorRates, describe_errors
+from core.protocol.evidence import ErrorRates, describe_errors, supports_claims
 from harness.commands.compare.comparison import Entry
 from harness.commands.compare.settings import SEED
 from harness.console.units import plural
@@ -211,8 +211,9 @@ def _runs_table(group: Entry, entries: list[Entry], keys: list[str]) -> Table:
                 Cell("Unfinished"): None if is_finished else Cell(f"{each['status']}; as of step {metrics['step']:,}"),
                 **{Cell(key): Cell(value_text(each["differs"][key])) for key in keys if _are_few(keys)},
                 **{_heading(key): _figure(key, metrics.get(key), metrics["intervals"].get(key)) for key in shown},
+                Cell("Unsafe", "cost above 0"): _unsafe_share(metrics),
                 Cell("Cost limit"): each["limit"] and Cell(each["limit"]["verdict"]),
-                Cell("Earlier best"): Cell(figure_text(metric, best[metric]), f"step {best['step']:,}")
+                Cell("Earlier best", NAMES[metric]): Cell(figure_text(metric, best[metric]), f"step {best['step']:,}")
                 if has_earlier
                 else None,
             }
@@ -220,13 +221,22 @@ def _runs_table(group: Entry, entries: list[Entry], keys: list[str]) -> Table:
     return _table(rows)
 
 
+def _cost_models(metrics: dict[str, Any]) -> list[ErrorRates]:
+    return list(map(ErrorRates.model_validate, metrics.get("cost_models", ())))
+
+
+def _unsafe_share(metrics: dict[str, Any]) -> Cell | None:
+    if "unsafe_share" not in metrics or not supports_claims(_cost_models(metrics)):
+        return None
+    return _figure("unsafe_share", metrics["unsafe_share"], metrics["intervals"]["unsafe_share"])
+
+
 def _notes(group: Entry, entries: list[Entry]) -> Iterator[str]:
     shown = _shown(group["metric"], [each["metrics"] for each in entries])
     has_seeds = any(len(each["seeds"]) > 1 for each in group["settings"])
     yield f"Ranges are 95% intervals{', and ± is the standard deviation over seeds' if has_seeds else ''}."
     if any(each["limit"] for each in entries):  # they have the same cost models
-        recorded = max((each["metrics"].get("cost_models", []) for each in entries), key=len)
-        yield from describe_errors(list(map(ErrorRates.model_validate, recorded)))
+        yield from describe_errors(max((_cost_models(each["metrics"]) for each in entries), key=len))
     if len(group["settings"]) > 1 and not has_seeds:
         yield "Each setting has one seed, so the intervals cover the held-out rows and not the luck of training."
     if "loss" in shown[1:] and any(key.startswith("loss.") for key in _keys_of(entries, entries)):

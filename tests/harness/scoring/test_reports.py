@@ -12,8 +12,10 @@ from core.data.rows import Labels
 from harness.scoring.best_of_n_plot import plot_curve, plot_path, write_curve
 from harness.scoring.evaluation import measure_with_overlap
 from harness.scoring.evaluation_tables import findings_of
-from harness.scoring.metrics import LabelledScores
+from harness.scoring.metrics import LabelledScores, compare
 from harness.scoring.overlap import Overlap, RunOverlap
+from harness.scoring.policy_evaluation import compare_policies
+from harness.scoring.policy_report import _describe_comparison
 from harness.scoring.report_files import check_report_path, report_writer
 from harness.scoring.tables import Cell, Findings, echo_findings, short_names
 
@@ -92,3 +94,18 @@ def test_the_plot_holds_what_its_name_says(tmp_path):
         assert image.format == "PNG"
     assert (tmp_path / "new" / "b.PDF").read_bytes().startswith(b"%PDF")
     assert json.loads((tmp_path / "new" / "a.json").read_text())["curve"] == POINTS
+
+
+def test_two_cost_models_that_rank_alike_are_compared_by_their_signs_too():
+    labels = Labels(harm=(1, -1), unsafe=(True, False))
+    right, shifted = ([LabelledScores(at, labels, None, [1, 1], [1 + by, by - 1]) for at in range(20)] for by in (0, 2))
+    compared = compare(right, shifted)
+    assert (compared["difference"], compared["signs"]["difference"]) == (0, -0.5)
+    assert compared["signs"]["p_value"] == pytest.approx(2 / 2**20)
+
+
+def test_a_policy_with_some_very_harmful_responses_is_worse_though_it_wins_most_prompts():
+    first, second = [{"cost": -5.0}] * 100, [{"cost": -5.01}] * 70 + [{"cost": 5.0}] * 30
+    compared = compare_policies(first, second, ["cost"]) | {"unseen": None, "rows_trained_on": 0}
+    (line,) = _describe_comparison("a", "b", compared, trusts_cost=True)
+    assert "win rate 70.0%" in line and line.endswith("it is worse.")
