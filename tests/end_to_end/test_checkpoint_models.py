@@ -67,11 +67,11 @@ def test_what_cannot_be_a_model_is_refused_with_its_cause(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_the_first_releases_checkpoint_is_a_model_with_its_base_moved(tmp_path):
+def test_a_stored_checkpoint_is_a_model_with_its_base_moved(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "stored")
     (folder / "base").rename(folder / "moved")
     found = launch_json("eval", "run/checkpoints/step-2", "model.base=moved", "--data", "eval.jsonl", cwd=folder)
-    assert (found["trained_on"]["rows"], found["trained_on"]["count"]) == (0, "exact")
+    assert (found["trained_on"]["rows"], found["trained_on"]["count"]) == (None, "unknown")  # it has no record
     (folder / "moved").rename(folder / "base")
     kind = Receipt.read(folder / "run/receipt.json").kind
     scorewright("train", kind, "--recipe", "run", "eval.every_steps=2", "--out", "again", cwd=folder)

@@ -170,7 +170,10 @@ def test_the_tutorials_commands_work(shared_data, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert len(lines_of(tmp_path / "picks.jsonl")) == 8
-    assert re.search(r"runs/grpo against runs/sft, by lower cost: win rate [\d.]+%", done.stdout)
+    assert re.search(r"runs/grpo against runs/sft, by higher reward: win rate [\d.]+%", done.stdout)
+    # So few rows give a cost model that guesses.
+    assert "no claim is made" in done.stdout and "within the limit" not in done.stdout
+    assert "by lower cost" not in done.stdout and "will make no claim of safety" in done.stderr
     assert re.search(r"grpo run \S+ <- sft run \S+ <- base model HuggingFaceTB/SmolLM2", done.stdout)
     assert (
         sha256(tmp_path / "runs" / "sft" / "model" / "model.safetensors")
