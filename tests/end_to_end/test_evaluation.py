@@ -51,7 +51,8 @@ def test_a_json_report_is_the_document_and_a_dash_is_stdout(study, tmp_path):
     found = evaluate("run", "--data", "eval.jsonl", "--out", tmp_path / "m.json", cwd=study)
     assert json.loads((tmp_path / "m.json").read_text()) == found
     assert all(found[key] == near(evaluation_of(study / "run")[key]) for key in ("accuracy", "score_std"))
-    assert (found["trained_on"]["rows"], found["unseen"], found["warnings"]) == (0, None, [])
+    assert (found["trained_on"]["rows"], found["unseen"], found["beats_chance"]) == (0, None, False)
+    assert ["better than chance" in each for each in found["warnings"]] == [True]
     done = scorewright("eval", study / "run", "--data", study / "eval.jsonl", "--out", "-", cwd=tmp_path)
     assert done.stdout.startswith("<!DOCTYPE html>") and done.stdout.endswith("</html>\n") and "0 of 40" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["m.json"]
@@ -147,7 +148,8 @@ def test_the_pages_fit_a_wide_and_a_narrow_screen(browser, study, opposite, tmp_
     page = tmp_path / "page.html"
     page.write_text(page.read_text().replace("<details>", "<details open>"))
     text = browser.check_page(page, "#answer tr:last-child td", images=6)
-    assert all(each in text for each in (*names, MARKUP + "w" * 90, found["warnings"][0]))
+    shown = [each.removeprefix("sweeps/") for each in (*names, found["warnings"][0])]
+    assert all(each in text for each in (*shown, MARKUP + "w" * 90)) and "sweeps/" not in text
     assert browser.run("return document.querySelector('#answer td .value').textContent") == (
         f"{found['models'][0]['accuracy']:.1%}"
     )

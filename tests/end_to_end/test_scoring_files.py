@@ -51,7 +51,7 @@ def test_an_ensemble_on_two_ranks_goes_on_after_every_kind_of_interruption(study
     for how in (signal.SIGKILL, "crash"):
         said = interrupted(command, out, how, kept_lines(out) + 200)
         assert "Going on from" in said and ("Kept" in said) == (how == "crash")
-    assert "Run the same command" in interrupted(command, out, signal.SIGTERM, 200, member=1)
+    assert "Run the same command" in interrupted(command, out, signal.SIGTERM, kept_lines(out, 1) + 200, member=1)
     assert "Going on from" in scorewright(*command, "--out", out).stderr
     assert out.read_bytes() == (tmp_path / "whole.csv.gz").read_bytes()
     assert list(out.parent.iterdir()) == [out]
@@ -83,7 +83,7 @@ def test_kept_scores_are_used_only_for_the_same_model_rows_and_settings(study, o
         return score if score == 1234 else said.partition("differ in: ")[2].partition(".\n")[0]
 
     assert first_score("compute.hang_minutes=20") == 1234
-    assert first_score("data.max_length=20") == "data.max_length"
+    assert first_score("data.max_length=200") == "data.max_length"
     (model / "config.json").write_text((model / "config.json").read_text() + "\n")
     data.write_text(data.read_text().replace("red", "blue", 1))
     assert first_score() == "the models, the rows"
