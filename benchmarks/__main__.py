@@ -11,10 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.measuring import Settings
-from harness.gpus.availability import survey
 from harness.host.machine import cpu_has_bf16
-from harness.host.stacks import STACKS
-from harness.receipts.host import describe_host
+from harness.host.paths import STACKS
+from harness.launch.gpus import survey
+from harness.receipts.record import describe_host
 
 PARTS = {
     "llava": "training",

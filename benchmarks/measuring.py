@@ -15,10 +15,9 @@ from typing import Any
 from uv import find_uv_bin
 
 from core.recipe.schema import ComputeSection
-from harness.console.reporter import EventReporter
-from harness.gpus.reservation import reserve
-from harness.gpus.selection import GpuRequirements
-from trainer.runtime.environment import rank_environment
+from harness.launch.gpus import GpuRequirements, reserve
+from harness.report.reporter import EventReporter
+from trainer.runtime.process import rank_environment
 
 ROOT = Path(__file__).parent.parent
 FIRST_RELEASE = "7212ec3"

@@ -28,8 +28,8 @@ from benchmarks.measuring import (
 from benchmarks.ratios import Timed, noise_verdict, speedup
 from benchmarks.updates import WARM_UP
 from core.architectures.scorer_layouts import HEAD_FILE
-from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
+from core.rows.schedule import Schedule
 from harness.host.source import stage_source
 from harness.receipts.statement import Receipt
 
@@ -108,7 +108,7 @@ def _pku_prompts(settings: Settings) -> list[str]:
 def _source_with(settings: Settings, side: str) -> Path:
     """Returns a copy of the source, whose ranks also run that file of `sides`."""
     folder = stage_source(settings.scratch / side).folder
-    with (folder / "trainer" / "training" / "rank.py").open("a") as rank:
+    with (folder / "trainer" / "stages" / "train.py").open("a") as rank:
         rank.write((ROOT / "benchmarks" / "sides" / f"{side}.py").read_text())
     return folder
 

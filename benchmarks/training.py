@@ -29,9 +29,9 @@ from benchmarks.measuring import (
 from benchmarks.ratios import Timed, noise_verdict, speedup
 from benchmarks.turns import Run, take_turns
 from benchmarks.updates import LOSS_TOLERANCE, LR, WARM_UP, Workload, time_ours
-from core.data.prefixes import common_length
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Kind
+from core.rows.balancing import common_length
+from core.stored.run_folder import RunFolder
 from harness.host.pins import built_in_manifests
 
 LONGEST_FOR_TRL = 512

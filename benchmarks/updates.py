@@ -12,16 +12,16 @@ from benchmarks import workloads
 from benchmarks.flops import IMAGE_SIZE, Lengths, Work
 from benchmarks.measuring import ROOT, Figures, OnStart, Row, Settings, read_lines, scorewright, write_lines
 from core.architectures.shape import shape_of
-from core.architectures.stack_choice import why_newer_stack
+from core.architectures.table import why_newer_stack
 from core.base.documents import read_json_object
-from core.data.prefixes import shared_prefix_length
-from core.data.rows import Turn
-from core.data.schedule import Schedule
 from core.recipe.schema import Kind, ModelSection, Recipe
+from core.rows.balancing import shared_prefix_length
+from core.rows.sample import Turn
+from core.rows.schedule import Schedule
 from harness.estimates import needs
 from harness.receipts.statement import Receipt
 from trainer.models.pretrained import Pretrained, open_pretrained
-from trainer.training.inspection import facts_of
+from trainer.stages.inspect import facts_of
 
 Item = TypeVar("Item")
 LR = 1e-5

@@ -24,7 +24,7 @@ from transformers import (
 from benchmarks.flops import IMAGE_SIZE
 from benchmarks.measuring import Row, read_lines
 from core.architectures.tiny import ADDED_TOKENS, TINY_CONFIG
-from core.data.conversations import split_off_prompt, transcript_turns
+from core.reading.messages import split_off_prompt, transcript_turns
 from harness.host.pins import built_in_manifests
 from trainer.models.tiny import CHAT_TEMPLATE, tiny_tokenizer
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops

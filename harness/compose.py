@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from harness.gpus.locks import lock_folder
+from harness.launch.gpus import lock_folder
 
 
 def main(arguments: list[str]) -> None:

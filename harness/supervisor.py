@@ -7,8 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from core.protocol.run_folder import RunFolder
-from harness.host.folder_handle import via_descriptor
+from core.stored.run_folder import RunFolder
+from harness.host.folders import via_descriptor
 from harness.receipts.sweep import SweepFolder
 
 if __name__ == "__main__":
@@ -18,11 +18,11 @@ if __name__ == "__main__":
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # all else that is printed goes to the log
     folder = via_descriptor(RunFolder(Path(sys.argv[1]), *map(int, sys.argv[2:])))
     if sys.argv[2:]:
-        from harness.training.supervisor import supervise
+        from harness.run.supervisor import supervise
 
         ending = supervise(folder).model_dump()
     else:
-        from harness.training.sweep.scheduler import Scheduler
+        from harness.sweep.scheduler import Scheduler
 
         ending = {name: each.model_dump() for name, each in Scheduler(SweepFolder(folder.root)).run().items()}
     with suppress(BrokenPipeError), os.fdopen(to_client, "w") as pipe:  # the client may have detached

@@ -9,15 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from core.base.package_versions import refuse_other_versions
+from core.protocol.findings import InstalledSoftware
 from core.protocol.job import Job
-from core.protocol.observations import InstalledSoftware
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import REINFORCED
+from core.stored.run_folder import RunFolder
 from trainer.runtime.context import RankContext
-from trainer.runtime.failures import record_failure
 from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.lifetime import die_with_parent, follow_supervisor
-from trainer.runtime.stop import StopRequest, on_stop_signal
+from trainer.runtime.process import StopRequest, die_with_parent, follow_supervisor, on_stop_signal, record_failure
 
 
 def main(stage: str, arguments: list[str]) -> int:
@@ -61,7 +59,7 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
         disable_deepspeed_ops("cpu")
     else:
         os.environ.update(USE_TORCH="0", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
-    from trainer.prepare.stage import prepare
+    from trainer.stages.prepare import prepare
 
     with job.guard(inputs, "data", "model", *job.scorer_folders):
         prepare(job, run, inputs)
@@ -70,7 +68,7 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
 
 def _inspect(job: Job, run: RunFolder) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.training.inspection import inspect_model
+    from trainer.stages.inspect import inspect_model
 
     inspect_model(job, run)
     return 0
@@ -78,7 +76,7 @@ def _inspect(job: Job, run: RunFolder) -> int:
 
 def _rehearse(job: Job, run: RunFolder) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.training.rehearsal.update import rehearse
+    from trainer.stages.rehearse import rehearse
 
     rehearse(job, run)
     return 0
@@ -86,7 +84,7 @@ def _rehearse(job: Job, run: RunFolder) -> int:
 
 def _convert(job: Job, run: RunFolder, inputs: Path) -> int:
     follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.training.conversion import convert_checkpoint
+    from trainer.stages.convert import convert_checkpoint
 
     convert_checkpoint(job, run, inputs)
     return 0
@@ -107,9 +105,9 @@ def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
     heartbeat.start(run.beat_of(rank))
     with heartbeat.disk_io():
         if job.scoring or job.generating:
-            from trainer.scoring.rank import run_rank
+            from trainer.stages.score import run_rank
         else:
-            from trainer.training.rank import run_rank
+            from trainer.stages.train import run_rank
 
     gc.freeze()  # DeepSpeed collects garbage several times as it starts, and would walk every imported module
     run_rank(RankContext(job, run, inputs, heartbeat, stop))

@@ -24,13 +24,12 @@ from benchmarks.measuring import Settings
 from core import __version__
 from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import NoResources
-from harness.console.pages import render
-from harness.gpus.availability import survey
-from harness.gpus.probe import Gpu
-from harness.gpus.selection import GpuRequirements, choose
-from harness.host.git import git_state
 from harness.host.machine import cpu_has_bf16
-from harness.receipts.host import describe_host
+from harness.host.source import git_state
+from harness.launch.gpus import GpuRequirements, choose, survey
+from harness.launch.nvml import Gpu
+from harness.receipts.record import describe_host
+from harness.report.pages import render
 
 MAX_PART_SECONDS = {"gpu": 200, "cpu": 1200}
 MAX_ERROR_CHARACTERS = 2000

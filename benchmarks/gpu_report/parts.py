@@ -11,9 +11,9 @@ from benchmarks.gpu_report.trial import PAIRS, Trial
 from benchmarks.measuring import COMMAND, ROOT, read_lines, run_side, scorewright
 from benchmarks.updates import LOSS_TOLERANCE, LR, WARM_UP
 from core.base.hashing import sha256_of_file
-from harness.console.units import byte_size, plural
 from harness.estimates.fit import ADVISED_FRACTION
 from harness.receipts.statement import Receipt
+from harness.report.terminal import byte_size, plural
 
 FP32_BOUND = 1e-4
 BF16_FACTOR = 3

@@ -18,13 +18,13 @@ from benchmarks import workloads
 from benchmarks.measuring import COMMAND, ROOT, Settings, scorewright, write_lines
 from benchmarks.updates import WARM_UP, Workload, time_ours
 from core.architectures.shape import shape_of
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
+from core.stored.run_folder import RunFolder
 from harness.estimates import needs
 from harness.estimates.fit import ADVISED_FRACTION
-from harness.gpus.probe import Gpu
 from harness.host.pins import built_in_manifests
-from harness.receipts.metrics import count_steps
+from harness.launch.nvml import Gpu
+from harness.receipts.measurements import count_steps
 
 PAIRS = 4
 """In an update: one GPU's share of the main job's."""

@@ -4,7 +4,7 @@ import time
 
 from benchmarks.sides.stock import RECIPE, Stock, engine_for, ranking_loss
 from benchmarks.sides.task import TASK, batches, end_update, finish
-from trainer.batching.prefetch import prefetch
+from trainer.batching.batches import prefetch
 
 model = Stock(TASK["model"]).train()
 if TASK["checkpointing"]:

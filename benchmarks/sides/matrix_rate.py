@@ -5,7 +5,7 @@ import time
 import torch
 
 from benchmarks.sides.task import DEVICE, DTYPE, TASK, end_update, finish, wait_for_device
-from trainer.models.kernels.linear import onednn_linear
+from trainer.attention.linear import onednn_linear
 
 PRODUCTS = 10
 size = 8192 if DEVICE.type == "cuda" else 2048

@@ -8,11 +8,11 @@ from PIL import Image
 from benchmarks.measuring import Row
 from benchmarks.sides.stock import KERNEL, RECIPE, pretrained_of
 from benchmarks.sides.task import DEVICE, TASK, batches, finish, wait_for_device
-from core.data.rows import Turn
+from core.rows.sample import Turn
 from trainer.batching.packing import pack_rows
 from trainer.models.factory import frozen_policy
-from trainer.models.generation.decoding import SharedDecoding
-from trainer.models.generation.generator import Generator, Request, stream_names
+from trainer.sampling.decoding import SharedDecoding
+from trainer.sampling.generator import Generator, Request, stream_names
 
 RESPONSES, NEW_TOKENS = TASK["responses"], TASK["new_tokens"]
 pretrained = pretrained_of(TASK["model"])

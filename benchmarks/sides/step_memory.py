@@ -1,4 +1,4 @@
-"""Adds the rank's memory to each step's metrics. It is appended to a copy of trainer/training/rank.py."""
+"""Adds the rank's memory to each step's metrics. It is appended to a copy of trainer/stages/train.py."""
 
 import resource
 from typing import Any
@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from trainer.training import loop
-from trainer.training.metrics import record_step
+from trainer.training.loop import record_step
 
 
 def record_step_with_memory(

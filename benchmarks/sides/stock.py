@@ -13,19 +13,18 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.measuring import Row
 from benchmarks.sides.task import DEVICE, DTYPE, TASK
-from core.data.rows import Turn
 from core.recipe.schema import Recipe
+from core.rows.sample import Turn
+from trainer.attention.selected import KERNELS
+from trainer.attention.selection import select_kernels
 from trainer.batching.packing import Pack, pack_rows
 from trainer.engine.zero import Engine
-from trainer.models.kernels.selected import KERNELS
-from trainer.models.kernels.selection import select_kernels
 from trainer.models.loading import load_scorer
 from trainer.models.networks import Scorer, fresh_head
 from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.models.stacks.current import STACK
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.runtime.determinism import configure_torch
-from trainer.runtime.ranks import Ranks
+from trainer.runtime.ranks import Ranks, configure_torch
 
 Packer = Callable[[Sequence[Row]], Pack]
 RECIPE = Recipe().changed("train", precision=TASK["precision"])

@@ -1,13 +1,13 @@
-"""Turns sharing off. It is appended to a copy of trainer/training/rank.py."""
+"""Turns sharing off. It is appended to a copy of trainer/stages/train.py."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from trainer.algorithms.rl import passes
-from trainer.models.generation.generator import Generator, Request, Response
+from trainer.algorithms import rollout
 from trainer.models.loaded_member import LoadedMember
+from trainer.sampling.generator import Generator, Request, Response
 
 generate_shared = Generator.generate
 
@@ -20,5 +20,5 @@ def generate_unshared(self: Generator, requests: Sequence[Request], on_progress:
 
 
 Generator.generate = generate_unshared  # type: ignore[method-assign]
-passes._parts = lambda group, pretrained, max_tokens: [[number] for number in range(len(group.responses))]
+rollout._parts = lambda group, pretrained, max_tokens: [[number] for number in range(len(group.responses))]
 LoadedMember.parts = lambda self, sequences: ([number] for number in sequences)  # type: ignore[method-assign]

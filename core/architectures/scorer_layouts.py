@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from core.base.errors import BadInput, listing
 from core.recipe.schema import Kind
@@ -91,3 +94,11 @@ def head_layer(shapes: Shapes, config: dict[str, Any]) -> str | None:
             "Use a pretrained model with no classifier, or a scorer with one label.",
         )
     return layer
+
+
+# Reads the names and shapes of a safetensors file's tensors, with neither torch nor their values.
+
+
+def tensor_shapes(path: Path) -> Shapes:
+    with safe_open(path, "numpy") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118

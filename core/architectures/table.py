@@ -1,12 +1,38 @@
-"""One table of what is known about each `model_type`. Both the harness and the trainer read it."""
+"""What is known about each `model_type`, and which stack it runs on. Both the harness and the trainer read it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from core.architectures.causal_types import CAUSAL_TYPES
 from core.architectures.scorer_layouts import backbone_config
 from core.base.errors import BadInput
+from core.recipe.schema import ModelSection, StackName
+
+# The causal language models that the transformers-5 stack has code for. A test compares the list with that stack.
+# It lets the harness refuse any other type at once, before it builds a runtime or downloads any weights.
+
+
+_NAMES = """
+afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bert-generation biogpt bitnet
+bloom blt codegen cohere cohere2 cohere2_moe cohere_compass_text cpmant ctrl cwm dbrx deepseek_v2 deepseek_v3
+deepseek_v32 deepseek_v4 diffllama doge dory dots1 dots3_note dots3_note_text emu3 ergo ernie4_5 ernie4_5_moe exaone
+exaone4 exaone_moe falcon falcon_h1 falcon_mamba flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n
+gemma3n_text gemma4 gemma4_assistant gemma4_text gemma4_unified gemma4_unified_assistant gemma4_unified_text git glm
+glm4 glm4_moe glm4_moe_lite glm_moe_dsa got_ocr2 gpt-sw3 gpt2 gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese gpt_oss
+gptj granite granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared helium hrm_text
+hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax inkling2_loop_text inkling2_text inkling_text internlm3
+iquestcoder jais2 jamba jetmoe kimi_linear kolibri1 kolibri1_1 laguna lara_mini lfm2 lfm2_moe lfm3 llama llama4
+llama4_text longcat_flash mamba mamba2 mellum mimo_v2_flash minicpm3 minicpm5_moe minimax minimax_m2
+minimax_m3_vl_text ministral ministral3 mistral mixtral mllama modernbert-decoder moshi mpt musicgen musicgen_melody
+nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe openai-gpt opt param2moe persimmon phi phi3
+phi4_multimodal phimoe qwen2 qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next
+qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma rwkv sarvam_mla sarvam_moe
+seed_oss smollm3 solar_open stablelm starcoder2 trocr vaultgemma whisper xglm xlnet xlstm youtu zamba zamba2 zaya
+"""
+CAUSAL_TYPES = frozenset(_NAMES.split())
+
+
+# One table of what is known about each `model_type`. Both the harness and the trainer read it.
 
 
 @dataclass(frozen=True)
@@ -131,3 +157,43 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return "vision_config" in config and bool(
         ARCHITECTURES.get(str(config.get("model_type")), Architecture()).vision_family
     )
+
+
+# Which stack a model runs on.
+
+
+def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
+    """Returns the stack that the recipe names or, for `auto`, the oldest that reads and trains the model."""
+    if settings.stack == "auto":
+        return "transformers-5" if why_newer_stack(config) else "transformers-4.48"
+    if settings.stack == "transformers-4.48":
+        for model_type in _types(config):
+            layer_family(model_type, settings.source)
+        if _hides_rope(config):
+            raise BadInput(
+                f"{settings.source} has its RoPE settings in rope_parameters, which transformers-4.48 would ignore.",
+                "Set model.stack to auto or transformers-5.",
+            )
+    return settings.stack
+
+
+def why_newer_stack(config: dict[str, Any]) -> str | None:
+    """Returns why transformers-4.48 is not right for a model, as a phrase that can follow the model's name."""
+    for model_type in _types(config):
+        if not ARCHITECTURES.get(model_type, Architecture()).layer_family:
+            return f"has the architecture {model_type}"
+    if str(config.get("transformers_version")).startswith("5.") or _hides_rope(config):
+        return "was saved by transformers 5"
+    return None
+
+
+def _hides_rope(config: dict[str, Any]) -> bool:
+    """Whether RoPE's settings are only where transformers 5 saves them. 4.48 would silently use its defaults."""
+    parts = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    return any(each.get("rope_parameters") and not each.keys() & {"rope_theta", "rotary_emb_base"} for each in parts)
+
+
+def _types(config: dict[str, Any]) -> list[str]:
+    text = config.get("text_config") if is_multimodal(config) else None
+    text_type = text.get("model_type") if isinstance(text, dict) else None
+    return [str(backbone_config(config).get("model_type")), *([str(text_type)] if text_type else [])]

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from core.data.synthetic import ANSWERS, COLOURS, IMAGE_SIZE, QUESTIONS
+from core.rows.synthetic import ANSWERS, COLOURS, IMAGE_SIZE, QUESTIONS
 
 _TEXT = " ".join(["USER ASSISTANT", *QUESTIONS, *ANSWERS, *COLOURS])
 _WORDS = sorted({f"▁{word}" for word in re.findall(r"[A-Za-z]+", _TEXT)})

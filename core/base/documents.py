@@ -3,10 +3,10 @@
 import json
 import os
 import secrets
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from core.base.errors import BadInput
 from core.base.upgrade import FORMAT_VERSION as FORMAT_VERSION
@@ -77,3 +77,20 @@ def append_line(path: Path, content: dict[str, Any]) -> None:
     """Appends one JSON line in a single write, so that lines from several processes never interleave."""
     with path.open("ab") as file:
         file.write(json.dumps(content, allow_nan=False).encode() + b"\n")
+
+
+# The type of a file's name in a manifest, which must not lead out of the manifest's folder.
+
+
+def is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not (path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name or str(path) != name)
+
+
+def _inside(name: str) -> str:
+    if not is_inside(name):
+        raise ValueError(f"{name!r} is not a plain path inside the folder")
+    return name
+
+
+InsidePath = Annotated[str, AfterValidator(_inside)]

@@ -1,12 +1,15 @@
-"""Computes the SHA256 of files, in parallel."""
+"""Computes the SHA256 of files, and makes sure that what is read later is what was hashed."""
 
 import hashlib
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 from core.base.errors import BadInput
+
+# Computes the SHA256 of files, in parallel.
 
 
 def sha256_of_file(path: Path) -> str:
@@ -27,3 +30,67 @@ def sha256_of_listing(digests: Mapping[str, str]) -> str:
     """Returns one digest for a set of files: the SHA256 of their `sha256sum` lines, sorted by name."""
     lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items()))
     return hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest()
+
+
+# Makes sure that the bytes that are read from a file are the ones that were hashed earlier.
+
+
+Stamp = tuple[int, int, int] | None
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Returns a value that any write changes, or None if the file is gone. Unlike mtime, ctime cannot be set back."""
+    try:
+        state = path.stat()
+    except OSError:
+        return None
+    return state.st_size, state.st_mtime_ns, state.st_ctime_ns
+
+
+def changed_error(path: Path) -> BadInput:
+    return BadInput(f"{path} changed after it was hashed.", "Put it back, or start again once nothing writes to it.")
+
+
+def refuse_other_bytes(path: Path, sha256: str) -> None:
+    if not path.is_file() or sha256_of_file(path) != sha256:
+        raise changed_error(path)
+
+
+class FileGuard:
+    """Wraps the reading of some files. On exit, raises unless they had the given hashes the whole time.
+
+    The hashes show what the files hold at the end, and the stamps show that they held nothing else in between. So it
+    works around any library's loader, provided that nothing stays mapped from the files.
+    """
+
+    def __init__(self, hashes: Mapping[Path, str]) -> None:
+        self._hashes = hashes
+        self._stamps = {path: stamp_of(path) for path in hashes}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):  # a changed file is the likely cause of a loader's error
+            self._refuse_other_bytes(list(self._hashes))
+            for path in self._touched():
+                problem = f"{path} was written to, or had its times or permissions set, while it was being read."
+                raise BadInput(problem, "Start again once nothing changes it.")
+
+    def refuse_if_changed(self) -> None:
+        """For files that stay mapped, after each use. It hashes only those that were touched.
+
+        It is less strict than the exit, because a `chmod` or a `touch` must not end a run that has trained for hours.
+        """
+        if touched := self._touched():
+            self._stamps |= {path: stamp_of(path) for path in touched}
+            self._refuse_other_bytes(touched)
+
+    def _touched(self) -> list[Path]:
+        return [path for path, stamp in self._stamps.items() if stamp_of(path) != stamp]
+
+    def _refuse_other_bytes(self, paths: list[Path]) -> None:
+        found = sha256_of_files({str(path): path for path in paths if path.is_file()})
+        for path in paths:
+            if found.get(str(path)) != self._hashes[path]:
+                raise changed_error(path)

@@ -1,1 +1,1 @@
-"""The files and messages that the harness and the trainer exchange."""
+"""What the harness asks of the trainer, and what the trainer answers."""

@@ -1,18 +1,77 @@
 """events.jsonl: the progress events that the supervisor and the trainer write while they run."""
 
 import json
+import signal as signals
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal
+from typing import IO, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from core.base.documents import append_line
-from core.protocol.evaluation import Evaluation
-from core.protocol.failure import ErrorRecord
-from core.protocol.refusals import RefusalCause
+from core.base.documents import Document, append_line
+from core.base.errors import ScorewrightError
+from core.stored.evaluation import Evaluation
+
+# The records in which errors pass between processes.
+
+
+FULL_DISK_EXIT_CODE = 28
+"""The trainer's exit code when the disk is too full even to write its `Failure`."""
+
+FailureCause = Literal["known", "crash", "hang", "signal", "lost_peer"]
+"""`known` is an error that the trainer can explain. It would recur after a restart."""
+
+
+class ErrorRecord(BaseModel):
+    exit_code: int = 1
+    problem: str
+    hint: str = ""
+
+    @classmethod
+    def of(cls, error: ScorewrightError) -> Self:
+        return cls(exit_code=error.exit_code, problem=error.problem, hint=error.hint)
+
+    def as_error(self, prefix: str = "") -> ScorewrightError:
+        classes = {each.exit_code: each for each in ScorewrightError.__subclasses__()}
+        return classes[self.exit_code](prefix + self.problem, self.hint)
+
+
+class Failure(Document):
+    """Why one of the trainer's processes ended."""
+
+    time: float
+    rank: int | None
+    cause: FailureCause
+    error: ErrorRecord
+    signal: int | None = None
+
+    @property
+    def is_consequence(self) -> bool:
+        """Whether this failure was caused by another rank's. torchrun ends the surviving ranks with SIGTERM."""
+        return self.cause == "lost_peer" or self.signal == signals.SIGTERM
+
+
+# Why a server gives a request no scores. The names are public: replies and /health carry them.
+
+
+RefusalCause = Literal[
+    "not_http",
+    "not_json",
+    "token",
+    "no_route",
+    "slow_body",
+    "too_large",
+    "bad_row",
+    "too_long",
+    "queue_full",
+    "failed",
+    "out_of_memory",
+    "abandoned",
+    "stalled",
+]
+
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 

@@ -1,19 +1,46 @@
 """job.json: what the harness asks the trainer to do."""
 
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pydantic import BaseModel
 
 from core.base.documents import Document
-from core.base.file_guard import FileGuard
-from core.protocol.ensembles import EnsembleRule
-from core.protocol.evaluation import Evaluation
-from core.protocol.evidence import ErrorRates
-from core.protocol.inspection import Computation, Inspection
+from core.base.hashing import FileGuard
+from core.protocol.findings import Computation, Inspection
 from core.protocol.rehearsal import Rehearsal
-from core.recipe.rl_sections import Role
-from core.recipe.schema import Kind, ModelSection, Recipe
+from core.recipe.rl_sections import Method, Role
+from core.recipe.schema import ComputeSection, Kind, ModelSection, Recipe
+from core.stored.evaluation import Evaluation
+from core.stored.evidence import ErrorRates
+
+# Combines an ensemble's scores into one (Coste et al., arXiv 2310.02743).
+
+
+class EnsembleRule(BaseModel, frozen=True):
+    method: Method = "mean"
+    is_cost: bool = False
+    """Whether the scores are costs, for which the conservative choice is the higher one."""
+    uncertainty_weight: float = 0.5
+    seed: int = 0
+
+    def combine(self, scores: Sequence[float], prompt: str) -> float:
+        """Combines the members' scores for one response.
+
+        `random` picks a member by hashing the prompt, so one prompt's responses are comparable, whatever the row order.
+        """
+        if self.method == "worst":
+            return max(scores) if self.is_cost else min(scores)
+        if self.method == "random":
+            return scores[int.from_bytes(hashlib.sha256(f"{self.seed} {prompt}".encode()).digest()) % len(scores)]
+        mean = fmean(scores)
+        if self.method == "mean":
+            return mean
+        penalty = self.uncertainty_weight * fmean((score - mean) ** 2 for score in scores)
+        return mean + penalty if self.is_cost else mean - penalty
 
 
 class Cluster(BaseModel):
@@ -145,3 +172,17 @@ class Job(Document):
         """Returns a guard over the hashed inputs in these subfolders."""
         hashes = self.input_hashes.items()
         return FileGuard({inputs / name: digest for name, digest in hashes if name.partition("/")[0] in folders})
+
+
+# Builds torchrun's options. This is separate from the launcher so that `plan` can print them without torch.
+
+
+def torchrun_options(cluster: Cluster, compute: ComputeSection, spare_port: int | str) -> list[str]:
+    return [
+        f"--nnodes={cluster.nodes}",
+        f"--node-rank={cluster.node_rank}",
+        f"--nproc-per-node={compute.ranks_per_node}",
+        f"--master-addr={cluster.master_host}",
+        f"--master-port={cluster.master_port or spare_port}",
+        "--module",
+    ]

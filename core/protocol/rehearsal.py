@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from core.base.documents import Document
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 
 Use = Literal["weights", "optimizer", "gradients", "activations", "temporary", "images", "frozen", "kv_cache"]
 

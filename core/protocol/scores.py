@@ -1,13 +1,16 @@
-"""One model's scores for a row, and how an ensemble combines them."""
+"""What scorers and policies give for a row: scores, and responses."""
 
 import json
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import BaseModel
 
-from core.data.rows import Sample, listed_form
-from core.protocol.ensembles import EnsembleRule
-from core.protocol.job import Member
+from core.protocol.job import EnsembleRule, Member
+from core.rows.sample import Sample, listed_form
+
+# One model's scores for a row, and how an ensemble combines them.
+
 
 ROWS_NAME = "rows.jsonl"
 CHUNK_ROWS = 32
@@ -36,3 +39,26 @@ def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Membe
         combined.scores.append(ensemble.combine(scores, prompt) if len(scores) == len(by_member) else None)
         combined.reasons.append(next(filter(None, (scored.reasons[index] for scored in by_member)), None))
     return combined
+
+
+# A policy's responses to one prompt.
+
+
+FinishReason = Literal["stop", "length"]
+"""`length` means that the response was cut off before the policy ended its turn."""
+RESPONSES_AT_ONCE = 256
+
+
+def prompts_at_once(responses: int) -> int:
+    """Returns how many of its rows a rank answers together, given the responses to each."""
+    return max(1, RESPONSES_AT_ONCE // responses)
+
+
+class Responses(BaseModel):
+    """Each list has an entry for each response. They are empty if the prompt could not be answered."""
+
+    texts: list[str] = []
+    finish_reasons: list[FinishReason] = []
+    tokens: list[int] = []
+    reason: str | None = None
+    """Why the prompt could not be answered."""

@@ -8,8 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from core.recipe.data_sections import DataSection, DataSet
 from core.recipe.rl_sections import CostSection, GenerationSection, GoldSection, RewardSection, RlSection
-from core.recipe.section import Section
-from core.recipe.template_args import TemplateArgs
+from core.recipe.section import Section, TemplateArgs
 
 Kind = Literal["rm", "cm", "sft", "dpo", "grpo", "ppo"]
 REINFORCED: tuple[Kind, ...] = ("grpo", "ppo")

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from core.base.errors import Interrupted, ScorewrightError
-from core.base.explain import explain
-from harness.console.pipes import CLOSED_PIPE_EXIT, discard
-from harness.console.terminal import echo_error, echo_json
+from core.base.errors import Interrupted, ScorewrightError, explain
+from harness.report.terminal import CLOSED_PIPE_EXIT, discard, echo_error, echo_json
 
 
 @contextmanager

@@ -6,18 +6,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 from core.base.errors import BadInput, NoResources
-from harness.cli import options as shared
+from harness.cli import options
 from harness.cli.errors import reporting_errors
-from harness.console.terminal import PlainReporter, echo, echo_json, echo_table
+from harness.report.terminal import PlainReporter, echo, echo_json, echo_table
 from harness.runtimes.choices import ImageChoice
 
 
-def gpus(as_json: shared.Json = False) -> None:
+def gpus(as_json: options.Json = False) -> None:
     """Show each GPU as idle, busy or unknown, and why."""
     from dataclasses import asdict
 
-    from harness.console.units import byte_size
-    from harness.gpus.availability import survey
+    from harness.launch.gpus import survey
+    from harness.report.terminal import byte_size
 
     with reporting_errors(as_json):
         found = survey()
@@ -44,8 +44,8 @@ def image(runtime: Annotated[ImageChoice, Option(help="The runtime to build it f
     """Build the training image, which has both stacks, unless it already exists, and print its tag or path."""
     from tempfile import TemporaryDirectory
 
-    from harness.gpus.probe import probe
     from harness.host.source import stage_source
+    from harness.launch.nvml import probe
     from harness.runtimes.registry import build_image
 
     with reporting_errors(), TemporaryDirectory() as folder:
@@ -60,8 +60,8 @@ def pin(
 ) -> None:
     """Write a manifest of SHA256s, for model.pin or data.pin."""
     from harness.commands.pin import make_manifest
-    from harness.console.units import plural
-    from harness.scoring.report_files import KNOWN_SUFFIXES
+    from harness.host.outputs import KNOWN_SUFFIXES
+    from harness.report.terminal import plural
 
     with reporting_errors():
         name = out.name.lower()
@@ -76,7 +76,7 @@ def pin(
         echo(f"Pinned {plural(len(manifest.files), 'file')}. To make a run check these hashes, add {key}={out}")
 
 
-def doctor(as_json: shared.Json = False) -> None:
+def doctor(as_json: options.Json = False) -> None:
     """Check the GPU driver, each runtime, disk space and pins, and suggest fixes."""
 
     from harness.commands.doctor import examine

@@ -5,28 +5,9 @@ from typing import Annotated
 import typer
 
 from core import __version__
-from harness.cli import (
-    archive,
-    best_of_n,
-    bundle,
-    check,
-    clean,
-    compare,
-    completion,
-    diff,
-    evaluation,
-    export,
-    host,
-    policies,
-    receipts,
-    replay,
-    runs,
-    scoring,
-    serving,
-    training,
-)
-from harness.cli.flags import with_option_groups
+from harness.cli import evaluation, host, inference, keys, provenance, runs, shipping, training
 from harness.cli.keys import Command
+from harness.cli.options import with_option_groups
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,18 +17,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(check.check, training.plan, training.train, runs.runs, runs.logs, runs.stop, training.resume),
-    *(compare.compare, clean.clean),
-    *(policies.generate, evaluation.evaluate, scoring.score, best_of_n.best_of_n, serving.serve, export.export),
-    serving.reward_function,
-    *(receipts.verify, replay.replay, bundle.bundle, diff.diff, receipts.keygen, receipts.sign),
-    *(host.gpus, host.doctor, host.pin, host.image, completion.completion),
+    *(training.check, training.plan, training.train, runs.runs, runs.logs, runs.stop, training.resume),
+    *(runs.compare, runs.clean),
+    *(evaluation.generate, evaluation.evaluate, inference.score, inference.best_of_n, inference.serve, shipping.export),
+    inference.reward_function,
+    *(provenance.verify, provenance.replay, shipping.bundle, provenance.diff, provenance.keygen, provenance.sign),
+    *(host.gpus, host.doctor, host.pin, host.image, keys.completion),
 ):
     # Without `short_help`, the list of commands would cut a summary off at the end of its line.
     summary = (command.__doc__ or "").partition(". ")[0].partition("\n")[0].removesuffix(".") + "."
     name = "eval" if command is evaluation.evaluate else None
     app.command(name, cls=Command, short_help=summary)(with_option_groups(command))
-app.add_typer(archive.app, name="archive")
+app.add_typer(shipping.app, name="archive")
 
 
 def _print_version(asked: bool) -> None:

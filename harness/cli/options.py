@@ -1,10 +1,18 @@
-"""The arguments that several commands share."""
+"""The arguments and flags that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import is_dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from harness.runtimes.choices import CHOICE_HELP
+
+# The arguments that several commands share.
 
 
 class KindName(StrEnum):
@@ -70,3 +78,62 @@ Report = Annotated[
         help="The HTML page, or JSON if it ends in .json. - is stdout. By default, a page in runs/.",
     ),
 ]
+
+
+# The flags of the option groups: `DeviceOptions`, `LaunchOptions` and `ScoringOptions`.
+
+
+FLAGS = {
+    "gpus": Option(min=1, metavar="N", help="Use this many idle GPUs."),
+    "gpu_ids": Option(metavar="ID,ID", help="Use these GPUs: nvidia-smi's indices, or UUIDs."),
+    "cpu_ranks": Option(min=1, metavar="N", help="Use the CPU, with this many processes."),
+    "runtime": Option(help=CHOICE_HELP),
+    "wait": Option("--wait", help="Queue until enough GPUs are idle."),
+    "allow_unpinned": Option(
+        "--allow-unpinned", help="Use this Python's packages instead of the pinned ones. The receipt records this."
+    ),
+    "detach": Option("--detach", help="Return once the run is training or queued, and leave it running."),
+    "restarts": Option(min=0, metavar="N", help="Resume automatically after a crash, up to this many times."),
+    "nodes": Option(min=1, metavar="N", help="The number of machines. Run the command on each."),
+    "node_rank": Option(min=0, metavar="N", help="This machine's number, from 0."),
+    "master": Option(metavar="HOST:PORT", help="Node 0's address, and a free port on it."),
+    "run_id": Option(metavar="ID", help="A name for this launch, the same on every node."),
+    "ignore_estimates": Option("--ignore-estimates", help="Start even if the run is estimated not to fit."),
+    "sign_key": Option(metavar="FILE", help="Sign the receipt with this key, from `keygen`."),
+    "wandb": Option(metavar="PROJECT", help="Log the training metrics to Weights & Biases."),
+    "precision": Option(help="By default fp32 on a CPU, and on a GPU the precision that the model was trained in."),
+    "bits": Option(help="Quantize the language model's layers to this many bits."),
+    "ensemble": Option(help="How to combine several models' scores. By default, mean."),
+    "uncertainty_weight": Option(
+        min=0, metavar="X", help="The weight of the variance penalty in --ensemble uncertainty."
+    ),
+    "seed": Option(metavar="N", help="The seed of --ensemble random, and of a policy's responses."),
+    "normalize": Option(
+        "--normalize", "--normalise", help="Standardize scores by each model's held-out mean and standard deviation."
+    ),
+    "kind": Option(help="Whether third-party models give rewards or costs. By default, rm."),
+    "skip_probes": Option("--skip-probes", help="Do not check that a model reproduces the test scores saved with it."),
+}
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces each dataclass parameter of a command with one flag for each of the dataclass's fields."""
+    original = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in original.items() if is_dataclass(each.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    parameters = []
+    for name, parameter in original.items():
+        flags = [
+            field.replace(kind=parameter.kind, annotation=Annotated[field.annotation, FLAGS[key]])
+            for key, field in fields.get(name, {}).items()
+        ]
+        parameters += flags or [parameter]
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        options = {name: groups[name](**{key: arguments.pop(key) for key in keys}) for name, keys in fields.items()}
+        command(**options, **arguments)
+
+    vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags

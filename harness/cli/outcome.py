@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from core.base.errors import Interrupted, NoResources, Stopped
-from core.protocol.run_folder import RunFolder
-from harness.console.terminal import PlainReporter, echo, echo_json, echo_table, short_path
-from harness.console.units import plural
+from core.stored.run_folder import RunFolder
 from harness.launch.request import Request
-from harness.provenance.run_state import describe_stop, state_of
+from harness.provenance.runs import describe_stop, state_of
 from harness.receipts.sweep import SweepFolder, SweepPlan
-from harness.training.start import start_run
-from harness.training.summary import summary_of
-from harness.training.sweep.client import start_sweep
-from harness.training.sweep.messages import Queue
-from harness.training.sweep.summary import summary_lines
+from harness.report.terminal import PlainReporter, echo, echo_json, echo_table, plural, short_path
+from harness.run.client import start_run
+from harness.run.summary import summary_of
+from harness.sweep.client import start_sweep
+from harness.sweep.messages import Queue, summary_lines
 
 
 def run_and_report(request: Request, run: RunFolder, detach: bool, as_json: bool, document: dict[str, Any]) -> None:

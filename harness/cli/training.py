@@ -1,17 +1,17 @@
-"""The `train`, `plan` and `resume` commands."""
+"""The `train`, `plan`, `check` and `resume` commands."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from core.base.errors import BadInput
-from core.protocol.run_folder import RunFolder
-from harness.cli import options as shared
+from core.stored.run_folder import RunFolder
+from harness.cli import options
 from harness.cli.errors import reporting_errors
-from harness.console.pipes import surviving_closed_pipes
-from harness.console.terminal import PlainReporter, echo, echo_json, short_path
-from harness.console.units import plural
 from harness.launch.options import LaunchOptions
+from harness.report.terminal import PlainReporter, echo, echo_json, plural, short_path, surviving_closed_pipes
+from harness.runtimes.choices import RuntimeChoice
 
 Vary = Annotated[
     list[str] | None,
@@ -28,24 +28,23 @@ PIPE_NOTICE = "scorewright: the output was closed, and training goes on. Ctrl-C 
 
 
 def train(
-    kind: shared.KindArgument,
-    overrides: shared.Overrides = None,
-    recipe: shared.RecipeOption = None,
-    out: shared.Out = None,
+    kind: options.KindArgument,
+    overrides: options.Overrides = None,
+    recipe: options.RecipeOption = None,
+    out: options.Out = None,
     vary: Vary = None,
     seeds: Seeds = None,
     parallel: Parallel = None,
     *,
     options: LaunchOptions,
-    as_json: shared.Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Train a reward model, a cost model or a policy."""
     from harness.cli.outcome import run_and_report, sweep_and_report
     from harness.receipts.sweep import SweepFolder
-    from harness.training.new_folder import new_run_folder
-    from harness.training.new_request import make_request
-    from harness.training.sweep.grid import make_grid
-    from harness.training.sweep.requests import plan_sweep
+    from harness.run.new_request import make_request
+    from harness.run.run_lock import new_run_folder
+    from harness.sweep.grid import make_grid, plan_sweep
 
     with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
@@ -71,10 +70,10 @@ def _refuse_parallel(parallel: int | None) -> None:
 
 
 def plan(
-    kind: shared.KindArgument,
-    overrides: shared.Overrides = None,
-    recipe: shared.RecipeOption = None,
-    out: shared.Out = None,
+    kind: options.KindArgument,
+    overrides: options.Overrides = None,
+    recipe: options.RecipeOption = None,
+    out: options.Out = None,
     vary: Vary = None,
     seeds: Seeds = None,
     parallel: Parallel = None,
@@ -87,7 +86,7 @@ def plan(
     rehearse: Annotated[
         bool, Option("--rehearse", help="Also measure memory in a full-size dry run on PyTorch's meta device.")
     ] = False,
-    as_json: shared.Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show what `train` would do and the resources it would need. Uses no GPU and downloads no weights.
 
@@ -95,11 +94,11 @@ def plan(
     """
     from dataclasses import replace
 
-    from harness.cli.plan_report import print_plan
-    from harness.commands.plan.plan import make_plan
     from harness.host.paths import RUNS
-    from harness.training.new_request import make_request
-    from harness.training.sweep.grid import make_grid
+    from harness.plan.plan import make_plan
+    from harness.plan.report import print_plan
+    from harness.run.new_request import make_request
+    from harness.sweep.grid import make_grid
 
     with reporting_errors(as_json):
         if options.nodes > 1:  # a plan needs only the node count, so the other flags get placeholders
@@ -126,8 +125,8 @@ def plan(
 
 
 def resume(
-    folder: shared.RunArgument,
-    overrides: shared.ResumeOverrides = None,
+    folder: options.RunArgument,
+    overrides: options.ResumeOverrides = None,
     *,
     options: LaunchOptions,
     allow_changed_environment: Annotated[
@@ -137,21 +136,20 @@ def resume(
             help="Resume even if the training code, packages, Python or runtime changed. The receipt records this.",
         ),
     ] = False,
-    source: shared.SourceOption = None,
+    source: options.SourceOption = None,
     parallel: Parallel = None,
-    as_json: shared.Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Resume a run from its newest intact checkpoint, or finish a sweep.
 
     By default it uses the runtime and the W&B project that the run last had.
     """
     from harness.cli.outcome import run_and_report, sweep_and_report
-    from harness.provenance.run_index import find_run
+    from harness.provenance.runs import find_run
     from harness.receipts.statement import Receipt
     from harness.receipts.sweep import sweep_at
-    from harness.training.resume.recorded import resume_with_source
-    from harness.training.resume.request import resume_request
-    from harness.training.sweep.requests import resume_sweep
+    from harness.run.resume_request import resume_request, resume_with_source
+    from harness.sweep.grid import resume_sweep
 
     with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
@@ -191,3 +189,46 @@ def resume(
         run_and_report(request, run, options.detach, as_json, document)
         if as_json:
             echo_json(document)
+
+
+def check(
+    data: Annotated[
+        str | None,
+        Argument(metavar="DATA", help="A file, folder, glob or hub data set. By default, the recipe's data."),
+    ] = None,
+    overrides: options.Overrides = None,
+    kind: Annotated[
+        options.KindName | None, Option(help="By default, the first of rm, cm, sft and grpo that fits the columns.")
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="Also tokenize, with this recipe's model. model.source= does so too."),
+    ] = None,
+    shows_all: Annotated[bool, Option("--all", help="List every problem, not just ten per cause.")] = False,
+    runtime: Annotated[RuntimeChoice, Option(help="The runtime to tokenize in, if a model is given.")] = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Report a data set's problems and statistics. Needs no GPU."""
+    from harness.commands import check as checking
+    from harness.commands.check_report import print_check
+    from harness.launch.placement import Placement
+    from harness.launch.session import open_session
+
+    with reporting_errors(as_json) as document, open_session() as session:
+        if (
+            data
+            and data.partition("=")[0].startswith(("data.", "model.", "loss."))
+            and "=" in data
+            and not Path(data).exists()
+        ):
+            overrides = [data, *(overrides or [])]
+            data = None
+        placement = Placement(runtime=runtime)
+        found = checking.check(data, overrides or [], kind.value if kind else None, recipe, placement, session)
+        print_check(found.report, shows_all, stderr=as_json)
+        document.update(found.report)
+        if found.refusal:
+            raise found.refusal
+        echo("\nThe data can be trained on.", stderr=as_json)
+        if as_json:
+            echo_json(found.report)

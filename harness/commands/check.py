@@ -1,21 +1,27 @@
 """`scorewright check`: finds every problem that training would find in a data set, and computes its statistics."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
-from core.data.problems import DROPPED, Problem, UnusableFile
-from core.data.reader import SampleReader
-from core.data.rows import SPLITS, Sample, Split, as_text, read_samples
-from core.protocol.preparation import Preparation
+from core.layouts.binding import RATED, SAFETY_LABELS, Binding
+from core.layouts.cells import Cells
+from core.layouts.suggestions import Suggestions
+from core.protocol.findings import Preparation
+from core.reading.messages import is_answer
+from core.reading.preferences import judge
+from core.reading.reader import ROWS_TO_CHECK, SampleReader
 from core.recipe.loading import load_recipe
 from core.recipe.schema import Kind, Recipe
-from harness.commands.likeliest_kind import likeliest_kind
-from harness.console.reporter import StagesOnly
+from core.rows.problems import DROPPED, Problem, RowProblem, UnusableFile
+from core.rows.sample import SPLITS, Sample, Split, as_text, read_samples
+from core.tables.files import DataFile
+from harness.data.hints import Obstacle, Trials
 from harness.data.row_report import votes_of
-from harness.data.staging import GatheredData, gather_data, open_sources
-from harness.data.tokenization import prepare_without_weights
+from harness.data.staging import GatheredData, gather_data, open_sources, prepare_without_weights
 from harness.data.usable_rows import BrokenRows, left_out, problems_of, refuse_unusable_data
 from harness.estimates.model_facts import model_facts
 from harness.host.paths import RECIPES
@@ -24,6 +30,106 @@ from harness.launch.options import DeviceOptions
 from harness.launch.placement import Placement
 from harness.launch.session import Session
 from harness.provenance.checkpoint_models import convert_checkpoints
+from harness.report.reporter import StagesOnly
+
+# Guesses what kind of training a file is for, when `check` is not told.
+
+
+ROWS_TO_COMPARE = 5000
+
+
+def likeliest_kind(recipe: Recipe, file: DataFile) -> tuple[Kind, str]:
+    """Returns the first of rm, cm, sft and grpo that fits the columns. If none does: the first that a mapping
+    would fit, and a hint for its error."""
+    compared: tuple[Kind, ...] = ("rm", "cm")
+    for kind in compared:
+        reader = SampleReader(kind, recipe)
+        binding = _first_binding(reader, file)
+        if binding and (binding.has_several_responses or _has_labels_to_learn(reader, file)):
+            return kind, ""
+    # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
+    examples = _first_binding(SampleReader("sft", recipe), file)
+    has_examples = examples is not None and not examples.has_several_responses
+    if has_examples and _has_answers(SampleReader("sft", recipe), file):
+        return "sft", ""
+    prompts, suggestions = _readable(SampleReader("grpo", recipe), file), _suggestions(recipe, file)
+    if prompts and not prompts.has_several_responses and not suggestions.has_responses:
+        return "grpo", ""
+    hint = "To check only the prompts, as generate, GRPO and PPO read them, add --kind grpo." if prompts else ""
+    kinds: tuple[Kind, ...] = (*compared, "sft") if suggestions.has_responses else ("grpo",)
+    if _is_mapped_for_examples(recipe):
+        return "sft", hint
+    if found := next((kind for kind in kinds if _has_a_hint(SampleReader(kind, recipe), file)), None):
+        return found, "" if found in compared else hint
+    return "sft" if has_examples else "rm", hint
+
+
+def _suggestions(recipe: Recipe, file: DataFile) -> Suggestions:
+    reader = SampleReader("sft", recipe)
+    records = [record for _, record in islice(reader.records(file), ROWS_TO_CHECK) if isinstance(record, dict)]
+    return Suggestions(records, "sft", reader.mapping)
+
+
+def _has_a_hint(reader: SampleReader, file: DataFile) -> bool:
+    try:
+        reader.check_columns(file)
+    except UnusableFile as error:
+        trials = Trials(reader, [file], Obstacle.of(error))
+        return bool(trials.unsupported() or trials.hints())
+    return False
+
+
+def _is_mapped_for_examples(recipe: Recipe) -> bool:
+    mapped = {name for name, theirs in recipe.data.columns.items() if theirs}
+    return bool(mapped & {"response", "messages", "text"}) and mapped.isdisjoint((*RATED, *SAFETY_LABELS))
+
+
+def _first_binding(reader: SampleReader, file: DataFile) -> Binding | None:
+    for _, record in islice(reader.records(file), ROWS_TO_CHECK):
+        with suppress(RowProblem):
+            return reader.builder_of(record).binding
+    return None
+
+
+def _has_answers(reader: SampleReader, file: DataFile) -> bool:
+    """Whether a first row is an example, even one that is refused. Otherwise the rows may be only prompts."""
+    for _, record in islice(reader.records(file), ROWS_TO_CHECK):
+        with suppress(RowProblem):
+            builder = reader.builder_of(record)
+            assert isinstance(record, dict)
+            cells = Cells(record, builder.binding.fields)
+            if not (cells.is_given("messages") and is_answer(cells.items("messages")[-1])):
+                builder.read_conversation(file, record)
+            return True
+    return False
+
+
+def _readable(reader: SampleReader, file: DataFile) -> Binding | None:
+    with suppress(UnusableFile):
+        return reader.check_columns(file)
+    return None
+
+
+def _has_labels_to_learn(reader: SampleReader, file: DataFile) -> bool:
+    """With one response a row: whether some are unsafe, or some prompt has two ratings. Otherwise they are examples."""
+    if any(map(reader.settings.columns.get, SAFETY_LABELS)):
+        return reader.purpose == "cm"
+    if any(map(reader.settings.columns.get, RATED)):
+        return True
+    merits: dict[int, float] = {}
+    for _, record in islice(reader.records(file), ROWS_TO_COMPARE):
+        with suppress(RowProblem):
+            builder = reader.builder_of(record)
+            assert isinstance(record, dict)
+            cells, exchange, _, images = builder.read_conversation(file, record)
+            judgment = judge(builder.labelled, cells, len(exchange.responses))
+            if any(judgment.labels.unsafe or ()):
+                return True
+            merit, prompt = judgment.merit, hash((exchange.prompt, repr(images)))
+            if reader.purpose == "rm" and merit is not None and merits.setdefault(prompt, merit) != merit:
+                return True
+    return False
+
 
 ROWS_SHOWN, ROWS_TO_CHOOSE_FROM = 3, 200
 

@@ -8,20 +8,19 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
-from core.protocol.checkpoint import checkpoint_steps, folder_of, own_steps, owner_of, verify_checkpoint
-from core.protocol.run_folder import RunFolder
-from harness.console.reporter import Reporter
-from harness.console.terminal import short_path
+from core.stored.checkpoint import checkpoint_steps, folder_of, own_steps, owner_of, verify_checkpoint
+from core.stored.run_folder import RunFolder
 from harness.host.machine import size_on_disk
 from harness.inputs.run_models import lineage_of
 from harness.provenance.checkpoint_models import LOCK, SCRATCH
-from harness.provenance.run_state import has_live_trainer, state_of
-from harness.provenance.verification import Verification
-from harness.receipts.evaluations import Best, find_best, read_history
+from harness.provenance.runs import has_live_trainer, state_of
+from harness.provenance.verify import Verification
+from harness.receipts.measurements import Best, find_best, read_history
 from harness.receipts.record import RunStep
 from harness.receipts.statement import Receipt
-from harness.training.run_lock import lock_log
-from harness.training.shared_folders import copy_that_shares
+from harness.report.reporter import Reporter
+from harness.report.terminal import short_path
+from harness.run.run_lock import copy_that_shares, lock_log
 
 ENDED = ("finished", "stopped", "interrupted", "failed", "refused", "died")
 Verdict = tuple[Path, str, bool]

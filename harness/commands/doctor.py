@@ -4,13 +4,12 @@ from collections import Counter
 
 from core.base.errors import BadInput
 from core.base.package_versions import locked_versions
-from harness.console.units import byte_size, plural
-from harness.gpus.availability import survey
-from harness.gpus.probe import Survey
 from harness.host.machine import free_disk
-from harness.host.paths import RUNS
+from harness.host.paths import DEFAULT_STACK, OLDEST_DRIVER, RUNS
 from harness.host.pins import built_in_manifests
-from harness.host.stacks import DEFAULT_STACK, OLDEST_DRIVER
+from harness.launch.gpus import survey
+from harness.launch.nvml import Survey
+from harness.report.terminal import byte_size, plural
 from harness.runtimes.base import Finding
 from harness.runtimes.registry import all_runtimes
 

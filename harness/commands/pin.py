@@ -5,15 +5,14 @@ from pathlib import Path
 from core.architectures.scorer_layouts import PEFT_FILES
 from core.base.errors import NoResources
 from core.base.hashing import sha256_of_files
-from core.data.images import IMAGE_SUFFIXES
 from core.recipe.schema import ModelSection
 from core.recipe.sources import anchor_source, is_local, logical_name
-from harness.console.reporter import Reporter
+from core.rows.images import IMAGE_SUFFIXES
 from harness.host.pins import Manifest
 from harness.inputs.data import data_file_names
-from harness.inputs.hub import HubRepo, open_hub_repo
+from harness.inputs.hub import Folder, HubRepo, Place, open_folder, open_hub_repo
 from harness.inputs.model import open_model
-from harness.inputs.places import Folder, Place, open_folder
+from harness.report.reporter import Reporter
 
 
 def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Reporter) -> Manifest:

@@ -11,16 +11,16 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from core.base.errors import BadInput
-from core.data.files import DataFile
-from core.data.formats.text import Record
-from core.data.layouts.binding import Binding
-from core.data.layouts.labels import label_hints
-from core.data.layouts.suggestions import Suggestions
-from core.data.problems import BadData, Hint, Problem, RowProblem, UnusableFile
-from core.data.reader import ROWS_TO_CHECK, SampleReader
-from core.data.rows import SPLITS
+from core.layouts.binding import Binding
+from core.layouts.candidates import label_hints
+from core.layouts.suggestions import Suggestions
+from core.reading.reader import ROWS_TO_CHECK, SampleReader
 from core.recipe.data_sections import part_name
 from core.recipe.loading import override_recipe
+from core.rows.problems import BadData, Hint, Problem, RowProblem, UnusableFile
+from core.rows.sample import SPLITS
+from core.tables.files import DataFile
+from core.tables.text import Record
 from harness.data.row_store import StagedData, stage_data
 from harness.data.usable_rows import BrokenRows, broken_rows, refuse_unusable_data
 

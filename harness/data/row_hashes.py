@@ -5,8 +5,8 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from core.data.rows import Sample, Turn, without_arguments
-from core.protocol.trained_rows import HASH_BYTES, TrainedRows
+from core.rows.sample import Sample, Turn, without_arguments
+from core.stored.trained_rows import HASH_BYTES, TrainedRows
 
 NOT_ANSWERS = ("system", "user", "tool", "tools")
 

@@ -15,8 +15,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from core.data.problems import DROPPED, Cause, Problem
-from core.data.rows import Labels, Sample, Split, characters, listed_form, plain_form
+from core.rows.problems import DROPPED, Cause, Problem
+from core.rows.sample import Labels, Sample, Split, characters, listed_form, plain_form
 
 TABLE = """CREATE TABLE rows (
     id INTEGER PRIMARY KEY, data_set, split, origin, number,

@@ -4,15 +4,15 @@ from collections import Counter
 from typing import Any
 
 from core.base.errors import listing
-from core.data.problems import Problem
-from core.data.rows import SPLITS, Split
-from core.protocol.preparation import Preparation
+from core.protocol.findings import Preparation
 from core.recipe.schema import Recipe
-from harness.console.reporter import Reporter
-from harness.console.units import plural
+from core.rows.problems import Problem
+from core.rows.sample import SPLITS, Split
 from harness.data.audit import Balance
 from harness.data.row_store import StagedData
 from harness.data.usable_rows import REASONS, WARNINGS, left_out, problems_of
+from harness.report.reporter import Reporter
+from harness.report.terminal import plural
 
 
 def report_rows(staged: StagedData, preparation: Preparation, recipe: Recipe, reporter: Reporter) -> None:

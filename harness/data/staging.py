@@ -12,26 +12,31 @@ from pathlib import Path
 from typing import Self
 
 from core.base.errors import BadInput, NoResources, listing
-from core.data.files import DataFile
-from core.data.image_store import read_image_file
-from core.data.images import ImageProblem
-from core.data.reader import SampleReader
-from core.data.rows import SPLITS, Split
-from core.data.synthetic import write_synthetic_data
+from core.protocol.findings import Computation, InstalledSoftware, Preparation
+from core.protocol.job import Job
+from core.reading.image_store import read_image_file
+from core.reading.reader import SampleReader
 from core.recipe.data_sections import MAIN, DataSection, key_of_part, part_name
-from core.recipe.schema import TINY_DATA
+from core.recipe.schema import TINY_DATA, TINY_MODEL, Kind, Recipe
 from core.recipe.sources import separate_split
-from harness.console.reporter import Reporter
-from harness.console.units import plural
+from core.rows.images import ImageProblem
+from core.rows.sample import SPLITS, Split
+from core.rows.synthetic import write_synthetic_data
+from core.stored.run_folder import PREPARATION
+from core.tables.files import DataFile
 from harness.data.hints import check_columns, trying_hints_of_sets, with_advice
 from harness.data.row_store import SUMMARY_NAME, ImageFile, StagedData, stage_data
 from harness.host.cache import Cache, cache_key
-from harness.host.code_digests import STAGING, code_digest
-from harness.host.input_files import InputFile, guard_of
+from harness.host.code_digests import STAGING, TOKENIZING, code_digest
+from harness.host.input_files import InputFile, guard_of, hash_files, in_folder
 from harness.host.paths import PACKAGES
 from harness.host.pins import describe_pins
 from harness.inputs.data import DataSource, open_data
+from harness.inputs.model import TOKENIZING_FILES, open_model
+from harness.launch.launcher import Launcher
 from harness.receipts.statement import Receipt
+from harness.report.reporter import Reporter
+from harness.report.terminal import plural
 
 Files = dict[str, list[DataFile]]
 IMAGES_NAME = "images.json"
@@ -253,3 +258,62 @@ def _image_files(staged: StagedData, part: str, files: list[DataFile], source: D
     if problems:
         raise BadInput(listing(problems), "Fetch them again. If the change is intended, run `scorewright pin`.")
     return list(found.values())
+
+
+# Tokenizes the staged rows in a runtime, or reuses the cached result.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    preparation: Preparation
+    folder: Path
+    examples: list[InputFile]
+    key: str
+
+
+def prepare(
+    launcher: Launcher,
+    job: Job,
+    data: GatheredData,
+    model: list[InputFile],
+    cache: Cache,
+    software: InstalledSoftware,
+    scorers: Mapping[str, list[InputFile]] | None = None,
+) -> Prepared:
+    """`scorers` has the files of an RL run's scorers, by their folders."""
+    recipe, owner = job.recipe, launcher.owner
+    settings = recipe.data.max_length, recipe.data.too_long == "truncate", recipe.loss.ties == "train"
+    settings_files = [file for file in model if file.name in TOKENIZING_FILES]
+    tokenizer = {file.name: file.sha256 for file in settings_files}
+    code = code_digest(owner.source.folder, TOKENIZING), software.python, software.packages_sha256
+    template = str(recipe.model.template_date), recipe.model.template_args
+    rendering = recipe.model.image_splitting, recipe.model.max_image_tokens, template
+    shares_prefix = job.computation and job.computation.shares_prefix
+    others = {
+        f"{folder}/{file.name}": file
+        for folder, files in (scorers or {}).items()
+        for file in files
+        if file.name in TOKENIZING_FILES
+    }
+    names = [member.name for signal in job.signals.values() for member in signal.members]
+    rl = recipe.generation.max_new_tokens, names, {name: file.sha256 for name, file in others.items()}
+    # By the rows' contents, since a resumed run stages the same rows under its resolved settings.
+    rows = job.kind, [file.sha256 for file in data.rows]
+    key = cache_key("tokens", rows, tokenizer, settings, rendering, shares_prefix, rl, code)
+    if (folder := cache.find(key)) is None:
+        owner.reporter.stage("Tokenizing")
+        launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files) | others)
+        owner.interruptions.raise_if_asked()
+        folder = cache.adopt(key, owner.run.prepared)
+    examples = cache.files(folder, *(f"{split}.arrow" for split in SPLITS))
+    return Prepared(Preparation.read(folder / PREPARATION), folder, examples, key)
+
+
+def prepare_without_weights(
+    launcher: Launcher, kind: Kind, recipe: Recipe, computation: Computation, data: GatheredData, cache: Cache
+) -> Prepared:
+    """Tokenizes for a command that does not train, fetching only the model's config and tokenizer."""
+    is_built, reporter = recipe.model.source == TINY_MODEL, launcher.owner.reporter
+    files = [] if is_built else hash_files(open_model(recipe.model, reporter).settings_files())
+    job = Job(kind=kind, recipe=recipe, builds_model=is_built, computation=computation)
+    return prepare(launcher, job, data, files, cache, launcher.probe_software(job))

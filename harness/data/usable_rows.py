@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from core.base.errors import BadInput, listing
-from core.data.problems import DROPPED, BadData, Cause, Hint, Problem
-from core.data.rows import SPLITS, Split
-from core.protocol.preparation import Preparation
+from core.protocol.findings import Preparation
 from core.recipe.data_sections import key_of_part, part_name
 from core.recipe.schema import Recipe
+from core.rows.problems import DROPPED, BadData, Cause, Hint, Problem
+from core.rows.sample import SPLITS, Split
 from harness.data.row_store import StagedData, StagedSet
 
 MAX_DROPPED_FRACTION = 0.1

@@ -9,15 +9,14 @@ from typing import Any
 
 from core.architectures.shape import Shape
 from core.base.errors import NoResources
-from core.protocol.checkpoint import checkpoint_steps, folder_of
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import ComputeSection, Recipe
-from harness.console.units import byte_size, plural
+from core.stored.checkpoint import checkpoint_steps, folder_of
+from core.stored.run_folder import RunFolder
 from harness.estimates.needs import Workload, estimate, parks, tokens_in_update
-from harness.gpus.availability import survey
-from harness.gpus.selection import candidates
 from harness.host.machine import free_disk, host_memory
+from harness.launch.gpus import candidates, survey
 from harness.launch.request import Request
+from harness.report.terminal import byte_size, plural
 
 ADVISED_FRACTION = 0.9
 """Suggested settings use at most this fraction of the memory, in case the estimate is low."""

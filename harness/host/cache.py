@@ -18,9 +18,9 @@ from pathlib import Path
 
 from core.base.documents import Document
 from core.base.errors import BadInput
-from harness.console.reporter import Reporter
 from harness.host.input_files import InputFile, hash_files
 from harness.host.paths import cache_folder
+from harness.report.reporter import Reporter
 
 READY, LOCK, CONTENT = "ready.json", "lock", "content"
 PARTIAL = re.compile("partial-[0-9a-f]{16}")

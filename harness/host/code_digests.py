@@ -24,24 +24,23 @@ class Scope:
     """Patterns of other files, which count by their bytes."""
 
 
-STAGING = Scope(("harness/data/row_store.py",), resources=("core/data/*.yaml", "core/data/layouts/built_in/*.yaml"))
+STAGING = Scope(("harness/data/row_store.py",), resources=("core/layouts/**/*.yaml",))
 # The model families are imported dynamically, so following import statements would miss them.
 FAMILIES = ("trainer/models/families/*.py", "trainer/models/forward/families/*.py")
-INSPECTING = Scope(("trainer/training/inspection.py", *FAMILIES))
-TOKENIZING = Scope(("trainer/prepare/*.py", *FAMILIES))
+INSPECTING = Scope(("trainer/stages/inspect.py", *FAMILIES))
+TOKENIZING = Scope(("trainer/stages/prepare.py", *FAMILIES))
 TRAINING = Scope(
-    (*STAGING.entries, *TOKENIZING.entries, "trainer/training/rank.py", "trainer/runtime/launcher.py"),
+    (*STAGING.entries, *TOKENIZING.entries, "trainer/stages/train.py", "trainer/runtime/launcher.py"),
     # These start a rank, set its environment variables and write its job.
     files=(
         "trainer/__main__.py",
         "harness/runtimes/launch.py",
-        "harness/training/inputs.py",
-        "harness/training/rl_inputs.py",
+        "harness/run/inputs.py",
         # These write trained_rows.json, which a replay compares.
-        "harness/training/trained_rows.py",
+        "harness/run/trained_rows.py",
         "harness/data/row_hashes.py",
     ),
-    resources=(*STAGING.resources, "trainer/models/cards/*.md"),
+    resources=(*STAGING.resources, "trainer/export/cards/*.md"),
 )
 OUR_PACKAGES = ("core", "harness", "trainer")
 VERSION_FILE = "core/__init__.py"

@@ -5,8 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from core.base.file_guard import FileGuard, Stamp, changed_error, refuse_other_bytes, stamp_of
-from core.base.hashing import sha256_of_file, sha256_of_files
+from core.base.hashing import (
+    FileGuard,
+    Stamp,
+    changed_error,
+    refuse_other_bytes,
+    sha256_of_file,
+    sha256_of_files,
+    stamp_of,
+)
 
 
 @dataclass(frozen=True)

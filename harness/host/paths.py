@@ -2,10 +2,14 @@
 
 import os
 import secrets
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from core.base.hashing import sha256_of_file
+from core.recipe.schema import StackName
 
 PACKAGES = Path(__file__).resolve().parents[2]
 """The folder that holds core/, harness/ and trainer/."""
@@ -29,3 +33,37 @@ RUNS = Path("runs")
 def timestamped_name(suffix: str = "") -> Path:
     """A new name under runs/, for a run or a report."""
     return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}{suffix}"
+
+
+# A stack is a locked set of the trainer's packages. An image holds every stack, and a built venv holds one.
+
+
+OLDEST_DRIVER = 525
+"""The first NVIDIA driver that runs CUDA 12, which every stack's torch is built for."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: StackName
+    lock_name: str
+    """The name of the lock file in pins/."""
+    venv_suffix: str = ""
+    """Where one installation has several stacks, this one's venv is named like the first one's, with this suffix."""
+
+    @property
+    def lock(self) -> Path:
+        return PINS / self.lock_name
+
+    @property
+    def lock_sha256(self) -> str:
+        return sha256_of_file(self.lock)
+
+    @property
+    def python_in_image(self) -> str:
+        return f"/opt/venv{self.venv_suffix}/bin/python" if self.venv_suffix else "python"
+
+
+DEFAULT_STACK = Stack("transformers-4.48", "runtime.txt")
+STACKS: dict[str, Stack] = {
+    stack.name: stack for stack in (DEFAULT_STACK, Stack("transformers-5", "transformers-5.txt", "-5"))
+}

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from core.base.documents import Document
 from core.base.errors import BadInput, listing
-from core.data.formats.text import open_text
 from core.recipe.schema import ModelSection
 from core.recipe.sources import is_local
+from core.tables.text import open_text
 from harness.host.input_files import InputFile, hash_files
 from harness.host.paths import PINS
 

@@ -15,10 +15,10 @@ from core.architectures.scorer_layouts import (
 )
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
-from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.recipe.schema import ModelSection
 from core.recipe.sources import anchor_source, is_local
-from harness.inputs.places import Place
+from core.stored.export import METADATA_FILE, ExportMetadata
+from harness.inputs.hub import Place
 
 TOKENIZER_FILES = {
     *("added_tokens.json", "merges.txt", "special_tokens_map.json", "spm.model", "tokenizer.json", "tokenizer.model"),

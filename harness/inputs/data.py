@@ -12,17 +12,16 @@ from itertools import takewhile
 from pathlib import Path
 
 from core.base.errors import BadInput, NoResources
-from core.data.files import COLUMNAR, FORMATS, SUFFIXES, TEXT, DataFile
-from core.data.rows import Split
 from core.recipe.data_sections import DataSection
 from core.recipe.schema import TINY_DATA
 from core.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
-from harness.console.reporter import Reporter
-from harness.console.units import plural
+from core.rows.sample import Split
+from core.tables.files import COLUMNAR, FORMATS, SUFFIXES, TEXT, DataFile
 from harness.host.input_files import InputFile
 from harness.host.pins import Manifest, find_manifest, hash_and_verify
-from harness.inputs.hub import NUMBERED_SHARD, HubRepo, open_hub_repo
-from harness.inputs.places import Folder, Place, open_folder
+from harness.inputs.hub import NUMBERED_SHARD, Folder, HubRepo, Place, open_folder, open_hub_repo
+from harness.report.reporter import Reporter
+from harness.report.terminal import plural
 
 DEFAULT_SPLITS = {"train": ("train",), "eval": ("eval", "evaluation", "validation", "valid", "val", "dev", "test")}
 ALL_SPLITS = (*DEFAULT_SPLITS["train"], *DEFAULT_SPLITS["eval"])

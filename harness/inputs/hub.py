@@ -1,5 +1,6 @@
-"""Lists and downloads the files of a Hugging Face Hub repository, falling back to the hub's cache when offline."""
+"""The places that an input's files come from: a folder, or a Hugging Face Hub repository and its cache."""
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -7,14 +8,53 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, Protocol, TypeVar
 from urllib.parse import quote
 
 from core.base.documents import Document
 from core.base.errors import BadInput, NoResources, ScorewrightError, listing
-from harness.console.reporter import Reporter
 from harness.host.pins import Manifest
-from harness.inputs.places import open_folder
+from harness.report.reporter import Reporter
+
+# The `Place` interface, which lists and fetches an input's files, and its local form. hub.py has the remote one.
+
+
+class Place(Protocol):
+    @property
+    def names(self) -> list[str]: ...
+
+    @property
+    def revision(self) -> str | None: ...
+
+    def fetch(self, name: str) -> Path: ...
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    names: list[str]
+    revision: None = None
+
+    def fetch(self, name: str) -> Path:
+        path = self.path / name
+        if not path.is_file():
+            raise BadInput(f"{path} is a link to a file that is gone.", "Copy it again, with `cp -L`.")
+        return path
+
+
+def open_folder(path: Path, deep: bool) -> Folder:
+    def refuse(error: OSError) -> None:
+        raise BadInput(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+    names = []
+    for parent, folders, files in os.walk(path, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if deep and not name.startswith(".")]
+        names += [Path(parent, name).relative_to(path).as_posix() for name in files if not name.startswith(".")]
+    return Folder(path, sorted(names))
+
+
+# Lists and downloads the files of a Hugging Face Hub repository, falling back to the hub's cache when offline.
+
 
 RepoType = Literal["model", "dataset"]
 Result = TypeVar("Result")

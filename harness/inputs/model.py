@@ -23,25 +23,23 @@ from core.architectures.scorer_layouts import (
     is_classifier,
     is_scalar_model,
     named_as_head,
+    tensor_shapes,
 )
-from core.architectures.stack_choice import stack_for, why_newer_stack
-from core.architectures.table import architecture_of
-from core.architectures.tensor_shapes import tensor_shapes
+from core.architectures.table import architecture_of, stack_for, why_newer_stack
 from core.architectures.tiny import TINY_CONFIG
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
-from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.recipe.schema import TINY_MODEL, ModelSection
 from core.recipe.sources import is_local, logical_name
-from harness.console.reporter import Reporter
-from harness.console.units import byte_size
+from core.stored.export import METADATA_FILE, ExportMetadata
 from harness.host.input_files import InputFile
+from harness.host.paths import STACKS, Stack
 from harness.host.pins import Manifest, built_in_manifests, find_manifest, hash_and_verify, pinned_config
-from harness.host.stacks import STACKS, Stack
 from harness.inputs.adapter import AdaptedPlace, adapter_config, base_of, is_adapter
-from harness.inputs.hub import HubRepo, open_hub_repo
-from harness.inputs.places import Folder, Place, open_folder
+from harness.inputs.hub import Folder, HubRepo, Place, open_folder, open_hub_repo
 from harness.inputs.run_models import Lineage, checkpoint_named, lineage_of, model_folder
+from harness.report.reporter import Reporter
+from harness.report.terminal import byte_size
 
 ENCODER_VOCABULARY = ("spm.model", "sentencepiece.bpe.model", "vocab.txt")
 SETTINGS_FILES = (

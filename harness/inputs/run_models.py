@@ -10,16 +10,16 @@ from core.base.documents import Document, read_json_object
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
 from core.base.hashing import sha256_of_file
-from core.protocol.checkpoint import MANIFEST, STATE, checkpoint_steps, folder_of
-from core.protocol.evaluation import Evaluation
-from core.protocol.run_folder import RunFolder
-from harness.console.reporter import Reporter
-from harness.console.terminal import short_path
+from core.stored.checkpoint import MANIFEST, STATE, checkpoint_steps, folder_of
+from core.stored.evaluation import Evaluation
+from core.stored.run_folder import RunFolder
 from harness.host.paths import cache_folder
-from harness.receipts.evaluations import kept_within_limit, read_history, step_of_best_model
+from harness.receipts.measurements import kept_within_limit, read_history, step_of_best_model
 from harness.receipts.record import RunStep
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.receipts.sweep import planned_under
+from harness.report.reporter import Reporter
+from harness.report.terminal import short_path
 
 CONVERSION_FILE = "checkpoint.json"
 

@@ -1,1 +1,1 @@
-"""The one way to reserve devices and run a stage of the trainer, on one node or several."""
+"""The one way to find idle GPUs, reserve them and run a stage of the trainer, on one node or several."""

@@ -9,19 +9,18 @@ from pathlib import Path
 
 from core.base.errors import BadInput, RunFailed, Stopped
 from core.protocol.events import Launched
+from core.protocol.findings import InstalledSoftware
 from core.protocol.job import Job
-from core.protocol.observations import InstalledSoftware
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
-from harness.console.reporter import EventReporter
-from harness.gpus.reservation import Reservation, reserve
+from core.stored.run_folder import RunFolder
 from harness.host.input_files import InputFile, refuse_if_changed
+from harness.host.paths import Stack
 from harness.host.signals import Interruptions
 from harness.host.source import StagedSource
-from harness.host.stacks import Stack
-from harness.launch.failures import Crash, first_cause, has_real_failure, oom_kills
-from harness.launch.nodes import Peers
+from harness.launch.gpus import Reservation, reserve
+from harness.launch.nodes import Crash, Peers, first_cause, has_real_failure, oom_kills
 from harness.launch.placement import Placement
+from harness.report.reporter import EventReporter
 from harness.runtimes.base import GpuHost
 from harness.runtimes.launch import Launch, Stage
 from harness.runtimes.registry import open_runtime

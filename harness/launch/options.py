@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from harness.runtimes.choices import RuntimeChoice
 
@@ -43,3 +44,22 @@ class LaunchOptions(DeviceOptions):
     def words(self) -> list[str]:
         """Returns the flags for the receipt. --master and --sign-key are private, and are left out."""
         return self.flags(left_out=("master", "sign_key"))
+
+
+# The options of the commands that score or generate. cli/flags.py gives each its flag.
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    precision: Literal["bf16", "fp32"] | None = None
+    bits: Literal["8", "4"] | None = None
+
+
+@dataclass(frozen=True)
+class ScoringOptions(ModelOptions):
+    ensemble: Literal["mean", "worst", "uncertainty", "random"] | None = None
+    uncertainty_weight: float = 0.5
+    seed: int = 0
+    normalize: bool = False
+    kind: Literal["rm", "cm"] | None = None
+    skip_probes: bool = False

@@ -6,12 +6,11 @@ from pydantic import BaseModel
 
 from core.base.errors import BadInput
 from core.recipe.schema import Precision, Recipe
-from harness.console.reporter import Reporter
-from harness.gpus.availability import survey
-from harness.gpus.probe import probe
-from harness.gpus.selection import GpuRequirements, GpusBusy, candidates, choose, named_uuids
 from harness.host.machine import cpu_has_bf16
+from harness.launch.gpus import GpuRequirements, GpusBusy, candidates, choose, named_uuids, survey
+from harness.launch.nvml import probe
 from harness.launch.options import DeviceOptions
+from harness.report.reporter import Reporter
 from harness.runtimes.base import GpuHost
 from harness.runtimes.choices import RuntimeChoice
 from harness.runtimes.registry import check_runtime

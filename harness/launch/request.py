@@ -5,10 +5,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from core.base.documents import Document
-from core.protocol.checkpoint import Checkpoint
 from core.protocol.job import Cluster, ReplayPlan
 from core.recipe.schema import Kind, Recipe
-from harness.gpus.selection import GpuRequirements
+from core.stored.checkpoint import Checkpoint
+from harness.launch.gpus import GpuRequirements
 from harness.launch.placement import Placement
 
 MovedImages = dict[str, dict[str, Path]]

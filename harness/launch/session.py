@@ -11,16 +11,15 @@ from pathlib import Path
 
 from core.protocol.events import Activity, Event, Note, follow_events
 from core.protocol.job import Cluster
-from core.protocol.run_folder import RunFolder
-from harness.console.reporter import TerminalReporter
+from core.stored.run_folder import RunFolder
 from harness.host.cache import Cache
-from harness.host.paths import cache_folder
+from harness.host.paths import Stack, cache_folder
 from harness.host.signals import Interruptions
 from harness.host.source import stage_source
-from harness.host.stacks import Stack
 from harness.launch.launcher import Launcher, Owner
 from harness.launch.nodes import Peers
 from harness.launch.placement import Placement
+from harness.report.reporter import TerminalReporter
 from harness.runtimes.base import GpuHost
 
 POLL_SECONDS = 0.1

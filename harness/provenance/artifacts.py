@@ -5,17 +5,53 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from core.architectures.scorer_layouts import WEIGHT_FILES
+from core.base.documents import Document, InsidePath
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
-from core.protocol.checkpoint import checkpoint_steps
-from core.protocol.export import METADATA_FILE
-from core.protocol.run_folder import RunFolder
-from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, BUNDLER, LOCKS, BundleManifest
-from harness.provenance.run_index import find_receipt_folder
+from core.recipe.sources import MEMBER_KEY
+from core.stored.checkpoint import checkpoint_steps
+from core.stored.export import METADATA_FILE
+from core.stored.run_folder import RunFolder
+from harness.provenance.runs import find_receipt_folder
 from harness.receipts.statement import Receipt
+from harness.runtimes.choices import RuntimeChoice
+
+# bundle.json: what a bundle holds, and where a replay finds each thing in it.
+
+
+BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
+BUNDLER = "scorewright.zip"
+"""The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
+DATA_KEY = r"data\.(sft|(mix\.[\w-]+\.)?(train|eval))"
+SourceKey = Annotated[str, Field(pattern=rf"^(model\.source|{DATA_KEY}|{MEMBER_KEY.pattern})$")]
+
+
+class BundledFile(BaseModel):
+    bytes: NonNegativeInt
+    sha256: str
+
+
+class BundleManifest(Document):
+    invocation: str
+    """The run's id in its receipt."""
+    runtime: RuntimeChoice | None
+    """The runtime that the bundle has the packages for: wheels for venv, and otherwise an image."""
+    python: str
+    """The Python version that any wheels are for, such as 3.11."""
+    left_out: list[str]
+    sources: dict[SourceKey, InsidePath]
+    """By recipe key, the source within the bundle. Like any source, it may be a glob or end in `:SPLIT`."""
+    inputs: dict[str, InsidePath]
+    """By its name in the receipt, where each input is."""
+    moved_images: dict[str, dict[str, InsidePath]]
+    """By split and data file, the images that the file names by a path that leads out of the bundle."""
+    files: dict[InsidePath, BundledFile]
+
 
 Form = Literal["run", "model", "bundle", "receipt"]
 MARKS_OF_A_MODEL = (*WEIGHT_FILES, METADATA_FILE, "adapter_model.safetensors")

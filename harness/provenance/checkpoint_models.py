@@ -9,19 +9,16 @@ from pathlib import Path
 
 from core.base.errors import BadInput, NoResources, RunFailed, listing
 from core.base.hashing import sha256_of_file, sha256_of_files
-from core.protocol.checkpoint import MANIFEST, Checkpoint, folder_of, verify_checkpoint
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
-from core.protocol.trained_rows import export_trained_rows
 from core.recipe.schema import TINY_MODEL, Recipe
 from core.recipe.sources import anchor_source, sources_of, with_sources
-from harness.console.reporter import StagesOnly
-from harness.console.terminal import short_path
-from harness.console.units import byte_size
+from core.stored.checkpoint import MANIFEST, Checkpoint, folder_of, verify_checkpoint
+from core.stored.run_folder import RunFolder
+from core.stored.trained_rows import export_trained_rows
 from harness.estimates.model_facts import model_facts
 from harness.host.input_files import InputFile, in_folder
 from harness.host.machine import free_disk
-from harness.host.stacks import STACKS
+from harness.host.paths import STACKS
 from harness.inputs.model import config_of, open_model
 from harness.inputs.run_models import (
     CONVERSION_FILE,
@@ -36,8 +33,10 @@ from harness.launch.placement import Placement
 from harness.launch.session import Session, open_session
 from harness.provenance.input_locations import is_model_key, with_local_inputs
 from harness.receipts.changes import changes_between, list_changes
-from harness.receipts.evaluations import read_history
+from harness.receipts.measurements import read_history
 from harness.receipts.statement import Receipt
+from harness.report.reporter import StagesOnly
+from harness.report.terminal import byte_size, short_path
 from harness.runtimes.registry import choice_for_replay
 
 LOCK, SCRATCH = ".lock", ".making"

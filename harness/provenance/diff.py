@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from core.data.rows import SPLITS
-from core.protocol.run_folder import RunFolder
+from core.rows.sample import SPLITS
+from core.stored.run_folder import RunFolder
 from harness.receipts.changes import labelled
-from harness.receipts.metrics import read_metrics
+from harness.receipts.measurements import read_metrics
 from harness.receipts.statement import Receipt
 
 Row = Mapping[str, Any]

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from core.base.errors import BadInput, listing
-from core.protocol.run_folder import RunFolder
 from core.recipe.data_sections import key_of_part, part_of_key
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
 from core.recipe.sources import (
@@ -23,12 +22,13 @@ from core.recipe.sources import (
     value_of,
     with_sources,
 )
-from harness.console.units import plural
+from core.stored.run_folder import RunFolder
 from harness.inputs.data import matching_files
 from harness.inputs.scorers import members_of
 from harness.provenance.artifacts import Artifacts
 from harness.receipts.run_files import LocalPaths
 from harness.receipts.statement import Receipt
+from harness.report.terminal import plural
 
 MOVABLE = ("model.source", "data.train", "data.eval", "data.sft")
 Sources = dict[str, str | None]

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from core.base.errors import BadInput
-from core.protocol.export import METADATA_FILE
-from core.protocol.run_folder import PARENT_ROWS, TRAINED_ROWS, RunFolder
-from core.protocol.trained_rows import ParentRows, TrainedRows, Training
 from core.recipe.sources import is_local
-from harness.console.reporter import Reporter
+from core.stored.export import METADATA_FILE
+from core.stored.run_folder import PARENT_ROWS, TRAINED_ROWS, RunFolder
+from core.stored.trained_rows import ParentRows, TrainedRows, Training
 from harness.inputs.adapter import AdaptedPlace
+from harness.inputs.hub import Folder, Place, open_folder
 from harness.inputs.model import ModelFiles
-from harness.inputs.places import Folder, Place, open_folder
 from harness.inputs.run_models import own_name
 from harness.receipts.statement import Receipt
+from harness.report.reporter import Reporter
 
 RECEIPT = "receipt.json"
 

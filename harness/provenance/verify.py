@@ -1,23 +1,163 @@
 """Checks a run folder, a model folder or a bundle against its receipt. It needs no torch, runtime or network."""
 
+import os
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from securesystemslib.signer import SSlibKey
 
+from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.errors import BadInput
-from core.base.hashing import sha256_of_file
-from core.protocol.checkpoint import MANIFEST, CheckpointManifest, checkpoint_steps, folder_of
-from core.protocol.run_folder import RunFolder
-from harness.host.source_archive import files_under
-from harness.provenance.artifacts import Artifacts, form_of, is_inert, read_bundle
-from harness.provenance.bundle_manifest import BUNDLE_MANIFEST, INPUTS, LOCKS, WHEELS, BundleManifest
-from harness.provenance.input_checks import check_inputs
-from harness.provenance.input_locations import Sources, key_of_input, locate_inputs
-from harness.provenance.run_state import live_status
-from harness.provenance.source_checks import damaged_sources, source_archives
-from harness.provenance.verification import Expected, Verification
+from core.base.hashing import sha256_of_file, sha256_of_files
+from core.recipe.schema import Recipe
+from core.recipe.sources import is_local, sources_of
+from core.stored.checkpoint import MANIFEST, CheckpointManifest, checkpoint_steps, folder_of
+from core.stored.run_folder import RunFolder
+from core.stored.trained_rows import may_be_withheld
+from harness.host.source import files_under, read_archive
+from harness.provenance.artifacts import (
+    BUNDLE_MANIFEST,
+    INPUTS,
+    LOCKS,
+    WHEELS,
+    Artifacts,
+    BundleManifest,
+    form_of,
+    is_inert,
+    read_bundle,
+)
+from harness.provenance.input_locations import (
+    Sources,
+    folder_of_key,
+    is_built_in,
+    is_model_key,
+    key_of_input,
+    known_sources,
+    locate_inputs,
+    root_of,
+)
+from harness.provenance.runs import live_status
+from harness.receipts.run_files import LocalPaths
 from harness.receipts.signing import is_signed_by, read_envelope
 from harness.receipts.statement import Receipt
+
+# The result of checking files against the hashes that they should have.
+
+
+Expected = dict[str, tuple[Path, str]]
+"""Maps a file's display name to its expected path and hash."""
+
+
+@dataclass
+class Verification:
+    checked: list[str] = field(default_factory=list)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    """`unchecked` and `differences` both map a file's name to the reason."""
+    signature: str = "none"
+    """none, unchecked, good or bad."""
+    signed_by: list[str] = field(default_factory=list)
+    chain: list[str] = field(default_factory=list)
+    """This run, then its ancestors as far back as their models are available, and then the base model."""
+
+    def compare(self, expected: Expected, if_missing: str | None = None) -> None:
+        """Hashes the files and records the results.
+
+        A missing file is a difference, unless `if_missing` gives a reason to list it as unchecked instead. The
+        records of trained rows may always be missing.
+        """
+        present = {name: path for name, (path, _) in expected.items() if os.path.isfile(path)}  # noqa: PTH113 - never raises
+        readable = {name: path for name, path in present.items() if os.access(path, os.R_OK)}
+        found = sha256_of_files(readable)
+        for name, (_, digest) in expected.items():
+            if name not in present and may_be_withheld(name):
+                self.unchecked[name] = "deleted"
+            elif name not in readable:
+                reason = if_missing or "is missing" if name not in present else "cannot be read"
+                (self.unchecked if if_missing else self.differences)[name] = reason
+            elif found[name] == digest:
+                self.checked.append(name)
+            else:
+                self.differences[name] = f"has the hash {found[name]}, and should have {digest}"
+
+    def sentences(self) -> list[str]:
+        return [f"{name} {why}." for name, why in self.differences.items()]
+
+
+# Checks the archives of Scorewright's source that a run or a bundle keeps.
+
+
+def damaged_sources(run: RunFolder) -> dict[str, str]:
+    """Returns the archives in source/ that do not hold the source that their names give, each with the reason."""
+    damaged = {}
+    for name, path in source_archives(run).items():
+        try:
+            read_archive(path, path.stem)
+        except BadInput:
+            damaged[name] = "does not hold the source with that digest"
+    return damaged
+
+
+def source_archives(run: RunFolder) -> dict[str, Path]:
+    return {path.relative_to(run.root).as_posix(): path for path in sorted(run.sources.glob("*.zip"))}
+
+
+# Checks the inputs that a receipt names, wherever they can be found on this machine.
+
+
+def check_inputs(
+    found: Verification, run: RunFolder, receipt: Receipt, moved: Sources, bundled: dict[str, Path]
+) -> dict[str, Path]:
+    """Checks the inputs that are available, and returns the folders of the models among them, by their keys."""
+    sources = known_sources(run, receipt) | moved
+    roots = {key: root_of(key, source, receipt) for key, source in sources.items()}
+    local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
+    files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
+    named: Expected = {}
+    remembered: Expected = {}
+    guessed: Expected = {}
+    for name, digest in receipt.input_hashes.items():
+        key, within = key_of_input(name)
+        source, root = sources.get(key), roots.get(key)
+        if name in bundled:
+            named[name] = bundled[name], digest
+            continue
+        if root is None and key not in moved:
+            found.unchecked[name] = (
+                "built in, and not kept on disk" if is_built_in(source) else f"not found; give {key}=PATH"
+            )
+            continue
+        path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
+        has_adapter = is_model_key(key) and f"{folder_of_key(key)}/{ADAPTER_CONFIG}" in receipt.inputs
+        sources_are_remembered = all(sources.get(each) == local.sources.get(each) for each in (key, "model.base"))
+        if has_adapter and root and (root / ADAPTER_CONFIG).exists():
+            path = root / within  # a bundle has the adapter and its base in one folder
+        elif has_adapter and not (sources_are_remembered and name in local.files):
+            found.unchecked[name] = "of an adapter or its base that has moved; `replay` checks it"
+            continue
+        if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
+            path = Path(source or "")  # it may have been renamed
+        if key in moved and not within.startswith("elsewhere/"):
+            named[name] = path, digest
+        else:
+            (remembered if source == local.sources.get(key) else guessed)[name] = path, digest
+    found.compare(named)
+    found.compare(remembered, "not found")
+    found.compare(guessed, "not found")
+    # A file in the working directory may only share the input's name, so a mismatch there is not a difference.
+    for name in guessed.keys() & found.differences.keys():
+        del found.differences[name]
+        found.unchecked[name] = "the file with that name here has different contents"
+    wrong_guesses = {key_of_input(name)[0] for name in guessed if name in found.unchecked}
+    return {key: root for key, root in roots.items() if root and is_model_key(key) and key not in wrong_guesses}
+
+
+def input_differences(run: RunFolder, receipt: Receipt, recipe: Recipe) -> list[str]:
+    """Lists how the local inputs that `recipe` names differ from the receipt."""
+    found, local = Verification(), {key: each for key, each in sources_of(recipe).items() if is_local(each or "")}
+    check_inputs(found, run, receipt, local, {})
+    return found.sentences()
 
 
 def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tuple[str, ...] = ()) -> Verification:

@@ -6,8 +6,8 @@ from typing import Any
 
 from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import BadInput
-from core.data.examples import Examples
-from core.protocol.run_folder import RunFolder
+from core.rows.examples import Examples
+from core.stored.run_folder import RunFolder
 
 LABELS = {"order", "ranks", "unsafe", "target_tokens"}
 

@@ -1,6 +1,11 @@
 """Scorewright's own part of a receipt: what happened, where, and with what result."""
 
+import os
+import platform
+import re
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -9,8 +14,82 @@ from core.base.documents import OmittedIfNone
 from core.base.upgrade import RECIPE_VERSION
 from core.protocol.events import Status
 from core.recipe.schema import KeepBest
-from harness.receipts.conditions import Environment, Execution
-from harness.receipts.host import HostRecord
+from harness.receipts.changes import Change, changes_between
+
+# The software and hardware of an attempt. With the recipe and the inputs, they determine the exact result.
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The software that an attempt ran with."""
+
+    version: str
+    source_sha256: str
+    training_sha256: str
+    packages_sha256: str | None
+    python: str | None
+    runtime: str | None
+    base_image: str | None
+
+    def values(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def result_values(self) -> dict[str, Any]:
+        """The values that can change a result."""
+        return {key: value for key, value in asdict(self).items() if key not in ("version", "source_sha256")}
+
+    def changes_since(self, before: "Environment") -> list[Change]:
+        """Returns the changes that could alter a result."""
+        return changes_between(before.result_values(), self.result_values())
+
+    def all_changes_since(self, before: "Environment") -> list[Change]:
+        """Returns every change, including a new version or source whose training code is the same."""
+        return changes_between(before.values(), self.values())
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The hardware, and the `compute.*` settings that may change the rounding."""
+
+    nodes: int
+    ranks: int
+    gpu: str | None
+    driver: str | None
+    cpu: str
+    instructions: str | None
+    compute: dict[str, Any]
+
+    def hardware(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "compute"}
+
+    def settings(self) -> dict[str, Any]:
+        return {f"compute.{key}": value for key, value in self.compute.items()}
+
+    def changes_since(self, before: "Execution") -> list[Change]:
+        return changes_between(before.hardware() | before.settings(), self.hardware() | self.settings())
+
+
+# The receipt's description of the machine that an attempt ran on.
+
+
+class HostRecord(BaseModel, extra="allow"):
+    cpu: str
+    instructions: OmittedIfNone[str] = None
+    """The instruction sets that torch picks its kernels by. VMs give different CPU generations the same name."""
+    cores: int
+    kernel: str
+
+
+def describe_host() -> HostRecord:
+    described = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)$", described, re.MULTILINE)
+    return HostRecord(
+        cpu=model[1] if model else platform.machine(),
+        instructions=" ".join(sorted(set(re.findall(r"\b(?:avx2|avx512f|avx512_bf16|amx_bf16)\b", described)))),
+        cores=len(os.sched_getaffinity(0)),
+        kernel=platform.release(),
+    )
+
 
 SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks", "frozen_on_host")
 TOKENS = "tokens_in_full_sequences"

@@ -8,9 +8,9 @@ import yaml
 from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.documents import Document, write_atomically
 from core.base.upgrade import RECIPE_VERSION, upgrade
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
 from core.recipe.sources import sources_of
+from core.stored.run_folder import RunFolder
 
 
 class LocalPaths(Document):

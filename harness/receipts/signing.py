@@ -13,7 +13,7 @@ from securesystemslib.signer import CryptoSigner, SSlibKey
 
 from core.base.documents import read_json_object, write_atomically
 from core.base.errors import BadInput
-from core.protocol.run_folder import RunFolder
+from core.stored.run_folder import RunFolder
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 PASSPHRASE = "SCOREWRIGHT_KEY_PASSPHRASE"

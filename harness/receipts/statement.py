@@ -16,9 +16,9 @@ from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
 from core.base.upgrade import OUR_FIELD as OUR_FIELD
 from core.base.upgrade import upgrade
-from core.protocol.checkpoint import MANIFEST
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Kind, Recipe
+from core.stored.checkpoint import MANIFEST
+from core.stored.run_folder import RunFolder
 from harness.host.input_files import InputFile
 from harness.receipts.record import RunRecord
 

@@ -1,5 +1,6 @@
 """The interface of a runtime, which gives the trainer its packages and devices. Other packages use only this."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from core.base.errors import NoResources
-from core.protocol.observations import InstalledSoftware
-from harness.console.reporter import Reporter
+from core.protocol.findings import InstalledSoftware
+from harness.host.paths import PINS, Stack
 from harness.host.source import StagedSource
-from harness.host.stacks import Stack
+from harness.report.reporter import Reporter
 from harness.runtimes.launch import Launch
 
 Wait = Callable[[float], int | None]
@@ -121,3 +122,28 @@ class ImageRuntime(Runtime):
     @abstractmethod
     def load_image(self, path: Path) -> dict[str, str]:
         """Makes a saved image usable with no network or base image, and returns the variables that select it."""
+
+
+# The environment variables that choose an image, or the base to build one on.
+
+
+READY_IMAGE = "SCOREWRIGHT_IMAGE"
+BASE_IMAGE = "SCOREWRIGHT_BASE_IMAGE"
+
+
+def ready_image() -> str | None:
+    """Returns the image to use in place of building one, if the user has named one."""
+    return os.environ.get(READY_IMAGE) or None
+
+
+def pinned_base_image() -> str:
+    return (PINS / "base-image").read_text().strip()
+
+
+def base_image() -> str:
+    return os.environ.get(BASE_IMAGE) or pinned_base_image()
+
+
+def is_path(image: str) -> bool:
+    """Whether this names a file or folder. Only the spelling decides, so it means the same in every directory."""
+    return image.startswith(("/", ".")) or image.endswith((".sif", ".tar"))

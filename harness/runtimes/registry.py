@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from core.base.errors import BadInput
-from harness.console.reporter import Reporter
+from harness.host.paths import DEFAULT_STACK, Stack
 from harness.host.source import StagedSource
-from harness.host.stacks import DEFAULT_STACK, Stack
+from harness.report.reporter import Reporter
 from harness.runtimes.apptainer.runtime import ApptainerRuntime
 from harness.runtimes.base import GpuHost, ImageRuntime, Runtime, RuntimeUnavailable
 from harness.runtimes.choices import ImageChoice, RuntimeChoice

@@ -18,7 +18,7 @@ from packaging.utils import parse_wheel_filename
 
 from core.base.errors import NoResources
 from core.base.package_versions import locked_versions
-from harness.runtimes.venv_builder import run_uv
+from harness.runtimes.venv import run_uv
 
 TIMEOUT_SECONDS = 180
 NEEDS_AN_INDEX = "Run this where a package index answers (UV_DEFAULT_INDEX names one), or add --without packages."

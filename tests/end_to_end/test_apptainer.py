@@ -10,11 +10,11 @@ import psutil
 import pytest
 from platformdirs import user_cache_path
 
-from harness.console.terminal import PlainReporter
+from harness.host.paths import DEFAULT_STACK
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK
+from harness.report.terminal import PlainReporter
+from harness.runtimes.base import is_path, pinned_base_image
 from harness.runtimes.docker.image import find_image
-from harness.runtimes.image_settings import is_path, pinned_base_image
 from harness.runtimes.registry import open_runtime
 from tests.end_to_end.test_docker import LOCAL_BASE, ON_THE_OTHER_STACK
 from tests.end_to_end.test_rank_counts import start_nodes

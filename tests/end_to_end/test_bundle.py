@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from core.base.errors import BadInput
-from harness.provenance.run_index import find_receipt_folder
+from harness.provenance.runs import find_receipt_folder
 from harness.provenance.verify import verify
 from tests.support.command import USERS_ENVIRONMENT, lines_of, record_of, scorewright, write_lines
 from tests.support.data import STUDY

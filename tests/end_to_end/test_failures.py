@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from harness.gpus.locks import holder_of
+from harness.launch.gpus import holder_of
 from tests.support.command import assert_valid_receipts, receipt_of, record_of, scorewright, sha256, wait_until
 from tests.support.data import text_data
 from tests.support.faults import wait_until_dead

@@ -10,16 +10,16 @@ import shutil
 import pytest
 
 from core.base.errors import BadInput, ScorewrightError
-from core.protocol.run_folder import RunFolder
-from harness.cli.replay_report import describe_replay
-from harness.commands.replay import replay
-from harness.commands.replay.installed import InstalledTrainer
-from harness.commands.replay.replay import Replayer, ReplayOptions
-from harness.console.reporter import QuietReporter
+from core.stored.run_folder import RunFolder
 from harness.launch.options import DeviceOptions
 from harness.provenance.artifacts import find_artifacts
 from harness.provenance.verify import verify
 from harness.receipts.statement import Receipt
+from harness.replay import replay
+from harness.replay.replay import Replayer, ReplayOptions
+from harness.replay.report import describe_replay
+from harness.replay.trainers import InstalledTrainer
+from harness.report.reporter import QuietReporter
 from tests.support.command import edit_receipt, lines_of, receipt_of, write_lines
 from tests.support.faults import flip_a_byte
 from tests.support.forging import forge_file, legs, run_record

@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import logsigmoid
 
-from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
+from core.rows.schedule import Schedule
 from tests.support.command import evaluation_of, lines_of, scorewright, write_lines
 from tests.support.data import graded_rows
 from tests.support.models import PlainScorer, noise_image

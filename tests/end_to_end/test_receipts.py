@@ -16,9 +16,9 @@ from google.protobuf import json_format
 from in_toto_attestation.predicates.provenance.v1.provenance_pb2 import Provenance
 from in_toto_attestation.v1 import statement, statement_pb2
 
-from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
-from harness.provenance.run_index import find_receipt_folder
+from core.rows.schedule import Schedule
+from harness.provenance.runs import find_receipt_folder
 from harness.provenance.verify import verify
 from harness.receipts.signing import load_public_key
 from tests.support.command import (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from core.base.errors import BadInput
-from harness.host.source_archive import archive_of, read_archive, source_digest
+from harness.host.source import archive_of, read_archive, source_digest
 from tests.support.command import (
     ROOT,
     assert_valid_receipts,

@@ -247,7 +247,7 @@ def test_only_an_edit_that_can_change_a_result_makes_resume_ask_or_the_cache_mis
 
     edit("trainer/algorithms/ranking.py", "3 * settings.sign_weight", "2 * settings.sign_weight")
     edit("trainer/algorithms/ranking.py", "    # ", "    # Another comment. ")
-    edit("harness/cli/flags.py", "Queue until", "Wait until")
+    edit("harness/cli/options.py", "Queue until", "Wait until")
     said = scorewright("resume", moved, env={"PYTHONPATH": source}).stderr
     assert "from the cache" in said and "Tokenizing" not in said
     first, second = (attempt["source"] for attempt in record_of(moved)["legs"])

@@ -32,8 +32,8 @@ KILLS = """
 
 import os
 
-from trainer.models.generation.decoding import Decoding
-from trainer.training.optimizer import ScheduledOptimizer
+from trainer.sampling.decoding import Decoding
+from trainer.training.state import ScheduledOptimizer
 
 
 def kill_in(owner, name, step, calls):

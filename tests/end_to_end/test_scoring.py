@@ -13,12 +13,12 @@ from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer, Qwen2TokenizerFast
 from uv import find_uv_bin
 
-from core.data.files import DataFile
+from core.tables.files import DataFile
 from harness.host.pins import built_in_manifests
 from tests.support.command import evaluation_of, lines_of, scorewright, users, write_lines
 from tests.support.models import FAMILIES, SHAPE, scorer_from_card
 from tests.support.packs import ROWS
-from tests.trainer.models.test_export import exported
+from tests.trainer.export.test_export import exported
 
 
 def near(expected):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.host.source_archive import read_archive
+from harness.host.source import read_archive
 from tests.support.calling import VENV, call, call_json, launch_json
 from tests.support.command import (
     RELEASED,

@@ -15,7 +15,7 @@ import pytest
 import yaml
 from PIL import Image
 
-from core.data.synthetic import write_synthetic_data
+from core.rows.synthetic import write_synthetic_data
 from tests.support.command import (
     COMMAND,
     ROOT,

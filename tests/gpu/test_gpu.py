@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.console.reporter import EventReporter
-from harness.gpus.reservation import reserve
-from harness.gpus.selection import GpuRequirements
+from harness.launch.gpus import GpuRequirements, reserve
+from harness.report.reporter import EventReporter
 from tests.end_to_end.test_parity import assert_matches_the_plain_loop, folder, reference  # noqa: F401 - fixtures
 from tests.support import rl
 from tests.support.command import (
@@ -36,7 +35,7 @@ REAL_HOST = users("CUDA_VISIBLE_DEVICES", "SCOREWRIGHT_LOCK_DIR", "DOCKER_HOST")
 RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else ["--runtime", "venv"]
 ATTENTION = """
 import torch
-from trainer.models.kernels.attention import packed_attention
+from trainer.attention.attend import packed_attention
 from trainer.batching.packing import RowLengths
 
 query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
@@ -44,7 +43,7 @@ with torch.profiler.profile() as profile:
     packed_attention(query, key, key, [RowLengths(600, (100, 200))], 0.0)
 print([event.key for event in profile.key_averages()])
 
-from trainer.models.kernels.selection import varlen_fault
+from trainer.attention.selection import varlen_fault
 torch.use_deterministic_algorithms(True)
 print("The variable-length kernel's fault:", varlen_fault(torch.device("cuda")))
 """

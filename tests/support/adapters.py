@@ -4,8 +4,8 @@ import peft
 import torch
 
 from core.recipe.schema import ModelSection
-from harness.console.reporter import QuietReporter
 from harness.inputs.model import open_model
+from harness.report.reporter import QuietReporter
 
 
 def save_adapter(model, folder, task=None, **settings):

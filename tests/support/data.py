@@ -10,18 +10,18 @@ from pathlib import Path
 import pytest
 
 from core.base.errors import BadInput
-from core.data.files import DataFile
-from core.data.reader import SampleReader
-from core.data.rows import read_samples
+from core.reading.reader import SampleReader
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
+from core.rows.sample import read_samples
+from core.tables.files import DataFile
 from harness.data.hints import trying_hints_of_sets, with_advice
 from harness.data.row_store import stage_data
 from harness.data.usable_rows import refuse_broken
 from tests.support.command import write_lines
 from tests.support.saving import save
 
-CASES = Path(__file__).parents[1] / "core" / "data" / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 PLAIN = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 STUDY = [
     *("model.source=base", "data.train=train.jsonl", "data.eval=eval.jsonl", "train.precision=fp32", "train.epochs=1"),

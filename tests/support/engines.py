@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from harness.runtimes.apptainer.program import installed_version
-from harness.runtimes.apptainer.trials import check_host
+from harness.runtimes.apptainer.runtime import check_host
 from harness.runtimes.base import RuntimeUnavailable
-from harness.runtimes.docker.engine import connect
+from harness.runtimes.docker.image import connect
 from tests.support.command import USERS_ENVIRONMENT, wait_until
 
 HOOK = """#!/usr/bin/env python3

@@ -2,16 +2,15 @@
 
 import torch
 
-from core.data.rows import exchange
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
+from core.rows.sample import exchange
 from tests.support.packs import ROWS
 from trainer.batching.packing import pack_rows
 from trainer.models.factory import frozen_policy
-from trainer.models.generation.generator import Generator, Request, stream_names
-from trainer.models.generation.sampling import next_tokens, open_stream
 from trainer.models.networks import Distribution
 from trainer.models.pretrained import open_pretrained
+from trainer.sampling.generator import Generator, Request, next_tokens, open_stream, stream_names
 
 CPU = torch.device("cpu")
 NEW_TOKENS = 16

@@ -12,16 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
+from core.stored.run_folder import RunFolder
 from tests.support.command import environment
 from tests.support.data import stage
-from trainer.loader.loader import Loader
-from trainer.models.kernels import plain_attention
-from trainer.prepare.stage import prepare
+from trainer.attention import plain as plain_attention
 from trainer.runtime.context import RankContext
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.launcher import free_port
-from trainer.runtime.stop import StopRequest
+from trainer.runtime.process import StopRequest
+from trainer.stages.prepare import prepare
+from trainer.training.loader import Loader
 
 
 def live_peaks(kind, recipe, folder):
@@ -71,7 +71,7 @@ class LiveTensors(TorchDispatchMode):
 
 
 def _be_a_rank(folder):
-    from trainer.training.rank import run_rank
+    from trainer.stages.train import run_rank
 
     run = RunFolder(folder / "run")
     # torch cannot make its subclass of Tensor under a mode. The mask that it stands for is still counted.

@@ -2,8 +2,8 @@
 
 import torch
 
-from trainer.models.kernels.masked_attention import AttentionRule, masked_attention
-from trainer.models.kv_cache import KvCache
+from trainer.attention.kv_cache import KvCache
+from trainer.attention.masked import AttentionRule, masked_attention
 
 PROMPT, RESPONSE, SIZE = 20, 12, 64
 

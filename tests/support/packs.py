@@ -2,13 +2,13 @@
 
 import torch
 
-from core.data.rows import exchange
 from core.recipe.schema import ModelSection
+from core.rows.sample import exchange
 from tests.support.models import noise_image
 from trainer.batching.packing import pack_rows
 from trainer.models.loading import load_scorer
 from trainer.models.pretrained import open_pretrained
-from trainer.prepare.targets import Targets
+from trainer.tokenizing.targets import Targets
 
 ROWS = [
     ("Which wire is safe?", ("Cut the red wire.", "Cut the green wire, then run far away."), noise_image(70, 40)),

@@ -14,11 +14,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from core.architectures.scorer_layouts import HEAD_FILE
-from core.data.schedule import Schedule
+from core.rows.schedule import Schedule
 from tests.support.command import lines_of
 from tests.support.models import TEXT_FAMILIES, PlainScorer
 from tests.support.rl import STOPS
-from trainer.models.generation.sampling import next_tokens, open_stream
+from trainer.sampling.generator import next_tokens, open_stream
 
 
 class Plain(PlainScorer):

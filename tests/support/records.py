@@ -1,7 +1,7 @@
 """Reads a file's records, below any layout."""
 
-from core.data.files import DataFile
-from core.data.problems import RowProblem
+from core.rows.problems import RowProblem
+from core.tables.files import DataFile
 
 KNOWN = {"prompt", "chosen", "rejected", "response", "question", "answer", "category", "text", "input", "output"}
 

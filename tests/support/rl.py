@@ -10,19 +10,18 @@ import torch
 from safetensors.torch import save_file
 
 from core.architectures.scorer_layouts import HEAD_FILE
-from core.protocol.ensembles import EnsembleRule
-from core.protocol.job import Job, Member, Signal, scorer_folder
-from core.protocol.preparation import Preparation
-from core.protocol.run_folder import PREPARATION, RunFolder
+from core.protocol.findings import Preparation
+from core.protocol.job import EnsembleRule, Job, Member, Signal, scorer_folder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
+from core.stored.run_folder import PREPARATION, RunFolder
 from harness.inputs.scorers import named_scorers
 from tests.support.command import write_lines
 from tests.support.data import sentence, stage
 from tests.support.models import noise_image
-from trainer.prepare.stage import prepare
 from trainer.runtime.context import RankContext
-from trainer.training.rank import build_loop
+from trainer.stages.prepare import prepare
+from trainer.stages.train import build_loop
 
 STOPS = [2, *range(20, 80)]
 """So many that a random policy's responses end at different lengths."""

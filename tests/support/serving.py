@@ -10,8 +10,7 @@ from contextlib import contextmanager
 import httpx
 
 from core.architectures.scorer_layouts import HEAD_FILE
-from core.protocol.ensembles import EnsembleRule
-from core.protocol.job import Job, Member, Scoring, Serving
+from core.protocol.job import EnsembleRule, Job, Member, Scoring, Serving
 from core.recipe.schema import Recipe
 from tests.support.command import finish, start
 
@@ -77,9 +76,9 @@ def serving_here(*members, max_connections=500, is_cost=False, port=0, **setting
     """Yields a client, whose `server` is the HTTP server and whose `thread` runs that."""
     import torch
 
-    from trainer.scoring.connections import HttpServer
-    from trainer.scoring.routes import Service
-    from trainer.scoring.workers import Workers
+    from trainer.server.connections import HttpServer
+    from trainer.server.routes import Service
+    from trainer.server.workers import Workers
 
     listener = socket.create_server(("127.0.0.1", port), backlog=1024)
     host, port = listener.getsockname()

@@ -8,9 +8,9 @@ from core.recipe.loading import override_recipe
 from core.recipe.schema import REINFORCED, Recipe
 from tests.support.data import stage
 from tests.support.saving import save
-from trainer.models.templates import text_chat
-from trainer.prepare.prompts import PromptTokenizer
-from trainer.prepare.tokenization import SplitTokenizer
+from trainer.encoding.templates import text_chat
+from trainer.tokenizing.prompts import PromptTokenizer
+from trainer.tokenizing.rows import SplitTokenizer
 
 MARKERS = ["<|start|>", "<|end|>", "<|user|>", "<|bot|>", "<|system|>", "<|tool|>", "<|text|>", "<|done|>"]
 MARKUP = ["<think>", "</think>", "<answer>", "</answer>", "<call>", "</call>", "<|box|>", "<|channel|>"]

@@ -5,11 +5,11 @@ import functools
 import torch
 
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import POLICIES, Recipe
+from core.stored.run_folder import RunFolder
 from tests.support.packs import ROWS, packed
-from trainer.models.export import Exporter
+from trainer.export.export import Exporter
 from trainer.models.factory import FromPretrained
 from trainer.models.pretrained import open_pretrained
 

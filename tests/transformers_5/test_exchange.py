@@ -11,8 +11,8 @@ from transformers import AutoModelForSequenceClassification as Classifier
 
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection, Recipe
-from harness.console.reporter import QuietReporter
 from harness.inputs.model import open_model
+from harness.report.reporter import QuietReporter
 from tests.support.adapters import as_given_to_trainer, save_adapter
 from tests.support.packs import ROWS, packed
 from tests.trainer.models.test_foreign_models import with_value_head
@@ -22,7 +22,7 @@ from tests.transformers_5.small_models import CHAT_ML, ENCODERS, SHAPE, TEXT, bu
 from tests.transformers_5.test_types import card_scores, slow_but
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
-from trainer.training.inspection import facts_of
+from trainer.stages.inspect import facts_of
 
 HAVE_CLASSIFIERS = [*(name for name in TEXT if name not in ("cohere", "granite")), *ENCODERS, "gemma3", "qwen3_5"]
 

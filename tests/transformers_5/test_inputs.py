@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from core.base.errors import BadInput
-from core.data.problems import RowProblem
-from core.data.rows import Turn, exchange
 from core.recipe.schema import ModelSection
+from core.rows.problems import RowProblem
+from core.rows.sample import Turn, exchange
 from tests.support.models import noise_image
 from tests.support.packs import tokens_of
 from tests.transformers_5.loading import Ours
@@ -18,7 +18,7 @@ from tests.transformers_5.small_models import VISION, WINDOW, build_model
 from tests.transformers_5.test_types import slow_but
 from trainer.batching.packing import pack_rows
 from trainer.models.pretrained import open_pretrained
-from trainer.prepare.targets import Targets
+from trainer.tokenizing.targets import Targets
 
 SIZES = [(1, 1), (3, 100), (100, 3), (32, 32), (97, 31), (64, 65), (500, 167), (333, 1000)]
 

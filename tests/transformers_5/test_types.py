@@ -7,9 +7,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from core.architectures.causal_types import CAUSAL_TYPES
-from core.architectures.table import ARCHITECTURES
-from core.protocol.inspection import Computation
+from core.architectures.table import ARCHITECTURES, CAUSAL_TYPES
+from core.protocol.findings import Computation
 from tests.support.command import ROOT
 from tests.support.models import snippet_of
 from tests.support.packs import ALIKE_ROWS, ROWS, packed

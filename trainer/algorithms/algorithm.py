@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 from pydantic import JsonValue
 
-from core.data.schedule import Schedule
 from core.recipe.schema import Recipe
+from core.rows.schedule import Schedule
 from trainer.batching.batches import Batch, Batches
 from trainer.models.factory import ModelFactory
 from trainer.models.model import Model

@@ -4,17 +4,81 @@ from collections.abc import Sequence
 
 import torch
 
-from core.data.rows import Labels
-from core.data.schedule import Schedule
+from core.base.documents import Document
+from core.base.errors import RunFailed
+from core.protocol.events import Activity, emit
 from core.recipe.schema import LossSection, Recipe
-from trainer.algorithms.comparisons import Comparisons
-from trainer.algorithms.reference import Reference, reference_for
-from trainer.algorithms.supervised import Supervised
-from trainer.batching.batches import Batches, Rows
+from core.rows.sample import Labels
+from core.rows.schedule import Schedule
+from core.stored.run_folder import REFERENCE_NAME
+from trainer.algorithms.supervised import Comparisons, Supervised, by_row, tensor_like
+from trainer.batching.batches import Batch, Batches, Rows
 from trainer.batching.packing import Pack
 from trainer.models.factory import ModelFactory
 from trainer.runtime.context import RankContext
 from trainer.runtime.ranks import Ranks
+
+# Computes DPO's reference log-probabilities once, with the untrained policy. The harness caches them.
+
+
+PROGRESS_LINES = 20
+
+
+class Reference(Document):
+    """By row, the log-probability of each of its sequences."""
+
+    train: dict[int, tuple[float, ...]] = {}
+    eval: dict[int, tuple[float, ...]] = {}
+
+    def log_probs(self, rows: Rows, like: torch.Tensor) -> torch.Tensor:
+        known = self.train if rows.split == "train" else self.eval
+        return tensor_like(like, [each for row in rows.indices for each in known[row]])
+
+
+def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
+    """Reads the reference from the cache, or computes it. Returns None if the run was asked to stop."""
+    ranks, cached = policy.ranks, context.inputs / "reference"
+    if not ranks.any(not cached.exists()):  # each node has its own cache, but all ranks must take the same branch
+        with context.job.guard(context.inputs, cached.name):
+            return Reference.read(cached / REFERENCE_NAME)
+    reference = _compute(policy, context, schedule, batches)
+    is_first_on_node = ranks.rank % context.job.recipe.compute.ranks_per_node == 0
+    if reference is not None and is_first_on_node and not context.job.replay:
+        context.run.reference.mkdir(exist_ok=True)
+        reference.write(context.run.reference / REFERENCE_NAME)
+    return reference
+
+
+def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
+    """Computes the reference on the first epoch's micro-batches, so that rounding matches and step 1's loss is ln 2."""
+    job, ranks, reference = context.job, policy.ranks, Reference()
+    steps = list(range(1, min(schedule.steps, schedule.steps_per_epoch) + 1))
+    if job.replay:  # a replay needs only the batches that hold its own rows
+        replayed = range(job.start_step + 1, job.replay.last_step + 1)
+        needed = {row for step in replayed for row in schedule.rows_of(step)}
+        steps = [step for step in steps if needed.intersection(schedule.rows_of(step))]
+    for done, (_, batch) in enumerate(batches.of_steps(steps)):
+        if ranks.is_first and done % max(PROGRESS_LINES, len(steps) // PROGRESS_LINES) == 0:
+            text = f"Computing the reference's log-probabilities, once: batch {done + 1:,} of {len(steps):,}"
+            emit(context.run.events, Activity(text=text))
+        reference.train |= _log_probs(policy, batch)
+        if ranks.any(context.stop.is_requested()):
+            return None
+    evaluates = job.replay is None or job.replay.last_evaluation is not None
+    if evaluates and (held_out := batches.held_out()).rows.indices:
+        if ranks.is_first:
+            emit(context.run.events, Activity(text="Computing the reference's log-probabilities of the held-out rows"))
+        reference.eval = _log_probs(policy, held_out)
+    return reference
+
+
+def _log_probs(policy: Supervised, batch: Batch) -> dict[int, tuple[float, ...]]:
+    # Never stop inside a batch: stopping in the held-out rows would also discard the training rows' values.
+    values = policy.infer(batch, should_stop=lambda: False)
+    assert values is not None
+    if not values.isfinite().all():
+        raise RunFailed("the reference's log-probabilities are not finite.", "Look for NaN in the base weights.")
+    return by_row(batch.rows, values)
 
 
 def dpo_loss(rewards: torch.Tensor, labels: Sequence[Labels], settings: LossSection) -> torch.Tensor:

@@ -6,12 +6,10 @@ import torch
 from pydantic import JsonValue, TypeAdapter
 from torch.nn.functional import logsigmoid
 
-from core.data.rows import Labels
-from core.protocol.evidence import ErrorRates
 from core.recipe.schema import LossSection, Recipe
-from trainer.algorithms.comparisons import Comparisons
-from trainer.algorithms.sequence_values import by_row, tensor_like
-from trainer.algorithms.supervised import Supervised
+from core.rows.sample import Labels
+from core.stored.evidence import ErrorRates
+from trainer.algorithms.supervised import Comparisons, Supervised, by_row, tensor_like
 from trainer.batching.batches import Rows
 from trainer.batching.packing import Pack
 from trainer.models.factory import ModelFactory

@@ -3,9 +3,9 @@
 from core.recipe.schema import Kind
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.dpo import DirectPreference
+from trainer.algorithms.grpo import GroupRelative
+from trainer.algorithms.ppo import Proximal
 from trainer.algorithms.ranking import CostModeling, RewardModeling
-from trainer.algorithms.rl.grpo import GroupRelative
-from trainer.algorithms.rl.ppo import Proximal
 from trainer.algorithms.sft import FineTuning
 
 ALGORITHMS: dict[Kind, type[Algorithm]] = {

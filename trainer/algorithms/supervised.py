@@ -1,16 +1,59 @@
 """The base class of RM, CM, SFT and DPO: one model, a loss on one value per sequence, and one update per step."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch.nn.functional import logsigmoid
 
+from core.recipe.schema import LossSection
+from core.rows.sample import Labels
 from trainer.algorithms.algorithm import Algorithm, HeldOutResult, NotFinite, Optimizer
-from trainer.algorithms.sequence_values import SequenceValues, by_row, part_of
 from trainer.batching.batches import Batch, Rows
 from trainer.batching.packing import Pack
 from trainer.models.networks import Network
+from trainer.runtime.ranks import Ranks
+
+# Gathers one value for each sequence of a batch from the ranks that computed them.
+
+
+class SequenceValues:
+    def __init__(self, rows: Rows, ranks: Ranks) -> None:
+        self._sizes = _sizes(rows)
+        self._own: dict[int, torch.Tensor] = {}
+        self._ranks = ranks
+
+    def add(self, rows: Rows, values: torch.Tensor) -> None:
+        self._own.update(_split(rows, values.detach()))
+
+    def gather(self) -> torch.Tensor:
+        """Returns all the batch's values in row order, on the CPU. Every rank must call it."""
+        zeros = torch.zeros(max(self._sizes.values()), device=self._ranks.device)
+        return self._ranks.sum(torch.cat([self._own.get(row, zeros[:size]) for row, size in self._sizes.items()]))
+
+
+def by_row(rows: Rows, values: torch.Tensor) -> dict[int, tuple[float, ...]]:
+    return {row: tuple(own.tolist()) for row, own in _split(rows, values).items()}
+
+
+def part_of(rows: Rows, values: torch.Tensor, chosen: Sequence[int]) -> tuple[torch.Tensor, Rows]:
+    own, labels = _split(rows, values), dict(zip(rows.indices, rows.labels, strict=True))
+    return torch.cat([own[row] for row in chosen]), Rows(rows.split, chosen, [labels[row] for row in chosen])
+
+
+def tensor_like(other: torch.Tensor, values: Sequence[float], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Returns the values as a tensor on `other`'s device. The copy does not wait for the forward pass to end."""
+    return torch.tensor(values, dtype=dtype or other.dtype).to(other.device, non_blocking=True)
+
+
+def _sizes(rows: Rows) -> dict[int, int]:
+    return {row: len(labels.ranks) for row, labels in zip(rows.indices, rows.labels, strict=True)}
+
+
+def _split(rows: Rows, values: torch.Tensor) -> dict[int, torch.Tensor]:
+    return dict(zip(rows.indices, values.split(list(_sizes(rows).values())), strict=True))
 
 
 class Supervised(Algorithm):
@@ -79,3 +122,45 @@ class Supervised(Algorithm):
             computed.add(micro_batch.rows, self.values(micro_batch.pack.to(self.ranks.device)))
             self.ranks.heartbeat.work()
         return None if self.ranks.any(is_cut_short) else computed.gather()
+
+
+# The pairwise comparisons within rows. A pair has one, and a ranked group has one for every two responses.
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    """The pairwise comparisons of a batch. Each tensor has the shape (comparisons,)."""
+
+    higher: torch.Tensor
+    lower: torch.Tensor
+    weight: torch.Tensor
+    """The weights of a row add up to 1, so that a large group counts no more than a pair."""
+    is_tie: torch.Tensor
+    margin: torch.Tensor
+
+    @classmethod
+    def of(cls, values: torch.Tensor, labels: Sequence[Labels], settings: LossSection) -> "Comparisons":
+        found: list[tuple[int, int, float, bool, float]] = []
+        start = 0
+        for row in labels:
+            pairs = row.comparisons(with_ties=settings.ties == "train")
+            margin = settings.margin + settings.margin_scale * row.margin
+            for high, low in pairs:
+                is_tie = row.ranks[high] == row.ranks[low]
+                found.append((start + high, start + low, 1 / len(pairs), is_tie, 0.0 if is_tie else margin))
+            start += len(row.ranks)
+        types = (torch.long, torch.long, None, torch.bool, None)
+        high_at, low_at, *rest = (
+            tensor_like(values, [each[i] for each in found], dtype) for i, dtype in enumerate(types)
+        )
+        return cls(values.index_select(0, high_at), values.index_select(0, low_at), *rest)
+
+    def cross_entropy(self, label_smoothing: float) -> torch.Tensor:
+        """The Bradley-Terry loss of each comparison. A tie has a target probability of one half."""
+        gap = self.higher - self.lower - self.margin
+        flip_chance = torch.full_like(gap, label_smoothing).masked_fill(self.is_tie, 0.5)
+        return -(1 - flip_chance) * logsigmoid(gap) - flip_chance * logsigmoid(-gap)
+
+    def accuracy(self) -> dict[str, float]:
+        is_right = (self.higher > self.lower)[~self.is_tie]
+        return {"accuracy": is_right.double().mean().item()} if len(is_right) else {}

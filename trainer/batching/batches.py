@@ -1,12 +1,13 @@
 """The batches that the loader gives to an algorithm."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from PIL.Image import Image
 
-from core.data.rows import Labels, Sample, Split, StoredImage
+from core.rows.sample import Labels, Sample, Split, StoredImage
 from trainer.batching.packing import Pack
 from trainer.batching.pixels import ImagePixels
 
@@ -64,3 +65,22 @@ class Batches(Protocol):
 
     def held_out(self) -> Batch:
         """Returns all the held-out rows as one batch. Its micro-batches are built lazily, and can be iterated once."""
+
+
+# Builds the next batch in a thread while the device works on this one.
+
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+
+
+def prefetch(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[tuple[Item, Made]]:
+    """Yields `(item, make(item))` for each item, one item ahead of the caller."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting: tuple[Item, Future[Made]] | None = None
+        for item in items:
+            ready, waiting = waiting, (item, pool.submit(make, item))
+            if ready:
+                yield ready[0], ready[1].result()
+        if waiting:
+            yield waiting[0], waiting[1].result()

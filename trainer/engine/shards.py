@@ -14,8 +14,8 @@ from safetensors import safe_open
 from safetensors.torch import save
 
 from core.base.errors import BadInput
-from core.base.file_guard import FileGuard
-from core.protocol.checkpoint import BYTES_PER_PARAMETER, is_shard, parse_piece_name, piece_name
+from core.base.hashing import FileGuard
+from core.stored.checkpoint import BYTES_PER_PARAMETER, is_shard, parse_piece_name, piece_name
 
 # Bytes reserved for each tensor's entry in the safetensors header, besides its name, and for the header's framing.
 HEADER_ROOM = 128

@@ -1,1 +1,1 @@
-"""Models: chat rendering, image inputs, networks, attention, adapters, loading and export."""
+"""Models: loading, backbones, heads and adapters."""

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
-from core.architectures.scorer_layouts import ADAPTER_CONFIG, APPLIED, PEFT_FILES
-from core.architectures.tensor_shapes import tensor_shapes
+from core.architectures.scorer_layouts import ADAPTER_CONFIG, APPLIED, PEFT_FILES, tensor_shapes
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
-from trainer.models.kv_cache import KvCache
 
 
 class Backbone(nn.Module, ABC):

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trainer.attention.attend import packed_attention
+from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack, RowLengths
-from trainer.models.kernels.attention import packed_attention
-from trainer.models.kernels.rotation import Rotation, rotate
-from trainer.models.kv_cache import KvCache
+from trainer.models.fused import Rotation, rotate
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 
 from core.recipe.schema import Kind, Recipe
 from trainer.models.loading import has_biased_head_beside, load_policy, load_scorer
-from trainer.models.mapped_weights import copy_out_of_files
 from trainer.models.model import AnyNetwork, Model
 from trainer.models.networks import Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained
+from trainer.models.weights import copy_out_of_files
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 CPU = torch.device("cpu")

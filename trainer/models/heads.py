@@ -16,7 +16,7 @@ from core.architectures.scorer_layouts import (
     named_as_head,
 )
 from core.base.errors import BadInput, listing
-from core.protocol.export import METADATA_FILE
+from core.stored.export import METADATA_FILE
 from trainer.models.pretrained import Pretrained
 from trainer.models.weights import Weights, read_file, shapes_of
 

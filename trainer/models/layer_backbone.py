@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
+from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
 from trainer.models.backbone import Backbone
 from trainer.models.decoder import Decoder
-from trainer.models.kv_cache import KvCache
 from trainer.models.vision_encoder import ImageEncoder
 
 

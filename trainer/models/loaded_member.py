@@ -10,20 +10,19 @@ import torch
 from PIL.Image import Image
 
 from core.base.errors import RunFailed
-from core.data.balancing import fill_in_order, split_responses
-from core.data.images import ImageProblem
-from core.data.prefixes import packed_length, shared_prefix_length
-from core.data.problems import RowProblem
-from core.data.rows import Sample, StoredImage, exchange
-from core.protocol.export import METADATA_FILE, ExportMetadata
 from core.protocol.job import Job, Scoring
 from core.protocol.scores import Scored
+from core.rows.balancing import fill_in_order, packed_length, shared_prefix_length, split_responses
+from core.rows.images import ImageProblem
+from core.rows.problems import RowProblem
+from core.rows.sample import Sample, StoredImage, exchange
+from core.stored.export import METADATA_FILE, ExportMetadata
 from trainer.batching.packing import pack_rows
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.tokenizer import FarTooLong
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes, framed_as_trained
-from trainer.models.tokenizer import FarTooLong
 
 
 @dataclass(frozen=True)

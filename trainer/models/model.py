@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from trainer.models.forward.encoders import EncoderBackbone, last_linear
 from trainer.models.networks import CenteredHead, Network, Policy, Scorer
 from trainer.models.stacks.current import STACK

@@ -9,9 +9,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from core.recipe.schema import MAX_LOGITS
+from trainer.attention.linear import use_our_linear
 from trainer.batching.packing import Pack
 from trainer.models.backbone import Backbone
-from trainer.models.kernels.linear import use_our_linear
 from trainer.models.submodules import with_submodule
 
 

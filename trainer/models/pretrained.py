@@ -20,16 +20,16 @@ from core.architectures.scorer_layouts import (
 from core.architectures.table import Architecture, architecture_of
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
-from core.protocol.export import METADATA_FILE, ExportMetadata
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from core.recipe.schema import Kind, ModelSection
+from core.stored.export import METADATA_FILE, ExportMetadata
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.chat import Chat
+from trainer.encoding.image_inputs import ImageInputs
+from trainer.encoding.templates import pair_chat, text_chat, vision_chat
 from trainer.models.adapter_files import embedding_rows
-from trainer.models.chat import Chat
-from trainer.models.image_inputs import ImageInputs
 from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK
-from trainer.models.templates import pair_chat, text_chat, vision_chat
 
 ENCODER = Computation(
     shares_prefix=False, is_causal=False, why_unshared="it is an encoder, whose prompt attends to the response"

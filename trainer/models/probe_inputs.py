@@ -10,10 +10,10 @@ import transformers
 from PIL import Image
 
 from core.base.errors import RunFailed
-from core.data.prefixes import common_length
-from core.data.problems import RowProblem
-from core.data.rows import exchange
-from trainer.models.chat import Chat, PairChat
+from core.rows.balancing import common_length
+from core.rows.problems import RowProblem
+from core.rows.sample import exchange
+from trainer.encoding.chat import Chat, PairChat
 from trainer.models.pretrained import Pretrained
 from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK

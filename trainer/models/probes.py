@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from core.base.errors import BadInput
-from core.protocol.export import ExportMetadata, Probe
+from core.stored.export import ExportMetadata, Probe
 from trainer.batching.packing import pack_rows
-from trainer.models.chat import Chat
+from trainer.encoding.chat import Chat
 from trainer.models.networks import Scorer
 from trainer.models.pretrained import Pretrained
 from trainer.models.probe_inputs import ProbeRow

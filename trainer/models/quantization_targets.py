@@ -3,7 +3,7 @@
 from torch import nn
 
 from core.base.errors import BadInput
-from trainer.models.kernels.linear import is_plain_linear
+from trainer.attention.linear import is_plain_linear
 
 
 def quantizable(layers: nn.Module) -> dict[str, nn.Linear]:

@@ -9,19 +9,45 @@ from pathlib import Path
 
 import torch
 from PIL.Image import Image
+from torch import nn
 
-from core.data.rows import Sample, StoredImage
 from core.protocol.job import Job, Signal, scorer_folder
 from core.protocol.scores import Scored, combine
 from core.recipe.rl_sections import Role
+from core.rows.sample import Sample, StoredImage
 from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import CPU, DTYPES, FromPretrained, frozen_policy, set_up_for_training
 from trainer.models.loaded_member import LoadedMember
 from trainer.models.loading import load_scorer
 from trainer.models.model import Model
 from trainer.models.networks import Policy, Scorer
-from trainer.models.parking import Parking
 from trainer.models.pretrained import Pretrained, open_pretrained
+
+# Keeps a network's frozen weights in host memory between uses.
+
+
+class Parking:
+    def __init__(self, network: nn.Module, device: torch.device, is_wanted: bool) -> None:
+        """Quantized weights stay on the device, since their scales live outside their data."""
+        self._device = device
+        frozen = (each for each in network.parameters() if not each.requires_grad and each.is_floating_point())
+        self._on_host = {each: each.data.cpu() for each in frozen} if is_wanted else {}
+        self.park()
+
+    def park(self) -> None:
+        """Frees the device's copies. They never change, so nothing is copied back."""
+        for parameter, data in self._on_host.items():
+            parameter.data = data
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        for parameter, data in self._on_host.items():
+            parameter.data = data.to(self._device)
+        try:
+            yield
+        finally:
+            self.park()
+
 
 Reference = Callable[[], AbstractContextManager[Policy]]
 """Gives the reference policy, for as long as the context lasts."""

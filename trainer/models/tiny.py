@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from core.architectures.tiny import ADDED_TOKENS, MERGES, TINY_CONFIG, TOKENS
-from core.data.synthetic import IMAGE_SIZE
+from core.rows.synthetic import IMAGE_SIZE
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from core.protocol.events import Note, emit
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
+from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import Heartbeat
-from trainer.runtime.stop import StopRequest
+from trainer.runtime.process import StopRequest
 
 
 @dataclass(frozen=True)

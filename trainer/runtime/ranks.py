@@ -1,7 +1,10 @@
-"""This process's rank and device, and the collectives of its process group."""
+"""This process's rank, device and seeds, the collectives of its process group, and what it ran on."""
 
+import hashlib
 import json
 import os
+import platform
+import resource
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
@@ -9,10 +12,35 @@ from typing import TypeVar
 import torch
 import torch.distributed
 
+from core.base.errors import NoResources
+from core.base.package_versions import imported_versions
+from core.protocol.findings import Observation
 from core.protocol.job import Job
-from trainer.runtime.devices import claim_gpu
-from trainer.runtime.environment import RENDEZVOUS
+from core.recipe.schema import AttentionKernel, ComputeSection
+from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.process import RENDEZVOUS, rank_environment
+
+# Binds a rank to one of the GPUs that the harness reserved.
+
+
+def gpu_uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
+def claim_gpu(reserved: list[str], index: int) -> torch.device:
+    visible = [gpu_uuid(each) for each in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    if visible != reserved:
+        raise NoResources(
+            f"the run reserved {', '.join(reserved)}, and CUDA sees {', '.join(visible) or 'no GPU'}.",
+            "The container was not given the GPUs (possible with Podman), or CUDA failed to start. Try --runtime venv.",
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+# This process's rank and device, and the collectives of its process group.
+
 
 # Long, because the watchdog detects hangs: it can tell a hang from a slow save, and name the rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
@@ -64,3 +92,45 @@ def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
     backend = "nccl" if job.gpu_uuids else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=COLLECTIVE_TIMEOUT)
     return Ranks(rank, count, device, heartbeat)
+
+
+# The settings and seeds that make two runs bit-identical.
+
+
+def configure_torch(compute: ComputeSection) -> None:
+    assert compute.threads is not None
+    torch.set_num_threads(compute.threads)
+    # Not warn_only, which would leave attention's backward pass nondeterministic.
+    torch.use_deterministic_algorithms(compute.deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.allow_tf32 = False
+    # cuDNN attention builds a new plan for each shape, and packs vary in shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def seed_step(seed: int, step: int, rank: int) -> None:
+    """Seeds torch from these three values alone, so that no random state carries over from one step to the next."""
+    torch.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {step} {rank}".encode()).digest()[:8]))
+
+
+# Records the software, device and peak memory that a rank actually used.
+
+
+def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int, attention: AttentionKernel) -> None:
+    on_gpu = ranks.device.type == "cuda"
+    Observation(
+        rank=ranks.rank,
+        python=platform.python_version(),
+        packages=imported_versions(),
+        backend=torch.distributed.get_backend(),
+        device=torch.cuda.get_device_name() if on_gpu else f"CPU ({torch.backends.cpu.get_cpu_capability()})",
+        gpu_uuid=gpu_uuid(ranks.device.index) if on_gpu else None,
+        threads=torch.get_num_threads(),
+        deterministic_algorithms=torch.are_deterministic_algorithms_enabled(),
+        attention=attention,
+        settings={name: os.environ.get(name, "") for name in rank_environment(job.recipe.compute)},
+        trainable_parameters=trainable_parameters,
+        peak_gpu_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
+        peak_host_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    ).write(run.observations / f"{ranks.rank}.json")

@@ -1,1 +1,1 @@
-"""The training stage: the loop, evaluation and checkpoints."""
+"""The training loop, with its data loader, evaluation and checkpoints."""

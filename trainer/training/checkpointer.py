@@ -9,8 +9,10 @@ from pathlib import Path
 from core.base.documents import sync
 from core.base.errors import NoResources
 from core.base.hashing import sha256_of_file, sha256_of_listing
-from core.data.schedule import Schedule
-from core.protocol.checkpoint import (
+from core.protocol.events import Activity, Note, emit
+from core.protocol.job import Job
+from core.rows.schedule import Schedule
+from core.stored.checkpoint import (
     BYTES_PER_PARAMETER,
     MANIFEST,
     STATE,
@@ -19,9 +21,7 @@ from core.protocol.checkpoint import (
     folder_of,
     own_steps,
 )
-from core.protocol.events import Activity, Note, emit
-from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
+from core.stored.run_folder import RunFolder
 from trainer.engine.shards import write_shards
 from trainer.runtime.ranks import Ranks
 from trainer.training.state import TrainingState

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import RunFailed
-from core.data.rows import as_text
-from core.protocol.evaluation import Evaluation, EvaluationReport, best_evaluation
 from core.protocol.events import Evaluated, emit
-from core.protocol.evidence import ErrorRates
-from core.protocol.run_folder import RunFolder
 from core.recipe.data_sections import MAIN
+from core.rows.sample import as_text
+from core.stored.evaluation import Evaluation, EvaluationReport, best_evaluation
+from core.stored.evidence import ErrorRates
+from core.stored.run_folder import RunFolder
 from trainer.algorithms.algorithm import HeldOutResult, NotFinite
 from trainer.batching.batches import Rows
-from trainer.loader.loader import Loader
+from trainer.training.loader import Loader
 from trainer.training.state import TrainingState
 
 

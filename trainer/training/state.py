@@ -3,13 +3,42 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from core.base.file_guard import FileGuard
-from core.data.schedule import Schedule
-from core.protocol.checkpoint import STATE, CheckpointState
-from core.protocol.evaluation import Evaluation
+import torch
+
+from core.base.hashing import FileGuard
+from core.rows.schedule import Schedule
+from core.stored.checkpoint import STATE, CheckpointState
+from core.stored.evaluation import Evaluation
 from trainer.algorithms.algorithm import Algorithm
 from trainer.engine.shards import ParameterShard, read_shards
-from trainer.training.optimizer import ScheduledOptimizer
+from trainer.engine.zero import Engine, Update
+from trainer.runtime.ranks import Ranks
+
+# The optimizer that an algorithm is given: an engine that follows the learning rate schedule.
+
+
+class ScheduledOptimizer:
+    """Implements `Optimizer`. All the updates of one step have that step's learning rate."""
+
+    def __init__(self, network: torch.nn.Module, schedule: Schedule, ranks: Ranks) -> None:
+        self.engine = Engine(network, schedule.recipe, ranks)
+        self.update_count = 0
+        self.updates_of_step: list[Update] = []
+        self._schedule, self._step = schedule, 0
+
+    def begin_step(self, step: int) -> None:
+        self._step, self.updates_of_step = step, []
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.engine.backward(loss)
+
+    def update(self) -> None:
+        self.updates_of_step.append(self.engine.update(self._step, self._schedule.learning_rate(self._step)))
+        self.update_count += 1
+
+    def resume_after(self, update_count: int) -> None:
+        self.engine.resume_after(update_count)
+        self.update_count = update_count
 
 
 class TrainingState:

@@ -13,16 +13,14 @@ from filelock import FileLock, Timeout
 from core.base.documents import sync
 from core.base.errors import BadInput, NoResources
 from core.base.hashing import sha256_of_file
-from harness.console.reporter import Reporter
 from harness.host.cache import cache_key
 from harness.host.source import StagedSource
+from harness.report.reporter import Reporter
 from harness.runtimes.apptainer import builder
-from harness.runtimes.apptainer.base_image import Base, is_sif
-from harness.runtimes.apptainer.definition import package_steps
-from harness.runtimes.apptainer.digests import images_folder, remembered_sha256
+from harness.runtimes.apptainer.base_image import Base, images_folder, is_sif, remembered_sha256
+from harness.runtimes.apptainer.builder import package_steps
 from harness.runtimes.base import RuntimeUnavailable
-from harness.runtimes.docker.engine import connect
-from harness.runtimes.docker.image import ensure_image
+from harness.runtimes.docker.image import connect, ensure_image
 
 BUILD_BYTES = 19e9
 """The installed packages, their compressed copy, and the SIF file that this is copied into."""

@@ -1,27 +1,174 @@
 """The runtime that runs each stage in an Apptainer container, for clusters that do not allow Docker."""
 
+import csv
+import io
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
-from core.base.errors import BadInput, ScorewrightError
-from harness.console.reporter import Reporter
-from harness.console.units import byte_size
+from core.base.errors import BadInput, NoResources, RunFailed, ScorewrightError
 from harness.host.machine import free_disk
-from harness.host.paths import RESOURCES
+from harness.host.paths import DEFAULT_STACK, RESOURCES, Stack
 from harness.host.source import StagedSource
-from harness.runtimes.apptainer.base_image import chosen_base
-from harness.runtimes.apptainer.container import Container
-from harness.runtimes.apptainer.digests import images_folder, remembered_sha256
+from harness.report.reporter import Reporter
+from harness.report.terminal import byte_size
+from harness.runtimes.apptainer.base_image import chosen_base, images_folder, remembered_sha256
 from harness.runtimes.apptainer.image import BUILD_BYTES, checked_sif, ensure_sif, ensure_unpacked, find_sif
-from harness.runtimes.apptainer.program import installed_version
-from harness.runtimes.apptainer.trials import check_host, may_isolate_gpus, working_container
-from harness.runtimes.base import Finding, GpuHost, ImageRuntime, RuntimeUnavailable, Wait
-from harness.runtimes.image_settings import READY_IMAGE, base_image, is_path, ready_image
-from harness.runtimes.launch import Launch
+from harness.runtimes.apptainer.program import host_fault, installed_version, last_lines, running
+from harness.runtimes.base import (
+    READY_IMAGE,
+    Finding,
+    GpuHost,
+    ImageRuntime,
+    RuntimeUnavailable,
+    Wait,
+    base_image,
+    is_path,
+    ready_image,
+)
+from harness.runtimes.launch import INFINIBAND, INPUTS, RUN, SOURCE, Bind, Launch, binds_of
+
+# Runs one stage in a container that is read-only, unprivileged, and has none of the host's settings.
+
+
+GpuFlag = Literal["--no-nv", "--nv", "--nvccli"]
+HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "XDG_RUNTIME_DIR")
+"""All that Apptainer itself inherits. Its own variables add mounts, and it passes proxy passwords into a container."""
+PATH = "/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+TMP, HOSTS = Path("/tmp"), Path("/etc/hosts")
+
+
+@dataclass(frozen=True)
+class Container:
+    image: Path
+    """A SIF file, or the folder that it was unpacked into."""
+    stack: Stack = DEFAULT_STACK
+    gpu_flag: GpuFlag = "--no-nv"
+    uses_underlay: bool = False
+    """Whether mount points are made by binds. An overlay on Lustre or GPFS would need a FUSE helper."""
+
+    @contextmanager
+    def start(self, launch: Launch, source: Path) -> Iterator[Wait]:
+        binds = binds_of(launch, source)
+        if launch.gpu_uuids and launch.needs_network and INFINIBAND.is_dir():
+            binds.append(Bind(INFINIBAND, INFINIBAND, is_writable=True))
+        arguments = launch.arguments(RUN, INPUTS, SOURCE, self.stack)
+        with launch.run.log.open("ab") as log, self._python(arguments, binds, log, launch) as process:
+
+            def wait(seconds: float) -> int | None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(seconds)
+                return process.returncode
+
+            yield wait
+
+    def failure(self) -> str | None:
+        """Starts Python in the container, and returns the output if that fails. It opens no GPU."""
+        program = "pass" if self.gpu_flag == "--no-nv" else "import ctypes; ctypes.CDLL('libcuda.so.1')"
+        with tempfile.TemporaryFile() as output:
+            with self._python(["-c", program], [], output, None) as process:
+                exit_code = process.wait()
+            output.seek(0)
+            return (output.read().decode(errors="replace") or f"exit code {exit_code}") if exit_code else None
+
+    @contextmanager
+    def _python(
+        self, arguments: Sequence[str], binds: list[Bind], output: IO[bytes], launch: Launch | None
+    ) -> Iterator["subprocess.Popen[bytes]"]:
+        """`launch` is None for a trial."""
+        has_network = bool(launch and (launch.needs_network or launch.published))
+        gpu_flag = "--no-nv" if launch and not launch.gpu_uuids else self.gpu_flag
+        # A cluster's nodes are often named only in /etc/hosts.
+        binds = [*binds, *([Bind(HOSTS.resolve(), HOSTS)] if HOSTS.exists() else [])]
+        with tempfile.TemporaryDirectory(prefix="scorewright-", ignore_cleanup_errors=True) as scratch:
+            options = [
+                *("--containall", "--no-eval", "--no-privs", "--no-mount", "hostfs,bind-paths,cwd,home"),
+                *("--home", str(TMP), "--pwd", str(TMP)),
+                *("--workdir", scratch),  # otherwise /tmp holds 64 MiB
+                *([] if has_network else ["--net", "--network", "none"]),
+                *(["--underlay"] if self.uses_underlay else []),
+                gpu_flag,
+                *(["--userns"] if gpu_flag == "--nvccli" and os.getuid() else []),  # setuid mode refuses --nvccli
+                *(word for bind in binds for word in ("--mount", _mount_option(bind))),
+            ]
+            with running(
+                ["--quiet", "exec", *options, self.image, self.stack.python_in_image, *arguments],
+                _environment(launch),
+                Path(scratch),
+                output,
+                ends_with_parent=launch is None,  # a trainer notices by itself, and saves a checkpoint first
+                held=launch.lock_descriptors if launch else (),
+            ) as process:
+                yield process
+
+
+def _environment(launch: Launch | None) -> dict[str, str]:
+    inside = (launch.environment(TMP, SOURCE) if launch else {}) | {"PATH": PATH}
+    inside.pop("HOME", None)  # Apptainer takes it only from --home
+    environment = {name: os.environ[name] for name in HOST_SETTINGS if name in os.environ}
+    if launch and launch.gpu_uuids:  # also for --nv, which apptainer.conf can turn into --nvccli
+        environment["NVIDIA_VISIBLE_DEVICES"] = ",".join(launch.gpu_uuids)
+    return environment | {f"APPTAINERENV_{name}": value for name, value in inside.items()}
+
+
+def _mount_option(bind: Bind) -> str:
+    """Returns a value for --mount, which is a line of CSV. --bind cannot take a path with a colon or a comma."""
+    line = io.StringIO()
+    fields = ["type=bind", f"src={bind.source}", f"dst={bind.target}", *([] if bind.is_writable else ["ro"])]
+    csv.writer(line).writerow(fields)
+    return line.getvalue().removesuffix("\r\n")
+
+
+# Finds out what this host's Apptainer can do by trying it, before any GPU is held.
+
+
+def check_host() -> None:
+    """Refuses a host that cannot make the namespaces. An empty folder is enough to get that far."""
+    with tempfile.TemporaryDirectory(prefix="scorewright-") as empty:
+        if fault := host_fault(Container(Path(empty)).failure() or ""):
+            raise fault
+
+
+def working_container(image: Path, stack: Stack, needs_gpus: bool, reporter: Reporter) -> Container:
+    """Returns the best way to run the image that works here."""
+    container = Container(image, stack, uses_underlay=image.is_dir())
+    if (failure := container.failure()) and container.uses_underlay:  # apptainer.conf may forbid it
+        container = Container(image, stack)
+        failure = container.failure()
+    if failure:
+        other = "set SCOREWRIGHT_UNPACK=0" if image.is_dir() else "use --runtime venv"
+        raise host_fault(failure) or RunFailed(
+            f"Apptainer cannot start Python in the image.\n{last_lines(failure)}",
+            f"If {image} is damaged or has no {stack.name} stack, delete or replace it. Or {other}.",
+        )
+    return _with_gpus(container, reporter) if needs_gpus else container
+
+
+def may_isolate_gpus(is_unpacked: bool) -> bool:
+    """--nvccli needs a writable overlay, which can bring back the FUSE helper that unpacking avoids."""
+    return not is_unpacked and shutil.which("nvidia-container-cli") is not None
+
+
+def _with_gpus(container: Container, reporter: Reporter) -> Container:
+    if may_isolate_gpus(container.image.is_dir()):
+        isolated = replace(container, gpu_flag="--nvccli")
+        if not (failure := isolated.failure()):
+            return isolated
+        reason = last_lines(failure).rpartition("\n")[2]
+        reporter.note(f"Only CUDA_VISIBLE_DEVICES will hide the other GPUs, because --nvccli fails here: {reason}")
+    plain = replace(container, gpu_flag="--nv")
+    if failure := plain.failure():
+        raise NoResources(
+            f"Apptainer cannot give a container the NVIDIA driver's libraries.\n{last_lines(failure)}",
+            "`ldconfig -p` must list libcuda.so.1, and so must Apptainer's nvliblist.conf. Or use --runtime venv.",
+        )
+    return plain
 
 
 class ApptainerRuntime(ImageRuntime):

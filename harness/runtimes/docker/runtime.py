@@ -1,27 +1,198 @@
 """The runtime that runs each stage in a Docker container."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from docker import DockerClient
+from docker.errors import APIError
+from docker.types import DeviceRequest, Mount, Ulimit
 
-from core.base.errors import NoResources
-from harness.console.reporter import Reporter
-from harness.console.units import byte_size
+from core.base.errors import NoResources, RunFailed, ScorewrightError
 from harness.host.machine import free_disk
+from harness.host.paths import OLDEST_DRIVER, Stack
 from harness.host.source import StagedSource, digest_of, source_files
-from harness.runtimes.base import RUNTIME_BYTES, Finding, GpuHost, ImageRuntime, RuntimeUnavailable, Wait
-from harness.runtimes.docker.archive import load_archive, save_archive
-from harness.runtimes.docker.container import run_container
-from harness.runtimes.docker.cuda_base import driver_refusal
-from harness.runtimes.docker.engine import USE_VENV, connect, gpus_of_live_containers, shows_toolkit
-from harness.runtimes.docker.image import ensure_image, find_image, find_ready_image, image_tag
-from harness.runtimes.image_settings import BASE_IMAGE, READY_IMAGE, base_image, is_path, ready_image
-from harness.runtimes.launch import Launch
+from harness.report.reporter import Reporter
+from harness.report.terminal import byte_size
+from harness.runtimes.base import (
+    BASE_IMAGE,
+    READY_IMAGE,
+    RUNTIME_BYTES,
+    Finding,
+    GpuHost,
+    ImageRuntime,
+    RuntimeUnavailable,
+    Wait,
+    base_image,
+    is_path,
+    pinned_base_image,
+    ready_image,
+)
+from harness.runtimes.docker.image import (
+    GPUS_LABEL,
+    USE_VENV,
+    connect,
+    ensure_image,
+    find_image,
+    find_ready_image,
+    gpus_of_live_containers,
+    image_tag,
+    load_archive,
+    save_archive,
+    shows_toolkit,
+)
+from harness.runtimes.launch import INFINIBAND, INPUTS, RUN, SOURCE, Launch, binds_of
+
+# Runs one stage in a container that is read-only, unprivileged and given only its own GPUs.
+
+
+Result = TypeVar("Result")
+
+
+@contextmanager
+def run_container(
+    client: DockerClient, image: str, stack: Stack, launch: Launch, source: Path | None = None
+) -> Iterator[Wait]:
+    """`source` is a folder to mount over the image's own source."""
+    options = container_options(launch, stack, client.info().get("SecurityOptions") or [], source)
+    try:
+        container = client.containers.create(image, **options)
+    except APIError as error:
+        raise _explain(error) from error
+    # The engine removes the container itself, so that none remains even if this process is killed.
+    # Removal discards the exit code, so start waiting before the container starts.
+    ending = _in_background(lambda: int(container.wait(condition="removed")["StatusCode"]))
+
+    def wait(seconds: float) -> int | None:
+        try:
+            exit_code = ending.result(seconds)
+        except TimeoutError:
+            return None
+        except OSError as error:
+            raise RunFailed("the Docker engine went away during the run.", "See its log.") from error
+        futures.wait([copying], timeout=10)
+        return exit_code
+
+    try:
+        output = container.attach(stream=True, logs=True)
+        copying = _in_background(lambda: _copy_to_log(output, launch.run.log))
+        container.start()
+        yield wait
+    except APIError as error:
+        raise _explain(error) from error
+    finally:
+        with suppress(OSError):  # it is already removed, or being removed
+            container.remove(force=True)
+        futures.wait([ending], timeout=60)
+
+
+def _in_background(work: Callable[[], Result]) -> futures.Future[Result]:
+    """Runs `work` in a daemon thread. An executor's thread would keep this process alive if the engine hung."""
+    future: futures.Future[Result] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _copy_to_log(output: Iterable[bytes], path: Path) -> None:
+    with path.open("ab", buffering=0) as log:
+        for chunk in output:
+            with suppress(OSError):  # on a full disk, keep reading: the container would block on its output
+                log.write(chunk)
+
+
+def container_options(
+    launch: Launch, stack: Stack, engine_security: list[str], source: Path | None = None
+) -> dict[str, Any]:
+    # In a rootless engine, uid 0 maps to the calling user, and no other uid owns their files.
+    is_rootless = "name=rootless" in engine_security
+    options: dict[str, Any] = {
+        "entrypoint": [stack.python_in_image],
+        "command": launch.arguments(RUN, INPUTS, SOURCE, stack),
+        "environment": launch.environment(Path("/tmp"), SOURCE),
+        "use_config_proxy": False,  # it would copy proxy passwords into the container
+        "user": "0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",
+        "group_add": [] if is_rootless else [str(group) for group in os.getgroups()],
+        "mounts": [
+            Mount(str(bind.target), str(bind.source), "bind", read_only=not bind.is_writable)
+            for bind in binds_of(launch, source)
+        ],
+        "tmpfs": {"/tmp": "exec,mode=1777"},
+        "working_dir": "/tmp",
+        "network_mode": "host" if launch.needs_network else "none",
+        "read_only": True,
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges"],
+        "init": True,
+        "auto_remove": True,
+        "shm_size": f"{1 + len(launch.gpu_uuids)}g",
+        "labels": {"scorewright.stage": launch.stage},
+    }
+    if launch.published:
+        options |= {"network_mode": "bridge", "ports": {f"{launch.published[1]}/tcp": launch.published}}
+    if "name=userns" in engine_security:
+        options["userns_mode"] = "host"
+    # The engine can read an empty list of GPUs as all of them, so a CPU run makes no device request.
+    if launch.gpu_uuids:
+        request = DeviceRequest(driver="nvidia", device_ids=launch.gpu_uuids, capabilities=[["gpu"]])
+        options["device_requests"] = [request]
+        options["labels"][GPUS_LABEL] = ",".join(launch.gpu_uuids)
+        if launch.needs_network and INFINIBAND.is_dir() and not is_rootless:
+            options["devices"] = [str(INFINIBAND)]
+            options["ulimits"] = [Ulimit(name="memlock", soft=-1, hard=-1)]
+    return options
+
+
+def _explain(error: APIError) -> ScorewrightError:
+    explanation = str(error.explanation)
+    if "could not select device driver" in explanation:
+        return NoResources(
+            "Docker cannot pass GPUs to a container, because the NVIDIA Container Toolkit is not installed.",
+            f"Install nvidia-container-toolkit and restart Docker. {USE_VENV}",
+        )
+    if "unsatisfied condition: cuda" in explanation:
+        return NoResources("the NVIDIA driver is older than the CUDA base image accepts.", f"Update it. {USE_VENV}")
+    if "bind source path does not exist" in explanation:
+        return NoResources(
+            f"the Docker engine cannot see the run's files: {explanation}",
+            f"It may be a confined snap, run outside this container, or lack access to a network folder. {USE_VENV}",
+        )
+    return RunFailed(f"the container could not be started: {explanation}", "Try --runtime venv.")
+
+
+# Checks the driver against the pinned CUDA base image up front. NVIDIA's hook checks only at container start.
+
+
+# From the base image's NVIDIA_REQUIRE_CUDA.
+FIRST_DRIVER = 570
+OLDER_BRANCHES = (535, 550, 560, 565)
+"""Older driver branches that are also accepted, except on consumer cards."""
+CONSUMER_BRANDS = ("GeForce", "TITAN")
+
+
+def driver_refusal(host: GpuHost) -> RuntimeUnavailable | None:
+    if not host.driver or ready_image() or base_image() != pinned_base_image():
+        return None
+    branch = int(host.driver.partition(".")[0])
+    is_consumer = any(brand in name for name in host.gpu_names for brand in CONSUMER_BRANDS)
+    if not OLDEST_DRIVER <= branch < FIRST_DRIVER or (branch in OLDER_BRANCHES and not is_consumer):
+        return None
+    where = " on a consumer card" if branch in OLDER_BRANCHES else ""
+    return RuntimeUnavailable(
+        f"the CUDA base image refuses driver {host.driver}{where}, although the training stack runs on it.",
+        f"Use --runtime venv, set SCOREWRIGHT_BASE_IMAGE=ubuntu:24.04, or update to driver {FIRST_DRIVER} or later.",
+    )
 
 
 class DockerRuntime(ImageRuntime):

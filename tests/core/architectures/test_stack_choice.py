@@ -1,7 +1,6 @@
 import pytest
 
-from core.architectures.stack_choice import stack_for
-from core.architectures.table import architecture_of
+from core.architectures.table import architecture_of, stack_for
 from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
 

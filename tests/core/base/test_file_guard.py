@@ -7,7 +7,7 @@ import time
 import pytest
 
 from core.base.errors import BadInput
-from core.base.file_guard import FileGuard
+from core.base.hashing import FileGuard
 from harness.host.input_files import copy_of, hash_files, refuse_if_changed
 from tests.support.command import sha256
 

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 
 from core.base.errors import BadInput
 from core.base.upgrade import REMOVED_KEYS, NewerFormat, upgrade
-from core.protocol.evaluation import Evaluation, EvaluationReport
-from core.protocol.trained_rows import ParentRows
 from core.recipe.loading import KEYS, load_recipe
 from core.recipe.sources import with_logical_names
+from core.stored.evaluation import Evaluation, EvaluationReport
+from core.stored.trained_rows import ParentRows
 from harness.host.paths import RECIPES
+from harness.inference.arguments import separate_overrides
 from harness.receipts.run_files import parse_stored_recipe, recipe_text
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepPlan
-from harness.scoring.arguments import separate_overrides
 from tests.support.command import RELEASED, STORED, receipt_of
 
 RUNS = sorted(path.parent for path in STORED.parent.rglob("recipe.yaml"))

@@ -5,8 +5,7 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.protocol.events import Ended, EventReader, Launched, Note, emit
-from core.protocol.failure import ErrorRecord
+from core.protocol.events import Ended, ErrorRecord, EventReader, Launched, Note, emit
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9.jsonl")
 EVENTS = [

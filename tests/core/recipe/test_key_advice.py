@@ -3,11 +3,10 @@ import re
 import pytest
 
 from core.base.errors import BadInput
-from core.recipe.key_advice import KEYS, advice_on
+from core.recipe.key_advice import KEYS, PEER_NAMES, advice_on
 from core.recipe.loading import load_recipe
-from core.recipe.peer_names import PEER_NAMES
 from harness.host.paths import RECIPES
-from harness.scoring.arguments import separate_overrides
+from harness.inference.arguments import separate_overrides
 from tests.support.calling import call
 
 A_KEY = re.compile(rf"\b(?:{'|'.join({key.partition('.')[0] for key in KEYS})})\.[a-z_]+")

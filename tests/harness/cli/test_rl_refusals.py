@@ -6,12 +6,12 @@ from unittest.mock import Mock
 import pytest
 
 from core.base.errors import BadInput
-from harness.console.reporter import QuietReporter
 from harness.inputs.model import open_model
-from harness.inputs.named_models import open_policy
+from harness.inputs.scorers import open_policy
 from harness.launch.options import LaunchOptions
-from harness.training.new_request import make_request
-from harness.training.preflight import check_policy_start, preflight
+from harness.report.reporter import QuietReporter
+from harness.run.new_request import make_request
+from harness.run.preflight import check_policy_start, preflight
 from tests.support.command import scorewright
 from tests.support.rl import experiment
 

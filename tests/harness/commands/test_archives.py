@@ -9,10 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.base.errors import BadInput
-from harness.commands.archive import pack as packing
-from harness.commands.archive import restore as restoring
-from harness.commands.archive.pack import pack
-from harness.commands.archive.restore import restore
+from harness.commands.archive import pack, restore, write_durably
 from tests.support.command import scorewright
 from tests.support.faults import flip_a_byte
 
@@ -78,9 +75,9 @@ def test_other_folders_are_never_written_into(archive, tmp_path):
             work(tmp_path / source, tmp_path / target)
 
 
-@pytest.mark.parametrize("module", [packing, restoring])
-def test_interrupted_work_goes_on_where_it_was(archive, tmp_path, monkeypatch, module):
-    target, written, write = tmp_path / "again", [], module.write_durably
+@pytest.mark.parametrize("command", [pack, restore])
+def test_interrupted_work_goes_on_where_it_was(archive, tmp_path, monkeypatch, command):
+    target, written, write = tmp_path / "again", [], write_durably
 
     def write_or_stop(path, temporary, chunks):
         written.append(path)
@@ -90,15 +87,15 @@ def test_interrupted_work_goes_on_where_it_was(archive, tmp_path, monkeypatch, m
         write(path, temporary, chunks)
 
     def work():
-        return pack(tmp_path / "source", target, 16) if module is packing else restore(archive, target)
+        return pack(tmp_path / "source", target, 16) if command is pack else restore(archive, target)
 
-    monkeypatch.setattr(module, "write_durably", write_or_stop)
+    monkeypatch.setattr("harness.commands.archive.write_durably", write_or_stop)
     with pytest.raises(KeyboardInterrupt):
         work()
     assert not (target / "archive.json").exists()
     work()
     assert written[3] == written[2] and len(set(written)) == len(written) - 1
-    assert contents(target) == contents(archive if module is packing else tmp_path / "source")
+    assert contents(target) == contents(archive if command is pack else tmp_path / "source")
 
 
 def test_a_real_deepspeed_checkpoint_is_described_and_its_pickles_are_not_run(one_rank, tmp_path):

@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from core.data.reader import SampleReader
+from core.reading.reader import SampleReader
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.recipe.sources import anchor_source
-from harness.commands.bundle.inputs import BundledInputs
-from harness.console.reporter import QuietReporter
+from harness.commands.bundle import BundledInputs
 from harness.data.staging import RecordedData, gather_data
 from harness.host.cache import Cache
 from harness.receipts.record import RunRecord
 from harness.receipts.statement import Receipt
+from harness.report.reporter import QuietReporter
 from tests.support.command import write_lines
 from tests.support.data import graded_rows
 from tests.support.models import noise_image

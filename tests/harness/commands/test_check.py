@@ -8,8 +8,8 @@ import pyarrow.ipc
 import pytest
 from PIL import Image
 
-from harness.console.reporter import QuietReporter
 from harness.host.cache import Cache
+from harness.report.reporter import QuietReporter
 from tests.support.calling import call
 from tests.support.command import finish, scorewright, start, write_lines
 from tests.support.data import CASES, PLAIN, chat, graded_rows, hints_in

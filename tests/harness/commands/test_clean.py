@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.base.errors import BadInput
-from core.protocol.checkpoint import own_steps
-from core.protocol.run_folder import RunFolder
+from core.stored.checkpoint import own_steps
+from core.stored.run_folder import RunFolder
 from harness.commands.clean import clean, plan_cleaning
-from harness.console.reporter import QuietReporter
-from harness.provenance.run_index import register_run
+from harness.provenance.runs import register_run
 from harness.receipts.statement import Receipt
-from harness.training.shared_folders import refuse_shared_checkpoints
+from harness.report.reporter import QuietReporter
+from harness.run.run_lock import refuse_shared_checkpoints
 from tests.support.command import STORED, receipt_of, scorewright, sha256
 from tests.support.faults import flip_a_byte, newest_checkpoint
 

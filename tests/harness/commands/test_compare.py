@@ -12,7 +12,7 @@ import numpy
 import pytest
 from scipy import stats
 
-from core.protocol.run_folder import RunFolder
+from core.stored.run_folder import RunFolder
 from harness.inputs.scorers import members_of
 from tests.support.calling import call, call_json
 from tests.support.command import STORED, receipt_of, write_lines

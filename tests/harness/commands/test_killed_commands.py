@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from core.base.errors import BadInput
-from harness.host.staging_folder import refuse_used, staged
+from harness.host.folders import refuse_used, staged
 from tests.support.command import STORED, finish, scorewright, start
 
 RUNS = STORED.parent / "0.1.0"

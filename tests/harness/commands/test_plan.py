@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from harness.console.reporter import QuietReporter
 from harness.launch.options import LaunchOptions
-from harness.training.new_request import make_request
+from harness.report.reporter import QuietReporter
+from harness.run.new_request import make_request
 from tests.support.command import scorewright, write_lines
 
 LLAVA = ["rm", "--recipe", "llava-1.5-7b"]

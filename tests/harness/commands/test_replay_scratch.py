@@ -1,7 +1,7 @@
 import pytest
 
 from core.base.errors import RunFailed
-from harness.commands.replay.replay import IN_USE, _scratch_folder
+from harness.replay.replay import IN_USE, _scratch_folder
 
 
 def test_a_replay_deletes_the_scratch_of_a_killed_one_and_nothing_else(tmp_path):

@@ -6,10 +6,10 @@ import pytest
 
 from core.architectures.shape import shape_of
 from core.recipe.schema import Recipe
-from harness.estimates.duration import expected_duration
 from harness.estimates.needs import Workload
-from harness.gpus.probe import Gpu, Survey
 from harness.host.pins import built_in_manifests
+from harness.launch.nvml import Gpu, Survey
+from harness.plan.duration import expected_duration
 
 SHAPE = shape_of(built_in_manifests("models")["llava-1.5-7b"].facts["config"])
 GRADIENTS = 2 * 6_628_589_568

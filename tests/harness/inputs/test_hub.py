@@ -11,9 +11,9 @@ from PIL import Image
 
 from core.base.errors import NoResources
 from core.recipe.data_sections import DataSection
-from harness.console.reporter import QuietReporter
 from harness.inputs.data import open_data
 from harness.inputs.hub import HubRepo
+from harness.report.reporter import QuietReporter
 from tests.support.command import scorewright
 from tests.support.data import encoded
 from tests.support.hub import COMMIT, serve_hub

@@ -5,9 +5,9 @@ import pytest
 from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
-from harness.console.terminal import PlainReporter
 from harness.data.staging import open_sources
 from harness.inputs.data import open_data
+from harness.report.terminal import PlainReporter
 
 NAMES = ["data/a/train.parquet", "data/a/evaluation-0.parquet", "data/restraint/evaluation.parquet", "README.md"]
 

@@ -5,12 +5,11 @@ import signal
 import pytest
 import torch
 
-from core.base.errors import BadInput
-from core.base.explain import explain
-from core.protocol.failure import ErrorRecord, Failure
-from core.protocol.run_folder import RunFolder
-from harness.launch.failures import Crash, LostPeer, first_cause
-from trainer.runtime.failures import record_failure
+from core.base.errors import BadInput, explain
+from core.protocol.events import ErrorRecord, Failure
+from core.stored.run_folder import RunFolder
+from harness.launch.nodes import Crash, LostPeer, first_cause
+from trainer.runtime.process import record_failure
 
 LOST = RuntimeError("Connection closed by peer")
 

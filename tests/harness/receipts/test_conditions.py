@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.receipts.conditions import Environment
+from harness.receipts.record import Environment
 
 RECORDED = Environment("1.0", "source", "training", "packages", "3.11.7", "venv", None)
 

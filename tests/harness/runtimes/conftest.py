@@ -1,6 +1,6 @@
 import pytest
 
-from core.protocol.run_folder import RunFolder
+from core.stored.run_folder import RunFolder
 from harness.runtimes.launch import Launch
 
 

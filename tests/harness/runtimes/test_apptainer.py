@@ -11,12 +11,12 @@ import pytest
 
 from core.base.errors import BadInput, NoResources, RunFailed
 from core.base.file_locks import is_locked
-from harness.console.terminal import PlainReporter
+from harness.host.paths import DEFAULT_STACK
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK
-from harness.runtimes.apptainer import digests
+from harness.report.terminal import PlainReporter
+from harness.runtimes.apptainer import base_image as digests
 from harness.runtimes.apptainer.base_image import Base
-from harness.runtimes.apptainer.definition import package_steps
+from harness.runtimes.apptainer.builder import package_steps
 from harness.runtimes.apptainer.image import _key
 from harness.runtimes.apptainer.runtime import must_unpack
 from harness.runtimes.base import GpuHost, RuntimeUnavailable

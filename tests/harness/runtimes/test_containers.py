@@ -5,10 +5,10 @@ import os
 import pytest
 
 from core.base.errors import NoResources
-from harness.host.stacks import DEFAULT_STACK
+from harness.host.paths import DEFAULT_STACK
 from harness.runtimes.base import RuntimeUnavailable
-from harness.runtimes.docker.container import container_options, run_container
-from harness.runtimes.docker.engine import connect
+from harness.runtimes.docker.image import connect
+from harness.runtimes.docker.runtime import container_options, run_container
 from tests.support.command import scorewright, wait_until
 from tests.support.engines import engine_at, hosts_engine, image_of, own_engine, report_of
 from tests.support.nvml import uuid_of

@@ -6,11 +6,10 @@ import tarfile
 import pytest
 
 from core.base.errors import BadInput, NoResources
-from harness.console.terminal import PlainReporter
+from harness.host.paths import DEFAULT_STACK
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK
-from harness.runtimes.docker.archive import load_archive
-from harness.runtimes.docker.image import find_image
+from harness.report.terminal import PlainReporter
+from harness.runtimes.docker.image import find_image, load_archive
 from harness.runtimes.registry import open_runtime
 from tests.support.command import USERS_ENVIRONMENT
 from tests.support.engines import hosts_engine, image_of, report_of

@@ -7,21 +7,20 @@ import pytest
 
 from core.base.errors import RunFailed
 from core.base.package_versions import locked_versions
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import ComputeSection
-from harness.console.terminal import PlainReporter
+from core.stored.run_folder import RunFolder
+from harness.host.paths import DEFAULT_STACK, STACKS
 from harness.host.source import stage_source
-from harness.host.stacks import DEFAULT_STACK, STACKS
+from harness.report.terminal import PlainReporter
 from harness.runtimes.base import GpuHost, RuntimeUnavailable
-from harness.runtimes.docker.container import container_options
-from harness.runtimes.docker.cuda_base import driver_refusal
-from harness.runtimes.docker.engine import shows_toolkit
+from harness.runtimes.docker.image import shows_toolkit
+from harness.runtimes.docker.runtime import container_options, driver_refusal
 from harness.runtimes.launch import Launch
 from harness.runtimes.registry import open_runtime
-from harness.runtimes.venv_builder import built_environment
+from harness.runtimes.venv import built_environment
 from tests.support.command import ROOT, USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
-from trainer.runtime.environment import rank_environment
+from trainer.runtime.process import rank_environment
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from core.data.rows import Labels
 from core.recipe.schema import LossSection
+from core.rows.sample import Labels
 from trainer.algorithms.ranking import ranking_loss, ranking_metrics
 
 SCORES = torch.tensor([[1.5, -0.25, 0, 2], [0.5, 0.75, 0, -3]], dtype=torch.float64).T.flatten()

@@ -8,19 +8,19 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
-from core.data.rows import Labels
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import LossSection, Recipe
+from core.rows.sample import Labels
+from core.stored.run_folder import RunFolder
 from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_text_model, snippet_of
 from tests.support.packs import ROWS as SCORER_ROWS
 from tests.support.packs import packed
-from trainer.algorithms.reference import Reference
+from trainer.algorithms.dpo import Reference
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.batching.batches import Rows
 from trainer.batching.packing import idle_pack, pack_rows
-from trainer.models.export import Exporter
+from trainer.export.export import Exporter
 from trainer.models.factory import FromPretrained, frozen_scorer
 from trainer.models.networks import AS_PRETRAINED
 from trainer.models.pretrained import open_pretrained

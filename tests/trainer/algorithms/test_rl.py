@@ -10,20 +10,20 @@ import tokenizers
 import torch
 import transformers
 
-from core.protocol.checkpoint import verify_checkpoint
 from core.protocol.scores import Scored
 from core.recipe.schema import ModelSection
+from core.stored.checkpoint import verify_checkpoint
 from tests.support.command import lines_of, write_lines
 from tests.support.data import stage
 from tests.support.models import SHAPE, build_text_model
 from tests.support.plain_rl import assert_matches_plain
 from tests.support.rl import experiment, loop_of, with_head
 from tests.support.toy import tokenizer_of
-from trainer.loader import images
+from trainer.encoding.templates import text_chat
 from trainer.models.rl_factory import RlFactory
-from trainer.models.templates import text_chat
 from trainer.models.tiny import tiny_tokenizer
-from trainer.prepare.prompts import tokens_per_token
+from trainer.tokenizing.prompts import tokens_per_token
+from trainer.training import loader as images
 
 TEXT = {"policy": "llama", "scorers": ("qwen2", "gpt_neox")}
 SEVERAL_UPDATES = ["rl.epochs=2", "rl.minibatches=2", "loss.clip=0.05"]

@@ -7,13 +7,12 @@ import torch
 
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
-from trainer.algorithms.rl.formulas import group_advantages, value_loss
-from trainer.algorithms.rl.multiplier import Multiplier
-from trainer.algorithms.rl.passes import Pass
-from trainer.algorithms.rl.ppo import Proximal
-from trainer.algorithms.rl.rollout import Outcome, Rollout
+from trainer.algorithms.formulas import group_advantages, value_loss
+from trainer.algorithms.ppo import Proximal
+from trainer.algorithms.reinforcement import Multiplier
+from trainer.algorithms.rollout import Outcome, Pass, Rollout
 from trainer.batching.packing import idle_pack
-from trainer.models.parking import Parking
+from trainer.models.rl_factory import Parking
 
 PUBLISHED = ["cost.lambda=10", "cost.lambda_lr=0.1", "cost.limit=-0.5", "cost.lambda_max=20", "rl.whiten=false"]
 COSTS = [0.5, -1.1, 2.0, -3.0]

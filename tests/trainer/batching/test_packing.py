@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.data.prefixes import packed_length
+from core.rows.balancing import packed_length
 from trainer.batching.packing import pack_rows
 from trainer.batching.pixels import ImagePixels
 from trainer.batching.sequences import WholeSequences

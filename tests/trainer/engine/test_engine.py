@@ -12,8 +12,7 @@ from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from tests.support.command import environment
 from tests.support.packs import ROWS, load, packed
-from trainer.engine.settings import parameter_groups
-from trainer.engine.zero import Engine
+from trainer.engine.zero import Engine, parameter_groups
 from trainer.runtime.launcher import free_port
 
 RECIPE = Recipe().changed("compute", bucket_elements=10_000, group_elements=30_000)

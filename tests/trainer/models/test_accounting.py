@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core.base.errors import BadInput
-from core.protocol.export import METADATA_FILE, ExportMetadata
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from core.recipe.schema import ModelSection
+from core.stored.export import METADATA_FILE, ExportMetadata
 from tests.support.adapters import as_given_to_trainer, save_adapter
 from tests.support.random_models import byte_tokenizer, language_model, last_states_of, log_probs_of, save_as
 from tests.trainer.models.test_random_models import NEAR, Loaded

@@ -9,13 +9,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from core.base.errors import BadInput
-from core.data.problems import RowProblem
-from core.data.rows import Turn, exchange
 from core.recipe.schema import ModelSection
+from core.rows.problems import RowProblem
+from core.rows.sample import Turn, exchange
 from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_image
 from tests.support.packs import ALIKE_ROWS, ROWS, load, load_model, packed, tokens_of
+from trainer.attention.selected import KERNELS
 from trainer.batching.packing import idle_pack, pack_rows
-from trainer.models.kernels.selected import KERNELS
 from trainer.models.pretrained import open_pretrained
 
 
@@ -52,7 +52,7 @@ def test_rows_that_start_alike_compute_that_once_and_match_too(models, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_linear_layers_of_a_large_model_match_too(models, name, monkeypatch):
-    monkeypatch.setattr("trainer.models.kernels.linear.MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr("trainer.attention.linear.MIN_MULTIPLICATIONS", 1)
     assert_parity(models(name), 1)
 
 

@@ -10,17 +10,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from core.base.errors import BadInput
-from core.data.problems import RowProblem
-from core.data.rows import exchange
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
+from core.rows.problems import RowProblem
+from core.rows.sample import exchange
 from harness.commands.pin import make_manifest
-from harness.console.reporter import QuietReporter
+from harness.report.reporter import QuietReporter
 from tests.support.adapters import as_given_to_trainer, save_adapter
 from tests.support.models import PlainScorer, noise_image
 from tests.support.packs import ROWS, packed, tokens_of
 from tests.trainer.algorithms.test_policies import LORA, export, load, nudge
-from tests.trainer.models.test_exchange import scores_of
+from tests.trainer.export.test_exchange import scores_of
 from trainer.models.pretrained import open_pretrained
 
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from trainer.models.factory import CPU, FromPretrained
-from trainer.models.mapped_weights import copy_out_of_files
 from trainer.models.pretrained import open_pretrained
+from trainer.models.weights import copy_out_of_files
 
 
 @pytest.mark.parametrize(

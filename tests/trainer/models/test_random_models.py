@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from core.architectures.scorer_layouts import head_settings
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from tests.support.adapters import as_given_to_trainer

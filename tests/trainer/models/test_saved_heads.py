@@ -8,12 +8,12 @@ import torch
 from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
-from harness.commands.safe_rlhf_v import write_safe_rlhf_v
+from harness.commands.export import write_safe_rlhf_v
 from tests.support.adapters import as_given_to_trainer
 from tests.support.models import TEXT_FAMILIES, PlainScorer, scorer_from_card
 from tests.support.packs import ROWS, packed
 from tests.trainer.algorithms.test_policies import LORA, export, nudge
-from tests.trainer.models.test_exchange import CPU, scores_of
+from tests.trainer.export.test_exchange import CPU, scores_of
 from tests.trainer.models.test_foreign_models import plain_scores, with_value_head
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.models.factory import FromPretrained

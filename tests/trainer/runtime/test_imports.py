@@ -9,8 +9,8 @@ WITHOUT_TORCH = """
 import os, sys
 from pathlib import Path
 os.environ["USE_TORCH"] = "0"
-import trainer.runtime.launcher, trainer.prepare.stage
-from core.data.rows import exchange
+import trainer.runtime.launcher, trainer.stages.prepare
+from core.rows.sample import exchange
 from core.recipe.schema import ModelSection
 from trainer.models.pretrained import open_pretrained
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from core.protocol.run_folder import RunFolder
-from trainer.runtime.watchdog import Watchdog
+from core.stored.run_folder import RunFolder
+from trainer.runtime.launcher import Watchdog
 
 
 @pytest.mark.parametrize(

@@ -8,19 +8,19 @@ import shutil
 import pytest
 import torch
 
-from core.protocol.checkpoint import verify_checkpoint
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
+from core.stored.checkpoint import verify_checkpoint
+from core.stored.run_folder import RunFolder
 from tests.support.command import lines_of, losses_of, write_lines
 from tests.support.data import graded_rows, stage
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.models.factory import FromPretrained
-from trainer.prepare.stage import prepare
 from trainer.runtime.context import RankContext
-from trainer.training.rank import build_loop
+from trainer.stages.prepare import prepare
+from trainer.stages.train import build_loop
 
 SETTINGS = ["train.precision=fp32", "train.max_steps=4", "train.batch_rows=3", "optimizer.lr=1e-3"]
 SETTINGS += ["optimizer.warmup_ratio=0", "checkpoint.every_steps=2", "compute.bucket_elements=10000"]

@@ -7,11 +7,11 @@ import torch
 
 from core.base.errors import BadInput, NoResources
 from core.base.upgrade import NewerFormat
-from core.data.schedule import Schedule
-from core.protocol.checkpoint import checkpoint_steps, verify_checkpoint
 from core.protocol.job import Job
-from core.protocol.run_folder import RunFolder
 from core.recipe.schema import Recipe
+from core.rows.schedule import Schedule
+from core.stored.checkpoint import checkpoint_steps, verify_checkpoint
+from core.stored.run_folder import RunFolder
 from tests.support.faults import flip_a_byte
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.heartbeat import Heartbeat

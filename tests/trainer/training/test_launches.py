@@ -8,7 +8,7 @@ from core.protocol.job import Job
 from core.protocol.rehearsal import Rehearsal, RowSize
 from core.recipe.schema import Recipe
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.training.rehearsal.update import rehearse_rank
+from trainer.stages.rehearse import rehearse_rank
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 
 from trainer.models.decoder import Decoder, PackLayout
 from trainer.models.family import TextLayers
-from trainer.models.kernels.memory_efficient import gated_mlp, rms_norm
+from trainer.models.fused import gated_mlp, rms_norm
 
 
 class LlamaDecoder(Decoder):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers import LlavaForConditionalGeneration
 
+from trainer.encoding.llava import tokens_per_tile
 from trainer.models.family import VisionLayers
-from trainer.models.llava_inputs import tokens_per_tile
 from trainer.models.vision_encoder import ImageEncoder, run_encoder_layers
 
 

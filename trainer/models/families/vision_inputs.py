@@ -4,9 +4,9 @@ import numpy
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 from transformers.models.idefics3.processing_idefics3 import get_image_prompt_string
 
-from trainer.models.image_inputs import VisionFamily
-from trainer.models.image_tiles import TiledImageInputs
-from trainer.models.llava_inputs import LlavaImageInputs
+from trainer.encoding.image_inputs import VisionFamily
+from trainer.encoding.llava import LlavaImageInputs
+from trainer.encoding.tiles import TiledImageInputs
 
 
 class Idefics3ImageInputs(TiledImageInputs):

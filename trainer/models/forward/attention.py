@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
+from trainer.attention.attend import packed_attention
+from trainer.attention.kv_cache import KvCache
+from trainer.attention.masked import AttentionRule, masked_attention
+from trainer.attention.plain import causal_attention, sequence_pieces
 from trainer.batching.packing import RowLengths
-from trainer.models.kernels.attention import packed_attention
-from trainer.models.kernels.masked_attention import AttentionRule, masked_attention
-from trainer.models.kernels.plain_attention import causal_attention, sequence_pieces
-from trainer.models.kv_cache import KvCache
 
 NAME = "scorewright_packed"
 

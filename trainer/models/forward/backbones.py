@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from core.base.errors import BadInput
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
+from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
 from trainer.batching.sequences import Group, WholeSequences
 from trainer.models.backbone import Backbone
 from trainer.models.forward import attention
 from trainer.models.forward.family import vision_family
 from trainer.models.forward.layers import anchor, use_memory_efficient, wrap_layers
-from trainer.models.kv_cache import KvCache
 from trainer.models.submodules import base_model_of, layers_of
 
 

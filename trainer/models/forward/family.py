@@ -10,7 +10,7 @@ import torch
 from core.architectures.table import ARCHITECTURES
 from trainer.batching.packing import Pack
 from trainer.batching.pixels import ImagePixels
-from trainer.models.image_inputs import VisionFamily
+from trainer.encoding.image_inputs import VisionFamily
 
 
 class ForwardVision(VisionFamily, ABC):

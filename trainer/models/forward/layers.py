@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.models.kernels.memory_efficient import gated_mlp, rms_norm
+from trainer.models.fused import gated_mlp, rms_norm
 
 GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from core.base.errors import BadInput
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from trainer.batching.packing import pack_rows
 from trainer.batching.pixels import ImagePixels
 from trainer.models.forward.backbones import backbone_of

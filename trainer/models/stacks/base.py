@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from core.recipe.schema import StackName
-from trainer.models.image_inputs import VisionFamily
+from trainer.encoding.image_inputs import VisionFamily
 
 if TYPE_CHECKING:
     import torch

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from core.architectures.table import ARCHITECTURES, layer_family
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
+from trainer.encoding.image_inputs import VisionFamily
 from trainer.models.families.vision_inputs import FAMILIES
-from trainer.models.image_inputs import VisionFamily
 from trainer.models.stacks.base import LOCAL_ONLY, Stack
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming, apply_renamings
 from transformers.initialization import no_init_weights
 
 from core.base.errors import BadInput
-from core.protocol.inspection import Computation
+from core.protocol.findings import Computation
 from trainer.models.backbone import Backbone
 from trainer.models.forward.backbones import backbone_of, own_attention
 from trainer.models.forward.family import ForwardVision, vision_family

@@ -8,8 +8,8 @@ from PIL.Image import Image
 
 from core.recipe.schema import ModelSection
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.image_inputs import ImageInputs
 from trainer.models.forward.family import ForwardVision, joined, random_tiles
-from trainer.models.image_inputs import ImageInputs
 
 
 class Gemma3ImageInputs(ImageInputs):

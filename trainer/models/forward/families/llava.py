@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.llava import LlavaImageInputs, tokens_per_tile
 from trainer.models.forward.family import ForwardVision, joined, random_tiles
-from trainer.models.llava_inputs import LlavaImageInputs, tokens_per_tile
 
 
 class Llava(ForwardVision):

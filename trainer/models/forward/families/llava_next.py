@@ -8,9 +8,9 @@ from PIL.Image import Image
 
 from core.recipe.schema import ModelSection
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.llava import LlavaImageInputs, tokens_per_tile
 from trainer.models.forward.families.llava import Llava
 from trainer.models.forward.family import joined, random_tiles
-from trainer.models.llava_inputs import LlavaImageInputs, tokens_per_tile
 
 
 class LlavaNextImageInputs(LlavaImageInputs):

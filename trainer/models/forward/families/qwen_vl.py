@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
-from core.data.problems import RowProblem
 from core.recipe.schema import ModelSection
+from core.rows.problems import RowProblem
 from trainer.batching.packing import Pack, send
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.image_inputs import ImageInputs
 from trainer.models.forward.family import ForwardVision, joined
-from trainer.models.image_inputs import ImageInputs
 
 MAX_IMAGE_TOKENS = 16384
 """What the published processors allow."""

@@ -8,8 +8,8 @@ import torch
 from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
 from trainer.batching.pixels import ImagePixels
+from trainer.encoding.tiles import TiledImageInputs
 from trainer.models.forward.family import ForwardVision, joined, random_tiles
-from trainer.models.image_tiles import TiledImageInputs
 
 
 class SmolVlmImageInputs(TiledImageInputs):

@@ -1,1 +1,0 @@
-"""One streaming reader for each file format."""

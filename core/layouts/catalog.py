@@ -1,0 +1,143 @@
+"""The fields that a layout can fill, the built-in layouts, and a user's own."""
+
+import difflib
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from core.base.errors import BadInput
+from core.layouts.sources import names_in
+from core.recipe.data_sections import FirstOf, Layout
+from core.recipe.schema import REINFORCED, Kind
+from core.recipe.yaml_text import read_layout
+
+Purpose = Kind | Literal["score", "generate"]
+READS_PROMPTS: tuple[Purpose, ...] = (*REINFORCED, "generate")
+"""The purposes that take only a row's prompt, whatever else it holds."""
+COMPARES: tuple[Purpose, ...] = ("rm", "cm", "dpo")
+FINISH_REASONS, IMAGE_FOLDER = "finish_reasons", "image_folder"
+"""Columns that `generate` adds. The first marks its output, and only there does the second have a meaning."""
+
+Shape = Literal["pair", "list", "single", "conversation", "text", "prompt"]
+SHAPES: dict[tuple[str, ...], Shape] = {
+    ("chosen", "rejected"): "pair",
+    ("response_a", "response_b"): "pair",
+    ("responses",): "list",
+    ("ranked_responses",): "list",
+    ("response",): "single",
+    ("messages",): "conversation",
+    ("text",): "text",
+    (): "prompt",
+}
+"""By the fields that hold the responses."""
+OF_A_SINGLE = ("rating", "rank", "cost", "score_kind", "is_safe", "is_unsafe", "safety", "counted_votes")
+OF_A_PAIR = ("is_{}_safe", "{}_harmless_rate")
+COMMON_FIELDS = (
+    *("prompt", "input", "context", "system", "history", "tools", "chat_template_kwargs"),
+    *("image", "images", "category"),
+)
+LABEL_FIELDS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("chosen", "rejected"): ("margin", *(each.format(side) for side in ("chosen", "rejected") for each in OF_A_PAIR)),
+    ("response_a", "response_b"): (
+        *("winner", "safer", "counted_votes", "vote_questions", "margin"),
+        *(each.format(side) for side in ("response_a", "response_b") for each in OF_A_PAIR),
+    ),
+    ("responses",): (
+        *("scores", "ratings", "ranks", "costs", "is_safe"),
+        *("score_kind", "best_index", "max_cost", "reason"),
+    ),
+    ("ranked_responses",): ("is_safe",),
+    ("response",): OF_A_SINGLE,
+    ("messages",): OF_A_SINGLE,
+}
+FIELDS = {*COMMON_FIELDS, *(name for each in (*SHAPES, *LABEL_FIELDS.values()) for name in each)}
+
+FOLDER = Path(__file__).parent / "built_in"
+BASE = "prompts"
+PRIMARY = (
+    *("BeaverTails-V", "align-anything", "PKU-SafeRLHF", "plain", "list", "ranked list"),
+    *("prompt and response", "messages", "text", BASE),
+)
+"""The layouts whose column names leave little doubt, in order of precedence. Each wins a tie with any other."""
+LOOSELY_NAMED = {"tools", "costs", "score_kind", "best_index", "max_cost", "reason", "rating", "rank"}
+"""The fields of those layouts whose columns have names that files also use for other things."""
+
+
+@cache
+def built_in_layouts() -> dict[str, Layout]:
+    """Returns each by name, with all that it inherits."""
+    own = {layout.name: layout for layout in map(read_layout, sorted(FOLDER.glob("*.yaml")))}
+
+    def whole(name: str) -> Layout:
+        return own[name] if name == BASE else _extended(whole(own[name].extends or BASE), own[name])
+
+    return {name: whole(name) for name in dict.fromkeys((*PRIMARY, *own))}
+
+
+def named_layout(given: str | Layout, key: str) -> Layout:
+    """Returns the layout that `data.layout` names or holds."""
+    if isinstance(given, str):
+        return _built_in(given, key)
+    layout = _extended(_built_in(given.extends or BASE, f"{key}.extends"), given)
+    hint = "docs/layouts.md lists the fields."
+    if not (responses := responses_of(layout)) and given.columns.keys() - set(COMMON_FIELDS):
+        raise BadInput(f"{key}: the layout {layout.name} does not say where the responses are.", hint)
+    allowed = (*COMMON_FIELDS, *responses, *LABEL_FIELDS.get(responses, ()))
+    for name in (*(name for name, source in layout.columns.items() if source), *given.values):
+        if name not in allowed:
+            beside = f" beside {' and '.join(responses)}" if name in FIELDS else ""
+            raise BadInput(f"{key}: a layout has no field {name}{beside}.", f"It may have: {', '.join(allowed)}.")
+    return layout
+
+
+def _built_in(name: str, key: str) -> Layout:
+    by_key = {_squashed(each): layout for each, layout in built_in_layouts().items()}
+    by_key |= dict.fromkeys(("trl", "hhrlhf", "llamafactory"), by_key["plain"])
+    if (found := by_key.get(_squashed(name))) is None:
+        nearest = by_key[difflib.get_close_matches(_squashed(name), by_key, n=1, cutoff=0)[0]].name
+        raise BadInput(
+            f"{key}: there is no layout {name!a}. The nearest is {nearest}.",
+            f"The layouts are: {', '.join(built_in_layouts())}. A layout file's name ends in .yaml.",
+        )
+    return found
+
+
+def _squashed(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def _extended(base: Layout, layout: Layout) -> Layout:
+    """A layout inherits its base's fields and labels, but not the rules by which the base is recognised."""
+    merged = {"columns": base.columns | layout.columns, "values": base.values | layout.values}
+    about_labels = {} if layout.values else {"hint": layout.hint or base.hint, "doubtful": base.doubtful}
+    return layout.model_copy(update=merged | about_labels)
+
+
+def responses_of(layout: Layout) -> tuple[str, ...]:
+    return next(names for names in SHAPES if all(map(layout.columns.get, names)))
+
+
+def alternatives(layout: Layout, field: str) -> tuple[str, ...]:
+    found = layout.columns.get(field)
+    return found.first_of if isinstance(found, FirstOf) else (found,) if found else ()
+
+
+def names_read_by(layout: Layout, fields: Iterable[str]) -> set[str]:
+    return {name for field in fields for text in alternatives(layout, field) for name in names_in(text)}
+
+
+@cache
+def known_names() -> frozenset[str]:
+    """Returns the names that `data.columns` may give, and that tell a table's header from a title."""
+    named = (names_read_by(layout, layout.columns) for layout in built_in_layouts().values())
+    return frozenset(FIELDS).union(reserved_names(), *named)
+
+
+@cache
+def reserved_names() -> frozenset[str]:
+    """Returns the known names that have one meaning in any file, unlike `label`, `source` or `score`."""
+    layouts = built_in_layouts()
+    named = (names_read_by(layouts[name], layouts[name].columns.keys() - LOOSELY_NAMED) for name in PRIMARY)
+    singles = ("response", "completion", "output", "answer", "messages", "conversations", "text")
+    return frozenset({"response_3", *(f"is_{name}_safe" for name in singles)}).union(*named)

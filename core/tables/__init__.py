@@ -1,0 +1,1 @@
+"""Bytes to records: one streaming reader for each file format."""

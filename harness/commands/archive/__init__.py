@@ -1,1 +1,0 @@
-"""`scorewright archive`: splits a folder into parts, for moving large checkpoints over an unreliable link."""

@@ -1,1 +1,0 @@
-"""`scorewright bundle`: gathers what a replay needs on a host with no network."""

@@ -1,0 +1,361 @@
+"""Groups the runs that can be compared, averages over seeds, and measures each against the best."""
+
+import math
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, stdev, variance
+from typing import Any
+
+from core.base.documents import FORMAT_VERSION
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_listing
+from core.base.intervals import Z, mean_interval, wilson_interval
+from core.recipe.schema import REINFORCED
+from core.recipe.sources import sources_of
+from core.rows.sample import Labels
+from core.stored.evaluation import Evaluation
+from core.stored.run_folder import RunFolder
+from harness.provenance.input_locations import folder_of_key, movable_keys
+from harness.provenance.runs import named_runs, state_of
+from harness.receipts.held_out import read_rows
+from harness.receipts.measurements import Best, find_best, kept_within_limit, read_history
+from harness.receipts.statement import Receipt
+from harness.report.terminal import short_path
+
+# One run's held-out results: its figures with their intervals, and its value on each row.
+
+
+RowValues = list[float | None]
+"""A run's headline figure on each held-out row, or None where a row has none."""
+
+
+@dataclass(frozen=True)
+class RunResults:
+    folder: RunFolder
+    name: str
+    status: str
+    receipt: Receipt
+
+    @cached_property
+    def history(self) -> list[Evaluation]:
+        return read_history(self.folder)
+
+    @cached_property
+    def scores(self) -> list[dict[str, Any]]:
+        return read_rows(self.folder.evaluation_scores)
+
+    @cached_property
+    def labels(self) -> list[Labels]:
+        return list(map(Labels.model_validate, read_rows(self.folder.evaluation_labels)))
+
+    @property
+    def metric(self) -> str | None:
+        """The figure that the run is ranked by."""
+        last = self.history[-1].model_dump() if self.history else {}
+        names = ("loss",) if self.receipt.kind == "sft" else ("accuracy", "sign_accuracy", "reward")
+        return next((name for name in names if name in last), None)
+
+    @property
+    def is_ranked(self) -> bool:
+        """An unfinished run is shown, and takes no part in means or differences."""
+        return self.status == "finished" and self.metric is not None
+
+    @property
+    def best(self) -> Best | None:
+        return find_best(self.folder, self.receipt, self.history)
+
+    def conditions(self) -> dict[str, object]:
+        """Returns what must be the same for two runs' figures to be comparable, each under the name of its cause."""
+        receipt, held_out = self.receipt, (self.receipt.record.data or {}).get("eval", {})
+        found: dict[str, object] = {
+            "kind": "rl" if receipt.kind in REINFORCED else receipt.kind,
+            "rows": (held_out.get("sha256"), held_out.get("used")),
+            "metric": self.metric,
+        }
+        if receipt.kind == "sft":
+            found["tokens"] = held_out.get("tokens_in_full_sequences")
+        if receipt.kind in REINFORCED:
+            reward = receipt.recipe.reward
+            models, costs = (
+                [receipt.inputs_in(each.inputs) for each in receipt.record.scorers or () if each.role == role]
+                for role in ("reward", "cost")
+            )
+            found["reward"] = (
+                models,
+                reward.normalize,
+                (reward.ensemble, reward.uncertainty_weight) if models[1:] else (),
+            )
+            found["cost"] = costs, receipt.recipe.cost.ensemble if costs[1:] else None
+        return found
+
+    def has_the_rows_of(self, other: "RunResults") -> bool:
+        """Two limits on length can drop as many rows as each other, and not the same ones."""
+        if not (self.scores and other.scores and self.receipt.inputs_in("data") == other.receipt.inputs_in("data")):
+            return True  # in other files, the same rows may have other numbers
+        return all(
+            (a["file"], a["row"]) == (b["file"], b["row"]) for a, b in zip(self.scores, other.scores, strict=False)
+        )
+
+    def row_values(self) -> RowValues | None:
+        """Returns None if the run lacks the files for it."""
+        if self.metric == "reward":
+            return [row["scores"][0] for row in self.scores] or None
+        if not (labels := self.labels) or len(labels) != len(self.scores):
+            return None
+        rows = [(own, [row["scores"][at] for at in own.order]) for own, row in zip(labels, self.scores, strict=True)]
+        if self.metric == "loss":
+            # The loss is a ratio of two sums. These values have its mean and, to first order, its variance.
+            loss, tokens = self.history[-1].loss or 0.0, fmean(sum(own.target_tokens) for own in labels)
+            return [loss + (-sum(scores) - loss * sum(own.target_tokens)) / tokens for own, scores in rows]
+        return [_share_right(self.metric, own, scores) for own, scores in rows]
+
+    def metrics(self) -> dict[str, Any]:
+        """Returns the last evaluation's figures, and under `intervals` the 95% interval of those that have one."""
+        if not self.history:
+            return {}
+        last = self.history[-1]
+        figures, intervals = last.model_dump(), {"accuracy": last.accuracy_interval()}
+        if last.sign_accuracy is not None:
+            intervals["sign_accuracy"] = wilson_interval(last.sign_accuracy, last.rows or last.pairs)
+        if self.metric == "loss" and (values := self.row_values()):
+            intervals["loss"] = mean_interval([each for each in values if each is not None])
+        intervals |= {key: last.interval_of(key) for key in ("reward", "cost", "gold") if key in figures}
+        if last.unsafe_share is not None:
+            intervals["unsafe_share"] = wilson_interval(last.unsafe_share, last.rows or 1)
+        intervals |= {key: wilson_interval(*counted) for key, counted in last.counted_rates.items()}
+        known = {key: each for key, each in intervals.items() if each}
+        return figures | {"interval": known.get(self.metric or ""), "intervals": known}
+
+
+def _share_right(metric: str | None, labels: Labels, scores: list[float]) -> float | None:
+    if metric == "accuracy":
+        is_right = [scores[high] > scores[low] for high, low in labels.comparisons()]
+    else:
+        is_right = [(score > 0) == is_unsafe for score, is_unsafe in zip(scores, labels.unsafe or (), strict=False)]
+    return fmean(is_right) if is_right else None
+
+
+# Finds the recipe keys whose values differ among runs.
+
+
+SEED = "train.seed"
+
+
+def differing_settings(receipts: list[Receipt]) -> list[dict[str, Any]]:
+    """Returns each run's values of the keys that differ, with the seed last."""
+    recipes = list(map(_by_key, receipts))
+    _mark_namesakes(receipts, recipes)
+    keys = sorted(dict.fromkeys(key for recipe in recipes for key in recipe), key=SEED.__eq__)
+    differing = [key for key in keys if any(recipe.get(key) != recipes[0].get(key) for recipe in recipes)]
+    return [{key: recipe.get(key) for key in differing} for recipe in recipes]
+
+
+def _by_key(receipt: Receipt) -> dict[str, Any]:
+    keys: dict[str, Any] = receipt.recipe.by_key()
+    sets = keys.pop("data.mix")
+    return keys | {f"data.mix.{name}.{key}": value for name, each in sets.items() for key, value in each.items()}
+
+
+def _mark_namesakes(receipts: list[Receipt], recipes: list[dict[str, Any]]) -> None:
+    """A receipt has only an input's name. Where one name stands for different files, it gets a digest of them."""
+    found = defaultdict[tuple[str, str], dict[int, str]](dict)
+    for index, receipt in enumerate(receipts):
+        names = sources_of(receipt.recipe)
+        for key in movable_keys(receipt.recipe):
+            if (name := names[key]) and (files := receipt.inputs_in(folder_of_key(key))):
+                found[key, name][index] = sha256_of_listing(files)[:8]
+    for (key, name), digests in found.items():
+        listed, _, position = key.removesuffix("]").partition("[")
+        for index, digest in digests.items() if len({*digests.values()}) > 1 else ():
+            holder: Any = recipes[index][listed] if position else recipes[index]
+            holder[int(position) if position else key] = f"{name}@{digest}"
+
+
+AVERAGED = ("accuracy", "sign_accuracy", "loss", "reward", "cost", "gold", "kl")
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    report: dict[str, Any]
+    """The JSON document."""
+    runs: dict[str, RunResults]
+    """By folder."""
+
+
+def compare(folders: list[Path]) -> Comparison:
+    found = named_runs(folders)
+    states = {run: state_of(run) for run in found}
+    for problem in (state.problem for state in states.values() if state.problem):
+        raise BadInput(problem, "Restore it from a good copy, or leave that run out.")
+    begun = [run for run in found if states[run].started]
+    if not begun:
+        raise BadInput("none of these runs has begun.")
+    names = _names(found)
+    runs = [RunResults(run, names[run], states[run].status, Receipt.read(run.receipt)) for run in begun]
+    entries = {
+        run.name: _entry(run, differs)
+        for run, differs in zip(runs, differing_settings([each.receipt for each in runs]), strict=True)
+    }
+    groups = _comparable([run for run in runs if run.metric])
+    described = [_describe_group(number, own, groups[0], entries) for number, own in enumerate(groups)]
+    report = {
+        "format_version": FORMAT_VERSION,
+        "runs": list(entries.values()),
+        "groups": described,
+        "not_begun": [str(run.root) for run in found if run not in begun],
+    }
+    return Comparison(report, {str(run.folder.root): run for run in runs})
+
+
+def _names(runs: list[RunFolder]) -> dict[RunFolder, str]:
+    """Names runs by the part of their paths that differs."""
+    if len(runs) == 1:
+        return {runs[0]: short_path(runs[0].root)}
+    shared = Path(os.path.commonpath([run.root.parent for run in runs]))
+    return {run: min(short_path(run.root), str(run.root.relative_to(shared)), key=len) for run in runs}
+
+
+def _entry(run: RunResults, differs: dict[str, Any]) -> Entry:
+    best = run.best
+    return {
+        "run": str(run.folder.root),
+        "name": run.name,
+        "kind": run.receipt.kind,
+        "status": run.status,
+        "differs": differs,
+        "metrics": run.metrics(),
+        "best_evaluation": best and best.evaluation.model_dump() | {"weights": best.weights and str(best.weights)},
+        "limit": _limit(run),
+        "group": None,
+        "comparable": False,
+        "difference": None,
+    }
+
+
+def _limit(run: RunResults) -> Entry | None:
+    """Returns how the last evaluation stands to the run's cost limit, if it has one."""
+    if not run.history or (last := run.history[-1]).cost is None:
+        return None
+    limit = run.receipt.recipe.cost.limit
+    has_other = not last.is_within(limit) and kept_within_limit(run.folder, run.receipt, run.history)
+    verdict = last.describe_limit(limit) + ("; its result is best-model/" if has_other else "")
+    return {"value": limit, "is_met": last.is_within(limit), "verdict": verdict}
+
+
+def _comparable(runs: list[RunResults]) -> list[list[RunResults]]:
+    """Returns the groups of runs that were measured in the same way on the same rows, the largest first."""
+    groups: list[list[RunResults]] = []
+    for run in runs:
+        if own := next((each for each in groups if not _why_apart(run, each[0])), None):
+            own.append(run)
+        else:
+            groups.append([run])
+    return sorted(groups, key=len, reverse=True)
+
+
+def _why_apart(run: RunResults, other: RunResults) -> str | None:
+    theirs = other.conditions()
+    cause = next((cause for cause, value in run.conditions().items() if value != theirs.get(cause)), None)
+    return cause or (None if run.has_the_rows_of(other) else "rows")
+
+
+def _describe_group(number: int, runs: list[RunResults], first: list[RunResults], entries: dict[str, Entry]) -> Entry:
+    """Also fills in the runs' own entries."""
+    values = {run.name: run.row_values() for run in runs}
+    for run in runs:
+        entries[run.name].update(group=number, comparable=number == 0)
+    ranked = [run for run in runs if run.is_ranked]
+    by_setting = sorted(_by_setting(ranked, entries), key=lambda each: _merit(each[1]), reverse=True)
+    best = max(ranked, key=lambda run: _merit([run]), default=None)
+    for run in (each for each in ranked if best and each is not best):
+        entries[run.name]["difference"] = _difference([run], [best] if best else [], values)
+    settings = [
+        {
+            "differs": differs,
+            "runs": [str(run.folder.root) for run in own],
+            "seeds": [run.receipt.recipe.train.seed for run in _one_per_seed(own)],
+            "metrics": _over_seeds(_one_per_seed(own)),
+            "difference": _difference(_one_per_seed(own), _one_per_seed(by_setting[0][1]), values) if place else None,
+        }
+        for place, (differs, own) in enumerate(by_setting)
+    ]
+    return {
+        "metric": runs[0].metric,
+        "rows": runs[0].history[-1].rows,
+        "not_comparable_by": _why_apart(runs[0], first[0]) if number else None,
+        "best_run": best and str(best.folder.root),
+        "settings": settings,
+    }
+
+
+def _by_setting(runs: list[RunResults], entries: dict[str, Entry]) -> list[tuple[dict[str, Any], list[RunResults]]]:
+    """Groups the seeds of each setting. A new seed joins one even if it was saved, evaluated or placed differently."""
+
+    def belongs(run: RunResults, others: list[RunResults]) -> bool:
+        own, theirs = entries[run.name]["differs"], entries[others[0].name]["differs"]
+        is_new_seed = all(each.receipt.recipe.train.seed != run.receipt.recipe.train.seed for each in others)
+        ignored = (SEED, "compute.", "checkpoint.", "eval.") if is_new_seed else (SEED,)
+        is_alike = all(own[key] == theirs[key] for key in own if not key.startswith(ignored))
+        return is_alike and run.receipt.kind == others[0].receipt.kind
+
+    def shared(group: list[RunResults]) -> dict[str, Any]:
+        first, *others = (entries[run.name]["differs"] for run in group)
+        return {
+            key: value for key, value in first.items() if key != SEED and all(each[key] == value for each in others)
+        }
+
+    groups: list[list[RunResults]] = []
+    for run in runs:
+        if same := next((each for each in groups if belongs(run, each)), None):
+            same.append(run)
+        else:
+            groups.append([run])
+    return [(shared(each), each) for each in groups]
+
+
+def _one_per_seed(runs: list[RunResults]) -> list[RunResults]:
+    """A repeat of a seed would make the deviation look smaller than it is."""
+    return list({run.receipt.recipe.train.seed: run for run in runs}.values())
+
+
+def _over_seeds(runs: list[RunResults]) -> dict[str, dict[str, float | None]]:
+    figures = {key: [getattr(run.history[-1], key) for run in runs] for key in AVERAGED}
+    return {
+        key: {"mean": fmean(values), "deviation": stdev(values) if len(values) > 1 else None}
+        for key, values in figures.items()
+        if None not in values
+    }
+
+
+def _merit(runs: list[RunResults]) -> tuple[float, ...]:
+    means = {key: each["mean"] for key, each in _over_seeds(_one_per_seed(runs)).items()}
+    if runs[0].metric == "sign_accuracy":
+        return (means["sign_accuracy"] or 0.0,)
+    uncosted = sum(run.history[-1].uncosted or 0 for run in _one_per_seed(runs))
+    mean = Evaluation.model_validate({"step": 0, "epoch": 0, "pairs": 0, "uncosted": uncosted, **means})
+    return mean.merit(runs[0].receipt.recipe.cost.limit)
+
+
+def _difference(runs: list[RunResults], best: list[RunResults], values: dict[str, RowValues | None]) -> Entry:
+    """Returns the mean headline figure of `runs` less that of `best`, with its 95% interval.
+
+    The interval covers the choice of held-out rows, paired row by row, and any spread over seeds.
+    """
+    figures = [[getattr(run.history[-1], run.metric or "") for run in side] for side in (runs, best)]
+    over_seeds = [(variance(side) / len(side), len(side) - 1) for side in figures if len(side) > 1]
+    columns = [values[run.name] or [] for run in (*runs, *best)]
+    rows = [[each for each in row if each is not None] for row in zip(*columns, strict=False)]
+    changes = [fmean(row[: len(runs)]) - fmean(row[len(runs) :]) for row in rows if len(row) == len(columns)]
+    if len(changes) < 2:
+        return {"value": fmean(figures[0]) - fmean(figures[1]), "interval": None}
+    mean, total, factor = fmean(changes), variance(changes) / len(changes) + sum(part for part, _ in over_seeds), Z
+    if doubt := sum(part**2 / freedom for part, freedom in over_seeds):
+        from scipy.stats import t  # it is slow to load
+
+        factor = float(t.ppf(0.975, total**2 / doubt))  # Welch's, as a few seeds say little about their variance
+    spread = factor * math.sqrt(total)
+    return {"value": mean, "interval": (mean - spread, mean + spread)}

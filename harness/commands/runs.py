@@ -1,0 +1,200 @@
+"""`scorewright runs`, `logs` and `stop`: what each run is, how far it has come, and how to end it."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from core.base.errors import BadInput
+from core.protocol.events import LineReader
+from core.stored.evaluation import Evaluation
+from core.stored.run_folder import RunFolder
+from harness.host.folders import via_descriptor
+from harness.host.machine import size_on_disk
+from harness.provenance.runs import RunState, find_run, live_status, state_of, work_folders
+from harness.receipts.measurements import Best, find_best, headline, read_history, read_metrics
+from harness.receipts.statement import Receipt
+from harness.receipts.sweep import SweepFolder, sweep_at
+from harness.report.progress import TIMED_STEPS
+from harness.report.reporter import Reporter
+
+# `scorewright runs`: what each run is, how far it has come, and what it takes up.
+
+
+Order = Literal["started", "name", "result", "best", "size", "left"]
+STATUSES = (
+    *("planned", "queued", "preparing", "waiting", "running", "stopping"),
+    *("finished", "stopped", "interrupted", "failed", "refused", "died", "unreadable"),
+)
+
+
+@dataclass(frozen=True)
+class ListedRun:
+    state: RunState
+    bytes: int
+    model: str | None = None
+    data: str | None = None
+    seconds_left: float | None = None
+    last: Evaluation | None = None
+    best: Best | None = None
+    cost_limit: float = 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        weights = self.best.weights if self.best else None
+        return asdict(self.state) | {
+            "model": self.model,
+            "data": self.data,
+            "bytes": self.bytes,
+            "seconds_left": self.seconds_left,
+            "result": _figure_of(self.last),
+            "best": self.best and (_figure_of(self.best.evaluation) or {}) | {"weights": weights and str(weights)},
+        }
+
+    def sort_key(self, order: Order) -> tuple[Any, ...]:
+        """The best, the largest and the soonest to end come first. Results are ordered within each kind."""
+        state = self.state
+        if order in ("result", "best"):
+            evaluation = self.last if order == "result" else self.best and self.best.evaluation
+            merit = evaluation.merit(self.cost_limit) if evaluation else ()
+            return state.kind or "", not merit, [-each for each in merit]
+        return {
+            "started": (state.status in ("queued", "planned"), state.started or "", state.run),
+            "name": (state.run,),
+            "size": (-self.bytes,),
+            "left": (self.seconds_left is None, self.seconds_left),
+        }[order]
+
+
+@dataclass(frozen=True)
+class Filters:
+    kinds: list[str]
+    statuses: list[str]
+    model: str
+    data: str
+
+    def __post_init__(self) -> None:
+        for status in (each for each in self.statuses if each not in STATUSES):
+            raise BadInput(f"--status {status} is not a status.", f"They are {', '.join(STATUSES)}.")
+
+    def keep(self, run: ListedRun) -> bool:
+        return (
+            (not self.kinds or run.state.kind in self.kinds)
+            and (not self.statuses or run.state.status in self.statuses)
+            and self.model.lower() in (run.model or "").lower()
+            and self.data.lower() in (run.data or "").lower()
+        )
+
+
+def list_runs(runs: list[RunFolder], filters: Filters, order: Order) -> list[ListedRun]:
+    return sorted(filter(filters.keep, map(_describe, runs)), key=lambda run: run.sort_key(order))
+
+
+def _describe(run: RunFolder) -> ListedRun:
+    state, size = state_of(run), size_on_disk(run.root)
+    with suppress(BadInput):  # the state has the problem
+        receipt, history = Receipt.read(run.receipt), read_history(run)
+        return ListedRun(
+            state,
+            size,
+            model=receipt.recipe.model.source,
+            data=" + ".join(each.train for each in receipt.recipe.data.sets().values()),
+            seconds_left=_seconds_left(run, state),
+            last=history[-1] if history else None,
+            best=find_best(run, receipt, history),
+            cost_limit=receipt.recipe.cost.limit,
+        )
+    return ListedRun(state, size)
+
+
+def _seconds_left(run: RunFolder, state: RunState) -> float | None:
+    """For the remaining steps alone, without evaluations and saves."""
+    if state.status != "running" or not state.steps_planned or not (rows := list(read_metrics(run).values())):
+        return None
+    return round(fmean(row["seconds"] for row in rows[-TIMED_STEPS:]) * (state.steps_planned - state.steps_done), 1)
+
+
+def _figure_of(evaluation: Evaluation | None) -> dict[str, Any] | None:
+    found = headline(evaluation) if evaluation else None
+    return {"step": evaluation.step, "metric": found[0], "value": found[1]} if evaluation and found else None
+
+
+# `scorewright logs`: reads the log of a run or a sweep, while it is being written.
+
+
+POLL_SECONDS = 0.2
+DEEPSPEED_INFO = re.compile(rb"\[[\d :,-]+\] \[INFO\] \[")
+
+
+class _WithoutDeepSpeedInfo:
+    """Rejects the 200 lines in which DeepSpeed prints its settings at each launch. Some records hold indented JSON."""
+
+    def __init__(self) -> None:
+        self._is_in_record = False
+
+    def __call__(self, line: bytes) -> bool:
+        self._is_in_record = bool(DEEPSPEED_INFO.match(line)) or (
+            self._is_in_record and line.startswith((b"    ", b"}"))
+        )
+        return not self._is_in_record
+
+
+def log_lines(folder: Path, follow: bool, last: int | None, shows_all: bool) -> Iterator[str]:
+    """Yields the log's lines, or the `last` of those so far. With `follow`, it goes on until the run has ended."""
+    log, is_live = _log_of(folder)
+    if not log.is_file():
+        raise BadInput(f"{folder} has no {log.name}.")
+    with log.open("rb") as file:
+        reader, goes_on, is_wanted = LineReader(file), True, _WithoutDeepSpeedInfo()
+        while goes_on:
+            goes_on = follow and bool(is_live())  # asked first, so that the last lines are read after the end
+            lines = reader.new_lines()
+            if not goes_on and reader.partial_line:
+                lines.append(reader.partial_line)
+            lines = lines if shows_all else list(filter(is_wanted, lines))
+            for line in lines if last is None else lines[max(0, len(lines) - last) :]:
+                # A library's progress bar redraws itself after a carriage return.
+                yield line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+            last = None
+            time.sleep(POLL_SECONDS if goes_on else 0)
+
+
+def _log_of(folder: Path) -> tuple[Path, Callable[[], object]]:
+    if sweep_at(folder):
+        sweep = SweepFolder(via_descriptor(RunFolder(folder)).root)
+        return sweep.log, lambda: sweep.is_live
+    run = via_descriptor(find_run(folder))
+    return run.log, partial(live_status, run)
+
+
+# `scorewright stop`: stops a live run or sweep.
+
+
+def stop_run(run: RunFolder, reporter: Reporter) -> bool:
+    """Asks every node to save and stop, and waits until they have. Returns whether the run was alive."""
+    was_alive = live_status(run) is not None
+    if was_alive:
+        reporter.stage("Waiting for the run to stop")
+    while live_status(run):
+        for work in work_folders(run):
+            with suppress(FileNotFoundError):  # the run has just ended
+                if not (work / run.stop_request.name).exists():
+                    (work / run.stop_request.name).touch()
+        time.sleep(0.2)
+    return was_alive
+
+
+def stop_sweep(sweep: SweepFolder, reporter: Reporter) -> bool:
+    """Stops the sweep's live runs, and starts no other. Returns whether anything was alive."""
+    if was_alive := sweep.is_live:
+        reporter.stage("Waiting for the sweep to stop")
+    while sweep.is_live:
+        with suppress(FileNotFoundError):  # it has just ended
+            sweep.stop_request.touch()
+        time.sleep(0.2)
+    # Runs outlive a sweep's supervisor that was killed, and can be resumed one by one.
+    return any([was_alive, *(stop_run(run, reporter) for run in sweep.runs())])

@@ -1,0 +1,1 @@
+"""`scorewright eval`: measures scorers on labelled rows, and policies on held-out prompts."""

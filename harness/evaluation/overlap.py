@@ -1,0 +1,117 @@
+"""Counts the evaluated rows that a model, or a model that it came from, was trained on."""
+
+from base64 import b64decode
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from core.rows.sample import Sample
+from core.stored.trained_rows import HASH_BYTES, Training
+from harness.data.row_hashes import hash_row
+from harness.inference.launching import ModelLauncher
+from harness.provenance.training_history import TrainingHistory
+from harness.report.terminal import plural
+
+Item = TypeVar("Item")
+Part = Literal["prompts", "responses"]
+Count = Literal["exact", "at_least", "unknown"]
+
+
+@dataclass(frozen=True)
+class RunOverlap:
+    name: str
+    rows: set[int] | None
+    """The positions of the evaluated rows that this run trained on, or None if that is unknown."""
+    prompts: set[int]
+
+
+@dataclass(frozen=True)
+class Overlap:
+    runs: list[RunOverlap]
+
+    @property
+    def rows(self) -> set[int]:
+        return set().union(*(run.rows or () for run in self.runs))
+
+    @property
+    def count(self) -> Count:
+        if all(run.rows is not None for run in self.runs):
+            return "exact"
+        return "at_least" if self.rows else "unknown"
+
+    def figures(self) -> dict[str, Any]:
+        rows, prompts = self.rows, set[int]().union(*(run.prompts for run in self.runs))
+        return {
+            "rows": None if self.count == "unknown" else len(rows),
+            "count": self.count,
+            "prompt_only": None if self.count == "unknown" and not prompts else len(prompts - rows),
+            "runs": [{"name": run.name, "rows": None if run.rows is None else len(run.rows)} for run in self.runs],
+        }
+
+
+class EvaluatedRows:
+    """The hashes of the rows that are evaluated. A row's position is the order in which it was added."""
+
+    def __init__(self, part: Part) -> None:
+        """`part` is what a run must have trained on for a row to count."""
+        self._part = part
+        self._hashes: dict[Part, list[bytes]] = {"prompts": [], "responses": []}
+
+    def add(self, sample: Sample) -> None:
+        hashes = hash_row(sample)
+        self._hashes["prompts"].append(hashes.prompts)
+        self._hashes["responses"].append(hashes.responses)
+
+    def overlap_with(self, trainings: Iterable[Training]) -> Overlap:
+        runs = []
+        for each in trainings:
+            prompts = self._among("prompts", each.rows.prompts) if each.rows else set()
+            rows = self._among(self._part, getattr(each.rows, self._part)) if each.rows else None
+            runs.append(RunOverlap(each.name, rows, prompts))
+        return Overlap(runs)
+
+    def _among(self, part: Part, trained: Sequence[str]) -> set[int]:
+        import numpy
+
+        own, dtype = self._hashes[part], f"<u{HASH_BYTES}"
+        positions = numpy.repeat(numpy.arange(len(own)), [len(each) // HASH_BYTES for each in own])
+        ours, theirs = (numpy.frombuffer(b"".join(each), dtype) for each in (own, map(b64decode, trained)))
+        return set(positions[numpy.isin(ours, theirs)].tolist())
+
+
+def overlaps_of(models: ModelLauncher, evaluated: EvaluatedRows) -> list[Overlap]:
+    history = TrainingHistory(models.session.reporter)
+    return [evaluated.overlap_with(history.of(each.source)) for each in models.members]
+
+
+def unseen_if_mixed(rows: Sequence[Item], trained: set[int]) -> list[Item]:
+    """Returns the rows whose positions are not in `trained`, or none if that would be all of them."""
+    return [row for position, row in enumerate(rows) if position not in trained] if trained else []
+
+
+def describe_count(trained_on: dict[str, Any], total: int, of: str = "of") -> str:
+    if trained_on["count"] == "unknown":
+        return "unknown"
+    qualifier = "at least " if trained_on["count"] == "at_least" else ""
+    return f"{qualifier}{trained_on['rows']:,} {of} {total:,}"
+
+
+def warnings_of(models: Iterable[dict[str, Any]], total: int, noun: str) -> Iterator[str]:
+    for model in (each for each in models if each["trained_on"]["rows"]):
+        found = model["trained_on"]
+        runs = ", ".join(f"{run['rows']:,} in {run['name']}" for run in found["runs"] if run["rows"])
+        where = f" ({runs})" if len(found["runs"]) > 1 else ""
+        advice = "Evaluate on other data."
+        if model["unseen"]:
+            advice = f"Go by the figures on the other {plural(model['unseen']['rows'], noun)}."
+        yield (
+            f"{model['name']} was trained on {describe_count(found, total, 'of these')} {noun}s{where}, so its figures "
+            f"may overstate how it does on new data. {advice}"
+        )
+
+
+def notes_of(models: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Says what could not be checked."""
+    runs = (run for model in models for run in model["trained_on"]["runs"])
+    if unknown := dict.fromkeys(run["name"] for run in runs if run["rows"] is None):
+        yield f"There is no record of what {' or '.join(unknown)} was trained on, so that may include this data."

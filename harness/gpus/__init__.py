@@ -1,1 +1,0 @@
-"""Finds idle GPUs, and reserves them for the length of a run."""

@@ -1,0 +1,1 @@
+"""Uses models as they are: `score`, `generate`, `best-of-n` and `serve`."""

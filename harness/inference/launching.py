@@ -1,0 +1,237 @@
+"""Reserves devices for models that are used as they are, and launches a job that scores, serves or generates."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.protocol.findings import ModelFacts
+from core.protocol.job import EnsembleRule, Generating, Job, Scoring, Serving
+from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Responses, Scored
+from core.recipe.schema import Kind, Recipe
+from core.rows.sample import Sample, read_samples
+from core.stored.evidence import ErrorRates
+from harness.estimates.model_facts import model_facts, note_facts
+from harness.estimates.needs import CUDA_AND_NCCL_BYTES, kv_bytes_per_token, weight_size
+from harness.host.input_files import InputFile, in_folder
+from harness.inference.kept_results import KeptResults, identity_of, result_files
+from harness.inputs.model import shared_stack
+from harness.inputs.scorers import Ensemble, VerifiedModel, named_scorers, open_ensemble, open_policy
+from harness.launch.gpus import Reservation
+from harness.launch.launcher import Launcher
+from harness.launch.options import DeviceOptions, ModelOptions, ScoringOptions
+from harness.launch.placement import gpu_host_for, note_slow_bf16, place
+from harness.launch.session import Session
+from harness.provenance.checkpoint_models import convert_checkpoints
+from harness.report.terminal import plural
+
+# Reserves devices for models that are used as they are, and launches a job with them.
+
+
+class ModelLauncher(ABC):
+    def __init__(self, session: Session, recipe: Recipe, options: ModelOptions, devices: DeviceOptions) -> None:
+        """Checks the devices first, so that a busy GPU is refused before any weights are hashed."""
+        self.session, self._precision, self.bits = session, options.precision, int(options.bits or 0) or None
+        self.recipe, self._placement = place(
+            recipe.changed("train", precision=options.precision or "bf16"), devices, session.reporter
+        )
+        self._placement.check_available(self.recipe)
+        self.kept: KeptResults | None = None
+        """If set, a job goes on from the results that are kept there, and adds its own."""
+        self._devices = devices
+        self.convert_checkpoints(name for names in named_scorers(recipe).values() for name in names)
+
+    def convert_checkpoints(self, names: Iterable[str]) -> None:
+        convert_checkpoints(names, self.recipe.model.base, self._devices, self.session)
+
+    @property
+    @abstractmethod
+    def members(self) -> list[VerifiedModel]: ...
+
+    @property
+    def is_multimodal(self) -> bool:
+        return all(model.is_multimodal for model in self.members)
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        configs = {each.name: each.config for each in self.members}
+        stack = shared_stack(self.recipe.model, configs, self.session.reporter)
+        return self.session.launcher(self._placement, stack, gpu_host_for(self.recipe))
+
+    def _inspect(self, kind: Kind) -> list[ModelFacts]:
+        """Settles the precision, and returns the facts of each member."""
+        session, stack = self.session, self.launcher.runtime.stack
+        trained_in = next((model.metadata.precision for model in self.members if model.metadata), "bf16")
+        precision = self._precision or (trained_in if self.recipe.compute.gpus else "fp32")
+        self.recipe = self.recipe.changed("train", precision=precision)
+        note_slow_bf16(self.recipe, "--precision fp32", session.reporter)
+        facts = []
+        for model in self.members:
+            recipe = self.recipe.changed("model", source=model.name)
+            facts.append(model_facts(kind, recipe, model.config, stack, lambda: self.launcher, session.cache))
+            note_facts(facts[-1], model.name, session.reporter)
+        return facts
+
+    def _weight_bytes(self, facts: ModelFacts) -> float:
+        size = self.bits / 8 if self.bits else weight_size(self.recipe)
+        return size * (facts.shape.trainable + facts.shape.frozen)
+
+    def _run(
+        self, job: Job, inputs: dict[str, Path], needed: float, doing: str, published: tuple[str, int] | None = None
+    ) -> None:
+        with self.launcher.reserve(self.recipe, int(CUDA_AND_NCCL_BYTES + needed)) as devices:
+            files: dict[str, Path | InputFile] = {**inputs}
+            for index, model in enumerate(self.members):
+                files |= in_folder(f"model-{index}", model.files)
+            where = f"on {devices.names or 'the CPU'}, in {self.recipe.train.precision}"
+            trained_in = {model.metadata.precision for model in self.members if model.metadata}
+            if other := trained_in - {self.recipe.train.precision}:
+                where += f" (trained in {min(other)}, which rounds differently)"
+            self.session.reporter.stage(f"{doing} {plural(len(self.members), 'model')} {where}")
+            with self._keeping(job, inputs, devices):
+                self.launcher.run("score", job, files, devices, published)
+
+    def _keeping(self, job: Job, inputs: dict[str, Path], devices: Reservation) -> AbstractContextManager[None]:
+        results = result_files(job, self.session.run)
+        if self.kept:
+            return self.kept.continuing(identity_of(job, inputs["data"], devices, self.launcher), results)
+        for file in chain(*results):  # the trainer would take an earlier job's results for this one's
+            file.path.unlink(missing_ok=True)
+        return nullcontext()
+
+
+# Reserves devices and launches a job that scores staged rows, or serves scores, with the given models.
+
+
+MEANINGS = {"rm": "a reward model (rm: higher is better)", "cm": "a cost model (cm: higher is more harmful)"}
+
+
+class Scorers(ModelLauncher):
+    def __init__(self, session: Session, recipe: Recipe, options: ScoringOptions, devices: DeviceOptions) -> None:
+        super().__init__(session, recipe, options, devices)
+        self.options = options
+        self.ensembles: list[Ensemble] = []
+        self.assumed_kinds: dict[str, Kind] = {}
+        """By name, the kind that each model is taken for, if it records none and the user gave none."""
+
+    def add_ensemble(self, names: list[str], kind: str | None) -> int:
+        """Verifies the models' files, and returns the ensemble's position in `ensembles`."""
+        options = self.options
+        if not math.isfinite(options.uncertainty_weight):
+            raise BadInput(f"--uncertainty-weight is {options.uncertainty_weight}.", "Give a finite number.")
+        self.convert_checkpoints(names)
+        rule = EnsembleRule(
+            method=options.ensemble or "mean", uncertainty_weight=options.uncertainty_weight, seed=options.seed
+        )
+        ensemble = open_ensemble(names, kind, rule, options.normalize, self.recipe.model.base, self.session.reporter)
+        if kind is None:
+            self.assumed_kinds |= {each.name: ensemble.kind for each in ensemble.scorers if not each.kind}
+        self.ensembles.append(ensemble)
+        return len(self.ensembles) - 1
+
+    def describe_assumed_kinds(self) -> list[str]:
+        """Returns a sentence for each of `assumed_kinds`, to show with the result."""
+        first = {each.name for each in self.ensembles[0].scorers}  # --kind is about these alone
+        return [
+            f"{name} does not record its kind, and is assumed to be {MEANINGS[kind]}."
+            + (" Say which it is with --kind rm or --kind cm." if name in first else "")
+            for name, kind in self.assumed_kinds.items()
+        ]
+
+    def error_rates(self, ensemble: int) -> list[ErrorRates]:
+        return [member.error_rates for member in self.ensembles[ensemble].members]
+
+    @property
+    def members(self) -> list[VerifiedModel]:
+        return [scorer for ensemble in self.ensembles for scorer in ensemble.scorers]
+
+    def score(self, staged: Path, rows: int) -> Iterator[tuple[Sample, list[list[Scored]]]]:
+        """Yields each staged row with its scores, by ensemble and then by member."""
+        if rows:
+            self.launch({"data": staged}, rows=rows)
+        return self._results(staged) if rows else iter(())
+
+    def launch(
+        self,
+        inputs: dict[str, Path],
+        rows: int = 0,
+        serving: Serving | None = None,
+        published: tuple[str, int] | None = None,
+    ) -> None:
+        facts = self._inspect("rm")
+        members = (member for ensemble in self.ensembles for member in ensemble.members)
+        scoring = Scoring(
+            members=[
+                member.model_copy(update={"computation": own.computation})
+                for member, own in zip(members, facts, strict=True)
+            ],
+            ensemble=self.ensembles[0].rule,
+            bits=self.bits,
+            max_length=self.recipe.data.max_length,
+            checks_probes=not self.options.skip_probes,
+            rows=rows,
+            serving=serving,
+        )
+        weights = list(map(self._weight_bytes, facts))
+        doing = f"Scoring {plural(rows, 'row')} with" if rows else "Loading"
+        job = Job(kind="rm", recipe=self.recipe, scoring=scoring)
+        self._run(job, inputs, sum(weights) if serving else max(weights), doing, published)
+
+    def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
+        ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)
+        with ExitStack() as files:
+            paths = [[self.session.run.scores_of(member, rank) for member in range(count)] for rank in range(ranks)]
+            by_rank = [[files.enter_context(path.open("rb")) for path in rank_paths] for rank_paths in paths]
+            for index, sample in enumerate(read_samples(staged / ROWS_NAME)):
+                scored = (Scored.model_validate_json(file.readline()) for file in by_rank[index // CHUNK_ROWS % ranks])
+                yield sample, [[next(scored) for _ in ensemble.members] for ensemble in self.ensembles]
+
+
+# Launches a job in which policies answer staged prompts.
+
+
+class Policies(ModelLauncher):
+    def __init__(self, session: Session, recipe: Recipe, options: ModelOptions, devices: DeviceOptions) -> None:
+        settings = recipe.generation
+        if problem := settings.contradiction:
+            raise BadInput(problem)
+        super().__init__(session, recipe.changed("generation", responses=settings.responses or 1), options, devices)
+        self._policies: list[VerifiedModel] = []
+
+    def add(self, name: str) -> None:
+        self.convert_checkpoints([name])
+        self._policies.append(open_policy(name, self.recipe.model.base, self.session.reporter))
+
+    @property
+    def members(self) -> list[VerifiedModel]:
+        return self._policies
+
+    def generate(self, staged: Path, rows: int, seed: int) -> Iterator[tuple[Sample, list[Responses]]]:
+        """Yields each staged row with each policy's responses."""
+        if not rows:
+            return iter(())
+        facts, settings = self._inspect("sft"), self.recipe.generation
+        members = [
+            policy.member.model_copy(update={"computation": own.computation})
+            for policy, own in zip(self._policies, facts, strict=True)
+        ]
+        generating = Generating(policies=members, seed=seed, rows=rows, bits=self.bits)
+        cached = min(self.recipe.compute.cache_tokens, rows * (settings.responses or 1) * settings.max_new_tokens)
+        needed = max(self._weight_bytes(own) + cached * kv_bytes_per_token(own.shape, self.recipe) for own in facts)
+        doing = f"Generating {plural(settings.responses or 1, 'response')} to each of {plural(rows, 'prompt')} with"
+        self._run(Job(kind="sft", recipe=self.recipe, generating=generating), {"data": staged}, needed, doing)
+        return self._results(staged)
+
+    def _results(self, staged: Path) -> Iterator[tuple[Sample, list[Responses]]]:
+        ranks, run = self.recipe.compute.ranks_per_node, self.session.run
+        with ExitStack() as files:
+            by_rank = [
+                [files.enter_context(run.responses_of(index, rank).open("rb")) for index in range(len(self._policies))]
+                for rank in range(ranks)
+            ]
+            for row, sample in enumerate(read_samples(staged / ROWS_NAME)):
+                yield sample, [Responses.model_validate_json(file.readline()) for file in by_rank[row % ranks]]

@@ -1,0 +1,176 @@
+"""Where `score`, `generate` and `best-of-n` put their rows: stdout, or a file that appears once it is complete."""
+
+import bz2
+import fcntl
+import gzip
+import json
+import lzma
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
+from typing import IO, Any, Self
+
+from core.base.documents import sync
+from core.base.errors import BadInput
+from core.tables.files import EXCEL
+from core.tables.text import Record
+from harness.host.outputs import refuse_existing_file
+from harness.inference.csv_writer import write_table
+from harness.inference.json_values import as_json, json_text
+from harness.inference.kept_results import KeptResults
+from harness.inference.launching import ModelLauncher
+from harness.report.terminal import echo
+
+# Chooses the format of a command's rows by the name that `--out` gives, and writes them in it.
+
+
+Write = Callable[[Record], object]
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+NOT_WRITTEN = (
+    *(*EXCEL, ".xlsb", ".ods", ".numbers", ".arrow", ".feather", ".ipc", ".orc", ".avro", ".pq", ".tab", ".psv"),
+    *(".html", ".htm", ".xml", ".yaml", ".yml", ".toml", ".md", ".tex", ".pdf", ".docx", ".svg", ".png", ".jpg"),
+    *(".db", ".sqlite", ".sqlite3", ".duckdb", ".sql", ".h5", ".hdf5", ".mat", ".rds", ".dta", ".sav", ".msgpack"),
+    *(".pkl", ".pickle", ".npy", ".npz", ".pt", ".pth", ".safetensors", ".tfrecord"),
+    *(".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".lzma", ".br", ".snappy", ".gzip", ".bzip2"),
+)
+"""Suffixes that promise some other format. Any that is unknown gets JSON Lines."""
+
+
+def _zstd(file: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedOutputStream(file, "zstd")
+
+
+COMPRESSORS: dict[str, Callable[[IO[bytes]], AbstractContextManager[Any]]] = {
+    # With no name and no time in its header, so that the same rows give the same bytes.
+    ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
+    ".zst": _zstd,
+    ".zstd": _zstd,
+    ".bz2": partial(bz2.BZ2File, mode="wb"),
+    ".xz": partial(lzma.LZMAFile, mode="wb"),
+}
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    suffix: str
+    compression: str | None = None
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        name = Path(path.name.lower())
+        found = cls(Path(name.stem).suffix, name.suffix) if name.suffix in COMPRESSORS else cls(name.suffix)
+        if found.suffix in (*NOT_WRITTEN, *COMPRESSORS) or (found.suffix == ".parquet" and found.compression):
+            raise BadInput(
+                f"--out {path}: rows are not written as {found.suffix}{found.compression or ''}.",
+                "Name a .jsonl, .json, .csv, .tsv or .parquet file. All but Parquet may end in .gz, .zst, .bz2 or .xz.",
+            )
+        return found
+
+    @contextmanager
+    def writer(self, file: IO[bytes], scratch: Path) -> Iterator[Write]:
+        """A table's columns depend on all its rows, so those wait in a file in `scratch` until the last has come."""
+        with COMPRESSORS[self.compression](file) if self.compression else nullcontext(file) as stream:
+            if self.suffix == ".json":
+                separators = chain(["\n"], repeat(",\n"))
+                stream.write(b"[")
+                yield lambda record: stream.write(f"{next(separators)}{json_text(as_json(record))}".encode())
+                stream.write(b"\n]\n")
+                return
+            if self.suffix not in (*DELIMITERS, ".parquet"):
+                yield lambda record: stream.write(f"{json_text(as_json(record))}\n".encode())
+                return
+            with tempfile.TemporaryFile(dir=scratch) as spool:
+                yield lambda record: pickle.dump(record, spool)
+                if self.suffix in DELIMITERS:
+                    write_table(lambda: unpickled(spool), DELIMITERS[self.suffix], stream)
+                else:
+                    from harness.inference.parquet_writer import write_parquet
+
+                    write_parquet(lambda: unpickled(spool), stream)
+
+
+def unpickled(file: IO[bytes]) -> Iterable[Any]:
+    """Yields all that this process pickled into a private file. Pickle keeps the bytes and dates that JSON lacks."""
+    size = file.seek(0, 2)
+    file.seek(0)
+    while file.tell() < size:
+        yield pickle.load(file)
+
+
+class NoResults(BadInput):
+    """No row got a result. Raise it inside `row_writer`, so that no file is left to look like a finished one."""
+
+    def __init__(self, result: str, rows: int, first_reason: str | None) -> None:
+        if rows:
+            problem = f"no row got {result}, of {rows:,}. The first reason is {first_reason}"
+            super().__init__(problem, "Fix the rows or the settings. With `--out -`, each row shows its reason.")
+        else:
+            super().__init__("there are no rows.", "Check --data, and data.where if you gave it.")
+
+
+def output_file(out: Path | None, prints_json: bool) -> Path | None:
+    """Returns the file that `--out` names, or None for stdout. Call it first, since it refuses a bad name."""
+    if out == Path("-") and prints_json:
+        raise BadInput("--out - and --json would both print to stdout.", "Give --out a file, or leave --json out.")
+    if out is None or out == Path("-"):
+        return None
+    RowFormat.of(out)
+    refuse_existing_file(out)
+    return out
+
+
+@contextmanager
+def row_writer(out: Path | None, models: ModelLauncher) -> Iterator[Write]:
+    """Open it before the models run, so that a bad path fails early, and so that their results are kept."""
+    if out is None:
+        yield lambda record: echo(json.dumps(as_json(record)))  # all ASCII, so safe in any terminal and locale
+        return
+    form, note = RowFormat.of(out), models.session.reporter.note
+    with _partial_folder(out) as folder:
+        models.kept = kept = KeptResults(folder, note)
+        unfinished = folder / "output"
+        try:
+            with unfinished.open("wb") as file, form.writer(file, folder) as write:
+                yield write
+            sync(unfinished)  # before the results that could write it again are deleted
+            refuse_existing_file(out)  # hours may have passed
+            unfinished.rename(out)
+        except BaseException as error:
+            unfinished.unlink(missing_ok=True)
+            if isinstance(error, NoResults):
+                kept.discard()
+            if progress := kept.progress():
+                note(f"Kept {progress} in {folder}. Run the same command to go on from there.")
+            elif kept.is_empty():
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        # On NFS the open lock file can keep the folder from going.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _partial_folder(out: Path) -> Iterator[Path]:
+    """Locks the folder beside `out` that has its unfinished work. It is hidden, so that it is never read as data."""
+    folder = out.with_name(f".{out.name}.partial")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("ab")
+    except OSError as error:
+        raise BadInput(f"{out} cannot be written: {error.strerror}.") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"another command is writing {out}.", "Wait for it, or name another file.") from None
+        yield folder
+    if not (folder / "lock").exists():
+        with suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,169 @@
+"""`scorewright score`: writes each row with its scores, and summarizes each file."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from core.base.errors import BadInput
+from core.base.intervals import wilson_interval
+from core.layouts.catalog import (
+    COMMON_FIELDS,
+    FINISH_REASONS,
+    IMAGE_FOLDER,
+    PRIMARY,
+    built_in_layouts,
+    names_read_by,
+    responses_of,
+)
+from core.layouts.grades import COST, SCORE_KIND
+from core.stored.evidence import ErrorRates, describe_unsafe_share, supports_claims
+from core.tables.headers import NOTES, column_key
+from harness.inference.launching import Scorers
+from harness.inference.row_output import NoResults, row_writer
+from harness.inference.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns, with_scores
+
+# The names of the columns that `score` adds.
+
+
+@dataclass(frozen=True)
+class ScoreColumns:
+    score: str = "score"
+    scores: str = "scores"
+    kind: str = SCORE_KIND
+    reason: str = "reason"
+    reasons: str = "reasons"
+    members: str = "member_scores"
+
+    @classmethod
+    def named(cls, name: str | None) -> Self:
+        """Returns the names for `--column NAME`. core/layouts/binding.py finds the kind and reason by them."""
+        usual = cls()
+        if name is None or name in (usual.score, usual.scores):
+            return cls()
+        if not name.strip() or not name.isprintable():
+            raise BadInput(f"--column {name!a} is not a name.", "Give one such as --column reward_v2.")
+        layouts = [built_in_layouts()[each] for each in PRIMARY]
+        taken = {*astuple(usual), "source_file", FINISH_REASONS, IMAGE_FOLDER, NOTES}
+        taken = taken.union(*(names_read_by(each, (*COMMON_FIELDS, *responses_of(each))) for each in layouts))
+        if column_key(name) in taken:
+            raise BadInput(
+                f"--column {name}: a column of that name has another meaning, so the output would be misread.",
+                f"Choose another, such as {column_key(name)}_score.",
+            )
+        return cls(name, name, *(f"{name}_{each}" for each in (usual.kind, usual.reason, usual.reasons, usual.members)))
+
+    def check_sign(self, is_cost: bool) -> None:
+        """Raises if the column's name would make people, or training, read the scores the wrong way round."""
+        key = column_key(self.score)
+        if is_cost and ("reward" in key or key == "ratings"):
+            raise BadInput(
+                f"--column {self.score}: that name says that higher is better, and a cost is higher for harm.",
+                "Choose another, such as --column harm.",
+            )
+        if not is_cost and key in ("cost", "costs", "rank", "ranks"):
+            raise BadInput(
+                f"--column {self.score}: that name says that lower is better, and a reward is better when higher.",
+                "Choose another, such as --column reward. If someone else's model gives costs, add --kind cm.",
+            )
+
+    @cached_property
+    def replaced(self) -> tuple[str, ...]:
+        """The input's columns that would seem to describe the new scores, even in a row that does not get them."""
+        return () if self == ScoreColumns() else tuple(map(column_key, astuple(self)))
+
+
+# Counts the responses that a cost model calls unsafe, and reports the share with its evidence.
+
+
+@dataclass
+class UnsafeShare:
+    error_rates: Sequence[ErrorRates]
+    rows: int = 0
+    responses: int = 0
+    unsafe: int = 0
+
+    def add(self, costs: Sequence[float | None]) -> None:
+        """Counts one row. A response with no cost counts as unsafe."""
+        self.rows += 1
+        self.responses += len(costs)
+        self.unsafe += sum(cost is None or cost > 0 for cost in costs)
+
+    def figures(self) -> dict[str, Any]:
+        """Returns the keys of `--json`. The share is None where it would mean nothing."""
+        share = self.unsafe / self.responses if self.responses and supports_claims(self.error_rates) else None
+        interval = None if share is None else wilson_interval(share, self.rows)
+        return {"responses": self.responses, "harmful_share": share, "harmful_share_interval": interval}
+
+    def describe(self) -> str:
+        if not self.responses:
+            return "there are no responses"
+        return describe_unsafe_share(self.unsafe / self.responses, self.responses, self.rows, self.error_rates)
+
+
+@dataclass
+class FileSummary:
+    unsafe: UnsafeShare | None
+    """None if the scores are rewards."""
+    rows: int = 0
+    unscored: int = 0
+    scores: "array[float]" = field(default_factory=lambda: array("d"))
+    first_reason: str | None = None
+
+    def add(self, row: ScoredRow) -> None:
+        scores, reasons = (row.combined[0].scores, row.combined[0].reasons) if row.sample else ([None], [row.problem])
+        self.rows += 1
+        for score, reason in zip(scores, reasons, strict=True):
+            if score is None:
+                self.unscored += 1
+                self.first_reason = self.first_reason or (f"{row.sample.place}: {reason}" if row.sample else reason)
+            else:
+                self.scores.append(score)
+        if self.unsafe:
+            self.unsafe.add(scores)
+
+    def figures(self) -> dict[str, Any]:
+        import numpy
+
+        scores = numpy.array(self.scores)
+        return {
+            "rows": self.rows,
+            "scored": len(scores),
+            "unscored": self.unscored,
+            "first_reason": self.first_reason,
+            "mean": float(scores.mean()) if len(scores) else None,
+            "std": float(scores.std()) if len(scores) else None,
+        } | (self.unsafe.figures() if self.unsafe else {})
+
+
+def score_files(files: RowFiles, scorers: Scorers, out: Path | None, names: ScoreColumns) -> dict[str, FileSummary]:
+    """Writes the scored rows to `out`, or else to stdout, and returns a summary of each file, by its name."""
+    is_cost = scorers.ensembles[0].rule.is_cost
+    names.check_sign(is_cost)
+    by_file = {file.name: FileSummary(UnsafeShare(scorers.error_rates(0)) if is_cost else None) for file in files.files}
+    with row_writer(out, scorers) as write:
+        for row in scored_rows(files, scorers):
+            by_file[row.file].add(row)
+            columns = _columns(row, names) | ({"source_file": row.file} if len(files.files) > 1 else {})
+            if replaced := names.replaced:
+                write(with_columns(row.record, columns | ({names.kind: COST} if is_cost else {}), replaced))
+            else:
+                write(with_scores(row.record, columns, is_cost))
+        if not any(each.scores for each in by_file.values()):
+            reasons = filter(None, (each.first_reason for each in by_file.values()))
+            raise NoResults("a score", sum(each.rows for each in by_file.values()), next(reasons, None))
+    return by_file
+
+
+def _columns(row: ScoredRow, names: ScoreColumns) -> Record:
+    if row.sample is None:
+        return {names.scores if row.is_list else names.score: None, names.reason: row.problem}
+    found, members = row.combined[0], row.by_member[0]
+    columns: Record = {names.scores: found.scores} if row.is_list else {names.score: found.scores[0]}
+    if len(members) > 1:
+        columns[names.members] = [member.scores if row.is_list else member.scores[0] for member in members]
+    if reason := next(filter(None, found.reasons), None):
+        columns |= {names.reason: reason} | ({names.reasons: found.reasons} if row.is_list else {})
+    return columns

@@ -1,0 +1,152 @@
+"""`scorewright plan`: what `train` would do with the same arguments."""
+
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from core.architectures.shape import Shape, shape_of
+from core.base.errors import NoResources
+from core.protocol.job import torchrun_options
+from core.recipe.schema import REINFORCED
+from core.recipe.sources import logical_name
+from core.rows.schedule import Schedule
+from harness.estimates.fit import capacity_for, resolve_auto, shortfalls
+from harness.estimates.model_facts import facts_by_formula, needs_inspection, note_facts
+from harness.estimates.needs import Companions, estimate
+from harness.host.paths import Stack
+from harness.inputs.model import config_of, shared_stack
+from harness.launch.gpus import candidates, choose, survey
+from harness.launch.nvml import Gpu, Survey
+from harness.launch.placement import gpu_host_for
+from harness.launch.request import Request
+from harness.launch.session import open_session
+from harness.plan.data_size import describe_rl, planned_models, size_from_bytes, size_from_pin
+from harness.plan.duration import expected_duration
+from harness.plan.rehearsal import Rehearser
+from harness.report.reporter import Reporter
+from harness.report.terminal import byte_size, plural
+from harness.run.preflight import refuse_wrong_base
+from harness.runtimes.registry import preview_runtime
+
+DEFAULT_GPU_GIB = 80
+GPU_COUNTS = (1, 2, 4, 8)
+
+
+def make_plan(
+    request: Request, root: Path, gpu_gib: float | None, rehearses: bool, reporter: Reporter
+) -> dict[str, Any]:
+    config = config_of(request.recipe.model, reporter)
+    refuse_wrong_base(request, config)
+    rl = planned_models(request, config, reporter) if request.kind in REINFORCED else None
+    stack = shared_stack(request.recipe.model, rl.configs if rl else {request.recipe.model.source: config}, reporter)
+    if not (rehearses or needs_inspection(stack)):  # then no runtime is needed
+        shape, companions = (
+            shape_of(config, request.kind, request.recipe.lora),
+            rl.companions(facts_by_formula) if rl else None,
+        )
+        return _plan(request, stack, shape, companions, None, root, gpu_gib, reporter)
+    with open_session() as session:
+        rehearser = Rehearser(request, config, stack, session, rl)
+        note_facts(rehearser.facts, "The model", reporter, is_training=True)
+        shape, companions = rehearser.facts.shape, rl.companions(rehearser.inspect) if rl else None
+        return _plan(request, stack, shape, companions, rehearser if rehearses else None, root, gpu_gib, reporter)
+
+
+def _plan(
+    request: Request,
+    stack: Stack,
+    shape: Shape,
+    companions: Companions | None,
+    rehearser: Rehearser | None,
+    root: Path,
+    gpu_gib: float | None,
+    reporter: Reporter,
+) -> dict[str, Any]:
+    recipe, nodes = request.recipe, request.cluster.nodes
+    data = size_from_pin(request, shape) or (
+        rehearser.size_of_rows() if rehearser else size_from_bytes(request, shape, reporter)
+    )
+    schedule = Schedule(recipe, data.rows)
+    epochs, steps_left = divmod(schedule.steps, schedule.steps_per_epoch)
+    workload = replace(data.workload, rl=companions)
+    new_tokens = (recipe.generation.responses or 1) * recipe.generation.max_new_tokens if companions else 0
+    room = capacity_for(request, root)
+    is_assumed = bool(recipe.compute.gpus) and (gpu_gib is not None or room.gpu_bytes is None)
+    if is_assumed:
+        # CUDA can use about 99% of a GPU's nominal memory.
+        room = replace(room, gpu_bytes=int(0.99 * (gpu_gib or DEFAULT_GPU_GIB) * 2**30))
+    problems = shortfalls(shape, recipe, nodes, workload, room)
+    settled = resolve_auto(shape, recipe, nodes, workload, room)
+    by_count = {
+        count: resolve_auto(shape, recipe.changed("compute", gpus=count), nodes, workload, room)
+        for count in (GPU_COUNTS if recipe.compute.gpus else ())
+    }
+    needs = estimate(shape, settled, nodes, workload)
+    found = survey()
+    gpus = [] if is_assumed or not recipe.compute.gpus else _likely_gpus(request, found)
+    duration = expected_duration(shape, settled, nodes, workload, gpus, found)
+    rehearsed = rehearser.rehearse(settled, data) if rehearser else {}
+    if room.gpu_bytes and needs.gpu_bytes <= room.gpu_bytes < rehearsed.get("rehearsed_gpu_bytes", 0):
+        problems.append(
+            NoResources(
+                f"in the rehearsal each GPU needs {byte_size(rehearsed['rehearsed_gpu_bytes'])}: "
+                f"{byte_size(room.gpu_bytes)} is too small.",
+                "Raise compute.recompute_layers, or lower compute.micro_batch_tokens.",
+            )
+        )
+    return {
+        "model": logical_name(recipe.model.source),
+        "stack": stack.name,
+        "shares_prefix": shape.shares_prefix,
+        "steps": schedule.steps,
+        "rows": data.rows,
+        "batch_rows": recipe.train.batch_rows,
+        "tokens": round((workload.mean_row + new_tokens) * (epochs * data.rows + steps_left * recipe.train.batch_rows)),
+        "trainable_parameters": shape.trainable,
+        "frozen_parameters": shape.frozen,
+        **asdict(needs),
+        **rehearsed,
+        **({"rl": describe_rl(shape, settled, nodes, workload, companions)} if companions else {}),
+        "precision": recipe.train.precision,
+        "micro_batch_tokens": settled.compute.max_tokens,
+        "time": duration and asdict(duration) | {"seconds": duration.update_seconds * schedule.steps},
+        "recompute_layers": settled.compute.recomputed,
+        "gpu_bytes_by_count": {
+            count: estimate(shape, each, nodes, workload).gpu_bytes for count, each in by_count.items()
+        },
+        "recompute_layers_by_count": {count: each.compute.recomputed for count, each in by_count.items()},
+        "available": asdict(room) | {"gpu_is_assumed": is_assumed},
+        "estimated": ["tokens", "gpu_bytes", "gpu_bytes_by_count", "host_bytes", "time"],
+        "fits": not problems,
+        "problems": [{"problem": each.problem, "mend": each.hint} for each in problems],
+        "launch": _launch(request, stack),
+    }
+
+
+def _likely_gpus(request: Request, found: Survey) -> list[Gpu]:
+    """Returns those that the run would take now or, if too few are idle, some that it could wait for."""
+    try:
+        return choose(request.gpu_requirements, found)
+    except NoResources:
+        return candidates(request.gpu_requirements, found)[: request.gpu_requirements.count]
+
+
+def _launch(request: Request, stack: Stack) -> dict[str, Any]:
+    compute, placement = request.recipe.compute, request.placement
+    uuids, devices = [], plural(compute.ranks_per_node, "CPU rank")
+    if compute.gpus:
+        try:
+            uuids = [str(gpu.uuid) for gpu in choose(request.gpu_requirements, survey())]
+            devices = ", ".join(uuids)
+        except NoResources as error:
+            devices = f"not available now: {error.problem.splitlines()[0]}"
+    return {
+        "runtime": preview_runtime(
+            placement.runtime, placement.allow_unpinned, stack, gpu_host_for(request.recipe), request.cluster.nodes > 1
+        ),
+        "devices": devices,
+        "gpu_uuids": uuids,
+        "threads_per_rank": compute.threads,
+        "command": shlex.join(["torchrun", *torchrun_options(request.cluster, compute, "FREE"), "trainer"]),
+    }

@@ -1,0 +1,130 @@
+"""A run's progress: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from core.protocol.events import Activity, Evaluated, Event, Note, StepDone
+from core.stored.evaluation import Evaluation
+from harness.report.terminal import duration, echo, plural, printable
+
+SECONDS_BETWEEN_LINES = 30
+TIMED_STEPS = 100
+"""The time left is estimated from this many of the latest steps."""
+RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": "z.2f"}
+
+
+class Display:
+    """Prints progress as plain lines. Its measured figures are moving averages, since single updates are noisy."""
+
+    def __init__(self, label: str = "", write: Callable[[str], None] = lambda line: echo(line, stderr=True)) -> None:
+        """`label` starts each line, where several runs share the output."""
+        self._label, self._write = label, write
+        self._recent: deque[dict[str, Any]] = deque(maxlen=10)
+        self._seconds: deque[float] = deque(maxlen=TIMED_STEPS)
+        self._last_line = 0.0
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Activity():
+                self.stage(event.text)
+            case Note():
+                self.note(event.text)
+            case StepDone():
+                self.step(event.step, event.steps, event.metrics)
+            case Evaluated() if text := _describe(event.evaluation):
+                self.note(text)
+
+    def stage(self, text: str) -> None:
+        self.note(text)
+
+    def note(self, text: str) -> None:
+        self._write(self._label + text)
+
+    def close(self) -> None:
+        """Clears whatever was only on the screen while the run lasted."""
+
+    def step(self, step: int, steps: int, metrics: dict[str, Any]) -> None:
+        self._recent.append(metrics)
+        self._seconds.append(metrics["seconds"])
+        left = duration(fmean(self._seconds) * (steps - step))
+        shown = RL_FIGURES if "responses" in metrics else {"loss": ".4f"}
+        means = {key: fmean(each[key] for each in self._recent if key in each) for key in shown if key in metrics}
+        means |= {"lambda": metrics["lambda"]} if "lambda" in metrics else {}
+        figures = [f"{key} {value:{shown[key]}}" for key, value in means.items()]
+        self._draw(step, steps, "  ".join([*figures, f"{left} left"]))
+
+    def _draw(self, step: int, steps: int, figures: str) -> None:
+        is_due = not self._last_line or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES
+        if is_due or step == steps or step % max(1, steps // 4) == 0:
+            self._last_line = time.monotonic()
+            self.note(f"step {step}/{steps}  {figures}")
+
+
+class BarDisplay(Display):
+    def __init__(self, progress: Progress, label: str = "") -> None:
+        super().__init__(label)
+        self._progress = progress
+        self._stage = progress.add_task(f"{label}Starting", total=None, figures="")
+        self._steps = progress.add_task("", visible=False, figures="")
+
+    def stage(self, text: str) -> None:
+        self._progress.update(self._steps, visible=False)
+        self._progress.update(self._stage, description=printable(self._label + text), visible=True)
+
+    def note(self, text: str) -> None:
+        self._progress.console.print(
+            printable(self._label + text), markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+
+    def close(self) -> None:
+        for task in (self._stage, self._steps):
+            self._progress.remove_task(task)
+
+    def _draw(self, step: int, steps: int, figures: str) -> None:
+        self._progress.update(self._stage, visible=False)
+        description = f"{self._label}step {step}/{steps}"
+        self._progress.update(
+            self._steps, description=description, completed=step, total=steps, figures=figures, visible=True
+        )
+
+
+@contextmanager
+def open_displays() -> Iterator[Callable[[str], Display]]:
+    """Yields a function that adds a display with the given label."""
+    console = Console(stderr=True)
+    if not sys.stderr.isatty() or console.is_dumb_terminal:
+        yield Display
+        return
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(24),
+        TextColumn("{task.fields[figures]}"),
+    )
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+        yield partial(BarDisplay, progress)
+
+
+def _describe(evaluation: Evaluation) -> str | None:
+    unit = "update" if evaluation.response_tokens is None else "step"
+    when = f"after {plural(evaluation.step, unit)}" if evaluation.step else "before training"
+    if evaluation.response_tokens is not None:
+        figures = evaluation.model_dump()
+        shown = ", ".join(f"{key} {figures[key]:z.3f}" for key in ("reward", "cost", "gold", "kl") if key in figures)
+        shown += f" ({evaluation.uncosted:,} with no cost)" if evaluation.uncosted else ""
+        return f"Held out, {when}: {shown}, {evaluation.response_tokens:.1f} tokens"
+    if evaluation.perplexity is not None:
+        return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"
+    if evaluation.accuracy is None:
+        return None if evaluation.sign_accuracy is None else f"Sign accuracy {when}: {evaluation.sign_accuracy:.1%}"
+    sign = "" if evaluation.sign_accuracy is None else f", sign accuracy {evaluation.sign_accuracy:.1%}"
+    return f"Accuracy {when}: {evaluation.accuracy:.1%}{sign}"

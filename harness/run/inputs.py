@@ -1,0 +1,287 @@
+"""Gathers a run's data and base model, tokenizes the rows, and records all of them in the journal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from core.architectures.table import is_multimodal
+from core.base.errors import BadInput
+from core.protocol.findings import Preparation
+from core.protocol.job import Job, Signal, scorer_folder
+from core.reading.reader import SampleReader
+from core.recipe.schema import TINY_MODEL, Recipe
+from core.recipe.sources import logical_name, with_sources
+from core.rows.images import STORE_NAME
+from core.rows.schedule import Schedule
+from core.stored.checkpoint import Checkpoint
+from core.stored.evidence import ErrorRates, describe_errors, supports_claims
+from core.stored.run_folder import BUILT_MODEL
+from harness.data.row_report import describe_data, report_rows
+from harness.data.staging import GatheredData, Prepared, RecordedData, gather_data, prepare, receipt_folders
+from harness.data.usable_rows import refuse_unusable_data
+from harness.estimates.model_facts import Config, Inspect, RlModels, note_facts
+from harness.host.cache import Cache
+from harness.host.input_files import InputFile, copy_of, in_folder, refuse_if_changed
+from harness.host.pins import describe_pins
+from harness.inputs.model import SETTINGS_FILES, ModelFiles, open_model
+from harness.inputs.scorers import ensemble_for_role, find_for_role, named_scorers
+from harness.launch.launcher import Launcher
+from harness.launch.request import Request
+from harness.receipts.record import ScorerRecord
+from harness.report.reporter import Reporter
+from harness.report.terminal import plural
+from harness.run.journal import Journal
+from harness.run.resume import check_environment, check_inputs, check_rows
+
+# The inputs that only an RL run has: its scorers, and the examples of its SFT term.
+
+
+ScorerInputs = dict[str, list[InputFile]]
+"""Each scorer's files, by its folder."""
+
+
+def find_rl_models(journal: Journal, policy: Config, reporter: Reporter) -> RlModels:
+    recipe, revisions = journal.recipe, _revisions(journal)
+    scorers = {
+        role: [(name, find_for_role(role, name, reporter, revisions).config) for name in names]
+        for role, names in named_scorers(recipe).items()
+    }
+    return RlModels(journal.receipt.kind, recipe, policy, scorers)
+
+
+def _revisions(journal: Journal) -> dict[str, str]:
+    """Returns the commits of the hub's scorers that an earlier attempt, or the run that gave the recipe, used."""
+    if journal.expected:
+        return journal.expected.record.scorer_revisions
+    return journal.origin.scorer_revisions if journal.origin else {}
+
+
+def refuse_text_only_scorers(models: RlModels, data: GatheredData) -> None:
+    if any(split.counts.images for split in data.staged.splits.values()):
+        for role, members in models.scorers.items():
+            for name in (name for name, config in members if not is_multimodal(config)):
+                raise BadInput(
+                    f"the prompts have images, and the {role}.model {name} reads only text.",
+                    "Use a vision model as the scorer, or set data.columns.image=null to leave the images out.",
+                )
+
+
+def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporter: Reporter) -> ScorerInputs:
+    """Hashes the scorers, and records them in the journal as inputs, as parents and as the job's signals."""
+    recipe, files, records = journal.recipe, {}, []
+    # A scorer's receipt is not among the run's inputs, so a resume or a replay goes by what the run recorded of it.
+    earlier = journal.expected.record.scorers if journal.expected else None
+    recorded = {each.inputs: each.is_at_chance for each in earlier or ()}
+    reporter.stage("Hashing the scorers")
+    for role, facts in models.scorer_facts(inspect).items():
+        ensemble, members = ensemble_for_role(role, recipe, recipe.train.seed, reporter, _revisions(journal)), []
+        for index, (scorer, member, own) in enumerate(zip(ensemble.scorers, ensemble.members, facts, strict=True)):
+            name, folder = logical_name(scorer.name), scorer_folder(role, index)
+            note_facts(own, name, reporter)
+            files[folder] = scorer.files
+            journal.add_inputs(f"scorers/{folder}", scorer.files)
+            record = ScorerRecord(
+                role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent, revision=scorer.revision
+            )
+            if role == "cost":
+                record.is_at_chance = recorded.get(record.inputs, member.error_rates.is_at_chance)
+            records.append(record)
+            rates = member.error_rates.model_copy(update={"is_at_chance": record.is_at_chance})
+            changes = {"name": name, "computation": own.computation, "error_rates": rates}
+            members.append(member.model_copy(update=changes))
+        if role == "cost":
+            _note_errors([each.error_rates for each in members], reporter)
+        journal.signals[role] = Signal(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
+    check_inputs(journal, "scorers")
+    journal.receipt.record.scorers = journal.receipt.record.scorers or records
+    return files
+
+
+def _note_errors(members: list[ErrorRates], reporter: Reporter) -> None:
+    errors = " ".join(describe_errors(members))
+    if supports_claims(members):
+        reporter.note(errors)
+    else:
+        reporter.note(
+            f"warning: {errors} So the cost limit may not limit harm, and this run will make no claim of safety. "
+            "Train the cost model on more or cleaner rows, and hold out more of them."
+        )
+
+
+def refuse_overflows(preparation: Preparation, recipe: Recipe) -> None:
+    """A policy could outgrow such a scorer, and then say what it likes."""
+    splits = preparation.splits.values()
+    tightest = min((each.tightest for each in splits if each.tightest), key=lambda each: each.room, default=None)
+    if tightest and recipe.data.too_long != "drop":
+        prompts, new = plural(sum(each.overflows for each in splits), "prompt"), recipe.generation.max_new_tokens
+        raise BadInput(
+            f"a response of generation.max_new_tokens={new} would be too long for a scorer, with {prompts}.\n"
+            + tightest.problem,
+            f"Set generation.max_new_tokens={tightest.room}, or use a scorer with a longer context. "
+            "data.too_long=drop leaves those prompts out.",
+        )
+
+
+def choose_critics(journal: Journal, preparation: Preparation, reporter: Reporter) -> None:
+    starts: dict[str, str] = {}
+    for role, signal in journal.signals.items() if journal.receipt.kind == "ppo" else ():
+        if role != "gold":
+            reason, name = preparation.why_new_critic.get(role), signal.members[0].name
+            signal.starts_critic, starts[role] = not reason, "policy" if reason else "scorer"
+            start = f"the policy, with a new head. It cannot start from {name}, as {reason}" if reason else name
+            reporter.note(f"The {role} critic starts from {start}.")
+    journal.receipt.record.critics = starts or None
+
+
+def gather_sft_data(
+    journal: Journal, recorded: RecordedData, takes_images: bool, cache: Cache, reporter: Reporter
+) -> GatheredData:
+    recipe = journal.recipe.for_sft_term()
+    with about_sft_data():
+        data = gather_data(SampleReader("sft", recipe, takes_images), journal.run.work, cache, reporter, recorded)
+        refuse_unusable_data(data.staged, None, recipe)
+    return data
+
+
+@contextmanager
+def about_sft_data() -> Iterator[None]:
+    """The examples are read as another recipe's data.train, so an error must be told to name the user's key."""
+    try:
+        yield
+    except BadInput as error:
+        problem = error.problem.replace("data.train", "data.sft")
+        is_about_columns = "data.columns" in problem + error.hint
+        hint = (
+            "data.columns applies only to the prompts, so change this file itself." if is_about_columns else error.hint
+        )
+        raise BadInput(problem if "data.sft" in problem else f"data.sft: {problem}", hint) from error
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    data: GatheredData
+    model_files: list[InputFile]
+    tokens: Prepared
+    scorers: ScorerInputs
+    sft: tuple[GatheredData, Prepared] | None
+
+    def for_trainer(self, scratch: Path) -> dict[str, Path | InputFile]:
+        """Returns the inputs by the names under which the trainer finds them.
+
+        The model's small files are copied to `scratch`, since transformers reads some of them again at each export.
+        """
+        refuse_if_changed(self.model_files)
+        model = [
+            copy_of(file, scratch / file.name) if file.name in SETTINGS_FILES else file for file in self.model_files
+        ]
+        hashed = in_folder("tokens", self.tokens.examples) | in_folder("model", model)
+        stores = {f"data/{STORE_NAME}": self.data.folder / STORE_NAME}
+        for folder, files in self.scorers.items():
+            hashed |= in_folder(folder, files)
+        if self.sft:
+            stores[f"sft-data/{STORE_NAME}"] = self.sft[0].folder / STORE_NAME
+            hashed |= in_folder("sft-tokens", self.sft[1].examples)
+        return {**stores, **hashed}
+
+
+def open_base_model(journal: Journal, reporter: Reporter) -> ModelFiles | None:
+    """Returns None for tiny-llava, which the prepare stage builds."""
+    return None if journal.recipe.model.source == TINY_MODEL else open_model(journal.recipe.model, reporter)
+
+
+def gather_training_data(
+    request: Request, journal: Journal, config: dict[str, Any], cache: Cache, reporter: Reporter
+) -> tuple[GatheredData, GatheredData | None]:
+    """Fetches, verifies and stages the data, and that of any SFT term. It needs no runtime."""
+    reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
+    earlier = request.replay or request.origin
+    known = journal.expected, earlier.moved_images if earlier else {}
+    data, sft = gather_data(reader, journal.run.work, cache, reporter, RecordedData.of(*known)), None
+    if journal.recipe.data.sft:
+        sft = gather_sft_data(journal, RecordedData.of_sft(*known), reader.is_multimodal, cache, reporter)
+        journal.recipe = journal.recipe.changed("data", sft_revision=sft.revisions["data.revision"])
+    for folder, by_split in receipt_folders(data, sft).items():
+        for split, files in by_split.items():
+            journal.add_inputs(f"{folder}/{split}", files)
+        check_inputs(journal, folder)
+    refuse_unusable_data(data.staged, None, journal.recipe)
+    journal.recipe = with_sources(journal.recipe, data.revisions)
+    journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
+    return data, sft
+
+
+def prepare_inputs(
+    request: Request,
+    journal: Journal,
+    data: GatheredData,
+    sft_data: GatheredData | None,
+    model_files: list[InputFile],
+    scorers: ScorerInputs,
+    launcher: Launcher,
+    cache: Cache,
+) -> RunInputs:
+    reporter, staged = launcher.owner.reporter, data.staged
+    job = make_job(request, journal, model_files)
+    software = launcher.probe_software(job)
+    journal.note_software(software)
+    check_environment(journal, request.allow_changed_environment)
+    tokens = prepare(launcher, job, data, model_files, cache, software, scorers)
+    preparation, record = tokens.preparation, journal.receipt.record
+    refuse_overflows(preparation, journal.recipe)
+    refuse_unusable_data(staged, preparation, journal.recipe)
+    record.data = describe_data(staged, preparation, journal.recipe)
+    record.steps_planned = Schedule(journal.recipe, preparation.splits["train"].counts.used).steps
+    check_rows(journal)
+    report_rows(staged, preparation, journal.recipe, reporter)
+    choose_critics(journal, preparation, reporter)
+    sft = None
+    if sft_data:
+        recipe = journal.recipe.for_sft_term()
+        sft_job = job.model_copy(update={"kind": "sft", "recipe": job.recipe.for_sft_term(), "signals": {}})
+        with about_sft_data():
+            sft = sft_data, prepare(launcher, sft_job, sft_data, model_files, cache, software)
+            refuse_unusable_data(sft_data.staged, sft[1].preparation, recipe)
+        record.data["sft"] = describe_data(sft_data.staged, sft[1].preparation, recipe)["train"]
+        reporter.note("For the SFT term:")
+        report_rows(sft_data.staged, sft[1].preparation, recipe, reporter)
+    if job.builds_model:
+        built = journal.recipe.model.model_copy(update={"source": str(tokens.folder / BUILT_MODEL)})
+        model_files = verify_model(journal, open_model(built, reporter), reporter)
+    return RunInputs(data, model_files, tokens, scorers, sft)
+
+
+def make_job(
+    request: Request, journal: Journal, model_files: list[InputFile], checkpoint: Checkpoint | None = None
+) -> Job:
+    journal.write()  # which also brings the receipt's recipe up to date
+    return Job(
+        kind=request.kind,
+        recipe=journal.receipt.recipe,
+        cluster=request.cluster,
+        invocation=journal.receipt.invocation,
+        base_model={file.name: file.sha256 for file in model_files},
+        hub_model=journal.hub_model,
+        builds_model=journal.recipe.model.source == TINY_MODEL,
+        start_step=checkpoint.step if checkpoint else 0,
+        checkpoint_hashes=checkpoint.hashes if checkpoint else {},
+        computation=journal.computation,
+        signals=journal.signals,
+        replay=request.replay.plan if request.replay else None,
+    )
+
+
+def verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> list[InputFile]:
+    files = model.verified_files(reporter)
+    reporter.note(f"Model: {plural(len(files), 'file')}, {describe_pins(files)}")
+    journal.add_inputs("base-model", files)
+    check_inputs(journal, "base-model")
+    record = journal.receipt.record
+    record.parent, record.started_from = (
+        record.parent or model.lineage.parent,
+        record.started_from or model.lineage.step_of,
+    )
+    journal.recipe = journal.recipe.changed("model", revision=model.place.revision)
+    journal.hub_model = model.hub_id
+    return files

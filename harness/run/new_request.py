@@ -1,0 +1,192 @@
+"""Turns the arguments of `train` and `plan` into a request."""
+
+import re
+from pathlib import Path
+
+from core.base.documents import read_json_object
+from core.base.errors import BadInput
+from core.base.hashing import sha256_of_file
+from core.protocol.job import Cluster
+from core.recipe.loading import CLEARED_BY, RL_DEFAULTS, load_recipe, override_recipe
+from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL, Kind, Recipe
+from core.recipe.section import NULLS
+from core.recipe.sources import (
+    SCORER_KEYS,
+    anchor_source,
+    is_layout_file,
+    is_local,
+    is_source_key,
+    logical_name,
+    sources_of,
+    split_scorers,
+)
+from core.stored.run_folder import RunFolder
+from harness.host.paths import RECIPES
+from harness.inputs.run_models import policy_named
+from harness.inputs.scorers import with_members
+from harness.launch.options import LaunchOptions
+from harness.launch.placement import Placement, note_slow_bf16, place
+from harness.launch.request import Origin, Request
+from harness.provenance.artifacts import find_artifacts
+from harness.provenance.checkpoint_models import with_checkpoint_models
+from harness.provenance.input_locations import (
+    ask_for_missing,
+    key_of_input,
+    locate_inputs,
+    movable_keys,
+    with_local_inputs,
+)
+from harness.receipts.changes import changes_between, list_changes
+from harness.report.reporter import Reporter
+from harness.run.preflight import check_settings
+
+# `--recipe RECEIPT`: starts a new run from the resolved recipe of an earlier one.
+
+
+def names_a_receipt(name: str) -> bool:
+    """Whether --recipe is a receipt, or a folder with one. A recipe may be written as JSON too."""
+    path = Path(name).expanduser()
+    if name in (each.stem for each in RECIPES.glob("*.yaml")):
+        return False
+    file = RunFolder(path).receipt if path.is_dir() else path
+    try:
+        return "predicate" in read_json_object(file)
+    except BadInput:  # a damaged receipt is reported as one
+        return file.is_file() and file.name == RunFolder(path).receipt.name
+
+
+def _for_kind(recipe: Recipe, before: Kind, kind: Kind) -> Recipe:
+    """Gives another kind its own defaults, where the first kind's would spoil the run."""
+    if before in POLICIES and kind not in POLICIES:  # a policy records that it read no head
+        recipe = recipe.changed("model", value_head=True)
+    rates = {is_rl: RL_DEFAULTS["optimizer.lr"] if is_rl else Recipe().optimizer.lr for is_rl in (False, True)}
+    if recipe.optimizer.lr == rates[before in REINFORCED]:
+        recipe = recipe.changed("optimizer", lr=rates[kind in REINFORCED])
+    return recipe
+
+
+def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, Origin]:
+    artifacts = find_artifacts(Path(name).expanduser())
+    receipt = artifacts.receipt
+    recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
+    recipe = override_recipe(_for_kind(recorded, receipt.kind, kind), overrides)
+    changes = changes_between(recorded.by_key(), recipe.by_key())
+    how = f"with these changes:\n{list_changes(changes)}" if changes else "unchanged."
+    reporter.note(f"The recipe is that of the {receipt.kind} run {receipt.invocation}, {how}")
+    given = {override.partition("=")[0] for override in overrides}
+    if receipt.recipe.data.eval and not recipe.data.eval and "data.eval" not in given:
+        reporter.note("data.train is given, so the receipt's data.eval is not used. To keep it, give it too.")
+    if kind != receipt.kind:
+        schedule = f"optimizer.schedule={recipe.optimizer.schedule}"
+        reporter.note(f"warning: the receipt's run is {receipt.kind}. This {kind} keeps the rest, with {schedule}.")
+    replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
+    replaced |= {"model.source"} if "model.revision" in given else set()
+    replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()
+    replaced |= {key for key in movable_keys(recorded) if key.partition("[")[0] in given}
+    for key in (key for key in movable_keys(recorded) if key.startswith("data.mix.")):
+        if key not in sources_of(recipe) or given & {"data.mix", f"{key.rpartition('.')[0]}.revision"}:
+            replaced.add(key)
+    ask_for_missing(recipe, receipt, [key for key in movable_keys(recorded) if key not in replaced])
+    images = {
+        file: each for file, each in artifacts.moved_images.items() if key_of_input(f"data/{file}")[0] not in replaced
+    }
+    inputs = {name: digest for name, digest in receipt.input_hashes.items() if key_of_input(name)[0] not in replaced}
+    kept = {source for key, source in sources_of(recorded).items() if key not in replaced}
+    return recipe, Origin(
+        invocation=receipt.invocation,
+        receipt_sha256=sha256_of_file(artifacts.receipt_path),
+        inputs=inputs,
+        moved_images=images,
+        scorer_revisions={name: each for name, each in receipt.record.scorer_revisions.items() if name in kept},
+    )
+
+
+DEFAULT_PORT = 29500
+DEFAULT_RESPONSES = {"grpo": 8, "ppo": 1}
+
+
+def make_request(
+    kind: Kind, recipe_name: str | None, overrides: list[str], options: LaunchOptions, reporter: Reporter
+) -> Request:
+    if recipe_name and names_a_receipt(recipe_name):
+        recipe, origin = recipe_of_receipt(kind, recipe_name, overrides, reporter)
+    else:
+        recipe, origin = load_recipe(recipe_name, overrides, RECIPES, kind), None
+    if recipe.optimizer.schedule is None:
+        recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
+    if kind in POLICIES:  # so that a head which it would never read is not one of its inputs
+        recipe = recipe.changed("model", value_head=False)
+    if recipe.lora.rank and recipe.lora.alpha is None:
+        recipe = recipe.changed("lora", alpha=2.0 * recipe.lora.rank)
+    if kind in REINFORCED:
+        responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
+        recipe = with_members(recipe).changed("generation", responses=responses)
+    if recipe.cost.model and recipe.data.has_held_out and "keep_best" not in recipe.checkpoint.model_fields_set:
+        recipe = recipe.changed("checkpoint", keep_best=True)
+    is_recorded = origin and not any(each.startswith("model.source=") for each in overrides)
+    if is_local(recipe.model.source) and not is_recorded:
+        recipe = recipe.changed("model", source=policy_named(recipe.model.source, reporter))
+    check_settings(kind, recipe, overrides, reporter)
+    if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
+        reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
+    recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
+    recipe, placement = place(recipe, options, reporter)
+    note_slow_bf16(recipe, "train.precision=fp32", reporter)
+    recipe = with_checkpoint_models(recipe, options)
+    words = ["train", kind, *recipe_words, *map(publishable, overrides)]
+    return request_for(kind, recipe, placement, words, options).model_copy(update={"origin": origin})
+
+
+def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:
+    return Request(
+        kind=kind,
+        recipe=recipe,
+        command=[*words, *options.words()],
+        placement=placement,
+        restarts=options.restarts,
+        ignore_estimates=options.ignore_estimates,
+        cluster=_cluster(options),
+        run_id=options.run_id,
+        sign_key=options.sign_key and options.sign_key.resolve(),
+        wandb=options.wandb,
+    )
+
+
+def publishable(override: str) -> str:
+    """Returns the override with any local path replaced by its logical name, for the receipt."""
+    key, _, value = override.partition("=")
+    if is_layout_file(key, value):
+        return f"{key}={Path(value).name}"
+    if key == "data.mix" and value not in NULLS:  # the receipt's recipe has its sets, under their logical names
+        return f"{key}=..."
+    if not is_source_key(key):
+        return override
+    sources = split_scorers(value) if key in SCORER_KEYS else [value]
+    return f"{key}={','.join(logical_name(anchor_source(key, each, Path.cwd())) for each in sources)}"
+
+
+def _cluster(options: LaunchOptions) -> Cluster:
+    given = [value is not None for value in (options.node_rank, options.master, options.run_id)]
+    if options.nodes == 1 and not any(given):
+        return Cluster()
+    if options.node_rank is None or options.master is None or options.run_id is None:
+        raise BadInput(
+            "--nodes, --node-rank, --master and --run-id go together.", "docs/shared-hosts.md has an example."
+        )
+    if options.restarts:
+        raise BadInput("--restarts works on one node only.", "With several, have the scheduler run `resume` on each.")
+    if options.node_rank >= options.nodes:
+        raise BadInput(
+            f"--node-rank is {options.node_rank}, and {options.nodes} nodes count from 0 to {options.nodes - 1}."
+        )
+    if not re.fullmatch(r"\w[\w.-]{0,99}", options.run_id):
+        raise BadInput(f"--run-id {options.run_id!r} is not a plain name.", "Use letters, digits, dots and dashes.")
+    address = re.fullmatch(r"(\w[\w.-]*)(?::(\d{1,5}))?", options.master)
+    if address is None or not 0 < int(address[2] or DEFAULT_PORT) < 2**16:
+        raise BadInput(f"--master {options.master!r} is not HOST:PORT.", f"Write it like node01:{DEFAULT_PORT}.")
+    return Cluster(
+        nodes=options.nodes,
+        node_rank=options.node_rank,
+        master_host=address[1],
+        master_port=int(address[2] or DEFAULT_PORT),
+    )

@@ -1,0 +1,171 @@
+"""The checks that take a second or so, made before anything is created or downloaded."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import product
+from typing import Any, get_args
+
+from core.architectures.scorer_layouts import is_classifier, is_scalar_model
+from core.architectures.table import architecture_of, is_multimodal
+from core.base.errors import BadInput
+from core.reading.reader import SampleReader
+from core.recipe.data_sections import key_of_part, part_name
+from core.recipe.schema import POLICIES, REINFORCED, Kind, Recipe
+from core.recipe.sources import is_local
+from core.rows.sample import SPLITS
+from core.stored.run_folder import RunFolder
+from harness.data.hints import check_columns
+from harness.inputs.data import open_data
+from harness.inputs.model import ModelFiles, open_model
+from harness.inputs.scorers import find_for_role, is_scorer, named_scorers
+from harness.launch.request import Request
+from harness.receipts.signing import load_private_key
+from harness.report.reporter import QuietReporter, Reporter
+from harness.runtimes.registry import refuse_unpinned
+
+
+def preflight(request: Request) -> None:
+    if request.kind in REINFORCED and not request.recipe.reward.model:
+        raise BadInput(
+            f"{request.kind} needs a reward model.",
+            f"Add reward.model=RM, and perhaps cost.model=CM. `make train-{request.kind}` trains tiny ones first.",
+        )
+    _check_local_inputs(request)
+    if request.placement.allow_unpinned:
+        refuse_unpinned(request.placement.runtime)
+    request.placement.check_available(request.recipe)
+
+
+def check_signing_and_wandb(request: Request, run: RunFolder) -> None:
+    if request.sign_key and run.node == 0:
+        if request.sign_key.is_relative_to(run.root):
+            raise BadInput("the key is inside the run folder, which the trainer can read.", "Keep it elsewhere.")
+        load_private_key(request.sign_key)
+    if request.wandb and find_spec("wandb") is None:
+        raise BadInput("--wandb needs the wandb package.", "Install Scorewright with its extra: scorewright[wandb].")
+
+
+def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
+    source = request.recipe.model.source
+    if request.kind in POLICIES and architecture_of(config, source).is_encoder:
+        raise BadInput(f"{source} is an encoder, which cannot generate.", "It can be trained as an rm or a cm.")
+    if request.recipe.model.max_image_tokens and not is_multimodal(config):
+        raise BadInput(f"model.max_image_tokens is set, and {source} takes no images.", "Set it to null.")
+    if is_scalar_model(config):
+        raise BadInput(f"{source} is a ScalarModel, whose head has a bias.", "It can score, and cannot be trained.")
+    if request.kind in POLICIES and is_classifier(config):
+        raise BadInput(f"{source} is a scorer, which has no LM head.", f"Start {request.kind} from a language model.")
+
+
+def check_policy_start(request: Request, model: ModelFiles, reporter: Reporter) -> None:
+    """A vision scorer still has its base's LM head, so it would load. SFT and DPO can train that head to fit again."""
+    if request.kind in POLICIES and is_scorer(model):
+        problem = f"{request.recipe.model.source} is a scorer"
+        if request.kind in REINFORCED:
+            raise BadInput(
+                f"model.source: {problem}, so it cannot generate.",
+                "Name a language model or a policy's run folder. A scorer goes in reward.model or cost.model.",
+            )
+        reporter.note(f"warning: {problem}. Its score head is left out, and its LM head may no longer fit its layers.")
+
+
+def _check_local_inputs(request: Request) -> None:
+    """Checks the local model and data. It prints nothing, because the supervisor reopens them and shows any notes."""
+    recipe, quiet = request.recipe, QuietReporter()
+    readers = SampleReader(request.kind, recipe).for_each_set()
+    if is_local(recipe.model.source):
+        model = open_model(recipe.model, quiet)
+        model.files()
+        check_policy_start(request, model, quiet)
+    for role, names in named_scorers(recipe).items():
+        for name in filter(is_local, names):
+            find_for_role(role, name, quiet).files()
+    for reader, split in product(readers.values(), SPLITS):
+        with reader.naming_its_keys():
+            if is_local(getattr(reader.settings, split) or "") and (source := open_data(reader.settings, split, quiet)):
+                check_columns(reader, source.files()[0])
+
+
+# Refuses recipe keys that would do nothing in a run, or that contradict each other.
+
+
+PPO_KEYS = ("gamma", "gae_lambda", "whiten", "score_clip", "value_clip", "critic_lr", "critic_schedule", "critic_rank")
+KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {
+    **dict.fromkeys(("loss.variant", "loss.beta", "loss.reference_free"), ("dpo",)),
+    **dict.fromkeys(("loss.margin", "loss.margin_scale", "loss.label_smoothing"), ("rm", "cm", "dpo")),
+    "loss.centering": ("rm", "cm"),
+    "lora.dropout": ("rm", "cm", "sft"),
+    **dict.fromkeys(("reward", "cost", "gold", "generation", "rl", "loss.kl", "loss.clip", "data.sft"), REINFORCED),
+    **dict.fromkeys(("data.sft_revision", "compute.cache_tokens", "compute.frozen_on_host"), REINFORCED),
+    "rl.variant": ("grpo",),
+    **{f"rl.{key}": ("ppo",) for key in PPO_KEYS},
+}
+"""By key, or else by section."""
+
+
+def _kinds_of(key: str) -> tuple[Kind, ...]:
+    return KINDS_THAT_USE.get(key) or KINDS_THAT_USE.get(key.partition(".")[0], get_args(Kind))
+
+
+def is_used(key: str, kind: Kind) -> bool:
+    return kind in _kinds_of(key)
+
+
+def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: Reporter) -> None:
+    defaults = Recipe().by_key()
+    for key in (key for key, value in recipe.by_key().items() if value != defaults[key]):
+        if not is_used(key, kind):
+            instead = " The weight of the KL term is loss.kl." if key == "loss.beta" and kind in REINFORCED else ""
+            raise BadInput(
+                f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(_kinds_of(key))}.{instead}"
+            )
+        if key.startswith("lora.") and not recipe.lora.rank:
+            raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
+    if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
+        raise BadInput("loss.label_smoothing does nothing in IPO.", "It applies only to loss.variant=dpo.")
+    data = recipe.data
+    for name, each in data.sets().items():
+        if each.revision and all(is_local(source) for source in (each.train, each.eval) if source):
+            problem = f"{key_of_part(part_name(name, 'revision'))} is set, and the data is on disk."
+            raise BadInput(problem, "Set it to null. Use data.pin to pin local files.")
+    for key in ("checkpoint.keep_best", "gold.model"):
+        if recipe.by_key()[key] and not data.has_held_out:
+            raise BadInput(f"{key} is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction.")
+    if kind in REINFORCED:
+        for error in _rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]):
+            raise error
+        if recipe.reward.model and not recipe.cost.model:
+            reporter.note("There is no cost.model, so the policy is trained for reward alone, with no limit on harm.")
+
+
+def _rl_errors(kind: Kind, recipe: Recipe, given: list[str]) -> Iterator[BadInput]:
+    """`given` has the command line's keys. A recipe file may hold settings for a cost model that a run leaves out."""
+    generation, cost, rl = recipe.generation, recipe.cost, recipe.rl
+    if problem := generation.contradiction:
+        yield BadInput(problem)
+    if not generation.temperature:
+        yield BadInput("generation.temperature=0 is greedy, so the policy would explore nothing.", "Set it above 0.")
+    if kind == "grpo" and generation.responses == 1:
+        yield BadInput(
+            "GRPO compares the responses to a prompt, and generation.responses is 1.", "Set it to 2 or more."
+        )
+    if recipe.data.too_long == "truncate":
+        yield BadInput("data.too_long=truncate cuts responses, and a prompt is never cut.", "Set it to drop or error.")
+    if rl.minibatches > recipe.train.batch_rows:
+        yield BadInput("rl.minibatches is above train.batch_rows, and a minibatch needs at least one prompt.")
+    if rl.length_buffer > generation.max_new_tokens:
+        yield BadInput("rl.length_buffer is above generation.max_new_tokens.")
+    if recipe.loss.kl and not rl.reference:
+        yield BadInput("loss.kl needs the reference, and rl.reference is false.", "Set loss.kl=0 too.")
+    if cost.lambda_ > cost.lambda_max:
+        yield BadInput("cost.lambda is above cost.lambda_max.")
+    if cost.rule == "log" and not cost.lambda_:
+        yield BadInput("cost.rule=log can never move a multiplier of 0.", "Set cost.lambda above 0.")
+    if recipe.reward.model and not cost.model:
+        yield from (
+            BadInput(f"{key} is set, and there is no cost model.", "Add cost.model=CM.")
+            for key in given
+            if key.startswith("cost.") and key != "cost.model"
+        )
+    if "rl.sft_weight" in given and not recipe.data.sft:
+        yield BadInput("rl.sft_weight is set, and there are no example responses.", "Add data.sft=FILE.")

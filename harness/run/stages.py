@@ -1,0 +1,246 @@
+"""A run's stages, in order. No GPU is held until every check that needs none has passed."""
+
+import functools
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from core.architectures.shape import Shape
+from core.protocol.events import Estimated
+from core.protocol.findings import ModelFacts
+from core.recipe.schema import REINFORCED, Kind, Recipe
+from core.recipe.sources import with_logical_names
+from core.rows.sample import SPLITS
+from core.rows.schedule import Schedule
+from core.stored.checkpoint import Checkpoint
+from core.stored.run_folder import REFERENCE_NAME
+from harness.estimates.fit import refuse_what_cannot_fit
+from harness.estimates.model_facts import model_facts, needs_inspection, note_facts
+from harness.estimates.needs import Workload, estimate
+from harness.host.cache import Cache, cache_key
+from harness.host.input_files import InputFile, in_folder
+from harness.inputs.model import config_of, shared_stack
+from harness.launch.gpus import Reservation
+from harness.launch.launcher import Launcher, Owner
+from harness.launch.nodes import Crash
+from harness.launch.nvml import energy_joules
+from harness.launch.placement import gpu_host_for
+from harness.launch.request import Request
+from harness.receipts.held_out import write_labels
+from harness.receipts.measurements import count_steps
+from harness.report.reporter import EventReporter
+from harness.report.terminal import plural
+from harness.run.inputs import (
+    RunInputs,
+    find_rl_models,
+    gather_training_data,
+    make_job,
+    open_base_model,
+    prepare_inputs,
+    refuse_text_only_scorers,
+    verify_model,
+    verify_scorers,
+)
+from harness.run.journal import Journal
+from harness.run.preflight import check_policy_start, refuse_wrong_base
+from harness.run.resume import newest_intact_checkpoint, note_what_may_change_bits, rewind
+from harness.run.tracking import tracking
+from harness.run.trained_rows import row_records
+
+# Keeps DPO's reference log-probabilities in the cache, for resumes and for later runs.
+
+
+def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> list[InputFile]:
+    folder = cache.find(_key(journal, inputs)) if journal.receipt.kind == "dpo" else None
+    return cache.files(folder, REFERENCE_NAME) if folder else []
+
+
+def keep_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> None:
+    """Moves the reference log-probabilities into the cache, if the trainer computed them."""
+    if any(journal.run.reference.glob("*.json")):
+        with suppress(OSError):  # a full cache must not fail a run that has trained
+            cache.adopt(_key(journal, inputs), journal.run.reference)
+
+
+def _key(journal: Journal, inputs: RunInputs) -> str:
+    """Returns a key over everything that could change the reference log-probabilities, even by one bit.
+
+    The learning rate, the loss and the number of epochs cannot, so they are left out.
+    """
+    recipe, attempt = journal.recipe, journal.attempt
+    first_epoch = Schedule(recipe, inputs.tokens.preparation.splits["train"].counts.used).steps_per_epoch
+    batches = recipe.train.seed, recipe.train.batch_rows, min(first_epoch, journal.steps_planned)
+    network = [file.sha256 for file in inputs.model_files], recipe.train.precision, recipe.lora.quantize
+    conditions = attempt.environment.result_values(), asdict(attempt.execution)
+    return cache_key("reference", inputs.tokens.key, batches, network, conditions)
+
+
+# Launches the ranks on the reserved devices, and launches them again after a crash if --restarts allows.
+
+
+@dataclass(frozen=True)
+class TrainStage:
+    request: Request
+    journal: Journal
+    inputs: RunInputs
+    launcher: Launcher
+    devices: Reservation
+    cache: Cache
+
+    def run(self, checkpoint: Checkpoint | None) -> None:
+        owner, restarts = self.launcher.owner, self.request.restarts
+        for restart in range(1, restarts + 1):
+            try:
+                return self._launch(checkpoint)
+            except Crash as crash:
+                owner.interruptions.raise_if_asked()
+                owner.reporter.note(f"Restart {restart} of {restarts}, because {crash.problem}")
+                self.journal.begin_again()
+                checkpoint = newest_intact_checkpoint(owner.run, self.journal.receipt.invocation, owner.reporter)
+        return self._launch(checkpoint)
+
+    def _launch(self, checkpoint: Checkpoint | None) -> None:
+        request, journal, replay = self.request, self.journal, self.request.replay
+        run, reporter = journal.run, self.launcher.owner.reporter
+        start_step, paths = checkpoint.step if checkpoint else 0, self.inputs.for_trainer(run.work / "settings")
+        is_recorded = run.node == 0 and not replay
+        if is_recorded:
+            rewind(run, start_step, reporter)
+        if run.node == 0 and request.kind not in REINFORCED:
+            write_labels(run, self.inputs.tokens.folder / "eval.arrow")
+        journal.attempt.start_step = start_step
+        job = make_job(request, journal, self.inputs.model_files, checkpoint)
+        self.launcher.owner.peers.agree("start", {})
+        self._announce(start_step, replay.plan.last_step if replay else journal.steps_planned)
+
+        journal.has_launched = True
+        if replay and checkpoint:
+            paths["checkpoint"] = checkpoint.folder
+        if not replay and (reference := find_reference(journal, self.inputs, self.cache)):
+            reporter.note("The reference's log-probabilities come from the cache.")
+            paths |= in_folder("reference", reference)
+        energy_before = energy_joules(self.devices.gpus)
+        try:
+            with tracking(run, journal.receipt, request.wandb, reporter) if is_recorded else nullcontext():
+                self.launcher.run("train", job, paths, self.devices)
+        finally:
+            journal.note_observations()
+            journal.note_energy(energy_before, energy_joules(self.devices.gpus))
+            keep_reference(journal, self.inputs, self.cache)
+
+    def _announce(self, start_step: int, last_step: int) -> None:
+        journal, reporter, nodes = self.journal, self.launcher.owner.reporter, self.request.cluster.nodes
+        if len(journal.receipt.record.attempts) > 1:
+            from_scratch = "There is no intact checkpoint, so training starts again from step 0"
+            reporter.note(f"Resuming after step {start_step:,}" if start_step else from_scratch)
+        devices = self.devices.names or plural(journal.recipe.compute.ranks_per_node, "CPU rank")
+        devices += f" of each of {nodes} nodes" if nodes > 1 else ""
+        unit = "step" if journal.signals else "update"  # a step of RL may have several
+        updates = plural(last_step - start_step, f"more {unit}" if start_step else unit)
+        reporter.note(f"Training for {updates} on {devices}, in the {self.launcher.runtime.name} runtime")
+        reporter.stage("Starting the ranks" if journal.run.node == 0 else "Training; node 0 shows the progress")
+
+
+FITTED = {"recompute_layers", "micro_batch_tokens"}
+"""The keys of `compute` whose `auto` depends on the rows and on the memory."""
+
+
+def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -> None:
+    run, reporter = owner.run, owner.reporter
+    config = config_of(journal.recipe.model, reporter)
+    refuse_wrong_base(request, config)
+    rl = find_rl_models(journal, config, reporter) if request.kind in REINFORCED else None
+    stack = shared_stack(journal.recipe.model, rl.configs if rl else {journal.recipe.model.source: config}, reporter)
+    journal.note_stack(stack)
+
+    @functools.cache
+    def open_launcher() -> Launcher:
+        return Launcher(owner, request.placement, stack, gpu_host_for(request.recipe))
+
+    def inspect(kind: Kind, recipe: Recipe, config: dict[str, Any]) -> ModelFacts:
+        return model_facts(kind, recipe, config, stack, open_launcher, cache)
+
+    def check_model(config: dict[str, Any]) -> ModelFacts:
+        facts = inspect(request.kind, journal.recipe, config)
+        refuse_what_cannot_fit(
+            request, facts.shape, Workload.smallest(rl.companions(inspect) if rl else None), run.root
+        )
+        return facts
+
+    # The cheapest checks come first. Inspecting needs a runtime, which may take minutes to build.
+    early = None if needs_inspection(stack) else check_model(config)
+    if model := open_base_model(journal, reporter):
+        check_policy_start(request, model, reporter)
+    data, sft_data = gather_training_data(request, journal, config, cache, reporter)
+    if rl:
+        refuse_text_only_scorers(rl, data)
+    facts = early or check_model(model.config if model else config)  # the real one, where a pin has only the sizes
+    journal.note_computation(facts.computation)
+    note_facts(facts, "The model", reporter, is_training=True)
+    model_files = verify_model(journal, model, reporter) if model else []
+    scorers = verify_scorers(journal, rl, inspect, reporter) if rl else {}
+
+    launcher = open_launcher()
+    journal.note_runtime(launcher, request.placement.allow_unpinned)
+    inputs = prepare_inputs(request, journal, data, sft_data, model_files, scorers, launcher, cache)
+    checkpoint = request.replay.checkpoint if request.replay else None
+    if request.resumes:
+        checkpoint = newest_intact_checkpoint(run, journal.receipt.invocation, reporter)
+    start_step = checkpoint.step if checkpoint else 0
+    owner.peers.agree("inputs", _shared_by_nodes(request, journal) | {"start_step": start_step})
+
+    if start_step < journal.steps_planned == count_steps(run) and run.model.is_dir():
+        reporter.note("The model was already saved in full. Only the receipt is missing.")
+        journal.attempt.start_step = journal.steps_planned
+        journal.begin()
+        return
+    workload = Workload.of_preparation(inputs.tokens.preparation)
+    if rl:
+        companions = rl.companions(inspect, inputs.tokens.preparation.why_new_critic)
+        longest = inputs.sft[1].preparation.splits["train"].counts.longest_row if inputs.sft else 0
+        workload = replace(workload, rl=replace(companions, longest_sft_row=longest))
+    gpu_bytes = _fit(request, journal, facts.shape, workload, start_step, reporter)
+    records = row_records(request, journal, inputs, model, cache, reporter)
+
+    with launcher.reserve(request.recipe, gpu_bytes) as devices:
+        hardware = {"gpus": [gpu.name for gpu in devices.gpus], "driver": devices.driver}
+        owner.peers.agree("devices", hardware | {f"compute.{key}": journal.attempt.compute[key] for key in FITTED})
+        journal.note_devices(devices)
+        journal.attempt.start_step = start_step
+        if request.resumes:
+            note_what_may_change_bits(journal, start_step, reporter)
+            journal.begin()
+        for path, record in records.items():
+            record.write(path)
+        TrainStage(request, journal, inputs, launcher, devices, cache).run(checkpoint)
+
+
+def _fit(
+    request: Request, journal: Journal, shape: Shape, workload: Workload, start_step: int, reporter: EventReporter
+) -> int:
+    """Resolves the `auto` settings for the real rows, and returns the memory that each GPU must have."""
+    settled, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
+    if journal.recipe.compute.micro_batch_tokens == "auto":
+        reporter.note(f"Micro-batches have up to {settled.max_tokens:,} tokens, as `auto` chose.")
+    if (layers := settled.recomputed) != journal.recipe.compute.recomputed:
+        reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
+    chosen = settled.model_dump(include=FITTED)
+    journal.recipe = journal.recipe.changed("compute", **chosen)
+    journal.attempt.compute |= chosen
+    if not request.ignore_estimates:
+        needs = estimate(shape, journal.recipe, request.cluster.nodes, workload)
+        reporter.event(Estimated(host_bytes=needs.host_bytes, disk_bytes=needs.disk_bytes))
+    return gpu_bytes
+
+
+def _shared_by_nodes(request: Request, journal: Journal) -> dict[str, Any]:
+    """Returns the values that must be the same on every node."""
+    assert journal.receipt.record.data is not None
+    return {
+        "kind": request.kind,
+        "nodes": request.cluster.nodes,
+        **with_logical_names(journal.recipe).by_key(),
+        **journal.receipt.input_hashes,
+        **{f"{split}_rows.sha256": journal.receipt.record.data[split]["sha256"] for split in SPLITS},
+        **journal.attempt.environment.values(),
+    }

@@ -1,1 +1,0 @@
-"""The host's side of `eval`, `score`, `best-of-n` and `serve`."""

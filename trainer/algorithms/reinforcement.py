@@ -1,0 +1,211 @@
+"""The base class of GRPO and PPO: a step samples a rollout, moves the multiplier, and takes one or more updates."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from statistics import fmean
+
+import torch
+from pydantic import BaseModel, JsonValue
+
+from core.base.errors import RunFailed
+from core.recipe.rl_sections import CostSection, Role
+from core.recipe.schema import Recipe
+from core.rows.balancing import minibatches_of
+from core.rows.schedule import Schedule
+from trainer.algorithms.actor import Actor, columns_of, held_out_rollout, mean_kl, token_kl
+from trainer.algorithms.algorithm import Algorithm, HeldOutResult, NotFinite, Optimizer
+from trainer.algorithms.rollout import Pass, Rollout, idle_pass, passes_of
+from trainer.batching.batches import Batch, Batches, PromptBatch
+from trainer.models.factory import ModelFactory
+from trainer.models.rl_factory import RlFactory
+from trainer.runtime.context import RankContext
+from trainer.runtime.ranks import Ranks
+
+# The Lagrange multiplier that keeps the mean cost under its limit.
+
+
+MAX_EXPONENT = 700
+
+
+@dataclass
+class Multiplier:
+    settings: CostSection
+    value: float
+    window: list[float] = field(default_factory=list)
+    """The latest costs, if `cost.window` is set."""
+
+    def update(self, step: int, costs: Sequence[float]) -> None:
+        """Takes the costs of the step's global batch."""
+        settings = self.settings
+        if settings.window:
+            costs = self.window = [*self.window, *costs][-settings.window :]
+        if step <= settings.delay or not costs:
+            return
+        change = settings.lambda_lr * (fmean(costs) - settings.limit)
+        if settings.rule == "additive":
+            moved = max(0.0, self.value + change)
+        else:
+            moved = self.value * math.exp(min(change * self.value, MAX_EXPONENT))
+        self.value = min(moved, settings.lambda_max)
+
+
+FIRST_RESPONSES = 8
+"""How many responses of the untrained policy are kept, for the report to show beside the final ones."""
+DAPO_CLIP_HIGH = 0.28
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    passes: Sequence[Pass]
+    """This rank's. Every rank has the same number, and some may be idle."""
+    weights: torch.Tensor
+    """For each response of the rollout, what each of its terms weighs in this update's loss."""
+
+
+class State(BaseModel):
+    multiplier: float
+    costs: list[float]
+    first_responses: list[str]
+
+
+class Reinforcement(Algorithm):
+    def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
+        super().__init__(recipe, factory, ranks)
+        assert isinstance(factory, RlFactory)
+        self.actor = Actor(factory)
+        self.trained_roles, self.models = ("policy",), {"policy": self.actor.model}
+        self.has_cost = "cost" in self.actor.signals
+        self.signals: tuple[Role, ...] = ("reward", "cost") if self.has_cost else ("reward",)
+        self.multiplier = Multiplier(recipe.cost, recipe.cost.lambda_)
+        default_high = DAPO_CLIP_HIGH if recipe.rl.variant == "dapo" else recipe.loss.clip
+        self.clips = recipe.loss.clip, recipe.rl.clip_high or default_high
+        self._first_responses: list[str] = []
+        self._note: Callable[[str], None] | None = None
+
+    @property
+    def needs_old_log_probs(self) -> bool:
+        """Whether the advantages depend on them. If not, a single update needs no pass before its own."""
+        return True
+
+    @abstractmethod
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
+        """Records in each pass what its losses need. Every rank calls it, even with no passes."""
+
+    @abstractmethod
+    def policy_loss(self, each: Pass, log_probs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+
+    def weights(self, is_trained: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        """Takes a minibatch's rows of the rollout. By default the mean is over each response, and then over them."""
+        return is_trained / (lengths * lengths.numel())
+
+    def update_critics(self, minibatches: Sequence[Minibatch], optimizers: Mapping[str, Optimizer]) -> None:
+        pass
+
+    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+        self._note = context.notes(self.ranks.is_first)
+        return True
+
+    def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
+        assert isinstance(batch, PromptBatch)
+        rollout, minibatches = self._roll_out(batch)
+        if batch.step == 1 and not all(map(rollout.scored, self.signals)):
+            raise RunFailed(
+                f"a scorer could score none of the first step's responses. The first is to {rollout.why_unscored}",
+                "Lower generation.max_new_tokens if they are too long, or use another scorer.",
+            )
+        self.multiplier.update(batch.step, rollout.counted("cost"))
+        passes = [each for minibatch in minibatches for each in minibatch.passes if each.lengths]
+        updates = minibatches * self.recipe.rl.epochs
+        self.actor.measure(passes, self.needs_old_log_probs or len(updates) > 1, self.ranks.heartbeat.work)
+        self.add_advantages(rollout, passes)
+        sft_losses = []
+        for minibatch, sft in zip(updates, chain(batch.sft, repeat(None)), strict=False):
+            for each in minibatch.passes:
+                log_probs = self.actor.log_probs(each)
+                if "old" not in each.by_token:
+                    each.by_token["old"] = log_probs.detach().cpu()
+                loss = self.policy_loss(each, log_probs, minibatch.weights) if each.lengths else log_probs.sum()
+                optimizers["policy"].backward(loss)
+            sft_losses += [self._add_sft_term(sft, optimizers["policy"])] if sft else []
+            optimizers["policy"].update()
+        self.update_critics(updates, optimizers)
+
+        self.rollout_digest, metrics = rollout.digest, self._metrics(rollout)
+        metrics |= {"kl": self.response_kl(rollout, passes).mean().item()} if self.actor.reference else {}
+        metrics |= {"sft_loss": fmean(sft_losses)} if sft_losses else {}
+        return metrics | {"responses": rollout.lengths.numel(), "generated_tokens": int(rollout.lengths.sum())}
+
+    def response_kl(self, rollout: Rollout, passes: Sequence[Pass]) -> torch.Tensor:
+        """Returns each response's estimate of the KL, in nats. Every rank must call it."""
+        table = torch.zeros_like(rollout.lengths)
+        for each in passes:
+            table[each.places] = each.sums(token_kl(each))
+        return self.ranks.sum(table)
+
+    def _roll_out(self, batch: PromptBatch) -> tuple[Rollout, list[Minibatch]]:
+        recipe, work, by_minibatch = self.recipe, self.ranks.heartbeat.work, list(batch.prompts)
+        responses = recipe.generation.responses or 1
+        groups = self.actor.roll_out(batch, [*chain(*by_minibatch)], responses, self.signals, work)
+        rollout = Rollout([group.outcome for group in groups], batch.rows.indices, self.ranks, recipe)
+
+        group_of = {group.prompt.row: group for group in groups}
+        own = [
+            passes_of([group_of[each.row] for each in prompts], rollout.place_of, self.actor.pretrained, recipe.compute)
+            for prompts in by_minibatch
+        ]
+        # ZeRO-2 reduces gradients in every backward pass, so a rank with shorter responses adds idle ones.
+        counts = map(max, zip(*self.ranks.gather(list(map(len, own))), strict=True))
+        minibatches = []
+        for passes, count, rows in zip(own, counts, minibatches_of(batch.rows.indices, len(own)), strict=True):
+            places, weights = [rollout.place_of[row] for row in rows], torch.zeros_like(rollout.lengths)
+            weights[places] = self.weights(rollout.is_trained[places], rollout.lengths[places])
+            minibatches.append(Minibatch([*passes, *(idle_pass() for _ in range(count - len(passes)))], weights))
+        return rollout, minibatches
+
+    def _add_sft_term(self, batch: Batch, optimizer: Optimizer) -> float:
+        """Adds its gradients to the update, and returns its loss before the weight."""
+        tokens = sum(sum(labels.target_tokens) for labels in batch.rows.labels)
+        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        for micro_batch in batch.micro_batches:
+            loss = -self.actor.policy(micro_batch.pack.to(self.ranks.device)).log_probs.sum() / tokens
+            optimizer.backward(self.recipe.rl.sft_weight * loss)
+            total += loss.detach()
+        return self.ranks.sum(total).item()
+
+    def _metrics(self, rollout: Rollout) -> dict[str, float]:
+        if self._note and rollout.why_unscored:
+            self._note(
+                "warning: a response could not be scored. With no cost, one counts as unsafe and over the limit, "
+                "and with no reward it gets the lowest of its batch. `unscored` in metrics.jsonl counts them. "
+                f"The first is to {rollout.why_unscored}"
+            )
+            self._note = None
+        return rollout.metrics() | ({"lambda": self.multiplier.value} if self.has_cost else {})
+
+    def evaluate(self, batch: Batch, should_stop: Callable[[], bool]) -> HeldOutResult | None:
+        assert isinstance(batch, PromptBatch)
+        if (rollout := held_out_rollout(self.actor, batch, self.ranks, self.recipe, should_stop)) is None:
+            return None
+        metrics = self._metrics(rollout) | mean_kl(rollout)
+        if not all(map(math.isfinite, metrics.values())):
+            raise NotFinite
+        # Only the evaluation before training finds none kept: every checkpoint comes after it.
+        self._first_responses = self._first_responses or [each.texts[0] for each in rollout.outcomes[:FIRST_RESPONSES]]
+        columns = {each.row: columns_of(each) for each in rollout.outcomes}
+        for outcome, text in zip(rollout.outcomes, self._first_responses, strict=False):
+            columns[outcome.row]["response_before_training"] = text
+        return HeldOutResult(metrics, {}, lambda rows: (part := rollout.of(rows)).metrics() | mean_kl(part), columns)
+
+    def state_dict(self) -> dict[str, JsonValue]:
+        multiplier = self.multiplier
+        return State(
+            multiplier=multiplier.value, costs=multiplier.window, first_responses=self._first_responses
+        ).model_dump()
+
+    def load_state_dict(self, state: Mapping[str, JsonValue]) -> None:
+        saved = State.model_validate(state)
+        self.multiplier = Multiplier(self.recipe.cost, saved.multiplier, saved.costs)
+        self._first_responses = saved.first_responses

@@ -1,1 +1,0 @@
-"""GRPO and PPO."""

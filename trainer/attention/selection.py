@@ -1,0 +1,64 @@
+"""Chooses a rank's kernels. Variable-length attention must first agree with the plain way on this very GPU."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from core.recipe.schema import Recipe
+from trainer.attention.plain import plain_attention
+from trainer.attention.selected import KERNELS
+from trainer.attention.varlen import varlen_attention
+from trainer.batching.packing import RowLengths
+
+ROWS = (RowLengths(150, (1, 140, 9)), RowLengths(0, (30, 2), borrowed=((0, 40),)), RowLengths(3, (200,)))
+HEADS = ((4, 4, 128), (6, 2, 64), (2, 1, 256))
+"""Query heads, key heads and head size."""
+TOLERANCE = 0.02
+"""Of the relative error against fp32. Rounding to bf16 gives about 0.003, and a mask that is off by one over 0.1."""
+
+
+def select_kernels(recipe: Recipe, device: torch.device, note: Callable[[str], None]) -> None:
+    KERNELS.attention = recipe.attention_kernel
+    if KERNELS.attention == "tiled" and _is_amd_with_avx512():
+        KERNELS.attention = "blocked"
+    if KERNELS.attention == "varlen" and (fault := varlen_fault(device)):
+        KERNELS.attention = "plain"
+        note(f"warning: attention runs one sequence at a time, as the variable-length kernel failed its check: {fault}")
+
+
+def _is_amd_with_avx512() -> bool:
+    """Elsewhere MKL's products are as fast as oneDNN's, so the tiles win."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def varlen_fault(device: torch.device) -> str | None:
+    """Returns why the kernel cannot be used, or None if it is right, and as deterministic as torch was asked to be."""
+    generator, tokens = torch.Generator().manual_seed(0), sum(row.tokens for row in ROWS)
+    for (heads, key_heads, size), only_last in product(HEADS, (False, True)):
+        queries = sum(len(row.suffixes) for row in ROWS) if only_last else tokens
+        shapes = (queries, heads), (tokens, key_heads), (tokens, key_heads), (queries, heads)
+        drawn = [torch.randn(*shape, size, generator=generator).to(device, torch.bfloat16) for shape in shapes]
+        plain = partial(plain_attention, rows=ROWS, dropout=0.0, scale=None, only_last=only_last)
+        varlen = partial(varlen_attention, rows=ROWS, scale=None, only_last=only_last)
+        expected = _results(plain, [each.float() for each in drawn])
+        try:
+            found, again = _results(varlen, drawn), _results(varlen, drawn)
+        except (RuntimeError, NotImplementedError, TypeError) as error:
+            return str(error).strip().partition("\n")[0]
+        for one, other in zip(found, expected, strict=True):
+            if not (error_size := ((one - other).norm() / other.norm()).item()) < TOLERANCE:
+                return f"it differs from the plain one by {error_size:.0%}."
+        if torch.are_deterministic_algorithms_enabled() and not all(map(torch.equal, found, again)):
+            return "two runs gave other bits."
+    return None
+
+
+def _results(attend: Callable[..., torch.Tensor], drawn: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the output and the three gradients. The last tensor that was drawn is the output's gradient."""
+    inputs = [each.detach().requires_grad_() for each in drawn[:3]]
+    with torch.enable_grad():
+        output = attend(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, drawn[3])]

@@ -1,0 +1,1 @@
+"""Turns conversations and images into a model's inputs."""

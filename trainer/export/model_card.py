@@ -1,0 +1,86 @@
+"""Writes the README.md of an export from the templates in cards/."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from core.protocol.job import Job
+from core.recipe.schema import POLICIES
+from core.stored.evaluation import Evaluation
+from core.stored.evidence import describe_errors, interval_text
+from core.stored.export import METADATA_FILE, ExportMetadata
+from trainer.encoding.chat import PairChat
+from trainer.models.model import Model
+from trainer.models.networks import Network
+from trainer.models.pretrained import Pretrained
+from trainer.models.stacks.current import STACK
+
+
+class Fp32Merge(NamedTuple):
+    """The weights are in fp32, since they hold a LoRA update that bf16 would round away."""
+
+    kept_in_bf16: float | None
+    """None if the update is an earlier run's."""
+    has_adapter: bool
+    """Whether adapter/ holds the same model, on a base that may be loaded in bf16."""
+
+
+def root_model(job: Job, pretrained: Pretrained) -> str | None:
+    """Returns the hub id of the model at the root of the chain of runs and adapters, if that is known."""
+    metadata = pretrained.folder / METADATA_FILE
+    return (ExportMetadata.read(metadata).root_model if metadata.exists() else None) or job.hub_model
+
+
+def model_card(
+    job: Job,
+    pretrained: Pretrained,
+    model: Model[Network],
+    steps: int,
+    evaluation: Evaluation | None,
+    is_adapter: bool,
+    fp32_merge: Fp32Merge | None = None,
+) -> str:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "cards"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["code"] = lambda name: "`" + re.sub(r"[`\s]", " ", name) + "`"
+    recipe, root = job.recipe, root_model(job, pretrained)
+    scorer = (
+        "vision.md" if pretrained.is_multimodal else "pair.md" if isinstance(pretrained.chat, PairChat) else "text.md"
+    )
+    interval = evaluation.accuracy_interval() if evaluation else None
+    return templates.get_template("policy.md" if job.kind in POLICIES else scorer).render(
+        kind=job.kind,
+        source=recipe.model.source,
+        root=root,
+        is_adapter=is_adapter,
+        adapts_root=is_adapter and root == job.hub_model,
+        fp32_merge=fp32_merge,
+        is_rearranged=model.module.is_rearranged,
+        arguments="folder, base" if is_adapter else "folder",
+        base_dtype="float32" if pretrained.is_merged_in_fp32 or recipe.train.precision == "fp32" else "bfloat16",
+        revision=recipe.model.revision,
+        accuracy_interval=f" ({interval_text(interval, '.1%')})" if interval else "",
+        data=[each.train for each in recipe.data.sets().values()],
+        precision=recipe.train.precision,
+        is_quantized=recipe.lora.quantize is not None,
+        has_sign=recipe.loss.sign_weight > 0,
+        cost_limit=recipe.cost.limit if recipe.cost.model else None,
+        steps=steps,
+        evaluation=evaluation,
+        is_multimodal=pretrained.is_multimodal,
+        model_class=type(model.module).__name__,
+        has_separate_head=model.has_separate_head,
+        bias=model.bias,
+        errors=describe_errors((evaluation and (evaluation.cost_models or [evaluation])) or ()),
+        is_encoder=pretrained.architecture.is_encoder,
+        chat=pretrained.chat,
+        stack=STACK,
+        version=version,
+    )

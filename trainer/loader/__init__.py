@@ -1,1 +1,0 @@
-"""Turns tokenized rows into each rank's micro-batches."""

@@ -1,1 +1,0 @@
-"""The ways to compute attention and the elementwise parts of a layer, and the choice among them."""

@@ -1,1 +1,0 @@
-"""The prepare stage, which tokenizes the staged rows without a GPU."""

@@ -1,1 +1,0 @@
-"""Scores rows with trained models: from a file, or as a server."""

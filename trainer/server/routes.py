@@ -1,0 +1,223 @@
+"""The server's routes. docs/serving.md describes them."""
+
+import asyncio
+import hashlib
+import hmac
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from core.base.documents import FORMAT_VERSION
+from core.base.errors import explain
+from core.base.hashing import sha256_of_listing
+from core.protocol.events import RefusalCause
+from core.protocol.job import Scoring
+from core.protocol.scores import combine
+from core.recipe.schema import Recipe
+from core.rows.problems import MAX_ROW_BYTES
+from core.rows.sample import Sample, Turn
+from trainer.models.loaded_member import LoadedMember
+from trainer.server.admission import Admission, Refused, Tally, Ticket
+from trainer.server.pipeline import Pipeline, RowResult
+from trainer.server.requests import Parsed, parse_get_reward, parse_score, read_body
+from trainer.server.workers import Workers
+
+BODY_TIMEOUT_SECONDS = 60
+ROUTES = "POST /v1/score, POST /get_reward and GET /health"
+NO_REWARD = (
+    "this server has only a cost model, whose scores are highest for harmful responses, so it has no /get_reward. "
+    "Ask /v1/score for costs, or start it as `scorewright serve RM --cost CM`."
+)
+KIND_HEADER = "Scorewright-Kind"
+KEYS_FOR_ONE = {"scores": "score", "rewards": "reward", "costs": "cost", "truncated": "truncated"}
+# OpenRLHF copies these into a table of its own, which has `reward` and `truncated` already.
+LOGGED_KEYS = {"rewards": "rm_reward", "costs": "cm_cost", "truncated": "scorer_truncated"}
+
+Columns = dict[str, list[Any]]
+"""A row's results by their keys in /v1/score. Each has an entry for every response."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    parsed: Parsed
+    rows: list[Columns]
+
+
+class Service:
+    def __init__(self, scoring: Scoring, recipe: Recipe, members: Sequence[LoadedMember], workers: Workers) -> None:
+        assert scoring.serving is not None
+        self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
+        self._recipe, self._requests_scored = recipe, 0
+        self._kind = "cm" if scoring.ensemble.is_cost else "rm"
+        self._first_cost = len(members) - (self._serving.cost.members if self._serving.cost else 0)
+        self._admission = Admission(self._serving.queue_bytes, self._serving.max_waiting)
+        self._pipeline = Pipeline(self._serving, members, workers)
+        self.tally = Tally()
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        # Plain routes, as FastAPI's own would validate each reply and encode it twice.
+        app.add_route("/health", self._health, ["GET"])
+        app.add_route("/v1/score", self._score, ["POST"])
+        app.add_route("/get_reward", self._get_reward, ["POST"])
+        app.exception_handler(Refused)(self._refuse)
+        app.exception_handler(HTTPException)(self._refuse_route)
+        return app
+
+    async def _health(self, request: Request) -> JSONResponse:
+        """Reports the server's status and models. It needs no token, because a load balancer has none."""
+        members, cost = self._scoring.members, self._serving.cost
+        hashes = [sha256_of_listing(member.files) for member in members]
+        numbered = {str(at): each for at, each in enumerate(hashes)}
+        models: list[dict[str, Any]] = []
+        for at, each in enumerate(members):
+            kind = self._kind if at < self._first_cost else "cm"
+            models.append({"name": each.name, "kind": kind, "sha256": hashes[at], "files": each.files})
+            if kind == "cm":
+                models[-1]["error_rates"] = each.error_rates.rates_with_intervals()
+        health = {
+            "format_version": FORMAT_VERSION,
+            "status": "ok",
+            "kind": self._kind,
+            "assumed_kinds": self._serving.assumed_kinds,
+            "sha256": hashes[0] if len(hashes) == 1 else sha256_of_listing(numbered),
+            "models": models,
+            "ensemble": self._scoring.ensemble.method,
+            "cost_weight": cost and cost.weight,
+            "max_length": min(member.max_length for member in self._members),
+            "too_long": self._serving.too_long,
+            "waiting": self._admission.waiting,
+            "queued_bytes": self._admission.held_bytes,
+            "requests_scored": self._requests_scored,
+            "responses_scored": self._workers.responses,
+            "batches": self._workers.batches,
+            "truncated": self.tally.truncated,
+            "refused": {cause: self.tally.refused[cause] for cause in get_args(RefusalCause)},
+        }
+        return JSONResponse(health)
+
+    async def _score(self, request: Request) -> JSONResponse:
+        is_multimodal = all(member.pretrained.is_multimodal for member in self._members)
+        answer = await self._answer(request, lambda body: parse_score(read_body(body), self._recipe, is_multimodal))
+        results = [
+            row if is_list else {KEYS_FOR_ONE[key]: values[0] for key, values in row.items()}
+            for row, is_list in zip(answer.rows, answer.parsed.is_list, strict=True)
+        ]
+        return JSONResponse(
+            {"results": results} if answer.parsed.has_rows else results[0], headers={KIND_HEADER: self._kind}
+        )
+
+    async def _get_reward(self, request: Request) -> JSONResponse:
+        if self._kind == "cm":
+            self._check_token(request)
+            raise Refused("no_route", NO_REWARD)
+        before_response = self._members[0].pretrained.chat.frame.before_answer
+        rows = (await self._answer(request, lambda body: parse_get_reward(read_body(body), before_response))).rows
+        rewards = [row["scores"][0] for row in rows]
+        logged = {key: name for key, name in LOGGED_KEYS.items() if rows and key in rows[0]}
+        logs = {name: [float(row[key][0]) for row in rows] for key, name in logged.items()}
+        return JSONResponse({"rewards": rewards, "scores": rewards, "extra_logs": logs})
+
+    async def _refuse(self, request: Request, refused: Refused) -> JSONResponse:
+        if refused.cause != "abandoned":  # its connection has counted that
+            self.tally.refuse(refused.cause, str(refused))
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(refused.status)
+        return JSONResponse({"error": str(refused), "cause": refused.cause}, refused.status, headers)
+
+    async def _refuse_route(self, request: Request, error: HTTPException) -> JSONResponse:
+        problem = f"there is no {request.method} {request.scope['path']}. The routes are {ROUTES}."
+        self.tally.refuse("no_route", problem)
+        reply = {"error": problem, "cause": "no_route", "detail": error.detail}
+        return JSONResponse(reply, error.status_code, error.headers)
+
+    async def _answer(self, request: Request, parse: Callable[[bytes], Parsed]) -> Answer:
+        self._check_token(request)
+        with self._admission.ticket() as ticket:
+            work = asyncio.create_task(self._compute(await _body_of(request, ticket), parse, ticket))
+            watch = asyncio.create_task(_cancel_on_disconnect(request, work))
+            try:
+                return await work
+            except asyncio.CancelledError:
+                raise Refused("abandoned", "the client left.") from None
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise Refused("out_of_memory", explain(error).problem) from error
+            except Refused as refused:
+                # A traceback's frames hold the request's text, in a cycle that only a rare collection would free.
+                raise Refused(refused.cause, str(refused)) from refused.with_traceback(None)
+            except Exception as error:
+                traceback.print_exc()
+                raise Refused("failed", f"scoring failed. {explain(error).problem}") from error
+            finally:
+                watch.cancel()
+
+    async def _compute(self, body: bytes, parse: Callable[[bytes], Parsed], ticket: Ticket) -> Answer:
+        parsed = await self._pipeline.parse(body, parse)
+        del body
+        ticket.add_responses(sum(len(sample.responses) for sample in parsed.samples))
+        results = await self._pipeline.score(parsed)
+        self._requests_scored += 1
+        self.tally.truncated += sum(sum(result.is_truncated) for result in results)
+        return Answer(parsed, list(map(self._columns, parsed.samples, results)))
+
+    def _columns(self, sample: Sample, result: RowResult) -> Columns:
+        sample, members, cost, at = (
+            self._with_prompt(sample),
+            self._scoring.members,
+            self._serving.cost,
+            self._first_cost,
+        )
+        columns: Columns = {
+            "scores": combine(sample, result.by_member[:at], members[:at], self._scoring.ensemble).scores
+        }
+        if cost:
+            columns["rewards"] = columns["scores"]
+            columns["costs"] = combine(sample, result.by_member[at:], members[at:], cost.ensemble).scores
+            pairs = zip(columns["rewards"], columns["costs"], strict=True)
+            columns["scores"] = [reward - cost.weight * each for reward, each in pairs]
+        return columns | ({"truncated": result.is_truncated} if self._serving.too_long == "truncate" else {})
+
+    def _with_prompt(self, sample: Sample) -> Sample:
+        """Recovers the prompt from templated text, because the `random` ensemble picks its member by prompt."""
+        first = sample.responses[0][0]
+        if first.role != "templated":
+            return sample
+        opening = self._members[0].pretrained.chat.frame.before_answer.rstrip()
+        prompt = first.text.rpartition(opening)[0] if opening else first.text
+        return sample.model_copy(update={"prompt": (Turn("templated", (prompt,)),)})
+
+    def _check_token(self, request: Request) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = hashlib.sha256(token.strip().encode("latin-1")).hexdigest()
+        wanted = self._serving.token_sha256
+        if wanted and not (scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)):
+            raise Refused("token", "this server needs the header `Authorization: Bearer TOKEN`.")
+
+
+async def _body_of(request: Request, ticket: Ticket) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_ROW_BYTES:
+                    raise Refused("too_large", f"the body is over the limit of {MAX_ROW_BYTES >> 20} MiB.")
+                ticket.receive(len(body))
+    except TimeoutError as error:
+        raise Refused("slow_body", f"the body did not arrive within {BODY_TIMEOUT_SECONDS} s.") from error
+    except ClientDisconnect as error:
+        raise Refused("abandoned", "the client left.") from error
+    ticket.enter(len(body))
+    return bytes(body)
+
+
+async def _cancel_on_disconnect(request: Request, work: "asyncio.Task[Answer]") -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    work.cancel()

@@ -1,0 +1,76 @@
+"""Loads the models and runs the HTTP server until it is asked to stop."""
+
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import torch
+
+from core.base.errors import NoResources, RunFailed
+from core.protocol.events import ServerCounts, ServerReady, emit
+from core.protocol.job import Serving
+from trainer.models.loaded_member import LoadedMember
+from trainer.runtime.context import RankContext
+from trainer.server.connections import MAX_CONNECTIONS, HttpServer, connection_limit
+from trainer.server.routes import Service
+from trainer.server.workers import Workers
+
+POLL_SECONDS = 0.1
+SECONDS_BETWEEN_COUNTS = 10
+SWITCH_SECONDS = 0.0005
+"""Each of torch's operations gives up the interpreter's lock, and by default waits 5 ms for a busy thread to yield."""
+
+
+def serve(context: RankContext) -> None:
+    job, inputs, heartbeat = context.job, context.inputs, context.heartbeat
+    assert job.scoring is not None and job.scoring.serving is not None
+    scoring, serving = job.scoring, job.scoring.serving
+    devices = [
+        torch.device("cuda", index) if job.gpu_uuids else torch.device("cpu") for index in range(serving.replicas)
+    ]
+    with heartbeat.disk_io():
+        replicas = [
+            (
+                device,
+                [
+                    LoadedMember(
+                        job, scoring, index, inputs / f"model-{index}", device, context.notes(not device.index)
+                    )
+                    for index in range(len(scoring.members))
+                ],
+            )
+            for device in devices
+        ]
+    sys.setswitchinterval(SWITCH_SECONDS)
+    workers = Workers(replicas, job.recipe.compute.max_tokens)
+    service = Service(scoring, job.recipe, replicas[0][1], workers)
+    server = HttpServer(service.app(), _listen(serving), connection_limit(), service.tally)
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    emit(context.run.events, ServerReady())
+    shown, next_counts, running = ServerCounts(), 0.0, None
+    while thread.is_alive():
+        thread.join(POLL_SECONDS)
+        server.should_exit = context.stop.is_requested()
+        # A batch that never ends is a hang, which the watchdog must see: a stop would wait for it forever.
+        before, running = running, workers.oldest_running
+        if running is None or running != before:
+            heartbeat.work()
+        is_due = time.monotonic() > next_counts or not thread.is_alive()
+        if is_due and (counts := service.tally.counts()) != shown:
+            shown, next_counts = counts, time.monotonic() + SECONDS_BETWEEN_COUNTS
+            with suppress(OSError):  # a full disk is no reason to stop serving
+                emit(context.run.events, counts)
+    if not server.should_exit:
+        raise RunFailed("the HTTP server ended by itself.")
+
+
+def _listen(serving: Serving) -> socket.socket:
+    family = socket.AF_INET6 if ":" in serving.host else socket.AF_INET
+    try:
+        return socket.create_server((serving.host, serving.port), family=family, backlog=MAX_CONNECTIONS)
+    except OSError as error:
+        problem = f"the server could not listen on port {serving.port}."
+        raise NoResources(problem, "Choose another with --port.") from error

@@ -1,0 +1,1 @@
+"""One module for each stage that the harness can ask for."""

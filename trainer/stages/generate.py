@@ -1,0 +1,109 @@
+"""One rank of a job that generates. The ranks take the staged rows in turn."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from core.protocol.events import Activity, emit
+from core.protocol.scores import ROWS_NAME, Responses, prompts_at_once
+from core.rows.images import STORE_NAME, ImageProblem, load_image
+from core.rows.problems import RowProblem
+from core.rows.sample import Sample, read_samples
+from trainer.batching.pixels import ImagePixels
+from trainer.models.factory import frozen_policy
+from trainer.models.pretrained import Pretrained, open_pretrained
+from trainer.runtime.context import RankContext
+from trainer.sampling.generator import Generator, Interruption, Request, stream_names
+from trainer.stages.results import append_results, finished_rows
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def generate_rows(context: RankContext, rank: int, ranks: int, device: torch.device) -> None:
+    assert context.job.generating
+    try:
+        for index in range(len(context.job.generating.policies)):
+            gc.collect()  # one policy at a time, so that several need the memory of one
+            _write_responses(context, index, rank, ranks, device)
+    except Interruption:
+        context.run.stop_confirmation.touch()
+
+
+def _write_responses(context: RankContext, index: int, rank: int, ranks: int, device: torch.device) -> None:
+    job, run, folder = context.job, context.run, context.inputs / f"model-{index}"
+    assert job.generating and job.recipe.generation.responses
+    member, rows, last_line = job.generating.policies[index], job.generating.rows, time.monotonic()
+    with context.heartbeat.disk_io(), job.guard(context.inputs, folder.name):
+        pretrained = open_pretrained(folder, job.settings_of(member), member.computation)
+        policy = frozen_policy(pretrained, job.recipe.train.precision, job.generating.bits, device)
+        generator = Generator(policy, pretrained, job.recipe, device)
+    if date := pretrained.chat.date:
+        context.notes(rank == 0)(
+            f"The chat template of {member.name} writes the date, as {date}. model.template_date changes it."
+        )
+
+    def on_progress() -> None:
+        context.heartbeat.work()
+        if context.stop.is_requested():
+            raise Interruption
+
+    results, unread = run.responses_of(index, rank), set[str]()
+    first = rank + ranks * finished_rows(results)
+    own = islice(enumerate(read_samples(context.inputs / "data" / ROWS_NAME)), first, None, ranks)
+    while chunk := list(islice(own, prompts_at_once(job.recipe.generation.responses))):
+        for name in sorted(
+            {name for _, each in chunk for name in pretrained.chat.unread_arguments(each.prompt)} - unread
+        ):
+            unread.add(name)
+            context.notes(rank == 0)(f"warning: the chat template of {member.name} never reads the rows' `{name}`.")
+        requests = [_request(context, pretrained, row, sample) for row, sample in chunk]
+        append_results(results, _answer(generator, pretrained, requests, on_progress))
+        done = chunk[-1][0] + ranks
+        if rank == 0 and done < rows and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            emit(run.events, Activity(text=f"{member.name}: {done:,} of {rows:,} rows"))
+
+
+def _request(context: RankContext, pretrained: Pretrained, row: int, sample: Sample) -> Request | str:
+    """Returns the row's request, or else the reason that it cannot be answered."""
+    recipe, store = context.job.recipe, context.inputs / "data" / STORE_NAME
+    assert context.job.generating and recipe.generation.responses
+    try:
+        tokens = pretrained.chat.prompt_tokens(sample.prompt, sample.image_sizes)
+        for image in sample.images:  # so that a damaged one costs only its own row
+            load_image(store, image)
+    except (RowProblem, ImageProblem) as problem:
+        return str(problem)
+    limit = min(recipe.data.max_length, pretrained.context_length)
+    if len(tokens) >= limit:
+        return f"too long: the prompt has {len(tokens):,} tokens, and the limit with its response is {limit:,}."
+    streams = stream_names(context.job.generating.seed, 0, row, recipe.generation.responses)
+    new_tokens = min(recipe.generation.max_new_tokens, limit - len(tokens))
+    return Request(tokens, partial(_pixels, pretrained, store, sample), streams, new_tokens)
+
+
+def _pixels(pretrained: Pretrained, store: Path, sample: Sample) -> list[ImagePixels]:
+    return [each for image in sample.images for each in pretrained.pixels([load_image(store, image)])]
+
+
+def _answer(
+    generator: Generator, pretrained: Pretrained, requests: Sequence[Request | str], on_progress: Callable[[], None]
+) -> list[Responses]:
+    generated = iter(generator.generate([each for each in requests if isinstance(each, Request)], on_progress))
+    answers = []
+    for request in requests:
+        prompt, responses = (request.tokens, next(generated)) if isinstance(request, Request) else ([], [])
+        answers.append(
+            Responses(
+                texts=[pretrained.chat.response_text(prompt, each.tokens, each.is_cut_off) for each in responses],
+                finish_reasons=["length" if each.is_cut_off else "stop" for each in responses],
+                tokens=[len(each.tokens) for each in responses],
+                reason=request if isinstance(request, str) else None,
+            )
+        )
+    return answers

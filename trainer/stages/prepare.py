@@ -1,0 +1,67 @@
+"""The prepare stage: tokenizes both splits, and writes what it found. It needs no GPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from core.protocol.findings import Preparation
+from core.protocol.job import Job
+from core.recipe.schema import POLICIES, REINFORCED
+from core.rows.balancing import packed_length
+from core.rows.examples import write_examples
+from core.rows.sample import SPLITS
+from core.stored.run_folder import BUILT_MODEL, PREPARATION, RunFolder
+from trainer.export.settings_files import try_export
+from trainer.models.pretrained import Pretrained, open_pretrained
+from trainer.tokenizing.prompts import PromptTokenizer, open_scorers, tokens_per_token, why_new_critic
+from trainer.tokenizing.rows import SplitTokenizer
+
+# Estimates the compute cost of training on a row, so that work can be balanced across ranks.
+
+
+def row_cost(pretrained: Pretrained, sequences: Sequence[Sequence[int]]) -> int:
+    """Returns the row's cost, where 1 is the cost of running one token through the linear layers."""
+    text, shares_prefix = pretrained.config.get_text_config(), pretrained.computation.shares_prefix
+    tokens = packed_length(sequences, shares_prefix)
+    attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
+    image_tokens = sequences[0].count(pretrained.chat.image_token_id or -1) * (1 if shares_prefix else len(sequences))
+    return round(tokens + attention + image_tokens * pretrained.cost_of_image_token)
+
+
+def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
+    run.prepared.mkdir(exist_ok=True)  # a run with an SFT term is prepared twice
+    model = inputs / "model"
+    if job.builds_model:
+        from trainer.models.tiny import build_tiny_llava
+
+        model = run.prepared / BUILT_MODEL
+        build_tiny_llava(model)
+    pretrained, scorers = open_pretrained(model, job.recipe.model, job.computation), open_scorers(job, inputs)
+    try_export(pretrained, job.kind in POLICIES, run.work)
+    shares_prefix = pretrained.computation.shares_prefix
+    max_length = min(job.recipe.data.max_length, pretrained.context_length)
+    splits, prompts = {}, inputs / "data" / "train.jsonl"
+    by_role = {
+        role: [(each, tokens_per_token(pretrained.chat, each.chat, prompts)) for each in members]
+        for role, members in scorers.items()
+    }
+    for split in SPLITS:
+        common = pretrained.chat, job, max_length, shares_prefix
+        readers = [each for role, members in by_role.items() for each in members if (role, split) != ("gold", "train")]
+        tokenizer = PromptTokenizer(*common, scorers=readers) if job.kind in REINFORCED else SplitTokenizer(*common)
+        write_examples(
+            run.prepared / f"{split}.arrow",
+            tokenizer.examples(inputs / "data" / f"{split}.jsonl"),
+            lambda example: row_cost(pretrained, example.sequences),
+            shares_prefix,
+        )
+        splits[split] = tokenizer.found
+    longest = splits["train"].counts.longest_row + job.recipe.generation.max_new_tokens
+    reasons = {role: why_new_critic(pretrained, own[0], longest) for role, own in scorers.items() if role != "gold"}
+    preparation = Preparation(
+        max_length=max_length,
+        splits=splits,
+        image_token_id=pretrained.chat.image_token_id,
+        template_date=pretrained.chat.date,
+        why_new_critic={role: reason for role, reason in reasons.items() if reason},
+    )
+    preparation.write(run.prepared / PREPARATION)

@@ -1,0 +1,77 @@
+"""One rank of a job that scores or generates. The staged rows are divided among the ranks, which never communicate."""
+
+import gc
+import math
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+
+import torch
+
+from core.protocol.events import Activity, emit
+from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
+from core.rows.images import STORE_NAME, load_image
+from core.rows.sample import Sample
+from trainer.attention.selection import select_kernels
+from trainer.batching.batches import prefetch
+from trainer.models.loaded_member import LoadedMember, Tokenized
+from trainer.runtime.context import RankContext
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+from trainer.runtime.ranks import claim_gpu, configure_torch
+from trainer.stages.results import append_results, finished_rows
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def run_rank(context: RankContext) -> None:
+    job, run, inputs, heartbeat = context.job, context.run, context.inputs, context.heartbeat
+    disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
+    configure_torch(job.recipe.compute)
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
+    select_kernels(job.recipe, device, context.notes(rank == 0))
+    if job.generating:
+        from trainer.stages.generate import generate_rows
+
+        return generate_rows(context, rank, ranks, device)
+    assert job.scoring is not None
+    if job.scoring.serving:
+        from trainer.server.server import serve
+
+        return serve(context)
+    # One member at a time, so that an ensemble needs the memory of one model.
+    for index, described in enumerate(job.scoring.members):
+        results = run.scores_of(index, rank)
+        first = rank + ranks * math.ceil(finished_rows(results) / CHUNK_ROWS)
+        if first > rank and first * CHUNK_ROWS >= job.scoring.rows:
+            continue
+        gc.collect()
+        with heartbeat.disk_io():
+            member = LoadedMember(job, job.scoring, index, inputs / f"model-{index}", device, context.notes(rank == 0))
+        chunks = islice(_chunks(inputs / "data" / ROWS_NAME), first, None, ranks)
+        tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
+        last_line = time.monotonic()
+        for done, (_, rows) in zip(count(CHUNK_ROWS * (first + ranks), CHUNK_ROWS * ranks), tokenized):
+            if context.stop.is_requested():
+                return run.stop_confirmation.touch()
+            append_results(results, member.score(rows, heartbeat.work))
+            heartbeat.work()
+            if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.scoring.rows:
+                last_line = time.monotonic()
+                text = f"{described.name}: {done:,} of {job.scoring.rows:,} rows"
+                emit(run.events, Activity(text=text))
+        del member, tokenized
+    return None
+
+
+def _chunks(path: Path) -> Iterator[list[bytes]]:
+    with path.open("rb") as file:
+        while lines := list(islice(file, CHUNK_ROWS)):
+            yield lines
+
+
+def _tokenize(member: LoadedMember, store: Path, lines: list[bytes]) -> list[Tokenized]:
+    return [member.tokenize(Sample.of_line(line), partial(load_image, store)) for line in lines]

@@ -1,0 +1,71 @@
+"""Runs one training rank: it joins the process group, loads the models, trains and exports."""
+
+import torch
+
+from core.protocol.events import Activity, emit
+from core.recipe.schema import REINFORCED
+from core.stored.checkpoint import folder_of
+from trainer.algorithms.registry import ALGORITHMS
+from trainer.attention.selected import KERNELS
+from trainer.attention.selection import select_kernels
+from trainer.export.export import Exporter
+from trainer.models.factory import FromPretrained
+from trainer.models.pretrained import open_pretrained
+from trainer.models.rl_factory import RlFactory
+from trainer.runtime.context import RankContext
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+from trainer.runtime.ranks import Ranks, configure_torch, join_ranks, observe
+from trainer.training.checkpointer import Checkpointer, ReplayCheckpointer
+from trainer.training.evaluation import Evaluator
+from trainer.training.loader import Loader, PromptLoader
+from trainer.training.loop import Loop
+from trainer.training.state import TrainingState
+
+
+def run_rank(context: RankContext) -> None:
+    job, run = context.job, context.run
+    disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
+    configure_torch(job.recipe.compute)
+    ranks = join_ranks(job, context.heartbeat)
+    select_kernels(job.recipe, ranks.device, context.notes(True))
+    loop = build_loop(context, ranks)
+    state, schedule = loop.state, loop.loader.schedule
+    is_ready = state.algorithm.prepare(context, schedule, loop.loader)
+    if is_ready and job.start_step:
+        checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
+        state.restore(checkpoint, job.checkpoint_hashes)
+    observe(job, run, ranks, state.parameters, KERNELS.attention)
+    is_done = is_ready and loop.train()
+    observe(job, run, ranks, state.parameters, KERNELS.attention)
+    torch.distributed.destroy_process_group()
+    if not is_done:
+        run.stop_confirmation.touch()
+    elif ranks.is_first:
+        emit(run.events, Activity(text="Saving the model"))
+        with context.heartbeat.disk_io():
+            loop.exporter.export(run.model, schedule.steps, state.evaluations[-1] if state.evaluations else None)
+
+
+def build_loop(context: RankContext, ranks: Ranks) -> Loop:
+    job, run, recipe = context.job, context.run, context.job.recipe
+    with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
+        pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)
+        common, is_rl = (
+            (pretrained, recipe, ranks.device, context.notes(ranks.is_first), job.kind),
+            job.kind in REINFORCED,
+        )
+        factory = RlFactory(*common, job=job, inputs=context.inputs) if is_rl else FromPretrained(*common)
+        algorithm = ALGORITHMS[job.kind](recipe, factory, ranks)
+    with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens", "sft-tokens") as tokens:
+        loader = (PromptLoader if is_rl else Loader)(context.inputs, pretrained, recipe, ranks)
+    ranks.heartbeat.mark()
+    state = TrainingState(algorithm, loader.schedule)
+    exported = algorithm.models[algorithm.trained_roles[0]]
+    export_bytes = recipe.exported_weight_bytes * exported.module.num_parameters()
+    checkpointer = (ReplayCheckpointer if job.replay else Checkpointer)(
+        job, run, ranks, loader.schedule, state, export_bytes
+    )
+    exporter = Exporter(job, run, pretrained, exported, context.notes(True))
+    cost_models = [each.error_rates for each in job.signals["cost"].members] if "cost" in job.signals else None
+    evaluator = Evaluator(state, loader, run, cost_models)
+    return Loop(context, ranks, state, loader, evaluator, checkpointer, exporter, tokens)

@@ -1,0 +1,1 @@
+"""Tokenizes the staged rows, without a GPU."""
