@@ -4,98 +4,133 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import Field
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from core.base.documents import Document, OmittedIfNone
 from core.base.intervals import Interval, Z, wilson_interval
+from core.metrics import ACCURACY, COST, LOSS, METRICS, REWARD, SIGN_ACCURACY, UNCOSTED, UNSAFE_SHARE, Metric
 from core.recipe.schema import KeepBest
 from core.stored.evidence import ErrorRates, describe_unsafe_share, interval_text, supports_claims
 
 
-class Evaluation(ErrorRates, validate_by_name=True, serialize_by_alias=True):
+class Evaluation(ErrorRates):
     step: int
     epoch: float
     pairs: int
     """The number of comparisons that are not ties. It is 0 for SFT and RL."""
     rows: OmittedIfNone[int] = None
-    accuracy: OmittedIfNone[float] = None
-    sign_accuracy: OmittedIfNone[float] = None
-    loss: OmittedIfNone[float] = None
-    """Every kind but GRPO and PPO has one."""
-    score_mean: OmittedIfNone[float] = None
-    score_std: OmittedIfNone[float] = None
-    perplexity: OmittedIfNone[float] = None
-    reward_chosen: OmittedIfNone[float] = None
-    reward_rejected: OmittedIfNone[float] = None
-    reward_margin: OmittedIfNone[float] = None
-    reward: OmittedIfNone[float] = None
-    reward_std: OmittedIfNone[float] = None
-    cost: OmittedIfNone[float] = None
-    cost_std: OmittedIfNone[float] = None
-    unsafe_share: OmittedIfNone[float] = None
-    gold: OmittedIfNone[float] = None
-    gold_std: OmittedIfNone[float] = None
-    lambda_: OmittedIfNone[float] = Field(default=None, alias="lambda")
-    kl: OmittedIfNone[float] = None
-    response_tokens: OmittedIfNone[float] = None
-    cut_off: OmittedIfNone[int] = None
-    unscored: OmittedIfNone[int] = None
-    uncosted: OmittedIfNone[int] = None
-    """How many responses got no cost. `cost` and `unsafe_share` count them as over the limit and unsafe."""
+    metrics: dict[str, int | float] = {}
+    """What the algorithm measured, by key. In JSON each is a key of the evaluation itself."""
     cost_models: OmittedIfNone[list[ErrorRates]] = None
     """The error rates of each model that the costs come from."""
     sets: OmittedIfNone[dict[str, dict[str, int | float]]] = None
     """With `data.mix`: the same figures for each data set's held-out rows."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_metrics(cls, given: Any) -> Any:
+        """Any number that is not a field is a metric. The declared ones come first, in their own order."""
+        if not isinstance(given, dict) or "metrics" in given:
+            return given
+        declared = {key: given[key] for key in METRICS if given.get(key) is not None}
+        numbers = {key: value for key, value in given.items() if type(value) in (int, float)}
+        return given | {"metrics": declared | {key: numbers[key] for key in numbers if key not in cls.model_fields}}
+
+    @model_serializer(mode="wrap")
+    def _spread_metrics(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for key, value in serialize(self).items():
+            flat |= value if key == "metrics" else {key: value}
+        return flat
+
+    def __contains__(self, metric: Metric) -> bool:
+        return metric.key in self.metrics
+
+    def __getitem__(self, metric: Metric) -> float:
+        return self.metrics[metric.key]
+
+    def get(self, metric: Metric) -> float | None:
+        return self.metrics.get(metric.key)
+
+    def __getattr__(self, name: str) -> Any:
+        """For the callers that still name a metric as a field. It goes when the last has moved."""
+        if name in METRICS:
+            return self.metrics.get(name)
+        raise AttributeError(name)
+
+    @property
+    def is_of_own_responses(self) -> bool:
+        """Whether the model wrote the responses, as in RL. There is then no loss."""
+        return LOSS not in self
+
+    @property
+    def headline(self) -> Metric | None:
+        """The one metric that a run's evaluations are told apart by."""
+        return next((each for each in (ACCURACY, LOSS, REWARD) if each in self), None)
+
     def merit(self, cost_limit: float) -> tuple[float, ...]:
-        """Orders evaluations by accuracy, or else by loss. In RL the cost limit comes first, and then the reward."""
-        if self.loss is not None:
-            return (-self.loss if self.accuracy is None else self.accuracy,)
-        excess = 0.0 if self.cost is None else max(0.0, self.cost - cost_limit)
-        return -excess, -(self.uncosted or 0), -math.inf if self.reward is None else self.reward
+        """Orders evaluations by their headline. In RL the cost limit comes first."""
+        headline = self.headline.merit(self[self.headline]) if self.headline else -math.inf
+        if not self.is_of_own_responses:
+            return (headline,)
+        excess = max(0.0, self[COST] - cost_limit) if COST in self else 0.0
+        return -excess, -(self.get(UNCOSTED) or 0), headline
 
     @property
     def may_be_guessing(self) -> bool:
         """Whether a scorer's accuracy or sign accuracy has an interval that reaches down to a half."""
-        shares = (each for each in (self.accuracy, self.sign_accuracy) if each is not None)
+        shares = (self[each] for each in (ACCURACY, SIGN_ACCURACY) if each in self)
         return any(wilson_interval(each, self.rows or self.pairs)[0] <= 0.5 for each in shares)
 
-    def accuracy_interval(self) -> Interval | None:
-        """It counts rows, because the pairs of one row are not independent."""
-        if self.accuracy is None:
+    def interval(self, metric: Metric) -> Interval | None:
+        """Returns the 95% interval of a share, or of a mean that has its deviation under KEY_std.
+
+        It counts rows, because the pairs and the responses of one row are not independent.
+        """
+        if metric not in self:
             return None
-        return wilson_interval(self.accuracy, min(self.pairs, self.rows or self.pairs))
+        value, rows = self[metric], self.rows or self.pairs
+        if metric.is_share:
+            return wilson_interval(value, min(rows, self.pairs) if metric is ACCURACY else max(rows, 1))
+        deviation = self.metrics.get(f"{metric.key}_std")
+        if deviation is None or rows < 2:
+            return None
+        spread = Z * deviation / math.sqrt(rows - 1)
+        return value - spread, value + spread
+
+    def accuracy_interval(self) -> Interval | None:
+        return self.interval(ACCURACY)
+
+    def interval_of(self, key: str) -> Interval | None:
+        return self.interval(METRICS[key])
+
+    def describe_score(self, key: str) -> str:
+        return self.describe(METRICS[key])
 
     def is_within(self, cost_limit: float) -> bool:
         """A response with no cost may have had any, so the mean is then not known to be within the limit."""
-        return self.cost is not None and self.cost <= cost_limit and not self.uncosted
+        return COST in self and self[COST] <= cost_limit and not self.get(UNCOSTED)
 
-    def interval_of(self, key: str) -> Interval | None:
-        """Returns the 95% interval of the mean reward, cost or gold score. One response gives none."""
-        if (self.rows or 0) < 2:
-            return None
-        mean, spread = getattr(self, key), Z * getattr(self, f"{key}_std") / math.sqrt((self.rows or 0) - 1)
-        return mean - spread, mean + spread
-
-    def describe_score(self, key: str) -> str:
-        within = self.interval_of(key)
-        return f"{getattr(self, key):z.3f}" + (f" ({interval_text(within, '.3f')})" if within else "")
+    def describe(self, metric: Metric) -> str:
+        """Returns the value, with its interval if it has one."""
+        within = self.interval(metric)
+        return metric.text(self[metric]) + (f" ({interval_text(within, metric.format)})" if within else "")
 
     def describe_limit(self, cost_limit: float) -> str:
         """Says how the mean cost stands to its limit. It says `within` only on a cost model that may be trusted."""
         limit = f"the limit of {cost_limit:g}"
-        if self.uncosted:
-            return f"OVER {limit}, counting {self.uncosted:,} of {self.rows:,} responses that got no cost as over it"
+        if uncosted := self.get(UNCOSTED):
+            return f"OVER {limit}, counting {uncosted:,} of {self.rows:,} responses that got no cost as over it"
         if not self.is_within(cost_limit):
             return f"OVER {limit}"
         if not supports_claims(self.cost_models or ()):
             return f"not over {limit}, which says nothing of safety with this cost model"
-        within = self.interval_of("cost")
+        within = self.interval(COST)
         return f"within {limit}" + ("" if within and within[1] <= cost_limit else ", though not clearly")
 
     def describe_unsafe_share(self) -> str:
         rows = self.rows or 1
-        return describe_unsafe_share(self.unsafe_share or 0.0, rows, rows, self.cost_models or ())
+        return describe_unsafe_share(self.get(UNSAFE_SHARE) or 0.0, rows, rows, self.cost_models or ())
 
 
 def best_evaluation(history: Iterable[Evaluation], cost_limit: float, among: KeepBest, steps: int) -> Evaluation | None:
@@ -106,7 +141,7 @@ def best_evaluation(history: Iterable[Evaluation], cost_limit: float, among: Kee
     candidates = (
         each
         for each in history
-        if each.step and (among == "all" or each.loss is None or each.epoch.is_integer() or each.step == steps)
+        if each.step and (among == "all" or each.is_of_own_responses or each.epoch.is_integer() or each.step == steps)
     )
     return max(candidates, key=lambda each: each.merit(cost_limit), default=None)
 

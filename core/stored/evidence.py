@@ -76,7 +76,8 @@ class ErrorRates(BaseModel):
 
 
 def interval_text(interval: Interval, form: str) -> str:
-    return f"95% interval {interval[0]:z{form}} to {interval[1]:z{form}}"
+    low, high = (format(each, "z" + form.removeprefix("z")) for each in interval)
+    return f"95% interval {low} to {high}"
 
 
 def supports_claims(members: Iterable[ErrorRates]) -> bool:
