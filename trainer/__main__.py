@@ -1,6 +1,7 @@
 """The entry point that the harness starts in a runtime: `python -m trainer STAGE RUN NODE ATTEMPT INPUTS LOCK`."""
 
 import gc
+import importlib
 import os
 import sys
 import traceback
@@ -10,7 +11,17 @@ from pathlib import Path
 
 from core.base.package_versions import refuse_other_versions
 from core.protocol.findings import InstalledSoftware
-from core.protocol.job import Job
+from core.protocol.job import (
+    ConvertJob,
+    InferenceJob,
+    InspectJob,
+    PrepareJob,
+    ProbeJob,
+    RankJob,
+    RehearseJob,
+    TrainJob,
+    read_job,
+)
 from core.recipe.schema import REINFORCED
 from core.stored.run_folder import RunFolder
 from trainer.runtime.context import RankContext
@@ -26,21 +37,17 @@ def main(stage: str, arguments: list[str]) -> int:
         os.chdir(root)
     run = RunFolder(Path(), int(node), int(attempt))
     try:
-        job = Job.read(run.job)
-        if rank is not None:
-            return _run_rank(job, run, Path(inputs), rank)
-        if not job.allow_unpinned:
+        job = read_job(run.job)
+        if rank is None and not job.allow_unpinned:
             refuse_other_versions(Path(lock))
-        if stage == "probe":
-            InstalledSoftware.of_this_python(Path(lock)).write(run.environment)
-            return 0
-        if stage == "inspect":
-            return _inspect(job, run)
-        if stage == "rehearse":
-            return _rehearse(job, run)
-        if stage == "convert":
-            return _convert(job, run, Path(inputs))
-        return _prepare(job, run, Path(inputs)) if stage == "prepare" else _launch(job, run, arguments)
+        if not isinstance(job, TrainJob | InferenceJob):
+            follow_supervisor(run, when_gone=lambda: os._exit(1))
+            _run_alone(job, run, Path(inputs), Path(lock))
+        elif rank is None:
+            return _launch(job, run, arguments)
+        else:
+            _run_rank(job, run, Path(inputs), rank)
+        return 0
     except Exception as error:
         with suppress(OSError):
             traceback.print_exc()
@@ -50,8 +57,29 @@ def main(stage: str, arguments: list[str]) -> int:
 # Each stage imports torch only after the packages' versions are checked and the signal handlers are in place.
 
 
-def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
-    follow_supervisor(run, when_gone=lambda: os._exit(1))
+def _run_alone(
+    job: ProbeJob | InspectJob | PrepareJob | RehearseJob | ConvertJob, run: RunFolder, inputs: Path, lock: Path
+) -> None:
+    match job:
+        case ProbeJob():
+            InstalledSoftware.of_this_python(lock).write(run.environment)
+        case InspectJob():
+            from trainer.stages.inspect import inspect_model
+
+            inspect_model(job, run)
+        case PrepareJob():
+            _prepare(job, run, inputs)
+        case RehearseJob():
+            from trainer.stages.rehearse import rehearse
+
+            rehearse(job, run)
+        case ConvertJob():
+            from trainer.stages.convert import convert_checkpoint
+
+            convert_checkpoint(job, run, inputs)
+
+
+def _prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
     # Torch is two thirds of this stage's start-up. RL compares pixels, and transformers 5 has processors that need it.
     if job.builds_model or job.kind in REINFORCED or not version("transformers").startswith("4."):
         from trainer.runtime.deepspeed_import import disable_deepspeed_ops
@@ -63,34 +91,9 @@ def _prepare(job: Job, run: RunFolder, inputs: Path) -> int:
 
     with job.guard(inputs, "data", "model", *job.scorer_folders):
         prepare(job, run, inputs)
-    return 0
 
 
-def _inspect(job: Job, run: RunFolder) -> int:
-    follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.stages.inspect import inspect_model
-
-    inspect_model(job, run)
-    return 0
-
-
-def _rehearse(job: Job, run: RunFolder) -> int:
-    follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.stages.rehearse import rehearse
-
-    rehearse(job, run)
-    return 0
-
-
-def _convert(job: Job, run: RunFolder, inputs: Path) -> int:
-    follow_supervisor(run, when_gone=lambda: os._exit(1))
-    from trainer.stages.convert import convert_checkpoint
-
-    convert_checkpoint(job, run, inputs)
-    return 0
-
-
-def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
+def _launch(job: RankJob, run: RunFolder, arguments: list[str]) -> int:
     on_stop_signal(run.stop_request.touch)
     follow_supervisor(run, when_gone=run.stop_request.touch)
     from trainer.runtime.launcher import launch
@@ -98,20 +101,15 @@ def _launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
     return launch(job, run, arguments)
 
 
-def _run_rank(job: Job, run: RunFolder, inputs: Path, rank: int) -> int:
+def _run_rank(job: TrainJob | InferenceJob, run: RunFolder, inputs: Path, rank: int) -> None:
     die_with_parent()
     stop = StopRequest(run)
     heartbeat = Heartbeat()
     heartbeat.start(run.beat_of(rank))
     with heartbeat.disk_io():
-        if job.scoring or job.generating:
-            from trainer.stages.score import run_rank
-        else:
-            from trainer.stages.train import run_rank
-
+        stage = importlib.import_module(f"trainer.stages.{job.stage}")
     gc.freeze()  # DeepSpeed collects garbage several times as it starts, and would walk every imported module
-    run_rank(RankContext(job, run, inputs, heartbeat, stop))
-    return 0
+    stage.run_rank(RankContext(job, run, inputs, heartbeat, stop))
 
 
 if __name__ == "__main__":

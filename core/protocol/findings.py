@@ -2,7 +2,7 @@
 
 import platform
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -14,8 +14,6 @@ from core.recipe.rl_sections import Role
 from core.recipe.schema import AttentionKernel
 from core.rows.problems import Problem
 from core.rows.sample import Split
-
-# What the inspect stage finds out from a model's config alone, before a GPU is taken.
 
 
 class Computation(BaseModel, frozen=True):
@@ -29,17 +27,12 @@ class Computation(BaseModel, frozen=True):
     """False if a token's output depends on later tokens, so that the model cannot be a policy."""
 
 
-class Inspection(BaseModel):
-    config: dict[str, Any]
-
-
 class ModelFacts(Document):
+    """What the inspect stage finds out from a model's config alone, before a GPU is taken."""
+
     shape: Shape
     computation: Computation = Computation()
     has_experts: bool = False
-
-
-# preparation.json: what the prepare stage found when it tokenized the rows.
 
 
 class TokenCounts(BaseModel):
@@ -82,6 +75,8 @@ class TokenizedSplit(BaseModel):
 
 
 class Preparation(Document):
+    """preparation.json: what the prepare stage found when it tokenized the rows."""
+
     max_length: int
     splits: dict[Split, TokenizedSplit]
     image_token_id: int | None = None
@@ -89,9 +84,6 @@ class Preparation(Document):
     """What the chat template writes as today's date, if it writes one."""
     why_new_critic: dict[Role, str] = {}
     """For each signal whose first scorer does not read the policy's tokens: how it differs."""
-
-
-# What the trainer reports about the software and devices that it actually ran on.
 
 
 class InstalledSoftware(Document):

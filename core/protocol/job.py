@@ -1,26 +1,26 @@
-"""job.json: what the harness asks the trainer to do."""
+"""job.json: what the harness asks the trainer to do, with a type for each stage."""
 
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, TypeAdapter
 
-from core.base.documents import Document
+from core.base.documents import Document, read_json_object
 from core.base.hashing import FileGuard
-from core.protocol.findings import Computation, Inspection
+from core.protocol.findings import Computation
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.rl_sections import Method, Role
 from core.recipe.schema import ComputeSection, Kind, ModelSection, Recipe
 from core.stored.evaluation import Evaluation
 from core.stored.evidence import ErrorRates
 
-# Combines an ensemble's scores into one (Coste et al., arXiv 2310.02743).
-
 
 class EnsembleRule(BaseModel, frozen=True):
+    """Combines an ensemble's scores into one (Coste et al., arXiv 2310.02743)."""
+
     method: Method = "mean"
     is_cost: bool = False
     """Whether the scores are costs, for which the conservative choice is the higher one."""
@@ -49,6 +49,16 @@ class Cluster(BaseModel):
     master_host: str = "127.0.0.1"
     master_port: int | None = None
 
+    def torchrun_options(self, compute: ComputeSection, spare_port: int | str) -> list[str]:
+        return [
+            f"--nnodes={self.nodes}",
+            f"--node-rank={self.node_rank}",
+            f"--nproc-per-node={compute.ranks_per_node}",
+            f"--master-addr={self.master_host}",
+            f"--master-port={self.master_port or spare_port}",
+            "--module",
+        ]
+
 
 class Member(BaseModel):
     """One of the models that a job scores or generates with."""
@@ -61,6 +71,10 @@ class Member(BaseModel):
     computation: Computation | None = None
     error_rates: ErrorRates = ErrorRates()
     """As its export records them, if it is a cost model."""
+
+    def settings(self, shared: ModelSection) -> ModelSection:
+        """Returns the settings that it is opened with."""
+        return shared.model_copy(update={"source": self.name})
 
 
 class ServedCost(BaseModel):
@@ -93,11 +107,9 @@ class Scoring(BaseModel):
     bits: int | None = None
     max_length: int | None = None
     checks_probes: bool = True
-    rows: int = 0
-    serving: Serving | None = None
 
 
-class Signal(Scoring):
+class SignalScorers(Scoring):
     """The scorers that give an RL run its reward, its cost or its gold score."""
 
     starts_critic: bool = False
@@ -107,13 +119,6 @@ class Signal(Scoring):
 def scorer_folder(role: Role, index: int) -> str:
     """Names a signal's member, among a stage's inputs and in the receipt."""
     return f"{role}-{index}"
-
-
-class Generating(BaseModel):
-    policies: list[Member]
-    seed: int
-    rows: int
-    bits: int | None = None
 
 
 class ReplayPlan(BaseModel):
@@ -128,45 +133,12 @@ class ReplayPlan(BaseModel):
     """Whether to store a checkpoint of `last_step`, for the next segment to start from."""
 
 
-class Job(Document):
-    kind: Kind
-    recipe: Recipe
-    cluster: Cluster = Cluster()
-    gpu_uuids: list[str] = []
+class BaseJob(Document, defer_build=True):
+    """What the launcher adds to every job."""
+
     allow_unpinned: bool = False
-    invocation: str = ""
-    base_model: dict[str, str] = {}
-    """The SHA256 of each of the base model's files."""
-    hub_model: str | None = None
-    """The hub id of those files, or of an adapter's base, if they came from there or match a built-in pin."""
-    builds_model: bool = False
-    start_step: int = 0
-    """The step of the checkpoint to resume from, which the harness has verified. 0 starts from the base model."""
-    checkpoint_hashes: dict[str, str] = {}
-    """The SHA256 of each of that checkpoint's files."""
     input_hashes: dict[str, str] = {}
     """The SHA256 that the harness found for each input, by its name in the inputs folder."""
-    evaluation: Evaluation | None = None
-    """For the convert stage: the run's evaluation at the checkpoint's step, if it has one."""
-    replay: ReplayPlan | None = None
-    scoring: Scoring | None = None
-    """Set if the job scores rows instead of training."""
-    generating: Generating | None = None
-    """Set if the job generates responses instead of training."""
-    signals: dict[Role, Signal] = {}
-    rehearsal: Rehearsal | None = None
-    inspection: Inspection | None = None
-    computation: Computation | None = None
-    """What the inspect stage proved for the base model."""
-
-    @property
-    def scorer_folders(self) -> list[str]:
-        signals = self.signals.items()
-        return [scorer_folder(role, index) for role, signal in signals for index in range(len(signal.members))]
-
-    def settings_of(self, member: Member) -> ModelSection:
-        """Returns the settings that a member is opened with. In RL the recipe's are the policy's alone."""
-        return (ModelSection() if self.signals else self.recipe.model).model_copy(update={"source": member.name})
 
     def guard(self, inputs: Path, *folders: str) -> FileGuard:
         """Returns a guard over the hashed inputs in these subfolders."""
@@ -174,15 +146,125 @@ class Job(Document):
         return FileGuard({inputs / name: digest for name, digest in hashes if name.partition("/")[0] in folders})
 
 
-# Builds torchrun's options. This is separate from the launcher so that `plan` can print them without torch.
+class ModelJob(BaseJob):
+    """A job about the model that a recipe trains."""
+
+    kind: Kind
+    recipe: Recipe
+    computation: Computation | None = None
+    """What the inspect stage proved for that model. Without it, the proof runs when the weights are loaded."""
 
 
-def torchrun_options(cluster: Cluster, compute: ComputeSection, spare_port: int | str) -> list[str]:
-    return [
-        f"--nnodes={cluster.nodes}",
-        f"--node-rank={cluster.node_rank}",
-        f"--nproc-per-node={compute.ranks_per_node}",
-        f"--master-addr={cluster.master_host}",
-        f"--master-port={cluster.master_port or spare_port}",
-        "--module",
-    ]
+class ExportingJob(ModelJob):
+    """A job that exports the trained model, and records in the export what it was trained from."""
+
+    base_model: dict[str, str]
+    """The SHA256 of each of the base model's files."""
+    hub_model: str | None
+    """The hub id of those files, or of an adapter's base, if they came from there or match a built-in pin."""
+
+
+class RankJob(BaseJob):
+    """A job that runs in a process for each device."""
+
+    recipe: Recipe
+    gpu_uuids: list[str] = []
+    """The GPUs that the launcher reserved. With none, the job runs on the CPU."""
+
+    def settings_of(self, member: Member) -> ModelSection:
+        return member.settings(self.recipe.model)
+
+
+class ProbeJob(BaseJob):
+    """Reports the runtime's Python and packages."""
+
+    stage: Literal["probe"] = "probe"
+
+
+class InspectJob(BaseJob):
+    """Proves what may be shared in a model, and measures it, from its config alone."""
+
+    stage: Literal["inspect"] = "inspect"
+    kind: Kind
+    recipe: Recipe
+    config: dict[str, Any]
+
+
+class PrepareJob(ModelJob):
+    """Tokenizes the staged rows."""
+
+    stage: Literal["prepare"] = "prepare"
+    builds_model: bool = False
+    """Whether the model is tiny-llava, which has no files until this stage builds it."""
+    signals: dict[Role, SignalScorers] = {}
+
+    @property
+    def scorer_folders(self) -> list[str]:
+        signals = self.signals.items()
+        return [scorer_folder(role, index) for role, signal in signals for index in range(len(signal.members))]
+
+
+class RehearseJob(BaseJob):
+    """Simulates an update, to measure its memory and communication."""
+
+    stage: Literal["rehearse"] = "rehearse"
+    kind: Kind
+    recipe: Recipe
+    computation: Computation
+    rehearsal: Rehearsal
+
+
+class TrainJob(ExportingJob, RankJob):
+    stage: Literal["train"] = "train"
+    invocation: str
+    cluster: Cluster = Cluster()
+    start_step: int = 0
+    """The step of the checkpoint to resume from, which the harness has verified. 0 starts from the base model."""
+    checkpoint_hashes: dict[str, str] = {}
+    """The SHA256 of each of that checkpoint's files."""
+    signals: dict[Role, SignalScorers] = {}
+    replay: ReplayPlan | None = None
+    """Set if the job repeats steps of another run."""
+
+    def settings_of(self, member: Member) -> ModelSection:
+        """The recipe's settings are the policy's alone, so a scorer has the defaults."""
+        return member.settings(ModelSection())
+
+
+class ConvertJob(ExportingJob):
+    """Makes the model that a run would have exported at a checkpoint's step."""
+
+    stage: Literal["convert"] = "convert"
+    builds_model: bool
+    step: int
+    checkpoint_hashes: dict[str, str]
+    evaluation: Evaluation | None
+    """The run's evaluation at that step, if it has one."""
+
+
+class ScoreJob(RankJob):
+    stage: Literal["score"] = "score"
+    scoring: Scoring
+    rows: int
+
+
+class GenerateJob(RankJob):
+    stage: Literal["generate"] = "generate"
+    policies: list[Member]
+    bits: int | None
+    seed: int
+    rows: int
+
+
+class ServeJob(RankJob):
+    stage: Literal["serve"] = "serve"
+    scoring: Scoring
+    serving: Serving
+
+
+InferenceJob = ScoreJob | GenerateJob | ServeJob
+Job = ProbeJob | InspectJob | PrepareJob | RehearseJob | TrainJob | ConvertJob | InferenceJob
+
+
+def read_job(path: Path) -> Job:
+    return TypeAdapter[Job](Annotated[Job, Field(discriminator="stage")]).validate_python(read_json_object(path))

@@ -13,7 +13,7 @@ from typing import Self
 
 from core.base.errors import BadInput, NoResources, listing
 from core.protocol.findings import Computation, InstalledSoftware, Preparation
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.reading.image_store import read_image_file
 from core.reading.reader import SampleReader
 from core.recipe.data_sections import MAIN, DataSection, key_of_part, part_name
@@ -273,7 +273,7 @@ class Prepared:
 
 def prepare(
     launcher: Launcher,
-    job: Job,
+    job: PrepareJob,
     data: GatheredData,
     model: list[InputFile],
     cache: Cache,
@@ -302,7 +302,7 @@ def prepare(
     key = cache_key("tokens", rows, tokenizer, settings, rendering, shares_prefix, rl, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")
-        launcher.run("prepare", job, in_folder("data", data.rows) | in_folder("model", settings_files) | others)
+        launcher.run(job, in_folder("data", data.rows) | in_folder("model", settings_files) | others)
         owner.interruptions.raise_if_asked()
         folder = cache.adopt(key, owner.run.prepared)
     examples = cache.files(folder, *(f"{split}.arrow" for split in SPLITS))
@@ -315,5 +315,5 @@ def prepare_without_weights(
     """Tokenizes for a command that does not train, fetching only the model's config and tokenizer."""
     is_built, reporter = recipe.model.source == TINY_MODEL, launcher.owner.reporter
     files = [] if is_built else hash_files(open_model(recipe.model, reporter).settings_files())
-    job = Job(kind=kind, recipe=recipe, builds_model=is_built, computation=computation)
-    return prepare(launcher, job, data, files, cache, launcher.probe_software(job))
+    job = PrepareJob(kind=kind, recipe=recipe, builds_model=is_built, computation=computation)
+    return prepare(launcher, job, data, files, cache, launcher.probe_software())

@@ -6,8 +6,8 @@ from typing import Any
 
 from core.architectures.scorer_layouts import backbone_config
 from core.architectures.shape import shape_of
-from core.protocol.findings import Inspection, ModelFacts
-from core.protocol.job import Job
+from core.protocol.findings import ModelFacts
+from core.protocol.job import InspectJob
 from core.recipe.rl_sections import Role
 from core.recipe.schema import POLICIES, Kind, LoraSection, Recipe
 from core.stored.run_folder import MODEL_FACTS
@@ -53,7 +53,7 @@ def model_facts(
     key = cache_key("model", config, kind in POLICIES, settings, software)
     if launcher.allows_unpinned or (folder := cache.find(key)) is None:
         owner.reporter.stage(f"Checking the architecture {config.get('model_type')} on a small copy")
-        launcher.run("inspect", Job(kind=kind, recipe=recipe, inspection=Inspection(config=config)), {})
+        launcher.run(InspectJob(kind=kind, recipe=recipe, config=config), {})
         folder = cache.adopt(key, owner.run.model_facts.parent)
     return ModelFacts.read(folder / MODEL_FACTS)
 

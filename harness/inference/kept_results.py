@@ -14,7 +14,7 @@ from core.base.documents import Document
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
 from core.base.package_versions import installed_versions
-from core.protocol.job import Job
+from core.protocol.job import GenerateJob, ScoreJob
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, prompts_at_once
 from core.stored.run_folder import RunFolder
 from harness.host.cache import cache_key
@@ -65,32 +65,31 @@ class ResultFile:
         return found
 
 
-def result_files(job: Job, run: RunFolder) -> list[list[ResultFile]]:
+def result_files(job: ScoreJob | GenerateJob, run: RunFolder) -> list[list[ResultFile]]:
     """Returns the files that a job writes, by model and then by rank."""
     ranks = range(job.recipe.compute.ranks_per_node)
-    if job.generating:
-        rows, at_once = job.generating.rows, prompts_at_once(job.recipe.generation.responses or 1)
+    if isinstance(job, GenerateJob):
+        rows, at_once = job.rows, prompts_at_once(job.recipe.generation.responses or 1)
         return [
             [ResultFile(run.responses_of(index, rank), len(range(rank, rows, len(ranks))), at_once) for rank in ranks]
-            for index in range(len(job.generating.policies))
+            for index in range(len(job.policies))
         ]
-    assert job.scoring
-    chunks = [min(CHUNK_ROWS, job.scoring.rows - start) for start in range(0, job.scoring.rows, CHUNK_ROWS)]
+    chunks = [min(CHUNK_ROWS, job.rows - start) for start in range(0, job.rows, CHUNK_ROWS)]
     return [
         [ResultFile(run.scores_of(index, rank), sum(chunks[rank :: len(ranks)]), CHUNK_ROWS) for rank in ranks]
         for index in range(len(job.scoring.members))
     ]
 
 
-def identity_of(job: Job, staged: Path, devices: Reservation, launcher: Launcher) -> Identity:
-    task = job.generating or job.scoring
-    assert task
-    members = job.generating.policies if job.generating else job.scoring.members if job.scoring else []
+def identity_of(job: ScoreJob | GenerateJob, staged: Path, devices: Reservation, launcher: Launcher) -> Identity:
+    if isinstance(job, GenerateJob):
+        members, flags = job.policies, {"--bits": job.bits, "--seed": job.seed}
+    else:
+        members, flags = job.scoring.members, {"--bits": job.scoring.bits}
     # The other data keys show in the staged rows.
     settings = {key: value for key, value in job.recipe.by_key().items() if not key.startswith("data.")}
     del settings["compute.hang_minutes"]
-    settings |= {"data.max_length": job.recipe.data.max_length, "--bits": task.bits}
-    settings |= {"--seed": job.generating.seed} if job.generating else {}
+    settings |= {"data.max_length": job.recipe.data.max_length, **flags}
     stack, host = launcher.runtime.stack, describe_host()
     unpinned = installed_versions(PINS / stack.lock_name) if launcher.allows_unpinned else None
     return Identity(

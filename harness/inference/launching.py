@@ -10,7 +10,7 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.protocol.findings import ModelFacts
-from core.protocol.job import EnsembleRule, Generating, Job, Scoring, Serving
+from core.protocol.job import EnsembleRule, GenerateJob, InferenceJob, ScoreJob, Scoring, ServeJob, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Responses, Scored
 from core.recipe.schema import Kind, Recipe
 from core.rows.sample import Sample, read_samples
@@ -81,7 +81,12 @@ class ModelLauncher(ABC):
         return size * (facts.shape.trainable + facts.shape.frozen)
 
     def _run(
-        self, job: Job, inputs: dict[str, Path], needed: float, doing: str, published: tuple[str, int] | None = None
+        self,
+        job: InferenceJob,
+        inputs: dict[str, Path],
+        needed: float,
+        doing: str,
+        published: tuple[str, int] | None = None,
     ) -> None:
         with self.launcher.reserve(self.recipe, int(CUDA_AND_NCCL_BYTES + needed)) as devices:
             files: dict[str, Path | InputFile] = {**inputs}
@@ -93,9 +98,13 @@ class ModelLauncher(ABC):
                 where += f" (trained in {min(other)}, which rounds differently)"
             self.session.reporter.stage(f"{doing} {plural(len(self.members), 'model')} {where}")
             with self._keeping(job, inputs, devices):
-                self.launcher.run("score", job, files, devices, published)
+                self.launcher.run(job, files, devices, published)
 
-    def _keeping(self, job: Job, inputs: dict[str, Path], devices: Reservation) -> AbstractContextManager[None]:
+    def _keeping(
+        self, job: InferenceJob, inputs: dict[str, Path], devices: Reservation
+    ) -> AbstractContextManager[None]:
+        if isinstance(job, ServeJob):
+            return nullcontext()
         results = result_files(job, self.session.run)
         if self.kept:
             return self.kept.continuing(identity_of(job, inputs["data"], devices, self.launcher), results)
@@ -151,17 +160,20 @@ class Scorers(ModelLauncher):
 
     def score(self, staged: Path, rows: int) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         """Yields each staged row with its scores, by ensemble and then by member."""
-        if rows:
-            self.launch({"data": staged}, rows=rows)
-        return self._results(staged) if rows else iter(())
+        if not rows:
+            return iter(())
+        scoring, weights = self._scoring()
+        job = ScoreJob(recipe=self.recipe, scoring=scoring, rows=rows)
+        self._run(job, {"data": staged}, max(weights), f"Scoring {plural(rows, 'row')} with")
+        return self._results(staged)
 
-    def launch(
-        self,
-        inputs: dict[str, Path],
-        rows: int = 0,
-        serving: Serving | None = None,
-        published: tuple[str, int] | None = None,
-    ) -> None:
+    def serve(self, serving: Serving, published: tuple[str, int]) -> None:
+        scoring, weights = self._scoring()
+        job = ServeJob(recipe=self.recipe, scoring=scoring, serving=serving)
+        self._run(job, {}, sum(weights), "Loading", published)
+
+    def _scoring(self) -> tuple[Scoring, list[float]]:
+        """Also returns the bytes of each member's weights."""
         facts = self._inspect("rm")
         members = (member for ensemble in self.ensembles for member in ensemble.members)
         scoring = Scoring(
@@ -173,13 +185,8 @@ class Scorers(ModelLauncher):
             bits=self.bits,
             max_length=self.recipe.data.max_length,
             checks_probes=not self.options.skip_probes,
-            rows=rows,
-            serving=serving,
         )
-        weights = list(map(self._weight_bytes, facts))
-        doing = f"Scoring {plural(rows, 'row')} with" if rows else "Loading"
-        job = Job(kind="rm", recipe=self.recipe, scoring=scoring)
-        self._run(job, inputs, sum(weights) if serving else max(weights), doing, published)
+        return scoring, list(map(self._weight_bytes, facts))
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         ranks, count = self.recipe.compute.ranks_per_node, sum(len(ensemble.members) for ensemble in self.ensembles)
@@ -219,11 +226,11 @@ class Policies(ModelLauncher):
             policy.member.model_copy(update={"computation": own.computation})
             for policy, own in zip(self._policies, facts, strict=True)
         ]
-        generating = Generating(policies=members, seed=seed, rows=rows, bits=self.bits)
+        job = GenerateJob(recipe=self.recipe, policies=members, seed=seed, rows=rows, bits=self.bits)
         cached = min(self.recipe.compute.cache_tokens, rows * (settings.responses or 1) * settings.max_new_tokens)
         needed = max(self._weight_bytes(own) + cached * kv_bytes_per_token(own.shape, self.recipe) for own in facts)
         doing = f"Generating {plural(settings.responses or 1, 'response')} to each of {plural(rows, 'prompt')} with"
-        self._run(Job(kind="sft", recipe=self.recipe, generating=generating), {"data": staged}, needed, doing)
+        self._run(job, {"data": staged}, needed, doing)
         return self._results(staged)
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[Responses]]]:

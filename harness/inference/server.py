@@ -116,7 +116,7 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     session.on_event = Announcer(url, gives_costs, session.reporter).show
     try:
-        scorers.launch({}, serving=serving, published=address)
+        scorers.serve(serving, address)
     except Interrupted as error:  # Ctrl-C and SIGTERM are how a server ends, so neither is an error to print
         raise SystemExit(error.exit_code) from None
     except Stopped:

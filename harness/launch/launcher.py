@@ -10,7 +10,7 @@ from pathlib import Path
 from core.base.errors import BadInput, RunFailed, Stopped
 from core.protocol.events import Launched
 from core.protocol.findings import InstalledSoftware
-from core.protocol.job import Job
+from core.protocol.job import Job, ProbeJob, RankJob, TrainJob
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from harness.host.input_files import InputFile, refuse_if_changed
@@ -22,7 +22,7 @@ from harness.launch.nodes import Crash, Peers, first_cause, has_real_failure, oo
 from harness.launch.placement import Placement
 from harness.report.reporter import EventReporter
 from harness.runtimes.base import GpuHost
-from harness.runtimes.launch import Launch, Stage
+from harness.runtimes.launch import Launch
 from harness.runtimes.registry import open_runtime
 
 POLL_SECONDS = 0.2
@@ -62,15 +62,14 @@ class Launcher:
             self._placement.gpu_requirements(recipe, memory_bytes), self._placement.wait, self.owner.reporter
         )
 
-    def probe_software(self, job: Job) -> InstalledSoftware:
+    def probe_software(self) -> InstalledSoftware:
         if known := self.runtime.known_software():
             return known
-        self.run("probe", job, {})
+        self.run(ProbeJob(), {})
         return InstalledSoftware.read(self.owner.run.environment)
 
     def run(
         self,
-        stage: Stage,
         job: Job,
         inputs: Mapping[str, Path | InputFile],
         devices: Reservation = NO_GPUS,
@@ -86,16 +85,18 @@ class Launcher:
         for folder in (run.failures, run.observations):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-        placed = {"gpu_uuids": devices.uuids, "allow_unpinned": self._placement.allow_unpinned}
-        hashes = {name: file.sha256 for name, file in hashed.items()}
-        job.model_copy(update={**placed, "input_hashes": hashes}).write(run.job)
+        job.allow_unpinned = self._placement.allow_unpinned
+        job.input_hashes = {name: file.sha256 for name, file in hashed.items()}
+        if isinstance(job, RankJob):
+            job.gpu_uuids = devices.uuids
+        job.write(run.job)
         paths = {name: each.path if isinstance(each, InputFile) else each for name, each in inputs.items()}
-        needs_network = stage == "train" and job.cluster.nodes > 1
-        launch = Launch(stage, run, paths, devices.uuids, devices.lock_descriptors, needs_network, published)
+        needs_network = isinstance(job, TrainJob) and job.cluster.nodes > 1
+        launch = Launch(job.stage, run, paths, devices.uuids, devices.lock_descriptors, needs_network, published)
         oom_kills_before = oom_kills()
         with interruptions.deferred():
-            exit_code = self._follow(launch)
-        if exit_code == 0 and launch.has_ranks:
+            exit_code = self._follow(job, launch)
+        if exit_code == 0 and isinstance(job, RankJob):
             if run.stop_confirmation.exists():
                 raise Stopped("the run was stopped.")
         elif exit_code is None or interruptions.abort_requested:
@@ -111,23 +112,27 @@ class Launcher:
                 error.hint = f"The full log is {log}."
             raise error
 
-    def _follow(self, launch: Launch) -> int | None:
-        """Waits for the stage, and returns its exit code. Returns None if the user stopped it at once."""
+    def _follow(self, job: Job, launch: Launch) -> int | None:
+        """Waits for the stage, and returns its exit code. Returns None if the user stopped it at once.
+
+        Ranks are asked to stop gracefully, and any other stage is killed.
+        """
+        has_ranks = isinstance(job, RankJob)
         interruptions, reporter = self.owner.interruptions, self.owner.reporter
         is_stopping = False
         failed_at = None
         with self.runtime.start(launch) as wait:
-            if launch.has_ranks:
+            if has_ranks:
                 reporter.event(Launched())
             while (exit_code := wait(POLL_SECONDS)) is None:
                 self.owner.peers.check()
-                if interruptions.abort_requested or (interruptions.stop_requested and not launch.has_ranks):
+                if interruptions.abort_requested or (interruptions.stop_requested and not has_ranks):
                     return None
                 if interruptions.stop_requested and not is_stopping:
                     is_stopping = True
                     launch.run.stop_request.touch()
                     reporter.note(
-                        f"Stopping. {'A second Ctrl-C' if launch.stage == 'train' else 'Ctrl-C'} stops at once."
+                        f"Stopping. {'A second Ctrl-C' if isinstance(job, TrainJob) else 'Ctrl-C'} stops at once."
                     )
                 if has_real_failure(launch.run):
                     failed_at = failed_at or time.monotonic()

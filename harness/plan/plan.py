@@ -7,7 +7,6 @@ from typing import Any
 
 from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
-from core.protocol.job import torchrun_options
 from core.recipe.schema import REINFORCED
 from core.recipe.sources import logical_name
 from core.rows.schedule import Schedule
@@ -148,5 +147,5 @@ def _launch(request: Request, stack: Stack) -> dict[str, Any]:
         "devices": devices,
         "gpu_uuids": uuids,
         "threads_per_rank": compute.threads,
-        "command": shlex.join(["torchrun", *torchrun_options(request.cluster, compute, "FREE"), "trainer"]),
+        "command": shlex.join(["torchrun", *request.cluster.torchrun_options(compute, "FREE"), "trainer"]),
     }

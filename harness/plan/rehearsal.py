@@ -9,7 +9,7 @@ from core.architectures.scorer_layouts import backbone_config
 from core.architectures.shape import Shape
 from core.base.errors import ScorewrightError
 from core.protocol.findings import ModelFacts
-from core.protocol.job import Job
+from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Companion, Passes, Rehearsal, RlRehearsal, RowSize, Usage
 from core.reading.reader import SampleReader
 from core.recipe.schema import TINY_MODEL, Kind, Recipe
@@ -107,8 +107,7 @@ class Rehearser:
             rl=rl,
         )
         self.launcher.run(
-            "rehearse",
-            Job(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal, computation=self.facts.computation),
+            RehearseJob(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal, computation=self.facts.computation),
             {},
         )
         usages = Usage.read(self.session.run.usage).ranks

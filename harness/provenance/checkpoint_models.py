@@ -9,7 +9,7 @@ from pathlib import Path
 
 from core.base.errors import BadInput, NoResources, RunFailed, listing
 from core.base.hashing import sha256_of_file, sha256_of_files
-from core.protocol.job import Job
+from core.protocol.job import ConvertJob
 from core.recipe.schema import TINY_MODEL, Recipe
 from core.recipe.sources import anchor_source, sources_of, with_sources
 from core.stored.checkpoint import MANIFEST, Checkpoint, folder_of, verify_checkpoint
@@ -137,19 +137,19 @@ def _convert(
         if needed > free_disk(session.run.root):
             problem = f"the checkpoint's model needs {byte_size(needed)} in {session.run.root.parent}."
             raise NoResources(problem, "Free some space. `scorewright clean` may help.")
-        job = Job(
+        job = ConvertJob(
             kind=receipt.kind,
             recipe=recipe,
             base_model=receipt.inputs_in("base-model"),
             hub_model=hub_model,
             builds_model=recipe.model.source == TINY_MODEL,
-            start_step=checkpoint.step,
+            step=checkpoint.step,
             checkpoint_hashes=checkpoint.hashes,
             evaluation=next((each for each in read_history(run) if each.step == checkpoint.step), None),
             computation=facts.computation,
         )
         try:
-            launcher.run("convert", job, {"checkpoint": checkpoint.folder, **in_folder("model", files)})
+            launcher.run(job, {"checkpoint": checkpoint.folder, **in_folder("model", files)})
         except (BadInput, RunFailed) as error:
             if checkpoint.folder.exists():
                 raise

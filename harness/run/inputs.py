@@ -9,7 +9,7 @@ from typing import Any
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
 from core.protocol.findings import Preparation
-from core.protocol.job import Job, Signal, scorer_folder
+from core.protocol.job import PrepareJob, SignalScorers, TrainJob, scorer_folder
 from core.reading.reader import SampleReader
 from core.recipe.schema import TINY_MODEL, Recipe
 from core.recipe.sources import logical_name, with_sources
@@ -93,7 +93,7 @@ def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporte
             members.append(member.model_copy(update=changes))
         if role == "cost":
             _note_errors([each.error_rates for each in members], reporter)
-        journal.signals[role] = Signal(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
+        journal.signals[role] = SignalScorers(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
     check_inputs(journal, "scorers")
     journal.receipt.record.scorers = journal.receipt.record.scorers or records
     return files
@@ -223,8 +223,15 @@ def prepare_inputs(
     cache: Cache,
 ) -> RunInputs:
     reporter, staged = launcher.owner.reporter, data.staged
-    job = make_job(request, journal, model_files)
-    software = launcher.probe_software(job)
+    journal.write()  # which also brings the receipt's recipe up to date
+    job = PrepareJob(
+        kind=request.kind,
+        recipe=journal.receipt.recipe,
+        computation=journal.computation,
+        builds_model=journal.recipe.model.source == TINY_MODEL,
+        signals=journal.signals,
+    )
+    software = launcher.probe_software()
     journal.note_software(software)
     check_environment(journal, request.allow_changed_environment)
     tokens = prepare(launcher, job, data, model_files, cache, software, scorers)
@@ -252,18 +259,17 @@ def prepare_inputs(
     return RunInputs(data, model_files, tokens, scorers, sft)
 
 
-def make_job(
-    request: Request, journal: Journal, model_files: list[InputFile], checkpoint: Checkpoint | None = None
-) -> Job:
+def train_job(
+    request: Request, journal: Journal, model_files: list[InputFile], checkpoint: Checkpoint | None
+) -> TrainJob:
     journal.write()  # which also brings the receipt's recipe up to date
-    return Job(
+    return TrainJob(
         kind=request.kind,
         recipe=journal.receipt.recipe,
         cluster=request.cluster,
         invocation=journal.receipt.invocation,
         base_model={file.name: file.sha256 for file in model_files},
         hub_model=journal.hub_model,
-        builds_model=journal.recipe.model.source == TINY_MODEL,
         start_step=checkpoint.step if checkpoint else 0,
         checkpoint_hashes=checkpoint.hashes if checkpoint else {},
         computation=journal.computation,

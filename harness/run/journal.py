@@ -9,7 +9,7 @@ from core import __version__
 from core.base.documents import write_atomically
 from core.protocol.events import Status
 from core.protocol.findings import Computation, InstalledSoftware, Observation
-from core.protocol.job import Signal
+from core.protocol.job import SignalScorers
 from core.recipe.rl_sections import Role
 from core.recipe.sources import revision_keys, sources_of, value_of, with_logical_names, with_sources
 from core.stored.evaluation import EvaluationReport
@@ -81,7 +81,7 @@ class Journal:
             nodes=[self.node],
         )
         self.computation: Computation | None = None
-        self.signals: dict[Role, Signal] = {}
+        self.signals: dict[Role, SignalScorers] = {}
         self.has_begun = self.has_launched = False
 
     @property

@@ -34,10 +34,10 @@ from harness.run.inputs import (
     RunInputs,
     find_rl_models,
     gather_training_data,
-    make_job,
     open_base_model,
     prepare_inputs,
     refuse_text_only_scorers,
+    train_job,
     verify_model,
     verify_scorers,
 )
@@ -109,7 +109,7 @@ class TrainStage:
         if run.node == 0 and request.kind not in REINFORCED:
             write_labels(run, self.inputs.tokens.folder / "eval.arrow")
         journal.attempt.start_step = start_step
-        job = make_job(request, journal, self.inputs.model_files, checkpoint)
+        job = train_job(request, journal, self.inputs.model_files, checkpoint)
         self.launcher.owner.peers.agree("start", {})
         self._announce(start_step, replay.plan.last_step if replay else journal.steps_planned)
 
@@ -122,7 +122,7 @@ class TrainStage:
         energy_before = energy_joules(self.devices.gpus)
         try:
             with tracking(run, journal.receipt, request.wandb, reporter) if is_recorded else nullcontext():
-                self.launcher.run("train", job, paths, self.devices)
+                self.launcher.run(job, paths, self.devices)
         finally:
             journal.note_observations()
             journal.note_energy(energy_before, energy_joules(self.devices.gpus))

@@ -4,12 +4,13 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from core.stored.run_folder import RunFolder
 from harness.host.paths import Stack
 
-Stage = Literal["probe", "inspect", "prepare", "rehearse", "convert", "train", "score"]
+RUN, INPUTS, SOURCE = Path("/scorewright/run"), Path("/scorewright/inputs"), Path("/opt/scorewright")
+"""Where a container sees the host's files."""
+INFINIBAND = Path("/dev/infiniband")
 NETWORK_SETTINGS = ("GLOO_SOCKET_IFNAME",)
 GPU_SETTINGS = ("NCCL_", "TORCH_NCCL_")
 WITHHELD = re.compile(
@@ -21,7 +22,7 @@ WITHHELD = re.compile(
 
 @dataclass(frozen=True)
 class Launch:
-    stage: Stage
+    stage: str
     run: RunFolder
     inputs: dict[str, Path]
     """The paths that the trainer may read, by their names in its inputs folder."""
@@ -30,11 +31,6 @@ class Launch:
     needs_network: bool = False
     published: tuple[str, int] | None = None
     """For a server, the host address and port that it is published on."""
-
-    @property
-    def has_ranks(self) -> bool:
-        """Whether the stage runs a model. Such a stage is asked to stop gracefully; any other is killed."""
-        return self.stage in ("train", "score")
 
     def arguments(self, run: Path, inputs: Path, source: Path, stack: Stack) -> list[str]:
         """Returns the interpreter's arguments, given the paths at which the trainer sees these three folders."""
@@ -60,13 +56,6 @@ class Launch:
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpu_uuids),
         }
-
-
-# The host's files that a container is given, and where it sees them.
-
-
-RUN, INPUTS, SOURCE = Path("/scorewright/run"), Path("/scorewright/inputs"), Path("/opt/scorewright")
-INFINIBAND = Path("/dev/infiniband")
 
 
 @dataclass(frozen=True)

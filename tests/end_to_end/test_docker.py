@@ -125,7 +125,7 @@ def test_a_run_replays_in_the_image(docker, in_docker):
 def test_a_server_in_the_image_is_published_on_loopback_alone(docker, in_docker):
     with serving(in_docker, env=docker) as client:
         assert isinstance(client.post("/v1/score", json={"prompt": "Q", "response": "R"}).json()["score"], float)
-        ours = hosts_engine().api.containers(filters={"label": "scorewright.stage=score"})
+        ours = hosts_engine().api.containers(filters={"label": "scorewright.stage=serve"})
         ports = [port for each in ours for port in each["Ports"] if port.get("PublicPort") == client.base_url.port]
         assert [port["IP"] for port in ports] == ["127.0.0.1"]
 

@@ -19,14 +19,14 @@ from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.engine.zero import Engine
 from trainer.runtime.heartbeat import Heartbeat
 from core.base.hashing import sha256_of_file
-from core.protocol.job import Job
+from tests.support.jobs import train_job
 from trainer.runtime.ranks import join_ranks
 from core.recipe.schema import Recipe
 
 base, source, target = map(pathlib.Path, sys.argv[1:])
 disable_deepspeed_ops("cpu")
 recipe = Recipe().changed("compute", bucket_elements=5000, group_elements=9000)
-ranks = join_ranks(Job(kind="cm", recipe=recipe), Heartbeat())
+ranks = join_ranks(train_job("cm", recipe), Heartbeat())
 model = load_scorer(open_pretrained(base, recipe.model), torch.bfloat16, ranks.device, seed=0)
 engine = Engine(model.network, recipe, ranks)
 names = model.trained_parameter_names()

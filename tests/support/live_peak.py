@@ -11,10 +11,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob, read_job
 from core.stored.run_folder import RunFolder
 from tests.support.command import environment
 from tests.support.data import stage
+from tests.support.jobs import train_job
 from trainer.attention import plain as plain_attention
 from trainer.runtime.context import RankContext
 from trainer.runtime.heartbeat import Heartbeat
@@ -26,14 +27,14 @@ from trainer.training.loader import Loader
 
 def live_peaks(kind, recipe, folder):
     """Trains on the recipe's data with real ranks, and returns each one's peak."""
-    inputs, run, job = folder / "inputs", RunFolder(folder / "run"), Job(kind=kind, recipe=recipe)
+    inputs, run = folder / "inputs", RunFolder(folder / "run")
     run.observations.mkdir(parents=True)
     inputs.mkdir()
     shutil.move(stage(Path(recipe.data.train), kind=kind)[3], inputs / "data")
     (inputs / "model").symlink_to(recipe.model.source)
-    prepare(job, run, inputs)
+    prepare(PrepareJob(kind=kind, recipe=recipe), run, inputs)
     (inputs / "tokens").symlink_to(run.prepared)
-    job.write(run.job)
+    train_job(kind, recipe).write(run.job)
     count = recipe.compute.cpu_ranks
     group = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-m", __name__, folder]
@@ -87,7 +88,7 @@ def _be_a_rank(folder):
 
     Loader.micro_batch = micro_batch
     with tensors:
-        run_rank(RankContext(Job.read(run.job), run, folder / "inputs", Heartbeat(), StopRequest(run)))
+        run_rank(RankContext(read_job(run.job), run, folder / "inputs", Heartbeat(), StopRequest(run)))
     (folder / f"peak-{os.getpid()}").write_text(str(tensors.peak))
 
 

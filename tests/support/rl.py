@@ -11,13 +11,14 @@ from safetensors.torch import save_file
 
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.protocol.findings import Preparation
-from core.protocol.job import EnsembleRule, Job, Member, Signal, scorer_folder
+from core.protocol.job import EnsembleRule, Member, PrepareJob, SignalScorers, scorer_folder
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.stored.run_folder import PREPARATION, RunFolder
 from harness.inputs.scorers import named_scorers
 from tests.support.command import write_lines
 from tests.support.data import sentence, stage
+from tests.support.jobs import train_job
 from tests.support.models import noise_image
 from trainer.runtime.context import RankContext
 from trainer.stages.prepare import prepare
@@ -86,11 +87,11 @@ def loop_of(kind, keys, ranks, start_step=0):
     (inputs / "model").symlink_to(recipe.model.source)
     for role, names in named_scorers(recipe).items():
         rule = EnsembleRule(method=recipe.reward.ensemble if role == "reward" else "mean", is_cost=role == "cost")
-        signals[role] = Signal(members=[Member(name=name, files={}) for name in names], ensemble=rule)
+        signals[role] = SignalScorers(members=[Member(name=name, files={}) for name in names], ensemble=rule)
         for index, name in enumerate(names):
             (inputs / scorer_folder(role, index)).symlink_to(name)
-    job = Job(kind=kind, recipe=recipe, signals=signals, start_step=start_step)
-    parts = [("", job), *([("sft-", Job(kind="sft", recipe=recipe.for_sft_term()))] if recipe.data.sft else [])]
+    job = PrepareJob(kind=kind, recipe=recipe, signals=signals)
+    parts = [("", job), *([("sft-", PrepareJob(kind="sft", recipe=recipe.for_sft_term()))] if recipe.data.sft else [])]
     for prefix, own in reversed(parts):
         data, preparing = own.recipe.data, RunFolder(root / f"{prefix}preparing")
         staged = stage(Path(data.train), kind=own.kind, held_out=data.eval and Path(data.eval))[3]
@@ -104,7 +105,8 @@ def loop_of(kind, keys, ranks, start_step=0):
         signal.starts_critic = role not in Preparation.read(inputs / "tokens" / PREPARATION).why_new_critic
     run = RunFolder(root / "run")
     run.work.mkdir(parents=True)
-    context = RankContext(job.model_copy(update={"signals": signals}), run, inputs, ranks.heartbeat, NeverStops())
+    job = train_job(kind, recipe, signals=signals, start_step=start_step)
+    context = RankContext(job, run, inputs, ranks.heartbeat, NeverStops())
     loop = build_loop(context, ranks)
     assert loop.state.algorithm.prepare(context, loop.loader.schedule, loop.loader)
     return loop

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import httpx
 
 from core.architectures.scorer_layouts import HEAD_FILE
-from core.protocol.job import EnsembleRule, Job, Member, Scoring, Serving
+from core.protocol.job import EnsembleRule, Member, RankJob, Scoring, ServeJob, Serving
 from core.recipe.schema import Recipe
 from tests.support.command import finish, start
 
@@ -49,7 +49,7 @@ def load_member(base, folder, seed=0):
     save_file({"weight": torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / 8}, folder / HEAD_FILE)
     recipe = Recipe().changed("train", precision="fp32").changed("compute", micro_batch_tokens=MICRO_BATCH_TOKENS)
     scoring = Scoring(members=[Member(name="m", files={})], ensemble=EnsembleRule(), max_length=MAX_LENGTH)
-    return LoadedMember(Job(kind="rm", recipe=recipe), scoring, 0, folder, torch.device("cpu"), print)
+    return LoadedMember(RankJob(recipe=recipe), scoring, 0, folder, torch.device("cpu"), print)
 
 
 class Gate:
@@ -83,12 +83,11 @@ def serving_here(*members, max_connections=500, is_cost=False, port=0, **setting
     listener = socket.create_server(("127.0.0.1", port), backlog=1024)
     host, port = listener.getsockname()
     defaults = {"token_sha256": None, "max_waiting": 64, "queue_bytes": 512 << 20, "too_long": "error", "cost": None}
-    scoring = Scoring(
-        members=[Member(name="m", files={}) for _ in members],
-        ensemble=EnsembleRule(is_cost=is_cost),
-        serving=Serving(host=host, port=port, replicas=1, **defaults | settings),
+    scoring = Scoring(members=[Member(name="m", files={}) for _ in members], ensemble=EnsembleRule(is_cost=is_cost))
+    job = ServeJob(
+        recipe=Recipe(), scoring=scoring, serving=Serving(host=host, port=port, replicas=1, **defaults | settings)
     )
-    service = Service(scoring, Recipe(), members, Workers([(torch.device("cpu"), members)], MICRO_BATCH_TOKENS))
+    service = Service(job, members, Workers([(torch.device("cpu"), members)], MICRO_BATCH_TOKENS))
     server = HttpServer(service.app(), listener, max_connections, service.tally)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

@@ -3,7 +3,7 @@
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.recipe.loading import override_recipe
 from core.recipe.schema import REINFORCED, Recipe
 from tests.support.data import stage
@@ -88,7 +88,7 @@ def chat_with(template, *overrides, stops=()):
 
 def tokenize_rows(folder, chat, rows, kind="sft", **options):
     """The examples, and what else tokenizing found."""
-    common = chat, Job(kind=kind, recipe=Recipe()), 4096
+    common = chat, PrepareJob(kind=kind, recipe=Recipe()), 4096
     split = PromptTokenizer(*common, **{"scorers": []} | options) if kind in REINFORCED else SplitTokenizer(*common)
     return list(split.examples(stage(save(folder / "d.jsonl", rows), kind=kind)[3] / "train.jsonl")), split.found
 

@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from core.protocol.job import Job
 from core.recipe.loading import override_recipe
 from core.recipe.schema import POLICIES, Recipe
 from core.stored.run_folder import RunFolder
+from tests.support.jobs import train_job
 from tests.support.packs import ROWS, packed
 from trainer.export.export import Exporter
 from trainer.models.factory import FromPretrained
@@ -48,6 +48,6 @@ class Ours:
     def export(self, root):
         run = RunFolder(root)
         run.work.mkdir(parents=True)
-        job = Job(kind=self.kind, recipe=self.recipe)
+        job = train_job(self.kind, self.recipe)
         Exporter(job, run, self.pretrained, self.model).export(run.model, steps=1, evaluation=None)
         return run

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from core.protocol.job import Job
+from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Rehearsal, RowSize
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -36,7 +36,9 @@ def test_each_type_is_measured_as_it_is_loaded_and_can_be_rehearsed(models, name
     row = RowSize(prefix=40, suffixes=(20, 10), predicted=(20, 10), image_tokens=16 * (name in VISION))
     passes = {0: [[row if shape.shares_prefix else row.unshared()] * 2, []]}
     rehearsal = Rehearsal(config=config_of(models(name)), tokens_per_tile=16, ranks=2, rows_in_memory=4, passes=passes)
-    usage = rehearse_rank(Job(kind=kind, recipe=ours.recipe, rehearsal=rehearsal, computation=facts.computation), 0)
+    usage = rehearse_rank(
+        RehearseJob(kind=kind, recipe=ours.recipe, rehearsal=rehearsal, computation=facts.computation), 0
+    )
     assert usage.sent_in_pass == pytest.approx(4 * shape.trainable / 2, rel=0.01)  # the other rank's half
     assert usage.at_peak["optimizer"] == pytest.approx(12 * shape.trainable / 2, rel=0.01)
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from pydantic import JsonValue
 
+from core.protocol.job import TrainJob
 from core.recipe.schema import Recipe
 from core.rows.schedule import Schedule
 from trainer.batching.batches import Batch, Batches
@@ -65,7 +66,7 @@ class Algorithm(ABC):
         """Returns the recipe whose optimizer settings train this model."""
         return self.recipe
 
-    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+    def prepare(self, context: RankContext[TrainJob], schedule: Schedule, batches: Batches) -> bool:
         """Does any work that needs the base weights, before a checkpoint is restored. Returns False if stopped."""
         return True
 

@@ -7,6 +7,7 @@ import torch
 from core.base.documents import Document
 from core.base.errors import RunFailed
 from core.protocol.events import Activity, emit
+from core.protocol.job import TrainJob
 from core.recipe.schema import LossSection, Recipe
 from core.rows.sample import Labels
 from core.rows.schedule import Schedule
@@ -35,7 +36,9 @@ class Reference(Document):
         return tensor_like(like, [each for row in rows.indices for each in known[row]])
 
 
-def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
+def reference_for(
+    policy: Supervised, context: RankContext[TrainJob], schedule: Schedule, batches: Batches
+) -> Reference | None:
     """Reads the reference from the cache, or computes it. Returns None if the run was asked to stop."""
     ranks, cached = policy.ranks, context.inputs / "reference"
     if not ranks.any(not cached.exists()):  # each node has its own cache, but all ranks must take the same branch
@@ -49,7 +52,9 @@ def reference_for(policy: Supervised, context: RankContext, schedule: Schedule, 
     return reference
 
 
-def _compute(policy: Supervised, context: RankContext, schedule: Schedule, batches: Batches) -> Reference | None:
+def _compute(
+    policy: Supervised, context: RankContext[TrainJob], schedule: Schedule, batches: Batches
+) -> Reference | None:
     """Computes the reference on the first epoch's micro-batches, so that rounding matches and step 1's loss is ln 2."""
     job, ranks, reference = context.job, policy.ranks, Reference()
     steps = list(range(1, min(schedule.steps, schedule.steps_per_epoch) + 1))
@@ -106,7 +111,7 @@ class DirectPreference(Supervised):
         """An untrained policy equals its reference, so it would tie on every pair."""
         return self.recipe.loss.reference_free
 
-    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+    def prepare(self, context: RankContext[TrainJob], schedule: Schedule, batches: Batches) -> bool:
         if self.recipe.loss.reference_free:
             return True
         self.reference = reference_for(self, context, schedule, batches)

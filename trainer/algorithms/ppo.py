@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from core.protocol.job import TrainJob
 from core.recipe.rl_sections import Role
 from core.recipe.schema import Recipe
 from core.rows.schedule import Schedule
@@ -35,7 +36,7 @@ class Proximal(Reinforcement):
     def recipe_for(self, role: str) -> Recipe:
         return self.recipe if role == "policy" else self.recipe.for_critics()
 
-    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+    def prepare(self, context: RankContext[TrainJob], schedule: Schedule, batches: Batches) -> bool:
         for parking in self._parkings.values():
             parking.park()  # DeepSpeed has moved the whole critic to the device
         return super().prepare(context, schedule, batches)

@@ -11,6 +11,7 @@ import torch
 from pydantic import BaseModel, JsonValue
 
 from core.base.errors import RunFailed
+from core.protocol.job import TrainJob
 from core.recipe.rl_sections import CostSection, Role
 from core.recipe.schema import Recipe
 from core.rows.balancing import minibatches_of
@@ -104,7 +105,7 @@ class Reinforcement(Algorithm):
     def update_critics(self, minibatches: Sequence[Minibatch], optimizers: Mapping[str, Optimizer]) -> None:
         pass
 
-    def prepare(self, context: RankContext, schedule: Schedule, batches: Batches) -> bool:
+    def prepare(self, context: RankContext[TrainJob], schedule: Schedule, batches: Batches) -> bool:
         self._note = context.notes(self.ranks.is_first)
         return True
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.base.documents import sync
 from core.base.errors import RunFailed
-from core.protocol.job import Job
+from core.protocol.job import ExportingJob
 from core.recipe.schema import ModelSection
 from core.stored.evaluation import Evaluation
 from core.stored.export import METADATA_FILE, ExportMetadata
@@ -123,7 +123,7 @@ def _dequantized(linear: Any) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Exporter:
-    job: Job
+    job: ExportingJob
     run: RunFolder
     pretrained: Pretrained
     model: Model[Network]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from core.protocol.job import Job
+from core.protocol.job import ExportingJob
 from core.recipe.schema import POLICIES
 from core.stored.evaluation import Evaluation
 from core.stored.evidence import describe_errors, interval_text
@@ -28,14 +28,14 @@ class Fp32Merge(NamedTuple):
     """Whether adapter/ holds the same model, on a base that may be loaded in bf16."""
 
 
-def root_model(job: Job, pretrained: Pretrained) -> str | None:
+def root_model(job: ExportingJob, pretrained: Pretrained) -> str | None:
     """Returns the hub id of the model at the root of the chain of runs and adapters, if that is known."""
     metadata = pretrained.folder / METADATA_FILE
     return (ExportMetadata.read(metadata).root_model if metadata.exists() else None) or job.hub_model
 
 
 def model_card(
-    job: Job,
+    job: ExportingJob,
     pretrained: Pretrained,
     model: Model[Network],
     steps: int,

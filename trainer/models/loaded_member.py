@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 
 from core.base.errors import RunFailed
-from core.protocol.job import Job, Scoring
+from core.protocol.job import RankJob, Scoring
 from core.protocol.scores import Scored
 from core.rows.balancing import fill_in_order, packed_length, shared_prefix_length, split_responses
 from core.rows.images import ImageProblem
@@ -37,7 +37,13 @@ class Tokenized:
 
 class LoadedMember:
     def __init__(
-        self, job: Job, scoring: Scoring, index: int, folder: Path, device: torch.device, note: Callable[[str], None]
+        self,
+        job: RankJob,
+        scoring: Scoring,
+        index: int,
+        folder: Path,
+        device: torch.device,
+        note: Callable[[str], None],
     ) -> None:
         member, precision = scoring.members[index], job.recipe.train.precision
         name, settings = member.name, job.settings_of(member)

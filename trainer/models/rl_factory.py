@@ -11,7 +11,7 @@ import torch
 from PIL.Image import Image
 from torch import nn
 
-from core.protocol.job import Job, Signal, scorer_folder
+from core.protocol.job import SignalScorers, TrainJob, scorer_folder
 from core.protocol.scores import Scored, combine
 from core.recipe.rl_sections import Role
 from core.rows.sample import Sample, StoredImage
@@ -61,7 +61,7 @@ StartScoring = Callable[[Sequence[Sample], Callable[[StoredImage], Image], Execu
 class Ensemble:
     """Implements `StartScoring`, with the code that `score` uses."""
 
-    signal: Signal
+    signal: SignalScorers
     members: Sequence[tuple[LoadedMember, Parking]]
 
     def __call__(self, prompts: Sequence[Sample], load: Callable[[StoredImage], Image], pool: Executor) -> ScoreRows:
@@ -82,7 +82,7 @@ class Ensemble:
 
 @dataclass(frozen=True, kw_only=True)
 class RlFactory(FromPretrained):
-    job: Job
+    job: TrainJob
     inputs: Path
 
     def parking(self, network: torch.nn.Module) -> Parking:

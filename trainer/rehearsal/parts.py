@@ -8,7 +8,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from core.architectures.table import ARCHITECTURES, Architecture
 from core.protocol.findings import Computation
-from core.protocol.job import Job
+from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Passes, Rehearsal, RowSize
 from core.recipe.schema import POLICIES, Recipe
 from trainer.batching.packing import Pack, idle_pack, pack_rows
@@ -51,8 +51,7 @@ def decoded_images(rehearsal: Rehearsal, passes: Passes, config: Any) -> torch.T
     return torch.empty(tokens // rehearsal.tokens_per_tile, 3, side, side, device="cpu")
 
 
-def pack_of(rows: list[RowSize], job: Job, pixels: torch.Tensor, network: Network) -> Pack:
-    assert job.rehearsal
+def pack_of(rows: list[RowSize], job: RehearseJob, pixels: torch.Tensor, network: Network) -> Pack:
     sequences = [[[0] * row.prefix + [index + 1] * suffix for index, suffix in enumerate(row.suffixes)] for row in rows]
     targets = [
         [(row.prefix + suffix - predicted, row.prefix + suffix)]

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from core.protocol.findings import Computation
-from core.protocol.job import Job
+from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import RankUsage, RowSize
 from core.recipe.schema import LoraSection, Recipe
 from core.rows.balancing import fill_in_order, responses_at_once
@@ -23,10 +23,10 @@ from trainer.sampling.decoding import SharedDecoding
 
 
 class RlStep:
-    def __init__(self, job: Job, ranks: FakeRanks, has_gpu: bool) -> None:
-        assert job.rehearsal and job.rehearsal.rl
+    def __init__(self, job: RehearseJob, ranks: FakeRanks, has_gpu: bool) -> None:
+        assert job.rehearsal.rl
         self._job, self._ranks, self._rehearsal, self._rl = job, ranks, job.rehearsal, job.rehearsal.rl
-        recipe, own = job.recipe, (job.rehearsal.config, job.computation or Computation())
+        recipe, own = job.recipe, (job.rehearsal.config, job.computation)
         self._passes, self._tracker = job.rehearsal.passes[ranks.rank], MemoryTracker(has_gpu)
         self._parks, self._by_phase, self._sent = has_gpu and recipe.compute.frozen_on_host, dict[str, int](), [0, 0]
 

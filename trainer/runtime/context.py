@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from core.protocol.events import Note, emit
-from core.protocol.job import Job
+from core.protocol.job import RankJob
 from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.process import StopRequest
 
+OwnJob = TypeVar("OwnJob", bound=RankJob, covariant=True)
+
 
 @dataclass(frozen=True)
-class RankContext:
-    job: Job
+class RankContext(Generic[OwnJob]):
+    job: OwnJob
     run: RunFolder
     inputs: Path
     """The read-only folder in which the runtime has put each input under its name: model, data, tokens and so on."""

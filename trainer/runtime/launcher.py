@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 
 from core.protocol.events import FULL_DISK_EXIT_CODE, ErrorRecord, Failure
-from core.protocol.job import Job, torchrun_options
+from core.protocol.job import Cluster, RankJob, ServeJob, TrainJob
 from core.recipe.schema import ComputeSection
 from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import BEAT_SECONDS, Beat
@@ -47,13 +47,13 @@ class Watchdog:
 POLL_SECONDS, SECONDS_TO_RECORD = 0.05, 3
 
 
-def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
+def launch(job: RankJob, run: RunFolder, arguments: list[str]) -> int:
     os.environ.update(rank_environment(job.recipe.compute))
-    cluster = job.cluster
+    cluster = job.cluster if isinstance(job, TrainJob) else Cluster()
     if cluster.nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     compute = job.recipe.compute
-    if job.scoring and job.scoring.serving:  # one server process drives all the devices
+    if isinstance(job, ServeJob):  # one server process drives all the devices
         compute = compute.model_copy(update={"gpus": 0, "cpu_ranks": 1})
     threading.Thread(target=_end_if_hung, args=(compute, cluster.nodes, run), daemon=True).start()
     command = ["trainer", "rank", *arguments]
@@ -61,7 +61,7 @@ def launch(job: Job, run: RunFolder, arguments: list[str]) -> int:
         with tempfile.TemporaryDirectory() as private:
             exit_codes = _run_directly(command, compute.ranks_per_node, f"{private}/store")
     else:
-        exit_codes = _run_under_torchrun([*torchrun_options(cluster, compute, free_port()), *command])
+        exit_codes = _run_under_torchrun([*cluster.torchrun_options(compute, free_port()), *command])
     # A rank killed by a signal could not record its failure, and the others saw only a lost peer.
     for rank, code in exit_codes.items():
         if code < 0 and not (run.failures / f"{rank}.json").exists():

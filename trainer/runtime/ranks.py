@@ -15,7 +15,7 @@ import torch.distributed
 from core.base.errors import NoResources
 from core.base.package_versions import imported_versions
 from core.protocol.findings import Observation
-from core.protocol.job import Job
+from core.protocol.job import RankJob
 from core.recipe.schema import AttentionKernel, ComputeSection
 from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import Heartbeat
@@ -80,7 +80,7 @@ class Ranks:
         return [json.loads(bytes(piece.tolist())) for piece in together]
 
 
-def join_ranks(job: Job, heartbeat: Heartbeat) -> Ranks:
+def join_ranks(job: RankJob, heartbeat: Heartbeat) -> Ranks:
     """Joins the process group from the launcher's variables. GPU and CPU runs differ only in device and backend."""
     device = claim_gpu(job.gpu_uuids, int(os.environ["LOCAL_RANK"])) if job.gpu_uuids else torch.device("cpu")
     heartbeat.mark()
@@ -117,7 +117,7 @@ def seed_step(seed: int, step: int, rank: int) -> None:
 # Records the software, device and peak memory that a rank actually used.
 
 
-def observe(job: Job, run: RunFolder, ranks: Ranks, trainable_parameters: int, attention: AttentionKernel) -> None:
+def observe(job: RankJob, run: RunFolder, ranks: Ranks, trainable_parameters: int, attention: AttentionKernel) -> None:
     on_gpu = ranks.device.type == "cuda"
     Observation(
         rank=ranks.rank,

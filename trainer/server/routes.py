@@ -18,9 +18,8 @@ from core.base.documents import FORMAT_VERSION
 from core.base.errors import explain
 from core.base.hashing import sha256_of_listing
 from core.protocol.events import RefusalCause
-from core.protocol.job import Scoring
+from core.protocol.job import ServeJob
 from core.protocol.scores import combine
-from core.recipe.schema import Recipe
 from core.rows.problems import MAX_ROW_BYTES
 from core.rows.sample import Sample, Turn
 from trainer.models.loaded_member import LoadedMember
@@ -51,9 +50,9 @@ class Answer:
 
 
 class Service:
-    def __init__(self, scoring: Scoring, recipe: Recipe, members: Sequence[LoadedMember], workers: Workers) -> None:
-        assert scoring.serving is not None
-        self._scoring, self._serving, self._members, self._workers = scoring, scoring.serving, members, workers
+    def __init__(self, job: ServeJob, members: Sequence[LoadedMember], workers: Workers) -> None:
+        scoring, recipe = job.scoring, job.recipe
+        self._scoring, self._serving, self._members, self._workers = scoring, job.serving, members, workers
         self._recipe, self._requests_scored = recipe, 0
         self._kind = "cm" if scoring.ensemble.is_cost else "rm"
         self._first_cost = len(members) - (self._serving.cost.members if self._serving.cost else 0)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from core.base.hashing import FileGuard
-from core.protocol.job import Job
+from core.protocol.job import ConvertJob
 from core.recipe.schema import POLICIES
 from core.stored.checkpoint import STATE, CheckpointState
 from core.stored.run_folder import BUILT_MODEL, RunFolder
@@ -17,7 +17,7 @@ from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.ranks import configure_torch
 
 
-def convert_checkpoint(job: Job, run: RunFolder, inputs: Path) -> None:
+def convert_checkpoint(job: ConvertJob, run: RunFolder, inputs: Path) -> None:
     disable_deepspeed_ops("cpu")
     configure_torch(job.recipe.compute)
     base = run.work / BUILT_MODEL if job.builds_model else inputs / "model"
@@ -35,4 +35,4 @@ def convert_checkpoint(job: Job, run: RunFolder, inputs: Path) -> None:
         read_shards(weights, inputs / "checkpoint", job.checkpoint_hashes)
         with FileGuard({inputs / "checkpoint" / STATE: job.checkpoint_hashes[STATE]}):
             restore_bias(model.network, CheckpointState.read(inputs / "checkpoint" / STATE).algorithm)
-        Exporter(job, run, pretrained, model).export(run.model, job.start_step, job.evaluation)
+        Exporter(job, run, pretrained, model).export(run.model, job.step, job.evaluation)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from core.protocol.events import Activity, emit
+from core.protocol.job import GenerateJob
 from core.protocol.scores import ROWS_NAME, Responses, prompts_at_once
 from core.rows.images import STORE_NAME, ImageProblem, load_image
 from core.rows.problems import RowProblem
@@ -19,28 +20,28 @@ from trainer.models.factory import frozen_policy
 from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.runtime.context import RankContext
 from trainer.sampling.generator import Generator, Interruption, Request, stream_names
-from trainer.stages.results import append_results, finished_rows
-
-SECONDS_BETWEEN_LINES = 10
+from trainer.stages.inference import SECONDS_BETWEEN_LINES, append_results, finished_rows, start_rank
 
 
-def generate_rows(context: RankContext, rank: int, ranks: int, device: torch.device) -> None:
-    assert context.job.generating
+def run_rank(context: RankContext[GenerateJob]) -> None:
+    rank, ranks, device = start_rank(context)
     try:
-        for index in range(len(context.job.generating.policies)):
+        for index in range(len(context.job.policies)):
             gc.collect()  # one policy at a time, so that several need the memory of one
             _write_responses(context, index, rank, ranks, device)
     except Interruption:
         context.run.stop_confirmation.touch()
 
 
-def _write_responses(context: RankContext, index: int, rank: int, ranks: int, device: torch.device) -> None:
+def _write_responses(
+    context: RankContext[GenerateJob], index: int, rank: int, ranks: int, device: torch.device
+) -> None:
     job, run, folder = context.job, context.run, context.inputs / f"model-{index}"
-    assert job.generating and job.recipe.generation.responses
-    member, rows, last_line = job.generating.policies[index], job.generating.rows, time.monotonic()
+    assert job.recipe.generation.responses
+    member, rows, last_line = job.policies[index], job.rows, time.monotonic()
     with context.heartbeat.disk_io(), job.guard(context.inputs, folder.name):
         pretrained = open_pretrained(folder, job.settings_of(member), member.computation)
-        policy = frozen_policy(pretrained, job.recipe.train.precision, job.generating.bits, device)
+        policy = frozen_policy(pretrained, job.recipe.train.precision, job.bits, device)
         generator = Generator(policy, pretrained, job.recipe, device)
     if date := pretrained.chat.date:
         context.notes(rank == 0)(
@@ -69,10 +70,10 @@ def _write_responses(context: RankContext, index: int, rank: int, ranks: int, de
             emit(run.events, Activity(text=f"{member.name}: {done:,} of {rows:,} rows"))
 
 
-def _request(context: RankContext, pretrained: Pretrained, row: int, sample: Sample) -> Request | str:
+def _request(context: RankContext[GenerateJob], pretrained: Pretrained, row: int, sample: Sample) -> Request | str:
     """Returns the row's request, or else the reason that it cannot be answered."""
     recipe, store = context.job.recipe, context.inputs / "data" / STORE_NAME
-    assert context.job.generating and recipe.generation.responses
+    assert recipe.generation.responses
     try:
         tokens = pretrained.chat.prompt_tokens(sample.prompt, sample.image_sizes)
         for image in sample.images:  # so that a damaged one costs only its own row
@@ -82,7 +83,7 @@ def _request(context: RankContext, pretrained: Pretrained, row: int, sample: Sam
     limit = min(recipe.data.max_length, pretrained.context_length)
     if len(tokens) >= limit:
         return f"too long: the prompt has {len(tokens):,} tokens, and the limit with its response is {limit:,}."
-    streams = stream_names(context.job.generating.seed, 0, row, recipe.generation.responses)
+    streams = stream_names(context.job.seed, 0, row, recipe.generation.responses)
     new_tokens = min(recipe.generation.max_new_tokens, limit - len(tokens))
     return Request(tokens, partial(_pixels, pretrained, store, sample), streams, new_tokens)
 

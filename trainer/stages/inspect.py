@@ -11,7 +11,7 @@ from core.architectures.shape import Shape
 from core.architectures.table import architecture_of, needs_remote_code
 from core.base.errors import BadInput
 from core.protocol.findings import Computation, ModelFacts
-from core.protocol.job import Job
+from core.protocol.job import InspectJob
 from core.recipe.schema import POLICIES, Recipe
 from core.stored.run_folder import RunFolder
 from trainer.batching.packing import pack_rows
@@ -30,11 +30,10 @@ PREFIX, SUFFIXES = 192, (64, 48)
 """The row on which activations are measured."""
 
 
-def inspect_model(job: Job, run: RunFolder) -> None:
-    assert job.inspection
+def inspect_model(job: InspectJob, run: RunFolder) -> None:
     disable_deepspeed_ops("cpu")
     run.model_facts.parent.mkdir(exist_ok=True)
-    facts_of(job.inspection.config, job.kind in POLICIES, job.recipe).write(run.model_facts)
+    facts_of(job.config, job.kind in POLICIES, job.recipe).write(run.model_facts)
 
 
 def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFacts:

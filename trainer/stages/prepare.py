@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from core.protocol.findings import Preparation
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.recipe.schema import POLICIES, REINFORCED
 from core.rows.balancing import packed_length
 from core.rows.examples import write_examples
@@ -27,7 +27,7 @@ def row_cost(pretrained: Pretrained, sequences: Sequence[Sequence[int]]) -> int:
     return round(tokens + attention + image_tokens * pretrained.cost_of_image_token)
 
 
-def prepare(job: Job, run: RunFolder, inputs: Path) -> None:
+def prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
     run.prepared.mkdir(exist_ok=True)  # a run with an SFT term is prepared twice
     model = inputs / "model"
     if job.builds_model:

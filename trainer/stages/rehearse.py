@@ -5,8 +5,7 @@ import copy
 from transformers import AutoConfig
 
 from core.protocol.events import Activity, emit
-from core.protocol.findings import Computation
-from core.protocol.job import Job
+from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Launches, RankUsage, RowSize, Usage
 from core.rows.sample import Labels
 from core.stored.run_folder import RunFolder
@@ -20,8 +19,7 @@ from trainer.rehearsal.rl_step import RlStep
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 
-def rehearse(job: Job, run: RunFolder) -> None:
-    assert job.rehearsal
+def rehearse(job: RehearseJob, run: RunFolder) -> None:
     disable_deepspeed_ops("cpu")
     usages = []
     for rank in job.rehearsal.passes:
@@ -30,24 +28,20 @@ def rehearse(job: Job, run: RunFolder) -> None:
     Usage(ranks=usages).write(run.usage)
 
 
-def rehearse_rank(job: Job, rank: int) -> RankUsage:
-    assert job.rehearsal
+def rehearse_rank(job: RehearseJob, rank: int) -> RankUsage:
     # DPO's reference is only a few numbers per row, so its memory is negligible.
     recipe = job.recipe.changed("loss", reference_free=True)
     config, has_gpu = AutoConfig.for_model(**copy.deepcopy(job.rehearsal.config)), bool(recipe.compute.gpus)
     with as_rank(rank, job.rehearsal.ranks, recipe) as ranks:
         if job.rehearsal.rl:
             return RlStep(job, ranks, has_gpu).rehearse()
-        algorithm = ALGORITHMS[job.kind](
-            recipe, MetaModelFactory(config, recipe, job.computation or Computation()), ranks
-        )
+        algorithm = ALGORITHMS[job.kind](recipe, MetaModelFactory(config, recipe, job.computation), ranks)
         assert isinstance(algorithm, Supervised)
         with MemoryTracker(has_gpu) as tracker:
             return _measure(job, algorithm, ranks, tracker)
 
 
-def _measure(job: Job, algorithm: Supervised, ranks: FakeRanks, tracker: MemoryTracker) -> RankUsage:
-    assert job.rehearsal
+def _measure(job: RehearseJob, algorithm: Supervised, ranks: FakeRanks, tracker: MemoryTracker) -> RankUsage:
     (model,), passes = algorithm.models.values(), job.rehearsal.passes[ranks.rank]
     engine = start_engine(model, job.recipe, ranks, tracker)
     engine.resume_after(1)  # allocates Adam's moments, which are in memory in every update but the first

@@ -1,52 +1,32 @@
-"""One rank of a job that scores or generates. The staged rows are divided among the ranks, which never communicate."""
+"""One rank of a job that scores. The ranks take chunks of the staged rows in turn."""
 
 import gc
 import math
-import os
 import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
-import torch
-
 from core.protocol.events import Activity, emit
+from core.protocol.job import ScoreJob
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
 from core.rows.images import STORE_NAME, load_image
 from core.rows.sample import Sample
-from trainer.attention.selection import select_kernels
 from trainer.batching.batches import prefetch
 from trainer.models.loaded_member import LoadedMember, Tokenized
 from trainer.runtime.context import RankContext
-from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.runtime.ranks import claim_gpu, configure_torch
-from trainer.stages.results import append_results, finished_rows
-
-SECONDS_BETWEEN_LINES = 10
+from trainer.stages.inference import SECONDS_BETWEEN_LINES, append_results, finished_rows, start_rank
 
 
-def run_rank(context: RankContext) -> None:
+def run_rank(context: RankContext[ScoreJob]) -> None:
     job, run, inputs, heartbeat = context.job, context.run, context.inputs, context.heartbeat
-    disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
-    configure_torch(job.recipe.compute)
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
-    select_kernels(job.recipe, device, context.notes(rank == 0))
-    if job.generating:
-        from trainer.stages.generate import generate_rows
-
-        return generate_rows(context, rank, ranks, device)
-    assert job.scoring is not None
-    if job.scoring.serving:
-        from trainer.server.server import serve
-
-        return serve(context)
+    rank, ranks, device = start_rank(context)
     # One member at a time, so that an ensemble needs the memory of one model.
     for index, described in enumerate(job.scoring.members):
         results = run.scores_of(index, rank)
         first = rank + ranks * math.ceil(finished_rows(results) / CHUNK_ROWS)
-        if first > rank and first * CHUNK_ROWS >= job.scoring.rows:
+        if first > rank and first * CHUNK_ROWS >= job.rows:
             continue
         gc.collect()
         with heartbeat.disk_io():
@@ -59,9 +39,9 @@ def run_rank(context: RankContext) -> None:
                 return run.stop_confirmation.touch()
             append_results(results, member.score(rows, heartbeat.work))
             heartbeat.work()
-            if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.scoring.rows:
+            if rank == 0 and time.monotonic() - last_line > SECONDS_BETWEEN_LINES and done < job.rows:
                 last_line = time.monotonic()
-                text = f"{described.name}: {done:,} of {job.scoring.rows:,} rows"
+                text = f"{described.name}: {done:,} of {job.rows:,} rows"
                 emit(run.events, Activity(text=text))
         del member, tokenized
     return None

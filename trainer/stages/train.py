@@ -3,6 +3,7 @@
 import torch
 
 from core.protocol.events import Activity, emit
+from core.protocol.job import TrainJob
 from core.recipe.schema import REINFORCED
 from core.stored.checkpoint import folder_of
 from trainer.algorithms.registry import ALGORITHMS
@@ -22,7 +23,7 @@ from trainer.training.loop import Loop
 from trainer.training.state import TrainingState
 
 
-def run_rank(context: RankContext) -> None:
+def run_rank(context: RankContext[TrainJob]) -> None:
     job, run = context.job, context.run
     disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
@@ -46,7 +47,7 @@ def run_rank(context: RankContext) -> None:
             loop.exporter.export(run.model, schedule.steps, state.evaluations[-1] if state.evaluations else None)
 
 
-def build_loop(context: RankContext, ranks: Ranks) -> Loop:
+def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
         pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)

@@ -8,8 +8,9 @@ from pathlib import Path
 from PIL import Image
 
 from core.protocol.findings import Overflow
-from core.protocol.job import Job, scorer_folder
+from core.protocol.job import PrepareJob, scorer_folder
 from core.recipe.rl_sections import Role
+from core.recipe.schema import ModelSection
 from core.rows.examples import Example
 from core.rows.problems import RowProblem
 from core.rows.sample import Sample, Turn, read_samples, without_arguments
@@ -22,10 +23,10 @@ PROBE_SIZES = ((48, 32), (900, 1400))
 SAMPLED_PROMPTS = 256
 
 
-def open_scorers(job: Job, inputs: Path) -> dict[Role, list[Pretrained]]:
+def open_scorers(job: PrepareJob, inputs: Path) -> dict[Role, list[Pretrained]]:
     return {
         role: [
-            open_pretrained(inputs / scorer_folder(role, index), job.settings_of(member), member.computation)
+            open_pretrained(inputs / scorer_folder(role, index), member.settings(ModelSection()), member.computation)
             for index, member in enumerate(signal.members)
         ]
         for role, signal in job.signals.items()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy
 
 from core.protocol.findings import TokenizedSplit
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.recipe.schema import POLICIES
 from core.rows.balancing import packed_length
 from core.rows.examples import Example
@@ -23,7 +23,7 @@ PERCENTILES = (50, 90, 99, 100)
 @dataclass
 class SplitTokenizer:
     chat: Chat
-    job: Job
+    job: PrepareJob
     max_length: int
     shares_prefix: bool = True
     found: TokenizedSplit = field(default_factory=TokenizedSplit)

@@ -10,7 +10,7 @@ from core.base.documents import sync
 from core.base.errors import NoResources
 from core.base.hashing import sha256_of_file, sha256_of_listing
 from core.protocol.events import Activity, Note, emit
-from core.protocol.job import Job
+from core.protocol.job import TrainJob
 from core.rows.schedule import Schedule
 from core.stored.checkpoint import (
     BYTES_PER_PARAMETER,
@@ -31,7 +31,7 @@ SPARE_BYTES = 1 << 20
 
 @dataclass
 class Checkpointer:
-    job: Job
+    job: TrainJob
     run: RunFolder
     ranks: Ranks
     schedule: Schedule

@@ -9,6 +9,7 @@ import torch
 from core.base.documents import FORMAT_VERSION, append_line
 from core.base.hashing import FileGuard
 from core.protocol.events import StepDone, emit
+from core.protocol.job import TrainJob
 from trainer.engine.fingerprints import batch_digest, combined_checksum
 from trainer.export.export import Exporter
 from trainer.runtime.context import RankContext
@@ -22,7 +23,12 @@ from trainer.training.state import TrainingState
 
 
 def record_step(
-    context: RankContext, loader: Loader, state: TrainingState, step: int, measured: dict[str, float], seconds: float
+    context: RankContext[TrainJob],
+    loader: Loader,
+    state: TrainingState,
+    step: int,
+    measured: dict[str, float],
+    seconds: float,
 ) -> None:
     """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models."""
     schedule, examples = loader.schedule, loader.examples["train"]
@@ -60,7 +66,7 @@ def record_step(
 
 @dataclass(frozen=True)
 class Loop:
-    context: RankContext
+    context: RankContext[TrainJob]
     ranks: Ranks
     state: TrainingState
     loader: Loader

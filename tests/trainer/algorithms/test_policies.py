@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
-from core.protocol.job import Job
 from core.recipe.loading import override_recipe
 from core.recipe.schema import LossSection, Recipe
 from core.rows.sample import Labels
 from core.stored.run_folder import RunFolder
+from tests.support.jobs import train_job
 from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_text_model, snippet_of
 from tests.support.packs import ROWS as SCORER_ROWS
 from tests.support.packs import packed
@@ -73,9 +73,7 @@ def export(pretrained, algorithm, kind, root):
     (model,) = algorithm.models.values()
     run = RunFolder(root)
     run.work.mkdir(parents=True)
-    Exporter(Job(kind=kind, recipe=algorithm.recipe), run, pretrained, model).export(
-        run.model, steps=1, evaluation=None
-    )
+    Exporter(train_job(kind, algorithm.recipe), run, pretrained, model).export(run.model, steps=1, evaluation=None)
     return run
 
 

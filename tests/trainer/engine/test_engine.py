@@ -88,13 +88,13 @@ from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.engine.zero import Engine
 from core.base.errors import RunFailed
 from trainer.runtime.heartbeat import Heartbeat
-from core.protocol.job import Job
+from tests.support.jobs import train_job
 from trainer.runtime.ranks import join_ranks
 from core.recipe.schema import Recipe
 
 disable_deepspeed_ops("cpu")
 recipe = Recipe().changed("compute", bucket_elements=1000)
-ranks = join_ranks(Job(kind="rm", recipe=recipe), Heartbeat())
+ranks = join_ranks(train_job("rm", recipe), Heartbeat())
 for fault in ("gradient", "loss"):
     model = torch.nn.Linear(8, 8).bfloat16()
     engine = Engine(model, recipe, ranks)

@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from core.protocol.job import Job
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
+from tests.support.jobs import train_job
 from tests.support.models import FAMILIES, TEXT_FAMILIES, scorer_from_card
 from tests.support.packs import ROWS, load, load_model, packed
 from trainer.export.export import Exporter
@@ -19,7 +19,7 @@ def exported(folder, root, rows=ROWS):
         scores = scorer(packed(pretrained, rows)).scores
     run = RunFolder(root)
     run.work.mkdir(parents=True)
-    Exporter(Job(kind="rm", recipe=Recipe()), run, pretrained, model).export(run.model, steps=1, evaluation=None)
+    Exporter(train_job("rm", Recipe()), run, pretrained, model).export(run.model, steps=1, evaluation=None)
     return run.model, scores
 
 

@@ -10,11 +10,11 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from core.base.errors import BadInput, RunFailed
-from core.protocol.job import Job
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.stored.export import METADATA_FILE, ExportMetadata
 from core.stored.run_folder import RunFolder
+from tests.support.jobs import train_job
 from tests.support.models import build_text_model, snippet_of
 from tests.support.packs import packed
 from tests.support.random_models import TEMPLATE, byte_tokenizer, language_model
@@ -36,7 +36,7 @@ LORA = ("lora.rank=4", "lora.alpha=8")
 class Trained:
     def __init__(self, folder, *overrides, kind="sft", hub_model=None):
         recipe = override_recipe(Recipe(), ["train.precision=fp32", *overrides])
-        self.job = Job(kind=kind, recipe=recipe, hub_model=hub_model)
+        self.job = train_job(kind, recipe, hub_model=hub_model)
         self.pretrained, self.notes = open_pretrained(folder, recipe.model), []
         factory = FromPretrained(self.pretrained, recipe, CPU, self.notes.append)
         self.model = factory.scorer() if kind == "rm" else factory.policy()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.recipe.schema import ModelSection, Recipe
 from tests.support.data import CASES, chat, stage
 from tests.support.saving import save
@@ -53,7 +53,7 @@ TALK = [
 def tokenized(path, chat_template, kind="sft", tokenizer=None):
     tokenizer = tokenizer or tiny_tokenizer()
     tokenizer.chat_template = chat_template
-    job = Job(kind=kind, recipe=Recipe())
+    job = PrepareJob(kind=kind, recipe=Recipe())
     split = SplitTokenizer(text_chat(tokenizer, False, len(tokenizer), ModelSection()), job, 4096)
     return list(split.examples(stage(path, kind=kind)[3] / "train.jsonl")), split.found.problems, tokenizer
 

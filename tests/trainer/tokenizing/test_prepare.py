@@ -7,7 +7,7 @@ from PIL import Image
 
 from core.base.errors import BadInput
 from core.protocol.findings import Preparation
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.rows.examples import Examples
@@ -32,7 +32,7 @@ def prepared(models, tmp_path, tmp_path_factory):
         (inputs / "model").symlink_to(models("llava"))
         run, recipe = RunFolder(inputs / "run"), override_recipe(Recipe(), ["data.max_length=60", *overrides])
         run.work.mkdir(parents=True)
-        prepare(Job(kind=kind, recipe=recipe), run, inputs)
+        prepare(PrepareJob(kind=kind, recipe=recipe), run, inputs)
         preparation = Preparation.read(run.prepared / PREPARATION)
         refuse_unusable_data(staged, preparation, recipe)
         return SimpleNamespace(**describe_data(staged, preparation, recipe)["train"]), Examples(

@@ -8,13 +8,14 @@ import shutil
 import pytest
 import torch
 
-from core.protocol.job import Job
+from core.protocol.job import PrepareJob
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.stored.checkpoint import verify_checkpoint
 from core.stored.run_folder import RunFolder
 from tests.support.command import lines_of, losses_of, write_lines
 from tests.support.data import graded_rows, stage
+from tests.support.jobs import train_job
 from trainer.algorithms.algorithm import Algorithm
 from trainer.algorithms.registry import ALGORITHMS
 from trainer.models.factory import FromPretrained
@@ -70,13 +71,13 @@ def new_loop(models, one_rank, tmp_path, monkeypatch):
     (inputs / "model").symlink_to(models("llama"))
     preparing = RunFolder(tmp_path / "preparing")
     preparing.work.mkdir(parents=True)
-    prepare(Job(kind="dpo", recipe=recipe), preparing, inputs)
+    prepare(PrepareJob(kind="dpo", recipe=recipe), preparing, inputs)
     (inputs / "tokens").symlink_to(preparing.prepared)
 
     def build(name, start_step=0):
         run = RunFolder(tmp_path / name)
         run.work.mkdir(parents=True)
-        job = Job(kind="dpo", recipe=recipe, start_step=start_step)
+        job = train_job("dpo", recipe, start_step=start_step)
         return build_loop(RankContext(job, run, inputs, one_rank.heartbeat, NeverStops()), one_rank)
 
     return build

@@ -7,12 +7,12 @@ import torch
 
 from core.base.errors import BadInput, NoResources
 from core.base.upgrade import NewerFormat
-from core.protocol.job import Job
 from core.recipe.schema import Recipe
 from core.rows.schedule import Schedule
 from core.stored.checkpoint import checkpoint_steps, verify_checkpoint
 from core.stored.run_folder import RunFolder
 from tests.support.faults import flip_a_byte
+from tests.support.jobs import train_job
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.training.checkpointer import Checkpointer
@@ -37,7 +37,7 @@ def checkpointer(tmp_path):
         any=bool,
     )
     shards = [ParameterShard("weight", 0, tuple(torch.randn(3, 100)))]
-    job = Job(kind="rm", recipe=Recipe(), invocation="this run")
+    job = train_job("rm", Recipe(), invocation="this run")
     algorithm = SimpleNamespace(state_dict=dict)
     state = SimpleNamespace(shards=lambda: shards, parameters=100, evaluations=[], optimizers={}, algorithm=algorithm)
     return Checkpointer(job, run, alone, Schedule(Recipe(), 100), state, export_bytes=0)

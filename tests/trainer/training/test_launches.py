@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from core.protocol.job import Job
+from core.protocol.findings import Computation
+from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Rehearsal, RowSize
 from core.recipe.schema import Recipe
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
@@ -19,7 +20,9 @@ def launches(models):
         rehearsal = Rehearsal(
             config=config, tokens_per_tile=0, ranks=2, rows_in_memory=0, passes={0: [own * rows] * passes}
         )
-        job = Job(kind="rm", recipe=Recipe().changed("compute", **compute), rehearsal=rehearsal)
+        job = RehearseJob(
+            kind="rm", recipe=Recipe().changed("compute", **compute), computation=Computation(), rehearsal=rehearsal
+        )
         return rehearse_rank(job, 0).launches, config["num_hidden_layers"]
 
     return count

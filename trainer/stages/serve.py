@@ -10,12 +10,13 @@ import torch
 
 from core.base.errors import NoResources, RunFailed
 from core.protocol.events import ServerCounts, ServerReady, emit
-from core.protocol.job import Serving
+from core.protocol.job import ServeJob, Serving
 from trainer.models.loaded_member import LoadedMember
 from trainer.runtime.context import RankContext
 from trainer.server.connections import MAX_CONNECTIONS, HttpServer, connection_limit
 from trainer.server.routes import Service
 from trainer.server.workers import Workers
+from trainer.stages.inference import start_rank
 
 POLL_SECONDS = 0.1
 SECONDS_BETWEEN_COUNTS = 10
@@ -23,10 +24,10 @@ SWITCH_SECONDS = 0.0005
 """Each of torch's operations gives up the interpreter's lock, and by default waits 5 ms for a busy thread to yield."""
 
 
-def serve(context: RankContext) -> None:
+def run_rank(context: RankContext[ServeJob]) -> None:
     job, inputs, heartbeat = context.job, context.inputs, context.heartbeat
-    assert job.scoring is not None and job.scoring.serving is not None
-    scoring, serving = job.scoring, job.scoring.serving
+    start_rank(context)
+    scoring, serving = job.scoring, job.serving
     devices = [
         torch.device("cuda", index) if job.gpu_uuids else torch.device("cpu") for index in range(serving.replicas)
     ]
@@ -45,7 +46,7 @@ def serve(context: RankContext) -> None:
         ]
     sys.setswitchinterval(SWITCH_SECONDS)
     workers = Workers(replicas, job.recipe.compute.max_tokens)
-    service = Service(scoring, job.recipe, replicas[0][1], workers)
+    service = Service(job, replicas[0][1], workers)
     server = HttpServer(service.app(), _listen(serving), connection_limit(), service.tally)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

@@ -1,0 +1,39 @@
+"""What the ranks that score, generate and serve have in common. They never communicate."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from core.protocol.job import RankJob
+from trainer.attention.selection import select_kernels
+from trainer.runtime.context import RankContext
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+from trainer.runtime.ranks import claim_gpu, configure_torch
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def start_rank(context: RankContext[RankJob]) -> tuple[int, int, torch.device]:
+    """Sets torch up, and returns this rank, the number of ranks and the device."""
+    job = context.job
+    disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
+    configure_torch(job.recipe.compute)
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
+    select_kernels(job.recipe, device, context.notes(rank == 0))
+    return rank, ranks, device
+
+
+def finished_rows(path: Path) -> int:
+    """The harness may start a rank's file of results with the whole chunks that an interrupted job finished."""
+    path.touch()
+    with path.open("rb") as file:
+        return sum(1 for _ in file)
+
+
+def append_results(path: Path, results: Iterable[BaseModel]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(each.model_dump_json() + "\n" for each in results)
