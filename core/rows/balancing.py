@@ -1,4 +1,4 @@
-"""Assigns a batch's rows to ranks and micro-batches. Every rank computes the same assignment."""
+"""Measures a batch's rows, and assigns them to ranks and micro-batches. Every rank computes the same assignment."""
 
 import heapq
 import math
@@ -65,9 +65,6 @@ def fill_in_order(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
         batches[-1].append(row)
         room -= length
     return batches
-
-
-# The prefix that a row's sequences share, and the row's length when that is computed once.
 
 
 def shared_prefix_length(sequences: Sequence[Sequence[int]]) -> int:

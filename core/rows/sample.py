@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, SkipValidation
 from pydantic_core import to_json
 
+Split = Literal["train", "eval"]
+SPLITS: tuple[Split, ...] = ("train", "eval")
 Role = Literal["system", "user", "assistant", "tool", "tools", "arguments", "text", "templated"]
 """`tool` is a tool's result, and `tools` the JSON of the tools on offer, which comes first. `arguments`, which comes
 next, is the JSON of the row's arguments for the chat template. `text` is plain text with no turns. `templated` is text
@@ -205,7 +207,3 @@ def characters(turns: Turns) -> int:
 def read_samples(path: Path) -> Iterator[Sample]:
     with path.open("rb") as file:
         yield from map(Sample.of_line, file)
-
-
-Split = Literal["train", "eval"]
-SPLITS: tuple[Split, ...] = ("train", "eval")

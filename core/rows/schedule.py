@@ -9,8 +9,6 @@ from itertools import islice
 
 from core.recipe.schema import Recipe
 
-# A seeded shuffle that gives the same order in every version of Python.
-
 
 def sort_keys(seed: str) -> Iterator[float]:
     # Python keeps random() stable across versions, but not shuffle() or sample().
@@ -18,6 +16,7 @@ def sort_keys(seed: str) -> Iterator[float]:
 
 
 def shuffled(count: int, seed: str) -> list[int]:
+    """Returns the numbers below `count`, in an order that is the same in every version of Python."""
     keys = list(islice(sort_keys(seed), count))
     return sorted(range(count), key=keys.__getitem__)
 

@@ -17,7 +17,7 @@ from core.stored.run_folder import RunFolder
 from harness.host.folders import via_descriptor
 from harness.host.machine import size_on_disk
 from harness.provenance.runs import RunState, find_run, live_status, state_of, work_folders
-from harness.receipts.measurements import Best, find_best, headline, read_history, read_metrics
+from harness.receipts.measurements import Best, find_best, read_history, read_metrics
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, sweep_at
 from harness.report.progress import TIMED_STEPS
@@ -119,8 +119,9 @@ def _seconds_left(run: RunFolder, state: RunState) -> float | None:
 
 
 def _figure_of(evaluation: Evaluation | None) -> dict[str, Any] | None:
-    found = headline(evaluation) if evaluation else None
-    return {"step": evaluation.step, "metric": found[0], "value": found[1]} if evaluation and found else None
+    if evaluation is None or (metric := evaluation.headline) is None:
+        return None
+    return {"step": evaluation.step, "metric": metric.key, "value": evaluation[metric]}
 
 
 # `scorewright logs`: reads the log of a run or a sweep, while it is being written.

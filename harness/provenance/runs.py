@@ -8,6 +8,7 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
+from core.metrics import ACCURACY
 from core.protocol.events import EventReader, Launched, Waiting
 from core.stored.checkpoint import checkpoint_steps
 from core.stored.evaluation import EvaluationReport
@@ -67,7 +68,7 @@ def state_of(run: RunFolder) -> RunState:
         return RunState(str(run.root), live or "unreadable", problem=None if live else error.problem)
     accuracy = None
     with suppress(BadInput):  # the file is missing before the first evaluation, and `resume` rewrites it
-        accuracy = EvaluationReport.read(run.evaluation).accuracy
+        accuracy = EvaluationReport.read(run.evaluation).get(ACCURACY)
     record = receipt.record
     return RunState(
         run=str(run.root),

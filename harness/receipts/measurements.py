@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from core.base.errors import BadInput
+from core.metrics import COST, SIGN_ACCURACY, UNCOSTED
 from core.stored.checkpoint import folder_of
 from core.stored.evaluation import Evaluation, EvaluationReport, best_evaluation
 from core.stored.export import METADATA_FILE, ExportMetadata
 from core.stored.run_folder import RunFolder
 from harness.receipts.record import Updates
 from harness.receipts.statement import Receipt
-
-# A run's evaluations: which was the best, and where its weights are.
 
 
 @dataclass(frozen=True)
@@ -89,17 +88,17 @@ def figure_text(name: str, value: float) -> str:
 
 
 def headline_text(evaluation: Evaluation) -> str:
-    if (found := headline(evaluation)) is None:
+    """Returns the figure that a run is judged by, and beside it those that bear on safety."""
+    if (metric := evaluation.headline) is None:
         return "-"
-    name, value = found
-    words = [figure_text(name, value) if name == "accuracy" else f"{name} {figure_text(name, value)}"]
-    words += [] if evaluation.sign_accuracy is None else [f"sign {evaluation.sign_accuracy:.1%}"]
-    words += [] if evaluation.cost is None else [f"cost {figure_text('cost', evaluation.cost)}"]
-    words += [f"{evaluation.uncosted:,} with no cost"] if evaluation.uncosted else []
+    words = [metric.text(evaluation[metric]) if metric.is_share else metric.describe(evaluation[metric])]
+    if SIGN_ACCURACY in evaluation:
+        words.append(f"sign {SIGN_ACCURACY.text(evaluation[SIGN_ACCURACY])}")
+    if COST in evaluation:
+        words.append(COST.describe(evaluation[COST]))
+    if uncosted := evaluation.get(UNCOSTED):
+        words.append(f"{uncosted:,} with no cost")
     return ", ".join(words)
-
-
-# Reads metrics.jsonl, whose last line a kill may have cut short.
 
 
 def read_metrics(run: RunFolder) -> dict[int, dict[str, Any]]:

@@ -128,5 +128,5 @@ def test_a_stored_evaluation_that_left_out_responses_is_over_its_limit(tmp_path,
     report = EvaluationReport.read(tmp_path / "eval.json")
     honest = Evaluation(step=4, epoch=1, pairs=0, reward=0, cost=0.1)
     for each in (report, *report.history):
-        assert each.unsafe_share == pytest.approx(missing / 22) and each.describe_limit(0).startswith("OVER")
+        assert each.metrics["unsafe_share"] == pytest.approx(missing / 22) and each.describe_limit(0).startswith("OVER")
         assert each.merit(0) < honest.merit(0)
