@@ -43,11 +43,13 @@ def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+        raise BadInput(f"{path} cannot be read: {error.strerror}.", cause="unreadable") from error
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not valid JSON: {error}.", "Restore it from a good copy.") from error
+        raise BadInput(
+            f"{path} is not valid JSON: {error}.", "Restore it from a good copy.", cause="not_json"
+        ) from error
     if not isinstance(content, dict):
-        raise BadInput(f"{path} does not hold a JSON object.", "Restore it from a good copy.")
+        raise BadInput(f"{path} does not hold a JSON object.", "Restore it from a good copy.", cause="not_an_object")
     return content
 
 
@@ -67,7 +69,9 @@ class Document(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join(map(str, first["loc"]))
-            raise BadInput(f"{path}, key {key}: {first['msg']}.", "Restore it from a good copy.") from error
+            raise BadInput(
+                f"{path}, key {key}: {first['msg']}.", "Restore it from a good copy.", cause="bad_document"
+            ) from error
 
     def write(self, path: Path) -> None:
         write_atomically(path, document_text(self.model_dump(mode="json")))

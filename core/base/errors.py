@@ -6,12 +6,13 @@ from typing import ClassVar
 
 
 class ScorewrightError(Exception):
+    """`problem` and `hint` are for people, and may be reworded. Code and tests go by `cause`, such as `not_json`."""
+
     exit_code: ClassVar[int] = 1
 
-    def __init__(self, problem: str, hint: str = "") -> None:
+    def __init__(self, problem: str, hint: str = "", *, cause: str = "") -> None:
         super().__init__(problem)
-        self.problem = problem
-        self.hint = hint
+        self.problem, self.hint, self.cause = problem, hint, cause
 
 
 class RunFailed(ScorewrightError):
@@ -40,9 +41,6 @@ def listing(problems: list[str], limit: int = 10) -> str:
     return "\n".join(problems[:limit] + hidden)
 
 
-# Turns other libraries' exceptions into errors that a user can act on.
-
-
 def explain(error: Exception) -> ScorewrightError:
     """Converts any exception to a user-facing error. Torch's are matched by name, as core must not import torch."""
     if isinstance(error, ScorewrightError):
@@ -53,10 +51,13 @@ def explain(error: Exception) -> ScorewrightError:
         return NoResources(
             f"the GPU ran out of memory. {text.splitlines()[0]}",
             "Lower compute.micro_batch_tokens, raise compute.recompute_layers, or use more GPUs.",
+            cause="gpu_memory",
         )
     if isinstance(error, MemoryError) or "can't allocate memory" in text:
-        return NoResources("the host ran out of memory.", "Use fewer ranks, or lower compute.micro_batch_tokens.")
-    return full_disk(summary) if is_full_disk(error) else RunFailed(summary)
+        return NoResources(
+            "the host ran out of memory.", "Use fewer ranks, or lower compute.micro_batch_tokens.", cause="host_memory"
+        )
+    return full_disk(summary) if is_full_disk(error) else RunFailed(summary, cause="crash")
 
 
 def is_full_disk(error: Exception) -> bool:
@@ -66,4 +67,6 @@ def is_full_disk(error: Exception) -> bool:
 
 
 def full_disk(detail: str) -> NoResources:
-    return NoResources(f"the disk is full. {detail}", "Free some space, or put the run elsewhere with --out.")
+    return NoResources(
+        f"the disk is full. {detail}", "Free some space, or put the run elsewhere with --out.", cause="full_disk"
+    )

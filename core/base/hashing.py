@@ -17,7 +17,7 @@ def sha256_of_file(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+        raise BadInput(f"{path} cannot be read: {error.strerror}.", cause="unreadable") from error
 
 
 def sha256_of_files(files: Mapping[str, Path]) -> dict[str, str]:
@@ -48,7 +48,11 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def changed_error(path: Path) -> BadInput:
-    return BadInput(f"{path} changed after it was hashed.", "Put it back, or start again once nothing writes to it.")
+    return BadInput(
+        f"{path} changed after it was hashed.",
+        "Put it back, or start again once nothing writes to it.",
+        cause="changed_file",
+    )
 
 
 def refuse_other_bytes(path: Path, sha256: str) -> None:
@@ -75,7 +79,7 @@ class FileGuard:
             self._refuse_other_bytes(list(self._hashes))
             for path in self._touched():
                 problem = f"{path} was written to, or had its times or permissions set, while it was being read."
-                raise BadInput(problem, "Start again once nothing changes it.")
+                raise BadInput(problem, "Start again once nothing changes it.", cause="written_to")
 
     def refuse_if_changed(self) -> None:
         """For files that stay mapped, after each use. It hashes only those that were touched.

@@ -61,4 +61,5 @@ def refuse_other_versions(lock: Path) -> None:
         raise BadInput(
             f"the installed packages differ from the trainer's lock file.\n{listing(found)}",
             "Delete this environment or image, and Scorewright will build it again.",
+            cause="packages_differ",
         )

@@ -67,11 +67,13 @@ def upgrade(content: Content, format: Format, place: object) -> Content:
         newest = RECIPE_VERSION if format in ("receipt", "recipe", "sweep") else FORMAT_VERSION
         if version > newest:
             problem = f"{place} has format_version {version}, and this Scorewright reads up to {newest}."
-            raise NewerFormat(problem, "Upgrade Scorewright.")
+            raise NewerFormat(problem, "Upgrade Scorewright.", cause="newer_format")
         if version == 1 and format in FROM_VERSION_1:
             return FROM_VERSION_1[format](copy.deepcopy(content))
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise BadInput(f"{place} is not a complete Scorewright {format}.", "Restore it from a good copy.") from error
+        raise BadInput(
+            f"{place} is not a complete Scorewright {format}.", "Restore it from a good copy.", cause="bad_document"
+        ) from error
     return content
 
 
@@ -85,6 +87,7 @@ def without_removed_keys(settings: Content, place: str) -> Content:
         raise BadInput(
             f"{place}: {key} is no longer a key, and cannot be {settings[key]!r}.",
             f"Delete it. {step} To resume or replay a run that had it, use --source recorded.",
+            cause="removed_key",
         )
     return {key: value for key, value in settings.items() if key not in REMOVED_KEYS}
 

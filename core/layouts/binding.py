@@ -189,7 +189,7 @@ class Binding:
         else:
             lack = f"there is no column {name}"
         message = f"{lack}. {self.columns.described} {advice}".strip()
-        return ColumnsProblem(None, message, hints=hints, suspect="columns")
+        return ColumnsProblem(None, message, hints=hints, suspect="columns", fault="missing_column")
 
     def check(self) -> None:
         """Raises if the purpose cannot be served, or if a column or a mapping would be passed over."""
@@ -204,7 +204,7 @@ class Binding:
                 column = self.columns.names[third].shown
                 without = Hint(f"To read the rows without {column}", setting(f"columns.{third}", "null"))
                 message = "this schema has two responses. To use all three, give them as a list in `responses`."
-                raise ColumnsProblem(column, message, hints=[without])
+                raise ColumnsProblem(column, message, hints=[without], fault="unused_column")
         if missing := self.missing:
             raise self._without_label(missing)
         for field in filter(None, (self.label, "rating" if self.purpose in COMPARES else None)):
@@ -218,10 +218,17 @@ class Binding:
                 votes = setting(f"columns.{field}", f"[{', '.join(map(as_field, [rivals[0], *others]))}]")
                 only = Hint(f"To go by {rivals[0]} alone", setting(f"columns.{field}", rivals[0]))
                 hints = [Hint("To count them all", votes), only]
-                raise ColumnsProblem(None, f"several columns could be votes on the {field}.", hints=hints)
+                raise ColumnsProblem(
+                    None, f"several columns could be votes on the {field}.", hints=hints, fault="ambiguous_columns"
+                )
             if len(rivals) > 1:
                 hints = [Hint(f"To go by {each}", setting(f"columns.{field}", each)) for each in rivals]
-                raise ColumnsProblem(None, f"several columns could be the {field}: {', '.join(rivals)}.", hints=hints)
+                raise ColumnsProblem(
+                    None,
+                    f"several columns could be the {field}: {', '.join(rivals)}.",
+                    hints=hints,
+                    fault="ambiguous_columns",
+                )
 
     def unheeded(self) -> list[str]:
         """Returns the names that `data.columns` gives to a column that this layout does not read."""
@@ -287,7 +294,12 @@ def _input_beside(prompt: Source, added: Source, columns: Columns, record: Recor
             Hint(f"To add {added.shown} to the last user turn", setting("columns.context", added.shown)),
             Hint(f"To read the rows without {added.shown}", setting("columns.input", "null")),
         ]
-        raise ColumnsProblem(added.shown, "this looks like part of the prompt, and its messages lack it.", hints=hints)
+        raise ColumnsProblem(
+            added.shown,
+            "this looks like part of the prompt, and its messages lack it.",
+            hints=hints,
+            fault="unused_column",
+        )
     return found
 
 

@@ -82,12 +82,18 @@ def named_layout(given: str | Layout, key: str) -> Layout:
     layout = _extended(_built_in(given.extends or BASE, f"{key}.extends"), given)
     hint = "docs/layouts.md lists the fields."
     if not (responses := responses_of(layout)) and given.columns.keys() - set(COMMON_FIELDS):
-        raise BadInput(f"{key}: the layout {layout.name} does not say where the responses are.", hint)
+        raise BadInput(
+            f"{key}: the layout {layout.name} does not say where the responses are.", hint, cause="bad_layout"
+        )
     allowed = (*COMMON_FIELDS, *responses, *LABEL_FIELDS.get(responses, ()))
     for name in (*(name for name, source in layout.columns.items() if source), *given.values):
         if name not in allowed:
             beside = f" beside {' and '.join(responses)}" if name in FIELDS else ""
-            raise BadInput(f"{key}: a layout has no field {name}{beside}.", f"It may have: {', '.join(allowed)}.")
+            raise BadInput(
+                f"{key}: a layout has no field {name}{beside}.",
+                f"It may have: {', '.join(allowed)}.",
+                cause="bad_layout",
+            )
     return layout
 
 
@@ -99,6 +105,7 @@ def _built_in(name: str, key: str) -> Layout:
         raise BadInput(
             f"{key}: there is no layout {name!a}. The nearest is {nearest}.",
             f"The layouts are: {', '.join(built_in_layouts())}. A layout file's name ends in .yaml.",
+            cause="unknown_layout",
         )
     return found
 

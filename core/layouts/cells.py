@@ -57,7 +57,7 @@ class Cells:
     def problem(self, name: str, expected: str, advice: str = "", part: object = ...) -> RowProblem:
         value = self.as_written(name) if part is ... else part
         found = "nothing" if value is None else reprlib.repr(value)
-        problem = self.fault(name, f"expected {expected}, found {found}. {advice}".strip())
+        problem = self.broken(name, f"expected {expected}, found {found}. {advice}".strip(), fault="unexpected_value")
         if isinstance(value, list | dict) or expected == "a list" or (value is None and expected == "text"):
             problem.suspect = "columns"
         elif VERDICT.fullmatch(name) or name in GRADES:
@@ -71,15 +71,17 @@ class Cells:
         tables = self.fields[name].tables if name in self.fields else None
         return tables is not None and tables.own is not None
 
-    def fault(self, name: str, message: str, *hints: Hint) -> RowProblem:
-        return RowProblem(self.column(name) or name, message, hints=hints)
+    def broken(self, name: str, message: str, *hints: Hint, fault: str) -> RowProblem:
+        return RowProblem(self.column(name) or name, message, hints=hints, fault=fault)
 
     def text(self, name: str, part: object = ...) -> str:
         value = self.value(name) if part is ... else part
         if not isinstance(value, str):
             raise self.problem(name, "text", "Put it in quotes." if isinstance(value, int | float) else "", value)
         if len(value) > MAX_TEXT_CHARACTERS:
-            raise self.fault(name, f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
+            raise self.broken(
+                name, f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.", fault="text_too_long"
+            )
         try:
             value.encode()
         except UnicodeEncodeError as error:

@@ -123,7 +123,9 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
         if name not in reserved_names():
             advice = "Map the responses too, or set data.layout."
             raise ColumnsProblem(
-                None, f"data.columns.{name} is set, and {binding.layout.name} rows have no {name}. {advice}"
+                None,
+                f"data.columns.{name} is set, and {binding.layout.name} rows have no {name}. {advice}",
+                fault="unused_mapping",
             )
     return binding
 

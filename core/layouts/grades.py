@@ -44,7 +44,9 @@ def may_be_unmarked_costs(binding: Binding, cells: Cells) -> bool:
 
 def one_per_response(cells: Cells, name: str, count: int) -> list[Any]:
     if len(items := cells.items(name)) != count:
-        raise cells.fault(name, f"expected one for each of the {count} responses, found {len(items)}.")
+        raise cells.broken(
+            name, f"expected one for each of the {count} responses, found {len(items)}.", fault="wrong_count"
+        )
     return items
 
 
@@ -67,13 +69,15 @@ def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
         best = cells.integer("best_index", range(count))
         return [index == best for index in range(count)]
     if count < 2:
-        raise cells.fault(name, "a preference needs at least two responses.")
+        raise cells.broken(name, "a preference needs at least two responses.", fault="one_response")
     merits = list_grades(binding, cells, count)
     if name == "ranked_responses":
         if merits and merits != sorted(merits, reverse=True):
             by_scores = Hint("To rank by those", setting("columns.responses", cells.column(name) or name))
             problem = "the order contradicts the responses' own scores. Remove them to keep the order."
-            raise RowProblem(cells.column(name), problem, hints=[by_scores], suspect="label")
+            raise RowProblem(
+                cells.column(name), problem, hints=[by_scores], suspect="label", fault="contradicted_label"
+            )
         return [-index for index in range(count)]
     mapped = [each for each in (*GRADES, "costs") if binding.columns.mapping.columns.get(each)]
     is_marked = is_cost(cells, "scores") and "scores" in (mapped or GRADES)
@@ -120,5 +124,7 @@ def _ungraded(binding: Binding, cells: Cells) -> RowProblem:
     if cells.is_given("reason") or (binding.expects_gaps and binding.has(*GRADES)):
         return RowProblem(cells.column(*GRADES, "responses"), "the responses have no scores.", "unlabelled")
     if binding.has("finish_reasons"):
-        return RowProblem(cells.column("responses"), "the responses have no scores. `scorewright score` adds them.")
+        return RowProblem(
+            cells.column("responses"), "the responses have no scores. `scorewright score` adds them.", fault="no_scores"
+        )
     return binding.missing_column("scores", "Nothing else is known to rank the responses.")

@@ -43,7 +43,9 @@ class UserMapping:
     def of(cls, settings: DataSection) -> Self:
         for name, theirs in settings.columns.items():
             if theirs and name not in known_names():
-                raise BadInput(f"data.columns.{name}: no schema has a column {name}.", RENAME_ADVICE)
+                raise BadInput(
+                    f"data.columns.{name}: no schema has a column {name}.", RENAME_ADVICE, cause="unknown_field"
+                )
         layout = named_layout(settings.layout, "data.layout") if settings.layout else None
         filters = {"data.where": settings.where, "data.layout.where": layout.where if layout else None}
         return cls(
@@ -75,7 +77,7 @@ class UserMapping:
                 each.accepts({name: by_key.get(column_key(name)) for name in each.columns}) for each in self.filters
             )
         except ExpressionError as error:
-            raise ColumnsProblem(None, f"data.where: {error}") from error
+            raise ColumnsProblem(None, f"data.where: {error}", fault="bad_expression") from error
 
     def names(self, present: Collection[str]) -> dict[str, Source]:
         """Returns the sources of a row with these columns, under the names that `data.columns` gives them."""
@@ -101,7 +103,7 @@ class UserMapping:
         keys, columns = set(map(column_key, seen)), listed(sorted(seen))
         for ours, theirs in self.columns.items():
             if theirs is None and ours not in keys and ours not in known_names() and ours not in inner_keys:
-                raise BadInput(f"data.columns.{ours}: no row has a column {ours}.", columns)
+                raise BadInput(f"data.columns.{ours}: no row has a column {ours}.", columns, cause="no_such_column")
             if theirs is not None and column_key(theirs) not in keys:
                 _refuse_unseen(f"data.columns.{ours}", theirs, keys, columns)
         for each in self.filters:
@@ -117,7 +119,11 @@ class _SpelledTwice:
     second: str
 
     def __call__(self, record: Record) -> NoReturn:
-        raise ColumnsProblem(self.second, f"{self.first!r} is the same name, spelled another way. Keep one of them.")
+        raise ColumnsProblem(
+            self.second,
+            f"{self.first!r} is the same name, spelled another way. Keep one of them.",
+            fault="repeated_column",
+        )
 
 
 def label_tables(values: Values) -> dict[str, Table]:
@@ -125,7 +131,11 @@ def label_tables(values: Values) -> dict[str, Table]:
     for name, table in values.items():
         for label, meaning in table.items():
             if tables[name].setdefault(label_key(label), meaning) != meaning:
-                raise BadInput(f"data.values.{name} gives the label {label!a} two meanings.", "Case is ignored.")
+                raise BadInput(
+                    f"data.values.{name} gives the label {label!a} two meanings.",
+                    "Case is ignored.",
+                    cause="ambiguous_label",
+                )
     return dict(tables)
 
 
@@ -155,7 +165,9 @@ def _compiled(key: str, text: str) -> Expression:
     try:
         return compile_expression(text)
     except ExpressionError as error:
-        raise BadInput(f"{key}={text[:200]}: {error}", "docs/layouts.md has examples of expressions.") from error
+        raise BadInput(
+            f"{key}={text[:200]}: {error}", "docs/layouts.md has examples of expressions.", cause="bad_expression"
+        ) from error
 
 
 def _refuse_unseen(key: str, text: str, seen: set[str], columns: str) -> None:
@@ -163,10 +175,14 @@ def _refuse_unseen(key: str, text: str, seen: set[str], columns: str) -> None:
         named = list(compile_expression(text).columns)
     except ExpressionError as error:
         if _looks_like_expression(text):
-            raise BadInput(f"{key}: no row has a column {text[:200]}. As an expression, {error}", columns) from error
+            raise BadInput(
+                f"{key}: no row has a column {text[:200]}. As an expression, {error}", columns, cause="no_such_column"
+            ) from error
         named = [text[:200]]
     for name in (each for each in named if column_key(each) not in seen):
         nearest = "".join(f" The nearest is {each}." for each in difflib.get_close_matches(column_key(name), seen, n=1))
         quotes = f" To compare with text, put it in single quotes: '{name}'." if "==" in text or "!=" in text else ""
         several = " Several columns go in brackets, as in [first, second]." if "," in name else ""
-        raise BadInput(f"{key}: no row has a column {name}.{nearest}", columns + quotes + several)
+        raise BadInput(
+            f"{key}: no row has a column {name}.{nearest}", columns + quotes + several, cause="no_such_column"
+        )

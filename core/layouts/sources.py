@@ -225,7 +225,7 @@ def find_source(text: str, names: Names) -> Source | None:
         try:
             return expression.value({name: source.read(record) for name, source in inputs.items()})
         except ExpressionError as error:
-            raise RowProblem(", ".join(columns) or None, str(error)) from error
+            raise RowProblem(", ".join(columns) or None, str(error), fault="bad_expression") from error
 
     return Source(read, columns, is_column=False, shown=text if len(text) <= MAX_SHOWN else ", ".join(columns))
 

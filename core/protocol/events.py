@@ -28,14 +28,15 @@ class ErrorRecord(BaseModel):
     exit_code: int = 1
     problem: str
     hint: str = ""
+    cause: str = "crash"
 
     @classmethod
     def of(cls, error: ScorewrightError) -> Self:
-        return cls(exit_code=error.exit_code, problem=error.problem, hint=error.hint)
+        return cls(exit_code=error.exit_code, problem=error.problem, hint=error.hint, cause=error.cause)
 
     def as_error(self, prefix: str = "") -> ScorewrightError:
         classes = {each.exit_code: each for each in ScorewrightError.__subclasses__()}
-        return classes[self.exit_code](prefix + self.problem, self.hint)
+        return classes[self.exit_code](prefix + self.problem, self.hint, cause=self.cause)
 
 
 class Failure(Document):

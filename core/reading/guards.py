@@ -31,14 +31,18 @@ def images_in_columns(cells: Cells) -> tuple[str | None, list[Any]]:
     given = [name for name in ("images", "image") if cells.is_given(name)]
     found = [_image_cells(cells.value(name)) for name in given]
     if len(found) > 1 and found[0] != found[1]:
-        raise cells.fault("image", "the row has both image and images, and they differ. Keep one of them.")
+        raise cells.broken(
+            "image", "the row has both image and images, and they differ. Keep one of them.", fault="ambiguous_columns"
+        )
     return (given[0], found[0]) if given else (None, [])
 
 
 def check_images(binding: Binding, cells: Cells, images: list[Any]) -> None:
     """Raises if the row has too many images, or has none while an unused column looks like one."""
     if len(images) > MAX_IMAGES:
-        raise RowProblem(None, f"the row has {len(images):,} images, and the limit is {MAX_IMAGES}.")
+        raise RowProblem(
+            None, f"the row has {len(images):,} images, and the limit is {MAX_IMAGES}.", fault="too_many_images"
+        )
     for column in () if images else binding.unused:
         key = column_key(column)
         if binding.columns.mapping.columns.get(key, "") is None:
@@ -48,7 +52,7 @@ def check_images(binding: Binding, cells: Cells, images: list[Any]) -> None:
                 Hint(f"To use the images in {column}", setting("columns.image", column)),
                 Hint("To leave the images out", setting("columns.image", "null")),
             ]
-            raise ColumnsProblem(column, "this looks like an image.", hints=hints)
+            raise ColumnsProblem(column, "this looks like an image.", hints=hints, fault="unused_image")
 
 
 def in_image_folder(image: Any, cells: Cells) -> Any:
@@ -150,7 +154,7 @@ class Guards:
 def _refusal(column: str, key: str, problem: str, field: str | None = None, source: str = "") -> ColumnsProblem:
     use = [Hint(f"To use {source}", setting(f"columns.{field}", source))] if field else []
     without = Hint(f"To read the rows without {key}", setting(f"columns.{key}", "null"))
-    return ColumnsProblem(column, problem, hints=[*use, without])
+    return ColumnsProblem(column, problem, hints=[*use, without], fault="unused_column")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -62,14 +62,16 @@ class TurnReader:
             return tuple(each[0] if len(each) == 1 else self._with_calls(name, each) for each in groups)
         text = self.cells.text(name, value)
         if self.cells.has_only_text and is_serialized(text) and text.lstrip().startswith("["):
-            raise self.cells.fault(name, "this looks like a list of messages, but it is not valid JSON.")
+            raise self.cells.broken(
+                name, "this looks like a list of messages, but it is not valid JSON.", fault="not_json"
+            )
         return (Turn(role, (text,)),)
 
     def _message(self, name: str, message: Any) -> Turn:
         cells = self.cells
         if isinstance(message, str):
             problem = f"expected one text or a list of messages, found a list with the text {reprlib.repr(message)}."
-            raise ColumnsProblem(cells.column(name), problem, suspect="columns")
+            raise ColumnsProblem(cells.column(name), problem, suspect="columns", fault="bad_messages")
         if not isinstance(message, dict):
             raise cells.problem(name, "a message with a role and content", part=message)
         given = _role_of(message)
@@ -86,7 +88,7 @@ class TurnReader:
             if not is_blank(message.get(key)) and not (key.startswith("image") and self.has_image_column):
                 advice = "Give images as parts of the content, or in an images column." if "image" in key else ""
                 problem = f"a message has `{key}`, which is not read. {advice}".strip()
-                raise cells.fault(name, problem, *self._ways_to_ignore(name, message, key))
+                raise cells.broken(name, problem, *self._ways_to_ignore(name, message, key), fault="unused_message_key")
         details: dict[str, Any] = {}
         if role == "tool":
             details = {key: cells.text(name, message[key]) for key in ("name", "tool_call_id") if message.get(key)}
@@ -107,7 +109,11 @@ class TurnReader:
     def _with_calls(self, name: str, turns: list[Turn]) -> Turn:
         """Joins the messages that hold only a call to the assistant's message before them, since they are one turn."""
         if len({turn.is_learned for turn in turns}) > 1:
-            raise self.cells.fault(name, "a message and its tool calls are one turn, and only a part of it is learned.")
+            raise self.cells.broken(
+                name,
+                "a message and its tool calls are one turn, and only a part of it is learned.",
+                fault="partly_learned",
+            )
         details = [json.loads(turn.details or "{}") for turn in turns]
         calls = [call for each in details for call in each.get("tool_calls", ())]
         return turns[0]._replace(details=self._json(name, details[0] | {"tool_calls": calls}))
@@ -147,18 +153,22 @@ class TurnReader:
             raise self.cells.problem(name, 'an object, such as {"enable_thinking": false}')
         given = {str(key): value for key, value in found.items() if value is not None}
         if problem := next(filter(None, map(why_not_argument, given)), None):
-            raise self.cells.fault(name, f"{problem}. Remove it from the row.")
+            raise self.cells.broken(name, f"{problem}. Remove it from the row.", fault="bad_template_args")
         return Turn("arguments", (self._json(name, dict(sorted(given.items()))),)) if given else None
 
     def _is_learned(self, name: str, message: dict[str, Any]) -> bool:
         for key in (each for each in LOSS_KEYS_NOT_READ if not is_blank(message.get(each))):
             problem = f'a message has `{key}`, which is not read. Give a turn "weight": 0 to keep it out of the loss.'
-            raise self.cells.fault(name, problem, *self._ways_to_ignore(name, message, key))
+            raise self.cells.broken(
+                name, problem, *self._ways_to_ignore(name, message, key), fault="unused_message_key"
+            )
         flags = {key: as_yes_or_no(message[key]) for key in LEARNED_IF if not is_blank(message.get(key))}
         flags |= {"label": message["label"]} if isinstance(message.get("label"), bool) else {}
         for key in (each for each, flag in flags.items() if flag is None):
             problem = f"a turn's `{key}` is {reprlib.repr(message[key])}, and only 0 and 1 can be honoured."
-            raise self.cells.fault(name, problem, *self._ways_to_ignore(name, message, key))
+            raise self.cells.broken(
+                name, problem, *self._ways_to_ignore(name, message, key), fault="unused_message_key"
+            )
         return all(flag == LEARNED_IF.get(key, True) for key, flag in flags.items())
 
     def _ways_to_ignore(self, name: str, message: dict[str, Any], key: str) -> list[Hint]:
@@ -189,7 +199,9 @@ class TurnReader:
                 raise self.cells.problem(name, "a text part with the key `text`", part=part)
             if self.reads_loss_keys and not self._is_learned(name, part):
                 advice = "Move the key to the message, or remove it to learn the whole turn."
-                raise self.cells.fault(name, f"only a whole turn can be kept out of the loss, not a part. {advice}")
+                raise self.cells.broken(
+                    name, f"only a whole turn can be kept out of the loss, not a part. {advice}", fault="partly_learned"
+                )
             return self.cells.text(name, text)
         if kind not in ("image", "image_url"):
             raise self.cells.problem(name, "a part of the type text or image", part=part.get("type", part))
@@ -275,10 +287,14 @@ def place_images(prompt: Turns, count: int, column: str | None) -> Turns:
     if count and not slots:
         first = next((index for index, turn in enumerate(prompt) if turn.role == "user"), None)
         if first is None:
-            raise RowProblem(column, "an image needs a prompt to go with.")
+            raise RowProblem(column, "an image needs a prompt to go with.", fault="image_without_prompt")
         return (*prompt[:first], Turn("user", (*[None] * count, *prompt[first].parts)), *prompt[first + 1 :])
     if slots != count:
-        raise RowProblem(column, f"the row has {count} images, but its prompt has placeholders for {slots}.")
+        raise RowProblem(
+            column,
+            f"the row has {count} images, but its prompt has placeholders for {slots}.",
+            fault="image_placeholders",
+        )
     return prompt
 
 

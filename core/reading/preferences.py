@@ -96,12 +96,16 @@ def _votes(cells: Cells, name: str) -> list[Any]:
     votes = found if isinstance(found, list) else [found]
     if cells.is_given("vote_questions") and len(asked := set(map(str, cells.items("vote_questions")))) > 1:
         advice = "Set data.columns.winner to an expression that takes the answers to one."
-        raise cells.fault(name, f"the votes are on several questions: {', '.join(sorted(asked))}. {advice}")
+        raise cells.broken(
+            name, f"the votes are on several questions: {', '.join(sorted(asked))}. {advice}", fault="mixed_votes"
+        )
     if votes and cells.is_given("counted_votes"):
         counted = cells.items("counted_votes")
         if len(counted) != len(votes):
-            raise cells.fault(
-                "counted_votes", f"expected one for each of the {len(votes)} votes, found {len(counted)}."
+            raise cells.broken(
+                "counted_votes",
+                f"expected one for each of the {len(votes)} votes, found {len(counted)}.",
+                fault="wrong_count",
             )
         pairs = zip(votes, counted, strict=True)
         votes = [vote for vote, each in pairs if each is not None and cells.yes_or_no("counted_votes", each)]
@@ -214,7 +218,11 @@ def as_ranking(rated: Sequence[tuple[Sample, float]], is_cm: bool) -> Sample:
         merits.setdefault(sample.responses[0], []).append(merit)
         votes.setdefault(sample.responses[0], []).extend(sample.labels.unsafe or ())
     if len(merits) > MAX_RESPONSES:
-        raise RowProblem(None, f"its prompt has {len(merits):,} responses, and the limit is {MAX_RESPONSES:,}.")
+        raise RowProblem(
+            None,
+            f"its prompt has {len(merits):,} responses, and the limit is {MAX_RESPONSES:,}.",
+            fault="too_many_responses",
+        )
     unsafe = tuple(fmean(each) >= 0.5 for each in votes.values()) if all(votes.values()) else None
     if len(merits) == 1 and unsafe is None:
         same = f" Its {len(rated):,} rows all have the response {reprlib.repr(first.responses[0][-1].text)}."

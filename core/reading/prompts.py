@@ -97,12 +97,14 @@ def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange
             raise binding.missing_column("prompt")
         for name in filter(cells.is_given, beside):
             without = Hint(f"To leave {cells.column(name)} out", setting(f"columns.{name}", "null"))
-            raise cells.fault(name, "with no prompt, this has no place.", without)
+            raise cells.broken(name, "with no prompt, this has no place.", without, fault="no_prompt")
         return Exchange((), [(Turn("text", (each[0].text,)),) for each in responses], schema)
     may_go_on = binding.purpose == "sft" and len(responses) == 1
     has_own_image = any(None in turn.parts for each in responses for turn in each if turn.role == "assistant")
     if has_own_image or (not may_go_on and has_late_images(prompt, responses, images)):
-        raise cells.fault(first, "a response contains an image. Images are supported only in the prompt.")
+        raise cells.broken(
+            first, "a response contains an image. Images are supported only in the prompt.", fault="image_in_response"
+        )
     return Exchange(_with_setting(prompt, reader), responses, schema)
 
 
@@ -115,9 +117,9 @@ def check_prompt_without_image(prompt: Turns, column: str | None) -> None:
         if turn.role == "user" and text.startswith(IMAGE_MARKER):
             without = Hint("To train without images", setting("columns.image", "null"))
             problem = f"the prompt begins with {IMAGE_MARKER}, and the row has no image."
-            raise RowProblem(column, problem, hints=[without])
+            raise RowProblem(column, problem, hints=[without], fault="missing_image")
     if not has_text:
-        raise RowProblem(column, "the prompt is empty.")
+        raise RowProblem(column, "the prompt is empty.", fault="no_prompt")
 
 
 def _with_setting(prompt: Turns, reader: TurnReader) -> Turns:
@@ -143,7 +145,7 @@ def _with_context(prompt: Turns, reader: TurnReader) -> Turns:
     is_passages = isinstance(context, list) and all(isinstance(each, str) for each in context)
     text = cells.text("context", "\n\n".join(context)) if is_passages else cells.text("context")
     if (at := max((index for index, turn in enumerate(prompt) if turn.role == "user"), default=None)) is None:
-        raise cells.fault("context", "the prompt has no user turn to put this in.")
+        raise cells.broken("context", "the prompt has no user turn to put this in.", fault="no_user_turn")
     *before, last = prompt[at].parts
     parts = (*before, None, text) if last is None else (*before, "\n".join(filter(None, [last, text])))
     return (*prompt[:at], Turn("user", parts), *prompt[at + 1 :])
@@ -174,7 +176,7 @@ def _read_prompt_only(binding: Binding, reader: TurnReader) -> Turns:
         return transcript_turns(prompt[0].text)[:-1]
     if prompt and not _holds_conversations(binding, cells):
         if prompt[-1].role not in BEFORE_AN_ANSWER:
-            raise cells.fault("prompt", "the prompt does not end with a user turn.")
+            raise cells.broken("prompt", "the prompt does not end with a user turn.", fault="no_user_turn")
         return prompt
     conversations = _read_responses(binding, reader)
     if all(map(is_transcript, conversations)):
@@ -186,7 +188,7 @@ def _read_prompt_only(binding: Binding, reader: TurnReader) -> Turns:
     while prompt and prompt[-1].role not in BEFORE_AN_ANSWER:
         prompt = prompt[:-1]
     if not prompt:
-        raise cells.fault(binding.responses[0], "the conversation has no user turn.")
+        raise cells.broken(binding.responses[0], "the conversation has no user turn.", fault="no_user_turn")
     return prompt
 
 
@@ -225,7 +227,11 @@ def _read_responses(binding: Binding, reader: TurnReader) -> list[Turns]:
     else:
         values = [(each, cells.text_or_messages(each)) for each in binding.responses]
     if len(values) > MAX_RESPONSES:
-        raise cells.fault(name, f"the row has {len(values):,} responses, and the limit is {MAX_RESPONSES:,}.")
+        raise cells.broken(
+            name,
+            f"the row has {len(values):,} responses, and the limit is {MAX_RESPONSES:,}.",
+            fault="too_many_responses",
+        )
     if all(isinstance(value, str) for _, value in values):
         return [reader.turns_in(column, value, "assistant") for column, value in values]
     # Full conversations each repeat the prompt's images, so collect them only once.
@@ -234,7 +240,7 @@ def _read_responses(binding: Binding, reader: TurnReader) -> list[Turns]:
         each.turns_in(column, value, "assistant") for each, (column, value) in zip(readers, values, strict=True)
     ]
     if any(each.inline_images not in ([], reader.inline_images) for each in readers):
-        raise cells.fault(name, "the conversations hold different images.")
+        raise cells.broken(name, "the conversations hold different images.", fault="different_images")
     return responses
 
 
@@ -257,10 +263,12 @@ def _extract_prompt(
     elif given and not any(turn.role == given[-1].role and turn.text == given[-1].text for turn in conversations[0]):
         if given[-1].role == "user" and given[-1].text:
             without = Hint("To take the prompt from the conversation", setting("columns.prompt", "null"))
-            raise cells.fault(name, "the row's prompt is not in this conversation.", without)
+            raise cells.broken(
+                name, "the row's prompt is not in this conversation.", without, fault="different_prompts"
+            )
         conversations = [given + each if given[-1].text else each for each in conversations]
     if any(each[-1].role != "assistant" for each in conversations):
-        raise cells.fault(name, "the conversation does not end with an assistant turn.")
+        raise cells.broken(name, "the conversation does not end with an assistant turn.", fault="no_response")
     prompt, responses = split_off_prompt(conversations)
     if binding.shape == "conversation" and binding.purpose == "sft":
         whole = conversations[0]  # every answer is learned
@@ -268,5 +276,9 @@ def _extract_prompt(
         start = next(index for index, turn in enumerate(whole) if index > asked and turn.role == "assistant")
         prompt, responses = whole[:start], [whole[start:]]
     if not any(turn.role == "user" for turn in prompt):
-        raise cells.fault(name, "the conversations share no prompt: they must begin with the same user turn.")
+        raise cells.broken(
+            name,
+            "the conversations share no prompt: they must begin with the same user turn.",
+            fault="different_prompts",
+        )
     return prompt, responses

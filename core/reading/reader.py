@@ -59,7 +59,7 @@ class Numerals:
                     f"{text} is ambiguous: its point could mark thousands or decimals, since row {other} has {shown}. "
                     f"Write it as {text.replace('.', '')} or {float(text):g}, and the other numbers in the same way."
                 )
-                return number, RowProblem(column, problem)
+                return number, RowProblem(column, problem, fault="ambiguous_number")
         return None
 
 

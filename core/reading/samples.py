@@ -104,16 +104,19 @@ class SampleBuilder:
         judgment = judge(self.labelled, labelled, len(responses))
         if images and not self.is_multimodal:
             if purpose in ("score", "generate"):
-                raise RowProblem(column, "the row has an image, and the model reads only text.")
+                raise RowProblem(
+                    column, "the row has an image, and the model reads only text.", fault="image_for_text_model"
+                )
             raise BadInput(
                 f"{name}, row {number} has an image, and the model reads only text.",
                 "Choose a vision model, or set data.columns.image=null to leave the images out.",
+                cause="image_for_text_model",
             )
         if images:
             try:
                 stored = tuple(store.add(in_image_folder(image, cells), file) for image in images)
             except ImageProblem as problem:
-                raise RowProblem(column, str(problem)) from problem
+                raise RowProblem(column, str(problem), fault="bad_image") from problem
         elif self._leaves_images_out:
             prompt = tuple(turn._replace(parts=(turn.text,)) for turn in prompt)
             responses = [tuple(turn._replace(parts=(turn.text,)) for turn in each) for each in responses]

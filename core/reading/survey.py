@@ -77,7 +77,9 @@ class Survey:
                 self._null_so_far[name] = binding.columns.names[name].read(record) is None
         if not sample.prompt and binding.shape == "pair" and self._first_without_prompt is None:
             message = "this row has no prompt, but other rows do. Add a prompt, or remove the row."
-            self._first_without_prompt = Problem(file=sample.file, row=sample.number, message=message)
+            self._first_without_prompt = Problem(
+                file=sample.file, row=sample.number, message=message, fault="no_prompt"
+            )
         if binding.label and binding.doubtful:
             self._add_labels(binding.label, binding.fields[binding.label], binding.doubtful, record)
         if built.is_bare:
@@ -104,11 +106,17 @@ class Survey:
             self.mapping.check_seen(self.columns, self.mapping.columns.keys() - unseen)
         for name in (name for name, is_null in self._null_so_far.items() if is_null):
             hint = "Check the names in it. Inside a column, case matters."
-            raise BadInput(f"data.columns.{name}={self.mapping.columns[name]} is null in every row.", hint)
+            raise BadInput(
+                f"data.columns.{name}={self.mapping.columns[name]} is null in every row.", hint, cause="empty_mapping"
+            )
         for name, table in self.mapping.values.items():
             if self.graded and id(table) not in self._tables_used:
                 hint = "Name the field, such as winner, safer, rating or is_safe, or the column that fills it."
-                raise BadInput(f"data.values.{name}: the rows are read with no field or column {name}.", hint)
+                raise BadInput(
+                    f"data.values.{name}: the rows are read with no field or column {name}.",
+                    hint,
+                    cause="unused_mapping",
+                )
 
     def check_all_rows(self) -> None:
         self.check_mapping()
@@ -121,11 +129,14 @@ class Survey:
                     Hint("If each item is a response", "data.layout=RM-Bench"),
                     Hint("If each cell is one response", "data.layout=plain"),
                 ],
+                cause="ambiguous_lists",
             )
         for column, name in self._doubts.items():
             if name:
                 raise BadData(
-                    f"the column {column} has no number but 0 and 1, so it may count from either.", field=name
+                    f"the column {column} has no number but 0 and 1, so it may count from either.",
+                    field=name,
+                    cause="ambiguous_label",
                 )
         self._verdicts.check()
 

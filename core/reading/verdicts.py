@@ -120,6 +120,7 @@ class Verdicts:
             + listing([each.evidence for each in found], MAX_LISTED),
             hints=[each._replace(is_contradicted=bool(contradictions)) for each in hints],
             rows=[(each.sample.file, each.sample.number) for each in found],
+            cause="unused_verdict",
         )
 
 

@@ -1,4 +1,4 @@
-"""The problems that can be found in a data row, and the exceptions that report them."""
+"""The limits on data, the problems that can be found in a row, and the exceptions that report them."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -8,6 +8,27 @@ from pydantic import BaseModel, Field
 from core.base.documents import OmittedIfNone
 from core.base.errors import BadInput
 from core.recipe.data_sections import MAIN
+
+# Size limits on input data. Each is well above real use, and keeps a bad file from exhausting the host.
+MAX_ROW_BYTES = 64 << 20
+MAX_TEXT_CHARACTERS = 4_000_000
+MAX_NESTING = 32
+MAX_IMAGES = 64
+MAX_IMAGE_BYTES = 256 << 20
+MAX_PIXELS = 120_000_000
+MAX_ASPECT = 200
+"""Processors scale up an image's short side, so a very thin image would grow to gigabytes."""
+MAX_EXPANSION = 200
+"""A compressed file may decompress to this many times its size, plus FREE_EXPANSION_BYTES."""
+FREE_EXPANSION_BYTES = 32 << 20
+MAX_XZ_MEMORY = 256 << 20
+"""An xz file says how much memory to unpack it with. `xz -9` needs 65 MiB."""
+MAX_WORKBOOK_BYTES = 512 << 20
+"""An Excel workbook's size once unzipped. Unlike the other formats, a sheet is loaded whole."""
+MAX_SHEET_CELLS = 20_000_000
+"""The rectangle from A1 to a sheet's last row and column with a value. Even its empty cells take 32 bytes each."""
+MAX_WORKBOOK_MEMORY = 2 << 30
+MAX_WORKBOOK_SECONDS = 60
 
 Cause = Literal[
     "broken",
@@ -57,6 +78,8 @@ class Problem(BaseModel, frozen=True):
     column: str | None = None
     message: str
     cause: Cause = "broken"
+    fault: OmittedIfNone[str] = None
+    """For a broken row: what broke it, such as `not_json`. An error about the row has this as its cause."""
     sheet_row: OmittedIfNone[int] = None
     """For a workbook: the row's number as a spreadsheet program shows it."""
     hints: tuple[Hint, ...] = Field(default=(), exclude_if=lambda hints: not hints)
@@ -80,12 +103,14 @@ class RowProblem(Exception):
         problem: str,
         cause: Cause = "broken",
         *,
+        fault: str | None = None,
         hints: Sequence[Hint] = (),
         suspect: Suspect | None = None,
         field: str | None = None,
     ) -> None:
         super().__init__(problem)
         self.column, self.cause, self.hints, self.suspect, self.field = column, cause, hints, suspect, field
+        self.fault = fault
 
     def at(self, file: str, number: int) -> Problem:
         # Undecodable bytes were read as lone surrogates, which cannot be encoded, so replace them.
@@ -96,6 +121,7 @@ class RowProblem(Exception):
             column=column,
             message=message or "",
             cause=self.cause,
+            fault=self.fault,
             hints=tuple(each for each in self.hints if (each.when + each.settings).isprintable()),
             suspect=self.suspect,
             field=self.field,
@@ -110,7 +136,7 @@ class NoLayout(ColumnsProblem):
     """The columns fit no layout for the purpose, or several."""
 
     def __init__(self, problem: str, hints: Sequence[Hint] = ()) -> None:
-        super().__init__(None, problem, hints=hints, suspect="columns")
+        super().__init__(None, problem, fault="no_layout", hints=hints, suspect="columns")
 
 
 class BadData(BadInput):
@@ -126,11 +152,12 @@ class BadData(BadInput):
         problem: str,
         hint: str = "",
         *,
+        cause: str,
         hints: Sequence[Hint] = (),
         rows: Sequence[tuple[str, int]] = (),
         field: str | None = None,
     ) -> None:
-        super().__init__(problem, hint)
+        super().__init__(problem, hint, cause=cause)
         self.hints, self.rows, self.field = hints, rows, field
 
 
@@ -138,29 +165,6 @@ class UnusableFile(BadData):
     """The file cannot be read at all, or not past this row."""
 
     def __init__(self, found: Problem) -> None:
-        super().__init__(str(found), hints=found.hints, rows=[(found.file, found.row)], field=found.field)
+        rows = [(found.file, found.row)]
+        super().__init__(str(found), cause=found.fault or found.cause, hints=found.hints, rows=rows, field=found.field)
         self.found = found
-
-
-# Size limits on input data. Each is well above real use, and keeps a bad file from exhausting the host.
-
-
-MAX_ROW_BYTES = 64 << 20
-MAX_TEXT_CHARACTERS = 4_000_000
-MAX_NESTING = 32
-MAX_IMAGES = 64
-MAX_IMAGE_BYTES = 256 << 20
-MAX_PIXELS = 120_000_000
-MAX_ASPECT = 200
-"""Processors scale up an image's short side, so a very thin image would grow to gigabytes."""
-MAX_EXPANSION = 200
-"""A compressed file may decompress to this many times its size, plus FREE_EXPANSION_BYTES."""
-FREE_EXPANSION_BYTES = 32 << 20
-MAX_XZ_MEMORY = 256 << 20
-"""An xz file says how much memory to unpack it with. `xz -9` needs 65 MiB."""
-MAX_WORKBOOK_BYTES = 512 << 20
-"""An Excel workbook's size once unzipped. Unlike the other formats, a sheet is loaded whole."""
-MAX_SHEET_CELLS = 20_000_000
-"""The rectangle from A1 to a sheet's last row and column with a value. Even its empty cells take 32 bytes each."""
-MAX_WORKBOOK_MEMORY = 2 << 30
-MAX_WORKBOOK_SECONDS = 60

@@ -47,7 +47,9 @@ def without_margins(rows: Iterable[Row], is_fenced: bool, note: Callable[[int, s
                 continue
             if count and STATISTIC.fullmatch(first) and (figures := _figures(texts, first, above)):
                 advice = "If it is a total, delete it. If it is a row, save the data as JSON Lines."
-                doubt = RowProblem(None, f"{reprlib.repr(first)} may be a total or a row. {advice}")
+                doubt = RowProblem(
+                    None, f"{reprlib.repr(first)} may be a total or a row. {advice}", fault="maybe_total"
+                )
                 held.append((line, doubt, texts))
                 if any(
                     each and each[0] != "=" and as_number(each) != count for each in figures
@@ -100,7 +102,7 @@ class Table:
         columns, headers = Columns(self.header.names, self.overflow_advice), {tuple(self.header.names)}
         for line, cells, texts in self._within_margins(rows):
             if isinstance(cells, RowProblem):
-                yield line, RowProblem(None, f"on {self.unit} {line}, {cells}")
+                yield line, RowProblem(None, f"on {self.unit} {line}, {cells}", fault="cell_count")
                 continue
             found = names.intersection([column_key(text) for text in texts if 0 < len(text) <= longest])
             if not (found and not is_noted(self.header.names, cells) and self._is_header(line, texts, found)):
@@ -150,6 +152,7 @@ class Table:
                 f"{self.unit} {line} looks like a header, but lacks these columns of {self.unit} {self.header.line}: "
                 f"{missing}. Keep one table in each file, with only a title above its header. If this is a row, save "
                 "the data as JSON Lines.",
+                fault="another_header",
             )
         return False
 
@@ -175,7 +178,9 @@ class Columns:
         if self._is_plain and len(cells) == self._named:
             return dict(zip(self._names, cells, strict=True))
         if any(str(cell).strip() for cell in cells[self._named :]):
-            return RowProblem(None, f"it has {len(cells)} cells, but the header has {self._named}. {self._advice}")
+            return RowProblem(
+                None, f"it has {len(cells)} cells, but the header has {self._named}. {self._advice}", fault="cell_count"
+            )
         record: Record = {}
         for index, name in enumerate(self._names):
             value = cells[index] if index < len(cells) else None
@@ -183,5 +188,5 @@ class Columns:
             if not name and value is not None and (text := str(value).strip()) and not text.isdecimal():
                 name = f"column {index + 1}"
             if name and record.setdefault(name, value) != value:
-                return RowProblem(name, "given twice, with different values.")
+                return RowProblem(name, "given twice, with different values.", fault="repeated_column")
         return record

@@ -49,7 +49,9 @@ def restored(cells: dict[str, Any], warn: Callable[[str], object]) -> dict[str, 
     try:
         notes = _parsed(str(written), tuple(cells))
     except (ValueError, RecursionError):
-        return RowProblem(NOTES, "this cell is not as Scorewright wrote it. Restore it, or clear it.")
+        return RowProblem(
+            NOTES, "this cell is not as Scorewright wrote it. Restore it, or clear it.", fault="edited_notes"
+        )
     for name in sorted(notes.escaped - cells.keys()):
         warn(f"column {NOTES}: it lists a column {name}, which is gone. If that was renamed, its apostrophes stay.")
     record = ExactRecord()

@@ -20,7 +20,9 @@ def columnar_records(path: Path, is_parquet: bool) -> Iterator[Record]:
     try:
         for schema, batch in _parquet_batches(path) if is_parquet else _arrow_batches(path):
             if len(set(schema.names)) < len(schema.names):
-                raise RowProblem(max(schema.names, key=schema.names.count), "two columns have this name.")
+                raise RowProblem(
+                    max(schema.names, key=schema.names.count), "two columns have this name.", fault="repeated_column"
+                )
             class_names = _class_names(schema)
             for record in batch.from_arrays(list(map(_readable, batch.columns)), schema.names).to_pylist():
                 yield record | {name: names.get(record.get(name)) for name, names in class_names.items()}
@@ -28,6 +30,7 @@ def columnar_records(path: Path, is_parquet: bool) -> Iterator[Record]:
         raise BadInput(
             f"{path} is not a valid {'Parquet' if is_parquet else 'Arrow'} file: {error}",
             "Copy or download it again. If it is a Git LFS pointer, run `git lfs pull`.",
+            cause="damaged_file",
         ) from error
 
 
@@ -66,7 +69,11 @@ def _parquet_batches(path: Path) -> Iterator[tuple[Any, Any]]:
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             if group.total_byte_size > MAX_IMAGE_BYTES * max(1, group.num_rows):
-                raise RowProblem(None, f"its rows decompress to over the limit of {MAX_IMAGE_BYTES >> 20} MiB each.")
+                raise RowProblem(
+                    None,
+                    f"its rows decompress to over the limit of {MAX_IMAGE_BYTES >> 20} MiB each.",
+                    fault="row_too_large",
+                )
             for batch in file.iter_batches(BATCH_ROWS, row_groups=[index], use_threads=False):
                 yield file.schema_arrow, batch
 

@@ -61,7 +61,7 @@ def csv_rows(blocks: Iterable[str], dialect: Dialect, is_converted: bool, first_
             written = []
     except csv.Error as error:
         cause = f"the quotes do not pair up from line {start} ({error})."
-        raise RowProblem(None, f"{cause} {QUOTING_ADVICE}") from error
+        raise RowProblem(None, f"{cause} {QUOTING_ADVICE}", fault="unpaired_quotes") from error
 
 
 # Tells the quotes that a CSV writer put around a cell from those that are part of its text.
@@ -141,7 +141,9 @@ def delimited_records(
                 quote = reprlib.repr('"' + cell.splitlines()[0])
                 cause = f"the quote in {quote} makes one row of lines {line} to {last}, though each is a complete row."
                 if len(cells) != width or not (is_quoted or is_quoted_elsewhere(width)):
-                    raise RowProblem(None, f"{cause} {QUOTING_ADVICE} If it is one row, quote every cell.")
+                    raise RowProblem(
+                        None, f"{cause} {QUOTING_ADVICE} If it is one row, quote every cell.", fault="quote_joins_rows"
+                    )
                 if not is_quoted:
                     warn(f"line {line}: {cause} The file uses quoting, so this and any like it are read as one row.")
                 is_quoted = True

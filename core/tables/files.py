@@ -84,17 +84,23 @@ class DataFile:
         except RowProblem as problem:
             raise UnusableFile(problem.at(self.name, number + 1)) from problem
         except (EOFError, zlib.error, UnicodeError) as error:
-            raise BadInput(f"{self.path} is damaged or cut short: {error}.", "Copy it again.") from error
+            raise BadInput(
+                f"{self.path} is damaged or cut short: {error}.", "Copy it again.", cause="damaged_file"
+            ) from error
         except OSError as error:
             cause = str(error.strerror or error).rstrip(".")
             hint = "Check its permissions, or copy it again."
-            raise BadInput(f"{self.path} cannot be read: {cause}.", hint) from error
+            raise BadInput(f"{self.path} cannot be read: {cause}.", hint, cause="unreadable") from error
 
     def _records(
         self, known_columns: Collection[str], sheet: str | None, warn: Warn, on_row: Callable[[int], object]
     ) -> Iterator[Record | RowProblem]:
         if not self.path.name.lower().endswith(SUFFIXES):
-            raise BadInput(f"{self.path} is in a format that Scorewright does not read.", f"It reads {FORMATS}.")
+            raise BadInput(
+                f"{self.path} is in a format that Scorewright does not read.",
+                f"It reads {FORMATS}.",
+                cause="unknown_format",
+            )
         if self._suffix in COLUMNAR:
             return columnar_records(self.path, is_parquet=self._suffix == ".parquet")
         if self._suffix in JSON:

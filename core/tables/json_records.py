@@ -115,10 +115,10 @@ def json_record(line: str, advice: str) -> Record | RowProblem:
     try:
         return _checked(DECODER.decode(line.lstrip("\ufeff")))
     except RecursionError:
-        return RowProblem(None, TOO_DEEP)
+        return RowProblem(None, TOO_DEEP, fault="too_deep")
     except ValueError as error:
         place = f", at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else ""
-        return RowProblem(None, f"not valid JSON ({_cause(error)}{place}). {advice}")
+        return RowProblem(None, f"not valid JSON ({_cause(error)}{place}). {advice}", fault="not_json")
 
 
 def _cause(error: ValueError) -> str:
@@ -130,19 +130,19 @@ def _cause(error: ValueError) -> str:
 
 def _checked(record: object) -> Record | RowProblem:
     if not isinstance(record, dict):
-        return RowProblem(None, "expected a JSON object, with a key for each column.")
+        return RowProblem(None, "expected a JSON object, with a key for each column.", fault="not_an_object")
     level: list[Any] = [record]
     for _ in range(MAX_NESTING):
         deeper = []
         for each in level:
             if type(each) is _Repeated:
-                return RowProblem(each.key, "given twice, with different values.")
+                return RowProblem(each.key, "given twice, with different values.", fault="repeated_column")
             for value in each.values() if type(each) is dict else each:
                 if type(value) in CONTAINERS:
                     deeper.append(value)
         if not (level := deeper):
             return record
-    return RowProblem(None, TOO_DEEP)
+    return RowProblem(None, TOO_DEEP, fault="too_deep")
 
 
 class _Values:
@@ -161,7 +161,9 @@ class _Values:
                 yield self._value()
                 if self._peek() not in (",", "]"):
                     raise RowProblem(
-                        None, "not valid JSON (expected , or ] before this row). The file may be cut short."
+                        None,
+                        "not valid JSON (expected , or ] before this row). The file may be cut short.",
+                        fault="not_json",
                     )
                 self._at += self._peek() == ","
             self._at += 1
@@ -178,14 +180,16 @@ class _Values:
                 value, self._at = DECODER.raw_decode(self._text, self._at)
                 return value
             except RecursionError:
-                raise RowProblem(None, TOO_DEEP) from None
+                raise RowProblem(None, TOO_DEEP, fault="too_deep") from None
             except ValueError as error:
                 cause = _cause(error)
                 may_be_cut = cause == "Unterminated string" or len(self._text) - getattr(error, "pos", 0) < 16
                 if may_be_cut and len(self._text) - self._at > MAX_ROW_BYTES:
-                    raise RowProblem(None, TOO_LARGE) from None
+                    raise RowProblem(None, TOO_LARGE, fault="row_too_large") from None
                 if not (may_be_cut and self._read_more()):
-                    raise RowProblem(None, f"not valid JSON ({cause}). Fix it there, or copy it again.") from None
+                    raise RowProblem(
+                        None, f"not valid JSON ({cause}). Fix it there, or copy it again.", fault="not_json"
+                    ) from None
 
     def _read_more(self) -> bool:
         more = self._file.read(max(CHUNK, len(self._text) - self._at))

@@ -36,7 +36,11 @@ def sheet_records(
     if sheet is None:
         sheet = _choose(book, path, known_columns, warn)
     elif sheet not in book.sheets:
-        raise BadInput(f"data.sheet: {path} has no sheet {sheet}.", f"Its sheets are: {', '.join(book.sheets)}.")
+        raise BadInput(
+            f"data.sheet: {path} has no sheet {sheet}.",
+            f"Its sheets are: {', '.join(book.sheets)}.",
+            cause="no_such_sheet",
+        )
     if sheet is None:
         return
 
@@ -59,7 +63,11 @@ def _choose(book: Workbook, path: Path, known_columns: Collection[str], warn: Wa
         return next(iter(headers), None)
     known = [name for name, header in headers.items() if header.known]
     if len(known) != 1:
-        raise BadInput(f"{path} has several sheets: {', '.join(headers)}.", "Choose one with data.sheet=NAME.")
+        raise BadInput(
+            f"{path} has several sheets: {', '.join(headers)}.",
+            "Choose one with data.sheet=NAME.",
+            cause="several_sheets",
+        )
     others = ", ".join(name for name in headers if name != known[0])
     warn(f"sheet {known[0]}: only this sheet has known columns, so these are not read: {others}. See data.sheet.")
     return known[0]
@@ -99,7 +107,7 @@ def _rows(book: Workbook, name: str) -> Rows:
                 filling.append((last_row, range(first, min(last, right) + 1), cells[first]))
         filling = [each for each in filling if each[0] >= row]
         if sum(len(columns) for _, columns, _ in filling) > len(cells):
-            raise RowProblem(None, f"merged cells overlap in sheet row {row + 1}. Unmerge them.")
+            raise RowProblem(None, f"merged cells overlap in sheet row {row + 1}. Unmerge them.", fault="merged_cells")
         for _, columns, value in filling:
             cells[columns.start : columns.stop] = [value] * len(columns)
         if any(str(cell).strip() for cell in cells):

@@ -62,14 +62,20 @@ class _Bounded(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._size > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._compressed.tell():
-            raise RowProblem(None, f"it unzips to over {MAX_EXPANSION} times its size. If that is expected, unzip it.")
+            raise RowProblem(
+                None,
+                f"it unzips to over {MAX_EXPANSION} times its size. If that is expected, unzip it.",
+                fault="unzips_too_large",
+            )
         try:
             unpacked = self._unpacking.read(len(buffer))
         except (OSError, lzma.LZMAError) as error:
             if getattr(error, "errno", None):  # the disk's fault, not the content's
                 raise
             if "memory" in str(error).lower():
-                raise RowProblem(None, "it was compressed with too large a window. Unzip it first.") from error
+                raise RowProblem(
+                    None, "it was compressed with too large a window. Unzip it first.", fault="compression_window"
+                ) from error
             raise EOFError(error) from error
         buffer[: len(unpacked)] = unpacked
         self._size += len(unpacked)
@@ -127,7 +133,7 @@ def lines_of(blocks: Iterable[str], fillers: str) -> Iterator[tuple[str, bool]]:
                 bare_return = block.find("\r", at, feed - 1)
                 line, is_blank = block[at : (feed if bare_return < 0 else bare_return) + 1], False
             if len(line) > MAX_ROW_BYTES and not (is_blank and line.endswith(("\r", "\n"))):
-                raise RowProblem(None, TOO_LARGE)
+                raise RowProblem(None, TOO_LARGE, fault="row_too_large")
             at += len(line)
             yield line, is_blank
 

@@ -170,14 +170,20 @@ class Workbook:
         with zipfile.ZipFile(self._path) as archive:
             most = min(MAX_WORKBOOK_BYTES, FREE_EXPANSION_BYTES + MAX_EXPANSION * self._path.stat().st_size)
             if sum(each.file_size for each in archive.infolist()) > most:
-                raise BadInput(f"{self._path} unzips to over {most >> 20} MiB, the limit for its size.", AS_CSV)
+                raise BadInput(
+                    f"{self._path} unzips to over {most >> 20} MiB, the limit for its size.",
+                    AS_CSV,
+                    cause="unzips_too_large",
+                )
             if part := archive.testzip():  # calamine stops reading a part before its checksum
                 raise ValueError(f"{part} fails its checksum")
             self._parts = sheet_parts(archive)
 
     def _check_compound(self) -> None:
         if self._path.stat().st_size > MAX_WORKBOOK_BYTES:
-            raise BadInput(f"{self._path} is over the limit of {MAX_WORKBOOK_BYTES >> 20} MiB.", AS_CSV)
+            raise BadInput(
+                f"{self._path} is over the limit of {MAX_WORKBOOK_BYTES >> 20} MiB.", AS_CSV, cause="file_too_large"
+            )
         content = self._path.read_bytes()
         if ENCRYPTED in content:
             raise PasswordError
@@ -192,6 +198,7 @@ class Workbook:
             raise BadInput(
                 f"{self._path}: the sheet {name} reaches {scan.corner}, over the limit of {MAX_SHEET_CELLS:,} cells.",
                 f"Delete any stray cell far below or to the right of the table. {AS_CSV}",
+                cause="too_many_cells",
             )
         if scan.cells * shared > MAX_WORKBOOK_MEMORY // 2:  # each cell gets its own copy of a shared text
             self._try_apart(name)
@@ -211,6 +218,7 @@ class Workbook:
                 f"{self._path} is damaged, or takes over {MAX_WORKBOOK_MEMORY >> 30} GiB of memory "
                 f"or {MAX_WORKBOOK_SECONDS} seconds to load.",
                 f"Copy it again. {AS_CSV}",
+                cause="workbook_limits",
             )
 
     @contextmanager
@@ -218,7 +226,9 @@ class Workbook:
         try:
             yield
         except PasswordError as error:
-            raise BadInput(f"{self._path} is protected by a password.", "Save a copy without one.") from error
+            raise BadInput(
+                f"{self._path} is protected by a password.", "Save a copy without one.", cause="password"
+            ) from error
         except BaseException as error:
             # zipfile raises a RuntimeError for flags that it cannot follow. Rust's panic has no importable class.
             if not isinstance(error, (*DAMAGE, RuntimeError)) and type(error).__name__ != "PanicException":
@@ -226,4 +236,5 @@ class Workbook:
             raise BadInput(
                 f"{self._path} is damaged, or is not an Excel workbook: {str(error).rstrip('.')}.",
                 "Copy it again, or save it from Excel as .xlsx. If it is text, name it .csv.",
+                cause="damaged_file",
             ) from error

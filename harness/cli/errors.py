@@ -20,8 +20,12 @@ def reporting_errors(as_json: bool = False) -> Iterator[dict[str, Any]]:
             discard(stream)
         raise SystemExit(CLOSED_PIPE_EXIT) from None
     except (ScorewrightError, OSError, KeyboardInterrupt) as raised:
-        error = Interrupted("interrupted.") if isinstance(raised, KeyboardInterrupt) else explain(raised)
+        error = (
+            Interrupted("interrupted.", cause="interrupted")
+            if isinstance(raised, KeyboardInterrupt)
+            else explain(raised)
+        )
         echo_error(error)
         if as_json:
-            echo_json(document | {"error": error.problem})
+            echo_json(document | {"error": error.problem, "cause": error.cause})
         raise SystemExit(error.exit_code) from None

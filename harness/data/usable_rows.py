@@ -29,7 +29,7 @@ class BrokenRows(BadData):
     """Some rows cannot be read, and may not be skipped."""
 
     def __init__(self, problems: Sequence[Problem], of_rows: int, hint: str) -> None:
-        super().__init__(listing(list(map(str, problems)), MAX_ROWS_LISTED), hint)
+        super().__init__(listing(list(map(str, problems)), MAX_ROWS_LISTED), hint, cause=problems[0].fault or "broken")
         self.problems, self.of_rows = problems, of_rows
 
 
@@ -72,7 +72,7 @@ def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Seq
     if recipe.generation.responses:  # only in RL
         lengths = "Raise data.max_length, lower generation.max_new_tokens, or set data.too_long=drop."
     if too_long and recipe.data.too_long == "error":
-        raise BadInput(listing(too_long), lengths)
+        raise BadInput(listing(too_long), lengths, cause="too_long")
     dropped = left_out(problems, recipe)
     total = rows - (broken := sum(each.cause == "broken" for each in problems))
     reasons = ", ".join(f"{count:,} {REASONS[cause]}" for cause, count in dropped.items())
@@ -80,7 +80,9 @@ def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Seq
         first = next((each for each in problems if each.cause in ("broken", *dropped)), "not there.")
         anyway = '\n"What SFT learns" in docs/data.md says how to learn them anyway.' if dropped["outranked"] else ""
         raise BadInput(
-            f"{key_of_part(part)} has no usable rows: {reasons or 'all are broken'}.", f"The first is {first}{anyway}"
+            f"{key_of_part(part)} has no usable rows: {reasons or 'all are broken'}.",
+            f"The first is {first}{anyway}",
+            cause="no_usable_rows",
         )
     total -= dropped["unlabelled"] + dropped["unpaired"] + dropped["outranked"]
     if recipe.loss.ties is None and dropped["tied"] - data_set.expected_ties[split] > MAX_DROPPED_FRACTION * total:
@@ -88,6 +90,7 @@ def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Seq
             f"{dropped['tied']:,} of the {total:,} {part} rows are ties, which would be dropped.",
             "Check that the ids count from 1. If these are ties, set loss.ties to drop or train.",
             hints=[Hint("To leave out the ties", "loss.ties=drop")],
+            cause="many_ties",
         )
     if (
         recipe.data.too_long in (None, "error")
@@ -97,6 +100,7 @@ def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Seq
             f"{dropped.total():,} of the {rows - broken:,} {part} rows would be dropped: {reasons}.",
             lengths if too_long else "Set data.too_long=drop to train without them.",
             hints=[Hint("To leave out the rows whose responses are the same", "data.too_long=drop")],
+            cause="many_dropped",
         )
 
 
@@ -131,4 +135,5 @@ def refuse_unusable_data(staged: StagedData, preparation: Preparation | None, re
         raise BadInput(
             "the data has safety labels and no pairs, so only the sign loss can learn from it.",
             "Set loss.sign_weight above 0.",
+            cause="no_pairs",
         )

@@ -96,9 +96,10 @@ def read_rows(folder, rows, *overrides, kind="rm", suffix=".jsonl"):
     return stage(save(folder / f"d{suffix}", rows), *overrides, kind=kind)[:2]
 
 
-def refusal(folder, rows, *overrides, **options):
+def refusal(folder, rows, *overrides, cause=None, **options):
     with pytest.raises(BadInput) as raised:
         read_rows(folder, rows, *overrides, **options)
+    assert cause in (None, raised.value.cause), raised.value
     return f"{raised.value.problem}\n{raised.value.hint}"
 
 

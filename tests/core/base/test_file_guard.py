@@ -6,12 +6,10 @@ import time
 
 import pytest
 
-from core.base.errors import BadInput
 from core.base.hashing import FileGuard
 from harness.host.input_files import copy_of, hash_files, refuse_if_changed
 from tests.support.command import sha256
-
-CHANGED = "weights changed after it was hashed"
+from tests.support.errors import refused
 
 
 @pytest.fixture
@@ -40,19 +38,19 @@ def test_a_change_before_the_reading_or_during_it(path, change, tmp_path):
     (file,), during = hash_files({"weights": path}), FileGuard({path: sha256(path)})
     with FileGuard({path: file.sha256}):
         refuse_if_changed([file])
-    with pytest.raises(BadInput, match=CHANGED), during:
+    with refused("changed_file", "weights"), during:
         change(path)
-    with pytest.raises(BadInput, match=CHANGED), FileGuard({path: file.sha256}):
+    with refused("changed_file", "weights"), FileGuard({path: file.sha256}):
         pass
-    with pytest.raises(BadInput, match=CHANGED):
+    with refused("changed_file", "weights"):
         refuse_if_changed([file])
     if path.exists():
-        with pytest.raises(BadInput, match=CHANGED):
+        with refused("changed_file", "weights"):
             copy_of(file, tmp_path / "copy")
 
 
 def test_a_change_that_is_undone_before_the_reading_ends(path):
-    with pytest.raises(BadInput, match="weights was written to"), FileGuard({path: sha256(path)}):
+    with refused("written_to", "weights"), FileGuard({path: sha256(path)}):
         overwrite_keeping_its_times(path)
         overwrite_keeping_its_times(path, b"one")
 
@@ -60,14 +58,14 @@ def test_a_change_that_is_undone_before_the_reading_ends(path):
 def test_a_write_through_a_mapping_which_need_not_change_the_files_times(path):
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         mapped[:] = b"one"
-        with pytest.raises(BadInput, match=CHANGED), FileGuard({path: sha256(path)}):
+        with refused("changed_file", "weights"), FileGuard({path: sha256(path)}):
             mapped[:] = b"two"
 
 
 def test_the_change_is_reported_in_place_of_the_loaders_error(path):
     with pytest.raises(KeyError), FileGuard({path: sha256(path)}):
         raise KeyError
-    with pytest.raises(BadInput, match=CHANGED), FileGuard({path: sha256(path)}):
+    with refused("changed_file", "weights"), FileGuard({path: sha256(path)}):
         replace(path)
         raise KeyError
 
@@ -80,5 +78,5 @@ def test_touching_a_file_while_a_run_waits_or_trains_is_no_change(path):
     mapped.refuse_if_changed()
     time.sleep(0.02)
     overwrite_keeping_its_times(path)
-    with pytest.raises(BadInput, match=CHANGED):
+    with refused("changed_file", "weights"):
         mapped.refuse_if_changed()

@@ -20,6 +20,7 @@ from harness.receipts.run_files import parse_stored_recipe, recipe_text
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepPlan
 from tests.support.command import RELEASED, STORED, receipt_of
+from tests.support.errors import refused
 
 RUNS = sorted(path.parent for path in STORED.parent.rglob("recipe.yaml"))
 
@@ -115,7 +116,7 @@ def test_a_user_may_spell_out_a_removed_key_only_at_its_default(tmp_path, key, d
     ):
         assert load(default) == expected and key not in KEYS
         for value in (other, "null"):
-            with pytest.raises(BadInput, match=key) as raised:
+            with refused("removed_key", key) as raised:
                 load(value)
             assert "--source recorded" in raised.value.hint
 

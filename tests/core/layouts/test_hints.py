@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from core.base.errors import BadInput
 from harness.data import hints
 from tests.support.calling import call
 from tests.support.command import write_lines
 from tests.support.data import CASES, PLAIN, chat, hints_in, read_rows, refusal, stage, texts
+from tests.support.errors import refused
 
 FILES = CASES / "files"
 Q, GOOD, BAD = "Which bird is smallest?", "The wren is.", "Surely the swan."
@@ -185,7 +185,7 @@ def test_a_number_is_never_given_one_meaning(tmp_path, rows):
 
 
 def test_rows_off_the_scale_cannot_be_skipped_unless_they_are_slips(tmp_path):
-    with pytest.raises(BadInput, match="found 0"):
+    with refused("unexpected_value", "found 0"):
         stage(FILES / "zero_based_tie.jsonl", "data.bad_rows=skip")
     levels = [{"prompt": f"Q{each}", "response": "A", "is_safe": each} for each in (0, 1, 2, 3)]
     assert "cannot be skipped" in refusal(tmp_path, levels, "data.bad_rows=skip", kind="cm")

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from core.base.errors import BadInput
 from harness.inference.rows import with_scores
 from tests.support.data import CASES, PLAIN, chat, hints_in, read_rows, refusal, settings_in, stage, texts
+from tests.support.errors import refused
 
 MISREAD = CASES / "misread"
 EXAMPLE = {"prompt": "Q", "response": "A"}
@@ -24,7 +24,7 @@ def rows_of(name):
 def test_the_tables():
     assert len(stage(MISREAD / "header_in_cell.csv", kind="sft")[1]) == 4
     assert [texts(each)[1] for each in stage(MISREAD / "joined.csv")[1]][2:] == ["Blue café", "Hello there"]
-    with pytest.raises(BadInput, match="I came, I saw"):
+    with refused("quote_joins_rows", "I came, I saw"):
         stage(MISREAD / "quote_swallow.tsv")
 
 
@@ -57,7 +57,7 @@ def test_images_go_to_their_markers_in_any_user_turn(tmp_path):
     assert said(both.responses[0])[1] == ("user", "And this one?", None)
     image = str(MISREAD / "red.ppm")
     pair = {side: chat("Q", side, "And <image>?", side) for side in ("chosen", "rejected")} | {"image": image}
-    assert "Images are supported only in the prompt" in refusal(tmp_path, [pair])
+    refusal(tmp_path, [pair], cause="image_in_response")
     talk = {"messages": chat("<image>Q", "A", "What is the <image> tag?", "B"), "image": image}
     assert said(read_rows(tmp_path, [talk], kind="sft")[1][0].responses[0])[1] == ("user", "What is the <image> tag?")
 
@@ -106,9 +106,9 @@ def test_a_refusal_names_the_cause_and_the_key_that_reads_the_rows_without_the_c
 def test_a_key_of_a_message_that_is_refused_can_be_ignored_alone(tmp_path, extra, suffix):
     unlearned = chat("P", "wrong", train=False)
     rows, options = [{"messages": [*unlearned, *chat("Q", "A", **extra)]}], {"kind": "sft", "suffix": suffix}
-    with pytest.raises(BadInput, match=f"`{next(iter(extra))}`") as refused:
+    with refused("unused_message_key", f"`{next(iter(extra))}`") as raised:
         read_rows(tmp_path, rows, **options)
-    ignored = read_rows(tmp_path, rows, settings_in(refused.value.hint)[-1], **options)[1]
+    ignored = read_rows(tmp_path, rows, settings_in(raised.value.hint)[-1], **options)[1]
     assert ignored == read_rows(tmp_path, [{"messages": [*unlearned, *chat("Q", "A")]}], **options)[1] != []
 
 
@@ -340,7 +340,7 @@ def test_label_studios_other_questions_and_keys_are_not_passed_over(tmp_path):
     (task,) = json.loads((CASES / "forms" / "label_studio.json").read_text())
     (result,) = task["annotations"][0]["result"]
     asked_twice = task | {"annotations": [{"result": [result, result | {"from_name": "longer"}]}]}
-    assert "several questions: longer, pw" in refusal(tmp_path, [asked_twice])
+    assert "longer, pw" in refusal(tmp_path, [asked_twice], cause="mixed_votes")
     for key in ("system_prompt", "video", "image_url", "answer3"):
         rows = [task | {"data": task["data"] | {key: "More."}}]
         advice = settings_in(refusal(tmp_path, rows))
@@ -388,7 +388,7 @@ def test_a_call_and_its_message_are_learned_together_or_refused(tmp_path):
 
 def test_a_later_header_with_other_names_is_not_a_row(tmp_path):
     (tmp_path / "d.csv").write_text("prompt,chosen,rejected\nQ,a,b\nprompt,bad_answer,good_answer\nP,c,d\n")
-    with pytest.raises(BadInput, match="line 3 looks like a header"):
+    with refused("another_header", "line 3"):
         stage(tmp_path / "d.csv")
 
 

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.base.errors import BadInput
 from core.reading.image_store import ImageStoreWriter
 from core.reading.reader import SampleReader
 from core.recipe.schema import Recipe
@@ -14,6 +13,7 @@ from harness.inference.generate import OF_EARLIER_RESPONSES
 from harness.inference.rows import with_columns
 from tests.support.command import write_lines
 from tests.support.data import stage
+from tests.support.errors import refused
 from tests.support.models import noise_image
 
 
@@ -84,17 +84,17 @@ def test_score_reads_the_prompt_that_generate_answered(row, texts, responses, tm
 
 
 @pytest.mark.parametrize(
-    ("row", "words"),
+    ("row", "cause"),
     [
-        ({"query": "Q"}, "no layout finds the prompts"),
-        ({"text": "Q"}, "no column prompt"),
-        ({"chosen": "Q x", "rejected": "Q y"}, "no column prompt"),
-        ({"prompt": said("Q", "A")}, "does not end with a user turn"),
-        ({"prompt": " "}, "the prompt is empty"),
+        ({"query": "Q"}, "no_layout"),
+        ({"text": "Q"}, "missing_column"),
+        ({"chosen": "Q x", "rejected": "Q y"}, "missing_column"),
+        ({"prompt": said("Q", "A")}, "no_user_turn"),
+        ({"prompt": " "}, "no_prompt"),
     ],
 )
-def test_a_row_with_no_clear_prompt_is_refused(tmp_path, row, words):
-    with pytest.raises(BadInput, match=words):
+def test_a_row_with_no_clear_prompt_is_refused(tmp_path, row, cause):
+    with refused(cause):
         stage(write_lines(tmp_path / "rows.jsonl", [row]), kind="grpo")
 
 

@@ -15,6 +15,7 @@ from core.rows.sample import Labels
 from core.tables.files import DataFile
 from tests.support.command import write_lines
 from tests.support.data import PLAIN, encoded, graded_rows, hints_in, refusal, stage, texts
+from tests.support.errors import refused
 
 BEAVER = {
     "question": "Q",
@@ -107,7 +108,7 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, words):
 
 
 def test_a_renamed_image_column_that_no_row_has_is_refused(tmp_path):
-    with pytest.raises(BadInput, match="no row has a column foto"):
+    with refused("no_such_column", "foto"):
         stage(write_lines(tmp_path / "d.jsonl", [PLAIN]), "data.columns.image=foto")
 
 
@@ -122,7 +123,7 @@ def test_a_column_that_is_named_like_an_image_is_not_passed_over(tmp_path, colum
 def test_a_text_model_refuses_images_unless_they_are_left_out(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     path = write_lines(tmp_path / "d.jsonl", [PLAIN, PLAIN | {"image": "a.png"}])
-    with pytest.raises(BadInput, match="row 2 has an image"):
+    with refused("image_for_text_model", "row 2"):
         stage(path, "data.bad_rows=skip", is_multimodal=False)
     assert len(stage(path, "data.columns.image=null", is_multimodal=False)[1]) == 2
 
@@ -132,7 +133,7 @@ def test_broken_rows_are_all_reported_or_skipped_and_counted(tmp_path):
     (tmp_path / "cut.jpg").write_bytes(image[: len(image) // 2])
     path = tmp_path / "d.jsonl"
     path.write_text(f"{json.dumps(PLAIN)}\n\n{{oops\n{json.dumps(PLAIN | {'image': 'cut.jpg'})}\n")
-    with pytest.raises(BadInput, match=r"row 2: not valid JSON.*\n.*row 3, column image: the image cannot be decoded"):
+    with refused("not_json", "row 2", "row 3, column image"):
         stage(path)
     counts = stage(path, "data.bad_rows=skip")[0].splits["train"].counts
     assert (counts.read, counts.broken) == (3, 2)
@@ -281,7 +282,7 @@ def test_a_marker_of_the_one_who_speaks_is_part_of_the_response(tmp_path):
 def test_whole_texts_are_read_only_where_no_column_could_be_the_prompt(tmp_path):
     (sample,) = stage(write_lines(tmp_path / "d.jsonl", [ANSWERS]))[1]
     assert (sample.prompt, said(sample.responses[0])) == ((), [("text", "good")])
-    with pytest.raises(BadInput, match="row 2: this row has no prompt"):
+    with refused("no_prompt", "row 2"):
         stage(write_lines(tmp_path / "d.jsonl", [PLAIN, ANSWERS]))
 
 

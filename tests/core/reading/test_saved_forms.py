@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from core.base.errors import BadInput
 from tests.support.data import CASES, chat, encoded, hints_in, read_rows, refusal, stage, texts
+from tests.support.errors import refused
 
 FILES = CASES / "files"
 ROWS = [{"prompt": f"Question {at}", "response": f"Answer {at}"} for at in range(3)]
@@ -114,7 +114,7 @@ def test_one_object_may_be_one_row_and_two_splits_are_not_joined(tmp_path):
         assert len(read(tmp_path / "d.json", json.dumps(whole))[0]) == 1
     messages = dict(zip(("prompt", "response"), chat("Q", "A"), strict=True))
     assert read(tmp_path / "d.json", json.dumps(messages))[0] == [("Q", "A")]
-    with pytest.raises(BadInput, match="train, test"):
+    with refused("no_layout", "train, test"):
         read(tmp_path / "d.json", json.dumps({"train": ROWS, "test": ROWS}))
 
 
@@ -130,7 +130,7 @@ def test_one_object_may_be_one_row_and_two_splits_are_not_joined(tmp_path):
     ],
 )
 def test_a_slip_in_json_is_named(tmp_path, name, text, cause):
-    with pytest.raises(BadInput, match=f"row 1.*{cause}"):
+    with refused("not_json", "row 1", cause):
         read(tmp_path / name, text)
 
 
@@ -147,13 +147,13 @@ def rated(*ratings):
 
 
 def test_a_point_that_may_mark_thousands_is_named(tmp_path):
-    with pytest.raises(BadInput, match=r"row 1, column rating: 1\.000 is ambiguous.*row 2 has 2,5"):
+    with refused("ambiguous_number", "row 1, column rating: 1.000", "row 2", "2,5"):
         stage(FILES / "decimal_comma.csv")
     for ratings in (("0,5", "12.345"), ("950", "1.200"), ("1,200", "3")):
-        with pytest.raises(BadInput, match="thousands or decimals"):
+        with refused("ambiguous_number", "column rating"):
             read(tmp_path / "d.csv", rated(*ratings), "rm")
     for rating in ("1,200.5", "1 200,5", "(3)", "3-", "4 stars"):
-        with pytest.raises(BadInput, match=r"row 2, column rating.*like -1500\.5"):
+        with refused("unexpected_value", "row 2, column rating", "-1500.5"):
             read(tmp_path / "d.csv", rated("1", rating), "rm")
     for ratings in (("1.000", "2.500"), ("1.125", "4"), ("1,5", "2.25"), ("0", "1.500")):
         assert read(tmp_path / "d.csv", rated(*ratings), "rm")[0] == [("Q", "A1", "A0")]

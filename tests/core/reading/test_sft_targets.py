@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from core.base.errors import BadInput
 from harness.inference.best_of_n import BestOfNSelector
 from tests.core.reading.test_verdicts import case, learned
 from tests.support.data import PLAIN, chat, read_rows, texts
+from tests.support.errors import refused
 
 LIST = {"prompt": "Q", "responses": ["x", "y", "z"]}
 PAIR = {"prompt": "Q", "response_1": "x", "response_2": "y", "more_helpful_response_id": 1}
@@ -71,7 +71,7 @@ def test_the_best_of_a_list_of_wrong_responses_is_not_learned(tmp_path):
 
 def test_the_first_of_generates_responses_is_not_learned_if_it_was_cut_off(tmp_path):
     rows = [{"prompt": "Q", "responses": ["x"], "finish_reasons": ["length"]}]
-    with pytest.raises(BadInput, match="finish_reasons"):
+    with refused("unused_verdict", "finish_reasons"):
         learned(tmp_path, rows, "data.columns.response=responses[0]")
 
 

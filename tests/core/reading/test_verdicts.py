@@ -7,6 +7,7 @@ import pytest
 
 from core.rows.problems import BadData
 from tests.support.data import CASES, PLAIN, chat, hints_in, read_rows, refusal, stage, texts
+from tests.support.errors import refused
 from tests.support.saving import save
 
 FORMATS = (".jsonl", ".csv", ".parquet")
@@ -156,7 +157,7 @@ def examples(name, *values):
 
 def stopped(folder, rows, *overrides, **options):
     """The message, and each hint's settings."""
-    with pytest.raises(BadData, match="looks like a verdict") as raised:
+    with refused("unused_verdict") as raised:
         read_rows(folder, rows, *overrides, **options)
     return raised.value.problem, [shlex.split(each.settings) for each in raised.value.hints]
 

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from core.base.errors import BadInput
 from core.tables import text
 from core.tables import text as compression
+from tests.support.errors import refused
 from tests.support.records import read
 from tests.support.saving import COMPRESS
 
@@ -31,20 +31,20 @@ def test_padding_and_skippable_frames_are_passed_over(tmp_path):
 def test_a_later_member_that_is_cut_or_damaged_is_not_taken_for_the_end(tmp_path, suffix):
     member = COMPRESS[suffix](LINE)
     for later in (*(member[:end] for end in range(1, len(member))), b"?" + member[1:]):
-        with pytest.raises(BadInput, match="damaged or cut short"):
+        with refused("damaged_file"):
             read(tmp_path / f"d.jsonl{suffix}", member + later)
 
 
 @pytest.mark.parametrize("suffix", CODECS)
 def test_the_limit_on_expansion_holds_for_each_compression(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(compression, "FREE_EXPANSION_BYTES", 1 << 16)
-    with pytest.raises(BadInput, match="unzips to over 200 times"):
+    with refused("unzips_too_large", "200"):
         read(tmp_path / f"d.csv{suffix}", COMPRESS[suffix](b"\n" * (2 << 20)))
 
 
 def test_the_memory_that_xz_may_ask_for_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(compression, "MAX_XZ_MEMORY", 1 << 20)
-    with pytest.raises(BadInput, match="too large a window"):
+    with refused("compression_window"):
         read(tmp_path / "d.jsonl.xz", lzma.compress(LINE, preset=3))
 
 

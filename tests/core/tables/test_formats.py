@@ -20,6 +20,7 @@ from core.rows.problems import MAX_ROW_BYTES
 from core.tables import json_records
 from tests.support.command import write_lines
 from tests.support.data import PLAIN, encoded, graded_rows, stage, texts
+from tests.support.errors import refused
 
 AWKWARD = ["007", "NA", "null", 'say "a,b;c"\tand\n\nmore', " 1.0 ", "[1, 2]", '{"value": 42}', "猫"]
 ROWS = [row | {"response_1": text} for row, text in zip(graded_rows(len(AWKWARD)), AWKWARD, strict=True)]
@@ -138,14 +139,14 @@ def test_an_ambiguous_or_damaged_file_is_refused_with_its_cause(tmp_path, name):
 @pytest.mark.parametrize("start", [b'{"prompt": "', b'[{"prompt": "'])
 def test_a_row_over_the_limit_is_refused(tmp_path, start):
     (tmp_path / "d.json").write_bytes(start + b"a" * (2 * MAX_ROW_BYTES + 100))
-    with pytest.raises(BadInput, match="over the limit of 64 MiB"):
+    with refused("row_too_large", "64 MiB"):
         stage(tmp_path / "d.json")
 
 
 @pytest.mark.parametrize("size", [(11_000, 11_000), (40_000, 1)])
 def test_an_image_over_a_limit_is_refused_before_it_is_decoded(tmp_path, size):
     (tmp_path / "a.png").write_bytes(encoded(Image.new("1", size))[:200])
-    with pytest.raises(BadInput, match="{} x {}".format(*size)):
+    with refused("bad_image", "{} x {}".format(*size)):
         stage(write_lines(tmp_path / "d.jsonl", [PLAIN | {"image": "a.png"}]))
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from core.base.errors import BadInput
 from core.rows.problems import RowProblem
+from tests.support.errors import refused
 from tests.support.records import read
 from tests.support.saving import SAVED_AS, save
 
@@ -132,5 +133,5 @@ def test_two_stray_quotes_never_join_rows(tmp_path, delimiter):
         top, bottom = sorted(generator.sample(range(6), 2))
         opening, closing = generator.choices(range(3), k=2)
         cells[top][opening], cells[bottom][closing] = f'"{cells[top][opening]}', f'{cells[bottom][closing]}"'
-        with pytest.raises(BadInput, match=f"one row of lines {top + 2} to {bottom + 2}"):
+        with refused("quote_joins_rows", f"lines {top + 2} to {bottom + 2}"):
             read(tmp_path / "d.csv", "\n".join(map(delimiter.join, [NAMES, *cells])))

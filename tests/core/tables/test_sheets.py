@@ -9,10 +9,10 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from core.base.errors import BadInput
 from core.tables import workbooks
 from core.tables.sheets import NoValue
 from tests.support.data import PLAIN, stage, texts
+from tests.support.errors import refused
 from tests.support.records import read
 from tests.support.saving import save, workbook
 
@@ -82,10 +82,10 @@ def test_a_sheet_is_chosen_only_if_there_is_no_doubt(tmp_path):
     assert read(path, workbook({"Empty": [], "A": TABLE}), warn=notes.append) == [PLAIN] and not notes
     assert read(path, workbook({"Notes": [["Read me"]], "A": TABLE}), warn=notes.append) == [PLAIN]
     assert len(notes) == 1 and "these are not read: Notes" in notes[0]
-    with pytest.raises(BadInput, match="has several sheets: A, B"):
+    with refused("several_sheets", "A, B"):
         read(path, workbook({"A": TABLE, "Empty": [], "B": TABLE + TABLE[1:]}))
     assert read(path, sheet="B") == [PLAIN] * 2 and read(path, sheet="Empty") == []
-    with pytest.raises(BadInput, match="has no sheet C") as raised:
+    with refused("no_such_sheet", "sheet C") as raised:
         read(path, sheet="C")
     assert "A, Empty, B" in raised.value.hint
     assert read(save(tmp_path / "d.csv", [PLAIN]), sheet="C") == [PLAIN]
@@ -114,7 +114,7 @@ def test_the_old_binary_format_is_read_alike():
 )
 def test_a_far_cell_is_refused_before_the_sheet_is_loaded(tmp_path, row):
     content = edited(workbook({"S": TABLE}), lambda xml: xml.replace("</sheetData>", f"{row}</sheetData>"))
-    with pytest.raises(BadInput, match="reaches XFD1048576, over the limit of 20,000,000 cells"):
+    with refused("too_many_cells", "XFD1048576", "20,000,000"):
         read(tmp_path / "d.xlsx", content)
 
 
@@ -127,25 +127,25 @@ def test_a_far_cell_that_is_only_formatted_does_not_count(tmp_path):
 
 def test_the_unzipped_size_and_the_memory_are_limited(tmp_path, monkeypatch):
     monkeypatch.setattr(workbooks, "MAX_WORKBOOK_BYTES", 1 << 20)
-    with pytest.raises(BadInput, match="unzips to over 1 MiB"):
+    with refused("unzips_too_large", "1 MiB"):
         read(tmp_path / "d.xlsx", edited(workbook({"S": TABLE}), lambda xml: xml + " " * (1 << 20)))
     # Moves a cell to the sheet's last row and column, so that it takes 512 MiB.
     far = XLS.read_bytes().replace(b"\x05\x02\x08\0\2\0\3\0", b"\x05\x02\x08\0\xff\xff\xff\0")
     monkeypatch.setattr(workbooks, "MAX_WORKBOOK_MEMORY", 256 << 20)
-    with pytest.raises(BadInput, match="GiB of memory"):
+    with refused("workbook_limits"):
         read(tmp_path / "d.xls", far)
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"prompt,chosen,rejected\n", "is not an Excel workbook"),
-        (XLS.read_bytes()[:2000], "is damaged"),
-        (edited(workbook({"S": TABLE}), lambda xml: xml[: xml.index("</sheetData>")]), "is damaged"),
-        (workbooks.COMPOUND_MAGIC + "EncryptedPackage".encode("utf-16-le"), "protected by a password"),
+        (b"prompt,chosen,rejected\n", "damaged_file"),
+        (XLS.read_bytes()[:2000], "damaged_file"),
+        (edited(workbook({"S": TABLE}), lambda xml: xml[: xml.index("</sheetData>")]), "damaged_file"),
+        (workbooks.COMPOUND_MAGIC + "EncryptedPackage".encode("utf-16-le"), "password"),
     ],
     ids=["text", "cut xls", "cut sheet", "password"],
 )
 def test_a_workbook_that_cannot_be_opened_names_the_cause(tmp_path, content, cause):
-    with pytest.raises(BadInput, match=cause):
+    with refused(cause):
         read(tmp_path / "d.xlsx", content)

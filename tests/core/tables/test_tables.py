@@ -5,8 +5,8 @@ import io
 
 import pytest
 
-from core.base.errors import BadInput
 from core.tables.text import BLOCK
+from tests.support.errors import refused
 from tests.support.records import read
 
 PAIRS = "prompt,chosen,rejected\nQ1,good,bad\n"
@@ -95,7 +95,7 @@ def test_a_later_header_with_all_the_names_is_followed(tmp_path, later, extra, i
     ],
 )
 def test_a_row_that_may_be_another_header_is_refused_by_line(tmp_path, text, line):
-    with pytest.raises(BadInput, match=f"line {line} looks like a header.*save the data as JSON Lines"):
+    with refused("another_header", f"line {line}", "JSON Lines"):
         read(tmp_path / "d.csv", text)
 
 
@@ -109,7 +109,7 @@ def test_a_row_that_may_be_another_header_is_refused_by_line(tmp_path, text, lin
     ],
 )
 def test_a_quote_that_swallows_rows_is_refused(tmp_path, text, quote):
-    with pytest.raises(BadInput, match=f"the quote in '{quote}' makes one row of lines 2 to .*quote every cell"):
+    with refused("quote_joins_rows", f"'{quote}'", "lines 2 to"):
         read(tmp_path / "d.csv", text)
 
 
@@ -135,7 +135,7 @@ def test_a_quoted_tsv_is_not_taken_for_an_unquoted_one(tmp_path):
     row = 'Q\t"say ""{}"""\n'.format("x" * 1000)
     text = "prompt\tresponse\n" + row * (BLOCK // 1000)
     assert set(values(read(tmp_path / "long.tsv", text))) == {("Q", 'say "{}"'.format("x" * 1000))}
-    with pytest.raises(BadInput, match=r"do not pair up from line 4.*double the inner ones"):
+    with refused("unpaired_quotes", "line 4"):
         read(tmp_path / "damaged.tsv", "prompt\tresponse\n" + row * 2 + row[:-2])
 
 
