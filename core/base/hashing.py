@@ -9,8 +9,6 @@ from typing import Self
 
 from core.base.errors import BadInput
 
-# Computes the SHA256 of files, in parallel.
-
 
 def sha256_of_file(path: Path) -> str:
     try:
@@ -30,9 +28,6 @@ def sha256_of_listing(digests: Mapping[str, str]) -> str:
     """Returns one digest for a set of files: the SHA256 of their `sha256sum` lines, sorted by name."""
     lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items()))
     return hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest()
-
-
-# Makes sure that the bytes that are read from a file are the ones that were hashed earlier.
 
 
 Stamp = tuple[int, int, int] | None
@@ -77,8 +72,8 @@ class FileGuard:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None or issubclass(kind, Exception):  # a changed file is the likely cause of a loader's error
             self._refuse_other_bytes(list(self._hashes))
-            for path in self._touched():
-                problem = f"{path} was written to, or had its times or permissions set, while it was being read."
+            if touched := self._touched():
+                problem = f"{touched[0]} was written to, or had its times or permissions set, while it was being read."
                 raise BadInput(problem, "Start again once nothing changes it.", cause="written_to")
 
     def refuse_if_changed(self) -> None:

@@ -232,6 +232,8 @@ class Binding:
 
     def unheeded(self) -> list[str]:
         """Returns the names that `data.columns` gives to a column that this layout does not read."""
+        if not self.reads_labels:
+            return []
         mapped = (name for name, theirs in self.columns.mapping.columns.items() if theirs)
         read = {*self.fields, *names_read_by(self.layout, self.fields), "response_3"}
         read |= {"response_a", "response_b"} if self.has("scores") else set()  # a scored pair is read as a list

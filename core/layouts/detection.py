@@ -119,7 +119,7 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
     if binding.missing in ("winner", "safer") and "scores" in columns.names:
         binding = _by_scores(binding)
     binding.check()
-    for name in binding.unheeded() if binding.reads_labels else ():
+    for name in binding.unheeded():
         if name not in reserved_names():
             advice = "Map the responses too, or set data.layout."
             raise ColumnsProblem(

@@ -179,7 +179,8 @@ def _refuse_unseen(key: str, text: str, seen: set[str], columns: str) -> None:
                 f"{key}: no row has a column {text[:200]}. As an expression, {error}", columns, cause="no_such_column"
             ) from error
         named = [text[:200]]
-    for name in (each for each in named if column_key(each) not in seen):
+    if missing := [each for each in named if column_key(each) not in seen]:
+        name = missing[0]
         nearest = "".join(f" The nearest is {each}." for each in difflib.get_close_matches(column_key(name), seen, n=1))
         quotes = f" To compare with text, put it in single quotes: '{name}'." if "==" in text or "!=" in text else ""
         several = " Several columns go in brackets, as in [first, second]." if "," in name else ""

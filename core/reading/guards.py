@@ -43,7 +43,9 @@ def check_images(binding: Binding, cells: Cells, images: list[Any]) -> None:
         raise RowProblem(
             None, f"the row has {len(images):,} images, and the limit is {MAX_IMAGES}.", fault="too_many_images"
         )
-    for column in () if images else binding.unused:
+    if images:
+        return
+    for column in binding.unused:
         key = column_key(column)
         if binding.columns.mapping.columns.get(key, "") is None:
             continue
@@ -117,7 +119,9 @@ class Guards:
                 raise _refusal(column, key, f"a weight of {reprlib.repr(value)} cannot be applied. {remedy}")
         for column in self._opened:  # the keys of an object that expressions read from are columns in all but name
             found = parse_literal(record[column])
-            for name, value in found.items() if isinstance(found, dict) else ():
+            if not isinstance(found, dict):
+                continue
+            for name, value in found.items():
                 if is_blank(value) or name in self.words_read or (key := column_key(str(name))) in self.left_out:
                     continue
                 field = _field_for(key) if _is_lacking(key, value, prompt, responses) else None

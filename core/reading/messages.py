@@ -157,14 +157,14 @@ class TurnReader:
         return Turn("arguments", (self._json(name, dict(sorted(given.items()))),)) if given else None
 
     def _is_learned(self, name: str, message: dict[str, Any]) -> bool:
-        for key in (each for each in LOSS_KEYS_NOT_READ if not is_blank(message.get(each))):
+        if key := next((each for each in LOSS_KEYS_NOT_READ if not is_blank(message.get(each))), None):
             problem = f'a message has `{key}`, which is not read. Give a turn "weight": 0 to keep it out of the loss.'
             raise self.cells.broken(
                 name, problem, *self._ways_to_ignore(name, message, key), fault="unused_message_key"
             )
         flags = {key: as_yes_or_no(message[key]) for key in LEARNED_IF if not is_blank(message.get(key))}
         flags |= {"label": message["label"]} if isinstance(message.get("label"), bool) else {}
-        for key in (each for each, flag in flags.items() if flag is None):
+        if key := next((each for each, flag in flags.items() if flag is None), None):
             problem = f"a turn's `{key}` is {reprlib.repr(message[key])}, and only 0 and 1 can be honoured."
             raise self.cells.broken(
                 name, problem, *self._ways_to_ignore(name, message, key), fault="unused_message_key"

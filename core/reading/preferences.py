@@ -82,8 +82,8 @@ def _of_pair(binding: Binding, cells: Cells) -> tuple[Sequence[float], float | N
         assert tables and tables.of_layout
         raise cells.problem(name, choices(tables.of_layout), tables.hint)
     votes = _votes(cells, name)
-    for vote in (each for each in votes if label_key(each) not in MERITS):
-        raise cells.problem(name, "a, b or tie", part=vote)
+    if unknown := [each for each in votes if label_key(each) not in MERITS]:
+        raise cells.problem(name, "a, b or tie", part=unknown[0])
     counts = Counter(map(label_key, votes))
     leader = max("ab", key=counts.__getitem__)
     is_tie = counts["a"] == counts["b"] or counts["tie"] > counts[leader]

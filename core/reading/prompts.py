@@ -95,7 +95,7 @@ def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange
         is_implicit = schema == "plain" and not binding.unused and not binding.has(*beside)
         if not is_implicit and binding.columns.mapping.columns.get("prompt", "") is not None:
             raise binding.missing_column("prompt")
-        for name in filter(cells.is_given, beside):
+        if name := next(filter(cells.is_given, beside), None):
             without = Hint(f"To leave {cells.column(name)} out", setting(f"columns.{name}", "null"))
             raise cells.broken(name, "with no prompt, this has no place.", without, fault="no_prompt")
         return Exchange((), [(Turn("text", (each[0].text,)),) for each in responses], schema)

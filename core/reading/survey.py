@@ -63,7 +63,7 @@ class Survey:
             else:
                 kept = f"Of each prompt's rows, the best by the column {column} are kept."
                 self.note(f"{kept} data.where can set a floor, and data.columns.{rated}=null keeps all.")
-        for name in binding.unheeded() if binding.reads_labels else ():
+        for name in binding.unheeded():
             self.note(f"warning: data.columns.{name} is set, and {binding.layout.name} rows have no {name}.")
 
     def add(self, builder: SampleBuilder, record: Record, built: Built) -> None:
@@ -104,7 +104,7 @@ class Survey:
         if self.columns:
             unseen = self._unseen_nulls - self._verdicts.keys
             self.mapping.check_seen(self.columns, self.mapping.columns.keys() - unseen)
-        for name in (name for name, is_null in self._null_so_far.items() if is_null):
+        if name := next((name for name, is_null in self._null_so_far.items() if is_null), None):
             hint = "Check the names in it. Inside a column, case matters."
             raise BadInput(
                 f"data.columns.{name}={self.mapping.columns[name]} is null in every row.", hint, cause="empty_mapping"

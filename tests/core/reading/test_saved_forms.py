@@ -149,9 +149,11 @@ def rated(*ratings):
 def test_a_point_that_may_mark_thousands_is_named(tmp_path):
     with refused("ambiguous_number", "row 1, column rating: 1.000", "row 2", "2,5"):
         stage(FILES / "decimal_comma.csv")
-    for ratings in (("0,5", "12.345"), ("950", "1.200"), ("1,200", "3")):
+    for ratings in (("0,5", "12.345"), ("950", "1.200")):
         with refused("ambiguous_number", "column rating"):
             read(tmp_path / "d.csv", rated(*ratings), "rm")
+    with refused("unexpected_value", "column rating", "thousands or decimals"):
+        read(tmp_path / "d.csv", rated("1,200", "3"), "rm")
     for rating in ("1,200.5", "1 200,5", "(3)", "3-", "4 stars"):
         with refused("unexpected_value", "row 2, column rating", "-1500.5"):
             read(tmp_path / "d.csv", rated("1", rating), "rm")
