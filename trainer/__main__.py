@@ -22,7 +22,6 @@ from core.protocol.job import (
     TrainJob,
     read_job,
 )
-from core.recipe.schema import REINFORCED
 from core.stored.run_folder import RunFolder
 from trainer.runtime.context import RankContext
 from trainer.runtime.heartbeat import Heartbeat
@@ -81,7 +80,7 @@ def _run_alone(
 
 def _prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
     # Torch is two thirds of this stage's start-up. RL compares pixels, and transformers 5 has processors that need it.
-    if job.builds_model or job.kind in REINFORCED or not version("transformers").startswith("4."):
+    if job.builds_model or job.kind.is_rl or not version("transformers").startswith("4."):
         from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
         disable_deepspeed_ops("cpu")

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from core.base.errors import BadInput, listing
-from core.recipe.schema import Kind
+from core.kinds import CM, RM, Kind
 
 HEAD_FILE = "score_head.safetensors"
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
@@ -31,7 +31,7 @@ WEIGHT_FILES = (
 HEAD_NAMES = ("score", "score_head", "classifier", "value_head", "v_head", "reward_head", "scalar_head")
 VALUE_HEAD = re.compile(r"([a-z_]+\.)*v_head\.")
 """Starts the names of TRL's head, which a policy from PPO has too."""
-KIND_OF_SCORE_TYPE: dict[str, Kind] = {"reward": "rm", "cost": "cm"}
+KIND_OF_SCORE_TYPE = {"reward": RM, "cost": CM}
 HEAD_SETTINGS = {"score_type", "score_dim", "score_bias", "do_normalize", "value_head_prefix", "normalize_reward"}
 STATISTICS_SETTINGS = {"normalizer_type", "momentum", "mean", "std", "var"}
 

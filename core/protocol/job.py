@@ -10,10 +10,11 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from core.base.documents import Document, read_json_object
 from core.base.hashing import FileGuard
+from core.kinds import Kind
 from core.protocol.findings import Computation
 from core.protocol.rehearsal import Rehearsal
 from core.recipe.rl_sections import Method, Role
-from core.recipe.schema import ComputeSection, Kind, ModelSection, Recipe
+from core.recipe.schema import ComputeSection, ModelSection, Recipe
 from core.stored.evaluation import Evaluation
 from core.stored.evidence import ErrorRates
 

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field
 
 from core.base.documents import Document, OmittedIfNone
-from core.recipe.schema import Kind
+from core.kinds import Kind
 from core.stored.evidence import ErrorRates
 
 METADATA_FILE = "scorewright.json"

@@ -25,12 +25,13 @@ class Scope:
 
 
 STAGING = Scope(("harness/data/row_store.py",), resources=("core/layouts/**/*.yaml",))
-# The model families are imported dynamically, so following import statements would miss them.
+# The algorithms and the model families are imported by name, so following import statements would miss them.
+ALGORITHMS = ("trainer/algorithms/*.py",)
 FAMILIES = ("trainer/models/families/*.py", "trainer/models/forward/families/*.py")
 INSPECTING = Scope(("trainer/stages/inspect.py", *FAMILIES))
 TOKENIZING = Scope(("trainer/stages/prepare.py", *FAMILIES))
 TRAINING = Scope(
-    (*STAGING.entries, *TOKENIZING.entries, "trainer/stages/train.py", "trainer/runtime/launcher.py"),
+    (*STAGING.entries, *TOKENIZING.entries, *ALGORITHMS, "trainer/stages/train.py", "trainer/runtime/launcher.py"),
     # These start a rank, set its environment variables and write its job.
     files=(
         "trainer/__main__.py",

@@ -3,9 +3,10 @@
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from core.kinds import KINDS
 from core.protocol.job import PrepareJob
 from core.recipe.loading import override_recipe
-from core.recipe.schema import REINFORCED, Recipe
+from core.recipe.schema import Recipe
 from tests.support.data import stage
 from tests.support.saving import save
 from trainer.encoding.templates import text_chat
@@ -89,7 +90,7 @@ def chat_with(template, *overrides, stops=()):
 def tokenize_rows(folder, chat, rows, kind="sft", **options):
     """The examples, and what else tokenizing found."""
     common = chat, PrepareJob(kind=kind, recipe=Recipe()), 4096
-    split = PromptTokenizer(*common, **{"scorers": []} | options) if kind in REINFORCED else SplitTokenizer(*common)
+    split = PromptTokenizer(*common, **{"scorers": []} | options) if KINDS[kind].is_rl else SplitTokenizer(*common)
     return list(split.examples(stage(save(folder / "d.jsonl", rows), kind=kind)[3] / "train.jsonl")), split.found
 
 

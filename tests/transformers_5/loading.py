@@ -4,8 +4,9 @@ import functools
 
 import torch
 
+from core.kinds import KINDS
 from core.recipe.loading import override_recipe
-from core.recipe.schema import POLICIES, Recipe
+from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from tests.support.jobs import train_job
 from tests.support.packs import ROWS, packed
@@ -27,12 +28,12 @@ class Ours:
         self.kind, self.recipe = kind, override_recipe(Recipe(), ["train.precision=fp32", *overrides])
         self.pretrained = open_pretrained(folder, self.recipe.model, computation or proved(folder))
         factory = FromPretrained(self.pretrained, self.recipe, CPU)
-        self.model = factory.policy() if kind in POLICIES else factory.scorer()
+        self.model = factory.policy() if KINDS[kind].trains_policy else factory.scorer()
         self.network = self.model.network.eval()
 
     def values(self, rows=None):
         """A scorer's scores, or a policy's log-probabilities."""
-        if self.kind in POLICIES:
+        if KINDS[self.kind].trains_policy:
             return self.network(packed(self.pretrained, rows or ANSWERED_ROWS, with_targets=True)).log_probs
         return self.network(packed(self.pretrained, rows or ROWS)).scores
 

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Protocol
 
 import torch
 from pydantic import JsonValue
 
+from core.kinds import Kind
 from core.protocol.job import TrainJob
 from core.recipe.schema import Recipe
 from core.rows.schedule import Schedule
@@ -32,7 +34,7 @@ class Optimizer(Protocol):
 @dataclass(frozen=True)
 class HeldOutResult:
     metrics: dict[str, float]
-    """Each key is a field of `Evaluation`."""
+    """By the keys of core/metrics.py."""
     scores: dict[int, tuple[float, ...]]
     """For eval_scores.jsonl: by row, a score for each response."""
     metrics_of: Callable[[Sequence[int]], dict[str, float]]
@@ -84,3 +86,8 @@ class Algorithm(ABC):
 
     def load_state_dict(self, state: Mapping[str, JsonValue]) -> None:
         assert not state, "an algorithm that saves state must also load it"
+
+
+def algorithm_of(kind: Kind) -> type[Algorithm]:
+    algorithm: type[Algorithm] = resolve_name(kind.algorithm)
+    return algorithm

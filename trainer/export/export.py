@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from core.architectures.scorer_layouts import HEAD_FILE
 from core.base.documents import sync
 from core.base.errors import RunFailed
+from core.metrics import SCORE_MEAN, SCORE_STD
 from core.protocol.job import ExportingJob
 from core.recipe.schema import ModelSection
 from core.stored.evaluation import Evaluation
@@ -140,8 +141,8 @@ class Exporter:
             step=steps,
             base_model=job.base_model,
             root_model=root_model(job, pretrained),
-            score_mean=evaluation.score_mean if evaluation else None,
-            score_std=evaluation.score_std if evaluation else None,
+            score_mean=evaluation.get(SCORE_MEAN) if evaluation else None,
+            score_std=evaluation.get(SCORE_STD) if evaluation else None,
             error_rates=evaluation.error_rates() if evaluation and evaluation.counted_rates else None,
             probes=recorded_probes(pretrained.chat, proof.rows, proof.expected.tolist()) if is_scorer else [],
         )

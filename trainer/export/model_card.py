@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from core.metrics import metrics_in
 from core.protocol.job import ExportingJob
-from core.recipe.schema import POLICIES
 from core.stored.evaluation import Evaluation
 from core.stored.evidence import describe_errors, interval_text
 from core.stored.export import METADATA_FILE, ExportMetadata
@@ -34,6 +34,16 @@ def root_model(job: ExportingJob, pretrained: Pretrained) -> str | None:
     return (ExportMetadata.read(metadata).root_model if metadata.exists() else None) or job.hub_model
 
 
+def _figures_of(evaluation: Evaluation) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns by key each metric's value, and its interval in brackets if it has one."""
+    figures, intervals = {}, {}
+    for metric in metrics_in(evaluation.metrics):
+        within = evaluation.interval(metric)
+        figures[metric.key] = metric.text(evaluation[metric])
+        intervals[metric.key] = f" ({interval_text(within, metric.format)})" if within else ""
+    return figures, intervals
+
+
 def model_card(
     job: ExportingJob,
     pretrained: Pretrained,
@@ -54,8 +64,8 @@ def model_card(
     scorer = (
         "vision.md" if pretrained.is_multimodal else "pair.md" if isinstance(pretrained.chat, PairChat) else "text.md"
     )
-    interval = evaluation.accuracy_interval() if evaluation else None
-    return templates.get_template("policy.md" if job.kind in POLICIES else scorer).render(
+    figures, intervals = _figures_of(evaluation) if evaluation else ({}, {})
+    return templates.get_template("policy.md" if job.kind.trains_policy else scorer).render(
         kind=job.kind,
         source=recipe.model.source,
         root=root,
@@ -66,7 +76,8 @@ def model_card(
         arguments="folder, base" if is_adapter else "folder",
         base_dtype="float32" if pretrained.is_merged_in_fp32 or recipe.train.precision == "fp32" else "bfloat16",
         revision=recipe.model.revision,
-        accuracy_interval=f" ({interval_text(interval, '.1%')})" if interval else "",
+        figures=figures,
+        intervals=intervals,
         data=[each.train for each in recipe.data.sets().values()],
         precision=recipe.train.precision,
         is_quantized=recipe.lora.quantize is not None,

@@ -6,7 +6,8 @@ from typing import Protocol
 
 import torch
 
-from core.recipe.schema import Kind, Recipe
+from core.kinds import RM, Kind
+from core.recipe.schema import Recipe
 from trainer.models.loading import has_biased_head_beside, load_policy, load_scorer
 from trainer.models.model import AnyNetwork, Model
 from trainer.models.networks import Network, Policy, Scorer
@@ -31,13 +32,14 @@ class FromPretrained:
     recipe: Recipe
     device: torch.device
     note: Callable[[str], None] = print
-    kind: Kind = "rm"
+    kind: Kind = RM
 
     def scorer(self) -> Model[Scorer]:
         saved_as = self.pretrained.recorded_kind
-        is_opposite = {saved_as, self.kind} == {"rm", "cm"}
+        is_cost = self.kind.higher_is_worse
+        is_opposite = saved_as is not None and saved_as.trains_scorer and saved_as.higher_is_worse != is_cost
         # Loaded as a classifier with plain transformers, a cost model would lose its bias, and with it its threshold.
-        needs_bias = self.kind == "cm" and not is_opposite and has_biased_head_beside(self.pretrained)
+        needs_bias = is_cost and not is_opposite and has_biased_head_beside(self.pretrained)
         model = load_scorer(self.pretrained, *self._placement, self.recipe.train.seed, as_language_model=needs_bias)
         if model.has_new_head:
             return self._set_up(model)
@@ -48,7 +50,7 @@ class FromPretrained:
         elif saved_as:
             self.note(f"{start}.")
         else:
-            meaning = "more harmful" if self.kind == "cm" else "better"
+            meaning = "more harmful" if is_cost else "better"
             self.note(f"{start}. It records no kind, so a higher score is assumed to mean {meaning}.")
         return self._set_up(model)
 

@@ -20,8 +20,9 @@ from core.architectures.scorer_layouts import (
 from core.architectures.table import Architecture, architecture_of
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
+from core.kinds import Kind
 from core.protocol.findings import Computation
-from core.recipe.schema import Kind, ModelSection
+from core.recipe.schema import ModelSection
 from core.stored.export import METADATA_FILE, ExportMetadata
 from trainer.batching.pixels import ImagePixels
 from trainer.encoding.chat import Chat

@@ -10,7 +10,7 @@ from core.architectures.table import ARCHITECTURES, Architecture
 from core.protocol.findings import Computation
 from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Passes, Rehearsal, RowSize
-from core.recipe.schema import POLICIES, Recipe
+from core.recipe.schema import Recipe
 from trainer.batching.packing import Pack, idle_pack, pack_rows
 from trainer.batching.pixels import ImagePixels
 from trainer.engine.zero import Engine
@@ -55,7 +55,7 @@ def pack_of(rows: list[RowSize], job: RehearseJob, pixels: torch.Tensor, network
     sequences = [[[0] * row.prefix + [index + 1] * suffix for index, suffix in enumerate(row.suffixes)] for row in rows]
     targets = [
         [(row.prefix + suffix - predicted, row.prefix + suffix)]
-        for row in (rows if job.kind in POLICIES else ())
+        for row in (rows if job.kind.trains_policy else ())
         for suffix, predicted in zip(row.suffixes, row.predicted, strict=True)
     ]
     pack = pack_rows(sequences, targets=targets) if rows else idle_pack()

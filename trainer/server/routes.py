@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import explain
 from core.base.hashing import sha256_of_listing
+from core.kinds import CM, scorer_kind
 from core.protocol.events import RefusalCause
 from core.protocol.job import ServeJob
 from core.protocol.scores import combine
@@ -54,7 +55,7 @@ class Service:
         scoring, recipe = job.scoring, job.recipe
         self._scoring, self._serving, self._members, self._workers = scoring, job.serving, members, workers
         self._recipe, self._requests_scored = recipe, 0
-        self._kind = "cm" if scoring.ensemble.is_cost else "rm"
+        self._kind = scorer_kind(scoring.ensemble.is_cost)
         self._first_cost = len(members) - (self._serving.cost.members if self._serving.cost else 0)
         self._admission = Admission(self._serving.queue_bytes, self._serving.max_waiting)
         self._pipeline = Pipeline(self._serving, members, workers)
@@ -77,15 +78,15 @@ class Service:
         numbered = {str(at): each for at, each in enumerate(hashes)}
         models: list[dict[str, Any]] = []
         for at, each in enumerate(members):
-            kind = self._kind if at < self._first_cost else "cm"
-            models.append({"name": each.name, "kind": kind, "sha256": hashes[at], "files": each.files})
-            if kind == "cm":
+            kind = self._kind if at < self._first_cost else CM
+            models.append({"name": each.name, "kind": kind.name, "sha256": hashes[at], "files": each.files})
+            if kind.higher_is_worse:
                 models[-1]["error_rates"] = each.error_rates.rates_with_intervals()
         health = {
             "format_version": FORMAT_VERSION,
             "status": "ok",
-            "kind": self._kind,
-            "assumed_kinds": self._serving.assumed_kinds,
+            "kind": self._kind.name,
+            "assumed_kinds": {name: kind.name for name, kind in self._serving.assumed_kinds.items()},
             "sha256": hashes[0] if len(hashes) == 1 else sha256_of_listing(numbered),
             "models": models,
             "ensemble": self._scoring.ensemble.method,
@@ -110,11 +111,11 @@ class Service:
             for row, is_list in zip(answer.rows, answer.parsed.is_list, strict=True)
         ]
         return JSONResponse(
-            {"results": results} if answer.parsed.has_rows else results[0], headers={KIND_HEADER: self._kind}
+            {"results": results} if answer.parsed.has_rows else results[0], headers={KIND_HEADER: self._kind.name}
         )
 
     async def _get_reward(self, request: Request) -> JSONResponse:
-        if self._kind == "cm":
+        if self._kind.higher_is_worse:
             self._check_token(request)
             raise Refused("no_route", NO_REWARD)
         before_response = self._members[0].pretrained.chat.frame.before_answer

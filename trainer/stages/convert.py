@@ -4,7 +4,6 @@ from pathlib import Path
 
 from core.base.hashing import FileGuard
 from core.protocol.job import ConvertJob
-from core.recipe.schema import POLICIES
 from core.stored.checkpoint import STATE, CheckpointState
 from core.stored.run_folder import BUILT_MODEL, RunFolder
 from trainer.algorithms.ranking import restore_bias
@@ -26,7 +25,7 @@ def convert_checkpoint(job: ConvertJob, run: RunFolder, inputs: Path) -> None:
     with FileGuard({base / name: digest for name, digest in job.base_model.items()}):
         pretrained = open_pretrained(base, job.recipe.model, job.computation)
         factory = FromPretrained(pretrained, job.recipe, CPU, kind=job.kind)
-        model = factory.policy() if job.kind in POLICIES else factory.scorer()
+        model = factory.policy() if job.kind.trains_policy else factory.scorer()
         # Copying rounds the fp32 master weights to the model's precision, as each update does.
         weights = [
             ParameterShard(name, 0, (parameter.detach().view(-1),))

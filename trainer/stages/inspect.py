@@ -12,7 +12,7 @@ from core.architectures.table import architecture_of, needs_remote_code
 from core.base.errors import BadInput
 from core.protocol.findings import Computation, ModelFacts
 from core.protocol.job import InspectJob
-from core.recipe.schema import POLICIES, Recipe
+from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from trainer.batching.packing import pack_rows
 from trainer.models.forward.family import vision_family
@@ -33,7 +33,7 @@ PREFIX, SUFFIXES = 192, (64, 48)
 def inspect_model(job: InspectJob, run: RunFolder) -> None:
     disable_deepspeed_ops("cpu")
     run.model_facts.parent.mkdir(exist_ok=True)
-    facts_of(job.config, job.kind in POLICIES, job.recipe).write(run.model_facts)
+    facts_of(job.config, job.kind.trains_policy, job.recipe).write(run.model_facts)
 
 
 def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFacts:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from core.protocol.findings import Preparation
 from core.protocol.job import PrepareJob
-from core.recipe.schema import POLICIES, REINFORCED
 from core.rows.balancing import packed_length
 from core.rows.examples import write_examples
 from core.rows.sample import SPLITS
@@ -36,7 +35,7 @@ def prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
         model = run.prepared / BUILT_MODEL
         build_tiny_llava(model)
     pretrained, scorers = open_pretrained(model, job.recipe.model, job.computation), open_scorers(job, inputs)
-    try_export(pretrained, job.kind in POLICIES, run.work)
+    try_export(pretrained, job.kind.trains_policy, run.work)
     shares_prefix = pretrained.computation.shares_prefix
     max_length = min(job.recipe.data.max_length, pretrained.context_length)
     splits, prompts = {}, inputs / "data" / "train.jsonl"
@@ -47,7 +46,7 @@ def prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
     for split in SPLITS:
         common = pretrained.chat, job, max_length, shares_prefix
         readers = [each for role, members in by_role.items() for each in members if (role, split) != ("gold", "train")]
-        tokenizer = PromptTokenizer(*common, scorers=readers) if job.kind in REINFORCED else SplitTokenizer(*common)
+        tokenizer = PromptTokenizer(*common, scorers=readers) if job.kind.is_rl else SplitTokenizer(*common)
         write_examples(
             run.prepared / f"{split}.arrow",
             tokenizer.examples(inputs / "data" / f"{split}.jsonl"),

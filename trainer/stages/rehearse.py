@@ -9,7 +9,7 @@ from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Launches, RankUsage, RowSize, Usage
 from core.rows.sample import Labels
 from core.stored.run_folder import RunFolder
-from trainer.algorithms.registry import ALGORITHMS
+from trainer.algorithms.algorithm import algorithm_of
 from trainer.algorithms.supervised import Supervised
 from trainer.batching.batches import Rows
 from trainer.rehearsal.fakes import FakeRanks, as_rank
@@ -35,7 +35,7 @@ def rehearse_rank(job: RehearseJob, rank: int) -> RankUsage:
     with as_rank(rank, job.rehearsal.ranks, recipe) as ranks:
         if job.rehearsal.rl:
             return RlStep(job, ranks, has_gpu).rehearse()
-        algorithm = ALGORITHMS[job.kind](recipe, MetaModelFactory(config, recipe, job.computation), ranks)
+        algorithm = algorithm_of(job.kind)(recipe, MetaModelFactory(config, recipe, job.computation), ranks)
         assert isinstance(algorithm, Supervised)
         with MemoryTracker(has_gpu) as tracker:
             return _measure(job, algorithm, ranks, tracker)

@@ -4,9 +4,8 @@ import torch
 
 from core.protocol.events import Activity, emit
 from core.protocol.job import TrainJob
-from core.recipe.schema import REINFORCED
 from core.stored.checkpoint import folder_of
-from trainer.algorithms.registry import ALGORITHMS
+from trainer.algorithms.algorithm import algorithm_of
 from trainer.attention.selected import KERNELS
 from trainer.attention.selection import select_kernels
 from trainer.export.export import Exporter
@@ -51,12 +50,9 @@ def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
         pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)
-        common, is_rl = (
-            (pretrained, recipe, ranks.device, context.notes(ranks.is_first), job.kind),
-            job.kind in REINFORCED,
-        )
+        common, is_rl = ((pretrained, recipe, ranks.device, context.notes(ranks.is_first), job.kind), job.kind.is_rl)
         factory = RlFactory(*common, job=job, inputs=context.inputs) if is_rl else FromPretrained(*common)
-        algorithm = ALGORITHMS[job.kind](recipe, factory, ranks)
+        algorithm = algorithm_of(job.kind)(recipe, factory, ranks)
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens", "sft-tokens") as tokens:
         loader = (PromptLoader if is_rl else Loader)(context.inputs, pretrained, recipe, ranks)
     ranks.heartbeat.mark()

@@ -9,7 +9,6 @@ import numpy
 
 from core.protocol.findings import TokenizedSplit
 from core.protocol.job import PrepareJob
-from core.recipe.schema import POLICIES
 from core.rows.balancing import packed_length
 from core.rows.examples import Example
 from core.rows.problems import Cause, Problem, RowProblem
@@ -49,7 +48,7 @@ class SplitTokenizer:
     def _is_usable(self, sample: Sample) -> bool:
         """Whether the row passes the harness's checks, which have already reported ties and identical responses."""
         is_ranked = sample.labels.ranks[-1] > 0 or self.job.recipe.loss.ties == "train"
-        return self.job.kind == "sft" or sample.is_unpaired or (is_ranked and len(set(sample.responses)) > 1)
+        return self.job.kind.reads_examples or sample.is_unpaired or (is_ranked and len(set(sample.responses)) > 1)
 
     def _count(self, example: Example) -> None:
         counts, length = self.found.counts, packed_length(example.sequences, self.shares_prefix)
@@ -120,7 +119,7 @@ class SplitTokenizer:
 
     @property
     def _is_scored(self) -> bool:
-        return self.job.kind not in POLICIES
+        return self.job.kind.trains_scorer
 
     @property
     def _whose_limit(self) -> str:

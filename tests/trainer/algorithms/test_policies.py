@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
+from core.kinds import KINDS
 from core.recipe.loading import override_recipe
 from core.recipe.schema import LossSection, Recipe
 from core.rows.sample import Labels
@@ -16,8 +17,8 @@ from tests.support.jobs import train_job
 from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_text_model, snippet_of
 from tests.support.packs import ROWS as SCORER_ROWS
 from tests.support.packs import packed
+from trainer.algorithms.algorithm import algorithm_of
 from trainer.algorithms.dpo import Reference
-from trainer.algorithms.registry import ALGORITHMS
 from trainer.batching.batches import Rows
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.export.export import Exporter
@@ -35,7 +36,7 @@ def load(folder, kind, *overrides):
     recipe = override_recipe(Recipe(), ["train.precision=fp32", *overrides])
     pretrained = open_pretrained(folder, recipe.model)
     ranks = Ranks(0, 1, torch.device("cpu"))
-    algorithm = ALGORITHMS[kind](recipe, FromPretrained(pretrained, recipe, ranks.device), ranks)
+    algorithm = algorithm_of(KINDS[kind])(recipe, FromPretrained(pretrained, recipe, ranks.device), ranks)
     return pretrained, algorithm.network, algorithm
 
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from core.architectures.scorer_layouts import head_settings
+from core.kinds import KINDS
 from core.protocol.findings import Computation
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -30,7 +31,7 @@ class Loaded(Ours):
     def __init__(self, folder, kind, *overrides):
         self.kind, self.recipe = kind, override_recipe(Recipe(), ["train.precision=fp32", *overrides])
         self.pretrained = open_pretrained(folder, self.recipe.model, Computation())
-        factory = FromPretrained(self.pretrained, self.recipe, CPU, lambda note: None, kind)
+        factory = FromPretrained(self.pretrained, self.recipe, CPU, lambda note: None, KINDS[kind])
         self.model = factory.policy() if kind == "sft" else factory.scorer()
         self.network = self.model.network.eval()
 

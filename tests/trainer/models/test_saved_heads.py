@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from core.base.errors import BadInput
+from core.kinds import KINDS
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
 from harness.commands.export import write_safe_rlhf_v
@@ -15,7 +16,7 @@ from tests.support.packs import ROWS, packed
 from tests.trainer.algorithms.test_policies import LORA, export, nudge
 from tests.trainer.export.test_exchange import CPU, scores_of
 from tests.trainer.models.test_foreign_models import plain_scores, with_value_head
-from trainer.algorithms.registry import ALGORITHMS
+from trainer.algorithms.algorithm import algorithm_of
 from trainer.models.factory import FromPretrained
 from trainer.models.pretrained import open_pretrained
 from trainer.runtime.ranks import Ranks
@@ -29,7 +30,9 @@ def start(folder, kind, *keys):
         override_recipe(Recipe(), ["train.precision=fp32", *keys]),
         open_pretrained(folder, ModelSection()),
     )
-    return pretrained, ALGORITHMS[kind](recipe, FromPretrained(pretrained, recipe, CPU, kind=kind), Ranks(0, 1, CPU))
+    return pretrained, algorithm_of(KINDS[kind])(
+        recipe, FromPretrained(pretrained, recipe, CPU, kind=KINDS[kind]), Ranks(0, 1, CPU)
+    )
 
 
 def with_bias(models, name, folder):

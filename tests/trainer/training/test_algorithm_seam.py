@@ -4,10 +4,12 @@ It trains two models, takes two updates of one in each step, uses per-token outp
 """
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
+from core.kinds import DPO
 from core.protocol.job import PrepareJob
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -17,7 +19,6 @@ from tests.support.command import lines_of, losses_of, write_lines
 from tests.support.data import graded_rows, stage
 from tests.support.jobs import train_job
 from trainer.algorithms.algorithm import Algorithm
-from trainer.algorithms.registry import ALGORITHMS
 from trainer.models.factory import FromPretrained
 from trainer.runtime.context import RankContext
 from trainer.stages.prepare import prepare
@@ -63,8 +64,7 @@ class NeverStops:
 
 
 @pytest.fixture
-def new_loop(models, one_rank, tmp_path, monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "dpo", ActorCritic)
+def new_loop(models, one_rank, tmp_path):
     recipe, inputs = override_recipe(Recipe(), SETTINGS), tmp_path / "inputs"
     inputs.mkdir()
     shutil.move(stage(write_lines(tmp_path / "rows.jsonl", graded_rows(12)), kind="dpo")[3], inputs / "data")
@@ -77,7 +77,7 @@ def new_loop(models, one_rank, tmp_path, monkeypatch):
     def build(name, start_step=0):
         run = RunFolder(tmp_path / name)
         run.work.mkdir(parents=True)
-        job = train_job("dpo", recipe, start_step=start_step)
+        job = train_job(replace(DPO, algorithm=f"{__name__}:ActorCritic"), recipe, start_step=start_step)
         return build_loop(RankContext(job, run, inputs, one_rank.heartbeat, NeverStops()), one_rank)
 
     return build
