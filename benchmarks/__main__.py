@@ -59,6 +59,7 @@ def main() -> None:
     for part in given.parts or PARTS:
         if part == "qwen" and not version("transformers").startswith("5."):
             options = ["--rounds", given.rounds, "--updates", given.updates, "--precision", precision]
+            options += [f"--against={side}" for side in given.against]
             python = Path(sys.prefix + STACKS["transformers-5"].venv_suffix, "bin", "python")
             subprocess.run([python, "-m", "benchmarks", part, *map(str, options)], check=True)
             continue

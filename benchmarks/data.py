@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from benchmarks.measuring import FIRST_RELEASE, ROOT, Finished, Row, Settings, first_release, scorewright, write_lines
+from benchmarks.measuring import RELEASED, ROOT, Finished, Row, Settings, released_source, scorewright, write_lines
 
 ROWS, IMAGE_BYTES, FILES = 30_000, 3.5e9, 20
 TURNS = 3
@@ -46,7 +46,7 @@ def write_images(folder: Path) -> int:
 
 def text(settings: Settings) -> None:
     """Each run has an empty cache, and the two sides take turns."""
-    release = first_release(settings)
+    release = released_source(settings)
 
     def check(path: Path, root: Path) -> Finished:
         shutil.rmtree(os.environ["SCOREWRIGHT_CACHE"], ignore_errors=True)
@@ -54,11 +54,11 @@ def text(settings: Settings) -> None:
 
     path = write_lines(settings.scratch / "text.jsonl", text_rows(100_000))
     turns = [(check(path, ROOT), check(path, release)) for _ in range(TURNS)]
-    for name, runs in zip(("this checkout", FIRST_RELEASE), zip(*turns, strict=True), strict=True):
+    for name, runs in zip(("this checkout", RELEASED), zip(*turns, strict=True), strict=True):
         times = ", ".join(f"{each.seconds:.1f}" for each in runs)
         print(f"100,000 rows of text, {name}: {times} s, {max(each.peak_bytes for each in runs) / 1e6:.0f} MB")
     ratios = sorted(theirs.seconds / ours.seconds for ours, theirs in turns)
-    print(f"{median(ratios):.2f} times as fast as {FIRST_RELEASE} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    print(f"{median(ratios):.2f} times as fast as {RELEASED} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
     done = check(write_lines(path, text_rows(1_000_000)), ROOT)
     print(f"1,000,000 rows of text: {done.seconds:.0f} s, {done.peak_bytes / 1e6:.0f} MB")
 

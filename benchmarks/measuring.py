@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from harness.report.reporter import EventReporter
 from trainer.runtime.process import rank_environment
 
 ROOT = Path(__file__).parent.parent
-FIRST_RELEASE = "7212ec3"
+RELEASED = "b4bd1a7"
 Row = dict[str, Any]
 Figures = dict[str, Any]
 OnStart = Callable[[int], object]
@@ -53,6 +53,11 @@ class Settings:
     allow_unpinned: bool = False
     against: tuple[str, ...] = ()
     """The sides to time, if not all."""
+
+    def chosen(self, sides: Collection[str]) -> list[str]:
+        if unknown := set(self.against) - set(sides):
+            raise SystemExit(f"There is no side {min(unknown)} here, only {', '.join(sides)}.")
+        return [side for side in sides if not self.against or side in self.against]
 
     @property
     def device_options(self) -> list[str]:
@@ -131,10 +136,10 @@ def describe(name: str, runs: Sequence[Figures], seconds: Sequence[float]) -> st
     )
 
 
-def first_release(settings: Settings) -> Path:
-    """Returns a checkout of it, which runs on the same packages."""
-    if not (folder := settings.scratch / FIRST_RELEASE).exists():
-        subprocess.run(["git", "archive", "--output", f"{folder}.zip", FIRST_RELEASE], cwd=ROOT, check=True)
+def released_source(settings: Settings) -> Path:
+    """Returns a checkout of the last release, which runs on the same packages."""
+    if not (folder := settings.scratch / RELEASED).exists():
+        subprocess.run(["git", "archive", "--output", f"{folder}.zip", RELEASED], cwd=ROOT, check=True)
         shutil.unpack_archive(f"{folder}.zip", folder)
     return folder
 

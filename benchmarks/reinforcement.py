@@ -1,4 +1,4 @@
-"""Whole GRPO steps of the real command: against TRL's, against our own with sharing off, and their memory."""
+"""Whole GRPO steps of the real command: against the last release's, TRL's and ours with sharing off."""
 
 import random
 import shutil
@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from benchmarks import workloads
 from benchmarks.measuring import (
+    RELEASED,
     ROOT,
     Figures,
     Row,
@@ -20,6 +21,7 @@ from benchmarks.measuring import (
     describe,
     has_data,
     read_lines,
+    released_source,
     run_side,
     scorewright,
     trl_python,
@@ -60,9 +62,10 @@ def grpo(settings: Settings) -> None:
         task = {"model": policy, "reward": reward, "prompts": order, "batch": TEXT_PROMPTS, "responses": RESPONSES}
         return run_side(own, "peer_grpo", task | {"new_tokens": TEXT_TOKENS, "kl": KL, "lr": LR}, trl_python())
 
-    _compare(
-        settings, lambda own, number: _time_ours(own, keys, rows_of(number), TEXT_PROMPTS, TEXT_TOKENS), "trl", trl
-    )
+    def timed(root: Path, own: Settings, number: int) -> Figures:
+        return _time_ours(own, keys, rows_of(number), TEXT_PROMPTS, TEXT_TOKENS, root)
+
+    _compare(settings, partial(timed, ROOT), {RELEASED: partial(timed, released_source(settings)), "trl": trl})
 
 
 def rollouts(settings: Settings) -> None:
@@ -77,13 +80,18 @@ def rollouts(settings: Settings) -> None:
             workloads.make_image(image := settings.scratch / f"{number}-{index}.jpg", index)
             rows.append({"prompt": workloads.words(generator, generator.randint(20, 55)), "image": str(image)})
 
-    def timed(root: Path, own: Settings, number: int) -> Figures:
-        sharing = f"compute.share_across_rows={root == ROOT}"
-        return _time_ours(own, [*keys, sharing], rounds[number], 1, LLAVA_TOKENS, root)
+    def timed(root: Path, own: Settings, number: int, shares: bool = True) -> Figures:
+        return _time_ours(own, [*keys, f"compute.share_across_rows={shares}"], rounds[number], 1, LLAVA_TOKENS, root)
 
-    found = _compare(settings, partial(timed, ROOT), "sharing off", partial(timed, _source_with(settings, "unshared")))
-    difference = max(abs(one["rewards"][0] - other["rewards"][0]) for one, other in found)
-    print(f"The first step's mean rewards differ by {difference:.1e}.")
+    others: dict[str, Side] = {
+        RELEASED: partial(timed, released_source(settings)),
+        "unshared": partial(timed, _source_with(settings, "unshared"), shares=False),
+    }
+    runs = _compare(settings, partial(timed, ROOT), others)
+    for name in sorted(runs.keys() & others.keys()):
+        pairs = zip(runs["ours"], runs[name], strict=True)
+        difference = max(abs(one["rewards"][0] - other["rewards"][0]) for one, other in pairs)
+        print(f"The first step's mean rewards differ from those of {name} by {difference:.1e}.")
 
 
 def rl_memory(settings: Settings) -> None:
@@ -141,11 +149,13 @@ def _time_ours(
     }
 
 
-def _compare(settings: Settings, ours: Side, name: str, theirs: Side) -> list[tuple[Figures, Figures]]:
-    """Returns each round's two runs. Whole runs take turns, with theirs between two of ours, which show the noise."""
-    runs: dict[str, list[Figures]] = {"ours": [], name: [], "again": []}
+def _compare(settings: Settings, ours: Side, others: dict[str, Side]) -> dict[str, list[Figures]]:
+    """Returns each side's runs. Whole runs take turns, with theirs between two of ours, which show the noise."""
+    others = {name: others[name] for name in settings.chosen(others)}
+    sides = {"ours": ours, **others, "again": ours}
+    runs: dict[str, list[Figures]] = {name: [] for name in sides}
     for number in range(settings.rounds):
-        for label, side in [("ours", ours), (name, theirs), ("again", ours)]:
+        for label, side in sides.items():
             with TemporaryDirectory(dir=settings.scratch) as folder:
                 found = side(replace(settings, scratch=Path(folder)), number)
             runs[label].append(found)
@@ -157,7 +167,8 @@ def _compare(settings: Settings, ours: Side, name: str, theirs: Side) -> list[tu
         seconds, tokens = ([each for run in rounds for each in run[key][WARM_UP:]] for key in ("seconds", "generated"))
         timed[label] = Timed(seconds, tokens)
         print(describe(label, rounds, seconds))
-    ratio, low, high = speedup(timed["ours"], timed[name], is_paired=True)
-    print(f"Against {name}: {ratio:.2f} times as fast (95% interval {low:.2f} to {high:.2f})")
+    for name in others:
+        ratio, low, high = speedup(timed["ours"], timed[name], is_paired=True)
+        print(f"Against {name}: {ratio:.2f} times as fast (95% interval {low:.2f} to {high:.2f})")
     print(noise_verdict(timed["ours"].seconds, timed["again"].seconds), flush=True)
-    return list(zip(runs["ours"], runs[name], strict=True))
+    return runs

@@ -8,7 +8,7 @@ import sys
 import time
 
 from benchmarks import workloads
-from benchmarks.measuring import FIRST_RELEASE, ROOT, Settings, first_release, scorewright, write_lines
+from benchmarks.measuring import RELEASED, ROOT, Settings, released_source, scorewright, write_lines
 from trainer.models.tiny import build_tiny_llava
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
@@ -31,7 +31,7 @@ def start_up(settings: Settings) -> None:
     data = write_lines(settings.scratch / "rows.jsonl", rows)
     command = ["train", "rm", f"model.source={model}", f"data.train={data}", "data.eval_fraction=0", "--out", run]
     command += ["train.max_steps=1", f"train.precision={settings.precision}", *settings.device_options]
-    runs = {FIRST_RELEASE: (first_release(settings), True), "ours": (ROOT, True), "ours, tokens cached": (ROOT, False)}
+    runs = {RELEASED: (released_source(settings), True), "ours": (ROOT, True), "ours, tokens cached": (ROOT, False)}
     seconds: dict[str, list[float]] = {name: [] for name in ("the imports", *runs)}
     for _ in range(TURNS):
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Whole updates of the real command, in turn with those of the first release, the published method and TRL."""
+"""Whole updates of the real command, in turn with those of the last release, the published method and TRL."""
 
 import math
 import sys
@@ -14,15 +14,15 @@ from transformers import LlavaConfig
 from benchmarks import workloads
 from benchmarks.flops import Lengths, Work
 from benchmarks.measuring import (
-    FIRST_RELEASE,
+    RELEASED,
     ROOT,
     SIDE_PROGRESS,
     Figures,
     Row,
     Settings,
     describe,
-    first_release,
     has_data,
+    released_source,
     run_side,
     trl_python,
 )
@@ -36,6 +36,8 @@ from harness.host.pins import built_in_manifests
 
 LONGEST_FOR_TRL = 512
 """In tokens. With longer rows, one padded batch takes TRL over 24 GB."""
+CHECKED_UPDATES = 3
+"""After the warm-up, in the run whose losses are compared."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Side:
         return work.shared(batch) if self.runs_in in ("ours", "release") else work.padded(batch, self.is_checkpointed)
 
 
-OURS, AGAIN, RELEASE = Side("ours", "ours"), Side("again", "ours"), Side(FIRST_RELEASE, "release")
+OURS, AGAIN, RELEASE = Side("ours", "ours"), Side("again", "ours"), Side(RELEASED, "release")
 PUBLISHED, STOCK = Side("published", "baseline", is_checkpointed=True), Side("no-checkpointing", "baseline")
 TRL, GROUPED_TRL = Side("trl", "peer"), Side("trl-grouped", "peer", is_grouped=True)
 MATRIX, ONEDNN = Side("matrix", "matrix_rate"), Side("matrix-onednn", "matrix_rate")
@@ -85,7 +87,7 @@ def llava(settings: Settings) -> None:
 
 def qwen(settings: Settings) -> None:
     model, rows = workloads.build_qwen(settings.scratch / "qwen"), workloads.llava_rows(settings.scratch, 1000)
-    compare(settings, Workload(model, rows, 4), [STOCK])
+    compare(settings, Workload(model, rows, 4), [RELEASE, STOCK])
 
 
 def pku(settings: Settings) -> None:
@@ -102,7 +104,7 @@ def hh(settings: Settings) -> None:
 
 def dpo(settings: Settings) -> None:
     if has_data(settings, "hh-harmless"):
-        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data), "dpo"), [TRL], False)
+        compare(settings, _text_workload(settings, workloads.hh_rows(settings.data), "dpo"), [RELEASE, TRL], False)
 
 
 def smolvlm(settings: Settings) -> None:
@@ -116,9 +118,11 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_
 
     A turn is under a second, but a whole run on a GPU and where two sides do not `fit_together` in 24 GiB.
     """
-    if unknown := set(settings.against) - {side.name for side in others}:
-        raise SystemExit(f"There is no side {min(unknown)} here, only {', '.join(side.name for side in others)}.")
-    others = [side for side in others if not settings.against or side.name in settings.against]
+    chosen = settings.chosen([side.name for side in others])
+    others = [side for side in others if side.name in chosen]
+    _check_losses(
+        settings, workload, [side for side in others if side.runs_in != "matrix_rate" and not side.is_grouped]
+    )
     has_short_turns = fit_together and not settings.gpu
     first = [side for side in others if side.runs_in in ("release", "matrix_rate") or not has_short_turns]
     for group in ([*first, AGAIN], *([side] for side in others if side not in first)):
@@ -134,7 +138,7 @@ def compare(settings: Settings, workload: Workload, others: Sequence[Side], fit_
                 _compare_rates(side, ours, theirs)
             else:
                 _describe(side, theirs)
-                _judge(settings, workload, side, ours, theirs)
+                _judge(workload, side, ours, theirs)
 
 
 def _round(
@@ -150,9 +154,6 @@ def _round(
             # Its transformers 5 tokenizes a few rows differently, and from then on it trains other weights.
             ours = [sum(sum(row.sequences) for row in batch) for batch in lengths]
             own["losses"] = own["losses"][: common_length(ours, own["tokens"])]
-        if side.runs_in == "peer" and settings.precision == "bf16":
-            # It keeps no fp32 master weights, so most of an update is rounded away and its later losses differ.
-            own["losses"] = own["losses"][:1]
         own["seconds"] = own["seconds"][WARM_UP:]
         own["flops"] = own.get("flops", [side.flops(workload.work, each) for each in lengths])[WARM_UP:]
         print(f"  Round {number + 1}, {side.name}: {sum(own['seconds']):.1f} s", flush=True)
@@ -164,7 +165,7 @@ def _run(settings: Settings, folder: Path, workload: Workload, side: Side, numbe
     own = replace(settings, scratch=folder)
     batches = workload.write_batches(own, number, side.is_grouped)
     if side.runs_in in ("ours", "release"):
-        root = first_release(settings) if side.runs_in == "release" else ROOT
+        root = released_source(settings) if side.runs_in == "release" else ROOT
         return Run(partial(time_ours, own, workload, batches, "run", root), RunFolder(folder / "run").metrics)
     task = {"model": workload.model, "kind": workload.kind, "batches": batches, "lr": LR}
     task |= {"checkpointing": side.is_checkpointed, "updates": WARM_UP + settings.updates, "onednn": side == ONEDNN}
@@ -186,9 +187,7 @@ def _compare_rates(side: Side, ours: Sequence[Figures], products: Sequence[Figur
     )
 
 
-def _judge(
-    settings: Settings, workload: Workload, side: Side, ours: Sequence[Figures], theirs: Sequence[Figures]
-) -> None:
+def _judge(workload: Workload, side: Side, ours: Sequence[Figures], theirs: Sequence[Figures]) -> None:
     ratio, low, high = speedup(_timed(ours), _timed(theirs), is_paired=not side.is_grouped)
     print(
         f"Against {side.name}: {ratio:.2f} times as fast (95% interval {low:.2f} to {high:.2f}); FLOPs "
@@ -196,8 +195,6 @@ def _judge(
         f"{_all_flops(workload, side) / _all_flops(workload, OURS):.2f} on all {len(workload.rows):,}",
         flush=True,
     )
-    if not side.is_grouped:
-        _check_losses(side, ours, theirs, settings.precision)
 
 
 def _timed(runs: Sequence[Figures]) -> Timed:
@@ -208,13 +205,16 @@ def _all_flops(workload: Workload, side: Side) -> float:
     return sum(side.flops(workload.work, batch) for batch in workload.lengths_of(workload.all_batches(side.is_grouped)))
 
 
-def _check_losses(side: Side, ours: Sequence[Figures], theirs: Sequence[Figures], precision: str) -> None:
-    rounds = zip(ours, theirs, strict=True)
-    pairs = [each for one, other in rounds for each in zip(one["losses"], other["losses"], strict=False)]
-    difference = max((abs(one - other) for one, other in pairs), default=math.inf)
-    print(
-        f"In {len(pairs)} updates, the losses of {side.name} differ from ours by at most {difference:.1e}.", flush=True
-    )
-    if difference > LOSS_TOLERANCE[precision]:
-        hint = "" if precision == "fp32" else "\nTo tell a fault from bf16's rounding, use --precision fp32."
-        raise SystemExit(f"{side.name} does not compute the same losses: {pairs}{hint}")
+def _check_losses(settings: Settings, workload: Workload, sides: Sequence[Side]) -> None:
+    """Trains a few updates in fp32, where a fault shows. In bf16, two right sides drift apart by rounding alone."""
+    if not sides:
+        return
+    print("Checking the losses in fp32", flush=True)
+    short = replace(settings, precision="fp32", rounds=1, updates=CHECKED_UPDATES)
+    found = _round(short, workload, [OURS, *sides], 0, has_short_turns=False)
+    for side in sides:
+        pairs = list(zip(found[OURS]["losses"], found[side]["losses"], strict=False))
+        difference = max((abs(one - other) for one, other in pairs), default=math.inf)
+        print(f"In {len(pairs)} updates, the losses of {side.name} differ from ours by at most {difference:.1e}.")
+        if difference > LOSS_TOLERANCE["fp32"]:
+            raise SystemExit(f"{side.name} does not compute the same losses: {pairs}")
