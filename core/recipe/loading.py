@@ -12,7 +12,7 @@ from core.base.errors import BadInput, listing
 from core.base.upgrade import upgrade, without_removed_keys
 from core.recipe.data_sections import DataSet
 from core.recipe.key_advice import KEYS, advice_on
-from core.recipe.schema import REINFORCED, Kind, Recipe
+from core.recipe.schema import Kind, Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import SCORER_KEYS, anchor_source, is_layout_file, is_source_key, split_scorers
 from core.recipe.yaml_text import parse_yaml, read_layout, read_yaml
@@ -35,8 +35,6 @@ TEMPLATE_ARGS = "model.template_args"
 COMMAND_LINE = "the command line"
 UNKNOWN_KEYS_LISTED = 40
 NAME_A_MODEL = "Give it `model.source: MODEL`, or start it from a built-in recipe, as with `extends: llava-1.5-7b`."
-RL_DEFAULTS = {"optimizer.lr": 5e-7}
-"""The published rate of the policy stage. A scorer's would wreck a policy."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,7 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind
     if name is None and "model.source" not in last.values:
         name = "tiny"
     layers = [] if name is None else _read_chain(_find(name, Path.cwd(), built_in), built_in, kind, [])
-    defaults = [Layer("the defaults", None, RL_DEFAULTS)] if kind in REINFORCED else []
-    recipe = _validate([*defaults, *layers, last])
+    recipe = _validate([*layers, last])
     is_unintended = not any(layer.values for layer in layers) or any(layer.has_gap_for_model for layer in layers)
     if is_unintended and not any("model.source" in layer.values for layer in (*layers, last)):
         raise BadInput(f"the recipe {name} names no model.", NAME_A_MODEL)

@@ -12,7 +12,7 @@ from core.protocol.findings import Preparation
 from core.protocol.job import PrepareJob, SignalScorers, TrainJob, scorer_folder
 from core.reading.reader import SampleReader
 from core.recipe.schema import TINY_MODEL, Recipe
-from core.recipe.sources import logical_name, with_sources
+from core.recipe.sources import logical_name
 from core.rows.images import STORE_NAME
 from core.rows.schedule import Schedule
 from core.stored.checkpoint import Checkpoint
@@ -33,6 +33,7 @@ from harness.receipts.record import ScorerRecord
 from harness.report.reporter import Reporter
 from harness.report.terminal import plural
 from harness.run.journal import Journal
+from harness.run.resolution import resolve_revisions, resolve_safety_labels
 from harness.run.resume import check_environment, check_inputs, check_rows
 
 # The inputs that only an RL run has: its scorers, and the examples of its SFT term.
@@ -201,14 +202,14 @@ def gather_training_data(
     data, sft = gather_data(reader, journal.run.work, cache, reporter, RecordedData.of(*known)), None
     if journal.recipe.data.sft:
         sft = gather_sft_data(journal, RecordedData.of_sft(*known), reader.is_multimodal, cache, reporter)
-        journal.recipe = journal.recipe.changed("data", sft_revision=sft.revisions["data.revision"])
+        resolve_revisions(request, {"data.sft_revision": sft.revisions["data.revision"]})
     for folder, by_split in receipt_folders(data, sft).items():
         for split, files in by_split.items():
             journal.add_inputs(f"{folder}/{split}", files)
         check_inputs(journal, folder)
     refuse_unusable_data(data.staged, None, journal.recipe)
-    journal.recipe = with_sources(journal.recipe, data.revisions)
-    journal.recipe = journal.recipe.changed("loss", safety_labels=data.staged.safety_labels)
+    resolve_revisions(request, data.revisions)
+    resolve_safety_labels(request, data.staged)
     return data, sft
 
 
@@ -223,10 +224,10 @@ def prepare_inputs(
     cache: Cache,
 ) -> RunInputs:
     reporter, staged = launcher.owner.reporter, data.staged
-    journal.write()  # which also brings the receipt's recipe up to date
+    journal.write()
     job = PrepareJob(
         kind=request.kind,
-        recipe=journal.receipt.recipe,
+        recipe=journal.recorded_recipe,
         computation=journal.computation,
         builds_model=journal.recipe.model.source == TINY_MODEL,
         signals=journal.signals,
@@ -262,10 +263,10 @@ def prepare_inputs(
 def train_job(
     request: Request, journal: Journal, model_files: list[InputFile], checkpoint: Checkpoint | None
 ) -> TrainJob:
-    journal.write()  # which also brings the receipt's recipe up to date
+    journal.write()
     return TrainJob(
         kind=request.kind,
-        recipe=journal.receipt.recipe,
+        recipe=journal.recorded_recipe,
         cluster=request.cluster,
         invocation=journal.receipt.invocation,
         base_model={file.name: file.sha256 for file in model_files},
@@ -288,6 +289,6 @@ def verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> lis
         record.parent or model.lineage.parent,
         record.started_from or model.lineage.step_of,
     )
-    journal.recipe = journal.recipe.changed("model", revision=model.place.revision)
+    resolve_revisions(journal.request, {"model.revision": model.place.revision})
     journal.hub_model = model.hub_id
     return files

@@ -11,7 +11,7 @@ from core.protocol.events import Status
 from core.protocol.findings import Computation, InstalledSoftware, Observation
 from core.protocol.job import SignalScorers
 from core.recipe.rl_sections import Role
-from core.recipe.sources import revision_keys, sources_of, value_of, with_logical_names, with_sources
+from core.recipe.schema import Recipe
 from core.stored.evaluation import EvaluationReport
 from core.stored.run_folder import RunFolder
 from harness.host.code_digests import TRAINING, code_digest
@@ -36,25 +36,22 @@ from harness.receipts.record import (
 from harness.receipts.run_files import write_recipe
 from harness.receipts.signing import retire_signature
 from harness.receipts.statement import Receipt
+from harness.run.resolution import recorded
 
 
 class Journal:
     def __init__(self, request: Request, run: RunFolder, source: StagedSource) -> None:
-        self.run = run
+        self.request, self.run = request, run
         # Made now, before the trainer runs from the snapshot and leaves its bytecode there.
         self._source_archive = (
             None if request.replay or run.node else archive_of(read_source(files_under(source.folder)))
         )
-        compute = request.recipe.compute
-        group_size = compute.group_size(request.cluster.nodes * compute.ranks_per_node)
-        self.recipe = request.recipe.changed("compute", group_elements=group_size)
-        """The recipe with local paths. Revisions and the kind of safety labels are filled in as they are found."""
         self.before = Receipt.read(run.receipt) if request.resumes else None
         self.expected = Receipt.read(request.replay.receipt) if request.replay else self.before
         """The receipt whose inputs this run must have."""
         self.input_paths: dict[str, Path] = {}
         self.hub_model: str | None = None
-        self.receipt = Receipt(request.kind, with_logical_names(self.recipe), RunRecord(legs=[]))
+        self.receipt = Receipt(request.kind, self.recorded_recipe, RunRecord(legs=[]))
         self.origin, self.same_inputs = request.origin, request.same_inputs
         if self.origin:
             self.receipt.record.recipe_from = self.origin.model_dump(include={"invocation", "receipt_sha256"})
@@ -75,7 +72,7 @@ class Journal:
                 lock_sha256=STACKS.get(self.recipe.model.stack, DEFAULT_STACK).lock_sha256,
                 **git_state(),
             ),
-            compute=self.recipe.compute.model_dump(mode="json"),
+            compute=self.receipt.recipe.compute.model_dump(mode="json"),
             keep_best=self.recipe.checkpoint.keep_best,
             node_count=request.cluster.nodes,
             nodes=[self.node],
@@ -83,6 +80,15 @@ class Journal:
         self.computation: Computation | None = None
         self.signals: dict[Role, SignalScorers] = {}
         self.has_begun = self.has_launched = False
+
+    @property
+    def recipe(self) -> Recipe:
+        """The request's, with local paths, as far as it has been resolved."""
+        return self.request.recipe
+
+    @property
+    def recorded_recipe(self) -> Recipe:
+        return recorded(self.request, self.expected.recipe if self.expected else None)
 
     @property
     def steps_planned(self) -> int:
@@ -118,8 +124,10 @@ class Journal:
         self.input_paths |= {f"{folder}/{file.name}": file.path for file in files}
 
     def note_stack(self, stack: Stack) -> None:
-        self.recipe = self.recipe.changed("model", stack=stack.name)
         self.attempt.source.lock_sha256 = stack.lock_sha256
+
+    def note_compute(self) -> None:
+        self.attempt.compute = self.recorded_recipe.compute.model_dump(mode="json")
 
     def note_computation(self, computation: Computation) -> None:
         self.computation, self.receipt.record.shares_prefix = computation, computation.shares_prefix
@@ -162,12 +170,7 @@ class Journal:
             record.metrics = EvaluationReport.read(self.run.evaluation).figures()
 
     def write(self, report: Callable[[Receipt, RunFolder], None] | None = None) -> None:
-        self.receipt.recipe = with_logical_names(self.recipe)
-        if self.expected:  # an input that has moved keeps the name and revision that the receipt first recorded
-            first = self.expected.recipe
-            named = with_sources(self.recipe, sources_of(first))
-            revisions = {key: value_of(first, key) or value_of(named, key) for key in revision_keys(first)}
-            self.receipt.recipe = with_sources(named, revisions)
+        self.receipt.recipe = self.recorded_recipe
         if self.has_begun and self.run.node == 0:
             write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)
             self.receipt.write(self.run, report)

@@ -6,9 +6,10 @@ from pathlib import Path
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
+from core.kinds import KINDS
 from core.protocol.job import Cluster
-from core.recipe.loading import CLEARED_BY, RL_DEFAULTS, load_recipe, override_recipe
-from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL, Kind, Recipe
+from core.recipe.loading import CLEARED_BY, load_recipe, override_recipe
+from core.recipe.schema import TINY_MODEL, Kind, Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import (
     SCORER_KEYS,
@@ -22,13 +23,10 @@ from core.recipe.sources import (
 )
 from core.stored.run_folder import RunFolder
 from harness.host.paths import RECIPES
-from harness.inputs.run_models import policy_named
-from harness.inputs.scorers import with_members
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
 from harness.launch.request import Origin, Request
 from harness.provenance.artifacts import find_artifacts
-from harness.provenance.checkpoint_models import with_checkpoint_models
 from harness.provenance.input_locations import (
     ask_for_missing,
     key_of_input,
@@ -39,8 +37,9 @@ from harness.provenance.input_locations import (
 from harness.receipts.changes import changes_between, list_changes
 from harness.report.reporter import Reporter
 from harness.run.preflight import check_settings
+from harness.run.resolution import for_other_kind, resolve_checkpoints, resolve_new
 
-# `--recipe RECEIPT`: starts a new run from the resolved recipe of an earlier one.
+DEFAULT_PORT = 29500
 
 
 def names_a_receipt(name: str) -> bool:
@@ -55,21 +54,12 @@ def names_a_receipt(name: str) -> bool:
         return file.is_file() and file.name == RunFolder(path).receipt.name
 
 
-def _for_kind(recipe: Recipe, before: Kind, kind: Kind) -> Recipe:
-    """Gives another kind its own defaults, where the first kind's would spoil the run."""
-    if before in POLICIES and kind not in POLICIES:  # a policy records that it read no head
-        recipe = recipe.changed("model", value_head=True)
-    rates = {is_rl: RL_DEFAULTS["optimizer.lr"] if is_rl else Recipe().optimizer.lr for is_rl in (False, True)}
-    if recipe.optimizer.lr == rates[before in REINFORCED]:
-        recipe = recipe.changed("optimizer", lr=rates[kind in REINFORCED])
-    return recipe
-
-
 def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, Origin]:
+    """`--recipe RECEIPT`: starts from the resolved recipe of an earlier run."""
     artifacts = find_artifacts(Path(name).expanduser())
     receipt = artifacts.receipt
     recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
-    recipe = override_recipe(_for_kind(recorded, receipt.kind, kind), overrides)
+    recipe = override_recipe(for_other_kind(recorded, KINDS[receipt.kind], KINDS[kind]), overrides)
     changes = changes_between(recorded.by_key(), recipe.by_key())
     how = f"with these changes:\n{list_changes(changes)}" if changes else "unchanged."
     reporter.note(f"The recipe is that of the {receipt.kind} run {receipt.invocation}, {how}")
@@ -101,10 +91,6 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     )
 
 
-DEFAULT_PORT = 29500
-DEFAULT_RESPONSES = {"grpo": 8, "ppo": 1}
-
-
 def make_request(
     kind: Kind, recipe_name: str | None, overrides: list[str], options: LaunchOptions, reporter: Reporter
 ) -> Request:
@@ -112,29 +98,19 @@ def make_request(
         recipe, origin = recipe_of_receipt(kind, recipe_name, overrides, reporter)
     else:
         recipe, origin = load_recipe(recipe_name, overrides, RECIPES, kind), None
-    if recipe.optimizer.schedule is None:
-        recipe = recipe.changed("optimizer", schedule="constant" if kind == "rm" else "cosine")
-    if kind in POLICIES:  # so that a head which it would never read is not one of its inputs
-        recipe = recipe.changed("model", value_head=False)
-    if recipe.lora.rank and recipe.lora.alpha is None:
-        recipe = recipe.changed("lora", alpha=2.0 * recipe.lora.rank)
-    if kind in REINFORCED:
-        responses = recipe.generation.responses or DEFAULT_RESPONSES[kind]
-        recipe = with_members(recipe).changed("generation", responses=responses)
-    if recipe.cost.model and recipe.data.has_held_out and "keep_best" not in recipe.checkpoint.model_fields_set:
-        recipe = recipe.changed("checkpoint", keep_best=True)
-    is_recorded = origin and not any(each.startswith("model.source=") for each in overrides)
-    if is_local(recipe.model.source) and not is_recorded:
-        recipe = recipe.changed("model", source=policy_named(recipe.model.source, reporter))
+    is_model_recorded = origin is not None and not any(each.startswith("model.source=") for each in overrides)
+    recipe = resolve_new(KINDS[kind], recipe, is_model_recorded, reporter)
     check_settings(kind, recipe, overrides, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
     recipe, placement = place(recipe, options, reporter)
     note_slow_bf16(recipe, "train.precision=fp32", reporter)
-    recipe = with_checkpoint_models(recipe, options)
     words = ["train", kind, *recipe_words, *map(publishable, overrides)]
-    return request_for(kind, recipe, placement, words, options).model_copy(update={"origin": origin})
+    request = request_for(kind, recipe, placement, words, options)
+    request.origin = origin
+    resolve_checkpoints(request, options)
+    return request
 
 
 def request_for(kind: Kind, recipe: Recipe, placement: Placement, words: list[str], options: LaunchOptions) -> Request:

@@ -21,12 +21,11 @@ from harness.receipts.sweep import SweepFolder
 from harness.report.reporter import Reporter
 from harness.run.new_request import publishable, request_for
 from harness.run.releases import NO_SANDBOX, find_sources, install_release
+from harness.run.resolution import FOUND_LATE
 from harness.run.resume import RESTORE_OR_RESTART
 from harness.runtimes.choices import RuntimeChoice
 
 EXECUTION = ("compute.", "checkpoint.")
-RESOLVED_LATE = {"model.stack": "auto", "loss.safety_labels": None}
-"""Like the revisions, these are resolved during a run. Each has its value until then."""
 
 
 def resume_request(
@@ -100,7 +99,7 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     on_disk = with_logical_names(load_recipe(str(run.recipe), [], RECIPES))
     recorded, found = experiment_of(with_logical_names(receipt.recipe)), experiment_of(on_disk)
     # recipe.yaml is written first, so after a kill it can have resolved keys that the receipt lacks.
-    late = dict.fromkeys(revision_keys(receipt.recipe)) | RESOLVED_LATE
+    late = dict.fromkeys(revision_keys(receipt.recipe)) | FOUND_LATE
     found |= {key: unset for key, unset in late.items() if recorded[key] == unset}
     if changes := changes_between(recorded, found):
         raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
@@ -114,11 +113,11 @@ def experiment_of(recipe: Recipe) -> dict[str, object]:
     return keys | {f"data.mix.{name}.{key}": value for name, each in sets.items() for key, value in each.items()}
 
 
-# `resume --source`: hands a run or a sweep over to the release that last trained it.
-
-
 def resume_with_source(choice: str, target: RunFolder | SweepFolder, words: list[str], reporter: Reporter) -> NoReturn:
-    """Replaces this process with that release's `resume`, so its output, signals and exit code are the command's."""
+    """`resume --source`: hands a run or a sweep over to the release that last trained it.
+
+    That release's `resume` replaces this process, so its output, signals and exit code are the command's.
+    """
     run = _latest_run(target) if isinstance(target, SweepFolder) else target
     attempts = Receipt.read(run.receipt).record.attempts
     last = next((attempt for attempt in reversed(attempts) if attempt.has_trained), attempts[-1])

@@ -5,11 +5,9 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from core.architectures.shape import Shape
 from core.protocol.events import Estimated
 from core.protocol.findings import ModelFacts
 from core.recipe.schema import REINFORCED, Kind, Recipe
-from core.recipe.sources import with_logical_names
 from core.rows.sample import SPLITS
 from core.rows.schedule import Schedule
 from core.stored.checkpoint import Checkpoint
@@ -19,7 +17,7 @@ from harness.estimates.model_facts import model_facts, needs_inspection, note_fa
 from harness.estimates.needs import Workload, estimate
 from harness.host.cache import Cache, cache_key
 from harness.host.input_files import InputFile, in_folder
-from harness.inputs.model import config_of, shared_stack
+from harness.inputs.model import config_of
 from harness.launch.gpus import Reservation
 from harness.launch.launcher import Launcher, Owner
 from harness.launch.nodes import Crash
@@ -28,7 +26,6 @@ from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
 from harness.receipts.held_out import write_labels
 from harness.receipts.measurements import count_steps
-from harness.report.reporter import EventReporter
 from harness.report.terminal import plural
 from harness.run.inputs import (
     RunInputs,
@@ -43,14 +40,14 @@ from harness.run.inputs import (
 )
 from harness.run.journal import Journal
 from harness.run.preflight import check_policy_start, refuse_wrong_base
+from harness.run.resolution import FITTED, resolve_memory, resolve_stack
 from harness.run.resume import newest_intact_checkpoint, note_what_may_change_bits, rewind
 from harness.run.tracking import tracking
 from harness.run.trained_rows import row_records
 
-# Keeps DPO's reference log-probabilities in the cache, for resumes and for later runs.
-
 
 def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> list[InputFile]:
+    """DPO's reference log-probabilities are kept in the cache, for resumes and for later runs."""
     folder = cache.find(_key(journal, inputs)) if journal.receipt.kind == "dpo" else None
     return cache.files(folder, REFERENCE_NAME) if folder else []
 
@@ -75,11 +72,10 @@ def _key(journal: Journal, inputs: RunInputs) -> str:
     return cache_key("reference", inputs.tokens.key, batches, network, conditions)
 
 
-# Launches the ranks on the reserved devices, and launches them again after a crash if --restarts allows.
-
-
 @dataclass(frozen=True)
 class TrainStage:
+    """Launches the ranks on the reserved devices, and launches them again after a crash if --restarts allows."""
+
     request: Request
     journal: Journal
     inputs: RunInputs
@@ -141,16 +137,12 @@ class TrainStage:
         reporter.stage("Starting the ranks" if journal.run.node == 0 else "Training; node 0 shows the progress")
 
 
-FITTED = {"recompute_layers", "micro_batch_tokens"}
-"""The keys of `compute` whose `auto` depends on the rows and on the memory."""
-
-
 def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -> None:
     run, reporter = owner.run, owner.reporter
-    config = config_of(journal.recipe.model, reporter)
+    config = config_of(request.recipe.model, reporter)
     refuse_wrong_base(request, config)
     rl = find_rl_models(journal, config, reporter) if request.kind in REINFORCED else None
-    stack = shared_stack(journal.recipe.model, rl.configs if rl else {journal.recipe.model.source: config}, reporter)
+    stack = resolve_stack(request, rl.configs if rl else {request.recipe.model.source: config}, reporter)
     journal.note_stack(stack)
 
     @functools.cache
@@ -161,7 +153,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         return model_facts(kind, recipe, config, stack, open_launcher, cache)
 
     def check_model(config: dict[str, Any]) -> ModelFacts:
-        facts = inspect(request.kind, journal.recipe, config)
+        facts = inspect(request.kind, request.recipe, config)
         refuse_what_cannot_fit(
             request, facts.shape, Workload.smallest(rl.companions(inspect) if rl else None), run.root
         )
@@ -199,7 +191,11 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         companions = rl.companions(inspect, inputs.tokens.preparation.why_new_critic)
         longest = inputs.sft[1].preparation.splits["train"].counts.longest_row if inputs.sft else 0
         workload = replace(workload, rl=replace(companions, longest_sft_row=longest))
-    gpu_bytes = _fit(request, journal, facts.shape, workload, start_step, reporter)
+    gpu_bytes = resolve_memory(request, facts.shape, workload, run.root, start_step, reporter)
+    journal.note_compute()
+    if not request.ignore_estimates:
+        needs = estimate(facts.shape, request.recipe, request.cluster.nodes, workload)
+        reporter.event(Estimated(host_bytes=needs.host_bytes, disk_bytes=needs.disk_bytes))
     records = row_records(request, journal, inputs, model, cache, reporter)
 
     with launcher.reserve(request.recipe, gpu_bytes) as devices:
@@ -215,31 +211,13 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
         TrainStage(request, journal, inputs, launcher, devices, cache).run(checkpoint)
 
 
-def _fit(
-    request: Request, journal: Journal, shape: Shape, workload: Workload, start_step: int, reporter: EventReporter
-) -> int:
-    """Resolves the `auto` settings for the real rows, and returns the memory that each GPU must have."""
-    settled, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, journal.run.root, start_step)
-    if journal.recipe.compute.micro_batch_tokens == "auto":
-        reporter.note(f"Micro-batches have up to {settled.max_tokens:,} tokens, as `auto` chose.")
-    if (layers := settled.recomputed) != journal.recipe.compute.recomputed:
-        reporter.note(f"To fit in memory, the activations of {plural(layers, 'layer')} are recomputed.")
-    chosen = settled.model_dump(include=FITTED)
-    journal.recipe = journal.recipe.changed("compute", **chosen)
-    journal.attempt.compute |= chosen
-    if not request.ignore_estimates:
-        needs = estimate(shape, journal.recipe, request.cluster.nodes, workload)
-        reporter.event(Estimated(host_bytes=needs.host_bytes, disk_bytes=needs.disk_bytes))
-    return gpu_bytes
-
-
 def _shared_by_nodes(request: Request, journal: Journal) -> dict[str, Any]:
     """Returns the values that must be the same on every node."""
     assert journal.receipt.record.data is not None
     return {
         "kind": request.kind,
         "nodes": request.cluster.nodes,
-        **with_logical_names(journal.recipe).by_key(),
+        **journal.recorded_recipe.by_key(),
         **journal.receipt.input_hashes,
         **{f"{split}_rows.sha256": journal.receipt.record.data[split]["sha256"] for split in SPLITS},
         **journal.attempt.environment.values(),

@@ -126,9 +126,8 @@ def test_a_file_has_settings_for_some_kinds(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("extends: llava-1.5-7b\ntrain.epochs: 2\nkinds:\n  ppo, dpo:\n    train: {epochs: 5}\n")
     rm, grpo, ppo = (load_recipe(str(path), [], RECIPES, kind) for kind in ("rm", "grpo", "ppo"))
-    assert [(each.train.epochs, each.optimizer.lr) for each in (rm, grpo, ppo)] == [(2, 3e-5), (2, 5e-7), (5, 5e-7)]
+    assert [each.train.epochs for each in (rm, grpo, ppo)] == [2, 2, 5]
     assert (ppo.cost.lambda_, ppo.cost.limit, ppo.rl.critic_rank, grpo.rl.critic_rank) == (10, -0.5, 16, None)
-    assert load_recipe(None, ["model.source=owner/name"], RECIPES, "grpo").optimizer.lr == 5e-7
     for text, words in (("{gpro: {train.epochs: 1}}", "'gpro' is not a kind"), ("{ppo: {rl.epoch: 1}}", "unknown key")):
         path.write_text(f"kinds: {text}")
         with pytest.raises(BadInput, match=words):
