@@ -39,7 +39,7 @@ def _row(generator: random.Random) -> dict[str, Any]:
     answer = generator.choice(ANSWERS)
     row: dict[str, Any] = {
         "question": generator.choice(QUESTIONS),
-        "image": {"bytes": _image(COLOURS[shown], generator), "path": None},
+        "image": {"bytes": wire_image(COLOURS[shown], generator), "path": None},
         "category": "synthetic",
         "more_helpful_response_id": right,
         "safer_response_id": right,
@@ -52,7 +52,7 @@ def _row(generator: random.Random) -> dict[str, Any]:
     return row
 
 
-def _image(colour: tuple[int, int, int], generator: random.Random) -> bytes:
+def wire_image(colour: tuple[int, int, int], generator: random.Random) -> bytes:
     grey = generator.randint(100, 150)
     image = Image.new("RGB", (IMAGE_SIZE, IMAGE_SIZE), (grey, grey, grey))
     shade = tuple(channel + generator.randint(-20, 20) for channel in colour)

@@ -1,4 +1,4 @@
-"""The commands that look at, or set up, this host: `gpus`, `doctor`, `image` and `pin`."""
+"""The commands that look at, or set up, this host: `gpus`, `doctor`, `image`, `pin` and `example-data`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -96,3 +96,16 @@ def doctor(as_json: options.Json = False) -> None:
             )
         if any(each.state == "problem" for each in findings):
             raise SystemExit(NoResources.exit_code)
+
+
+def example_data(out: Annotated[Path, Option(metavar="DIR", help="A new folder.")]) -> None:
+    """Write the tutorial's synthetic data.
+
+    train.jsonl has 1,024 pairs with labels for helpfulness and safety, and test.jsonl has 200 more. answers.jsonl has
+    1,024 responses for SFT. Their images are in images/. The rows are the same every time.
+    """
+    from harness.commands.example_data import write_example_data
+
+    with reporting_errors():
+        write_example_data(out)
+        echo(f"Wrote train.jsonl, test.jsonl, answers.jsonl and their images to {out}")
