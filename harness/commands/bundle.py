@@ -19,6 +19,7 @@ from harness.host.input_files import InputFile, hash_files
 from harness.host.machine import free_disk
 from harness.host.paths import DEFAULT_STACK, STACKS, Stack
 from harness.host.source import Source, archive_of, read_source, source_digest, source_files, stage_source
+from harness.inputs.input import input_keys, is_built_in
 from harness.inputs.model import open_model
 from harness.inputs.scorers import find_for_role, named_scorers
 from harness.launch.session import Session
@@ -32,16 +33,7 @@ from harness.provenance.artifacts import (
     BundledFile,
     BundleManifest,
 )
-from harness.provenance.input_locations import (
-    Sources,
-    ask_for_missing,
-    folder_of_key,
-    is_built_in,
-    is_model_key,
-    locate_inputs,
-    movable_keys,
-    with_local_inputs,
-)
+from harness.provenance.input_locations import Locations, ask_for_missing, locate_inputs, with_local_inputs
 from harness.provenance.runs import live_status
 from harness.report.reporter import Reporter
 from harness.report.terminal import byte_size
@@ -101,12 +93,13 @@ class BundledInputs:
                 f"{role}.model[{index}]": find_for_role(role, name, reporter, revisions)
                 for index, name in enumerate(names)
             }
-        files = {folder_of_key(key): model.verified_files(reporter) for key, model in models.items()}
+        folders = {key.name: key.folder for key in input_keys(recipe)}
+        files = {folders[key]: model.verified_files(reporter) for key, model in models.items()}
         for folder in dict.fromkeys(each.partition("/")[0] for each in files):
             self._refuse_other(folder, files)
         items: Items = {}
         for key, model in models.items():
-            folder, recorded = folder_of_key(key), sources_of(self.artifacts.receipt.recipe)[key] or ""
+            folder, recorded = folders[key], sources_of(self.artifacts.receipt.recipe)[key] or ""
             home, own = "model" if key == "model.source" else folder, files[folder]
             root = self.sources[key] = f"{INPUTS}/{home}/{_folder_name(recorded)}"
             self.places |= {f"{folder}/{file.name}": f"{root}/{file.name}" for file in own}
@@ -233,7 +226,7 @@ def refuse_target(out: Path, artifacts: Artifacts) -> None:
 
 def plan_bundle(
     artifacts: Artifacts,
-    moved: Sources,
+    moved: Locations,
     without: list[str],
     runtime: RuntimeChoice,
     source: str | None,
@@ -246,7 +239,7 @@ def plan_bundle(
             "Bundle it once it has ended. `scorewright runs` shows how it is doing.",
         )
     recipe = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, moved))
-    needed = [key for key in movable_keys(recipe) if ("model" if is_model_key(key) else "data") not in without]
+    needed = [key.name for key in input_keys(recipe) if ("model" if key.type.is_model else "data") not in without]
     ask_for_missing(recipe, receipt, needed)
     stack = STACKS.get(receipt.recipe.model.stack, DEFAULT_STACK)
     sources, inputs = _sources(artifacts, source, session.reporter), BundledInputs(artifacts, recipe, session)

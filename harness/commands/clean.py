@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from core.base.errors import BadInput
@@ -23,16 +23,19 @@ from harness.report.terminal import short_path
 from harness.run.run_lock import copy_that_shares, lock_log
 
 ENDED = ("finished", "stopped", "interrupted", "failed", "refused", "died")
-Verdict = tuple[Path, str, bool]
-"""A folder, the reason, and whether it is freed."""
 
 
-@dataclass(frozen=True)
-class Item:
+@dataclass
+class Decision:
+    """What becomes of one folder."""
+
     path: Path
-    bytes: int
+    bytes: int = field(init=False)
     reason: str
     is_freed: bool
+
+    def __post_init__(self) -> None:
+        self.bytes = size_on_disk(self.path)
 
 
 @dataclass(frozen=True)
@@ -40,34 +43,34 @@ class Cleaning:
     run: RunFolder
     attempts: int
     """How many the receipt had. If the run has been resumed since, this plan no longer holds."""
-    items: list[Item]
+    items: list[Decision]
 
 
 def plan_cleaning(run: RunFolder, reporter: Reporter) -> Cleaning:
-    status = "being read" if is_locked(run.checkpoint_models / LOCK) else state_of(run).status
-    if status in ("planned", "queued"):
+    if is_locked(run.checkpoint_models / LOCK):
+        return Cleaning(run, 0, [Decision(run.root, "the run is being read", False)])
+    if (status := state_of(run).status) in ("planned", "queued"):
         return Cleaning(run, 0, [])
     if status not in ENDED:
-        return Cleaning(run, 0, [Item(run.root, size_on_disk(run.root), f"the run is {status}", False)])
+        return Cleaning(run, 0, [Decision(run.root, f"the run is {status}", False)])
     receipt = Receipt.read(run.receipt)
     if other := copy_that_shares(run, receipt.invocation):
-        checkpoints = [(run.checkpoints, f"it links to the checkpoints of {short_path(other)}", False)]
+        checkpoints = [Decision(run.checkpoints, f"it links to the checkpoints of {short_path(other)}", False)]
     else:
         checkpoints = [*_checkpoints(run, receipt, reporter), *_broken_checkpoints(run, receipt.invocation)]
-    items = [Item(path, size_on_disk(path), why, is_freed) for path, why, is_freed in (*checkpoints, *_scratch(run))]
-    return Cleaning(run, len(receipt.record.attempts), items)
+    return Cleaning(run, len(receipt.record.attempts), [*checkpoints, *_scratch(run)])
 
 
-def _checkpoints(run: RunFolder, receipt: Receipt, reporter: Reporter) -> Iterator[Verdict]:
+def _checkpoints(run: RunFolder, receipt: Receipt, reporter: Reporter) -> Iterator[Decision]:
     own = own_steps(run.checkpoints, receipt.invocation)
     needed = _needed_steps(run, receipt, own, reporter) if own else {}
     unneeded = "the run has finished" if receipt.record.status == "finished" else "a newer checkpoint is intact"
     for step in checkpoint_steps(run.checkpoints):
         folder = folder_of(run.checkpoints, step)
         if step in own:
-            yield folder, needed.get(step, unneeded), step not in needed
+            yield Decision(folder, needed.get(step, unneeded), step not in needed)
         else:
-            yield folder, _why_not_own(folder), False
+            yield Decision(folder, _why_not_own(folder), False)
 
 
 def _needed_steps(run: RunFolder, receipt: Receipt, steps: list[int], reporter: Reporter) -> dict[int, str]:
@@ -75,9 +78,9 @@ def _needed_steps(run: RunFolder, receipt: Receipt, steps: list[int], reporter: 
     needed, why = {}, None
     if receipt.record.status != "finished":
         why = "`resume` needs it"
-    elif not _is_intact(run.model, _hashes_in(receipt.subjects, run.model), reporter):
+    elif not _is_intact(run.model, receipt.outputs_in(run.model.name), reporter):
         why = "the run's model/ is gone or damaged"
-    elif (adapter := _hashes_in(receipt.byproducts, run.adapter)) and not _is_intact(run.adapter, adapter, reporter):
+    elif (adapter := receipt.outputs_in(run.adapter.name)) and not _is_intact(run.adapter, adapter, reporter):
         why = "the run's adapter/ is gone or damaged"
     if why:
         for step in steps:
@@ -105,10 +108,6 @@ def _has_a_model(run: RunFolder, receipt: Receipt, best: Best, reporter: Reporte
     return is_of_step and _is_intact(best.weights, lineage.hashes, reporter)
 
 
-def _hashes_in(hashes: dict[str, str], folder: Path) -> dict[str, str]:
-    return {Path(name).name: digest for name, digest in hashes.items() if name.startswith(f"{folder.name}/")}
-
-
 def _is_intact(model: Path, hashes: dict[str, str], reporter: Reporter) -> bool:
     reporter.stage(f"Verifying {short_path(model)}")
     found = Verification()
@@ -116,13 +115,13 @@ def _is_intact(model: Path, hashes: dict[str, str], reporter: Reporter) -> bool:
     return bool(found.checked) and not found.differences
 
 
-def _broken_checkpoints(run: RunFolder, invocation: str) -> Iterator[Verdict]:
+def _broken_checkpoints(run: RunFolder, invocation: str) -> Iterator[Decision]:
     """These may have no id. They are then the run's own if no link leads to them."""
     owners = (invocation,) if run.checkpoints.is_symlink() else (invocation, None)
     for pattern, why in (("damaged-step-*", "it is damaged"), (".step-*.partial", "it was never completed")):
         for folder in filter(Path.is_dir, sorted(run.checkpoints.glob(pattern))):
             is_own = not folder.is_symlink() and owner_of(folder) in owners
-            yield folder, why if is_own else _why_not_own(folder), is_own
+            yield Decision(folder, why if is_own else _why_not_own(folder), is_own)
 
 
 def _why_not_own(folder: Path) -> str:
@@ -131,10 +130,10 @@ def _why_not_own(folder: Path) -> str:
     return "it belongs to another run" if owner_of(folder) else "nothing marks it as this run's"
 
 
-def _scratch(run: RunFolder) -> Iterator[Verdict]:
+def _scratch(run: RunFolder) -> Iterator[Decision]:
     for folder in (run.work.parent, run.checkpoint_models / SCRATCH):
         if folder.is_dir() and folder.resolve() == run.root.resolve() / folder.relative_to(run.root):
-            yield folder, "a killed command left it", True
+            yield Decision(folder, "a killed command left it", True)
 
 
 def clean(cleaning: Cleaning) -> int:

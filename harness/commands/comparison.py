@@ -18,7 +18,7 @@ from core.recipe.sources import sources_of
 from core.rows.sample import Labels
 from core.stored.evaluation import Evaluation
 from core.stored.run_folder import RunFolder
-from harness.provenance.input_locations import folder_of_key, movable_keys
+from harness.inputs.input import input_keys
 from harness.provenance.runs import named_runs, state_of
 from harness.receipts.held_out import read_rows
 from harness.receipts.measurements import Best, find_best, kept_within_limit, read_history
@@ -164,9 +164,9 @@ def _mark_namesakes(receipts: list[Receipt], recipes: list[dict[str, Any]]) -> N
     found = defaultdict[tuple[str, str], dict[int, str]](dict)
     for index, receipt in enumerate(receipts):
         names = sources_of(receipt.recipe)
-        for key in movable_keys(receipt.recipe):
-            if (name := names[key]) and (files := receipt.inputs_in(folder_of_key(key))):
-                found[key, name][index] = sha256_of_listing(files)[:8]
+        for each in input_keys(receipt.recipe):
+            if (name := names[each.name]) and (files := receipt.inputs_in(each.folder)):
+                found[each.name, name][index] = sha256_of_listing(files)[:8]
     for (key, name), digests in found.items():
         listed, _, position = key.removesuffix("]").partition("[")
         for index, digest in digests.items() if len({*digests.values()}) > 1 else ():

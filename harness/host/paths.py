@@ -1,4 +1,4 @@
-"""Where Scorewright's own files are, in a checkout and in an installed wheel."""
+"""Where Scorewright's own files and its stacks' locks are, in a checkout and in an installed wheel."""
 
 import os
 import secrets
@@ -9,7 +9,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from core.base.hashing import sha256_of_file
-from core.recipe.schema import StackName
+from core.recipe.schema import Recipe, StackName
 
 PACKAGES = Path(__file__).resolve().parents[2]
 """The folder that holds core/, harness/ and trainer/."""
@@ -19,6 +19,9 @@ IS_INSTALLED = _BUNDLED.is_dir()
 RESOURCES = _BUNDLED if IS_INSTALLED else PACKAGES
 PINS = RESOURCES / "pins"
 RECIPES = RESOURCES / "recipes"
+RUNS = Path("runs")
+OLDEST_DRIVER = 525
+"""The first NVIDIA driver that runs CUDA 12, which every stack's torch is built for."""
 
 
 def cache_folder() -> Path:
@@ -27,23 +30,15 @@ def cache_folder() -> Path:
     return user_cache_path("scorewright")
 
 
-RUNS = Path("runs")
-
-
 def timestamped_name(suffix: str = "") -> Path:
     """A new name under runs/, for a run or a report."""
     return RUNS / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}{suffix}"
 
 
-# A stack is a locked set of the trainer's packages. An image holds every stack, and a built venv holds one.
-
-
-OLDEST_DRIVER = 525
-"""The first NVIDIA driver that runs CUDA 12, which every stack's torch is built for."""
-
-
 @dataclass(frozen=True)
 class Stack:
+    """A locked set of the trainer's packages. An image holds every stack, and a built venv holds one."""
+
     name: StackName
     lock_name: str
     """The name of the lock file in pins/."""
@@ -67,3 +62,8 @@ DEFAULT_STACK = Stack("transformers-4.48", "runtime.txt")
 STACKS: dict[str, Stack] = {
     stack.name: stack for stack in (DEFAULT_STACK, Stack("transformers-5", "transformers-5.txt", "-5"))
 }
+
+
+def stack_of(recipe: Recipe) -> Stack:
+    """A run that ended before it chose one still has `auto`."""
+    return STACKS.get(recipe.model.stack, DEFAULT_STACK)

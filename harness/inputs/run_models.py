@@ -159,7 +159,7 @@ def lineage_of(folder: Path) -> Lineage:
     if _is_our_receipt(own.receipt):
         receipt = Receipt.read(own.receipt)
         parent = {"invocation": receipt.invocation, "receipt_sha256": sha256_of_file(own.receipt)}
-        hashes = _within(receipt.subjects, own.model.name)
+        hashes = receipt.outputs_in(own.model.name)
         was_at_chance = bool(metrics := receipt.record.metrics) and Evaluation.model_validate(metrics).may_be_guessing
         return Lineage(hashes, parent, was_at_chance=was_at_chance) if hashes else Lineage()
     if (folder / CONVERSION_FILE).exists():
@@ -169,7 +169,7 @@ def lineage_of(folder: Path) -> Lineage:
     if folder.resolve() == above.best_model and _is_our_receipt(above.receipt):
         receipt = Receipt.read(above.receipt)
         # Until an attempt ends, its receipt may list an earlier best.
-        hashes = {} if receipt.record.status == "running" else _within(receipt.byproducts, above.best_model.name)
+        hashes = {} if receipt.record.status == "running" else receipt.outputs_in(above.best_model.name)
         step = step_of_best_model(receipt, read_history(above))
         return Lineage(hashes, step_of=RunStep(invocation=receipt.invocation, step=step))
     return Lineage()
@@ -177,7 +177,3 @@ def lineage_of(folder: Path) -> Lineage:
 
 def _is_our_receipt(path: Path) -> bool:
     return path.exists() and OUR_FIELD in read_json_object(path).get("predicate", {})
-
-
-def _within(hashes: dict[str, str], folder: str) -> dict[str, str]:
-    return {name.removeprefix(f"{folder}/"): digest for name, digest in hashes.items() if name.startswith(f"{folder}/")}

@@ -7,28 +7,35 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import AfterValidator, BaseModel, NonNegativeInt
 
 from core.architectures.scorer_layouts import WEIGHT_FILES
 from core.base.documents import Document, InsidePath
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
-from core.recipe.sources import MEMBER_KEY
 from core.stored.checkpoint import checkpoint_steps
 from core.stored.export import METADATA_FILE
 from core.stored.run_folder import RunFolder
+from harness.inputs.input import MODEL_KEY, is_input_key
 from harness.provenance.runs import find_receipt_folder
 from harness.receipts.statement import Receipt
 from harness.runtimes.choices import RuntimeChoice
 
-# bundle.json: what a bundle holds, and where a replay finds each thing in it.
-
-
 BUNDLE_MANIFEST, INPUTS, WHEELS, LOCKS = "bundle.json", "inputs", "wheels", "locks"
 BUNDLER = "scorewright.zip"
 """The release that made the bundle, under a name that a person can type, for a host that has no Scorewright."""
-DATA_KEY = r"data\.(sft|(mix\.[\w-]+\.)?(train|eval))"
-SourceKey = Annotated[str, Field(pattern=rf"^(model\.source|{DATA_KEY}|{MEMBER_KEY.pattern})$")]
+Form = Literal["run", "model", "bundle", "receipt"]
+MARKS_OF_A_MODEL = (*WEIGHT_FILES, METADATA_FILE, "adapter_model.safetensors")
+PUBLISHED_BESIDE = ("recipe.yaml", "metrics.jsonl", "eval.json", "eval_scores.jsonl", "report.html", "train.log")
+"""The files of a run that people copy into its model's folder. They keep their own names there."""
+INERT = ("*/.gitattributes", "*/.git/*", "*/.cache/huggingface/*", "*/.DS_Store", "*/LICENSE")
+"""What git, the hub and people add to a model's folder, and no loader reads."""
+
+
+def _input_key(name: str) -> str:
+    if not is_input_key(name):
+        raise ValueError(f"{name!r} is not the key of an input")
+    return name
 
 
 class BundledFile(BaseModel):
@@ -37,6 +44,8 @@ class BundledFile(BaseModel):
 
 
 class BundleManifest(Document):
+    """bundle.json: what a bundle holds, and where a replay finds each thing in it."""
+
     invocation: str
     """The run's id in its receipt."""
     runtime: RuntimeChoice | None
@@ -44,21 +53,13 @@ class BundleManifest(Document):
     python: str
     """The Python version that any wheels are for, such as 3.11."""
     left_out: list[str]
-    sources: dict[SourceKey, InsidePath]
+    sources: dict[Annotated[str, AfterValidator(_input_key)], InsidePath]
     """By recipe key, the source within the bundle. Like any source, it may be a glob or end in `:SPLIT`."""
     inputs: dict[str, InsidePath]
     """By its name in the receipt, where each input is."""
     moved_images: dict[str, dict[str, InsidePath]]
     """By split and data file, the images that the file names by a path that leads out of the bundle."""
     files: dict[InsidePath, BundledFile]
-
-
-Form = Literal["run", "model", "bundle", "receipt"]
-MARKS_OF_A_MODEL = (*WEIGHT_FILES, METADATA_FILE, "adapter_model.safetensors")
-PUBLISHED_BESIDE = ("recipe.yaml", "metrics.jsonl", "eval.json", "eval_scores.jsonl", "report.html", "train.log")
-"""The files of a run that people copy into its model's folder. They keep their own names there."""
-INERT = ("*/.gitattributes", "*/.git/*", "*/.cache/huggingface/*", "*/.DS_Store", "*/LICENSE")
-"""What git, the hub and people add to a model's folder, and no loader reads."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def form_of(folder: RunFolder, receipt: Receipt) -> Form:
     )
     if not is_bundle and not folder.metrics.exists():
         return "receipt"
-    outputs = (name for name in receipt.subjects | receipt.byproducts if name != folder.metrics.name)
+    outputs = (name for name in receipt.outputs if name != folder.metrics.name)
     return "bundle" if is_bundle and not any(os.path.lexists(folder.root / name) for name in outputs) else "run"
 
 
@@ -148,7 +149,7 @@ def _holds_a_model(folder: Path) -> bool:
 
 def _is_the_base(folder: Path, receipt: Receipt) -> bool:
     """Whether a folder with an output's name is the base model, as when that came from another run's model/."""
-    base = receipt.inputs_in("base-model")
+    base = receipt.inputs_in(MODEL_KEY.folder)
     if folder.name != receipt.recipe.model.source or not base or _is_of(folder, receipt):
         return False
     with suppress(BadInput):

@@ -19,6 +19,7 @@ from harness.estimates.model_facts import model_facts
 from harness.host.input_files import InputFile, in_folder
 from harness.host.machine import free_disk
 from harness.host.paths import STACKS
+from harness.inputs.input import MODEL_KEY, input_keys
 from harness.inputs.model import config_of, open_model
 from harness.inputs.run_models import (
     CONVERSION_FILE,
@@ -31,7 +32,7 @@ from harness.inputs.run_models import (
 from harness.launch.options import DeviceOptions
 from harness.launch.placement import Placement
 from harness.launch.session import Session, open_session
-from harness.provenance.input_locations import is_model_key, with_local_inputs
+from harness.provenance.input_locations import with_local_inputs
 from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.measurements import read_history
 from harness.receipts.statement import Receipt
@@ -52,9 +53,8 @@ def convert_checkpoints(names: Iterable[str], base: str | None, devices: DeviceO
 
 def with_checkpoint_models(recipe: Recipe, devices: DeviceOptions) -> Recipe:
     """Replaces each checkpoint with its model. That outlasts the checkpoint, so the new run can always be resumed."""
-    sources = {
-        key: checkpoint_named(Path(each)) for key, each in sources_of(recipe).items() if each and is_model_key(key)
-    }
+    names = {key.name for key in input_keys(recipe) if key.type.is_model}
+    sources = {key: checkpoint_named(Path(each)) for key, each in sources_of(recipe).items() if each and key in names}
     if not (checkpoints := {key: each for key, each in sources.items() if each}):
         return recipe
     with open_session() as session:
@@ -140,7 +140,7 @@ def _convert(
         job = ConvertJob(
             kind=receipt.kind,
             recipe=recipe,
-            base_model=receipt.inputs_in("base-model"),
+            base_model=receipt.inputs_in(MODEL_KEY.folder),
             hub_model=hub_model,
             builds_model=recipe.model.source == TINY_MODEL,
             step=checkpoint.step,
@@ -168,6 +168,6 @@ def _base_files(recipe: Recipe, receipt: Receipt, session: Session) -> tuple[lis
             f"a checkpoint needs its run's base model, and {error.problem.removeprefix('model.source: ')}",
             NAME_THE_BASE,
         ) from error
-    if changes := changes_between(receipt.inputs_in("base-model"), {file.name: file.sha256 for file in files}):
+    if changes := changes_between(receipt.inputs_in(MODEL_KEY.folder), {file.name: file.sha256 for file in files}):
         raise BadInput(f"{recipe.model.source} is not the run's base model.\n{list_changes(changes)}", NAME_THE_BASE)
     return files, model.hub_id

@@ -5,11 +5,13 @@ from typing import Any
 
 from core.rows.sample import SPLITS
 from core.stored.run_folder import RunFolder
+from harness.inputs.input import DATA, INPUT_TYPES
 from harness.receipts.changes import labelled
 from harness.receipts.measurements import read_metrics
 from harness.receipts.statement import Receipt
 
-Row = Mapping[str, Any]
+StepMetrics = Mapping[str, Any]
+"""A row of metrics.jsonl."""
 PARTS = {
     "batch": "its rows",
     "lr": "its learning rate",
@@ -21,7 +23,7 @@ PARTS = {
 }
 
 
-def differing_part(first: Row, second: Row) -> str | None:
+def differing_part(first: StepMetrics, second: StepMetrics) -> str | None:
     """The earliest part of an update in which two rows of metrics.jsonl differ, as a key of PARTS."""
     sides = [{**row, **row.get("fingerprint", {})} for row in (first, second)]
     for part in (*PARTS, "grad_norm"):
@@ -48,13 +50,13 @@ def diff(first: RunFolder, second: RunFolder) -> dict[str, Any]:
     }
 
 
-def _changes(first: Row, second: Row) -> dict[str, list[Any]]:
+def _changes(first: dict[str, Any], second: dict[str, Any]) -> dict[str, list[Any]]:
     return {key: [first.get(key), second.get(key)] for key in {**first, **second} if first.get(key) != second.get(key)}
 
 
 def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
-    record, inputs = receipt.record, receipt.input_hashes
-    attempts = [attempt for attempt in record.attempts if attempt.has_trained] or record.attempts
+    record = receipt.record
+    attempts = record.trained_attempts or record.attempts
     rows = {
         f"{split} rows, {key}": record.data[split].get(key)
         for split in SPLITS
@@ -66,11 +68,11 @@ def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
     # The recipe section already shows a compute key, unless a resume changed it.
     settings = _distinct_values([attempt.execution.settings() for attempt in attempts])
     hardware |= {key: values for key, values in settings.items() if len(values) > 1}
+    files: dict[str, dict[str, Any]] = {each.section: each.among(receipt.input_hashes) for each in INPUT_TYPES}
+    files[DATA.section] |= rows
     return {
         "recipe": {"kind": receipt.kind, **receipt.recipe.by_key()},
-        "data": {name: digest for name, digest in inputs.items() if name.startswith(("data/", "pictures/"))} | rows,
-        "base_model": {name: digest for name, digest in inputs.items() if name.startswith("base-model/")},
-        "scorers": {name: digest for name, digest in inputs.items() if name.startswith("scorers/")},
+        **files,
         "environment": _joined(_distinct_values(software)),
         "hardware": _joined(hardware),
         "results": {"status": record.status, "steps done": record.steps_done, **(record.metrics or {})},

@@ -2,133 +2,184 @@
 
 import glob
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.errors import BadInput, listing
-from core.recipe.data_sections import key_of_part, part_of_key
-from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
+from core.recipe.data_sections import key_of_part
+from core.recipe.schema import Recipe
 from core.recipe.sources import (
-    MEMBER_KEY,
     SCORER_KEYS,
-    SOURCE_KEYS,
     anchor_source,
     is_local,
-    is_source_key,
     separate_split,
     sources_of,
     split_scorers,
-    value_of,
     with_sources,
 )
 from core.stored.run_folder import RunFolder
 from harness.inputs.data import matching_files
+from harness.inputs.input import BASE_MODEL, DATA, InputKey, input_keys, is_built_in, is_image, is_input_key
 from harness.inputs.scorers import members_of
 from harness.provenance.artifacts import Artifacts
 from harness.receipts.run_files import LocalPaths
 from harness.receipts.statement import Receipt
 from harness.report.terminal import plural
 
-MOVABLE = ("model.source", "data.train", "data.eval", "data.sft")
-Sources = dict[str, str | None]
+Locations = dict[str, str | None]
+"""Sources, by their recipe keys."""
+PIN_KEYS = {"model.pin": BASE_MODEL, "data.pin": DATA}
 
 
-def movable_keys(recipe: Recipe) -> list[str]:
-    """Returns the keys of the inputs that may be given a new path, with one for each scorer."""
-    return [key for key in sources_of(recipe) if _is_movable(key)]
-
-
-def _is_movable(key: str) -> bool:
-    return key in MOVABLE or (is_source_key(key) and key not in (*SOURCE_KEYS, *SCORER_KEYS))
-
-
-def separate_moved(overrides: list[str]) -> tuple[Sources, list[str]]:
+def separate_moved(overrides: list[str]) -> tuple[Locations, list[str]]:
     """Splits overrides into the new locations of moved inputs, and all the others."""
-    moved: Sources = {}
+    moved: Locations = {}
     others = []
     for override in overrides:
         key, _, value = override.partition("=")
         if value and key in SCORER_KEYS and value != "null":
             names = (each for name in split_scorers(value) for each in members_of(anchor_source(key, name, Path.cwd())))
             moved |= {f"{key}[{index}]": name for index, name in enumerate(names)}
-        elif value and (key == "model.base" or _is_movable(key)):
+        elif value and (key == "model.base" or is_input_key(key)):
             moved[key] = anchor_source(key, value, Path.cwd())
         else:
             others.append(override)
     return moved, others
 
 
-def only_moved(overrides: list[str], command: str) -> Sources:
+def only_moved(overrides: list[str], command: str) -> Locations:
     moved, others = separate_moved(overrides)
     if others:
-        raise BadInput(
-            f"{others[0]} is not the path of an input.", f"`{command}` accepts {', '.join((*MOVABLE, *SCORER_KEYS))}."
-        )
+        accepted = ", ".join((*(key.name for key in input_keys(Recipe())), *SCORER_KEYS))
+        raise BadInput(f"{others[0]} is not the path of an input.", f"`{command}` accepts {accepted}.")
     return moved
 
 
-def known_sources(run: RunFolder, receipt: Receipt) -> Sources:
+def local_paths(run: RunFolder) -> LocalPaths:
+    """A run that was published has no local.json."""
+    return LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
+
+
+def known_sources(run: RunFolder, receipt: Receipt) -> Locations:
     """Returns each input's location from local.json, falling back to the working directory, as a copied run needs."""
     here = {key: name and anchor_source(key, name, Path.cwd()) for key, name in sources_of(receipt.recipe).items()}
-    stored = LocalPaths.read(run.local).sources if run.local.exists() else here
+    stored = local_paths(run).sources or here
     return {
-        key: here[key]
-        if not _exists_or_is_remote(stored.get(key)) and _exists_or_is_remote(here[key])
-        else stored.get(key)
+        key: here[key] if _is_missing(stored.get(key)) and not _is_missing(here[key]) else stored.get(key)
         for key in here
     }
 
 
-def locate_inputs(artifacts: Artifacts, moved: Sources) -> Sources:
+def locate_inputs(artifacts: Artifacts, moved: Locations) -> Locations:
     """Returns `moved` with the inputs that a bundle holds, or that lie beside a lone receipt."""
-    found: Sources = {}
+    found: Locations = {}
     if artifacts.bundle:
-        found |= {
-            key: anchor_source(key, f"./{name}", artifacts.folder) for key, name in artifacts.bundle.sources.items()
-        }
+        for name, source in artifacts.bundle.sources.items():
+            found[name] = anchor_source(name, f"./{source}", artifacts.folder)
     elif artifacts.form == "receipt":
         known = known_sources(artifacts.home, artifacts.receipt)
-        for key, recorded in sources_of(artifacts.receipt.recipe).items():
-            if recorded and key in movable_keys(artifacts.receipt.recipe) and not _exists_or_is_remote(known[key]):
-                beside = anchor_source(key, recorded, artifacts.folder)
-                found |= {key: beside} if _exists_or_is_remote(beside) else {}
+        for name, recorded in sources_of(artifacts.receipt.recipe).items():
+            if recorded and is_input_key(name) and _is_missing(known[name]):
+                beside = anchor_source(name, recorded, artifacts.folder)
+                found |= {} if _is_missing(beside) else {name: beside}
     return found | moved
 
 
-def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Sequence[str] | None = None) -> None:
-    """Raises if a local input of the recipe does not exist, and gives the names and hashes of its files."""
+def with_local_inputs(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: Locations) -> Recipe:
+    # The receipt's hashes are stricter than any pin, and the pin's file may be gone, so such pins are dropped.
+    pins = {key: None for key, pinned in PIN_KEYS.items() if pinned.among(receipt.input_hashes)}
+    recipe = with_sources(recipe, known_sources(run, receipt) | moved | pins)
+    local = (key for key in moved if is_local(moved[key] or "") and key.endswith((".train", "model.source")))
+    return with_sources(recipe, {f"{key.rpartition('.')[0]}.revision": None for key in local})
+
+
+def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Collection[str] | None = None) -> None:
+    """Raises if an input, or one with these keys, does not exist. It gives the names and hashes of its files."""
     sources, names, lines = sources_of(recipe), sources_of(receipt.recipe), []
-    missing = [
-        key for key in (movable_keys(recipe) if keys is None else keys) if not _exists_or_is_remote(sources[key])
-    ]
+    wanted = (key for key in input_keys(recipe) if keys is None or key.name in keys)
+    missing = [key for key in wanted if _is_missing(sources[key.name])]
     for key in missing:
-        files = receipt.inputs_in(folder_of_key(key))
-        images = len(receipt.inputs_in(f"pictures/{part_of_key(key)}"))
+        images = sum(map(is_image, key.among(receipt.input_hashes)))
         beside = f", with {plural(images, 'image file')} that it names" if images else ""
-        lines.append(f"{key} was {names[key]}{beside}, and is not at {sources[key]}. Its SHA256s are:")
-        lines += [f"  {line}" for line in listing([f"{digest}  {name}" for name, digest in files.items()]).split("\n")]
+        lines.append(f"{key.name} was {names[key.name]}{beside}, and is not at {sources[key.name]}. Its SHA256s are:")
+        files = listing([f"{digest}  {name}" for name, digest in receipt.inputs_in(key.folder).items()])
+        lines += [f"  {line}" for line in files.split("\n")]
     if missing:
-        counts = Counter(key.partition("[")[0] for key in movable_keys(recipe))
-        lists = dict.fromkeys(key.partition("[")[0] for key in missing)
+        counts = Counter(key.setting for key in input_keys(recipe))
+        settings = dict.fromkeys(f"{key.setting}={','.join(['PATH'] * counts[key.setting])}" for key in missing)
         raise BadInput(
-            "\n".join(["some of the run's inputs are not here.", *lines]),
-            f"Add {' '.join(key + '=' + ','.join(['PATH'] * counts[key]) for key in lists)} to the command.",
+            "\n".join(["some of the run's inputs are not here.", *lines]), f"Add {' '.join(settings)} to the command."
         )
 
 
-def _exists_or_is_remote(source: str | None) -> bool:
+def _is_missing(source: str | None) -> bool:
+    """Whether it is a local path at which there is nothing."""
     place = separate_split(source or "")[0]
-    return not is_local(place) or Path(place).exists() or bool(glob.glob(place, recursive=True))  # noqa: PTH207
+    return is_local(place) and not (Path(place).exists() or glob.glob(place, recursive=True))  # noqa: PTH207
 
 
-def with_local_inputs(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: Sources) -> Recipe:
-    # The receipt's hashes are stricter than any pin, and the pin's file may be gone, so such pins are dropped.
-    hashed = {name.partition("/")[0] for name in receipt.inputs}
-    unneeded = {key: None for key, folder in (("model.pin", "base-model"), ("data.pin", "data")) if folder in hashed}
-    recipe = with_sources(recipe, known_sources(run, receipt) | moved | unneeded)
-    local = (key for key in moved if is_local(moved[key] or "") and key.endswith((".train", "model.source")))
-    return with_sources(recipe, {f"{key.rpartition('.')[0]}.revision": None for key in local})
+@dataclass(frozen=True)
+class InputLocation:
+    """Where the files of one input should be. Nothing is opened or downloaded to find that out."""
+
+    root: Path | None
+    """The folder that the files' names are relative to."""
+    paths: dict[str, Path]
+    unlocated: dict[str, str]
+    """The files that have no path, each with the reason. Both are by their names in the receipt."""
+    is_remembered: bool
+    """Whether the run read it from there, as opposed to a place that only has the recorded name."""
+
+
+def locate_files(run: RunFolder, receipt: Receipt, moved: Locations) -> dict[InputKey, InputLocation]:
+    sources, local = known_sources(run, receipt) | moved, local_paths(run)
+    return {key: _locate(key, receipt, sources, local, key.name in moved) for key in input_keys(receipt.recipe)}
+
+
+def _locate(key: InputKey, receipt: Receipt, sources: Locations, local: LocalPaths, is_given: bool) -> InputLocation:
+    source, names = sources[key.name], list(key.among(receipt.input_hashes))
+    root, is_remembered = _root_of(key, source, receipt), source == local.sources.get(key.name)
+    paths = {name: (root or Path(source or "")) / str(key.name_within(name)) for name in names}
+    remembered = {name: Path(local.files[name]) for name in names if name in local.files}
+    reason = ""
+    if root is None and not is_given:
+        paths = {}
+        reason = "built in, and not kept on disk" if is_built_in(source) else f"not found; give {key.name}=PATH"
+    elif not (key.type.is_model and f"{key.folder}/{ADAPTER_CONFIG}" in names):
+        paths |= remembered
+        files = [name for name in names if not is_image(name)]
+        if not key.type.is_model and len(files) == 1 and Path(source or "").is_file():
+            paths[files[0]] = Path(source or "")  # it may have been renamed
+    elif not (root and (root / ADAPTER_CONFIG).exists()):  # only a bundle has an adapter and its base in one folder
+        paths = remembered if is_remembered and sources["model.base"] == local.sources.get("model.base") else {}
+        reason = "of an adapter or its base that has moved; `replay` checks it"
+    return InputLocation(root, paths, {name: reason for name in names if name not in paths}, is_remembered)
+
+
+def _root_of(key: InputKey, source: str | None, receipt: Receipt) -> Path | None:
+    place = separate_split(source)[0] if source and not key.type.is_model else source
+    if place is None or is_built_in(place):
+        return None
+    if not is_local(place):
+        from huggingface_hub import constants
+
+        repo = f"{'models' if key.type.is_model else 'datasets'}--{place.replace('/', '--')}"
+        snapshot = Path(constants.HF_HUB_CACHE, repo, "snapshots", key.revision_in(receipt, place) or "none")
+        return snapshot if snapshot.is_dir() else None
+    if Path(place).is_dir():
+        run = RunFolder(Path(place))
+        is_run = key.type.is_model and not (run.root / "config.json").exists() and run.model.is_dir()
+        return run.model if is_run else run.root
+    with suppress(BadInput):
+        return matching_files(place, key.name).path
+    return None
+
+
+def movable_keys(recipe: Recipe) -> list[str]:
+    return [key.name for key in input_keys(recipe)]
 
 
 def key_of_input(name: str) -> tuple[str, str]:
@@ -139,48 +190,3 @@ def key_of_input(name: str) -> tuple[str, str]:
         role, _, index = split.partition("-")
         return f"{role}.model[{index}]", within
     return ("model.source", rest) if folder == "base-model" else (key_of_part(split), within)
-
-
-def folder_of_key(key: str) -> str:
-    """Returns the folder under which a receipt lists a source's files."""
-    if member := MEMBER_KEY.fullmatch(key):
-        return f"scorers/{member[1]}-{member[2]}"
-    return "base-model" if key == "model.source" else f"data/{part_of_key(key)}"
-
-
-def is_model_key(key: str) -> bool:
-    return key == "model.source" or bool(MEMBER_KEY.fullmatch(key))
-
-
-def is_built_in(source: str | None) -> bool:
-    return separate_split(source or "")[0] in (TINY_MODEL, TINY_DATA)
-
-
-def root_of(key: str, source: str | None, receipt: Receipt) -> Path | None:
-    """Returns the local folder that a source's file names are relative to, if there is one. Nothing is downloaded."""
-    place = separate_split(source)[0] if source and not is_model_key(key) else source
-    if place is None or is_built_in(place):
-        return None
-    if not is_local(place):
-        from huggingface_hub import constants
-
-        kind, revision = "models" if is_model_key(key) else "datasets", _revision(key, place, receipt)
-        snapshot = Path(constants.HF_HUB_CACHE, f"{kind}--{place.replace('/', '--')}", "snapshots", revision or "none")
-        return snapshot if snapshot.is_dir() else None
-    if Path(place).is_dir():
-        is_run = is_model_key(key) and not Path(place, "config.json").exists() and RunFolder(Path(place)).model.is_dir()
-        return RunFolder(Path(place)).model if is_run else Path(place)
-    with suppress(BadInput):
-        return matching_files(place, key).path
-    return None
-
-
-def _revision(key: str, hub_id: str, receipt: Receipt) -> str | None:
-    if MEMBER_KEY.fullmatch(key):
-        return receipt.record.scorer_revisions.get(hub_id)
-    if not _is_movable(key):
-        return None
-    revision: str | None = value_of(
-        receipt.recipe, f"{key}_revision" if key == "data.sft" else f"{key.rpartition('.')[0]}.revision"
-    )
-    return revision

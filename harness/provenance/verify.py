@@ -1,13 +1,12 @@
 """Checks a run folder, a model folder or a bundle against its receipt. It needs no torch, runtime or network."""
 
 import os
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from securesystemslib.signer import SSlibKey
 
-from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file, sha256_of_files
 from core.recipe.schema import Recipe
@@ -16,6 +15,7 @@ from core.stored.checkpoint import MANIFEST, CheckpointManifest, checkpoint_step
 from core.stored.run_folder import RunFolder
 from core.stored.trained_rows import may_be_withheld
 from harness.host.source import files_under, read_archive
+from harness.inputs.input import ELSEWHERE, MODEL_KEY, SCORER, InputKey, input_keys
 from harness.provenance.artifacts import (
     BUNDLE_MANIFEST,
     INPUTS,
@@ -27,23 +27,10 @@ from harness.provenance.artifacts import (
     is_inert,
     read_bundle,
 )
-from harness.provenance.input_locations import (
-    Sources,
-    folder_of_key,
-    is_built_in,
-    is_model_key,
-    key_of_input,
-    known_sources,
-    locate_inputs,
-    root_of,
-)
+from harness.provenance.input_locations import Locations, locate_files, locate_inputs
 from harness.provenance.runs import live_status
-from harness.receipts.run_files import LocalPaths
 from harness.receipts.signing import is_signed_by, read_envelope
 from harness.receipts.statement import Receipt
-
-# The result of checking files against the hashes that they should have.
-
 
 Expected = dict[str, tuple[Path, str]]
 """Maps a file's display name to its expected path and hash."""
@@ -51,12 +38,13 @@ Expected = dict[str, tuple[Path, str]]
 
 @dataclass
 class Verification:
+    """The result of checking files against the hashes that they should have."""
+
     checked: list[str] = field(default_factory=list)
     unchecked: dict[str, str] = field(default_factory=dict)
     differences: dict[str, str] = field(default_factory=dict)
     """`unchecked` and `differences` both map a file's name to the reason."""
-    signature: str = "none"
-    """none, unchecked, good or bad."""
+    signature: Literal["none", "unchecked", "good", "bad"] = "none"
     signed_by: list[str] = field(default_factory=list)
     chain: list[str] = field(default_factory=list)
     """This run, then its ancestors as far back as their models are available, and then the base model."""
@@ -85,9 +73,6 @@ class Verification:
         return [f"{name} {why}." for name, why in self.differences.items()]
 
 
-# Checks the archives of Scorewright's source that a run or a bundle keeps.
-
-
 def damaged_sources(run: RunFolder) -> dict[str, str]:
     """Returns the archives in source/ that do not hold the source that their names give, each with the reason."""
     damaged = {}
@@ -103,64 +88,46 @@ def source_archives(run: RunFolder) -> dict[str, Path]:
     return {path.relative_to(run.root).as_posix(): path for path in sorted(run.sources.glob("*.zip"))}
 
 
-# Checks the inputs that a receipt names, wherever they can be found on this machine.
-
-
-def check_inputs(
-    found: Verification, run: RunFolder, receipt: Receipt, moved: Sources, bundled: dict[str, Path]
-) -> dict[str, Path]:
-    """Checks the inputs that are available, and returns the folders of the models among them, by their keys."""
-    sources = known_sources(run, receipt) | moved
-    roots = {key: root_of(key, source, receipt) for key, source in sources.items()}
-    local = LocalPaths.read(run.local) if run.local.exists() else LocalPaths(sources={})
-    files_of = Counter(key_of_input(name)[0] for name in receipt.inputs if name.startswith("data/"))
-    named: Expected = {}
-    remembered: Expected = {}
-    guessed: Expected = {}
-    for name, digest in receipt.input_hashes.items():
-        key, within = key_of_input(name)
-        source, root = sources.get(key), roots.get(key)
-        if name in bundled:
-            named[name] = bundled[name], digest
-            continue
-        if root is None and key not in moved:
-            found.unchecked[name] = (
-                "built in, and not kept on disk" if is_built_in(source) else f"not found; give {key}=PATH"
-            )
-            continue
-        path = Path(local.files[name]) if name in local.files else (root or Path(source or "")) / within
-        has_adapter = is_model_key(key) and f"{folder_of_key(key)}/{ADAPTER_CONFIG}" in receipt.inputs
-        sources_are_remembered = all(sources.get(each) == local.sources.get(each) for each in (key, "model.base"))
-        if has_adapter and root and (root / ADAPTER_CONFIG).exists():
-            path = root / within  # a bundle has the adapter and its base in one folder
-        elif has_adapter and not (sources_are_remembered and name in local.files):
-            found.unchecked[name] = "of an adapter or its base that has moved; `replay` checks it"
-            continue
-        if name.startswith("data/") and files_of[key] == 1 and Path(source or "").is_file():
-            path = Path(source or "")  # it may have been renamed
-        if key in moved and not within.startswith("elsewhere/"):
-            named[name] = path, digest
-        else:
-            (remembered if source == local.sources.get(key) else guessed)[name] = path, digest
-    found.compare(named)
-    found.compare(remembered, "not found")
-    found.compare(guessed, "not found")
-    # A file in the working directory may only share the input's name, so a mismatch there is not a difference.
-    for name in guessed.keys() & found.differences.keys():
-        del found.differences[name]
-        found.unchecked[name] = "the file with that name here has different contents"
-    wrong_guesses = {key_of_input(name)[0] for name in guessed if name in found.unchecked}
-    return {key: root for key, root in roots.items() if root and is_model_key(key) and key not in wrong_guesses}
+def _check_inputs(
+    found: Verification, run: RunFolder, receipt: Receipt, moved: Locations, bundled: dict[str, Path]
+) -> dict[InputKey, Path]:
+    """Checks the inputs that are on this machine, and returns the folders of those that may be the right ones."""
+    hashes, roots = receipt.input_hashes, {}
+    unclaimed = dict.fromkeys(hashes, "no key of the recipe names it")
+    for key, location in locate_files(run, receipt, moved).items():
+        named: Expected = {}
+        others: Expected = {}
+        for name, digest in key.among(hashes).items():
+            del unclaimed[name]
+            if name in bundled:
+                named[name] = bundled[name], digest
+            elif name in location.unlocated:
+                found.unchecked[name] = location.unlocated[name]
+            elif key.name in moved and not str(key.name_within(name)).startswith(ELSEWHERE):
+                named[name] = location.paths[name], digest
+            else:
+                others[name] = location.paths[name], digest
+        found.compare(named)
+        found.compare(others, "not found")
+        guessed = [] if location.is_remembered else list(others)
+        # A file in the working directory may only share the input's name, so a mismatch there is not a difference.
+        for name in guessed:
+            if found.differences.pop(name, None):
+                found.unchecked[name] = "the file with that name here has different contents"
+        if location.root and not found.unchecked.keys() & guessed:
+            roots[key] = location.root
+    found.unchecked |= unclaimed
+    return roots
 
 
 def input_differences(run: RunFolder, receipt: Receipt, recipe: Recipe) -> list[str]:
     """Lists how the local inputs that `recipe` names differ from the receipt."""
     found, local = Verification(), {key: each for key, each in sources_of(recipe).items() if is_local(each or "")}
-    check_inputs(found, run, receipt, local, {})
+    _check_inputs(found, run, receipt, local, {})
     return found.sentences()
 
 
-def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tuple[str, ...] = ()) -> Verification:
+def verify(run: RunFolder, key: SSlibKey | None, moved: Locations, descendants: tuple[str, ...] = ()) -> Verification:
     if live_status(run):
         raise BadInput(f"{run.root} is still running, and its receipt is not final.", "Wait for it, or stop it.")
     found = Verification()
@@ -178,29 +145,29 @@ def verify(run: RunFolder, key: SSlibKey | None, moved: Sources, descendants: tu
     if (form := form_of(run, receipt)) == "bundle":
         bundle = read_bundle(run, receipt)
         _check_bundle(found, run, receipt, bundle)
-        held = {name: run.root / path for name, path in bundle.inputs.items() if key_of_input(name)[0] not in moved}
+        kept = (each for each in input_keys(receipt.recipe) if each.name not in moved)
+        held = {name: run.root / path for each in kept for name, path in each.among(bundle.inputs).items()}
         sources = locate_inputs(Artifacts("bundle", run.receipt, receipt, run, bundle), moved)
-        models = check_inputs(found, run, receipt, sources, held)
+        roots = _check_inputs(found, run, receipt, sources, held)
     else:
         is_bare = not any(each.exists() for each in (run.model, run.recipe, run.metrics))
         is_model_alone = form == "model" or (receipt.has_model and is_bare)
         _check_outputs(found, run, receipt, is_model_alone)
         above = RunFolder(run.root.parent)
-        models = check_inputs(found, above if is_model_alone and above.model == run.root else run, receipt, moved, {})
+        roots = _check_inputs(found, above if is_model_alone and above.model == run.root else run, receipt, moved, {})
     damaged = damaged_sources(run)
     found.differences |= damaged
     found.checked += [name for name in source_archives(run) if name not in (*damaged, *found.checked)]
-    _check_parent(found, receipt, models.get("model.source"), (*descendants, receipt.invocation))
-    _check_scorers(found, receipt, models)
+    _check_parent(found, receipt, roots.get(MODEL_KEY), (*descendants, receipt.invocation))
+    _check_scorers(found, receipt, roots)
     return found
 
 
 def export_files(run: RunFolder, folder: str) -> Expected:
     """Returns the files that the receipt lists in model/ or adapter/."""
-    receipt = Receipt.read(run.receipt)
     place = run.root / folder if (run.root / folder).is_dir() else run.root
-    outputs = (receipt.subjects | receipt.byproducts).items()
-    return {name: (place / Path(name).name, digest) for name, digest in outputs if name.startswith(f"{folder}/")}
+    hashes = Receipt.read(run.receipt).outputs_in(folder)
+    return {f"{folder}/{name}": (place / Path(name).name, digest) for name, digest in hashes.items()}
 
 
 def _check_bundle(found: Verification, run: RunFolder, receipt: Receipt, bundle: BundleManifest) -> None:
@@ -237,7 +204,7 @@ def _check_signature(found: Verification, run: RunFolder, key: SSlibKey | None) 
 
 
 def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_model_alone: bool) -> None:
-    for name in (*receipt.subjects, *receipt.byproducts):
+    for name in receipt.outputs:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             found.differences[name] = "is listed in the receipt, but lies outside the run folder"
             return
@@ -276,42 +243,43 @@ def _check_outputs(found: Verification, run: RunFolder, receipt: Receipt, is_mod
             )
 
 
-def _check_scorers(found: Verification, receipt: Receipt, folders: dict[str, Path]) -> None:
+def _check_scorers(found: Verification, receipt: Receipt, roots: dict[InputKey, Path]) -> None:
     """Checks that each scorer is the model of the run that the receipt names."""
-    for scorer in (each for each in receipt.record.scorers or () if each.parent):
-        name = f"{scorer.inputs}/receipt.json"
-        if (folder := folders.get(key := key_of_input(name)[0])) is None:
-            found.unchecked[name] = f"not found; give {key}=PATH"
-            continue
-        found.compare({name: (RunFolder(folder).receipt, (scorer.parent or {}).get("receipt_sha256", ""))})
-        if name in found.checked:
-            subjects = Receipt.read(RunFolder(folder).receipt).subjects
-            for file, digest in receipt.inputs_in(scorer.inputs).items():
-                if subjects.get(f"model/{file}") != digest:
-                    found.differences.setdefault(f"{scorer.inputs}/{file}", "is not among its parent's outputs")
+    parents = {each.inputs: each.parent for each in receipt.record.scorers or ()}
+    for key in input_keys(receipt.recipe):
+        if key.type == SCORER and (parent := parents.get(key.folder)):
+            _check_maker(found, f"{key.folder}/receipt.json", receipt, key, parent, roots.get(key))
 
 
 def _check_parent(found: Verification, receipt: Receipt, base: Path | None, seen: tuple[str, ...]) -> None:
+    """Checks the same of the base model, and then verifies the run that made it."""
     parent, source = receipt.record.parent, receipt.recipe.model.source
     if parent is None:
         start = receipt.record.started_from
         found.chain.append(f"base model {source}" + (f", said to be from run {start.invocation}" if start else ""))
         return
-    name = "parent/receipt.json"
-    if base is None or parent.get("invocation") in seen:
-        found.unchecked[name] = "not found; give model.source=PATH"
+    name, base = "parent/receipt.json", None if parent.get("invocation") in seen else base
+    _check_maker(found, name, receipt, MODEL_KEY, parent, base)
+    if base is None:
         found.chain.append(f"run {parent.get('invocation')}, not found")
-        return
-    folder = RunFolder(base)
-    found.compare({name: (folder.receipt, parent.get("receipt_sha256", ""))})
-    if name in found.checked:
-        found.checked.remove(name)
-        earlier = verify(folder, None, {}, seen)
-        subjects = Receipt.read(folder.receipt).subjects
-        for input_name, digest in receipt.input_hashes.items():
-            if input_name.startswith("base-model/") and subjects.get(input_name.removeprefix("base-")) != digest:
-                found.differences.setdefault(input_name, "is not among the parent's outputs")
-        found.checked += [name, *(f"parent/{each}" for each in earlier.checked)]
+    elif name in found.checked:
+        earlier = verify(RunFolder(base), None, {}, seen)
+        found.checked += [f"parent/{each}" for each in earlier.checked]
         found.unchecked |= {f"parent/{each}": why for each, why in earlier.unchecked.items()}
         found.differences |= {f"parent/{each}": why for each, why in earlier.differences.items()}
         found.chain += earlier.chain
+
+
+def _check_maker(
+    found: Verification, name: str, receipt: Receipt, key: InputKey, maker: dict[str, str], model: Path | None
+) -> None:
+    """Checks that a model has the recorded receipt of the run that made it, and that this lists its files."""
+    if model is None:
+        found.unchecked[name] = f"not found; give {key.name}=PATH"
+        return
+    found.compare({name: (RunFolder(model).receipt, maker.get("receipt_sha256", ""))})
+    if name in found.checked:
+        subjects = Receipt.read(RunFolder(model).receipt).subjects
+        for file, digest in receipt.inputs_in(key.folder).items():
+            if subjects.get(f"model/{file}") != digest:
+                found.differences.setdefault(f"{key.folder}/{file}", "is not among its parent's outputs")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 from core.base.errors import listing
@@ -33,7 +34,11 @@ LABELS = {
     },
 }
 """The display label of each key. `diff --json` uses the labels as its keys, so they cannot change."""
-ABSENT = "absent"
+
+
+class Missing(StrEnum):
+    ABSENT = "absent"
+    """Stands for the value of a key that one side lacks."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +51,25 @@ class Change:
     def label(self) -> str:
         return LABELS.get(self.key, self.key)
 
+    @property
+    def is_addition(self) -> bool:
+        return self.before is Missing.ABSENT
+
     def __str__(self) -> str:
         return f"{self.label} was {self.before}, and is {self.now}."
 
 
 def changes_between(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
     return [
-        Change(key, before.get(key, ABSENT), now.get(key, ABSENT))
+        Change(key, before.get(key, Missing.ABSENT), now.get(key, Missing.ABSENT))
         for key in {**before, **now}
         if before.get(key) != now.get(key)
     ]
+
+
+def changes_in_common(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
+    """Leaves out the keys that only one side has."""
+    return [change for change in changes_between(before, now) if change.key in before and change.key in now]
 
 
 def list_changes(changes: Iterable[Change]) -> str:

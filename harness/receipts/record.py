@@ -16,12 +16,13 @@ from core.protocol.events import Status
 from core.recipe.schema import KeepBest
 from harness.receipts.changes import Change, changes_between
 
-# The software and hardware of an attempt. With the recipe and the inputs, they determine the exact result.
+SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks", "frozen_on_host")
+TOKENS = "tokens_in_full_sequences"
 
 
 @dataclass(frozen=True)
 class Environment:
-    """The software that an attempt ran with."""
+    """The software that an attempt ran with. With its `Execution`, the recipe and the inputs, it fixes the result."""
 
     version: str
     source_sha256: str
@@ -69,9 +70,6 @@ class Execution:
         return changes_between(before.hardware() | before.settings(), self.hardware() | self.settings())
 
 
-# The receipt's description of the machine that an attempt ran on.
-
-
 class HostRecord(BaseModel, extra="allow"):
     cpu: str
     instructions: OmittedIfNone[str] = None
@@ -91,15 +89,11 @@ def describe_host() -> HostRecord:
     )
 
 
-SAME_BITS_EITHER_WAY = ("hang_minutes", "gpus", "cpu_ranks", "frozen_on_host")
-TOKENS = "tokens_in_full_sequences"
-
-
-class Record(BaseModel, extra="allow"):
+class OpenRecord(BaseModel, extra="allow"):
     """A part of the receipt that keeps unknown keys, so that rewriting the receipt does not lose them."""
 
 
-class SourceRecord(Record):
+class SourceRecord(OpenRecord):
     version: str
     sha256: str
     """The digest of all the source."""
@@ -110,7 +104,7 @@ class SourceRecord(Record):
     lock_sha256: str
 
 
-class RuntimeRecord(Record):
+class RuntimeRecord(OpenRecord):
     name: str
     base_image: str | None
     image: OmittedIfNone[dict[str, Any]] = None
@@ -120,7 +114,7 @@ class RuntimeRecord(Record):
     packages_sha256: OmittedIfNone[str] = None
 
 
-class GpuRecord(Record):
+class GpuRecord(OpenRecord):
     index: int
     uuid: str | None
     name: str | None
@@ -128,7 +122,7 @@ class GpuRecord(Record):
     energy_joules: float | None = None
 
 
-class DevicesRecord(Record):
+class DevicesRecord(OpenRecord):
     ranks: int
     driver: str | None
     gpus: list[GpuRecord]
@@ -237,7 +231,7 @@ class Updates(BaseModel):
         return rows
 
 
-class ScorerRecord(Record):
+class ScorerRecord(OpenRecord):
     """A model that an RL run was trained against, or evaluated with."""
 
     role: str
@@ -281,6 +275,10 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     attempts: list[Attempt] = Field(alias="legs")
     updates: OmittedIfNone[Updates] = None
     """None while the run is live, or if metrics.jsonl does not have them all."""
+
+    @property
+    def trained_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.has_trained]
 
     @property
     def row_facts(self) -> dict[str, Any]:

@@ -43,14 +43,21 @@ class Receipt:
     def input_hashes(self) -> dict[str, str]:
         return _hashes(self.inputs.values())
 
+    @property
+    def outputs(self) -> dict[str, str]:
+        return self.subjects | self.byproducts
+
     def inputs_in(self, folder: str) -> dict[str, str]:
         """Returns the hashes of the inputs in a folder such as `data/train`, by their names within it."""
-        hashes, prefix = self.input_hashes.items(), f"{folder}/"
-        return {name.removeprefix(prefix): digest for name, digest in hashes if name.startswith(prefix)}
+        return _within(self.input_hashes, folder)
+
+    def outputs_in(self, folder: str) -> dict[str, str]:
+        """The same for a folder of the run, such as `model` or `adapter`."""
+        return _within(self.outputs, folder)
 
     @property
     def has_model(self) -> bool:
-        return any(name.startswith("model/") for name in self.subjects)
+        return bool(_within(self.subjects, "model"))
 
     def add_inputs(self, folder: str, files: list[InputFile]) -> None:
         for file in files:
@@ -127,6 +134,10 @@ class Receipt:
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
             hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."
             raise BadInput(f"{path} is not a complete Scorewright receipt.", hint) from error
+
+
+def _within(hashes: dict[str, str], folder: str) -> dict[str, str]:
+    return {name.removeprefix(f"{folder}/"): digest for name, digest in hashes.items() if name.startswith(f"{folder}/")}
 
 
 def _descriptor(name: str, sha256: str) -> Descriptor:

@@ -17,7 +17,7 @@ from harness.receipts.statement import Receipt
 from harness.replay.verdict import Difference
 from harness.run.resume_request import experiment_of
 
-Rows = dict[int, dict[str, Any]]
+MetricsByStep = dict[int, dict[str, Any]]
 EDITED = "The receipt or the run was edited."
 
 
@@ -33,7 +33,7 @@ class Claims:
             and record.steps_done == record.steps_planned
         ):
             raise BadInput("the run saved its model, but did not finish.", "Finish it with `scorewright resume`.")
-        self.updates: dict[str, Rows] = {}
+        self.updates: dict[str, MetricsByStep] = {}
         """Each record of the updates, by the name of the file that holds it. A replay must match them all."""
         self._lines = 0
         if path := artifacts.metrics:
@@ -70,7 +70,7 @@ def _contradictions(receipt: Receipt) -> Iterator[str]:
         yield f"the receipt says finished, but after {record.steps_done:,} of {record.steps_planned} updates."
     if (record.status == "finished") != receipt.has_model:
         yield f"the receipt says {record.status}, but it lists {'a' if receipt.has_model else 'no'} final model."
-    trained = [attempt for attempt in record.attempts if attempt.has_trained]
+    trained = record.trained_attempts
     if record.steps_done and not any(attempt.start_step == 0 for attempt in trained):
         yield "no attempt in the receipt trained the first update."
     if any(attempt.node_count < 1 or _compute_of(attempt) is None for attempt in trained):

@@ -9,23 +9,24 @@ from typing import Any
 
 from core.base.errors import listing
 from core.rows.sample import SPLITS
-from harness.provenance.diff import PARTS, Row, differing_part
-from harness.receipts.changes import ABSENT, Change, changes_between
+from harness.provenance.diff import PARTS, StepMetrics, differing_part
+from harness.receipts.changes import Change, changes_between
 from harness.receipts.record import TOKENS, Attempt, Execution, RunRecord
-from harness.replay.claims import EDITED, Rows
+from harness.replay.claims import EDITED, MetricsByStep
 from harness.replay.verdict import Difference
-
-# What `close` means for RL. On other hardware the responses differ, so mean rewards and costs are compared.
-
 
 SIGNALS = ("reward", "cost")
 SAMPLED = (*SIGNALS, "gold", "unsafe_share")
 """The figures of an evaluation that `close` compares."""
 STANDARD_ERRORS = 4
 MAX_MISSING = 0.1
+ACCOUNT = "the receipt's account of the rows"
+FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss", *SAMPLED)
+TIMES = ("seconds", "rows_per_second", "tokens_per_second")
+"""The only keys of metrics.jsonl that are not compared."""
 
 
-def allowance(replayed: Row, signal: str, count: int, tolerance: float) -> float:
+def allowance(replayed: StepMetrics, signal: str, count: int, tolerance: float) -> float:
     """Returns how far a mean over `count` responses may be from the recorded one.
 
     It is computed from the replay alone, so that an edited record cannot widen it.
@@ -38,13 +39,15 @@ def allowance(replayed: Row, signal: str, count: int, tolerance: float) -> float
 
 @dataclass
 class SignalGaps:
+    """What `close` means for RL. On other hardware the responses differ, so mean rewards and costs are compared."""
+
     tolerance: float
     steps: dict[tuple[str, str], list[tuple[int, float, float]]] = field(default_factory=dict)
     """By record and signal: each step, with its gap and its allowance."""
     missing: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many steps have no recorded mean. That is rare, but happens if nothing in a batch could be scored."""
 
-    def add(self, record: str, recorded: Row, replayed: Row) -> None:
+    def add(self, record: str, recorded: StepMetrics, replayed: StepMetrics) -> None:
         for signal in (each for each in SIGNALS if each in replayed):
             found = self.steps.setdefault((record, signal), [])
             if isinstance(claimed := recorded.get(signal), int | float) and math.isfinite(claimed):
@@ -74,15 +77,9 @@ def _means(steps: list[tuple[int, float, float]]) -> tuple[float, float]:
     return fmean(gap for _, gap, _ in steps), fmean(allowed for _, _, allowed in steps)
 
 
-ACCOUNT = "the receipt's account of the rows"
-FINAL_FIGURES = ("accuracy", "sign_accuracy", "loss", *SAMPLED)
-TIMES = ("seconds", "rows_per_second", "tokens_per_second")
-"""The only keys of metrics.jsonl that are not compared."""
-
-
 @dataclass
 class Judge:
-    recorded: dict[str, Rows]
+    recorded: dict[str, MetricsByStep]
     tolerance: float
     has_other_code: bool
     """Whether other training code made the run. It is then judged as on other hardware, unless every bit matches."""
@@ -130,7 +127,7 @@ class Judge:
     def is_identical(self) -> bool:
         return self.has_same_hardware and self.has_same_updates and self.has_same_results
 
-    def judge_step(self, replayed: Row, places: Sequence[str] = ()) -> None:
+    def judge_step(self, replayed: StepMetrics, places: Sequence[str] = ()) -> None:
         """`places` has the file and number of each of the step's rows, if they are known."""
         if not self.difference:
             self.steps.append(replayed["step"])
@@ -138,7 +135,7 @@ class Judge:
             for name, rows in self.recorded.items():
                 self._judge_row(name, rows.get(replayed["step"]), replayed, places)
 
-    def _judge_row(self, name: str, recorded: Row | None, replayed: Row, places: Sequence[str]) -> None:
+    def _judge_row(self, name: str, recorded: StepMetrics | None, replayed: StepMetrics, places: Sequence[str]) -> None:
         step = replayed["step"]
         if recorded is None or not _is_an_update(recorded):
             return self.differs(step, "record", f"{name} has no step {step:,}.", "The record is incomplete.")
@@ -191,12 +188,14 @@ class Judge:
         if self.has_same_hardware:
             self._judge_values(step, "evaluation", "the receipt's final evaluation", before, metrics, cause)
 
-    def _judge_values(self, step: int, part: str, what: str, claimed: Row, found: Row, cause: str = EDITED) -> None:
+    def _judge_values(
+        self, step: int, part: str, what: str, claimed: StepMetrics, found: StepMetrics, cause: str = EDITED
+    ) -> None:
         for change in changes_between(claimed, found):
             if not self.has_other_code or not claimed:
                 problem = f"{what} has {change.key} {change.before}, and the replay has {change.now}."
                 self.differs(step, part, problem, self.likely(cause))
-            elif change.before is not ABSENT:  # a figure that only the replay has contradicts nothing
+            elif not change.is_addition:  # a figure that only the replay has contradicts nothing
                 self.has_same_results = False
 
     @property
@@ -222,14 +221,14 @@ class Judge:
         cause = f"{why}, so try fewer --steps. If early steps also differ, it is not rounding."
         return f"{cause}\n{self.likely('')}" if self.has_other_code else cause
 
-    def _is_near(self, key: str, claimed: object, found: Row) -> bool:
+    def _is_near(self, key: str, claimed: object, found: StepMetrics) -> bool:
         if found.get(key) is None or not isinstance(claimed, int | float):
             return False
         if key in SAMPLED:
             return bool(abs(claimed - found[key]) <= allowance(found, key, found["rows"], self.tolerance))
         return bool(abs(claimed - found[key]) <= self.tolerance * max(0.5, abs(claimed)))
 
-    def _cause(self, part: str, recorded: Row, replayed: Row, places: Sequence[str]) -> str:
+    def _cause(self, part: str, recorded: StepMetrics, replayed: StepMetrics, places: Sequence[str]) -> str:
         if part == "batch":
             cause = "The run was trained on other text, labels or images than these files hold, or with another seed."
             rows = f"\nThe step's rows:\n{listing(list(places), 32)}" if places else ""
@@ -249,12 +248,12 @@ class Judge:
         return f"{losses} {self.likely('The previous update used different optimizer.* keys, or a device is faulty.')}"
 
 
-def _is_an_update(row: Row) -> bool:
+def _is_an_update(row: StepMetrics) -> bool:
     has_numbers = all(isinstance(row.get(key), int | float) and math.isfinite(row[key]) for key in ("loss", "lr"))
     return has_numbers and isinstance(row.get("fingerprint", {}), dict)
 
 
-def _without_times(row: Row) -> Row:
+def _without_times(row: StepMetrics) -> StepMetrics:
     return {key: value for key, value in row.items() if key not in TIMES}
 
 
@@ -275,7 +274,7 @@ def _can_change_bits(change: Change, recorded: Execution) -> bool:
         return computes and change.before is not None
     if change.key == "nodes":
         return bool(recorded.gpu)  # on CPUs, the order of a sum depends on the ranks alone
-    return change.before is not ABSENT
+    return not change.is_addition
 
 
 def sentences(changes: list[Change]) -> list[str]:

@@ -45,9 +45,9 @@ class OutputComparison:
         refuse_if_changed(self._files.values())
         names = {*self._held.claimed, *self._files, *self._expected}
         order = list(CAUSES)
-        for name in sorted(names, key=lambda name: (order.index(rules.part_of(name)), _rank_in_part(name), name)):
+        for name in sorted(names, key=lambda name: (order.index(rules.part_of_file(name)), _rank_in_part(name), name)):
             if problem := self._compare(name):
-                part, step = rules.part_of(name), self._receipt.record.steps_done
+                part, step = rules.part_of_file(name), self._receipt.record.steps_done
                 self._judge.differs(step, part, problem, self._judge.likely(CAUSES[part]))
         strays = (name for name in self._held.others if name not in self._files)
         self.coverage.not_compared |= dict.fromkeys(strays, "it is not an output of the run")

@@ -25,9 +25,6 @@ from harness.receipts.statement import Receipt
 from harness.replay.segments import Segment
 from harness.replay.verdict import Difference
 
-# Which of a run's files a replay leaves out, and why. Any file that no rule here names is compared.
-
-
 UNREPEATABLE = {
     "receipt.json": "it holds times and ids, and is the claim that is checked",
     "model/receipt.json": "it holds times and ids, and is the claim that is checked",
@@ -44,6 +41,7 @@ UNREPEATABLE = {
     "*/parent_rows.json": "it says what was known of the parent runs, which are not replayed",
     "checkpoints/damaged-*": "it is a checkpoint that was set aside as damaged",
 }
+"""The files that a replay leaves out, and why. Any file that no rule here names is compared."""
 SCRATCH = (".work/*", ".nodes/*", "checkpoints/.step-*")
 """Left by a launch. These are not outputs, and are not even listed."""
 EXPORTS = ("model", "adapter", "best-model")
@@ -64,6 +62,7 @@ TRANSLATED = ("*model/config.json", "*/tokenizer_config.json", "*processor_confi
 """On transformers 5, the training code rewrites these so that transformers 4 reads them too."""
 NAME_THEIR_INPUTS = ("*/README.md", "adapter/adapter_config.json", "eval_scores.jsonl", "eval_labels.jsonl")
 """The files whose bytes differ if the same inputs are given under other names."""
+CHANGED = "It was changed, added or removed after the run."
 
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -89,24 +88,20 @@ def group_of(name: str) -> str:
     return "/".join(name.split("/")[: 2 if checkpoint_step(name) else 1])
 
 
-def part_of(name: str) -> str:
+def part_of_file(name: str) -> str:
     """Returns the `part` of a difference in this file."""
     if group_of(name) in EXPORTS:
         return "weights"
     return "evaluation" if name in EVALUATIONS else "checkpoint" if checkpoint_step(name) else "record"
 
 
-# A run's outputs as the user holds them, checked against the receipt before anything is trained.
-
-
-CHANGED = "It was changed, added or removed after the run."
-
-
 class HeldOutputs:
+    """A run's outputs as the user holds them, checked against the receipt before anything is trained."""
+
     def __init__(self, artifacts: Artifacts, start_step: int) -> None:
         """Hashes the outputs that are on disk, apart from checkpoints up to `start_step`."""
         self.artifacts, self.receipt = artifacts, artifacts.receipt
-        listed = self.receipt.subjects | self.receipt.byproducts
+        listed = self.receipt.outputs
         on_disk = {name: path for name, path in artifacts.files().items() if not matches(name, SCRATCH)}
         self.left_out: dict[str, str] = {}
         names = []
@@ -131,7 +126,7 @@ class HeldOutputs:
             names = [name for name in names if name not in later]
         self.claimed = {name: listed[name] for name in names if name in listed}
         """The hashes in the receipt."""
-        outputs = [name for name in names if name in on_disk and (name in listed or part_of(name) != "record")]
+        outputs = [name for name in names if name in on_disk and (name in listed or part_of_file(name) != "record")]
         self.others = {name: on_disk[name] for name in names if name in on_disk and name not in outputs}
         """The files that the user may have added. Each is compared only if the replay writes one of its name."""
         self._not_files = [name for name in outputs if not on_disk[name].is_file()]
@@ -142,7 +137,7 @@ class HeldOutputs:
         """Returns the first way in which the files on disk differ from the receipt."""
         step = self.receipt.record.steps_done
         for name, problem in self._problems():
-            return Difference(step=step, part=part_of(name), problem=f"{name} {problem}.", cause=CHANGED)
+            return Difference(step=step, part=part_of_file(name), problem=f"{name} {problem}.", cause=CHANGED)
         return None
 
     def _problems(self) -> Iterator[tuple[str, str]]:
@@ -186,9 +181,6 @@ def _may_keep_a_later_best(record: RunRecord) -> bool:
     return record.status != "finished" and furthest > record.steps_done
 
 
-# The outputs that a replay wrote, gathered from the scratch folders of its segments.
-
-
 @dataclass(frozen=True)
 class Output:
     sha256: str
@@ -204,6 +196,8 @@ class Output:
 
 
 class ReplayedOutputs:
+    """The outputs that a replay wrote, gathered from the scratch folders of its segments."""
+
     def __init__(self, segments: list[tuple[Segment, RunFolder]]) -> None:
         self.receipt = Receipt.read(segments[-1][1].receipt)
         self._checkpoints: dict[int, Path] = {}

@@ -16,8 +16,9 @@ from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from harness.host.code_digests import TRAINING, code_digest
-from harness.host.paths import DEFAULT_STACK, PACKAGES, STACKS
+from harness.host.paths import PACKAGES, stack_of
 from harness.host.source import digest_of, source_files
+from harness.inputs.input import POINT_TO_INPUTS
 from harness.launch.options import DeviceOptions
 from harness.provenance.artifacts import WHEELS, Artifacts
 from harness.provenance.input_locations import ask_for_missing, locate_inputs, separate_moved, with_local_inputs
@@ -34,21 +35,22 @@ from harness.replay.trainers import InstalledTrainer, RecordedTrainer, SegmentTr
 from harness.replay.verdict import Coverage, FileCoverage, Verdict
 from harness.report.reporter import Reporter
 from harness.run.releases import NO_SANDBOX, find_sources, keeps_source
-from harness.run.resume import OTHER_ROWS, POINT_TO_INPUTS, USE_SOURCE
+from harness.run.resume import OTHER_ROWS, USE_SOURCE
 from harness.runtimes.base import READY_IMAGE, ImageRuntime
 from harness.runtimes.choices import RuntimeChoice
 from harness.runtimes.registry import all_runtimes
 from harness.runtimes.venv import OUR_PYTHON, find_python
 from harness.runtimes.wheels import offline_settings
 
-# Makes a replay take its packages from the bundle that it was given.
+IN_USE = ".scorewright-replay"
+WEIGHTS = (".safetensors", ".bin", ".index.json")
 
 
 def bundled_runtime(
     artifacts: Artifacts, devices: DeviceOptions, runs_recorded: bool, scratch: Path, reporter: Reporter
 ) -> tuple[RuntimeChoice, dict[str, str]]:
     """Returns the runtime to replay in, and the environment variables that point it to the bundle's packages."""
-    bundle, stack = artifacts.bundle, STACKS.get(artifacts.receipt.recipe.model.stack, DEFAULT_STACK)
+    bundle, stack = artifacts.bundle, stack_of(artifacts.receipt.recipe)
     if not bundle or not bundle.runtime or devices.runtime not in ("auto", bundle.runtime) or devices.allow_unpinned:
         return devices.runtime, {}
     if not runs_recorded and stack.lock_sha256 not in (file.sha256 for file in bundle.files.values()):
@@ -77,10 +79,6 @@ def bundled_runtime(
     return bundle.runtime, settings
 
 
-IN_USE = ".scorewright-replay"
-WEIGHTS = (".safetensors", ".bin", ".index.json")
-
-
 @dataclass(frozen=True)
 class ReplayOptions:
     start_step: int = 0
@@ -103,9 +101,9 @@ class Replayer:
         self.artifacts, self.options, self.devices, self.reporter = artifacts, options, devices, reporter
         self.receipt, self.record = artifacts.receipt, artifacts.receipt.record
         moved, self.settings = separate_moved(overrides)
-        for setting in (each for each in self.settings if not each.startswith("compute.")):
+        if others := [each for each in self.settings if not each.startswith("compute.")]:
             raise BadInput(
-                f"{setting} would change the experiment.",
+                f"{others[0]} would change the experiment.",
                 "`replay` accepts compute.* keys, and new paths for the inputs, such as model.source and data.train. "
                 "To train with other settings, give the receipt to `scorewright train --recipe`.",
             )
@@ -147,7 +145,7 @@ class Replayer:
         options = self.options
         segments = segments_of(self.record, options.start_step, self.last_step, by_source=bool(options.source))
         attempts = [segment.attempt for segment in segments]
-        skipped = [attempt for attempt in self.record.attempts if attempt.has_trained and attempt not in attempts]
+        skipped = [attempt for attempt in self.record.trained_attempts if attempt not in attempts]
         sources = find_sources(options.source, self.artifacts.home, attempts, skipped) if options.source else None
         self._check_inputs(self._recipe(segments[0]))
         start = recorded_start(self.artifacts, options.start_step, self.reporter) if options.start_step else None
@@ -260,8 +258,8 @@ class Replayer:
 
 def _has_other_code(receipt: Receipt) -> bool:
     """Whether an attempt had other training code than the installed one, or other locked packages."""
-    installed, lock = digest_of(source_files()), STACKS.get(receipt.recipe.model.stack, DEFAULT_STACK).lock_sha256
-    sources = (attempt.source for attempt in receipt.record.attempts if attempt.has_trained)
+    installed, lock = digest_of(source_files()), stack_of(receipt.recipe).lock_sha256
+    sources = (attempt.source for attempt in receipt.record.trained_attempts)
     others = {(each.training_sha256, each.lock_sha256) for each in sources if each.sha256 != installed}
     return bool(others) and others != {(code_digest(PACKAGES, TRAINING), lock)}
 

@@ -35,7 +35,7 @@ def segments_of(record: RunRecord, start_step: int, last_step: int, by_source: b
     A step belongs to the last attempt that began before it, since a resume repeats every step after its checkpoint. An
     attempt that began at the final step only evaluated and exported, and gets a segment with no steps.
     """
-    trained = [attempt for attempt in record.attempts if attempt.has_trained]
+    trained = record.trained_attempts
     conditions = {
         id(each): (each.execution, each.keep_best, each.source.sha256 if by_source else None) for each in trained
     }
@@ -52,11 +52,10 @@ def segments_of(record: RunRecord, start_step: int, last_step: int, by_source: b
     return [*found[:-1], replace(found[-1], is_last=True)]
 
 
-# The checkpoint that a segment starts from: the run's own for --from-step, or else the previous segment's.
-
-
 @dataclass(frozen=True)
 class Start:
+    """The checkpoint that a segment starts from: the run's own for --from-step, or else the previous segment's."""
+
     run: RunFolder
     checkpoint: Checkpoint
 

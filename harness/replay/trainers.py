@@ -21,11 +21,11 @@ from core.stored.checkpoint import folder_of, verify_checkpoint
 from core.stored.run_folder import RunFolder
 from harness.host.source import Source
 from harness.inputs.adapter import MissingBase
+from harness.inputs.input import INPUT_TYPES, POINT_TO_INPUTS, is_input_key
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Replay, Request
 from harness.provenance.artifacts import Artifacts
-from harness.provenance.input_locations import movable_keys
 from harness.receipts.measurements import read_metrics
 from harness.receipts.run_files import parse_stored_recipe, recipe_text, stored_recipe
 from harness.receipts.statement import OUR_FIELD, Receipt
@@ -36,12 +36,14 @@ from harness.run.client import Signals, start_and_watch
 from harness.run.new_request import request_for
 from harness.run.preflight import preflight
 from harness.run.releases import install_release
-from harness.run.resume import POINT_TO_INPUTS, USE_SOURCE, refuse_other_inputs
+from harness.run.resume import USE_SOURCE
 from harness.run.resume_request import EXECUTION
 from harness.run.run_lock import claim
 from harness.runtimes.registry import choice_for_replay
 
-# What a replay needs from the release that trains its segments.
+POLL_SECONDS = 0.05
+STEPS_TO_STOP = 30
+"""More updates than a tiny model makes between being told to stop and stopping."""
 
 
 class SegmentTrainer(Protocol):
@@ -50,9 +52,6 @@ class SegmentTrainer(Protocol):
 
         Unless it is the last segment, it leaves a checkpoint of its last step.
         """
-
-
-# Trains a replay's segments with the installed source.
 
 
 @dataclass(frozen=True)
@@ -120,16 +119,10 @@ class InstalledTrainer:
         return min(last, segment.last_step - (not segment.is_last)) if isinstance(last, int) else None
 
 
-# Trains a replay's segments with the release that made the run, through its public `train` and `resume`.
-
-
-POLL_SECONDS = 0.05
-STEPS_TO_STOP = 30
-"""More updates than a tiny model makes between being told to stop and stopping."""
-
-
 @dataclass(frozen=True)
 class RecordedTrainer:
+    """Trains with the release that made the run, through its public `train` and `resume`."""
+
     receipt: Receipt
     sources: dict[str, Source]
     options: DeviceOptions
@@ -187,7 +180,7 @@ class RecordedTrainer:
             key: value for key, value in recipe.by_key().items() if key.startswith(EXECUTION) and value != before[key]
         }
         settings = [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in changed.items()]
-        inputs = [f"{key}={each}" for key, each in sources_of(recipe).items() if key in movable_keys(recipe) and each]
+        inputs = [f"{key}={each}" for key, each in sources_of(recipe).items() if each and is_input_key(key)]
         return ["resume", str(run.root), *settings, *inputs, "--allow-changed-environment"]
 
     def _follow(
@@ -204,8 +197,8 @@ class RecordedTrainer:
             rows = [row for row in map(json.loads, metrics.new_lines()) if row["step"] > segment.start_step]
             if not has_conditions and (rows or process.returncode == 0):
                 has_conditions, replayed = True, Receipt.read(run.receipt)
-                for folder in ("data", "pictures", "base-model", "scorers"):
-                    refuse_other_inputs(self.receipt, replayed, folder)
+                for each in INPUT_TYPES:
+                    each.refuse_other(self.receipt.input_hashes, replayed.input_hashes)
                 judge.note_conditions(segment.attempt, replayed.record.attempts[-1])
             for row in (each for each in rows if each["step"] <= segment.last_step):
                 judge.judge_step(row)

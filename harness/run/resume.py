@@ -9,9 +9,10 @@ from core.base.errors import BadInput, listing
 from core.stored.checkpoint import STATE, Checkpoint, CheckpointState, checkpoint_steps, folder_of, verify_checkpoint
 from core.stored.evaluation import EvaluationReport
 from core.stored.run_folder import RunFolder
+from harness.inputs.input import POINT_TO_INPUTS
 from harness.launch.request import Origin
 from harness.provenance.input_locations import key_of_input
-from harness.receipts.changes import ABSENT, changes_between, list_changes
+from harness.receipts.changes import changes_between, changes_in_common, list_changes
 from harness.receipts.measurements import read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
@@ -23,7 +24,6 @@ from harness.run.journal import Journal
 
 
 RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
-POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train=, data.eval= or reward.model=."
 OTHER_ROWS = "the installed training code reads or tokenizes the data differently from the code that made the run."
 USE_SOURCE = "To use the release that made the run, add --source recorded, or --source DIR for a checkout."
 MODEL_FOLDERS = {"base-model": "the base model", "scorers": "a scorer"}
@@ -66,7 +66,7 @@ def _check_inherited(origin: Origin, receipt: Receipt, folder: str) -> None:
     }
     changes = changes_between(before, now)
     if folder == "pictures":  # other recipe keys can change which images are read
-        changes = [change for change in changes if ABSENT not in (change.before, change.now)]
+        changes = changes_in_common(before, now)
     if changes:
         key = key_of_input(changes[0].key)[0].partition("[")[0]
         raise BadInput(

@@ -14,7 +14,7 @@ from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
 from core.stored.evaluation import Evaluation, EvaluationReport
 from core.stored.evidence import describe_errors, interval_text, supports_claims
 from core.stored.run_folder import RunFolder
-from harness.provenance.input_locations import is_built_in
+from harness.inputs.input import is_built_in
 from harness.receipts.measurements import find_best, headline_text, kept_within_limit, read_history, read_metrics
 from harness.receipts.statement import Receipt
 from harness.report.plots import as_image, new_plot

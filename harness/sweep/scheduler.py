@@ -13,9 +13,9 @@ from core.protocol.events import Ended, ErrorRecord, Estimated, Event, Launched,
 from core.recipe.sources import is_local, sources_of, value_of, with_sources
 from core.stored.run_folder import RunFolder
 from harness.host.machine import free_disk, host_memory, size_on_disk
+from harness.inputs.input import MODEL_KEY, input_keys
 from harness.launch.gpus import choose, survey
 from harness.launch.request import Request
-from harness.provenance.input_locations import key_of_input, movable_keys
 from harness.provenance.runs import live_status
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, SweepPlan
@@ -28,22 +28,21 @@ from harness.sweep.messages import Queue, QueuedRun, RunEvent, summary_lines
 # Holds a sweep's later runs to the inputs of its earlier ones, as a file may be edited during days of training.
 
 
-REVISIONS = {"model.source": "model.revision", "data.train": "data.revision"}
-
-
 def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
     """Gives the request the hashes and hub revisions that runs with the same sources have recorded."""
     plan, own = SweepPlan.read(sweep.plan), sources_of(request.recipe)
+    keys = [key for key in input_keys(request.recipe) if key != MODEL_KEY or "model.base" not in plan.varied]
     for planned, run in zip(plan.runs, sweep.runs(), strict=True):
         with suppress(BadInput):  # it has not begun
             receipt, theirs = Receipt.read(run.receipt), sources_of(planned.recipe)
-            shared = {key for key in movable_keys(request.recipe) if own[key] and own[key] == theirs.get(key)}
-            shared -= {"model.source"} if "model.base" in plan.varied else set()
-            for name, digest in receipt.input_hashes.items():
-                if (key := key_of_input(name)[0]) in shared and is_local(own[key] or ""):
-                    request.same_inputs.setdefault(name, digest)
-            revisions = (key for source, key in REVISIONS.items() if source in shared and key not in plan.varied)
-            unset = {key: value_of(receipt.recipe, key) for key in revisions if not value_of(request.recipe, key)}
+            shared = [key for key in keys if own[key.name] and own[key.name] == theirs.get(key.name)]
+            for key in shared:
+                if is_local(own[key.name] or ""):
+                    request.same_inputs = key.among(receipt.input_hashes) | request.same_inputs
+            # A data set's revision is that of its training split.
+            revisions = (key.revision_key for key in shared if key.revision_key and not key.name.endswith(".eval"))
+            fixed = (key for key in revisions if not key.startswith(tuple(plan.varied)))
+            unset = {key: value_of(receipt.recipe, key) for key in fixed if not value_of(request.recipe, key)}
             request.recipe = with_sources(request.recipe, unset)
 
 

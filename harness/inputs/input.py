@@ -1,0 +1,179 @@
+"""A run's inputs: the recipe keys that name them, the files that they stand for, and where a receipt lists those.
+
+Everything that records, checks, locates or bundles an input goes by `input_keys`. So a new input is a line there, and
+the code that finds its files and returns them as an `Input`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from core.architectures.scorer_layouts import ADAPTER_CONFIG
+from core.base.errors import BadInput
+from core.protocol.job import scorer_folder
+from core.recipe.data_sections import MAIN, key_of_part, part_name
+from core.recipe.rl_sections import ROLES, Role
+from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
+from core.recipe.sources import SCORER_KEYS, is_source_key, separate_split, value_of, with_sources
+from core.rows.sample import SPLITS, Split
+from harness.host.input_files import InputFile, in_folder
+from harness.receipts.changes import changes_between, list_changes
+from harness.receipts.statement import Receipt
+
+Hashes = Mapping[str, str]
+"""The SHA256 of each file, by its name in a receipt."""
+IMAGES = "pictures"
+"""The receipt's folder for the image files that data names."""
+ELSEWHERE = "elsewhere/"
+"""Begins the name of an image that lies far from its data file."""
+POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train=, data.eval= or reward.model=."
+
+
+@dataclass(frozen=True)
+class InputType:
+    folders: tuple[str, ...]
+    """The top folders under which a receipt lists the files."""
+    noun: str
+    section: str
+    """Its section in `diff`."""
+    is_model: bool
+    """A model's files are known by their names. A data file may be renamed, but its place in the order matters."""
+
+    def among(self, hashes: Hashes) -> dict[str, str]:
+        return {name: digest for name, digest in hashes.items() if name.partition("/")[0] in self.folders}
+
+    def refuse_other(self, expected: Hashes, found: Hashes, hint: str = POINT_TO_INPUTS) -> None:
+        """Raises unless both have the same inputs of this type."""
+        before, now = self.among(expected), self.among(found)
+        is_same = before == now if self.is_model else list(before.values()) == list(now.values())
+        if not is_same:
+            changes = list_changes(changes_between(before, now))
+            raise BadInput(f"{self.noun} has changed since the run began.\n{changes}", hint)
+
+
+DATA = InputType(("data", IMAGES), "the data", "data", is_model=False)
+BASE_MODEL = InputType(("base-model",), "the base model", "base_model", is_model=True)
+SCORER = InputType(("scorers",), "a scorer", "scorers", is_model=True)
+INPUT_TYPES = DATA, BASE_MODEL, SCORER
+
+
+@dataclass(frozen=True)
+class InputKey:
+    """The place of one input in a recipe and in a receipt."""
+
+    name: str
+    """As `sources_of` spells it, such as data.train or reward.model[0]."""
+    type: InputType
+    part: str
+    """Its own folder within those of its type, such as train or reward-0. The one base model needs none."""
+    revision_key: str | None
+    """The recipe key that holds its hub commit. A scorer has none, so the receipt's record of it holds that."""
+
+    @property
+    def setting(self) -> str:
+        """The key that a command line gives. One lists all of a role's scorers."""
+        return self.name.partition("[")[0]
+
+    @cached_property
+    def folders(self) -> tuple[str, ...]:
+        return tuple(f"{folder}/{self.part}" if self.part else folder for folder in self.type.folders)
+
+    @property
+    def folder(self) -> str:
+        """Where a receipt lists its files, other than images."""
+        return self.folders[0]
+
+    def name_within(self, name: str) -> str | None:
+        """Turns a file's name in a receipt into its name in the source. Returns None for another input's file."""
+        return next((name.removeprefix(f"{each}/") for each in self.folders if name.startswith(f"{each}/")), None)
+
+    def among(self, hashes: Hashes) -> dict[str, str]:
+        return {name: digest for name, digest in hashes.items() if self.name_within(name) is not None}
+
+    def revision_in(self, receipt: Receipt, hub_id: str) -> str | None:
+        if self.revision_key is None:
+            return receipt.record.scorer_revisions.get(hub_id)
+        revision: str | None = value_of(receipt.recipe, self.revision_key)
+        return revision
+
+
+MODEL_KEY = InputKey("model.source", BASE_MODEL, "", "model.revision")
+SFT_KEY = InputKey("data.sft", DATA, "sft", "data.sft_revision")
+
+
+def data_key(data_set: str, split: Split) -> InputKey:
+    part = part_name(data_set, split)
+    return InputKey(key_of_part(part), DATA, part, key_of_part(part_name(data_set, "revision")))
+
+
+def scorer_key(role: Role, index: int) -> InputKey:
+    return InputKey(f"{role}.model[{index}]", SCORER, scorer_folder(role, index), None)
+
+
+def input_keys(recipe: Recipe) -> list[InputKey]:
+    """Returns the keys that can name this recipe's inputs, including those that are unset."""
+    return [
+        MODEL_KEY,
+        *(data_key(MAIN, split) for split in SPLITS),
+        SFT_KEY,
+        *(data_key(name, split) for name in recipe.data.mix for split in SPLITS),
+        *(scorer_key(role, index) for role in ROLES for index in range(len(getattr(recipe, role).model or ()))),
+    ]
+
+
+def is_input_key(name: str) -> bool:
+    """Whether some recipe has an input of this name. A pin and an adapter's base only help to find one."""
+    return is_source_key(name) and name not in (*SCORER_KEYS, "model.base", "model.pin", "data.pin")
+
+
+def is_built_in(source: str | None) -> bool:
+    return separate_split(source or "")[0] in (TINY_MODEL, TINY_DATA)
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a key's source was found to be."""
+
+    key: InputKey
+    source: str
+    """A local path, a hub id or a built-in name."""
+    revision: str | None
+    """The commit, if it is from the hub."""
+    files: list[InputFile]
+    images: Sequence[InputFile] = ()
+    """The images that its data files name, as opposed to those that they embed."""
+
+    @property
+    def listed(self) -> dict[str, InputFile]:
+        """Its files and images, by their names in a receipt."""
+        return in_folder(self.key.folder, self.files) | in_folder(f"{IMAGES}/{self.key.part}", self.images)
+
+    @property
+    def paths_elsewhere(self) -> dict[str, Path]:
+        """The files that are not at their names under the source. An adapter's are mixed with those of its base."""
+        is_adapter = any(file.name == ADAPTER_CONFIG for file in self.files)
+        return {name: file.path for name, file in self.listed.items() if is_adapter or file.name.startswith(ELSEWHERE)}
+
+
+def listed_files(inputs: Iterable[Input]) -> dict[str, InputFile]:
+    """Returns the files as a receipt names and orders them, with the images last."""
+    files = (item for each in inputs for item in each.listed.items())
+    return dict(sorted(files, key=lambda item: is_image(item[0])))
+
+
+def hashes_of(inputs: Iterable[Input]) -> dict[str, str]:
+    return {name: file.sha256 for name, file in listed_files(inputs).items()}
+
+
+def is_image(name: str) -> bool:
+    return name.startswith(f"{IMAGES}/")
+
+
+def with_revisions(recipe: Recipe, inputs: Iterable[Input]) -> Recipe:
+    """Writes the inputs' commits into the recipe. A data set's splits share one, from the first that has any."""
+    revisions: dict[str, str | None] = {}
+    for each in inputs:
+        if key := each.key.revision_key:
+            revisions[key] = revisions.get(key) or each.revision
+    return with_sources(recipe, revisions)
