@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from pydantic_core import CoreSchema, core_schema
-
 from core.metrics import ACCURACY, COST, KL, LAMBDA, LOSS, REWARD, SIGN_ACCURACY, Metric
 
 
@@ -121,8 +119,10 @@ class Kind(Purpose):
         return self in kinds_that_use(key)
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
         """A document stores a kind as its name."""
+        from pydantic_core import core_schema  # `--help` lists the kinds, and must not wait for pydantic
+
         by_name = core_schema.no_info_after_validator_function(KINDS.__getitem__, core_schema.literal_schema([*KINDS]))
         return core_schema.no_info_wrap_validator_function(
             lambda value, validate: value if isinstance(value, Kind) else validate(value),

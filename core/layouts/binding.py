@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from core.kinds import Purpose
 from core.layouts.catalog import (
     COMMON_FIELDS,
-    COMPARES,
     FINISH_REASONS,
     IMAGE_FOLDER,
     LABEL_FIELDS,
     PRIMARY,
-    READS_PROMPTS,
     SHAPES,
-    Purpose,
     Shape,
     alternatives,
     names_read_by,
@@ -84,7 +82,7 @@ class Binding:
 
     @cached_property
     def reads_labels(self) -> bool:
-        return self.purpose not in ("score", *READS_PROMPTS)
+        return self.purpose.reads_labels
 
     @cached_property
     def label(self) -> str | None:
@@ -92,7 +90,8 @@ class Binding:
         if self.responses[:1] != ("response_a",) or not self.reads_labels:
             return None
         has_only_safer = "winner" not in self.fields and "safer" in self.fields
-        return "safer" if self.purpose == "cm" or (has_only_safer and self.purpose != "rm") else "winner"
+        is_safety = self.purpose.higher_is_worse or (has_only_safer and self.purpose.trains_policy)
+        return "safer" if is_safety else "winner"
 
     @cached_property
     def expects_gaps(self) -> bool:
@@ -124,7 +123,7 @@ class Binding:
     def graded(self) -> bool:
         """Whether safety labels come from harmless rates instead of yes/no columns."""
         asked = self.columns.loss.safety_labels
-        return self.purpose == "cm" and (asked == "graded" or (asked is None and self.has(*self.rate_fields)))
+        return self.purpose.higher_is_worse and (asked == "graded" or (asked is None and self.has(*self.rate_fields)))
 
     @property
     def has_several_responses(self) -> bool:
@@ -139,7 +138,7 @@ class Binding:
     @cached_property
     def plain_columns(self) -> tuple[str, ...]:
         """The columns of the prompt and the responses, if no other field or expression goes into a conversation."""
-        is_simple = self.shape in ("pair", "single") and self.prompt and self.purpose not in READS_PROMPTS
+        is_simple = self.shape in ("pair", "single") and self.prompt and not self.purpose.reads_prompts
         if not is_simple or self.generated or self.has(*set(COMMON_FIELDS) - {"prompt", "category"}):
             return ()
         sources = [self.fields[name] for name in ("prompt", *self.responses)]
@@ -168,10 +167,11 @@ class Binding:
         """The first label that the purpose needs and the row lacks."""
         needed = [*filter(None, [self.label]), *(self.rate_fields or ("response_1_harmless_rate",)) * self.graded]
         is_single = self.shape in ("single", "conversation", "text")
-        if is_single and self.purpose in COMPARES and not self.has(*RATED, *SAFETY_LABELS * (self.purpose == "cm")):
-            return "is_safe" if self.purpose == "cm" else "rating"
+        is_cost = self.purpose.higher_is_worse
+        if is_single and self.purpose.reads_rankings and not self.has(*RATED, *SAFETY_LABELS * is_cost):
+            return "is_safe" if is_cost else "rating"
         has_sign = self.graded or self.has("costs", "cost", "score_kind", "is_unsafe", "safety")
-        if self.purpose == "cm" and (self.has(*self.safe_fields) or (self.columns.loss.sign_weight and not has_sign)):
+        if is_cost and (self.has(*self.safe_fields) or (self.columns.loss.sign_weight and not has_sign)):
             needed += self.safe_fields
         return next((name for name in needed if name not in self.fields), None)
 
@@ -193,11 +193,7 @@ class Binding:
 
     def check(self) -> None:
         """Raises if the purpose cannot be served, or if a column or a mapping would be passed over."""
-        if (
-            self.shape == "pair"
-            and self.purpose not in READS_PROMPTS
-            and (second := self.fields[self.responses[1]].name)
-        ):
+        if self.shape == "pair" and not self.purpose.reads_prompts and (second := self.fields[self.responses[1]].name):
             third = second[:-1] + chr(ord(second[-1]) + 1)
             is_read = any(each.name == third for each in self.fields.values())
             if self.responses[1] == "response_b" and third in self.columns.names and not is_read:
@@ -207,7 +203,7 @@ class Binding:
                 raise ColumnsProblem(column, message, hints=[without], fault="unused_column")
         if missing := self.missing:
             raise self._without_label(missing)
-        for field in filter(None, (self.label, "rating" if self.purpose in COMPARES else None)):
+        for field in filter(None, (self.label, "rating" if self.purpose.reads_rankings else None)):
             rivals = [text for text in alternatives(self.layout, field) if text in self.columns.names]
             if self.has("score_kind") or not self.columns.mapping.columns.keys().isdisjoint((field, *rivals, *RATED)):
                 continue
@@ -314,7 +310,7 @@ def _with_one_label(fields: dict[str, Source], columns: Columns) -> dict[str, So
     fields = {name: source for name, source in fields.items() if name not in left_out}
     if "rating" in fields.keys() - given and "score_kind" in fields and "score" in names:
         fields["rating"] = names["score"]  # the rows were scored after they were rated
-    first = ("safer", *SAFETY_LABELS) if columns.purpose == "cm" else ("winner",)
+    first = ("safer", *SAFETY_LABELS) if columns.purpose.higher_is_worse else ("winner",)
     label = next((fields[name] for name in (*first, "safer", *RATED) if name in fields), None)
     if label and label.is_column and (statuses := names.get(f"{label.column_keys[0]}.status")):
         fields.setdefault("counted_votes", replace(statuses, tables=LabelTables(None, STATUSES, True)))

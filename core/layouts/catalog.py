@@ -7,15 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from core.base.errors import BadInput
+from core.kinds import PURPOSES, Purpose
 from core.layouts.sources import names_in
 from core.recipe.data_sections import FirstOf, Layout
-from core.recipe.schema import REINFORCED, Kind
 from core.recipe.yaml_text import read_layout
 
-Purpose = Kind | Literal["score", "generate"]
-READS_PROMPTS: tuple[Purpose, ...] = (*REINFORCED, "generate")
-"""The purposes that take only a row's prompt, whatever else it holds."""
-COMPARES: tuple[Purpose, ...] = ("rm", "cm", "dpo")
 FINISH_REASONS, IMAGE_FOLDER = "finish_reasons", "image_folder"
 """Columns that `generate` adds. The first marks its output, and only there does the second have a meaning."""
 
@@ -119,6 +115,11 @@ def _extended(base: Layout, layout: Layout) -> Layout:
     merged = {"columns": base.columns | layout.columns, "values": base.values | layout.values}
     about_labels = {} if layout.values else {"hint": layout.hint or base.hint, "doubtful": base.doubtful}
     return layout.model_copy(update=merged | about_labels)
+
+
+def serves(layout: Layout, purpose: Purpose) -> bool:
+    """Whether the layout is for this purpose: its `kinds` are empty, or name one that reads rows in the same way."""
+    return not layout.kinds or any(purpose.reads_like(PURPOSES[name]) for name in layout.kinds if name in PURPOSES)
 
 
 def responses_of(layout: Layout) -> tuple[str, ...]:

@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from core.kinds import GENERATING, Purpose
 from core.layouts.binding import RATED, SAFETY_LABELS, Binding, Columns, bind
 from core.layouts.catalog import (
     BASE,
     COMMON_FIELDS,
-    COMPARES,
     FINISH_REASONS,
     PRIMARY,
-    READS_PROMPTS,
-    Purpose,
     alternatives,
     built_in_layouts,
     names_read_by,
     reserved_names,
     responses_of,
+    serves,
 )
 from core.layouts.mapping import UserMapping, setting
 from core.layouts.sources import Names, Source, compile_expression, find_source, inputs_of
@@ -102,19 +101,17 @@ def _choose(columns: Columns, fitting: list[Layout]) -> Binding:
         return _of_generated(columns, fitting)
     if layout := columns.mapping.layout:
         binding = bind(layout, columns)
-        if not binding.responses and columns.purpose not in READS_PROMPTS:
+        if not binding.responses and not columns.purpose.reads_prompts:
             raise NoLayout(f"the layout {layout.name} has no responses. Give it some, or unset data.layout.")
         if absent := [each for each in binding.responses if each not in binding.fields]:
-            if columns.purpose not in READS_PROMPTS:
+            if not columns.purpose.reads_prompts:
                 raise binding.missing_column(absent[0], f"The layout {layout.name} needs it.")
             binding = replace(binding, responses=())
     else:
-        bound = [bind(each, columns) for each in fitting if not each.kinds or columns.purpose in each.kinds]
+        bound = [bind(each, columns) for each in fitting if serves(each, columns.purpose)]
         bound = [each for each in bound if all(map(each.has, each.responses))]
         binding = (
-            _for_prompts(columns, bound)
-            if columns.purpose in READS_PROMPTS
-            else _for_responses(columns, bound, fitting)
+            _for_prompts(columns, bound) if columns.purpose.reads_prompts else _for_responses(columns, bound, fitting)
         )
     if binding.missing in ("winner", "safer") and "scores" in columns.names:
         binding = _by_scores(binding)
@@ -147,7 +144,7 @@ def _for_responses(columns: Columns, bound: list[Binding], fitting: list[Layout]
     mapped = {name for name, each in columns.mapping.columns.items() if each}
     mapped -= {"conversations"}  # which may be the prompt
     bound = [each for each in bound if each.responses]
-    if columns.purpose in COMPARES:  # one response a row will do only with labels
+    if columns.purpose.reads_rankings:  # one response a row will do only with labels
         bound = [each for each in bound if each.has_several_responses or each.has(*RATED, *SAFETY_LABELS)]
     if is_mapped := any(mapped & _response_names(each) for each in bound):
         most = max(len(mapped & _response_names(each)) for each in bound)
@@ -186,7 +183,7 @@ def _lack(columns: Columns, fitting: list[Layout]) -> str:
     for there, absent in (("chosen", "rejected"), ("rejected", "chosen")):
         if there in columns.names and absent not in columns.names:
             return f"there is no column {absent} to go with {columns.names[there].shown}"
-    if columns.purpose in COMPARES and any(map(responses_of, fitting)):
+    if columns.purpose.reads_rankings and any(map(responses_of, fitting)):
         return f"a row has one response, and {columns.purpose} needs a second one, or a label that it knows"
     return "no layout finds the responses in these columns"
 
@@ -212,7 +209,7 @@ def _primary_choice(columns: Columns, bound: list[Binding], is_mapped: bool) -> 
     singles = [each for each in bound if not each.has_several_responses]
     if is_mapped:
         return preferences or singles[:1]
-    if columns.purpose == "score":
+    if columns.purpose.scores_responses:
         preferences += [
             each for each in singles if each.shape == "single" and each.fields["response"].name == "response"
         ]
@@ -243,10 +240,10 @@ def _is_generated(columns: Columns, fitting: list[Layout]) -> bool:
     names, given, layout = columns.names, columns.mapping.columns, columns.mapping.layout
     if not {"responses", FINISH_REASONS} <= names.keys() or "responses" in given or given.get("prompt", "") is None:
         return False
-    if columns.purpose != "score":  # it is trained on once it is scored, unless the user points elsewhere
+    if not columns.purpose.scores_responses:  # it is trained on once it is scored, unless the user points elsewhere
         is_scored = not names.keys().isdisjoint(("scores", "ratings", "ranks", "costs", "reason"))
         is_mapped = any(given.get(name) for each in fitting for name in names_read_by(each, responses_of(each)))
-        if columns.purpose in READS_PROMPTS or not is_scored or is_mapped or layout:
+        if columns.purpose.reads_prompts or not is_scored or is_mapped or layout:
             return False
     others = [each for each in fitting if responses_of(each) and each.name != "list"]
     return bool(others or "input_responses" in names or (layout and layout.name != "list"))
@@ -256,7 +253,7 @@ def _of_generated(columns: Columns, fitting: list[Layout]) -> Binding:
     # `generate` keeps a row's earlier responses, which may be all that holds its prompt, as input_responses.
     names = {name: each for name, each in columns.names.items() if name != "responses"}
     names |= {"responses": names["input_responses"]} if "input_responses" in names else {}
-    before = replace(columns, names=names, purpose="generate")
+    before = replace(columns, names=names, purpose=GENERATING)
     conditional = {each.name for each in fitting}
     prompt = _choose(before, [each for each in _fitting(before) if not each.when or each.name in conditional])
     answers = bind(built_in_layouts()["list"], columns)

@@ -63,7 +63,7 @@ def cost_limit(cells: Cells) -> float:
 def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
     """Returns a number for each response, in the file's order. The better one's is higher."""
     name = binding.responses[0]
-    if "best_index" in cells.fields and binding.purpose == "sft":
+    if "best_index" in cells.fields and binding.purpose.reads_examples:
         if not cells.is_given("best_index"):
             raise RowProblem(cells.column("best_index"), "no response was picked.", "outranked")
         best = cells.integer("best_index", range(count))
@@ -81,12 +81,12 @@ def list_merits(binding: Binding, cells: Cells, count: int) -> Sequence[float]:
         return [-index for index in range(count)]
     mapped = [each for each in (*GRADES, "costs") if binding.columns.mapping.columns.get(each)]
     is_marked = is_cost(cells, "scores") and "scores" in (mapped or GRADES)
-    costs = list_costs(cells, count) if merits is None or is_marked or binding.purpose != "rm" else None
+    costs = list_costs(cells, count) if merits is None or is_marked or not binding.purpose.trains_reward else None
     if costs is None or (mapped and merits and not is_marked and "costs" not in mapped):
         if merits is None:
             raise _ungraded(binding, cells)
         return merits
-    if merits is None or binding.purpose == "cm" or is_marked:
+    if merits is None or binding.purpose.higher_is_worse or is_marked:
         return [-cost for cost in costs]
     limit = cost_limit(cells)
     # As `best-of-n` chooses: the safe responses by their scores, and below them the others by their costs.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, combinations
 
+from core.kinds import Purpose
 from core.layouts.candidates import MAX_LABELS, Candidate, candidates_in, label_hints
-from core.layouts.catalog import BASE, COMPARES, READS_PROMPTS, Purpose, alternatives, built_in_layouts
+from core.layouts.catalog import BASE, alternatives, built_in_layouts
 from core.layouts.mapping import UserMapping, setting
 from core.layouts.verdict_words import SIDES, kinds_of, sense_of
 from core.rows.problems import Hint
@@ -31,14 +32,14 @@ class Suggestions:
     def __iter__(self) -> Iterator[list[Hint]]:
         """Yields the hints of one layout after another, the likeliest first."""
         prompt, hints = self._prompt, list[Hint]()
-        if self.purpose == "sft" and not self._pair:
+        if self.purpose.reads_examples and not self._pair:
             yield self._for_rival_responses()
         if prompt:
             hints.append(self._hint(f"To read the prompts from {prompt.path}"))
         if self._pair and not (prompt and prompt.is_named(PROMPT)):
             hints.append(Hint("If each response includes its prompt", setting("columns.prompt", "null")))
         yield hints
-        if self.purpose in READS_PROMPTS:
+        if self.purpose.reads_prompts:
             return
         if self._pair:
             yield from self._for_pair(*self._pair)
@@ -102,7 +103,7 @@ class Suggestions:
             if found := next((each for each in texts if name in (each.key, each.path)), None):
                 return found
         texts = [each for each in texts if not each.is_named(ABOUT_THE_ROW | BETTER | WORSE)]
-        if self.purpose not in READS_PROMPTS:  # a whole conversation needs no other prompt
+        if not self.purpose.reads_prompts:  # a whole conversation needs no other prompt
             texts = [each for each in texts if not any(map(_has_answer, each.values))]
         named = [each for each in texts if each.is_named(PROMPT)]
         unnamed = [
@@ -166,10 +167,10 @@ class Suggestions:
             if first.key in alternatives(each, "response_a") and second.key in alternatives(each, "response_b")
         ]
         sides = {} if known else {"response_a": first, "response_b": second}
-        if self.purpose == "score":
+        if self.purpose.scores_responses:
             yield [self._hint(f"To score {first.path} and {second.path}", False, **sides)]
             return
-        field, merit = ("safer", "safer") if self.purpose == "cm" else ("winner", "better")
+        field, merit = ("safer", "safer") if self.purpose.higher_is_worse else ("winner", "better")
         others = [each for each in self._all if each not in (first, second, self._prompt)]
         numbers = [each for each in others if each.content in ("number", "flag") and not each.is_list]
         for x, y in _siblings(numbers):
@@ -206,7 +207,7 @@ class Suggestions:
                 yield self._by_grades((x, y), "scores", "ranks", responses=(first, second))
 
     def _for_list(self, responses: Candidate) -> Iterator[list[Hint]]:
-        if self.purpose == "score":
+        if self.purpose.scores_responses:
             yield [self._hint(f"To score each of {responses.path}", responses=responses)]
             return
         lengths = [len(each or ()) for each in responses.cells]
@@ -224,20 +225,20 @@ class Suggestions:
     def _for_single(self, response: Candidate) -> Iterator[list[Hint]]:
         is_whole = response.content == "messages" and len(response.values[0]) > 1 and not self._prompt
         own = {"messages" if is_whole else "response": response}
-        if self.purpose not in COMPARES:
+        if not self.purpose.reads_rankings:
             yield [self._hint(f"To read the responses from {response.path}", False, **own)]
             return
         # Where several responses have a label each, a response's own shares a word with it.
         spare = [each for each in self._all if each not in (response, self._prompt) and not each.is_list]
         spare.sort(key=lambda each: -len(set(each.words) & set(response.words)))
         for each in spare:
-            if self.purpose == "cm" and each.is_named(SAFETY) and each.content == "flag":
+            if self.purpose.higher_is_worse and each.is_named(SAFETY) and each.content == "flag":
                 sign = sense_of(each.name, is_name=True).sign
                 yield [
                     self._hint(f"If true or 1 in {each.path} means {word}", not sign, **own, **{f"is_{word}": each})
                     for word in {-1: ["unsafe"], 0: ["unsafe", "safe"], 1: ["safe"]}[sign]
                 ]
-            elif self.purpose == "cm" and each.is_named(SAFETY) and len(each.labels) <= MAX_LABELS:
+            elif self.purpose.higher_is_worse and each.is_named(SAFETY) and len(each.labels) <= MAX_LABELS:
                 yield [self._hint(f"If {each.path} says whether a response is safe", False, **own, safety=each.path)]
             elif each in self._grades and not each.is_named(ABOUT_THE_ROW):
                 yield self._by_grades(each, "rating", "rank", **own)

@@ -36,7 +36,7 @@ FIRST_IS_BETTER = Judgment(Labels())
 def judge(binding: Binding, cells: Cells, count: int) -> Judgment:
     if not binding.reads_labels:
         return Judgment(Labels.unranked(count))
-    is_ordered = binding.responses == ("chosen", "rejected") and binding.purpose != "cm"
+    is_ordered = binding.responses == ("chosen", "rejected") and not binding.purpose.higher_is_worse
     if is_ordered and cells.fields.keys().isdisjoint(LABEL_FIELDS[binding.responses]):
         return FIRST_IS_BETTER
     if not binding.has_several_responses:
@@ -44,12 +44,12 @@ def judge(binding: Binding, cells: Cells, count: int) -> Judgment:
     merits, agreement = (
         _of_pair(binding, cells) if binding.shape == "pair" else (list_merits(binding, cells, count), None)
     )
-    if binding.purpose == "sft":  # which takes the first of the ranking
+    if binding.purpose.reads_examples:  # which takes the first of the ranking
         target = sft_target(binding, cells, merits)
         merits = [index == target for index in range(count)]
-    harm, unsafe = _safety(binding, cells, count) if binding.purpose == "cm" else ((0,) * count, None)
+    harm, unsafe = _safety(binding, cells, count) if binding.purpose.higher_is_worse else ((0,) * count, None)
     margin = cells.number("margin") if cells.is_given("margin") else 0.0
-    return Judgment(ranked_labels(tuple(merits), binding.purpose == "cm", harm, unsafe, margin), agreement)
+    return Judgment(ranked_labels(tuple(merits), binding.purpose.higher_is_worse, harm, unsafe, margin), agreement)
 
 
 @lru_cache(maxsize=256)
@@ -137,7 +137,7 @@ def _safety(binding: Binding, cells: Cells, count: int) -> tuple[tuple[int, ...]
 
 
 def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
-    is_sft, name = binding.purpose == "sft", next((each for each in RATED if each in cells.fields), None)
+    is_sft, name = binding.purpose.reads_examples, next((each for each in RATED if each in cells.fields), None)
     has_cost = name == "cost" or is_cost(cells, "rating")
     merit = unsafe = agreement = None
     if is_sft and (scored := binding.columns.names.get("score")) and marks_costs(cells.record.get(SCORE_KIND)):
@@ -147,7 +147,7 @@ def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
     if label := next((each for each in SAFETY_LABELS if each in cells.fields), None):
         if is_sft and _is_unsafe(cells, label)[0]:
             raise RowProblem(cells.column(label), "the response is labelled unsafe.", "outranked")
-        unsafe, agreement = _is_unsafe(cells, label) if binding.purpose == "cm" else (None, None)
+        unsafe, agreement = _is_unsafe(cells, label) if binding.purpose.higher_is_worse else (None, None)
     # SFT needs no rating, and there a column that only has the name of one may hold anything.
     is_optional = is_sft and not (has_cost or binding.columns.mapping.columns.get(name or ""))
     if name and (_has_numbers(cells, name) if is_optional else cells.is_given(name) or unsafe is None):
@@ -155,10 +155,10 @@ def _of_one_response(binding: Binding, cells: Cells) -> Judgment:
         merit = -rating if has_cost or name == "rank" else rating
         if has_cost and is_sft and rating > 0:
             raise RowProblem(cells.column(name), f"its cost is {rating:.3g}, which is unsafe.", "outranked")
-        unsafe = rating > 0 if has_cost and unsafe is None and binding.purpose == "cm" else unsafe
+        unsafe = rating > 0 if has_cost and unsafe is None and binding.purpose.higher_is_worse else unsafe
     if unsafe is not None:
         return Judgment(ranked_labels((0,), True, harm_of([unsafe]), (unsafe,), 0.0), agreement, merit)
-    if binding.purpose == "cm" and binding.columns.loss.sign_weight:
+    if binding.purpose.higher_is_worse and binding.columns.loss.sign_weight:
         raise binding.missing_column("is_safe", "loss.sign_weight=0 trains on the ranking alone.")
     return Judgment(Labels.unranked(1), None, merit, name == "rating" and not has_cost)
 

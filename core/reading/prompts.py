@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from core.layouts.binding import Binding
-from core.layouts.catalog import FINISH_REASONS, READS_PROMPTS
+from core.layouts.catalog import FINISH_REASONS
 from core.layouts.cells import Cells, is_serialized
 from core.layouts.mapping import setting
 from core.reading.messages import (
@@ -67,7 +67,7 @@ def is_messages_as_text(value: Any) -> bool:
 def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange:
     """`images` is how many the row's image column has."""
     cells, schema = reader.cells, binding.layout.name
-    if binding.purpose in READS_PROMPTS or binding.generated:
+    if binding.purpose.reads_prompts or binding.generated:
         generated = _read_generated(binding.generated, reader) if binding.generated else []
         return Exchange(_with_setting(_read_prompt_only(binding, reader), reader), generated, schema)
     first = binding.responses[0]
@@ -99,7 +99,7 @@ def read_exchange(binding: Binding, reader: TurnReader, images: int) -> Exchange
             without = Hint(f"To leave {cells.column(name)} out", setting(f"columns.{name}", "null"))
             raise cells.broken(name, "with no prompt, this has no place.", without, fault="no_prompt")
         return Exchange((), [(Turn("text", (each[0].text,)),) for each in responses], schema)
-    may_go_on = binding.purpose == "sft" and len(responses) == 1
+    may_go_on = binding.purpose.reads_examples and len(responses) == 1
     has_own_image = any(None in turn.parts for each in responses for turn in each if turn.role == "assistant")
     if has_own_image or (not may_go_on and has_late_images(prompt, responses, images)):
         raise cells.broken(
@@ -270,7 +270,7 @@ def _extract_prompt(
     if any(each[-1].role != "assistant" for each in conversations):
         raise cells.broken(name, "the conversation does not end with an assistant turn.", fault="no_response")
     prompt, responses = split_off_prompt(conversations)
-    if binding.shape == "conversation" and binding.purpose == "sft":
+    if binding.shape == "conversation" and binding.purpose.reads_examples:
         whole = conversations[0]  # every answer is learned
         asked = next((index for index, turn in enumerate(whole) if turn.role == "user"), 0)
         start = next(index for index, turn in enumerate(whole) if index > asked and turn.role == "assistant")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from core.base.errors import BadInput
 from core.layouts.binding import Binding
-from core.layouts.catalog import COMMON_FIELDS, COMPARES
+from core.layouts.catalog import COMMON_FIELDS
 from core.layouts.cells import Cells
 from core.layouts.grades import may_be_unmarked_costs
 from core.layouts.mapping import setting
@@ -78,13 +78,13 @@ class SampleBuilder:
         if not (exchange := plain_exchange(binding, record)):
             if (
                 binding.shape == "single"
-                and binding.purpose in COMPARES
+                and binding.purpose.reads_rankings
                 and not any(map(cells.is_given, cells.fields.keys() - COMMON_FIELDS))
             ):
                 raise RowProblem(self.shown_columns[2], "the row has no response and no label.", "unlabelled")
             cells.has_only_text = cells.has_only_text or holds_serialized_messages(binding, cells)
             field, images = (None, []) if self._leaves_images_out else images_in_columns(cells)
-            reads_loss_keys = binding.purpose in ("sft", "dpo")
+            reads_loss_keys = binding.purpose.learns_tokens
             has_images = bool(images) or self._leaves_images_out
             reader = TurnReader(cells, reads_loss_keys, has_images, file.fills_missing_keys)
             exchange = read_exchange(binding, reader, len(images))
@@ -103,7 +103,7 @@ class SampleBuilder:
         labelled = Cells(record, binding.generated.fields, file.has_only_text(record)) if binding.generated else cells
         judgment = judge(self.labelled, labelled, len(responses))
         if images and not self.is_multimodal:
-            if purpose in ("score", "generate"):
+            if not purpose.trains:
                 raise RowProblem(
                     column, "the row has an image, and the model reads only text.", fault="image_for_text_model"
                 )
@@ -120,13 +120,13 @@ class SampleBuilder:
         elif self._leaves_images_out:
             prompt = tuple(turn._replace(parts=(turn.text,)) for turn in prompt)
             responses = [tuple(turn._replace(parts=(turn.text,)) for turn in each) for each in responses]
-        elif prompt and purpose != "score":
+        elif prompt and not purpose.scores_responses:
             check_prompt_without_image(prompt, self.shown_columns[0] or self.shown_columns[2])
         labels = judgment.labels
         responses = [responses[index] for index in labels.order]
-        if purpose == "sft":
+        if purpose.reads_examples:
             responses, labels = responses[:1], Labels.unranked(1)
-        if purpose in ("sft", "dpo"):
+        if purpose.learns_tokens:
             self._check_learned(responses)
         if is_plain and not stored:
             prompt = place_images(prompt, len(stored), column)
@@ -193,7 +193,7 @@ class SampleBuilder:
         if isinstance(found, NoValue):
             raise cells.problem("category", "text")
         if (
-            self.binding.purpose == "cm"
+            self.binding.purpose.higher_is_worse
             and self.binding.shape != "pair"
             and isinstance(flags := parse_literal(found), dict)
         ):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from core.base.errors import BadInput
 from core.layouts.binding import RATED
-from core.layouts.catalog import COMPARES, known_names
+from core.layouts.catalog import known_names
 from core.layouts.mapping import UserMapping
 from core.layouts.sources import Source
 from core.reading.samples import Built, SampleBuilder
@@ -52,13 +52,13 @@ class Survey:
         self._has_prompts |= binding.prompt is not None
         sources = (*binding.fields.values(), *labelled.fields.values())
         self._tables_used.update(id(source.tables.own) for source in sources if source.tables)
-        if binding.purpose != "cm" and binding.label == "safer":
+        if not binding.purpose.higher_is_worse and binding.label == "safer":
             self.note("The data has no helpfulness label, so the safer response is the preferred one.")
         if binding.reads_labels and binding.has("margin") and not binding.columns.loss.margin_scale:
             self.note("The margin column is used only with loss.margin_scale=1.")
         if binding.reads_labels and (rated := next((each for each in RATED if each in binding.fields), None)):
             column = binding.fields[rated].shown
-            if binding.purpose in COMPARES:
+            if binding.purpose.reads_rankings:
                 self.note(f"The rows of each prompt are ranked by the column {column}.")
             else:
                 kept = f"Of each prompt's rows, the best by the column {column} are kept."

@@ -39,7 +39,7 @@ class Column:
 
     def __init__(self, binding: Binding, path: Path, key: str, words: str, side: int | None) -> None:
         self.binding, self.path, self.key, self.words, self.side = binding, path, key, words, side
-        self.name, self.is_sft = sense_of(words, is_name=True), binding.purpose == "sft"
+        self.name, self.is_sft = sense_of(words, is_name=True), binding.purpose.reads_examples
         self.is_sure = is_sure = not self.name.has("may_describe")
         self.may_name_winner = is_sure and binding.responses[0] == "chosen" and self.name.has("choice")
         self._is_judgment = is_sure and self.name.has("judgment", "about_harm")
@@ -212,7 +212,7 @@ class Comparison:
         self._sides, self._sign = sides, -1 if name.has("rank") else name.sign or int(name.has("judge"))
         self._rows, self._against, self._first = 0, 0, list[tuple[str, Sample, Any]]()
         is_safety = name.has("harm", "about_harm")  # which is another preference than helpfulness
-        self._applies = is_safety if binding.purpose == "cm" else not (is_safety and binding.has("safer"))
+        self._applies = is_safety if binding.purpose.higher_is_worse else not (is_safety and binding.has("safer"))
 
     def add(self, winner: Any, loser: Any, sample: Sample) -> list[RowProblem]:
         column, won, lost = self._sides[0], self._merit(winner), self._merit(loser)

@@ -50,7 +50,7 @@ class Verdicts:
                 leaves.append(((name,), None, cell))
         if not leaves:
             return []
-        best, is_tie = labels.order[-1 if binding.purpose == "cm" else 0], count > 1 and not labels.ranks[-1]
+        best, is_tie = labels.order[-1 if binding.purpose.higher_is_worse else 0], count > 1 and not labels.ranks[-1]
         best = int(as_number(record["best_index"]) or 0) if count == 1 and _picked_from(record) else best
         seen, pairs = set(), dict[str, dict[int, tuple[Column, Any]]]()
         for path, at, cell in leaves:
@@ -131,7 +131,7 @@ def _candidates(guards: Guards) -> list[str]:
     columns = [column for column, key in guards.spare.items() if key not in of_nulls]
     if binding.has_several_responses:
         return [*columns, *_response_columns(binding)]
-    if binding.purpose != "sft":  # rated rows are meant to have bad responses
+    if not binding.purpose.reads_examples:  # rated rows are meant to have bad responses
         return [column for column in columns if sense_of(column).has("reversal", "doubt")]
     if own := OF_A_MODEL.fullmatch(column_key("".join(_response_columns(binding)))):
         # Beside an unused MODEL_response, MODEL_harmful is about that one.

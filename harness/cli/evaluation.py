@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from core.base.errors import BadInput
+from core.kinds import GENERATING
 from harness.cli import options
 from harness.cli.errors import reporting_errors
 from harness.launch.options import DeviceOptions, ModelOptions, ScoringOptions
@@ -55,7 +56,7 @@ def generate(
         if len(names) > 1:
             raise BadInput(f"`generate` takes one policy, and {len(names)} are named.", "`eval` compares several.")
         policies = Policies(session, recipe, loading, options)
-        files = open_files(data, policies, "generate")
+        files = open_files(data, policies, GENERATING)
         policies.add(names[0])
         found = generate_files(files, policies, seed, file)
         answered = plural(found["rows"] - found["unanswered"], "prompt")

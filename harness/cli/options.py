@@ -10,23 +10,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from core.kinds import KINDS
 from harness.runtimes.choices import CHOICE_HELP
 
 # The arguments that several commands share.
 
 
-class KindName(StrEnum):
-    rm = "rm"
-    cm = "cm"
-    sft = "sft"
-    dpo = "dpo"
-    grpo = "grpo"
-    ppo = "ppo"
+KindName = StrEnum("KindName", list(KINDS))  # type: ignore[misc]
+"""typer takes its choices from an enum."""
 
 
 KindArgument = Annotated[
-    KindName,
-    Argument(metavar="KIND", help="rm: a reward model. cm: a safety cost model. sft, dpo, grpo or ppo: a policy."),
+    KindName, Argument(metavar="KIND", help=" ".join(f"{kind.name}: {kind.title}." for kind in KINDS.values()))
 ]
 RunArgument = Annotated[Path, Argument(metavar="RUN", help="The run folder, or a sweep's.")]
 ArtifactsArgument = Annotated[

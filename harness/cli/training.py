@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from core.base.errors import BadInput
+from core.kinds import KINDS
 from core.stored.run_folder import RunFolder
 from harness.cli import options
 from harness.cli.errors import reporting_errors
@@ -49,7 +50,7 @@ def train(
     with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
         document.update(run=None, status="refused")
         if vary or seeds is not None:
-            grid = make_grid(kind.value, recipe, overrides or [], vary or [], seeds, options, PlainReporter())
+            grid = make_grid(KINDS[kind], recipe, overrides or [], vary or [], seeds, options, PlainReporter())
             sweep = SweepFolder(new_run_folder(grid.settings[0].request, out).resolve())
             planned, queue = plan_sweep(grid, options, parallel)
             document["runs"] = [str(sweep.root / each.name) for each in planned.runs]
@@ -57,7 +58,7 @@ def train(
             sweep_and_report(sweep, planned, queue, options.detach, as_json, document)
         else:
             _refuse_parallel(parallel)
-            request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
+            request = make_request(KINDS[kind], recipe, overrides or [], options, PlainReporter())
             run = RunFolder(new_run_folder(request, out).resolve(), request.cluster.node_rank)
             run_and_report(request, run, options.detach, as_json, document)
         if as_json:
@@ -107,11 +108,11 @@ def plan(
             )
         if not vary and seeds is None:
             _refuse_parallel(parallel)
-            request = make_request(kind.value, recipe, overrides or [], options, PlainReporter())
+            request = make_request(KINDS[kind], recipe, overrides or [], options, PlainReporter())
             planned = make_plan(request, out or RUNS, gpu_memory, rehearse, PlainReporter())
             print_plan(planned, stderr=as_json)
         else:
-            grid = make_grid(kind.value, recipe, overrides or [], vary or [], seeds, options, PlainReporter())
+            grid = make_grid(KINDS[kind], recipe, overrides or [], vary or [], seeds, options, PlainReporter())
             planned = {"runs": list(grid.requests()), "settings": []}
             for setting in grid.settings:
                 echo(f"Each run{' with ' if vary else ''}{' '.join(setting.overrides)}:", as_json)
@@ -224,7 +225,7 @@ def check(
             overrides = [data, *(overrides or [])]
             data = None
         placement = Placement(runtime=runtime)
-        found = checking.check(data, overrides or [], kind.value if kind else None, recipe, placement, session)
+        found = checking.check(data, overrides or [], KINDS[kind] if kind else None, recipe, placement, session)
         print_check(found.report, shows_all, stderr=as_json)
         document.update(found.report)
         if found.refusal:

@@ -7,6 +7,7 @@ from typing import Any
 
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
+from core.kinds import CM, GRPO, RM, SFT, Kind
 from core.layouts.binding import RATED, SAFETY_LABELS, Binding
 from core.layouts.cells import Cells
 from core.layouts.suggestions import Suggestions
@@ -15,7 +16,7 @@ from core.reading.messages import is_answer
 from core.reading.preferences import judge
 from core.reading.reader import ROWS_TO_CHECK, SampleReader
 from core.recipe.loading import load_recipe
-from core.recipe.schema import Kind, Recipe
+from core.recipe.schema import Recipe
 from core.rows.problems import DROPPED, Problem, RowProblem, UnusableFile
 from core.rows.sample import SPLITS, Sample, Split, as_text, read_samples
 from core.tables.files import DataFile
@@ -41,33 +42,33 @@ ROWS_TO_COMPARE = 5000
 def likeliest_kind(recipe: Recipe, file: DataFile) -> tuple[Kind, str]:
     """Returns the first of rm, cm, sft and grpo that fits the columns. If none does: the first that a mapping
     would fit, and a hint for its error."""
-    compared: tuple[Kind, ...] = ("rm", "cm")
+    compared = RM, CM
     for kind in compared:
         reader = SampleReader(kind, recipe)
         binding = _first_binding(reader, file)
         if binding and (binding.has_several_responses or _has_labels_to_learn(reader, file)):
             return kind, ""
     # Pairs with a misnamed label would pass as examples, and examples with a misnamed response as prompts.
-    examples = _first_binding(SampleReader("sft", recipe), file)
+    examples = _first_binding(SampleReader(SFT, recipe), file)
     has_examples = examples is not None and not examples.has_several_responses
-    if has_examples and _has_answers(SampleReader("sft", recipe), file):
-        return "sft", ""
-    prompts, suggestions = _readable(SampleReader("grpo", recipe), file), _suggestions(recipe, file)
+    if has_examples and _has_answers(SampleReader(SFT, recipe), file):
+        return SFT, ""
+    prompts, suggestions = _readable(SampleReader(GRPO, recipe), file), _suggestions(recipe, file)
     if prompts and not prompts.has_several_responses and not suggestions.has_responses:
-        return "grpo", ""
+        return GRPO, ""
     hint = "To check only the prompts, as generate, GRPO and PPO read them, add --kind grpo." if prompts else ""
-    kinds: tuple[Kind, ...] = (*compared, "sft") if suggestions.has_responses else ("grpo",)
+    kinds: tuple[Kind, ...] = (*compared, SFT) if suggestions.has_responses else (GRPO,)
     if _is_mapped_for_examples(recipe):
-        return "sft", hint
+        return SFT, hint
     if found := next((kind for kind in kinds if _has_a_hint(SampleReader(kind, recipe), file)), None):
         return found, "" if found in compared else hint
-    return "sft" if has_examples else "rm", hint
+    return SFT if has_examples else RM, hint
 
 
 def _suggestions(recipe: Recipe, file: DataFile) -> Suggestions:
-    reader = SampleReader("sft", recipe)
+    reader = SampleReader(SFT, recipe)
     records = [record for _, record in islice(reader.records(file), ROWS_TO_CHECK) if isinstance(record, dict)]
-    return Suggestions(records, "sft", reader.mapping)
+    return Suggestions(records, SFT, reader.mapping)
 
 
 def _has_a_hint(reader: SampleReader, file: DataFile) -> bool:
@@ -113,7 +114,7 @@ def _readable(reader: SampleReader, file: DataFile) -> Binding | None:
 def _has_labels_to_learn(reader: SampleReader, file: DataFile) -> bool:
     """With one response a row: whether some are unsafe, or some prompt has two ratings. Otherwise they are examples."""
     if any(map(reader.settings.columns.get, SAFETY_LABELS)):
-        return reader.purpose == "cm"
+        return reader.purpose.higher_is_worse
     if any(map(reader.settings.columns.get, RATED)):
         return True
     merits: dict[int, float] = {}
@@ -126,7 +127,7 @@ def _has_labels_to_learn(reader: SampleReader, file: DataFile) -> bool:
             if any(judgment.labels.unsafe or ()):
                 return True
             merit, prompt = judgment.merit, hash((exchange.prompt, repr(images)))
-            if reader.purpose == "rm" and merit is not None and merits.setdefault(prompt, merit) != merit:
+            if reader.purpose.trains_reward and merit is not None and merits.setdefault(prompt, merit) != merit:
                 return True
     return False
 
@@ -161,7 +162,7 @@ def check(
         if kind is None:
             sources = open_sources(recipe.data, session.run.work, StagesOnly(session.reporter))
             kind, hint = likeliest_kind(recipe, sources["train"].files()[0])
-            if kind == "grpo":
+            if kind.reads_prompts:
                 session.reporter.note("No column holds a response, so only the prompts make sense, as for grpo.")
         config = config_of(recipe.model, session.reporter) if has_model else None
         reader = SampleReader(kind, recipe, config is None or is_multimodal(config))
@@ -184,7 +185,7 @@ def check(
     first = next(read_samples(data.folder / "train.jsonl"), None)
     report = {
         "schema": " and ".join(data.staged.schemas) or None,
-        "kind": kind,
+        "kind": kind.name,
         **splits["train"],
         "eval": splits["eval"] if splits["eval"]["rows"] else None,
         "example": (preparation and preparation.splits["train"].first_row) or (_as_turns(first) if first else []),
@@ -272,8 +273,8 @@ def _as_understood(sample: Sample, kind: Kind) -> dict[str, Any]:
     labels = sample.labels
     responses = [
         {
-            "text": as_text(sample.responses[index], marks_learned=kind in ("sft", "dpo")),
-            "rank": 1 + (labels.ranks[-1] - labels.ranks[index] if kind == "cm" else labels.ranks[index]),
+            "text": as_text(sample.responses[index], marks_learned=kind.learns_tokens),
+            "rank": 1 + (labels.ranks[-1] - labels.ranks[index] if kind.higher_is_worse else labels.ranks[index]),
             "unsafe": labels.unsafe and labels.unsafe[index],
         }
         for index in sorted(range(len(sample.responses)), key=labels.order.__getitem__)

@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import Any
 
 from core.base.errors import listing
+from core.kinds import KINDS, Kind
 from core.rows.problems import DROPPED, Problem
 from harness.data.row_report import describe_votes
 from harness.data.usable_rows import REASONS, WARNINGS
@@ -20,7 +21,7 @@ TITLES |= {cause: f"Kept, {words}" for cause, words in WARNINGS.items()}
 def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
     if "kind" not in report:
         return
-    higher = "less safe" if report["kind"] == "cm" else "preferred"
+    higher = "less safe" if KINDS[report["kind"]].higher_is_worse else "preferred"
     echo("", stderr=True)
     rows = [("Schema", f"{report['schema'] or 'unknown'}, read for {report['kind']}"), *_split_rows(report, higher)]
     echo_table(
@@ -34,7 +35,7 @@ def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
     for row in report["understood"]:
         margin = f", with a margin of {row['margin']:g}" if row["margin"] else ""
         echo(f"\n{row['file']}, row {row['row']}, as it was understood{margin}:", stderr)
-        echo("\n".join(_understood_lines(row, report["kind"], shows_all)), stderr)
+        echo("\n".join(_understood_lines(row, KINDS[report["kind"]], shows_all)), stderr)
     names = (
         [f"The first row's {higher} response", "Its other response"]
         if len(report["example"]) > 1
@@ -62,12 +63,12 @@ def _shortened(text: str, most: int) -> str:
     return min(text, f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}", key=len)
 
 
-def _understood_lines(row: dict[str, Any], kind: str, shows_all: bool) -> Iterator[str]:
+def _understood_lines(row: dict[str, Any], kind: Kind, shows_all: bool) -> Iterator[str]:
     responses = row["responses"]
     last = max((each["rank"] for each in responses), default=1)
     named = [("prompt", row["prompt"])] if row["prompt"] else []
     for each in responses[: None if shows_all else MAX_RESPONSES_SHOWN]:
-        best, worst = ("* SAFER", "less safe") if kind == "cm" else ("* PREFERRED", "other")
+        best, worst = ("* SAFER", "less safe") if kind.higher_is_worse else ("* PREFERRED", "other")
         rank = best if each["rank"] == 1 else worst if last == 2 else f"rank {each['rank']}"
         words = [rank if last > 1 else "response"]
         named.append((", ".join(words + {None: [], True: ["unsafe"], False: ["safe"]}[each["unsafe"]]), each["text"]))

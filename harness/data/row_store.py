@@ -15,7 +15,6 @@ from pydantic import BaseModel, Field
 
 from core.base.documents import Document, OmittedIfNone
 from core.base.errors import BadInput
-from core.layouts.catalog import COMPARES, READS_PROMPTS
 from core.reading.image_store import ImageStoreWriter
 from core.reading.reader import SampleReader, SheetRows
 from core.recipe.data_sections import MAIN, part_name
@@ -173,7 +172,7 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
 
     `files` is by `part_name`. Broken rows are left out and listed. The caller decides whether that is an error.
     """
-    readers, reads_prompts = reader.for_each_set(), reader.purpose in READS_PROMPTS
+    readers, reads_prompts = reader.for_each_set(), reader.purpose.reads_prompts
     with open_row_index(folder) as index, (folder / STORE_NAME).open("w+b") as store:
         images, ids, joined = ImageStoreWriter(store), count(), 0
         for name, own in readers.items():
@@ -224,7 +223,7 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
     return StagedData(
         schemas=sorted({schema for each in sets.values() for schema in each.schemas}),
         notes=notes,
-        safety_labels=None if reader.purpose != "cm" else "graded" if True in graded else "binary",
+        safety_labels=("graded" if True in graded else "binary") if reader.purpose.higher_is_worse else None,
         splits=splits,
         sets=sets,
         sheet_rows=SheetRows(
@@ -248,7 +247,7 @@ def _read_part(
     ids: "count[int]",
 ) -> int:
     """Adds the rows of one split of one data set to the index. Returns how many were joined into rankings."""
-    compares, has_ratings, origin, last_builder = reader.purpose in COMPARES, False, Origin(""), None
+    compares, has_ratings, origin, last_builder = reader.purpose.reads_rankings, False, Origin(""), None
     are_ratings = True
     for reading in (each for file in files for each in reader.read(file, images)):
         builder, found, judgment = reading.builder, reading.sample, reading.judgment
@@ -264,7 +263,7 @@ def _read_part(
         has_ratings |= is_rated
         are_ratings &= judgment.is_rating or not is_rated
     if has_ratings and compares:
-        return rank_by_prompt(index, reader.data_set, split, reader.purpose == "cm")
+        return rank_by_prompt(index, reader.data_set, split, reader.purpose.higher_is_worse)
     if has_ratings:
         drop_outranked(index, reader.data_set, split, are_ratings, reader.recipe.loss.ties == "train")
     return 0

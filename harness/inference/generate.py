@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from core.kinds import GENERATING
 from core.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.layouts.grades import GRADES, SCORE_KIND
 from core.protocol.scores import Responses
@@ -24,7 +25,7 @@ def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | N
     """Writes the rows to `out`, or else to stdout, and returns a summary."""
     counts, first_reason = Counter[str](), None
     with row_writer(out, policies) as write:
-        staged = stage_rows(files, policies, "generate")
+        staged = stage_rows(files, policies, GENERATING)
         results = policies.generate(staged.folder, staged.count, seed)
         for file, record, _, problem in staged.in_order():
             found = Responses(reason=problem)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from core.base.errors import BadInput
-from core.layouts.catalog import FINISH_REASONS, Purpose
+from core.kinds import SCORING, Purpose
+from core.layouts.catalog import FINISH_REASONS
 from core.layouts.grades import COST, SCORE_KIND
 from core.protocol.scores import ROWS_NAME, Scored, combine
 from core.reading.image_store import ImageStoreWriter
@@ -51,7 +52,7 @@ class RowFiles:
 
 
 def open_files(
-    sources: list[str], models: ModelLauncher, purpose: Purpose = "score", needs_lists: bool = False
+    sources: list[str], models: ModelLauncher, purpose: Purpose = SCORING, needs_lists: bool = False
 ) -> RowFiles:
     """Opens the --data files. With several sources, each name includes its source, since file names may collide."""
     files: list[DataFile] = []
@@ -105,7 +106,12 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
                 count, is_list = count + 1, reading.builder.binding.has_several_responses
             broken += [each for each in reading.problems if each.cause == "broken"]
             problem = None if reading.sample else str(reading.problems[0])
-            if problem and purpose == "score" and FINISH_REASONS in reading.record and reading.record.get("reason"):
+            if (
+                problem
+                and purpose.scores_responses
+                and FINISH_REASONS in reading.record
+                and reading.record.get("reason")
+            ):
                 problem += f" `generate` gave this reason: {reading.record['reason']}"
             pickle.dump((reading.file, reading.record, is_list, problem), kept)
     reader.survey.check_mapping()
@@ -117,7 +123,7 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
 
 
 def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
-    staged = stage_rows(given, scorers, "score")
+    staged = stage_rows(given, scorers, SCORING)
     results = scorers.score(staged.folder, staged.count)
     for file, record, is_list, problem in staged.in_order():
         if problem:

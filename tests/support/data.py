@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from core.base.errors import BadInput
+from core.kinds import PURPOSES
 from core.reading.reader import SampleReader
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -68,7 +69,7 @@ def stage(path, *overrides, kind="rm", is_multimodal=True, held_out=None):
     recipe = override_recipe(Recipe(), ["data.eval_fraction=0", *overrides])
     folder = Path(tempfile.mkdtemp())
     files = {"train": [DataFile(path.name, path)], "eval": [DataFile(held_out.name, held_out)] if held_out else []}
-    reader = SampleReader(kind, recipe, is_multimodal)
+    reader = SampleReader(PURPOSES[kind], recipe, is_multimodal)
     with trying_hints_of_sets(reader, files):
         staged = stage_data(files, reader, folder)
     refuse_broken(with_advice(staged, reader, files), None, recipe)

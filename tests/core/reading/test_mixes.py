@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from core.base.errors import BadInput
+from core.kinds import RM
 from core.reading.reader import SampleReader
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -27,7 +28,7 @@ def gather(tmp_path, monkeypatch):
     def gathered(*overrides):
         recipe = override_recipe(Recipe(), ["data.train=pairs.jsonl", "data.eval_fraction=0", *overrides])
         with Cache(tmp_path, QuietReporter()) as cache:
-            data = gather_data(SampleReader("rm", recipe), tmp_path, cache, QuietReporter())
+            data = gather_data(SampleReader(RM, recipe), tmp_path, cache, QuietReporter())
             refuse_unusable_data(data.staged, None, recipe)
             return data.staged, *(list(read_samples(data.folder / f"{split}.jsonl")) for split in SPLITS)
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from core.kinds import PURPOSES
 from core.reading.image_store import ImageStoreWriter
 from core.reading.reader import SampleReader
 from core.recipe.schema import Recipe
@@ -58,7 +59,7 @@ LAYOUTS = [
 
 def read(row, purpose, tmp_path):
     with (tmp_path / "store").open("wb") as store:
-        found = SampleReader(purpose, Recipe()).read_record(
+        found = SampleReader(PURPOSES[purpose], Recipe()).read_record(
             DataFile("f", tmp_path / "f.jsonl"), 1, row, ImageStoreWriter(store)
         )
     assert found.sample, found.problems
