@@ -9,12 +9,13 @@ from pydantic import BaseModel
 from core.protocol.job import EnsembleRule, Member
 from core.rows.sample import Sample, listed_form
 
-# One model's scores for a row, and how an ensemble combines them.
-
-
 ROWS_NAME = "rows.jsonl"
 CHUNK_ROWS = 32
 """Rows are assigned to the ranks round-robin, in chunks of this size."""
+RESPONSES_AT_ONCE = 256
+
+FinishReason = Literal["stop", "length"]
+"""`length` means that the response was cut off before the policy ended its turn."""
 
 
 class Scored(BaseModel):
@@ -41,21 +42,13 @@ def combine(sample: Sample, by_member: Sequence[Scored], members: Sequence[Membe
     return combined
 
 
-# A policy's responses to one prompt.
-
-
-FinishReason = Literal["stop", "length"]
-"""`length` means that the response was cut off before the policy ended its turn."""
-RESPONSES_AT_ONCE = 256
-
-
 def prompts_at_once(responses: int) -> int:
     """Returns how many of its rows a rank answers together, given the responses to each."""
     return max(1, RESPONSES_AT_ONCE // responses)
 
 
 class Responses(BaseModel):
-    """Each list has an entry for each response. They are empty if the prompt could not be answered."""
+    """A policy's responses to one prompt. The lists have an entry for each, and are empty if it was not answered."""
 
     texts: list[str] = []
     finish_reasons: list[FinishReason] = []

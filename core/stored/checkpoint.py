@@ -103,9 +103,8 @@ def verify_checkpoint(checkpoints: Path, step: int, run: str) -> Checkpoint:
     except BadInput as error:
         # An I/O or permission error does not mean that the checkpoint is damaged, so it must not be skipped.
         if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError):
-            raise BadInput(
-                error.problem, "Make it readable, or move that checkpoint away to use an older one."
-            ) from error
+            hint = "Make it readable, or move that checkpoint away to use an older one."
+            raise BadInput(error.problem, hint, cause=error.cause) from error
         problems = [error.problem.rstrip(".")]
     return Checkpoint(folder, step, hashes, problems)
 
