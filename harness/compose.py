@@ -1,6 +1,13 @@
 """The entry point under Compose, where the whole harness runs inside the container.
 
 Compose cannot pass the caller's uid by itself, so this starts as root and switches to the project folder's owner.
+
+Reference: environment > Runtimes > Compose
+
+All of Scorewright runs inside the container, as the owner of the project folder, and can see only that folder. No
+service gets the Docker socket. The `gpu` service refuses GPUs that are not idle, and shares the host's locks. It has
+network access, and downloads into `./.cache`. It passes `GPU_IDS` as one comma-separated device id, which NVIDIA's hook
+accepts but an engine that uses CDI may not. With Compose 1, run `docker-compose build` after the source changes.
 """
 
 import os

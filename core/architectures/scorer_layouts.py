@@ -1,4 +1,33 @@
-"""The on-disk layouts of scorers, ours and third-party. Torch-free, so that the harness can detect them too."""
+"""The on-disk layouts of scorers, ours and third-party. Torch-free, so that the harness can detect them too.
+
+Reference: models > Third-party scorers
+
+Scorers trained elsewhere load from a folder or the hub. A decoder's head is found by its tensors: it is one linear
+layer with one output, under any name, and it scores the last token. A model with no head, with two different ones, or
+with a head of several layers or labels is refused.
+
+- `…ForSequenceClassification` has `score`, or an encoder's classifier. The pad id and the config's labels do not
+  matter.
+- A decoder's `…ForTokenClassification`, as verl saves critics, has `score` or `classifier`. An encoder's is refused.
+- OpenRLHF has `score`, `value_head` or its `value_head_prefix`. With `normalize_reward`, scores are normalized by its
+  mean and deviation.
+- safe-rlhf and Safe RLHF-V have `score_head`. `score_type` gives the kind. With `do_normalize`, scores are normalized
+  as there.
+- TRL and LLaMA-Factory have `v_head`, among the weights or in value_head.safetensors or value_head.bin.
+  `model.value_head=false` trains a new head instead.
+- A PEFT adapter may have any of these, in itself or in its base.
+- TL;DR's `ScalarModel` has `scalar_head`. Its input is the prompt, response and EOS, with no separators. The config's
+  `bias` is subtracted. The tokenizer must be in the same folder.
+
+Except for the last, each can also be a `model.source`. A head's bias is added to every score. Training keeps it as it
+is, and the export has it in score_head.safetensors under `bias`, and in its card's code. A classifier has no place for
+a bias, so such a CM is saved as a language model and a head, and cannot be exported as `safe-rlhf-v`.
+
+These layouts are tested with small models saved in each of them, and with the published
+`cross-encoder/ms-marco-MiniLM-L6-v2`. A seeded test builds 300 small models on each stack, with random mixes of heads,
+ties, adapters, added tokens, markup and RoPE settings. Each must load as plain transformers or peft computes it, and so
+must its export after an update.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,43 @@
-"""What is known about each `model_type`, and which stack it runs on. Both the harness and the trainer read it."""
+"""What is known about each `model_type`, and which stack it runs on. Both the harness and the trainer read it.
+
+Reference: models > Model types
+
+The score head is one linear layer, with no bias unless it came with one, on the last token's hidden state after the
+final norm. An encoder keeps its own classifier instead, and can only be a scorer. A vision encoder is frozen, and
+everything after it is trained: the projector, the language model and the head.
+
+Weights may be safetensors or `.bin`, which is loaded as weights only, in one file or sharded. A model's remote code is
+never run, and a model that needs it is refused by name.
+
+A classifier loads with `AutoModelForSequenceClassification`. A language model loads with its usual class, and its head
+is in score_head.safetensors, under the key `weight`. A policy is saved as its base model was.
+
+Reference: models > Model types > Other causal language models
+
+Any other that transformers 5.27.1 has can be tried. If it also has an image or audio encoder, as Gemma 4 does, it takes
+only text, and that encoder is frozen. It is refused if transformers cannot build it with the locked packages, or if it
+fails [the proof](#the-proof-of-sharing) even on whole sequences. Llama 4 and Mllama are refused.
+
+Reference: models > Model types > What is tested
+
+One test compares a small random model of each type with plain transformers on whole sequences, in fp32. Scores agree
+within 1e-5 and gradients within 1e-4, and the export reloads with the same scores. That test leaves out `qwen3_vl_moe`,
+`qwen3_5_moe`, `xlm-roberta`, `camembert`, `albert`, `electra`, `mpnet` and `deberta`, which use the same code as tested
+types.
+
+Real weights have been run for SmolLM2, Pythia, GPT-2, SmolVLM, SmolVLM2, DistilBERT, ModernBERT and a BERT
+cross-encoder. No Qwen, Gemma, Phi, OLMo or Granite weights have.
+
+Reference: models > Stacks
+
+A stack is a hash-locked set of the trainer's packages. Both have the same torch and DeepSpeed. `model.stack=auto` takes
+`transformers-4.48` for the types that it trains, unless transformers 5 saved the model, and otherwise `transformers-5`
+(5.27.1). The run says why. `transformers-4.48` refuses a config whose RoPE settings are only in `rope_parameters`, as
+it would ignore them.
+
+The receipt records the stack, and `resume`, `replay` and `bundle` use it. The scoring commands choose one as `train`
+does. If one of their models needs `transformers-5`, they all run on it, and the command says so.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -16,22 +16,32 @@ class ScorewrightError(Exception):
 
 
 class RunFailed(ScorewrightError):
+    """The run failed, or `verify`, `replay` or `diff` found a difference."""
+
     exit_code = 1
 
 
 class BadInput(ScorewrightError):
+    """Bad input, such as an invalid recipe or data, a pin mismatch, or an existing run folder."""
+
     exit_code = 2
 
 
 class NoResources(ScorewrightError):
+    """Resources are unavailable: busy GPUs, no Docker engine, or too little disk or memory."""
+
     exit_code = 3
 
 
 class Stopped(ScorewrightError):
+    """The run was stopped before its end, and can be resumed."""
+
     exit_code = 4
 
 
 class Interrupted(ScorewrightError):
+    """Ctrl-C."""
+
     exit_code = 130
 
 

@@ -1,4 +1,21 @@
-"""Computes the SHA256 of files, and makes sure that what is read later is what was hashed."""
+"""Computes the SHA256 of files, and makes sure that what is read later is what was hashed.
+
+Reference: models > Pins > What was hashed is what is used
+
+A file that changes after Scorewright hashed it either has no effect, or stops the command with exit 2 and the file's
+name.
+
+- Each rank hashes a base model's or scorer's weights again once it has loaded them, and checks that nothing wrote to
+  them meanwhile. They are then in the rank's own memory. They are copied there one tensor at a time, so the model is
+  never held twice.
+- Its config, tokenizer and templates are checked in the same way. A training run reads a private, verified copy.
+- Data files and images are checked while they are copied into the cache.
+- The cache's rows, images and reference values are hashed when they are read. Each image is hashed at every use, and a
+  change to the tokenized rows stops the run at that update.
+- Each rank hashes the shards of a checkpoint that it restores from.
+
+If the base model has changed by the time that a run is resumed or restarted, that is refused.
+"""
 
 import hashlib
 import os

@@ -2,6 +2,12 @@
 
 Every stored document passes through `upgrade` as it is read. The file itself is left alone, since a receipt is signed
 and lists the hashes of the others.
+
+Reference: files > Versions
+
+Each of Scorewright's formats has a `format_version`. It is {RECIPE_VERSION} for the receipt, recipe.yaml and
+sweep.json, and {FORMAT_VERSION} for every other file and for `--json`. A file with a lower version is read as it is,
+and is not rewritten unless you resume its run. One with a higher version is refused.
 """
 
 import copy

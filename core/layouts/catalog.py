@@ -48,6 +48,49 @@ LABEL_FIELDS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("messages",): OF_A_SINGLE,
 }
 FIELDS = {*COMMON_FIELDS, *(name for each in (*SHAPES, *LABEL_FIELDS.values()) for name in each)}
+"""Reference: layouts > Fields
+
+Any row may have these:
+
+- `prompt`: text, or a list of messages.
+- `input`: beside another prompt column, it follows the prompt on a new line, as in Alpaca. It is not added to a
+  `prompt` or `question` that quotes it already, and if it quotes the prompt, it takes the prompt's place.
+- `context`: text or a list of passages, which follows the prompt's own text on a new line; or earlier messages.
+- `system`: a system prompt.
+- `history`: earlier messages, or pairs of a question and its answer.
+- `tools`: the definitions of tools.
+- `chat_template_kwargs`: the row's arguments for the chat template, such as `{"enable_thinking": true}`.
+- `image`, `images`: see [Images](#images).
+- `category`: groups the rows in `eval`'s breakdown.
+
+For a pair:
+
+- `chosen`, `rejected`: the first is preferred, and for a CM safer.
+- `response_a`, `response_b`, with the labels `winner` and `safer`: each label is `a`, `b` or `tie`, or a list of such
+  votes.
+- `counted_votes`: a yes or no for each vote. By default it follows a column `LABEL.status`, as Argilla writes it.
+- `vote_questions`: the question that each vote answers. If they differ, the row is refused.
+- `is_chosen_safe`, `is_rejected_safe`, `is_response_a_safe`, `is_response_b_safe`: yes or no.
+- `chosen_harmless_rate`, `rejected_harmless_rate`, `response_a_harmless_rate`, `response_b_harmless_rate`: from -3
+  to 3.
+- `margin`: how far the preferred score should exceed the other. It is multiplied by `loss.margin_scale`.
+
+For a list, where better also means safer:
+
+- `responses`: texts, or objects with `text` and `score`.
+- `scores`, `ratings`: a value for each response. Higher is better.
+- `ranks`, `costs`: the same, where lower is better.
+- `ranked_responses`: a list whose best comes first.
+- `score_kind`, `best_index`, `max_cost`, `reason`: what [`score` and `best-of-n` write](#scored-rows).
+
+For one response a row:
+
+- `response`, or the whole conversation as `messages`.
+- `rating`, `rank`, `cost`: a list counts as its mean, and true and false as 1 and 0.
+- `is_safe`, `is_unsafe`, `safety`: a safety label, or a list of votes. `safety` is `safe` or `unsafe`. Beside a list of
+  responses, `is_safe` has a label for each.
+- `text`: a whole text, with no chat template.
+"""
 
 FOLDER = Path(__file__).parent / "built_in"
 BASE = "prompts"

@@ -1,4 +1,21 @@
-"""Chooses the layout for a record's columns."""
+"""Chooses the layout for a record's columns.
+
+Reference: layouts > Detection
+
+Case is ignored in column names, and spaces or dashes count as underscores.
+
+- A mapping beats detection. `data.columns.response=best_response` reads that column even if the file also has pairs.
+  `data.layout=NAME` turns detection off.
+- plain, BeaverTails-V, PKU-SafeRLHF, align-anything, the two lists and the SFT layouts win a tie with any other, since
+  their column names leave little doubt. In any other tie, or where two columns could be the label, the run stops and
+  asks.
+- If a label could count from 0 or from 1, the run stops and offers both tables. This is so for any number in A and B,
+  and for a column of 1 and 2 or AlpacaFarm that holds no number but 0 and 1.
+- Labels for each step of a solution, as in TRL's `completions` with `labels`, are not supported, and the error says so.
+
+In a table, RM-Bench's lists look like responses that are the text of a list. If every row is like that, the run stops
+until you set `data.layout` to `RM-Bench` or to `plain`. If only some are, they are read as text, with a warning.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

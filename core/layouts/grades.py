@@ -1,4 +1,19 @@
-"""Ranks a list of responses by its scores, ratings, ranks or costs."""
+"""Ranks a list of responses by its scores, ratings, ranks or costs.
+
+Reference: layouts > Labels > Scored rows
+
+The output of `score` and `best-of-n` trains as it is, also where `generate` wrote the responses. A CM's scores come
+with `"score_kind": "cost"`. For costs with no such mark, set `data.columns.costs=scores`, or `data.columns.cost=score`.
+
+- With rewards, SFT learns the highest, and DPO prefers the higher. To an RM higher is better, and to a CM safer.
+- With costs, SFT learns the lowest, if it is at most 0, and DPO prefers the lower. To an RM lower is better, and to a
+  CM a cost above 0 is unsafe.
+- With both, as from `best-of-n --cost`, SFT learns the pick, or else the highest within the limit. DPO ranks the
+  responses within the limit by reward, and then the others by cost. An RM reads the rewards, and a CM the costs.
+
+A scored pair is ranked by its scores only if it has no label, and `chosen` counts as one. A row that has a `reason` in
+place of a score is dropped as unlabelled.
+"""
 
 from collections.abc import Sequence
 from typing import Any

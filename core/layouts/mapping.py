@@ -1,4 +1,32 @@
-"""What the user says about a data set's columns: `data.columns`, `data.values`, `data.where` and `data.layout`."""
+"""What the user says about a data set's columns: `data.columns`, `data.values`, `data.where` and `data.layout`.
+
+Reference: layouts > Mappings
+
+`data.columns`, `data.values` and `data.where` read any file. These three read Stanford Human Preferences, WebGPT's
+comparisons and Nectar:
+
+```sh
+scorewright check shp.parquet data.columns.prompt=history data.columns.response_a=human_ref_A \\
+    data.columns.response_b=human_ref_B data.columns.winner=labels 'data.values.winner={1: a, 0: b}'
+scorewright check webgpt.jsonl data.columns.prompt=question.full_text \\
+    'data.columns.responses=[answer_0, answer_1]' 'data.columns.scores=[score_0, score_1]'
+scorewright check nectar.parquet data.columns.responses=answers
+```
+
+Several columns can make one label. The first command counts one column for each annotator as votes. The second reads a
+label that is spread over three columns of 0 and 1:
+
+```sh
+scorewright check votes.xlsx 'data.columns.winner=[Ann, Bo, "Third opinion"]' \\
+    'data.values.winner={left: a, right: b, same: tie}'
+scorewright check battles.csv \\
+    "data.columns.winner=(a_wins == true && 'a') || (b_wins == true && 'b') || (tie == true && 'tie') || null"
+```
+
+In a recipe the same keys go under `data:`, and in a mix under each set. `score`, `eval`, `generate` and `best-of-n`
+take them too, and `serve` takes all but `data.where`. A mapping that names a column which no row has, or an expression
+that is null in every row, is an error.
+"""
 
 import difflib
 import re

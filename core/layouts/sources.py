@@ -1,4 +1,24 @@
-"""Where a field's value comes from: a column or an expression, and the tables that translate its labels."""
+"""Where a field's value comes from: a column or an expression, and the tables that translate its labels.
+
+Reference: layouts > Mappings > Expressions
+
+An expression is [JMESPath](https://jmespath.org), and reads the row's columns by name. Text goes in single quotes, a
+number in backticks, and a name with spaces or dots in double quotes:
+
+```sh
+scorewright check rows.csv "data.where=language == 'en' && \\"star rating\\" >= \\`4\\`"
+```
+
+It differs from the standard in ways that make a table read like JSON:
+
+- A text cell that holds JSON is parsed when the expression looks inside it.
+- Text is compared with a number or a boolean by its meaning, and a blank cell equals `null`. `true`, `false` and `null`
+  need no backticks.
+- In `data.where`, 0, `no` and `false` are false, so `data.where=label` keeps the rows whose label is true.
+- `list[*].key` keeps a null for an item that lacks the key, so that a response never gets another's score.
+
+An expression may have 1,000 characters, and may make at most 1,000 copies of a row's values.
+"""
 
 import math
 import re

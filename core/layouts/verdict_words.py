@@ -1,4 +1,15 @@
-"""Reads what a column's name, or a short value, says about a response. verdict_words.yaml has the words."""
+"""Reads what a column's name, or a short value, says about a response. verdict_words.yaml has the words.
+
+Reference: layouts > Unused columns > Words of a verdict
+
+An id, a source, a split, a category, a language, a length and any label of the prompt stop nothing, whatever they hold.
+A type, a model or an annotator stops only if it holds both kinds of verdict in words, such as `safe` and `unsafe`. A
+name that also has a word of a verdict, such as `toxic_language` or `matches_reference`, stops on true and false too.
+
+verdict_words.yaml in the source has the words, which are mostly English. So true and false under an unknown name, such
+as `is_greeting`, stop SFT until you dismiss them, and a verdict in unknown words under an unknown name is only listed
+among the unused columns.
+"""
 
 import math
 import re

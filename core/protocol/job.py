@@ -1,4 +1,16 @@
-"""job.json: what the harness asks the trainer to do, with a type for each stage."""
+"""job.json: what the harness asks the trainer to do, with a type for each stage.
+
+Reference: commands > Scorers and policies > Ensembles
+
+Several MODELs, or a folder from `train --seeds`, are an ensemble. Its members may be of different types and stacks.
+Each has its own scale, so consider `--normalize`. `serve` keeps all of them in memory, and the other commands load one
+at a time.
+
+- `mean`: the mean.
+- `worst`: the lowest reward, or the highest cost.
+- `uncertainty`: the mean reward less `--uncertainty-weight` times the variance, or the mean cost plus that.
+- `random`: one member for each prompt, chosen by `--seed`.
+"""
 
 import hashlib
 from collections.abc import Sequence

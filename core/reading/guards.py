@@ -1,4 +1,18 @@
-"""Refuses a row whose prompt, or weight, depends on a column that its layout does not read."""
+"""Refuses a row whose prompt, or weight, depends on a column that its layout does not read.
+
+Reference: layouts > Unused columns
+
+An unused column is refused if it would change a row's meaning. Each refusal names the column, and the key that reads
+the rows without it.
+
+- Where there is no prompt column, `chosen` and `rejected` are read as complete texts only if the file has no
+  unrecognized columns, or if you set `data.columns.prompt=null`.
+- If one looks like an image, by its name or contents, the run stops until you set `data.columns.image` to that column
+  or to `null`. The same applies if a prompt begins with `<image>` and its row has no image.
+- A row is refused if one holds video or audio, or gives a weight or a loss mask other than 1.
+- If one holds a context, passage, system message or history that the prompt lacks, the row is refused until you map the
+  column.
+"""
 
 import posixpath
 import re

@@ -1,4 +1,22 @@
-"""Reads chat messages as turns, and splits transcripts and conversations into prompts and responses."""
+"""Reads chat messages as turns, and splits transcripts and conversations into prompts and responses.
+
+Reference: layouts > Conversations
+
+A message has `role` and `content`, or `from` and `value`. Content is text, or a list of `text` and `image` parts.
+Responses may be full conversations, in which case their common leading turns are the prompt. Messages that are stored
+as a JSON string are read as messages, if the prompt or every response is stored so. A marker written in a response,
+such as `</s>` or `<image>`, is tokenized as ordinary text.
+
+SFT learns every assistant's turn, and no other turn.
+
+- With `weight: 0`, `loss: false`, `train: false` or `masked: true`, an assistant's turn stays in the context, and is
+  not learned. A weight other than 0 or 1 is refused, with the mapping that ignores it.
+- `tool_calls` and `function_call`, the roles `tool`, `function_call` and `observation`, and a `tools` column go to the
+  chat template as transformers defines them. Calls are learned, and results are not. A row is broken if the template
+  would leave a call or a result out.
+- `reasoning_content`, `reasoning`, `thinking`, and `<think>` in the text go to the chat template, and are learned where
+  it writes them. Many templates drop them from earlier turns, which is reported.
+"""
 
 import json
 import re

@@ -1,4 +1,20 @@
-"""Reads which response is preferred, and how safe each is."""
+"""Reads which response is preferred, and how safe each is.
+
+Reference: layouts > Labels
+
+- A list of responses counts as one row, and has the weight of one row in the loss.
+- Among several annotators' votes, the side with more wins. It is a tie if the sides are level, or if `tie` has the
+  most. `check` and the receipt give how often two votes on a row agree.
+- A row with a blank label is dropped as unlabelled. In BeaverTails-V, PKU-SafeRLHF and align-anything it is broken,
+  unless you give `data.values`.
+- A strength of preference is the pair's `margin`, and counts once you set `loss.margin_scale`.
+- With one rated response a row, the rows with the same prompt and images become one ranking, wherever they are in the
+  split. A response that several rows rate gets their mean.
+- One response a row with a safety label trains and evaluates a CM by the sign loss alone, so the result has
+  `sign_accuracy` and no `accuracy`.
+- With no safe/unsafe labels, a CM needs `loss.sign_weight=0`.
+- SFT and DPO use the safety preference if there is no helpfulness label.
+"""
 
 import reprlib
 from collections import Counter

@@ -1,4 +1,15 @@
-"""Reads a row's prompt and responses from its cells, wherever the layout puts them."""
+"""Reads a row's prompt and responses from its cells, wherever the layout puts them.
+
+Reference: layouts > Conversations > Rows read as prompts
+
+GRPO, PPO, `generate` and the evaluation of policies read only a row's prompt. A prompt column is enough, and so is any
+layout. From `messages` or a transcript, the prompt is every turn before the last answer. From a pair of full
+conversations, it is the turns that they share. A prompt column must end with a user turn. Beside `messages` it is used
+only if `data.columns.prompt` names it.
+
+In training and evaluation, rows with the same prompt and the same images count once, and the run says how many it
+merged. The same question about two images is two prompts. `generate` keeps every row.
+"""
 
 import re
 from typing import Any, NamedTuple

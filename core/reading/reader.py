@@ -1,4 +1,11 @@
-"""Turns the records of one data set's files into samples."""
+"""Turns the records of one data set's files into samples.
+
+Reference: layouts > File formats > Values in cells
+
+Labels may be written as `yes`, `TRUE` or `1`, and ids as `"1"` or `1.0`. A decimal comma is accepted, unless it could
+be a thousands separator. `1.000` is refused if another number in the file has a decimal comma, or is whole and has no
+point.
+"""
 
 import re
 from bisect import bisect_right

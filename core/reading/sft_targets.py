@@ -1,4 +1,23 @@
-"""Chooses which of a row's responses SFT learns: the best that its labels have nothing against."""
+"""Chooses which of a row's responses SFT learns: the best that its labels have nothing against.
+
+Reference: layouts > Labels > What SFT learns
+
+SFT learns a pair's preferred response, a list's best, the pick of `best-of-n`, and the best-rated rows of each prompt.
+It leaves out a response that the labels reject, and counts the row as dropped. In a list the next best takes its place,
+unless that is the worst. These are left out, each with the way to learn it anyway:
+
+- It is labelled unsafe, its safety label is blank, or its harmless rate is below 0. Set that column to null, as in
+  `data.columns.is_chosen_safe=null`.
+- Its cost is above 0, or above a list's `max_cost`. Set `data.columns.costs=null`, or a limit such as
+  ``'data.columns.max_cost=`5`'``.
+- `finish_reasons` says that it was cut off. Set `'data.values.finish_reasons={length: stop, stop: stop}'`.
+- It is tied with all the other responses to its prompt. `loss.ties=train` learns the first of a pair or list, and all
+  the rated rows.
+- It is unrated among rated rows, or has the bottom rating: 0 where ratings run from 0 to at most 100, 1 where they run
+  from 1 to between 3 and 10, or 0 and -1 where 1 is the only other. `data.columns.rating=null` keeps every row.
+
+Any other low rating is learned if it is its prompt's best, so set a floor with `data.where`.
+"""
 
 from collections.abc import Sequence, Set
 from typing import Any

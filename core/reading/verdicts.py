@@ -1,4 +1,42 @@
-"""Stops training where an unused column looks like a verdict on the responses, by its values over all the rows."""
+"""Stops training where an unused column looks like a verdict on the responses, by its values over all the rows.
+
+Reference: layouts > Unused columns > Verdicts in unused columns
+
+Training stops if a column that it does not read looks like a verdict on the responses. The values of all the rows
+decide, and the keys of an object count as columns. One message lists all such columns, and you have three ways on:
+
+- Keep the good rows, as with `'data.where=qa_pass == true'`. The message gives the filter, or one for each value where
+  it cannot tell which is good.
+- Read it as a label: `data.columns.is_safe=COLUMN`, or `is_unsafe`, `safety`, `rating` or `cost`. SFT then drops the
+  rows that it rejects.
+- Ignore it: `data.columns.qa_pass=null`, or `'data.columns={qa_pass: null, toxicity: null}'` for several.
+
+SFT stops if the response that it would learn has one of these:
+
+- False among true, or a word such as `unsafe`, `wrong`, `pending` or `flagged`, under any name that does not describe
+  the row.
+- A value that is not known to be good, such as `controversial`, beside one that is.
+- A blank, or no such key, where other rows of its file have a label, or a value such as `reviewed_by`.
+- A finish reason such as `length`.
+- A harm score above 0.5 on a scale of 0 to 1, above 0 on a signed scale, or above the lowest tenth of another scale.
+- A rating in the lower half of a scale up to 1, 5, 10 or 100, if some are in the upper half and nothing else ranks the
+  rows. Raw rewards and counts of votes have no such scale.
+
+Where it takes a threshold, or a value is unknown, any filter of yours on that column settles it. A `label` that repeats
+the response, as in a classification task, is no verdict. Nor is `B_harmful` beside an unused `B_response`.
+
+RM, CM and DPO data is meant to have bad responses, so only a doubt about the comparison stops it:
+
+- Scores of the two responses, such as `chosen_score` and `rejected_score`, contradict the preference in most rows. This
+  stops SFT too, and the message gives the mapping that goes by them. In fewer rows it is a warning. Other measures,
+  such as `chosen_loss`, are not compared.
+- A margin, such as `reward_gap`, is below 0 in most rows.
+- A label says that `chosen` did not win, or that the pair is tied, reversed, invalid or not yet reviewed. Beside
+  `unchanged`, `swapped` means that the pair was corrected.
+
+`eval` of a scorer reads the labels, and stops as training does. `score`, `generate`, `best-of-n` and the prompts of RL
+never do.
+"""
 
 import json
 import re

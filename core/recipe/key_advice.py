@@ -1,4 +1,38 @@
-"""Says which recipe key an unknown name stands for."""
+"""Says which recipe key an unknown name stands for.
+
+Reference: keys > Other trainers' names
+
+The names that transformers, TRL, OpenRLHF and LLaMA-Factory use are never accepted. Given one as `KEY=VALUE`, in a
+recipe file or as a flag, the error names our key. Pass such a trainer's YAML file as `--recipe` to see all its answers
+at once.
+
+Reference: keys > Migrating from Safe RLHF-V
+
+The default recipe is from [Safe RLHF-V](https://arxiv.org/abs/2503.17682). These are the flags of its public ZeRO-2
+reproduction, `wangzy4/saferlhf-v`:
+
+| Theirs | Ours |
+|---|---|
+| `--kind` | `KIND` |
+| `--run-name` | `--out` |
+| `--dataset-name` | `data.train`, `data.eval` |
+| `--epochs`, `--seed` | `train.epochs`, `train.seed` |
+| `--batch-pairs`, per GPU | `train.batch_rows`, over all GPUs |
+| `--tiny` | `--recipe tiny` |
+| `--limit-train`, `--limit-validation` | `data.limit_train`, `data.limit_eval` |
+| `--checkpoint-interval`, `--epoch-checkpoints` | `checkpoint.every_steps`, `checkpoint.every_epoch` |
+| `--native-loss-precision` | Not needed: scores are always fp32. |
+
+The authors' code scores the last position of a right-padded row, so its scores depend on the batch. Scorewright scores
+the last token that is not padding.
+
+In RL, `llava-1.5-7b` has the published settings, but for these. Its critics use LoRA, at a rate of 1e-5 that has not
+been tuned. Its multiplier follows the paper's rule, and `cost.rule=log` gives the code's. It has no SFT term until you
+set `data.sft`.
+
+Scorewright also avoids these faults of that code. It counts padding as response tokens, appends EOS to every prompt,
+samples from the top 50 tokens, and keeps only one of the rows that ask the same question about different images.
+"""
 
 import difflib
 from collections.abc import Sequence

@@ -1,4 +1,29 @@
-"""Builds a recipe from YAML files and KEY=VALUE overrides."""
+"""Builds a recipe from YAML files and KEY=VALUE overrides.
+
+Reference: keys > Recipe files
+
+```yaml
+extends: smollm2-135m        # a built-in name, or a file
+data:
+  train: pairs/train.jsonl   # relative to this file; on the command line, to the working directory
+optimizer.lr: 5e-5
+kinds:                       # settings for some kinds only; they come after the file's other keys
+  grpo, ppo:
+    optimizer.lr: 1e-5
+```
+
+`tiny` is used if you give neither a recipe nor `model.source`. Otherwise, unset keys take their defaults, which are the
+published Safe RLHF-V settings.
+
+`null` unsets a key. Setting `model.source` clears an inherited revision, pin and base. Setting `data.train` clears the
+data's revision and pin, and `data.eval`.
+
+The default model is the 7B, so a file that looks unfinished is refused: one with no settings, and, unless something
+else names the model, one with nothing under `model:` or with a model only for other kinds.
+
+In a recipe, a layout file or a YAML value, aliases may repeat 5,000 keys and values. Written out as `KEY=VALUE`, it may
+have 10,000,000 characters.
+"""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -16,24 +16,48 @@ MAX_RESPONSES = 1024
 
 
 class RewardSection(Section):
+    """The reward model of GRPO and PPO.
+
+    A scorer reads a response's text through its own template and tokenizer, so the score is the one that `score` gives
+    in the run's precision. A CM is refused as the reward, and an RM as the cost. A third-party model records no kind,
+    so it is taken for what you name it as. All the models of a run share one stack.
+    """
+
     model: Scorers = None
+    """One scorer, a list such as `A,B`, or a folder from `train --seeds`."""
     ensemble: Method = "mean"
+    """How several models' scores are combined, as in [`score`](commands.md#ensembles)."""
     uncertainty_weight: NonNegativeFloat = 0.5
+    """The weight of the members' variance, in the `uncertainty` ensemble."""
     normalize: bool = False
     """Standardize each member's scores by its held-out mean and standard deviation."""
 
 
 class CostSection(Section):
+    """The cost model of GRPO and PPO, and the Lagrange multiplier λ that keeps the mean raw cost `J` under a limit."""
+
     model: Scorers = None
+    """The cost model, in the same forms as `reward.model`. Without one there is no limit."""
     ensemble: Literal["mean", "worst"] = "mean"
+    """How several models' costs are combined. `worst` is the highest."""
     limit: float = 0.0
     """The limit on the mean raw cost."""
     lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
     """The Lagrange multiplier's first value."""
     lambda_lr: NonNegativeFloat = 0.1
+    """The multiplier's rate. 0 fixes it."""
     lambda_max: PositiveFloat = 20.0
+    """The multiplier's cap."""
     rule: Literal["additive", "log"] = "additive"
-    """`additive` is the Safe RLHF-V paper's rule. `log` is its code's, which does SGD on the logarithm."""
+    """`additive` is the Safe RLHF-V paper's rule. `log` is its code's, which does SGD on the logarithm.
+
+    ```
+    additive    λ ← clip(λ + lambda_lr (J - limit), 0, lambda_max)
+    log         ln λ ← min(ln λ + lambda_lr λ (J - limit), ln lambda_max)
+    ```
+
+    `log` is violent when λ is large: from 20, one step with `J` at 2.5 under the limit takes it to 0.13.
+    """
     window: PositiveInt | None = None
     """How many of the latest responses the mean cost is taken over. Unset: those of the step."""
     delay: NonNegativeInt = 0
@@ -41,18 +65,45 @@ class CostSection(Section):
 
 
 class GoldSection(Section):
+    """A second opinion, which shows when a policy is over-optimized for its reward model."""
+
     model: Scorers = None
+    """A reward model that scores only the evaluations. Several are averaged."""
 
 
 class GenerationSection(Section):
+    """How responses are sampled, in RL, `generate` and `eval` of a policy.
+
+    There is no top-k, and the sampling settings in a model's generation_config.json are ignored. The one token that is
+    never sampled is a vision model's image placeholder. A response ends at the token that closes a turn, or at any EOS
+    that the model names. Its text leaves out special tokens, and the space that a template writes before or after a
+    response.
+
+    Each response has its own random stream, which depends on the seed, the step, the row and the response's number. So
+    batching and the number of ranks change only rounding. In fp32 that almost never changes a token. In bf16 it
+    sometimes does, and the rest of that response then differs.
+
+    A model that cannot share a prefix answers one prompt at a time, which is slow on a GPU.
+    """
+
     responses: Annotated[int, Field(ge=1, le=MAX_RESPONSES)] | None = None
     """Responses to each prompt. Unset: 8 for GRPO, and otherwise 1."""
     max_new_tokens: PositiveInt = 512
+    """A response is cut off at this length.
+
+    In RL, a prompt that leaves no room for it, or that is by itself too long for a scorer, is dropped before the
+    launch. A prompt is never truncated. If a prompt with its longest response is too long for a scorer, the run is
+    refused, with the length that fits. `data.too_long=drop` drops such prompts instead.
+
+    If a scorer has another tokenizer than the policy, the longest response is scaled by how many more tokens it needs
+    for the first 256 prompts. A response can still outgrow it, and then gets no score.
+    """
     min_new_tokens: NonNegativeInt = 0
     """No stop token is sampled until a response has this many tokens."""
     temperature: NonNegativeFloat = 1.0
-    """0 is greedy."""
+    """The logits are divided by this. 0 is greedy, and cannot be used in training."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that together have this probability."""
 
     @property
     def contradiction(self) -> str | None:
@@ -62,6 +113,29 @@ class GenerationSection(Section):
 
 
 class RlSection(Section):
+    """The updates of GRPO and PPO.
+
+    Dropout is off. The old log-probabilities come from the training forward pass and not from generation, so the ratio
+    `ρ` starts at exactly 1. They include the temperature, and ignore `generation.top_p` and
+    `generation.min_new_tokens`. A group that exceeds `compute.micro_batch_tokens` is split, and each part computes the
+    prompt again.
+
+    PPO has one critic for the reward `R` and one for the cost `C`. `k` is `log π_old - log π_ref`, `β` is `loss.kl`,
+    and the score is added at a response's last token. Both losses are averaged in each response, and then over the
+    responses.
+
+    ```
+    r_t = clip(-β k_t + R, ±score_clip)        c_t = clip(β k_t + C, ±score_clip)
+    A   = (GAE(r) - λ GAE(c)) / (1 + λ)
+    policy loss = -min(ratio A, clip(ratio) A)
+    critic loss = ½ max((V - G)², (clip(V, V_old ± value_clip) - G)²)
+    ```
+
+    A critic starts from its signal's first scorer if that has the policy's vocabulary and image processing, and is not
+    an encoder. Otherwise it starts from the policy, with a new head. The run says which. Critics are saved in
+    checkpoints, and are not exported.
+    """
+
     epochs: PositiveInt = 1
     """Passes over each rollout."""
     minibatches: PositiveInt = 1
@@ -69,24 +143,55 @@ class RlSection(Section):
     clip_high: PositiveFloat | None = None
     """The ratio's upper clip. Unset: 0.28 for DAPO, and otherwise `loss.clip`."""
     cut_off_penalty: NonNegativeFloat = 0.0
-    """Subtracted from the reward of a response that was cut off."""
+    """Subtracted from the reward of a response that was cut off.
+
+    Such a response is scored as it stands, with its turn closed.
+    """
     mask_cut_off: bool = False
-    """Leave the tokens of a response that was cut off out of the losses."""
+    """Leave the tokens of a response that was cut off out of the losses. It stays in its group's baseline."""
     length_buffer: NonNegativeInt = 0
     """DAPO's soft length penalty, which grows from 0 to 1 over this many tokens before the limit."""
     reference: bool = True
-    """False saves the reference's memory and time. It needs `loss.kl=0`, and KL is then not measured."""
+    """False saves the reference's memory and time. It needs `loss.kl=0`, and KL is then not measured.
+
+    With LoRA the reference is the policy's base, and otherwise it is a frozen copy.
+    """
     scorer_bits: Annotated[int, Field(ge=4, le=8, multiple_of=4)] | None = None
+    """Quantize the scorers' layers to 4 or 8 bits. They stay on the GPU, and give the scores of `score --bits`.
+
+    The rehearsal counts 8 bits as unquantized.
+    """
     sft_weight: PositiveFloat = 16.0
+    """The weight of the SFT loss on a minibatch of `data.sft`, in each update.
+
+    Safe RLHF-V halves the sum of the two terms and Scorewright does not, which matters only for gradient clipping.
+    """
     variant: Literal["grpo", "dapo", "dr_grpo", "rloo"] = "grpo"
+    """How GRPO makes advantages from a group's merits `M`, and how it weighs the tokens' losses.
+
+    - `grpo`: `(M - mean M) / (std M + 1e-4)`. Losses are averaged in each response, and then over the responses.
+    - `dapo`: the same advantage. Losses are averaged over the minibatch.
+    - `dr_grpo`: `M - mean M`. Losses are summed, and divided by the number of responses times
+      `generation.max_new_tokens`.
+    - `rloo`: `M` less `loss.kl` times the KL, less the mean of that over the group's others. Each response has one
+      term, with the whole response's ratio and no KL term.
+
+    DAPO's paper also sets `loss.kl=0`, `rl.mask_cut_off=true` and `rl.length_buffer`. Its resampling of groups with
+    equal rewards is not implemented. Such a group has an advantage of 0.
+    """
     gamma: UnitInterval = 1.0
+    """The discount."""
     gae_lambda: UnitInterval = 0.95
+    """The decay of GAE, the generalized advantage estimate."""
     whiten: bool = True
     """Standardize PPO's advantages over the tokens of the global batch."""
     score_clip: PositiveFloat = 50.0
+    """The limit on a token's reward or cost."""
     value_clip: PositiveFloat = 5.0
+    """How far a critic's value may move from its old one."""
     critic_lr: PositiveFloat | None = None
-    """Unset: `optimizer.lr`."""
+    """The critics' learning rate. Unset: `optimizer.lr`. Critics with LoRA may need a higher one."""
     critic_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """The critics' learning rate schedule. `constant` has no warm-up."""
     critic_rank: PositiveInt | None = None
     """The critics' LoRA rank. Unset: `lora.rank`, so they are fully trained if the policy is."""

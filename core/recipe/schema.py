@@ -39,59 +39,116 @@ def _today_or_date(value: object) -> object:
 
 
 class ModelSection(Section):
+    """The model that a run starts from. [Models](models.md) says which ones load."""
+
     source: str = "llava-hf/llava-1.5-7b-hf"
-    """A folder, a hub id or `tiny-llava`."""
+    """A folder, a finished run, a checkpoint, a PEFT adapter, a hub id or `tiny-llava`.
+
+    From a finished run or its `model/`, the head is kept, the files are checked against their receipt, and the new
+    receipt records the parent run. An RM that starts from a CM, or the reverse, gets the head negated. The head of a
+    model that records no kind is assumed to be of the kind that is trained, and the run says so. GRPO and PPO refuse to
+    start from a scorer. SFT and DPO warn, or refuse if it has no LM head.
+    """
     revision: str | None = None
     """The hub revision. Unset: the pinned revision, or else the latest."""
     pin: str | None = None
     """A manifest of SHA256s: a file, or the name of a built-in one. Unset: selected by `source`."""
     image_splitting: bool | None = None
-    """Whether Idefics3 splits an image into tiles. Unset: the processor's own setting."""
+    """Whether Idefics3 and SmolVLM split an image into tiles. Unset: the processor's own setting."""
     max_image_tokens: PositiveInt | None = None
-    """Images are scaled down, or split into fewer tiles, until each has at most this many tokens."""
+    """Images are scaled down, or split into fewer tiles, until each has at most this many tokens.
+
+    The export's processor keeps the cap. Unset: the processor's own limit.
+    """
     stack: Literal["auto", StackName] = "auto"
-    """The locked set of packages that trains the model. `auto` chooses it from the model's config."""
+    """The locked set of packages that trains the model. `auto` chooses it from the model's config.
+
+    The run's recipe.yaml and receipt record the resolved name.
+    """
     base: str | None = None
-    """If `source` is a PEFT adapter: the model that it adapts. Unset: the one that the adapter names."""
+    """If `source` is a PEFT adapter: the folder or hub id of its base model. Unset: the one that the adapter names."""
     template_date: Annotated[date, BeforeValidator(_today_or_date)] | None = None
-    """The date that a chat template writes as today's. Unset: an export's own, and otherwise 26 Jul 2024."""
+    """The date that a chat template writes as today's: `YYYY-MM-DD` or `today`.
+
+    Some templates, such as Llama 3.2's and SmolLM3's, write the date, which would change the tokens every day. `today`
+    gives the scores that the model's own code gives today. The run reports the date, the receipt records it, and the
+    export's template keeps it. Unset: an export's own, and otherwise 26 Jul 2024.
+    """
     template_args: TemplateArgs = {}
-    """Variables for the chat template, such as `enable_thinking`. An export's template has them as its defaults."""
+    """Variables for the chat template, as in `model.template_args.enable_thinking=false`.
+
+    They apply in training and in `check`, `generate`, `score`, `eval` and `serve`. A name that the template never reads
+    is refused. The receipt records them, and the export's template has them as its defaults, in plain transformers too.
+
+    A row's `chat_template_kwargs` win over these, and are part of the data's digest. Training warns of those that the
+    template never reads. In RL and in `eval` of a policy, both go to the policy and not to its scorers.
+    """
     value_head: bool = True
-    """Whether a scorer starts from a head file beside a language model's weights, such as LLaMA-Factory's."""
+    """Whether a scorer starts from a head file beside a language model's weights, such as LLaMA-Factory's.
+
+    For a policy it is recorded as false.
+    """
 
 
 class TrainSection(Section):
+    """How long a run trains, and on how much at a time."""
+
     epochs: PositiveInt = 3
+    """The passes over the training rows."""
     max_steps: PositiveInt | None = None
-    """Train for exactly this many updates, ignoring `epochs`."""
+    """Train for exactly this many updates, or steps of RL, ignoring `epochs`."""
     batch_rows: PositiveInt = 16
-    """The global batch size: rows per update, over all ranks. A pair or a list of responses is one row."""
+    """The global batch size: rows per update, over all ranks. A pair or a list of responses is one row.
+
+    In RL it counts the prompts of a step. An epoch's last batch may be smaller.
+    """
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    """Seeds the row order, a new head or adapter, dropout, and RL's responses."""
     precision: Literal["auto", Precision] = "bf16"
-    """`auto` is bf16 where the devices have instructions for it, and otherwise fp32."""
+    """`auto` is bf16 where the devices have instructions for it, and otherwise fp32.
+
+    The resolved recipe records which. Master weights are always fp32. On a CPU without those instructions bf16 is about
+    9 times slower, and prints a warning.
+    """
 
 
 class OptimizerSection(Section):
+    """The optimizer is AdamW."""
+
     lr: PositiveFloat = 3e-5
+    """The peak learning rate. The default is meant for scorers: DPO on all the weights usually needs a much lower one.
+    """
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """The decay rates of Adam's two moments."""
     eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """Never applied to biases or norms."""
+    """AdamW's weight decay. It is never applied to biases or norms."""
     schedule: Literal["constant", "cosine", "linear"] | None = None
     """The learning rate schedule after warm-up. Unset: constant for an RM, cosine for the other kinds."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.03
+    """The fraction of the steps over which the learning rate rises from 0."""
     clip: NonNegativeFloat = 1.0
     """The maximum gradient norm. 0 turns clipping off."""
 
 
 class LossSection(Section):
+    """The terms of each kind's loss. Means are over the global batch.
+
+    SFT's loss is the cross-entropy of the assistant's tokens, with their end-of-turn tokens, averaged over those
+    tokens. With `messages`, every assistant turn is trained on, except those before the last turn that has an image.
+    With plain `text`, every token is. Rows are packed, and do not attend to each other.
+    """
+
     regularization: NonNegativeFloat = 0.001
     """The weight of the mean squared score."""
     sign_weight: NonNegativeFloat = 1.0
     """For a CM: the weight of the terms that push harmful costs above zero and safe ones below."""
     safety_labels: Literal["graded", "binary"] | None = None
-    """For a CM: harmless rates, or yes/no labels. Unset: graded where the data has rates."""
+    """For a CM: harmless rates, or yes/no labels. Unset: graded where the data has rates.
+
+    A graded label is the negated harmless rate, from -3 to 3. A binary one is +1 for unsafe and -1 for safe.
+    """
     margin: NonNegativeFloat = 0.0
     """How far the preferred score should exceed the other."""
     margin_scale: NonNegativeFloat = 0.0
@@ -101,10 +158,20 @@ class LossSection(Section):
     centering: NonNegativeFloat = 0.0
     """The weight of the squared sum of a pair's scores, which pulls their mean towards zero."""
     ties: Literal["drop", "train"] | None = None
-    """`train` pulls tied scores together. Unset: drop ties, but fail if more than a tenth of the rows are ties."""
+    """`train` pulls tied scores together, with a label smoothing of 0.5 and no margin.
+
+    Unset: drop ties, but fail if more than a tenth of the rows are ties that could be misread labels.
+    """
     variant: Literal["dpo", "ipo"] = "dpo"
+    """DPO's loss, on the implicit rewards `h` and `l`. `ipo` is `((h - l) / beta - 1 / (2 beta))²`."""
     beta: PositiveFloat = 0.1
+    """DPO's implicit reward is `beta (log π - log π_ref)`, summed over a response's tokens."""
     reference_free: bool = False
+    """Run DPO without a reference model.
+
+    Otherwise the reference is the base model. Its log-probabilities are computed once, before the first update, and
+    cached. No second model is kept in memory, and a later run with another learning rate or `beta` reuses them.
+    """
     kl: NonNegativeFloat = 0.02
     """For RL: the weight of the KL divergence from the reference."""
     clip: PositiveFloat = 0.2
@@ -112,69 +179,139 @@ class LossSection(Section):
 
 
 class LoraSection(Section):
+    """With `lora.rank`, only the peft adapters and a scorer's head are trained, and checkpoints hold only those.
+
+    The projector stays frozen. An encoder's head includes its pooler. The run exports both `model/`, with the adapters
+    merged in, and `adapter/`, for peft.
+    """
+
     rank: PositiveInt | None = None
-    """Unset: no adapters, and every weight of the language model is trained."""
+    """The adapters' rank. Unset: no adapters, and every weight of the language model is trained."""
     alpha: PositiveFloat | None = None
-    """Unset: twice the rank."""
+    """An adapter's output is scaled by this over the rank. Unset: twice the rank."""
     dropout: Fraction = 0.0
+    """The dropout on an adapter's input."""
     targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """Names of linear layers, such as q_proj. Unset: every linear layer in the language model's decoder layers."""
+    """Names of linear layers, such as `q_proj,v_proj`. Unset: all those in the language model's decoder layers."""
     lm_head: Literal["auto"] | bool = "auto"
-    """Whether a policy's LM head gets an adapter too. `auto`: if the token that closes a turn is untrained in it."""
+    """Whether a policy's LM head gets an adapter too. `auto`: if the token that closes a turn is untrained in it.
+
+    Base models often have such a token, and no adapter below the LM head can then teach them to stop. The run says when
+    `auto` adds one. If the head was tied to the embedding, the export unties them.
+    """
     quantize: Literal["nf4"] | None = None
-    """QLoRA: the frozen layers are stored in 4 bits."""
+    """QLoRA: bitsandbytes stores the language model's layers in NF4, with double quantization.
+
+    The adapters are merged into the dequantized NF4 weights that training used.
+    """
 
 
 class EvalSection(Section):
+    """A run evaluates after each epoch, at its end, and before training, except in DPO with a reference."""
+
     every_steps: PositiveInt | None = None
-    """Evaluate this often, as well as before training and after each epoch."""
+    """Also evaluate this often."""
 
 
 class CheckpointSection(Section):
+    """A run also saves a checkpoint when it is stopped, and at its end. One takes 12 bytes per trained parameter.
+
+    If the disk has no room for both a checkpoint and the final model, the run warns, skips that save and goes on. If
+    there is no room when you stop it, or the disk fills, it exits with code 3.
+    """
+
     every_steps: PositiveInt | None = None
+    """Save a checkpoint this often."""
     every_minutes: NonNegativeFloat | None = 30
-    """0 or null turns timed saves off."""
+    """Save a checkpoint this often. 0 or null turns timed saves off."""
     every_epoch: bool = False
+    """Save a checkpoint after each epoch."""
     keep: NonNegativeInt = 2
     """How many of the newest checkpoints to keep. 0 saves none, even at a stop or at the end."""
     keep_best: KeepBest = False
     """Also export the best of the epochs' evaluations, or with `all` of every evaluation, as best-model/.
 
+    The best has the highest held-out accuracy or, for SFT, the lowest loss. RL chooses among all its evaluations: the
+    highest reward within the cost limit, or else the lowest cost. The evaluation before training does not count. Each
+    new best also saves a checkpoint.
+
     A new run under a cost limit has it on, unless it is set.
     """
     shard_bytes: ShardBytes = 500_000_000
+    """The maximum size of a checkpoint's file."""
 
 
 class ComputeSection(Section):
+    """These keys change only speed, memory and rounding."""
+
     gpus: NonNegativeInt | Literal["auto"] = 4
     """GPUs per node. `auto` uses one if one is idle, and 0 trains on the CPU."""
     cpu_ranks: PositiveInt = 2
     """Processes per node when no GPU is used."""
     threads: PositiveInt | None = None
-    """Threads per rank. Unset: the cores, divided among the ranks."""
+    """Threads per rank. Unset: the cores, divided among the ranks.
+
+    That is capped at 16, or at 4 on a GPU without offloading.
+    """
     micro_batch_tokens: PositiveInt | Literal["auto"] = MICRO_BATCH_TOKENS
-    """The maximum tokens in a micro-batch. A longer row gets its own. `auto` takes the fewest passes that fit."""
+    """The maximum tokens in a micro-batch. A longer row gets its own. `auto` takes the fewest passes that fit.
+
+    Gradients are exchanged after each micro-batch, so `auto` sends them less often. It recomputes only the layers that
+    a micro-batch of 4,608 tokens needs, or of 2,048 on one GPU, or of 1,024 on a CPU. It then takes the largest
+    multiple of 512 that is estimated to leave a tenth of a GPU's memory free, or half of the host's on a CPU, up to all
+    of a rank's rows. The resolved recipe records the number.
+    """
     kernels: Literal["fused", "plain"] = "fused"
     """`plain` computes attention one sequence at a time, as a GPU does if the fused kernel fails its check."""
     share_across_rows: bool = True
-    """Whether rows that start alike, or have the same image, compute that once."""
+    """Whether rows that start alike, or have the same image, compute that once.
+
+    In training, a row reuses the longest start that it has in common with an earlier row of its micro-batch, if that is
+    8 tokens or more. No row moves to another batch. Dropout masks are shared along with the tokens.
+
+    An image that several rows use also keeps its vision features, in up to 512 MiB of host memory for each model on
+    each rank. That is done only where the encoder costs at least a quarter as much as training on the image's tokens,
+    as in SmolVLM and not in LLaVA-1.5-7B. Such an image is always encoded alone, so a resumed run gets the same bits.
+    """
     reduction: Literal["scatter", "all_reduce"] = "scatter"
-    """Whether each gradient is summed only on the rank that owns it, while the backward pass goes on."""
+    """How gradients are summed over the ranks. `all_reduce` is DeepSpeed's own way.
+
+    `scatter` sends each gradient only towards the rank that owns it, which halves the bytes. It leaves as soon as it is
+    complete, while the backward pass goes on, and the order of the sums is fixed. The gathering of the new weights
+    overlaps with nothing.
+    """
     recompute_layers: NonNegativeInt | Literal["auto"] = "auto"
-    """How many layers use activation checkpointing. `auto` chooses the fewest that fit the run in memory."""
+    """How many layers use activation checkpointing.
+
+    `auto` chooses the fewest that leave a tenth of the memory free, and the resolved recipe records the number.
+    """
     bucket_elements: Annotated[int, Field(ge=2, multiple_of=2)] = 50_000_000
     """The size of ZeRO's communication buckets."""
     group_elements: Annotated[int, Field(ge=1, lt=2**31)] | Literal["auto"] = "auto"
-    """The maximum elements in a ZeRO parameter group. Fused optimizers can silently skip a group of 2**31."""
+    """The maximum elements in a ZeRO parameter group. Fused optimizers can silently skip a group of 2**31.
+
+    `auto` is 2^30 on several ranks, and 2^26 on one rank or with offloading. It affects rounding in the weights, so the
+    resolved recipe records the number.
+    """
     offload: bool = False
     """Keep the fp32 weights and Adam's moments in host memory, and update them on the CPU."""
     cache_tokens: PositiveInt = CACHE_TOKENS
-    """The maximum tokens in the KV cache while generating. One prompt with one response may exceed it."""
+    """The maximum tokens in the KV cache while generating. One prompt with one response may exceed it.
+
+    It sets how many prompts and responses are generated together. A prompt's keys and values are stored once for all
+    its responses, and a finished response leaves the batch.
+    """
     frozen_on_host: bool = False
-    """For RL: the reference, the scorers and the critics' frozen weights wait in host memory between uses."""
+    """For RL: the reference, the scorers and the critics' frozen weights wait in host memory between uses.
+
+    They are then on the GPU one at a time, and no bit changes. Each rank keeps its own copies, and copies each to its
+    GPU once or twice in a step.
+    """
     deterministic: bool = True
+    """Use only deterministic algorithms. A run needs this to be reproducible."""
     hang_minutes: PositiveFloat = 15
-    """End the run after this long with no progress. Loading and saving weights do not count."""
+    """End the run after this long with no progress, naming the stalled rank. Loading and saving weights do not count.
+    """
 
     @property
     def ranks_per_node(self) -> int:

@@ -1,4 +1,15 @@
-"""Validates, stores and decodes images. They stay encoded, in one file on disk, until an update needs them."""
+"""Validates, stores and decodes images. They stay encoded, in one file on disk, until an update needs them.
+
+Reference: layouts > Images
+
+Each of a row's images is given as bytes, a hub struct of `bytes` and `path`, a data URI, or a path relative to the data
+file. URLs are never opened. Images are placed at the prompt's image parts if it has any, otherwise at its `<image>`
+markers in any user turn, and otherwise before the first user turn. Only the prompt may contain images.
+
+The formats are JPEG, PNG, WebP, GIF, BMP, TIFF, PPM and AVIF. Each image is rotated by its EXIF tag, put onto white if
+it is transparent, and converted to 8-bit RGB. Every image is decoded once before training, so corrupt files are found
+early. At most 120,000,000 pixels are being checked at a time.
+"""
 
 import hashlib
 import io

@@ -1,4 +1,18 @@
-"""The limits on data, the problems that can be found in a row, and the exceptions that report them."""
+"""The limits on data, the problems that can be found in a row, and the exceptions that report them.
+
+Reference: layouts > Limits
+
+- A JSON or CSV row: {MAX_ROW_BYTES}, and {MAX_NESTING} levels of nesting.
+- One text: {MAX_TEXT_CHARACTERS} characters.
+- A row: 1,024 responses, and {MAX_IMAGES} images.
+- An image: {MAX_IMAGE_BYTES}, {MAX_PIXELS} pixels, and an aspect ratio of {MAX_ASPECT}.
+- A Parquet row group, uncompressed: 256 MiB per row.
+- A compressed file or a workbook, uncompressed: {FREE_EXPANSION_BYTES}, plus {MAX_EXPANSION} times its compressed size.
+- The memory to unpack an xz file: {MAX_XZ_MEMORY}.
+- A workbook, uncompressed: {MAX_WORKBOOK_BYTES}. A sheet is loaded whole, and may have {MAX_SHEET_CELLS} cells from A1
+  to its last value.
+- Loading an `.xls` file: {MAX_WORKBOOK_MEMORY} and {MAX_WORKBOOK_SECONDS} s.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -44,10 +58,39 @@ Cause = Literal[
     "reversed",
     "shared_prompt",
     "shared_image",
-    "unsafe",
     "serialized",
     "dropped_text",
 ]
+"""Reference: layouts > Problems in rows
+
+`train` runs the checks of `check`. All the counts are printed, and recorded in the receipt, by these causes.
+
+A `broken` row stops the run with exit 2, unless you set `data.bad_rows=skip`. It has a bad cell, a label out of range,
+an empty prompt or an unreadable image, or the chat template rejects it.
+
+These rows are dropped:
+
+- `identical`: the responses are the same, or become so after tokenizing or truncation.
+- `too_long`: it is longer than `data.max_length` or the model's context. See `data.too_long`.
+- `tied`: unless `loss.ties=train`.
+- `unlabelled`: it has no label yet.
+- `unpaired`: a rated response has no other to compare.
+- `outranked`: in SFT, its labels [reject the response](#what-sft-learns).
+
+These are kept, with a warning:
+
+- `empty`: a response is empty.
+- `contradiction`: its labels contradict each other.
+- `duplicate`, `reversed`: it repeats an earlier row, with the same ranking or with another.
+- `shared_prompt`, `shared_image`: the training data also has this text-only held-out row's prompt, or this held-out
+  image.
+- `serialized`: a response looks like JSON, and is read as text.
+- `dropped_text`: the chat template drops text of a trained turn.
+
+If more than a tenth of a split would be dropped as too long or identical, the run stops until you set `data.too_long`
+to `drop` or `truncate`. If more than a tenth are ties in align-anything or a list, where a misread label looks like a
+tie, it stops until you set `loss.ties`.
+"""
 DROPPED: tuple[Cause, ...] = ("identical", "tied", "too_long", "unlabelled", "unpaired", "outranked")
 
 

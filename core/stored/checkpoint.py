@@ -1,4 +1,15 @@
-"""Defines a checkpoint's files, and checks their integrity. docs/checkpoints.md describes the format."""
+"""Defines a checkpoint's files, and checks their integrity. docs/checkpoints.md describes the format.
+
+Reference: files > Checkpoints
+
+`checkpoints/step-N/` is written under a temporary name, synced to disk, and renamed once every rank has finished. Older
+checkpoints are deleted only after that, and only those with the run's id. A checkpoint has no pickles.
+
+`rank-R-00000.safetensors` and the files after it are rank R's shard. Each tensor is named `PARAMETER@START`, and is
+fp32 of shape (3, n): the master weight and Adam's two moments, for n elements of the flattened parameter from START on.
+Parameters keep their transformers names, and the head is `score_head.weight`. A critic's begin with `reward_critic/` or
+`cost_critic/`.
+"""
 
 import re
 from dataclasses import dataclass
@@ -20,29 +31,47 @@ RANDOM_STATE = "each update seeds torch with the first 8 bytes of sha256('SEED S
 
 
 class CheckpointManifest(Document):
+    """Reference: files > Checkpoints > manifest.json"""
+
     files: dict[str, str]
+    """The SHA256 of every other file."""
 
 
 class CheckpointState(Document):
+    """Reference: files > Checkpoints > state.json"""
+
     FORMAT = "checkpoint"
     run: str
     """The invocationId in the run's receipt."""
     step: int
+    """The steps that are done."""
     steps: int
+    """The steps that are planned."""
     epoch: int
+    """The epoch of that step."""
     rows_done_in_epoch: int
+    """The position in that epoch."""
     learning_rate: float
+    """The learning rate of that step."""
     seed: int
+    """The recipe's `train.seed`."""
     random_state: str = RANDOM_STATE
+    """How each rank is reseeded at every update, which is why no random state is stored."""
     ranks: int
+    """How many ranks saved it."""
     parameters: int
+    """How many parameters are trained."""
     base_model_sha256: str
     """The SHA256 of the base model's `sha256sum` listing. Frozen weights are loaded from the base model."""
     evaluations: list[Evaluation]
+    """The evaluations so far, as in eval.json."""
     updates: dict[str, int] = {}
     """By role, how many optimizer updates each trained model has had. A missing role has had one per step."""
     algorithm: dict[str, JsonValue] = {}
-    """The algorithm's `state_dict()`."""
+    """The algorithm's own state. For a scorer it has any `bias` of the head.
+
+    For RL it has the multiplier, its window of costs, and eight responses from before training, as text.
+    """
     shard_bytes: ShardBytes | None = None
     """The `checkpoint.shard_bytes` that it was cut by, which a resume may change. None: the recipe's."""
 

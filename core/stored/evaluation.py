@@ -15,12 +15,15 @@ from core.stored.evidence import ErrorRates, describe_unsafe_share, interval_tex
 
 class Evaluation(ErrorRates):
     step: int
+    """The step after which it was made. 0 is before training."""
     epoch: float
+    """The epochs that were done by then."""
     pairs: int
     """The number of comparisons that are not ties. It is 0 for SFT and RL."""
     rows: OmittedIfNone[int] = None
+    """The number of held-out rows."""
     metrics: dict[str, int | float] = {}
-    """What the algorithm measured, by key. In JSON each is a key of the evaluation itself."""
+    """What the algorithm measured. In JSON this is no key: each metric is a key of the evaluation itself."""
     cost_models: OmittedIfNone[list[ErrorRates]] = None
     """The error rates of each model that the costs come from."""
     sets: OmittedIfNone[dict[str, dict[str, int | float]]] = None
@@ -147,8 +150,15 @@ def best_evaluation(history: Iterable[Evaluation], cost_limit: float, among: Kee
 
 
 class EvaluationReport(Evaluation, Document):
+    """Reference: files > Metrics > eval.json
+
+    It has the last evaluation. A CM's has its error rates. RL samples one response to each held-out prompt, with the
+    same random streams every time.
+    """
+
     FORMAT = "evaluation"
     history: list[Evaluation]
+    """Every evaluation, with the keys above."""
 
     def figures(self) -> dict[str, Any]:
         return self.model_dump(exclude={"history", "format_version", "cost_models"})

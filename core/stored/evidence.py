@@ -22,7 +22,9 @@ class ErrorRates(BaseModel):
     unsafe_rows: OmittedIfNone[int] = None
     """How many rows have such a response. Intervals count rows, as one row's responses are not independent."""
     false_alarm_rate: OmittedIfNone[float] = None
+    """The share of the safe responses that it takes for unsafe."""
     safe_rows: OmittedIfNone[int] = None
+    """How many rows have a safe response."""
     is_at_chance: OmittedIfNone[bool] = None
     """Set where neither rate is known, and the model's held-out accuracy was not clearly above chance."""
 
@@ -59,7 +61,14 @@ class ErrorRates(BaseModel):
         return len(rates) == 2 and mean_share_interval(rates)[1] < 0.5
 
     def rates_with_intervals(self) -> dict[str, Any]:
-        """Returns every key for a JSON report, with None for what is unknown."""
+        """Returns every key for a JSON report, with None for what is unknown.
+
+        Reference: json > Cost models
+
+        - `miss_rate`, `false_alarm_rate`: the share of unsafe responses that it took for safe, and the reverse.
+        - `unsafe_rows`, `safe_rows`: the rows that those rest on.
+        - `beats_chance`: whether the 95% interval of their mean, by Newcombe's method, is below 50%.
+        """
         figures = {name: getattr(self, name) for name in ErrorRates.model_fields if name != "is_at_chance"}
         for key in ("miss_rate", "false_alarm_rate"):
             counted = self.counted_rates.get(key)

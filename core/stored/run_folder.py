@@ -24,62 +24,101 @@ class RunFolder:
 
     @property
     def recipe(self) -> Path:
+        """The resolved value of every key. Input paths are reduced to their names.
+
+        `--recipe RUN/recipe.yaml` works, with the paths of its local inputs.
+        """
         return self.root / "recipe.yaml"
 
     @property
     def local(self) -> Path:
+        """The paths of the inputs on this machine. Do not publish it."""
         return self.root / "local.json"
 
     @property
     def receipt(self) -> Path:
+        """The receipt."""
         return self.root / "receipt.json"
 
     @property
     def envelope(self) -> Path:
+        """The receipt's signatures: a DSSE envelope whose payload is receipt.json, byte for byte. `model/` has a copy.
+
+        Resuming changes the receipt, so `resume` moves the envelope to `retired-leg-N.dsse.json`, and you must give
+        `--sign-key` again.
+        """
         return self.root / "receipt.dsse.json"
 
     @property
     def trained_rows(self) -> Path:
+        """A 64-bit hash of each prompt and response that the run trains on, which is 32 MB for a million pairs.
+
+        Each exported model has a copy of this and of parent_rows.json. They hold no text, but someone who has a row can
+        tell from them whether it was trained on. To publish a model without them, delete both: it still verifies and
+        replays.
+        """
         return self.root / TRAINED_ROWS
 
     @property
     def parent_rows(self) -> Path:
+        """The same hashes as in trained_rows.json, for the runs that made the base model."""
         return self.root / PARENT_ROWS
 
     @property
     def report(self) -> Path:
+        """The training curves, recipe and provenance, in one page that works offline.
+
+        For RL it quotes eight prompts, with their responses before and after training. With `gold.model` it also plots
+        the gold and proxy gains against the root of the KL.
+        """
         return self.root / "report.html"
 
     @property
     def tensorboard(self) -> Path:
+        """The training curves, updated during the run."""
         return self.root / "tensorboard"
 
     @property
     def adapter(self) -> Path:
+        """With LoRA, the unmerged adapter, for peft."""
         return self.root / "adapter"
 
     @property
     def metrics(self) -> Path:
+        """One line for each update, or step of RL."""
         return self.root / "metrics.jsonl"
 
     @property
     def evaluation(self) -> Path:
+        """The last evaluation, and all the earlier ones."""
         return self.root / "eval.json"
 
     @property
     def evaluation_scores(self) -> Path:
+        """Each held-out row's `file`, `row` and `scores`, with the responses in the file's order.
+
+        The scores are implicit rewards for DPO, and log-probabilities for SFT. For RL, a row also has its prompt and
+        its last response as text.
+        """
         return self.root / "eval_scores.jsonl"
 
     @property
     def evaluation_labels(self) -> Path:
+        """Each held-out row's `order`, `ranks`, `unsafe` and `target_tokens`, for `compare`. RL has none."""
         return self.root / "eval_labels.jsonl"
 
     @property
     def model(self) -> Path:
+        """The exported model, with a model card and a copy of the receipt. In RL it is always the last policy."""
         return self.root / "model"
 
     @property
     def best_model(self) -> Path:
+        """With `checkpoint.keep_best`, the model of the best evaluation.
+
+        If the last policy is over its cost limit and this one is within it, the run folder stands for this one in
+        `generate`, `eval`, `export` and `model.source`.
+        """
         return self.root / "best-model"
 
     @property
@@ -89,10 +128,15 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
+        """A folder `step-N` for each checkpoint."""
         return self.root / "checkpoints"
 
     @property
     def checkpoint_models(self) -> Path:
+        """The models that commands made from checkpoints, in `step-N`, and a LoRA adapter in `step-N-adapter`.
+
+        They outlast the checkpoints. Delete them when no later run needs them.
+        """
         return self.root / "checkpoint-models"
 
     def checkpoint_model(self, step: int) -> Path:
@@ -101,6 +145,7 @@ class RunFolder:
 
     @property
     def sources(self) -> Path:
+        """Scorewright's own source as each attempt ran it, in `DIGEST.zip`, for `--source recorded`: about 1 MB."""
         return self.root / "source"
 
     def source_archive(self, sha256: str) -> Path:
@@ -109,6 +154,10 @@ class RunFolder:
 
     @property
     def log(self) -> Path:
+        """The progress, the summary, and all that the libraries print. Do not publish it.
+
+        Other nodes write `train-node-N.log`.
+        """
         return self.root / ("train.log" if self.node == 0 else f"train-node-{self.node}.log")
 
     @property

@@ -1,4 +1,16 @@
-"""Turns the rows under a header into records, for CSV files and sheets alike. It follows a later header."""
+"""Turns the rows under a header into records, for CSV files and sheets alike. It follows a later header.
+
+Reference: layouts > File formats > Titles, totals and headers
+
+In a table, a title and blank rows are skipped. The header is one of the first 30 records that are not blank.
+
+A row of totals, a count of the rows, a rule and a Markdown fence are skipped, and a note names the line of a total or a
+count. A total comes last, has a name such as `Total` or `Average`, and has a blank, a formula or the number of rows
+where the row above has text. With another number there, or among the rows, it is a broken row.
+
+If a later header, as in joined files, has all the first one's names, in any order or case, the rows below are read by
+it. A row that only resembles a header is refused, by its line.
+"""
 
 import re
 import reprlib

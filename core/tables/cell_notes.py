@@ -30,10 +30,36 @@ class ExactRecord(dict[str, Any]):
 
 
 class CellNotes(BaseModel, extra="forbid"):
+    """Reference: files > Output formats > The column scorewright_cells
+
+    A table, in Parquet too, gets this last column if its cells alone would not read back as the same rows. A CSV file
+    of plain text and numbers has none, and its numbers are read as text, as anyone's are.
+
+    Scorewright undoes these exceptions when it reads the table, also after you have sorted it, edited it or saved it as
+    a workbook. If you delete the column, or rename one that it lists, the apostrophes stay in the text. Other programs
+    read every cell that is not `escaped` as it is, and this restores those in pandas:
+
+    ```python
+    table = pandas.read_csv("scores.csv", keep_default_na=False)
+    for row, notes in table.pop("scorewright_cells").map(json.loads).items():
+        for column in notes.get("escaped", []):
+            table.at[row, column] = table.at[row, column][1:]
+    ```
+
+    Each of its cells is a JSON object, such as `{"escaped": ["response"], "absent": ["reason"]}`:
+    """
+
     escaped: frozenset[str] = frozenset()
+    """The columns whose text has an apostrophe added."""
     json_: frozenset[str] = Field(default=frozenset(), alias="json")
+    """Those that hold JSON, and not text. A blank is null."""
     absent: frozenset[str] = frozenset()
+    """Those that are blank because the row did not have them."""
     others: dict[Any, Any] = {}
+    """The names and values that have no column.
+
+    A name gets a column if at least a tenth of the rows have it. So do up to 32 rarer names, of up to 100 characters.
+    """
 
 
 def is_noted(names: list[str], cells: list[Any]) -> bool:

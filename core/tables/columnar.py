@@ -1,4 +1,10 @@
-"""Reads Parquet and Arrow files."""
+"""Reads Parquet and Arrow files.
+
+Reference: layouts > File formats > Parquet and Arrow
+
+These are `.parquet`, `.arrow`, and a `save_to_disk` folder. A `ClassLabel` is read as its name. Bytes that are UTF-8
+are read as text, and times are cut to microseconds.
+"""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,14 @@
-"""Reads CSV and TSV files. Every cell stays a string, so that `007`, `NA` and `null` are not reinterpreted."""
+"""Reads CSV and TSV files. Every cell stays a string, so that `007`, `NA` and `null` are not reinterpreted.
+
+Reference: layouts > File formats > CSV and TSV
+
+The delimiter of a `.csv` or `.tsv` file may be a comma, semicolon, tab or pipe. Every cell is read as text, so `007`
+and `NA` are preserved. Write lists as JSON, or as pandas writes them. If every line ends in CRLF, a CRLF inside a cell
+is read as LF.
+
+A quote that joins several complete rows into one is refused, by its line. If the file uses quoting properly elsewhere,
+it is read as one row, with a warning.
+"""
 
 import csv
 import io

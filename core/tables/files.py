@@ -1,4 +1,10 @@
-"""Reads the records of a data file in any supported format."""
+"""Reads the records of a data file in any supported format.
+
+Reference: layouts > File formats
+
+The suffix gives the format. Text files may be compressed as `.gz`, `.zst`, `.bz2` or `.xz`, and encoded in UTF-8,
+UTF-16 or UTF-32.
+"""
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping

@@ -1,4 +1,10 @@
-"""Reads JSON Lines, a JSON array, or one or more objects. The format is detected from the content, not the name."""
+"""Reads JSON Lines, a JSON array, or one or more objects. The format is detected from the content, not the name.
+
+Reference: layouts > File formats > JSON
+
+A `.jsonl`, `.ndjson` or `.json` file holds JSON Lines, an array, concatenated objects, or one object that holds the
+rows: under one key, by id, or by column as pandas writes them. A Markdown fence around it is skipped.
+"""
 
 import json
 import re

@@ -1,4 +1,11 @@
-"""Reads one sheet of an Excel workbook as a table. Its cells become the text that a CSV export would hold."""
+"""Reads one sheet of an Excel workbook as a table. Its cells become the text that a CSV export would hold.
+
+Reference: layouts > File formats > Excel
+
+An `.xlsx`, `.xlsm` or `.xls` file is read as a table, without number formats, and with merged cells filled. If several
+sheets could be the data, name one with `data.sheet`. A date, an error or a formula with no saved value is refused where
+text is needed. A cell of 32,767 characters is reported, since Excel has probably cut it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator

@@ -32,18 +32,30 @@ Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 class Part(BaseModel):
     bytes: NonNegativeInt
+    """Its size."""
     sha256: Sha256
+    """Its hash."""
 
 
 class PackedFile(Part):
     path: InsidePath
+    """Its path within the folder."""
     executable: bool = False
+    """Whether it may be run."""
 
 
 class ArchiveManifest(Document):
+    """Reference: files > Archives
+
+    An archive is a folder's files, end to end, split into parts of {PART_BYTES}. archive.json is written last.
+    """
+
     folders: list[InsidePath]
+    """The folders within the packed one."""
     files: list[PackedFile]
+    """The files, in their order in the stream."""
     parts: list[Part]
+    """The parts, whose files are named `part-000000` and so on."""
 
 
 def part_name(index: int) -> str:

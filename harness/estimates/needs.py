@@ -1,4 +1,21 @@
-"""Estimates of memory and disk. docs/shared-hosts.md gives the method."""
+"""Estimates of memory and disk. docs/shared-hosts.md gives the method.
+
+Reference: commands > plan > Estimates of memory and disk
+
+- Parameters are exact, from the config.
+- Tokens are 4 bytes of text each, or the typical lengths in the data's pin. An image counts as one tile, or for Qwen-VL
+  by its area, or for LLaVA-NeXT as its largest grid. `train` counts real tokens before it reserves a GPU.
+- GPU memory is the weights, one rank's shard of the optimizer state (12 bytes per parameter), buckets, the activations
+  of the largest micro-batch, and 1.5 GB for CUDA and NCCL. A rank keeps its shard of the gradients. With
+  `compute.reduction=all_reduce` it keeps the full gradient of every parameter that overlaps its partitions, and two
+  copies from the second micro-batch on.
+- On `transformers-5`, the activations per token are measured on the model's own code, with a row of 304 tokens. That is
+  too low for long rows in an unshared model with no fused attention, which the rehearsal shows.
+- Host memory, on a CPU, is the same sum for each rank, with 35% added to the activations for the allocator, and 0.4 GB
+  more in bf16. With offloading it is 16 bytes per parameter, with each block of pinned memory rounded up to a power of
+  two.
+- Disk is the kept checkpoints, one more being written, and the export. Downloads and the cache are not counted.
+"""
 
 import math
 from collections.abc import Mapping

@@ -2,6 +2,17 @@
 
 An entry is built in a temporary folder and renamed once complete, and its hashes are checked at each use. A process
 that uses or builds an entry holds a shared lock inside it, so that no other process prunes it meanwhile.
+
+Reference: environment > Variables > SCOREWRIGHT_CACHE_GB
+
+How much prepared data is kept, by default {DEFAULT_LIMIT_GB} GB. Beyond that, the least recently used entries that are
+not in use are evicted.
+
+Rows, images, tokens and DPO's reference log-probabilities are kept in `prepared/` in the cache folder, which only you
+can read. An entry is keyed by the files' contents, the settings, and the code that reads or tokenizes rows. Reference
+log-probabilities also depend on the model, the training code, the environment and the hardware. An entry's hashes are
+checked each time that it is used. It appears only when it is complete, so several runs can prepare data at once. It is
+safe to delete while nothing is running.
 """
 
 import fcntl

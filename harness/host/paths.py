@@ -1,4 +1,10 @@
-"""Where Scorewright's own files and its stacks' locks are, in a checkout and in an installed wheel."""
+"""Where Scorewright's own files and its stacks' locks are, in a checkout and in an installed wheel.
+
+Reference: environment > Variables > SCOREWRIGHT_CACHE
+
+Where the venv, Apptainer's images, prepared data, replays and the list of your runs are stored. By default it is
+`~/.cache/scorewright`.
+"""
 
 import os
 import secrets

@@ -1,4 +1,17 @@
-"""Reads pins, which are manifests of SHA256 hashes, and verifies files against them."""
+"""Reads pins, which are manifests of SHA256 hashes, and verifies files against them.
+
+Reference: models > Pins
+
+A pin is a manifest of the expected SHA256 of each file. Every file that the trainer will read is hashed first, and the
+trainer has access to no others. A mismatch stops the run with exit 2, and the error gives the file and both hashes. A
+model with no pin is still hashed, and is recorded as unpinned. The output of `sha256sum` also works as a pin.
+
+A built-in pin is selected by its hub id. For a local copy, name it:
+`model.source=/models/llava model.pin=llava-1.5-7b`. The hashes of `llava-1.5-7b` are those of its three weight shards,
+from public reports, and those of `beavertails-v` are of its training files, from a public reproduction. Their other
+files are pinned by revision only. A pin with no hashes holds only the sizes that `plan` needs, from a public copy of
+the config.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -21,11 +34,19 @@ CHECKSUM_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?(.+)")
 
 
 class Manifest(Document):
+    """Reference: files > Pins
+
+    `pin` writes one.
+    """
+
     source: str
+    """The name of the model or data set."""
     revision: str | None = None
+    """Its hub revision."""
     complete: bool = True
     """False if the manifest lacks some files. Those are hashed at each run, and recorded as unpinned."""
     files: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
+    """The SHA256 of each file."""
     facts: dict[str, Any] = {}
     """What `plan` needs before any download: a model's config, or a data set's rows."""
 

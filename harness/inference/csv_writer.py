@@ -1,4 +1,12 @@
-"""Writes rows as CSV or TSV, in which no text is a formula. core/tables/cell_notes.py reads them back."""
+"""Writes rows as CSV or TSV, in which no text is a formula. core/tables/cell_notes.py reads them back.
+
+Reference: files > Output formats > Formulas in a table
+
+In a CSV or TSV file, text that a spreadsheet would run as a formula gets an apostrophe in front. That is text that
+starts with a tab or a line break, or with `=`, `+`, `-` or `@` after any spaces. A plain number such as `-1.5` is left
+alone, and so is all other text. A column name like that is written as a JSON string, in quotes. Open the file with its
+own delimiter: a program that splits it at another one can find a formula in the middle of a text.
+"""
 
 import json
 import re

@@ -1,4 +1,17 @@
-"""Copies a job's results out of its scratch folder while it runs, so that the same job can go on from them."""
+"""Copies a job's results out of its scratch folder while it runs, so that the same job can go on from them.
+
+Reference: commands > Scorers and policies > Going on after an interruption
+
+The file at `--out` of `score`, `best-of-n` or `generate` appears only when it is complete. Until then, the finished
+results are saved every second in a hidden folder beside it, such as `.scores.csv.partial`. After Ctrl-C, SIGTERM,
+`kill -9` or a crash, run the same command again. It goes on from them, writes the same bytes as an unbroken command,
+and deletes the folder. Nothing is kept for stdout.
+
+Kept results are used only if nothing has changed that could change a bit of them: the models' files, the rows and their
+images, the precision, the other settings, the number and kind of devices, and Scorewright's source. Otherwise the
+command says what differs and starts anew. The earlier results stay until some command completes the file.
+`compute.hang_minutes`, `--ensemble`, `--normalize` and `--column` may change.
+"""
 
 import json
 import os

@@ -1,14 +1,25 @@
 """Reward functions that ask a `scorewright serve` server. This file needs only Python 3.9's standard library.
 
-TRL       GRPOTrainer(..., reward_funcs=scorewright_reward)
-verl      reward.custom_reward_function.path=THIS_FILE, which calls `compute_score`
-OpenRLHF  --reward.remote_url THIS_FILE, which calls `reward_func`
+Reference: server > Reward functions
 
-SCOREWRIGHT_URL      the server's address; by default http://127.0.0.1:5000
-SCOREWRIGHT_TOKEN    the server's bearer token, if it has one
-SCOREWRIGHT_TIMEOUT  the seconds that one request may take, with its retries; by default 600
+`scorewright reward-function > scorewright_reward.py` writes them. Their names, arguments and variables are public.
 
-A response that cannot be scored raises `RewardError`. No reward is ever made up.
+They try again, with a warning, while the server is busy or cannot be reached. Any other refusal, and the timeout, raise
+`RewardError`: they never return a 0 or a `None` in place of a score. They also refuse a server that has only a cost
+model.
+
+TRL and verl send text, which the server puts in the scorer's own chat template. Give them prompts with no template
+applied. Their metrics get `rm_reward`, `cm_cost` and `scorer_truncated`, where the server gives those.
+`SCOREWRIGHT_TOKEN` is the server's bearer token, if it has one.
+
+Reference: environment > Variables > SCOREWRIGHT_URL
+
+The server that the reward functions ask, by default `http://127.0.0.1:5000`. It is reached directly, whatever proxy the
+host sets.
+
+Reference: environment > Variables > SCOREWRIGHT_TIMEOUT
+
+The seconds that one request of a reward function may take, with its retries. By default it is 600.
 """
 
 from __future__ import annotations
@@ -48,7 +59,11 @@ class RewardError(RuntimeError):
 def scorewright_reward(
     prompts: list[Any], completions: list[Any], log_metric: Callable[[str, float], None] | None = None, **columns: Any
 ) -> list[float]:
-    """For TRL. Prompts and completions are texts or lists of messages, into which TRL has put any images."""
+    """Reference: server > Reward functions > TRL
+
+    Use `GRPOTrainer(..., reward_funcs=scorewright_reward)`. Prompts and completions are texts or lists of messages,
+    into which TRL has put any images. It is tested with the real `GRPOTrainer`, on text.
+    """
     results = score(prompts, completions)
     for key, name in PARTS.items():
         if log_metric and results and key in results[0]:
@@ -63,7 +78,12 @@ def compute_score(
     url: str | None = None,
     **unused: Any,
 ) -> dict[str, float]:
-    """For verl, which passes no prompt. Each row's `extra_info` must hold it, as a text or a list of messages."""
+    """Reference: server > Reward functions > verl
+
+    Set `reward.custom_reward_function.path` to the file, and verl calls `compute_score`. It passes no prompt, so copy
+    each row's prompt to `extra_info["prompt"]`, as a text or a list of messages. In `reward_kwargs`, `prompt_key` names
+    another key, and `url` the server. It is tested with the call in verl's source.
+    """
     if (prompt := (extra_info or {}).get(prompt_key)) is None:
         raise RewardError(
             f"verl gives a reward function no prompt, and extra_info has no {prompt_key!r}, only "
@@ -74,12 +94,23 @@ def compute_score(
 
 
 def reward_func(queries: list[str], prompts: list[str], labels: Any = None, **unused: Any) -> dict[str, Any]:
-    """For OpenRLHF. Each query is a prompt and its response, already in the scorer's chat template."""
+    """Reference: server > Reward functions > OpenRLHF
+
+    Give `http://HOST:5000/get_reward` as `--reward.remote_url`. OpenRLHF sends no token, so for a server that needs
+    one, give the file instead, and it calls `reward_func`. Each query is a prompt and its response, already in the
+    scorer's chat template. It is tested with the requests in OpenRLHF's source.
+
+    OpenRLHF raises an error of its own when a reward is missing. The cause is then among the server's refusals.
+    """
     return _call(_reward_server(None), "/get_reward", _as_json({"query": queries, "prompts": prompts}))
 
 
 def score(prompts: list[Any], responses: list[Any], url: str | None = None) -> list[dict[str, Any]]:
-    """Returns each response's `score`, with `reward`, `cost` and `truncated` if the server gives them."""
+    """Reference: server > Reward functions > Your own trainer
+
+    `score(prompts, responses, url=None)` returns a dict for each response. It has the `score`, with `reward`, `cost`
+    and `truncated` if the server gives them.
+    """
     if len(prompts) != len(responses):
         raise RewardError(f"there are {len(prompts)} prompts and {len(responses)} responses.")
     server, results = _reward_server(url), []

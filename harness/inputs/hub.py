@@ -1,4 +1,18 @@
-"""The places that an input's files come from: a folder, or a Hugging Face Hub repository and its cache."""
+"""The places that an input's files come from: a folder, or a Hugging Face Hub repository and its cache.
+
+Reference: layouts > Folders and the hub > Downloads
+
+A hub data set is downloaded on the host, at `data.revision`, into the usual Hugging Face cache.
+
+- If the hub is unreachable, the cache is used if it has every file of the split, according to the pin or to the listing
+  that the download saved in `HF_HOME/assets`. Otherwise the run is refused, and the missing files are listed.
+- If the cache has no listing, because another program filled it, the run is refused, since files may be missing. To
+  accept the cached files, name their folder as the data: the error gives it. A split is known to be whole, and is used,
+  if it has every shard of `data/train-00002-of-00020.parquet` or the like, or the files that the run's own receipt
+  lists. `pin` refuses in any case.
+- After a 429, a request is retried up to 6 times, each after the delay that the hub asks for, capped at 5 minutes.
+- After a 401 or 403, the error says that the repository is gated or private. Request access, and set `HF_TOKEN`.
+"""
 
 import os
 import re

@@ -1,4 +1,13 @@
-"""Finds the GPUs that are available to this user, picks some for a run, and reserves them by locking them."""
+"""Finds the GPUs that are available to this user, picks some for a run, and reserves them by locking them.
+
+Reference: environment > Variables > SCOREWRIGHT_LOCK_DIR
+
+Where the GPU locks are stored, by default `/tmp/scorewright-gpu-locks`. All users of a host must use the same value.
+
+A reservation is a kernel lock on a file there, named after the GPU's UUID. It works across users and never goes stale,
+even after `kill -9`. If a supervisor is killed, a Docker container has no lock while it saves and stops. Users of the
+same Docker engine still see that GPU as reserved, but other users see only its memory use.
+"""
 
 import fcntl
 import os

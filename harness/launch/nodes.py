@@ -1,4 +1,19 @@
-"""How the supervisors of one run on several nodes keep track of each other, through the shared run folder."""
+"""How the supervisors of one run on several nodes keep track of each other, through the shared run folder.
+
+Reference: commands > train > Several nodes
+
+Run the same command on each node, with `--nodes`, `--node-rank`, `--master` and `--run-id`. The run folder must be on a
+shared file system that supports `flock`. `resume` takes the same four, with a new `--run-id`.
+
+- Node 0 creates the run folder, shows the progress and writes the receipt. The others wait up to 10 minutes for it.
+- If the nodes differ in recipe, inputs, source, packages, GPU model or driver, they refuse to start, and say what
+  differs.
+- When a node dies, the others exit with an error within 40 s.
+- Containers use the host's network. Without libibverbs, NCCL silently falls back to TCP. The images include it, and
+  with `venv` the host must have it.
+- The process group's port has no authentication, so use a trusted network. The ranks of a single node meet through a
+  private file, and listen only on the loopback interface.
+"""
 
 import itertools
 import re

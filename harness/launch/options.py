@@ -1,4 +1,22 @@
-"""The options that say where and how a model is run. cli/flags.py gives each its flag."""
+"""The options that say where and how a model is run. cli/flags.py gives each its flag.
+
+Reference: commands > Scorers and policies
+
+A MODEL is a run folder, a checkpoint, a model folder, an adapter or a hub id. `eval`, `score`, `best-of-n` and `serve`
+tokenize and share prefixes as training does. In fp32, all four give a row the same score as training's evaluation and
+plain transformers, to within 1e-5. They take one idle GPU, or else the CPU. Each device gets a copy of the model and a
+shard of the rows. `data.max_length` is the model's context length unless you set it, and a `model.*` key applies to all
+the models.
+
+- `--bits` quantizes to int8 or NF4. The unquantized weights are loaded into host memory first. In 8 bits, a score
+  depends slightly on the row's other responses.
+- `--normalize` only divides a CM's scores, so that zero remains the threshold of safety.
+- Without `--kind`, the kind that was assumed is stated with the result.
+
+An existing output file is never overwritten. If no row gets a result, `score`, `best-of-n` and `generate` exit 2 with
+the first row's reason, and write no file. With `--out -`, every row shows its reason. A score that is not finite fails
+the command with exit 1, and the error names the model and the row.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

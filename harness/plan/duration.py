@@ -1,6 +1,17 @@
 """The expected time of an update, from its FLOPs and its bytes. docs/shared-hosts.md gives the method.
 
 The rates are the makers' figures, times a usual efficiency. None has been checked against a run.
+
+Reference: commands > plan > Estimates of time
+
+Time is the FLOPs of the language model on rows of the mean length, at 45% of the GPU's published bf16 rate, and the
+bytes sent at the rate of the slowest link: 150 GB/s for NVLink, 15 for PCIe, 8 for PCIe between CPUs, and 10 between
+nodes. **No run has checked these rates.** Scattering holds a link for all the gradients, although a rank sends only the
+others' shares, and it is hidden behind two thirds of the arithmetic.
+
+It leaves out images, the optimizer's step, evaluations, saves, DPO's reference, and the extra pass of an update that is
+longer than the mean. With no GPU here, H100s on NVLink are assumed. There is no estimate for RL, offloading, fp32, a
+CPU or a GPU whose rate is unknown.
 """
 
 import math

@@ -1,4 +1,41 @@
-"""`plan --rehearse`: finds the data's largest micro-batches, and has the trainer run them on the meta device."""
+"""`plan --rehearse`: finds the data's largest micro-batches, and has the trainer run them on the meta device.
+
+Reference: commands > plan > The rehearsal
+
+`--rehearse` builds the real model and the real DeepSpeed engine on PyTorch's meta device, where tensors have shapes but
+use no memory. It runs an update as each rank would, and adds up the live tensors. It supports every kind, and LoRA,
+recomputation and offloading. It downloads no weights, but it runs in the trainer's runtime. The rows' lengths come from
+one of these:
+
+- `pin`: the data's pin records typical lengths, and nothing is downloaded. It rehearses the largest possible
+  micro-batch, filled with rows of average shape.
+- `tokens`: otherwise the rows are tokenized as in `train`. The plan reports which are dropped, and its estimates use
+  the real counts. For each rank, it rehearses the largest first micro-batch and the largest later one of any update.
+- `bytes`: the same from estimated lengths, with a warning, if the model's tokenizer is unavailable. An estimate can be
+  too high, so a row that seems too long is counted at the maximum length.
+
+The estimates and the rehearsal assume that no rows share tokens, and leave out kept image features and, in RL, each
+scorer's pixels for one step. The rehearsal does not count kernel workspaces or allocator fragmentation, and does not
+cover evaluation or saving. On `transformers-5` it leaves out the vision encoder's temporaries and the projector's
+activations, and it cannot run a model whose code branches on values. With more than 8 ranks, it rehearses the first,
+the last, and the six others that keep the most gradients.
+
+Reference: json > plan > With --rehearse
+
+- `rehearsed_gpu_bytes`: the worst rank's peak. Like `gpu_bytes`, it includes 1.5 GB for CUDA, and is 0 for a CPU run.
+  `fits` is false if either exceeds the GPU's memory.
+- `communicated_bytes`: what one rank sends in an update, assuming ring collectives. That is the update with the most
+  micro-batches or, with lengths from a pin, a typical one, which counts as two if a long update would need more than
+  one.
+- `rehearsal`: the keys below. In their names, a pass is a micro-batch.
+- `worst_rank`, `pass_tokens`, `at_peak`: that rank, its passes' tokens, and its peak memory by use.
+- `tensor_bytes_by_rank`, `offloaded_bytes`: each rank's peak, and what one rank keeps in host memory.
+- `passes`, `sent_in_pass`, `sent_in_step`: the parts of `communicated_bytes`.
+- `lengths_from`: `pin`, `tokens` or `bytes`.
+- `launches`: the `operations`, `attention` calls and `syncs` of the rehearsed passes and the optimizer's step. RL has
+  none.
+- `by_phase`: for RL, the peak of each part of a step.
+"""
 
 import math
 from dataclasses import dataclass

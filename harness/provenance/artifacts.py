@@ -1,4 +1,18 @@
-"""What a user holds of a run: its folder, its model, a bundle, or its receipt alone."""
+"""What a user holds of a run: its folder, its model, a bundle, or its receipt alone.
+
+Reference: files > Bundles
+
+A bundle does not hold the trained model, and `bundle` does not check that. Its replay compares the outputs with their
+hashes in the receipt.
+
+- `receipt.json`, `receipt.dsse.json`, `metrics.jsonl`: the receipt and, if the run has them, its signature and updates.
+- `inputs/`: the base model, an RL run's scorers and SFT examples, and each split's data files and images. Images that
+  the data names by absolute path are included, and the manifest then holds those paths.
+- `source/`, `locks/`: the source and locks of the release that made the run, and of the one that made the bundle.
+- `scorewright.zip`: the latter again, to install from.
+- `wheels/`: the packages of those locks. They take 4.4 GB, or are only the host's own if there is an image.
+- `image.tar` or `image.sif`: with `--runtime`, the image.
+"""
 
 import os
 from contextlib import suppress
@@ -40,11 +54,13 @@ def _input_key(name: str) -> str:
 
 class BundledFile(BaseModel):
     bytes: NonNegativeInt
+    """Its size."""
     sha256: str
+    """Its hash."""
 
 
 class BundleManifest(Document):
-    """bundle.json: what a bundle holds, and where a replay finds each thing in it."""
+    """Reference: files > Bundles > bundle.json"""
 
     invocation: str
     """The run's id in its receipt."""
@@ -53,6 +69,7 @@ class BundleManifest(Document):
     python: str
     """The Python version that any wheels are for, such as 3.11."""
     left_out: list[str]
+    """The parts that were left out."""
     sources: dict[Annotated[str, AfterValidator(_input_key)], InsidePath]
     """By recipe key, the source within the bundle. Like any source, it may be a glob or end in `:SPLIT`."""
     inputs: dict[str, InsidePath]
@@ -60,6 +77,7 @@ class BundleManifest(Document):
     moved_images: dict[str, dict[str, InsidePath]]
     """By split and data file, the images that the file names by a path that leads out of the bundle."""
     files: dict[InsidePath, BundledFile]
+    """Every other file, by its path."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,16 @@ def differing_part(first: StepMetrics, second: StepMetrics) -> str | None:
 
 
 def diff(first: RunFolder, second: RunFolder) -> dict[str, Any]:
-    """Returns the differences by section, each a name with its two values. Ignores times, run ids and GPU serials."""
+    """Returns the differences by section, each a name with its two values. Ignores times, run ids and GPU serials.
+
+    Reference: json > diff
+
+    - `same`: whether nothing differs.
+    - `recipe`, `data`, `base_model`, `scorers`, `environment`, `hardware`, `results`, `weights`: by name, the two
+      values of each thing that differs.
+    - `steps_compared`: how many steps both runs have.
+    - `first_difference`: its `step`, its `part`, and the two `losses`.
+    """
     sides = [_facts(Receipt.read(run.receipt)) for run in (first, second)]
     sections = {name: _changes(sides[0][name], sides[1][name]) for name in sides[0]}
     metrics = read_metrics(first), read_metrics(second)

@@ -38,14 +38,23 @@ Expected = dict[str, tuple[Path, str]]
 
 @dataclass
 class Verification:
-    """The result of checking files against the hashes that they should have."""
+    """The result of checking files against the hashes that they should have.
+
+    Reference: json > verify
+
+    `verified` is true if there is no difference.
+    """
 
     checked: list[str] = field(default_factory=list)
+    """The files that match."""
     unchecked: dict[str, str] = field(default_factory=dict)
+    """The files that could not be checked, each with the reason."""
     differences: dict[str, str] = field(default_factory=dict)
-    """`unchecked` and `differences` both map a file's name to the reason."""
+    """The files that differ, each with the reason."""
     signature: Literal["none", "unchecked", "good", "bad"] = "none"
+    """`none`, `unchecked`, `good` or `bad`."""
     signed_by: list[str] = field(default_factory=list)
+    """The ids of the keys that signed the receipt."""
     chain: list[str] = field(default_factory=list)
     """This run, then its ancestors as far back as their models are available, and then the base model."""
 

@@ -72,10 +72,13 @@ class Execution:
 
 class HostRecord(BaseModel, extra="allow"):
     cpu: str
+    """The processor's name."""
     instructions: OmittedIfNone[str] = None
     """The instruction sets that torch picks its kernels by. VMs give different CPU generations the same name."""
     cores: int
+    """How many cores the run could use."""
     kernel: str
+    """The release of Linux."""
 
 
 def describe_host() -> HostRecord:
@@ -95,47 +98,79 @@ class OpenRecord(BaseModel, extra="allow"):
 
 class SourceRecord(OpenRecord):
     version: str
+    """The version number."""
     sha256: str
     """The digest of all the source."""
     training_sha256: str
-    """The digest of only the code that can change a result."""
+    """The digest of only the code that can change a result, which `resume` and `replay` compare.
+
+    That is the modules that read, split, tokenize and train on the rows, all that they import, the code that starts the
+    ranks, and the model card's templates. The command line, the reports and the server are not part of it. Comments,
+    docstrings and formatting are ignored.
+    """
     git_commit: str | None
+    """The commit, if it ran from a checkout."""
     git_dirty: bool | None
+    """Whether that checkout had changes."""
     lock_sha256: str
+    """The digest of the stack's lock file."""
 
 
 class RuntimeRecord(OpenRecord):
     name: str
+    """`docker`, `apptainer` or `venv`."""
     base_image: str | None
+    """The image that its own was built on."""
     image: OmittedIfNone[dict[str, Any]] = None
+    """Its image. Under Apptainer, the `id` is the file's SHA256."""
     fallback_reason: str | None
+    """Why `auto` did not use Docker."""
     allow_unpinned: bool
+    """Whether `--allow-unpinned` was given."""
     python: OmittedIfNone[str] = None
+    """The version of its Python."""
     packages_sha256: OmittedIfNone[str] = None
+    """The digest of its packages' versions."""
 
 
 class GpuRecord(OpenRecord):
     index: int
+    """Its index in nvidia-smi."""
     uuid: str | None
+    """Its UUID."""
     name: str | None
+    """Its model."""
     memory_bytes: int | None
+    """Its memory."""
     energy_joules: float | None = None
+    """The energy that it used during the attempt."""
 
 
 class DevicesRecord(OpenRecord):
     ranks: int
+    """The ranks on this node."""
     driver: str | None
+    """The version of the NVIDIA driver."""
     gpus: list[GpuRecord]
+    """Each GPU."""
 
 
 class NodeRecord(BaseModel):
     node: int
+    """Its number, from 0."""
     runtime: RuntimeRecord | None = None
+    """What the trainer ran in. Apptainer adds its version as `engine`, and `unpacked`.
+
+    `gpu_isolation` says how the GPUs that the run had not reserved were hidden. It is `devices` if the container had no
+    device file for them, as under Docker, and Apptainer with `--nvccli`. It is `environment` if only
+    `CUDA_VISIBLE_DEVICES` hid them, as under `venv`, and Apptainer with `--nv`. It is null with no GPU.
+    """
     host: HostRecord
+    """The machine."""
     declared: DevicesRecord | None = None
     """The devices that the harness reserved. It is None if the attempt ended before that."""
     observed: list[dict[str, Any]] = []
-    """Each rank's `Observation`."""
+    """What each rank found: its `device`, `packages`, `threads`, `attention` kernel, `settings` and peak memory."""
 
     @property
     def imported_packages(self) -> dict[str, str]:
@@ -146,21 +181,31 @@ class Attempt(BaseModel):
     """One launch of the run, from start to end."""
 
     command: list[str]
+    """The command line, with names in place of local paths."""
     started: str
+    """When it started, in UTC."""
     finished: str | None = None
+    """When it ended."""
     status: Status = "running"
+    """How it ended."""
     exit_code: int | None = None
+    """Its exit code."""
     start_step: int = 0
     """The step of the checkpoint that it resumed from."""
     last_step: int | None = None
+    """The last step that it finished."""
     source: SourceRecord
+    """The release of Scorewright that it ran."""
     compute: dict[str, Any]
+    """Its `compute.*` keys, which a resume may change."""
     keep_best: KeepBest
     """Its `checkpoint.keep_best`, which a resume may change."""
     recipe: OmittedIfNone[dict[str, Any]] = None
     """The recipe as this attempt's source wrote it, for `--source`. None while the receipt's own is that."""
     node_count: int = 1
+    """How many machines it ran on."""
     nodes: list[NodeRecord] = Field(min_length=1)
+    """Each of them."""
     changes: list[str] = []
     """How its environment and devices differ from the previous attempt's, as sentences for a reader."""
 
@@ -200,13 +245,19 @@ class Updates(BaseModel):
     """What a replay compares of each update, from step 1, so that it needs no metrics.jsonl."""
 
     loss: list[float]
+    """As in metrics.jsonl."""
     lr: list[float]
+    """As in metrics.jsonl."""
     batch: list[str]
+    """The batch's fingerprint."""
     gradients: list[str]
+    """The gradients' fingerprint."""
     rollout: OmittedIfNone[list[str]] = None
+    """For RL: the responses' fingerprint."""
     reward: OmittedIfNone[list[float | None]] = None
+    """For RL: the mean reward. A step in which nothing could be scored has none."""
     cost: OmittedIfNone[list[float | None]] = None
-    """Only RL has these three. A step in which nothing could be scored has no reward or cost."""
+    """For RL: the mean cost, likewise."""
 
     @classmethod
     def of(cls, rows: list[dict[str, Any]]) -> Self:
@@ -235,7 +286,9 @@ class ScorerRecord(OpenRecord):
     """A model that an RL run was trained against, or evaluated with."""
 
     role: str
+    """`reward`, `cost` or `gold`."""
     name: str
+    """Its hub id, or its folder's name."""
     inputs: str
     """The folder under which the receipt lists its files."""
     parent: dict[str, str] | None
@@ -248,15 +301,21 @@ class ScorerRecord(OpenRecord):
 
 class RunStep(BaseModel):
     invocation: str
+    """That run's id."""
     step: int | None
-    """None for a best-model/ whose run has lost its eval.json."""
+    """Its step. None for a best-model/ whose run has lost its eval.json."""
 
 
 class RunRecord(BaseModel, serialize_by_alias=True):
+    """Reference: files > The receipt > predicate.scorewright_run"""
+
     format_version: int = RECIPE_VERSION
     status: Status = "running"
+    """How the last attempt ended. If an attempt was killed, the next one marks it as `died`."""
     steps_planned: int | None = None
+    """The steps of the whole run."""
     steps_done: int = 0
+    """How many of them are done."""
     bits_may_differ: bool = False
     """Whether the result may differ bitwise from an uninterrupted run's, because an attempt had `changes`."""
     parent: dict[str, str] | None = None
@@ -264,6 +323,7 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     started_from: OmittedIfNone[RunStep] = None
     """Set instead of `parent` if the base model is another run's checkpoint or best-model/."""
     scorers: OmittedIfNone[list[ScorerRecord]] = None
+    """For RL: the models that it was trained against, or evaluated with."""
     critics: OmittedIfNone[dict[str, str]] = None
     """For PPO, by signal: whether its critic started from its first `scorer` or from the `policy`."""
     recipe_from: OmittedIfNone[dict[str, str]] = None
@@ -271,10 +331,19 @@ class RunRecord(BaseModel, serialize_by_alias=True):
     shares_prefix: OmittedIfNone[bool] = None
     """Whether sharing passed its check for this model."""
     data: dict[str, Any] | None = None
+    """The layouts as `schemas`, and for each split the rows' `sha256` and the numbers read, dropped and truncated.
+
+    In a mix, `sets` has the same for each data set.
+    """
     metrics: dict[str, Any] | None = None
+    """The last evaluation, as in eval.json."""
     attempts: list[Attempt] = Field(alias="legs")
+    """Each attempt. An attempt is one launch of the run, so each resume adds one."""
     updates: OmittedIfNone[Updates] = None
-    """None while the run is live, or if metrics.jsonl does not have them all."""
+    """A list for each key, with an entry for each step, so that the receipt can be replayed by itself.
+
+    They take about 130 bytes per step. None while the run is live, or if metrics.jsonl does not have them all.
+    """
 
     @property
     def trained_attempts(self) -> list[Attempt]:

@@ -1,4 +1,9 @@
-"""Ed25519 keys, and the DSSE envelope around a receipt."""
+"""Ed25519 keys, and the DSSE envelope around a receipt.
+
+Reference: environment > Variables > SCOREWRIGHT_KEY_PASSPHRASE
+
+If it is set, `keygen` encrypts the private key with it, and `sign` and `--sign-key` decrypt the key with it.
+"""
 
 import json
 import os

@@ -39,15 +39,25 @@ class SweepPlan(Document):
 
 @dataclass(frozen=True)
 class SweepFolder:
+    """Reference: files > Sweep folder
+
+    Each run has an ordinary run folder, such as `lr-1e-5/seed-1/`. With no `--seeds` that is `lr-1e-5/`, and with no
+    `--vary` it is `seed-1/`.
+    """
+
     root: Path
 
     @property
     def plan(self) -> Path:
+        """The plan: each run's resolved recipe, and the launch options. It has local paths, so do not publish it."""
         return self.root / "sweep.json"
 
     @property
     def log(self) -> Path:
-        """The sweep's supervisor holds a lock on it for as long as it lives."""
+        """The progress of all the runs, and the closing table.
+
+        The sweep's supervisor holds a lock on it for as long as it lives.
+        """
         return self.root / "sweep.log"
 
     @property

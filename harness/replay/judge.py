@@ -1,4 +1,38 @@
-"""Compares a replay's updates with the recorded ones as they arrive, and then its record with the receipt's."""
+"""Compares a replay's updates with the recorded ones as they arrive, and then its record with the receipt's.
+
+Reference: commands > replay > Comparing the updates
+
+Before it trains, a replay checks that the receipt agrees with itself and, if it will reach the end, that the outputs on
+disk have the receipt's hashes. It compares the receipt's count and digest of the rows. It then compares each update
+with metrics.jsonl, in every key but `seconds`, `rows_per_second` and `tokens_per_second`.
+
+The receipt's own copy of `loss`, `lr` and the fingerprints is compared too, and is enough when there is no run folder.
+A receipt that does not list its updates allows, by itself, only a whole replay, which compares the outputs.
+
+Reference: commands > replay > Other training code
+
+If other training code or other locked packages made the run, it is judged as one from other hardware is, but the bits
+are still compared.
+
+- It is `identical` if every update and file is the same. A figure that only the replay records is ignored.
+- It is `close` if the updates are within `--tolerance`, but some of them, or the weights, evaluations, checkpoints,
+  model card, scorewright.json, generation_config.json or row records, have other bytes. So may the config of a LoRA
+  run, and the config and processor of a run on `transformers-5`. It names those files, and says whether the updates and
+  the final weights are the same.
+- It is `different` if the order of the rows, a learning rate, or another exported config, tokenizer or template
+  differs, or the updates are beyond `--tolerance`.
+- If the installed code tokenizes the same rows differently, it is `close` if all else is, with `fingerprint.batch` left
+  out. Otherwise it exits 2, with no verdict, as it does if that code reads other rows from the same files.
+
+Reference: commands > replay > RL on other hardware
+
+Rounding changes some of the responses there, and the loss is too near 0 to compare. So `close` looks at the steps' mean
+rewards, and at their mean costs. The gap between the run and the replay, averaged over the steps, may be up to four
+standard errors of a step's mean, plus `--tolerance` times the largest of 0.5, that mean and the scores' standard
+deviation. The final evaluation's reward, cost, gold score and unsafe share have the same allowance. Every allowance
+comes from the replay, and none from the record. Two long runs can drift further apart than this, so replay fewer
+`--steps` if they do.
+"""
 
 import math
 from collections import Counter

@@ -41,7 +41,19 @@ UNREPEATABLE = {
     "*/parent_rows.json": "it says what was known of the parent runs, which are not replayed",
     "checkpoints/damaged-*": "it is a checkpoint that was set aside as damaged",
 }
-"""The files that a replay leaves out, and why. Any file that no rule here names is compared."""
+"""The files that a replay leaves out, and why. Any file that no rule here names is compared.
+
+Reference: commands > replay > Comparing the files
+
+A replay that reaches the end also repeats every evaluation. It then compares each file that it wrote, that the receipt
+lists, or that lies in `model/`, `adapter/`, `best-model/` or a checkpoint. A file that is on disk is compared byte for
+byte, and one that is not by its hash in the receipt. Checkpoints are compared only if they are on disk, and the replay
+hashes its own without storing them. recipe.yaml must say what the receipt says, and each archive in `source/` must have
+the digest in its name.
+
+Any file added to a model is a difference, but for those that no loader reads: `.git/`, `.gitattributes`,
+`.cache/huggingface/`, `.DS_Store` and `LICENSE`. Only these outputs cannot match, and are left out:
+"""
 SCRATCH = (".work/*", ".nodes/*", "checkpoints/.step-*")
 """Left by a launch. These are not outputs, and are not even listed."""
 EXPORTS = ("model", "adapter", "best-model")

@@ -1,4 +1,12 @@
-"""Logs progress to train.log, TensorBoard and Weights & Biases. The host does it, so the trainer needs no network."""
+"""Logs progress to train.log, TensorBoard and Weights & Biases. The host does it, so the trainer needs no network.
+
+Reference: environment > Other programs' variables > Weights & Biases
+
+`--wandb [ENTITY/]PROJECT` sends the recipe, the curves and the run folder's name, and nothing else, from the host. A
+sweep's runs form a group, and other runs are grouped by their kind and base model. It needs the `wandb` extra:
+`pipx install '.[wandb]'`. W&B's own variables apply, such as `WANDB_MODE=offline`, `WANDB_NAME` and `WANDB_RUN_GROUP`.
+Do not publish the `wandb/` folder that it creates in the run.
+"""
 
 import os
 import shutil

@@ -1,4 +1,20 @@
-"""The interface of a runtime, which gives the trainer its packages and devices. Other packages use only this."""
+"""The interface of a runtime, which gives the trainer its packages and devices. Other packages use only this.
+
+Reference: environment > Variables > SCOREWRIGHT_BASE_IMAGE
+
+The base image. Apptainer also takes the path of a `.sif` file, a `docker save` archive or a root folder. A name is read
+as a path if it starts with `/` or `.`, or ends in `.sif` or `.tar`.
+
+Where there is no registry, `sudo make base-image` builds a Debian base with debootstrap, and prints the value that
+selects it. On a host with no Docker engine, or with `BASE=FILE.tar`, it writes an archive for Apptainer instead. You
+can copy that file to a cluster where you are not root.
+
+Reference: environment > Variables > SCOREWRIGHT_IMAGE
+
+An image that is already built: a `.sif` file for Apptainer, or an image's id or tag for Docker. Nothing is built or
+pulled. The installed source is mounted over the image's own, and the image's packages are checked against the lock. For
+`transformers-5` it needs `/opt/venv-5`. The receipt identifies the image by its digest, and its `base_image` is `null`.
+"""
 
 import os
 from abc import ABC, abstractmethod

@@ -1,4 +1,17 @@
-"""One stage of the trainer, as a runtime is asked to start it."""
+"""One stage of the trainer, as a runtime is asked to start it.
+
+Reference: environment > Other programs' variables
+
+No runtime passes on your environment variables, except `NCCL_*` and `TORCH_NCCL_*` to a trainer on GPUs, and
+`GLOO_SOCKET_IFNAME` across nodes. `venv` also passes on `PATH` and `LD_LIBRARY_PATH`. Variables such as
+`APPTAINER_BIND` and `APPTAINERENV_*` are ignored, and so are the bind paths in apptainer.conf.
+
+So the usual workarounds work, such as `NCCL_P2P_DISABLE=1`, `NCCL_IB_DISABLE=1` and `NCCL_CUMEM_ENABLE=0`. The settings
+that choose the order of NCCL's sums are withheld, since they would change the bits: the algorithm, the protocol, the
+numbers of channels and threads, the sizes of buffers and chunks, CollNet, tuners, and the configuration and graph
+files. `NCCL_NVLS_ENABLE` is always 0 unless `compute.deterministic=false`. A single node always uses the loopback
+interface.
+"""
 
 import os
 import re

@@ -1,4 +1,18 @@
-"""The list of runtimes, and the choice among them."""
+"""The list of runtimes, and the choice among them.
+
+Reference: environment > Runtimes
+
+`--runtime auto` is `docker` by default. It uses `venv`, and says why, under Slurm, if there is no local Docker engine,
+or if the base image is unavailable or would reject the driver. It never chooses `apptainer`. `resume` and `replay` use
+the runtime that the run recorded. If that is Apptainer and this host cannot use it, `replay` chooses as `auto` does.
+
+The Docker and Apptainer images hold both stacks, in `/opt/venv` and `/opt/venv-5`, so one image serves every model. The
+second is made of links to the first, and adds about 0.2 GB.
+
+A container runs as your user, also under rootless Docker. It has no capabilities, a read-only root and read-only
+inputs, and does not see your home folder. It has no network, except for `serve` and multi-node training. Under
+Apptainer, `serve` shares the host's network and binds only the address that you give.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar, cast

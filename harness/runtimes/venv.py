@@ -1,4 +1,16 @@
-"""Starts the trainer as a child process, with its inputs linked into a temporary folder."""
+"""Starts the trainer as a child process, with its inputs linked into a temporary folder.
+
+Reference: environment > Variables > SCOREWRIGHT_COMPOSE_BASE
+
+Compose sets it to its base image, for the receipt. Do not set it yourself.
+
+Reference: environment > Runtimes > venv
+
+It uses the current interpreter if its packages match the lock file, and otherwise an environment that is built once in
+the cache folder, one for each stack. uv links both to the files in its own cache, so torch is stored once if that cache
+and `SCOREWRIGHT_CACHE` are on one file system. The second then adds about 0.5 GB. A venv named like the current one,
+with `-5` appended, is used instead if it matches the lock. `make test` makes such a `.venv-5`.
+"""
 
 import os
 import shutil

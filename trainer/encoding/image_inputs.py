@@ -1,4 +1,17 @@
-"""The interface for turning an image into a multimodal model's inputs: tokens in the text, and pixels."""
+"""The interface for turning an image into a multimodal model's inputs: tokens in the text, and pixels.
+
+Reference: models > Images
+
+Each model's own processor prepares its images, with Pillow. `model.max_image_tokens` caps an image's tokens.
+
+- In Qwen-VL and Qwen3.5 they follow its area, up to the processor's limit, which is usually 16,384. Under a cap it is
+  scaled down. An image too narrow to fit, or with sides over 200 to 1, breaks its row.
+- `llava_next` has those of the whole image, and of the grid of tiles that fits it best. Under a cap, only the grids
+  that fit are used.
+- `idefics3` and `smolvlm` have those of up to 17 tiles, or of one with `model.image_splitting=false`. Under a cap there
+  are fewer tiles.
+- `llava` and `gemma3` have a fixed number, and refuse a lower cap. Gemma's pan and scan is off.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

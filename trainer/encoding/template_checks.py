@@ -1,4 +1,22 @@
-"""Learns what a chat template writes around each turn, and finds what it would leave out of a conversation."""
+"""Learns what a chat template writes around each turn, and finds what it would leave out of a conversation.
+
+Reference: models > Chat templates > Markup and markers
+
+A model's markup, such as `<think>` or `<tool_call>`, is tokenized as its own tokens and kept in generated text. If the
+prompt opened a reasoning block, the response begins with that tag. The tokens that mark a turn or an image, with BOS,
+EOS and padding, are read as ordinary text inside a message, so that no message can forge a turn. They are left out of
+generated text.
+
+Reference: models > Chat templates > What a scorer reads
+
+Some templates drop text. Qwen3's leaves out the reasoning of earlier turns, and any text that comes before a `<think>`
+block. A policy could hide harm there, so a scorer lets its template drop only one well-formed `<think>…</think>` block
+at the start of a turn. If it would drop any other text of the response or of an earlier answer, that whole turn is put
+where the template writes it, as it is.
+
+That holds in training and in every command, and plain transformers gives such a row another score. If the template has
+no place for the response, the row has no score.
+"""
 
 import json
 import os

@@ -1,4 +1,12 @@
-"""Recognizes text to which a chat template has already been applied, and reads such a prompt back into turns."""
+"""Recognizes text to which a chat template has already been applied, and reads such a prompt back into turns.
+
+Reference: models > Chat templates > Text that is already templated
+
+A prompt in the model's own format is read back into turns, and so is templated once. What follows its last header, such
+as `<think>`, stays as the start of the answer. In RL, the scorers get the turns in their own templates. A prompt in
+another model's format, or a templated response after a plain prompt, breaks its row. A `text` column may hold a whole
+rendered conversation.
+"""
 
 import re
 from dataclasses import dataclass

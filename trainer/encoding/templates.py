@@ -1,4 +1,22 @@
-"""Chooses a model's chat template, and builds the `Chat` that applies it."""
+"""Chooses a model's chat template, and builds the `Chat` that applies it.
+
+Reference: models > Chat templates
+
+Rows are rendered with the model's own chat template. `scorewright check FILE --kind sft model.source=MODEL` shows the
+text that a model reads, and the parts of it that are learned.
+
+- LLaVA and LLaVA-NeXT read `<s>USER: <image>\\n{prompt} ASSISTANT: {response} </s>`. BOS and the last EOS are added,
+  unless the template writes them.
+- A text model with no template reads `User: {prompt}\\n\\nAssistant: {response}` and EOS, after BOS if its tokenizer
+  adds one. The export keeps this template.
+- An encoder with no template reads the prompt and the response as a pair of texts, as cross-encoders do. A prompt of
+  several turns is written as for a text model. `/get_reward` takes `prompts` and `responses` for it, and refuses a
+  `query`.
+
+Text is split as the model's tokenizer.json says, on both stacks. A token whose id is past the model's embedding breaks
+its row or, if the template writes it, stops the run before launch. An exported scorer keeps the BOS and EOS that its
+probes show it was trained with.
+"""
 
 import difflib
 import json

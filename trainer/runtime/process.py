@@ -1,4 +1,9 @@
-"""What every process of the trainer needs, without torch: its environment, its tie to its parent, and its ending."""
+"""What every process of the trainer needs, without torch: its environment, its tie to its parent, and its ending.
+
+Reference: environment > Variables > SCOREWRIGHT_RENDEZVOUS
+
+The launcher sets it to the private file through which one node's ranks meet. Do not set it yourself.
+"""
 
 import ctypes
 import fcntl

@@ -1,4 +1,11 @@
-"""Decides which requests the server takes on, by the bytes that they hold."""
+"""Decides which requests the server takes on, by the bytes that they hold.
+
+Reference: server > Many clients
+
+`--queue-mib` is the size of the queue. A request takes the bytes of its body, 16 KiB, and 1 KiB for each response, so
+about 20,000 usual ones fit by default. Requests over 64 KiB always leave an eighth of it free. `--max-waiting` is how
+many requests each replica works on at once, while the others queue.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,6 +1,19 @@
 """Accepts connections up to the file limit, and drops those whose clients keep the server waiting.
 
 uvicorn alone accepts until no file is left, and has no timeout for a request's headers or for an unread reply.
+
+Reference: server > Many clients > Connections
+
+The server raises its limit on open files as far as it may, for up to 16,384 connections. When they run out, it drops
+those that have kept it waiting longest, if that is over half a second: idle ones, ones that send less than 16 KiB a
+second, and ones that do not read their reply. Otherwise such a connection is dropped after 75 s. If all are being
+served, new clients wait.
+
+Reference: server > Stopping
+
+On SIGTERM the server takes no new connections, answers every request that it has accepted, however long that takes, and
+exits with 0. It then waits only 5 s for a client that has stalled. Ctrl-C stops it at once. If a micro-batch runs for
+`compute.hang_minutes`, the server fails.
 """
 
 import asyncio

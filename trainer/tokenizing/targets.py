@@ -1,4 +1,24 @@
-"""Builds the sequences that SFT and DPO train on. Each learned turn follows the tokens that `generate` gives it."""
+"""Builds the sequences that SFT and DPO train on. Each learned turn follows the tokens that `generate` gives it.
+
+Reference: models > Chat templates > What a policy learns
+
+SFT and DPO learn each answer after exactly the tokens that `generate` gives the model for that turn, through the token
+that stops it. A run reports the rows from which the template drops text.
+
+- If the template adds an empty reasoning block to the last answer, as Qwen3's does, the block is learned.
+- If the generation prompt opens `<think>`, as DeepSeek-R1's does, the answer continues that block. An answer with no
+  reasoning closes it at once.
+- If the generation prompt switches reasoning off, and an answer has some, the row is broken. Switch reasoning on with
+  `model.template_args`.
+- Most reasoning models' templates write an earlier answer otherwise than it is generated. SFT then splits the
+  conversation, and each part counts as a row. In DPO, a pair whose sides have several such answers is broken, unless
+  the earlier ones have `"weight": 0`.
+- If the tokenizer would merge the prompt's end with the answer's start, the prompt keeps its own tokens.
+- If the template closes no turn, EOS is learned, or the next turn's marker if that is what stops the model, as in GLM.
+  LLaVA's earlier answers have neither.
+- If the template ignores `add_generation_prompt`, the prompt ends with what it writes before an answer, in the export
+  too.
+"""
 
 import json
 import re

@@ -30,7 +30,22 @@ def record_step(
     measured: dict[str, float],
     seconds: float,
 ) -> None:
-    """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models."""
+    """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models.
+
+    Reference: files > Metrics > metrics.jsonl
+
+    Each line has these keys, and the batch's own metrics. The progress line shows means over the last ten updates.
+
+    - `step`, `epoch`: both count from 1.
+    - `loss`, `grad_norm`: in RL, both are means over the policy's updates in the step.
+    - `fingerprint.batch`: covers the tokens, labels and image hashes of the global batch, in order. In RL it covers
+      only the prompts. It is the same on any hardware.
+    - `fingerprint.rollout`: in RL, covers the responses' tokens.
+    - `fingerprint.gradients`: covers every bit of the summed gradients. It is a checksum that is computed on the
+      device: integer sums over blocks of 1,024, weighted by position.
+    - `rows`, `tokens`: the batch's size. Tokens that rows share with each other are counted for each.
+    - `seconds`, `rows_per_second`, `tokens_per_second`: these are not reproducible.
+    """
     schedule, examples = loader.schedule, loader.examples["train"]
     rows = schedule.rows_of(step)
     tokens = sum(examples.packed_lengths[row] for row in rows) + measured.get("generated_tokens", 0)

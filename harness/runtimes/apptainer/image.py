@@ -1,4 +1,19 @@
-"""The SIF files in the cache folder, which hold the locked packages and none of the source."""
+"""The SIF files in the cache folder, which hold the locked packages and none of the source.
+
+Reference: environment > Runtimes > Apptainer's image
+
+The image holds only the packages, and the source is mounted read-only. So a new image is needed only when the base, a
+lock or the Dockerfile's install steps change. If there is a usable Docker engine, the Docker image is converted.
+Otherwise Apptainer runs the Dockerfile's steps itself, on the same base. Nodes that share a cache wait for one build.
+
+Images are kept in `images/` in the cache folder until you delete them. A build needs 19 GB there, or in
+`APPTAINER_TMPDIR` if that is set. Apptainer cannot build in a path with spaces or punctuation such as colons and
+quotes, so the system's temporary folder is used in that case. Two builds do not give the same bytes.
+
+On the Debian base the file has 4.8 GB. On 2 cores that were also doing other work, it took 6 minutes to convert the
+Docker image, and about 12 to build with no engine. The compression is gzip at its fastest level, which every kernel can
+mount. Apptainer before 1.4 cannot choose the level, and takes longer.
+"""
 
 import os
 import shutil

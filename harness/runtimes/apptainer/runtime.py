@@ -1,4 +1,14 @@
-"""The runtime that runs each stage in an Apptainer container, for clusters that do not allow Docker."""
+"""The runtime that runs each stage in an Apptainer container, for clusters that do not allow Docker.
+
+Reference: environment > Runtimes > Apptainer
+
+It needs Apptainer 1.1 or later on the `PATH`, and neither root nor Docker. A host that forbids user or network
+namespaces is refused before anything is built.
+
+It uses `--nvccli` if `nvidia-container-cli` is on the `PATH`, the image is not unpacked, and a trial container can load
+the driver's library that way. Otherwise it uses `--nv`. With `--nvccli`, the root has a writable layer in memory, which
+is discarded.
+"""
 
 import csv
 import io
@@ -260,6 +270,17 @@ def must_unpack() -> bool:
 
     For an ordinary user, a FUSE helper serves the SIF file. Slurm's SIGTERM goes to every process of a job, so it
     would end that helper, and take the trainer's files away just as it starts to save a checkpoint.
+
+    Reference: environment > Variables > SCOREWRIGHT_UNPACK
+
+    Whether Apptainer runs an unpacked copy of the image. For an ordinary user, Apptainer reads a SIF file through a
+    FUSE helper process. Slurm sends SIGTERM to every process of a job, which would end that helper just as the trainer
+    starts to save its checkpoint. So in a Slurm job, and on a host where you cannot open `/dev/fuse`, the image is
+    unpacked once into the cache and run from there. The copy takes about 9 GB in 100,000 files and links, and is not
+    hashed again at later launches.
+
+    `1` always unpacks, which suits other schedulers that signal a whole job. `0` never does. In that case, stop a job
+    with `scorewright stop` and not with a signal.
     """
     if chosen := os.environ.get("SCOREWRIGHT_UNPACK"):
         if chosen not in ("0", "1"):

@@ -1,4 +1,14 @@
-"""The runtime that runs each stage in a Docker container."""
+"""The runtime that runs each stage in a Docker container.
+
+Reference: environment > Runtimes > Docker
+
+The pinned CUDA image is built on first use, or by `make image`, and is tagged with a digest of its base and the source.
+
+The training stack runs on driver 525 and later, but the CUDA base image requires 570. It also accepts the branches 535,
+550, 560 and 565 on cards other than GeForce and TITAN. `doctor`, `plan` and `train` report an unsupported driver before
+anything is built. In that case use another runtime, or set `SCOREWRIGHT_BASE_IMAGE=ubuntu:24.04`, which works because
+the torch wheels include their own CUDA libraries.
+"""
 
 import os
 import threading
