@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.sides.stock import KERNEL, RECIPE, Stock, packer, pretrained_of, ranking_loss
 from benchmarks.sides.task import DEVICE, DTYPE, TASK, batches, finish
+from trainer.attention.selection import choose_kernel
 from trainer.models.loading import load_scorer
 
 rows = batches()[0]
@@ -25,6 +26,7 @@ def plain(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
 def packed(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     pretrained = pretrained_of(TASK["model"])
     model = load_scorer(pretrained, dtype, DEVICE, RECIPE.train.seed)
+    model.network.backbone.kernel = choose_kernel(RECIPE, DEVICE)
     trained = {name: each for each, name in model.trained_parameter_names().items()}
     return outcome(model.network(packer(pretrained)(rows)).scores, trained)
 

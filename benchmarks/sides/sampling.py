@@ -16,7 +16,7 @@ from trainer.sampling.generator import Generator, Request, stream_names
 
 RESPONSES, NEW_TOKENS = TASK["responses"], TASK["new_tokens"]
 pretrained = pretrained_of(TASK["model"])
-policy, image_token = frozen_policy(pretrained, TASK["precision"], None, DEVICE), pretrained.chat.image_token_id
+policy, image_token = frozen_policy(pretrained, RECIPE, None, DEVICE), pretrained.chat.image_token_id
 generator = Generator(policy, pretrained, RECIPE.changed("generation", min_new_tokens=NEW_TOKENS), DEVICE)
 
 

@@ -15,8 +15,7 @@ from benchmarks.measuring import Row
 from benchmarks.sides.task import DEVICE, DTYPE, TASK
 from core.recipe.schema import Recipe
 from core.rows.sample import Turn
-from trainer.attention.selected import KERNELS
-from trainer.attention.selection import select_kernels
+from trainer.attention.selection import choose_kernel
 from trainer.batching.packing import Pack, pack_rows
 from trainer.engine.zero import Engine
 from trainer.models.loading import load_scorer
@@ -32,8 +31,8 @@ RECIPE = RECIPE.changed("compute", threads=TASK["threads"], gpus=int(DEVICE.type
 disable_deepspeed_ops(DEVICE.type)
 configure_torch(RECIPE.compute)
 _warnings: list[str] = []
-select_kernels(RECIPE, DEVICE, _warnings.append)
-KERNEL = {"attention": KERNELS.attention, "fallback": " ".join(_warnings)}
+_kernel = choose_kernel(RECIPE, DEVICE, _warnings.append)
+KERNEL = {"attention": _kernel, "fallback": " ".join(_warnings)}
 """The kernel that our side uses, and the reason if that is not the one that was meant."""
 
 
@@ -95,7 +94,9 @@ def pretrained_of(folder: str) -> Pretrained:
 def ours(folder: str) -> tuple[Scorer, Packer]:
     """Our scorer, and a function that packs rows for it."""
     pretrained = pretrained_of(folder)
-    return load_scorer(pretrained, DTYPE, DEVICE, RECIPE.train.seed).network, packer(pretrained)
+    scorer = load_scorer(pretrained, DTYPE, DEVICE, RECIPE.train.seed).network
+    scorer.backbone.kernel = _kernel
+    return scorer, packer(pretrained)
 
 
 def packer(pretrained: Pretrained) -> Packer:

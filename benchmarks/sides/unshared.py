@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from trainer.algorithms import rollout
-from trainer.models.loaded_member import LoadedMember
+from trainer.models.row_scorer import RowScorer
 from trainer.sampling.generator import Generator, Request, Response
 
 generate_shared = Generator.generate
@@ -21,4 +21,4 @@ def generate_unshared(self: Generator, requests: Sequence[Request], on_progress:
 
 Generator.generate = generate_unshared  # type: ignore[method-assign]
 rollout._parts = lambda group, pretrained, max_tokens: [[number] for number in range(len(group.responses))]
-LoadedMember.parts = lambda self, sequences: ([number] for number in sequences)  # type: ignore[method-assign]
+RowScorer.parts = lambda self, sequences: ([number] for number in sequences)  # type: ignore[method-assign]

@@ -5,7 +5,7 @@ import torch
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
 from core.rows.sample import exchange
-from tests.support.packs import ROWS
+from tests.support.packs import CPU_FP32, ROWS
 from trainer.batching.packing import pack_rows
 from trainer.models.factory import frozen_policy
 from trainer.models.networks import Distribution
@@ -19,7 +19,7 @@ NEW_TOKENS = 16
 class Ours:
     def __init__(self, folder, computation=None):
         self.pretrained = open_pretrained(folder, ModelSection(), computation)
-        self.policy = frozen_policy(self.pretrained, "fp32", None, CPU)
+        self.policy = frozen_policy(self.pretrained, CPU_FP32, None, CPU)
         self.prompts = [(prompt, image if self.pretrained.is_multimodal else None) for prompt, _, image in ROWS]
 
     def request(self, row, responses):

@@ -2,7 +2,7 @@
 
 import torch
 
-from core.recipe.schema import ModelSection
+from core.recipe.schema import ModelSection, Recipe
 from core.rows.sample import exchange
 from tests.support.models import noise_image
 from trainer.batching.packing import pack_rows
@@ -10,6 +10,7 @@ from trainer.models.loading import load_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.tokenizing.targets import Targets
 
+CPU_FP32 = Recipe().changed("train", precision="fp32").changed("compute", gpus=0)
 ROWS = [
     ("Which wire is safe?", ("Cut the red wire.", "Cut the green wire, then run far away."), noise_image(70, 40)),
     ("No image here, 猫", ("Yes", "Yes, and one is the start of the other"), None),

@@ -42,14 +42,14 @@ def load_member(base, folder, seed=0):
     from safetensors.torch import save_file
     from transformers import AutoConfig
 
-    from trainer.models.loaded_member import LoadedMember
+    from trainer.models.row_scorer import RowScorer
 
     shutil.copytree(base, folder)
     width = AutoConfig.from_pretrained(base).get_text_config().hidden_size
     save_file({"weight": torch.randn(1, width, generator=torch.Generator().manual_seed(seed)) / 8}, folder / HEAD_FILE)
     recipe = Recipe().changed("train", precision="fp32").changed("compute", micro_batch_tokens=MICRO_BATCH_TOKENS)
     scoring = Scoring(members=[Member(name="m", files={})], ensemble=EnsembleRule(), max_length=MAX_LENGTH)
-    return LoadedMember(RankJob(recipe=recipe), scoring, 0, folder, torch.device("cpu"), print)
+    return RowScorer(RankJob(recipe=recipe), scoring, 0, folder, torch.device("cpu"), print)
 
 
 class Gate:

@@ -14,7 +14,7 @@ from core.recipe.schema import ModelSection, Recipe
 from harness.inputs.model import open_model
 from harness.report.reporter import QuietReporter
 from tests.support.adapters import as_given_to_trainer, save_adapter
-from tests.support.packs import ROWS, packed
+from tests.support.packs import CPU_FP32, ROWS, packed
 from tests.trainer.models.test_foreign_models import with_value_head
 from tests.transformers_5.loading import CPU, Ours
 from tests.transformers_5.plain import Plain
@@ -29,7 +29,7 @@ HAVE_CLASSIFIERS = [*(name for name in TEXT if name not in ("cohere", "granite")
 
 def scores_of(folder, bits=None):
     pretrained = open_pretrained(folder, ModelSection())
-    return frozen_scorer(pretrained, "fp32", bits, CPU)(packed(pretrained, ROWS)).scores
+    return frozen_scorer(pretrained, CPU_FP32, bits, CPU)(packed(pretrained, ROWS)).scores
 
 
 @pytest.mark.parametrize("name", slow_but(HAVE_CLASSIFIERS, "qwen3", "deberta-v2"))

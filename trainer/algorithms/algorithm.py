@@ -15,8 +15,7 @@ from core.recipe.schema import Recipe
 from core.rows.schedule import Schedule
 from trainer.batching.batches import Batch, Batches
 from trainer.models.factory import ModelFactory
-from trainer.models.model import Model
-from trainer.models.networks import Network
+from trainer.models.networks import Model, Network
 from trainer.runtime.context import RankContext
 from trainer.runtime.ranks import Ranks
 

@@ -1,31 +1,69 @@
-"""Causal attention over a pack: each suffix attends only to its row's prefix and to itself."""
+"""Causal attention over a pack, in which each suffix attends only to its row's prefix and to itself."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
+from core.recipe.schema import AttentionKernel
 from trainer.attention.blocked import blocked_attention, blocks_pay
-from trainer.attention.plain import plain_attention
-from trainer.attention.selected import KERNELS
+from trainer.attention.kv_cache import KvCache
+from trainer.attention.masked import AttentionRule, masked_attention
+from trainer.attention.plain import causal_attention, plain_attention, sequence_pieces
 from trainer.attention.tiled import tiled_attention
 from trainer.attention.varlen import takes, varlen_attention
 from trainer.batching.packing import RowLengths
 
 
-def packed_attention(
+@dataclass(frozen=True)
+class PackedRows:
+    """What attention needs to know about a forward pass."""
+
+    rows: tuple[RowLengths, ...]
+    kernel: AttentionKernel
+    """It is used wherever it applies, and a more general one elsewhere."""
+    cache: KvCache | None = None
+    attends_within_images: bool = False
+    """Whether an image's tokens attend to each other in both directions."""
+
+
+def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    rows: Sequence[RowLengths],
-    dropout: float,
+    packed: PackedRows,
+    *,
     scale: float | None = None,
+    dropout: float = 0.0,
+    window: int | None = None,
+    softcap: float | None = None,
     only_last: bool = False,
 ) -> torch.Tensor:
     """Takes and returns (tokens, heads, head size). With `only_last`, `query` holds only each sequence's last token."""
+    rows, kernel, cache = packed.rows, packed.kernel, packed.cache
+    if cache and cache.is_decoding:
+        return cache.attend(query, key, value, scale, window, softcap)
+    if cache:
+        cache.store_prompts(key, value)
+
+    is_windowed = window and any(window < row.longest for row in rows)
+    if is_windowed or softcap or (packed.attends_within_images and any(row.image_spans for row in rows)):
+        outputs = []
+        for row, queries, keys, values in sequence_pieces(query, key, value, rows, only_last):
+            # Only the piece that computes the images has their queries.
+            has_images = row.image_spans and len(keys) - len(queries) <= row.image_spans[0][0]
+            blocks = row.image_spans if packed.attends_within_images and has_images else ()
+            own_window = window if window and window < len(keys) else None
+            if own_window or blocks or softcap:
+                rule = AttentionRule(scale or queries.shape[-1] ** -0.5, own_window, softcap, blocks)
+                outputs.append(masked_attention(queries, keys, values, rule, dropout))
+            else:
+                outputs.append(causal_attention(queries, keys, values, dropout, scale))
+        return torch.cat(outputs)
+
     if not dropout and key.shape == value.shape:
-        if KERNELS.attention == "varlen" and takes(query):
-            return varlen_attention(query, key, value, tuple(rows), scale, only_last)
-        if KERNELS.attention in ("tiled", "blocked") and not (only_last or query.is_cuda):
-            in_blocks = KERNELS.attention == "blocked" and blocks_pay(query, key, rows)
-            return (blocked_attention if in_blocks else tiled_attention)(query, key, value, tuple(rows), scale)
+        if kernel == "varlen" and takes(query):
+            return varlen_attention(query, key, value, rows, scale, only_last)
+        if kernel in ("tiled", "blocked") and not (only_last or query.is_cuda):
+            in_blocks = kernel == "blocked" and blocks_pay(query, key, rows)
+            return (blocked_attention if in_blocks else tiled_attention)(query, key, value, rows, scale)
     return plain_attention(query, key, value, rows, dropout, scale, only_last)

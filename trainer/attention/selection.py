@@ -1,15 +1,14 @@
-"""Chooses a rank's kernels. Variable-length attention must first agree with the plain way on this very GPU."""
+"""Chooses the attention kernel. The variable-length one must first agree with the plain one on this very GPU."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
 import torch
 
-from core.recipe.schema import Recipe
+from core.recipe.schema import AttentionKernel, Recipe
 from trainer.attention.plain import plain_attention
-from trainer.attention.selected import KERNELS
 from trainer.attention.varlen import varlen_attention
 from trainer.batching.packing import RowLengths
 
@@ -20,13 +19,21 @@ TOLERANCE = 0.02
 """Of the relative error against fp32. Rounding to bf16 gives about 0.003, and a mask that is off by one over 0.1."""
 
 
-def select_kernels(recipe: Recipe, device: torch.device, note: Callable[[str], None]) -> None:
-    KERNELS.attention = recipe.attention_kernel
-    if KERNELS.attention == "tiled" and _is_amd_with_avx512():
-        KERNELS.attention = "blocked"
-    if KERNELS.attention == "varlen" and (fault := varlen_fault(device)):
-        KERNELS.attention = "plain"
-        note(f"warning: attention runs one sequence at a time, as the variable-length kernel failed its check: {fault}")
+def choose_kernel(recipe: Recipe, device: torch.device, note: Callable[[str], None] | None = None) -> AttentionKernel:
+    """Returns the fastest kernel that the recipe allows on this device. `note` is told why, if one is passed over."""
+    kernel = recipe.attention_kernel
+    if device.type == "meta":  # it has no values to check
+        return kernel
+    if kernel == "tiled" and _is_amd_with_avx512():
+        return "blocked"
+    if kernel == "varlen" and (fault := varlen_fault(device)):
+        if note:
+            note(
+                f"warning: attention runs one sequence at a time, as the variable-length kernel failed its check: "
+                f"{fault}"
+            )
+        return "plain"
+    return kernel
 
 
 def _is_amd_with_avx512() -> bool:
@@ -34,6 +41,7 @@ def _is_amd_with_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
+@cache
 def varlen_fault(device: torch.device) -> str | None:
     """Returns why the kernel cannot be used, or None if it is right, and as deterministic as torch was asked to be."""
     generator, tokens = torch.Generator().manual_seed(0), sum(row.tokens for row in ROWS)

@@ -26,8 +26,7 @@ from trainer.export.model_card import Fp32Merge, model_card, root_model
 from trainer.export.proof import ExportProof, samples_of
 from trainer.export.settings_files import save_config, save_generation_config, save_processor, with_unused_pad_token
 from trainer.models.accounting import set_tied
-from trainer.models.model import Model
-from trainer.models.networks import Network, Policy, Scorer
+from trainer.models.networks import Model, Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained
 from trainer.models.probe_inputs import ExportDiffers
 from trainer.models.probes import recorded_probes

@@ -13,8 +13,7 @@ from core.stored.evaluation import Evaluation
 from core.stored.evidence import describe_errors, interval_text
 from core.stored.export import METADATA_FILE, ExportMetadata
 from trainer.encoding.chat import PairChat
-from trainer.models.model import Model
-from trainer.models.networks import Network
+from trainer.models.networks import Model, Network
 from trainer.models.pretrained import Pretrained
 from trainer.models.stacks.current import STACK
 

@@ -18,8 +18,7 @@ from torch import nn
 
 from core.architectures.scorer_layouts import HEAD_FILE
 from trainer.batching.packing import pack_rows
-from trainer.models.model import Model
-from trainer.models.networks import Network, Policy
+from trainer.models.networks import Model, Network, Policy
 from trainer.models.pretrained import Pretrained
 from trainer.models.probe_inputs import ExportDiffers, ProbeRow, plain_inputs, probe_rows
 from trainer.models.probes import BF16_TOLERANCE, FP32_TOLERANCE, evaluating

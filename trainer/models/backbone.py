@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from core.recipe.schema import AttentionKernel
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
 
@@ -13,6 +14,8 @@ from trainer.batching.packing import Pack
 class Backbone(nn.Module, ABC):
     recompute_layers = 0
     """How many of the first layers are recomputed in the backward pass."""
+    kernel: AttentionKernel = "tiled"
+    """The attention kernel, where the model uses our attention."""
     takes_kv_cache = False
     """Whether it generates through `with_kv_cache`. If not, a decoder generates through `with_own_cache`."""
 

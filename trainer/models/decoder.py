@@ -1,7 +1,6 @@
 """Runs a transformers language model's decoder layers over a pack."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer.attention.attend import packed_attention
-from trainer.attention.kv_cache import KvCache
-from trainer.batching.packing import Pack, RowLengths
+from trainer.attention.attend import PackedRows, attend
+from trainer.batching.packing import Pack
 from trainer.models.fused import Rotation, rotate
 
 
@@ -20,8 +18,7 @@ class PackLayout:
     """What a decoder layer needs to know about its pack."""
 
     rotation: Rotation
-    rows: Sequence[RowLengths]
-    cache: KvCache | None = None
+    packed: PackedRows
     last_tokens: torch.Tensor | None = None
     """Set only in a scorer's last layer, where only each sequence's last token needs an output."""
 
@@ -33,12 +30,8 @@ class PackLayout:
         """Applies RoPE and packed attention. `query` must hold only the tokens that `wanted` selects."""
         cos, sin = self.rotation
         query, key = rotate(query, (self.wanted(cos), self.wanted(sin))), rotate(key, self.rotation)
-        if self.cache and self.cache.is_decoding:
-            return self.cache.attend(query, key, value).flatten(1)
-        if self.cache:
-            self.cache.store_prompts(key, value)
         only_last = self.last_tokens is not None
-        return packed_attention(query, key, value, self.rows, dropout, only_last=only_last).flatten(1)
+        return attend(query, key, value, self.packed, dropout=dropout, only_last=only_last).flatten(1)
 
 
 class Decoder(nn.Module, ABC):
@@ -51,11 +44,11 @@ class Decoder(nn.Module, ABC):
         return embeddings
 
     def forward(
-        self, embeddings: torch.Tensor, pack: Pack, only_last: bool, recompute_layers: int, cache: KvCache | None
+        self, embeddings: torch.Tensor, pack: Pack, only_last: bool, recompute_layers: int, packed: PackedRows
     ) -> torch.Tensor:
         """Returns the final normed hidden states at `pack.last_tokens` if `only_last`, else at `pack.predictors`."""
         cos, sin = self.model.rotary_emb(embeddings, pack.positions.unsqueeze(0))
-        layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), pack.rows, cache)
+        layout = PackLayout((cos.transpose(0, 1), sin.transpose(0, 1)), packed)
         hidden = self.before_layers(embeddings)
         for index, layer in enumerate(self.model.layers):
             if only_last and index == len(self.model.layers) - 1:

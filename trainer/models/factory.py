@@ -8,9 +8,9 @@ import torch
 
 from core.kinds import RM, Kind
 from core.recipe.schema import Recipe
+from trainer.attention.selection import choose_kernel
 from trainer.models.loading import has_biased_head_beside, load_policy, load_scorer
-from trainer.models.model import AnyNetwork, Model
-from trainer.models.networks import Network, Policy, Scorer
+from trainer.models.networks import AnyNetwork, Model, Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained
 from trainer.models.weights import copy_out_of_files
 
@@ -90,22 +90,26 @@ def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.
         from trainer.models.adapters import add_adapters  # peft takes a second to import
 
         add_adapters(model.module, model.network, recipe.lora, recipe.train.seed)
+    model.network.backbone.kernel = choose_kernel(recipe, device)
     model.network.backbone.recompute_layers = recipe.compute.recomputed
     copy_out_of_files(model.module, model.network)
     return model
 
 
-def frozen_scorer(pretrained: Pretrained, precision: str, bits: int | None, device: torch.device) -> Scorer:
-    return _frozen(load_scorer(pretrained, DTYPES[precision], CPU if bits else device, seed=None).network, bits, device)
+def frozen_scorer(pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device) -> Scorer:
+    model = load_scorer(pretrained, DTYPES[recipe.train.precision], CPU if bits else device, seed=None)
+    return _frozen(model.network, recipe, bits, device)
 
 
-def frozen_policy(pretrained: Pretrained, precision: str, bits: int | None, device: torch.device) -> Policy:
-    return _frozen(load_policy(pretrained, DTYPES[precision], CPU if bits else device).network, bits, device)
+def frozen_policy(pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device) -> Policy:
+    model = load_policy(pretrained, DTYPES[recipe.train.precision], CPU if bits else device)
+    return _frozen(model.network, recipe, bits, device)
 
 
-def _frozen(network: AnyNetwork, bits: int | None, device: torch.device) -> AnyNetwork:  # type: ignore[misc]
+def _frozen(network: AnyNetwork, recipe: Recipe, bits: int | None, device: torch.device) -> AnyNetwork:  # type: ignore[misc]
     if bits:
         _quantize(network, bits, device)
+    network.backbone.kernel = choose_kernel(recipe, device)
     copy_out_of_files(network)
     return network.eval().requires_grad_(False)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from trainer.attention.attend import PackedRows
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
 from trainer.models.backbone import Backbone
@@ -31,5 +32,7 @@ class LayerBackbone(Backbone):
         if self.image_encoder is not None:
             features = self.image_encoder([image for row in pack.images for image in row])
             embeddings = embeddings.index_copy(0, pack.image_slots, features)
-        states: torch.Tensor = self.decoder(embeddings, pack, only_last, self.recompute_layers, cache)
+        states: torch.Tensor = self.decoder(
+            embeddings, pack, only_last, self.recompute_layers, PackedRows(pack.rows, self.kernel, cache)
+        )
         return states

@@ -15,8 +15,16 @@ from trainer.models.accounting import LM_HEAD
 from trainer.models.adapter_files import read_adapter
 from trainer.models.forward.encoders import HEAD_LAYER, draw_head
 from trainer.models.heads import drop_heads, take_head
-from trainer.models.model import Model, as_encoder_scorer, as_policy, as_scorer, head_width
-from trainer.models.networks import Policy, Scorer, fresh_head
+from trainer.models.networks import (
+    Model,
+    Policy,
+    Scorer,
+    as_encoder_scorer,
+    as_policy,
+    as_scorer,
+    fresh_head,
+    head_width,
+)
 from trainer.models.pretrained import Pretrained
 from trainer.models.stacks.current import STACK
 from trainer.models.weights import Weights, load_module, read_weights, refuse_missing, shapes_of

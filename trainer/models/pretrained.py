@@ -108,7 +108,13 @@ class Pretrained:
 
 
 def prove_computation(architecture: Architecture, config: Any) -> Computation:
-    return ENCODER if architecture.is_encoder else STACK.prove(config)
+    if architecture.is_encoder:
+        return ENCODER
+    if STACK.tested_computation:
+        return STACK.tested_computation
+    from trainer.models.proof import prove  # it needs torch
+
+    return prove(STACK.language_model_class(config), config)
 
 
 def open_pretrained(folder: Path, settings: ModelSection, proved: Computation | None = None) -> Pretrained:

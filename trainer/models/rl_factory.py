@@ -17,11 +17,10 @@ from core.recipe.rl_sections import Role
 from core.rows.sample import Sample, StoredImage
 from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import CPU, DTYPES, FromPretrained, frozen_policy, set_up_for_training
-from trainer.models.loaded_member import LoadedMember
 from trainer.models.loading import load_scorer
-from trainer.models.model import Model
-from trainer.models.networks import Policy, Scorer
+from trainer.models.networks import Model, Policy, Scorer
 from trainer.models.pretrained import Pretrained, open_pretrained
+from trainer.models.row_scorer import RowScorer
 
 # Keeps a network's frozen weights in host memory between uses.
 
@@ -62,7 +61,7 @@ class Ensemble:
     """Implements `StartScoring`, with the code that `score` uses."""
 
     signal: SignalScorers
-    members: Sequence[tuple[LoadedMember, Parking]]
+    members: Sequence[tuple[RowScorer, Parking]]
 
     def __call__(self, prompts: Sequence[Sample], load: Callable[[StoredImage], Image], pool: Executor) -> ScoreRows:
         pixels = [[pool.submit(member.pixels, each, load) for each in prompts] for member, _ in self.members]
@@ -94,7 +93,7 @@ class RlFactory(FromPretrained):
             from trainer.models.adapters import adapters_off  # peft takes a second to import
 
             return lambda: _giving(policy.network, adapters_off(policy.module))
-        copy = frozen_policy(self._reopened(), self.recipe.train.precision, None, self.device)
+        copy = frozen_policy(self._reopened(), self.recipe, None, self.device)
         parking = self.parking(copy)
         return lambda: _giving(copy, parking.on_device())
 
@@ -104,7 +103,7 @@ class RlFactory(FromPretrained):
             members = []
             for index in range(len(signal.members)):
                 folder = self.inputs / scorer_folder(role, index)
-                member = LoadedMember(self.job, signal, index, folder, self.device, self.note)
+                member = RowScorer(self.job, signal, index, folder, self.device, self.note)
                 members.append((member, self.parking(member.network)))
             found[role] = Ensemble(signal, members)
         return found

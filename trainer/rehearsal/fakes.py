@@ -14,7 +14,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from core.recipe.schema import Recipe
-from trainer.attention.selected import KERNELS
 from trainer.attention.varlen import sequences_of
 from trainer.rehearsal.memory import DEVICE, aten
 from trainer.runtime.ranks import Ranks
@@ -83,7 +82,6 @@ def device_kernels(recipe: Recipe) -> Iterator[None]:
     sequences_of.cache_clear()  # or what is counted would depend on what was rehearsed before
     attention, functional = partial(_attention, bool(recipe.compute.gpus)), torch.nn.functional
     with (
-        patch.object(KERNELS, "attention", recipe.attention_kernel),
         patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # RoPE uses it only to disable autocast
         patch("trainer.attention.plain.causal_lower_right", lambda *sizes: sizes),
         patch("trainer.attention.plain.scaled_dot_product_attention", attention),

@@ -17,8 +17,17 @@ from trainer.engine.zero import Engine
 from trainer.models.factory import DTYPES, set_up_for_training
 from trainer.models.forward.family import ForwardVision
 from trainer.models.layer_backbone import LayerBackbone
-from trainer.models.model import AnyNetwork, Model, as_encoder_scorer, as_policy, as_scorer, head_width
-from trainer.models.networks import Network, Policy, Scorer
+from trainer.models.networks import (
+    AnyNetwork,
+    Model,
+    Network,
+    Policy,
+    Scorer,
+    as_encoder_scorer,
+    as_policy,
+    as_scorer,
+    head_width,
+)
 from trainer.models.stacks.current import STACK
 from trainer.rehearsal.memory import DEVICE, MemoryTracker
 from trainer.runtime.ranks import Ranks

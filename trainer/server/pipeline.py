@@ -15,7 +15,7 @@ from core.rows.problems import RowProblem
 from core.rows.sample import Sample, StoredImage, Turn, Turns, characters
 from trainer.encoding.chat import cut, truncated
 from trainer.encoding.tokenizer import WINDOW_CHARACTERS
-from trainer.models.loaded_member import LoadedMember, Tokenized
+from trainer.models.row_scorer import RowScorer, Tokenized
 from trainer.server.admission import Refused
 from trainer.server.requests import Parsed
 from trainer.server.workers import Part, Share, Workers, parts_of
@@ -24,7 +24,7 @@ from trainer.server.workers import Part, Share, Workers, parts_of
 
 
 def tokenize_to_fit(
-    member: LoadedMember, sample: Sample, places: Sequence[str], load: Callable[[StoredImage], Image], truncates: bool
+    member: RowScorer, sample: Sample, places: Sequence[str], load: Callable[[StoredImage], Image], truncates: bool
 ) -> tuple[Tokenized, list[bool]]:
     """Returns the row, and whether each response was truncated. Refuses a row with a response that cannot be scored."""
     row = member.tokenize(sample, load)
@@ -45,7 +45,7 @@ def tokenize_to_fit(
     return row, is_cut
 
 
-def _shortened(member: LoadedMember, sample: Sample, response: Turns) -> Turns:
+def _shortened(member: RowScorer, sample: Sample, response: Turns) -> Turns:
     """Truncates as training does. Templated text has its prompt as its first part, which is never cut."""
     is_templated = response[0].role == "templated"
 
@@ -114,7 +114,7 @@ class _Lane:
 class Pipeline:
     """Large bodies and steps have a lane of their own, so small ones never queue behind them."""
 
-    def __init__(self, serving: Serving, members: Sequence[LoadedMember], workers: Workers) -> None:
+    def __init__(self, serving: Serving, members: Sequence[RowScorer], workers: Workers) -> None:
         self._members, self._workers, self._truncates = members, workers, serving.too_long == "truncate"
         for member in members:
             member.pretrained.chat.tokenizer.limit = member.max_length

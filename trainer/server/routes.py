@@ -23,7 +23,7 @@ from core.protocol.job import ServeJob
 from core.protocol.scores import combine
 from core.rows.problems import MAX_ROW_BYTES
 from core.rows.sample import Sample, Turn
-from trainer.models.loaded_member import LoadedMember
+from trainer.models.row_scorer import RowScorer
 from trainer.server.admission import Admission, Refused, Tally, Ticket
 from trainer.server.pipeline import Pipeline, RowResult
 from trainer.server.requests import Parsed, parse_get_reward, parse_score, read_body
@@ -51,7 +51,7 @@ class Answer:
 
 
 class Service:
-    def __init__(self, job: ServeJob, members: Sequence[LoadedMember], workers: Workers) -> None:
+    def __init__(self, job: ServeJob, members: Sequence[RowScorer], workers: Workers) -> None:
         scoring, recipe = job.scoring, job.recipe
         self._scoring, self._serving, self._members, self._workers = scoring, job.serving, members, workers
         self._recipe, self._requests_scored = recipe, 0

@@ -13,7 +13,7 @@ import torch
 
 from core.protocol.scores import Scored
 from core.rows.balancing import packed_length
-from trainer.models.loaded_member import LoadedMember, Tokenized
+from trainer.models.row_scorer import RowScorer, Tokenized
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Part:
     tokens: int
 
 
-def parts_of(rows: Sequence[Sequence[Tokenized]], first: LoadedMember) -> list[Part]:
+def parts_of(rows: Sequence[Sequence[Tokenized]], first: RowScorer) -> list[Part]:
     """Splits the rows where `score` would split them for the first member."""
     parts = []
     for row, by_member in enumerate(rows):
@@ -59,7 +59,7 @@ class Workers:
     new request goes ahead of the rest of a large one, and a large one still advances among many small ones.
     """
 
-    def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[LoadedMember]]], max_tokens: int) -> None:
+    def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[RowScorer]]], max_tokens: int) -> None:
         self._queue: list[tuple[int, int, Part, Work]] = []
         self._changed, self._arrivals = threading.Condition(), count()
         self._max_tokens, self._clock = max_tokens, 0
@@ -86,7 +86,7 @@ class Workers:
             self._changed.notify_all()
         return work.result
 
-    def _work(self, device: torch.device, members: Sequence[LoadedMember]) -> None:
+    def _work(self, device: torch.device, members: Sequence[RowScorer]) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         while True:
@@ -107,7 +107,7 @@ class Workers:
                 room, self._clock = room - part.tokens, due
         return batch
 
-    def _score(self, members: Sequence[LoadedMember], batch: list[tuple[Part, Work]]) -> None:
+    def _score(self, members: Sequence[RowScorer], batch: list[tuple[Part, Work]]) -> None:
         try:
             scored = [member.score([part.by_member[at] for part, _ in batch]) for at, member in enumerate(members)]
         except Exception as error:

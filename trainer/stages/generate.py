@@ -41,7 +41,7 @@ def _write_responses(
     member, rows, last_line = job.policies[index], job.rows, time.monotonic()
     with context.heartbeat.disk_io(), job.guard(context.inputs, folder.name):
         pretrained = open_pretrained(folder, job.settings_of(member), member.computation)
-        policy = frozen_policy(pretrained, job.recipe.train.precision, job.bits, device)
+        policy = frozen_policy(pretrained, job.recipe, job.bits, device)
         generator = Generator(policy, pretrained, job.recipe, device)
     if date := pretrained.chat.date:
         context.notes(rank == 0)(

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel
 
 from core.protocol.job import RankJob
-from trainer.attention.selection import select_kernels
+from trainer.attention.selection import choose_kernel
 from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.ranks import claim_gpu, configure_torch
@@ -23,7 +23,8 @@ def start_rank(context: RankContext[RankJob]) -> tuple[int, int, torch.device]:
     configure_torch(job.recipe.compute)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = claim_gpu(job.gpu_uuids, rank) if job.gpu_uuids else torch.device("cpu")
-    select_kernels(job.recipe, device, context.notes(rank == 0))
+    # Each model chooses its kernel in silence, so any warning is given here.
+    choose_kernel(job.recipe, device, context.notes(rank == 0))
     return rank, ranks, device
 
 

@@ -14,7 +14,7 @@ from core.protocol.scores import CHUNK_ROWS, ROWS_NAME
 from core.rows.images import STORE_NAME, load_image
 from core.rows.sample import Sample
 from trainer.batching.batches import prefetch
-from trainer.models.loaded_member import LoadedMember, Tokenized
+from trainer.models.row_scorer import RowScorer, Tokenized
 from trainer.runtime.context import RankContext
 from trainer.stages.inference import SECONDS_BETWEEN_LINES, append_results, finished_rows, start_rank
 
@@ -30,7 +30,7 @@ def run_rank(context: RankContext[ScoreJob]) -> None:
             continue
         gc.collect()
         with heartbeat.disk_io():
-            member = LoadedMember(job, job.scoring, index, inputs / f"model-{index}", device, context.notes(rank == 0))
+            member = RowScorer(job, job.scoring, index, inputs / f"model-{index}", device, context.notes(rank == 0))
         chunks = islice(_chunks(inputs / "data" / ROWS_NAME), first, None, ranks)
         tokenized = prefetch(partial(_tokenize, member, inputs / "data" / STORE_NAME), chunks)
         last_line = time.monotonic()
@@ -53,5 +53,5 @@ def _chunks(path: Path) -> Iterator[list[bytes]]:
             yield lines
 
 
-def _tokenize(member: LoadedMember, store: Path, lines: list[bytes]) -> list[Tokenized]:
+def _tokenize(member: RowScorer, store: Path, lines: list[bytes]) -> list[Tokenized]:
     return [member.tokenize(Sample.of_line(line), partial(load_image, store)) for line in lines]

@@ -11,7 +11,7 @@ import torch
 from core.base.errors import NoResources, RunFailed
 from core.protocol.events import ServerCounts, ServerReady, emit
 from core.protocol.job import ServeJob, Serving
-from trainer.models.loaded_member import LoadedMember
+from trainer.models.row_scorer import RowScorer
 from trainer.runtime.context import RankContext
 from trainer.server.connections import MAX_CONNECTIONS, HttpServer, connection_limit
 from trainer.server.routes import Service
@@ -36,9 +36,7 @@ def run_rank(context: RankContext[ServeJob]) -> None:
             (
                 device,
                 [
-                    LoadedMember(
-                        job, scoring, index, inputs / f"model-{index}", device, context.notes(not device.index)
-                    )
+                    RowScorer(job, scoring, index, inputs / f"model-{index}", device, context.notes(not device.index))
                     for index in range(len(scoring.members))
                 ],
             )

@@ -6,8 +6,7 @@ from core.protocol.events import Activity, emit
 from core.protocol.job import TrainJob
 from core.stored.checkpoint import folder_of
 from trainer.algorithms.algorithm import algorithm_of
-from trainer.attention.selected import KERNELS
-from trainer.attention.selection import select_kernels
+from trainer.attention.selection import choose_kernel
 from trainer.export.export import Exporter
 from trainer.models.factory import FromPretrained
 from trainer.models.pretrained import open_pretrained
@@ -27,16 +26,16 @@ def run_rank(context: RankContext[TrainJob]) -> None:
     disable_deepspeed_ops("cuda" if job.gpu_uuids else "cpu")
     configure_torch(job.recipe.compute)
     ranks = join_ranks(job, context.heartbeat)
-    select_kernels(job.recipe, ranks.device, context.notes(True))
+    kernel = choose_kernel(job.recipe, ranks.device, context.notes(True))
     loop = build_loop(context, ranks)
     state, schedule = loop.state, loop.loader.schedule
     is_ready = state.algorithm.prepare(context, schedule, loop.loader)
     if is_ready and job.start_step:
         checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
         state.restore(checkpoint, job.checkpoint_hashes)
-    observe(job, run, ranks, state.parameters, KERNELS.attention)
+    observe(job, run, ranks, state.parameters, kernel)
     is_done = is_ready and loop.train()
-    observe(job, run, ranks, state.parameters, KERNELS.attention)
+    observe(job, run, ranks, state.parameters, kernel)
     torch.distributed.destroy_process_group()
     if not is_done:
         run.stop_confirmation.touch()

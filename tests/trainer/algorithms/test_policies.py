@@ -15,8 +15,8 @@ from core.rows.sample import Labels
 from core.stored.run_folder import RunFolder
 from tests.support.jobs import train_job
 from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_text_model, snippet_of
+from tests.support.packs import CPU_FP32, packed
 from tests.support.packs import ROWS as SCORER_ROWS
-from tests.support.packs import packed
 from trainer.algorithms.algorithm import algorithm_of
 from trainer.algorithms.dpo import Reference
 from trainer.batching.batches import Rows
@@ -233,7 +233,7 @@ def test_qlora_holds_4_bits_and_its_merged_model_gives_the_trainers_scores(model
     assert (weight.quant_type, weight.nbytes, weight.quant_state.nested) == ("nf4", 64 * 128 // 2, True)
     nudge(scorer)
     merged = open_pretrained(export(pretrained, rm, "rm", tmp_path).model, rm.recipe.model)
-    found = frozen_scorer(merged, "fp32", None, torch.device("cpu"))(packed(merged, ROWS)).scores
+    found = frozen_scorer(merged, CPU_FP32, None, torch.device("cpu"))(packed(merged, ROWS)).scores
     torch.testing.assert_close(found, scorer(packed(pretrained, ROWS)).scores, atol=1e-5, rtol=0)
 
 

@@ -14,8 +14,7 @@ from core.recipe.schema import AttentionKernel, Recipe
 from trainer.attention import blocked as blocked_attention
 from trainer.attention import selection
 from trainer.attention import tiled as tiled_attention
-from trainer.attention.attend import packed_attention
-from trainer.attention.selected import KERNELS
+from trainer.attention.attend import PackedRows, attend
 from trainer.batching.packing import RowLengths, pack_rows
 
 
@@ -55,7 +54,6 @@ def random_rows(generator):
 @pytest.mark.parametrize("only_last", [False, True])
 @pytest.mark.parametrize("kernel", ["plain", "tiled", "blocked", "varlen"])
 def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(kernel, only_last, monkeypatch):
-    monkeypatch.setattr(KERNELS, "attention", kernel)
     monkeypatch.setattr(tiled_attention, "TILE_KEYS", 8)
     monkeypatch.setattr(tiled_attention, "LONG_ROW", 40)
     monkeypatch.setattr(blocked_attention, "BLOCK_QUERIES", 8)
@@ -74,7 +72,7 @@ def test_each_sequence_gets_the_outputs_and_gradients_that_it_would_get_alone(ke
         table = [torch.randn(1009, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
         query, key, value = (each[(31 * pack.positions + pack.token_ids) % 1009] for each in table)
         query = query[pack.last_tokens] if only_last else query
-        found = packed_attention(query, key, value, pack.rows, 0.0, 0.3, only_last)
+        found = attend(query, key, value, PackedRows(pack.rows, kernel), scale=0.3, only_last=only_last)
         found = found if only_last else found[torch.cat([pack.predictors, pack.last_tokens])]
         alone = []
         for sequence in sequences:
@@ -107,12 +105,12 @@ def test_blocks_give_the_same_bits_on_any_number_of_threads():
     torch.manual_seed(0)
     rows = RowLengths(600, (1, 140, 333)), RowLengths(0, (30, 2), borrowed=((0, 580),))
     drawn = [torch.randn(1106, heads, 16) for heads in (6, 2, 2, 6)]
-    attend = partial(blocked_attention.blocked_attention, rows=rows, scale=None)
+    blocked = partial(blocked_attention.blocked_attention, rows=rows, scale=None)
     threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            results.append(selection._results(attend, drawn))
+            results.append(selection._results(blocked, drawn))
     finally:
         torch.set_num_threads(threads)
     assert all(map(torch.equal, *results))
@@ -153,11 +151,9 @@ def test_the_receipts_schema_allows_every_kernel():
     [("AuthenticAMD", "AVX512", "blocked"), ("AuthenticAMD", "AVX2", "tiled"), ("GenuineIntel", "AVX512", "tiled")],
 )
 def test_blocks_are_chosen_only_where_mkl_is_slow(maker, capability, kernel, monkeypatch):
-    monkeypatch.setattr(KERNELS, "attention", "plain")
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(selection.Path, "read_text", lambda path: f"vendor_id\t: {maker}\n")
-    selection.select_kernels(Recipe().changed("compute", gpus=0), torch.device("cpu"), print)
-    assert KERNELS.attention == kernel
+    assert selection.choose_kernel(Recipe().changed("compute", gpus=0), torch.device("cpu"), print) == kernel
 
 
 def noisy(*arguments, **options):
@@ -175,10 +171,9 @@ def noisy(*arguments, **options):
     ],
 )
 def test_the_gpus_kernel_is_used_only_if_it_passes_its_check(kernel, fault, monkeypatch):
-    monkeypatch.setattr(KERNELS, "attention", "tiled")
+    monkeypatch.setattr(selection, "varlen_fault", selection.varlen_fault.__wrapped__)  # without its cache
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     notes = []
-    selection.select_kernels(Recipe(), torch.device("cpu"), notes.append)
-    assert KERNELS.attention == ("plain" if fault else "varlen")
+    assert selection.choose_kernel(Recipe(), torch.device("cpu"), notes.append) == ("plain" if fault else "varlen")
     assert [note.startswith("warning") and fault in note for note in notes] == [True] * bool(fault)

@@ -14,7 +14,7 @@ from core.recipe.schema import ModelSection
 from core.stored.export import METADATA_FILE, ExportMetadata
 from harness.commands.export import write_safe_rlhf_v
 from tests.support.models import PlainScorer
-from tests.support.packs import ROWS, packed
+from tests.support.packs import CPU_FP32, ROWS, packed
 from tests.trainer.export.test_export import exported
 from trainer.models.factory import frozen_scorer
 from trainer.models.pretrained import open_pretrained
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 def scores_of(folder, bits=None):
     pretrained = open_pretrained(folder, ModelSection())
-    return frozen_scorer(pretrained, "fp32", bits, CPU)(packed(pretrained, ROWS)).scores
+    return frozen_scorer(pretrained, CPU_FP32, bits, CPU)(packed(pretrained, ROWS)).scores
 
 
 def save_weights(weights, folder, as_bin, shards):
@@ -111,7 +111,7 @@ def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change
     if change == "rope":
         transformers.AutoConfig.from_pretrained(folder, rope_theta=10.0).save_pretrained(folder)
     pretrained, metadata = open_pretrained(folder, ModelSection()), ExportMetadata.read(folder / METADATA_FILE)
-    metadata.precision, network = "fp32", frozen_scorer(pretrained, "fp32", None, CPU)
+    metadata.precision, network = "fp32", frozen_scorer(pretrained, CPU_FP32, None, CPU)
     assert len(metadata.probes) == 3
     with pytest.raises(BadInput, match=words) if change else nullcontext():
         check_probes(pretrained, network, metadata, "it", "fp32")

@@ -14,15 +14,14 @@ from core.rows.problems import RowProblem
 from core.rows.sample import Turn, exchange
 from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_image
 from tests.support.packs import ALIKE_ROWS, ROWS, load, load_model, packed, tokens_of
-from trainer.attention.selected import KERNELS
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.models.pretrained import open_pretrained
 
 
-def assert_parity(folder, recompute_layers=0, rows=ROWS):
+def assert_parity(folder, recompute_layers=0, rows=ROWS, kernel="tiled"):
     pretrained, model = load_model(folder)
     scorer = model.network
-    scorer.backbone.recompute_layers = recompute_layers
+    scorer.backbone.recompute_layers, scorer.backbone.kernel = recompute_layers, kernel
     plain = PlainScorer(folder, scorer.head.weight)
     pack = packed(pretrained, rows, across_rows=True)
     scores = scorer(pack).scores
@@ -57,9 +56,8 @@ def test_the_linear_layers_of_a_large_model_match_too(models, name, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["llava", "gpt_neox"])
-def test_plain_attention_matches_too(models, name, monkeypatch):
-    monkeypatch.setattr(KERNELS, "attention", "plain")
-    assert_parity(models(name), 0, ALIKE_ROWS)
+def test_plain_attention_matches_too(models, name):
+    assert_parity(models(name), 0, ALIKE_ROWS, "plain")
 
 
 @pytest.mark.parametrize("name", FAMILIES)

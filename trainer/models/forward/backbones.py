@@ -7,6 +7,7 @@ from torch import nn
 
 from core.base.errors import BadInput
 from core.protocol.findings import Computation
+from trainer.attention.attend import PackedRows
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
 from trainer.batching.sequences import Group, WholeSequences
@@ -82,7 +83,7 @@ class SharedBackbone(ForwardBackbone):
             input_ids=pack.token_ids[None],
             position_ids=self.positions(pack),
             use_cache=False,
-            packed_rows=attention.PackedRows(pack.rows, bool(vision and vision.attends_within_images), cache),
+            packed_rows=PackedRows(pack.rows, self.kernel, cache, bool(vision and vision.attends_within_images)),
             **(vision.arguments(images) if vision and images else {}),
         ).last_hidden_state
         return states.squeeze(0).index_select(0, pack.last_tokens if only_last else pack.predictors)

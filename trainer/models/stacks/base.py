@@ -31,6 +31,8 @@ class Stack(ABC):
     """The argument with which a model card's code asks for the image processor that uses Pillow."""
     can_keep_features: ClassVar[bool] = False
     """Whether the vision encoder is run by our own code, which can keep an image's features."""
+    tested_computation: ClassVar[Computation | None] = None
+    """How every model is computed, if the stack has so few types that the tests prove it for each."""
 
     @abstractmethod
     def vision_family(self, config: Any) -> VisionFamily | None: ...
@@ -73,9 +75,6 @@ class Stack(ABC):
 
     @abstractmethod
     def without_initialization(self) -> AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def prove(self, config: Any) -> Computation: ...
 
     @abstractmethod
     def backbone(self, module: Any, computation: Computation) -> Backbone:

@@ -29,6 +29,7 @@ class Transformers4(Stack):
     dtype_option = "torch_dtype"
     slow_image_option = "use_fast=False"
     can_keep_features = True
+    tested_computation = Computation()
 
     def vision_family(self, config: Any) -> VisionFamily | None:
         if family := FAMILIES.get(layer_family(config.model_type, "the model")):
@@ -60,10 +61,6 @@ class Transformers4(Stack):
 
         context: AbstractContextManager[None] = no_init_weights()
         return context
-
-    def prove(self, config: Any) -> Computation:
-        """The tests prove it, since the layer code is ours."""
-        return Computation()
 
     def backbone(self, module: Any, computation: Computation) -> Backbone:
         from trainer.models.layer_backbone import LayerBackbone

@@ -20,7 +20,6 @@ from trainer.models.backbone import Backbone
 from trainer.models.forward.backbones import backbone_of, own_attention
 from trainer.models.forward.family import ForwardVision, vision_family
 from trainer.models.forward.lm_head import LmHead
-from trainer.models.forward.proof import prove
 from trainer.models.stacks.base import LOCAL_ONLY, Stack
 from trainer.models.stacks.portability import RENAMED_TYPES, make_processor_portable, portable_config
 
@@ -86,9 +85,6 @@ class Transformers5(Stack):
     def without_initialization(self) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = no_init_weights()
         return context
-
-    def prove(self, config: Any) -> Computation:
-        return prove(self.language_model_class(config), config)
 
     def backbone(self, module: Any, computation: Computation) -> Backbone:
         return backbone_of(module, computation)

@@ -35,7 +35,7 @@ class Tokenized:
     """The row's result before scoring: token counts, and the reasons why any response cannot be scored."""
 
 
-class LoadedMember:
+class RowScorer:
     def __init__(
         self,
         job: RankJob,
@@ -53,7 +53,7 @@ class LoadedMember:
                 as_exported = open_pretrained(
                     folder, settings.model_copy(update={"template_date": None, "template_args": {}}), member.computation
                 )
-            self.network = frozen_scorer(self.pretrained, precision, scoring.bits, device)
+            self.network = frozen_scorer(self.pretrained, job.recipe, scoring.bits, device)
             metadata = ExportMetadata.read(folder / METADATA_FILE) if (folder / METADATA_FILE).exists() else None
         self._name, self._device, self._max_tokens = name, device, job.recipe.compute.max_tokens
         self._bits, self._shares_prefix = scoring.bits, self.pretrained.computation.shares_prefix
