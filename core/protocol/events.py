@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, Self
+from typing import IO, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -14,8 +14,7 @@ from core.base.documents import Document, append_line
 from core.base.errors import ScorewrightError
 from core.stored.evaluation import Evaluation
 
-# The records in which errors pass between processes.
-
+Message = TypeVar("Message")
 
 FULL_DISK_EXIT_CODE = 28
 """The trainer's exit code when the disk is too full even to write its `Failure`."""
@@ -25,6 +24,8 @@ FailureCause = Literal["known", "crash", "hang", "signal", "lost_peer"]
 
 
 class ErrorRecord(BaseModel):
+    """An error, as it passes between processes."""
+
     exit_code: int = 1
     problem: str
     hint: str = ""
@@ -54,9 +55,6 @@ class Failure(Document):
         return self.cause == "lost_peer" or self.signal == signals.SIGTERM
 
 
-# Why a server gives a request no scores. The names are public: replies and /health carry them.
-
-
 RefusalCause = Literal[
     "not_http",
     "not_json",
@@ -72,7 +70,7 @@ RefusalCause = Literal[
     "abandoned",
     "stalled",
 ]
-
+"""Why a server gives a request no scores. The names are public: replies and /health carry them."""
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 
@@ -168,7 +166,7 @@ Event = (
     | Evaluated
     | Ended
 )
-_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 
 def emit(path: Path, event: Event) -> None:
@@ -187,19 +185,17 @@ class LineReader:
         *lines, self.partial_line = (self.partial_line + self._file.read()).split(b"\n")
         return lines
 
-
-class EventReader(LineReader):
-    def new_events(self) -> Iterator[Event]:
+    def new_messages(self, messages: TypeAdapter[Message]) -> Iterator[Message]:
         for line in self.new_lines():
             with suppress(ValueError):  # a full disk can cut a line short
-                yield _EVENT.validate_python(json.loads(line))  # pydantic's parser refuses non-UTF-8 file names
+                yield messages.validate_python(json.loads(line))  # pydantic's parser refuses non-UTF-8 file names
 
 
 def follow_events(path: Path, offset: int, has_ended: threading.Event, poll_seconds: float) -> Iterator[Event]:
     """Yields events from byte `offset` as they are written. After `has_ended` is set, it reads once more and stops."""
     with path.open("rb") as file:
         file.seek(offset)
-        reader, is_last_poll = EventReader(file), False
+        reader, is_last_poll = LineReader(file), False
         while not is_last_poll:
             is_last_poll = has_ended.wait(poll_seconds)
-            yield from reader.new_events()
+            yield from reader.new_messages(EVENT)

@@ -93,19 +93,19 @@ def stop(folder: options.RunArgument) -> None:
     """Ask a run or a sweep to save a checkpoint and stop, and wait for it to exit."""
     import shlex
 
-    from harness.commands.runs import stop_run, stop_sweep
+    from harness.commands.runs import stop_supervisor
     from harness.provenance.runs import describe_stop, find_run, state_of
     from harness.receipts.sweep import sweep_at
     from harness.sweep.messages import summary_lines
 
     with reporting_errors():
         if sweep := sweep_at(folder):
-            if not stop_sweep(sweep, PlainReporter()):
+            if not stop_supervisor(sweep, PlainReporter()):
                 echo(f"{short_path(sweep.root)} is not running.")
             echo("\n".join(summary_lines(sweep)))
             return
         run = find_run(folder)
-        was_alive = stop_run(run, PlainReporter())
+        was_alive = stop_supervisor(run, PlainReporter())
         status = state_of(run).status
         if was_alive and status != "finished":
             echo(f"{describe_stop(run)} To resume: scorewright resume {shlex.quote(short_path(run.root))}")

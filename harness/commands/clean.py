@@ -12,15 +12,16 @@ from core.stored.checkpoint import checkpoint_steps, folder_of, own_steps, owner
 from core.stored.run_folder import RunFolder
 from harness.host.machine import size_on_disk
 from harness.inputs.run_models import lineage_of
+from harness.launch.detached import has_live_trainer, locked_log
 from harness.provenance.checkpoint_models import LOCK, SCRATCH
-from harness.provenance.runs import has_live_trainer, state_of
+from harness.provenance.runs import state_of
 from harness.provenance.verify import Verification
 from harness.receipts.measurements import Best, find_best, read_history
 from harness.receipts.record import RunStep
 from harness.receipts.statement import Receipt
 from harness.report.reporter import Reporter
 from harness.report.terminal import short_path
-from harness.run.run_lock import copy_that_shares, lock_log
+from harness.run.run_lock import copy_that_shares
 
 ENDED = ("finished", "stopped", "interrupted", "failed", "refused", "died")
 
@@ -141,8 +142,7 @@ def clean(cleaning: Cleaning) -> int:
     run, freed = cleaning.run, [each for each in cleaning.items if each.is_freed]
     if not freed:
         return 0
-    with run.log.open("ab") as log:
-        lock_log(log, run.root)
+    with locked_log(run):
         if has_live_trainer(run) or len(Receipt.read(run.receipt).record.attempts) != cleaning.attempts:
             raise BadInput(f"{run.root} has been resumed since it was looked at.", "Run `clean` again.")
         for item in reversed(freed):

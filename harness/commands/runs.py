@@ -2,10 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -14,9 +13,10 @@ from core.base.errors import BadInput
 from core.protocol.events import LineReader
 from core.stored.evaluation import Evaluation
 from core.stored.run_folder import RunFolder
-from harness.host.folders import via_descriptor
+from harness.host.folders import descriptor_path
 from harness.host.machine import size_on_disk
-from harness.provenance.runs import RunState, find_run, live_status, state_of, work_folders
+from harness.launch.detached import is_live, stop_and_wait
+from harness.provenance.runs import RunState, find_run, state_of
 from harness.receipts.measurements import Best, find_best, read_history, read_metrics
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, sweep_at
@@ -146,13 +146,14 @@ class _WithoutDeepSpeedInfo:
 
 def log_lines(folder: Path, follow: bool, last: int | None, shows_all: bool) -> Iterator[str]:
     """Yields the log's lines, or the `last` of those so far. With `follow`, it goes on until the run has ended."""
-    log, is_live = _log_of(folder)
+    owner = _log_owner(folder)
+    log = owner.log
     if not log.is_file():
         raise BadInput(f"{folder} has no {log.name}.")
     with log.open("rb") as file:
         reader, goes_on, is_wanted = LineReader(file), True, _WithoutDeepSpeedInfo()
         while goes_on:
-            goes_on = follow and bool(is_live())  # asked first, so that the last lines are read after the end
+            goes_on = follow and is_live(owner)  # asked first, so that the last lines are read after the end
             lines = reader.new_lines()
             if not goes_on and reader.partial_line:
                 lines.append(reader.partial_line)
@@ -164,38 +165,18 @@ def log_lines(folder: Path, follow: bool, last: int | None, shows_all: bool) -> 
             time.sleep(POLL_SECONDS if goes_on else 0)
 
 
-def _log_of(folder: Path) -> tuple[Path, Callable[[], object]]:
+def _log_owner(folder: Path) -> RunFolder | SweepFolder:
     if sweep_at(folder):
-        sweep = SweepFolder(via_descriptor(RunFolder(folder)).root)
-        return sweep.log, lambda: sweep.is_live
-    run = via_descriptor(find_run(folder))
-    return run.log, partial(live_status, run)
+        return SweepFolder(descriptor_path(folder))
+    return RunFolder(descriptor_path(find_run(folder).root))
 
 
-# `scorewright stop`: stops a live run or sweep.
-
-
-def stop_run(run: RunFolder, reporter: Reporter) -> bool:
-    """Asks every node to save and stop, and waits until they have. Returns whether the run was alive."""
-    was_alive = live_status(run) is not None
+def stop_supervisor(folder: RunFolder | SweepFolder, reporter: Reporter) -> bool:
+    """Asks a run or a sweep to save and stop, and waits until it has. Returns whether anything was alive."""
+    is_sweep, was_alive = isinstance(folder, SweepFolder), is_live(folder)
     if was_alive:
-        reporter.stage("Waiting for the run to stop")
-    while live_status(run):
-        for work in work_folders(run):
-            with suppress(FileNotFoundError):  # the run has just ended
-                if not (work / run.stop_request.name).exists():
-                    (work / run.stop_request.name).touch()
-        time.sleep(0.2)
-    return was_alive
-
-
-def stop_sweep(sweep: SweepFolder, reporter: Reporter) -> bool:
-    """Stops the sweep's live runs, and starts no other. Returns whether anything was alive."""
-    if was_alive := sweep.is_live:
-        reporter.stage("Waiting for the sweep to stop")
-    while sweep.is_live:
-        with suppress(FileNotFoundError):  # it has just ended
-            sweep.stop_request.touch()
-        time.sleep(0.2)
+        reporter.stage(f"Waiting for the {'sweep' if is_sweep else 'run'} to stop")
+        stop_and_wait(folder)
     # Runs outlive a sweep's supervisor that was killed, and can be resumed one by one.
-    return any([was_alive, *(stop_run(run, reporter) for run in sweep.runs())])
+    runs = folder.runs() if isinstance(folder, SweepFolder) else []
+    return any([was_alive, *(stop_supervisor(run, reporter) for run in runs)])

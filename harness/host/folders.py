@@ -1,6 +1,5 @@
 """Folders that stay whole through a kill, and paths that stay valid through a move."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -55,15 +54,16 @@ def _beside(out: Path) -> Path:
 
 @contextmanager
 def _holding(staging: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # slow to import, and most commands write no such folder
+
     with ExitStack() as held:
         held.callback(_remove_if_empty, staging)  # once the lock is closed, since NFS keeps an open file
         staging.mkdir(parents=True, exist_ok=True)
         if staging.is_symlink():
             raise BadInput(f"{staging} is a link, where the output would be built.", "Remove the link.")
-        lock = held.enter_context((staging / LOCK).open("ab"))
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held.enter_context(FileLock(staging / LOCK, timeout=0))
+        except Timeout:
             raise BadInput(
                 f"another command is writing there, in {staging}.", f"Let it finish. {ANOTHER_OUT}"
             ) from None
@@ -87,16 +87,13 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-# Paths into a run folder that stay valid when it is renamed or moved within its file system.
-
-
-def via_descriptor(run: RunFolder) -> RunFolder:
-    """Returns the same folder, addressed through a file descriptor. Its paths are valid only in this process."""
-    return replace(run, root=Path(f"/proc/self/fd/{os.open(run.root, os.O_PATH)}"))
+def descriptor_path(folder: Path) -> Path:
+    """Returns a path to the folder that stays valid if it is moved within its file system, in this process only."""
+    return Path(f"/proc/self/fd/{os.open(folder, os.O_PATH)}")
 
 
 def current_location(run: RunFolder) -> RunFolder:
-    """Returns the folder at its current real path, undoing `via_descriptor`."""
+    """Returns the folder at its current real path, undoing `descriptor_path`."""
     return replace(run, root=run.root.resolve())
 
 

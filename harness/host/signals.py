@@ -14,7 +14,7 @@ class Interruptions:
     """Records stop signals, and turns them into KeyboardInterrupt, which libraries do not catch.
 
     It raises only inside `raising()` and outside `deferred()`. Elsewhere, where an exception could leave a container
-    running or a receipt unwritten, a signal only sets `gently` and `abort_requested`.
+    running or a receipt unwritten, a signal only sets `stop_requested` and `abort_requested`.
     """
 
     def __init__(self, stop_file: Path, stop_signals: tuple[signal.Signals, ...] = ()) -> None:

@@ -1,7 +1,6 @@
 """Where `score`, `generate` and `best-of-n` put their rows: stdout, or a file that appears once it is complete."""
 
 import bz2
-import fcntl
 import gzip
 import json
 import lzma
@@ -15,6 +14,8 @@ from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any, Self
+
+from filelock import FileLock, Timeout
 
 from core.base.documents import sync
 from core.base.errors import BadInput
@@ -162,14 +163,12 @@ def _partial_folder(out: Path) -> Iterator[Path]:
     folder = out.with_name(f".{out.name}.partial")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("ab")
+        lock = FileLock(folder / "lock", timeout=0).acquire()
+    except Timeout:
+        raise BadInput(f"another command is writing {out}.", "Wait for it, or name another file.") from None
     except OSError as error:
         raise BadInput(f"{out} cannot be written: {error.strerror}.") from error
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BadInput(f"another command is writing {out}.", "Wait for it, or name another file.") from None
         yield folder
     if not (folder / "lock").exists():
         with suppress(OSError):

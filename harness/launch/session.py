@@ -1,6 +1,5 @@
 """The scratch folder and cache of a foreground command: `check`, `plan --rehearse` and the scorers."""
 
-import fcntl
 import shutil
 import tempfile
 import threading
@@ -16,6 +15,7 @@ from harness.host.cache import Cache
 from harness.host.paths import Stack, cache_folder
 from harness.host.signals import Interruptions
 from harness.host.source import stage_source
+from harness.launch.detached import locked_log
 from harness.launch.launcher import Launcher, Owner
 from harness.launch.nodes import Peers
 from harness.launch.placement import Placement
@@ -60,7 +60,7 @@ def open_session() -> Iterator[Session]:
         run = RunFolder(cache.new_folder())
         run.work.mkdir(parents=True)
         run.events.touch()
-        fcntl.flock(cache.enter_context(run.supervisor_lock.open("ab")), fcntl.LOCK_EX)
+        cache.enter_context(locked_log(run))
         session, has_ended = Session(run, cache, reporter, Interruptions(run.stop_request)), threading.Event()
         follower = threading.Thread(target=session.follow, args=(has_ended,), daemon=True)
         follower.start()

@@ -9,11 +9,12 @@ from pathlib import Path
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
 from core.metrics import ACCURACY
-from core.protocol.events import EventReader, Launched, Waiting
+from core.protocol.events import EVENT, Launched, LineReader, Waiting
 from core.stored.checkpoint import checkpoint_steps
 from core.stored.evaluation import EvaluationReport
 from core.stored.run_folder import RunFolder
 from harness.host.paths import RUNS, cache_folder
+from harness.launch.detached import has_live_trainer, work_folders
 from harness.receipts.measurements import count_steps
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepPlan, find_sweep, planned_under
@@ -35,14 +36,6 @@ class RunState:
     problem: str | None = None
 
 
-def work_folders(run: RunFolder) -> list[Path]:
-    return sorted(run.work.parent.glob("leg-*"))
-
-
-def has_live_trainer(run: RunFolder) -> bool:
-    return any(is_locked(folder / run.trainer_lock.name) for folder in work_folders(run))
-
-
 def live_status(run: RunFolder) -> str | None:
     if not is_locked(run.supervisor_lock):
         return "stopping" if has_live_trainer(run) else None
@@ -51,7 +44,7 @@ def live_status(run: RunFolder) -> str | None:
         if (folder / run.stop_request.name).exists():
             return "stopping"
         with suppress(OSError), (folder / run.events.name).open("rb") as file:
-            for event in EventReader(file).new_events():
+            for event in LineReader(file).new_messages(EVENT):
                 if isinstance(event, Launched):
                     return "running"
                 is_waiting = is_waiting or isinstance(event, Waiting)

@@ -22,6 +22,7 @@ from core.stored.run_folder import RunFolder
 from harness.host.source import Source
 from harness.inputs.adapter import MissingBase
 from harness.inputs.input import INPUT_TYPES, POINT_TO_INPUTS, is_input_key
+from harness.launch.detached import UserSignals
 from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Replay, Request
@@ -32,13 +33,13 @@ from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.replay.judge import Judge
 from harness.replay.segments import Segment, Start
 from harness.report.reporter import Reporter
-from harness.run.client import Signals, start_and_watch
+from harness.run.client import start_and_watch
 from harness.run.new_request import request_for
 from harness.run.preflight import preflight
 from harness.run.releases import install_release
 from harness.run.resume import USE_SOURCE
 from harness.run.resume_request import EXECUTION
-from harness.run.run_lock import claim
+from harness.run.run_lock import claim_run
 from harness.runtimes.registry import choice_for_replay
 
 POLL_SECONDS = 0.05
@@ -79,7 +80,7 @@ class InstalledTrainer:
             preflight(request)
         except BadInput as error:
             raise BadInput(error.problem, error.hint if isinstance(error, MissingBase) else POINT_TO_INPUTS) from error
-        outcome = start_and_watch(request, claim(run, request, self.reporter), False, on_event)
+        outcome = start_and_watch(claim_run(run, request, self.reporter), False, on_event)
         if outcome.by_ctrl_c:
             raise Interrupted("the replay was interrupted.")
         has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and segment.last_step in judge.steps)
@@ -186,7 +187,7 @@ class RecordedTrainer:
     def _follow(
         self, process: "subprocess.Popen[bytes]", segment: Segment, run: RunFolder, log: Path, judge: Judge
     ) -> None:
-        signals, printed, metrics = Signals(), Tail(log), Tail(run.metrics)
+        signals, printed, metrics = UserSignals(), Tail(log), Tail(run.metrics)
         has_conditions = has_ended = is_stopping = False
         while not has_ended:
             time.sleep(POLL_SECONDS)

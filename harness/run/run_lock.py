@@ -1,62 +1,22 @@
 """Locks a run folder for one supervisor: a new folder for `train`, and an idle one for `resume`."""
 
-import fcntl
-import os
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
-from core.base.errors import BadInput, NoResources, is_full_disk
+from core.base.errors import BadInput, NoResources
 from core.stored.checkpoint import checkpoint_steps, folder_of, owner_of
 from core.stored.run_folder import RunFolder
-from harness.host.folders import via_descriptor
 from harness.host.paths import timestamped_name
+from harness.launch.detached import Claim, claiming, has_live_trainer, work_folders
 from harness.launch.nodes import JOIN_SECONDS, rendezvous_folder
 from harness.launch.request import Request
-from harness.provenance.runs import has_live_trainer, known_runs, register_run, work_folders
+from harness.provenance.runs import known_runs, register_run
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import sweep_at
 from harness.report.reporter import Reporter
 from harness.run.resume import remove_partial_checkpoints
-
-# Finds out whether a run's checkpoints/ is a link to a folder that another run uses.
-
-
-def refuse_shared_checkpoints(run: RunFolder) -> None:
-    """Resuming renames and deletes checkpoints, so it must not do that through a link to those of another run."""
-    if not run.checkpoints.is_symlink():
-        return
-    invocation, target = Receipt.read(run.receipt).invocation, run.checkpoints.resolve()
-    owners = {owner_of(folder_of(target, step)) for step in checkpoint_steps(target)}
-    is_in_a_run = target.parent != run.root.resolve() and RunFolder(target.parent).receipt.exists()
-    if is_in_a_run or owners - {invocation, None} or copy_that_shares(run, invocation):
-        raise BadInput(
-            f"{run.checkpoints} links to {target}, which another run uses.",
-            "Replace the link with a folder, copy this run's newest checkpoint into it, and resume again.",
-        )
-
-
-def copy_that_shares(run: RunFolder, invocation: str) -> Path | None:
-    """Returns the original, or another copy, of a copied run whose checkpoints/ links to the same place as theirs.
-
-    Copies have one id, so a checkpoint cannot say which of them it belongs to.
-    """
-    if not run.checkpoints.is_symlink():
-        return None
-    target = run.checkpoints.resolve()
-    for other in (*map(RunFolder, target.parents), *known_runs()):
-        if other.root != run.root.resolve() and other.checkpoints.resolve() == target:
-            with suppress(BadInput):
-                if Receipt.read(other.receipt).invocation == invocation:
-                    return other.root
-    return None
-
-
-# Chooses the folder of a new run. An existing run is never overwritten.
-
 
 CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or leave --out off."
 
@@ -78,73 +38,31 @@ def refuse_existing(root: Path) -> None:
         raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)
 
 
-WAIT_OR_STOP = "Let it finish, or end it with `scorewright stop`."
-
-
-@dataclass(frozen=True)
-class Claim:
-    run: RunFolder
-    log: IO[bytes]
-    """The run's log, open and locked. The supervisor inherits the file, and with it the lock."""
-    made: list[Path]
-    """The folders that this claim created, innermost first."""
-    held: RunFolder
-    """The run folder, through a descriptor that stays valid if the folder is moved."""
-
-    def withdraw(self) -> None:
-        """Deletes a new run that was refused, so that the same command can be run again."""
-        _remove_new_run(self.held, self.made)
-
-
-def _remove_new_run(run: RunFolder, made: list[Path]) -> None:
-    for folder in (run.work.parent, run.sources):
-        shutil.rmtree(folder, ignore_errors=True)
-    records = run.evaluation_labels, run.trained_rows, run.parent_rows
-    for path in (run.receipt, run.envelope, run.report, run.recipe, run.local, *records, run.log):
-        path.unlink(missing_ok=True)
-    for folder in made:
-        with suppress(OSError):
-            folder.rmdir()
-
-
-def claim(run: RunFolder, request: Request, reporter: Reporter) -> Claim:
-    made = [folder for folder in (run.root, *run.root.parents) if not folder.exists()]
+def claim_run(run: RunFolder, request: Request, reporter: Reporter) -> Claim[RunFolder]:
+    """Locks the folder, and leaves the request there for the supervisor."""
     if run.node != 0:
         _await_first_node(run, request, reporter)
     elif not request.resumes:
         refuse_existing(run.root)
-    try:
-        run.root.mkdir(parents=True, exist_ok=True)
-        # If two commands race for a new folder, mode "x" lets only one succeed.
-        log = run.log.open("ab" if request.resumes else "xb")
-        lock_log(log, run.root)
+    with claiming(run, not request.resumes, _first_records) as claim:
         if request.resumes and run.node == 0:
             _clear_earlier_attempts(run)
         run.work.mkdir(parents=True)
+        request.write(run.request)
+        run.events.touch()
         if request.run_id and run.node == 0:
             rendezvous_folder(run.root, request.run_id).mkdir(parents=True)
-    except FileExistsError as error:
-        raise BadInput(
-            f"{error.filename} is already in use.", "Give each launch its own --out and --run-id."
-        ) from error
-    except OSError as error:
-        if is_full_disk(error):
-            if not request.resumes and run.node == 0:
-                _remove_new_run(run, made)
-            raise
-        raise BadInput(f"{run.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
     if not request.replay:
         register_run(run)
-    return Claim(run, log, made, via_descriptor(run))
+    return claim
 
 
-def lock_log(log: IO[bytes], folder: Path) -> None:
-    fcntl.fcntl(log, fcntl.F_SETFL, fcntl.fcntl(log, fcntl.F_GETFL) | os.O_APPEND)
-    for _ in range(10):  # retry, because a process that only tests the lock holds it briefly
-        with suppress(BlockingIOError):
-            return fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.02)
-    raise BadInput(f"{folder} is still running.", WAIT_OR_STOP)
+def _first_records(run: RunFolder) -> list[Path]:
+    """Returns what a run may have written before its launch. Another node leaves all of it to node 0."""
+    if run.node != 0:
+        return []
+    records = run.receipt, run.envelope, run.report, run.recipe, run.local
+    return [run.work.parent, run.sources, *records, run.evaluation_labels, run.trained_rows, run.parent_rows, run.log]
 
 
 def _clear_earlier_attempts(run: RunFolder) -> None:
@@ -178,3 +96,33 @@ def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> N
                 "Start it with the same --run-id, and a run folder that all nodes share.",
             )
         time.sleep(0.2)
+
+
+def refuse_shared_checkpoints(run: RunFolder) -> None:
+    """Resuming renames and deletes checkpoints, so it must not do that through a link to those of another run."""
+    if not run.checkpoints.is_symlink():
+        return
+    invocation, target = Receipt.read(run.receipt).invocation, run.checkpoints.resolve()
+    owners = {owner_of(folder_of(target, step)) for step in checkpoint_steps(target)}
+    is_in_a_run = target.parent != run.root.resolve() and RunFolder(target.parent).receipt.exists()
+    if is_in_a_run or owners - {invocation, None} or copy_that_shares(run, invocation):
+        raise BadInput(
+            f"{run.checkpoints} links to {target}, which another run uses.",
+            "Replace the link with a folder, copy this run's newest checkpoint into it, and resume again.",
+        )
+
+
+def copy_that_shares(run: RunFolder, invocation: str) -> Path | None:
+    """Returns the original, or another copy, of a copied run whose checkpoints/ links to the same place as theirs.
+
+    Copies have one id, so a checkpoint cannot say which of them it belongs to.
+    """
+    if not run.checkpoints.is_symlink():
+        return None
+    target = run.checkpoints.resolve()
+    for other in (*map(RunFolder, target.parents), *known_runs()):
+        if other.root != run.root.resolve() and other.checkpoints.resolve() == target:
+            with suppress(BadInput):
+                if Receipt.read(other.receipt).invocation == invocation:
+                    return other.root
+    return None

@@ -14,17 +14,16 @@ from core.base.errors import BadInput
 from core.recipe.schema import Kind
 from core.recipe.sources import is_source_key, with_sources
 from core.stored.run_folder import RunFolder
+from harness.launch.detached import WAIT_OR_STOP, is_live
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Origin, Request
 from harness.provenance.input_locations import separate_moved
-from harness.provenance.runs import live_status
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import PlannedRun, SweepFolder, SweepPlan
 from harness.report.reporter import OnceReporter, Reporter
 from harness.run.new_request import make_request, request_for
 from harness.run.resume_request import resume_request, with_execution_settings
-from harness.run.run_lock import WAIT_OR_STOP
 from harness.sweep.messages import Queue, QueuedRun
 
 # Turns --vary and --seeds into a request for each run, and names the runs' folders.
@@ -196,8 +195,9 @@ def resume_sweep(
 ) -> Queue:
     """Resumes the runs that began, and starts the others. Flags that are not given keep the plan's values."""
     plan, once = SweepPlan.read(sweep.plan), OnceReporter(reporter)
-    for live in (each for each in sweep.runs() if sweep.is_live or live_status(each)):
-        raise BadInput(f"{sweep.root if sweep.is_live else live.root} is still running.", WAIT_OR_STOP)
+    folders: list[RunFolder | SweepFolder] = [sweep, *sweep.runs()]
+    if live := next(filter(is_live, folders), None):
+        raise BadInput(f"{live.root} is still running.", WAIT_OR_STOP)
     if options.nodes > 1:
         raise BadInput("a sweep cannot be resumed with --nodes.", "Resume each run by itself.")
     for key in (key for each in overrides if (key := each.partition("=")[0]) in plan.varied):

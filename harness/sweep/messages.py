@@ -12,8 +12,6 @@ from harness.receipts.measurements import headline_text, read_history
 from harness.receipts.sweep import SweepFolder, SweepPlan
 from harness.report.terminal import short_path, table_lines
 
-# What passes between the command and a sweep's supervisor: the runs to start, and their events.
-
 
 class QueuedRun(BaseModel):
     name: str
@@ -37,10 +35,8 @@ class RunEvent(BaseModel):
     event: Event = Field(discriminator="event")
 
 
-# The table that a sweep ends with, for the terminal and sweep.log.
-
-
 def summary_lines(sweep: SweepFolder) -> list[str]:
+    """Returns the table that a sweep ends with, for the terminal and sweep.log."""
     plan, here = SweepPlan.read(sweep.plan), shlex.quote(short_path(sweep.root))
     rows = []
     for run in sweep.runs():

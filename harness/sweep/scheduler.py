@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from core.base.documents import append_line
 from core.base.errors import BadInput, ScorewrightError, explain
-from core.protocol.events import Ended, ErrorRecord, Estimated, Event, Launched, Listening, Waiting
-from core.recipe.sources import is_local, sources_of, value_of, with_sources
+from core.protocol.events import EVENT, Ended, ErrorRecord, Estimated, Event, Launched, Listening, Waiting
+from core.recipe.sources import is_local, sources_of, value_of
 from core.stored.run_folder import RunFolder
 from harness.host.machine import free_disk, host_memory, size_on_disk
 from harness.inputs.input import MODEL_KEY, input_keys
+from harness.launch.detached import Claim, Detached, RunOutcome
 from harness.launch.gpus import choose, survey
 from harness.launch.request import Request
 from harness.provenance.runs import live_status
@@ -21,15 +22,20 @@ from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, SweepPlan
 from harness.report.progress import Display
 from harness.report.reporter import EventReporter
-from harness.run.client import Outcome, SupervisedRun
-from harness.run.run_lock import Claim, claim
+from harness.run.client import outcome_of
+from harness.run.resolution import resolve_revisions
+from harness.run.run_lock import claim_run
 from harness.sweep.messages import Queue, QueuedRun, RunEvent, summary_lines
 
-# Holds a sweep's later runs to the inputs of its earlier ones, as a file may be edited during days of training.
+POLL_SECONDS = 0.1
+SECONDS_BETWEEN_SURVEYS = 2.0
 
 
 def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
-    """Gives the request the hashes and hub revisions that runs with the same sources have recorded."""
+    """Gives the request the hashes and hub revisions that runs with the same sources have recorded.
+
+    A file may be edited during days of training.
+    """
     plan, own = SweepPlan.read(sweep.plan), sources_of(request.recipe)
     keys = [key for key in input_keys(request.recipe) if key != MODEL_KEY or "model.base" not in plan.varied]
     for planned, run in zip(plan.runs, sweep.runs(), strict=True):
@@ -43,18 +49,14 @@ def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
             revisions = (key.revision_key for key in shared if key.revision_key and not key.name.endswith(".eval"))
             fixed = (key for key in revisions if not key.startswith(tuple(plan.varied)))
             unset = {key: value_of(receipt.recipe, key) for key in fixed if not value_of(request.recipe, key)}
-            request.recipe = with_sources(request.recipe, unset)
-
-
-POLL_SECONDS = 0.1
-SECONDS_BETWEEN_SURVEYS = 2.0
+            resolve_revisions(request, unset)
 
 
 @dataclass
 class LiveRun:
     queued: QueuedRun
-    claim: Claim
-    process: SupervisedRun
+    claim: Claim[RunFolder]
+    supervisor: Detached[Event]
     display: Display
     has_launched: bool = False
     is_waiting: bool = False
@@ -96,7 +98,7 @@ class Scheduler:
             number, self._is_stopping = self._signals.pop(0), True
             self._waiting.clear()
             for run in self._live:
-                run.process.signals.append(number)
+                run.supervisor.signals.append(number)
 
     def _has_room_for(self, queued: QueuedRun) -> bool:
         """One run prepares at a time, so the next finds its data in the cache, and sees which GPUs are left."""
@@ -129,27 +131,28 @@ class Scheduler:
             if not request.resumes:
                 _clear_false_start(run)
                 hold_to_earlier_inputs(request, SweepFolder(self._sweep.root.resolve()))
-            claimed = claim(run, request, self._reporter)
+            claim = claim_run(run, request, self._reporter)
             display = Display(f"{queued.name}: ", self._reporter.log)
-            self._live.append(LiveRun(queued, claimed, SupervisedRun(request, claimed), display))
+            self._live.append(LiveRun(queued, claim, Detached(claim, EVENT), display))
         except (OSError, ScorewrightError) as error:
-            self._end(queued, Outcome("refused", False, explain(error)))
+            self._end(queued, RunOutcome("refused", False, explain(error)))
 
     def _follow(self, run: LiveRun) -> None:
-        for event in run.process.poll():
+        for event in run.supervisor.poll():
             if isinstance(event, Launched):
                 run.has_launched = self._has_launched = True
             run.is_waiting |= isinstance(event, Waiting)
             run.needs = event if isinstance(event, Estimated) else run.needs
             run.display.show(event)
             self._emit(run.queued.name, event)
-        if outcome := run.process.outcome:
+        if run.supervisor.has_ended:
+            outcome = outcome_of(run.supervisor, run.claim.held)
             self._live.remove(run)
             if outcome.error and outcome.status != "failed" and not outcome.launched and not run.queued.request.resumes:
                 run.claim.withdraw()  # it is still in the plan, so `resume` starts it again
             self._end(run.queued, outcome)
 
-    def _end(self, queued: QueuedRun, outcome: Outcome) -> None:
+    def _end(self, queued: QueuedRun, outcome: RunOutcome) -> None:
         assert outcome.status != "waiting"
         error, is_stop = outcome.error, outcome.status in ("stopped", "interrupted")
         said = f"error: {error.problem}\n{error.hint}".rstrip() if error and not is_stop else outcome.status

@@ -5,7 +5,7 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.protocol.events import Ended, ErrorRecord, EventReader, Launched, Note, emit
+from core.protocol.events import EVENT, Ended, ErrorRecord, Launched, LineReader, Note, emit
 
 NOT_UTF8 = os.fsdecode(b"caf\xe9.jsonl")
 EVENTS = [
@@ -22,8 +22,8 @@ def test_every_event_arrives_once_wherever_the_reads_fall(tmp_path_factory, cuts
         emit(written, event)
     content, found = b'{"event": "note", "te\n' + written.read_bytes(), []  # a full disk cut the first line short
     with growing.open("wb", buffering=0) as writer, growing.open("rb") as file:
-        reader = EventReader(file)
+        reader = LineReader(file)
         for end in (*sorted(cuts), len(content)):
             writer.write(content[writer.tell() : end])
-            found += reader.new_events()
+            found += reader.new_messages(EVENT)
     assert found == EVENTS
