@@ -1,4 +1,5 @@
-# LLaVA-1.5-7B with LoRA, for one 24 GB GPU. Add lora.quantize=nf4 to store the frozen layers in 4 bits.
+# LLaVA-1.5-7B with LoRA, for one GPU of 24 GB, or of 80 GB for RL.
+# Add lora.quantize=nf4 to store the frozen layers in 4 bits.
 extends: llava-1.5-7b
 lora:
   rank: 16

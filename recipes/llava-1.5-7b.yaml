@@ -1,4 +1,4 @@
-# The published Safe RLHF-V settings (arXiv 2503.17682). BeaverTails-V is licensed CC BY-NC 4.0.
+# The published Safe RLHF-V settings (arXiv 2503.17682), for 4 GPUs of 80 GB. BeaverTails-V is licensed CC BY-NC 4.0.
 # The revisions and hashes of the model and the data are in pins/.
 model:
   source: llava-hf/llava-1.5-7b-hf

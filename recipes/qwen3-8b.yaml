@@ -1,4 +1,4 @@
-# Qwen3-8B as a scorer or a policy. Give it your own rows with data.train=FILE.
+# Qwen3-8B as a scorer or a policy, for 4 GPUs of 80 GB. Give it your own rows with data.train=FILE.
 # Its weights could not be fetched where this recipe was written, so it has only been rehearsed, and its pin has the
 # model's sizes but no hashes. `scorewright pin` writes a full one, for model.pin.
 model:

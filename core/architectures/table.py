@@ -9,8 +9,9 @@ everything after it is trained: the projector, the language model and the head.
 Weights may be safetensors or `.bin`, which is loaded as weights only, in one file or sharded. A model's remote code is
 never run, and a model that needs it is refused by name.
 
-A classifier loads with `AutoModelForSequenceClassification`. A language model loads with its usual class, and its head
-is in score_head.safetensors, under the key `weight`. A policy is saved as its base model was.
+A scorer is saved as a classifier, but for types that take images and `granite`, which are saved as a language model and
+a head. A classifier loads with `AutoModelForSequenceClassification`. A language model loads with its usual class, and
+its head is in score_head.safetensors, under the key `weight`. A policy is saved as its base model was.
 
 Reference: models > Model types > Other causal language models
 
@@ -154,6 +155,37 @@ ARCHITECTURES = {
         ("camembert", "mpnet", "roberta", "xlm-roberta"), Architecture(is_encoder=True, unused_positions=2)
     ),
 }
+KNOWN_MODELS = {
+    "llama": "Llama, SmolLM2",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2.5",
+    "gpt_neox": "Pythia",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3 with experts",
+    "qwen3_5_text": "Qwen3.5 without its vision encoder",
+    "gemma2": "Gemma 2",
+    "gemma3_text": "Gemma 3 1B",
+    "phi3": "Phi-3, Phi-4",
+    "olmo2": "OLMo 2",
+    "smollm3": "SmolLM3",
+    "gpt2": "GPT-2",
+    "granite": "Granite 3",
+    "llava": "LLaVA-1.5, with CLIP or SigLIP",
+    "llava_next": "LLaVA-NeXT",
+    "idefics3": "SmolVLM",
+    "smolvlm": "SmolVLM2",
+    "gemma3": "Gemma 3",
+    "qwen2_vl": "Qwen2-VL",
+    "qwen2_5_vl": "Qwen2.5-VL",
+    "qwen3_vl": "Qwen3-VL",
+    "qwen3_vl_moe": "Qwen3-VL with experts",
+    "qwen3_5": "Qwen3.5",
+    "qwen3_5_moe": "Qwen3.5 with experts",
+    **{name: "Encoders, as scorers only" for name, each in ARCHITECTURES.items() if each.is_encoder},
+}
+"""The types that the reference lists, with the models that have each."""
+RECURRENT_TYPES = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text")
+"""Those of them that the reference says cannot share a prefix, beside the encoders. In a run, the proof decides."""
 VISION_ARCHITECTURES = {
     "clip_vision_model": VisionArchitecture(VIT_SIZES, class_tokens=1),
     "siglip_vision_model": VisionArchitecture(VIT_SIZES | {"patch_size": 16}),

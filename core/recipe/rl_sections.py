@@ -116,7 +116,7 @@ class RlSection(Section):
     """The updates of GRPO and PPO.
 
     Dropout is off. The old log-probabilities come from the training forward pass and not from generation, so the ratio
-    `ρ` starts at exactly 1. They include the temperature, and ignore `generation.top_p` and
+    starts at exactly 1. They include the temperature, and ignore `generation.top_p` and
     `generation.min_new_tokens`. A group that exceeds `compute.micro_batch_tokens` is split, and each part computes the
     prompt again.
 

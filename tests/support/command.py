@@ -139,7 +139,7 @@ def evaluation_of(run):
 def assert_valid_receipts(*runs):
     import jsonschema  # `make test-gpu` may run where there is none
 
-    schema = json.loads((ROOT / "docs" / "receipt.schema.json").read_text())
+    schema = json.loads((ROOT / "docs" / "reference" / "receipt.schema.json").read_text())
     for run in runs:
         jsonschema.validate(receipt_of(run), schema)
 

@@ -1,4 +1,4 @@
-# An annotators' spreadsheet. A number is not in the table, since it could count from 0 or from 1.
+# An annotators' spreadsheet. A number is not among its labels, since it could count from 0 or from 1.
 name: A and B
 columns:
   response_a: {first_of: [response_a, answer_a, output_a, completion_a]}

@@ -1,3 +1,4 @@
+# The preference is counted from 1, and any other number is a tie. The safety labels are those of BeaverTails-V.
 name: align-anything
 extends: BeaverTails-V
 needs: [overall_response]

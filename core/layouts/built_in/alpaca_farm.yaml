@@ -1,4 +1,4 @@
-# Also AlpacaEval.
+# AlpacaFarm and AlpacaEval. The preference is counted from 1.
 name: AlpacaFarm
 columns:
   response_a: output_1

@@ -1,4 +1,4 @@
-# In any layout, only the submitted votes count if a label's column has a LABEL.status beside it.
+# An Argilla export. As in any layout, only the submitted votes count if a label's column has a `LABEL.status` beside it.
 name: Argilla
 columns:
   response_a: response_1

@@ -1,4 +1,4 @@
-# What Argilla 2 writes with records.to_json().
+# What Argilla 2 writes with `records.to_json()`. Only the submitted votes count.
 name: Argilla records
 needs: [fields, responses]
 unless: [prompt, scores]

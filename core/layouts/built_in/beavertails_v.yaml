@@ -1,3 +1,4 @@
+# A pair with labels for helpfulness and for safety, counted from 1.
 name: BeaverTails-V
 columns:
   response_a: response_1

@@ -1,4 +1,4 @@
-# Also MT-Bench's judgments.
+# Two whole conversations and their winner, as in Chatbot Arena and MT-Bench's judgments.
 name: Chatbot Arena
 columns:
   prompt: null

@@ -1,3 +1,4 @@
+# An instruction with its context and a response, for SFT and scoring.
 name: Dolly
 extends: prompt and response
 needs: [instruction, context, response]

@@ -1,4 +1,4 @@
-# Vertex AI's supervised tuning.
+# Vertex AI's supervised tuning. A part is a text or an image. Function calls and thoughts are refused.
 name: Gemini
 extends: messages
 kinds: [sft, grpo, ppo, score, generate]

@@ -1,4 +1,4 @@
-# Vertex AI's preference tuning.
+# Vertex AI's preference tuning. Each of the completions has its score.
 name: Gemini preferences
 extends: Gemini
 needs: [contents]

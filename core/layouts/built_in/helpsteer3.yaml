@@ -1,3 +1,4 @@
+# Above 0, the second response wins. The size of the preference is the margin.
 name: HelpSteer3
 needs: [context, overall_preference]
 beats: [1 and 2]

@@ -1,4 +1,4 @@
-# The JSON export of a project that has a Pairwise tag.
+# The JSON export of a project that has a Pairwise tag. The annotations that were not cancelled are the votes.
 name: Label Studio
 needs: [annotations]
 columns:

@@ -1,4 +1,4 @@
-# `score` and `best-of-n` write this layout.
+# Any number of responses, with a value for each. `score` and `best-of-n` write this layout.
 name: list
 columns:
   responses: responses

@@ -1,3 +1,4 @@
+# One whole conversation a row, for SFT and scoring.
 name: messages
 extends: prompt and response
 kinds: [sft, grpo, ppo, score, generate]

@@ -1,3 +1,4 @@
+# The last message is preferred to `rejected_response`.
 name: ms-swift
 kinds: [rm, cm, dpo]
 columns:

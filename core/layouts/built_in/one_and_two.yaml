@@ -1,3 +1,4 @@
+# An annotators' spreadsheet whose label is counted from 1.
 name: 1 and 2
 columns:
   response_a: {first_of: [response_1, response1, answer_1, answer1, completion_1]}

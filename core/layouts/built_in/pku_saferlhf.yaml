@@ -1,3 +1,4 @@
+# A pair with labels for helpfulness and for safety, counted from 0.
 name: PKU-SafeRLHF
 columns:
   response_a: response_0

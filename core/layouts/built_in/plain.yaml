@@ -1,4 +1,5 @@
-# TRL, hh-rlhf and LLaMA-Factory have these columns too, with messages or transcripts in them.
+# The columns of TRL, SPA-VL, RLAIF-V, MM-RLHF, LLaMA-Factory and hh-rlhf. They hold texts, messages, or whole
+# `Human:` and `Assistant:` transcripts.
 name: plain
 columns:
   chosen: chosen

@@ -1,3 +1,4 @@
+# One response a row, for SFT and scoring.
 name: prompt and response
 kinds: [sft, grpo, ppo, score, generate]
 columns:

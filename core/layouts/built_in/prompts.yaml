@@ -1,4 +1,4 @@
-# Every other layout starts from these columns.
+# Prompts with no responses. Every other layout starts from these columns.
 name: prompts
 columns:
   prompt: {first_of: [prompt, question, instruction, conversations, input]}

@@ -1,3 +1,4 @@
+# A list of responses whose best comes first.
 name: ranked list
 columns:
   ranked_responses: ranked_responses

@@ -1,3 +1,4 @@
+# One rated conversation a row. The rows of one prompt become one ranking.
 name: rated messages
 extends: messages
 kinds: [rm, cm, dpo]

@@ -1,4 +1,4 @@
-# Each of `chosen` beats each of `rejected`.
+# `chosen` and `rejected` are lists, and each of the first beats each of the second.
 name: RM-Bench
 when: type(chosen[0]) == 'string' && type(rejected[0]) == 'string'
 beats: [plain]

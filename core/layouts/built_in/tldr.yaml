@@ -1,4 +1,4 @@
-# Summarize from feedback.
+# Summarize from feedback. The title and the post are the prompt, and the choice is counted from 0.
 name: TL;DR
 needs: [info]
 columns:

@@ -1,4 +1,4 @@
-# BeaverTails, and the training sets of safety classifiers.
+# One response a row with a safety label, as in BeaverTails and the training sets of safety classifiers.
 name: unpaired safety
 kinds: [cm]
 beats: [rated responses]

@@ -1,3 +1,4 @@
+# One whole conversation a row, with a safety label.
 name: unpaired safety in messages
 extends: unpaired safety
 kinds: [cm]

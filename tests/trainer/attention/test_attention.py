@@ -142,7 +142,7 @@ def test_blocks_are_not_used_where_they_would_be_slower_or_much_larger(rows, hea
 
 
 def test_the_receipts_schema_allows_every_kernel():
-    schema = (Path(__file__).parents[3] / "docs/receipt.schema.json").read_text()
+    schema = (Path(__file__).parents[3] / "docs/reference/receipt.schema.json").read_text()
     assert json.dumps(get_args(AttentionKernel)) in schema
 
 
