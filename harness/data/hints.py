@@ -14,7 +14,7 @@ from core.base.errors import BadInput
 from core.layouts.binding import Binding
 from core.layouts.candidates import label_hints
 from core.layouts.suggestions import Suggestions
-from core.reading.reader import ROWS_TO_CHECK, SampleReader
+from core.reading.reader import OWN_KEYS, ROWS_TO_CHECK, SampleReader
 from core.recipe.data_sections import part_name
 from core.recipe.loading import override_recipe
 from core.rows.problems import BadData, Hint, Problem, RowProblem, UnusableFile
@@ -83,6 +83,11 @@ class Obstacle:
     lacks_layout: bool = False
     """Whether most rows cannot be read for their columns."""
     may_be_skipped: bool = False
+
+    @property
+    def needs_mapping(self) -> bool:
+        """Whether the cure lies in one data set's own keys, such as data.columns or data.values."""
+        return self.lacks_layout or bool(self.field) or any(OWN_KEYS.search(each.settings) for each in self.hints)
 
     @classmethod
     def of(cls, error: BadData) -> Self:

@@ -1,30 +1,32 @@
-"""Fetches and verifies a run's data, and stages its rows on the host or reuses them from the cache."""
+"""Fetches and verifies a run's data, and stages and tokenizes its rows, or reuses them from the cache."""
 
 import errno
 import hashlib
 import json
 import posixpath
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
-from typing import Self
 
 from core.base.errors import BadInput, NoResources, listing
+from core.kinds import SFT
 from core.protocol.findings import Computation, InstalledSoftware, Preparation
 from core.protocol.job import PrepareJob
 from core.reading.image_store import read_image_file
 from core.reading.reader import SampleReader
-from core.recipe.data_sections import MAIN, DataSection, key_of_part, part_name
+from core.recipe.data_sections import DataSection, key_of_part, part_name
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Kind, Recipe
 from core.recipe.sources import separate_split
 from core.rows.images import ImageProblem
+from core.rows.problems import BadData
 from core.rows.sample import SPLITS, Split
 from core.rows.synthetic import write_synthetic_data
 from core.stored.run_folder import PREPARATION
 from core.tables.files import DataFile
-from harness.data.hints import check_columns, trying_hints_of_sets, with_advice
+from harness.data.hints import Obstacle, check_columns, trying_hints_of_sets, with_advice
 from harness.data.row_store import SUMMARY_NAME, ImageFile, StagedData, stage_data
 from harness.host.cache import Cache, cache_key
 from harness.host.code_digests import STAGING, TOKENIZING, code_digest
@@ -32,6 +34,17 @@ from harness.host.input_files import InputFile, guard_of, hash_files, in_folder
 from harness.host.paths import PACKAGES
 from harness.host.pins import describe_pins
 from harness.inputs.data import DataSource, open_data
+from harness.inputs.input import (
+    ELSEWHERE,
+    SFT_KEY,
+    BadSource,
+    Input,
+    InputKey,
+    data_key,
+    detail_of,
+    is_image,
+    listed_files,
+)
 from harness.inputs.model import TOKENIZING_FILES, open_model
 from harness.launch.launcher import Launcher
 from harness.receipts.statement import Receipt
@@ -50,12 +63,8 @@ READING_PACKAGES = ("pillow", "pyarrow", "jmespath", "python-calamine")
 
 @dataclass(frozen=True)
 class GatheredData:
-    files: dict[str, list[InputFile]]
-    """By `part_name`, as are the images."""
-    images: dict[str, list[InputFile]]
-    """The images that are separate files, as opposed to those embedded in a data file."""
-    revisions: dict[str, str | None]
-    """By recipe key, the commit of each hub data set."""
+    inputs: list[Input]
+    """One for each split of each data set that has a source."""
     staged: StagedData
     folder: Path
     rows: list[InputFile]
@@ -66,36 +75,29 @@ class GatheredData:
 class RecordedData:
     """How an earlier attempt or run knew the same data. Outputs name their rows' files, so the names must hold."""
 
-    names: Mapping[str, list[str]]
-    moved_images: Mapping[str, Mapping[str, Path]]
+    receipt: Receipt | None = None
+    moved_images: Mapping[str, Mapping[str, Path]] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, receipt: Receipt | None, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
-        if receipt is None:
-            return cls({}, moved_images)
-        parts = (part_name(name, split) for name in receipt.recipe.data.sets() for split in SPLITS)
-        return cls({part: list(receipt.inputs_in(f"data/{part}")) for part in parts}, moved_images)
+    def names(self, key: InputKey) -> list[str]:
+        return list(self.receipt.inputs_in(key.folder)) if self.receipt else []
 
-    @classmethod
-    def of_sft(cls, receipt: Receipt | None, moved_images: Mapping[str, Mapping[str, Path]]) -> Self:
-        """For `data.sft`, which is read as a training split."""
-        moved = {name.replace("sft/", "train/", 1): each for name, each in moved_images.items() if name[:4] == "sft/"}
-        return cls({"train": list(receipt.inputs_in("data/sft")) if receipt else []}, moved)
-
-    def applied_to(self, part: str, files: list[DataFile]) -> list[DataFile]:
-        names = self.names[part] if len(self.names.get(part, ())) == len(files) else [file.name for file in files]
+    def applied_to(self, key: InputKey, files: list[DataFile]) -> list[DataFile]:
+        if len(names := self.names(key)) != len(files):
+            names = [file.name for file in files]
         return [
-            replace(file, name=name, moved=self.moved_images.get(f"{part}/{name}", {}))
+            replace(file, name=name, moved=self.moved_images.get(f"{key.part}/{name}", {}))
             for name, file in zip(names, files, strict=True)
         ]
 
 
-def receipt_folders(data: GatheredData, sft: GatheredData | None) -> dict[str, dict[str, list[InputFile]]]:
-    """Returns the files as a receipt lists them: under data/ or pictures/, and then the part, or sft."""
-    return {
-        "data": {**data.files, **({"sft": sft.files["train"]} if sft else {})},
-        "pictures": {**data.images, **({"sft": sft.images["train"]} if sft else {})},
-    }
+@dataclass(frozen=True)
+class Prepared:
+    """The tokenized rows."""
+
+    preparation: Preparation
+    folder: Path
+    examples: list[InputFile]
+    key: str
 
 
 def open_sources(
@@ -117,32 +119,69 @@ def open_sources(
     for split, source in found.items():
         is_as_recorded = source and set(source.names) == set((recorded or {}).get(split, ()))
         if source and source.passed_over and not is_as_recorded:
-            raise BadInput(
-                f"{key or f'data.{split}'}: {source.passed_over[0]} is in another format than {source.names[0]}, so it "
-                "may hold more rows, or a copy of the same ones.",
+            raise BadSource(
+                key or f"data.{split}",
+                f"{source.passed_over[0]} is in another format than {source.names[0]}, so it may hold more rows, or a "
+                "copy of the same ones.",
                 "Name the files to use, with a glob such as 'FOLDER/*' for all or 'FOLDER/*.jsonl' for one format.",
+                cause="mixed_formats",
             )
     return {split: source for split, source in found.items() if source}
 
 
+def gather_run_data(
+    reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter, recorded: RecordedData
+) -> tuple[GatheredData, GatheredData | None]:
+    """Returns a run's own data, and that of its SFT term if it has one."""
+    data = gather_data(reader, scratch, cache, reporter, recorded)
+    if not reader.recipe.data.sft:
+        return data, None
+    examples = SampleReader(SFT, reader.recipe.for_sft_term(), reader.is_multimodal)
+    with about_sft_data():
+        return data, gather_data(examples, scratch, cache, reporter, recorded, SFT_KEY)
+
+
+def inputs_of(*gathered: GatheredData | None) -> list[Input]:
+    return [each for data in gathered if data for each in data.inputs]
+
+
+@contextmanager
+def about_sft_data() -> Iterator[None]:
+    """The examples are read as another recipe's data.train, so an error must be told to name the user's key."""
+    try:
+        yield
+    except BadInput as error:
+        needs_mapping = isinstance(error, BadData) and Obstacle.of(error).needs_mapping
+        hint = error.hint
+        if needs_mapping or error.cause == "image_for_text_model":
+            hint = "Keys such as data.columns apply only to the prompts, so change this file itself."
+        raise BadSource(SFT_KEY.name, detail_of(error), hint, cause=error.cause) from error
+
+
 def gather_data(
-    reader: SampleReader, scratch: Path, cache: Cache, reporter: Reporter, recorded: RecordedData | None = None
+    reader: SampleReader,
+    scratch: Path,
+    cache: Cache,
+    reporter: Reporter,
+    recorded: RecordedData | None = None,
+    only_key: InputKey | None = None,
 ) -> GatheredData:
+    """`only_key` is for a reader whose one source, its data.train, stands for another key of the run."""
+    recorded = recorded or RecordedData()
+    keys: dict[str, InputKey] = {}
     sources: dict[str, DataSource] = {}
     files: Files = {}
-    revisions: dict[str, str | None] = {}
     for name, own in reader.for_each_set().items():
+        by_split = {split: only_key or data_key(name, split) for split in SPLITS}
+        known = {split: recorded.names(key) for split, key in by_split.items()}
         with own.naming_its_keys():
-            known = {split: recorded.names.get(part_name(name, split), []) for split in SPLITS} if recorded else None
-            by_split = open_sources(own.settings, scratch, reporter, recorded=known)
-            opened = {part_name(name, split): each for split, each in by_split.items()}
-            for part, source in opened.items():
-                files[part] = recorded.applied_to(part, source.files()) if recorded else source.files()
-        sources |= opened
-        revision = next((source.place.revision for source in opened.values() if source.place.revision), None)
-        revisions["data.revision" if name == MAIN else f"data.mix.{name}.revision"] = revision
+            opened = open_sources(own.settings, scratch, reporter, only_key.name if only_key else "", known)
+            for split, source in opened.items():
+                part = part_name(name, split)
+                keys[part], sources[part] = by_split[split], source
+                files[part] = recorded.applied_to(keys[part], source.files())
         _refuse_shared_files(files)
-        for file in (file for part in opened for file in files[part]):
+        for file in (file for split in opened for file in files[part_name(name, split)]):
             check_columns(own, file)
 
     reporter.stage("Checking the data")
@@ -153,24 +192,27 @@ def gather_data(
     with trying_hints_of_sets(reader, files):
         folder = _find_or_stage(files, verified, reader, cache, reporter)
     staged = with_advice(StagedData.read(folder / SUMMARY_NAME), reader, files)
-    images = {part: _image_files(staged, part, files[part], source) for part, source in sources.items()}
+    inputs = []
     for name, settings in reader.recipe.data.sets().items():
         parts = {split: part for split in SPLITS if (part := part_name(name, split)) in sources}
-        for part in (part for split, part in parts.items() if not staged.sets[name].counts[split].read):
+        found = []
+        for split, part in parts.items():
+            images, revision = _image_files(staged, part, files[part], sources[part]), sources[part].place.revision
+            found.append(Input(keys[part], getattr(settings, split), revision, verified[part], images))
+        if empty := [part for split, part in parts.items() if not staged.sets[name].counts[split].read]:
+            part = empty[0]
             if "eval" not in parts and staged.sets[name].counts["eval"].read:
                 problem = f"every row of {key_of_part(part)} is held out, as another set holds out its prompt or image."
                 raise BadInput(problem, "Lower data.eval_fraction, or give the sets their own eval.")
             cause = f" that {key_of_part(part).rpartition('.')[0]}.where keeps" if settings.where else ""
             raise BadInput(f"{files[part][0].path} has no rows{cause}.")
-        data_files, image_files = (
-            [file for part in parts.values() for file in each[part]] for each in (verified, images)
-        )
         title = f"Data set {name}" if reader.recipe.data.mix else "Data"
-        reporter.note(f"{title}: {_describe_files(data_files, image_files, staged.sets[name].schemas)}")
+        reporter.note(f"{title}: {_describe_files(found, staged.sets[name].schemas)}")
+        inputs += found
     for note in staged.notes:
         reporter.note(note)
     rows = cache.files(folder, *(f"{split}.jsonl" for split in SPLITS))
-    return GatheredData(verified, images, revisions, staged, folder, rows)
+    return GatheredData(inputs, staged, folder, rows)
 
 
 def _refuse_shared_files(files: Files) -> None:
@@ -183,7 +225,9 @@ def _refuse_shared_files(files: Files) -> None:
             )
 
 
-def _describe_files(files: list[InputFile], images: list[InputFile], schemas: list[str]) -> str:
+def _describe_files(inputs: list[Input], schemas: list[str]) -> str:
+    files = [file for each in inputs for file in each.files]
+    images = [file for name, file in listed_files(inputs).items() if is_image(name)]
     what = " and ".join(file.name for file in files) if len(files) <= MAX_FILES_NAMED else plural(len(files), "file")
     what += f" with {plural(len(images), 'image')}" if images else ""
     layout = f"read in the {' and '.join(schemas)} layout" if schemas else "in no known layout"
@@ -236,14 +280,16 @@ def _current_hash(data_file: DataFile, image: ImageFile) -> str | None:
         return None
 
 
-def image_name(image: ImageFile) -> str:
+def _image_name(image: ImageFile) -> str:
     """Returns an image's name in the receipt. An absolute or distant path may hold a user's name, so it is left out."""
     name = posixpath.normpath(posixpath.join(posixpath.dirname(image.data_file), image.written.replace("\\", "/")))
     is_distant = name.startswith(("/", "../../"))
-    return f"elsewhere/{(image.sha256 or '')[:12]}-{posixpath.basename(name)}" if is_distant else name
+    return f"{ELSEWHERE}{(image.sha256 or '')[:12]}-{posixpath.basename(name)}" if is_distant else name
 
 
-def _image_files(staged: StagedData, part: str, files: list[DataFile], source: DataSource) -> list[InputFile]:
+def _image_files(
+    staged: StagedData, part: str, files: list[DataFile], source: DataSource
+) -> dict[tuple[str, str], InputFile]:
     by_name = {file.name: file for file in files}
     found, problems = {}, []
     for image in (each for each in staged.images if each.part == part):
@@ -253,22 +299,12 @@ def _image_files(staged: StagedData, part: str, files: list[DataFile], source: D
         pinned = source.pinned_hash(path)
         if pinned not in (None, image.sha256):
             problems.append(f"{path} does not match its pin.\n  expected {pinned}\n  found    {image.sha256}")
-        name = image_name(image)
-        found[name] = InputFile(name, path, image.sha256, path.stat().st_size, None, pinned is not None)
+        found[image.data_file, image.written] = InputFile(
+            _image_name(image), path, image.sha256, path.stat().st_size, None, pinned is not None
+        )
     if problems:
         raise BadInput(listing(problems), "Fetch them again. If the change is intended, run `scorewright pin`.")
-    return list(found.values())
-
-
-# Tokenizes the staged rows in a runtime, or reuses the cached result.
-
-
-@dataclass(frozen=True)
-class Prepared:
-    preparation: Preparation
-    folder: Path
-    examples: list[InputFile]
-    key: str
+    return found
 
 
 def prepare(

@@ -10,6 +10,7 @@ from core.recipe.schema import Recipe
 from core.rows.problems import DROPPED, BadData, Cause, Hint, Problem
 from core.rows.sample import SPLITS, Split
 from harness.data.row_store import StagedData, StagedSet
+from harness.inputs.input import BadSource
 
 MAX_DROPPED_FRACTION = 0.1
 MAX_SLIPS = 0.02
@@ -79,8 +80,9 @@ def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Seq
     if total == dropped.total() and (rows or split == "train"):
         first = next((each for each in problems if each.cause in ("broken", *dropped)), "not there.")
         anyway = '\n"What SFT learns" in docs/data.md says how to learn them anyway.' if dropped["outranked"] else ""
-        raise BadInput(
-            f"{key_of_part(part)} has no usable rows: {reasons or 'all are broken'}.",
+        raise BadSource(
+            key_of_part(part),
+            f"no row is usable: {reasons or 'all are broken'}.",
             f"The first is {first}{anyway}",
             cause="no_usable_rows",
         )

@@ -20,6 +20,7 @@ from core.tables.files import COLUMNAR, FORMATS, SUFFIXES, TEXT, DataFile
 from harness.host.input_files import InputFile
 from harness.host.pins import Manifest, find_manifest, hash_and_verify
 from harness.inputs.hub import NUMBERED_SHARD, Folder, HubRepo, Place, open_folder, open_hub_repo
+from harness.inputs.input import BadSource
 from harness.report.reporter import Reporter
 from harness.report.terminal import plural
 
@@ -31,6 +32,7 @@ PREFERRED_SUFFIXES = (*COLUMNAR, *TEXT, *(f"{text}.gz" for text in TEXT))
 NOT_DATA = re.compile(r"(^|/)(state\.json|dataset_(dict|infos?)\.json|cache-[^/]*\.arrow|croissant\.json)$")
 # Excel keeps one beside each workbook that is open.
 LOCK_FILE = re.compile(r"(^|/)~\$[^/]*\.xls[xm]?$", re.IGNORECASE)
+READABLE = f"Scorewright reads {FORMATS}."
 
 
 @dataclass(frozen=True)
@@ -95,22 +97,31 @@ def open_data(
     elif Path(location).is_dir():
         place = open_folder(Path(location), deep=True)
     elif split_name:
-        raise BadInput(f"{key}: there is no folder {location}.", "Only a folder or a hub data set has splits.")
+        raise BadSource(
+            key,
+            f"there is no folder {location}.",
+            "Only a folder or a hub data set has splits.",
+            cause="no_such_folder",
+        )
     else:
         place = matching_files(location, key)
         return DataSource(split, place, place.names, manifest, [])
 
-    names = _in_preferred_formats(data_file_names(place, f"{key}: {location}"), split, split_name)
+    if not (names := in_split(place.names, None)):
+        raise BadSource(key, f"{location} holds no data file.", READABLE, cause="no_data_file")
+    names = _in_preferred_formats(names, split, split_name)
     pinned = _in_preferred_formats(list(manifest.files), split, split_name) if manifest else []
     is_guessed = split_name is None
     split_name = split_name or next((each for each in DEFAULT_SPLITS[split] if in_split(names, each)), None)
     if split_name and not in_split(names, split_name):
-        raise BadInput(
-            f"{key}: no file or folder in {location} is named for the split {split_name}.",
+        raise BadSource(
+            key,
+            f"no file or folder in {location} is named for the split {split_name}.",
             f"Its data files include: {', '.join(names[:6])}.",
+            cause="no_such_split",
         )
     if not split_name:
-        _refuse_mixed_splits(names, split, location)
+        _refuse_mixed_splits(names, split, location, key)
     elif is_guessed and (
         loose := [name for name in names if not any(_is_named_for(name, each) for each in ALL_SPLITS)]
     ):
@@ -168,9 +179,8 @@ def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> 
 
 
 def data_file_names(place: Place, described: str) -> list[str]:
-    names = in_split(place.names, None)
-    if not names:
-        raise BadInput(f"{described} holds no data file.", f"Scorewright reads {FORMATS}.")
+    if not (names := in_split(place.names, None)):
+        raise BadInput(f"{described} holds no data file.", READABLE, cause="no_data_file")
     return names
 
 
@@ -206,13 +216,15 @@ def _has_word(name: str, word: str) -> bool:
     return bool(re.search(rf"(^|[/._ -]){re.escape(word)}(ing)?(set|data)?([/._ 0-9-]|$)", name, re.IGNORECASE))
 
 
-def _refuse_mixed_splits(names: list[str], split: Split, location: str) -> None:
+def _refuse_mixed_splits(names: list[str], split: Split, location: str, key: str) -> None:
     other: Split = "eval" if split == "train" else "train"
     other_split = sorted({name for word in DEFAULT_SPLITS[other] for name in in_split(names, word)})
     if 0 < len(other_split) < len(names):
-        raise BadInput(
-            f"data.{split}: {location} holds {other_split[0]}, which is named for another split, beside other files.",
+        raise BadSource(
+            key,
+            f"{location} holds {other_split[0]}, which is named for another split, beside other files.",
             "Name the files that you mean, or a glob of them.",
+            cause="mixed_splits",
         )
 
 
@@ -223,9 +235,11 @@ def matching_files(pattern: str, key: str) -> Folder:
     found = (Path(each) for each in glob.glob(pattern, recursive=True) if not LOCK_FILE.search(each))  # noqa: PTH207
     matches = sorted(filter(Path.is_file, found))
     if not matches:
-        raise BadInput(
-            f"{key}: {'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}.",
+        raise BadSource(
+            key,
+            f"{'nothing matches' if glob.has_magic(pattern) else 'there is no file'} {pattern}.",
             "Paths in a recipe are relative to the recipe; on the command line, to the working directory.",
+            cause="no_such_file",
         )
     # Names are relative to the last folder before any wildcard. `[[]` is an escaped bracket, not a wildcard.
     literal_parts = takewhile(lambda part: not re.search(r"[\[*?]", re.sub(r"\[[\[*?]\]", "", part)), path.parent.parts)

@@ -4,8 +4,8 @@ Everything that records, checks, locates or bundles an input goes by `input_keys
 the code that finds its files and returns them as an `Input`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -15,10 +15,10 @@ from core.protocol.job import scorer_folder
 from core.recipe.data_sections import MAIN, key_of_part, part_name
 from core.recipe.rl_sections import ROLES, Role
 from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
-from core.recipe.sources import SCORER_KEYS, is_source_key, separate_split, value_of, with_sources
+from core.recipe.sources import SCORER_KEYS, is_source_key, separate_split, value_of
 from core.rows.sample import SPLITS, Split
 from harness.host.input_files import InputFile, in_folder
-from harness.receipts.changes import changes_between, list_changes
+from harness.receipts.changes import changes_between, changes_in_common, list_changes
 from harness.receipts.statement import Receipt
 
 Hashes = Mapping[str, str]
@@ -28,12 +28,28 @@ IMAGES = "pictures"
 ELSEWHERE = "elsewhere/"
 """Begins the name of an image that lies far from its data file."""
 POINT_TO_INPUTS = "Point to the run's original inputs with model.source=, data.train=, data.eval= or reward.model=."
+RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
+
+
+class BadSource(BadInput):
+    """A problem with what a key names. A caller that knows the input by another key can reword it from `detail`."""
+
+    def __init__(self, key: str, detail: str, hint: str = "", *, cause: str) -> None:
+        super().__init__(f"{key}: {detail}", hint, cause=cause)
+        self.detail = detail
+
+
+def detail_of(error: BadInput) -> str:
+    """Returns the problem without any key that it begins with."""
+    return error.detail if isinstance(error, BadSource) else error.problem
 
 
 @dataclass(frozen=True)
 class InputType:
     folders: tuple[str, ...]
     """The top folders under which a receipt lists the files."""
+    home: str
+    """Its folder among a bundle's inputs."""
     noun: str
     section: str
     """Its section in `diff`."""
@@ -49,12 +65,12 @@ class InputType:
         is_same = before == now if self.is_model else list(before.values()) == list(now.values())
         if not is_same:
             changes = list_changes(changes_between(before, now))
-            raise BadInput(f"{self.noun} has changed since the run began.\n{changes}", hint)
+            raise BadInput(f"{self.noun} has changed since the run began.\n{changes}", hint, cause="changed_input")
 
 
-DATA = InputType(("data", IMAGES), "the data", "data", is_model=False)
-BASE_MODEL = InputType(("base-model",), "the base model", "base_model", is_model=True)
-SCORER = InputType(("scorers",), "a scorer", "scorers", is_model=True)
+DATA = InputType(("data", IMAGES), home="", noun="the data", section="data", is_model=False)
+BASE_MODEL = InputType(("base-model",), home="model", noun="the base model", section="base_model", is_model=True)
+SCORER = InputType(("scorers",), home="scorers", noun="a scorer", section="scorers", is_model=True)
 INPUT_TYPES = DATA, BASE_MODEL, SCORER
 
 
@@ -141,13 +157,13 @@ class Input:
     revision: str | None
     """The commit, if it is from the hub."""
     files: list[InputFile]
-    images: Sequence[InputFile] = ()
-    """The images that its data files name, as opposed to those that they embed."""
+    images: Mapping[tuple[str, str], InputFile] = field(default_factory=dict)
+    """The images that its data files do not embed, by the data file's name and the path that it writes."""
 
     @property
     def listed(self) -> dict[str, InputFile]:
         """Its files and images, by their names in a receipt."""
-        return in_folder(self.key.folder, self.files) | in_folder(f"{IMAGES}/{self.key.part}", self.images)
+        return in_folder(self.key.folder, self.files) | in_folder(f"{IMAGES}/{self.key.part}", self.images.values())
 
     @property
     def paths_elsewhere(self) -> dict[str, Path]:
@@ -170,10 +186,31 @@ def is_image(name: str) -> bool:
     return name.startswith(f"{IMAGES}/")
 
 
-def with_revisions(recipe: Recipe, inputs: Iterable[Input]) -> Recipe:
-    """Writes the inputs' commits into the recipe. A data set's splits share one, from the first that has any."""
+def revisions_of(inputs: Iterable[Input]) -> dict[str, str | None]:
+    """Returns the inputs' commits by their recipe keys. A data set's splits share one, from the first that has any."""
     revisions: dict[str, str | None] = {}
     for each in inputs:
         if key := each.key.revision_key:
             revisions[key] = revisions.get(key) or each.revision
-    return with_sources(recipe, revisions)
+    return revisions
+
+
+def refuse_namesake(found: Input, inherited: Hashes) -> None:
+    """For a recipe that is taken from a receipt: raises if a name in it led to other files than it did there."""
+    before, now = found.key.among(inherited), hashes_of([found])
+    optional = {name for name in before.keys() ^ now.keys() if is_image(name)}  # other keys decide which are read
+    if before and (changes := [each for each in changes_between(before, now) if each.key not in optional]):
+        raise BadInput(
+            f"an input has the name that the receipt gives, but other contents.\n{list_changes(changes)}",
+            f"Give the original's path with {found.key.setting}=, or name this one there to use it.",
+            cause="namesake_input",
+        )
+
+
+def refuse_changed_in_sweep(earlier: Hashes, found: Hashes) -> None:
+    if changes := changes_in_common(earlier, found):
+        raise BadInput(
+            f"an input has changed since the sweep's earlier runs read it.\n{list_changes(changes)}",
+            "Put it back as it was and resume the sweep, or start a new one.",
+            cause="changed_in_sweep",
+        )

@@ -37,6 +37,7 @@ from harness.host.paths import STACKS, Stack
 from harness.host.pins import Manifest, built_in_manifests, find_manifest, hash_and_verify, pinned_config
 from harness.inputs.adapter import AdaptedPlace, adapter_config, base_of, is_adapter
 from harness.inputs.hub import Folder, HubRepo, Place, open_folder, open_hub_repo
+from harness.inputs.input import BadSource, Input, InputKey
 from harness.inputs.run_models import Lineage, checkpoint_named, lineage_of, model_folder
 from harness.report.reporter import Reporter
 from harness.report.terminal import byte_size
@@ -173,6 +174,9 @@ class ModelFiles:
         weights = [name for name in covered if name.endswith((".safetensors", ".bin"))]
         return hash_and_verify(files, expected, covered if self.manifest.complete else weights)
 
+    def as_input(self, key: InputKey, reporter: Reporter) -> Input:
+        return Input(key, self.name, self.place.revision, self.verified_files(reporter))
+
     def _weight_names(self) -> list[str]:
         first = next((name for name in WEIGHT_FILES if name in self.place.names), None)
         if first is None:
@@ -203,8 +207,11 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
     if not is_local(source):
         place = open_hub_repo(source, "model", settings.revision, manifest, reporter)
     elif not Path(source).is_dir():
-        raise BadInput(
-            f"model.source: there is no folder {source}.", "Name a model's folder, or a hub id as owner/name."
+        raise BadSource(
+            "model.source",
+            f"there is no folder {source}.",
+            "Name a model's folder, or a hub id as owner/name.",
+            cause="no_such_folder",
         )
     elif settings.revision:
         raise BadInput(

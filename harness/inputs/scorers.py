@@ -15,17 +15,23 @@ from core.stored.evidence import ErrorRates
 from core.stored.export import METADATA_FILE, ExportMetadata
 from core.stored.run_folder import RunFolder
 from harness.host.input_files import InputFile, guard_of
+from harness.inputs.input import BadSource, InputKey, detail_of, scorer_key
 from harness.inputs.model import ModelFiles, open_model
 from harness.inputs.run_models import policy_named
 from harness.receipts.sweep import find_sweep, planned_under
 from harness.report.reporter import QuietReporter, Reporter
 from harness.report.terminal import plural, short_path
 
-# A model that is used as it is, to score or to generate.
+KIND_OF_ROLE: dict[Role, Kind] = {"reward": "rm", "cost": "cm", "gold": "rm"}
+Revisions = dict[str, str] | None
+"""By hub id, the commits that an earlier attempt used."""
+TRAIN_A_SCORER = "Train a scorer with `scorewright train rm`."
 
 
 @dataclass(frozen=True)
 class VerifiedModel:
+    """A model that is used as it is, to score or to generate."""
+
     name: str
     files: list[InputFile]
     config: dict[str, Any]
@@ -91,11 +97,6 @@ def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedMode
     return verify_model(name, model, reporter)
 
 
-KIND_OF_ROLE: dict[Role, Kind] = {"reward": "rm", "cost": "cm", "gold": "rm"}
-Revisions = dict[str, str] | None
-"""By hub id, the commits that an earlier attempt used."""
-
-
 @dataclass(frozen=True)
 class Ensemble:
     """One or more scorers, and the rule that combines their scores."""
@@ -151,16 +152,16 @@ def _seed_order(run: Path) -> tuple[Path, int, str]:
 def find_scorer(name: str, base: str | None, reporter: Reporter, revision: str | None = None) -> ModelFiles:
     """Opens a scorer without reading its weights."""
     model = find_model(ModelSection(source=name, base=base, revision=revision), reporter)
-    no_head = BadInput(
-        f"{name} has no score head, so it cannot score.",
-        "Train a scorer with `scorewright train rm`. To evaluate a policy, give `eval` a reward.model=RM too.",
-    )
     own_class = str(next(iter(model.config.get("architectures") or ()), ""))
     is_standard = own_class.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Classification"))
     if model.config.get("auto_map") and not (is_standard or is_scalar_model(model.config)):
         raise needs_remote_code(name, f"the class {own_class}")
     if not model.may_have_head or recorded_kind(model) in POLICIES:
-        raise no_head
+        raise BadInput(
+            f"{name} has no score head, so it cannot score.",
+            f"{TRAIN_A_SCORER} To evaluate a policy, give `eval` a reward.model=RM too.",
+            cause="no_score_head",
+        )
     model.refuse_other_head()
     return model
 
@@ -180,10 +181,18 @@ def find_for_role(role: Role, name: str, reporter: Reporter, revisions: Revision
     try:
         model = find_scorer(name, None, reporter, (revisions or {}).get(name))
     except BadInput as error:
-        hint = error.hint.partition(" To evaluate")[0]
-        raise BadInput(f"{role}.model: {error.problem}", hint) from error
+        hint = TRAIN_A_SCORER if error.cause == "no_score_head" else error.hint
+        raise BadSource(f"{role}.model", detail_of(error), hint, cause=error.cause) from error
     refuse_other_kind(role, model)
     return model
+
+
+def find_scorers(recipe: Recipe, reporter: Reporter, revisions: Revisions) -> dict[InputKey, ModelFiles]:
+    return {
+        scorer_key(role, index): find_for_role(role, name, reporter, revisions)
+        for role, names in named_scorers(recipe).items()
+        for index, name in enumerate(names)
+    }
 
 
 def refuse_other_kind(role: Role, model: ModelFiles) -> None:

@@ -19,7 +19,7 @@ from harness.estimates.model_facts import model_facts
 from harness.host.input_files import InputFile, in_folder
 from harness.host.machine import free_disk
 from harness.host.paths import STACKS
-from harness.inputs.input import MODEL_KEY, input_keys
+from harness.inputs.input import MODEL_KEY, detail_of, input_keys
 from harness.inputs.model import config_of, open_model
 from harness.inputs.run_models import (
     CONVERSION_FILE,
@@ -165,8 +165,7 @@ def _base_files(recipe: Recipe, receipt: Receipt, session: Session) -> tuple[lis
         files = model.verified_files(session.reporter)
     except BadInput as error:
         raise BadInput(
-            f"a checkpoint needs its run's base model, and {error.problem.removeprefix('model.source: ')}",
-            NAME_THE_BASE,
+            f"a checkpoint needs its run's base model, and {detail_of(error)}", NAME_THE_BASE, cause=error.cause
         ) from error
     if changes := changes_between(receipt.inputs_in(MODEL_KEY.folder), {file.name: file.sha256 for file in files}):
         raise BadInput(f"{recipe.model.source} is not the run's base model.\n{list_changes(changes)}", NAME_THE_BASE)

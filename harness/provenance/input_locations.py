@@ -9,7 +9,6 @@ from pathlib import Path
 
 from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.errors import BadInput, listing
-from core.recipe.data_sections import key_of_part
 from core.recipe.schema import Recipe
 from core.recipe.sources import (
     SCORER_KEYS,
@@ -176,17 +175,3 @@ def _root_of(key: InputKey, source: str | None, receipt: Receipt) -> Path | None
     with suppress(BadInput):
         return matching_files(place, key.name).path
     return None
-
-
-def movable_keys(recipe: Recipe) -> list[str]:
-    return [key.name for key in input_keys(recipe)]
-
-
-def key_of_input(name: str) -> tuple[str, str]:
-    """Returns the recipe key of an input's source, and the input's name within that source."""
-    folder, _, rest = name.partition("/")
-    split, _, within = rest.partition("/")
-    if folder == "scorers":
-        role, _, index = split.partition("-")
-        return f"{role}.model[{index}]", within
-    return ("model.source", rest) if folder == "base-model" else (key_of_part(split), within)

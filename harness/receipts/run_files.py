@@ -5,7 +5,6 @@ from typing import Any
 
 import yaml
 
-from core.architectures.scorer_layouts import ADAPTER_CONFIG
 from core.base.documents import Document, write_atomically
 from core.base.upgrade import RECIPE_VERSION, upgrade
 from core.recipe.schema import Recipe
@@ -37,12 +36,7 @@ def recipe_text(stored: dict[str, Any]) -> str:
     return yaml.safe_dump(stored, sort_keys=False)
 
 
-def write_recipe(run: RunFolder, published: Recipe, local: Recipe, inputs: dict[str, Path]) -> None:
+def write_recipe(run: RunFolder, published: Recipe, local: Recipe, paths_elsewhere: dict[str, Path]) -> None:
     write_atomically(run.recipe, recipe_text(stored_recipe(published)))
-    adapters = tuple(name.removesuffix(ADAPTER_CONFIG) for name in inputs if name.endswith(f"/{ADAPTER_CONFIG}"))
-    files = {
-        name: str(path)
-        for name, path in inputs.items()
-        if name.split("/")[2:3] == ["elsewhere"] or name.startswith(adapters)
-    }
+    files = {name: str(path) for name, path in paths_elsewhere.items()}
     LocalPaths(sources=sources_of(local), files=files).write(run.local)

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path
@@ -59,9 +59,8 @@ class Receipt:
     def has_model(self) -> bool:
         return bool(_within(self.subjects, "model"))
 
-    def add_inputs(self, folder: str, files: list[InputFile]) -> None:
-        for file in files:
-            name = f"{folder}/{file.name}"
+    def add_inputs(self, files: Mapping[str, InputFile]) -> None:
+        for name, file in files.items():
             self.inputs[name] = _descriptor(name, file.sha256) | {
                 "annotations": {"pinned": file.pinned, "bytes": file.size}
             }

@@ -1,7 +1,5 @@
 """Gathers a run's data and base model, tokenizes the rows, and records all of them in the journal."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
 from core.protocol.findings import Preparation
-from core.protocol.job import PrepareJob, SignalScorers, TrainJob, scorer_folder
+from core.protocol.job import PrepareJob, SignalScorers, TrainJob
 from core.reading.reader import SampleReader
 from core.recipe.schema import TINY_MODEL, Recipe
 from core.recipe.sources import logical_name
@@ -19,12 +17,21 @@ from core.stored.checkpoint import Checkpoint
 from core.stored.evidence import ErrorRates, describe_errors, supports_claims
 from core.stored.run_folder import BUILT_MODEL
 from harness.data.row_report import describe_data, report_rows
-from harness.data.staging import GatheredData, Prepared, RecordedData, gather_data, prepare, receipt_folders
+from harness.data.staging import (
+    GatheredData,
+    Prepared,
+    RecordedData,
+    about_sft_data,
+    gather_run_data,
+    inputs_of,
+    prepare,
+)
 from harness.data.usable_rows import refuse_unusable_data
 from harness.estimates.model_facts import Config, Inspect, RlModels, note_facts
 from harness.host.cache import Cache
 from harness.host.input_files import InputFile, copy_of, in_folder, refuse_if_changed
 from harness.host.pins import describe_pins
+from harness.inputs.input import BASE_MODEL, DATA, MODEL_KEY, SCORER, Input, scorer_key
 from harness.inputs.model import SETTINGS_FILES, ModelFiles, open_model
 from harness.inputs.scorers import ensemble_for_role, find_for_role, named_scorers
 from harness.launch.launcher import Launcher
@@ -33,11 +40,8 @@ from harness.receipts.record import ScorerRecord
 from harness.report.reporter import Reporter
 from harness.report.terminal import plural
 from harness.run.journal import Journal
-from harness.run.resolution import resolve_revisions, resolve_safety_labels
-from harness.run.resume import check_environment, check_inputs, check_rows
-
-# The inputs that only an RL run has: its scorers, and the examples of its SFT term.
-
+from harness.run.resolution import resolve_safety_labels
+from harness.run.resume import check_environment, check_rows
 
 ScorerInputs = dict[str, list[InputFile]]
 """Each scorer's files, by its folder."""
@@ -56,22 +60,24 @@ def _revisions(journal: Journal) -> dict[str, str]:
     """Returns the commits of the hub's scorers that an earlier attempt, or the run that gave the recipe, used."""
     if journal.expected:
         return journal.expected.record.scorer_revisions
-    return journal.origin.scorer_revisions if journal.origin else {}
+    return journal.request.origin.scorer_revisions if journal.request.origin else {}
 
 
 def refuse_text_only_scorers(models: RlModels, data: GatheredData) -> None:
-    if any(split.counts.images for split in data.staged.splits.values()):
-        for role, members in models.scorers.items():
-            for name in (name for name, config in members if not is_multimodal(config)):
+    has_images = any(split.counts.images for split in data.staged.splits.values())
+    for role, members in models.scorers.items():
+        for name, config in members:
+            if has_images and not is_multimodal(config):
                 raise BadInput(
                     f"the prompts have images, and the {role}.model {name} reads only text.",
                     "Use a vision model as the scorer, or set data.columns.image=null to leave the images out.",
+                    cause="image_for_text_model",
                 )
 
 
 def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporter: Reporter) -> ScorerInputs:
     """Hashes the scorers, and records them in the journal as inputs, as parents and as the job's signals."""
-    recipe, files, records = journal.recipe, {}, []
+    recipe, inputs, records = journal.recipe, [], []
     # A scorer's receipt is not among the run's inputs, so a resume or a replay goes by what the run recorded of it.
     earlier = journal.expected.record.scorers if journal.expected else None
     recorded = {each.inputs: each.is_at_chance for each in earlier or ()}
@@ -79,12 +85,11 @@ def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporte
     for role, facts in models.scorer_facts(inspect).items():
         ensemble, members = ensemble_for_role(role, recipe, recipe.train.seed, reporter, _revisions(journal)), []
         for index, (scorer, member, own) in enumerate(zip(ensemble.scorers, ensemble.members, facts, strict=True)):
-            name, folder = logical_name(scorer.name), scorer_folder(role, index)
+            name, key = logical_name(scorer.name), scorer_key(role, index)
             note_facts(own, name, reporter)
-            files[folder] = scorer.files
-            journal.add_inputs(f"scorers/{folder}", scorer.files)
+            inputs.append(Input(key, scorer.name, scorer.revision, scorer.files))
             record = ScorerRecord(
-                role=role, name=name, inputs=f"scorers/{folder}", parent=scorer.parent, revision=scorer.revision
+                role=role, name=name, inputs=key.folder, parent=scorer.parent, revision=scorer.revision
             )
             if role == "cost":
                 record.is_at_chance = recorded.get(record.inputs, member.error_rates.is_at_chance)
@@ -95,9 +100,9 @@ def verify_scorers(journal: Journal, models: RlModels, inspect: Inspect, reporte
         if role == "cost":
             _note_errors([each.error_rates for each in members], reporter)
         journal.signals[role] = SignalScorers(members=members, ensemble=ensemble.rule, bits=recipe.rl.scorer_bits)
-    check_inputs(journal, "scorers")
+    journal.add_inputs(SCORER, inputs)
     journal.receipt.record.scorers = journal.receipt.record.scorers or records
-    return files
+    return {each.key.part: each.files for each in inputs}
 
 
 def _note_errors(members: list[ErrorRates], reporter: Reporter) -> None:
@@ -134,30 +139,6 @@ def choose_critics(journal: Journal, preparation: Preparation, reporter: Reporte
             start = f"the policy, with a new head. It cannot start from {name}, as {reason}" if reason else name
             reporter.note(f"The {role} critic starts from {start}.")
     journal.receipt.record.critics = starts or None
-
-
-def gather_sft_data(
-    journal: Journal, recorded: RecordedData, takes_images: bool, cache: Cache, reporter: Reporter
-) -> GatheredData:
-    recipe = journal.recipe.for_sft_term()
-    with about_sft_data():
-        data = gather_data(SampleReader("sft", recipe, takes_images), journal.run.work, cache, reporter, recorded)
-        refuse_unusable_data(data.staged, None, recipe)
-    return data
-
-
-@contextmanager
-def about_sft_data() -> Iterator[None]:
-    """The examples are read as another recipe's data.train, so an error must be told to name the user's key."""
-    try:
-        yield
-    except BadInput as error:
-        problem = error.problem.replace("data.train", "data.sft")
-        is_about_columns = "data.columns" in problem + error.hint
-        hint = (
-            "data.columns applies only to the prompts, so change this file itself." if is_about_columns else error.hint
-        )
-        raise BadInput(problem if "data.sft" in problem else f"data.sft: {problem}", hint) from error
 
 
 @dataclass(frozen=True)
@@ -198,17 +179,13 @@ def gather_training_data(
     """Fetches, verifies and stages the data, and that of any SFT term. It needs no runtime."""
     reader = SampleReader(journal.receipt.kind, journal.recipe, is_multimodal(config))
     earlier = request.replay or request.origin
-    known = journal.expected, earlier.moved_images if earlier else {}
-    data, sft = gather_data(reader, journal.run.work, cache, reporter, RecordedData.of(*known)), None
-    if journal.recipe.data.sft:
-        sft = gather_sft_data(journal, RecordedData.of_sft(*known), reader.is_multimodal, cache, reporter)
-        resolve_revisions(request, {"data.sft_revision": sft.revisions["data.revision"]})
-    for folder, by_split in receipt_folders(data, sft).items():
-        for split, files in by_split.items():
-            journal.add_inputs(f"{folder}/{split}", files)
-        check_inputs(journal, folder)
+    recorded = RecordedData(journal.expected, earlier.moved_images if earlier else {})
+    data, sft = gather_run_data(reader, journal.run.work, cache, reporter, recorded)
+    journal.add_inputs(DATA, inputs_of(data, sft))
     refuse_unusable_data(data.staged, None, journal.recipe)
-    resolve_revisions(request, data.revisions)
+    if sft:
+        with about_sft_data():
+            refuse_unusable_data(sft.staged, None, journal.recipe.for_sft_term())
     resolve_safety_labels(request, data.staged)
     return data, sft
 
@@ -256,7 +233,7 @@ def prepare_inputs(
         report_rows(sft_data.staged, sft[1].preparation, recipe, reporter)
     if job.builds_model:
         built = journal.recipe.model.model_copy(update={"source": str(tokens.folder / BUILT_MODEL)})
-        model_files = verify_model(journal, open_model(built, reporter), reporter)
+        model_files = verify_base_model(journal, open_model(built, reporter), reporter)
     return RunInputs(data, model_files, tokens, scorers, sft)
 
 
@@ -279,16 +256,11 @@ def train_job(
     )
 
 
-def verify_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> list[InputFile]:
-    files = model.verified_files(reporter)
-    reporter.note(f"Model: {plural(len(files), 'file')}, {describe_pins(files)}")
-    journal.add_inputs("base-model", files)
-    check_inputs(journal, "base-model")
-    record = journal.receipt.record
-    record.parent, record.started_from = (
-        record.parent or model.lineage.parent,
-        record.started_from or model.lineage.step_of,
-    )
-    resolve_revisions(journal.request, {"model.revision": model.place.revision})
+def verify_base_model(journal: Journal, model: ModelFiles, reporter: Reporter) -> list[InputFile]:
+    found, record = model.as_input(MODEL_KEY, reporter), journal.receipt.record
+    reporter.note(f"Model: {plural(len(found.files), 'file')}, {describe_pins(found.files)}")
+    journal.add_inputs(BASE_MODEL, [found])
+    record.parent = record.parent or model.lineage.parent
+    record.started_from = record.started_from or model.lineage.step_of
     journal.hub_model = model.hub_id
-    return files
+    return found.files

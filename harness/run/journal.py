@@ -15,9 +15,18 @@ from core.recipe.schema import Recipe
 from core.stored.evaluation import EvaluationReport
 from core.stored.run_folder import RunFolder
 from harness.host.code_digests import TRAINING, code_digest
-from harness.host.input_files import InputFile
-from harness.host.paths import DEFAULT_STACK, STACKS, Stack
+from harness.host.paths import Stack, stack_of
 from harness.host.source import StagedSource, archive_of, files_under, git_state, read_source
+from harness.inputs.input import (
+    POINT_TO_INPUTS,
+    RESTORE_OR_RESTART,
+    Input,
+    InputType,
+    listed_files,
+    refuse_changed_in_sweep,
+    refuse_namesake,
+    revisions_of,
+)
 from harness.launch.gpus import Reservation
 from harness.launch.launcher import Launcher
 from harness.launch.request import Request
@@ -36,7 +45,7 @@ from harness.receipts.record import (
 from harness.receipts.run_files import write_recipe
 from harness.receipts.signing import retire_signature
 from harness.receipts.statement import Receipt
-from harness.run.resolution import recorded
+from harness.run.resolution import recorded, resolve_revisions
 
 
 class Journal:
@@ -49,12 +58,11 @@ class Journal:
         self.before = Receipt.read(run.receipt) if request.resumes else None
         self.expected = Receipt.read(request.replay.receipt) if request.replay else self.before
         """The receipt whose inputs this run must have."""
-        self.input_paths: dict[str, Path] = {}
+        self._paths_elsewhere: dict[str, Path] = {}
         self.hub_model: str | None = None
         self.receipt = Receipt(request.kind, self.recorded_recipe, RunRecord(legs=[]))
-        self.origin, self.same_inputs = request.origin, request.same_inputs
-        if self.origin:
-            self.receipt.record.recipe_from = self.origin.model_dump(include={"invocation", "receipt_sha256"})
+        if request.origin:
+            self.receipt.record.recipe_from = request.origin.model_dump(include={"invocation", "receipt_sha256"})
         if self.before:
             self.receipt.invocation = self.before.invocation
             self.receipt.record = copy.deepcopy(self.before.record)
@@ -69,7 +77,7 @@ class Journal:
                 version=__version__,
                 sha256=source.sha256,
                 training_sha256=code_digest(source.folder, TRAINING),
-                lock_sha256=STACKS.get(self.recipe.model.stack, DEFAULT_STACK).lock_sha256,
+                lock_sha256=stack_of(self.recipe).lock_sha256,
                 **git_state(),
             ),
             compute=self.receipt.recipe.compute.model_dump(mode="json"),
@@ -119,9 +127,24 @@ class Journal:
         )
         self.begin()
 
-    def add_inputs(self, folder: str, files: list[InputFile]) -> None:
-        self.receipt.add_inputs(folder, files)
-        self.input_paths |= {f"{folder}/{file.name}": file.path for file in files}
+    def add_inputs(self, input_type: InputType, inputs: list[Input]) -> None:
+        """Records all the inputs of one type, and raises unless they are those that the run is held to."""
+        request, files = self.request, listed_files(inputs)
+        found = {name: file.sha256 for name, file in files.items()}
+        if request.origin:
+            for each in inputs:
+                refuse_namesake(each, request.origin.inputs)
+        refuse_changed_in_sweep(request.same_inputs, found)
+        expected = input_type.among(self.expected.input_hashes) if self.expected else {}
+        # A run that is resumed may have ended before it hashed them.
+        if self.expected and (expected or request.replay):
+            input_type.refuse_other(expected, found, POINT_TO_INPUTS if request.replay else RESTORE_OR_RESTART)
+            self.receipt.inputs |= {name: self.expected.inputs[name] for name in expected}
+        else:
+            self.receipt.add_inputs(files)
+        for each in inputs:
+            self._paths_elsewhere |= each.paths_elsewhere
+        resolve_revisions(request, revisions_of(inputs))
 
     def note_stack(self, stack: Stack) -> None:
         self.attempt.source.lock_sha256 = stack.lock_sha256
@@ -172,5 +195,5 @@ class Journal:
     def write(self, report: Callable[[Receipt, RunFolder], None] | None = None) -> None:
         self.receipt.recipe = self.recorded_recipe
         if self.has_begun and self.run.node == 0:
-            write_recipe(self.run, self.receipt.recipe, self.recipe, self.input_paths)
+            write_recipe(self.run, self.receipt.recipe, self.recipe, self._paths_elsewhere)
             self.receipt.write(self.run, report)

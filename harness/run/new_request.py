@@ -23,17 +23,12 @@ from core.recipe.sources import (
 )
 from core.stored.run_folder import RunFolder
 from harness.host.paths import RECIPES
+from harness.inputs.input import InputKey, input_keys
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
 from harness.launch.request import Origin, Request
 from harness.provenance.artifacts import find_artifacts
-from harness.provenance.input_locations import (
-    ask_for_missing,
-    key_of_input,
-    locate_inputs,
-    movable_keys,
-    with_local_inputs,
-)
+from harness.provenance.input_locations import ask_for_missing, locate_inputs, with_local_inputs
 from harness.receipts.changes import changes_between, list_changes
 from harness.report.reporter import Reporter
 from harness.run.preflight import check_settings
@@ -69,26 +64,29 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     if kind != receipt.kind:
         schedule = f"optimizer.schedule={recipe.optimizer.schedule}"
         reporter.note(f"warning: the receipt's run is {receipt.kind}. This {kind} keeps the rest, with {schedule}.")
-    replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
-    replaced |= {"model.source"} if "model.revision" in given else set()
-    replaced |= {"data.train", "data.eval"} if "data.revision" in given else set()
-    replaced |= {key for key in movable_keys(recorded) if key.partition("[")[0] in given}
-    for key in (key for key in movable_keys(recorded) if key.startswith("data.mix.")):
-        if key not in sources_of(recipe) or given & {"data.mix", f"{key.rpartition('.')[0]}.revision"}:
-            replaced.add(key)
-    ask_for_missing(recipe, receipt, [key for key in movable_keys(recorded) if key not in replaced])
-    images = {
-        file: each for file, each in artifacts.moved_images.items() if key_of_input(f"data/{file}")[0] not in replaced
-    }
-    inputs = {name: digest for name, digest in receipt.input_hashes.items() if key_of_input(name)[0] not in replaced}
-    kept = {source for key, source in sources_of(recorded).items() if key not in replaced}
+    kept = _kept_inputs(recorded, recipe, given)
+    ask_for_missing(recipe, receipt, [key.name for key in kept])
+    parts, sources = {key.part for key in kept}, {sources_of(recorded)[key.name] for key in kept}
     return recipe, Origin(
         invocation=receipt.invocation,
         receipt_sha256=sha256_of_file(artifacts.receipt_path),
-        inputs=inputs,
-        moved_images=images,
-        scorer_revisions={name: each for name, each in receipt.record.scorer_revisions.items() if name in kept},
+        inputs={name: digest for key in kept for name, digest in key.among(receipt.input_hashes).items()},
+        moved_images={file: each for file, each in artifacts.moved_images.items() if file.split("/")[0] in parts},
+        scorer_revisions={name: each for name, each in receipt.record.scorer_revisions.items() if name in sources},
     )
+
+
+def _kept_inputs(recorded: Recipe, recipe: Recipe, given: set[str]) -> list[InputKey]:
+    """Returns the receipt's inputs that the command line, which has the keys in `given`, does not replace."""
+    replaced = given | {cleared for key in given for cleared in CLEARED_BY.get(key, ())}
+    return [
+        key
+        for key in input_keys(recorded)
+        if key in input_keys(recipe)
+        and replaced.isdisjoint((key.name, key.setting))
+        and key.revision_key not in given
+        and not ("data.mix" in given and key.name.startswith("data.mix."))
+    ]
 
 
 def make_request(

@@ -9,80 +9,16 @@ from core.base.errors import BadInput, listing
 from core.stored.checkpoint import STATE, Checkpoint, CheckpointState, checkpoint_steps, folder_of, verify_checkpoint
 from core.stored.evaluation import EvaluationReport
 from core.stored.run_folder import RunFolder
-from harness.inputs.input import POINT_TO_INPUTS
-from harness.launch.request import Origin
-from harness.provenance.input_locations import key_of_input
-from harness.receipts.changes import changes_between, changes_in_common, list_changes
+from harness.inputs.input import RESTORE_OR_RESTART
+from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.measurements import read_metrics
 from harness.receipts.record import Attempt
-from harness.receipts.statement import Receipt
 from harness.report.reporter import Reporter
 from harness.report.terminal import plural
 from harness.run.journal import Journal
 
-# Checks a resumed or replayed run against its receipt. A new run passes every check.
-
-
-RESTORE_OR_RESTART = "Put it back as it was, or start a new run."
 OTHER_ROWS = "the installed training code reads or tokenizes the data differently from the code that made the run."
 USE_SOURCE = "To use the release that made the run, add --source recorded, or --source DIR for a checkout."
-MODEL_FOLDERS = {"base-model": "the base model", "scorers": "a scorer"}
-
-
-def check_inputs(journal: Journal, folder: str) -> None:
-    if journal.origin:
-        _check_inherited(journal.origin, journal.receipt, folder)
-    _check_same_as_sweeps(journal, folder)
-    if journal.expected is None or (journal.before and not journal.before.inputs_in(folder)):
-        return  # a run may have ended before it hashed them
-    refuse_other_inputs(
-        journal.expected, journal.receipt, folder, RESTORE_OR_RESTART if journal.before else POINT_TO_INPUTS
-    )
-    prefix, inputs = f"{folder}/", journal.receipt.inputs
-    journal.receipt.inputs = {name: each for name, each in inputs.items() if not name.startswith(prefix)} | {
-        name: each for name, each in journal.expected.inputs.items() if name.startswith(prefix)
-    }
-
-
-def refuse_other_inputs(expected: Receipt, found: Receipt, folder: str, hint: str = POINT_TO_INPUTS) -> None:
-    hashes = [
-        {f"{folder}/{name}": digest for name, digest in side.inputs_in(folder).items()} for side in (expected, found)
-    ]
-    # A data file may be renamed, but its place in the order matters. A model's files are known by their names.
-    compared = hashes if folder in MODEL_FOLDERS else [list(side.values()) for side in hashes]
-    if compared[0] != compared[1]:
-        what = MODEL_FOLDERS.get(folder, "the data")
-        raise BadInput(f"{what} has changed since the run began.\n{list_changes(changes_between(*hashes))}", hint)
-
-
-def _check_inherited(origin: Origin, receipt: Receipt, folder: str) -> None:
-    """Raises if an input that was found by the name in a receipt is not the one that the receipt means."""
-    before = {name: digest for name, digest in origin.inputs.items() if name.startswith(f"{folder}/")}
-    keys = {key_of_input(name)[0] for name in before}
-    now = {
-        name: digest
-        for name, digest in receipt.input_hashes.items()
-        if name.startswith(f"{folder}/") and key_of_input(name)[0] in keys
-    }
-    changes = changes_between(before, now)
-    if folder == "pictures":  # other recipe keys can change which images are read
-        changes = changes_in_common(before, now)
-    if changes:
-        key = key_of_input(changes[0].key)[0].partition("[")[0]
-        raise BadInput(
-            f"an input has the name that the receipt gives, but other contents.\n{list_changes(changes)}",
-            f"Give the original's path with {key}=, or name this one there to use it.",
-        )
-
-
-def _check_same_as_sweeps(journal: Journal, folder: str) -> None:
-    found = journal.receipt.input_hashes
-    before = {
-        name: digest for name, digest in journal.same_inputs.items() if name.startswith(f"{folder}/") and name in found
-    }
-    if changes := changes_between(before, {name: found[name] for name in before}):
-        problem = f"an input has changed since the sweep's earlier runs read it.\n{list_changes(changes)}"
-        raise BadInput(problem, "Put it back as it was and resume the sweep, or start a new one.")
 
 
 def check_rows(journal: Journal) -> None:
@@ -122,11 +58,8 @@ def note_what_may_change_bits(journal: Journal, start_step: int, reporter: Repor
 
 
 def _last_trained(journal: Journal) -> Attempt | None:
-    attempts = journal.before.record.attempts if journal.before else []
-    return next((attempt for attempt in reversed(attempts) if attempt.has_trained), None)
-
-
-# Finds the checkpoint to resume from, and rewinds the run folder to it.
+    attempts = journal.before.record.trained_attempts if journal.before else []
+    return attempts[-1] if attempts else None
 
 
 def newest_intact_checkpoint(run: RunFolder, invocation: str, reporter: Reporter) -> Checkpoint | None:

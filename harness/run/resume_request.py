@@ -11,6 +11,7 @@ from core.recipe.schema import Recipe
 from core.recipe.sources import revision_keys, with_logical_names
 from core.stored.run_folder import RunFolder
 from harness.host.paths import RECIPES
+from harness.inputs.input import RESTORE_OR_RESTART
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Request
@@ -22,7 +23,6 @@ from harness.report.reporter import Reporter
 from harness.run.new_request import publishable, request_for
 from harness.run.releases import NO_SANDBOX, find_sources, install_release
 from harness.run.resolution import FOUND_LATE
-from harness.run.resume import RESTORE_OR_RESTART
 from harness.runtimes.choices import RuntimeChoice
 
 EXECUTION = ("compute.", "checkpoint.")

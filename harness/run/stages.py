@@ -35,7 +35,7 @@ from harness.run.inputs import (
     prepare_inputs,
     refuse_text_only_scorers,
     train_job,
-    verify_model,
+    verify_base_model,
     verify_scorers,
 )
 from harness.run.journal import Journal
@@ -169,7 +169,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     facts = early or check_model(model.config if model else config)  # the real one, where a pin has only the sizes
     journal.note_computation(facts.computation)
     note_facts(facts, "The model", reporter, is_training=True)
-    model_files = verify_model(journal, model, reporter) if model else []
+    model_files = verify_base_model(journal, model, reporter) if model else []
     scorers = verify_scorers(journal, rl, inspect, reporter) if rl else {}
 
     launcher = open_launcher()

@@ -76,7 +76,7 @@ def test_a_prompt_that_one_set_holds_out_is_trained_on_in_none(gather):
         ([*OWN, "data.mix.own.where=w == 'L'"], "no rows that data.mix.own.where keeps"),
         ([*OWN, "data.mix.own.train=gone.csv"], "data.mix.own.train: there is no file"),
         ([*OWN, "data.mix.own.eval=pairs.jsonl"], "data.train and data.mix.own.eval both hold"),
-        ([*OWN, "data.mix.own.values.winner={R: tie}"], "data.mix.own.train has no usable rows: 40 tied"),
+        ([*OWN, "data.mix.own.values.winner={R: tie}"], "data.mix.own.train: no row is usable: 40 tied"),
         (["data.mix.own.weight=2"], "data.mix.own.train is needed"),
         (["data.mix.main.train=own.csv"], "cannot have a set named main"),
     ],

@@ -12,6 +12,7 @@ from core.recipe.sources import anchor_source
 from harness.commands.bundle import BundledInputs
 from harness.data.staging import RecordedData, gather_data
 from harness.host.cache import Cache
+from harness.inputs.input import hashes_of, listed_files
 from harness.receipts.record import RunRecord
 from harness.receipts.statement import Receipt
 from harness.report.reporter import QuietReporter
@@ -61,8 +62,7 @@ def test_the_bundles_source_reads_as_the_original(tmp_path, monkeypatch, source,
     with Cache(tmp_path, QuietReporter()) as cache:
         recipe, original = read(home / "x" / "y" / source)
         receipt = Receipt("rm", recipe, RunRecord(legs=[]))
-        receipt.add_inputs("data/train", original.files["train"])
-        receipt.add_inputs("pictures/train", original.images["train"])
+        receipt.add_inputs(listed_files(original.inputs))
         session = SimpleNamespace(run=SimpleNamespace(work=tmp_path), cache=cache, reporter=QuietReporter())
         inputs = BundledInputs(SimpleNamespace(receipt=receipt, moved_images={}), recipe, session)
         for name, item in inputs.data().items():
@@ -76,10 +76,7 @@ def test_the_bundles_source_reads_as_the_original(tmp_path, monkeypatch, source,
         file: {path: bundle / name for path, name in images.items()} for file, images in inputs.moved_images.items()
     }
     with Cache(tmp_path, QuietReporter()) as cache:
-        _, found = read(
-            anchor_source("data.train", inputs.sources["data.train"], bundle), RecordedData.of(receipt, moved)
-        )
+        _, found = read(anchor_source("data.train", inputs.sources["data.train"], bundle), RecordedData(receipt, moved))
     assert found.staged == original.staged and not found.staged.splits["train"].counts.broken
-    for side in ("files", "images"):
-        listed = [[(file.name, file.sha256) for file in getattr(each, side)["train"]] for each in (found, original)]
-        assert listed[0] == listed[1] and listed[0]
+    assert list(hashes_of(found.inputs).items()) == list(hashes_of(original.inputs).items())
+    assert {name.split("/")[0] for name in hashes_of(found.inputs)} == {"data", "pictures"}
