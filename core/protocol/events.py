@@ -70,7 +70,29 @@ RefusalCause = Literal[
     "abandoned",
     "stalled",
 ]
-"""Why a server gives a request no scores. The names are public: replies and /health carry them."""
+"""Why a server gives a request no scores. The names are public: replies and /health carry them.
+
+Reference: server > Refusals
+
+A refusal applies to the whole request. Its reply has one of these as its `cause`, and an `error` that says what is
+wrong. The terminal shows the first refusal at once, and later ones in one line at most every 10 s.
+
+- `not_json` (400): the body is not JSON.
+- `not_http` (400, in plain text): the client did not speak HTTP.
+- `token` (401): the token is missing or wrong.
+- `no_route` (404, 405): the path or the method is wrong, or a server with only a cost model was asked for a reward.
+- `slow_body` (408): the body took more than 60 s to arrive.
+- `too_large` (413): the request exceeds 64 MiB, 4,096 responses, 8,000,000 characters, 2,000,000 JSON values, 64 images
+  or 256 MiB of pixels.
+- `too_long` (422): a row has too many tokens.
+- `bad_row` (422): a row cannot be scored for another reason.
+- `queue_full` (429): there is no room for the request. Try again shortly.
+- `failed` (500): scoring raised an error, or a score was not finite.
+- `out_of_memory` (503): the server is out of memory.
+- `abandoned` (no reply): the client left first.
+- `stalled` (no reply): the server dropped a connection that kept it waiting, or that sent over 1 MiB ahead of its
+  replies.
+"""
 
 Status = Literal["running", "finished", "failed", "refused", "stopped", "interrupted", "died"]
 

@@ -1,4 +1,18 @@
-"""`scorewright runs`, `logs` and `stop`: what each run is, how far it has come, and how to end it."""
+"""`scorewright runs`, `logs` and `stop`: what each run is, how far it has come, and how to end it.
+
+Reference: json > runs
+
+It is a list, with these keys for each run:
+
+- `run`, `kind`, `status`, `started`, `model`, `data`: what it is.
+- `steps_done`, `steps_planned`, `seconds_left`: how far it has come.
+- `checkpoint`: the step of its newest checkpoint.
+- `accuracy`: that of its last evaluation.
+- `result`, `best`: the `step`, `metric` and `value` of its last evaluation, and of its best, with where the `weights`
+  are.
+- `bytes`: its size on disk.
+- `problem`: why its receipt cannot be read.
+"""
 
 import re
 import time

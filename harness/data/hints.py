@@ -1,4 +1,19 @@
-"""Tries the settings that a data error proposes on a sample of the file, and words those that load it."""
+"""Tries the settings that a data error proposes on a sample of the file, and words those that load it.
+
+Reference: layouts > Detection > Hints
+
+If a file is refused, Scorewright proposes settings from its columns' names and values, and tries them on a sample: the
+first 150 rows, the faulty ones, and up to 100 from further on. It prints only those that load the sample, ready to
+paste.
+
+Where the file does not show which side won, you get each usual reading, or a table with a `MEANING` to fill in for each
+label. Choose one, run `check` with it, and read the rows. A reading that the file's own scores contradict is left out,
+unless no other loads. Where several columns could hold the response, such as `solution` and `answer`, SFT's hints offer
+each.
+
+`data.bad_rows=skip` is never offered for a bad winner or safety label. If more than 2% of the rows have a small number
+that is off such a label's scale, the setting does not skip them either, since the other rows would be misread.
+"""
 
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -1,4 +1,22 @@
-"""Where `score`, `generate` and `best-of-n` put their rows: stdout, or a file that appears once it is complete."""
+"""Where `score`, `generate` and `best-of-n` put their rows: stdout, or a file that appears once it is complete.
+
+Reference: files > Output formats
+
+`score`, `best-of-n` and `generate` write the format that `--out` names. Each reads back as it was written, so a chain
+of commands gives the same result through any of them. Memory does not grow with the rows, which wait on the output's
+disk until a table's columns are known.
+
+- `.jsonl`, `.ndjson`, an unknown suffix or none: JSON Lines. Bytes are written as data URIs, dates as text, and NaN as
+  null.
+- `.json`: the same rows in one array.
+- `.csv`, `.tsv`: the same values in a table, in UTF-8 with no byte order mark. A list or an object is written as JSON,
+  and null as a blank.
+- `.parquet`: typed columns, with lists, structs, dates and image bytes. Integers among floats become floats. A column
+  with no one type, or with structs of over 256 fields, holds text, and JSON for its other values.
+- Any but Parquet, with `.gz`, `.zst`, `.bz2` or `.xz` added: the same, compressed.
+- `-`: JSON Lines on stdout, with everything else on stderr. It cannot be used with `--json`.
+- `.xlsx`, `.html`, `.arrow`, `.zip` and other known formats are refused, before any model is loaded.
+"""
 
 import bz2
 import gzip

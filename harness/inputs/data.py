@@ -1,4 +1,14 @@
-"""Chooses the files that a data source names."""
+"""Chooses the files that a data source names.
+
+Reference: layouts > Folders and the hub
+
+If a folder or data set lacks the split that is asked for, a mix of files named for another split and files named for
+none is an error. Other skipped files are reported.
+
+In a folder, an Excel, zstd, bzip2 or xz file is often a copy of another. So these are used only if the split has no
+file in another format. Otherwise one is left out if it has the name of a file that is used, and is refused if not. A
+glob says which to use.
+"""
 
 import glob
 import os

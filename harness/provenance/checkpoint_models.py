@@ -1,4 +1,16 @@
-"""Makes a model from a checkpoint, the first time that a command is given the checkpoint as a model."""
+"""Makes a model from a checkpoint, the first time that a command is given the checkpoint as a model.
+
+Reference: commands > Scorers and policies > A checkpoint as a model
+
+A checkpoint and `best-model/` can be named wherever a model can, even while the run trains. The first use of a
+checkpoint verifies it, and makes on the CPU the model that the run would have exported at that step. That takes host
+memory for two copies of the weights. If the run folder cannot be written, the model goes under `checkpoint-models/` in
+the cache folder.
+
+The checkpoint must be in its run folder, whose receipt has the recipe. It also needs the run's base model, for the
+frozen weights and the tokenizer. If that has moved, add `model.base=PATH`. `eval` gives the figures of the run's own
+evaluation at that step, if it uses the run's precision and held-out rows.
+"""
 
 import fcntl
 import os

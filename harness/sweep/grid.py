@@ -1,4 +1,13 @@
-"""Turns --vary and --seeds into a sweep's plan, and a recorded plan into the requests that finish it."""
+"""Turns --vary and --seeds into a sweep's plan, and a recorded plan into the requests that finish it.
+
+Reference: commands > train > Sweeps
+
+`--vary` and `--seeds` make a sweep of at most 256 runs, on one node. A comma inside brackets or quotes belongs to its
+value, as in `--vary 'optimizer.betas=[0.9,0.95],[0.9,0.999]'`. Every run's recipe is checked before the first starts.
+
+A folder of runs is a MODEL that stands for all of them: `eval runs/lr` compares them, and `score runs/lr/lr-1e-5` uses
+one setting's seeds as an ensemble. It is refused until all its runs have finished.
+"""
 
 import math
 import re

@@ -1,4 +1,22 @@
-"""The detached process that starts a sweep's runs: side by side while GPUs are idle, and otherwise in turn."""
+"""The detached process that starts a sweep's runs: side by side while GPUs are idle, and otherwise in turn.
+
+Reference: commands > train > Sweeps in progress
+
+A sweep has a detached supervisor of its own. It starts the next run whenever enough GPUs are idle and the host's memory
+and disk are estimated to hold one more, and otherwise when a run ends. Limit it with `--parallel` or
+`CUDA_VISIBLE_DEVICES`. Runs on the CPU or on `--gpu-ids` go in turn. So do those of `--seeds` alone, unless you give
+`--parallel`, or `--detach`, which starts them all before it returns.
+
+One run prepares at a time, so the data is read and tokenized once. A later run is refused if a local input has changed
+since an earlier one read it, and takes the same hub revisions of the base model and the data. It waits for GPUs as if
+given `--wait`.
+
+- If a run fails, or a later one is refused, the sweep goes on with the others, and exits with that run's code.
+- If the first run is refused, it ends, and leaves no folder.
+- After `stop SWEEP`, Ctrl-C or SIGTERM, its live runs save a checkpoint and stop, and no other starts.
+- After `stop` of one run, it goes on with the others. With `--seeds` alone, no other starts.
+- If a run's supervisor is killed, no other run starts.
+"""
 
 import shutil
 import signal

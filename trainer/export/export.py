@@ -1,4 +1,21 @@
-"""Exports model/, and with LoRA also adapter/. Each folder is proved, and then published atomically."""
+"""Exports model/, and with LoRA also adapter/. Each folder is proved, and then published atomically.
+
+Reference: files > Exported models
+
+A run's `model/` loads with plain transformers, and its README.md has the code.
+
+- When batching, pad on the right and use the exported tokenizer's pad token. If the base model's pad token also ends a
+  turn, the export has a new one.
+- Plain transformers treats a turn's marker that is written inside a response as that token, whereas training treats it
+  as text.
+- A policy's generation_config.json is its base's, and also stops at the token that closes a turn.
+- In bf16, scores differ from the trainer's by rounding error.
+- An export of a type that transformers 4 knows computes the same there, whichever stack trained it. The exception is
+  YaRN with an `original_max_position_embeddings` other than `max_position_embeddings`, a setting that 4.48 ignores in
+  any model.
+- The card's `base_model` is the hub model at the root of the chain of runs and adapters. It is left out if that is a
+  local folder with no built-in pin.
+"""
 
 import copy
 import re

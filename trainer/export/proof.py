@@ -1,6 +1,24 @@
 """Proves an export: loaded with plain transformers or peft, it must give the trained model's outputs on the probe rows.
 
 The loaded model stays in host memory, and goes through the device one layer at a time, in fp32.
+
+Reference: files > Exported models > How an export is proved
+
+Before a GPU is taken, the config, generation settings, tokenizer and template are written as the export will write
+them, and read back. A fault there stops the run with exit 2.
+
+After training, each of `model/`, `best-model/` and `adapter/` is loaded with plain transformers or peft, and compared
+with the model in memory:
+
+- The config must read back with the same settings.
+- The weights must all load, and be equal in a sample of each.
+- Three probe rows, one with an image if the model takes them, must have the same tokens.
+- A scorer's scores of those rows, or a policy's log-probabilities, must be within 0.2% of their scale in fp32 and 20%
+  in bf16, or else within four times what rounding changes in the plain model.
+
+The loaded model stays in host memory, and passes through the GPU one layer at a time. If a model fails, the run exits 1
+and leaves the files in `unproved-model/`. If only the adapter fails, as peft misreads those of a few types with
+experts, the run says so and has no `adapter/`.
 """
 
 import copy
