@@ -1,4 +1,24 @@
-"""`scorewright check`: finds every problem that training would find in a data set, and computes its statistics."""
+"""`scorewright check`: finds every problem that training would find in a data set, and computes its statistics.
+
+Reference: json > check
+
+- `schema`, `kind`: the layout, and the kind that the rows were read for.
+- `rows`, `usable`, `broken`, `dropped`: counts of the training rows. `dropped` is by cause.
+- `digest`: covers the rows' order, text, labels and image bytes, so it does not depend on the file format.
+- `pictures`, `pairs`, `categories`: the numbers of images and comparisons, and of the rows in each category.
+- `first_is_higher`, `longer_accuracy`: the accuracy of always picking the first response, and the longer.
+- `unsafe_share`: the share of the labelled responses that are unsafe.
+- `votes`: the `rows` with several votes, how often two agree (`agreement`), and how often all do (`unanimous`).
+- `tokens`: with a model, the `limit`, the lengths' `percentiles`, the rows `used` and `truncated`, the `longest_row`,
+  and `tokens_computed` beside `tokens_in_full_sequences`.
+- `eval`: the same keys, for the held-out rows.
+- `sets`: in a mix, each data set's `schema` and `weight`, and the counts of its `train` and `eval`.
+- `understood`: the rows that are shown, each with its `file`, `row`, `prompt`, `margin` and `responses`. A response has
+  `text`, `unsafe` and `rank`, where 1 is the preferred one.
+- `example`, `learned`: the first row as the model reads it, and the parts of it that are learned.
+- `problems`: each has `file`, `row`, `column`, `message`, [`cause`](layouts.md#problems-in-rows) and `severity`, and in
+  a workbook `sheet_row`.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass

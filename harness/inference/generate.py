@@ -22,7 +22,15 @@ OF_EARLIER_RESPONSES = (
 
 
 def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | None) -> dict[str, Any]:
-    """Writes the rows to `out`, or else to stdout, and returns a summary."""
+    """Writes the rows to `out`, or else to stdout, and returns a summary.
+
+    Reference: json > generate
+
+    - `out`: the file.
+    - `rows`, `unanswered`, `first_reason`: how many rows there are, how many got no response, and why the first did
+      not.
+    - `responses`, `cut_off`, `response_tokens`: how many there are, how many were cut off, and their mean length.
+    """
     counts, first_reason = Counter[str](), None
     with row_writer(out, policies) as write:
         staged = stage_rows(files, policies, GENERATING)

@@ -139,7 +139,18 @@ class FileSummary:
 
 
 def score_files(files: RowFiles, scorers: Scorers, out: Path | None, names: ScoreColumns) -> dict[str, FileSummary]:
-    """Writes the scored rows to `out`, or else to stdout, and returns a summary of each file, by its name."""
+    """Writes the scored rows to `out`, or else to stdout, and returns a summary of each file, by its name.
+
+    Reference: json > score
+
+    - `out`, `kind`, `assumed_kinds`: the file, whether the scores are an `rm`'s or a `cm`'s, and any kinds that were
+      assumed.
+    - `files`: for each `file`, its `rows`, the responses `scored` and `unscored`, the `first_reason`, and the scores'
+      `mean` and `std`.
+    - `files[].responses`, `files[].harmful_share`: for a CM, how many there are, and the share with a cost above 0 or
+      with none. Its interval counts rows, and a row that cannot be read counts as one response.
+    - `cost_models`: their [error rates](#cost-models).
+    """
     is_cost = scorers.ensembles[0].rule.is_cost
     names.check_sign(is_cost)
     by_file = {file.name: FileSummary(UnsafeShare(scorers.error_rates(0)) if is_cost else None) for file in files.files}

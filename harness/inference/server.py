@@ -1,4 +1,19 @@
-"""`scorewright serve`: checks the address, the token and the models' kinds, and launches the scoring server."""
+"""`scorewright serve`: checks the address, the token and the models' kinds, and launches the scoring server.
+
+Reference: environment > Variables > SCOREWRIGHT_TOKEN
+
+The bearer token that `serve` requires, and that the reward functions send. Under Ray, set the reward functions'
+variables for the workers too.
+
+Reference: server > Access
+
+The server listens on loopback unless you give `--host`, and has no TLS. With `SCOREWRIGHT_TOKEN` or `--token-file`, the
+two POST routes require `Authorization: Bearer TOKEN`. Beyond loopback it does not start without a token, unless you
+give `--allow-unauthenticated`. It never opens a path or URL that is given in a request.
+
+Loopback is open to the host's other users. Under Docker, `--host` is where the port is published, and other containers
+on the engine's default bridge can reach the server too. On a shared host, set a token in any case.
+"""
 
 import hashlib
 import ipaddress
@@ -64,7 +79,20 @@ def read_token(given: str | None, file: Path | None) -> str | None:
 
 
 def add_models(scorers: Scorers, names: list[str], costs: list[str], weight: float | None) -> ServedCost | None:
-    """Adds the served models, and after them any cost models. Swapped kinds are refused before weights are hashed."""
+    """Adds the served models, and after them any cost models. Swapped kinds are refused before weights are hashed.
+
+    Reference: server > A reward less a cost
+
+    `serve RM... --cost CM` gives the reward less `--cost-weight` times the cost. `--ensemble` and `--normalize` apply
+    to the reward models and to the cost models separately. A model of the wrong kind is refused.
+
+    `serve CM` alone gives costs on `/v1/score`, and refuses `/get_reward` with a 404, since a reward must never be
+    higher for harm.
+
+    Someone else's model does not record its kind, and is taken for a reward model unless you give `--kind cm` or name
+    it with `--cost`. The server says so as it starts, and in `/health`. It gives each cost model's error rates in both
+    places too.
+    """
     if not costs:
         if weight is not None:
             raise BadInput("--cost-weight needs --cost MODEL.")

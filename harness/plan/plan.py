@@ -35,6 +35,25 @@ GPU_COUNTS = (1, 2, 4, 8)
 def make_plan(
     request: Request, root: Path, gpu_gib: float | None, rehearses: bool, reporter: Reporter
 ) -> dict[str, Any]:
+    """Reference: json > plan
+
+    - `fits`, `problems`: whether the run fits, and if not, each `problem` with the way to `mend` it.
+    - `model`, `stack`, `shares_prefix`, `trainable_parameters`, `frozen_parameters`: the model.
+    - `steps`, `rows`, `batch_rows`, `tokens`: the work.
+    - `precision`, `micro_batch_tokens`, `recompute_layers`: those keys, resolved.
+    - `gpu_bytes`, `host_bytes`: the memory of each GPU, and of each node.
+    - `gpu_bytes_by_count`, `recompute_layers_by_count`: the same run on other numbers of GPUs.
+    - `disk_bytes`, `checkpoint_bytes`, `checkpoints_on_disk`, `export_bytes`: the disk, and what takes it.
+    - `available`: this host's `gpu_bytes`, `host_bytes` and `disk_bytes`, and whether `gpu_is_assumed`.
+    - `time`: the run's `seconds`, and an update's `update_seconds`, `compute_seconds` and `communication_seconds`. They
+      rest on its `passes`, `update_flops` and `update_bytes`, and on a `gpu` and `link`, which `is_assumed` says are
+      not this host's.
+    - `estimated`: which of these keys are estimates.
+    - `launch`: the `runtime`, `devices`, `gpu_uuids`, `threads_per_rank` and `command`.
+    - `rl`: the `responses`, `max_new_tokens`, `updates_per_step`, `reference`, `scorer_parameters`,
+      `critic_trainable_parameters`, `frozen_on_host` and `kv_cache_bytes`.
+    - `runs`, `settings`: for a sweep, in place of all those. Each setting has its `overrides`, and its plan's keys.
+    """
     config = config_of(request.recipe.model, reporter)
     refuse_wrong_base(request, config)
     rl = planned_models(request, config, reporter) if request.kind in REINFORCED else None

@@ -1,6 +1,19 @@
 """Accounts for every tensor of a checkpoint: it has a place in the model, is known to be unneeded, or is an error.
 
 transformers loads what fits and drops the rest, some of it without a word. So it is given only what has a place.
+
+Reference: models > Every tensor is accounted for
+
+Each tensor of a model or an adapter is used, is known to be unneeded, or stops the command by name. So does a weight
+that the files lack. This is checked as the weights load, once the devices are reserved and before the first update.
+
+- Unneeded are buffers that older versions saved, layers that predict further tokens, a scorer's LM head, and the heads
+  of the model's other tasks, such as those that BERT and DeBERTa were pretrained with.
+- Prefixes of wrappers, such as DDP's `module.` and `torch.compile`'s `_orig_mod.`, are removed.
+- Tied embeddings may be saved under either name, or both. If the two differ, the model is untied, whatever its config
+  says.
+- Refused are weights that are quantized already, the empty tensors of an ungathered ZeRO-3 save, shards that disagree,
+  and a verl folder whose adapter is in `lora_adapter/`. The error says what to do.
 """
 
 import re

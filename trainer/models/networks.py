@@ -1,4 +1,12 @@
-"""The scorer and policy networks, which each map a pack to fp32 tensors, and the `Model` that holds one."""
+"""The scorer and policy networks, which each map a pack to fp32 tensors, and the `Model` that holds one.
+
+Reference: models > Model types > GPT-NeoX and rounding
+
+Pythia-70M's output logits are near 1,000, where bf16 has steps of 4 or 8, so a GPT-NeoX head subtracts the first
+token's logit before it rounds. Plain transformers does not, so load such an export in fp32. Its attention logits reach
+77,000, and its scores in fp32 differ by up to 2.4e-4 between transformers' own SDPA and eager attention. To check the
+trainer's scores more closely than that, load the export in float64.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar

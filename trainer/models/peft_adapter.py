@@ -1,4 +1,19 @@
-"""Has peft merge someone's adapter into its base model, as that is loaded. Every one of its tensors must be used."""
+"""Has peft merge someone's adapter into its base model, as that is loaded. Every one of its tensors must be used.
+
+Reference: models > Adapters
+
+A LoRA adapter, ours or anyone's, can be a scorer or a `model.source`. Its base model is the one that it names, or else
+`model.base=`. Scorewright's own adapters name a local base without its parent folders, so give that key.
+
+peft merges the adapter as it loads, in fp32. It may use DoRA, rsLoRA, PiSSA or OLoRA, adapt or replace the embedding
+and the LM head, and add tokens. Tied matrices are untied if it changes them differently. An adapter that no merged
+weights can equal, or whose `lora_alpha` is 0, is refused.
+
+Its own tokenizer is used if it has one. The files of both are hashed, and in the receipt the adapter's names start with
+`applied_`. For an adapter that Scorewright made, the base must have the hashes that it was trained on. A folder that
+also has a whole model's weights is read as that model, and its adapter is not applied again. A LoRA run that starts
+from an adapter saves `model/` and no `adapter/`.
+"""
 
 import dataclasses
 import re

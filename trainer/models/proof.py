@@ -2,6 +2,25 @@
 
 It runs on a shrunken copy with random weights, in fp32. The rows are longer than the copy's window, have up to three
 responses, and have images if the model takes them. Both the log-probabilities and the gradients must agree.
+
+Reference: models > The proof of sharing
+
+Sharing a prefix is exact only if tokens affect each other through our attention alone. Qwen3.5's recurrent layers, for
+example, would carry one response into the next, with no error. So on `transformers-5`, each architecture is checked
+before a GPU is taken or any weights are downloaded.
+
+The check builds a copy with every layer of the model, but with two heads, random weights and a window of 8 tokens. It
+packs three rows that are longer than that window, with images if the model takes them, and compares them with plain
+transformers on each whole sequence. In fp32, the log-probabilities and the gradients must agree to a relative 1e-4. It
+takes seconds for most models, and minutes for some with recurrent layers, and is cached. The same check decides whether
+our memory-efficient norm and activation may replace the model's own.
+
+A model that fails, or of which no small copy can be built, is computed unshared. The run says why, and the receipt has
+`shares_prefix: false`. The result is the same, but it costs more:
+
+- The prompt and its images are computed again for each response.
+- Sequences of similar length run together, with at most 15% of each as padding. A sequence with images runs alone.
+- Each rank holds every gradient in full during a backward pass, which is 2 bytes more per trained parameter in bf16.
 """
 
 import copy

@@ -2,6 +2,15 @@
 
 bf16 has 8 significant bits. An update under half of a weight's last bit is gone once the sum is rounded to the nearest
 value, and a short LoRA run's update is that small in most weights.
+
+Reference: files > Exported models > LoRA in bf16
+
+A LoRA update is often smaller than the last bit of a bf16 weight, and merging would round it away. So if bf16 would
+hold under 98% of the update, `model/` is saved in fp32, at twice the size. The run and the card say so.
+
+With transformers, load it in fp32 as the card does, and do not cast it to bf16. The card says if `adapter/` on a bf16
+base is the same model. Scorewright runs it in bf16, as fast as any other. It rounds each weight up or down in
+proportion to how near each value is, which keeps the update in the layer's outputs.
 """
 
 import torch

@@ -1,4 +1,12 @@
-"""Finds and replaces parts of a transformers model without knowing its architecture."""
+"""Finds and replaces parts of a transformers model without knowing its architecture.
+
+Reference: models > Model types > Experts
+
+No load-balancing loss is added, so the router learns from the task's loss alone, and the run says so. That loss depends
+on which tokens share a micro-batch, so it would make the result depend on the number of ranks. An expert that gets no
+token on some rank gets a gradient of zero there. LoRA and quantization apply to linear layers only, so they leave
+stacked experts as they are.
+"""
 
 import copy
 from typing import Any
