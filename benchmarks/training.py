@@ -29,7 +29,6 @@ from benchmarks.measuring import (
 from benchmarks.ratios import Timed, noise_verdict, speedup
 from benchmarks.turns import Run, take_turns
 from benchmarks.updates import LOSS_TOLERANCE, LR, WARM_UP, Workload, time_ours
-from core.recipe.schema import Kind
 from core.rows.balancing import common_length
 from core.stored.run_folder import RunFolder
 from harness.host.pins import built_in_manifests
@@ -61,7 +60,7 @@ def llava_workload(settings: Settings) -> Workload:
     return Workload(workloads.build_llava(settings.scratch / "llava"), workloads.llava_rows(settings.scratch, 1000), 4)
 
 
-def _text_workload(settings: Settings, rows: list[Row], kind: Kind = "rm") -> Workload:
+def _text_workload(settings: Settings, rows: list[Row], kind: str = "rm") -> Workload:
     model = workloads.pretrained("smollm2-135m")
     model = workloads.with_head(model, settings.scratch / "model") if kind == "rm" else model
     batch_rows = 8 if kind == "rm" else 4  # TRL's logits and second model need the room

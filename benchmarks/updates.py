@@ -14,7 +14,8 @@ from benchmarks.measuring import ROOT, Figures, OnStart, Row, Settings, read_lin
 from core.architectures.shape import shape_of
 from core.architectures.table import why_newer_stack
 from core.base.documents import read_json_object
-from core.recipe.schema import Kind, ModelSection, Recipe
+from core.kinds import KINDS
+from core.recipe.schema import ModelSection, Recipe
 from core.rows.balancing import shared_prefix_length
 from core.rows.sample import Turn
 from core.rows.schedule import Schedule
@@ -36,7 +37,7 @@ class Workload:
         model: Path,
         rows: Sequence[Row],
         batch_rows: int,
-        kind: Kind = "rm",
+        kind: str = "rm",
         overrides: tuple[str, ...] = (),
         longest: int = 4096,
     ) -> None:
@@ -142,6 +143,6 @@ def time_ours(
 def _planned_bytes(workload: Workload, receipt: Receipt) -> int:
     assert receipt.record.data
     config, recipe = read_json_object(workload.model / "config.json"), receipt.recipe
-    shape = facts_of(config, False, recipe).shape if why_newer_stack(config) else shape_of(config, workload.kind)
+    shape = facts_of(config, False, recipe).shape if why_newer_stack(config) else shape_of(config, KINDS[workload.kind])
     planned = needs.estimate(shape, recipe, 1, needs.Workload.of_counts(receipt.record.data["train"]))
     return planned.gpu_bytes or planned.host_bytes

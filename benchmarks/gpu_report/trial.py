@@ -18,6 +18,7 @@ from benchmarks import workloads
 from benchmarks.measuring import COMMAND, ROOT, Settings, scorewright, write_lines
 from benchmarks.updates import WARM_UP, Workload, time_ours
 from core.architectures.shape import shape_of
+from core.kinds import SFT
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from harness.estimates import needs
@@ -125,7 +126,7 @@ def widest_that_fits(memory_bytes: int, longest_sequence: int, precision: str) -
     for layers in range(config["text_config"]["num_hidden_layers"], 0, -1):
         sizes = config | {"text_config": config["text_config"] | {"num_hidden_layers": layers}}
         # As a policy, because the baseline's last layer is whole.
-        needed = needs.estimate(shape_of(sizes, "sft"), recipe, 1, needs.Workload(padded, padded)).gpu_bytes
+        needed = needs.estimate(shape_of(sizes, SFT), recipe, 1, needs.Workload(padded, padded)).gpu_bytes
         if needed <= ADVISED_FRACTION * memory_bytes:
             return sizes
     raise RuntimeError(f"not even one layer of the 7B fits: that needs {needed / 1e9:.0f} GB.")

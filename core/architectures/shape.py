@@ -18,7 +18,8 @@ from core.architectures.table import (
     is_multimodal,
 )
 from core.base.errors import BadInput
-from core.recipe.schema import POLICIES, Kind, LoraSection
+from core.kinds import RM, Kind
+from core.recipe.schema import LoraSection
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Shape:
     shares_prefix: bool = True
 
 
-def shape_of(config: dict[str, Any], kind: Kind = "rm", lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
-    is_policy = kind in POLICIES
+def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
+    is_policy = kind.trains_policy
     text = config.get("text_config") or {} if is_multimodal(config) else config
     text = _with_defaults(text, _language_model(text).defaults)
     width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]

@@ -29,15 +29,16 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
 from core.base.errors import BadInput, listing
 from core.base.upgrade import upgrade, without_removed_keys
+from core.kinds import KINDS, Kind
 from core.recipe.data_sections import DataSet
 from core.recipe.key_advice import KEYS, advice_on
-from core.recipe.schema import Kind, Recipe
+from core.recipe.schema import Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import SCORER_KEYS, anchor_source, is_layout_file, is_source_key, split_scorers
 from core.recipe.yaml_text import parse_yaml, read_layout, read_yaml
@@ -128,16 +129,16 @@ def _read_chain(path: Path, built_in: Path, kind: Kind | None, children: list[Pa
 
 def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, Any]]:
     """Returns the settings under `kinds` that apply to this kind. A heading may list several, as in `grpo, ppo`."""
-    hint = f"Under `kinds`, put recipe keys below one or more of: {', '.join(get_args(Kind))}."
+    hint = f"Under `kinds`, put recipe keys below one or more of: {', '.join(KINDS)}."
     if not isinstance(by_kinds, dict) or not all(isinstance(part, dict) for part in by_kinds.values()):
         raise BadInput(f"{path}: `kinds` does not map kinds to their settings.", hint)
     parts = []
     for heading, part in by_kinds.items():
         names = [name.strip() for name in heading.split(",")]
-        for name in (each for each in names if each not in get_args(Kind)):
+        for name in (each for each in names if each not in KINDS):
             raise BadInput(f"{path}: {name!r} is not a kind of training.", hint)
         _checked_keys(_flatten(part), str(path))
-        parts += [part] if kind in names else []
+        parts += [part] if kind and kind.name in names else []
     return parts
 
 

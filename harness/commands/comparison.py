@@ -13,7 +13,6 @@ from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_listing
 from core.base.intervals import Z, mean_interval, wilson_interval
-from core.recipe.schema import REINFORCED
 from core.recipe.sources import sources_of
 from core.rows.sample import Labels
 from core.stored.evaluation import Evaluation
@@ -55,7 +54,7 @@ class RunResults:
     def metric(self) -> str | None:
         """The figure that the run is ranked by."""
         last = self.history[-1].model_dump() if self.history else {}
-        names = ("loss",) if self.receipt.kind == "sft" else ("accuracy", "sign_accuracy", "reward")
+        names = ("loss",) if self.receipt.kind.reads_examples else ("accuracy", "sign_accuracy", "reward")
         return next((name for name in names if name in last), None)
 
     @property
@@ -71,13 +70,13 @@ class RunResults:
         """Returns what must be the same for two runs' figures to be comparable, each under the name of its cause."""
         receipt, held_out = self.receipt, (self.receipt.record.data or {}).get("eval", {})
         found: dict[str, object] = {
-            "kind": "rl" if receipt.kind in REINFORCED else receipt.kind,
+            "kind": "rl" if receipt.kind.is_rl else receipt.kind,
             "rows": (held_out.get("sha256"), held_out.get("used")),
             "metric": self.metric,
         }
-        if receipt.kind == "sft":
+        if receipt.kind.reads_examples:
             found["tokens"] = held_out.get("tokens_in_full_sequences")
-        if receipt.kind in REINFORCED:
+        if receipt.kind.is_rl:
             reward = receipt.recipe.reward
             models, costs = (
                 [receipt.inputs_in(each.inputs) for each in receipt.record.scorers or () if each.role == role]
@@ -224,7 +223,7 @@ def _entry(run: RunResults, differs: dict[str, Any]) -> Entry:
     return {
         "run": str(run.folder.root),
         "name": run.name,
-        "kind": run.receipt.kind,
+        "kind": run.receipt.kind.name,
         "status": run.status,
         "differs": differs,
         "metrics": run.metrics(),

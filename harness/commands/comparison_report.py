@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.recipe.schema import REINFORCED
 from core.stored.evidence import ErrorRates, describe_errors, supports_claims
 from harness.commands.comparison import SEED, Comparison, Entry
 from harness.provenance.public_names import public_names
@@ -274,7 +273,7 @@ def comparison_page(comparison: Comparison) -> str:
 
 def _plots(comparison: Comparison, section: Section, colours: dict[str, str]) -> Iterator[dict[str, str]]:
     runs = {folder: comparison.runs[folder] for folder in section.labels}
-    is_rl = any(run.receipt.kind in REINFORCED for run in runs.values())
+    is_rl = any(run.receipt.kind.is_rl for run in runs.values())
     plots: list[tuple[str, Curves, str]] = []
     for key, name in NAMES.items():
         way = BETTER.get(key, "higher")

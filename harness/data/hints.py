@@ -259,7 +259,7 @@ class Trials:
     @property
     def _goes_on(self) -> bool:
         """Whether a broken row leaves the command running."""
-        return self.reader.purpose in ("score", "generate") or self.reader.settings.bad_rows == "skip"
+        return not self.reader.purpose.trains or self.reader.settings.bad_rows == "skip"
 
 
 def _followed_by(first: Hint, second: Hint) -> Hint:

@@ -12,13 +12,13 @@ from itertools import product
 from pathlib import Path
 
 from core.base.errors import BadInput, NoResources, listing
-from core.kinds import SFT
+from core.kinds import SFT, Kind
 from core.protocol.findings import Computation, InstalledSoftware, Preparation
 from core.protocol.job import PrepareJob
 from core.reading.image_store import read_image_file
 from core.reading.reader import SampleReader
 from core.recipe.data_sections import DataSection, key_of_part, part_name
-from core.recipe.schema import TINY_DATA, TINY_MODEL, Kind, Recipe
+from core.recipe.schema import TINY_DATA, TINY_MODEL, Recipe
 from core.recipe.sources import separate_split
 from core.rows.images import ImageProblem
 from core.rows.problems import BadData
@@ -245,7 +245,7 @@ def _find_or_stage(
     recipe = reader.recipe
     settings = {name: each.model_dump(mode="json", include=READING_KEYS) for name, each in recipe.data.sets().items()}
     labels = reader.purpose, recipe.loss.safety_labels, recipe.loss.sign_weight > 0, recipe.loss.margin_scale > 0
-    learns_ties = reader.purpose == "sft" and recipe.loss.ties == "train"
+    learns_ties = reader.purpose.reads_examples and recipe.loss.ties == "train"
     hashes = {part: [(file.name, file.sha256) for file in each] for part, each in verified.items()}
     code = code_digest(PACKAGES, STAGING), *map(version, READING_PACKAGES)
     files_key = cache_key("images", hashes, settings, labels, learns_ties, reader.is_multimodal, code)

@@ -6,10 +6,11 @@ from typing import Any
 
 from core.architectures.scorer_layouts import backbone_config
 from core.architectures.shape import shape_of
+from core.kinds import RM, Kind
 from core.protocol.findings import ModelFacts
 from core.protocol.job import InspectJob
 from core.recipe.rl_sections import Role
-from core.recipe.schema import POLICIES, Kind, LoraSection, Recipe
+from core.recipe.schema import LoraSection, Recipe
 from core.stored.run_folder import MODEL_FACTS
 from harness.estimates.needs import Companions
 from harness.host.cache import Cache, cache_key
@@ -50,7 +51,7 @@ def model_facts(
         recipe.model.max_image_tokens,
     )
     software = code_digest(owner.source.folder, INSPECTING), stack.lock_sha256, launcher.allows_unpinned
-    key = cache_key("model", config, kind in POLICIES, settings, software)
+    key = cache_key("model", config, kind.trains_policy, settings, software)
     if launcher.allows_unpinned or (folder := cache.find(key)) is None:
         owner.reporter.stage(f"Checking the architecture {config.get('model_type')} on a small copy")
         launcher.run(InspectJob(kind=kind, recipe=recipe, config=config), {})
@@ -93,14 +94,14 @@ class RlModels:
         lora = LoraSection(quantize="nf4" if self.recipe.rl.scorer_bits else None)
         recipe = self.recipe.model_copy(update={"lora": lora})
         return {
-            role: [inspect("rm", _named(recipe, name), backbone_config(config)) for name, config in members]
+            role: [inspect(RM, _named(recipe, name), backbone_config(config)) for name, config in members]
             for role, members in self.scorers.items()
         }
 
     def critic_bases(self, new_critics: Collection[Role] | None = None) -> list[tuple[str, Config]]:
         """Until the tokenizers have been compared, a scorer of the policy's type is taken to read its tokens."""
         bases = []
-        for role, ((name, config), *_) in self.scorers.items() if self.kind == "ppo" else ():
+        for role, ((name, config), *_) in self.scorers.items() if self.kind.has_critics else ():
             is_new = (
                 config.get("model_type") != self.policy.get("model_type")
                 if new_critics is None
@@ -112,7 +113,7 @@ class RlModels:
 
     def critic_facts(self, inspect: Inspect, new_critics: Collection[Role] | None = None) -> list[ModelFacts]:
         recipe = self.recipe.for_critics()
-        return [inspect("rm", _named(recipe, name), config) for name, config in self.critic_bases(new_critics)]
+        return [inspect(RM, _named(recipe, name), config) for name, config in self.critic_bases(new_critics)]
 
     def companions(self, inspect: Inspect, new_critics: Collection[Role] | None = None) -> Companions:
         scorers = tuple(facts.shape for members in self.scorer_facts(inspect).values() for facts in members)

@@ -11,6 +11,7 @@ from typing import Any
 from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
 from core.base.intervals import mean_interval, wilson_interval
+from core.kinds import GRPO
 from core.protocol.scores import ROWS_NAME, Responses, combine
 from core.reading.reader import SampleReader
 from core.recipe.rl_sections import Role
@@ -44,7 +45,7 @@ class PolicyEvaluation:
 def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> PolicyEvaluation:
     """`scorers` has an ensemble for each role that its recipe names. Every policy draws the same random numbers."""
     session, recipe, roles = policies.session, policies.recipe, list(named_scorers(scorers.recipe))
-    reader = SampleReader("grpo", recipe, policies.is_multimodal and scorers.is_multimodal)
+    reader = SampleReader(GRPO, recipe, policies.is_multimodal and scorers.is_multimodal)
     data = gather_data(reader, session.run.work, session.cache, session.reporter)
     split, prompts, answered = data.staged.splits["train"], session.run.work / "prompts", session.run.work / "data"
     refuse_broken(data.staged, None, recipe)

@@ -90,7 +90,7 @@ def evaluate_scorers(scorers: Scorers) -> EvaluationResult:
     ]
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "kind": ensemble.kind,
+        "kind": ensemble.kind.name,
         "precision": scorers.recipe.train.precision,
     }
     report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}

@@ -9,10 +9,11 @@ from itertools import chain
 from pathlib import Path
 
 from core.base.errors import BadInput
+from core.kinds import RM, SFT, Kind
 from core.protocol.findings import ModelFacts
 from core.protocol.job import EnsembleRule, GenerateJob, InferenceJob, ScoreJob, Scoring, ServeJob, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Responses, Scored
-from core.recipe.schema import Kind, Recipe
+from core.recipe.schema import Recipe
 from core.rows.sample import Sample, read_samples
 from core.stored.evidence import ErrorRates
 from harness.estimates.model_facts import model_facts, note_facts
@@ -116,7 +117,8 @@ class ModelLauncher(ABC):
 # Reserves devices and launches a job that scores staged rows, or serves scores, with the given models.
 
 
-MEANINGS = {"rm": "a reward model (rm: higher is better)", "cm": "a cost model (cm: higher is more harmful)"}
+def _meaning(kind: Kind) -> str:
+    return f"a {kind.title.lower()} ({kind}: higher is {'more harmful' if kind.higher_is_worse else 'better'})"
 
 
 class Scorers(ModelLauncher):
@@ -127,8 +129,9 @@ class Scorers(ModelLauncher):
         self.assumed_kinds: dict[str, Kind] = {}
         """By name, the kind that each model is taken for, if it records none and the user gave none."""
 
-    def add_ensemble(self, names: list[str], kind: str | None) -> int:
+    def add_ensemble(self, names: list[str], kind: Kind | None) -> int:
         """Verifies the models' files, and returns the ensemble's position in `ensembles`."""
+        kind = kind and kind
         options = self.options
         if not math.isfinite(options.uncertainty_weight):
             raise BadInput(f"--uncertainty-weight is {options.uncertainty_weight}.", "Give a finite number.")
@@ -146,7 +149,7 @@ class Scorers(ModelLauncher):
         """Returns a sentence for each of `assumed_kinds`, to show with the result."""
         first = {each.name for each in self.ensembles[0].scorers}  # --kind is about these alone
         return [
-            f"{name} does not record its kind, and is assumed to be {MEANINGS[kind]}."
+            f"{name} does not record its kind, and is assumed to be {_meaning(kind)}."
             + (" Say which it is with --kind rm or --kind cm." if name in first else "")
             for name, kind in self.assumed_kinds.items()
         ]
@@ -174,7 +177,7 @@ class Scorers(ModelLauncher):
 
     def _scoring(self) -> tuple[Scoring, list[float]]:
         """Also returns the bytes of each member's weights."""
-        facts = self._inspect("rm")
+        facts = self._inspect(RM)
         members = (member for ensemble in self.ensembles for member in ensemble.members)
         scoring = Scoring(
             members=[
@@ -221,7 +224,7 @@ class Policies(ModelLauncher):
         """Yields each staged row with each policy's responses."""
         if not rows:
             return iter(())
-        facts, settings = self._inspect("sft"), self.recipe.generation
+        facts, settings = self._inspect(SFT), self.recipe.generation
         members = [
             policy.member.model_copy(update={"computation": own.computation})
             for policy, own in zip(self._policies, facts, strict=True)

@@ -7,9 +7,10 @@ from typing import Any
 from core.architectures.scorer_layouts import backbone_config, is_scalar_model, kind_in_config
 from core.architectures.table import architecture_of, is_multimodal, needs_remote_code
 from core.base.errors import BadInput, listing
+from core.kinds import Kind, scorer_kind
 from core.protocol.job import EnsembleRule, Member
 from core.recipe.rl_sections import ROLES, Role
-from core.recipe.schema import POLICIES, Kind, ModelSection, Recipe
+from core.recipe.schema import ModelSection, Recipe
 from core.recipe.sources import anchor_source, is_local
 from core.stored.evidence import ErrorRates
 from core.stored.export import METADATA_FILE, ExportMetadata
@@ -22,7 +23,6 @@ from harness.receipts.sweep import find_sweep, planned_under
 from harness.report.reporter import QuietReporter, Reporter
 from harness.report.terminal import plural, short_path
 
-KIND_OF_ROLE: dict[Role, Kind] = {"reward": "rm", "cost": "cm", "gold": "rm"}
 Revisions = dict[str, str] | None
 """By hub id, the commits that an earlier attempt used."""
 TRAIN_A_SCORER = "Train a scorer with `scorewright train rm`."
@@ -73,7 +73,8 @@ def recorded_kind(model: ModelFiles) -> Kind | None:
 
 def is_scorer(model: ModelFiles) -> bool:
     """A value head does not count, since a policy from PPO elsewhere may have one beside it."""
-    return replace(model, reads_value_head=False).has_head or recorded_kind(model) not in (None, *POLICIES)
+    kind = recorded_kind(model)
+    return replace(model, reads_value_head=False).has_head or (kind is not None and kind.trains_scorer)
 
 
 def verify_model(name: str, model: ModelFiles, reporter: Reporter) -> VerifiedModel:
@@ -107,22 +108,22 @@ class Ensemble:
 
     @property
     def kind(self) -> Kind:
-        return "cm" if self.rule.is_cost else "rm"
+        return scorer_kind(self.rule.is_cost)
 
 
 def open_ensemble(
-    names: list[str], kind: str | None, rule: EnsembleRule, normalizes: bool, base: str | None, reporter: Reporter
+    names: list[str], kind: Kind | None, rule: EnsembleRule, normalizes: bool, base: str | None, reporter: Reporter
 ) -> Ensemble:
     """Opens and verifies the models. `kind` is for third-party ones, which do not record whether they are rm or cm."""
     members = [each for name in names for each in members_of(name)]
     scorers = [verify_model(each, find_scorer(each, base, reporter), reporter) for each in members]
-    kinds = {scorer.kind for scorer in scorers if scorer.kind} | ({kind} if kind else set())
-    if len(kinds) > 1:
+    are_costs = {each.higher_is_worse for each in (kind, *(scorer.kind for scorer in scorers)) if each}
+    if len(are_costs) > 1:
         named = ", ".join(f"{each.name} is {each.kind}" for each in scorers if each.kind)
         raise BadInput(
             f"reward and cost models do not go together here: {named}.", f"All must be {kind or 'of one kind'}."
         )
-    return _ensemble(scorers, rule.model_copy(update={"is_cost": kinds == {"cm"}}), normalizes)
+    return _ensemble(scorers, rule.model_copy(update={"is_cost": any(are_costs)}), normalizes)
 
 
 def members_of(name: str) -> list[str]:
@@ -156,7 +157,7 @@ def find_scorer(name: str, base: str | None, reporter: Reporter, revision: str |
     is_standard = own_class.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "Classification"))
     if model.config.get("auto_map") and not (is_standard or is_scalar_model(model.config)):
         raise needs_remote_code(name, f"the class {own_class}")
-    if not model.may_have_head or recorded_kind(model) in POLICIES:
+    if not model.may_have_head or ((kind := recorded_kind(model)) and kind.trains_policy):
         raise BadInput(
             f"{name} has no score head, so it cannot score.",
             f"{TRAIN_A_SCORER} To evaluate a policy, give `eval` a reward.model=RM too.",
@@ -197,12 +198,12 @@ def find_scorers(recipe: Recipe, reporter: Reporter, revisions: Revisions) -> di
 
 def refuse_other_kind(role: Role, model: ModelFiles) -> None:
     kind = recorded_kind(model)
-    if kind == "cm" and KIND_OF_ROLE[role] == "rm":
+    if kind and kind.higher_is_worse and role != "cost":
         raise BadInput(
             f"{role}.model: {model.name} is a cost model, which gives its highest scores to harmful responses.",
             "Give it as cost.model.",
         )
-    if kind == "rm" and KIND_OF_ROLE[role] == "cm":
+    if kind and kind.trains_reward and role == "cost":
         raise BadInput(
             f"cost.model: {model.name} is a reward model, so a limit on it would forbid good responses.",
             "Train a cost model with `scorewright train cm`.",

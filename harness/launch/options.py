@@ -19,10 +19,15 @@ the command with exit 1, and the error names the model and the row.
 """
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
+from core.kinds import CM, KINDS, RM, Kind
 from harness.runtimes.choices import RuntimeChoice
+
+ScorerName = StrEnum("ScorerName", [RM.name, CM.name])  # type: ignore[misc]
+"""The choices of `--kind`, which says whether someone else's model gives rewards or costs."""
 
 
 @dataclass(frozen=True)
@@ -79,5 +84,10 @@ class ScoringOptions(ModelOptions):
     uncertainty_weight: float = 0.5
     seed: int = 0
     normalize: bool = False
-    kind: Literal["rm", "cm"] | None = None
+    kind: ScorerName | None = None
+
+    @property
+    def given_kind(self) -> Kind | None:
+        return KINDS[self.kind] if self.kind else None
+
     skip_probes: bool = False

@@ -5,8 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from core.base.documents import Document
+from core.kinds import Kind
 from core.protocol.job import Cluster, ReplayPlan
-from core.recipe.schema import Kind, Recipe
+from core.recipe.schema import Recipe
 from core.stored.checkpoint import Checkpoint
 from harness.launch.gpus import GpuRequirements
 from harness.launch.placement import Placement

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from core.architectures.shape import Shape
 from core.protocol.rehearsal import Passes, RowSize
 from core.reading.reader import SampleReader
-from core.recipe.schema import REINFORCED, ModelSection, Recipe
+from core.recipe.schema import ModelSection, Recipe
 from core.recipe.sources import is_local, separate_split
 from core.rows.balancing import fill_in_order, shared_prefix_length, split_responses
 from core.rows.examples import Examples
@@ -58,17 +58,15 @@ def size_from_pin(request: Request, shape: Shape) -> DataSize | None:
         return None
     facts = manifest.facts
     rows -= 0 if settings.eval else math.ceil(rows * settings.eval_fraction)
-    responses = (facts["mean_response_tokens"],) * (1 if request.kind == "sft" else 2)
-    responses = NO_RESPONSE if request.kind in REINFORCED else responses
+    responses = (facts["mean_response_tokens"],) * (1 if request.kind.reads_examples else 2)
+    responses = NO_RESPONSE if request.kind.is_rl else responses
     # A pin does not know its images' sizes. Rows whose image takes over half their length are assumed to be rare.
     image_tokens = min(shape.image_tokens, settings.max_length // 2) if shape.pixels_per_token else shape.image_tokens
     prefix = image_tokens + facts["mean_prompt_tokens"]
     mean = RowSize(prefix=prefix, suffixes=responses, predicted=responses, image_tokens=image_tokens)
     # The pin's longest sequence was measured with LLaVA's 576 tokens for an image.
     sequence = min(settings.max_length, facts["longest_sequence"] + max(0, image_tokens - 576))
-    if (
-        request.kind in REINFORCED
-    ):  # the pin does not know the longest prompt, and the longest sequence is mostly response
+    if request.kind.is_rl:  # the pin does not know the longest prompt, and the longest sequence is mostly response
         sequence = min(settings.max_length, image_tokens + LONGEST_PROMPT_FACTOR * facts["mean_prompt_tokens"])
     longest = sequence + sum(responses[1:]) if shape.shares_prefix else sequence * len(responses)
     mean = _as_computed(mean, shape)

@@ -45,11 +45,12 @@ from typing import Any
 from core.architectures.scorer_layouts import backbone_config
 from core.architectures.shape import Shape
 from core.base.errors import ScorewrightError
+from core.kinds import Kind
 from core.protocol.findings import ModelFacts
 from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Companion, Passes, Rehearsal, RlRehearsal, RowSize, Usage
 from core.reading.reader import SampleReader
-from core.recipe.schema import TINY_MODEL, Kind, Recipe
+from core.recipe.schema import TINY_MODEL, Recipe
 from core.rows.balancing import micro_batches
 from core.rows.schedule import Schedule
 from harness.data.row_report import report_rows

@@ -80,7 +80,7 @@ def _facts(receipt: Receipt) -> dict[str, dict[str, Any]]:
     files: dict[str, dict[str, Any]] = {each.section: each.among(receipt.input_hashes) for each in INPUT_TYPES}
     files[DATA.section] |= rows
     return {
-        "recipe": {"kind": receipt.kind, **receipt.recipe.by_key()},
+        "recipe": {"kind": receipt.kind.name, **receipt.recipe.by_key()},
         **files,
         "environment": _joined(_distinct_values(software)),
         "hardware": _joined(hardware),

@@ -53,7 +53,7 @@ def live_status(run: RunFolder) -> str | None:
 
 def state_of(run: RunFolder) -> RunState:
     if not run.log.exists() and not run.receipt.exists() and (sweep := find_sweep(run.root)):
-        return RunState(str(run.root), "queued" if sweep.is_live else "planned", SweepPlan.read(sweep.plan).kind)
+        return RunState(str(run.root), "queued" if sweep.is_live else "planned", SweepPlan.read(sweep.plan).kind.name)
     live = live_status(run)  # checked before the receipt, so a run that ends in between is not reported as dead
     try:
         receipt = Receipt.read(run.receipt)
@@ -66,7 +66,7 @@ def state_of(run: RunFolder) -> RunState:
     return RunState(
         run=str(run.root),
         status=live or ("died" if record.status == "running" else record.status),
-        kind=receipt.kind,
+        kind=receipt.kind.name,
         started=record.attempts[0].started,
         steps_done=count_steps(run),
         steps_planned=record.steps_planned,

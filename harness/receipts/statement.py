@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,7 +16,8 @@ from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
 from core.base.upgrade import OUR_FIELD as OUR_FIELD
 from core.base.upgrade import upgrade
-from core.recipe.schema import Kind, Recipe
+from core.kinds import KINDS, Kind
+from core.recipe.schema import Recipe
 from core.stored.checkpoint import MANIFEST
 from core.stored.run_folder import RunFolder
 from harness.host.input_files import InputFile
@@ -90,7 +91,7 @@ class Receipt:
             "predicate": {
                 "buildDefinition": {
                     "buildType": "urn:scorewright:train:v1",
-                    "externalParameters": {"kind": self.kind, "recipe": self.recipe.model_dump(mode="json")},
+                    "externalParameters": {"kind": self.kind.name, "recipe": self.recipe.model_dump(mode="json")},
                     "resolvedDependencies": list(self.inputs.values()),
                 },
                 "runDetails": {
@@ -116,12 +117,12 @@ class Receipt:
             definition = predicate["buildDefinition"]
             if not predicate[OUR_FIELD]["legs"]:
                 raise KeyError("legs")
-            if definition["externalParameters"]["kind"] not in get_args(Kind):
+            if (kind := KINDS.get(definition["externalParameters"]["kind"])) is None:
                 raise KeyError("kind")
             _hashes(definition["resolvedDependencies"])
             _hashes([*statement["subject"], *predicate["runDetails"]["byproducts"]])
             return cls(
-                kind=definition["externalParameters"]["kind"],
+                kind=kind,
                 recipe=Recipe.model_validate(definition["externalParameters"]["recipe"]),
                 record=RunRecord.model_validate(predicate[OUR_FIELD]),
                 inputs={each["name"]: each for each in definition["resolvedDependencies"]},

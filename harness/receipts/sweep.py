@@ -11,7 +11,8 @@ from core.base.documents import Document, read_json_object
 from core.base.errors import BadInput
 from core.base.file_locks import is_locked
 from core.base.upgrade import RECIPE_VERSION
-from core.recipe.schema import Kind, Recipe
+from core.kinds import Kind
+from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 
 

@@ -172,7 +172,7 @@ class RecordedTrainer:
         meant = stored_recipe(parse_stored_recipe(written, "the receipt"))
         path = run.root.with_suffix(".yaml")
         path.write_text(recipe_text(_edited(written, meant, stored_recipe(recipe))), encoding="utf-8")
-        return ["train", self.receipt.kind, "--recipe", str(path), "--out", str(run.root)]
+        return ["train", self.receipt.kind.name, "--recipe", str(path), "--out", str(run.root)]
 
     def _resume_words(self, written: dict[str, Any], start: Start, recipe: Recipe, run: RunFolder) -> list[str]:
         _stop_at(start, run, written if Receipt.read(start.run.receipt).invocation == self.receipt.invocation else None)

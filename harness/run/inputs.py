@@ -6,6 +6,7 @@ from typing import Any
 
 from core.architectures.table import is_multimodal
 from core.base.errors import BadInput
+from core.kinds import SFT
 from core.protocol.findings import Preparation
 from core.protocol.job import PrepareJob, SignalScorers, TrainJob
 from core.reading.reader import SampleReader
@@ -132,7 +133,7 @@ def refuse_overflows(preparation: Preparation, recipe: Recipe) -> None:
 
 def choose_critics(journal: Journal, preparation: Preparation, reporter: Reporter) -> None:
     starts: dict[str, str] = {}
-    for role, signal in journal.signals.items() if journal.receipt.kind == "ppo" else ():
+    for role, signal in journal.signals.items() if journal.receipt.kind.has_critics else ():
         if role != "gold":
             reason, name = preparation.why_new_critic.get(role), signal.members[0].name
             signal.starts_critic, starts[role] = not reason, "policy" if reason else "scorer"
@@ -224,7 +225,7 @@ def prepare_inputs(
     sft = None
     if sft_data:
         recipe = journal.recipe.for_sft_term()
-        sft_job = job.model_copy(update={"kind": "sft", "recipe": job.recipe.for_sft_term(), "signals": {}})
+        sft_job = job.model_copy(update={"kind": SFT, "recipe": job.recipe.for_sft_term(), "signals": {}})
         with about_sft_data():
             sft = sft_data, prepare(launcher, sft_job, sft_data, model_files, cache, software)
             refuse_unusable_data(sft_data.staged, sft[1].preparation, recipe)

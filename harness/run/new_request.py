@@ -6,10 +6,10 @@ from pathlib import Path
 from core.base.documents import read_json_object
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_file
-from core.kinds import KINDS
+from core.kinds import Kind
 from core.protocol.job import Cluster
 from core.recipe.loading import CLEARED_BY, load_recipe, override_recipe
-from core.recipe.schema import TINY_MODEL, Kind, Recipe
+from core.recipe.schema import TINY_MODEL, Recipe
 from core.recipe.section import NULLS
 from core.recipe.sources import (
     SCORER_KEYS,
@@ -54,7 +54,7 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     artifacts = find_artifacts(Path(name).expanduser())
     receipt = artifacts.receipt
     recorded = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, {}))
-    recipe = override_recipe(for_other_kind(recorded, KINDS[receipt.kind], KINDS[kind]), overrides)
+    recipe = override_recipe(for_other_kind(recorded, receipt.kind, kind), overrides)
     changes = changes_between(recorded.by_key(), recipe.by_key())
     how = f"with these changes:\n{list_changes(changes)}" if changes else "unchanged."
     reporter.note(f"The recipe is that of the {receipt.kind} run {receipt.invocation}, {how}")
@@ -97,14 +97,14 @@ def make_request(
     else:
         recipe, origin = load_recipe(recipe_name, overrides, RECIPES, kind), None
     is_model_recorded = origin is not None and not any(each.startswith("model.source=") for each in overrides)
-    recipe = resolve_new(KINDS[kind], recipe, is_model_recorded, reporter)
+    recipe = resolve_new(kind, recipe, is_model_recorded, reporter)
     check_settings(kind, recipe, overrides, reporter)
     if recipe_name is None and recipe.model.source == TINY_MODEL and is_local(recipe.data.train):
         reporter.note("With no --recipe or model.source the model is tiny-llava, which is small and random.")
     recipe_words = ["--recipe", Path(recipe_name).name] if recipe_name else []
     recipe, placement = place(recipe, options, reporter)
     note_slow_bf16(recipe, "train.precision=fp32", reporter)
-    words = ["train", kind, *recipe_words, *map(publishable, overrides)]
+    words = ["train", kind.name, *recipe_words, *map(publishable, overrides)]
     request = request_for(kind, recipe, placement, words, options)
     request.origin = origin
     resolve_checkpoints(request, options)

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any
 
 from core.base.documents import write_atomically
-from core.recipe.schema import REINFORCED
 from core.stored.run_folder import RunFolder
 from harness.receipts.changes import labelled
 from harness.receipts.measurements import find_best, headline, read_history, read_metrics
@@ -64,13 +63,13 @@ def _page(receipt: Receipt, run: RunFolder) -> str:
         for key, value in receipt.recipe.by_key().items()
         if is_used(key, receipt.kind)
     ]
-    is_rl = receipt.kind in REINFORCED
+    is_rl = receipt.kind.is_rl
     return render(
         "run.html",
         Path(__file__).parent,
         receipt=receipt,
         record=receipt.record,
-        kind=KINDS[receipt.kind],
+        kind=receipt.kind,
         results=_results(receipt, run),
         parts=list(_parts(receipt.record.data or {})),
         unit="step" if is_rl else "update",
@@ -115,8 +114,8 @@ def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
         if points := [(row["step"], row[key]) for row in rows if key in row]:
             # The accuracy of a single batch is noisy, so it is averaged even when there are few points.
             size, means = smoothed(points, is_noisy="accuracy" in key)
-            title = "Loss" if key == "loss" and receipt.kind in REINFORCED else title  # a policy loss has no better end
-            axes = new_plot(title, "step" if receipt.kind in REINFORCED else "update")
+            title = "Loss" if key == "loss" and receipt.kind.is_rl else title  # a policy loss has no better end
+            axes = new_plot(title, "step" if receipt.kind.is_rl else "update")
             label = "training" + (f", mean of {size}" if size > 1 else "")
             axes.plot(*zip(*means, strict=True), "-" if len(means) > 1 else ".", linewidth=1, label=label)
             # An evaluation only repeats the multiplier.

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 from core.architectures.scorer_layouts import is_classifier, is_scalar_model
 from core.architectures.table import architecture_of, is_multimodal
 from core.base.errors import BadInput
+from core.kinds import Kind, kinds_that_use
 from core.reading.reader import SampleReader
 from core.recipe.data_sections import key_of_part, part_name
-from core.recipe.schema import POLICIES, REINFORCED, Kind, Recipe
+from core.recipe.schema import Recipe
 from core.recipe.sources import is_local
 from core.rows.sample import SPLITS
 from core.stored.run_folder import RunFolder
@@ -25,7 +26,7 @@ from harness.runtimes.registry import refuse_unpinned
 
 
 def preflight(request: Request) -> None:
-    if request.kind in REINFORCED and not request.recipe.reward.model:
+    if request.kind.is_rl and not request.recipe.reward.model:
         raise BadInput(
             f"{request.kind} needs a reward model.",
             f"Add reward.model=RM, and perhaps cost.model=CM. `make train-{request.kind}` trains tiny ones first.",
@@ -47,21 +48,21 @@ def check_signing_and_wandb(request: Request, run: RunFolder) -> None:
 
 def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
     source = request.recipe.model.source
-    if request.kind in POLICIES and architecture_of(config, source).is_encoder:
+    if request.kind.trains_policy and architecture_of(config, source).is_encoder:
         raise BadInput(f"{source} is an encoder, which cannot generate.", "It can be trained as an rm or a cm.")
     if request.recipe.model.max_image_tokens and not is_multimodal(config):
         raise BadInput(f"model.max_image_tokens is set, and {source} takes no images.", "Set it to null.")
     if is_scalar_model(config):
         raise BadInput(f"{source} is a ScalarModel, whose head has a bias.", "It can score, and cannot be trained.")
-    if request.kind in POLICIES and is_classifier(config):
+    if request.kind.trains_policy and is_classifier(config):
         raise BadInput(f"{source} is a scorer, which has no LM head.", f"Start {request.kind} from a language model.")
 
 
 def check_policy_start(request: Request, model: ModelFiles, reporter: Reporter) -> None:
     """A vision scorer still has its base's LM head, so it would load. SFT and DPO can train that head to fit again."""
-    if request.kind in POLICIES and is_scorer(model):
+    if request.kind.trains_policy and is_scorer(model):
         problem = f"{request.recipe.model.source} is a scorer"
-        if request.kind in REINFORCED:
+        if request.kind.is_rl:
             raise BadInput(
                 f"model.source: {problem}, so it cannot generate.",
                 "Name a language model or a policy's run folder. A scorer goes in reward.model or cost.model.",
@@ -86,38 +87,18 @@ def _check_local_inputs(request: Request) -> None:
                 check_columns(reader, source.files()[0])
 
 
-# Refuses recipe keys that would do nothing in a run, or that contradict each other.
-
-
-PPO_KEYS = ("gamma", "gae_lambda", "whiten", "score_clip", "value_clip", "critic_lr", "critic_schedule", "critic_rank")
-KINDS_THAT_USE: dict[str, tuple[Kind, ...]] = {
-    **dict.fromkeys(("loss.variant", "loss.beta", "loss.reference_free"), ("dpo",)),
-    **dict.fromkeys(("loss.margin", "loss.margin_scale", "loss.label_smoothing"), ("rm", "cm", "dpo")),
-    "loss.centering": ("rm", "cm"),
-    "lora.dropout": ("rm", "cm", "sft"),
-    **dict.fromkeys(("reward", "cost", "gold", "generation", "rl", "loss.kl", "loss.clip", "data.sft"), REINFORCED),
-    **dict.fromkeys(("data.sft_revision", "compute.cache_tokens", "compute.frozen_on_host"), REINFORCED),
-    "rl.variant": ("grpo",),
-    **{f"rl.{key}": ("ppo",) for key in PPO_KEYS},
-}
-"""By key, or else by section."""
-
-
-def _kinds_of(key: str) -> tuple[Kind, ...]:
-    return KINDS_THAT_USE.get(key) or KINDS_THAT_USE.get(key.partition(".")[0], get_args(Kind))
-
-
 def is_used(key: str, kind: Kind) -> bool:
-    return kind in _kinds_of(key)
+    return kind.uses(key)
 
 
 def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: Reporter) -> None:
     defaults = Recipe().by_key()
     for key in (key for key, value in recipe.by_key().items() if value != defaults[key]):
-        if not is_used(key, kind):
-            instead = " The weight of the KL term is loss.kl." if key == "loss.beta" and kind in REINFORCED else ""
+        if not kind.uses(key):
+            instead = " The weight of the KL term is loss.kl." if key == "loss.beta" and kind.is_rl else ""
             raise BadInput(
-                f"{key} does nothing in {kind}.", f"It is for these kinds: {', '.join(_kinds_of(key))}.{instead}"
+                f"{key} does nothing in {kind}.",
+                f"It is for these kinds: {', '.join(map(str, kinds_that_use(key)))}.{instead}",
             )
         if key.startswith("lora.") and not recipe.lora.rank:
             raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
@@ -131,7 +112,7 @@ def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: R
     for key in ("checkpoint.keep_best", "gold.model"):
         if recipe.by_key()[key] and not data.has_held_out:
             raise BadInput(f"{key} is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction.")
-    if kind in REINFORCED:
+    if kind.is_rl:
         for error in _rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]):
             raise error
         if recipe.reward.model and not recipe.cost.model:
@@ -145,9 +126,9 @@ def _rl_errors(kind: Kind, recipe: Recipe, given: list[str]) -> Iterator[BadInpu
         yield BadInput(problem)
     if not generation.temperature:
         yield BadInput("generation.temperature=0 is greedy, so the policy would explore nothing.", "Set it above 0.")
-    if kind == "grpo" and generation.responses == 1:
+    if kind.compares_responses and generation.responses == 1:
         yield BadInput(
-            "GRPO compares the responses to a prompt, and generation.responses is 1.", "Set it to 2 or more."
+            f"{kind.label} compares the responses to a prompt, and generation.responses is 1.", "Set it to 2 or more."
         )
     if recipe.data.too_long == "truncate":
         yield BadInput("data.too_long=truncate cuts responses, and a prompt is never cut.", "Set it to drop or error.")

@@ -25,7 +25,7 @@ def new_run_folder(request: Request, out: Path | None) -> Path:
     """Returns --out, or by default a new folder under runs/. It creates nothing."""
     if request.cluster.nodes > 1 and out is None:
         raise BadInput("several nodes need one run folder.", "Name one that all of them share, with --out.")
-    root = out or timestamped_name() / request.kind
+    root = out or timestamped_name() / request.kind.name
     if request.cluster.node_rank == 0:
         refuse_existing(root)
     return root

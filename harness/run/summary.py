@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from core.base.intervals import wilson_interval
-from core.recipe.schema import POLICIES, REINFORCED, TINY_MODEL
+from core.recipe.schema import TINY_MODEL
 from core.stored.evaluation import Evaluation, EvaluationReport
 from core.stored.evidence import describe_errors, interval_text, supports_claims
 from core.stored.run_folder import RunFolder
@@ -156,14 +156,14 @@ def results_of(run: RunFolder, receipt: Receipt, shown: Callable[[Path], str]) -
         yield "Result", f"{shown(run.best_model)}, from step {kept.step:,}: {chosen}, which flatters these figures"
     result = kept or report
     yield from rl_results(result, report.history[0], limit) if report.loss is None else _supervised_results(report)
-    if receipt.kind == "cm":
+    if receipt.kind.higher_is_worse:
         yield "Errors", describe_errors([report])[0]
     yield from set_figures(result.sets)
     if kept:
         last = f"{headline_text(report)} after {plural(report.step, 'step')}"
         yield "Last", f"{last}, in {shown(run.model)}; {report.describe_limit(limit)}"
     elif (best := find_best(run, receipt, report.history)) and best.is_earlier:
-        when = plural(best.evaluation.step, "step" if receipt.kind in REINFORCED else "update")
+        when = plural(best.evaluation.step, "step" if receipt.kind.is_rl else "update")
         where = f"in {shown(best.weights)}" if best.weights else "not kept; checkpoint.keep_best=all would keep it"
         stands = "" if report.cost is None else f"; {best.evaluation.describe_limit(limit)}"
         yield "Best", f"{headline_text(best.evaluation)} after {when}, {where}{stands}"
@@ -202,7 +202,7 @@ def _next_step(run: RunFolder, receipt: Receipt) -> str:
     best = find_best(run, receipt, history)
     better = best.weights if best and best.is_earlier else None
     model = shlex.quote(short_path(better or run.root))
-    if receipt.kind in REINFORCED:
+    if receipt.kind.is_rl:
         data = held_out if (held_out := recipe.data.eval) and is_built_in(held_out) else "FILE"
         if kept_within_limit(run, receipt, history):  # it was picked on the held-out prompts, which flatters it
             return f"test it on other prompts: scorewright eval {model} --data FILE reward.model=RM cost.model=CM"
@@ -210,7 +210,7 @@ def _next_step(run: RunFolder, receipt: Receipt) -> str:
     if recipe.model.source == TINY_MODEL:
         change = "train on your own data" if is_built_in(recipe.data.train) else "train a pretrained model"
         return f"{change}: scorewright train {receipt.kind} --recipe smollm2-135m data.train=FILE"
-    if receipt.kind in POLICIES:
+    if receipt.kind.trains_policy:
         further = f"or train further with model.source={model}"
         return f"scorewright generate {model} --data FILE --out responses.jsonl, {further}"
     if better:  # it was picked on the held-out rows, which flatters it

@@ -123,7 +123,7 @@ def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
         host="scorewright",
         silent=True,
     )
-    config = {"kind": receipt.kind, **receipt.recipe.by_key()}
+    config = {"kind": receipt.kind.name, **receipt.recipe.by_key()}
     name_of_run, group = wandb_names(run, receipt)
     with wandb.init(
         entity or None,
@@ -132,7 +132,7 @@ def _wandb(run: RunFolder, receipt: Receipt, project: str) -> Iterator[Send]:
         id=receipt.invocation,
         name=os.environ.get("WANDB_NAME", name_of_run),
         group=os.environ.get("WANDB_RUN_GROUP", group),
-        job_type=receipt.kind,
+        job_type=receipt.kind.name,
         resume="allow",
         config=config,
         settings=private,
@@ -151,4 +151,4 @@ def wandb_names(run: RunFolder, receipt: Receipt) -> tuple[str, str]:
 
 def _own_name(folder: Path, receipt: Receipt) -> str:
     """A default folder is named for its kind, and only the one above it is unique."""
-    return f"{folder.parent.name}/{folder.name}" if folder.name == receipt.kind else folder.name
+    return f"{folder.parent.name}/{folder.name}" if folder.name == receipt.kind.name else folder.name

@@ -53,6 +53,6 @@ def summary_lines(sweep: SweepFolder) -> list[str]:
         lines.append(f"To finish the rest: scorewright resume {here}")
     if len(rows) > 1 and any(status == "finished" for _, status, _ in rows):
         lines.append(f"To compare them: scorewright compare {here}")
-    if is_finished and not plan.varied and plan.kind in ("rm", "cm"):
+    if is_finished and not plan.varied and plan.kind.trains_scorer:
         lines.append(f"To use all {len(rows)} models, give {here} as a scoring command's MODEL.")
     return lines

@@ -7,6 +7,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from core.kinds import SCORING
 from core.layouts.cells import Cells
 from core.reading.image_store import ImageStoreWriter
 from core.reading.reader import SampleReader
@@ -64,7 +65,7 @@ def parse_score(body: dict[str, Any], recipe: Recipe, is_multimodal: bool) -> Pa
     """Parses a /v1/score body: one row, or a list under `rows`, in the layouts that `scorewright score` accepts."""
     parsed = Parsed(has_rows="rows" in body)
     rows = _listed(body, "rows") if parsed.has_rows else [body]
-    reader, images = SampleReader("score", recipe, is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
+    reader, images = SampleReader(SCORING, recipe, is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
     for number, row in enumerate(rows, start=1):
         record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.")
         reading = reader.read_record(REQUEST, number, record, images)

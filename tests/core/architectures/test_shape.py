@@ -8,6 +8,7 @@ import transformers
 
 from core.architectures.shape import shape_of
 from core.architectures.table import ARCHITECTURES
+from core.kinds import KINDS
 from core.recipe.schema import Recipe
 from harness.host.pins import built_in_manifests
 from tests.support.models import FAMILIES
@@ -23,7 +24,7 @@ def test_every_family_is_tested():
 @pytest.mark.parametrize(("kind", "rank"), [("rm", None), ("sft", None), ("cm", 4), ("dpo", 2)])
 def test_parameters_are_counted_as_transformers_and_peft_build_them(models, name, kind, rank):
     recipe = Recipe().changed("lora", rank=rank, alpha=8)
-    shape = shape_of(json.loads((models(name) / "config.json").read_text()), kind, recipe.lora)
+    shape = shape_of(json.loads((models(name) / "config.json").read_text()), KINDS[kind], recipe.lora)
     pretrained = open_pretrained(models(name), recipe.model)
     factory = FromPretrained(pretrained, recipe, torch.device("cpu"))
     model = factory.policy() if kind in ("sft", "dpo") else factory.scorer()

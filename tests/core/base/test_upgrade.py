@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from core.base.errors import BadInput
 from core.base.upgrade import REMOVED_KEYS, NewerFormat, upgrade
+from core.kinds import RM
 from core.recipe.loading import KEYS, load_recipe
 from core.recipe.sources import with_logical_names
 from core.stored.evaluation import Evaluation, EvaluationReport
@@ -104,11 +105,11 @@ def test_a_user_may_spell_out_a_removed_key_only_at_its_default(tmp_path, key, d
 
     def in_file(text):
         (tmp_path / "mine.yaml").write_text(f"extends: tiny\n{text}\n")
-        return load_recipe(str(tmp_path / "mine.yaml"), [], RECIPES, "rm")
+        return load_recipe(str(tmp_path / "mine.yaml"), [], RECIPES, RM)
 
-    tiny = load_recipe("tiny", [], RECIPES, "rm")
+    tiny = load_recipe("tiny", [], RECIPES, RM)
     for load, expected in (
-        (lambda value: load_recipe("tiny", [f"{key}={value}"], RECIPES, "rm"), tiny),
+        (lambda value: load_recipe("tiny", [f"{key}={value}"], RECIPES, RM), tiny),
         (lambda value: in_file(f"{key}: {value}"), tiny),
         (lambda value: in_file(f"format_version: 1\n{section}: {{{name}: {value}}}"), tiny),
         (lambda value: in_file(f"kinds: {{rm: {{{key}: {value}}}}}"), tiny),

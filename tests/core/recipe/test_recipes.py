@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from core.base.errors import BadInput
+from core.kinds import GRPO, PPO, RM
 from core.recipe.loading import KEYS, load_recipe
 from core.recipe.schema import Recipe
 from harness.host.paths import RECIPES
@@ -111,7 +112,7 @@ def test_a_recipe_that_lacks_its_model_by_accident_does_not_mean_the_7b(tmp_path
     (tmp_path / "empty.yaml").touch()
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(BadInput, match=r"\.yaml (is empty|names no model)") as raised:
-        load_recipe(str(tmp_path / "r.yaml"), ["data.train=c/d"], RECIPES, "rm")
+        load_recipe(str(tmp_path / "r.yaml"), ["data.train=c/d"], RECIPES, RM)
     assert "model.source" in raised.value.hint
 
 
@@ -125,7 +126,7 @@ def test_a_recipe_with_settings_takes_the_defaults_for_the_rest(tmp_path):
 def test_a_file_has_settings_for_some_kinds(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("extends: llava-1.5-7b\ntrain.epochs: 2\nkinds:\n  ppo, dpo:\n    train: {epochs: 5}\n")
-    rm, grpo, ppo = (load_recipe(str(path), [], RECIPES, kind) for kind in ("rm", "grpo", "ppo"))
+    rm, grpo, ppo = (load_recipe(str(path), [], RECIPES, kind) for kind in (RM, GRPO, PPO))
     assert [each.train.epochs for each in (rm, grpo, ppo)] == [2, 2, 5]
     assert (ppo.cost.lambda_, ppo.cost.limit, ppo.rl.critic_rank, grpo.rl.critic_rank) == (10, -0.5, 16, None)
     for text, words in (("{gpro: {train.epochs: 1}}", "'gpro' is not a kind"), ("{ppo: {rl.epoch: 1}}", "unknown key")):

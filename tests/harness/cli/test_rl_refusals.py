@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from core.base.errors import BadInput
+from core.kinds import KINDS, SFT
 from harness.inputs.model import open_model
 from harness.inputs.scorers import open_policy
 from harness.launch.options import LaunchOptions
@@ -56,7 +57,7 @@ def keys(models, tmp_path_factory):
 )
 def test_a_run_that_makes_no_sense_is_refused(keys, kind, more, words):
     with pytest.raises(BadInput, match=words):
-        preflight(make_request(kind, None, [*keys, *more], LaunchOptions(), QuietReporter()))
+        preflight(make_request(KINDS[kind], None, [*keys, *more], LaunchOptions(), QuietReporter()))
 
 
 def test_a_scorer_that_cannot_see_the_images_is_refused(keys, tmp_path):
@@ -67,7 +68,7 @@ def test_a_scorer_that_cannot_see_the_images_is_refused(keys, tmp_path):
 @pytest.mark.parametrize(("source", "warnings"), [("cost", 1), ("policy", 0)])
 def test_sft_warns_when_it_starts_from_a_scorer(keys, source, warnings):
     given, reporter = [f"model.source={source}", "data.train=tiny-pictures:train"], Mock()
-    request = make_request("sft", None, given, LaunchOptions(), QuietReporter())
+    request = make_request(SFT, None, given, LaunchOptions(), QuietReporter())
     check_policy_start(request, open_model(request.recipe.model, QuietReporter()), reporter)
     assert reporter.note.call_count == warnings
 

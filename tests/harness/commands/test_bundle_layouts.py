@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from core.kinds import RM
 from core.reading.reader import SampleReader
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
@@ -57,11 +58,11 @@ def test_the_bundles_source_reads_as_the_original(tmp_path, monkeypatch, source,
 
     def read(source, recorded=None):
         recipe = override_recipe(Recipe(), [f"data.train={source}", "data.eval_fraction=0"])
-        return recipe, gather_data(SampleReader("rm", recipe, True), tmp_path, cache, QuietReporter(), recorded)
+        return recipe, gather_data(SampleReader(RM, recipe, True), tmp_path, cache, QuietReporter(), recorded)
 
     with Cache(tmp_path, QuietReporter()) as cache:
         recipe, original = read(home / "x" / "y" / source)
-        receipt = Receipt("rm", recipe, RunRecord(legs=[]))
+        receipt = Receipt(RM, recipe, RunRecord(legs=[]))
         receipt.add_inputs(listed_files(original.inputs))
         session = SimpleNamespace(run=SimpleNamespace(work=tmp_path), cache=cache, reporter=QuietReporter())
         inputs = BundledInputs(SimpleNamespace(receipt=receipt, moved_images={}), recipe, session)

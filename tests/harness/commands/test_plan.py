@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from core.kinds import RM
 from harness.launch.options import LaunchOptions
 from harness.report.reporter import QuietReporter
 from harness.run.new_request import make_request
@@ -85,7 +86,7 @@ def test_a_row_too_long_for_the_gpu_is_named_before_one_is_taken(models, nvml, t
 def test_an_offloaded_optimizer_gets_the_hosts_cores(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     for offload, threads in ((False, 4), (True, 16)):
-        request = make_request("rm", "llava-1.5-7b", [f"compute.offload={offload}"], LaunchOptions(), QuietReporter())
+        request = make_request(RM, "llava-1.5-7b", [f"compute.offload={offload}"], LaunchOptions(), QuietReporter())
         assert request.recipe.compute.threads == threads
 
 

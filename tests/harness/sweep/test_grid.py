@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from core.kinds import RM
 from harness.inputs.scorers import members_of
 from harness.launch.options import LaunchOptions
 from harness.receipts.sweep import SweepFolder
@@ -18,7 +19,7 @@ WORDS = st.text("ab.-/=é ", min_size=1).map(str.strip).filter(bool)
 
 
 def grid(*vary, seeds=None, options=ON_CPU):
-    return make_grid("rm", None, ["train.epochs=2"], list(vary), seeds, options, QuietReporter())
+    return make_grid(RM, None, ["train.epochs=2"], list(vary), seeds, options, QuietReporter())
 
 
 @given(st.lists(WORDS | st.lists(WORDS | st.just("a,]")).map(json.dumps), min_size=1))
