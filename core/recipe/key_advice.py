@@ -40,7 +40,9 @@ from typing import NamedTuple
 
 from core.recipe.schema import Recipe
 
-# What transformers, TRL, OpenRLHF and LLaMA-Factory call our settings. Only errors use these: none is accepted.
+KEYS = tuple(Recipe().by_key())
+MIN_LIKENESS = 0.8
+"""Enough for a slip of the fingers. Below it, the closest key is most often about something else."""
 
 
 class Advice(NamedTuple):
@@ -162,11 +164,7 @@ _BY_NAMES = {
     "optim": _use("", "Leave it out: the optimizer is always AdamW."),
 }
 PEER_NAMES = {name: advice for names, advice in _BY_NAMES.items() for name in names.split()}
-
-
-KEYS = tuple(Recipe().by_key())
-MIN_LIKENESS = 0.8
-"""Enough for a slip of the fingers. Below it, the closest key is most often about something else."""
+"""What transformers, TRL, OpenRLHF and LLaMA-Factory call our settings. Only errors use these: none is accepted."""
 
 
 def advice_on(name: str, accepted: Sequence[str] = KEYS, may_be_mistyped: bool = True) -> str | None:

@@ -8,24 +8,16 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, JsonValue
 from pydantic_core import PydanticCustomError
 
-# The base class of a recipe and its sections.
-
-
 NULLS = ("", "~", "null", "Null", "NULL")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
-
-
-# The arguments of a chat template, which a recipe and a row may both give.
-
-
 NOT_ARGUMENTS = re.compile(
     r"messages|conversations?|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|padding"
     r"|truncation|max_length|return_\w+|\w+_kwargs|(bos|eos|pad|unk|image)_token|strftime_now|raise_exception|self"
 )
 """What the conversation and the tokenizer give a template, and the options of `apply_chat_template` itself."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True)
 
 
 def why_not_argument(name: str) -> str | None:
@@ -55,3 +47,4 @@ def _checked(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 TemplateArgs = Annotated[dict[str, JsonValue], AfterValidator(_checked)]
+"""The arguments of a chat template, which a recipe and a row may both give."""

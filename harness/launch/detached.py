@@ -95,7 +95,9 @@ def claiming(folder: Folder, is_new: bool, records: Callable[[Folder], list[Path
     held = folder
 
     def withdraw() -> None:
-        for path in records(held) if is_new else []:
+        if not is_new:
+            return
+        for path in records(held):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:

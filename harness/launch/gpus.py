@@ -26,7 +26,7 @@ from harness.report.reporter import EventReporter
 from harness.report.terminal import plural
 from harness.runtimes.registry import all_runtimes
 
-# One file lock per GPU UUID. It works across users, and is released when the last process that holds it exits.
+POLL_SECONDS = 2.0
 
 
 def lock_folder() -> Path:
@@ -34,7 +34,10 @@ def lock_folder() -> Path:
 
 
 def try_lock(uuid: str) -> int | None:
-    """Locks a GPU and returns the lock's file descriptor, or None if another process holds the lock."""
+    """Locks a GPU and returns the lock's file descriptor, or None if another process holds the lock.
+
+    The lock works across users. The trainer inherits it, and it is released when the last process that holds it exits.
+    """
     descriptor = _open(uuid, create=True)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -92,10 +95,8 @@ def _describe_holder(inode: int) -> str:
     return "another run"
 
 
-# Finds the GPUs available to this user: those that NVML shows idle, minus the reserved and hidden ones.
-
-
 def survey() -> Survey:
+    """Lists the GPUs. One is idle only if NVML shows it so, and it is neither reserved nor hidden from this user."""
     found = probe()
     if not found.gpus:
         return found
@@ -133,9 +134,6 @@ def visible_indices(gpus: list[Gpu]) -> set[int]:
             break
         visible.add(gpu.index)
     return visible
-
-
-# Picks the GPUs for a run from a survey.
 
 
 class GpusBusy(NoResources):
@@ -218,12 +216,6 @@ def _refuse_without_gpus(found: Survey) -> None:
         )
 
 
-# Reserves a set of idle GPUs by locking them, and waits for them if asked to.
-
-
-POLL_SECONDS = 2.0
-
-
 @dataclass(frozen=True)
 class Reservation:
     gpus: list[Gpu]
@@ -241,6 +233,7 @@ class Reservation:
 
 @contextmanager
 def reserve(wanted: GpuRequirements, wait: bool, reporter: EventReporter) -> Iterator[Reservation]:
+    """Reserves a set of idle GPUs by locking them. With `wait`, it queues for them."""
     if wanted.count == 0:
         yield Reservation([])
         return

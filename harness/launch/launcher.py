@@ -1,24 +1,27 @@
 """Opens a runtime, reserves devices and runs a stage of the trainer, for both training and scoring."""
 
+import re
 import shutil
+import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from core.base.errors import BadInput, RunFailed, Stopped
-from core.protocol.events import Launched
+from core.base.errors import BadInput, NoResources, RunFailed, ScorewrightError, Stopped, full_disk
+from core.protocol.events import FULL_DISK_EXIT_CODE, Failure, Launched
 from core.protocol.findings import InstalledSoftware
 from core.protocol.job import Job, ProbeJob, RankJob, TrainJob
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from harness.host.input_files import InputFile, refuse_if_changed
+from harness.host.machine import free_disk
 from harness.host.paths import Stack
 from harness.host.signals import Interruptions
 from harness.host.source import StagedSource
 from harness.launch.gpus import Reservation, reserve
-from harness.launch.nodes import Crash, Peers, first_cause, has_real_failure, oom_kills
+from harness.launch.nodes import Peers
 from harness.launch.placement import Placement
 from harness.report.reporter import EventReporter
 from harness.runtimes.base import GpuHost
@@ -29,6 +32,10 @@ POLL_SECONDS = 0.2
 GRACE_SECONDS = 5
 """How long the other ranks get to exit once one has failed. Under NCCL they would hang forever."""
 NO_GPUS = Reservation([])
+
+
+class Crash(RunFailed):
+    """A rank died, hung or raised for a reason that the trainer does not recognize. A restart may help."""
 
 
 @dataclass(frozen=True)
@@ -139,3 +146,39 @@ class Launcher:
                     if time.monotonic() - failed_at > GRACE_SECONDS:
                         return 1
         return exit_code
+
+
+def oom_kills() -> int:
+    """Returns how many processes the kernel's OOM killer has killed, including those in containers."""
+    found = re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def has_real_failure(run: RunFolder) -> bool:
+    return not all(Failure.read(path).is_consequence for path in run.failures.glob("*.json"))
+
+
+def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> ScorewrightError:
+    """Finds the root cause among the errors of a launch. Once one rank fails, the others fail in turn."""
+    failures = sorted(map(Failure.read, run.failures.glob("*.json")), key=lambda each: (each.is_consequence, each.time))
+    # On a full disk nothing can record a failure, not even the watchdog, which sees no heartbeats.
+    is_full = exit_code == FULL_DISK_EXIT_CODE or free_disk(run.root) == 0
+    if is_full and all(each.is_consequence for each in failures):
+        return full_disk("The trainer could not write to the run's folder.")
+    if failures and failures[0].signal is None:
+        first = failures[0]
+        where = "" if first.rank is None else f"rank {first.rank} failed: "
+        if first.cause == "known":
+            return first.error.as_error(where)
+        return Crash(where + first.error.problem, first.error.hint, cause=first.cause)
+    who = f"rank {failures[0].rank}" if failures else "the trainer"
+    killed_by = failures[0].signal if failures else -exit_code if exit_code < 0 else exit_code - 128
+    if killed_by == signal.SIGKILL and oom_kills_since_start:
+        return NoResources(
+            f"the host ran out of memory, and the kernel killed {who}.",
+            "Free some memory, use fewer ranks, or lower compute.micro_batch_tokens. Under Slurm, raise --mem.",
+        )
+    if killed_by in signal.valid_signals():
+        return Crash(f"{who} was killed by a signal: {signal.strsignal(killed_by or 0)} ({killed_by}).")
+    last_lines = run.log.read_text(errors="replace").strip().splitlines()[-8:]
+    return Crash("\n".join([f"the trainer ended with exit code {exit_code}:", *last_lines]))

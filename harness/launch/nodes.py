@@ -16,8 +16,6 @@ shared file system that supports `flock`. `resume` takes the same four, with a n
 """
 
 import itertools
-import re
-import signal
 import threading
 import time
 from contextlib import suppress
@@ -25,59 +23,11 @@ from pathlib import Path
 from typing import Any
 
 from core.base.documents import Document
-from core.base.errors import BadInput, NoResources, RunFailed, ScorewrightError, full_disk, listing
-from core.protocol.events import FULL_DISK_EXIT_CODE, ErrorRecord, Failure
+from core.base.errors import BadInput, RunFailed, ScorewrightError, listing
+from core.protocol.events import ErrorRecord
 from core.protocol.job import Cluster
-from core.stored.run_folder import RunFolder
-from harness.host.machine import free_disk
 from harness.receipts.changes import changes_between
 from harness.receipts.record import NodeRecord
-
-# Finds the root cause among the errors of a launch. Once one rank fails, the others fail in turn.
-
-
-class Crash(RunFailed):
-    """A rank died, hung or raised for a reason that the trainer does not recognize. A restart may help."""
-
-
-class LostPeer(Crash):
-    """A rank lost its connection, and no rank of this node has a failure that explains it."""
-
-
-def oom_kills() -> int:
-    """Returns how many processes the kernel's OOM killer has killed, including those in containers."""
-    found = re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE)
-    return int(found[1]) if found else 0
-
-
-def has_real_failure(run: RunFolder) -> bool:
-    return not all(Failure.read(path).is_consequence for path in run.failures.glob("*.json"))
-
-
-def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> ScorewrightError:
-    failures = sorted(map(Failure.read, run.failures.glob("*.json")), key=lambda each: (each.is_consequence, each.time))
-    # On a full disk nothing can record a failure, not even the watchdog, which sees no heartbeats.
-    is_full = exit_code == FULL_DISK_EXIT_CODE or free_disk(run.root) == 0
-    if is_full and all(each.is_consequence for each in failures):
-        return full_disk("The trainer could not write to the run's folder.")
-    if failures and failures[0].signal is None:
-        first = failures[0]
-        where = "" if first.rank is None else f"rank {first.rank} failed: "
-        if first.cause == "known":
-            return first.error.as_error(where)
-        return (LostPeer if first.cause == "lost_peer" else Crash)(where + first.error.problem, first.error.hint)
-    who = f"rank {failures[0].rank}" if failures else "the trainer"
-    killed_by = failures[0].signal if failures else -exit_code if exit_code < 0 else exit_code - 128
-    if killed_by == signal.SIGKILL and oom_kills_since_start:
-        return NoResources(
-            f"the host ran out of memory, and the kernel killed {who}.",
-            "Free some memory, use fewer ranks, or lower compute.micro_batch_tokens. Under Slurm, raise --mem.",
-        )
-    if killed_by in signal.valid_signals():
-        return Crash(f"{who} was killed by a signal: {signal.strsignal(killed_by or 0)} ({killed_by}).")
-    last_lines = run.log.read_text(errors="replace").strip().splitlines()[-8:]
-    return Crash("\n".join([f"the trainer ended with exit code {exit_code}:", *last_lines]))
-
 
 BEAT_SECONDS = 2
 SILENCE_SECONDS = 30
@@ -85,7 +35,7 @@ SILENCE_SECONDS = 30
 JOIN_SECONDS = 600
 
 
-class Claims(Document):
+class NodeValues(Document):
     values: dict[str, Any]
 
 
@@ -117,13 +67,13 @@ class Peers:
         """Acts as a barrier across the nodes, and raises if their `values` differ."""
         if not self._others:
             return
-        Claims(values=values).write(self._path(self._own, subject))
-        own = Claims.read(self._path(self._own, subject)).values
+        NodeValues(values=values).write(self._path(self._own, subject))
+        own = NodeValues.read(self._path(self._own, subject)).values
         for node in self._others:
             while not self._path(node, subject).exists():
                 self.check()
                 time.sleep(0.2)
-            theirs = Claims.read(self._path(node, subject)).values
+            theirs = NodeValues.read(self._path(node, subject)).values
             if differing := changes_between(own, theirs):
                 lines = [
                     f"{each.label}: {each.before} on node {self._own}, {each.now} on node {node}." for each in differing
@@ -144,7 +94,7 @@ class Peers:
 
     def root_cause(self, error: ScorewrightError) -> ScorewrightError:
         """Returns the error to report. After a lost connection, first waits to raise the other node's own failure."""
-        if not self._others or not isinstance(error, LostPeer):
+        if not self._others or error.cause != "lost_peer":
             return error
         deadline = time.monotonic() + SILENCE_SECONDS + 2 * BEAT_SECONDS
         while time.monotonic() < deadline:

@@ -12,12 +12,13 @@ frozen weights and the tokenizer. If that has moved, add `model.base=PATH`. `eva
 evaluation at that step, if it uses the run's precision and held-out rows.
 """
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+
+from filelock import FileLock
 
 from core.base.errors import BadInput, NoResources, RunFailed, listing
 from core.base.hashing import sha256_of_file, sha256_of_files
@@ -41,6 +42,7 @@ from harness.inputs.run_models import (
     earlier_models,
     homes_of_conversion,
 )
+from harness.launch.detached import locked_log
 from harness.launch.options import DeviceOptions
 from harness.launch.placement import Placement
 from harness.launch.session import Session, open_session
@@ -96,8 +98,7 @@ def model_of(run: RunFolder, step: int, base: str | None, devices: DeviceOptions
     session.reporter.stage(f"Making a model from {name}, once")
     # On the model's own file system, so that it is moved into place and not copied.
     scratch = RunFolder(home.parent / SCRATCH)
-    with (home.parent / LOCK).open("a+b") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # each node of a run asks for the same model at once
+    with FileLock(home.parent / LOCK):  # each node of a run asks for the same model at once
         if converted := converted_model(run, step):
             return converted
         shutil.rmtree(scratch.root, ignore_errors=True)
@@ -141,8 +142,7 @@ def _convert(
     config, stack = config_of(local.model, StagesOnly(session.reporter)), STACKS[recipe.model.stack]
     runtime = choice_for_replay(devices.runtime, receipt.record.attempts[-1].environment.runtime)
     session.run.work.mkdir(parents=True)
-    with session.run.supervisor_lock.open("ab") as log:
-        fcntl.flock(log, fcntl.LOCK_EX)
+    with locked_log(session.run):
         launcher = session.launcher(Placement(runtime=runtime, allow_unpinned=devices.allow_unpinned), stack, None)
         facts = model_facts(receipt.kind, local, config, stack, lambda: launcher, session.cache)
         needed = recipe.exported_weight_bytes * (facts.shape.trainable + facts.shape.frozen)

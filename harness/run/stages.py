@@ -19,8 +19,7 @@ from harness.host.cache import Cache, cache_key
 from harness.host.input_files import InputFile, in_folder
 from harness.inputs.model import config_of
 from harness.launch.gpus import Reservation
-from harness.launch.launcher import Launcher, Owner
-from harness.launch.nodes import Crash
+from harness.launch.launcher import Crash, Launcher, Owner
 from harness.launch.nvml import energy_joules
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request

@@ -37,6 +37,8 @@ RUNTIME_BYTES = 12e9
 """The disk space that building a stack needs."""
 GpuIsolation = Literal["devices", "environment"]
 """`devices`: the trainer has no other GPU's device file. `environment`: only CUDA_VISIBLE_DEVICES hides the others."""
+READY_IMAGE = "SCOREWRIGHT_IMAGE"
+BASE_IMAGE = "SCOREWRIGHT_BASE_IMAGE"
 
 
 class RuntimeUnavailable(NoResources):
@@ -138,13 +140,6 @@ class ImageRuntime(Runtime):
     @abstractmethod
     def load_image(self, path: Path) -> dict[str, str]:
         """Makes a saved image usable with no network or base image, and returns the variables that select it."""
-
-
-# The environment variables that choose an image, or the base to build one on.
-
-
-READY_IMAGE = "SCOREWRIGHT_IMAGE"
-BASE_IMAGE = "SCOREWRIGHT_BASE_IMAGE"
 
 
 def ready_image() -> str | None:

@@ -39,13 +39,12 @@ from harness.report.terminal import byte_size
 from harness.runtimes.base import RUNTIME_BYTES, Finding, GpuHost, Runtime, Wait
 from harness.runtimes.launch import Launch
 
-# Finds or builds a Python environment that has a lock's packages.
-
-
 OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 HOST_LOCK = "host.txt"
 BUILD_LOCK = "build.txt"
 """Beside each lock: the packages that build those of its packages that have no wheel."""
+HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH")
+"""Inherited, so that the trainer finds the system's programs and the NVIDIA driver's libraries."""
 
 
 def built_environment(lock: Path, version: str = OUR_PYTHON) -> Path:
@@ -102,10 +101,6 @@ def ensure_python(lock: Path, reporter: Reporter, version: str = OUR_PYTHON) -> 
 
 def run_uv(*arguments: str | Path, cwd: Path | None = None) -> "subprocess.CompletedProcess[str]":
     return subprocess.run([find_uv_bin(), "--quiet", *arguments], cwd=cwd, capture_output=True, text=True, check=False)
-
-
-# Inherited, so that the trainer finds the system's programs and the NVIDIA driver's libraries.
-HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH")
 
 
 class VenvRuntime(Runtime):

@@ -35,13 +35,12 @@ from harness.run.new_request import make_request, request_for
 from harness.run.resume_request import resume_request, with_execution_settings
 from harness.sweep.messages import Queue, QueuedRun
 
-# Turns --vary and --seeds into a request for each run, and names the runs' folders.
-
-
 SEED = "train.seed"
 MAX_RUNS = 256
 MAX_VALUE_CHARACTERS = 32
 VALUE_PART = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
+DEVICE_OPTIONS = ("gpus", "gpu_ids", "cpu_ranks")
+DEVICE_KEYS = ("compute.gpus=", "compute.cpu_ranks=")
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def make_grid(
         raise BadInput("--vary and --seeds cannot be used with --nodes.", "Start each run by itself.")
     axes = [_parse_axis(each) for each in vary] + ([] if seeds is None else [(SEED, split_values(seeds))])
     given = Counter([*(key for key, _ in axes), *{each.partition("=")[0] for each in overrides}])
-    for key in (key for key, count in given.items() if count > 1):
+    if key := next((key for key, count in given.items() if count > 1), None):
         problem = "--seeds cannot be used with train.seed." if key == SEED and seeds else f"{key} is given twice."
         raise BadInput(problem, f"Give all its values in one place, as in --vary {key}=A,B.")
     values = dict(axes)
@@ -104,7 +103,7 @@ def make_grid(
         except BadInput as error:
             error.problem = f"with {' '.join(own)}: {error.problem}" if own else error.problem
             raise
-        for same in (each for each in settings if each.request.recipe == request.recipe):
+        if same := next((each for each in settings if each.request.recipe == request.recipe), None):
             raise BadInput(f"{' '.join(same.overrides)} and {' '.join(own)} are the same run.", "Give each value once.")
         settings.append(Setting("_".join(name for _, name in parts), own, request))
     return Grid(list(values), settings, seed_values)
@@ -148,13 +147,6 @@ def _names_of(key: str, values: list[str], all_keys: dict[str, list[str]]) -> li
 
 def _plain(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "+", text).strip("+")
-
-
-# Records a new sweep's plan, and turns a recorded plan into the requests that finish it.
-
-
-DEVICE_OPTIONS = ("gpus", "gpu_ids", "cpu_ranks")
-DEVICE_KEYS = ("compute.gpus=", "compute.cpu_ranks=")
 
 
 def plan_sweep(grid: Grid, options: LaunchOptions, parallel: int | None) -> tuple[SweepPlan, Queue]:
@@ -209,7 +201,8 @@ def resume_sweep(
         raise BadInput(f"{live.root} is still running.", WAIT_OR_STOP)
     if options.nodes > 1:
         raise BadInput("a sweep cannot be resumed with --nodes.", "Resume each run by itself.")
-    for key in (key for each in overrides if (key := each.partition("=")[0]) in plan.varied):
+    keys = (each.partition("=")[0] for each in overrides)
+    if key := next((key for key in keys if key in plan.varied), None):
         raise BadInput(f"the sweep varies {key}, so it cannot be given for all its runs.", "Resume each run by itself.")
     given = _given(options)
     names_devices = given.keys() & DEVICE_OPTIONS or any(each.startswith(DEVICE_KEYS) for each in overrides)

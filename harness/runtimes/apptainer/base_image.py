@@ -13,7 +13,7 @@ from harness.host.cache import cache_key
 from harness.host.paths import cache_folder
 from harness.runtimes.base import BASE_IMAGE, base_image, is_path
 
-# The SHA256 of images and bases. An image has gigabytes, so its digest is remembered until the file changes.
+SIF_MAGIC, SIF_MAGIC_OFFSET = b"SIF_MAGIC", 32
 
 
 def images_folder() -> Path:
@@ -21,6 +21,7 @@ def images_folder() -> Path:
 
 
 def remembered_sha256(path: Path) -> str:
+    """An image has gigabytes, so its digest is remembered until the file changes."""
     # The change time cannot be set back. The device is left out, because it differs between a cluster's nodes.
     status = path.stat()
     stamp = cache_key("file", status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -43,9 +44,6 @@ def sha256_of_folder(folder: Path) -> str:
     }
     files = {name: path for name, path in paths.items() if name not in links and path.is_file()}
     return sha256_of_listing(sha256_of_files(files) | links)
-
-
-SIF_MAGIC, SIF_MAGIC_OFFSET = b"SIF_MAGIC", 32
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,12 @@ from harness.runtimes.apptainer.base_image import Base
 from harness.runtimes.apptainer.program import host_fault, last_lines, running
 from harness.runtimes.launch import SOURCE
 
-# Derives the steps of an Apptainer definition from the Dockerfile, so that the two cannot drift apart.
-
-
 BUILD_TMP = "/var/scorewright-build"
+KEPT_SETTINGS = re.compile(r"(APPTAINER|SINGULARITY)_(DOCKER_(USERNAME|PASSWORD)|AUTH_?FILE|MKSQUASHFS_ARGS)")
+FAST_COMPRESSION = "-Xcompression-level 1"
+"""Still gzip, since not every kernel can mount zstd. Apptainer before 1.4 ignores this, and takes longer."""
+PLAIN_PATH = re.compile(r"[\w./+@-]+")
+MAKE_ROOM = "Free some space, or move the images with SCOREWRIGHT_CACHE and the build with APPTAINER_TMPDIR."
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ class Steps:
 
 
 def package_steps(dockerfile: Path) -> Steps:
-    """Returns the steps that install the packages. A launch sets the environment and mounts the source."""
+    """Derives the steps that install the packages from the Dockerfile, so that the two cannot drift apart.
+
+    A launch sets the environment and mounts the source.
+    """
     text = re.sub(r"(?m)^\s*#.*\n", "", dockerfile.read_text())
     steps = Steps({}, [])
     for line in filter(str.strip, re.sub(r"\s*\\\n\s*", " ", text).splitlines()):
@@ -60,18 +65,12 @@ def package_steps(dockerfile: Path) -> Steps:
             steps.commands.append(rest)
         elif instruction == "COPY":
             *sources, target = rest.split()
-            for source in sources if sources != ["."] else ():
-                steps.files[target + PurePosixPath(source).name if target.endswith("/") else target] = source
+            if sources != ["."]:
+                for source in sources:
+                    steps.files[target + PurePosixPath(source).name if target.endswith("/") else target] = source
         else:
             assert instruction in ("ARG", "FROM", "ENV", "ENTRYPOINT"), f"{instruction} has no translation"
     return steps
-
-
-KEPT_SETTINGS = re.compile(r"(APPTAINER|SINGULARITY)_(DOCKER_(USERNAME|PASSWORD)|AUTH_?FILE|MKSQUASHFS_ARGS)")
-FAST_COMPRESSION = "-Xcompression-level 1"
-"""Still gzip, since not every kernel can mount zstd. Apptainer before 1.4 ignores this, and takes longer."""
-PLAIN_PATH = re.compile(r"[\w./+@-]+")
-MAKE_ROOM = "Free some space, or move the images with SCOREWRIGHT_CACHE and the build with APPTAINER_TMPDIR."
 
 
 @contextmanager

@@ -17,6 +17,34 @@ from harness.runtimes.base import RuntimeUnavailable
 OLDEST_VERSION = (1, 1)
 """The first that needs no setuid helper, and has every flag used here."""
 INSTALL = "Load your cluster's module for it, or install it, for example from conda-forge. Or use --runtime venv."
+HOST_FAULTS = (
+    (
+        r"(create|disabled?|allowed?) .*user namespace|user namespace.* (disabled|not allowed)|write info to setgroups",
+        "this host does not let you create user namespaces, which Apptainer needs.",
+        "Ask its administrator to allow them (user.max_user_namespaces, or an AppArmor profile on Ubuntu), "
+        "or to install apptainer-suid.",
+    ),
+    (
+        r"create network namespace|network requires root",
+        "this host does not let you create a network namespace, so Apptainer cannot cut off the network.",
+        "Ask its administrator to raise user.max_net_namespaces, or to install apptainer-suid.",
+    ),
+    (
+        r"/dev/fuse|fuse: device not found|squashfuse\w* not found",
+        "Apptainer cannot mount the image, because FUSE is not available to you.",
+        "Set SCOREWRIGHT_UNPACK=1 to run an unpacked copy, or ask for access to /dev/fuse.",
+    ),
+    (
+        r"Requesting capability set",
+        "Apptainer needs all of root's capabilities to build or unpack an image as root, and root lacks some here.",
+        "Run this as an ordinary user.",
+    ),
+    (
+        r"user bind control is disabled",
+        "this host's apptainer.conf does not let you mount files into a container.",
+        "Ask its administrator to set `user bind control = yes`.",
+    ),
+)
 
 
 def find_program() -> str:
@@ -69,40 +97,8 @@ def running(
         process.wait()
 
 
-# Turns what Apptainer prints when a host cannot run it into errors with a fitting hint.
-
-
-HOST_FAULTS = (
-    (
-        r"(create|disabled?|allowed?) .*user namespace|user namespace.* (disabled|not allowed)|write info to setgroups",
-        "this host does not let you create user namespaces, which Apptainer needs.",
-        "Ask its administrator to allow them (user.max_user_namespaces, or an AppArmor profile on Ubuntu), "
-        "or to install apptainer-suid.",
-    ),
-    (
-        r"create network namespace|network requires root",
-        "this host does not let you create a network namespace, so Apptainer cannot cut off the network.",
-        "Ask its administrator to raise user.max_net_namespaces, or to install apptainer-suid.",
-    ),
-    (
-        r"/dev/fuse|fuse: device not found|squashfuse\w* not found",
-        "Apptainer cannot mount the image, because FUSE is not available to you.",
-        "Set SCOREWRIGHT_UNPACK=1 to run an unpacked copy, or ask for access to /dev/fuse.",
-    ),
-    (
-        r"Requesting capability set",
-        "Apptainer needs all of root's capabilities to build or unpack an image as root, and root lacks some here.",
-        "Run this as an ordinary user.",
-    ),
-    (
-        r"user bind control is disabled",
-        "this host's apptainer.conf does not let you mount files into a container.",
-        "Ask its administrator to set `user bind control = yes`.",
-    ),
-)
-
-
 def host_fault(output: str) -> RuntimeUnavailable | None:
+    """Recognizes a host that cannot run Apptainer. Only Apptainer's output tells one such fault from another."""
     for pattern, problem, hint in HOST_FAULTS:
         if found := re.search(rf"^.*({pattern}).*$", output, re.IGNORECASE | re.MULTILINE):
             return RuntimeUnavailable(problem, f"Apptainer says: {found[0].strip()}\n{hint} Or use --runtime venv.")

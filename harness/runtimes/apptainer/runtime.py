@@ -44,9 +44,6 @@ from harness.runtimes.base import (
 )
 from harness.runtimes.launch import INFINIBAND, INPUTS, RUN, SOURCE, Bind, Launch, binds_of
 
-# Runs one stage in a container that is read-only, unprivileged, and has none of the host's settings.
-
-
 GpuFlag = Literal["--no-nv", "--nv", "--nvccli"]
 HOST_SETTINGS = ("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "XDG_RUNTIME_DIR")
 """All that Apptainer itself inherits. Its own variables add mounts, and it passes proxy passwords into a container."""
@@ -56,6 +53,8 @@ TMP, HOSTS = Path("/tmp"), Path("/etc/hosts")
 
 @dataclass(frozen=True)
 class Container:
+    """Runs Python read-only, unprivileged, and with none of the host's settings."""
+
     image: Path
     """A SIF file, or the folder that it was unpacked into."""
     stack: Stack = DEFAULT_STACK
@@ -135,9 +134,6 @@ def _mount_option(bind: Bind) -> str:
     return line.getvalue().removesuffix("\r\n")
 
 
-# Finds out what this host's Apptainer can do by trying it, before any GPU is held.
-
-
 def check_host() -> None:
     """Refuses a host that cannot make the namespaces. An empty folder is enough to get that far."""
     with tempfile.TemporaryDirectory(prefix="scorewright-") as empty:
@@ -146,7 +142,7 @@ def check_host() -> None:
 
 
 def working_container(image: Path, stack: Stack, needs_gpus: bool, reporter: Reporter) -> Container:
-    """Returns the best way to run the image that works here."""
+    """Returns the best way to run the image that works here. It finds that out by trying, before any GPU is held."""
     container = Container(image, stack, uses_underlay=image.is_dir())
     if (failure := container.failure()) and container.uses_underlay:  # apptainer.conf may forbid it
         container = Container(image, stack)

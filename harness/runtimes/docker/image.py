@@ -1,4 +1,7 @@
-"""Builds, saves and loads the training image, which is tagged by a digest of its inputs."""
+"""Connects to the local Docker engine, and builds, saves and loads the training image there.
+
+The image is tagged by a digest of its inputs. Loading one never moves any of the engine's tags.
+"""
 
 import hashlib
 import io
@@ -21,11 +24,12 @@ from harness.host.source import StagedSource
 from harness.report.reporter import Reporter
 from harness.runtimes.base import READY_IMAGE, RuntimeUnavailable, base_image
 
-# The connection to the local Docker engine.
-
-
 GPUS_LABEL = "scorewright.gpus"
 USE_VENV = "Or use --runtime venv."
+INDEX_FILES = ("manifest.json", "index.json", "repositories")
+TAG_KEYS = ("repotags", "io.containerd.image.name", "org.opencontainers.image.ref.name")
+MAX_INDEX_BYTES = 2**20
+SAVE_BY_ID = "Use the archive that `scorewright bundle` wrote, or make one with `docker save IMAGE_ID`."
 
 
 def connect(patience_seconds: int = 10) -> DockerClient:
@@ -74,9 +78,6 @@ def gpus_of_live_containers() -> dict[str, str]:
         for container in containers
         for uuid in container["Labels"][GPUS_LABEL].split(",")
     }
-
-
-# Builds the training image, which is tagged by a digest of its inputs.
 
 
 def find_image(client: DockerClient, name: str) -> Image | None:
@@ -161,15 +162,6 @@ def _pull_base(client: DockerClient, reporter: Reporter) -> None:
             f"The engine says: {error.explanation}\n"
             f"With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE as it says. {USE_VENV}",
         ) from error
-
-
-# Saves an image to a tar archive and loads it again, without ever moving one of the engine's tags.
-
-
-INDEX_FILES = ("manifest.json", "index.json", "repositories")
-TAG_KEYS = ("repotags", "io.containerd.image.name", "org.opencontainers.image.ref.name")
-MAX_INDEX_BYTES = 2**20
-SAVE_BY_ID = "Use the archive that `scorewright bundle` wrote, or make one with `docker save IMAGE_ID`."
 
 
 def save_archive(client: DockerClient, image_id: str, path: Path) -> None:

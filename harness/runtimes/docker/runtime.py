@@ -58,17 +58,22 @@ from harness.runtimes.docker.image import (
 )
 from harness.runtimes.launch import INFINIBAND, INPUTS, RUN, SOURCE, Launch, binds_of
 
-# Runs one stage in a container that is read-only, unprivileged and given only its own GPUs.
-
-
 Result = TypeVar("Result")
+FIRST_DRIVER = 570
+"""From the base image's NVIDIA_REQUIRE_CUDA."""
+OLDER_BRANCHES = (535, 550, 560, 565)
+"""Older driver branches that are also accepted, except on consumer cards."""
+CONSUMER_BRANDS = ("GeForce", "TITAN")
 
 
 @contextmanager
 def run_container(
     client: DockerClient, image: str, stack: Stack, launch: Launch, source: Path | None = None
 ) -> Iterator[Wait]:
-    """`source` is a folder to mount over the image's own source."""
+    """Runs one stage in a container that is read-only, unprivileged and given only its own GPUs.
+
+    `source` is a folder to mount over the image's own source.
+    """
     options = container_options(launch, stack, client.info().get("SecurityOptions") or [], source)
     try:
         container = client.containers.create(image, **options)
@@ -181,17 +186,8 @@ def _explain(error: APIError) -> ScorewrightError:
     return RunFailed(f"the container could not be started: {explanation}", "Try --runtime venv.")
 
 
-# Checks the driver against the pinned CUDA base image up front. NVIDIA's hook checks only at container start.
-
-
-# From the base image's NVIDIA_REQUIRE_CUDA.
-FIRST_DRIVER = 570
-OLDER_BRANCHES = (535, 550, 560, 565)
-"""Older driver branches that are also accepted, except on consumer cards."""
-CONSUMER_BRANDS = ("GeForce", "TITAN")
-
-
 def driver_refusal(host: GpuHost) -> RuntimeUnavailable | None:
+    """Checks the driver against the pinned CUDA base image up front. NVIDIA's hook checks only at container start."""
     if not host.driver or ready_image() or base_image() != pinned_base_image():
         return None
     branch = int(host.driver.partition(".")[0])

@@ -8,7 +8,7 @@ import torch
 from core.base.errors import BadInput, explain
 from core.protocol.events import ErrorRecord, Failure
 from core.stored.run_folder import RunFolder
-from harness.launch.nodes import Crash, LostPeer, first_cause
+from harness.launch.launcher import Crash, first_cause
 from trainer.runtime.process import record_failure
 
 LOST = RuntimeError("Connection closed by peer")
@@ -34,11 +34,16 @@ def test_the_real_error_is_shown_before_those_that_it_caused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ending", "error_class"),
-    [(LOST, LostPeer), (ValueError("odd"), Crash), (BadInput("the file says Broken pipe."), BadInput)],
+    ("ending", "error_class", "cause"),
+    [
+        (LOST, Crash, "lost_peer"),
+        (ValueError("odd"), Crash, "crash"),
+        (BadInput("the file says Broken pipe.", cause="ours"), BadInput, "ours"),
+    ],
 )
-def test_the_cause_goes_by_the_kind_of_failure_and_not_by_our_own_words(tmp_path, ending, error_class):
-    assert type(cause_of(tmp_path, [ending])) is error_class
+def test_the_cause_goes_by_the_kind_of_failure_and_not_by_our_own_words(tmp_path, ending, error_class, cause):
+    error = cause_of(tmp_path, [ending])
+    assert (type(error), error.cause) == (error_class, cause)
 
 
 def test_running_out_of_memory_is_told_apart_on_the_host_and_on_the_gpu(tmp_path):
