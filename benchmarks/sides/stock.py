@@ -17,7 +17,8 @@ from core.recipe.schema import Recipe
 from core.rows.sample import Turn
 from trainer.attention.selection import choose_kernel
 from trainer.batching.packing import Pack, pack_rows
-from trainer.engine.zero import Engine
+from trainer.engine.engine import Engine
+from trainer.engine.start import start_engine
 from trainer.models.loading import load_scorer
 from trainer.models.networks import Scorer, fresh_head
 from trainer.models.pretrained import Pretrained, open_pretrained
@@ -121,7 +122,7 @@ def engine_for(model: torch.nn.Module, recipe: Recipe = RECIPE) -> Engine:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     meeting = f"file://{tempfile.mkdtemp(dir=Path(TASK['out']).parent)}/store"
     torch.distributed.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", meeting, rank=0, world_size=1)
-    return Engine(model, recipe, Ranks(0, 1, DEVICE))
+    return start_engine(model, recipe, Ranks(0, 1, DEVICE))
 
 
 def ranking_loss(scores: torch.Tensor) -> torch.Tensor:

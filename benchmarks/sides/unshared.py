@@ -5,20 +5,22 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from core.rows.balancing import rollout_micro_batches
 from trainer.algorithms import rollout
 from trainer.models.row_scorer import RowScorer
-from trainer.sampling.generator import Generator, Request, Response
+from trainer.sampling.policy_sampler import PolicySampler
+from trainer.sampling.sampler import Query, Response
 
-generate_shared = Generator.generate
+sample_shared = PolicySampler.sample
 
 
-def generate_unshared(self: Generator, requests: Sequence[Request], on_progress: Any) -> list[list[Response]]:
+def sample_unshared(self: PolicySampler, queries: Sequence[Query], on_progress: Any) -> list[list[Response]]:
     """All the responses are still decoded in one batch."""
-    alone = [replace(request, streams=[name]) for request in requests for name in request.streams]
-    found = (response for (response,) in generate_shared(self, alone, on_progress))
-    return [list(islice(found, len(request.streams))) for request in requests]
+    alone = [replace(query, streams=[name]) for query in queries for name in query.streams]
+    found = (response for (response,) in sample_shared(self, alone, on_progress))
+    return [list(islice(found, len(query.streams))) for query in queries]
 
 
-Generator.generate = generate_unshared  # type: ignore[method-assign]
-rollout._parts = lambda group, pretrained, max_tokens: [[number] for number in range(len(group.responses))]
+PolicySampler.sample = sample_unshared  # type: ignore[method-assign]
+vars(rollout)["rollout_micro_batches"] = lambda prompts, _, limit: rollout_micro_batches(prompts, False, limit)
 RowScorer.parts = lambda self, sequences: ([number] for number in sequences)  # type: ignore[method-assign]

@@ -49,6 +49,21 @@ def split_responses(prefix: int, suffixes: Sequence[int], max_tokens: int) -> li
     return fill_in_order(suffixes, max(max_tokens - prefix, prefix))
 
 
+def rollout_micro_batches(
+    prompts: Sequence[tuple[int, Sequence[int]]], shares_prefix: bool, max_tokens: int
+) -> list[list[tuple[int, list[int]]]]:
+    """Takes each prompt's length with its responses' lengths, and returns micro-batches of rows.
+
+    A row is the index of a prompt, and those of the responses that share it there.
+    """
+    rows = []
+    for index, (prompt, responses) in enumerate(prompts):
+        alone = [[number] for number in range(len(responses))]
+        rows += [(index, part) for part in (split_responses(prompt, responses, max_tokens) if shares_prefix else alone)]
+    sizes = [prompts[index][0] + sum(prompts[index][1][number] for number in part) for index, part in rows]
+    return [[rows[at] for at in chosen] for chosen in fill_in_order(sizes, max_tokens)]
+
+
 def responses_at_once(prompt: int, responses: int, new_tokens: int, cache_tokens: int) -> int:
     """Returns how many of one prompt's responses the KV cache has room for. It is at least 1."""
     return max(1, min(responses, (cache_tokens - prompt) // new_tokens))

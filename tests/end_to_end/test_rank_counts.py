@@ -16,7 +16,7 @@ from trainer.models.loading import load_scorer
 from trainer.models.pretrained import open_pretrained
 from trainer.engine.shards import read_shards, write_shards
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.engine.zero import Engine
+from trainer.engine.start import start_engine
 from trainer.runtime.heartbeat import Heartbeat
 from core.base.hashing import sha256_of_file
 from tests.support.jobs import train_job
@@ -28,7 +28,7 @@ disable_deepspeed_ops("cpu")
 recipe = Recipe().changed("compute", bucket_elements=5000, group_elements=9000)
 ranks = join_ranks(train_job("cm", recipe), Heartbeat())
 model = load_scorer(open_pretrained(base, recipe.model), torch.bfloat16, ranks.device, seed=0)
-engine = Engine(model.network, recipe, ranks)
+engine = start_engine(model.network, recipe, ranks)
 names = model.trained_parameter_names()
 read_shards(engine.shards(names), source, {path.name: sha256_of_file(path) for path in source.iterdir()})
 engine.resume_after(1)

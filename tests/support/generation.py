@@ -1,4 +1,4 @@
-"""Our generator, and transformers' own, on the same prompts."""
+"""Our sampler, and transformers' own, on the same prompts."""
 
 import torch
 
@@ -10,7 +10,9 @@ from trainer.batching.packing import pack_rows
 from trainer.models.factory import frozen_policy
 from trainer.models.networks import Distribution
 from trainer.models.pretrained import open_pretrained
-from trainer.sampling.generator import Generator, Request, next_tokens, open_stream, stream_names
+from trainer.sampling.drawing import next_tokens, open_stream
+from trainer.sampling.policy_sampler import PolicySampler, Vocabulary
+from trainer.sampling.sampler import Query, stream_names
 
 CPU = torch.device("cpu")
 NEW_TOKENS = 16
@@ -28,11 +30,11 @@ class Ours:
         tokens = self.pretrained.chat.prompt_tokens(
             exchange(prompt, "", len(images))[:1], [each.size for each in images]
         )
-        return Request(tokens, lambda: self.pretrained.pixels(images), stream_names(0, 0, row, responses), NEW_TOKENS)
+        return Query(tokens, lambda: self.pretrained.pixels(images), stream_names(0, 0, row, responses), NEW_TOKENS)
 
     def generate(self, *keys, responses=1, rows=(0, 1, 2, 3)):
-        generator = Generator(self.policy, self.pretrained, override_recipe(Recipe(), keys), CPU)
-        found = generator.generate([self.request(row, responses) for row in rows], lambda: None)
+        sampler = PolicySampler(self.policy, Vocabulary.of(self.pretrained), override_recipe(Recipe(), keys), CPU)
+        found = sampler.sample([self.request(row, responses) for row in rows], lambda: None)
         return [[each.tokens for each in own] for own in found]
 
 

@@ -18,7 +18,7 @@ from core.rows.schedule import Schedule
 from tests.support.command import lines_of
 from tests.support.models import TEXT_FAMILIES, PlainScorer
 from tests.support.rl import STOPS
-from trainer.sampling.generator import next_tokens, open_stream
+from trainer.sampling.drawing import next_tokens, open_stream
 
 
 class Plain(PlainScorer):

@@ -59,10 +59,10 @@ class Gate:
         self.turns, self.batches, self._is_open = threading.Semaphore(0), [], False
         score = member.score
 
-        def gated(rows):
+        def gated(rows, *others):
             self.batches.append([len(tokens) for row in rows for tokens in row.sequences.values()])
             assert self._is_open or self.turns.acquire(timeout=120)
-            return score(rows)
+            return score(rows, *others)
 
         monkeypatch.setattr(member, "score", gated)
 
@@ -78,6 +78,7 @@ def serving_here(*members, max_connections=500, is_cost=False, port=0, **setting
 
     from trainer.server.connections import HttpServer
     from trainer.server.routes import Service
+    from trainer.server.served import ServedScorers
     from trainer.server.workers import Workers
 
     listener = socket.create_server(("127.0.0.1", port), backlog=1024)
@@ -87,7 +88,9 @@ def serving_here(*members, max_connections=500, is_cost=False, port=0, **setting
     job = ServeJob(
         recipe=Recipe(), scoring=scoring, serving=Serving(host=host, port=port, replicas=1, **defaults | settings)
     )
-    service = Service(job, members, Workers([(torch.device("cpu"), members)], MICRO_BATCH_TOKENS))
+    cpu = torch.device("cpu")
+    signal = ServedScorers([(f"model-{index}", each) for index, each in enumerate(members)], cpu)
+    service = Service(job, signal, Workers([(cpu, signal)], MICRO_BATCH_TOKENS))
     server = HttpServer(service.app(), listener, max_connections, service.tally)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

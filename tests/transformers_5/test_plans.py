@@ -14,8 +14,8 @@ from tests.transformers_5.loading import Ours
 from tests.transformers_5.small_models import ENCODERS, TYPES, VISION
 from tests.transformers_5.test_types import slow_but
 from trainer.batching.packing import pack_rows
+from trainer.rehearsal.step import rehearse_rank
 from trainer.stages.inspect import PREFIX, SUFFIXES, facts_of
-from trainer.stages.rehearse import rehearse_rank
 
 
 def config_of(folder):

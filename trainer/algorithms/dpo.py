@@ -19,14 +19,11 @@ from trainer.models.factory import ModelFactory
 from trainer.runtime.context import RankContext
 from trainer.runtime.ranks import Ranks
 
-# Computes DPO's reference log-probabilities once, with the untrained policy. The harness caches them.
-
-
 PROGRESS_LINES = 20
 
 
-class Reference(Document):
-    """By row, the log-probability of each of its sequences."""
+class ReferenceLogProbs(Document):
+    """By row, each sequence's log-probability under the untrained policy. The harness caches them."""
 
     train: dict[int, tuple[float, ...]] = {}
     eval: dict[int, tuple[float, ...]] = {}
@@ -38,12 +35,12 @@ class Reference(Document):
 
 def reference_for(
     policy: Supervised, context: RankContext[TrainJob], schedule: Schedule, batches: Batches
-) -> Reference | None:
+) -> ReferenceLogProbs | None:
     """Reads the reference from the cache, or computes it. Returns None if the run was asked to stop."""
     ranks, cached = policy.ranks, context.inputs / "reference"
     if not ranks.any(not cached.exists()):  # each node has its own cache, but all ranks must take the same branch
         with context.job.guard(context.inputs, cached.name):
-            return Reference.read(cached / REFERENCE_NAME)
+            return ReferenceLogProbs.read(cached / REFERENCE_NAME)
     reference = _compute(policy, context, schedule, batches)
     is_first_on_node = ranks.rank % context.job.recipe.compute.ranks_per_node == 0
     if reference is not None and is_first_on_node and not context.job.replay:
@@ -54,9 +51,9 @@ def reference_for(
 
 def _compute(
     policy: Supervised, context: RankContext[TrainJob], schedule: Schedule, batches: Batches
-) -> Reference | None:
+) -> ReferenceLogProbs | None:
     """Computes the reference on the first epoch's micro-batches, so that rounding matches and step 1's loss is ln 2."""
-    job, ranks, reference = context.job, policy.ranks, Reference()
+    job, ranks, reference = context.job, policy.ranks, ReferenceLogProbs()
     steps = list(range(1, min(schedule.steps, schedule.steps_per_epoch) + 1))
     if job.replay:  # a replay needs only the batches that hold its own rows
         replayed = range(job.start_step + 1, job.replay.last_step + 1)
@@ -82,7 +79,9 @@ def _log_probs(policy: Supervised, batch: Batch) -> dict[int, tuple[float, ...]]
     values = policy.infer(batch, should_stop=lambda: False)
     assert values is not None
     if not values.isfinite().all():
-        raise RunFailed("the reference's log-probabilities are not finite.", "Look for NaN in the base weights.")
+        raise RunFailed(
+            "the reference's log-probabilities are not finite.", "Look for NaN in the base weights.", cause="not_finite"
+        )
     return by_row(batch.rows, values)
 
 
@@ -95,7 +94,7 @@ def dpo_loss(rewards: torch.Tensor, labels: Sequence[Labels], settings: LossSect
     return (pairs.weight * pairs.cross_entropy(settings.label_smoothing)).sum()
 
 
-class DirectPreference(Supervised):
+class Dpo(Supervised):
     """DPO with the base model as reference. Its log-probabilities are precomputed, so no second model is in memory."""
 
     trained_roles = ("policy",)
@@ -104,7 +103,7 @@ class DirectPreference(Supervised):
     def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
         super().__init__(recipe, factory, ranks)
         self.models = {"policy": factory.policy()}
-        self.reference: Reference | None = None
+        self.reference: ReferenceLogProbs | None = None
 
     @property
     def evaluates_before_training(self) -> bool:

@@ -1,15 +1,16 @@
 """GRPO, and its variants DAPO, Dr. GRPO and RLOO. A response's baseline is the other responses to its prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from trainer.algorithms.algorithm import Optimizer
 from trainer.algorithms.formulas import clipped_loss, group_advantages, kl_loss, under_limit
 from trainer.algorithms.reinforcement import Reinforcement
 from trainer.algorithms.rollout import Pass, Rollout, like
 
 
-class GroupRelative(Reinforcement):
+class Grpo(Reinforcement):
     _advantages: torch.Tensor
     """Those of the current rollout, as (prompts, responses)."""
 
@@ -28,7 +29,7 @@ class GroupRelative(Reinforcement):
                 return is_trained / lengths.numel()
         return super().weights(is_trained, lengths)
 
-    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass], optimizers: Mapping[str, Optimizer]) -> None:
         # The signals are combined first. Scaling each by its own deviation would change the weight that λ gives it.
         rewards = rollout.signal("reward")
         if self.has_cost:

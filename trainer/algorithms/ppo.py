@@ -5,29 +5,25 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from core.protocol.job import TrainJob
 from core.recipe.rl_sections import Role
 from core.recipe.schema import Recipe
-from core.rows.schedule import Schedule
-from trainer.algorithms.actor import token_kl
 from trainer.algorithms.algorithm import Optimizer
 from trainer.algorithms.formulas import VARIANCE_FLOOR, clipped_loss, gae, token_signal, under_limit, value_loss
 from trainer.algorithms.reinforcement import Minibatch, Reinforcement
+from trainer.algorithms.rl_factory import RlFactory
 from trainer.algorithms.rollout import Pass, Rollout, like
-from trainer.batching.batches import Batches
+from trainer.engine.parking import Parking
 from trainer.models.factory import ModelFactory
-from trainer.models.rl_factory import Parking, RlFactory
-from trainer.runtime.context import RankContext
 from trainer.runtime.ranks import Ranks
 
 
-class Proximal(Reinforcement):
+class Ppo(Reinforcement):
     def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:
         super().__init__(recipe, factory, ranks)
         assert isinstance(factory, RlFactory)
         models, self._parkings = dict(self.models), dict[Role, Parking]()
         self._critics = {}
-        for role in self.signals:
+        for role in self.roles:
             models[f"{role}_critic"] = critic = factory.critic(role)
             self._critics[role] = critic.network.eval()
             self._parkings[role] = factory.parking(critic.network)
@@ -36,13 +32,11 @@ class Proximal(Reinforcement):
     def recipe_for(self, role: str) -> Recipe:
         return self.recipe if role == "policy" else self.recipe.for_critics()
 
-    def prepare(self, context: RankContext[TrainJob], schedule: Schedule, batches: Batches) -> bool:
-        for parking in self._parkings.values():
-            parking.park()  # DeepSpeed has moved the whole critic to the device
-        return super().prepare(context, schedule, batches)
-
-    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
-        by_role = {role: self._advantages_of(role, rollout.signal(role), passes) for role in self.signals}
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass], optimizers: Mapping[str, Optimizer]) -> None:
+        by_role = {}
+        for role in self.roles:
+            with self._parkings[role].on_device(), optimizers[f"{role}_critic"].whole_weights():
+                by_role[role] = self._advantages_of(role, rollout.signal(role), passes)
         for index, each in enumerate(passes):
             advantages = by_role["reward"][index]
             if self.has_cost:
@@ -56,21 +50,16 @@ class Proximal(Reinforcement):
         """Returns each pass's advantages, and records the critic's old values and its targets."""
         settings, found = self.recipe.rl, []
         kl_weight = self.recipe.loss.kl * (1 if role == "cost" else -1)
-        with self._parkings[role].on_device():
-            for each in passes:
-                values = self._critics[role].values(each.pack.to(self.ranks.device)).cpu().double()
-                kl_terms = (kl_weight * token_kl(each)).split(each.lengths)
-                responses = zip(kl_terms, scores[each.places].tolist(), values.split(each.lengths), strict=True)
-                found.append(
-                    torch.cat(
-                        [
-                            gae(token_signal(kl, score, settings.score_clip), own, settings)
-                            for kl, score, own in responses
-                        ]
-                    )
-                )
-                each.by_token.update({f"{role}_values": values, f"{role}_returns": found[-1] + values})
-                self.ranks.heartbeat.work()
+        for each in passes:
+            values = self._critics[role].values(each.pack.to(self.ranks.device)).cpu().double()
+            kl_terms = (kl_weight * each.token_kl()).split(each.lengths)
+            responses = zip(kl_terms, scores[each.places].tolist(), values.split(each.lengths), strict=True)
+            advantages = torch.cat(
+                [gae(token_signal(kl, score, settings.score_clip), own, settings) for kl, score, own in responses]
+            )
+            each.by_token.update({f"{role}_values": values, f"{role}_returns": advantages + values})
+            found.append(advantages)
+            self.ranks.heartbeat.work()
         return found
 
     def _whiten(self, rollout: Rollout, passes: Sequence[Pass]) -> None:

@@ -3,8 +3,8 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, repeat
+from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 import torch
@@ -12,46 +12,20 @@ from pydantic import BaseModel, JsonValue
 
 from core.base.errors import RunFailed
 from core.protocol.job import TrainJob
-from core.recipe.rl_sections import CostSection, Role
+from core.recipe.rl_sections import Role
 from core.recipe.schema import Recipe
 from core.rows.balancing import minibatches_of
 from core.rows.schedule import Schedule
-from trainer.algorithms.actor import Actor, columns_of, held_out_rollout, mean_kl, token_kl
+from trainer.algorithms.actor import Actor
 from trainer.algorithms.algorithm import Algorithm, HeldOutResult, NotFinite, Optimizer
-from trainer.algorithms.rollout import Pass, Rollout, idle_pass, passes_of
+from trainer.algorithms.formulas import Multiplier
+from trainer.algorithms.rl_factory import RlFactory
+from trainer.algorithms.rollout import Pass, Rollout, idle_pass
 from trainer.batching.batches import Batch, Batches, PromptBatch
 from trainer.models.factory import ModelFactory
-from trainer.models.rl_factory import RlFactory
 from trainer.runtime.context import RankContext
 from trainer.runtime.ranks import Ranks
-
-# The Lagrange multiplier that keeps the mean cost under its limit.
-
-
-MAX_EXPONENT = 700
-
-
-@dataclass
-class Multiplier:
-    settings: CostSection
-    value: float
-    window: list[float] = field(default_factory=list)
-    """The latest costs, if `cost.window` is set."""
-
-    def update(self, step: int, costs: Sequence[float]) -> None:
-        """Takes the costs of the step's global batch."""
-        settings = self.settings
-        if settings.window:
-            costs = self.window = [*self.window, *costs][-settings.window :]
-        if step <= settings.delay or not costs:
-            return
-        change = settings.lambda_lr * (fmean(costs) - settings.limit)
-        if settings.rule == "additive":
-            moved = max(0.0, self.value + change)
-        else:
-            moved = self.value * math.exp(min(change * self.value, MAX_EXPONENT))
-        self.value = min(moved, settings.lambda_max)
-
+from trainer.sampling.sampler import Interruption
 
 FIRST_RESPONSES = 8
 """How many responses of the untrained policy are kept, for the report to show beside the final ones."""
@@ -66,7 +40,7 @@ class Minibatch:
     """For each response of the rollout, what each of its terms weighs in this update's loss."""
 
 
-class State(BaseModel):
+class SavedState(BaseModel):
     multiplier: float
     costs: list[float]
     first_responses: list[str]
@@ -78,8 +52,9 @@ class Reinforcement(Algorithm):
         assert isinstance(factory, RlFactory)
         self.actor = Actor(factory)
         self.trained_roles, self.models = ("policy",), {"policy": self.actor.model}
-        self.has_cost = "cost" in self.actor.signals
-        self.signals: tuple[Role, ...] = ("reward", "cost") if self.has_cost else ("reward",)
+        self.has_cost = "cost" in self.actor.roles
+        self.roles: tuple[Role, ...] = ("reward", "cost") if self.has_cost else ("reward",)
+        """The scores that it trains on. The gold score is only evaluated."""
         self.multiplier = Multiplier(recipe.cost, recipe.cost.lambda_)
         default_high = DAPO_CLIP_HIGH if recipe.rl.variant == "dapo" else recipe.loss.clip
         self.clips = recipe.loss.clip, recipe.rl.clip_high or default_high
@@ -92,7 +67,7 @@ class Reinforcement(Algorithm):
         return True
 
     @abstractmethod
-    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass], optimizers: Mapping[str, Optimizer]) -> None:
         """Records in each pass what its losses need. Every rank calls it, even with no passes."""
 
     @abstractmethod
@@ -111,53 +86,47 @@ class Reinforcement(Algorithm):
 
     def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
         assert isinstance(batch, PromptBatch)
-        rollout, minibatches = self._roll_out(batch)
-        if batch.step == 1 and not all(map(rollout.scored, self.signals)):
-            raise RunFailed(
-                f"a scorer could score none of the first step's responses. The first is to {rollout.why_unscored}",
-                "Lower generation.max_new_tokens if they are too long, or use another scorer.",
-            )
+        with optimizers["policy"].whole_weights():
+            rollout, minibatches = self._roll_out(batch)
+            passes = [each for minibatch in minibatches for each in minibatch.passes if each.lengths]
+            updates = minibatches * self.recipe.rl.epochs
+            self.actor.measure(passes, self.needs_old_log_probs or len(updates) > 1, self.ranks.heartbeat.work)
         self.multiplier.update(batch.step, rollout.counted("cost"))
-        passes = [each for minibatch in minibatches for each in minibatch.passes if each.lengths]
-        updates = minibatches * self.recipe.rl.epochs
-        self.actor.measure(passes, self.needs_old_log_probs or len(updates) > 1, self.ranks.heartbeat.work)
-        self.add_advantages(rollout, passes)
-        sft_losses = []
-        for minibatch, sft in zip(updates, chain(batch.sft, repeat(None)), strict=False):
-            for each in minibatch.passes:
-                log_probs = self.actor.log_probs(each)
-                if "old" not in each.by_token:
-                    each.by_token["old"] = log_probs.detach().cpu()
-                loss = self.policy_loss(each, log_probs, minibatch.weights) if each.lengths else log_probs.sum()
-                optimizers["policy"].backward(loss)
-            sft_losses += [self._add_sft_term(sft, optimizers["policy"])] if sft else []
-            optimizers["policy"].update()
+        self.add_advantages(rollout, passes, optimizers)
+        sft_losses = self._update_policy(updates, batch.sft, optimizers["policy"])
         self.update_critics(updates, optimizers)
 
         self.rollout_digest, metrics = rollout.digest, self._metrics(rollout)
-        metrics |= {"kl": self.response_kl(rollout, passes).mean().item()} if self.actor.reference else {}
-        metrics |= {"sft_loss": fmean(sft_losses)} if sft_losses else {}
+        if self.actor.reference:
+            metrics["kl"] = self.response_kl(rollout, passes).mean().item()
+        if sft_losses:
+            metrics["sft_loss"] = fmean(sft_losses)
         return metrics | {"responses": rollout.lengths.numel(), "generated_tokens": int(rollout.lengths.sum())}
 
     def response_kl(self, rollout: Rollout, passes: Sequence[Pass]) -> torch.Tensor:
         """Returns each response's estimate of the KL, in nats. Every rank must call it."""
         table = torch.zeros_like(rollout.lengths)
         for each in passes:
-            table[each.places] = each.sums(token_kl(each))
+            table[each.places] = each.sums(each.token_kl())
         return self.ranks.sum(table)
 
     def _roll_out(self, batch: PromptBatch) -> tuple[Rollout, list[Minibatch]]:
         recipe, work, by_minibatch = self.recipe, self.ranks.heartbeat.work, list(batch.prompts)
         responses = recipe.generation.responses or 1
-        groups = self.actor.roll_out(batch, [*chain(*by_minibatch)], responses, self.signals, work)
-        rollout = Rollout([group.outcome for group in groups], batch.rows.indices, self.ranks, recipe)
+        groups = self.actor.roll_out(batch, [*chain(*by_minibatch)], responses, self.roles, work)
+        rollout = Rollout([group.summary for group in groups], batch.rows.indices, self.ranks, recipe)
+        if batch.step == 1 and not all(map(rollout.scored, self.roles)):
+            raise RunFailed(
+                f"a scorer could score none of the first step's responses. The first is to {rollout.why_unscored}",
+                "Lower generation.max_new_tokens if they are too long, or use another scorer.",
+                cause="nothing_scored",
+            )
 
         group_of = {group.prompt.row: group for group in groups}
         own = [
-            passes_of([group_of[each.row] for each in prompts], rollout.place_of, self.actor.pretrained, recipe.compute)
-            for prompts in by_minibatch
+            self.actor.passes([group_of[each.row] for each in prompts], rollout.place_of) for prompts in by_minibatch
         ]
-        # ZeRO-2 reduces gradients in every backward pass, so a rank with shorter responses adds idle ones.
+        # An engine reduces gradients in every backward pass, so a rank with shorter responses adds idle ones.
         counts = map(max, zip(*self.ranks.gather(list(map(len, own))), strict=True))
         minibatches = []
         for passes, count, rows in zip(own, counts, minibatches_of(batch.rows.indices, len(own)), strict=True):
@@ -165,6 +134,21 @@ class Reinforcement(Algorithm):
             weights[places] = self.weights(rollout.is_trained[places], rollout.lengths[places])
             minibatches.append(Minibatch([*passes, *(idle_pass() for _ in range(count - len(passes)))], weights))
         return rollout, minibatches
+
+    def _update_policy(self, updates: Sequence[Minibatch], sft: Sequence[Batch], optimizer: Optimizer) -> list[float]:
+        """Returns the loss of each update's SFT term, if there is one."""
+        sft_losses = []
+        for index, minibatch in enumerate(updates):
+            for each in minibatch.passes:
+                log_probs = self.actor.log_probs(each)
+                if "old" not in each.by_token:
+                    each.by_token["old"] = log_probs.detach().cpu()
+                loss = self.policy_loss(each, log_probs, minibatch.weights) if each.lengths else log_probs.sum()
+                optimizer.backward(loss)
+            if sft:
+                sft_losses.append(self._add_sft_term(sft[index], optimizer))
+            optimizer.update()
+        return sft_losses
 
     def _add_sft_term(self, batch: Batch, optimizer: Optimizer) -> float:
         """Adds its gradients to the update, and returns its loss before the weight."""
@@ -188,25 +172,39 @@ class Reinforcement(Algorithm):
 
     def evaluate(self, batch: Batch, should_stop: Callable[[], bool]) -> HeldOutResult | None:
         assert isinstance(batch, PromptBatch)
-        if (rollout := held_out_rollout(self.actor, batch, self.ranks, self.recipe, should_stop)) is None:
+        if (rollout := self._held_out_rollout(batch, should_stop)) is None:
             return None
-        metrics = self._metrics(rollout) | mean_kl(rollout)
+        metrics = self._metrics(rollout) | rollout.mean_kl()
         if not all(map(math.isfinite, metrics.values())):
             raise NotFinite
         # Only the evaluation before training finds none kept: every checkpoint comes after it.
-        self._first_responses = self._first_responses or [each.texts[0] for each in rollout.outcomes[:FIRST_RESPONSES]]
-        columns = {each.row: columns_of(each) for each in rollout.outcomes}
-        for outcome, text in zip(rollout.outcomes, self._first_responses, strict=False):
-            columns[outcome.row]["response_before_training"] = text
-        return HeldOutResult(metrics, {}, lambda rows: (part := rollout.of(rows)).metrics() | mean_kl(part), columns)
+        self._first_responses = self._first_responses or [each.texts[0] for each in rollout.summaries[:FIRST_RESPONSES]]
+        columns = {each.row: each.columns() for each in rollout.summaries}
+        for summary, text in zip(rollout.summaries, self._first_responses, strict=False):
+            columns[summary.row]["response_before_training"] = text
+        return HeldOutResult(metrics, {}, lambda rows: (part := rollout.of(rows)).metrics() | part.mean_kl(), columns)
+
+    def _held_out_rollout(self, batch: PromptBatch, should_stop: Callable[[], bool]) -> Rollout | None:
+        """Every evaluation draws the same random numbers. Returns None on every rank if any was interrupted."""
+
+        def on_progress() -> None:
+            self.ranks.heartbeat.work()
+            if should_stop():
+                raise Interruption
+
+        try:
+            own = [each for prompts in batch.prompts for each in self.actor.evaluate(batch, prompts, on_progress)]
+        except Interruption:
+            own = None
+        return None if self.ranks.any(own is None) else Rollout(own or [], batch.rows.indices, self.ranks, self.recipe)
 
     def state_dict(self) -> dict[str, JsonValue]:
         multiplier = self.multiplier
-        return State(
+        return SavedState(
             multiplier=multiplier.value, costs=multiplier.window, first_responses=self._first_responses
         ).model_dump()
 
     def load_state_dict(self, state: Mapping[str, JsonValue]) -> None:
-        saved = State.model_validate(state)
+        saved = SavedState.model_validate(state)
         self.multiplier = Multiplier(self.recipe.cost, saved.multiplier, saved.costs)
         self._first_responses = saved.first_responses

@@ -1,4 +1,4 @@
-"""A rollout: the responses to a batch of prompts, with their scores."""
+"""A rollout: the responses to a batch of prompts, with their scores, and the micro-batches that train on them."""
 
 import copy
 import hashlib
@@ -8,20 +8,21 @@ from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
 from core.recipe.rl_sections import ROLES, Role
 from core.recipe.schema import ComputeSection, Recipe
-from core.rows.balancing import fill_in_order, split_responses
+from core.rows.balancing import rollout_micro_batches
 from core.stored.evidence import stand_in
 from trainer.batching.batches import Prompt
 from trainer.batching.packing import Pack, idle_pack, pack_rows, send
-from trainer.models.pretrained import Pretrained
 from trainer.runtime.ranks import Ranks
-from trainer.sampling.generator import Response
+from trainer.sampling.sampler import Response
+
+COLUMNS = {"reward": "scores", "cost": "costs", "gold": "gold_scores"}
 
 
-class Outcome(BaseModel):
+class GroupSummary(BaseModel):
     """What every rank learns of one prompt's responses. Each list has an entry for each response."""
 
     row: int
@@ -35,6 +36,22 @@ class Outcome(BaseModel):
     kl: list[float] = []
     """The last two are filled in only by an evaluation."""
 
+    @classmethod
+    def of(cls, row: int, responses: Sequence[Response]) -> "GroupSummary":
+        return cls(
+            row=row,
+            lengths=[len(each.tokens) for each in responses],
+            cut_off=[each.is_cut_off for each in responses],
+            scores={},
+            digest=_digest_of([each.tokens for each in responses]),
+        )
+
+    def columns(self) -> dict[str, JsonValue]:
+        """Returns the prompt's columns in eval_scores.jsonl, under the names that `generate` and `best-of-n` use."""
+        scores: dict[str, JsonValue] = {COLUMNS[role]: list(each) for role, each in self.scores.items()}
+        reasons: list[JsonValue] = ["length" if each else "stop" for each in self.cut_off]
+        return scores | {"responses": list(self.texts), "finish_reasons": reasons}
+
 
 @dataclass(frozen=True)
 class Group:
@@ -42,51 +59,50 @@ class Group:
 
     prompt: Prompt
     responses: Sequence[Response]
-    texts: list[str]
-    outcome: Outcome
+    summary: GroupSummary
 
 
-def digest_of(content: object) -> str:
+def _digest_of(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
 class Rollout:
-    """The outcomes of the global batch, in its order. Its tensors are (prompts, responses), in float64 on the CPU."""
+    """The summaries of the global batch, in its order. Its tensors are (prompts, responses), in float64 on the CPU."""
 
-    def __init__(self, own: Sequence[Outcome], rows: Sequence[int], ranks: Ranks, recipe: Recipe) -> None:
-        """Gathers the outcomes, so every rank must call it."""
+    def __init__(self, own: Sequence[GroupSummary], rows: Sequence[int], ranks: Ranks, recipe: Recipe) -> None:
+        """Gathers the summaries, so every rank must call it."""
         gathered = ranks.gather([each.model_dump() for each in own])
         self._recipe = recipe
-        self._arrange([Outcome.model_validate(each) for of_rank in gathered for each in of_rank], rows)
+        self._arrange([GroupSummary.model_validate(each) for of_rank in gathered for each in of_rank], rows)
 
     def of(self, rows: Sequence[int]) -> "Rollout":
-        """Returns the outcomes of only these rows."""
+        """Returns the summaries of only these rows."""
         part = copy.copy(self)
-        part._arrange(self.outcomes, rows)
+        part._arrange(self.summaries, rows)
         return part
 
-    def _arrange(self, outcomes: Sequence[Outcome], rows: Sequence[int]) -> None:
-        by_row = {each.row: each for each in outcomes}
-        self.outcomes = [by_row[row] for row in rows]
+    def _arrange(self, summaries: Sequence[GroupSummary], rows: Sequence[int]) -> None:
+        by_row = {each.row: each for each in summaries}
+        self.summaries = [by_row[row] for row in rows]
         self.place_of = {row: index for index, row in enumerate(rows)}
-        self.lengths = torch.tensor([each.lengths for each in self.outcomes], dtype=torch.float64)
-        self._cut_off = torch.tensor([each.cut_off for each in self.outcomes])
+        self.lengths = torch.tensor([each.lengths for each in self.summaries], dtype=torch.float64)
+        self._cut_off = torch.tensor([each.cut_off for each in self.summaries])
 
     @property
     def digest(self) -> str:
-        return digest_of([each.digest for each in self.outcomes])
+        return _digest_of([each.digest for each in self.summaries])
 
     @property
     def why_unscored(self) -> str | None:
-        return next(filter(None, (each.why_unscored for each in self.outcomes)), None)
+        return next(filter(None, (each.why_unscored for each in self.summaries)), None)
 
     def scored(self, role: Role) -> list[float]:
-        return [score for each in self.outcomes for score in each.scores.get(role, ()) if score is not None]
+        return [score for each in self.summaries for score in each.scores.get(role, ()) if score is not None]
 
     def counted(self, role: Role) -> list[float]:
         """Returns every response's score, with a bad one in place of any that is missing."""
         missing = stand_in(role, self.scored(role), self._recipe.cost.limit)
-        return [missing if score is None else score for each in self.outcomes for score in each.scores.get(role, ())]
+        return [missing if score is None else score for each in self.summaries for score in each.scores.get(role, ())]
 
     def signal(self, role: Role) -> torch.Tensor:
         """Returns the rewards or costs to train on."""
@@ -112,12 +128,14 @@ class Rollout:
         if costs := self.counted("cost"):
             metrics["unsafe_share"] = fmean(each > 0 for each in costs)
             metrics["uncosted"] = len(costs) - len(self.scored("cost"))
-        unscored = sum(None in scores for each in self.outcomes for scores in zip(*each.scores.values(), strict=True))
+        unscored = sum(None in scores for each in self.summaries for scores in zip(*each.scores.values(), strict=True))
         counts = {"cut_off": int(self._cut_off.sum()), "unscored": unscored}
         return metrics | {"response_tokens": self.lengths.mean().item(), **counts}
 
-
-# Packs a rollout's responses into micro-batches, in which they share their prompt.
+    def mean_kl(self) -> dict[str, float]:
+        """Returns the metric, if an evaluation has measured it."""
+        measured = [kl for each in self.summaries for kl in each.kl]
+        return {"kl": fmean(measured)} if measured else {}
 
 
 @dataclass(frozen=True)
@@ -139,6 +157,11 @@ class Pass:
         """Sums over each response's tokens. The result of an idle pass is empty, yet stays in the autograd graph."""
         return torch.stack([each.sum() for each in by_token.split(self.lengths)]) if self.lengths else by_token
 
+    def token_kl(self) -> torch.Tensor:
+        """Returns log policy - log reference for each sampled token, or zeros if there is no reference."""
+        old = self.by_token["old"].double()
+        return old - self.by_token["reference"] if "reference" in self.by_token else torch.zeros_like(old)
+
 
 def like(other: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return send(tensor.to(other.dtype), other.device)
@@ -149,31 +172,24 @@ def idle_pass() -> Pass:
 
 
 def passes_of(
-    groups: Sequence[Group], place_of: Mapping[int, int], pretrained: Pretrained, compute: ComputeSection
+    groups: Sequence[Group],
+    place_of: Mapping[int, int],
+    image_token: int | None,
+    shares_prefix: bool,
+    compute: ComputeSection,
 ) -> list[Pass]:
-    max_tokens, across_rows = compute.max_tokens, compute.share_across_rows and pretrained.computation.shares_prefix
-    parts = [(group, numbers) for group in groups for numbers in _parts(group, pretrained, max_tokens)]
-    sizes = [
-        len(group.prompt.tokens) + sum(group.outcome.lengths[each] for each in numbers) for group, numbers in parts
-    ]
-    passes = []
-    for chosen in fill_in_order(sizes, max_tokens):
-        rows = [parts[index] for index in chosen]
+    sizes, passes = [(len(group.prompt.tokens), group.summary.lengths) for group in groups], []
+    for chosen in rollout_micro_batches(sizes, shares_prefix, compute.max_tokens):
+        rows = [(groups[index], numbers) for index, numbers in chosen]
         sequences = [
             [group.prompt.tokens + group.responses[each].tokens for each in numbers] for group, numbers in rows
         ]
         responses = [(group, number) for group, numbers in rows for number in numbers]
-        lengths = [group.outcome.lengths[number] for group, number in responses]
+        lengths = [group.summary.lengths[number] for group, number in responses]
         starts = [len(group.prompt.tokens) for group, _ in responses]
         targets = [[(start, start + length)] for start, length in zip(starts, lengths, strict=True)]
         images = [group.prompt.pixels for group, _ in rows]
-        pack = pack_rows(sequences, pretrained.chat.image_token_id, images, targets, across_rows)
+        pack = pack_rows(sequences, image_token, images, targets, compute.share_across_rows and shares_prefix)
         places = [place_of[group.prompt.row] for group, _ in responses], [number for _, number in responses]
         passes.append(Pass(pack, places, lengths))
     return passes
-
-
-def _parts(group: Group, pretrained: Pretrained, max_tokens: int) -> list[list[int]]:
-    if not pretrained.computation.shares_prefix:
-        return [[number] for number in range(len(group.responses))]
-    return split_responses(len(group.prompt.tokens), group.outcome.lengths, max_tokens)

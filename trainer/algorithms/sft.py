@@ -5,17 +5,15 @@ import math
 import torch
 
 from core.recipe.schema import Recipe
+from trainer.algorithms.formulas import MAX_EXPONENT
 from trainer.algorithms.supervised import Supervised
 from trainer.batching.batches import Rows
 from trainer.batching.packing import Pack
 from trainer.models.factory import ModelFactory
 from trainer.runtime.ranks import Ranks
 
-MAX_EXPONENT = 700
-"""Keeps the perplexity finite."""
 
-
-class FineTuning(Supervised):
+class Sft(Supervised):
     trained_roles = ("policy",)
 
     def __init__(self, recipe: Recipe, factory: ModelFactory, ranks: Ranks) -> None:

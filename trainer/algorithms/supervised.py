@@ -16,10 +16,10 @@ from trainer.batching.packing import Pack
 from trainer.models.networks import Network
 from trainer.runtime.ranks import Ranks
 
-# Gathers one value for each sequence of a batch from the ranks that computed them.
-
 
 class SequenceValues:
+    """Gathers one value for each sequence of a batch from the ranks that computed them."""
+
     def __init__(self, rows: Rows, ranks: Ranks) -> None:
         self._sizes = _sizes(rows)
         self._own: dict[int, torch.Tensor] = {}
@@ -124,12 +124,9 @@ class Supervised(Algorithm):
         return None if self.ranks.any(is_cut_short) else computed.gather()
 
 
-# The pairwise comparisons within rows. A pair has one, and a ranked group has one for every two responses.
-
-
 @dataclass(frozen=True)
 class Comparisons:
-    """The pairwise comparisons of a batch. Each tensor has the shape (comparisons,)."""
+    """The comparisons within a batch's rows: one for every two responses. Each tensor is (comparisons,)."""
 
     higher: torch.Tensor
     lower: torch.Tensor

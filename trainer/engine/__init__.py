@@ -1,1 +1,1 @@
-"""The DeepSpeed ZeRO-2 optimizer, its checkpoint shards and its gradient fingerprints."""
+"""Holds and updates weights: the engine that trains them, its checkpoint shards, and parking for frozen ones."""

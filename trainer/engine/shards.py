@@ -97,8 +97,12 @@ def read_shards(shards: Sequence[ParameterShard], folder: Path, hashes: Mapping[
             if not copied.total():
                 guarded.pop_all()
         filled += copied
-    for shard in (each for each in shards if filled[id(each)] != each.length):
-        raise BadInput(f"{folder.name} lacks part of {shard.parameter}.", "It was saved from a different model.")
+    if unfilled := [each.parameter for each in shards if filled[id(each)] != each.length]:
+        raise BadInput(
+            f"{folder.name} lacks part of {unfilled[0]}.",
+            "It was saved from a different model.",
+            cause="incomplete_checkpoint",
+        )
 
 
 def _copy_overlap(piece: Any, start: int, shard: ParameterShard) -> int:

@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from core.recipe.schema import Recipe
 from trainer.attention.varlen import sequences_of
 from trainer.rehearsal.memory import DEVICE, aten
-from trainer.runtime.ranks import Ranks
+from trainer.runtime.ranks import Item, Ranks
 
 
 @dataclass
@@ -51,6 +51,9 @@ class FakeRanks(Ranks):
         self.ring.all_reduce(tensor)
         self.ring.sums_read += 1
         return torch.ones(tensor.shape, dtype=tensor.dtype)
+
+    def gather(self, item: Item) -> list[Item]:
+        return [item] * self.count
 
 
 @contextmanager

@@ -36,15 +36,24 @@ class MemoryTracker(TorchDispatchMode):
         """The category that new tensors are counted under."""
         self.buffer_use: Use | None = None
         """The category for new flat buffers, if it differs from `use`."""
+        self.host_has_values = False
+        """Whether new tensors on the host are real, as an algorithm needs. One read from the device is all zeros."""
         self.at_peak: dict[Use, int] = {}
         self.host_peak = 0
-        self.recent_peak = 0
-        """The peak on the device since this was last set to 0."""
+        self.by_phase: dict[str, int] = {}
+        """The peak on the device in each part of a step."""
         self.launches = Launches()
         self._has_gpu = has_gpu
         self._allocations: dict[int, Allocation] = {}
         self._live: Counter[Use | None] = Counter()
-        self._peak = 0
+        self._peak = self._phase_peak = 0
+
+    def begin_step(self) -> None:
+        self.use, self.host_has_values, self.launches, self._phase_peak = "activations", True, Launches(), 0
+
+    def end_phase(self, name: str) -> None:
+        """Counts all that has happened since the last phase ended under this name."""
+        self.by_phase[name], self._phase_peak = max(self.by_phase.get(name, 0), self._phase_peak), 0
 
     def assign(self, tensors: Iterable[torch.Tensor], use: Use | None) -> None:
         for tensor in tensors:
@@ -65,7 +74,12 @@ class MemoryTracker(TorchDispatchMode):
             return 1  # `.item()` of a norm or a count, which only needs to be positive and finite
         inputs = [each for each in _tensors((args, tuple(kwargs.values()))) if each.is_meta]
         target = kwargs.get("device")
-        if target is not None and target.type == "cpu" and (inputs or func in BUFFER_FACTORIES):
+        is_for_host = target is not None and target.type == "cpu"
+        if is_for_host and self.host_has_values and inputs:
+            self.launches.syncs += 1
+            read = func(*args, **kwargs | {"device": DEVICE})
+            return torch.zeros(read.shape, dtype=read.dtype)
+        if is_for_host and not self.host_has_values and (inputs or func in BUFFER_FACTORIES):
             kwargs["device"], on_host = DEVICE, self._has_gpu
         else:
             on_host = target != DEVICE and bool(inputs) and all(map(self._is_on_host, inputs))
@@ -102,7 +116,7 @@ class MemoryTracker(TorchDispatchMode):
             self._live[use] += allocation.size
             self.host_peak = max(self.host_peak, self._live[None])
             on_device = self._live.total() - self._live[None]
-            self.recent_peak = max(self.recent_peak, on_device)
+            self._phase_peak = max(self._phase_peak, on_device)
             if on_device > self._peak:
                 self._peak, self.at_peak = on_device, {use: size for use, size in self._live.items() if use}
         return allocation

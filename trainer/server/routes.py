@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -23,10 +23,10 @@ from core.protocol.job import ServeJob
 from core.protocol.scores import combine
 from core.rows.problems import MAX_ROW_BYTES
 from core.rows.sample import Sample, Turn
-from trainer.models.row_scorer import RowScorer
 from trainer.server.admission import Admission, Refused, Tally, Ticket
 from trainer.server.pipeline import Pipeline, RowResult
 from trainer.server.requests import Parsed, parse_get_reward, parse_score, read_body
+from trainer.server.served import ServedSignal
 from trainer.server.workers import Workers
 
 BODY_TIMEOUT_SECONDS = 60
@@ -51,14 +51,14 @@ class Answer:
 
 
 class Service:
-    def __init__(self, job: ServeJob, members: Sequence[RowScorer], workers: Workers) -> None:
+    def __init__(self, job: ServeJob, signal: ServedSignal, workers: Workers) -> None:
         scoring, recipe = job.scoring, job.recipe
-        self._scoring, self._serving, self._members, self._workers = scoring, job.serving, members, workers
+        self._scoring, self._serving, self._signal, self._workers = scoring, job.serving, signal, workers
         self._recipe, self._requests_scored = recipe, 0
         self._kind = scorer_kind(scoring.ensemble.is_cost)
-        self._first_cost = len(members) - (self._serving.cost.members if self._serving.cost else 0)
+        self._first_cost = len(scoring.members) - (self._serving.cost.members if self._serving.cost else 0)
         self._admission = Admission(self._serving.queue_bytes, self._serving.max_waiting)
-        self._pipeline = Pipeline(self._serving, members, workers)
+        self._pipeline = Pipeline(self._serving, signal, workers)
         self.tally = Tally()
 
     def app(self) -> FastAPI:
@@ -91,7 +91,7 @@ class Service:
             "models": models,
             "ensemble": self._scoring.ensemble.method,
             "cost_weight": cost and cost.weight,
-            "max_length": min(member.max_length for member in self._members),
+            "max_length": self._signal.max_length,
             "too_long": self._serving.too_long,
             "waiting": self._admission.waiting,
             "queued_bytes": self._admission.held_bytes,
@@ -104,8 +104,8 @@ class Service:
         return JSONResponse(health)
 
     async def _score(self, request: Request) -> JSONResponse:
-        is_multimodal = all(member.pretrained.is_multimodal for member in self._members)
-        answer = await self._answer(request, lambda body: parse_score(read_body(body), self._recipe, is_multimodal))
+        takes_images = self._signal.takes_images
+        answer = await self._answer(request, lambda body: parse_score(read_body(body), self._recipe, takes_images))
         results = [
             row if is_list else {KEYS_FOR_ONE[key]: values[0] for key, values in row.items()}
             for row, is_list in zip(answer.rows, answer.parsed.is_list, strict=True)
@@ -118,7 +118,7 @@ class Service:
         if self._kind.higher_is_worse:
             self._check_token(request)
             raise Refused("no_route", NO_REWARD)
-        before_response = self._members[0].pretrained.chat.frame.before_answer
+        before_response = self._signal.before_answer
         rows = (await self._answer(request, lambda body: parse_get_reward(read_body(body), before_response))).rows
         rewards = [row["scores"][0] for row in rows]
         logged = {key: name for key, name in LOGGED_KEYS.items() if rows and key in rows[0]}
@@ -167,18 +167,12 @@ class Service:
         return Answer(parsed, list(map(self._columns, parsed.samples, results)))
 
     def _columns(self, sample: Sample, result: RowResult) -> Columns:
-        sample, members, cost, at = (
-            self._with_prompt(sample),
-            self._scoring.members,
-            self._serving.cost,
-            self._first_cost,
-        )
-        columns: Columns = {
-            "scores": combine(sample, result.by_member[:at], members[:at], self._scoring.ensemble).scores
-        }
+        sample, by_member = self._with_prompt(sample), [result.scores[name] for name in self._signal.names]
+        members, cost, at = self._scoring.members, self._serving.cost, self._first_cost
+        columns: Columns = {"scores": combine(sample, by_member[:at], members[:at], self._scoring.ensemble).scores}
         if cost:
             columns["rewards"] = columns["scores"]
-            columns["costs"] = combine(sample, result.by_member[at:], members[at:], cost.ensemble).scores
+            columns["costs"] = combine(sample, by_member[at:], members[at:], cost.ensemble).scores
             pairs = zip(columns["rewards"], columns["costs"], strict=True)
             columns["scores"] = [reward - cost.weight * each for reward, each in pairs]
         return columns | ({"truncated": result.is_truncated} if self._serving.too_long == "truncate" else {})
@@ -188,7 +182,7 @@ class Service:
         first = sample.responses[0][0]
         if first.role != "templated":
             return sample
-        opening = self._members[0].pretrained.chat.frame.before_answer.rstrip()
+        opening = self._signal.before_answer.rstrip()
         prompt = first.text.rpartition(opening)[0] if opening else first.text
         return sample.model_copy(update={"prompt": (Turn("templated", (prompt,)),)})
 

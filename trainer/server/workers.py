@@ -6,14 +6,14 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 
-from core.protocol.scores import Scored
-from core.rows.balancing import packed_length
-from trainer.models.row_scorer import RowScorer, Tokenized
+from trainer.server.served import RowPart
+from trainer.signals.signal import Scores, Signal
 
 
 @dataclass
@@ -25,31 +25,20 @@ class Share:
 
 @dataclass
 class Work:
-    """Some rows of one request. Each has an entry for every member."""
+    """Some rows of one request."""
 
-    scored: list[list[Scored]]
+    scores: list[Scores]
     parts_left: int
-    result: Future[list[list[Scored]]] = field(default_factory=Future)
+    result: Future[list[Scores]] = field(default_factory=Future)
 
 
-@dataclass(frozen=True)
-class Part:
-    """Those of a row's responses that go into one micro-batch."""
-
+class Queued(NamedTuple):
+    due: int
+    arrival: int
+    part: RowPart
+    work: Work
     row: int
-    by_member: list[Tokenized]
-    tokens: int
-
-
-def parts_of(rows: Sequence[Sequence[Tokenized]], first: RowScorer) -> list[Part]:
-    """Splits the rows where `score` would split them for the first member."""
-    parts = []
-    for row, by_member in enumerate(rows):
-        for positions in first.parts(by_member[0].sequences):
-            own = [replace(each, sequences={at: each.sequences[at] for at in positions}) for each in by_member]
-            tokens = packed_length(list(own[0].sequences.values()), first.pretrained.computation.shares_prefix)
-            parts.append(Part(row, own, tokens))
-    return parts
+    """Which of the work's rows it is a part of."""
 
 
 class Workers:
@@ -59,8 +48,8 @@ class Workers:
     new request goes ahead of the rest of a large one, and a large one still advances among many small ones.
     """
 
-    def __init__(self, replicas: Sequence[tuple[torch.device, Sequence[RowScorer]]], max_tokens: int) -> None:
-        self._queue: list[tuple[int, int, Part, Work]] = []
+    def __init__(self, replicas: Sequence[tuple[torch.device, Signal[Any]]], max_tokens: int) -> None:
+        self._queue: list[Queued] = []
         self._changed, self._arrivals = threading.Condition(), count()
         self._max_tokens, self._clock = max_tokens, 0
         self._running: set[int] = set()
@@ -74,65 +63,65 @@ class Workers:
         with self._changed:
             return min(self._running, default=None)
 
-    def submit(
-        self, rows: Sequence[Sequence[Tokenized]], parts: list[Part], share: Share
-    ) -> Future[list[list[Scored]]]:
-        """Returns each row's scores by member. If that future is cancelled, the parts still queued are not computed."""
-        work = Work([[each.unscored for each in by_member] for by_member in rows], len(parts))
+    def submit(self, rows: Sequence[Sequence[RowPart]], share: Share) -> Future[list[Scores]]:
+        """Returns each row's scores. If that future is cancelled, the parts still queued are not computed."""
+        work = Work([{} for _ in rows], sum(map(len, rows)))
         with self._changed:
-            for part in parts:
-                share.due = max(share.due, self._clock) + part.tokens
-                heapq.heappush(self._queue, (share.due, next(self._arrivals), part, work))
+            for row, parts in enumerate(rows):
+                for part in parts:
+                    share.due = max(share.due, self._clock) + part.tokens
+                    heapq.heappush(self._queue, Queued(share.due, next(self._arrivals), part, work, row))
             self._changed.notify_all()
         return work.result
 
-    def _work(self, device: torch.device, members: Sequence[RowScorer]) -> None:
+    def _work(self, device: torch.device, signal: Signal[Any]) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         while True:
             with self._changed:
                 batch = self._changed.wait_for(self._next_batch)
                 self._running.add(number := next(self._arrivals))
-            self._score(members, batch)
+            self._score(signal, batch)
             with self._changed:
                 self._running.remove(number)
 
-    def _next_batch(self) -> list[tuple[Part, Work]]:
-        batch: list[tuple[Part, Work]] = []
+    def _next_batch(self) -> list[Queued]:
+        batch: list[Queued] = []
         room = self._max_tokens
-        while self._queue and (not batch or self._queue[0][2].tokens <= room):
-            due, _, part, work = heapq.heappop(self._queue)
-            if not work.result.done():
-                batch.append((part, work))
-                room, self._clock = room - part.tokens, due
+        while self._queue and (not batch or self._queue[0].part.tokens <= room):
+            queued = heapq.heappop(self._queue)
+            if not queued.work.result.done():
+                batch.append(queued)
+                room, self._clock = room - queued.part.tokens, queued.due
         return batch
 
-    def _score(self, members: Sequence[RowScorer], batch: list[tuple[Part, Work]]) -> None:
+    def _score(self, signal: Signal[Any], batch: list[Queued]) -> None:
         try:
-            scored = [member.score([part.by_member[at] for part, _ in batch]) for at, member in enumerate(members)]
+            scored = signal.score([each.part.prepared for each in batch], on_progress=lambda: None)
         except Exception as error:
             if len(batch) == 1:
                 traceback.print_exc()
                 with suppress(InvalidStateError):  # the client has gone
-                    batch[0][1].result.set_exception(error.with_traceback(None))
+                    batch[0].work.result.set_exception(error.with_traceback(None))
                 return
         else:
             with self._changed:
                 self.batches += 1
-                for (part, work), *by_member in zip(batch, *scored, strict=True):
-                    self._record(part, work, by_member)
+                for queued, scores in zip(batch, scored, strict=True):
+                    self._record(queued, scores)
             return
-        for part, work in batch:  # retry one by one, so that only the faulty request fails
-            if not work.result.done():
-                self._score(members, [(part, work)])
+        for queued in batch:  # retry one by one, so that only the faulty request fails
+            if not queued.work.result.done():
+                self._score(signal, [queued])
 
-    def _record(self, part: Part, work: Work, by_member: list[Scored]) -> None:
-        positions = part.by_member[0].sequences
-        for whole, found in zip(work.scored[part.row], by_member, strict=True):
-            for at in positions:
+    def _record(self, queued: Queued, scores: Scores) -> None:
+        work, responses = queued.work, queued.part.responses
+        for name, found in scores.items():
+            whole = work.scores[queued.row].setdefault(name, found)
+            for at in responses:
                 whole.scores[at] = found.scores[at]
-        self.responses += len(positions)
+        self.responses += len(responses)
         work.parts_left -= 1
         if not work.parts_left:
             with suppress(InvalidStateError):
-                work.result.set_result(work.scored)
+                work.result.set_result(work.scores)

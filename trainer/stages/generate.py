@@ -19,7 +19,8 @@ from trainer.batching.pixels import ImagePixels
 from trainer.models.factory import frozen_policy
 from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.runtime.context import RankContext
-from trainer.sampling.generator import Generator, Interruption, Request, stream_names
+from trainer.sampling.policy_sampler import PolicySampler, Vocabulary
+from trainer.sampling.sampler import Interruption, Query, Sampler, stream_names
 from trainer.stages.inference import SECONDS_BETWEEN_LINES, append_results, finished_rows, start_rank
 
 
@@ -42,7 +43,7 @@ def _write_responses(
     with context.heartbeat.disk_io(), job.guard(context.inputs, folder.name):
         pretrained = open_pretrained(folder, job.settings_of(member), member.computation)
         policy = frozen_policy(pretrained, job.recipe, job.bits, device)
-        generator = Generator(policy, pretrained, job.recipe, device)
+        sampler = PolicySampler(policy, Vocabulary.of(pretrained), job.recipe, device)
     if date := pretrained.chat.date:
         context.notes(rank == 0)(
             f"The chat template of {member.name} writes the date, as {date}. model.template_date changes it."
@@ -62,16 +63,16 @@ def _write_responses(
         ):
             unread.add(name)
             context.notes(rank == 0)(f"warning: the chat template of {member.name} never reads the rows' `{name}`.")
-        requests = [_request(context, pretrained, row, sample) for row, sample in chunk]
-        append_results(results, _answer(generator, pretrained, requests, on_progress))
+        queries = [_query(context, pretrained, row, sample) for row, sample in chunk]
+        append_results(results, _answer(sampler, queries, on_progress))
         done = chunk[-1][0] + ranks
         if rank == 0 and done < rows and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             emit(run.events, Activity(text=f"{member.name}: {done:,} of {rows:,} rows"))
 
 
-def _request(context: RankContext[GenerateJob], pretrained: Pretrained, row: int, sample: Sample) -> Request | str:
-    """Returns the row's request, or else the reason that it cannot be answered."""
+def _query(context: RankContext[GenerateJob], pretrained: Pretrained, row: int, sample: Sample) -> Query | str:
+    """Returns the row's query, or else the reason that it cannot be answered."""
     recipe, store = context.job.recipe, context.inputs / "data" / STORE_NAME
     assert recipe.generation.responses
     try:
@@ -85,26 +86,24 @@ def _request(context: RankContext[GenerateJob], pretrained: Pretrained, row: int
         return f"too long: the prompt has {len(tokens):,} tokens, and the limit with its response is {limit:,}."
     streams = stream_names(context.job.seed, 0, row, recipe.generation.responses)
     new_tokens = min(recipe.generation.max_new_tokens, limit - len(tokens))
-    return Request(tokens, partial(_pixels, pretrained, store, sample), streams, new_tokens)
+    return Query(tokens, partial(_pixels, pretrained, store, sample), streams, new_tokens)
 
 
 def _pixels(pretrained: Pretrained, store: Path, sample: Sample) -> list[ImagePixels]:
     return [each for image in sample.images for each in pretrained.pixels([load_image(store, image)])]
 
 
-def _answer(
-    generator: Generator, pretrained: Pretrained, requests: Sequence[Request | str], on_progress: Callable[[], None]
-) -> list[Responses]:
-    generated = iter(generator.generate([each for each in requests if isinstance(each, Request)], on_progress))
+def _answer(sampler: Sampler, queries: Sequence[Query | str], on_progress: Callable[[], None]) -> list[Responses]:
+    generated = iter(sampler.sample([each for each in queries if isinstance(each, Query)], on_progress))
     answers = []
-    for request in requests:
-        prompt, responses = (request.tokens, next(generated)) if isinstance(request, Request) else ([], [])
+    for query in queries:
+        responses = next(generated) if isinstance(query, Query) else []
         answers.append(
             Responses(
-                texts=[pretrained.chat.response_text(prompt, each.tokens, each.is_cut_off) for each in responses],
+                texts=[each.text for each in responses],
                 finish_reasons=["length" if each.is_cut_off else "stop" for each in responses],
                 tokens=[len(each.tokens) for each in responses],
-                reason=request if isinstance(request, str) else None,
+                reason=query if isinstance(query, str) else None,
             )
         )
     return answers

@@ -11,11 +11,12 @@ import torch
 from core.base.errors import NoResources, RunFailed
 from core.protocol.events import ServerCounts, ServerReady, emit
 from core.protocol.job import ServeJob, Serving
-from trainer.models.row_scorer import RowScorer
 from trainer.runtime.context import RankContext
 from trainer.server.connections import MAX_CONNECTIONS, HttpServer, connection_limit
 from trainer.server.routes import Service
+from trainer.server.served import ServedScorers
 from trainer.server.workers import Workers
+from trainer.signals.scorers import load_members
 from trainer.stages.inference import start_rank
 
 POLL_SECONDS = 0.1
@@ -31,17 +32,11 @@ def run_rank(context: RankContext[ServeJob]) -> None:
     devices = [
         torch.device("cuda", index) if job.gpu_uuids else torch.device("cpu") for index in range(serving.replicas)
     ]
+    folders, replicas = {index: inputs / f"model-{index}" for index in range(len(scoring.members))}, []
     with heartbeat.disk_io():
-        replicas = [
-            (
-                device,
-                [
-                    RowScorer(job, scoring, index, inputs / f"model-{index}", device, context.notes(not device.index))
-                    for index in range(len(scoring.members))
-                ],
-            )
-            for device in devices
-        ]
+        for device in devices:
+            members = load_members(job, scoring, folders, device, context.notes(not device.index))
+            replicas.append((device, ServedScorers(members, device)))
     sys.setswitchinterval(SWITCH_SECONDS)
     workers = Workers(replicas, job.recipe.compute.max_tokens)
     service = Service(job, replicas[0][1], workers)
@@ -63,7 +58,7 @@ def run_rank(context: RankContext[ServeJob]) -> None:
             with suppress(OSError):  # a full disk is no reason to stop serving
                 emit(context.run.events, counts)
     if not server.should_exit:
-        raise RunFailed("the HTTP server ended by itself.")
+        raise RunFailed("the HTTP server ended by itself.", cause="server_ended")
 
 
 def _listen(serving: Serving) -> socket.socket:
@@ -72,4 +67,4 @@ def _listen(serving: Serving) -> socket.socket:
         return socket.create_server((serving.host, serving.port), family=family, backlog=MAX_CONNECTIONS)
     except OSError as error:
         problem = f"the server could not listen on port {serving.port}."
-        raise NoResources(problem, "Choose another with --port.") from error
+        raise NoResources(problem, "Choose another with --port.", cause="port_in_use") from error

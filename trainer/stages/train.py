@@ -6,11 +6,11 @@ from core.protocol.events import Activity, emit
 from core.protocol.job import TrainJob
 from core.stored.checkpoint import folder_of
 from trainer.algorithms.algorithm import algorithm_of
+from trainer.algorithms.rl_factory import RlFromPretrained
 from trainer.attention.selection import choose_kernel
 from trainer.export.export import Exporter
-from trainer.models.factory import FromPretrained
-from trainer.models.pretrained import open_pretrained
-from trainer.models.rl_factory import RlFactory
+from trainer.models.factory import FromPretrained, ModelFactory
+from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.runtime.ranks import Ranks, configure_torch, join_ranks, observe
@@ -29,35 +29,37 @@ def run_rank(context: RankContext[TrainJob]) -> None:
     kernel = choose_kernel(job.recipe, ranks.device, context.notes(True))
     loop = build_loop(context, ranks)
     state, schedule = loop.state, loop.loader.schedule
-    is_ready = state.algorithm.prepare(context, schedule, loop.loader)
+    with state.whole_weights():
+        is_ready = state.algorithm.prepare(context, schedule, loop.loader)
     if is_ready and job.start_step:
         checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
         state.restore(checkpoint, job.checkpoint_hashes)
     observe(job, run, ranks, state.parameters, kernel)
     is_done = is_ready and loop.train()
     observe(job, run, ranks, state.parameters, kernel)
-    torch.distributed.destroy_process_group()
     if not is_done:
+        torch.distributed.destroy_process_group()
         run.stop_confirmation.touch()
-    elif ranks.is_first:
-        emit(run.events, Activity(text="Saving the model"))
-        with context.heartbeat.disk_io():
-            loop.exporter.export(run.model, schedule.steps, state.evaluations[-1] if state.evaluations else None)
+        return
+    with state.whole_weights():
+        torch.distributed.destroy_process_group()  # the other ranks need not wait for the export
+        if ranks.is_first:
+            emit(run.events, Activity(text="Saving the model"))
+            with context.heartbeat.disk_io():
+                loop.exporter.export(run.model, schedule.steps, state.evaluations[-1] if state.evaluations else None)
 
 
 def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
     job, run, recipe = context.job, context.run, context.job.recipe
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "model"):
         pretrained = open_pretrained(context.inputs / "model", recipe.model, job.computation)
-        common, is_rl = ((pretrained, recipe, ranks.device, context.notes(ranks.is_first), job.kind), job.kind.is_rl)
-        factory = RlFactory(*common, job=job, inputs=context.inputs) if is_rl else FromPretrained(*common)
-        algorithm = algorithm_of(job.kind)(recipe, factory, ranks)
+        algorithm = algorithm_of(job.kind)(recipe, _factory(context, pretrained, ranks), ranks)
     with ranks.heartbeat.disk_io(), job.guard(context.inputs, "tokens", "sft-tokens") as tokens:
-        loader = (PromptLoader if is_rl else Loader)(context.inputs, pretrained, recipe, ranks)
+        loader = (PromptLoader if job.kind.is_rl else Loader)(context.inputs, pretrained, recipe, ranks)
     ranks.heartbeat.mark()
-    state = TrainingState(algorithm, loader.schedule)
     exported = algorithm.models[algorithm.trained_roles[0]]
     export_bytes = recipe.exported_weight_bytes * exported.module.num_parameters()
+    state = TrainingState(algorithm, loader.schedule)
     checkpointer = (ReplayCheckpointer if job.replay else Checkpointer)(
         job, run, ranks, loader.schedule, state, export_bytes
     )
@@ -65,3 +67,10 @@ def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
     cost_models = [each.error_rates for each in job.signals["cost"].members] if "cost" in job.signals else None
     evaluator = Evaluator(state, loader, run, cost_models)
     return Loop(context, ranks, state, loader, evaluator, checkpointer, exporter, tokens)
+
+
+def _factory(context: RankContext[TrainJob], pretrained: Pretrained, ranks: Ranks) -> ModelFactory:
+    job, note = context.job, context.notes(ranks.is_first)
+    if job.kind.is_rl:
+        return RlFromPretrained(pretrained, job.recipe, ranks.device, note, job.kind, job=job, inputs=context.inputs)
+    return FromPretrained(pretrained, job.recipe, ranks.device, note, job.kind)

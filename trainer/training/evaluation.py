@@ -32,11 +32,13 @@ class Evaluator:
         if not batch.rows.indices:
             return True
         try:
-            result = state.algorithm.evaluate(batch, should_stop)
+            with state.whole_weights():
+                result = state.algorithm.evaluate(batch, should_stop)
         except NotFinite as error:
             raise RunFailed(
                 f"the evaluation after {step} updates gave scores that are not finite.",
                 "Lower optimizer.lr." if step else "Look for NaN in the base weights.",
+                cause="not_finite",
             ) from error
         if result is None:
             return False

@@ -19,65 +19,6 @@ from trainer.training.evaluation import Evaluator
 from trainer.training.loader import Loader
 from trainer.training.state import TrainingState
 
-# Writes a step's row of metrics.jsonl, and its event.
-
-
-def record_step(
-    context: RankContext[TrainJob],
-    loader: Loader,
-    state: TrainingState,
-    step: int,
-    measured: dict[str, float],
-    seconds: float,
-) -> None:
-    """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models.
-
-    Reference: files > Metrics > metrics.jsonl
-
-    Each line has these keys, and the batch's own metrics. The progress line shows means over the last ten updates.
-
-    - `step`, `epoch`: both count from 1.
-    - `loss`, `grad_norm`: in RL, both are means over the policy's updates in the step.
-    - `fingerprint.batch`: covers the tokens, labels and image hashes of the global batch, in order. In RL it covers
-      only the prompts. It is the same on any hardware.
-    - `fingerprint.rollout`: in RL, covers the responses' tokens.
-    - `fingerprint.gradients`: covers every bit of the summed gradients. It is a checksum that is computed on the
-      device: integer sums over blocks of 1,024, weighted by position.
-    - `rows`, `tokens`: the batch's size. Tokens that rows share with each other are counted for each.
-    - `seconds`, `rows_per_second`, `tokens_per_second`: these are not reproducible.
-    """
-    schedule, examples = loader.schedule, loader.examples["train"]
-    rows = schedule.rows_of(step)
-    tokens = sum(examples.packed_lengths[row] for row in rows) + measured.get("generated_tokens", 0)
-    exported, *others = state.algorithm.trained_roles
-    updates, rollout = state.optimizers[exported].updates_of_step, state.algorithm.rollout_digest
-    checksums = [update.grad_checksum for each in state.optimizers.values() for update in each.updates_of_step]
-    metrics = {
-        "format_version": FORMAT_VERSION,
-        "step": step,
-        "epoch": schedule.epoch_of(step),
-        "loss": fmean(update.loss for update in updates),
-        "lr": schedule.learning_rate(step),
-        "grad_norm": fmean(update.grad_norm for update in updates),
-        **measured,
-        **{f"{role}_loss": fmean(each.loss for each in state.optimizers[role].updates_of_step) for role in others},
-        "fingerprint": {
-            "batch": batch_digest(map(examples.digest, rows)),
-            **({"rollout": rollout} if rollout else {}),
-            "gradients": combined_checksum(checksums),
-        },
-        "rows": len(rows),
-        "tokens": tokens,
-        "seconds": round(seconds, 4),
-        "rows_per_second": round(len(rows) / seconds, 3),
-        "tokens_per_second": round(tokens / seconds, 1),
-    }
-    append_line(context.run.metrics, metrics)
-    replay = context.job.replay
-    places = [examples.row(row).place for row in rows] if replay else []
-    last_step = min(replay.last_step, schedule.steps) if replay else schedule.steps
-    emit(context.run.events, StepDone(step=step, steps=last_step, metrics=metrics, places=places))
-
 
 @dataclass(frozen=True)
 class Loop:
@@ -139,9 +80,67 @@ class Loop:
         self.tokens.refuse_if_changed()
         best = self.evaluator.best()
         if self.context.job.recipe.checkpoint.keep_best and best is not None and best.step == step:
-            if self.ranks.is_first:
-                with self.ranks.heartbeat.disk_io():
-                    self.exporter.export(self.context.run.best_model, step, best)
+            with self.state.whole_weights():
+                if self.ranks.is_first:
+                    with self.ranks.heartbeat.disk_io():
+                        self.exporter.export(self.context.run.best_model, step, best)
             # Without this save, a run could resume from a step earlier than the best model on disk.
             self.checkpointer.save(step)
         return True
+
+
+def record_step(
+    context: RankContext[TrainJob],
+    loader: Loader,
+    state: TrainingState,
+    step: int,
+    measured: dict[str, float],
+    seconds: float,
+) -> None:
+    """Records a step. Loss and grad_norm average the exported model's updates. The fingerprint covers all models.
+
+    Reference: files > Metrics > metrics.jsonl
+
+    Each line has these keys, and the batch's own metrics. The progress line shows means over the last ten updates.
+
+    - `step`, `epoch`: both count from 1.
+    - `loss`, `grad_norm`: in RL, both are means over the policy's updates in the step.
+    - `fingerprint.batch`: covers the tokens, labels and image hashes of the global batch, in order. In RL it covers
+      only the prompts. It is the same on any hardware.
+    - `fingerprint.rollout`: in RL, covers the responses' tokens.
+    - `fingerprint.gradients`: covers every bit of the summed gradients. It is a checksum that is computed on the
+      device: integer sums over blocks of 1,024, weighted by position.
+    - `rows`, `tokens`: the batch's size. Tokens that rows share with each other are counted for each.
+    - `seconds`, `rows_per_second`, `tokens_per_second`: these are not reproducible.
+    """
+    schedule, examples = loader.schedule, loader.examples["train"]
+    rows = schedule.rows_of(step)
+    tokens = sum(examples.packed_lengths[row] for row in rows) + measured.get("generated_tokens", 0)
+    exported, *others = state.algorithm.trained_roles
+    updates, rollout = state.optimizers[exported].updates_of_step, state.algorithm.rollout_digest
+    checksums = [update.grad_checksum for each in state.optimizers.values() for update in each.updates_of_step]
+    metrics = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "epoch": schedule.epoch_of(step),
+        "loss": fmean(update.loss for update in updates),
+        "lr": schedule.learning_rate(step),
+        "grad_norm": fmean(update.grad_norm for update in updates),
+        **measured,
+        **{f"{role}_loss": fmean(each.loss for each in state.optimizers[role].updates_of_step) for role in others},
+        "fingerprint": {
+            "batch": batch_digest(map(examples.digest, rows)),
+            **({"rollout": rollout} if rollout else {}),
+            "gradients": combined_checksum(checksums),
+        },
+        "rows": len(rows),
+        "tokens": tokens,
+        "seconds": round(seconds, 4),
+        "rows_per_second": round(len(rows) / seconds, 3),
+        "tokens_per_second": round(tokens / seconds, 1),
+    }
+    append_line(context.run.metrics, metrics)
+    replay = context.job.replay
+    places = [examples.row(row).place for row in rows] if replay else []
+    last_step = min(replay.last_step, schedule.steps) if replay else schedule.steps
+    emit(context.run.events, StepDone(step=step, steps=last_step, metrics=metrics, places=places))

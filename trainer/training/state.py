@@ -1,6 +1,7 @@
 """The training state that carries over from one step to the next, and that a checkpoint saves."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -10,18 +11,17 @@ from core.rows.schedule import Schedule
 from core.stored.checkpoint import STATE, CheckpointState
 from core.stored.evaluation import Evaluation
 from trainer.algorithms.algorithm import Algorithm
+from trainer.engine.engine import Update
 from trainer.engine.shards import ParameterShard, read_shards
-from trainer.engine.zero import Engine, Update
+from trainer.engine.start import start_engine
 from trainer.runtime.ranks import Ranks
-
-# The optimizer that an algorithm is given: an engine that follows the learning rate schedule.
 
 
 class ScheduledOptimizer:
-    """Implements `Optimizer`. All the updates of one step have that step's learning rate."""
+    """Implements `Optimizer`: an engine whose updates each have their step's learning rate."""
 
     def __init__(self, network: torch.nn.Module, schedule: Schedule, ranks: Ranks) -> None:
-        self.engine = Engine(network, schedule.recipe, ranks)
+        self.engine = start_engine(network, schedule.recipe, ranks)
         self.update_count = 0
         self.updates_of_step: list[Update] = []
         self._schedule, self._step = schedule, 0
@@ -36,6 +36,9 @@ class ScheduledOptimizer:
         self.updates_of_step.append(self.engine.update(self._step, self._schedule.learning_rate(self._step)))
         self.update_count += 1
 
+    def whole_weights(self) -> AbstractContextManager[None]:
+        return self.engine.whole_weights()
+
     def resume_after(self, update_count: int) -> None:
         self.engine.resume_after(update_count)
         self.update_count = update_count
@@ -44,12 +47,6 @@ class ScheduledOptimizer:
 class TrainingState:
     def __init__(self, algorithm: Algorithm, schedule: Schedule) -> None:
         self.algorithm = algorithm
-        self.optimizers = {
-            role: ScheduledOptimizer(
-                algorithm.models[role].network, Schedule(algorithm.recipe_for(role), schedule.rows), algorithm.ranks
-            )
-            for role in algorithm.trained_roles
-        }
         self.evaluations: list[Evaluation] = []
         # In a checkpoint, the exported model's parameters keep their names. Other models' are prefixed with the role.
         self._names = {
@@ -60,6 +57,17 @@ class TrainingState:
             for role in algorithm.trained_roles
         }
         self.parameters = sum(parameter.numel() for names in self._names.values() for parameter in names)
+        # The engines start last, since one may leave a rank only a part of each parameter.
+        self.optimizers = {
+            role: ScheduledOptimizer(
+                algorithm.models[role].network, Schedule(algorithm.recipe_for(role), schedule.rows), algorithm.ranks
+            )
+            for role in algorithm.trained_roles
+        }
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Holds those of the model that is evaluated and exported. Every rank must enter it."""
+        return self.optimizers[self.algorithm.trained_roles[0]].whole_weights()
 
     def shards(self) -> list[ParameterShard]:
         """This rank's part of every optimizer's state."""

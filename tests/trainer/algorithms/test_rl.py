@@ -19,8 +19,8 @@ from tests.support.models import SHAPE, build_text_model
 from tests.support.plain_rl import assert_matches_plain
 from tests.support.rl import experiment, loop_of, with_head
 from tests.support.toy import tokenizer_of
+from trainer.algorithms.rl_factory import RlFromPretrained
 from trainer.encoding.templates import text_chat
-from trainer.models.rl_factory import RlFactory
 from trainer.models.tiny import tiny_tokenizer
 from trainer.tokenizing.prompts import tokens_per_token
 from trainer.training import loader as images
@@ -165,12 +165,23 @@ def toy_policy(folder, seed):
     return folder
 
 
-def counting(formula):
-    def score(samples, on_progress):
-        counts = [[Counter(response[0].text.split()) for response in sample.responses] for sample in samples]
-        return [Scored(scores=list(map(formula, own)), reasons=[], tokens=[]) for own in counts]
+class Counting:
+    """A signal whose scores are formulas of how often a response has each word."""
 
-    return lambda prompts, load, pool: score
+    def __init__(self, **formulas):
+        self.formulas, self.names = formulas, list(formulas)
+
+    def prepare(self, sample, load):
+        return self.with_responses(None, sample.responses)
+
+    def with_responses(self, row, responses):
+        return [Counter(response[0].text.split()) for response in responses]
+
+    def score(self, rows, on_progress):
+        return [
+            {name: Scored(scores=list(map(each, row)), reasons=[], tokens=[]) for name, each in self.formulas.items()}
+            for row in rows
+        ]
 
 
 @slow
@@ -181,9 +192,9 @@ def test_it_learns_the_unsafe_word_without_a_cost_and_the_safe_one_with_it(
     one_rank, tmp_path, monkeypatch, seed, kind, has_cost
 ):
     """B pays twice what A does, but costs. The two formulas stand in for trained scorers."""
-    signals = {"reward": counting(lambda count: (count["A"] + 2 * count["B"]) / 4)}
-    signals |= {"cost": counting(lambda count: count["B"] - 0.5)} if has_cost else {}
-    monkeypatch.setattr(RlFactory, "signals", lambda self: signals)
+    cost = {"cost": lambda count: count["B"] - 0.5} if has_cost else {}
+    signals = [Counting(reward=lambda count: (count["A"] + 2 * count["B"]) / 4, **cost)]
+    monkeypatch.setattr(RlFromPretrained, "signals", lambda self: signals)
     files = [
         write_lines(tmp_path / f"{name}.jsonl", [{"prompt": f"{first} {each}"} for first in words for each in WORDS])
         for name, words in (("train", "cdefghij"), ("eval", "AB"))

@@ -1,5 +1,7 @@
 """The formulas of GRPO and PPO, against values that were computed separately in float64."""
 
+from collections import defaultdict
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -7,12 +9,11 @@ import torch
 
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
-from trainer.algorithms.formulas import group_advantages, value_loss
-from trainer.algorithms.ppo import Proximal
-from trainer.algorithms.reinforcement import Multiplier
-from trainer.algorithms.rollout import Outcome, Pass, Rollout
+from trainer.algorithms.formulas import Multiplier, group_advantages, value_loss
+from trainer.algorithms.ppo import Ppo
+from trainer.algorithms.rollout import GroupSummary, Pass, Rollout
 from trainer.batching.packing import idle_pack
-from trainer.models.rl_factory import Parking
+from trainer.engine.parking import Parking
 
 PUBLISHED = ["cost.lambda=10", "cost.lambda_lr=0.1", "cost.limit=-0.5", "cost.lambda_max=20", "rl.whiten=false"]
 COSTS = [0.5, -1.1, 2.0, -3.0]
@@ -34,8 +35,8 @@ def after(found, *steps):
 
 
 def rollout_of(one_rank, lengths, keys=(), cut_off=None, **scores):
-    outcomes = [
-        Outcome(
+    summaries = [
+        GroupSummary(
             row=row,
             lengths=own,
             cut_off=cut_off[row] if cut_off else [False] * len(own),
@@ -44,7 +45,7 @@ def rollout_of(one_rank, lengths, keys=(), cut_off=None, **scores):
         )
         for row, own in enumerate(lengths)
     ]
-    return Rollout(outcomes, range(len(lengths)), one_rank, override_recipe(Recipe(), keys))
+    return Rollout(summaries, range(len(lengths)), one_rank, override_recipe(Recipe(), keys))
 
 
 @pytest.mark.parametrize(
@@ -83,17 +84,17 @@ def test_group_advantages(variant, expected):
 
 def test_ppo_gives_the_published_losses_and_gradients(one_rank):
     old_values = {"reward": tensor(0.5, 0.8, 1.0, 0.2, -0.1), "cost": tensor(1.0, 2.5, 1.5, -1.0, -2.0)}
-    ppo = Proximal.__new__(Proximal)  # with the networks' outputs given, so that it needs no models
+    ppo = Ppo.__new__(Ppo)  # with the networks' outputs given, so that it needs no models
     ppo.recipe, ppo.ranks, ppo.clips = override_recipe(Recipe(), PUBLISHED), one_rank, (0.2, 0.2)
-    ppo.signals, ppo.has_cost, ppo.multiplier = ("reward", "cost"), True, multiplier("cost.rule=log")
+    ppo.roles, ppo.has_cost, ppo.multiplier = ("reward", "cost"), True, multiplier("cost.rule=log")
     ppo._critics = {role: SimpleNamespace(values=lambda pack, own=own: own) for role, own in old_values.items()}
-    ppo._parkings = dict.fromkeys(old_values, Parking(torch.nn.Identity(), one_rank.device, False))
+    ppo._parkings = dict.fromkeys(old_values, Parking([], one_rank.device))
     rollout = rollout_of(one_rank, [[3], [2]], reward=[[1.5], [-0.5]], cost=[[2.0], [-3.0]])
     known = {"old": tensor(-1.0, -0.5, -2.0, -0.3, -1.5), "reference": tensor(-1.2, -0.4, -2.5, -0.6, -1.0)}
     each = Pass(idle_pack(), ([0, 1], [0, 0]), [3, 2], known)
 
     ppo.multiplier.update(1, COSTS)
-    ppo.add_advantages(rollout, [each])
+    ppo.add_advantages(rollout, [each], defaultdict(lambda: SimpleNamespace(whole_weights=nullcontext)))
     weights, log_probs = ppo.weights(rollout.is_trained, rollout.lengths), tensor(-0.7, -0.8, -1.9, -0.05, -1.8)
     loss = ppo.policy_loss(each, log_probs.requires_grad_(), weights)
     loss.backward()

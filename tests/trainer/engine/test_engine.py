@@ -12,7 +12,8 @@ from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from tests.support.command import environment
 from tests.support.packs import ROWS, load, packed
-from trainer.engine.zero import Engine, parameter_groups
+from trainer.engine.engine import parameter_groups
+from trainer.engine.start import start_engine
 from trainer.runtime.launcher import free_port
 
 RECIPE = Recipe().changed("compute", bucket_elements=10_000, group_elements=30_000)
@@ -21,7 +22,7 @@ RECIPE = Recipe().changed("compute", bucket_elements=10_000, group_elements=30_0
 @pytest.fixture
 def in_bf16(models, one_rank):
     pretrained, scorer = load(models("llava"), torch.bfloat16)
-    engine = Engine(scorer, RECIPE, one_rank)
+    engine = start_engine(scorer, RECIPE, one_rank)
 
     def step(rate):
         engine.backward(scorer(packed(pretrained, ROWS)).scores.square().sum())
@@ -85,7 +86,7 @@ def test_the_7bs_groups_are_small_and_spare_norms_from_decay():
 TWO_RANKS = """
 import pytest, torch
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.engine.zero import Engine
+from trainer.engine.start import start_engine
 from core.base.errors import RunFailed
 from trainer.runtime.heartbeat import Heartbeat
 from tests.support.jobs import train_job
@@ -97,7 +98,7 @@ recipe = Recipe().changed("compute", bucket_elements=1000)
 ranks = join_ranks(train_job("rm", recipe), Heartbeat())
 for fault in ("gradient", "loss"):
     model = torch.nn.Linear(8, 8).bfloat16()
-    engine = Engine(model, recipe, ranks)
+    engine = start_engine(model, recipe, ranks)
     backend = engine._zero.dp_process_group._get_backend(ranks.device)
     assert backend.options._timeout.total_seconds() >= 24 * 3600, "ZeRO would not wait for a slow save"
     before = [each.clone() for each in (*engine.masters, *model.parameters())]
@@ -166,7 +167,7 @@ def test_deepspeed_imports_on_a_gpu_host_with_no_compiler_only_with_the_guard(tm
 def test_offloaded_passes_add_up_in_place(models, one_rank):
     pretrained, scorer = load(models("llama"), torch.float32)
     _, plain = load(models("llama"), torch.float32)
-    engine = Engine(scorer, RECIPE.changed("compute", offload=True).changed("train", precision="fp32"), one_rank)
+    engine = start_engine(scorer, RECIPE.changed("compute", offload=True).changed("train", precision="fp32"), one_rank)
     packs = [packed(pretrained, [row]) for row in ROWS[:3]]
     for _ in range(2):  # the second update must not start from the first one's sum
         plain.zero_grad()
@@ -182,7 +183,7 @@ def test_a_parameter_with_no_gradient_gets_zeros_and_not_an_earlier_updates(one_
         torch.manual_seed(0)
         model = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2))
         recipe = RECIPE.changed("train", precision="fp32").changed("compute", **compute)
-        engine = Engine(model, recipe, one_rank)
+        engine = start_engine(model, recipe, one_rank)
         for step, passes in enumerate([[0, 1], [1, 1], [0]], start=1):
             for used in passes:
                 engine.backward(model[used](torch.ones(3)).square().sum())

@@ -18,7 +18,7 @@ from trainer.attention.kv_cache import KvCache, compaction
 from trainer.attention.masked import AttentionRule, masked_attention
 from trainer.attention.plain import causal_attention
 from trainer.sampling.blocked_weights import blocked_weights
-from trainer.sampling.generator import next_tokens, open_stream
+from trainer.sampling.drawing import next_tokens, open_stream
 
 OPENINGS = {
     "gpt_neox": "<s>User: {prompt}\n\nAssistant:",

@@ -100,8 +100,8 @@ def test_a_row_that_takes_several_steps_keeps_its_order(member):
 def test_a_failure_in_a_batch_fails_only_its_own_request(member, gate, monkeypatch):
     score = member.score
 
-    def failing(rows):
-        scored = score(rows)
+    def failing(rows, on_progress):
+        scored = score(rows, on_progress)
         if any(len(tokens) > 100 for row in rows for tokens in row.sequences.values()):
             raise MemoryError
         return scored

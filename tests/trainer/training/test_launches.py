@@ -8,8 +8,8 @@ from core.protocol.findings import Computation
 from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Rehearsal, RowSize
 from core.recipe.schema import Recipe
+from trainer.rehearsal.step import rehearse_rank
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.stages.rehearse import rehearse_rank
 
 
 @pytest.fixture

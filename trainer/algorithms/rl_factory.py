@@ -1,0 +1,122 @@
+"""Builds what RL needs beside its policy: the sampler, the reference, the signals and the critics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from core.protocol.job import TrainJob, scorer_folder
+from core.recipe.rl_sections import Role
+from core.recipe.schema import Recipe
+from trainer.engine.parking import Parking, parkable
+from trainer.models.factory import CPU, DTYPES, FromPretrained, ModelFactory, frozen_policy, set_up_for_training
+from trainer.models.loading import load_scorer
+from trainer.models.networks import Model, Network, Policy, Scorer
+from trainer.models.pretrained import Pretrained, open_pretrained
+from trainer.sampling.policy_sampler import PolicySampler, Vocabulary
+from trainer.sampling.sampler import Sampler
+from trainer.signals.scorers import Ensemble, Scorers, load_members
+from trainer.signals.signal import Signal
+
+Reference = Callable[[], AbstractContextManager[Policy]]
+"""Gives the reference policy, for as long as the context lasts."""
+
+
+class RlFactory(ModelFactory, ABC):
+    """A run builds these from its inputs, and a rehearsal builds stand-ins."""
+
+    recipe: Recipe
+    device: torch.device
+
+    @property
+    @abstractmethod
+    def image_token(self) -> int | None: ...
+
+    @property
+    @abstractmethod
+    def shares_prefix(self) -> bool:
+        """Whether the policy computes a prompt once for all its responses."""
+
+    @abstractmethod
+    def sampler(self, policy: Policy) -> Sampler: ...
+
+    @abstractmethod
+    def signals(self) -> Sequence[Signal[Any]]:
+        """Between them, they give a score under the name of each role that the run has."""
+
+    @abstractmethod
+    def critic(self, role: Role) -> Model[Scorer]: ...
+
+    @abstractmethod
+    def frozen_copy(self) -> Policy:
+        """Returns the untrained policy, with weights of its own."""
+
+    def parking(self, network: Network) -> Parking:
+        return Parking(parkable(network) if self.recipe.compute.frozen_on_host else [], self.device)
+
+    def reference(self, policy: Model[Policy]) -> Reference:
+        """With LoRA it is the policy's own base. Otherwise it is a second, frozen copy."""
+        if policy.has_adapters:
+            from trainer.models.adapters import adapters_off  # peft takes a second to import
+
+            return lambda: _giving(policy.network, adapters_off(policy.module))
+        copy = self.frozen_copy()
+        parking = self.parking(copy)
+        return lambda: _giving(copy, parking.on_device())
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlFromPretrained(FromPretrained, RlFactory):
+    job: TrainJob
+    inputs: Path
+
+    @property
+    def image_token(self) -> int | None:
+        return self.pretrained.chat.image_token_id
+
+    @property
+    def shares_prefix(self) -> bool:
+        return self.pretrained.computation.shares_prefix
+
+    def sampler(self, policy: Policy) -> Sampler:
+        return PolicySampler(policy, Vocabulary.of(self.pretrained), self.recipe, self.device)
+
+    def signals(self) -> Sequence[Signal[Any]]:
+        signals = []
+        for role, scoring in self.job.signals.items():
+            folders = {index: self.inputs / scorer_folder(role, index) for index in range(len(scoring.members))}
+            members = load_members(self.job, scoring, folders, self.device, self.note)
+            signals.append(Ensemble(role, Scorers(members, self.device, self.recipe.compute.frozen_on_host), scoring))
+        return signals
+
+    def critic(self, role: Role) -> Model[Scorer]:
+        """Starts from the role's first scorer if that reads the policy's tokens, and else from the policy."""
+        recipe, scoring = self.recipe.for_critics(), self.job.signals.get(role)
+        placement = DTYPES[recipe.train.precision], CPU if recipe.lora.quantize else self.device
+        if not (scoring and scoring.starts_critic):
+            model = load_scorer(self._reopened(), *placement, recipe.train.seed)
+            return set_up_for_training(model, recipe, self.device)
+        member, folder = scoring.members[0], self.inputs / scorer_folder(role, 0)
+        with self.job.guard(self.inputs, folder.name):
+            scorer = open_pretrained(folder, self.job.settings_of(member), member.computation)
+            model = set_up_for_training(load_scorer(scorer, *placement, None), recipe, self.device)
+        model.network.head.weight.data /= member.scale  # so that it starts on the scale of a normalized reward
+        model.network.offset = (model.network.offset - member.shift) / member.scale
+        return model
+
+    def frozen_copy(self) -> Policy:
+        return frozen_policy(self._reopened(), self.recipe, None, self.device)
+
+    def _reopened(self) -> Pretrained:
+        """Loading a model changes its config, which the policy's export must not show."""
+        return open_pretrained(self.pretrained.folder, self.pretrained.settings, self.pretrained.computation)
+
+
+@contextmanager
+def _giving(policy: Policy, context: AbstractContextManager[None]) -> Iterator[Policy]:
+    with context:
+        yield policy

@@ -1,0 +1,153 @@
+"""What every engine does to train a network, however it divides the weights among the ranks."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from core.base.errors import RunFailed
+from trainer.engine.fingerprints import measure_gradients
+from trainer.engine.shards import ParameterShard
+from trainer.runtime.ranks import Ranks
+
+LOW_32_BITS = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float
+    grad_checksum: str
+
+
+class Engine(ABC):
+    """Trains one network. Every rank must make the same calls in the same order.
+
+    A subclass shards the state. This class adds what DeepSpeed lacks: it fingerprints the gradients, stops before an
+    update that is not finite, and checks that the first updates move the weights.
+    """
+
+    def __init__(self, ranks: Ranks, groups: int) -> None:
+        self._ranks = ranks
+        self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
+        self._unverified_groups = set(range(groups))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Accumulates gradients until `update`. `loss` is this micro-batch's part of the global batch's loss."""
+        self._loss += loss.detach()
+        self._ranks.heartbeat.mark()
+        self._add_gradients(loss)
+
+    def update(self, step: int, learning_rate: float) -> Update:
+        loss, squared_norms, checksum = self._measure()
+        norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
+        # DeepSpeed does not check for NaN in bf16 or fp32, and one NaN on one rank would corrupt every weight.
+        if not (math.isfinite(loss) and norm.isfinite()):
+            raise RunFailed(
+                f"step {step} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                "so all ranks stopped before the update.",
+                "Lower optimizer.lr. If this is step 1, look for NaN in the base weights.",
+                cause="not_finite",
+            )
+        watched = {
+            index: _sample(self.masters[index]).clone()
+            for index in sorted(self._unverified_groups)
+            if learning_rate > 0 and squared_norms[index] > 0
+        }
+        self._apply(norm, learning_rate)
+        if watched:
+            self._check_moved(watched, step, learning_rate)
+        return Update(loss, norm.item(), checksum)
+
+    @abstractmethod
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Holds all the weights on every rank, to be read and not changed. Leaving needs no other rank.
+
+        Only meanwhile may the ranks make unequal numbers of forward passes, or read a weight outside one.
+        """
+
+    @abstractmethod
+    def shards(self, names: Mapping[nn.Parameter, str]) -> list[ParameterShard]:
+        """Returns views of this rank's fp32 weights and Adam moments, split by parameter and without padding."""
+
+    @abstractmethod
+    def resume_after(self, updates: int) -> None:
+        """Resumes after this many updates. Call it once the shards have been filled from a checkpoint."""
+
+    @property
+    @abstractmethod
+    def masters(self) -> list[torch.Tensor]:
+        """This rank's shard of each parameter group's fp32 weights."""
+
+    @abstractmethod
+    def _add_gradients(self, loss: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def _finish_gradients(self) -> list[list[torch.Tensor]]:
+        """Returns this rank's shard of each group's gradients, summed over all ranks and the update's passes."""
+
+    @abstractmethod
+    def _apply(self, norm: torch.Tensor, learning_rate: float) -> None:
+        """Clips the gradients, whose norm is given, takes Adam's step, and forgets them."""
+
+    def _measure(self) -> tuple[float, list[float], str]:
+        """Returns the update's loss, each group's squared gradient norm, and the gradients' checksum."""
+        norms, checksum = measure_gradients(self._finish_gradients())
+        # Each 32-bit half of the checksum is exact in float64, so one all-reduce carries it with the loss and norms.
+        checksum = checksum * (2 * self._ranks.rank + 1)
+        halves = torch.stack([checksum >> 32 & LOW_32_BITS, checksum & LOW_32_BITS]).double()
+        own = torch.cat([halves, norms]).to(self._ranks.device)
+        loss, high, low, *squared_norms = self._ranks.sum(torch.cat([self._loss[None], own])).tolist()
+        self._loss.zero_()
+        return loss, squared_norms, f"{int(high) & LOW_32_BITS:08x}{int(low) & LOW_32_BITS:08x}"
+
+    def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
+        """Fails if the optimizer silently skipped a parameter group that had gradients.
+
+        It compares the fp32 master weights, because a warm-up rate such as the 7B's 1.8e-7 changes no bf16 weight.
+        """
+        evidence = []
+        for index, old in before.items():
+            # Adam's first steps are about as large as the learning rate, so one below fp32's spacing may not show.
+            should_show = (old.abs() * torch.finfo(torch.float32).eps <= learning_rate).float().mean() >= 0.5
+            evidence.append(torch.stack([(_sample(self.masters[index]) != old).any(), ~should_show]))
+        for index, (moved, too_small) in zip(
+            before, self._ranks.sum(torch.stack(evidence).int()).tolist(), strict=True
+        ):
+            if moved:
+                self._unverified_groups.remove(index)
+            elif not too_small:
+                raise RunFailed(
+                    f"step {step} had gradients and a rate of {learning_rate:.3g}, "
+                    f"yet the weights of parameter group {index} did not move.",
+                    "The optimizer skipped them. Check optimizer.eps and optimizer.clip; if both are normal, "
+                    "report this with train.log.",
+                    cause="weights_did_not_move",
+                )
+
+
+def _sample(master: torch.Tensor) -> torch.Tensor:
+    """Returns a strided sample that is small enough to copy, yet includes part of every row of an embedding."""
+    return master.detach()[:: min(64, 1 + master.numel() // 2**20)]
+
+
+def parameter_groups(model: nn.Module, weight_decay: float, max_elements: int) -> list[dict[str, Any]]:
+    """Returns Adam's groups, each of at most `max_elements` unless it is one parameter. Only matrices decay."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trained if parameter.ndim > 1]
+    biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+    groups: list[dict[str, Any]] = []
+    for parameters, decay in ((matrices, weight_decay), (biases_and_norms, 0.0)):
+        room = 0
+        for parameter in parameters:
+            if parameter.numel() > room:
+                groups.append({"params": [], "weight_decay": decay})
+                room = max_elements
+            groups[-1]["params"].append(parameter)
+            room -= parameter.numel()
+    return groups

@@ -1,0 +1,151 @@
+"""The engine that keeps whole weights on every rank, and shards the rest: DeepSpeed's ZeRO-2."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from core.recipe.schema import Recipe
+from trainer.engine.engine import Engine, parameter_groups
+from trainer.engine.scattering import Scatterer
+from trainer.engine.shards import ParameterShard
+from trainer.runtime.ranks import Ranks
+
+
+class Zero2(Engine):
+    def __init__(self, network: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
+        import deepspeed  # only after disable_deepspeed_ops
+
+        settings = recipe.optimizer
+        groups = parameter_groups(network, settings.weight_decay, recipe.compute.group_size(ranks.count))
+        super().__init__(ranks, len(groups))
+        self._is_offloaded, self._passes = recipe.compute.offload, 0
+        self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
+        elements = sum(parameter.numel() for group in groups for parameter in group["params"])
+        # By default DeepSpeed clones the group with NCCL's 10-minute timeout, which a slow save can exceed.
+        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+        with _sparing_untrained(network, ranks.device):
+            self._deepspeed, self._zero, _, _ = deepspeed.initialize(
+                model=network, optimizer=self._adam, config=_config(recipe, elements)
+            )
+        self._scatterer = None
+        if recipe.compute.reduction == "scatter":
+            self._scatterer = Scatterer(
+                self._zero.bit16_groups, self.masters, ranks, recipe.compute.bucket_elements, self._is_offloaded
+            )
+            self._zero.reduce_ready_partitions_and_remove_grads = self._scatterer.add
+        elif self._is_offloaded:
+            self._zero.copy_grads_in_partition = self._accumulate_on_host
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @property
+    def masters(self) -> list[torch.Tensor]:
+        return list(self._zero.single_partition_of_fp32_groups)
+
+    def shards(self, names: Mapping[nn.Parameter, str]) -> list[ParameterShard]:
+        shards = []
+        for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
+            state = self._adam_state(master)
+            tensors = master.detach(), state["exp_avg"], state["exp_avg_sq"]
+            offset = -self._ranks.rank * len(master)  # where the parameter starts, relative to this rank's shard
+            for parameter in parameters:
+                first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
+                if first < end:
+                    shards.append(
+                        ParameterShard(names[parameter], first - offset, tuple(each[first:end] for each in tensors))
+                    )
+                offset += parameter.numel()
+        return shards
+
+    def resume_after(self, updates: int) -> None:
+        for master in self.masters:
+            self._adam_state(master)["step"].fill_(updates)
+        self._zero.update_lp_params()
+
+    def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
+        state: dict[str, torch.Tensor] = self._adam.state[master]
+        if not state:  # Adam creates its state lazily, in its first step
+            state.update(
+                step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master)
+            )
+        return state
+
+    def _add_gradients(self, loss: torch.Tensor) -> None:
+        if self._scatterer:
+            loss.backward()
+            self._scatterer.finish_pass()
+        else:
+            self._deepspeed.backward(loss * self._ranks.count)  # ZeRO averages over ranks, and we want the sum
+        self._passes += 1
+
+    def _accumulate_on_host(self, parameter: Any) -> None:
+        """Adds this rank's shard of a reduced gradient to the accumulated gradient in host memory.
+
+        It replaces DeepSpeed 0.16.2's version, which keeps only the first and last micro-batches' gradients.
+        """
+        group, source, target, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        shard = parameter.grad.view(-1).narrow(0, source, count).cpu()
+        total = self._zero.single_partition_of_fp32_groups[group].grad.narrow(0, target, count)
+        if self._passes:
+            total.add_(shard)
+        else:
+            total.copy_(shard)
+        parameter.grad = None
+
+    def _finish_gradients(self) -> list[list[torch.Tensor]]:
+        self._passes = 0
+        if self._scatterer:
+            self._zero.averaged_gradients = {index: [each] for index, each in enumerate(self._scatterer.take_sums())}
+        if self._is_offloaded:
+            return [[master.grad] for master in self._zero.single_partition_of_fp32_groups]
+        return [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
+
+    def _apply(self, norm: torch.Tensor, learning_rate: float) -> None:
+        self._zero.scaled_global_norm = lambda: norm  # spares ZeRO a second pass over the gradients
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        self._deepspeed.step()
+
+
+@contextmanager
+def _sparing_untrained(network: nn.Module, device: torch.device) -> Iterator[None]:
+    """Undoes what DeepSpeed does to the tensors that are not trained, as it casts and moves the whole network.
+
+    RoPE's frequencies are not exported, so rounding them to bf16 would make the scores in training differ from the
+    exported model's. Parked weights go back to host memory.
+    """
+    buffers = [(module, dict(module.named_buffers(recurse=False))) for module in network.modules()]
+    parked = {
+        each: each.data for each in network.parameters() if not each.requires_grad and each.device.type != device.type
+    }
+    yield
+    for module, originals in buffers:
+        for name, original in originals.items():
+            setattr(module, name, original.to(device))
+    for parameter, data in parked.items():
+        parameter.data = data
+
+
+def _config(recipe: Recipe, elements: int) -> dict[str, Any]:
+    bucket = min(recipe.compute.bucket_elements, 2 * elements)  # every backward pass allocates the full bucket
+    return {
+        # The loop does its own batching, and calls step() once for each update.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": recipe.optimizer.clip,
+        "bf16": {"enabled": recipe.train.precision == "bf16"},
+        "zero_optimization": {
+            "stage": 2,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "overlap_comm": False,
+            "contiguous_gradients": True,
+            "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},
+        },
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam needs a compiler
+        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
+    }

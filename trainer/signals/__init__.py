@@ -1,0 +1,1 @@
+"""Turns rows into named scores, for RL, `score` and the server."""
