@@ -10,7 +10,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 PYTEST_5 := $(VENV)-5/bin/python -m pytest -o testpaths=tests/transformers_5
 TRAIN_ARGS = $(if $(RECIPE),--recipe "$(RECIPE)") $(if $(GPUS),--gpus $(GPUS)) $(ARGS)
 
-.PHONY: help install train-rm train-cm train-sft train-dpo train-grpo train-ppo image base-image lint test test-slow test-5 test-gpu gpu-report bench lock
+.PHONY: help install train-rm train-cm train-sft train-dpo train-grpo train-ppo image base-image docs lint test test-slow test-5 test-gpu gpu-report bench lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -79,6 +79,9 @@ image: install ## Build the training image; RUNTIME=apptainer builds a SIF file
 
 base-image: ## Make a Debian base image where there is no registry (needs root and debootstrap); takes BASE=FILE.tar
 	@scripts/make-base-image.sh $(if $(BASE),"$(BASE)")
+
+docs: install ## Generate docs/reference/ from the code
+	@$(BIN)/python -m scripts.reference
 
 lint: $(VENV)/dev.stamp ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from core.recipe.loading import KEYS
 from harness.host.paths import PINS
 from tests.support.command import ROOT
 
@@ -53,10 +52,6 @@ def test_compose_uses_the_pinned_base_and_gives_no_service_the_engine():
     assert [name for name, service in services.items() if "profiles" not in service] == ["train"]
 
 
-def test_the_docs_list_exactly_the_recipe_keys():
-    assert re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "recipes.md").read_text(), re.M) == list(KEYS)
-
-
 def test_the_architecture_page_names_real_files_and_every_layer():
     text = (ROOT / "docs" / "architecture.md").read_text()
     paths = re.findall(r"`((?:core|harness|trainer|tests|docs)/[\w/.-]+)`", text)
@@ -76,5 +71,7 @@ def test_every_page_that_is_named_exists():
         *ROOT.glob("harness/**/*.py"),
         *ROOT.glob("trainer/**/*.py"),
     ]:
-        for page in re.findall(r"(?:docs/|\]\()([a-z-]+\.md)", path.read_text()):
+        # A link in a docstring is for the reference, whose own test follows it.
+        start = "docs/" if path.suffix == ".py" else r"(?:docs/|\]\()"
+        for page in re.findall(start + r"((?!docs/)[a-z/-]+\.md)", path.read_text()):
             assert (ROOT / "docs" / page).exists(), f"{path.name} names {page}"

@@ -202,7 +202,7 @@ def architecture_of(config: Mapping[str, Any], model_name: str) -> Architecture:
         raise needs_remote_code(model_name, f"the architecture {model_type}")
     raise BadInput(
         f"{model_name} has the architecture {model_type}, which Scorewright does not train.",
-        "It trains causal language models, and the vision models and encoders that docs/models.md lists.",
+        "It trains causal language models, and the vision models and encoders that docs/reference/models.md lists.",
     )
 
 

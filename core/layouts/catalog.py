@@ -119,7 +119,7 @@ def named_layout(given: str | Layout, key: str) -> Layout:
     if isinstance(given, str):
         return _built_in(given, key)
     layout = _extended(_built_in(given.extends or BASE, f"{key}.extends"), given)
-    hint = "docs/layouts.md lists the fields."
+    hint = "docs/reference/layouts.md lists the fields."
     if not (responses := responses_of(layout)) and given.columns.keys() - set(COMMON_FIELDS):
         raise BadInput(
             f"{key}: the layout {layout.name} does not say where the responses are.", hint, cause="bad_layout"

@@ -194,7 +194,9 @@ def _compiled(key: str, text: str) -> Expression:
         return compile_expression(text)
     except ExpressionError as error:
         raise BadInput(
-            f"{key}={text[:200]}: {error}", "docs/layouts.md has examples of expressions.", cause="bad_expression"
+            f"{key}={text[:200]}: {error}",
+            "docs/reference/layouts.md has examples of expressions.",
+            cause="bad_expression",
         ) from error
 
 

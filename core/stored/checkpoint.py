@@ -1,4 +1,4 @@
-"""Defines a checkpoint's files, and checks their integrity. docs/checkpoints.md describes the format.
+"""Defines a checkpoint's files, and checks their integrity.
 
 Reference: files > Checkpoints
 

@@ -43,7 +43,7 @@ FIRST_ROWS, SPREAD_ROWS, FAULTY_ROWS, MAX_FILES = 150, 100, 20, 3
 SCANNED_ROWS, SCANNED_BYTES = 20_000, 100 << 20
 MAX_TRIALS, MAX_STEPS, MAX_PRINTED = 40, 4, 6
 SKIP, WHERE = "data.bad_rows=skip", "data.where"
-NO_MAPPING = "docs/layouts.md lists the layouts, and shows how data.columns maps any other."
+NO_MAPPING = "docs/reference/layouts.md lists the layouts, and shows how data.columns maps any other."
 
 
 @contextmanager

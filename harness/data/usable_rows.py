@@ -79,7 +79,8 @@ def _refuse_unusable(name: str, data_set: StagedSet, split: Split, problems: Seq
     reasons = ", ".join(f"{count:,} {REASONS[cause]}" for cause, count in dropped.items())
     if total == dropped.total() and (rows or split == "train"):
         first = next((each for each in problems if each.cause in ("broken", *dropped)), "not there.")
-        anyway = '\n"What SFT learns" in docs/data.md says how to learn them anyway.' if dropped["outranked"] else ""
+        how = '\n"What SFT learns" in docs/reference/layouts.md says how to learn them anyway.'
+        anyway = how if dropped["outranked"] else ""
         raise BadSource(
             key_of_part(part),
             f"no row is usable: {reasons or 'all are broken'}.",

@@ -1,4 +1,4 @@
-"""Estimates of memory and disk. docs/shared-hosts.md gives the method.
+"""Estimates of memory and disk.
 
 Reference: commands > plan > Estimates of memory and disk
 

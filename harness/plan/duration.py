@@ -1,4 +1,4 @@
-"""The expected time of an update, from its FLOPs and its bytes. docs/shared-hosts.md gives the method.
+"""The expected time of an update, from its FLOPs and its bytes.
 
 The rates are the makers' figures, times a usual efficiency. None has been checked against a run.
 

@@ -167,7 +167,8 @@ def test_the_list_of_causal_types_is_the_stacks():
 
 
 def test_the_docs_have_every_type_and_say_rightly_which_are_shared():
-    rows = re.findall(r"^\| (`.*?) \|.*\| (Yes|No) \|$", (ROOT / "docs" / "models.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs" / "reference" / "models.md").read_text()
+    rows = re.findall(r"^\| (`.*?) \|.*\| (Yes|No) \|$", page, re.MULTILINE)
     shares = {name: says == "Yes" for names, says in rows for name in re.findall(r"`([\w-]+)`", names)}
     assert {*TYPES, *ARCHITECTURES} - {"cohere", "bloom"} <= shares.keys()
     assert all(shares[name] == (name not in UNSHARED) for name in shares.keys() & {*TYPES})

@@ -86,7 +86,7 @@ def prove(model_class: Any, config: Any) -> Computation:
             why_unshared = fault
     raise BadInput(
         f"Scorewright cannot compute the architecture {config.model_type}: even on whole sequences, {why_unshared}.",
-        "docs/models.md lists the types that are tested.",
+        "docs/reference/models.md lists the types that are tested.",
     )
 
 

@@ -60,7 +60,7 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
     except (ImportError, LookupError, AttributeError, TypeError, ValueError) as error:
         raise BadInput(
             f"{name} cannot be built on this stack: {str(error).strip()}",
-            "docs/models.md lists the types that are tested.",
+            "docs/reference/models.md lists the types that are tested.",
         ) from error
     network, text, family = model.network, config.get_text_config(), vision_family(config)
     trained = [each for each in network.parameters() if each.requires_grad]

@@ -15,7 +15,7 @@ from harness.receipts.run_files import recipe_text, stored_recipe
 from tests.support.command import ROOT
 from tests.support.data import PLAIN, chat, read_rows, refusal, texts
 
-MANUAL = (ROOT / "docs" / "layouts.md").read_text()
+MANUAL = (ROOT / "docs" / "reference" / "layouts.md").read_text()
 # Synthetic rows, in the columns that each public set's card describes. "good" is preferred in all.
 PUBLIC = {
     "shp": [

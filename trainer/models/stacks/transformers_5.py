@@ -40,7 +40,7 @@ class Transformers5(Stack):
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise BadInput(
                 f"transformers has no causal language model of the type {config.model_type}.",
-                "docs/models.md lists the types that are tested.",
+                "docs/reference/models.md lists the types that are tested.",
             )
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
