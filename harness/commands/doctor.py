@@ -10,44 +10,44 @@ from harness.host.pins import built_in_manifests
 from harness.launch.gpus import survey
 from harness.launch.nvml import Survey
 from harness.report.terminal import byte_size, plural
-from harness.runtimes.base import Finding
+from harness.runtimes.base import Diagnosis
 from harness.runtimes.registry import all_runtimes
 
 SMALL_RUN_BYTES = 6e9
 
 
-def examine() -> list[Finding]:
+def examine() -> list[Diagnosis]:
     found = survey()
     gpus = found.host if found.gpus else None
     runtime_findings = [finding for runtime in all_runtimes() for finding in runtime.examine(gpus)]
     return [_driver(found), *runtime_findings, _disk(), _pins()]
 
 
-def _driver(found: Survey) -> Finding:
+def _driver(found: Survey) -> Diagnosis:
     if not found.gpus:
-        return Finding(
+        return Diagnosis(
             "driver", "note", f"{found.problem}", f"Only the CPU can train. GPUs need driver {OLDEST_DRIVER} or later."
         )
     states = Counter(gpu.state for gpu in found.gpus)
     detail = f"{found.driver}; GPUs: {', '.join(f'{count} {state}' for state, count in states.items())}"
     if states["unknown"] == len(found.gpus):
-        return Finding(
+        return Diagnosis(
             "driver", "problem", f"{detail}: {found.gpus[0].reason}", "`scorewright gpus` gives each GPU's reason."
         )
     if refusal := next(filter(None, (runtime.driver_refusal(found.host) for runtime in all_runtimes())), None):
-        return Finding("driver", "note", f"{detail}; {refusal.problem}", refusal.hint)
-    return Finding("driver", "ok", detail)
+        return Diagnosis("driver", "note", f"{detail}; {refusal.problem}", refusal.hint)
+    return Diagnosis("driver", "ok", detail)
 
 
-def _disk() -> Finding:
+def _disk() -> Diagnosis:
     free = free_disk(RUNS)
     detail = f"{byte_size(free)} free for {RUNS}/"
     if free < SMALL_RUN_BYTES:
-        return Finding("disk", "problem", detail, "Free some space, or put runs elsewhere with --out.")
-    return Finding("disk", "ok", f"{detail}; `scorewright plan` says what a run needs")
+        return Diagnosis("disk", "problem", detail, "Free some space, or put runs elsewhere with --out.")
+    return Diagnosis("disk", "ok", f"{detail}; `scorewright plan` says what a run needs")
 
 
-def _pins() -> Finding:
+def _pins() -> Diagnosis:
     try:
         counts = (
             len(locked_versions(DEFAULT_STACK.lock)),
@@ -55,7 +55,7 @@ def _pins() -> Finding:
             len(built_in_manifests("data")),
         )
     except (BadInput, OSError, ValueError) as error:
-        return Finding("pins", "problem", str(error), "Install Scorewright again, or restore pins/ with git.")
+        return Diagnosis("pins", "problem", str(error), "Install Scorewright again, or restore pins/ with git.")
     if counts[0] == 0:
-        return Finding("pins", "problem", "the lock file has no package for this platform", "Use Linux on x86-64.")
-    return Finding("pins", "ok", ", ".join(map(plural, counts, ("locked package", "model", "data set"))))
+        return Diagnosis("pins", "problem", "the lock file has no package for this platform", "Use Linux on x86-64.")
+    return Diagnosis("pins", "ok", ", ".join(map(plural, counts, ("locked package", "model", "data set"))))

@@ -25,7 +25,7 @@ class Replay(BaseModel):
     moved_images: MovedImages
 
 
-class Origin(BaseModel):
+class RecipeOrigin(BaseModel):
     """The receipt that a new run takes its recipe from."""
 
     invocation: str
@@ -53,7 +53,7 @@ class Request(Document):
     sign_key: Path | None = None
     wandb: str | None = None
     replay: Replay | None = None
-    origin: Origin | None = None
+    origin: RecipeOrigin | None = None
     same_inputs: dict[str, str] = {}
     """In a sweep: the hashes that earlier runs found for the same inputs."""
 

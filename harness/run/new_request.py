@@ -26,7 +26,7 @@ from harness.host.paths import RECIPES
 from harness.inputs.input import InputKey, input_keys
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import Placement, note_slow_bf16, place
-from harness.launch.request import Origin, Request
+from harness.launch.request import RecipeOrigin, Request
 from harness.provenance.artifacts import find_artifacts
 from harness.provenance.input_locations import ask_for_missing, locate_inputs, with_local_inputs
 from harness.receipts.changes import changes_between, list_changes
@@ -49,7 +49,7 @@ def names_a_receipt(name: str) -> bool:
         return file.is_file() and file.name == RunFolder(path).receipt.name
 
 
-def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, Origin]:
+def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Reporter) -> tuple[Recipe, RecipeOrigin]:
     """`--recipe RECEIPT`: starts from the resolved recipe of an earlier run."""
     artifacts = find_artifacts(Path(name).expanduser())
     receipt = artifacts.receipt
@@ -67,7 +67,7 @@ def recipe_of_receipt(kind: Kind, name: str, overrides: list[str], reporter: Rep
     kept = _kept_inputs(recorded, recipe, given)
     ask_for_missing(recipe, receipt, [key.name for key in kept])
     parts, sources = {key.part for key in kept}, {sources_of(recorded)[key.name] for key in kept}
-    return recipe, Origin(
+    return recipe, RecipeOrigin(
         invocation=receipt.invocation,
         receipt_sha256=sha256_of_file(artifacts.receipt_path),
         inputs={name: digest for key in kept for name, digest in key.among(receipt.input_hashes).items()},

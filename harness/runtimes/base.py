@@ -55,7 +55,7 @@ class GpuHost:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     """One line of `scorewright doctor`."""
 
     check: str
@@ -85,7 +85,7 @@ class Runtime(ABC):
         return None
 
     @abstractmethod
-    def examine(self, gpus: GpuHost | None) -> Iterable[Finding]:
+    def examine(self, gpus: GpuHost | None) -> Iterable[Diagnosis]:
         """Returns this runtime's lines of `scorewright doctor`."""
 
     @abstractmethod

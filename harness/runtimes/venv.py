@@ -36,7 +36,7 @@ from harness.host.paths import STACKS, cache_folder
 from harness.host.source import StagedSource
 from harness.report.reporter import Reporter
 from harness.report.terminal import byte_size
-from harness.runtimes.base import RUNTIME_BYTES, Finding, GpuHost, Runtime, Wait
+from harness.runtimes.base import RUNTIME_BYTES, Diagnosis, GpuHost, Runtime, Wait
 from harness.runtimes.launch import Launch
 
 OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -108,19 +108,19 @@ class VenvRuntime(Runtime):
     python: Path
     source: StagedSource
 
-    def examine(self, gpus: GpuHost | None) -> Iterator[Finding]:
+    def examine(self, gpus: GpuHost | None) -> Iterator[Diagnosis]:
         if python := find_python(self.stack.lock):
-            yield Finding("venv", "ok", f"{python} has the locked packages")
+            yield Diagnosis("venv", "ok", f"{python} has the locked packages")
         else:
             detail = f"not built yet; {cache_folder()} has {byte_size(free_disk(cache_folder()))} free"
             hint = f"The first venv run builds it, in up to {byte_size(RUNTIME_BYTES)}. SCOREWRIGHT_CACHE moves it."
-            yield Finding("venv", "note", detail, hint)
+            yield Diagnosis("venv", "note", detail, hint)
         for stack in (each for each in STACKS.values() if each != self.stack):
             if python := find_python(stack.lock):
-                yield Finding(f"venv{stack.venv_suffix}", "ok", f"{python} has the {stack.name} stack")
+                yield Diagnosis(f"venv{stack.venv_suffix}", "ok", f"{python} has the {stack.name} stack")
             else:
                 hint = f"The first venv run on {stack.name} builds it."
-                yield Finding(f"venv{stack.venv_suffix}", "note", "not built yet", hint)
+                yield Diagnosis(f"venv{stack.venv_suffix}", "note", "not built yet", hint)
 
     def preview(self, has_network: bool) -> str:
         return f"venv, {find_python(self.stack.lock) or 'which the first run builds'}"

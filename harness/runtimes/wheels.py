@@ -25,7 +25,7 @@ NEEDS_AN_INDEX = "Run this where a package index answers (UV_DEFAULT_INDEX names
 
 
 @dataclass(frozen=True)
-class Distribution:
+class PackageFile:
     """A wheel or, for a package that has none, its source archive."""
 
     url: str
@@ -45,7 +45,7 @@ class Distribution:
             raise NoResources(f"{self.file_name} could not be downloaded: {error}.", NEEDS_AN_INDEX) from error
 
 
-def distributions_of(lock_text: str) -> list[Distribution]:
+def distributions_of(lock_text: str) -> list[PackageFile]:
     """Asks the package index for the file of each locked package that this Python would install."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -62,10 +62,10 @@ def distributions_of(lock_text: str) -> list[Distribution]:
         return [_best_file(package, lock_text, folder) for package in packages]
 
 
-def _best_file(package: dict[str, Any], lock_text: str, folder: Path) -> Distribution:
+def _best_file(package: dict[str, Any], lock_text: str, folder: Path) -> PackageFile:
     preference = {tag: -position for position, tag in enumerate(sys_tags())}
 
-    def rank(file: Distribution) -> tuple[bool, int, object]:
+    def rank(file: PackageFile) -> tuple[bool, int, object]:
         if not file.file_name.endswith(".whl"):
             return False, 0, ()
         *_, build, tags = parse_wheel_filename(file.file_name)
@@ -73,7 +73,7 @@ def _best_file(package: dict[str, Any], lock_text: str, folder: Path) -> Distrib
 
     listed = [*package.get("wheels", ()), *filter(None, [package.get("sdist")])]
     files = [
-        Distribution(each.get("url") or (folder / each["path"]).resolve().as_uri(), digest, each.get("size", 0))
+        PackageFile(each.get("url") or (folder / each["path"]).resolve().as_uri(), digest, each.get("size", 0))
         for each in listed
         if f"--hash=sha256:{(digest := each.get('hashes', {}).get('sha256'))}" in lock_text
     ]

@@ -26,7 +26,7 @@ from core.stored.run_folder import RunFolder
 from harness.launch.detached import WAIT_OR_STOP, is_live
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import place
-from harness.launch.request import Origin, Request
+from harness.launch.request import RecipeOrigin, Request
 from harness.provenance.input_locations import separate_moved
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import PlannedRun, SweepFolder, SweepPlan
@@ -231,5 +231,5 @@ def _first_request(
     recipe = with_sources(with_execution_settings(planned.recipe, settings), moved)
     recipe, placement = place(recipe, options, reporter)
     request = request_for(plan.kind, recipe, placement, [*planned.command, *settings], options)
-    request.origin = Origin.model_validate(planned.origin) if planned.origin else None
+    request.origin = RecipeOrigin.model_validate(planned.origin) if planned.origin else None
     return request

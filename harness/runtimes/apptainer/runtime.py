@@ -33,7 +33,7 @@ from harness.runtimes.apptainer.image import BUILD_BYTES, checked_sif, ensure_si
 from harness.runtimes.apptainer.program import host_fault, installed_version, last_lines, running
 from harness.runtimes.base import (
     READY_IMAGE,
-    Finding,
+    Diagnosis,
     GpuHost,
     ImageRuntime,
     RuntimeUnavailable,
@@ -191,32 +191,32 @@ class ApptainerRuntime(ImageRuntime):
         must_unpack()
         _ready_sif()
 
-    def examine(self, gpus: GpuHost | None) -> Iterator[Finding]:
+    def examine(self, gpus: GpuHost | None) -> Iterator[Diagnosis]:
         # `auto` never chooses this runtime, so nothing here is a problem for the host as a whole.
         try:
             detail = f"Apptainer {installed_version()}"
             check_host()
             detail += "; it runs an unpacked copy of the image" if must_unpack() else ""
         except ScorewrightError as error:
-            yield Finding("apptainer", "note", error.problem, error.hint)
-            yield Finding("sif", "note", "not checked, as Apptainer cannot be used")
+            yield Diagnosis("apptainer", "note", error.problem, error.hint)
+            yield Diagnosis("sif", "note", "not checked, as Apptainer cannot be used")
             return
         if gpus and may_isolate_gpus(must_unpack()):
             detail += "; a run tries --nvccli, to isolate its GPUs"
         elif gpus:
             detail += "; only CUDA_VISIBLE_DEVICES hides the GPUs that a run has not reserved"
-        yield Finding("apptainer", "ok", detail)
+        yield Diagnosis("apptainer", "ok", detail)
         yield self._examine_image()
 
-    def _examine_image(self) -> Finding:
+    def _examine_image(self) -> Diagnosis:
         try:
             if image := self._existing_image():
-                return Finding("sif", "ok", str(image))
+                return Diagnosis("sif", "ok", str(image))
         except ScorewrightError as error:
-            return Finding("sif", "note", error.problem, error.hint)
+            return Diagnosis("sif", "note", error.problem, error.hint)
         detail = f"not built yet; {images_folder()} has {byte_size(free_disk(images_folder()))} free"
         hint = f"`scorewright image --runtime apptainer` or the first such run builds it, in {byte_size(BUILD_BYTES)}."
-        return Finding("sif", "note", detail, hint)
+        return Diagnosis("sif", "note", detail, hint)
 
     def preview(self, has_network: bool) -> str:
         image = self._existing_image() or f"an image to be built on {base_image().partition('@')[0]}"

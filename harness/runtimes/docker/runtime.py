@@ -33,7 +33,7 @@ from harness.runtimes.base import (
     BASE_IMAGE,
     READY_IMAGE,
     RUNTIME_BYTES,
-    Finding,
+    Diagnosis,
     GpuHost,
     ImageRuntime,
     RuntimeUnavailable,
@@ -222,40 +222,44 @@ class DockerRuntime(ImageRuntime):
     def driver_refusal(self, gpus: GpuHost) -> RuntimeUnavailable | None:
         return driver_refusal(gpus)
 
-    def examine(self, gpus: GpuHost | None) -> Iterator[Finding]:
+    def examine(self, gpus: GpuHost | None) -> Iterator[Diagnosis]:
         try:
             info = self.client.info()
         except RuntimeUnavailable as error:
-            yield Finding("engine", "note", error.problem, error.hint)
-            yield from (Finding(check, "note", "not checked, as there is no engine") for check in ("toolkit", "image"))
+            yield Diagnosis("engine", "note", error.problem, error.hint)
+            yield from (
+                Diagnosis(check, "note", "not checked, as there is no engine") for check in ("toolkit", "image")
+            )
             return
-        yield Finding("engine", "ok", f"Docker {info['ServerVersion']}")
+        yield Diagnosis("engine", "ok", f"Docker {info['ServerVersion']}")
         if shows_toolkit(self.client):
-            yield Finding("toolkit", "ok", "the NVIDIA Container Toolkit is installed")
+            yield Diagnosis("toolkit", "ok", "the NVIDIA Container Toolkit is installed")
         else:
             hint = f"For GPUs, install nvidia-container-toolkit and restart Docker. {USE_VENV}"
-            yield Finding("toolkit", "problem" if gpus else "note", "the NVIDIA Container Toolkit was not found", hint)
+            yield Diagnosis(
+                "toolkit", "problem" if gpus else "note", "the NVIDIA Container Toolkit was not found", hint
+            )
         yield self._examine_image(Path(info["DockerRootDir"]))
 
-    def _examine_image(self, engine_folder: Path) -> Finding:
+    def _examine_image(self, engine_folder: Path) -> Diagnosis:
         try:
             _refuse_path()
             if ready := ready_image():
                 find_ready_image(self.client, ready)
-                return Finding("image", "ok", f"{ready}, from {READY_IMAGE}")
+                return Diagnosis("image", "ok", f"{ready}, from {READY_IMAGE}")
         except NoResources as error:
-            return Finding(
+            return Diagnosis(
                 "image", "note" if isinstance(error, RuntimeUnavailable) else "problem", error.problem, error.hint
             )
         if tag := self._built_tag():
-            return Finding("image", "ok", tag)
+            return Diagnosis("image", "ok", tag)
         if engine_folder.exists() and (free := free_disk(engine_folder)) < RUNTIME_BYTES:
             detail = f"not built, and the engine's disk has only {byte_size(free)} free"
-            return Finding("image", "problem", detail, f"Free {byte_size(RUNTIME_BYTES)} there. {USE_VENV}")
+            return Diagnosis("image", "problem", detail, f"Free {byte_size(RUNTIME_BYTES)} there. {USE_VENV}")
         if find_image(self.client, base_image()):
-            return Finding("image", "note", "not built yet", "The first run builds it, or run `scorewright image`.")
+            return Diagnosis("image", "note", "not built yet", "The first run builds it, or run `scorewright image`.")
         hint = "The first run pulls the base. With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE."
-        return Finding("image", "note", f"not built, and {base_image().partition('@')[0]} is not here", hint)
+        return Diagnosis("image", "note", f"not built, and {base_image().partition('@')[0]} is not here", hint)
 
     def preview(self, has_network: bool) -> str:
         image = ready_image() or self._built_tag() or f"an image to be built on {base_image().partition('@')[0]}"
