@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -159,6 +159,10 @@ class EvaluationReport(Evaluation, Document):
     FORMAT = "evaluation"
     history: list[Evaluation]
     """Every evaluation, with the keys above."""
+
+    @classmethod
+    def of(cls, history: list[Evaluation]) -> Self:
+        return cls(**history[-1].model_dump(), history=history)
 
     def figures(self) -> dict[str, Any]:
         return self.model_dump(exclude={"history", "format_version", "cost_models"})

@@ -87,7 +87,7 @@ def rewind(run: RunFolder, step: int, reporter: Reporter) -> None:
     run.evaluation.unlink(missing_ok=True)
     run.evaluation_scores.unlink(missing_ok=True)
     if step and (history := CheckpointState.read(folder_of(run.checkpoints, step) / STATE).evaluations):
-        EvaluationReport(**dict(history[-1]), history=history).write(run.evaluation)
+        EvaluationReport.of(history).write(run.evaluation)
 
 
 def remove_partial_checkpoints(run: RunFolder) -> None:

@@ -5,9 +5,10 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from core.kinds import Kind
 from core.protocol.events import Estimated
 from core.protocol.findings import ModelFacts
-from core.recipe.schema import REINFORCED, Kind, Recipe
+from core.recipe.schema import Recipe
 from core.rows.sample import SPLITS
 from core.rows.schedule import Schedule
 from core.stored.checkpoint import Checkpoint
@@ -47,7 +48,7 @@ from harness.run.trained_rows import row_records
 
 def find_reference(journal: Journal, inputs: RunInputs, cache: Cache) -> list[InputFile]:
     """DPO's reference log-probabilities are kept in the cache, for resumes and for later runs."""
-    folder = cache.find(_key(journal, inputs)) if journal.receipt.kind == "dpo" else None
+    folder = cache.find(_key(journal, inputs)) if journal.receipt.kind.keeps_reference else None
     return cache.files(folder, REFERENCE_NAME) if folder else []
 
 
@@ -101,7 +102,7 @@ class TrainStage:
         is_recorded = run.node == 0 and not replay
         if is_recorded:
             rewind(run, start_step, reporter)
-        if run.node == 0 and request.kind not in REINFORCED:
+        if run.node == 0 and not request.kind.is_rl:
             write_labels(run, self.inputs.tokens.folder / "eval.arrow")
         journal.attempt.start_step = start_step
         job = train_job(request, journal, self.inputs.model_files, checkpoint)
@@ -140,7 +141,7 @@ def run_stages(request: Request, journal: Journal, owner: Owner, cache: Cache) -
     run, reporter = owner.run, owner.reporter
     config = config_of(request.recipe.model, reporter)
     refuse_wrong_base(request, config)
-    rl = find_rl_models(journal, config, reporter) if request.kind in REINFORCED else None
+    rl = find_rl_models(journal, config, reporter) if request.kind.is_rl else None
     stack = resolve_stack(request, rl.configs if rl else {request.recipe.model.source: config}, reporter)
     journal.note_stack(stack)
 
@@ -214,7 +215,7 @@ def _shared_by_nodes(request: Request, journal: Journal) -> dict[str, Any]:
     """Returns the values that must be the same on every node."""
     assert journal.receipt.record.data is not None
     return {
-        "kind": request.kind,
+        "kind": request.kind.name,
         "nodes": request.cluster.nodes,
         **journal.recorded_recipe.by_key(),
         **journal.receipt.input_hashes,

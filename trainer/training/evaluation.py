@@ -78,5 +78,5 @@ class Evaluator:
                 line |= {"prompt": as_text(examples[index].prompt), **result.columns[index]}
             lines.append(json.dumps(line) + "\n")
         write_atomically(self.run.evaluation_scores, "".join(lines))
-        EvaluationReport(**dict(evaluation), history=self.state.evaluations).write(self.run.evaluation)
+        EvaluationReport.of(self.state.evaluations).write(self.run.evaluation)
         emit(self.run.events, Evaluated(evaluation=evaluation))
