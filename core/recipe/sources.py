@@ -33,11 +33,6 @@ def value_of(recipe: Recipe, key: str) -> Any:
     return reduce(lambda part, name: dict(part)[name], key.split("."), recipe)
 
 
-def revision_keys(recipe: Recipe) -> list[str]:
-    mixed = (f"data.mix.{name}.revision" for name in recipe.data.mix)
-    return ["model.revision", "data.revision", "data.sft_revision", *mixed]
-
-
 def is_local(source: str) -> bool:
     return source.startswith("/")
 

@@ -1,4 +1,7 @@
-"""Splits a folder into the parts of an archive, and rebuilds it. Either goes on from where it was interrupted."""
+"""Splits a folder into the parts of an archive, and rebuilds it. Either goes on from where it was interrupted.
+
+The files are concatenated in the order that archive.json lists them, and that one stream is split into parts.
+"""
 
 import fcntl
 import hashlib
@@ -17,27 +20,24 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from core.base.documents import Document, InsidePath, document_text, sync
 from core.base.errors import BadInput, NoResources
 from core.base.hashing import sha256_of_file, sha256_of_files
-
-# The archive format, and the file handling that `pack` and `restore` share.
-# The files are concatenated in the order that archive.json lists them, and that one stream is split into parts.
-
+from harness.host.machine import free_disk
+from harness.inputs.hub import refuse_unreadable
 
 MANIFEST = "archive.json"
 PART_BYTES = 64 * 2**20
 CHUNK_BYTES = 2**20
-
-
+PACKING, RESTORING, UNFINISHED = ".packing", ".restoring", "part-unfinished"
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
-class Part(BaseModel):
+class ArchivePart(BaseModel):
     bytes: NonNegativeInt
     """Its size."""
     sha256: Sha256
     """Its hash."""
 
 
-class PackedFile(Part):
+class PackedFile(ArchivePart):
     path: InsidePath
     """Its path within the folder."""
     executable: bool = False
@@ -54,15 +54,12 @@ class ArchiveManifest(Document):
     """The folders within the packed one."""
     files: list[PackedFile]
     """The files, in their order in the stream."""
-    parts: list[Part]
+    parts: list[ArchivePart]
     """The parts, whose files are named `part-000000` and so on."""
 
 
-def part_name(index: int) -> str:
+def part_file(index: int) -> str:
     return f"part-{index:06}"
-
-
-# Writing into the folder that `pack` or `restore` fills.
 
 
 @contextmanager
@@ -91,8 +88,7 @@ def claim_target(target: Path, source: Path, marker: str, owner: str) -> Iterato
 
 def check_disk_space(target: Path, needed: int) -> None:
     written = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
-    status = os.statvfs(target)
-    if (free := status.f_bavail * status.f_frsize) < needed - written:
+    if (free := free_disk(target)) < needed - written:
         raise NoResources(f"{target} needs {needed - written:,} more bytes, but {free:,} are free.", "Free some space.")
 
 
@@ -105,13 +101,8 @@ def write_durably(path: Path, temporary: Path, chunks: Iterable[bytes | bytearra
     temporary.replace(path)
 
 
-# Splits a folder into parts. When rerun after an interruption, it writes only the missing or incorrect parts.
-
-
-PACKING, UNFINISHED = ".packing", "part-unfinished"
-
-
 def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveManifest:
+    """After an interruption, it writes only the parts that are missing or incorrect."""
     if not source.is_dir():
         raise BadInput(f"there is no folder {source}.")
     folders, paths = _contents(source)
@@ -150,8 +141,8 @@ def _pack(source: Path, folders: list[str], paths: list[Path], target: Path, par
 
 
 def _add_part(manifest: ArchiveManifest, target: Path, pending: bytearray) -> None:
-    path = target / part_name(len(manifest.parts))
-    part = Part(bytes=len(pending), sha256=hashlib.sha256(pending).hexdigest())
+    path = target / part_file(len(manifest.parts))
+    part = ArchivePart(bytes=len(pending), sha256=hashlib.sha256(pending).hexdigest())
     if not (path.exists() and sha256_of_file(path) == part.sha256):
         write_durably(path, target / UNFINISHED, [pending])
     manifest.parts.append(part)
@@ -160,12 +151,8 @@ def _add_part(manifest: ArchiveManifest, target: Path, pending: bytearray) -> No
 
 def _contents(source: Path) -> tuple[list[str], list[Path]]:
     """Returns the subfolders and files to pack. A link to a file counts as that file, since hub snapshots use links."""
-
-    def refuse(error: OSError) -> None:
-        raise BadInput(f"{error.filename} cannot be read: {error.strerror}.") from error
-
     folders, files = [], []
-    for parent, inner_folders, names in os.walk(source, onerror=refuse):
+    for parent, inner_folders, names in os.walk(source, onerror=refuse_unreadable):
         for path in (Path(parent, name) for name in (*inner_folders, *names)):
             if not path.name.isprintable():
                 raise BadInput(f"{path} has a name that is not plain Unicode text.", "Rename it.")
@@ -178,13 +165,7 @@ def _contents(source: Path) -> tuple[list[str], list[Path]]:
     return sorted(folders), sorted(files)
 
 
-# Rebuilds a folder from its parts. When rerun after an interruption, it keeps the files that are already correct.
-
-
-RESTORING = ".restoring"
-
-
-def read_manifest(archive: Path) -> ArchiveManifest:
+def read_archive_manifest(archive: Path) -> ArchiveManifest:
     if not (archive / MANIFEST).exists():
         raise BadInput(
             f"{archive} has no {MANIFEST}.",
@@ -192,9 +173,8 @@ def read_manifest(archive: Path) -> ArchiveManifest:
         )
     manifest = ArchiveManifest.read(archive / MANIFEST)
     names = [*manifest.folders, *(file.path for file in manifest.files)]
-    if len(set(names)) < len(names) or sum(each.bytes for each in manifest.files) != sum(
-        each.bytes for each in manifest.parts
-    ):
+    in_files, in_parts = (sum(each.bytes for each in side) for side in (manifest.files, manifest.parts))
+    if len(set(names)) < len(names) or in_files != in_parts:
         raise BadInput(
             f"{archive / MANIFEST} is inconsistent: it repeats a name, or its sizes do not add up.", "Copy it again."
         )
@@ -202,7 +182,8 @@ def read_manifest(archive: Path) -> ArchiveManifest:
 
 
 def restore(archive: Path, target: Path) -> ArchiveManifest:
-    manifest = read_manifest(archive)
+    """After an interruption, it keeps the files that are already correct."""
+    manifest = read_archive_manifest(archive)
     _refuse_bad_parts(archive, manifest)
     # The marker's name includes the manifest's hash, so it cannot collide with a file that the manifest lists.
     owner = sha256_of_file(archive / MANIFEST)
@@ -231,7 +212,7 @@ def _restore(archive: Path, manifest: ArchiveManifest, target: Path, unfinished:
 
 
 def _refuse_bad_parts(archive: Path, manifest: ArchiveManifest) -> None:
-    parts = {part_name(index): part for index, part in enumerate(manifest.parts)}
+    parts = {part_file(index): part for index, part in enumerate(manifest.parts)}
     found = sha256_of_files({name: archive / name for name in parts if (archive / name).is_file()})
     problems = [
         f"{name} is {'damaged' if name in found else 'missing'}."
@@ -251,7 +232,7 @@ def _path_inside(target: Path, name: str) -> Path:
 def _bytes_of(file: PackedFile, position: int, archive: Path, part_starts: list[int]) -> Iterator[bytes]:
     digest, end = hashlib.sha256(), position + file.bytes
     for index in range(bisect_right(part_starts, position) - 1, bisect_right(part_starts, end - 1)):
-        with (archive / part_name(index)).open("rb") as part:
+        with (archive / part_file(index)).open("rb") as part:
             part.seek(position - part_starts[index])
             while chunk := part.read(min(CHUNK_BYTES, end - position)):
                 digest.update(chunk)

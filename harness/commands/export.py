@@ -11,12 +11,11 @@ from core.architectures.scorer_layouts import HEAD_FILE, SAFE_RLHF_V_HEAD, SAFE_
 from core.architectures.table import why_newer_stack
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
-from core.base.hashing import FileGuard
+from core.base.hashing import FileGuard, sha256_of_files
 from core.stored.checkpoint import folder_of
 from core.stored.export import METADATA_FILE, ExportMetadata
 from core.stored.run_folder import RunFolder
 from harness.host.folders import refuse_used, staged
-from harness.host.input_files import hash_files
 from harness.inputs.run_models import (
     CONVERSION_FILE,
     Conversion,
@@ -35,15 +34,14 @@ from harness.receipts.statement import Receipt
 from harness.report.reporter import Reporter
 from harness.report.terminal import short_path
 
-# Converts an exported LLaVA scorer to the layout that Safe RLHF-V's code loads.
-
-
 INDEX = "model.safetensors.index.json"
 CHUNK_BYTES = 1 << 24
 HEAD_PREFIX = SAFE_RLHF_V_HEAD.removesuffix("weight")
+ExportFormat = Literal["safe-rlhf-v", "transformers", "peft"]
 
 
 def write_safe_rlhf_v(source: Path, target: Path) -> None:
+    """Converts an exported LLaVA scorer to the layout that Safe RLHF-V's code loads."""
     head = safe_open(source / HEAD_FILE, "numpy").keys()
     if "bias" in head and ExportMetadata.read(source / METADATA_FILE).kind == "cm":
         raise BadInput(
@@ -102,11 +100,8 @@ def _join(target: Path, sources: list[Path]) -> dict[str, Any]:
     return header
 
 
-Format = Literal["safe-rlhf-v", "transformers", "peft"]
-
-
 def export(
-    given: Path, format: Format, out: Path, base: str | None, devices: DeviceOptions, reporter: Reporter
+    given: Path, format: ExportFormat, out: Path, base: str | None, devices: DeviceOptions, reporter: Reporter
 ) -> None:
     refuse_used(out)
     source, files = _source_of(given, format == "peft", base, devices, reporter)
@@ -167,7 +162,7 @@ def _source_of(
         hashes = Conversion.read(given / CONVERSION_FILE).adapter_files
     elif not hashes:
         reporter.note("warning: the run has not ended, so its receipt has no hashes to check this model against.")
-        hashes = {file.name: file.sha256 for file in hash_files({path.name: path for path in source.iterdir()})}
+        hashes = sha256_of_files({path.name: path for path in source.iterdir()})
     return source, {f"{source.name}/{name}": (source / name, digest) for name, digest in hashes.items()}
 
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from core.base.errors import BadInput
 from core.stored.checkpoint import STATE, CheckpointState, checkpoint_steps, folder_of, parse_piece_name, shard_files
-from harness.commands.archive import MANIFEST, part_name, read_manifest
+from harness.commands.archive import MANIFEST, part_file, read_archive_manifest
 
 MAX_PICKLE_BYTES = 200_000_000
 DEEPSPEED_CONTENTS = {
@@ -41,12 +41,12 @@ def inspect(folder: Path) -> dict[str, Any]:
 
 
 def _archive(folder: Path) -> dict[str, Any]:
-    manifest = read_manifest(folder)
+    manifest = read_archive_manifest(folder)
     return {
         "format": "archive",
         "bytes": sum(part.bytes for part in manifest.parts),
         "parts": len(manifest.parts),
-        "missing_parts": [name for name in map(part_name, range(len(manifest.parts))) if not (folder / name).exists()],
+        "missing_parts": [name for name in map(part_file, range(len(manifest.parts))) if not (folder / name).exists()],
         "files": {file.path: file.bytes for file in manifest.files},
     }
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from core.architectures.scorer_layouts import PEFT_FILES
-from core.base.errors import NoResources
+from core.base.errors import BadInput, NoResources
 from core.base.hashing import sha256_of_files
 from core.recipe.schema import ModelSection
 from core.recipe.sources import anchor_source, is_local, logical_name
 from core.rows.images import IMAGE_SUFFIXES
 from harness.host.pins import Manifest
-from harness.inputs.data import data_file_names
+from harness.inputs.data import READABLE, in_split
 from harness.inputs.hub import Folder, HubRepo, Place, open_folder, open_hub_repo
 from harness.inputs.model import open_model
 from harness.report.reporter import Reporter
@@ -35,7 +35,9 @@ def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Re
         place = open_hub_repo(source, "dataset", revision, None, reporter)
     else:
         place = Folder(path.parent, [path.name]) if path.is_file() else open_folder(path, deep=True)
-    names = data_file_names(place, f"{source} is not a model's folder, as it has no config.json, and it")
+    if not (names := in_split(place.names, None)):
+        problem = f"{source} is not a model's folder, as it has no config.json, and it holds no data file."
+        raise BadInput(problem, READABLE, cause="no_data_file")
     names += [name for name in place.names if name.lower().endswith(IMAGE_SUFFIXES)]
     if isinstance(place, HubRepo) and not place.is_listed:
         raise NoResources(

@@ -1,4 +1,4 @@
-"""Finds ties, duplicates, train/eval leaks and label imbalance."""
+"""Finds ties, duplicates, leaks and label imbalance, and compares the rows that each rate one response to a prompt."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,9 +11,10 @@ from core.reading.preferences import as_ranking
 from core.reading.sft_targets import ALL_THE_SAME, bottom_of
 from core.rows.problems import Problem, RowProblem
 from core.rows.sample import Sample, Split
-from harness.data.row_index import Place, RowIndex
+from harness.data.row_index import RowIndex, RowPlace
 
 KEPT = "state = 'kept' AND copies > 0 AND split = ?"
+RATED = "data_set = ? AND split = ? AND merit IS NOT NULL"
 PROMPT, IMAGE, RESPONSES, LABEL = range(4)
 
 
@@ -34,7 +35,7 @@ class Balance(BaseModel):
     unanimous_rows: int = 0
 
 
-def problems_within(sample: Sample, place: Place, compares: bool) -> Iterator[Problem]:
+def problems_within(sample: Sample, place: RowPlace, compares: bool) -> Iterator[Problem]:
     """`compares` is whether the row is to be trained on as a ranking."""
     for each in sample.responses:
         if not (each[-1].details or each[-1].text.strip()):
@@ -99,12 +100,6 @@ def balance_of(index: RowIndex, split: Split) -> Balance:
     categories = f"SELECT category, count(*) {used} AND category IS NOT NULL GROUP BY category ORDER BY min(id)"
     names = [name for name in Balance.model_fields if name != "categories"]
     return Balance(**dict(zip(names, figures, strict=True)), categories=Counter(dict(index.query(categories, split))))
-
-
-# Compares the rows that each rate one response to the same prompt.
-
-
-RATED = "data_set = ? AND split = ? AND merit IS NOT NULL"
 
 
 def rank_by_prompt(index: RowIndex, data_set: str, split: Split, is_cm: bool) -> int:

@@ -35,7 +35,7 @@ NULL = math.nan
 BATCH = 512
 
 
-class Origin(NamedTuple):
+class RowOrigin(NamedTuple):
     """What many rows have in common."""
 
     file: str
@@ -44,11 +44,11 @@ class Origin(NamedTuple):
     expects_ties: bool = False
 
 
-class Place(NamedTuple):
+class RowPlace(NamedTuple):
     id: int
     data_set: str
     split: Split
-    origin: Origin
+    origin: RowOrigin
     number: int
 
     def problem(self, cause: Cause, message: str, column: int | None) -> Problem:
@@ -62,13 +62,13 @@ class Place(NamedTuple):
 class RowIndex:
     def __init__(self, database: sqlite3.Connection, spool: IO[bytes]) -> None:
         self._database, self._spool, self._end = database, spool, 0
-        self._origins: list[Origin] = []
-        self._origin_ids: dict[Origin, int] = {}
+        self._origins: list[RowOrigin] = []
+        self._origin_ids: dict[RowOrigin, int] = {}
         self._waiting: list[tuple[Any, ...]] = []
         self.problems: dict[int, Sequence[Problem]] = {}
 
     def add(
-        self, place: Place, sample: Sample, problems: list[Problem], merit: float | None, agreement: float | None
+        self, place: RowPlace, sample: Sample, problems: list[Problem], merit: float | None, agreement: float | None
     ) -> None:
         labels, turns, offset = sample.labels, sample.responses, self._end
         self._end += self._spool.write(sample.line())
@@ -99,10 +99,10 @@ class RowIndex:
         )
         self._insert(place, problems, values)
 
-    def add_without_sample(self, place: Place, problem: Problem) -> None:
+    def add_without_sample(self, place: RowPlace, problem: Problem) -> None:
         self._insert(place, [problem], ("broken" if problem.cause == "broken" else "out", 1, *[NULL] * 15))
 
-    def _insert(self, place: Place, problems: list[Problem], values: tuple[Any, ...]) -> None:
+    def _insert(self, place: RowPlace, problems: list[Problem], values: tuple[Any, ...]) -> None:
         row, data_set, split, origin, number = place
         if (origin_id := self._origin_ids.get(origin)) is None:
             origin_id = self._origin_ids[origin] = len(self._origins)
@@ -130,9 +130,9 @@ class RowIndex:
         self._flush()
         self._database.executemany(f"UPDATE rows SET {assignment} WHERE id = ?", values)
 
-    def place(self, row: int) -> Place:
+    def place(self, row: int) -> RowPlace:
         found = self.query("SELECT data_set, split, origin, number FROM rows WHERE id = ?", row).fetchone()
-        return Place(row, found[0], found[1], self._origins[found[2]], found[3])
+        return RowPlace(row, found[0], found[1], self._origins[found[2]], found[3])
 
     def line(self, offset: int) -> bytes:
         self._reader.seek(offset)

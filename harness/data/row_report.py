@@ -41,11 +41,12 @@ def report_rows(staged: StagedData, preparation: Preparation, recipe: Recipe, re
         changes += [f"truncated {counts.truncated:,}"] if counts.truncated else []
         parts.append(f"{counts.used:,} {purpose}" + (f" ({'; '.join(changes)})" if changes else ""))
     reporter.note(f"{'Prompts' if has_prompts else 'Rows'}: {', '.join(parts)}")
-    for name, settings in recipe.data.sets().items() if recipe.data.mix or recipe.data.weight != 1 else ():
-        train, held_out = (_used(preparation, split, name) for split in SPLITS)
-        share = train / max(1, preparation.splits["train"].counts.used)
-        of_epoch = f"{train:,} in an epoch at weight {settings.weight:g}, which is {share:.0%}"
-        reporter.note(f"  {name}: {of_epoch}; {held_out:,} held out")
+    if recipe.data.mix or recipe.data.weight != 1:
+        for name, settings in recipe.data.sets().items():
+            train, held_out = (_used(preparation, split, name) for split in SPLITS)
+            share = train / max(1, preparation.splits["train"].counts.used)
+            of_epoch = f"{train:,} in an epoch at weight {settings.weight:g}, which is {share:.0%}"
+            reporter.note(f"  {name}: {of_epoch}; {held_out:,} held out")
     if (balance := staged.splits["train"].balance).voted_rows:
         reporter.note(f"Votes: {describe_votes(votes_of(balance))}")
 
@@ -73,7 +74,9 @@ def describe_data(staged: StagedData, preparation: Preparation, recipe: Recipe) 
         described[split] = counts | _describe_problems(problems_of(split, staged, preparation), recipe)
         if (balance := staged.splits[split].balance).voted_rows:
             described[split]["votes"] = votes_of(balance)
-    for name, settings in recipe.data.sets().items() if recipe.data.mix else ():
+    if not recipe.data.mix:
+        return described
+    for name, settings in recipe.data.sets().items():
         own = described.setdefault("sets", {})[name] = {"schemas": staged.sets[name].schemas, "weight": settings.weight}
         for split in SPLITS:
             counts = staged.sets[name].counts[split].model_dump() | {"used": _used(preparation, split, name)}

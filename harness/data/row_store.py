@@ -1,4 +1,7 @@
-"""Chooses the training and evaluation rows, checks them, and writes them where a runtime can read them."""
+"""Chooses the training and evaluation rows, checks them, and writes them where a runtime can read them.
+
+No choice depends on the training seed.
+"""
 
 import hashlib
 import heapq
@@ -33,90 +36,10 @@ from harness.data.audit import (
     problems_within,
     rank_by_prompt,
 )
-from harness.data.row_index import Origin, Place, RowIndex, open_row_index, side_of_image
-
-# Chooses the held-out rows, and samples and weighs a split. No choice depends on the training seed.
-
-
-OF_PART = "data_set = ? AND split = ? AND copies > 0"
-
-
-def sample(index: RowIndex, data_set: str, split: Split, limit: int | None) -> None:
-    """Keeps a fixed random sample of at most `limit` rows."""
-    if limit is not None:
-        kept = _drawn(index, OF_PART, (data_set, split), limit, "limit")
-        index.query(f"UPDATE rows SET copies = 0 WHERE {OF_PART}", data_set, split)
-        index.update("copies = 1", kept)
-
-
-def weigh(index: RowIndex, data_set: str, weight: float) -> None:
-    """Gives each training row its copies. The fraction of a weight goes to a fixed random sample of them."""
-    usable, part = f"{OF_PART} AND state = 'kept'", (data_set, "train")
-    if weight != 1:
-        whole, count = math.floor(weight), index.count(usable, *part)
-        favoured = _drawn(index, usable, part, max(round((weight - whole) * count), int(not whole)), "weight")
-        index.query(f"UPDATE rows SET copies = ? WHERE {usable}", whole, *part)
-        index.update("copies = copies + 1", favoured)
-
-
-def _drawn(index: RowIndex, condition: str, values: tuple[str, ...], count: int, seed: str) -> list[tuple[int]]:
-    rows = index.query(f"SELECT id FROM rows WHERE {condition} ORDER BY id", *values)
-    return [row for _, row in heapq.nsmallest(count, zip(sort_keys(seed), rows, strict=False))]
-
-
-def drop_repeated_prompts(index: RowIndex, data_set: str, split: Split) -> int:
-    """Returns how many rows repeat an earlier prompt. The same question about another image is another prompt."""
-    own = f"{OF_PART} AND state = 'kept'"
-    repeats = (
-        f"UPDATE rows SET copies = 0 WHERE {own} AND id NOT IN (SELECT min(id) FROM rows WHERE {own} GROUP BY prompt)"
-    )
-    return index.query(repeats, data_set, split, data_set, split).rowcount
-
-
-def hold_out(index: RowIndex, data_sets: Collection[str], fraction: float) -> None:
-    """Holds out part of each of these sets. Rows that share an image, or a text-only prompt, stay on one side."""
-    if not (fraction and data_sets):
-        return
-    among = f"data_set IN ({', '.join('?' * len(data_sets))})"
-    _join_sides(index, among, data_sets)
-    for name in data_sets:
-        wanted, held, last, seen = fraction * index.count("data_set = ? AND state != 'out'", name), 0, None, 0
-        sides = "SELECT side, count(*) FROM rows WHERE data_set = ? AND state = 'kept' GROUP BY side ORDER BY side"
-        # A side is taken only once the next has been seen, so that one is left to train on.
-        before = None
-        for side, rows in index.query(sides, name):
-            last, seen = before, seen + 1
-            if held >= wanted:
-                break
-            before, held = side, held + rows
-        if seen == 1:
-            whose = f" of {name}" if len(data_sets) > 1 else ""
-            raise BadInput(
-                f"no rows{whose} can be held out, because all have the same prompt or image.",
-                "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
-            )
-        own = "SELECT side FROM rows WHERE data_set = ? AND state = 'kept' AND side <= ?"
-        index.query(f"UPDATE rows SET split = 'eval' WHERE {among} AND side IN ({own})", *data_sets, name, last)
-
-
-def _join_sides(index: RowIndex, among: str, data_sets: Collection[str]) -> None:
-    """A row with several images joins their sides (union-find). The joined side gets the lowest of their keys."""
-    leaders: dict[str, str] = {}
-
-    def leader_of(key: str) -> str:
-        while (above := leaders.get(key, key)) != key:
-            leaders[key] = leaders.get(above, above)
-            key = above
-        return key
-
-    for (images,) in index.query(f"SELECT images FROM rows WHERE {among} AND images LIKE '% %'", *data_sets):
-        own = [leader_of(side_of_image(image)) for image in images.split()]
-        leaders.update((key, min(own)) for key in own if key != min(own))
-    rows = index.query(f"SELECT side, id FROM rows WHERE {among} AND images != ''", *data_sets) if leaders else ()
-    index.update("side = ?", [(leader_of(side), row) for side, row in rows if side in leaders])
-
+from harness.data.row_index import RowIndex, RowOrigin, RowPlace, open_row_index, side_of_image
 
 SUMMARY_NAME = "staged.json"
+OF_PART = "data_set = ? AND split = ? AND copies > 0"
 
 
 class RowCounts(BaseModel):
@@ -192,7 +115,7 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
             settings = readers[name].settings
             tally.read = index.count("data_set = ? AND split = ?", name, split)
             tally.repeated = drop_repeated_prompts(index, name, split) if reads_prompts else None
-            sample(index, name, split, settings.limit_train if split == "train" else settings.limit_eval)
+            limit_rows(index, name, split, settings.limit_train if split == "train" else settings.limit_eval)
         for name, own in readers.items():
             weigh(index, name, own.settings.weight)
         store.flush()
@@ -215,9 +138,8 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
         for name, own in readers.items()
         for note in own.survey.notes()
     ]
-    notes += [f"Each ranking counts as one row. Rows joined to an earlier one of their prompt: {joined:,}"] * bool(
-        joined
-    )
+    if joined:
+        notes.append(f"Each ranking counts as one row. Rows joined to an earlier one of their prompt: {joined:,}")
     if repeated := sum(each.counts.repeated or 0 for each in splits.values()):
         notes.append(f"Each prompt is used once. Rows that repeat an earlier one: {repeated:,}")
     return StagedData(
@@ -238,6 +160,81 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
     )
 
 
+def limit_rows(index: RowIndex, data_set: str, split: Split, limit: int | None) -> None:
+    """Keeps a fixed random sample of at most `limit` rows."""
+    if limit is not None:
+        kept = _drawn(index, OF_PART, (data_set, split), limit, "limit")
+        index.query(f"UPDATE rows SET copies = 0 WHERE {OF_PART}", data_set, split)
+        index.update("copies = 1", kept)
+
+
+def weigh(index: RowIndex, data_set: str, weight: float) -> None:
+    """Gives each training row its copies. The fraction of a weight goes to a fixed random sample of them."""
+    usable, part = f"{OF_PART} AND state = 'kept'", (data_set, "train")
+    if weight != 1:
+        whole, count = math.floor(weight), index.count(usable, *part)
+        favoured = _drawn(index, usable, part, max(round((weight - whole) * count), int(not whole)), "weight")
+        index.query(f"UPDATE rows SET copies = ? WHERE {usable}", whole, *part)
+        index.update("copies = copies + 1", favoured)
+
+
+def _drawn(index: RowIndex, condition: str, values: tuple[str, ...], count: int, seed: str) -> list[tuple[int]]:
+    rows = index.query(f"SELECT id FROM rows WHERE {condition} ORDER BY id", *values)
+    return [row for _, row in heapq.nsmallest(count, zip(sort_keys(seed), rows, strict=False))]
+
+
+def drop_repeated_prompts(index: RowIndex, data_set: str, split: Split) -> int:
+    """Returns how many rows repeat an earlier prompt. The same question about another image is another prompt."""
+    own = f"{OF_PART} AND state = 'kept'"
+    repeats = (
+        f"UPDATE rows SET copies = 0 WHERE {own} AND id NOT IN (SELECT min(id) FROM rows WHERE {own} GROUP BY prompt)"
+    )
+    return index.query(repeats, data_set, split, data_set, split).rowcount
+
+
+def hold_out(index: RowIndex, data_sets: Collection[str], fraction: float) -> None:
+    """Holds out part of each of these sets. Rows that share an image, or a text-only prompt, stay on one side."""
+    if not (fraction and data_sets):
+        return
+    among = f"data_set IN ({', '.join('?' * len(data_sets))})"
+    _join_sides(index, among, data_sets)
+    for name in data_sets:
+        wanted, held, last, seen = fraction * index.count("data_set = ? AND state != 'out'", name), 0, None, 0
+        sides = "SELECT side, count(*) FROM rows WHERE data_set = ? AND state = 'kept' GROUP BY side ORDER BY side"
+        # A side is taken only once the next has been seen, so that one is left to train on.
+        before = None
+        for side, rows in index.query(sides, name):
+            last, seen = before, seen + 1
+            if held >= wanted:
+                break
+            before, held = side, held + rows
+        if seen == 1:
+            whose = f" of {name}" if len(data_sets) > 1 else ""
+            raise BadInput(
+                f"no rows{whose} can be held out, because all have the same prompt or image.",
+                "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
+            )
+        own = "SELECT side FROM rows WHERE data_set = ? AND state = 'kept' AND side <= ?"
+        index.query(f"UPDATE rows SET split = 'eval' WHERE {among} AND side IN ({own})", *data_sets, name, last)
+
+
+def _join_sides(index: RowIndex, among: str, data_sets: Collection[str]) -> None:
+    """A row with several images joins their sides (union-find). The joined side gets the lowest of their keys."""
+    leaders: dict[str, str] = {}
+
+    def leader_of(key: str) -> str:
+        while (above := leaders.get(key, key)) != key:
+            leaders[key] = leaders.get(above, above)
+            key = above
+        return key
+
+    for (images,) in index.query(f"SELECT images FROM rows WHERE {among} AND images LIKE '% %'", *data_sets):
+        own = [leader_of(side_of_image(image)) for image in images.split()]
+        leaders.update((key, min(own)) for key in own if key != min(own))
+    rows = index.query(f"SELECT side, id FROM rows WHERE {among} AND images != ''", *data_sets) if leaders else ()
+    index.update("side = ?", [(leader_of(side), row) for side, row in rows if side in leaders])
+
+
 def _read_part(
     files: Sequence[DataFile],
     reader: SampleReader,
@@ -247,17 +244,23 @@ def _read_part(
     ids: "count[int]",
 ) -> int:
     """Adds the rows of one split of one data set to the index. Returns how many were joined into rankings."""
-    compares, has_ratings, origin, last_builder = reader.purpose.reads_rankings, False, Origin(""), None
+    compares, has_ratings, origin, last_builder = reader.purpose.reads_rankings, False, RowOrigin(""), None
     are_ratings = True
     for reading in (each for file in files for each in reader.read(file, images)):
         builder, found, judgment = reading.builder, reading.sample, reading.judgment
         if builder is None or found is None or judgment is None:
-            place = Place(next(ids), reader.data_set, split, Origin(reading.file), reading.number)
+            place = RowPlace(next(ids), reader.data_set, split, RowOrigin(reading.file), reading.number)
             index.add_without_sample(place, reading.problems[0])
             continue
         if builder is not last_builder or reading.file != origin.file:
-            origin, last_builder = Origin(reading.file, builder.shown_columns, builder.labelled.expects_gaps), builder
-        place, is_rated = Place(next(ids), reader.data_set, split, origin, reading.number), judgment.merit is not None
+            origin, last_builder = (
+                RowOrigin(reading.file, builder.shown_columns, builder.labelled.expects_gaps),
+                builder,
+            )
+        place, is_rated = (
+            RowPlace(next(ids), reader.data_set, split, origin, reading.number),
+            judgment.merit is not None,
+        )
         problems = [*reading.problems, *problems_within(found, place, compares and not is_rated)]
         index.add(place, found, problems, judgment.merit, judgment.agreement)
         has_ratings |= is_rated
@@ -312,11 +315,9 @@ def _write_split(index: RowIndex, split: Split, tallies: dict[str, _Tally], fold
             if len(tallies) > 1:
                 whole.digest.update(meaning)
     for tally in tallies.values():
-        whole.read, whole.states, whole.images = (
-            whole.read + tally.read,
-            whole.states + tally.states,
-            whole.images | tally.images,
-        )
+        whole.read += tally.read
+        whole.states += tally.states
+        whole.images |= tally.images
         whole.repeated = None if tally.repeated is None else (whole.repeated or 0) + tally.repeated
     problems += (*find_duplicates(index, split), *(leaks(index) if split == "eval" else ()))
     counts = (whole if len(tallies) > 1 else tallies[MAIN]).counts()

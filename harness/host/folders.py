@@ -1,4 +1,8 @@
-"""Folders that stay whole through a kill, and paths that stay valid through a move."""
+"""Writes a command's output folder so that a kill leaves no part of it in place, and a rerun clears what it left.
+
+The files are built in a hidden staging folder, under a lock that shows whether its command is alive. Nothing outside
+such a folder is ever deleted.
+"""
 
 import os
 import shutil
@@ -9,11 +13,6 @@ from pathlib import Path
 
 from core.base.errors import BadInput
 from core.stored.run_folder import RunFolder
-
-# Writes a command's output folder so that a kill leaves no part of it in place, and a rerun clears what it left.
-# The files are built in a hidden staging folder, under a lock that shows whether its command is alive. Nothing
-# outside such a folder is ever deleted.
-
 
 STAGING = ".scorewright-partial"
 LOCK, BUILDING, COMPLETE = "lock", "building", "complete"

@@ -1,4 +1,4 @@
-"""Writes the scoring commands' output files atomically, and refuses to overwrite existing ones."""
+"""Writes a command's output file atomically, in the format that its name promises, and never over another."""
 
 import json
 import secrets
@@ -11,6 +11,14 @@ from core.base.errors import BadInput
 from core.tables.files import SUFFIXES
 from harness.host.paths import timestamped_name
 from harness.report.terminal import echo
+
+STDOUT = Path("-")
+KNOWN_SUFFIXES = (
+    *SUFFIXES,
+    *(".html", ".md", ".txt", ".tex", ".xml", ".yaml", ".yml", ".docx", ".zip", ".gz", ".bz2", ".xz", ".zst"),
+    *(".svg", ".svgz", ".png", ".pdf", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp", ".eps", ".ps"),
+)
+WriteReport = Callable[[dict[str, Any], Callable[[], str]], None]
 
 
 def refuse_existing_file(path: Path | None) -> None:
@@ -38,18 +46,6 @@ def atomic_text_writer(path: Path) -> Iterator[IO[str]]:
 
 def default_output(name: str) -> Path:
     return timestamped_name(f"-{name}")
-
-
-# Writes a report, or `best-of-n`'s plot, in the format that the file's name promises.
-
-
-STDOUT = Path("-")
-KNOWN_SUFFIXES = (
-    *SUFFIXES,
-    *(".html", ".md", ".txt", ".tex", ".xml", ".yaml", ".yml", ".docx", ".zip", ".gz", ".bz2", ".xz", ".zst"),
-    *(".svg", ".svgz", ".png", ".pdf", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp", ".eps", ".ps"),
-)
-WriteReport = Callable[[dict[str, Any], Callable[[], str]], None]
 
 
 def format_of(path: Path, formats: tuple[str, ...], what: str) -> str:

@@ -19,14 +19,14 @@ from core.base.hashing import sha256_of_files, sha256_of_listing
 from core.base.upgrade import source_patterns
 from harness.host.paths import IS_INSTALLED, PACKAGES, RESOURCES
 
-# Snapshots the source for a runtime to run, so that editing the checkout cannot change a live run.
-
-
 CODE_PATTERNS = (
     *("core/**/*.py", "core/**/*.yaml", "harness/**/*.py", "harness/**/*.html"),
     *("trainer/**/*.py", "trainer/**/*.md"),
 )
 RESOURCE_PATTERNS = ("Dockerfile", "pins/base-image", "pins/*.txt", "pins/*/*.json", "recipes/*.yaml")
+Source = dict[str, bytes]
+"""The content of each file, by its path in a checkout. It is hashed in memory, so what is checked is what then runs."""
+MAX_SOURCE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def digest_of(files: dict[str, Path]) -> str:
 
 
 def stage_source(folder: Path) -> StagedSource:
+    """Snapshots the source for a runtime to run, so that editing the checkout cannot change a live run."""
     copies = {}
     for name, path in source_files().items():
         copies[name] = folder / name
@@ -60,15 +61,6 @@ def stage_source(folder: Path) -> StagedSource:
     for path in folder.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     return StagedSource(folder, digest_of(copies))
-
-
-# Keeps a release's source in a zip file, and reads it back from there or from a checkout.
-# The source is read into memory before it is hashed, so the bytes that are checked are the bytes that then run.
-
-
-Source = dict[str, bytes]
-"""The content of each file, by its path in a checkout."""
-MAX_SOURCE_BYTES = 64 << 20
 
 
 def read_source(files: Mapping[str, Path]) -> Source:
@@ -114,15 +106,13 @@ def read_checkout(folder: Path) -> Iterator[Source]:
         yield read_source(files_under(folder, (*patterns, *RESOURCE_PATTERNS)))
 
 
-# The git commit that this installation of Scorewright came from.
-
-
 class GitState(TypedDict):
     git_commit: str | None
     git_dirty: bool | None
 
 
 def git_state() -> GitState:
+    """Returns the commit that this installation of Scorewright came from."""
     if IS_INSTALLED:
         origin = json.loads(metadata.distribution("scorewright").read_text("direct_url.json") or "{}")
         return {"git_commit": origin.get("vcs_info", {}).get("commit_id"), "git_dirty": None}

@@ -21,7 +21,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 
-from core.base.errors import BadInput, NoResources
+from core.base.errors import NoResources
 from core.recipe.data_sections import DataSection
 from core.recipe.schema import TINY_DATA
 from core.recipe.sources import FILE_SUFFIX, anchor_source, is_local, separate_split
@@ -186,12 +186,6 @@ def evaluation_source(settings: DataSection, given: str, reporter: Reporter) -> 
     if split_name or opened is None or (is_local(location) and not Path(location).is_dir()):
         return source
     return next((f"{location}:{each}" for each in DEFAULT_SPLITS["eval"] if in_split(opened.names, each)), source)
-
-
-def data_file_names(place: Place, described: str) -> list[str]:
-    if not (names := in_split(place.names, None)):
-        raise BadInput(f"{described} holds no data file.", READABLE, cause="no_data_file")
-    return names
 
 
 def in_split(names: list[str], split_name: str | None) -> list[str]:

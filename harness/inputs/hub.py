@@ -30,10 +30,24 @@ from core.base.errors import BadInput, NoResources, ScorewrightError, listing
 from harness.host.pins import Manifest
 from harness.report.reporter import Reporter
 
-# The `Place` interface, which lists and fetches an input's files, and its local form. hub.py has the remote one.
+RepoType = Literal["model", "dataset"]
+Result = TypeVar("Result")
+TIMEOUT_SECONDS = 30
+TOO_MANY_REQUESTS = 429
+XET_TOO_MANY_REQUESTS = "(429 Too Many Requests)"
+"""hf_xet's errors have no response, so this part of their text is all that shows the status."""
+MAX_RETRIES = 6
+MAX_WAIT_SECONDS = 300
+NO_ACCESS = (401, 403)
+COMMIT = re.compile("[0-9a-f]{40}")
+NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.[\w.]+)")
+WAIT_OR_LOG_IN = "The hub limits requests. Try again in a few minutes, or set HF_TOKEN for a higher limit."
+ASK_FOR_ACCESS = "Ask for access on its hub page, and set HF_TOKEN to a read token of the same account."
 
 
 class Place(Protocol):
+    """Lists and fetches an input's files."""
+
     @property
     def names(self) -> list[str]: ...
 
@@ -56,33 +70,17 @@ class Folder:
         return path
 
 
-def open_folder(path: Path, deep: bool) -> Folder:
-    def refuse(error: OSError) -> None:
-        raise BadInput(f"{error.filename} cannot be read: {error.strerror}.") from error
+def refuse_unreadable(error: OSError) -> None:
+    """For `os.walk`, which would otherwise leave the folder out in silence."""
+    raise BadInput(f"{error.filename} cannot be read: {error.strerror}.", cause="unreadable") from error
 
+
+def open_folder(path: Path, deep: bool) -> Folder:
     names = []
-    for parent, folders, files in os.walk(path, onerror=refuse, followlinks=True):
+    for parent, folders, files in os.walk(path, onerror=refuse_unreadable, followlinks=True):
         folders[:] = [name for name in folders if deep and not name.startswith(".")]
         names += [Path(parent, name).relative_to(path).as_posix() for name in files if not name.startswith(".")]
     return Folder(path, sorted(names))
-
-
-# Lists and downloads the files of a Hugging Face Hub repository, falling back to the hub's cache when offline.
-
-
-RepoType = Literal["model", "dataset"]
-Result = TypeVar("Result")
-TIMEOUT_SECONDS = 30
-TOO_MANY_REQUESTS = 429
-XET_TOO_MANY_REQUESTS = "(429 Too Many Requests)"
-"""hf_xet's errors have no response, so this part of their text is all that shows the status."""
-MAX_RETRIES = 6
-MAX_WAIT_SECONDS = 300
-NO_ACCESS = (401, 403)
-COMMIT = re.compile("[0-9a-f]{40}")
-NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.[\w.]+)")
-WAIT_OR_LOG_IN = "The hub limits requests. Try again in a few minutes, or set HF_TOKEN for a higher limit."
-ASK_FOR_ACCESS = "Ask for access on its hub page, and set HF_TOKEN to a read token of the same account."
 
 
 class Listing(Document):
@@ -94,6 +92,8 @@ class Listing(Document):
 
 @dataclass(frozen=True)
 class HubRepo:
+    """One commit of a repository. Where the hub does not answer, it is read from the hub's cache."""
+
     repo: str
     repo_type: RepoType
     revision: str

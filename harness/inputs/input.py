@@ -1,7 +1,7 @@
 """A run's inputs: the recipe keys that name them, the files that they stand for, and where a receipt lists those.
 
-Everything that records, checks, locates or bundles an input goes by `input_keys`. So a new input is a line there, and
-the code that finds its files and returns them as an `Input`.
+Everything that records, checks, locates or bundles an input goes by `input_keys`. So a new input needs a line there and
+in `sources_of`, and the code that finds its files and returns them as an `Input`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -91,6 +91,11 @@ class InputKey:
         """The key that a command line gives. One lists all of a role's scorers."""
         return self.name.partition("[")[0]
 
+    @property
+    def own_revision_key(self) -> str | None:
+        """None for a held-out split too, since a data set's revision goes with its training split."""
+        return None if self.name.endswith(".eval") else self.revision_key
+
     @cached_property
     def folders(self) -> tuple[str, ...]:
         return tuple(f"{folder}/{self.part}" if self.part else folder for folder in self.type.folders)
@@ -136,6 +141,10 @@ def input_keys(recipe: Recipe) -> list[InputKey]:
         *(data_key(name, split) for name in recipe.data.mix for split in SPLITS),
         *(scorer_key(role, index) for role in ROLES for index in range(len(getattr(recipe, role).model or ()))),
     ]
+
+
+def revision_keys(recipe: Recipe) -> list[str]:
+    return [key.own_revision_key for key in input_keys(recipe) if key.own_revision_key]
 
 
 def is_input_key(name: str) -> bool:

@@ -91,8 +91,8 @@ def with_local_inputs(recipe: Recipe, run: RunFolder, receipt: Receipt, moved: L
     # The receipt's hashes are stricter than any pin, and the pin's file may be gone, so such pins are dropped.
     pins = {key: None for key, pinned in PIN_KEYS.items() if pinned.among(receipt.input_hashes)}
     recipe = with_sources(recipe, known_sources(run, receipt) | moved | pins)
-    local = (key for key in moved if is_local(moved[key] or "") and key.endswith((".train", "model.source")))
-    return with_sources(recipe, {f"{key.rpartition('.')[0]}.revision": None for key in local})
+    on_disk = (key for key in input_keys(recipe) if is_local(moved.get(key.name) or ""))
+    return with_sources(recipe, {key.own_revision_key: None for key in on_disk if key.own_revision_key})
 
 
 def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Collection[str] | None = None) -> None:

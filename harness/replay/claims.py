@@ -21,7 +21,7 @@ MetricsByStep = dict[int, dict[str, Any]]
 EDITED = "The receipt or the run was edited."
 
 
-class Claims:
+class RunClaims:
     def __init__(self, artifacts: Artifacts) -> None:
         self._receipt = receipt = artifacts.receipt
         if receipt.record.status == "running":

@@ -5,6 +5,7 @@ import json
 from core.recipe.sources import sources_of
 from core.stored.checkpoint import STATE
 from harness.host.input_files import guard_of, hash_files, refuse_if_changed
+from harness.inputs.input import DATA, MODEL_KEY, input_keys
 from harness.receipts.run_files import recipe_text
 from harness.receipts.statement import Receipt
 from harness.replay import outputs as rules
@@ -129,8 +130,10 @@ class OutputComparison:
 
 
 def _input_names(receipt: Receipt) -> list[str]:
-    sources = (name or "" for key, name in sources_of(receipt.recipe).items() if key.endswith((".source", ".train")))
-    return [*sources, *(name.split("/", 2)[-1] for name in receipt.inputs if name.startswith("data/"))]
+    """Returns the names that outputs may hold: those of the base model, the training data, and each data file."""
+    sources, keys = sources_of(receipt.recipe), input_keys(receipt.recipe)
+    trained = (sources[key.name] or "" for key in keys if key == MODEL_KEY or key.name.endswith(".train"))
+    return [*trained, *(name for key in keys if key.type == DATA for name in receipt.inputs_in(key.folder))]
 
 
 def _rank_in_part(name: str) -> tuple[bool, bool]:

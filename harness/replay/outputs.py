@@ -147,10 +147,10 @@ class HeldOutputs:
 
     def damage(self) -> Difference | None:
         """Returns the first way in which the files on disk differ from the receipt."""
-        step = self.receipt.record.steps_done
-        for name, problem in self._problems():
-            return Difference(step=step, part=part_of_file(name), problem=f"{name} {problem}.", cause=CHANGED)
-        return None
+        if (first := next(self._problems(), None)) is None:
+            return None
+        (name, problem), step = first, self.receipt.record.steps_done
+        return Difference(step=step, part=part_of_file(name), problem=f"{name} {problem}.", cause=CHANGED)
 
     def _problems(self) -> Iterator[tuple[str, str]]:
         yield from ((name, "is not a file that can be read") for name in self._not_files)

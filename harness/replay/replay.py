@@ -26,7 +26,7 @@ from harness.provenance.runs import live_status
 from harness.provenance.verify import input_differences
 from harness.receipts.changes import list_changes
 from harness.receipts.statement import Receipt
-from harness.replay.claims import Claims
+from harness.replay.claims import RunClaims
 from harness.replay.judge import Judge, has_same_rows, sentences
 from harness.replay.output_comparison import OutputComparison
 from harness.replay.outputs import HeldOutputs, ReplayedOutputs
@@ -108,7 +108,7 @@ class Replayer:
                 "To train with other settings, give the receipt to `scorewright train --recipe`.",
             )
         self.moved = locate_inputs(artifacts, moved)
-        self.claims, done = Claims(artifacts), self.record.steps_done
+        self.claims, done = RunClaims(artifacts), self.record.steps_done
         self.last_step = min(done, options.start_step + (options.steps or done))
         is_finished = self.record.status == "finished"
         # A recorded release cannot be made to end exactly where an unfinished run did.

@@ -12,12 +12,13 @@ from pathlib import Path
 from core.architectures.shape import Shape
 from core.kinds import Kind
 from core.recipe.schema import Recipe
-from core.recipe.sources import is_local, revision_keys, sources_of, value_of, with_logical_names, with_sources
+from core.recipe.sources import is_local, sources_of, value_of, with_logical_names, with_sources
 from harness.data.row_store import StagedData
 from harness.estimates.fit import refuse_what_cannot_fit
 from harness.estimates.model_facts import Config
 from harness.estimates.needs import Workload
 from harness.host.paths import Stack
+from harness.inputs.input import revision_keys
 from harness.inputs.model import shared_stack
 from harness.inputs.run_models import policy_named
 from harness.inputs.scorers import with_members

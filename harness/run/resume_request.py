@@ -8,10 +8,10 @@ from typing import NoReturn, cast
 from core.base.errors import BadInput
 from core.recipe.loading import load_recipe, override_recipe
 from core.recipe.schema import Recipe
-from core.recipe.sources import revision_keys, with_logical_names
+from core.recipe.sources import with_logical_names
 from core.stored.run_folder import RunFolder
 from harness.host.paths import RECIPES
-from harness.inputs.input import RESTORE_OR_RESTART
+from harness.inputs.input import RESTORE_OR_RESTART, revision_keys
 from harness.launch.options import LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Request

@@ -63,8 +63,7 @@ def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
             for key in shared:
                 if is_local(own[key.name] or ""):
                     request.same_inputs = key.among(receipt.input_hashes) | request.same_inputs
-            # A data set's revision is that of its training split.
-            revisions = (key.revision_key for key in shared if key.revision_key and not key.name.endswith(".eval"))
+            revisions = filter(None, (key.own_revision_key for key in shared))
             fixed = (key for key in revisions if not key.startswith(tuple(plan.varied)))
             unset = {key: value_of(receipt.recipe, key) for key in fixed if not value_of(request.recipe, key)}
             resolve_revisions(request, unset)
