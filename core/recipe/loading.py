@@ -135,8 +135,8 @@ def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, A
     parts = []
     for heading, part in by_kinds.items():
         names = [name.strip() for name in heading.split(",")]
-        for name in (each for each in names if each not in KINDS):
-            raise BadInput(f"{path}: {name!r} is not a kind of training.", hint)
+        if unknown := [name for name in names if name not in KINDS]:
+            raise BadInput(f"{path}: {unknown[0]!r} is not a kind of training.", hint)
         _checked_keys(_flatten(part), str(path))
         parts += [part] if kind and kind.name in names else []
     return parts
@@ -211,8 +211,10 @@ def _validate(layers: list[Layer]) -> Recipe:
             key = ".".join(map(str, detail["loc"][: 4 if detail["loc"][:2] == ("data", "mix") else 2]))
             is_missing = detail["type"] == "missing" and key not in LISTS
             found = "nothing" if detail["input"] is None or is_missing else repr(detail["input"])
-            expected = re.sub("^Input should", "should", detail["msg"]).partition(", unable to parse")[0]
-            expected = expected.replace("Field required", "is needed" if is_missing else "needs two numbers")
+            if detail["type"] == "missing":
+                expected = "is needed" if is_missing else "needs two numbers"
+            else:
+                expected = re.sub("^Input should", "should", detail["msg"]).partition(", unable to parse")[0]
             expected += ", or 'auto'" if (*detail["loc"][:2], "literal['auto']") in branches else ""
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
         raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
@@ -274,5 +276,6 @@ def _refuse_unknown(keys: Iterable[str], place: str) -> None:
     hint = "docs/recipes.md lists all the keys."
     if len(unknown) > 1:
         raise BadInput(listing([" ".join(each).strip() for each in unknown.items()], limit=UNKNOWN_KEYS_LISTED), hint)
-    for problem, advice in unknown.items():
+    if unknown:
+        problem, advice = unknown.popitem()
         raise BadInput(problem, f"{advice} {hint}".strip())

@@ -8,7 +8,7 @@ from harness.host.machine import free_disk
 from harness.host.paths import DEFAULT_STACK, OLDEST_DRIVER, RUNS
 from harness.host.pins import built_in_manifests
 from harness.launch.gpus import survey
-from harness.launch.nvml import Survey
+from harness.launch.nvml import GpuSurvey
 from harness.report.terminal import byte_size, plural
 from harness.runtimes.base import Diagnosis
 from harness.runtimes.registry import all_runtimes
@@ -23,7 +23,7 @@ def examine() -> list[Diagnosis]:
     return [_driver(found), *runtime_findings, _disk(), _pins()]
 
 
-def _driver(found: Survey) -> Diagnosis:
+def _driver(found: GpuSurvey) -> Diagnosis:
     if not found.gpus:
         return Diagnosis(
             "driver", "note", f"{found.problem}", f"Only the CPU can train. GPUs need driver {OLDEST_DRIVER} or later."

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from core.base.errors import BadInput, NoResources
 from core.protocol.events import Waiting
-from harness.launch.nvml import Gpu, Survey, describe_process, probe
+from harness.launch.nvml import Gpu, GpuSurvey, describe_process, probe
 from harness.report.reporter import EventReporter
 from harness.report.terminal import plural
 from harness.runtimes.registry import all_runtimes
@@ -95,7 +95,7 @@ def _describe_holder(inode: int) -> str:
     return "another run"
 
 
-def survey() -> Survey:
+def survey() -> GpuSurvey:
     """Lists the GPUs. One is idle only if NVML shows it so, and it is neither reserved nor hidden from this user."""
     found = probe()
     if not found.gpus:
@@ -150,7 +150,7 @@ class GpuRequirements:
     memory_bytes: int = 0
 
 
-def named_uuids(names: list[str], found: Survey) -> tuple[str, ...]:
+def named_uuids(names: list[str], found: GpuSurvey) -> tuple[str, ...]:
     _refuse_without_gpus(found)
     uuids: list[str] = []
     for name in names:
@@ -165,13 +165,13 @@ def named_uuids(names: list[str], found: Survey) -> tuple[str, ...]:
     return tuple(uuids)
 
 
-def candidates(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
+def candidates(wanted: GpuRequirements, found: GpuSurvey) -> list[Gpu]:
     """Returns the visible GPUs that meet the requirements, whether idle or busy."""
     visible = visible_indices(found.gpus)
     return [gpu for gpu in _asked(wanted, found) if gpu.index in visible and _why_unsuitable(gpu, wanted) is None]
 
 
-def choose(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
+def choose(wanted: GpuRequirements, found: GpuSurvey) -> list[Gpu]:
     """Picks idle GPUs: the preferred ones if possible, else a set of one model whose slowest link is fastest."""
     _refuse_without_gpus(found)
     possible = candidates(wanted, found)
@@ -189,7 +189,7 @@ def choose(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
     raise NoResources("\n".join(lines), "Ask for fewer with --gpus, or train on the CPU with --cpu-ranks.")
 
 
-def _asked(wanted: GpuRequirements, found: Survey) -> list[Gpu]:
+def _asked(wanted: GpuRequirements, found: GpuSurvey) -> list[Gpu]:
     return [gpu for gpu in found.gpus if not wanted.uuids or gpu.uuid in wanted.uuids]
 
 
@@ -203,13 +203,13 @@ def _why_unsuitable(gpu: Gpu, wanted: GpuRequirements) -> str | None:
     return None
 
 
-def _sort_key(gpus: tuple[Gpu, ...], wanted: GpuRequirements, found: Survey) -> tuple[int, ...]:
+def _sort_key(gpus: tuple[Gpu, ...], wanted: GpuRequirements, found: GpuSurvey) -> tuple[int, ...]:
     links = [found.distances[first.index, second.index] for first, second in combinations(gpus, 2)]
     not_preferred = sum(gpu.uuid not in wanted.preferred for gpu in gpus)
     return not_preferred > 0, len({gpu.name for gpu in gpus}), max(links, default=0), sum(links), not_preferred
 
 
-def _refuse_without_gpus(found: Survey) -> None:
+def _refuse_without_gpus(found: GpuSurvey) -> None:
     if not found.gpus:
         raise NoResources(
             f"the run needs GPUs, and {found.problem}.", "Use a GPU host, or train on the CPU with --cpu-ranks 2."
@@ -255,7 +255,7 @@ def reserve(wanted: GpuRequirements, wait: bool, reporter: EventReporter) -> Ite
             if (descriptors := _lock_all(chosen, held)) and _still_idle(chosen):
                 yield Reservation(chosen, found.driver, descriptors)
                 return
-        # Another launch got one of them first. Survey again for what is left.
+        # Another launch got one of them first. GpuSurvey again for what is left.
         time.sleep(random.uniform(0.01, 0.1))
 
 

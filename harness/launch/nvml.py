@@ -40,7 +40,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Survey:
+class GpuSurvey:
     gpus: list[Gpu]
     driver: str | None = None
     problem: str | None = None
@@ -53,7 +53,7 @@ class Survey:
         return GpuHost(self.driver, tuple(gpu.name or "" for gpu in self.gpus))
 
 
-def probe() -> Survey:
+def probe() -> GpuSurvey:
     try:
         with _nvml():
             driver = _optional(pynvml.nvmlSystemGetDriverVersion)
@@ -61,8 +61,8 @@ def probe() -> Survey:
             usable = [gpu.index for gpu in gpus if gpu.state != "unknown"]
             distances = {pair: _distance(*pair) for pair in combinations(usable, 2)}
     except NVML_ERRORS as error:
-        return Survey([], problem=_explain(error))
-    return Survey(gpus, driver, None if gpus else "the NVIDIA driver sees no GPU", distances)
+        return GpuSurvey([], problem=_explain(error))
+    return GpuSurvey(gpus, driver, None if gpus else "the NVIDIA driver sees no GPU", distances)
 
 
 def energy_joules(gpus: list[Gpu]) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""The options that say where and how a model is run. cli/flags.py gives each its flag.
+"""The options that say where and how a model is run. cli/options.py gives each its flag.
 
 Reference: commands > Scorers and policies
 
@@ -69,11 +69,10 @@ class LaunchOptions(DeviceOptions):
         return self.flags(left_out=("master", "sign_key"))
 
 
-# The options of the commands that score or generate. cli/flags.py gives each its flag.
-
-
 @dataclass(frozen=True)
 class ModelOptions:
+    """The options of the commands that score or generate."""
+
     precision: Literal["bf16", "fp32"] | None = None
     bits: Literal["8", "4"] | None = None
 

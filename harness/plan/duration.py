@@ -21,7 +21,7 @@ from itertools import combinations
 from core.architectures.shape import Shape
 from core.recipe.schema import Recipe
 from harness.estimates.needs import Workload, weight_size
-from harness.launch.nvml import Gpu, Survey
+from harness.launch.nvml import Gpu, GpuSurvey
 
 ASSUMED_GPU = "H100"
 PEAK_TFLOPS = {
@@ -62,7 +62,7 @@ class Duration:
     update_seconds: float
 
 
-def link_among(gpus: list[Gpu], found: Survey, nodes: int) -> str:
+def link_among(gpus: list[Gpu], found: GpuSurvey, nodes: int) -> str:
     """Returns the slowest kind of link in the run's ring. With no GPUs to look at, NVLink is assumed."""
     distances = [found.distances.get((one.index, other.index), 0) for one, other in combinations(gpus, 2)]
     worst = max(distances, default=0)
@@ -79,7 +79,7 @@ def update_flops(shape: Shape, recipe: Recipe, workload: Workload) -> float:
 
 
 def expected_duration(
-    shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gpus: list[Gpu], found: Survey
+    shape: Shape, recipe: Recipe, nodes: int, workload: Workload, gpus: list[Gpu], found: GpuSurvey
 ) -> Duration | None:
     """Returns None on the CPU, in fp32, for RL, for an unknown GPU, and with offloading."""
     compute, name = recipe.compute, (gpus[0].name or "") if gpus else ASSUMED_GPU

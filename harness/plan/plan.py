@@ -16,7 +16,7 @@ from harness.estimates.needs import Companions, estimate
 from harness.host.paths import Stack
 from harness.inputs.model import config_of, shared_stack
 from harness.launch.gpus import candidates, choose, survey
-from harness.launch.nvml import Gpu, Survey
+from harness.launch.nvml import Gpu, GpuSurvey
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
 from harness.launch.session import open_session
@@ -142,7 +142,7 @@ def _plan(
     }
 
 
-def _likely_gpus(request: Request, found: Survey) -> list[Gpu]:
+def _likely_gpus(request: Request, found: GpuSurvey) -> list[Gpu]:
     """Returns those that the run would take now or, if too few are idle, some that it could wait for."""
     try:
         return choose(request.gpu_requirements, found)

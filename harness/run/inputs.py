@@ -132,8 +132,10 @@ def refuse_overflows(preparation: Preparation, recipe: Recipe) -> None:
 
 
 def choose_critics(journal: Journal, preparation: Preparation, reporter: Reporter) -> None:
+    if not journal.receipt.kind.has_critics:
+        return
     starts: dict[str, str] = {}
-    for role, signal in journal.signals.items() if journal.receipt.kind.has_critics else ():
+    for role, signal in journal.signals.items():
         if role != "gold":
             reason, name = preparation.why_new_critic.get(role), signal.members[0].name
             signal.starts_critic, starts[role] = not reason, "policy" if reason else "scorer"

@@ -92,6 +92,7 @@ def is_used(key: str, kind: Kind) -> bool:
 
 
 def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: Reporter) -> None:
+    """Refuses recipe keys that would do nothing in a run, or that contradict each other."""
     defaults = Recipe().by_key()
     for key in (key for key, value in recipe.by_key().items() if value != defaults[key]):
         if not kind.uses(key):
@@ -113,7 +114,7 @@ def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: R
         if recipe.by_key()[key] and not data.has_held_out:
             raise BadInput(f"{key} is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction.")
     if kind.is_rl:
-        for error in _rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]):
+        if error := next(_rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]), None):
             raise error
         if recipe.reward.model and not recipe.cost.model:
             reporter.note("There is no cost.model, so the policy is trained for reward alone, with no limit on harm.")

@@ -8,7 +8,7 @@ from core.architectures.shape import shape_of
 from core.recipe.schema import Recipe
 from harness.estimates.needs import Workload
 from harness.host.pins import built_in_manifests
-from harness.launch.nvml import Gpu, Survey
+from harness.launch.nvml import Gpu, GpuSurvey
 from harness.plan.duration import expected_duration
 
 SHAPE = shape_of(built_in_manifests("models")["llava-1.5-7b"].facts["config"])
@@ -17,7 +17,7 @@ GRADIENTS = 2 * 6_628_589_568
 
 def on(name, distance=0, nodes=1, **compute):
     gpus = [Gpu(index, "idle", "", name=name) for index in range(4)]
-    found = Survey(gpus, distances=dict.fromkeys(combinations(range(4), 2), 0) | {(1, 3): distance})
+    found = GpuSurvey(gpus, distances=dict.fromkeys(combinations(range(4), 2), 0) | {(1, 3): distance})
     return expected_duration(SHAPE, Recipe().changed("compute", **compute), nodes, Workload(4000, 1000), gpus, found)
 
 
