@@ -70,16 +70,26 @@ def claim_target(target: Path, source: Path, marker: str, owner: str) -> Iterato
     and stays after an error.
     """
     if target.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(target.resolve()):
-        raise BadInput(f"{target} and {source} overlap: one is inside the other.", "Name another folder with --out.")
+        raise BadInput(
+            f"{target} and {source} overlap: one is inside the other.",
+            "Name another folder with --out.",
+            cause="out_inside_source",
+        )
     is_ours = (target / marker).is_file() and (target / marker).read_bytes() in (os.fsencode(owner), b"")
     if target.exists() and not is_ours and (not target.is_dir() or any(target.iterdir())):
-        raise BadInput(f"{target} already exists, and is never overwritten.", "Name another folder with --out.")
+        raise BadInput(
+            f"{target} already exists, and is never overwritten.",
+            "Name another folder with --out.",
+            cause="output_exists",
+        )
     target.mkdir(parents=True, exist_ok=True)
     with (target / marker).open("ab", buffering=0) as mark:
         try:
             fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise BadInput(f"another command is writing to {target}.", "Let it finish.") from None
+            raise BadInput(
+                f"another command is writing to {target}.", "Let it finish.", cause="output_in_use"
+            ) from None
         mark.truncate(0)
         mark.write(os.fsencode(owner))
         yield
@@ -89,7 +99,11 @@ def claim_target(target: Path, source: Path, marker: str, owner: str) -> Iterato
 def check_disk_space(target: Path, needed: int) -> None:
     written = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
     if (free := free_disk(target)) < needed - written:
-        raise NoResources(f"{target} needs {needed - written:,} more bytes, but {free:,} are free.", "Free some space.")
+        raise NoResources(
+            f"{target} needs {needed - written:,} more bytes, but {free:,} are free.",
+            "Free some space.",
+            cause="disk_too_small",
+        )
 
 
 def write_durably(path: Path, temporary: Path, chunks: Iterable[bytes | bytearray]) -> None:
@@ -104,7 +118,7 @@ def write_durably(path: Path, temporary: Path, chunks: Iterable[bytes | bytearra
 def pack(source: Path, target: Path, part_bytes: int = PART_BYTES) -> ArchiveManifest:
     """After an interruption, it writes only the parts that are missing or incorrect."""
     if not source.is_dir():
-        raise BadInput(f"there is no folder {source}.")
+        raise BadInput(f"there is no folder {source}.", cause="no_such_folder")
     folders, paths = _contents(source)
     with claim_target(target, source, PACKING, str(source.resolve())):
         return _pack(source, folders, paths, target, part_bytes)
@@ -124,7 +138,9 @@ def _pack(source: Path, folders: list[str], paths: list[Path], target: Path, par
                     _add_part(manifest, target, pending)
             if (file.tell(), path.stat().st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                 raise BadInput(
-                    f"{path} changed while it was being packed.", "Run this again once nothing is writing to it."
+                    f"{path} changed while it was being packed.",
+                    "Run this again once nothing is writing to it.",
+                    cause="changed_file",
                 )
         name, executable = path.relative_to(source).as_posix(), bool(before.st_mode & stat.S_IXUSR)
         manifest.files.append(
@@ -155,13 +171,19 @@ def _contents(source: Path) -> tuple[list[str], list[Path]]:
     for parent, inner_folders, names in os.walk(source, onerror=refuse_unreadable):
         for path in (Path(parent, name) for name in (*inner_folders, *names)):
             if not path.name.isprintable():
-                raise BadInput(f"{path} has a name that is not plain Unicode text.", "Rename it.")
+                raise BadInput(
+                    f"{path} has a name that is not plain Unicode text.", "Rename it.", cause="unprintable_name"
+                )
             if path.is_file():
                 files.append(path)
             elif path.is_dir() and not path.is_symlink():
                 folders.append(path.relative_to(source).as_posix())
             else:
-                raise BadInput(f"{path} is not a file, a link to a file, or a folder.", "Replace it, or move it out.")
+                raise BadInput(
+                    f"{path} is not a file, a link to a file, or a folder.",
+                    "Replace it, or move it out.",
+                    cause="special_file",
+                )
     return sorted(folders), sorted(files)
 
 
@@ -170,13 +192,16 @@ def read_archive_manifest(archive: Path) -> ArchiveManifest:
         raise BadInput(
             f"{archive} has no {MANIFEST}.",
             "That file is written last. Finish running `archive pack`, or finish copying the archive.",
+            cause="incomplete_archive",
         )
     manifest = ArchiveManifest.read(archive / MANIFEST)
     names = [*manifest.folders, *(file.path for file in manifest.files)]
     in_files, in_parts = (sum(each.bytes for each in side) for side in (manifest.files, manifest.parts))
     if len(set(names)) < len(names) or in_files != in_parts:
         raise BadInput(
-            f"{archive / MANIFEST} is inconsistent: it repeats a name, or its sizes do not add up.", "Copy it again."
+            f"{archive / MANIFEST} is inconsistent: it repeats a name, or its sizes do not add up.",
+            "Copy it again.",
+            cause="inconsistent_archive",
         )
     return manifest
 
@@ -220,12 +245,20 @@ def _refuse_bad_parts(archive: Path, manifest: ArchiveManifest) -> None:
         if found.get(name) != part.sha256 or (archive / name).stat().st_size != part.bytes
     ]
     if problems:
-        raise BadInput("\n".join([f"{archive} has missing or damaged parts.", *problems]), "Copy these parts again.")
+        raise BadInput(
+            "\n".join([f"{archive} has missing or damaged parts.", *problems]),
+            "Copy these parts again.",
+            cause="damaged_parts",
+        )
 
 
 def _path_inside(target: Path, name: str) -> Path:
     if not (target / name).resolve().is_relative_to(target.resolve()):
-        raise BadInput(f"{target / name} leads out of {target}, through a link.", "Restore into an empty folder.")
+        raise BadInput(
+            f"{target / name} leads out of {target}, through a link.",
+            "Restore into an empty folder.",
+            cause="path_leads_out",
+        )
     return target / name
 
 
@@ -239,4 +272,8 @@ def _bytes_of(file: PackedFile, position: int, archive: Path, part_starts: list[
                 position += len(chunk)
                 yield chunk
     if digest.hexdigest() != file.sha256:
-        raise BadInput(f"{file.path} does not match its hash in {MANIFEST} once restored.", f"Copy {MANIFEST} again.")
+        raise BadInput(
+            f"{file.path} does not match its hash in {MANIFEST} once restored.",
+            f"Copy {MANIFEST} again.",
+            cause="wrong_hash",
+        )

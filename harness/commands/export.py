@@ -47,6 +47,7 @@ def write_safe_rlhf_v(source: Path, target: Path) -> None:
         raise BadInput(
             "this cost model's head has a bias, and Safe RLHF-V's has none, so its costs would have other signs.",
             "Use --format transformers.",
+            cause="head_has_bias",
         )
     source_run = RunFolder(source)
     shards = sorted(source.glob("model*.safetensors"))
@@ -106,7 +107,9 @@ def export(
     refuse_used(out)
     source, files = _source_of(given, format == "peft", base, devices, reporter)
     if out.resolve().is_relative_to(source):
-        raise BadInput(f"{out} is inside the folder being exported.", "Name another folder with --out.")
+        raise BadInput(
+            f"{out} is inside the folder being exported.", "Name another folder with --out.", cause="out_inside_source"
+        )
     is_vision_scorer = (source / HEAD_FILE).exists()
     if format == "safe-rlhf-v" and not (
         is_vision_scorer and read_json_object(source / "config.json")["model_type"] == "llava"
@@ -114,16 +117,22 @@ def export(
         raise BadInput(
             "Safe RLHF-V's layout is for LLaVA reward and cost models.",
             "This model loads in plain transformers: use --format transformers.",
+            cause="not_llava_scorer",
         )
     if format == "safe-rlhf-v" and why_newer_stack(read_json_object(source / "config.json")):
         raise BadInput(
             "this model was saved by transformers 5, and Safe RLHF-V's code is for transformers 4.",
             "Train it with model.stack=transformers-4.48, or use --format transformers.",
+            cause="newer_stack",
         )
     found = Verification()
     found.compare(files)
     if damage := found.sentences():
-        raise BadInput(f"the run does not match its receipt.\n{listing(damage)}", "Restore it from a good copy.")
+        raise BadInput(
+            f"the run does not match its receipt.\n{listing(damage)}",
+            "Restore it from a good copy.",
+            cause="changed_output",
+        )
 
     with staged(out) as folder, FileGuard(dict(files[name] for name in found.checked)):
         if format == "safe-rlhf-v":
@@ -143,9 +152,13 @@ def _source_of(
         with open_session() as session:
             given = model_of(*checkpoint, base, devices, session)
     elif base:
-        raise BadInput(f"model.base is set, and {given} is not a checkpoint.", "Leave it out.")
+        raise BadInput(
+            f"model.base is set, and {given} is not a checkpoint.", "Leave it out.", cause="not_a_checkpoint"
+        )
     no_adapter = BadInput(
-        f"{given} has no adapter.", "Only the end and the checkpoints of a run with lora.rank have one."
+        f"{given} has no adapter.",
+        "Only the end and the checkpoints of a run with lora.rank have one.",
+        cause="no_adapter",
     )
     if not (lineage := lineage_of(given)).step_of:
         run = find_receipt_folder(given)
@@ -175,5 +188,6 @@ def _best_of(run: RunFolder, wants_adapter: bool) -> Path:
         raise BadInput(
             f"the adapter of step {step:,} was not kept, and {short_path(run.adapter)} is over the cost limit.",
             "Use --format transformers, which has the adapter merged in.",
+            cause="adapter_not_kept",
         )
     return checkpoint

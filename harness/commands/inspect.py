@@ -37,7 +37,9 @@ def inspect(folder: Path) -> dict[str, Any]:
         folder /= Path((folder / "latest").read_text(errors="replace").strip()).name
     if any(folder.glob("*_states.pt")):
         return _deepspeed(folder)
-    raise BadInput(f"{folder} is not an archive, a Scorewright checkpoint or a DeepSpeed checkpoint.")
+    raise BadInput(
+        f"{folder} is not an archive, a Scorewright checkpoint or a DeepSpeed checkpoint.", cause="not_a_checkpoint"
+    )
 
 
 def _archive(folder: Path) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def _scorewright(folder: Path) -> dict[str, Any]:
                 for name in file.keys():  # noqa: SIM118 - it is not a dict
                     tensors[parse_piece_name(name)[0]] += math.prod(file.get_slice(name).get_shape()[1:])
         except (SafetensorError, ValueError) as error:
-            raise BadInput(f"{path} is damaged: {error}.") from error
+            raise BadInput(f"{path} is damaged: {error}.", cause="damaged_checkpoint") from error
     return {
         "format": "scorewright",
         "step": state.step,
@@ -108,4 +110,6 @@ def _literals(path: Path) -> Iterator[str | int]:
             if isinstance(value, str | int) and re.search("INT|UNICODE|LONG1", opcode.name):
                 yield value
     except (zipfile.BadZipFile, ValueError) as error:
-        raise BadInput(f"{path} is damaged, or is not a file that torch.save wrote: {error}.") from error
+        raise BadInput(
+            f"{path} is damaged, or is not a file that torch.save wrote: {error}.", cause="damaged_checkpoint"
+        ) from error

@@ -43,6 +43,7 @@ def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Re
         raise NoResources(
             f"the hub cannot be reached, and the local cache may hold only part of {source}.",
             "Pin it where the hub can be reached, or pin a folder that you know is complete.",
+            cause="unlisted_cache",
         )
     files = sha256_of_files({name: place.fetch(name) for name in names})
     return Manifest(source=logical_name(source), revision=place.revision, files=files)

@@ -107,6 +107,7 @@ def stage_data(files: Mapping[str, Sequence[DataFile]], reader: SampleReader, fo
             raise BadInput(
                 "some rows have harmless rates and others have only yes/no safety labels.",
                 "Set loss.safety_labels=binary to use the yes/no labels throughout.",
+                cause="mixed_safety_labels",
             )
         without_eval = [name for name in readers if not files.get(part_name(name, "eval"))]
         hold_out(index, without_eval, reader.recipe.data.eval_fraction)
@@ -213,6 +214,7 @@ def hold_out(index: RowIndex, data_sets: Collection[str], fraction: float) -> No
             raise BadInput(
                 f"no rows{whose} can be held out, because all have the same prompt or image.",
                 "Set data.eval, or data.eval_fraction=0 to train with no evaluation.",
+                cause="nothing_to_hold_out",
             )
         own = "SELECT side FROM rows WHERE data_set = ? AND state = 'kept' AND side <= ?"
         index.query(f"UPDATE rows SET split = 'eval' WHERE {among} AND side IN ({own})", *data_sets, name, last)

@@ -203,9 +203,11 @@ def gather_data(
             part = empty[0]
             if "eval" not in parts and staged.sets[name].counts["eval"].read:
                 problem = f"every row of {key_of_part(part)} is held out, as another set holds out its prompt or image."
-                raise BadInput(problem, "Lower data.eval_fraction, or give the sets their own eval.")
+                raise BadInput(
+                    problem, "Lower data.eval_fraction, or give the sets their own eval.", cause="all_held_out"
+                )
             cause = f" that {key_of_part(part).rpartition('.')[0]}.where keeps" if settings.where else ""
-            raise BadInput(f"{files[part][0].path} has no rows{cause}.")
+            raise BadInput(f"{files[part][0].path} has no rows{cause}.", cause="no_rows")
         title = f"Data set {name}" if reader.recipe.data.mix else "Data"
         reporter.note(f"{title}: {_describe_files(found, staged.sets[name].schemas)}")
         inputs += found
@@ -222,6 +224,7 @@ def _refuse_shared_files(files: Files) -> None:
             raise BadInput(
                 f"{key_of_part(train)} and {key_of_part(held_out)} both hold {min(both)}.",
                 f"Name separate files, or unset {key_of_part(held_out)} to hold out part of {key_of_part(train)}.",
+                cause="file_in_both_splits",
             )
 
 
@@ -270,7 +273,7 @@ def _find_or_stage(
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         hint = "The cache holds a copy of the rows and images. Free some space, or move it with SCOREWRIGHT_CACHE."
-        raise NoResources(f"the disk of {cache.folder} is full.", hint) from error
+        raise NoResources(f"the disk of {cache.folder} is full.", hint, cause="full_disk") from error
 
 
 def _current_hash(data_file: DataFile, image: ImageFile) -> str | None:
@@ -303,7 +306,11 @@ def _image_files(
             _image_name(image), path, image.sha256, path.stat().st_size, None, pinned is not None
         )
     if problems:
-        raise BadInput(listing(problems), "Fetch them again. If the change is intended, run `scorewright pin`.")
+        raise BadInput(
+            listing(problems),
+            "Fetch them again. If the change is intended, run `scorewright pin`.",
+            cause="pin_mismatch",
+        )
     return found
 
 

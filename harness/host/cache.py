@@ -125,7 +125,9 @@ def _limit_bytes() -> float:
     try:
         return 1e9 * float(given)
     except ValueError:
-        raise BadInput(f"SCOREWRIGHT_CACHE_GB is {given!r}.", "Set it to a number, such as 20.") from None
+        raise BadInput(
+            f"SCOREWRIGHT_CACHE_GB is {given!r}.", "Set it to a number, such as 20.", cause="bad_variable"
+        ) from None
 
 
 def _hash_content(entry: Path) -> list[InputFile]:

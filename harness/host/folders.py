@@ -32,7 +32,7 @@ def refuse_used(out: Path) -> None:
 
 def _refuse_contents(out: Path) -> None:
     if os.path.lexists(out) and not (out.is_dir() and {each.name for each in out.iterdir()} <= {STAGING, "lost+found"}):
-        raise BadInput(f"{out} already exists, and is never overwritten.", ANOTHER_OUT)
+        raise BadInput(f"{out} already exists, and is never overwritten.", ANOTHER_OUT, cause="output_exists")
 
 
 @contextmanager
@@ -59,12 +59,16 @@ def _holding(staging: Path) -> Iterator[None]:
         held.callback(_remove_if_empty, staging)  # once the lock is closed, since NFS keeps an open file
         staging.mkdir(parents=True, exist_ok=True)
         if staging.is_symlink():
-            raise BadInput(f"{staging} is a link, where the output would be built.", "Remove the link.")
+            raise BadInput(
+                f"{staging} is a link, where the output would be built.", "Remove the link.", cause="staging_is_link"
+            )
         try:
             held.enter_context(FileLock(staging / LOCK, timeout=0))
         except Timeout:
             raise BadInput(
-                f"another command is writing there, in {staging}.", f"Let it finish. {ANOTHER_OUT}"
+                f"another command is writing there, in {staging}.",
+                f"Let it finish. {ANOTHER_OUT}",
+                cause="output_in_use",
             ) from None
         held.callback((staging / LOCK).unlink, missing_ok=True)
         held.callback(_clear, staging)

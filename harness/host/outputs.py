@@ -23,7 +23,11 @@ WriteReport = Callable[[dict[str, Any], Callable[[], str]], None]
 
 def refuse_existing_file(path: Path | None) -> None:
     if path and (path.exists() or path.is_symlink()):
-        raise BadInput(f"{path} already exists, and is never overwritten.", "Delete it, or name another file.")
+        raise BadInput(
+            f"{path} already exists, and is never overwritten.",
+            "Delete it, or name another file.",
+            cause="output_exists",
+        )
 
 
 @contextmanager
@@ -34,7 +38,7 @@ def atomic_text_writer(path: Path) -> Iterator[IO[str]]:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()
     except OSError as error:
-        raise BadInput(f"{path} cannot be written: {error.strerror}.") from error
+        raise BadInput(f"{path} cannot be written: {error.strerror}.", cause="unwritable") from error
     try:
         # backslashreplace writes a lone surrogate from the input back as the same JSON escape.
         with temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -55,7 +59,11 @@ def format_of(path: Path, formats: tuple[str, ...], what: str) -> str:
         return found
     if name.endswith(KNOWN_SUFFIXES):
         endings = f"{', '.join(f'.{each}' for each in formats[:-1])} or .{formats[-1]}"
-        raise BadInput(f"{what} cannot be written as {path.suffix}.", f"In place of {path}, name a {endings} file.")
+        raise BadInput(
+            f"{what} cannot be written as {path.suffix}.",
+            f"In place of {path}, name a {endings} file.",
+            cause="wrong_suffix",
+        )
     return formats[0]
 
 

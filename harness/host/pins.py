@@ -63,7 +63,9 @@ def find_manifest(shelf: PinKind, pin: str | None, source: str, revision: str | 
         known = (each for each in built_in.values() if each.source.lower() == source.lower())
         return next((each for each in known if each.revision and each.revision.startswith(revision or "")), None)
     if pin not in built_in:
-        raise BadInput(f"there is no pin {pin}.", f"Name a file, or a built-in pin: {', '.join(built_in)}.")
+        raise BadInput(
+            f"there is no pin {pin}.", f"Name a file, or a built-in pin: {', '.join(built_in)}.", cause="no_such_pin"
+        )
     return built_in[pin]
 
 
@@ -79,7 +81,9 @@ def pinned_config(settings: ModelSection) -> dict[str, Any] | None:
 def read_manifest(path: Path) -> Manifest:
     """Reads a manifest, either Scorewright's JSON or the output of `sha256sum`."""
     if not path.is_file():
-        raise BadInput(f"there is no pin file {path}.", "`scorewright pin SOURCE --out FILE` writes one.")
+        raise BadInput(
+            f"there is no pin file {path}.", "`scorewright pin SOURCE --out FILE` writes one.", cause="no_such_file"
+        )
     with open_text(path) as file:
         lines = list(filter(None, map(str.strip, file)))
     if not lines or not CHECKSUM_LINE.fullmatch(lines[0]):
@@ -87,7 +91,7 @@ def read_manifest(path: Path) -> Manifest:
     files = {}
     for line in lines:
         if not (match := CHECKSUM_LINE.fullmatch(line)):
-            raise BadInput(f"{path}: expected a SHA256 and a file's name, found {line[:100]!r}.")
+            raise BadInput(f"{path}: expected a SHA256 and a file's name, found {line[:100]!r}.", cause="damaged_pin")
         files[match[2]] = match[1].lower()
     return Manifest(source=path.name, complete=False, files=files)
 
@@ -103,13 +107,13 @@ def hash_and_verify(files: dict[str, Path], expected: dict[str, str], must_be_pi
     ]
     hint = "Fetch the files again. If the change is intended, write a new manifest with `scorewright pin`."
     if problems:
-        raise BadInput(listing(problems), hint)
+        raise BadInput(listing(problems), hint, cause="not_as_pinned")
     found = {file.name: file for file in hash_files(files)}
     for name, digest in expected.items():
         if (actual := found[name].sha256) != digest:
             problems.append(f"{files[name]} does not match its pin.\n  expected {digest}\n  found    {actual}")
     if problems:
-        raise BadInput(listing(problems), hint)
+        raise BadInput(listing(problems), hint, cause="pin_mismatch")
     return [replace(file, pinned=name in expected) for name, file in found.items()]
 
 

@@ -31,7 +31,9 @@ class Interruptions:
             signal.signal(number, handler)
 
     def as_error(self) -> ScorewrightError:
-        return Interrupted("interrupted by Ctrl-C.") if self.abort_requested else Stopped("the run was stopped.")
+        if self.abort_requested:
+            return Interrupted("interrupted by Ctrl-C.", cause="interrupted")
+        return Stopped("the run was stopped.", cause="stopped")
 
     def _receive(self, number: int, frame: object) -> None:
         self.stop_requested = True

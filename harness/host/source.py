@@ -91,12 +91,14 @@ def read_archive(path: Path, sha256: str) -> Source:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
             if sum(entry.file_size for entry in entries) > MAX_SOURCE_BYTES:
-                raise BadInput(f"{path} unpacks to more than {MAX_SOURCE_BYTES >> 20} MiB.", hint)
+                raise BadInput(
+                    f"{path} unpacks to more than {MAX_SOURCE_BYTES >> 20} MiB.", hint, cause="damaged_source"
+                )
             source = {entry.filename: archive.read(entry) for entry in entries}
     except (OSError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise BadInput(f"{path} cannot be unpacked: {error}.", hint) from error
+        raise BadInput(f"{path} cannot be unpacked: {error}.", hint, cause="damaged_source") from error
     if not all(map(is_inside, source)) or source_digest(source) != sha256:
-        raise BadInput(f"{path} does not hold the source whose digest is {sha256}.", hint)
+        raise BadInput(f"{path} does not hold the source whose digest is {sha256}.", hint, cause="other_source")
     return source
 
 

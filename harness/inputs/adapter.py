@@ -27,10 +27,6 @@ TOKENIZER_FILES = {
 PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
 
 
-class MissingBase(BadInput):
-    """An adapter's base model is not where the adapter says."""
-
-
 def is_adapter(place: Place) -> bool:
     """A folder that also has a whole model's weights is that model, since the adapter may be merged into them."""
     return PEFT_FILES[0] in place.names and not any(name in place.names for name in WEIGHT_FILES)
@@ -78,15 +74,16 @@ def base_of(adapter: Place, settings: ModelSection) -> ModelSection:
     """Returns the settings that open the adapter's base model."""
     config, name = adapter_config(adapter, PEFT_FILES[0], settings.source), settings.source
     if not any(file in adapter.names for file in PEFT_FILES[1:]):
-        raise BadInput(f"the adapter {name} has no weights.", f"It needs {PEFT_FILES[1]}.")
+        raise BadInput(f"the adapter {name} has no weights.", f"It needs {PEFT_FILES[1]}.", cause="no_weights")
     if settings.base:
         return ModelSection(source=settings.base, value_head=settings.value_head)
     named = str(config.get("base_model_name_or_path") or "")
     source = anchor_source("model.source", named, Path.cwd())
     if not named or not (Path(source).is_dir() if is_local(source) else "/" in source):
-        raise MissingBase(
+        raise BadInput(
             f"{name} is an adapter, and its base model{f', {named},' if named else ''} is not here.",
             "Name the base with model.base=. A Scorewright run's model/ has its adapter merged in.",
+            cause="missing_base",
         )
     revision = None if is_local(source) else config.get("revision")
     return ModelSection(source=source, revision=revision and str(revision), value_head=settings.value_head)
@@ -98,5 +95,6 @@ def adapter_config(place: Place, file: str, name: str) -> dict[str, Any]:
         raise BadInput(
             f"{name} is an adapter of the type {config.get('peft_type')}, and only LORA is read.",
             "Merge it into its base model with peft, and name the result.",
+            cause="unsupported_adapter",
         )
     return config

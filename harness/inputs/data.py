@@ -173,6 +173,7 @@ def _may_be_incomplete(repo: HubRepo, names: list[str], split_name: str | None, 
         "its cache would be the whole split.",
         "Run this once where the hub can be reached, with the same HF_HOME. To use the cached files as they are, name "
         f"their folder in place of the data set: {source}",
+        cause="unlisted_cache",
     )
 
 

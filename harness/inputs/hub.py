@@ -66,7 +66,9 @@ class Folder:
     def fetch(self, name: str) -> Path:
         path = self.path / name
         if not path.is_file():
-            raise BadInput(f"{path} is a link to a file that is gone.", "Copy it again, with `cp -L`.")
+            raise BadInput(
+                f"{path} is a link to a file that is gone.", "Copy it again, with `cp -L`.", cause="broken_link"
+            )
         return path
 
 
@@ -130,10 +132,15 @@ class HubRepo:
                 f"{self.repo}. It lacks:\n{listing(missing, 3)}"
             )
             if self.is_forbidden:
-                raise BadInput(f"the hub says that {self.repo} is gated or private, and {shortfall}", ASK_FOR_ACCESS)
+                raise BadInput(
+                    f"the hub says that {self.repo} is gated or private, and {shortfall}",
+                    ASK_FOR_ACCESS,
+                    cause="hub_forbidden",
+                )
             raise NoResources(
                 f"the hub does not answer, and {shortfall}",
                 "Run this once where the hub can be reached, with the same HF_HOME, to fetch the rest.",
+                cause="hub_unreachable",
             )
 
     def _cached(self, name: str) -> Path | None:
@@ -145,12 +152,21 @@ class HubRepo:
     def _download_error(self, name: str, error: Exception) -> ScorewrightError:
         status, _ = _status_and_wait(error)
         if status in NO_ACCESS:
-            return BadInput(f"{self.repo} is gated or private: the hub refuses {name} ({status}).", ASK_FOR_ACCESS)
+            return BadInput(
+                f"{self.repo} is gated or private: the hub refuses {name} ({status}).",
+                ASK_FOR_ACCESS,
+                cause="hub_forbidden",
+            )
         if status == TOO_MANY_REQUESTS:
-            return NoResources(f"{name} of {self.repo} could not be downloaded: too many requests.", WAIT_OR_LOG_IN)
+            return NoResources(
+                f"{name} of {self.repo} could not be downloaded: too many requests.",
+                WAIT_OR_LOG_IN,
+                cause="hub_rate_limit",
+            )
         return NoResources(
             f"{name} of {self.repo} could not be downloaded: {_first_line(error)}",
             "Check the network and the free space in the hub's cache (HF_HOME), then run this again.",
+            cause="download_failed",
         )
 
 
@@ -183,12 +199,14 @@ def open_hub_repo(
             raise BadInput(
                 f"{repo} is not a path here, and the hub has no such {repo_type}{at} that you may read.",
                 "Check the name. A private or gated one needs HF_TOKEN.",
+                cause="no_such_repo",
             ) from error
         raise NoResources(
             f"{repo} is not a path here or in the hub's cache, and the hub does not answer: {_first_line(error)}",
             WAIT_OR_LOG_IN
             if status == TOO_MANY_REQUESTS
             else "Check the name and the network, or download it elsewhere and name its folder.",
+            cause="hub_unreachable",
         ) from error
     assert info.sha is not None
     found = Listing(revision=info.sha, names=sorted(file.rfilename for file in info.siblings or ()))

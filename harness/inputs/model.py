@@ -153,10 +153,18 @@ class ModelFiles:
         names = [name for name in wanted if name in self.place.names]
         files = {name: self.place.fetch(name) for name in sorted(names + self._weight_names())}
         if self.manifest is None and not any(name in files for name in VOCABULARY_FILES):
-            raise BadInput(f"{self.name} has no tokenizer.", "Save the model's tokenizer or processor beside it.")
+            raise BadInput(
+                f"{self.name} has no tokenizer.",
+                "Save the model's tokenizer or processor beside it.",
+                cause="no_tokenizer",
+            )
         for path in files.values():
             if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-                raise BadInput(f"{path} is a Git LFS pointer, and not the file itself.", "Run `git lfs pull` there.")
+                raise BadInput(
+                    f"{path} is a Git LFS pointer, and not the file itself.",
+                    "Run `git lfs pull` there.",
+                    cause="lfs_pointer",
+                )
         return files
 
     def verified_files(self, reporter: Reporter) -> list[InputFile]:
@@ -180,21 +188,27 @@ class ModelFiles:
     def _weight_names(self) -> list[str]:
         first = next((name for name in WEIGHT_FILES if name in self.place.names), None)
         if first is None:
-            raise BadInput(f"{self.name} has no weights.", f"It needs one of: {', '.join(WEIGHT_FILES)}.")
+            raise BadInput(
+                f"{self.name} has no weights.", f"It needs one of: {', '.join(WEIGHT_FILES)}.", cause="no_weights"
+            )
         if not first.endswith(".json"):
             return [first]
         shards = sorted(set(map(str, self._weight_map(first).values())))
         for shard in shards:
             if shard not in self.place.names or "/" in shard:
                 raise BadInput(
-                    f"{first} of {self.name} names {shard}, which is not beside it.", "Fetch the model again."
+                    f"{first} of {self.name} names {shard}, which is not beside it.",
+                    "Fetch the model again.",
+                    cause="missing_shard",
                 )
         return [first, *shards]
 
     def _weight_map(self, index: str) -> dict[str, Any]:
         weight_map = read_json_object(self.place.fetch(index)).get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:
-            raise BadInput(f"{index} of {self.name} has no weight_map.", "Fetch the model again.")
+            raise BadInput(
+                f"{index} of {self.name} has no weight_map.", "Fetch the model again.", cause="no_weight_map"
+            )
         return weight_map
 
 
@@ -215,7 +229,9 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
         )
     elif settings.revision:
         raise BadInput(
-            f"model.revision is set, and {source} is a folder.", "Set it to null. Use model.pin to pin a folder."
+            f"model.revision is set, and {source} is a folder.",
+            "Set it to null. Use model.pin to pin a folder.",
+            cause="revision_of_folder",
         )
     else:
         folder = model_folder(Path(source))
@@ -227,17 +243,23 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
     if is_adapter(place):
         if adapted_by:
             raise BadInput(
-                f"the base of {adapted_by} is another adapter, {source}.", "Name a whole model in model.base."
+                f"the base of {adapted_by} is another adapter, {source}.",
+                "Name a whole model in model.base.",
+                cause="adapter_on_adapter",
             )
         base = open_model(base_of(place, settings), reporter, adapted_by=source)
         place, pins_only_base = AdaptedPlace(place, base.place), manifest is None
         manifest = manifest or _manifest_of_base(place, base.manifest)
     elif settings.base and ADAPTER_CONFIG not in place.names and not checkpoint_named(Path(source)):
-        raise BadInput(f"model.base is set, and {source} is not a PEFT adapter.", "Set it to null.")
+        raise BadInput(
+            f"model.base is set, and {source} is not a PEFT adapter.", "Set it to null.", cause="not_an_adapter"
+        )
     elif not adapted_by:
         _refuse_adapter_below(place, source)
     if "config.json" not in place.names:
-        raise BadInput(f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.")
+        raise BadInput(
+            f"{source} has no config.json.", "Name the folder that `save_pretrained` wrote.", cause="no_config"
+        )
     config = read_json_object(place.fetch("config.json"))
     architecture_of(config, source)
     if ADAPTER_CONFIG in place.names and adapter_config(place, ADAPTER_CONFIG, source).get("task_type") == "SEQ_CLS":
@@ -245,7 +267,9 @@ def open_model(settings: ModelSection, reporter: Reporter, adapted_by: str | Non
         config["architectures"] = ["PeftModelForSequenceClassification"]
     if config.get("quantization_config"):
         raise BadInput(
-            f"{source} is quantized already.", "Use the original model, and quantize it with lora.quantize or --bits."
+            f"{source} is quantized already.",
+            "Use the original model, and quantize it with lora.quantize or --bits.",
+            cause="quantized_model",
         )
     return ModelFiles(source, place, manifest, config, lineage, settings.value_head, pins_only_base)
 
@@ -257,6 +281,7 @@ def _refuse_adapter_below(place: Place, source: str) -> None:
         raise BadInput(
             f"{source} has an adapter in {VERL_ADAPTER}/, which its weights may not include.",
             f"Name {source}/{VERL_ADAPTER}, with model.base={source}. If it is merged in already, remove that folder.",
+            cause="adapter_below",
         )
 
 

@@ -60,7 +60,11 @@ def find_model(settings: ModelSection, reporter: Reporter) -> ModelFiles:
     """Opens a model by the name that the user typed."""
     source = anchor_source("model.source", settings.source, Path.cwd())
     if not Path(source).is_dir() and (is_local(source) or "/" not in source):
-        raise BadInput(f"there is no folder {settings.source}.", "Name a run folder, a model folder or a hub id.")
+        raise BadInput(
+            f"there is no folder {settings.source}.",
+            "Name a run folder, a model folder or a hub id.",
+            cause="no_such_folder",
+        )
     return open_model(settings.model_copy(update={"source": source}), reporter)
 
 
@@ -91,10 +95,12 @@ def open_policy(name: str, base: str | None, reporter: Reporter) -> VerifiedMode
     model = find_model(ModelSection(source=name, base=base, value_head=False), reporter)
     if is_scorer(model):
         raise BadInput(
-            f"{name} is a scorer, so it cannot generate.", "Name a language model, or a policy's run folder."
+            f"{name} is a scorer, so it cannot generate.",
+            "Name a language model, or a policy's run folder.",
+            cause="is_scorer",
         )
     if architecture_of(model.config, name).is_encoder:
-        raise BadInput(f"{name} is an encoder, so it cannot generate.", "Name a language model.")
+        raise BadInput(f"{name} is an encoder, so it cannot generate.", "Name a language model.", cause="is_encoder")
     return verify_model(name, model, reporter)
 
 
@@ -121,7 +127,9 @@ def open_ensemble(
     if len(are_costs) > 1:
         named = ", ".join(f"{each.name} is {each.kind}" for each in scorers if each.kind)
         raise BadInput(
-            f"reward and cost models do not go together here: {named}.", f"All must be {kind or 'of one kind'}."
+            f"reward and cost models do not go together here: {named}.",
+            f"All must be {kind or 'of one kind'}.",
+            cause="mixed_kinds",
         )
     return _ensemble(scorers, rule.model_copy(update={"is_cost": any(are_costs)}), normalizes)
 
@@ -139,6 +147,7 @@ def members_of(name: str) -> list[str]:
             f"{len(unfinished)} of the {plural(len(planned), 'run')} of {name} have not finished.\n"
             + listing(list(map(str, unfinished))),
             f"{finish}, or name the finished runs one by one.",
+            cause="run_unfinished",
         )
     # Seeds may have been added by hand, to a folder with or without a plan.
     homes = {folder, *(each.parent for each in planned if each != folder)}
@@ -202,11 +211,13 @@ def refuse_other_kind(role: Role, model: ModelFiles) -> None:
         raise BadInput(
             f"{role}.model: {model.name} is a cost model, which gives its highest scores to harmful responses.",
             "Give it as cost.model.",
+            cause="wrong_scorer_kind",
         )
     if kind and kind.trains_reward and role == "cost":
         raise BadInput(
             f"cost.model: {model.name} is a reward model, so a limit on it would forbid good responses.",
             "Train a cost model with `scorewright train cm`.",
+            cause="wrong_scorer_kind",
         )
 
 
@@ -232,6 +243,7 @@ def _normalized(scorer: VerifiedModel, is_cost: bool) -> Member:
         raise BadInput(
             f"{scorer.name} has no evaluation to normalize by.",
             "Leave --normalize or reward.normalize off, or train it with held-out rows.",
+            cause="nothing_to_normalize_by",
         )
     # A cost's sign says whether a response is harmful, so costs are scaled but not shifted.
     return scorer.member.model_copy(

@@ -121,7 +121,11 @@ class Artifacts:
 def find_artifacts(path: Path) -> Artifacts:
     """Opens a run folder, a model folder, a bundle or a receipt. A receipt.json stands for the folder that it is in."""
     if not path.exists():
-        raise BadInput(f"there is no folder or file {path}.", "Name a run folder, a model, a bundle or a receipt.")
+        raise BadInput(
+            f"there is no folder or file {path}.",
+            "Name a run folder, a model, a bundle or a receipt.",
+            cause="no_such_file",
+        )
     folder = RunFolder(path.absolute().parent.resolve()) if path.is_file() else find_receipt_folder(path)
     receipt_path = folder.root / path.name if path.is_file() else folder.receipt
     receipt = Receipt.read(receipt_path)
@@ -150,10 +154,18 @@ def form_of(folder: RunFolder, receipt: Receipt) -> Form:
 
 def read_bundle(folder: RunFolder, receipt: Receipt) -> BundleManifest:
     if not (folder.root / BUNDLE_MANIFEST).exists():
-        raise BadInput(f"{folder.root} is an incomplete bundle: it has no {BUNDLE_MANIFEST}.", "Make or copy it again.")
+        raise BadInput(
+            f"{folder.root} is an incomplete bundle: it has no {BUNDLE_MANIFEST}.",
+            "Make or copy it again.",
+            cause="incomplete_bundle",
+        )
     bundle = BundleManifest.read(folder.root / BUNDLE_MANIFEST)
     if bundle.invocation != receipt.invocation:
-        raise BadInput(f"{folder.root / BUNDLE_MANIFEST} is not of the receipt's run.", "Copy the bundle again.")
+        raise BadInput(
+            f"{folder.root / BUNDLE_MANIFEST} is not of the receipt's run.",
+            "Copy the bundle again.",
+            cause="bundle_of_other_run",
+        )
     return bundle
 
 

@@ -89,7 +89,11 @@ def model_of(run: RunFolder, step: int, base: str | None, devices: DeviceOptions
     name = short_path(folder_of(run.checkpoints, step))
     if not folder_of(run.checkpoints, step).is_dir():
         others = " or ".join(map(short_path, earlier_models(run)))
-        raise BadInput(f"there is no checkpoint {name}.", f"Name {others}." if others else "The run has none.")
+        raise BadInput(
+            f"there is no checkpoint {name}.",
+            f"Name {others}." if others else "The run has none.",
+            cause="no_such_checkpoint",
+        )
     beside, cached = homes_of_conversion(run, step)
     is_writable = os.access(beside.parent if beside.parent.exists() else run.root, os.W_OK)
     # Behind a link there may be another run's model of this step, which may have outlasted its checkpoint.
@@ -120,7 +124,7 @@ def _make(run: RunFolder, step: int, base: str | None, devices: DeviceOptions, s
     checkpoint = verify_checkpoint(run.checkpoints, step, receipt.invocation)
     if checkpoint.problems:
         problem = f"{short_path(checkpoint.folder)} is damaged.\n{listing(checkpoint.problems)}"
-        raise BadInput(problem, "Name another checkpoint.")
+        raise BadInput(problem, "Name another checkpoint.", cause="damaged_checkpoint")
     manifest = sha256_of_file(checkpoint.folder / MANIFEST)
     _convert(run, receipt, checkpoint, base, devices, session)
     for export in filter(Path.is_dir, exports):
@@ -148,7 +152,7 @@ def _convert(
         needed = recipe.exported_weight_bytes * (facts.shape.trainable + facts.shape.frozen)
         if needed > free_disk(session.run.root):
             problem = f"the checkpoint's model needs {byte_size(needed)} in {session.run.root.parent}."
-            raise NoResources(problem, "Free some space. `scorewright clean` may help.")
+            raise NoResources(problem, "Free some space. `scorewright clean` may help.", cause="disk_too_small")
         job = ConvertJob(
             kind=receipt.kind,
             recipe=recipe,
@@ -165,7 +169,11 @@ def _convert(
         except (BadInput, RunFailed) as error:
             if checkpoint.folder.exists():
                 raise
-            raise BadInput("the run replaced that checkpoint while it was being read.", "Name a newer one.") from error
+            raise BadInput(
+                "the run replaced that checkpoint while it was being read.",
+                "Name a newer one.",
+                cause="checkpoint_replaced",
+            ) from error
 
 
 def _base_files(recipe: Recipe, receipt: Receipt, session: Session) -> tuple[list[InputFile], str | None]:
@@ -180,5 +188,9 @@ def _base_files(recipe: Recipe, receipt: Receipt, session: Session) -> tuple[lis
             f"a checkpoint needs its run's base model, and {detail_of(error)}", NAME_THE_BASE, cause=error.cause
         ) from error
     if changes := changes_between(receipt.inputs_in(MODEL_KEY.folder), {file.name: file.sha256 for file in files}):
-        raise BadInput(f"{recipe.model.source} is not the run's base model.\n{list_changes(changes)}", NAME_THE_BASE)
+        raise BadInput(
+            f"{recipe.model.source} is not the run's base model.\n{list_changes(changes)}",
+            NAME_THE_BASE,
+            cause="changed_input",
+        )
     return files, model.hub_id

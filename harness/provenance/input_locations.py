@@ -53,7 +53,9 @@ def only_moved(overrides: list[str], command: str) -> Locations:
     moved, others = separate_moved(overrides)
     if others:
         accepted = ", ".join((*(key.name for key in input_keys(Recipe())), *SCORER_KEYS))
-        raise BadInput(f"{others[0]} is not the path of an input.", f"`{command}` accepts {accepted}.")
+        raise BadInput(
+            f"{others[0]} is not the path of an input.", f"`{command}` accepts {accepted}.", cause="not_an_input"
+        )
     return moved
 
 
@@ -110,7 +112,9 @@ def ask_for_missing(recipe: Recipe, receipt: Receipt, keys: Collection[str] | No
         counts = Counter(key.setting for key in input_keys(recipe))
         settings = dict.fromkeys(f"{key.setting}={','.join(['PATH'] * counts[key.setting])}" for key in missing)
         raise BadInput(
-            "\n".join(["some of the run's inputs are not here.", *lines]), f"Add {' '.join(settings)} to the command."
+            "\n".join(["some of the run's inputs are not here.", *lines]),
+            f"Add {' '.join(settings)} to the command.",
+            cause="missing_input",
         )
 
 

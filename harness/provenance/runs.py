@@ -20,8 +20,6 @@ from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepPlan, find_sweep, planned_under
 from harness.report.terminal import short_path
 
-# Finds a run's current state. Liveness comes from file locks, since a killed run's receipt still says `running`.
-
 
 @dataclass(frozen=True)
 class RunState:
@@ -37,6 +35,7 @@ class RunState:
 
 
 def live_status(run: RunFolder) -> str | None:
+    """Goes by file locks, since a killed run's receipt still says `running`."""
     if not is_locked(run.supervisor_lock):
         return "stopping" if has_live_trainer(run) else None
     is_waiting = False
@@ -81,9 +80,6 @@ def describe_stop(run: RunFolder) -> str:
     return f"Stopped after step {state.steps_done:,}; {saved}."
 
 
-# Finds the user's runs: those under runs/, and those that were started with another --out.
-
-
 def register_run(run: RunFolder) -> None:
     """Links a run into the cache, so that `runs` finds it outside runs/. Ignores failures, such as a read-only home."""
     with suppress(OSError):
@@ -118,7 +114,9 @@ def named_runs(folders: list[Path]) -> list[RunFolder]:
     for folder in folders:
         if not (own := runs_under(folder)):
             problem = f"{folder} holds no run." if folder.is_dir() else f"there is no folder {folder}."
-            raise BadInput(problem, "Name a run folder, or a folder of runs. `scorewright runs` lists them.")
+            raise BadInput(
+                problem, "Name a run folder, or a folder of runs. `scorewright runs` lists them.", cause="not_a_run"
+            )
         found += own
     return list(dict.fromkeys(found))
 
@@ -126,14 +124,16 @@ def named_runs(folders: list[Path]) -> list[RunFolder]:
 def find_receipt_folder(path: Path) -> RunFolder:
     """Returns the folder with the receipt. `path` is a run folder, a model folder, or the parent of a single run."""
     if not path.is_dir():
-        raise BadInput(f"there is no folder {path}.", "Name a run folder, or its model/.")
+        raise BadInput(f"there is no folder {path}.", "Name a run folder, or its model/.", cause="no_such_folder")
     folder = RunFolder(path.resolve())
     if any(each.exists() for each in (folder.receipt, folder.recipe, folder.envelope)):
         return folder
     inside = list(folder.root.glob(f"*/{folder.receipt.name}"))
     if len(inside) != 1:
         raise BadInput(
-            f"{path} has no receipt.json.", "Name a run folder, or its model/. `scorewright runs` lists them."
+            f"{path} has no receipt.json.",
+            "Name a run folder, or its model/. `scorewright runs` lists them.",
+            cause="not_a_run",
         )
     return RunFolder(inside[0].parent)
 
@@ -144,9 +144,21 @@ def find_run(path: Path) -> RunFolder:
         if len(inside) != 1 and (sweep := find_sweep(path)):
             where = short_path(sweep.root)
             if sweep.root == path.resolve():
-                raise BadInput(f"{path} holds several runs.", f"Name one. `scorewright runs {where}` lists them.")
-            raise BadInput(f"{path} is a part of the sweep {where}, and not a run that has begun.", "Name the sweep.")
+                raise BadInput(
+                    f"{path} holds several runs.",
+                    f"Name one. `scorewright runs {where}` lists them.",
+                    cause="several_runs",
+                )
+            raise BadInput(
+                f"{path} is a part of the sweep {where}, and not a run that has begun.",
+                "Name the sweep.",
+                cause="run_not_begun",
+            )
         if len(inside) != 1:
-            raise BadInput(f"{path} is not a run folder: it has no receipt.json.", "`scorewright runs` lists them.")
+            raise BadInput(
+                f"{path} is not a run folder: it has no receipt.json.",
+                "`scorewright runs` lists them.",
+                cause="not_a_run",
+            )
         path = inside[0]
     return RunFolder(path.resolve())

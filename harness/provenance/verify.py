@@ -138,7 +138,11 @@ def input_differences(run: RunFolder, receipt: Receipt, recipe: Recipe) -> list[
 
 def verify(run: RunFolder, key: SSlibKey | None, moved: Locations, descendants: tuple[str, ...] = ()) -> Verification:
     if live_status(run):
-        raise BadInput(f"{run.root} is still running, and its receipt is not final.", "Wait for it, or stop it.")
+        raise BadInput(
+            f"{run.root} is still running, and its receipt is not final.",
+            "Wait for it, or stop it.",
+            cause="run_is_live",
+        )
     found = Verification()
     _check_signature(found, run, key)
     try:

@@ -28,4 +28,6 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     try:
         return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
     except ValueError as error:
-        raise BadInput(f"{path} is not JSON Lines: {error}.", "Restore it from a good copy.") from error
+        raise BadInput(
+            f"{path} is not JSON Lines: {error}.", "Restore it from a good copy.", cause="not_json"
+        ) from error

@@ -30,7 +30,11 @@ def generate_key(private: Path) -> tuple[Path, str]:
     public = private.with_name(f"{private.name}.pub")
     for path in (private, public):
         if os.path.lexists(path):
-            raise BadInput(f"{path} already exists, and a key is never overwritten.", "Name another with --out.")
+            raise BadInput(
+                f"{path} already exists, and a key is never overwritten.",
+                "Name another with --out.",
+                cause="output_exists",
+            )
     key, passphrase = Ed25519PrivateKey.generate(), _passphrase()
     encryption = serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
     private.parent.mkdir(parents=True, exist_ok=True)
@@ -50,13 +54,17 @@ def load_private_key(path: Path) -> CryptoSigner:
     except (ValueError, TypeError, UnsupportedAlgorithm) as error:
         if is_encrypted:
             raise BadInput(
-                f"{path} is encrypted, and {PASSPHRASE} does not open it.", "Set it to the passphrase."
+                f"{path} is encrypted, and {PASSPHRASE} does not open it.",
+                "Set it to the passphrase.",
+                cause="wrong_passphrase",
             ) from error
         raise BadInput(
-            f"{path} is not a private key in PEM form.", f"{MAKE_ONE} Sign with the one without .pub."
+            f"{path} is not a private key in PEM form.",
+            f"{MAKE_ONE} Sign with the one without .pub.",
+            cause="not_a_key",
         ) from error
     if not isinstance(key, Ed25519PrivateKey):
-        raise BadInput(f"{path} is not an Ed25519 key.", MAKE_ONE)
+        raise BadInput(f"{path} is not an Ed25519 key.", MAKE_ONE, cause="not_ed25519")
     return CryptoSigner(key)
 
 
@@ -64,9 +72,11 @@ def load_public_key(path: Path) -> SSlibKey:
     try:
         key = serialization.load_pem_public_key(_read_key(path))
     except (ValueError, UnsupportedAlgorithm) as error:
-        raise BadInput(f"{path} is not a public key in PEM form.", "Give the signer's .pub file.") from error
+        raise BadInput(
+            f"{path} is not a public key in PEM form.", "Give the signer's .pub file.", cause="not_a_key"
+        ) from error
     if not isinstance(key, Ed25519PublicKey):
-        raise BadInput(f"{path} is not an Ed25519 key.", MAKE_ONE)
+        raise BadInput(f"{path} is not an Ed25519 key.", MAKE_ONE, cause="not_ed25519")
     return SSlibKey.from_crypto(key)
 
 
@@ -112,4 +122,4 @@ def _read_key(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise BadInput(f"the key {path} cannot be read: {error.strerror}.", MAKE_ONE) from error
+        raise BadInput(f"the key {path} cannot be read: {error.strerror}.", MAKE_ONE, cause="unreadable") from error

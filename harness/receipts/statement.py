@@ -133,7 +133,7 @@ class Receipt:
             )
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
             hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."
-            raise BadInput(f"{path} is not a complete Scorewright receipt.", hint) from error
+            raise BadInput(f"{path} is not a complete Scorewright receipt.", hint, cause="damaged_receipt") from error
 
 
 def _within(hashes: dict[str, str], folder: str) -> dict[str, str]:

@@ -25,14 +25,22 @@ class RunClaims:
     def __init__(self, artifacts: Artifacts) -> None:
         self._receipt = receipt = artifacts.receipt
         if receipt.record.status == "running":
-            raise BadInput("the run died before its receipt was finalized.", "Continue it with `scorewright resume`.")
+            raise BadInput(
+                "the run died before its receipt was finalized.",
+                "Continue it with `scorewright resume`.",
+                cause="run_died",
+            )
         record = receipt.record
         if (
             record.status in ("failed", "interrupted")
             and receipt.has_model
             and record.steps_done == record.steps_planned
         ):
-            raise BadInput("the run saved its model, but did not finish.", "Finish it with `scorewright resume`.")
+            raise BadInput(
+                "the run saved its model, but did not finish.",
+                "Finish it with `scorewright resume`.",
+                cause="run_unfinished",
+            )
         self.updates: dict[str, MetricsByStep] = {}
         """Each record of the updates, by the name of the file that holds it. A replay must match them all."""
         self._lines = 0
@@ -40,7 +48,7 @@ class RunClaims:
             content = path.read_bytes()
             if hashlib.sha256(content).hexdigest() != receipt.subjects.get(path.name):
                 hint = "`scorewright verify` lists every difference."
-                raise RunFailed("metrics.jsonl does not match the receipt.", hint)
+                raise RunFailed("metrics.jsonl does not match the receipt.", hint, cause="changed_output")
             self.updates[path.name], self._lines = parse_metrics(content), len(content.splitlines())
         if receipt.record.updates:
             self.updates["the receipt"] = receipt.record.updates.by_step()

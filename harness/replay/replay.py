@@ -64,7 +64,11 @@ def bundled_runtime(
     if isinstance(runtime, ImageRuntime):
         path, listed = artifacts.folder / runtime.image_file, bundle.files.get(runtime.image_file)
         if listed is None or sha256_of_file(path) != listed.sha256:
-            raise BadInput(f"{path} is not the file that the bundle's manifest lists.", "Copy the bundle again.")
+            raise BadInput(
+                f"{path} is not the file that the bundle's manifest lists.",
+                "Copy the bundle again.",
+                cause="damaged_bundle",
+            )
         reporter.note(
             "warning: the replay runs in the bundle's image, whose contents no lock can vouch for. "
             "Its verdict is only as good as your trust in whoever made the bundle."
@@ -75,6 +79,7 @@ def bundled_runtime(
         raise BadInput(
             f"the bundle's wheels are for Python {bundle.python}, and Scorewright runs on {OUR_PYTHON} here.",
             f"Install Scorewright with Python {bundle.python}, or make the bundle with {OUR_PYTHON}.",
+            cause="other_python",
         )
     return bundle.runtime, settings
 
@@ -97,7 +102,7 @@ class Replayer:
         reporter: Reporter,
     ) -> None:
         if live_status(artifacts.home):
-            raise BadInput(f"{artifacts.home.root} is still running.", "Wait for it, or stop it.")
+            raise BadInput(f"{artifacts.home.root} is still running.", "Wait for it, or stop it.", cause="run_is_live")
         self.artifacts, self.options, self.devices, self.reporter = artifacts, options, devices, reporter
         self.receipt, self.record = artifacts.receipt, artifacts.receipt.record
         moved, self.settings = separate_moved(overrides)
@@ -106,6 +111,7 @@ class Replayer:
                 f"{others[0]} would change the experiment.",
                 "`replay` accepts compute.* keys, and new paths for the inputs, such as model.source and data.train. "
                 "To train with other settings, give the receipt to `scorewright train --recipe`.",
+                cause="changed_experiment",
             )
         self.moved = locate_inputs(artifacts, moved)
         self.claims, done = RunClaims(artifacts), self.record.steps_done
@@ -120,7 +126,11 @@ class Replayer:
 
     def run(self, scratch: Path) -> Verdict:
         if self.artifacts.form in ("run", "model") and scratch.resolve().is_relative_to(self.artifacts.home.root):
-            raise BadInput("a replay never writes into the run that it replays.", "Name another folder with --scratch.")
+            raise BadInput(
+                "a replay never writes into the run that it replays.",
+                "Name another folder with --scratch.",
+                cause="out_inside_source",
+            )
         if self.options.source:
             self.reporter.note(NO_SANDBOX)
         self.judge.difference = self.claims.contradiction()
@@ -129,16 +139,20 @@ class Replayer:
             self._replay(scratch)
         if self.judge.difference and self.judge.other_rows:
             problem = f"the replay cannot judge this run, as {OTHER_ROWS}\n{list_changes(self.judge.other_rows)}"
-            raise BadInput(problem, USE_SOURCE)
+            raise BadInput(problem, USE_SOURCE, cause="other_reader")
         return self._verdict()
 
     def _refuse_what_cannot_be_judged(self) -> None:
         if (start_step := self.options.start_step) >= (done := self.record.steps_done):
-            raise BadInput(f"the run has {done:,} updates, so there is none to replay after {start_step:,}.")
+            raise BadInput(
+                f"the run has {done:,} updates, so there is none to replay after {start_step:,}.",
+                cause="nothing_to_replay",
+            )
         if not self.claims.updates and not self.is_whole:
             raise BadInput(
                 "this receipt does not list its updates, so only a whole replay of a finished run can be judged.",
                 "Leave --steps out, or name the run folder, which has metrics.jsonl.",
+                cause="no_recorded_updates",
             )
 
     def _replay(self, scratch: Path) -> None:
@@ -206,7 +220,11 @@ class Replayer:
         ask_for_missing(recipe, self.receipt)
         # The installed release checks the hashes itself, but a recorded one is only told to train.
         if self.options.source and (changed := input_differences(self.artifacts.home, self.receipt, recipe)):
-            raise BadInput(f"the inputs are not the ones that the receipt lists.\n{listing(changed)}", POINT_TO_INPUTS)
+            raise BadInput(
+                f"the inputs are not the ones that the receipt lists.\n{listing(changed)}",
+                POINT_TO_INPUTS,
+                cause="changed_input",
+            )
 
     def _warn_of_other_source(self, segment: Segment) -> None:
         source = segment.attempt.source

@@ -69,12 +69,16 @@ def recorded_start(artifacts: Artifacts, step: int, reporter: Reporter) -> Start
         raise BadInput(
             f"--from-step: there is no checkpoint of step {step:,}.",
             f"Steps that a replay can start from: {available}.",
+            cause="no_such_checkpoint",
         )
     reporter.stage(f"Verifying the checkpoint of step {step:,}")
     recorded = receipt.byproducts.get(f"checkpoints/{folder.name}/{MANIFEST}")
     checkpoint = verify_checkpoint(home.checkpoints, step, receipt.invocation)
     if checkpoint.problems or recorded not in (None, sha256_of_file(folder / MANIFEST)):
-        raise RunFailed(f"checkpoints/{folder.name} is not the recorded one.\n{listing(checkpoint.problems)}".strip())
+        raise RunFailed(
+            f"checkpoints/{folder.name} is not the recorded one.\n{listing(checkpoint.problems)}".strip(),
+            cause="damaged_checkpoint",
+        )
     if recorded is None:
         reporter.note(f"warning: the receipt does not list checkpoints/{folder.name}.")
     return Start(home, checkpoint)
@@ -83,5 +87,8 @@ def recorded_start(artifacts: Artifacts, step: int, reporter: Reporter) -> Start
 def replayed_start(run: RunFolder, step: int) -> Start:
     checkpoint = verify_checkpoint(run.checkpoints, step, Receipt.read(run.receipt).invocation)
     if checkpoint.problems:
-        raise RunFailed(f"the replay's checkpoint of step {step:,} is unusable: {checkpoint.problems[0]}.")
+        raise RunFailed(
+            f"the replay's checkpoint of step {step:,} is unusable: {checkpoint.problems[0]}.",
+            cause="damaged_checkpoint",
+        )
     return Start(run, checkpoint)

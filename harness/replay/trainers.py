@@ -20,7 +20,6 @@ from core.recipe.sources import sources_of
 from core.stored.checkpoint import folder_of, verify_checkpoint
 from core.stored.run_folder import RunFolder
 from harness.host.source import Source
-from harness.inputs.adapter import MissingBase
 from harness.inputs.input import INPUT_TYPES, POINT_TO_INPUTS, is_input_key
 from harness.launch.detached import UserSignals
 from harness.launch.options import DeviceOptions, LaunchOptions
@@ -79,13 +78,16 @@ class InstalledTrainer:
         try:
             preflight(request)
         except BadInput as error:
-            raise BadInput(error.problem, error.hint if isinstance(error, MissingBase) else POINT_TO_INPUTS) from error
+            hint = error.hint if error.cause == "missing_base" else POINT_TO_INPUTS
+            raise BadInput(error.problem, hint, cause=error.cause) from error
         outcome = start_and_watch(claim_run(run, request, self.reporter), False, on_event)
         if outcome.by_ctrl_c:
-            raise Interrupted("the replay was interrupted.")
+            raise Interrupted("the replay was interrupted.", cause="interrupted")
         has_verdict = judge.difference or (isinstance(outcome.error, Stopped) and segment.last_step in judge.steps)
         if isinstance(outcome.error, BadInput) and judge.has_other_code and not has_verdict:
-            raise BadInput(outcome.error.problem, f"{outcome.error.hint} {USE_SOURCE}".strip())
+            raise BadInput(
+                outcome.error.problem, f"{outcome.error.hint} {USE_SOURCE}".strip(), cause=outcome.error.cause
+            )
         if outcome.error and not has_verdict:
             raise outcome.error
 
@@ -210,7 +212,7 @@ class RecordedTrainer:
                 is_stopping = True
                 process.terminate()
         if signals.ctrl_c:
-            raise Interrupted("the replay was interrupted.")
+            raise Interrupted("the replay was interrupted.", cause="interrupted")
 
 
 class Tail:
@@ -240,7 +242,9 @@ def _stop_at(start: Start, run: RunFolder, written: dict[str, Any] | None) -> No
     step = start.checkpoint.step
     shutil.copytree(start.checkpoint.folder, folder_of(run.checkpoints, step))
     if problems := verify_checkpoint(run.checkpoints, step, Receipt.read(start.run.receipt).invocation).problems:
-        raise RunFailed(f"checkpoints/step-{step} changed after it was hashed: {problems[0]}.")
+        raise RunFailed(
+            f"checkpoints/step-{step} changed after it was hashed: {problems[0]}.", cause="damaged_checkpoint"
+        )
     statement = read_json_object(start.run.receipt)
     statement["predicate"][OUR_FIELD]["status"] = "stopped"
     if written:
@@ -253,8 +257,12 @@ def _stop_at(start: Start, run: RunFolder, written: dict[str, Any] | None) -> No
 
 
 def _error_of(exit_code: int, result: Path) -> ScorewrightError:
-    problem = f"it ended with exit code {exit_code}."
-    with suppress(BadInput, KeyError):
-        problem = str(read_json_object(result)["error"])
-    known = exit_code if exit_code in (2, 3, 4) else RunFailed.exit_code
-    return ErrorRecord(exit_code=known, problem=problem).as_error("the recorded release did not finish: ")
+    said: dict[str, Any] = {}
+    with suppress(BadInput):
+        said = read_json_object(result)
+    error = ErrorRecord(
+        exit_code=exit_code if exit_code in (2, 3, 4) else RunFailed.exit_code,
+        problem=str(said.get("error", f"it ended with exit code {exit_code}.")),
+        cause="recorded_release",
+    )
+    return error.as_error("the recorded release did not finish: ")

@@ -128,6 +128,7 @@ def refuse_overflows(preparation: Preparation, recipe: Recipe) -> None:
             + tightest.problem,
             f"Set generation.max_new_tokens={tightest.room}, or use a scorer with a longer context. "
             "data.too_long=drop leaves those prompts out.",
+            cause="too_long_for_scorer",
         )
 
 
