@@ -98,8 +98,9 @@ def peer_names() -> str:
 
 def commands(group: Any = None, prefix: str = "") -> dict[str, Any]:
     """Returns each command by the words that run it."""
-    found = {}
-    for name, command in (group or get_command(app)).commands.items():
+    found: dict[str, Any] = {}
+    group = group or get_command(app)
+    for name, command in group.commands.items():
         found |= commands(command, f"{name} ") if hasattr(command, "commands") else {prefix + name: command}
     return found
 
