@@ -217,7 +217,7 @@ def _validate(layers: list[Layer]) -> Recipe:
                 expected = re.sub("^Input should", "should", detail["msg"]).partition(", unable to parse")[0]
             expected += ", or 'auto'" if (*detail["loc"][:2], "literal['auto']") in branches else ""
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
-        raise BadInput(listing(list(problems.values())), "docs/recipes.md describes each key.") from error
+        raise BadInput(listing(list(problems.values())), "docs/reference/keys.md describes each key.") from error
 
 
 def _nest(nested: dict[str, Any], key: str, value: Any, place: str) -> None:
@@ -273,7 +273,7 @@ def _refuse_unknown(keys: Iterable[str], place: str) -> None:
             raise BadInput(f"{place}: unknown key {key!a}.", hint)
         shown = key if key.isprintable() and key == key.strip() else ascii(key)
         unknown[f"{place}: unknown key {shown}."] = (len(unknown) < UNKNOWN_KEYS_LISTED and advice_on(key)) or ""
-    hint = "docs/recipes.md lists all the keys."
+    hint = "docs/reference/keys.md lists all the keys."
     if len(unknown) > 1:
         raise BadInput(listing([" ".join(each).strip() for each in unknown.items()], limit=UNKNOWN_KEYS_LISTED), hint)
     if unknown:

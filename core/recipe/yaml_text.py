@@ -88,7 +88,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_layout(path: Path) -> Layout:
-    hint = "docs/layouts.md describes a layout file."
+    hint = "docs/reference/layouts.md describes a layout file."
     if not isinstance(content := read_yaml(path), dict):
         raise BadInput(f"{path} is not a layout: it has no `columns`.", hint)
     try:

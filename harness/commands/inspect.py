@@ -26,6 +26,15 @@ DEEPSPEED_CONTENTS = {
 
 
 def inspect(folder: Path) -> dict[str, Any]:
+    """Reference: json > archive inspect
+
+    - `format`: `archive`, `scorewright` or `deepspeed`.
+    - `bytes`, `files`: its size, and that of each file.
+    - `parts`, `missing_parts`: for an archive, how many parts it has, and which are missing.
+    - `folder`, `step`, `ranks`, `contents`, `hashes_checked`: for a checkpoint. The last is always false.
+    - `parameters`, `tensors`: for one of ours, how many elements it has, in all and by name.
+    - `missing_ranks`, `deepspeed_version`: for one of DeepSpeed's.
+    """
     if (folder / MANIFEST).exists():
         return _archive(folder)
     if (folder / STATE).exists():

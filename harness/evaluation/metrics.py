@@ -1,4 +1,28 @@
-"""The metrics that `eval` reports for one model, and for comparing two."""
+"""The metrics that `eval` reports for one model, and for comparing two.
+
+Reference: json > eval > Of scorers
+
+The figures at the top level are those of the first model or, with `--ensemble`, of the ensemble.
+
+- `pairs`, `accuracy`, `interval`, `categories`: pairwise accuracy with Wilson's interval, overall and by category.
+- `ties`: the pairs with equal scores. They count as wrong.
+- `score_mean`, `score_std`: over all the responses.
+- `calibration`: the `log_loss`, the `brier` score, and the expected calibration `error` over ten `bins`, each with its
+  `confidence`.
+- `length`: how often the model `picks_longer`, and the accuracy of always doing so, as `longer_baseline`. Also
+  `accuracy_when_longer`, `accuracy_when_shorter`, and the `correlation` of the gaps in score and length. Length is in
+  characters.
+- `sign_accuracy`, `sign_interval`, `balanced_accuracy`, `auc`, `majority_baseline`: for a CM, over the `responses` that
+  have a safety label. The balanced accuracy's interval is Newcombe's. With only unpaired labels, `accuracy` and
+  `calibration` are null, and comparisons go by the sign.
+- `miss_rate`, `false_alarm_rate`, `unsafe_rows`, `safe_rows`, `beats_chance`: a CM's [error rates](#cost-models) on
+  these rows.
+- `pictures_swapped`: the accuracy when each row's image is replaced by another row's, beside
+  `accuracy_with_own_pictures` and `interval_with_own_pictures`. If it does not fall, the model is ignoring the images.
+- `comparisons`: the `difference` in accuracy and its `interval`, the counts `only_first_right` and `only_second_right`,
+  and McNemar's exact `p_value`, which decides the verdict. For a CM, `signs` has the same for sign accuracy.
+- `assumed_kinds`: by name, the kind that was assumed for each model that records none.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

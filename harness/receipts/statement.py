@@ -1,4 +1,18 @@
-"""receipt.json: an in-toto Statement with SLSA v1 provenance. It is meant to be published."""
+"""receipt.json: an in-toto Statement with SLSA v1 provenance. It is meant to be published.
+
+Reference: files > The receipt
+
+It is an in-toto Statement with SLSA v1 provenance, and has a [JSON Schema](receipt.schema.json). It is safe to publish:
+it has no access tokens, none of your environment variables, and no training text, error text or local paths.
+
+- `subject`: the SHA256 of `model/*`, recipe.yaml, metrics.jsonl and eval.json.
+- `predicate.buildDefinition.externalParameters`: the `kind` and the resolved `recipe`.
+- `predicate.buildDefinition.resolvedDependencies`: the SHA256 of each model, scorer, data and image file, and whether
+  it was pinned. An image inside a data file is covered by that file's hash.
+- `predicate.runDetails.byproducts`: the SHA256 of eval_scores.jsonl, eval_labels.jsonl, report.html, trained_rows.json,
+  parent_rows.json, `adapter/*`, `best-model/*` and each checkpoint's manifest.
+- `predicate.runDetails.metadata`: the run's id as `invocationId`, with `startedOn` and `finishedOn`.
+"""
 
 import json
 import uuid

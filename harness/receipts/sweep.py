@@ -1,4 +1,10 @@
-"""A sweep's folder: the runs of `train --vary` and `--seeds`, and sweep.json, the plan that lists them all."""
+"""A sweep's folder: the runs of `train --vary` and `--seeds`, and sweep.json, the plan that lists them all.
+
+Reference: files > Sweep folder
+
+Each run of a sweep has an ordinary run folder, such as `lr-1e-5/seed-1/`. With no `--seeds` that is `lr-1e-5/`, and
+with no `--vary` it is `seed-1/`.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,11 +46,7 @@ class SweepPlan(Document):
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """Reference: files > Sweep folder
-
-    Each run has an ordinary run folder, such as `lr-1e-5/seed-1/`. With no `--seeds` that is `lr-1e-5/`, and with no
-    `--vary` it is `seed-1/`.
-    """
+    """A sweep's paths."""
 
     root: Path
 

@@ -1,4 +1,21 @@
-"""Trains a replay's segments: with the installed source, or with the release that made the run."""
+"""Trains a replay's segments: with the installed source, or with the release that made the run.
+
+Reference: commands > replay > The release that made the run
+
+**`--source` runs code that came with the run, as your user and with no sandbox.** It prints a warning first. `recorded`
+takes the run's `source/`. If that is missing, give a checkout of the receipt's git commit. The source must have the
+receipt's digest by that release's own rule, or it is refused with exit 2. Only the files that the digest covers are
+copied into the cache and run.
+
+That release runs whole, through its own `train` and `resume`, on the packages in its own locks and on the run's Python
+version if that is installed. It gets the recipe as it wrote it, with only the paths and the replay's own settings
+changed. The installed release judges the outputs. A run that several releases trained is replayed with each in turn.
+
+- Checkpoints that were saved by the clock or at a stop are not compared, as a release can be asked to save only on the
+  recipe's schedule. The others need room in the scratch folder.
+- Of an unfinished run, only the updates are compared.
+- Images that the data names by absolute path must be at that path, even in a bundle.
+"""
 
 import json
 import os

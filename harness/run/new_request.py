@@ -1,4 +1,15 @@
-"""Turns the arguments of `train` and `plan` into a request."""
+"""Turns the arguments of `train` and `plan` into a request.
+
+Reference: keys > Recipe files > Starting from a receipt
+
+`--recipe` accepts a receipt, or a run, model or bundle that holds one. The new run starts from its resolved recipe,
+with your overrides, and records its id and SHA256 as `recipe_from`. Resolved values such as `lora.alpha`,
+`optimizer.schedule` and `compute.threads` stay as they were unless you override them too. For another kind, a default
+learning rate becomes that kind's, and a scorer reads a head file even though a policy did not.
+
+Inputs are found as for a replay. One that you do not name on the command line must have the receipt's hashes. `plan`
+takes a receipt too, but it hashes nothing.
+"""
 
 import re
 from pathlib import Path

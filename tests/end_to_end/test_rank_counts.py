@@ -39,7 +39,7 @@ torch.distributed.destroy_process_group()
 
 
 def whole_tensors(folder):
-    """A checkpoint put together as docs/checkpoints.md says, with none of our code."""
+    """A checkpoint put together as docs/reference/files.md says, with none of our code."""
     pieces = {name: piece for path in folder.glob("rank-*.safetensors") for name, piece in load_file(path).items()}
     whole = {}
     for name in sorted(pieces, key=lambda name: int(name.split("@")[1])):

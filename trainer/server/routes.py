@@ -1,4 +1,4 @@
-"""The server's routes. docs/serving.md describes them."""
+"""The server's routes."""
 
 import asyncio
 import hashlib
@@ -72,7 +72,21 @@ class Service:
         return app
 
     async def _health(self, request: Request) -> JSONResponse:
-        """Reports the server's status and models. It needs no token, because a load balancer has none."""
+        """Reports the server's status and models. It needs no token, because a load balancer has none.
+
+        Reference: server > Routes > GET /health
+
+        - `status`: `ok`.
+        - `kind`: `rm` if higher scores are better, or `cm` if they are more harmful.
+        - `assumed_kinds`: by name, the kind that was assumed for each model that records none and was given none.
+        - `models`: each one's `name`, `kind`, `files` and `sha256`, which is of its `sha256sum` listing. A cost model
+          also has its `error_rates`.
+        - `sha256`: the one model's, or else a digest of all of theirs.
+        - `ensemble`, `cost_weight`, `max_length`, `too_long`: the settings. `cost_weight` is null without `--cost`.
+        - `waiting`, `queued_bytes`: the requests that are not yet answered, and the part of the queue that is in use.
+        - `requests_scored`, `responses_scored`, `batches`, `truncated`: counts since the start.
+        - `refused`: the count for each [cause](#refusals).
+        """
         members, cost = self._scoring.members, self._serving.cost
         hashes = [sha256_of_listing(member.files) for member in members]
         numbered = {str(at): each for at, each in enumerate(hashes)}
@@ -104,6 +118,14 @@ class Service:
         return JSONResponse(health)
 
     async def _score(self, request: Request) -> JSONResponse:
+        """Reference: server > Routes > POST /v1/score
+
+        The request is a row as for `score`, with images as data URIs, or `{"rows": [...]}`. The reply is `{"score": x}`
+        or `{"scores": [...]}`, or `{"results": [...]}`. A row gets the score that `score` gives it.
+
+        With `--cost`, a result also has `reward` or `rewards`, and `cost` or `costs`, before they are weighted. With
+        `--too-long truncate`, `truncated` says which responses were cut. The header `Scorewright-Kind` is `rm` or `cm`.
+        """
         takes_images = self._signal.takes_images
         answer = await self._answer(request, lambda body: parse_score(read_body(body), self._recipe, takes_images))
         results = [
@@ -115,6 +137,15 @@ class Service:
         )
 
     async def _get_reward(self, request: Request) -> JSONResponse:
+        """Reference: server > Routes > POST /get_reward
+
+        The request is OpenRLHF's `{"query": [...]}`, or align-anything's `{"prompts": [...], "responses": [...]}`. The
+        reply is `{"rewards": [...], "scores": [...], "extra_logs": {}}`. With `--cost`, `extra_logs` has `rm_reward`
+        and `cm_cost`, and with `--too-long truncate` it has `scorer_truncated`.
+
+        A `query` is assumed to be in the scorer's chat template already, as is a prompt that ends with the template's
+        generation prompt. The server strips padding, and adds the template's closing tokens if they are missing.
+        """
         if self._kind.higher_is_worse:
             self._check_token(request)
             raise Refused("no_route", NO_REWARD)

@@ -1,4 +1,14 @@
-"""Batches the rows of concurrent requests for scoring, so that each request gets an equal share of the tokens."""
+"""Batches the rows of concurrent requests for scoring, so that each request gets an equal share of the tokens.
+
+Reference: server > Many clients > Fair shares
+
+Rows from different requests share a micro-batch, and each request gets an equal share of the tokens. So a request of up
+to about 16,000 characters waits for about two micro-batches, however large the requests before it are. A lower
+`compute.micro_batch_tokens` shortens that wait.
+
+With several GPUs, each has a replica of the models, and one large request is spread over them all. When a client
+disconnects, the rest of its request is not computed.
+"""
 
 import heapq
 import threading

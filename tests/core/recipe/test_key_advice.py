@@ -51,7 +51,7 @@ def test_another_trainers_config_gets_all_its_answers_at_once(tmp_path):
     (tmp_path / "theirs.yaml").write_text("lora_rank: 8\nper_device_train_batch_size: 1\nplot_loss: true\n")
     rank, batch, plot = refusal(recipe=str(tmp_path / "theirs.yaml")).splitlines()
     assert rank.endswith("unknown key lora_rank. Use lora.rank.") and "times the devices" in batch
-    assert "unknown key plot_loss. docs/recipes.md" in plot
+    assert "unknown key plot_loss. docs/reference/keys.md" in plot
 
 
 def test_flags_are_answered_too_and_only_with_keys_that_the_command_takes():
