@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.gpu_report.page import gpu_page
 from benchmarks.gpu_report.parts import PARTS, Finding
 from benchmarks.gpu_report.trial import Trial
 from benchmarks.measuring import Settings
@@ -29,7 +30,7 @@ from harness.host.source import git_state
 from harness.launch.gpus import GpuRequirements, choose, survey
 from harness.launch.nvml import Gpu
 from harness.receipts.record import describe_host
-from harness.report.pages import render
+from harness.report.page import render_page
 
 MAX_PART_SECONDS = {"gpu": 200, "cpu": 1200}
 MAX_ERROR_CHARACTERS = 2000
@@ -56,27 +57,27 @@ def main() -> int:
         print(f"error: {error.problem}\nTry again when one is idle, or give ARGS=--cpu.", file=sys.stderr)
         return error.exit_code
     has_bf16 = (gpu.capability or (0, 0)) >= (8, 0) if gpu else cpu_has_bf16()
-    precision, report = "bf16" if has_bf16 else "fp32", _heading(gpu, found.driver, given.allow_unpinned)
-    report["precision"] = precision
+    precision, document = "bf16" if has_bf16 else "fp32", _heading(gpu, found.driver, given.allow_unpinned)
+    document["precision"] = precision
     if found.problem and not given.cpu:
         print(f"No GPU is used: {found.problem}.")
     print(f"On {gpu.name}, in {precision}" if gpu else "On the CPU, in a small size. This says nothing of any GPU.")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="scorewright-report-") as scratch:
         os.environ.update(SCOREWRIGHT_CACHE=f"{scratch}/cache", HF_HUB_OFFLINE="1")
-        threads, updates = min(16, report["host"]["cores"]), 10 if gpu else 2
+        threads, updates = min(16, document["host"]["cores"]), 10 if gpu else 2
         settings = Settings(
             Path(scratch), Path(), 1, updates, precision, threads, gpu.uuid if gpu else None, given.allow_unpinned
         )
         trial = Trial(settings, gpu)
         for name in given.parts or PARTS:
-            part = report["parts"][name] = _run_part(name, trial)
+            part = document["parts"][name] = _run_part(name, trial)
             print(f"{name:<18}{part['status']:<10}{part['summary']} ({part['seconds']:.0f} s)", flush=True)
-            report["seconds"] = round(time.monotonic() - started, 1)
-            write_atomically(given.out / "report.json", json.dumps(report, indent=2) + "\n")
-            write_atomically(given.out / "report.html", render("report.html", Path(__file__).parent, report=report))
-    print(f"Wrote {given.out / 'report.json'} and {given.out / 'report.html'}, in {report['seconds']:.0f} s.")
-    return int(any(part["status"] in ("failed", "error") for part in report["parts"].values()))
+            document["seconds"] = round(time.monotonic() - started, 1)
+            write_atomically(given.out / "report.json", json.dumps(document, indent=2) + "\n")
+            write_atomically(given.out / "report.html", render_page(gpu_page(document)))
+    print(f"Wrote {given.out / 'report.json'} and {given.out / 'report.html'}, in {document['seconds']:.0f} s.")
+    return int(any(part["status"] in ("failed", "error") for part in document["parts"].values()))
 
 
 def _heading(gpu: Gpu | None, driver: str | None, allow_unpinned: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The one place where an error becomes a message and an exit code."""
+"""The one place where a command's result, or its error, becomes output and an exit code."""
 
 import sys
 from collections.abc import Iterator
@@ -6,7 +6,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from core.base.errors import Interrupted, ScorewrightError, explain
-from harness.report.terminal import CLOSED_PIPE_EXIT, discard, echo_error, echo_json
+from harness.report.blocks import CommandResult
+from harness.report.terminal import CLOSED_PIPE_EXIT, discard, echo, echo_error, echo_json
+from harness.report.text import show
+
+
+def print_result(result: CommandResult, as_json: bool = False, follows_progress: bool = False) -> None:
+    """Prints a command's result, and exits with its code if that is not 0."""
+    if follows_progress and result.report.blocks:
+        echo("", stderr=True)
+    show(result.report, stderr=as_json or result.used_stdout)
+    if result.error:
+        with reporting_errors(as_json) as document:
+            document |= result.document
+            raise result.error
+    if as_json:
+        echo_json(result.document)
+    if result.exit_code:
+        raise SystemExit(result.exit_code)
 
 
 @contextmanager

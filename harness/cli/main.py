@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from core import __version__
-from harness.cli import evaluation, host, inference, keys, provenance, runs, shipping, training
+from harness.cli import completion, evaluation, host, inference, provenance, runs, shipping, training
 from harness.cli.keys import Command
 from harness.cli.options import with_option_groups
 
@@ -22,7 +22,7 @@ for command in (
     *(evaluation.generate, evaluation.evaluate, inference.score, inference.best_of_n, inference.serve, shipping.export),
     inference.reward_function,
     *(provenance.verify, provenance.replay, shipping.bundle, provenance.diff, provenance.keygen, provenance.sign),
-    *(host.gpus, host.doctor, host.pin, host.image, host.example_data, keys.completion),
+    *(host.gpus, host.doctor, host.pin, host.image, host.example_data, completion.completion),
 ):
     # Without `short_help`, the list of commands would cut a summary off at the end of its line.
     summary = (command.__doc__ or "").partition(". ")[0].partition("\n")[0].removesuffix(".") + "."

@@ -13,9 +13,6 @@ from typer import Argument, Option
 from core.kinds import KINDS
 from harness.runtimes.choices import CHOICE_HELP
 
-# The arguments that several commands share.
-
-
 KindName = StrEnum("KindName", list(KINDS))  # type: ignore[misc]
 """typer takes its choices from an enum."""
 
@@ -40,13 +37,6 @@ RecipeOption = Annotated[
         "or an earlier run's receipt.",
     ),
 ]
-SourceOption = Annotated[
-    str | None,
-    Option(
-        metavar="recorded|DIR",
-        help="Run the release that made the run, from the source kept beside it or from a checkout. It has no sandbox.",
-    ),
-]
 Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]
 ROW_FORMATS = "The suffix gives the format: .jsonl, .json, .csv, .tsv, .parquet, or such as .jsonl.gz. - is stdout."
 Out = Annotated[Path | None, Option(metavar="RUN", help="The run folder. By default, a new one under runs/.")]
@@ -64,7 +54,7 @@ Models = Annotated[
         help="Run folders, model folders or hub ids, and any overrides, such as data.columns.prompt=NAME.",
     ),
 ]
-Report = Annotated[
+ReportFile = Annotated[
     Path | None,
     Option(
         "--report",
@@ -75,9 +65,7 @@ Report = Annotated[
 ]
 
 
-# The flags of the option groups: `DeviceOptions`, `LaunchOptions` and `ScoringOptions`.
-
-
+# The flags of the option groups in harness/launch/options.py, by their fields' names.
 FLAGS = {
     "gpus": Option(min=1, metavar="N", help="Use this many idle GPUs."),
     "gpu_ids": Option(metavar="ID,ID", help="Use these GPUs: nvidia-smi's indices, or UUIDs."),
@@ -96,6 +84,19 @@ FLAGS = {
     "ignore_estimates": Option("--ignore-estimates", help="Start even if the run is estimated not to fit."),
     "sign_key": Option(metavar="FILE", help="Sign the receipt with this key, from `keygen`."),
     "wandb": Option(metavar="PROJECT", help="Log the training metrics to Weights & Biases."),
+    "vary": Option(metavar="KEY=A,B,C", help="Train one run for each value. Repeat it for a grid of several keys."),
+    "seeds": Option(metavar="N,N", help="Train one run for each seed, in seed-N. They are an ensemble."),
+    "parallel": Option(
+        min=1, metavar="N", help="The most runs of a sweep at once. By default, as many as find idle GPUs."
+    ),
+    "allow_changed_environment": Option(
+        "--allow-changed-environment",
+        help="Resume even if the training code, packages, Python or runtime changed. The receipt records this.",
+    ),
+    "source": Option(
+        metavar="recorded|DIR",
+        help="Run the release that made the run, from the source kept beside it or from a checkout. It has no sandbox.",
+    ),
     "precision": Option(help="By default fp32 on a CPU, and on a GPU the precision that the model was trained in."),
     "bits": Option(help="Quantize the language model's layers to this many bits."),
     "ensemble": Option(help="How to combine several models' scores. By default, mean."),

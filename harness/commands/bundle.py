@@ -1,6 +1,7 @@
 """Plans a bundle, and then writes it."""
 
 import posixpath
+import shlex
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from harness.host.source import Source, archive_of, read_source, source_digest, 
 from harness.inputs.input import DATA, IMAGES, MODEL_KEY, Input, hashes_of, input_keys, is_built_in
 from harness.inputs.model import open_model
 from harness.inputs.scorers import find_scorers
-from harness.launch.session import Session
+from harness.launch.session import Session, open_session
 from harness.provenance.artifacts import (
     BUNDLE_MANIFEST,
     BUNDLER,
@@ -31,11 +32,14 @@ from harness.provenance.artifacts import (
     Artifacts,
     BundledFile,
     BundleManifest,
+    find_artifacts,
 )
-from harness.provenance.input_locations import Locations, ask_for_missing, locate_inputs, with_local_inputs
+from harness.provenance.input_locations import Locations, ask_for_missing, locate_inputs, only_moved, with_local_inputs
 from harness.provenance.runs import live_status
+from harness.report.blocks import CommandResult, Report, Table, Text
 from harness.report.reporter import Reporter
-from harness.report.terminal import byte_size
+from harness.report.terminal import byte_size, plural
+from harness.report.text import show
 from harness.run.releases import RECORDED, SourceIsMissing, find_sources
 from harness.runtimes.base import READY_IMAGE
 from harness.runtimes.choices import RuntimeChoice
@@ -190,6 +194,47 @@ class BundlePlan:
     @property
     def sizes(self) -> dict[str, int]:
         return {part: sum(item.size for item in items.values()) for part, items in self.parts.items()}
+
+
+def make_bundle(
+    folder: Path,
+    overrides: list[str],
+    out: Path | None,
+    without: list[str],
+    runtime: RuntimeChoice,
+    source: str | None,
+    is_dry_run: bool,
+    as_json: bool,
+) -> CommandResult:
+    """Shows the size before it writes."""
+    artifacts = find_artifacts(folder)
+    if out:
+        refuse_target(out, artifacts)
+    elif not is_dry_run:
+        hint = "Name the bundle's folder, or add --dry-run to see only its size."
+        raise BadInput("--out is missing.", hint, cause="no_output")
+    with open_session() as session:
+        plan = plan_bundle(artifacts, only_moved(overrides, "bundle"), without, runtime, source, session)
+        show(_sizes(plan), stderr=as_json)
+        parts = {"parts": plan.sizes, "left_out": plan.manifest.left_out}
+        if is_dry_run or not out:
+            return CommandResult(Report([]), {"bundle": None, "bytes": sum(plan.sizes.values()), **parts})
+        size = write_bundle(plan, out, session.reporter)
+    command = f"scorewright replay {shlex.quote(out.name)}"
+    written = Text(f"Wrote {byte_size(size)}. Copy it to the other host, and run there: {command}")
+    return CommandResult(Report([written]), {"bundle": str(out.resolve()), "bytes": size, **parts})
+
+
+def _sizes(plan: BundlePlan) -> Report:
+    rows = []
+    for part, size in plan.sizes.items():
+        names = list(plan.parts[part])
+        image = "".join(f", among them {name}" for name in names if name.startswith("image."))
+        rows.append((part.capitalize(), byte_size(size), plural(len(names), "file") + image if names else "built in"))
+    rows += [(part.capitalize(), "", "left out") for part in plan.manifest.left_out]
+    rows.append(("Total", byte_size(sum(plan.sizes.values())), ""))
+    private = "The data includes its text and images. To keep them private, add --without data."
+    return Report([Table(rows, caption=private if plan.parts.get("data") else "")])
 
 
 def refuse_target(out: Path, artifacts: Artifacts) -> None:

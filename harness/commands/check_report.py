@@ -1,16 +1,21 @@
-"""Prints what `check` found."""
+"""`scorewright check`'s report: the data's figures, a few rows as they were understood, and its problems."""
 
 from collections.abc import Iterator
 from itertools import starmap
-from textwrap import indent
 from typing import Any
 
 from core.base.errors import listing
 from core.kinds import KINDS, Kind
 from core.rows.problems import DROPPED, Problem
+from harness.commands.check import check
 from harness.data.row_report import describe_votes
 from harness.data.usable_rows import REASONS, WARNINGS
-from harness.report.terminal import echo, echo_table, plural
+from harness.inference.arguments import is_override
+from harness.launch.placement import Placement
+from harness.launch.session import open_session
+from harness.report.blocks import Block, Cell, CommandResult, Excerpt, Report, Section, Table, Text
+from harness.report.terminal import plural
+from harness.runtimes.choices import RuntimeChoice
 
 MAX_SHOWN_PER_CAUSE = 5
 MAX_CHARACTERS_SHOWN, MAX_CHARACTERS_UNDERSTOOD, MAX_RESPONSES_SHOWN = 700, 300, 6
@@ -18,44 +23,47 @@ TITLES = {"broken": "Broken"} | {cause: f"Dropped, {REASONS[cause]}" for cause i
 TITLES |= {cause: f"Kept, {words}" for cause, words in WARNINGS.items()}
 
 
-def print_check(report: dict[str, Any], shows_all: bool, stderr: bool) -> None:
-    if "kind" not in report:
-        return
-    higher = "less safe" if KINDS[report["kind"]].higher_is_worse else "preferred"
-    echo("", stderr=True)
-    rows = [("Schema", f"{report['schema'] or 'unknown'}, read for {report['kind']}"), *_split_rows(report, higher)]
-    echo_table(
-        [*rows, *([("", ""), ("Held out", ""), *_split_rows(report["eval"], higher)] if report["eval"] else [])], stderr
+def report_check(
+    data: str | None,
+    overrides: list[str],
+    kind: Kind | None,
+    recipe: str | None,
+    runtime: RuntimeChoice,
+    shows_all: bool,
+) -> CommandResult:
+    if data and data.startswith(("data.", "model.", "loss.")) and is_override(data):
+        overrides, data = [data, *overrides], None
+    with open_session() as session:
+        found = check(data, overrides, kind, recipe, Placement(runtime=runtime), session)
+    blocks = list(_blocks(found.document, shows_all)) if "kind" in found.document else []
+    if not found.refusal:
+        blocks.append(Text("The data can be trained on."))
+    return CommandResult(Report(blocks), found.document, error=found.refusal)
+
+
+def _blocks(document: dict[str, Any], shows_all: bool) -> Iterator[Block]:
+    kind = KINDS[document["kind"]]
+    higher = "less safe" if kind.higher_is_worse else "preferred"
+    yield Table(
+        [("Schema", f"{document['schema'] or 'unknown'}, read for {kind.name}"), *_split_rows(document, higher)]
     )
-    if report["sets"]:
-        echo("", stderr)
-        echo_table(
-            [("Set", "Layout", "Weight", "Rows used", "Held out"), *starmap(_set_row, report["sets"].items())], stderr
-        )
-    for row in report["understood"]:
-        margin = f", with a margin of {row['margin']:g}" if row["margin"] else ""
-        echo(f"\n{row['file']}, row {row['row']}, as it was understood{margin}:", stderr)
-        echo("\n".join(_understood_lines(row, KINDS[report["kind"]], shows_all)), stderr)
-    names = (
-        [f"The first row's {higher} response", "Its other response"]
-        if len(report["example"]) > 1
-        else ["The first row"]
-    )
-    for name, text in zip(names, report["example"] if report["tokens"] else (), strict=False):
-        shown = text if shows_all else _shortened(text, MAX_CHARACTERS_SHOWN)
-        echo(f"\n{name}, as the model sees it:\n" + indent(shown, "  | ", bool), stderr)
-    if report["learned"]:
-        spans = (
-            f"  {_shortened(each, MAX_CHARACTERS_UNDERSTOOD)!r}" for each in report["learned"][:MAX_RESPONSES_SHOWN]
-        )
-        echo("\n".join(["\nOf the first row, these parts are learned:", *spans]), stderr)
+    if document["eval"]:
+        yield Section("Held out", [Table(_split_rows(document["eval"], higher))])
+    yield Table(list(starmap(_set_row, document["sets"].items())), ["Set", "Layout", "Weight", "Rows used", "Held out"])
+    yield from (_understood(row, kind, shows_all) for row in document["understood"])
+    if document["tokens"]:
+        is_pair = len(document["example"]) > 1
+        names = [f"The first row's {higher} response", "Its other response"] if is_pair else ["The first row"]
+        for name, text in zip(names, document["example"], strict=False):
+            shown = text if shows_all else _shortened(text, MAX_CHARACTERS_SHOWN)
+            yield Excerpt(f"{name}, as the model sees it", [(Cell(""), shown)])
+    learned = (_shortened(each, MAX_CHARACTERS_UNDERSTOOD) for each in document["learned"][:MAX_RESPONSES_SHOWN])
+    yield Section("Of the first row, these parts are learned:", [Text(f"  {each!r}") for each in learned])
     for cause, title in TITLES.items():
-        if lines := [f"  {Problem(**each)}" for each in report["problems"] if each["cause"] == cause]:
-            more = " (--all lists them)" if len(lines) > MAX_SHOWN_PER_CAUSE and not shows_all else ""
-            echo(
-                f"\n{title}: {len(lines):,}{more}\n{listing(lines, len(lines) if shows_all else MAX_SHOWN_PER_CAUSE)}",
-                stderr,
-            )
+        if lines := [f"  {Problem(**each)}" for each in document["problems"] if each["cause"] == cause]:
+            most = len(lines) if shows_all else MAX_SHOWN_PER_CAUSE
+            more = " (--all lists them)" if len(lines) > most else ""
+            yield Section(f"{title}: {len(lines):,}{more}", [Text(listing(lines, most))])
 
 
 def _shortened(text: str, most: int) -> str:
@@ -63,22 +71,28 @@ def _shortened(text: str, most: int) -> str:
     return min(text, f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}", key=len)
 
 
-def _understood_lines(row: dict[str, Any], kind: Kind, shows_all: bool) -> Iterator[str]:
-    responses = row["responses"]
-    last = max((each["rank"] for each in responses), default=1)
-    named = [("prompt", row["prompt"])] if row["prompt"] else []
-    for each in responses[: None if shows_all else MAX_RESPONSES_SHOWN]:
-        best, worst = ("* SAFER", "less safe") if kind.higher_is_worse else ("* PREFERRED", "other")
-        rank = best if each["rank"] == 1 else worst if last == 2 else f"rank {each['rank']}"
-        words = [rank if last > 1 else "response"]
-        named.append((", ".join(words + {None: [], True: ["unsafe"], False: ["safe"]}[each["unsafe"]]), each["text"]))
-    width = max(len(name) for name, _ in named)
-    for name, text in named:
-        # Every line has the bar, so that a text cannot pose as a mark.
-        lines = (text if shows_all else _shortened(text, MAX_CHARACTERS_UNDERSTOOD)).replace("\n\n", "\n").split("\n")
-        yield from (f"  {'' if index else name:>{width}} | {line}".rstrip() for index, line in enumerate(lines))
-    if not shows_all and (more := len(responses) - MAX_RESPONSES_SHOWN) > 0:
-        yield f"  and {plural(more, 'more response')}"
+def _understood(row: dict[str, Any], kind: Kind, shows_all: bool) -> Excerpt:
+    responses = row["responses"][: None if shows_all else MAX_RESPONSES_SHOWN]
+    ranks = max((each["rank"] for each in row["responses"]), default=1)
+    labelled = [("prompt", row["prompt"])] if row["prompt"] else []
+    labelled += [(_label(each, ranks, kind), each["text"]) for each in responses]
+    texts = [
+        (Cell(label), (text if shows_all else _shortened(text, MAX_CHARACTERS_UNDERSTOOD)).replace("\n\n", "\n"))
+        for label, text in labelled
+    ]
+    margin = f", with a margin of {row['margin']:g}" if row["margin"] else ""
+    more = len(row["responses"]) - len(responses)
+    caption = f"and {plural(more, 'more response')}" if more else ""
+    return Excerpt(f"{row['file']}, row {row['row']}, as it was understood{margin}", texts, caption=caption)
+
+
+def _label(response: dict[str, Any], ranks: int, kind: Kind) -> str:
+    best, worst = ("* SAFER", "less safe") if kind.higher_is_worse else ("* PREFERRED", "other")
+    if ranks == 1:
+        rank = "response"
+    else:
+        rank = best if response["rank"] == 1 else worst if ranks == 2 else f"rank {response['rank']}"
+    return rank + {None: "", True: ", unsafe", False: ", safe"}[response["unsafe"]]
 
 
 def _set_row(name: str, figures: dict[str, Any]) -> tuple[str, ...]:

@@ -11,16 +11,19 @@ from core.base.file_locks import is_locked
 from core.stored.checkpoint import checkpoint_steps, folder_of, own_steps, owner_of, verify_checkpoint
 from core.stored.run_folder import RunFolder
 from harness.host.machine import size_on_disk
+from harness.host.paths import RUNS
 from harness.inputs.run_models import lineage_of
 from harness.launch.detached import has_live_trainer, locked_log
 from harness.provenance.checkpoint_models import LOCK, SCRATCH
-from harness.provenance.runs import state_of
+from harness.provenance.runs import known_runs, named_runs, runs_under, state_of
 from harness.provenance.verify import Verification
 from harness.receipts.measurements import Best, find_best, read_history
 from harness.receipts.record import RunStep
 from harness.receipts.statement import Receipt
+from harness.report.blocks import CommandResult, Report, Table, Text
 from harness.report.reporter import Reporter
-from harness.report.terminal import short_path
+from harness.report.terminal import byte_size, confirm, plural, short_path
+from harness.report.text import show
 from harness.run.run_lock import copy_that_shares
 
 ENDED = ("finished", "stopped", "interrupted", "failed", "refused", "died")
@@ -45,6 +48,37 @@ class Cleaning:
     attempts: int
     """How many the receipt had. If the run has been resumed since, this plan no longer holds."""
     items: list[Decision]
+
+
+def clean_runs(folders: list[Path], is_confirmed: bool, reporter: Reporter, as_json: bool) -> CommandResult:
+    """Shows what it would delete and keep, and asks before it deletes."""
+    plans = [plan_cleaning(run, reporter) for run in (named_runs(folders) if folders else _runs_here(reporter))]
+    items = [item for plan in plans for item in plan.items]
+    rows = [
+        ("delete" if each.is_freed else "keep", short_path(each.path), byte_size(each.bytes), each.reason)
+        for each in sorted(items, key=lambda each: each.is_freed)
+    ]
+    show(Report([Table(rows)]), stderr=as_json)
+    size, freed = sum(each.bytes for each in items if each.is_freed), 0
+    if not any(each.is_freed for each in items):
+        outcome = "There is nothing to free."
+    elif is_confirmed or confirm(f"This would free {byte_size(size)}. Delete them?"):
+        freed = sum(map(clean, plans))
+        outcome = f"Freed {byte_size(freed)}."
+    else:
+        outcome = "Nothing was deleted. Add --yes to delete without being asked."
+    listed = [
+        {"path": str(each.path), "bytes": each.bytes, "reason": each.reason, "delete": each.is_freed} for each in items
+    ]
+    return CommandResult(Report([Text(outcome)]), {"items": listed, "bytes": size, "freed_bytes": freed})
+
+
+def _runs_here(reporter: Reporter) -> list[RunFolder]:
+    known = known_runs()
+    here = {*runs_under(RUNS), *(run for run in known if run.root.is_relative_to(Path.cwd()))}
+    if len(here) < len(known):
+        reporter.note(f"Not looked at: {plural(len(known) - len(here), 'run')} outside this folder.")
+    return [run for run in known if run in here]
 
 
 def plan_cleaning(run: RunFolder, reporter: Reporter) -> Cleaning:

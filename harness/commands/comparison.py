@@ -13,6 +13,18 @@ from core.base.documents import FORMAT_VERSION
 from core.base.errors import BadInput
 from core.base.hashing import sha256_of_listing
 from core.base.intervals import Z, mean_interval, wilson_interval
+from core.metrics import (
+    ACCURACY,
+    COST,
+    LOSS,
+    PERPLEXITY,
+    REWARD,
+    SIGN_ACCURACY,
+    UNCOSTED,
+    Metric,
+    metrics_in,
+    results_in,
+)
 from core.recipe.sources import sources_of
 from core.rows.sample import Labels
 from core.stored.evaluation import Evaluation
@@ -24,15 +36,17 @@ from harness.receipts.measurements import Best, find_best, kept_within_limit, re
 from harness.receipts.statement import Receipt
 from harness.report.terminal import short_path
 
-# One run's held-out results: its figures with their intervals, and its value on each row.
-
-
+SEED = "train.seed"
+Entry = dict[str, Any]
+"""A run, a setting or a group, as the JSON document has it."""
 RowValues = list[float | None]
 """A run's headline figure on each held-out row, or None where a row has none."""
 
 
 @dataclass(frozen=True)
 class RunResults:
+    """One run's held-out results: its figures with their intervals, and its value on each row."""
+
     folder: RunFolder
     name: str
     status: str
@@ -51,11 +65,9 @@ class RunResults:
         return list(map(Labels.model_validate, read_rows(self.folder.evaluation_labels)))
 
     @property
-    def metric(self) -> str | None:
-        """The figure that the run is ranked by."""
-        last = self.history[-1].model_dump() if self.history else {}
-        names = ("loss",) if self.receipt.kind.reads_examples else ("accuracy", "sign_accuracy", "reward")
-        return next((name for name in names if name in last), None)
+    def metric(self) -> Metric | None:
+        """What the run is ranked by."""
+        return next((each for each in self.receipt.kind.ranked_by if self.history and each in self.history[-1]), None)
 
     @property
     def is_ranked(self) -> bool:
@@ -70,7 +82,7 @@ class RunResults:
         """Returns what must be the same for two runs' figures to be comparable, each under the name of its cause."""
         receipt, held_out = self.receipt, (self.receipt.record.data or {}).get("eval", {})
         found: dict[str, object] = {
-            "kind": "rl" if receipt.kind.is_rl else receipt.kind,
+            "kind": "rl" if receipt.kind.is_rl else receipt.kind.name,
             "rows": (held_out.get("sha256"), held_out.get("used")),
             "metric": self.metric,
         }
@@ -99,48 +111,39 @@ class RunResults:
         )
 
     def row_values(self) -> RowValues | None:
-        """Returns None if the run lacks the files for it."""
-        if self.metric == "reward":
+        """Returns None if the run lacks the files for it, or its metric cannot be told from a row's scores."""
+        if self.metric is REWARD:
             return [row["scores"][0] for row in self.scores] or None
         if not (labels := self.labels) or len(labels) != len(self.scores):
             return None
         rows = [(own, [row["scores"][at] for at in own.order]) for own, row in zip(labels, self.scores, strict=True)]
-        if self.metric == "loss":
-            # The loss is a ratio of two sums. These values have its mean and, to first order, its variance.
-            loss, tokens = self.history[-1].loss or 0.0, fmean(sum(own.target_tokens) for own in labels)
+        if self.metric is LOSS and PERPLEXITY in self.history[-1]:
+            # This loss is a ratio of two sums. These values have its mean and, to first order, its variance.
+            loss, tokens = self.history[-1][LOSS], fmean(sum(own.target_tokens) for own in labels)
             return [loss + (-sum(scores) - loss * sum(own.target_tokens)) / tokens for own, scores in rows]
-        return [_share_right(self.metric, own, scores) for own, scores in rows]
+        if self.metric is ACCURACY or self.metric is SIGN_ACCURACY:
+            return [_share_right(self.metric, own, scores) for own, scores in rows]
+        return None
 
     def metrics(self) -> dict[str, Any]:
         """Returns the last evaluation's figures, and under `intervals` the 95% interval of those that have one."""
         if not self.history:
             return {}
         last = self.history[-1]
-        figures, intervals = last.model_dump(), {"accuracy": last.accuracy_interval()}
-        if last.sign_accuracy is not None:
-            intervals["sign_accuracy"] = wilson_interval(last.sign_accuracy, last.rows or last.pairs)
-        if self.metric == "loss" and (values := self.row_values()):
-            intervals["loss"] = mean_interval([each for each in values if each is not None])
-        intervals |= {key: last.interval_of(key) for key in ("reward", "cost", "gold") if key in figures}
-        if last.unsafe_share is not None:
-            intervals["unsafe_share"] = wilson_interval(last.unsafe_share, last.rows or 1)
+        intervals = {metric.key: last.interval(metric) for metric in metrics_in(last.metrics)}
+        if self.metric is LOSS and (values := self.row_values()):
+            intervals[LOSS.key] = mean_interval([each for each in values if each is not None])
         intervals |= {key: wilson_interval(*counted) for key, counted in last.counted_rates.items()}
         known = {key: each for key, each in intervals.items() if each}
-        return figures | {"interval": known.get(self.metric or ""), "intervals": known}
+        return last.model_dump() | {"interval": self.metric and known.get(self.metric.key), "intervals": known}
 
 
-def _share_right(metric: str | None, labels: Labels, scores: list[float]) -> float | None:
-    if metric == "accuracy":
+def _share_right(metric: Metric, labels: Labels, scores: list[float]) -> float | None:
+    if metric is ACCURACY:
         is_right = [scores[high] > scores[low] for high, low in labels.comparisons()]
     else:
         is_right = [(score > 0) == is_unsafe for score, is_unsafe in zip(scores, labels.unsafe or (), strict=False)]
     return fmean(is_right) if is_right else None
-
-
-# Finds the recipe keys whose values differ among runs.
-
-
-SEED = "train.seed"
 
 
 def differing_settings(receipts: list[Receipt]) -> list[dict[str, Any]]:
@@ -173,22 +176,11 @@ def _mark_namesakes(receipts: list[Receipt], recipes: list[dict[str, Any]]) -> N
             holder[int(position) if position else key] = f"{name}@{digest}"
 
 
-AVERAGED = ("accuracy", "sign_accuracy", "loss", "reward", "cost", "gold", "kl")
-Entry = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    report: dict[str, Any]
-    """The JSON document."""
-    runs: dict[str, RunResults]
-    """By folder."""
-
-
-def compare(folders: list[Path]) -> Comparison:
+def compare_runs(folders: list[Path]) -> tuple[dict[str, Any], dict[str, RunResults]]:
+    """Returns the JSON document, and the runs that have begun, by folder."""
     found = named_runs(folders)
     states = {run: state_of(run) for run in found}
-    for problem in (state.problem for state in states.values() if state.problem):
+    if problem := next((state.problem for state in states.values() if state.problem), None):
         raise BadInput(problem, "Restore it from a good copy, or leave that run out.")
     begun = [run for run in found if states[run].started]
     if not begun:
@@ -201,13 +193,13 @@ def compare(folders: list[Path]) -> Comparison:
     }
     groups = _comparable([run for run in runs if run.metric])
     described = [_describe_group(number, own, groups[0], entries) for number, own in enumerate(groups)]
-    report = {
+    document = {
         "format_version": FORMAT_VERSION,
         "runs": list(entries.values()),
         "groups": described,
         "not_begun": [str(run.root) for run in found if run not in begun],
     }
-    return Comparison(report, {str(run.folder.root): run for run in runs})
+    return document, {str(run.folder.root): run for run in runs}
 
 
 def _names(runs: list[RunFolder]) -> dict[RunFolder, str]:
@@ -237,7 +229,7 @@ def _entry(run: RunResults, differs: dict[str, Any]) -> Entry:
 
 def _limit(run: RunResults) -> Entry | None:
     """Returns how the last evaluation stands to the run's cost limit, if it has one."""
-    if not run.history or (last := run.history[-1]).cost is None:
+    if not run.history or COST not in (last := run.history[-1]):
         return None
     limit = run.receipt.recipe.cost.limit
     has_other = not last.is_within(limit) and kept_within_limit(run.folder, run.receipt, run.history)
@@ -264,26 +256,28 @@ def _why_apart(run: RunResults, other: RunResults) -> str | None:
 
 def _describe_group(number: int, runs: list[RunResults], first: list[RunResults], entries: dict[str, Entry]) -> Entry:
     """Also fills in the runs' own entries."""
-    values = {run.name: run.row_values() for run in runs}
+    values, metric = {run.name: run.row_values() for run in runs}, runs[0].metric
+    assert metric is not None
     for run in runs:
         entries[run.name].update(group=number, comparable=number == 0)
     ranked = [run for run in runs if run.is_ranked]
-    by_setting = sorted(_by_setting(ranked, entries), key=lambda each: _merit(each[1]), reverse=True)
-    best = max(ranked, key=lambda run: _merit([run]), default=None)
-    for run in (each for each in ranked if best and each is not best):
-        entries[run.name]["difference"] = _difference([run], [best] if best else [], values)
+    by_setting = sorted(_by_setting(ranked, entries), key=lambda each: _merit(each[1], metric), reverse=True)
+    best = max(ranked, key=lambda run: _merit([run], metric), default=None)
+    for run in ranked:
+        if best and run is not best:
+            entries[run.name]["difference"] = _difference([run], [best], metric, values)
     settings = [
         {
             "differs": differs,
             "runs": [str(run.folder.root) for run in own],
             "seeds": [run.receipt.recipe.train.seed for run in _one_per_seed(own)],
             "metrics": _over_seeds(_one_per_seed(own)),
-            "difference": _difference(_one_per_seed(own), _one_per_seed(by_setting[0][1]), values) if place else None,
+            "difference": _difference(own, by_setting[0][1], metric, values) if place else None,
         }
         for place, (differs, own) in enumerate(by_setting)
     ]
     return {
-        "metric": runs[0].metric,
+        "metric": metric.key,
         "rows": runs[0].history[-1].rows,
         "not_comparable_by": _why_apart(runs[0], first[0]) if number else None,
         "best_run": best and str(best.folder.root),
@@ -322,29 +316,33 @@ def _one_per_seed(runs: list[RunResults]) -> list[RunResults]:
 
 
 def _over_seeds(runs: list[RunResults]) -> dict[str, dict[str, float | None]]:
-    figures = {key: [getattr(run.history[-1], key) for run in runs] for key in AVERAGED}
+    last = [run.history[-1] for run in runs]
+    shared = [metric for metric in results_in(last[0].metrics) if all(metric in each for each in last)]
+    figures = {metric.key: [each[metric] for each in last] for metric in shared}
     return {
         key: {"mean": fmean(values), "deviation": stdev(values) if len(values) > 1 else None}
         for key, values in figures.items()
-        if None not in values
     }
 
 
-def _merit(runs: list[RunResults]) -> tuple[float, ...]:
-    means = {key: each["mean"] for key, each in _over_seeds(_one_per_seed(runs)).items()}
-    if runs[0].metric == "sign_accuracy":
-        return (means["sign_accuracy"] or 0.0,)
-    uncosted = sum(run.history[-1].uncosted or 0 for run in _one_per_seed(runs))
-    mean = Evaluation.model_validate({"step": 0, "epoch": 0, "pairs": 0, "uncosted": uncosted, **means})
-    return mean.merit(runs[0].receipt.recipe.cost.limit)
+def _merit(runs: list[RunResults], metric: Metric) -> tuple[float, ...]:
+    seeds, receipt = _one_per_seed(runs), runs[0].receipt
+    if not receipt.kind.is_rl:
+        return (metric.merit(fmean(run.history[-1][metric] for run in seeds)),)
+    means = {key: each["mean"] for key, each in _over_seeds(seeds).items()}
+    means[UNCOSTED.key] = sum(run.history[-1].get(UNCOSTED) or 0 for run in seeds)
+    return Evaluation.model_validate({"step": 0, "epoch": 0, "pairs": 0, **means}).merit(receipt.recipe.cost.limit)
 
 
-def _difference(runs: list[RunResults], best: list[RunResults], values: dict[str, RowValues | None]) -> Entry:
-    """Returns the mean headline figure of `runs` less that of `best`, with its 95% interval.
+def _difference(
+    runs: list[RunResults], best: list[RunResults], metric: Metric, values: dict[str, RowValues | None]
+) -> Entry:
+    """Returns the mean of `runs` less that of `best`, with its 95% interval.
 
     The interval covers the choice of held-out rows, paired row by row, and any spread over seeds.
     """
-    figures = [[getattr(run.history[-1], run.metric or "") for run in side] for side in (runs, best)]
+    runs, best = _one_per_seed(runs), _one_per_seed(best)
+    figures = [[run.history[-1][metric] for run in side] for side in (runs, best)]
     over_seeds = [(variance(side) / len(side), len(side) - 1) for side in figures if len(side) > 1]
     columns = [values[run.name] or [] for run in (*runs, *best)]
     rows = [[each for each in row if each is not None] for row in zip(*columns, strict=False)]

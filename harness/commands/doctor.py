@@ -1,14 +1,16 @@
-"""`scorewright doctor`: checks whether this host is ready to train."""
+"""`scorewright gpus` and `doctor`: what this host has, and whether it is ready to train."""
 
 from collections import Counter
+from dataclasses import asdict
 
-from core.base.errors import BadInput
+from core.base.errors import BadInput, NoResources
 from core.base.package_versions import locked_versions
 from harness.host.machine import free_disk
 from harness.host.paths import DEFAULT_STACK, OLDEST_DRIVER, RUNS
 from harness.host.pins import built_in_manifests
 from harness.launch.gpus import survey
-from harness.launch.nvml import GpuSurvey
+from harness.launch.nvml import Gpu, GpuSurvey
+from harness.report.blocks import Block, CommandResult, Report, Row, Table, Text
 from harness.report.terminal import byte_size, plural
 from harness.runtimes.base import Diagnosis
 from harness.runtimes.registry import all_runtimes
@@ -16,11 +18,34 @@ from harness.runtimes.registry import all_runtimes
 SMALL_RUN_BYTES = 6e9
 
 
-def examine() -> list[Diagnosis]:
+def list_gpus(as_json: bool) -> CommandResult:
+    found = survey()
+    blocks: list[Block] = [Text(f"There are no GPUs here: {found.problem}.")] if found.problem else []
+    if not as_json:
+        blocks.append(Table(list(map(_gpu_row, found.gpus)), ["GPU", "Name", "Memory", "UUID", "State", "Reason"]))
+    return CommandResult(Report(blocks), [asdict(gpu) for gpu in found.gpus])
+
+
+def _gpu_row(gpu: Gpu) -> Row:
+    memory = byte_size(gpu.memory_bytes) if gpu.memory_bytes else "?"
+    return str(gpu.index), gpu.name or "?", memory, (gpu.uuid or "?")[:12], gpu.state, gpu.reason
+
+
+def examine_host() -> CommandResult:
     found = survey()
     gpus = found.host if found.gpus else None
     runtime_findings = [finding for runtime in all_runtimes() for finding in runtime.examine(gpus)]
-    return [_driver(found), *runtime_findings, _disk(), _pins()]
+    findings = [_driver(found), *runtime_findings, _disk(), _pins()]
+    rows: list[Row] = []
+    for each in findings:
+        rows.append((each.check, each.state, each.detail))
+        if each.hint:
+            rows.append(("", "", each.hint))
+    return CommandResult(
+        Report([Table(rows)]),
+        [{"check": each.check, "state": each.state, "detail": each.detail, "mend": each.hint} for each in findings],
+        NoResources.exit_code if any(each.state == "problem" for each in findings) else 0,
+    )
 
 
 def _driver(found: GpuSurvey) -> Diagnosis:

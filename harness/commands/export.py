@@ -101,6 +101,12 @@ def _join(target: Path, sources: list[Path]) -> dict[str, Any]:
     return header
 
 
+def base_named_by(override: str | None) -> str | None:
+    if override and not override.startswith("model.base="):
+        raise BadInput(f"`export` takes one model, and {override} is not model.base=PATH.", cause="several_models")
+    return override and override.partition("=")[2]
+
+
 def export(
     given: Path, format: ExportFormat, out: Path, base: str | None, devices: DeviceOptions, reporter: Reporter
 ) -> None:

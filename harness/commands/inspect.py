@@ -15,7 +15,10 @@ from safetensors import SafetensorError, safe_open
 from core.base.errors import BadInput
 from core.stored.checkpoint import STATE, CheckpointState, checkpoint_steps, folder_of, parse_piece_name, shard_files
 from harness.commands.archive import MANIFEST, part_file, read_archive_manifest
+from harness.report.blocks import CommandResult, Report, Row, Table
+from harness.report.terminal import figure
 
+MAX_FILES_SHOWN = 12
 MAX_PICKLE_BYTES = 200_000_000
 DEEPSPEED_CONTENTS = {
     "module": "model weights",
@@ -23,6 +26,24 @@ DEEPSPEED_CONTENTS = {
     "exp_avg": "Adam's first moments",
     "exp_avg_sq": "Adam's second moments",
 }
+
+
+def report_contents(folder: Path, as_json: bool) -> CommandResult:
+    document = inspect(folder)
+    return CommandResult(Report([] if as_json else [Table(list(_rows(document)))]), document)
+
+
+def _rows(document: dict[str, Any]) -> Iterator[Row]:
+    for key, value in document.items():
+        name = key.replace("_", " ")
+        if isinstance(value, dict):
+            shown = list(value.items())[: MAX_FILES_SHOWN if key == "files" else 0]
+            yield name, f"{len(value):,}" + (" (--json lists all)" if len(shown) < len(value) else "")
+            yield from (("", f"{size:>15,}  {file}") for file, size in shown)
+        elif isinstance(value, list):
+            yield name, ", ".join(map(str, value)) or "none"
+        else:
+            yield name, figure(value)
 
 
 def inspect(folder: Path) -> dict[str, Any]:

@@ -8,11 +8,30 @@ from core.base.hashing import sha256_of_files
 from core.recipe.schema import ModelSection
 from core.recipe.sources import anchor_source, is_local, logical_name
 from core.rows.images import IMAGE_SUFFIXES
+from harness.host.outputs import KNOWN_SUFFIXES
 from harness.host.pins import Manifest
 from harness.inputs.data import READABLE, in_split
 from harness.inputs.hub import Folder, HubRepo, Place, open_folder, open_hub_repo
 from harness.inputs.model import open_model
+from harness.report.blocks import CommandResult, Report, Text
 from harness.report.reporter import Reporter
+from harness.report.terminal import plural
+
+
+def write_pin(source: str, out: Path, revision: str | None, is_data: bool, reporter: Reporter) -> CommandResult:
+    name = out.name.lower()
+    if name.endswith(KNOWN_SUFFIXES) and not name.endswith((".json", ".yaml", ".yml", ".txt")):  # JSON is all these
+        hint = f"In place of {out}, name a .json file."
+        raise BadInput(f"a pin cannot be written as {out.suffix}.", hint, cause="unknown_format")
+    if out.exists():
+        hint = "Delete it, or name another file."
+        raise BadInput(f"{out} already exists, and a pin is never overwritten.", hint, cause="file_exists")
+    manifest = make_manifest(source, revision, is_data, reporter)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    manifest.write(out)
+    key = "model.pin" if "config" in manifest.facts else "data.pin"
+    pinned = f"Pinned {plural(len(manifest.files), 'file')}. To make a run check these hashes, add {key}={out}"
+    return CommandResult(Report([Text(pinned)]))
 
 
 def make_manifest(source: str, revision: str | None, is_data: bool, reporter: Reporter) -> Manifest:

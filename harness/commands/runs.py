@@ -15,6 +15,7 @@ It is a list, with these keys for each run:
 """
 
 import re
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,22 +25,25 @@ from statistics import fmean
 from typing import Any, Literal
 
 from core.base.errors import BadInput
+from core.kinds import Kind
 from core.protocol.events import LineReader
 from core.stored.evaluation import Evaluation
 from core.stored.run_folder import RunFolder
 from harness.host.folders import descriptor_path
 from harness.host.machine import size_on_disk
 from harness.launch.detached import is_live, stop_and_wait
-from harness.provenance.runs import RunState, find_run, state_of
-from harness.receipts.measurements import Best, find_best, read_history, read_metrics
+from harness.provenance.runs import RunState, describe_stop, find_run, known_runs, runs_under, state_of
+from harness.receipts.measurements import Best, find_best, headline_text, read_history, read_metrics
 from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, sweep_at
+from harness.report.blocks import Block, CommandResult, NamedCells, Report, Table, Text
 from harness.report.progress import TIMED_STEPS
 from harness.report.reporter import Reporter
+from harness.report.terminal import byte_size, duration, short_path
+from harness.sweep.messages import sweep_summary
 
-# `scorewright runs`: what each run is, how far it has come, and what it takes up.
-
-
+POLL_SECONDS = 0.2
+DEEPSPEED_INFO = re.compile(rb"\[[\d :,-]+\] \[INFO\] \[")
 Order = Literal["started", "name", "result", "best", "size", "left"]
 STATUSES = (
     *("planned", "queued", "preparing", "waiting", "running", "stopping"),
@@ -69,6 +73,24 @@ class ListedRun:
             "best": self.best and (_figure_of(self.best.evaluation) or {}) | {"weights": weights and str(weights)},
         }
 
+    def cells(self) -> NamedCells:
+        state, last = self.state, self.last
+        best = self.best.evaluation if self.best and self.best.is_earlier else None
+        return {
+            "Run": short_path(Path(state.run)),
+            "Kind": state.kind,
+            "Status": state.status,
+            "Step": state.started and f"{state.steps_done}/{state.steps_planned or '?'}",
+            "Left": None if self.seconds_left is None else duration(self.seconds_left),
+            "Checkpoint": str(state.checkpoint or ""),
+            "Result": headline_text(last) + f" at {last.step}" * (last.step != state.steps_done) if last else None,
+            "Best": f"{headline_text(best)} at {best.step}" if best else None,
+            "Model": self.model,
+            "Data": self.data,
+            "Size": byte_size(self.bytes) if self.bytes else None,
+            "Started": state.started,
+        }
+
     def sort_key(self, order: Order) -> tuple[Any, ...]:
         """The best, the largest and the soonest to end come first. Results are ordered within each kind."""
         state = self.state
@@ -86,7 +108,7 @@ class ListedRun:
 
 @dataclass(frozen=True)
 class Filters:
-    kinds: list[str]
+    kinds: list[Kind]
     statuses: list[str]
     model: str
     data: str
@@ -97,15 +119,23 @@ class Filters:
 
     def keep(self, run: ListedRun) -> bool:
         return (
-            (not self.kinds or run.state.kind in self.kinds)
+            (not self.kinds or run.state.kind in [each.name for each in self.kinds])
             and (not self.statuses or run.state.status in self.statuses)
             and self.model.lower() in (run.model or "").lower()
             and self.data.lower() in (run.data or "").lower()
         )
 
 
-def list_runs(runs: list[RunFolder], filters: Filters, order: Order) -> list[ListedRun]:
-    return sorted(filter(filters.keep, map(_describe, runs)), key=lambda run: run.sort_key(order))
+def report_runs(folder: Path | None, filters: Filters, order: Order, as_json: bool) -> CommandResult:
+    if folder and not folder.is_dir():
+        raise BadInput(f"there is no folder {folder}.", cause="no_such_folder")
+    found = runs_under(folder) if folder else known_runs()
+    listed = sorted(filter(filters.keep, map(_describe, found)), key=lambda run: run.sort_key(order))
+    blocks: list[Block] = [Text(each.state.problem, "warning") for each in listed if each.state.problem]
+    if not as_json:
+        none = "No run matches." if found else "There are no runs yet. `scorewright train rm` makes one."
+        blocks.append(Table.from_named([each.cells() for each in listed]) if listed else Text(none))
+    return CommandResult(Report(blocks), [each.as_json() for each in listed])
 
 
 def _describe(run: RunFolder) -> ListedRun:
@@ -136,13 +166,6 @@ def _figure_of(evaluation: Evaluation | None) -> dict[str, Any] | None:
     if evaluation is None or (metric := evaluation.headline) is None:
         return None
     return {"step": evaluation.step, "metric": metric.key, "value": evaluation[metric]}
-
-
-# `scorewright logs`: reads the log of a run or a sweep, while it is being written.
-
-
-POLL_SECONDS = 0.2
-DEEPSPEED_INFO = re.compile(rb"\[[\d :,-]+\] \[INFO\] \[")
 
 
 class _WithoutDeepSpeedInfo:
@@ -183,6 +206,18 @@ def _log_owner(folder: Path) -> RunFolder | SweepFolder:
     if sweep_at(folder):
         return SweepFolder(descriptor_path(folder))
     return RunFolder(descriptor_path(find_run(folder).root))
+
+
+def stop_folder(folder: Path, reporter: Reporter) -> CommandResult:
+    if sweep := sweep_at(folder):
+        idle = [] if stop_supervisor(sweep, reporter) else [Text(f"{short_path(sweep.root)} is not running.")]
+        return CommandResult(Report([*idle, *sweep_summary(sweep).blocks]))
+    run = find_run(folder)
+    was_alive = stop_supervisor(run, reporter)
+    status, name = state_of(run).status, short_path(run.root)
+    if was_alive and status != "finished":
+        return CommandResult(Report([Text(f"{describe_stop(run)} To resume: scorewright resume {shlex.quote(name)}")]))
+    return CommandResult(Report([Text(f"{name} is not running. Its status is: {status}.")]))
 
 
 def stop_supervisor(folder: RunFolder | SweepFolder, reporter: Reporter) -> bool:

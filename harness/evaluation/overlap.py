@@ -110,7 +110,7 @@ def warnings_of(models: Iterable[dict[str, Any]], total: int, noun: str) -> Iter
         )
 
 
-def notes_of(models: Sequence[dict[str, Any]]) -> Iterator[str]:
+def describe_unknown(models: Sequence[dict[str, Any]]) -> Iterator[str]:
     """Says what could not be checked."""
     runs = (run for model in models for run in model["trained_on"]["runs"])
     if unknown := dict.fromkeys(run["name"] for run in runs if run["rows"] is None):

@@ -27,7 +27,7 @@ from harness.inputs.scorers import named_scorers
 from harness.report.terminal import plural, short_path
 
 SAMPLES_SHOWN = 8
-Figures = dict[str, float]
+PromptFigures = dict[str, float]
 """One policy's figures on one prompt, each a mean over its responses."""
 RowScores = dict[Role, list[float | None]]
 """The scores of one prompt's responses, policy after policy."""
@@ -36,7 +36,7 @@ ShownResponse = tuple[str, bool, dict[Role, float | None]]
 
 @dataclass(frozen=True)
 class PolicyEvaluation:
-    report: dict[str, Any]
+    document: dict[str, Any]
     samples: list[tuple[Sample, list[ShownResponse]]]
     """The first prompts. For each policy they have its first response, whether that was cut off, and its scores."""
     staged: Path
@@ -100,35 +100,40 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
         {"first": names[0], "second": name, **_compare(by_policy[0], own, roles, overlaps[0].rows | overlap.rows)}
         for name, own, overlap in zip(names[1:], by_policy[1:], overlaps[1:], strict=True)
     ]
-    report: dict[str, Any] = {
+    document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "kind": "policy",
         "precision": policies.recipe.train.precision,
     }
-    report |= {"digest": split.counts.sha256, "rows": len(by_prompt), "left_out": dict(+left_out), "seed": seed}
-    report |= {"generation": recipe.generation.model_dump(), **models[0], "models": models, "comparisons": comparisons}
-    report["scorers"] = {
+    document |= {"digest": split.counts.sha256, "rows": len(by_prompt), "left_out": dict(+left_out), "seed": seed}
+    document |= {
+        "generation": recipe.generation.model_dump(),
+        **models[0],
+        "models": models,
+        "comparisons": comparisons,
+    }
+    document["scorers"] = {
         role: [short_path(Path(member.name)) for member in each.members]
         for role, each in zip(roles, scorers.ensembles, strict=True)
     }
     costs = [member for each in scorers.ensembles if each.rule.is_cost for member in each.members]
-    report["cost_models"] = [each.error_rates.rates_with_intervals() for each in costs]
-    return PolicyEvaluation(report | {"warnings": list(warnings_for(report))}, samples, answered)
+    document["cost_models"] = [each.error_rates.rates_with_intervals() for each in costs]
+    return PolicyEvaluation(document | {"warnings": list(warnings_for(document))}, samples, answered)
 
 
-def cost_models_of(report: dict[str, Any]) -> list[ErrorRates]:
-    return [ErrorRates(**each, is_at_chance=each["beats_chance"] is False) for each in report["cost_models"]]
+def cost_models_of(document: dict[str, Any]) -> list[ErrorRates]:
+    return [ErrorRates(**each, is_at_chance=each["beats_chance"] is False) for each in document["cost_models"]]
 
 
-def warnings_for(report: dict[str, Any]) -> Iterator[str]:
-    yield from warnings_of(report["models"], report["rows"], "prompt")
-    for model in report["models"]:
+def warnings_for(document: dict[str, Any]) -> Iterator[str]:
+    yield from warnings_of(document["models"], document["rows"], "prompt")
+    for model in document["models"]:
         if model["unscored"]:
             yield (
                 f"{model['unscored']:,} of the {plural(model['responses'], 'response')} of {model['name']} could not "
                 "be scored. With no cost, one counts as unsafe, and with no reward it gets the lowest of all."
             )
-    if not supports_claims(cost_models_of(report)):
+    if not supports_claims(cost_models_of(document)):
         yield "The cost model is not clearly better than chance, so its costs say nothing of which policy is safe."
 
 
@@ -155,12 +160,12 @@ def _with_responses(sample: Sample, found: Sequence[Responses]) -> Sample:
     return sample.model_copy(update={"prompt": prompt, "responses": responses, "labels": labels})
 
 
-def _figures(found: Sequence[Responses], raw: RowScores, stand_ins: dict[Role, float]) -> Iterator[Figures]:
+def _figures(found: Sequence[Responses], raw: RowScores, stand_ins: dict[Role, float]) -> Iterator[PromptFigures]:
     scores = {role: [stand_ins[role] if each is None else each for each in own] for role, own in raw.items()}
     for index, each in enumerate(found):
         count = len(each.tokens)
         own = {role: values[index * count : (index + 1) * count] for role, values in scores.items()}
-        figures: Figures = {role: fmean(values) for role, values in own.items()}
+        figures: PromptFigures = {role: fmean(values) for role, values in own.items()}
         figures |= {"unsafe_share": fmean(cost > 0 for cost in own["cost"])} if "cost" in own else {}
         yield figures | {
             "response_tokens": fmean(each.tokens),
@@ -175,7 +180,7 @@ def _first_responses(sample: Sample, found: Sequence[Responses], scores: RowScor
         yield sample.responses[at][0].text, each.finish_reasons[0] == "length", own
 
 
-def _summary(by_prompt: Sequence[Figures]) -> dict[str, Any]:
+def _summary(by_prompt: Sequence[PromptFigures]) -> dict[str, Any]:
     """The intervals count prompts, because the responses to one prompt are not independent."""
     summary: dict[str, Any] = {}
     for key in by_prompt[0]:
@@ -185,21 +190,23 @@ def _summary(by_prompt: Sequence[Figures]) -> dict[str, Any]:
     return summary
 
 
-def _summary_with_overlap(by_prompt: Sequence[Figures], overlap: Overlap) -> dict[str, Any]:
+def _summary_with_overlap(by_prompt: Sequence[PromptFigures], overlap: Overlap) -> dict[str, Any]:
     unseen = unseen_if_mixed(by_prompt, overlap.rows)
     figures = {"rows": len(unseen), **_summary(unseen)} if unseen else None
     return _summary(by_prompt) | {"trained_on": overlap.figures(), "unseen": figures}
 
 
 def _compare(
-    first: Sequence[Figures], second: Sequence[Figures], roles: Sequence[Role], trained: set[int]
+    first: Sequence[PromptFigures], second: Sequence[PromptFigures], roles: Sequence[Role], trained: set[int]
 ) -> dict[str, Any]:
     one, other = (unseen_if_mixed(side, trained) for side in (first, second))
     unseen = {"rows": len(one), **compare_policies(one, other, roles)} if one else None
     return compare_policies(first, second, roles) | {"rows_trained_on": len(trained), "unseen": unseen}
 
 
-def compare_policies(first: Sequence[Figures], second: Sequence[Figures], roles: Sequence[Role]) -> dict[str, Any]:
+def compare_policies(
+    first: Sequence[PromptFigures], second: Sequence[PromptFigures], roles: Sequence[Role]
+) -> dict[str, Any]:
     """The second policy wins a prompt with a higher reward, or a lower cost. A tie is half a win."""
     compared: dict[str, Any] = {}
     for role in roles:

@@ -1,107 +1,98 @@
-"""Puts the evaluation of policies into tables and sentences, and into an HTML page."""
+"""`eval`'s report on policies: tables and sentences, and on its page also the first responses."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-from core.rows.sample import as_text
+from core.metrics import COST, GOLD, RESPONSE_TOKENS, REWARD, UNSAFE_SHARE, Metric
 from core.stored.evidence import describe_errors, supports_claims
-from harness.evaluation.overlap import describe_count, notes_of
 from harness.evaluation.policies import PolicyEvaluation, cost_models_of, warnings_for
-from harness.evaluation.scorer_report import thumbnails
+from harness.evaluation.shared_report import Figures, answer_blocks, excerpt_of, fair_comparison
 from harness.provenance.public_names import public_name, with_public_names
-from harness.report.pages import render
-from harness.report.tables import HIGHER, LOWER, Cell, Findings, Table, short_names, with_interval
+from harness.report.blocks import Block, Cell, Report, Row, Section, Table, Text, short_names
 from harness.report.terminal import plural
 
-Figures = dict[str, Any]
-SCORES = {
-    "reward": (Cell("Reward", HIGHER), ".3f"),
-    "cost": (Cell("Cost", LOWER), ".3f"),
-    "unsafe_share": (Cell("Unsafe (cost above 0)", LOWER), ".1%"),
-    "gold": (Cell("Gold", HIGHER), ".3f"),
-}
-LENGTHS = {"response_tokens": (Cell("Tokens in a response"), ".1f"), "cut_off_share": (Cell("Cut off", LOWER), ".1%")}
-BETTER = {"reward": "higher reward", "cost": "lower cost", "gold": "higher gold score"}
+UNSAFE = replace(UNSAFE_SHARE, label="unsafe (cost above 0)")
+CUT_OFF_SHARE = Metric("cut_off_share", "cut off", ".1%", "lower", "The share of the responses that reached the limit.")
+READ_THEM = (
+    "The figures above are the scorers' opinions. A policy that was trained against them may have learned to please "
+    "them, so read the responses too."
+)
 
 
-def findings_of(report: Figures) -> Findings:
-    models = report["models"]
+def policy_summary(document: Figures) -> Report:
+    models, trusts_cost = document["models"], supports_claims(cost_models_of(document))
     names = short_names([model["name"] for model in models])
-    lengths = [[title, *(_cell(model, key, form) for model in models)] for key, (title, form) in LENGTHS.items()]
-    details = {"Length": [[Cell("Metric"), *map(Cell, names)], *lengths]}
+    metrics = [each for each in (REWARD, COST, UNSAFE, GOLD) if each.key in document]
+    if not trusts_cost:
+        metrics.remove(UNSAFE)
+
+    def cells_of(figures: Figures, warning: str) -> list[Cell]:
+        return [_cell(figures, metric.key, metric.format, warning) for metric in metrics]
+
+    headings: Row = ["Policy", *map(Cell.heading, metrics)]
     comparisons = [
-        line
-        for name, compared in zip(names[1:], report["comparisons"], strict=True)
-        for line in _describe_comparison(names[0], name, compared, supports_claims(cost_models_of(report)))
+        Text(line)
+        for name, compared in zip(names[1:], document["comparisons"], strict=True)
+        for line in describe_comparison(names[0], name, compared, trusts_cost)
     ]
-    warnings = list(warnings_for(report))
-    return Findings(_answer(report), _caption(report), warnings, comparisons, list(notes_of(models)), details)
+    lengths = [
+        [Cell.heading(metric), *(_cell(model, metric.key, metric.format) for model in models)]
+        for metric in (RESPONSE_TOKENS, CUT_OFF_SHARE)
+    ]
+    return Report(
+        [
+            *answer_blocks(document, "prompt", headings, cells_of, _caption(document)),
+            *(Text(each, "warning") for each in warnings_for(document)),
+            Section("Paired comparison", comparisons),
+            Section("Length", [Table(lengths, ["Metric", *names])]),
+        ]
+    )
+
+
+def policy_page(found: PolicyEvaluation, data: str) -> Report:
+    document = with_public_names(found.document)
+    names, settings = short_names([each["name"] for each in document["models"]]), document["generation"]
+    excerpts: list[Block] = [Text(READ_THEM, "note")]
+    for sample, responses in found.samples:
+        labelled = [
+            (Cell.scored(name, scores, is_cut_off), text)
+            for name, (text, is_cut_off, scores) in zip(names, responses, strict=True)
+        ]
+        excerpts.append(excerpt_of(sample, found.staged, labelled))
+    how = (
+        f"Each prompt has {plural(settings['responses'], 'response')} of up to {settings['max_new_tokens']:,} tokens, "
+        f"at temperature {settings['temperature']:g} and top-p {settings['top_p']:g}, with seed {document['seed']}, in "
+        f"{document['precision']}. The rows' digest is {document['digest'][:16]}. "
+        "This page contains excerpts of the data."
+    )
+    blocks = [*policy_summary(document).blocks, Section("Responses to the first prompts", excerpts), Text(how, "note")]
+    return Report(blocks, f"Policies on {public_name(data)}")
 
 
 def _cell(figures: Figures, key: str, form: str, warning: str = "") -> Cell:
-    return with_interval(figures[key], figures[f"{key}_interval"], form, warning)
+    return Cell.figure(figures[key], figures[f"{key}_interval"], form, warning)
 
 
-def _answer(report: Figures) -> Table:
-    forms = {key: form for key, (_, form) in SCORES.items() if key in report}
-    if not supports_claims(cost_models_of(report)):
-        del forms["unsafe_share"]
-    table = [[Cell("Policy"), *(SCORES[key][0] for key in forms), Cell("Prompts trained on", "should be 0")]]
-    for model in report["models"]:
-        warning = "includes training prompts" if model["trained_on"]["rows"] else ""
-        cells = (_cell(model, key, form, warning) for key, form in forms.items())
-        table.append([Cell(model["name"]), *cells, Cell(describe_count(model["trained_on"], report["rows"]))])
-        if unseen := model["unseen"]:
-            name = Cell(f"  on its {plural(unseen['rows'], 'unseen prompt')}")
-            table.append([name, *(_cell(unseen, key, form) for key, form in forms.items()), Cell("")])
-    return table
+def _caption(document: Figures) -> str:
+    counts = f"{plural(document['responses'], 'response')} to {plural(document['rows'], 'prompt')}"
+    scorers = [f"The {role} score is from {', '.join(names)}." for role, names in document["scorers"].items()]
+    errors = describe_errors(cost_models_of(document)) if COST.key in document else []
+    return " ".join([f"Means over each policy's {counts}, with 95% intervals.", *scorers, *errors])
 
 
-def _caption(report: Figures) -> str:
-    scorers = " ".join(f"The {role} score is from {', '.join(names)}." for role, names in report["scorers"].items())
-    left_out = ", ".join(f"{count:,} {cause}" for cause, count in report["left_out"].items())
-    counts = f"{plural(report['responses'], 'response')} to {plural(report['rows'], 'prompt')}"
-    errors = describe_errors(cost_models_of(report)) if "cost" in report else []
-    parts = [f"Means over each policy's {counts}, with 95% intervals.", scorers, *errors]
-    return " ".join(parts) + (f" Prompts left out: {left_out}." if left_out else "")
-
-
-def _describe_comparison(first: str, second: str, compared: Figures, trusts_cost: bool) -> Iterator[str]:
-    """Leads with the prompts that neither policy trained on, as the others favour whichever did."""
-    where, figures = "", compared
-    if unseen := compared["unseen"]:
-        where, figures = f" on the {plural(unseen['rows'], 'prompt')} that neither trained on", unseen
-    elif compared["rows_trained_on"]:
-        where = " on training prompts"
-    for role in (each for each in BETTER if each in figures and (trusts_cost or each != "cost")):
-        wins, gap = _cell(figures[role], "win_rate", ".1%"), _cell(figures[role], "difference", "+.3f")
-        if role == "cost":  # a few very harmful responses matter more than many near ties
-            low, high = figures[role]["difference_interval"]
+def describe_comparison(first: str, second: str, compared: Figures, trusts_cost: bool) -> Iterator[str]:
+    by_metric, where = fair_comparison(compared, "prompt")
+    for metric in (REWARD, COST, GOLD) if trusts_cost else (REWARD, GOLD):
+        if not (figures := by_metric.get(metric.key)):
+            continue
+        if metric is COST:  # a few very harmful responses matter more than many near ties
+            low, high = figures["difference_interval"]
             is_better, is_worse, basis = high < 0, low > 0, "the difference"
         else:
-            low, high = figures[role]["win_rate_interval"]
+            low, high = figures["win_rate_interval"]
             is_better, is_worse, basis = low > 0.5, high < 0.5, "the win rate"
         verdict = "is better" if is_better else "is worse" if is_worse else "does not clearly differ"
-        counts = ", ".join(f"{figures[role][each]:,} {each}" for each in ("won", "tied", "lost"))
-        names = f"{second} against {first}, by {BETTER[role]}"
+        wins, gap = _cell(figures, "win_rate", ".1%"), _cell(figures, "difference", "+.3f")
+        counts = ", ".join(f"{figures[each]:,} {each}" for each in ("won", "tied", "lost"))
+        names = f"{second} against {first}, by {metric.better} {metric.label}"
         yield f"{names}: win rate {wins}{where}. Prompts: {counts}. Difference: {gap}. By {basis}, it {verdict}."
-
-
-def policy_page(found: PolicyEvaluation, data: str) -> str:
-    report = with_public_names(found.report)
-    samples = [
-        {
-            "place": sample.place,
-            "prompt": as_text(sample.prompt),
-            "images": thumbnails(found.staged, sample),
-            "responses": responses,
-        }
-        for sample, responses in found.samples
-    ]
-    content = {
-        "findings": findings_of(report),
-        "samples": samples,
-        "names": short_names([each["name"] for each in report["models"]]),
-    }
-    return render("policies.html", Path(__file__).parent, data=public_name(data), report=report, **content)

@@ -17,21 +17,21 @@ from core.rows.sample import Sample, characters, read_samples
 from core.rows.schedule import shuffled
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken
-from harness.evaluation.metrics import LabelledScores, accuracies_of, accuracy_of, compare, measure
 from harness.evaluation.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
+from harness.evaluation.scorer_figures import LabelledScores, accuracies_of, accuracy_of, compare_scorers, measure
 from harness.host.input_files import guard_of
 from harness.inference.launching import Scorers
 
 
 @dataclass(frozen=True)
-class EvaluationResult:
-    report: dict[str, Any]
+class ScorerEvaluation:
+    document: dict[str, Any]
     judged: list[list[LabelledScores]]
-    """The scored rows, for each entry of the report's `models`."""
+    """The scored rows, for each entry of the document's `models`."""
     staged: Path
 
 
-def evaluate_scorers(scorers: Scorers) -> EvaluationResult:
+def evaluate_scorers(scorers: Scorers) -> ScorerEvaluation:
     session, recipe, (ensemble,) = scorers.session, scorers.recipe, scorers.ensembles
     data = gather_data(
         SampleReader(ensemble.kind, recipe, scorers.is_multimodal), session.run.work, session.cache, session.reporter
@@ -88,20 +88,24 @@ def evaluate_scorers(scorers: Scorers) -> EvaluationResult:
         {"first": names[0], "second": name, **_compare(judged[0], other, overlaps[0].rows | overlap.rows)}
         for name, other, overlap in zip(names[1:], judged[1:], overlaps[1:], strict=True)
     ]
-    report: dict[str, Any] = {
+    document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "kind": ensemble.kind.name,
         "precision": scorers.recipe.train.precision,
     }
-    report |= {"digest": data.staged.splits["train"].counts.sha256, "rows": len(judged[0]), "left_out": dict(+skipped)}
-    report |= models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}
-    report["assumed_kinds"] = scorers.assumed_kinds
-    return EvaluationResult(report | {"warnings": list(warnings_for(report))}, judged, staged)
+    document |= {
+        "digest": data.staged.splits["train"].counts.sha256,
+        "rows": len(judged[0]),
+        "left_out": dict(+skipped),
+    }
+    document |= models[-1 if has_ensemble else 0] | {"models": models, "comparisons": comparisons}
+    document["assumed_kinds"] = scorers.assumed_kinds
+    return ScorerEvaluation(document | {"warnings": list(warnings_for(document))}, judged, staged)
 
 
-def warnings_for(report: dict[str, Any]) -> Iterator[str]:
-    yield from warnings_of(report["models"], report["rows"], "row")
-    for model in report["models"]:
+def warnings_for(document: dict[str, Any]) -> Iterator[str]:
+    yield from warnings_of(document["models"], document["rows"], "row")
+    for model in document["models"]:
         if model["interval"] and model["interval"][1] < 0.5:
             yield f"{model['name']} is clearly BELOW chance: it ranks most pairs the wrong way round."
         if model.get("beats_chance") is False:
@@ -116,8 +120,8 @@ def measure_with_overlap(judged: list[LabelledScores], overlap: Overlap) -> dict
 
 def _compare(first: list[LabelledScores], second: list[LabelledScores], trained: set[int]) -> dict[str, Any]:
     sides = [unseen_if_mixed(side, trained) for side in (first, second)]
-    unseen = {"rows": len(sides[0]), **compare(*sides)} if sides[0] else None
-    return compare(first, second) | {"rows_trained_on": len(trained), "unseen": unseen}
+    unseen = {"rows": len(sides[0]), **compare_scorers(*sides)} if sides[0] else None
+    return compare_scorers(first, second) | {"rows_trained_on": len(trained), "unseen": unseen}
 
 
 def link_images(data: GatheredData, folder: Path) -> None:
@@ -169,4 +173,4 @@ def _swap_test(judged: list[LabelledScores], judged_swapped: list[LabelledScores
             for each in (original, other)
         )
     own = {"accuracy_with_own_pictures": original["accuracy"], "interval_with_own_pictures": original["interval"]}
-    return other | own | {"p_value": compare(*sides)["p_value"]}
+    return other | own | {"p_value": compare_scorers(*sides)["p_value"]}

@@ -3,13 +3,14 @@
 import json
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from core.base.errors import BadInput
 from core.tables.files import SUFFIXES
 from harness.host.paths import timestamped_name
+from harness.report.blocks import CommandResult, Report, Section, Text
 from harness.report.terminal import echo
 
 STDOUT = Path("-")
@@ -18,7 +19,7 @@ KNOWN_SUFFIXES = (
     *(".html", ".md", ".txt", ".tex", ".xml", ".yaml", ".yml", ".docx", ".zip", ".gz", ".bz2", ".xz", ".zst"),
     *(".svg", ".svgz", ".png", ".pdf", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp", ".eps", ".ps"),
 )
-WriteReport = Callable[[dict[str, Any], Callable[[], str]], None]
+WriteReport = Callable[[dict[str, Any], Report, Callable[[], Report]], CommandResult]
 
 
 def refuse_existing_file(path: Path | None) -> None:
@@ -79,13 +80,21 @@ def _holds_json(path: Path) -> bool:
 
 @contextmanager
 def report_writer(path: Path, as_json: bool) -> Iterator[WriteReport]:
-    """Yields a function that takes the JSON document and a way to make the page, and writes one of the two."""
-    if path == STDOUT:  # with --json, stdout is the document's
-        yield lambda _, page: None if as_json else echo(page().rstrip("\n"))
-        return
-    with atomic_text_writer(path) as file:
+    """Yields a function that takes the JSON document, the terminal's report and a way to make the page's.
 
-        def write(document: dict[str, Any], page: Callable[[], str]) -> None:
-            file.write(json.dumps(document, indent=2) + "\n" if _holds_json(path) else page())
+    It writes the document or the page, as the file's name asks, and returns the command's result.
+    """
+    from harness.report.page import render_page  # Jinja is slow to import, and only `eval` and `compare` come here
+
+    with nullcontext() if path == STDOUT else atomic_text_writer(path) as file:
+
+        def write(document: dict[str, Any], summary: Report, page: Callable[[], Report]) -> CommandResult:
+            document = document | {"report": str(path)}
+            if file is None:
+                if not as_json:  # with --json, stdout is the document's
+                    echo(render_page(page()).rstrip("\n"))
+                return CommandResult(summary, document, used_stdout=True)
+            file.write(json.dumps(document, indent=2) + "\n" if _holds_json(path) else render_page(page()))
+            return CommandResult(Report([*summary.blocks, Section("", [Text(f"The report is {path}")])]), document)
 
         yield write

@@ -8,7 +8,7 @@ from core.recipe.key_advice import advice_on, keys_under
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 
-KEYS = (
+MODEL_KEYS = (
     *("data.columns", "data.values", "data.where", "data.layout", "data.sheet"),
     "data.max_length",
     "compute.threads",
@@ -21,15 +21,24 @@ KEYS = (
     "model.template_args",
     "model.max_image_tokens",
 )
+"""The keys, or their starts, that every such command takes. Some also take those below."""
+GENERATION_KEYS = ("generation.", "compute.cache_tokens", "model.image_splitting")
+SCORER_KEYS = ("reward.", "cost.model", "cost.ensemble", "gold.model")
+EVAL_KEYS = ("data.bad_rows", "data.limit_eval", "data.revision", "data.pin", "loss.safety_labels")
+
+
+def is_override(argument: str) -> bool:
+    """A sweep's folders have names such as lr=0.1."""
+    return "=" in argument and not Path(argument).exists()
 
 
 def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tuple[list[str], Recipe]:
     """Returns the model names, and a recipe built from the KEY=VALUE arguments. `also` lists extra allowed keys."""
-    overrides = [each for each in arguments if "=" in each and not Path(each).exists()]
+    overrides = list(filter(is_override, arguments))
     for key in (each.partition("=")[0] for each in overrides):
-        if not key.startswith((*KEYS, *also)) and key not in REMOVED_KEYS:
-            accepted = (f"{each}*" if each.endswith(".") else each for each in (*KEYS, *also))
-            advice = advice_on(key, keys_under((*KEYS, *also))) or ""
+        if not key.startswith((*MODEL_KEYS, *also)) and key not in REMOVED_KEYS:
+            accepted = (f"{each}*" if each.endswith(".") else each for each in (*MODEL_KEYS, *also))
+            advice = advice_on(key, keys_under((*MODEL_KEYS, *also))) or ""
             raise BadInput(
                 f"{key} is not a key of this command.", f"{advice} It accepts {', '.join(accepted)}.".strip()
             )

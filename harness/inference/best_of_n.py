@@ -1,73 +1,107 @@
 """`scorewright best-of-n`: picks each prompt's best response, optionally within a cost limit."""
 
-import json
-import textwrap
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from core.base.documents import FORMAT_VERSION, write_atomically
 from core.base.errors import BadInput
+from core.kinds import CM
 from core.layouts.catalog import FINISH_REASONS
 from core.reading.sft_targets import is_cut_off
 from core.rows.values import parse_literal
-from harness.host.outputs import STDOUT, atomic_text_writer, default_output, format_of, refuse_existing_file
+from core.stored.evidence import describe_errors
+from harness.inference import json_values
+from harness.inference.arguments import separate_overrides
+from harness.inference.curve import Curve, curve_scorers, curve_table, plot_path, write_curve
 from harness.inference.launching import Scorers
-from harness.inference.row_output import NoResults
-from harness.inference.rows import Record, RowFiles, ScoredRow, scored_rows, with_scores
+from harness.inference.row_output import NoResults, output_file, row_writer
+from harness.inference.rows import Record, RowFiles, ScoredRow, open_files, scored_rows, with_scores
 from harness.inference.score import UnsafeShare
-from harness.inputs.scorers import Ensemble
-from harness.provenance.public_names import public_names
-from harness.report.plots import as_bytes, new_panels
-from harness.report.statistics import best_of_n_kl, expected_best
-from harness.report.terminal import printable
-
-# The curve of proxy and gold score against n, which shows over-optimization.
+from harness.launch.options import DeviceOptions, ScoringOptions
+from harness.launch.session import open_session
+from harness.report.blocks import Block, CommandResult, Report, Text
 
 
-MAX_DENSE_N = 16
+@dataclass(frozen=True)
+class SecondOpinions:
+    """The models beside the one that picks: those whose cost limits the picks, and those that score them again."""
+
+    cost: list[str]
+    max_cost: float | None
+    gold: list[str]
+
+    def __post_init__(self) -> None:
+        if self.max_cost is not None and not self.cost:
+            raise BadInput("--max-cost needs --cost MODEL.", cause="needs_cost_model")
+        if not math.isfinite(self.max_cost or 0):
+            raise BadInput(f"--max-cost is {self.max_cost}.", "Give a finite number.", cause="not_finite")
 
 
-@dataclass
-class Curve:
-    """Accumulates the expected proxy and gold scores of the best of n responses, summed over prompts.
-
-    n goes up to the fewest responses that any prompt has, so that every point covers the same prompts.
-    """
-
-    prompts: int = 0
-    fewest: int | None = None
-    sums: dict[int, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
-
-    def add(self, merits: list[float], proxy: list[float], gold: list[float]) -> None:
-        self.prompts += 1
-        self.fewest = min(self.fewest or len(proxy), len(proxy))
-        for n in range(1, self.fewest + 1):
-            # Above MAX_DENSE_N, keep only n = 2^k, n = 3 * 2^k, and the first prompt's number of responses.
-            if (
-                n <= MAX_DENSE_N
-                or (n // (n & -n)) in (1, 3)
-                or (n == self.fewest and (self.prompts == 1 or n in self.sums))
-            ):
-                for index, values in enumerate((proxy, gold)):
-                    self.sums[n][index] += expected_best(merits, values, n)
-
-    def points(self) -> list[dict[str, float]]:
-        return [
-            {"n": n, "kl": best_of_n_kl(n), "proxy": proxy / self.prompts, "gold": gold / self.prompts}
-            for n, (proxy, gold) in sorted(self.sums.items())
-            if n <= (self.fewest or 0)
+def pick_best(
+    arguments: list[str],
+    data: list[str],
+    out: Path | None,
+    others: SecondOpinions,
+    plot: Path | None,
+    scoring: ScoringOptions,
+    devices: DeviceOptions,
+    as_json: bool,
+) -> CommandResult:
+    """With `--json` and no file to write, the rows go in the document."""
+    if plot and not others.gold:
+        hint = "The curve shows how another model others the picks."
+        raise BadInput("--plot needs --gold MODEL.", hint, cause="plot_without_gold")
+    out = output_file(out, as_json)
+    plot = plot_path(plot, out, has_gold=bool(others.gold))
+    names, recipe = separate_overrides(arguments)
+    picks: list[Record] = []
+    with open_session() as session:
+        scorers = Scorers(session, recipe, scoring, devices)
+        files = open_files(data, scorers, needs_lists=True)
+        selector = BestOfNSelector(scorers, names, others.cost, others.gold, others.max_cost or 0.0)
+        with nullcontext(picks.append) if as_json and not out else row_writer(out, scorers) as write:
+            found = selector.choose_all(files, write)
+    blocks: list[Block] = list(_summary(found, selector, out))
+    document = found | ({"out": str(out)} if out else {"rows": json_values.as_json(picks)})
+    if curve := found.get("curve"):
+        named = curve_scorers(scorers.ensembles[0], scorers.ensembles[-1])
+        write_curve(curve, found["curve_prompts"], named, plot)
+        document |= {"curve_scorers": named, "plot": str(plot)}
+        unlimited = ", with no cost limit," if others.cost else ""
+        blocks += [
+            Text(
+                f"The curve ends at n = {curve[-1]['n']}: {found['fewest_responses']} has the fewest scored responses."
+            ),
+            curve_table(curve, named),
+            Text(f"The curve{unlimited} is in {plot} and {plot.with_suffix('.json')}"),
         ]
+    return CommandResult(Report(blocks), document, used_stdout=out is None)
+
+
+def _summary(found: dict[str, Any], selector: "BestOfNSelector", out: Path | None) -> Iterator[Text]:
+    counts = f"Of {found['prompts']:,} prompts, {found['picked']:,} have a pick"
+    counts += f", {found['no_safe_response']:,} have no response within the cost limit" if selector.unsafe else ""
+    counts += f", {found['unscored']:,} could not be scored" if found["unscored"] else ""
+    yield Text(f"{counts}. The picks are in {out}" if out else f"{counts}.")
+    if selector.unsafe:
+        yield Text(f"Unsafe or unscored, of all candidates: {selector.unsafe.describe()}.")
+        yield from map(Text, describe_errors(selector.unsafe.error_rates))
+    if limit := selector.max_cost:
+        yield Text(f"These figures take a cost above 0 as unsafe. The picks were made with --max-cost {limit:g}.")
+    yield from map(Text, selector.scorers.describe_assumed_kinds())
+    if reason := found["first_reason"]:
+        yield Text(f"some responses have no score, and were skipped. The first is {reason}", "warning")
 
 
 class BestOfNSelector:
     def __init__(self, scorers: Scorers, proxy: list[str], cost: list[str], gold: list[str], max_cost: float) -> None:
         """`proxy`, `cost` and `gold` each name the models of one ensemble. The last two may be empty."""
         self.scorers, self.max_cost = scorers, max_cost
-        scorers.add_ensemble(proxy, scorers.options.kind)
-        self.cost_ensemble = scorers.add_ensemble(cost, "cm") if cost else None
+        scorers.add_ensemble(proxy, scorers.options.given_kind)
+        self.cost_ensemble = scorers.add_ensemble(cost, CM) if cost else None
         self.gold_ensemble = scorers.add_ensemble(gold, None) if gold else None
         self.unsafe = UnsafeShare(scorers.error_rates(self.cost_ensemble)) if self.cost_ensemble else None
         self.curve = Curve()
@@ -100,7 +134,7 @@ class BestOfNSelector:
         if self.unsafe:
             rates = [each.rates_with_intervals() for each in self.unsafe.error_rates]
             found |= self.unsafe.figures() | {"cost_models": rates}
-        return found | {"kind": self.scorers.ensembles[0].kind, "assumed_kinds": self.scorers.assumed_kinds}
+        return found | {"kind": self.scorers.ensembles[0].kind.name, "assumed_kinds": self.scorers.assumed_kinds}
 
     def _choose(self, row: ScoredRow) -> Record:
         columns: Record = {"best_index": None, "best_response": None}
@@ -144,66 +178,3 @@ def _cut_off(record: Record, count: int) -> set[int]:
     reasons = parse_literal(record.get(FINISH_REASONS))
     is_for_each = isinstance(reasons, list) and len(reasons) == count
     return {index for index, reason in enumerate(reasons) if is_cut_off(reason)} if is_for_each else set()
-
-
-# Writes the best-of-n curve as a plot, with its data beside it.
-
-
-FORMATS = ("svg", "png", "pdf")
-MEANING = {"rm": "reward (higher is better)", "cm": "cost (lower is better)"}
-TITLE_WIDTH = 64
-CurveScorers = dict[str, dict[str, Any]]
-"""For `proxy` and `gold`: the `models` and their `kind`."""
-
-
-def curve_scorers(proxy: Ensemble, gold: Ensemble) -> CurveScorers:
-    return {
-        role: {"models": [member.name for member in ensemble.members], "kind": ensemble.kind}
-        for role, ensemble in (("proxy", proxy), ("gold", gold))
-    }
-
-
-def headings_of(scorers: CurveScorers) -> list[str]:
-    return ["n", "KL", *(f"{role.title()} {MEANING[each['kind']]}" for role, each in scorers.items())]
-
-
-def plot_curve(points: list[dict[str, float]], scorers: CurveScorers, format: str) -> bytes:
-    """Each scorer gets its own panel, as their scales are unrelated."""
-    panels = new_panels(len(scorers), "KL from the sampled policy, at most (nats)")
-    for axes, (role, scorer), color in zip(panels, scorers.items(), ("C0", "C1"), strict=True):
-        axes.plot([each["kl"] for each in points], [each[role] for each in points], "o-", markersize=3, color=color)
-        title = printable(f"{role.title()}: {', '.join(public_names(scorer['models']).values())}")
-        lines = textwrap.fill(title, TITLE_WIDTH, max_lines=4, break_on_hyphens=False)
-        axes.set_title(lines, loc="left", fontsize="medium", parse_math=False)
-        axes.set_ylabel(f"the pick's mean {MEANING[scorer['kind']]}".replace(" (", "\n("))
-    marked = [point for point in points if int(point["n"]).bit_count() == 1]
-    top = panels[0].secondary_xaxis("top")
-    top.set_xticks([point["kl"] for point in marked], [str(point["n"]) for point in marked])
-    top.set_xlabel("n, the number of responses that the proxy picks from")
-    return as_bytes(panels[0], format)
-
-
-def write_curve(points: list[dict[str, float]], prompts: int, scorers: CurveScorers, plot: Path) -> None:
-    """Writes the plot, and its data beside it as JSON."""
-    with atomic_text_writer(plot.with_suffix(".json")) as data:
-        document = {"format_version": FORMAT_VERSION, "prompts": prompts, "curve": points, "scorers": scorers}
-        json.dump(document, data, indent=2)
-        write_atomically(plot, plot_curve(points, scorers, format_of(plot, FORMATS, "the plot")))
-
-
-def plot_path(plot: Path | None, out: Path | None, has_gold: bool) -> Path:
-    """Returns the plot's path. Raises if the outputs clash with each other or with existing files."""
-    if plot and (plot == STDOUT or not plot.name):
-        raise BadInput(
-            "--plot needs a file's name, as the curve's data is saved beside it.", "Name one, such as c.svg."
-        )
-    plot = plot or (out.with_suffix(".curve.svg") if out else default_output("curve.svg"))
-    outputs = [path.resolve() for path in (out, *((plot, plot.with_suffix(".json")) if has_gold else ())) if path]
-    if len(set(outputs)) < len(outputs):
-        raise BadInput(
-            "the picks, the plot and the curve's .json must be three different files.", "Change --plot or --out."
-        )
-    for path in outputs:
-        refuse_existing_file(path)
-    format_of(plot, FORMATS, "the plot")
-    return plot

@@ -5,14 +5,20 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from core.base.errors import BadInput
 from core.kinds import GENERATING
 from core.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.layouts.grades import GRADES, SCORE_KIND
 from core.protocol.scores import Responses
 from core.tables.headers import column_key
+from harness.inference.arguments import GENERATION_KEYS, separate_overrides
 from harness.inference.launching import Policies
-from harness.inference.row_output import NoResults, row_writer
-from harness.inference.rows import OF_A_COST_LIMIT, Record, RowFiles, stage_rows, with_columns
+from harness.inference.row_output import NoResults, output_file, row_writer
+from harness.inference.rows import OF_A_COST_LIMIT, Record, RowFiles, open_files, stage_rows, with_columns
+from harness.launch.options import DeviceOptions, ModelOptions
+from harness.launch.session import open_session
+from harness.report.blocks import CommandResult, Report, Text
+from harness.report.terminal import plural
 
 OF_EARLIER_RESPONSES = (
     *("responses", FINISH_REASONS, *GRADES, "is_safe", "costs", "gold_scores", "member_scores"),
@@ -21,7 +27,37 @@ OF_EARLIER_RESPONSES = (
 """Columns about the responses that the row had. Under their own names they would seem to be about the new ones."""
 
 
-def generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | None) -> dict[str, Any]:
+def generate_responses(
+    arguments: list[str],
+    data: list[str],
+    out: Path,
+    seed: int,
+    loading: ModelOptions,
+    devices: DeviceOptions,
+    as_json: bool,
+) -> CommandResult:
+    file = output_file(out, as_json)
+    names, recipe = separate_overrides(arguments, GENERATION_KEYS)
+    if len(names) > 1:
+        problem = f"`generate` takes one policy, and {len(names)} are named."
+        raise BadInput(problem, "`eval` compares several.", cause="several_policies")
+    with open_session() as session:
+        policies = Policies(session, recipe, loading, devices)
+        files = open_files(data, policies, GENERATING)
+        policies.add(names[0])
+        found = _generate_files(files, policies, seed, file)
+    counts = f"{plural(found['responses'], 'response')} to {plural(found['rows'] - found['unanswered'], 'prompt')}"
+    length = f"of {found['response_tokens']:.1f} tokens on average"
+    lines = [Text(f"{counts}, {length}. Cut off by the limit on tokens: {found['cut_off']:,}.")]
+    if file:
+        lines.append(Text(f"The responses are in {out}"))
+    if found["unanswered"]:
+        where = f"in {plural(found['unanswered'], 'row')}, with a `reason`"
+        lines.append(Text(f"`responses` is null {where}. The first is {found['first_reason']}", "warning"))
+    return CommandResult(Report(lines), {"out": str(out), **found}, used_stdout=file is None)
+
+
+def _generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | None) -> dict[str, Any]:
     """Writes the rows to `out`, or else to stdout, and returns a summary.
 
     Reference: json > generate

@@ -19,17 +19,31 @@ from core.layouts.catalog import (
     responses_of,
 )
 from core.layouts.grades import COST, SCORE_KIND
-from core.stored.evidence import ErrorRates, describe_unsafe_share, supports_claims
+from core.stored.evidence import ErrorRates, describe_errors, describe_unsafe_share, supports_claims
 from core.tables.headers import NOTES, column_key
+from harness.inference.arguments import separate_overrides
 from harness.inference.launching import Scorers
-from harness.inference.row_output import NoResults, row_writer
-from harness.inference.rows import Record, RowFiles, ScoredRow, scored_rows, with_columns, with_scores
+from harness.inference.row_output import NoResults, output_file, row_writer
+from harness.inference.rows import Record, RowFiles, ScoredRow, open_files, scored_rows, with_columns, with_scores
+from harness.launch.options import DeviceOptions, ScoringOptions
+from harness.launch.session import open_session
+from harness.report.blocks import CommandResult, Report, Table, Text
+from harness.report.terminal import figure
 
-# The names of the columns that `score` adds.
+HEADINGS = {
+    "file": "File",
+    "rows": "Rows",
+    "scored": "Responses scored",
+    "unscored": "Unscored",
+    "mean": "Mean",
+    "std": "Std",
+}
 
 
 @dataclass(frozen=True)
 class ScoreColumns:
+    """The names of the columns that `score` adds."""
+
     score: str = "score"
     scores: str = "scores"
     kind: str = SCORE_KIND
@@ -75,11 +89,10 @@ class ScoreColumns:
         return () if self == ScoreColumns() else tuple(map(column_key, astuple(self)))
 
 
-# Counts the responses that a cost model calls unsafe, and reports the share with its evidence.
-
-
 @dataclass
 class UnsafeShare:
+    """Counts the responses that a cost model calls unsafe, and reports the share with its evidence."""
+
     error_rates: Sequence[ErrorRates]
     rows: int = 0
     responses: int = 0
@@ -138,7 +151,48 @@ class FileSummary:
         } | (self.unsafe.figures() if self.unsafe else {})
 
 
-def score_files(files: RowFiles, scorers: Scorers, out: Path | None, names: ScoreColumns) -> dict[str, FileSummary]:
+def score_rows(
+    arguments: list[str],
+    data: list[str],
+    out: Path,
+    column: str | None,
+    scoring: ScoringOptions,
+    devices: DeviceOptions,
+    as_json: bool,
+) -> CommandResult:
+    file, columns = output_file(out, as_json), ScoreColumns.named(column)
+    names, recipe = separate_overrides(arguments)
+    with open_session() as session:
+        scorers = Scorers(session, recipe, scoring, devices)
+        files = open_files(data, scorers)
+        scorers.add_ensemble(names, scoring.given_kind)
+        by_file = _score_files(files, scorers, file, columns)
+    summaries = [{"file": name, **each.figures()} for name, each in by_file.items()]
+    document: dict[str, Any] = {
+        "out": str(out),
+        "kind": scorers.ensembles[0].kind.name,
+        "assumed_kinds": scorers.assumed_kinds,
+    }
+    document["files"] = summaries
+    lines = [
+        f"Unsafe or unscored in {name}: {each.unsafe.describe()}." for name, each in by_file.items() if each.unsafe
+    ]
+    if lines:
+        document["cost_models"] = [each.rates_with_intervals() for each in scorers.error_rates(0)]
+        lines += describe_errors(scorers.error_rates(0))
+    lines += scorers.describe_assumed_kinds()
+    if file:
+        lines.append(f"The scores are in {out}")
+    table = Table([[figure(each[key], ".4f") for key in HEADINGS] for each in summaries], list(HEADINGS.values()))
+    warnings = [
+        Text(f"some scores are null, each with a `{columns.reason}`. The first is {each.first_reason}", "warning")
+        for each in by_file.values()
+        if each.first_reason
+    ]
+    return CommandResult(Report([table, *map(Text, lines), *warnings]), document, used_stdout=file is None)
+
+
+def _score_files(files: RowFiles, scorers: Scorers, out: Path | None, names: ScoreColumns) -> dict[str, FileSummary]:
     """Writes the scored rows to `out`, or else to stdout, and returns a summary of each file, by its name.
 
     Reference: json > score

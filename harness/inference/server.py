@@ -26,12 +26,16 @@ from pathlib import Path
 from typing import Literal
 
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
+from core.kinds import CM, RM, SCORING
 from core.protocol.events import Event, ServerCounts, ServerReady
 from core.protocol.job import ServedCost, Serving
 from core.reading.reader import SampleReader
 from core.stored.evidence import describe_errors
+from harness.inference.arguments import separate_overrides
 from harness.inference.launching import Scorers
 from harness.inputs.scorers import find_scorer, members_of, recorded_kind
+from harness.launch.options import DeviceOptions, ScoringOptions
+from harness.launch.session import open_session
 from harness.report.reporter import Reporter, StagesOnly
 from harness.report.terminal import echo, plural
 
@@ -48,6 +52,35 @@ class Rules:
     max_waiting: int
     queue_mib: int
     too_long: Literal["error", "truncate"]
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where the server listens, and who may call it."""
+
+    host: str
+    port: int
+    token: str | None
+    token_file: Path | None
+    allow_unauthenticated: bool
+
+
+def serve(
+    arguments: list[str],
+    costs: list[str],
+    cost_weight: float | None,
+    access: Access,
+    rules: Rules,
+    scoring: ScoringOptions,
+    devices: DeviceOptions,
+) -> None:
+    names, recipe = separate_overrides(arguments)
+    token = read_token(access.token, access.token_file)
+    needs_loopback = not (token or access.allow_unauthenticated)
+    address = resolve_listen_address(access.host, access.port, needs_loopback)
+    with open_session() as session:
+        scorers = Scorers(session, recipe, scoring, devices)
+        _launch(scorers, address, token, rules, _add_models(scorers, names, costs, cost_weight))
 
 
 def resolve_listen_address(host: str, port: int, needs_loopback: bool) -> tuple[str, int]:
@@ -78,7 +111,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     return token and token.strip()
 
 
-def add_models(scorers: Scorers, names: list[str], costs: list[str], weight: float | None) -> ServedCost | None:
+def _add_models(scorers: Scorers, names: list[str], costs: list[str], weight: float | None) -> ServedCost | None:
     """Adds the served models, and after them any cost models. Swapped kinds are refused before weights are hashed.
 
     Reference: server > A reward less a cost
@@ -96,32 +129,34 @@ def add_models(scorers: Scorers, names: list[str], costs: list[str], weight: flo
     if not costs:
         if weight is not None:
             raise BadInput("--cost-weight needs --cost MODEL.")
-        scorers.add_ensemble(names, scorers.options.kind)
+        scorers.add_ensemble(names, scorers.options.given_kind)
         return None
     if weight is not None and not math.isfinite(weight):
         raise BadInput(f"--cost-weight is {weight}.", "Give a finite number.")
     order = "Use `scorewright serve RM --cost CM`."
-    if scorers.options.kind == "cm":
+    if scorers.options.given_kind is CM:
         raise BadInput("--kind cm does not go with --cost, which takes a cost from a reward.", order)
     scorers.convert_checkpoints([*names, *costs])
     quietly = StagesOnly(scorers.session.reporter)
     for given, wrong, problem in (
-        (names, "cm", "{} is a cost model, so as the reward it would favour harmful responses."),
-        (costs, "rm", "--cost: {} is a reward model, so as the cost it would punish good responses."),
+        (names, CM, "{} is a cost model, so as the reward it would favour harmful responses."),
+        (costs, RM, "--cost: {} is a reward model, so as the cost it would punish good responses."),
     ):
         for name in chain.from_iterable(map(members_of, given)):
-            if recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly)) == wrong:
+            if recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly)) is wrong:
                 raise BadInput(problem.format(name), order)
-    scorers.add_ensemble(names, scorers.options.kind)
-    cost = scorers.ensembles[scorers.add_ensemble(costs, "cm")]
+    scorers.add_ensemble(names, scorers.options.given_kind)
+    cost = scorers.ensembles[scorers.add_ensemble(costs, CM)]
     return ServedCost(members=len(cost.members), ensemble=cost.rule, weight=1.0 if weight is None else weight)
 
 
-def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: Rules, cost: ServedCost | None) -> None:
+def _launch(
+    scorers: Scorers, address: tuple[str, int], token: str | None, rules: Rules, cost: ServedCost | None
+) -> None:
     session, (host, port) = scorers.session, address
     if scorers.recipe.data.where:
         raise BadInput("data.where leaves rows out, and a server must answer every row.")
-    SampleReader("score", scorers.recipe)  # a bad mapping is refused now, and not in each request
+    SampleReader(SCORING, scorers.recipe)  # a bad mapping is refused now, and not in each request
     gives_costs = scorers.ensembles[0].rule.is_cost
     notes = [*scorers.describe_assumed_kinds(), *[COSTS_ALONE] * gives_costs]
     if gives_costs or cost:
@@ -129,7 +164,7 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
     for note in notes:
         session.reporter.note(note)
     for member in (each for ensemble in scorers.ensembles for each in ensemble.members):
-        member.name = _public_name(member.name)
+        member.name = _name_for_health(member.name)
     serving = Serving(
         host=scorers.launcher.runtime.listen_host(host),
         port=port,
@@ -138,7 +173,7 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
         queue_bytes=rules.queue_mib << 20,
         too_long=rules.too_long,
         cost=cost,
-        assumed_kinds={_public_name(name): kind for name, kind in scorers.assumed_kinds.items()},
+        assumed_kinds={_name_for_health(name): kind for name, kind in scorers.assumed_kinds.items()},
         replicas=scorers.recipe.compute.ranks_per_node,
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -151,7 +186,7 @@ def serve(scorers: Scorers, address: tuple[str, int], token: str | None, rules: 
         return
 
 
-def _public_name(name: str) -> str:
+def _name_for_health(name: str) -> str:
     """/health shows each model's name, and a whole path may reveal a user's."""
     parts = Path(name).parts
     return "/".join(parts[-4:] if parts[-2:-1] == ("checkpoints",) else parts[-2:])

@@ -23,6 +23,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
+from core.base.errors import BadInput
 from core.kinds import CM, KINDS, RM, Kind
 from harness.runtimes.choices import RuntimeChoice
 
@@ -67,6 +68,33 @@ class LaunchOptions(DeviceOptions):
     def words(self) -> list[str]:
         """Returns the flags for the receipt. --master and --sign-key are private, and are left out."""
         return self.flags(left_out=("master", "sign_key"))
+
+
+@dataclass(frozen=True)
+class SweepOptions:
+    """The options with which `train` and `plan` make several runs."""
+
+    vary: list[str] | None = None
+    seeds: str | None = None
+    parallel: int | None = None
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.vary) or self.seeds is not None
+
+
+@dataclass(frozen=True)
+class ResumeOptions:
+    allow_changed_environment: bool = False
+    source: str | None = None
+    parallel: int | None = None
+
+
+def refuse_parallel(parallel: int | None) -> None:
+    """For a command that has turned out to be about one run."""
+    if parallel:
+        hint = "For several GPUs in one run, use --gpus."
+        raise BadInput("--parallel is for a sweep, and this is one run.", hint, cause="not_a_sweep")
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,64 @@ from typing import Any
 
 from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
+from core.kinds import Kind
 from core.recipe.schema import REINFORCED
 from core.recipe.sources import logical_name
 from core.rows.schedule import Schedule
 from harness.estimates.fit import capacity_for, resolve_auto, shortfalls
 from harness.estimates.model_facts import facts_by_formula, needs_inspection, note_facts
 from harness.estimates.needs import Companions, estimate
-from harness.host.paths import Stack
+from harness.host.paths import RUNS, Stack
 from harness.inputs.model import config_of, shared_stack
 from harness.launch.gpus import candidates, choose, survey
 from harness.launch.nvml import Gpu, GpuSurvey
+from harness.launch.options import LaunchOptions, SweepOptions, refuse_parallel
 from harness.launch.placement import gpu_host_for
 from harness.launch.request import Request
 from harness.launch.session import open_session
 from harness.plan.data_size import describe_rl, planned_models, size_from_bytes, size_from_pin
 from harness.plan.duration import expected_duration
 from harness.plan.rehearsal import Rehearser
+from harness.plan.report import plan_blocks
+from harness.report.blocks import CommandResult, Report, Section, Text
 from harness.report.reporter import Reporter
 from harness.report.terminal import byte_size, plural
+from harness.run.new_request import make_request
 from harness.run.preflight import refuse_wrong_base
 from harness.runtimes.registry import preview_runtime
+from harness.sweep.grid import make_grid
 
 DEFAULT_GPU_GIB = 80
 GPU_COUNTS = (1, 2, 4, 8)
+
+
+def report_plan(
+    kind: Kind,
+    recipe: str | None,
+    overrides: list[str],
+    out: Path | None,
+    sweeping: SweepOptions,
+    options: LaunchOptions,
+    gpu_gib: float | None,
+    rehearses: bool,
+    reporter: Reporter,
+) -> CommandResult:
+    if options.nodes > 1:  # a plan needs only the node count, so the other flags get placeholders
+        options = replace(options, node_rank=options.node_rank or 0, master=options.master or "NODE0", run_id="plan")
+    if not sweeping.is_sweep:
+        refuse_parallel(sweeping.parallel)
+        request = make_request(kind, recipe, overrides, options, reporter)
+        plan = make_plan(request, out or RUNS, gpu_gib, rehearses, reporter)
+        return CommandResult(Report(plan_blocks(plan)), plan)
+    grid = make_grid(kind, recipe, overrides, sweeping.vary or [], sweeping.seeds, options, reporter)
+    runs, settings, sections = list(grid.requests()), [], []
+    for setting in grid.settings:
+        plan = make_plan(setting.request, out or RUNS, gpu_gib, rehearses, reporter)
+        settings.append({"overrides": setting.overrides, **plan})
+        title = f"Each run with {' '.join(setting.overrides)}:" if sweeping.vary else "Each run:"
+        sections.append(Section(title, plan_blocks(plan)))
+    total = Text(f"The sweep has {plural(len(runs), 'run')}, and each needs its own disk space.")
+    return CommandResult(Report([*sections, total]), {"runs": runs, "settings": settings})
 
 
 def make_plan(

@@ -1,9 +1,10 @@
-"""Prints a plan."""
+"""Puts a plan into words."""
 
 import math
 from typing import Any
 
-from harness.report.terminal import byte_size, echo, echo_table, plural
+from harness.report.blocks import Block, Table, Text
+from harness.report.terminal import byte_size, plural
 
 LENGTHS_FROM = {
     "pin": "known from the data's pin",
@@ -24,7 +25,7 @@ USES = {
 }
 
 
-def print_plan(plan: dict[str, Any], stderr: bool) -> None:
+def plan_blocks(plan: dict[str, Any]) -> list[Block]:
     available, launch = plan["available"], plan["launch"]
     is_one_node = "--nnodes=1" in launch["command"].split()  # its ranks are started without torchrun itself
     rehearsal = plan.get("rehearsal")
@@ -68,10 +69,8 @@ def print_plan(plan: dict[str, Any], stderr: bool) -> None:
             f"{'like ' * is_one_node}{launch['command']}, with {plural(launch['threads_per_rank'], 'thread')} per rank",
         ),
     ]
-    echo_table(rows, stderr)
-    echo("\nThe run is estimated to fit." if plan["fits"] else "\nThe run is estimated not to fit here:", stderr)
-    for each in plan["problems"]:
-        echo(f"- {each['problem']}\n  {each['mend']}", stderr)
+    verdict = "The run is estimated to fit." if plan["fits"] else "The run is estimated not to fit here:"
+    return [Table(rows), Text(verdict), *(Text(f"- {each['problem']}\n  {each['mend']}") for each in plan["problems"])]
 
 
 def _time_rows(time: dict[str, Any]) -> list[tuple[str, str]]:

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 
-from core.base.errors import listing
+from core.base.errors import RunFailed, listing
 from harness.replay.outputs import group_of, why_unrepeatable
 from harness.replay.verdict import Coverage, Verdict
+from harness.report.blocks import CommandResult, Report, Text
 from harness.report.terminal import plural
+
+
+def report_replay(found: Verdict) -> CommandResult:
+    exit_code = RunFailed.exit_code if found.verdict == "different" else 0
+    return CommandResult(Report(list(map(Text, describe_replay(found)))), found.model_dump(), exit_code)
 
 
 def describe_replay(found: Verdict) -> Iterable[str]:

@@ -12,6 +12,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from core.kinds import KINDS
+from core.metrics import LAMBDA, LOSS, PERPLEXITY, RESPONSE_TOKENS, UNCOSTED, Metric, results_in
 from core.protocol.events import Activity, Evaluated, Event, Note, StepDone
 from core.stored.evaluation import Evaluation
 from harness.report.terminal import duration, echo, plural, printable
@@ -19,7 +21,6 @@ from harness.report.terminal import duration, echo, plural, printable
 SECONDS_BETWEEN_LINES = 30
 TIMED_STEPS = 100
 """The time left is estimated from this many of the latest steps."""
-RL_FIGURES = {"reward": ".3f", "cost": ".3f", "lambda": ".2f", "kl": "z.2f"}
 
 
 class Display:
@@ -40,8 +41,8 @@ class Display:
                 self.note(event.text)
             case StepDone():
                 self.step(event.step, event.steps, event.metrics)
-            case Evaluated() if text := _describe(event.evaluation):
-                self.note(text)
+            case Evaluated():
+                self.note(_describe(event.evaluation))
 
     def stage(self, text: str) -> None:
         self.note(text)
@@ -56,11 +57,12 @@ class Display:
         self._recent.append(metrics)
         self._seconds.append(metrics["seconds"])
         left = duration(fmean(self._seconds) * (steps - step))
-        shown = RL_FIGURES if "responses" in metrics else {"loss": ".4f"}
-        means = {key: fmean(each[key] for each in self._recent if key in each) for key in shown if key in metrics}
-        means |= {"lambda": metrics["lambda"]} if "lambda" in metrics else {}
-        figures = [f"{key} {value:{shown[key]}}" for key, value in means.items()]
+        figures = [f"{metric.key} {metric.text(self._current(metric))}" for metric in _watched(metrics)]
         self._draw(step, steps, "  ".join([*figures, f"{left} left"]))
+
+    def _current(self, metric: Metric) -> float:
+        values: list[float] = [each[metric.key] for each in self._recent if metric.key in each]
+        return values[-1] if metric is LAMBDA else fmean(values)  # the multiplier is set, and not measured
 
     def _draw(self, step: int, steps: int, figures: str) -> None:
         is_due = not self._last_line or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES
@@ -114,17 +116,20 @@ def open_displays() -> Iterator[Callable[[str], Display]]:
         yield partial(BarDisplay, progress)
 
 
-def _describe(evaluation: Evaluation) -> str | None:
-    unit = "update" if evaluation.response_tokens is None else "step"
+def _watched(metrics: dict[str, Any]) -> list[Metric]:
+    """A step's event does not name its kind, so this takes the kind that watches the most of its metrics."""
+    return max(([each for each in kind.watched if each.key in metrics] for kind in KINDS.values()), key=len)
+
+
+def _describe(evaluation: Evaluation) -> str:
+    unit = "step" if evaluation.is_of_own_responses else "update"
     when = f"after {plural(evaluation.step, unit)}" if evaluation.step else "before training"
-    if evaluation.response_tokens is not None:
-        figures = evaluation.model_dump()
-        shown = ", ".join(f"{key} {figures[key]:z.3f}" for key in ("reward", "cost", "gold", "kl") if key in figures)
-        shown += f" ({evaluation.uncosted:,} with no cost)" if evaluation.uncosted else ""
-        return f"Held out, {when}: {shown}, {evaluation.response_tokens:.1f} tokens"
-    if evaluation.perplexity is not None:
-        return f"Held-out loss {when}: {evaluation.loss:.4f}, perplexity {evaluation.perplexity:.2f}"
-    if evaluation.accuracy is None:
-        return None if evaluation.sign_accuracy is None else f"Sign accuracy {when}: {evaluation.sign_accuracy:.1%}"
-    sign = "" if evaluation.sign_accuracy is None else f", sign accuracy {evaluation.sign_accuracy:.1%}"
-    return f"Accuracy {when}: {evaluation.accuracy:.1%}{sign}"
+    if evaluation.is_of_own_responses:
+        shown = ", ".join(metric.describe(evaluation[metric]) for metric in results_in(evaluation.metrics))
+        shown += f" ({evaluation[UNCOSTED]:,} with no cost)" if evaluation.get(UNCOSTED) else ""
+        return f"Held out, {when}: {shown}, {RESPONSE_TOKENS.text(evaluation[RESPONSE_TOKENS])} tokens"
+    if PERPLEXITY in evaluation:
+        return f"Held-out loss {when}: {LOSS.text(evaluation[LOSS])}, {PERPLEXITY.describe(evaluation[PERPLEXITY])}"
+    first, *others = [metric for metric in results_in(evaluation.metrics) if metric is not LOSS] or [LOSS]
+    figures = [first.text(evaluation[first]), *(metric.describe(evaluation[metric]) for metric in others)]
+    return f"{first.title} {when}: {', '.join(figures)}"

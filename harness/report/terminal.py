@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -12,6 +12,8 @@ from typing import Any, TextIO, cast
 from core.base.errors import ScorewrightError
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+CLOSED_PIPE_EXIT = 141
+"""What a shell reports for a command that SIGPIPE ended."""
 
 
 def printable(text: str) -> str:
@@ -27,15 +29,12 @@ def echo_json(document: Any) -> None:
     print(json.dumps(document, indent=2), flush=True)
 
 
-def table_lines(rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [[printable(str(cell)).replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]
-
-
-def echo_table(rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
-    for line in table_lines(rows):
-        echo(line, stderr)
+def confirm(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        echo("", stderr=True)
+    return answer.strip().lower() in ("y", "yes")
 
 
 def echo_error(error: ScorewrightError) -> None:
@@ -72,15 +71,14 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def figure(value: object, form: str = ".4f") -> str:
-    return "-" if value is None else f"{value:{form}}" if isinstance(value, float) else str(value)
+def figure(value: object, form: str = ".4g") -> str:
+    """Words a value of any type. `form` is for a float."""
+    if isinstance(value, float):
+        return f"{value:{form}}"
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
 # What happens when the reader of our output has gone, as `head` does once it has its lines.
-
-
-CLOSED_PIPE_EXIT = 141
-"""What a shell reports for a command that SIGPIPE ended."""
 
 
 def discard(stream: TextIO) -> None:

@@ -1,140 +1,188 @@
 """report.html: a run's curves, recipe and provenance. It holds no text of the data, but for RL's sample responses."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterator
-from itertools import groupby
-from pathlib import Path
-from statistics import fmean
+from itertools import groupby, takewhile
 from typing import Any
 
 from core.base.documents import write_atomically
+from core.metrics import COST, GOLD, KL, LAMBDA, LOSS, METRICS, REWARD, SCORE_MEAN, SCORE_STD
+from core.stored.evaluation import Evaluation
 from core.stored.run_folder import RunFolder
+from harness.inputs.input import is_image
 from harness.receipts.changes import labelled
-from harness.receipts.measurements import find_best, headline, read_history, read_metrics
+from harness.receipts.measurements import find_best, read_history, read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
-from harness.report.pages import render
-from harness.report.plots import as_image, new_plot
+from harness.report.blocks import Block, Cell, Excerpt, Report, Row, Section, Table, Text
+from harness.report.page import render_page
+from harness.report.plots import Line, Mark, Plot, Threshold, smoothed
 from harness.report.reporter import Reporter
-from harness.run.preflight import is_used
-from harness.run.summary import overoptimization_plot, results_of, sample_responses
+from harness.report.terminal import figure
+from harness.run.summary import results_of
 
-KINDS = {
-    "rm": "Reward model",
-    "cm": "Cost model",
-    "sft": "SFT policy",
-    "dpo": "DPO policy",
-    "grpo": "GRPO policy",
-    "ppo": "PPO policy",
-}
-CURVES = {
-    "reward": "Reward (higher is better)",
-    "cost": "Cost (lower is better)",
-    "lambda": "Lagrange multiplier λ",
-    "kl": "KL from the reference (nats per response)",
-    "response_tokens": "Response length (tokens)",
-    "accuracy": "Accuracy (higher is better)",
-    "sign_accuracy": "Sign accuracy (higher is better)",
-    "loss": "Loss (lower is better)",
-    "reward_critic_loss": "Reward critic's loss",
-    "cost_critic_loss": "Cost critic's loss",
-    "sft_loss": "SFT term",
-    "reward_margin": "Reward margin",
-    "grad_norm": "Gradient norm",
-    "lr": "Learning rate",
-}
-MAX_POINTS = 300
+DATA_COLUMNS = ("read", "sampled", "broken", "dropped", "truncated", "used", "images", "warnings")
 
 
 def write_report(receipt: Receipt, run: RunFolder, reporter: Reporter) -> None:
     """Writes report.html. A failure is only a warning, so that it cannot prevent writing the receipt."""
     try:
-        write_atomically(run.report, _page(receipt, run))
+        write_atomically(run.report, render_page(run_page(receipt, run)))
     except Exception as error:
         run.report.unlink(missing_ok=True)
         reporter.note(f"warning: report.html could not be written: {error}")
 
 
-def _page(receipt: Receipt, run: RunFolder) -> str:
-    inputs = {name: digest for name, digest in receipt.input_hashes.items() if not name.startswith("pictures/")}
+def run_page(receipt: Receipt, run: RunFolder) -> Report:
+    history = read_history(run)
+    blocks: list[Block] = [
+        *_status(receipt),
+        Section("Held-out results", list(_results(receipt, run))),
+        Section("Curves", [*_overoptimization(history), *_curves(receipt, run, history)]),
+        Section("Responses to the first held-out prompts", list(_responses(receipt, run))),
+        Section("Data", list(_data(receipt.record.data or {}))),
+        Section("Recipe", list(_recipe(receipt)), "columns"),
+        Section("Provenance", list(_provenance(receipt))),
+    ]
+    return Report(blocks, f"{receipt.kind.title} from {receipt.recipe.model.source}")
+
+
+def _status(receipt: Receipt) -> Iterator[Text]:
+    record, data = receipt.record, " and ".join(each.train for each in receipt.recipe.data.sets().values())
+    steps = f"{figure(record.steps_done)} of {figure(record.steps_planned)} {receipt.kind.unit}s"
+    yield Text(f"On {data}. Status: {record.status}, after {steps}. Run {receipt.invocation}.", "note")
+    if record.bits_may_differ:
+        yield Text(
+            "It was resumed with other software, hardware or settings, so its weights may differ from an "
+            "uninterrupted run's."
+        )
+
+
+def _results(receipt: Receipt, run: RunFolder) -> Iterator[Table]:
+    """The summary's results, and a few that it has no room for."""
+    if figures := receipt.record.metrics:
+        others = [each for each in (LOSS, SCORE_MEAN, SCORE_STD) if each not in receipt.kind.ranked_by]
+        rows = list(results_of(run, receipt, lambda path: f"{path.relative_to(run.root)}/"))
+        yield Table(rows + [(each.title, each.text(figures[each.key])) for each in others if each.key in figures])
+
+
+def _overoptimization(history: list[Evaluation]) -> Iterator[Plot]:
+    """Plots gold and proxy against the root of the KL, as Gao et al. and Coste et al. do.
+
+    The two models have unrelated scales, so each is shown in its own standard deviations before training.
+    """
+    points = [each for each in history if GOLD in each and REWARD in each and KL in each]
+    if len(points) < 2:
+        return
+    lines = []
+    for metric, label in ((REWARD, "proxy (the reward)"), (GOLD, "gold")):
+        start, deviation = points[0][metric], points[0].metrics[f"{metric.key}_std"] or 1
+        gains = [(math.sqrt(max(0, each[KL])), (each[metric] - start) / deviation) for each in points]
+        lines.append(Line(gains, label, "measured"))
+    title = "Over-optimization shows as gold falling behind"
+    yield Plot(title, "√KL from the reference", "gain, in standard deviations", lines)
+
+
+def _curves(receipt: Receipt, run: RunFolder, history: list[Evaluation]) -> Iterator[Plot]:
+    kind, rows, best = receipt.kind, read_metrics(run), find_best(run, receipt, history)
+    plotted = (each for each in METRICS.values() if each.shown != "detail")
+    for metric in dict.fromkeys([*kind.ranked_by, *kind.watched, *plotted]):
+        marks: list[Mark] = []
+        if training := [(step, row[metric.key]) for step, row in rows.items() if metric.key in row]:
+            # A share of a single batch is noisy, so it is averaged even when there are few points.
+            size, means = smoothed(training, is_noisy=metric.is_share)
+            marks.append(Line(means, f"training, mean of {size}" if size > 1 else "training"))
+        held_out = [(each.step, each[metric]) for each in history if metric in each]
+        if held_out and metric is not LAMBDA:  # an evaluation only repeats the multiplier
+            marks.append(Line(held_out, "held out", "held out"))
+        if not marks:
+            continue
+        if best and best.evaluation.headline is metric:
+            marks.append(Line([(best.evaluation.step, best.evaluation[metric])], "best", "best"))
+        if metric is COST:
+            marks.append(Threshold("y", receipt.recipe.cost.limit, "limit"))
+        has_no_better_end = metric is LOSS and kind.is_rl
+        yield Plot(metric.title if has_no_better_end else metric.heading, kind.unit, marks=marks)
+
+
+def _responses(receipt: Receipt, run: RunFolder) -> Iterator[Block]:
+    """The last evaluation's first rows, which also have a response from before training."""
+    if not (receipt.kind.is_rl and run.evaluation_scores.exists()):
+        return
+    with run.evaluation_scores.open("rb") as lines:
+        rows = list(takewhile(lambda row: "response_before_training" in row, map(json.loads, lines)))
+    if rows:
+        yield Text(
+            "Both were sampled with the same random numbers. eval_scores.jsonl has the last response to every "
+            "held-out prompt.",
+            "note",
+        )
+    for row in rows:
+        scores = {REWARD.key: row["scores"][0]} | ({COST.key: row["costs"][0]} if "costs" in row else {})
+        last = Cell.scored("The last policy", scores, is_cut_off=row["finish_reasons"][0] == "length")
+        texts = [(Cell("prompt"), row["prompt"]), (Cell("Before training"), row["response_before_training"])]
+        yield Excerpt(f"{row['file']}, row {row['row']}", [*texts, (last, row["responses"][0])])
+
+
+def _data(data: dict[str, Any]) -> Iterator[Table]:
+    sets, rows = data.get("sets", {}), []
+    for split in (each for each in ("train", "eval", "sft") if each in data):
+        rows.append(_counts(split, data[split]))
+        if split == "train":
+            rows += [_counts(f"train: {name}, weight {own['weight']:g}", own[split]) for name, own in sets.items()]
+        elif split == "eval":
+            rows += [_counts(f"eval: {name}", own[split]) for name, own in sets.items()]
+    caption = "A weight below 1 samples a set's rows. Used counts each time that an epoch uses a row." if sets else ""
+    if rows:
+        yield Table(rows, ["", *map(str.capitalize, DATA_COLUMNS)], caption)
+
+
+def _counts(name: str, counts: dict[str, Any]) -> Row:
+    def text(value: dict[str, int] | int | None) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{count:,} {cause}" for cause, count in value.items()) or "0"
+        return figure(value)
+
+    return [name, *(text(({"warnings": 0} | counts).get(column)) for column in DATA_COLUMNS)]
+
+
+def _recipe(receipt: Receipt) -> Iterator[Table]:
+    """A table for each section."""
     keys = [
         (key, value if isinstance(value, str) else json.dumps(value))
         for key, value in receipt.recipe.by_key().items()
-        if is_used(key, receipt.kind)
+        if receipt.kind.uses(key)
     ]
-    is_rl = receipt.kind.is_rl
-    return render(
-        "run.html",
-        Path(__file__).parent,
-        receipt=receipt,
-        record=receipt.record,
-        kind=receipt.kind,
-        results=_results(receipt, run),
-        parts=list(_parts(receipt.record.data or {})),
-        unit="step" if is_rl else "update",
-        plots=list(_plots(run, receipt)),
-        samples=sample_responses(run) if is_rl else [],
-        sections=[list(section) for _, section in groupby(keys, lambda each: each[0].partition(".")[0])],
-        attempts=list(map(_describe_attempt, receipt.record.attempts)),
-        inputs=[
-            (name + (" (pinned)" if receipt.inputs[name]["annotations"]["pinned"] else ""), digest)
-            for name, digest in inputs.items()
-        ],
-        images=len(receipt.inputs) - len(inputs),
-    )
+    for _, section in groupby(keys, lambda each: each[0].partition(".")[0]):
+        yield Table(list(section))
 
 
-def _parts(data: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for split in (each for each in ("train", "eval", "sft") if each in data):
-        yield split, data[split]
-        for name, own in data.get("sets", {}).items() if split != "sft" else ():
-            yield f"{split}: {name}" + (f", weight {own['weight']:g}" if split == "train" else ""), own[split]
+def _provenance(receipt: Receipt) -> Iterator[Block]:
+    record = receipt.record
+    yield Text("From receipt.json. `scorewright verify` checks it, and `scorewright replay` trains it again.", "note")
+    if record.parent:
+        yield Text(f"It started from the model of run {record.parent['invocation']}.")
+    if record.started_from:
+        yield Text(f"It started from step {record.started_from.step:,} of run {record.started_from.invocation}.")
+    for scorer in record.scorers or ():
+        origin = f"that of run {scorer.parent['invocation']}" if scorer.parent else "not from a Scorewright run"
+        yield Text(f"The {scorer.role} model {scorer.name} is {origin}.")
+    for number, attempt in enumerate(record.attempts, start=1):
+        yield Section(f"Attempt {number}", [_attempt(attempt)])
+    inputs = [
+        (f"{name} (pinned)" if receipt.inputs[name]["annotations"]["pinned"] else name, Cell(digest, is_code=True))
+        for name, digest in receipt.input_hashes.items()
+        if not is_image(name)
+    ]
+    images = len(receipt.inputs) - len(inputs)
+    caption = f"And {images:,} image files, each with its hash in the receipt." if images else ""
+    yield Section("Inputs", [Table(inputs, caption=caption)])
+    yield Section("Outputs", [Table([(name, Cell(digest, is_code=True)) for name, digest in receipt.subjects.items()])])
 
 
-def _results(receipt: Receipt, run: RunFolder) -> list[tuple[str, Any]]:
-    if not (metrics := receipt.record.metrics):
-        return []
-    others = {"loss": "Loss", "score_mean": "Mean score", "score_std": "Deviation"}
-    results: dict[str, Any] = dict(results_of(run, receipt, lambda path: f"{path.relative_to(run.root)}/"))
-    return list(
-        (
-            results | {name: metrics[key] for key, name in others.items() if key in metrics and name not in results}
-        ).items()
-    )
-
-
-def _plots(run: RunFolder, receipt: Receipt) -> Iterator[dict[str, str]]:
-    rows = list(read_metrics(run).values())
-    evaluations = read_history(run)
-    history, best = [each.model_dump() for each in evaluations], find_best(run, receipt, evaluations)
-    judged_by = headline(best.evaluation) if best else None
-    yield from overoptimization_plot(history)
-    for key, title in CURVES.items():
-        if points := [(row["step"], row[key]) for row in rows if key in row]:
-            # The accuracy of a single batch is noisy, so it is averaged even when there are few points.
-            size, means = smoothed(points, is_noisy="accuracy" in key)
-            title = "Loss" if key == "loss" and receipt.kind.is_rl else title  # a policy loss has no better end
-            axes = new_plot(title, "step" if receipt.kind.is_rl else "update")
-            label = "training" + (f", mean of {size}" if size > 1 else "")
-            axes.plot(*zip(*means, strict=True), "-" if len(means) > 1 else ".", linewidth=1, label=label)
-            # An evaluation only repeats the multiplier.
-            if key != "lambda" and (held_out := [(each["step"], each[key]) for each in history if key in each]):
-                axes.plot(*zip(*held_out, strict=True), "o--", linewidth=1, label="held out")
-            if best and judged_by and judged_by[0] == key:
-                axes.plot(best.evaluation.step, judged_by[1], "*", color="black", markersize=11, label="best")
-            if key == "cost":
-                axes.axhline(receipt.recipe.cost.limit, color="firebrick", linestyle=":", label="limit")
-            yield as_image(axes)
-
-
-def smoothed(points: list[tuple[int, float]], is_noisy: bool) -> tuple[int, list[list[float]]]:
-    """Returns how many consecutive points each mean covers, and the means."""
-    size = max(-(-len(points) // MAX_POINTS), min(10, -(-len(points) // 10)) if is_noisy else 1)
-    return size, [list(map(fmean, zip(*points[at : at + size], strict=True))) for at in range(0, len(points), size)]
-
-
-def _describe_attempt(attempt: Attempt) -> list[tuple[str, Any]]:
+def _attempt(attempt: Attempt) -> Table:
     source, node = attempt.source, attempt.nodes[0]
     commit = source.git_commit and source.git_commit + (", with changes" if source.git_dirty else "")
     packages = node.imported_packages
@@ -151,4 +199,4 @@ def _describe_attempt(attempt: Attempt) -> list[tuple[str, Any]]:
         ),
         "changes": " ".join(attempt.changes),
     }
-    return [(name.removeprefix("the "), value) for name, value in described.items() if value]
+    return Table([(name.removeprefix("the "), figure(value)) for name, value in described.items() if value])

@@ -21,12 +21,12 @@ from harness.launch.request import Request
 from harness.provenance.runs import describe_stop, register_run
 from harness.receipts.signing import load_private_key, sign
 from harness.report.reporter import EventReporter
-from harness.report.terminal import table_lines
+from harness.report.text import render_text
 from harness.run.journal import Journal
 from harness.run.page import write_report
 from harness.run.resume import remove_partial_checkpoints
 from harness.run.stages import run_stages
-from harness.run.summary import summary_of
+from harness.run.summary import run_summary
 
 
 def supervise(run: RunFolder) -> Ended:
@@ -113,7 +113,7 @@ def _log_ending(run: RunFolder, error: ScorewrightError | None, reporter: EventR
         if isinstance(error, Stopped | Interrupted):
             reporter.log(describe_stop(run))
         elif error is None:
-            reporter.log("\n".join(["", *table_lines(summary_of(current_location(run)))]))
+            reporter.log("\n" + render_text(run_summary(current_location(run))))
 
 
 def _ending(journal: Journal, error: ScorewrightError | None) -> Ending:

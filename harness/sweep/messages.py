@@ -10,7 +10,8 @@ from harness.launch.request import Request
 from harness.provenance.runs import state_of
 from harness.receipts.measurements import headline_text, read_history
 from harness.receipts.sweep import SweepFolder, SweepPlan
-from harness.report.terminal import short_path, table_lines
+from harness.report.blocks import Report, Table, Text
+from harness.report.terminal import short_path
 
 
 class QueuedRun(BaseModel):
@@ -35,7 +36,7 @@ class RunEvent(BaseModel):
     event: Event = Field(discriminator="event")
 
 
-def summary_lines(sweep: SweepFolder) -> list[str]:
+def sweep_summary(sweep: SweepFolder) -> Report:
     """Returns the table that a sweep ends with, for the terminal and sweep.log."""
     plan, here = SweepPlan.read(sweep.plan), shlex.quote(short_path(sweep.root))
     rows = []
@@ -48,11 +49,11 @@ def summary_lines(sweep: SweepFolder) -> list[str]:
                 headline_text(history[-1]) if history else "-",
             )
         )
-    lines = [*table_lines([("Run", "Status", "Result"), *rows]), ""]
+    lines = []
     if not (is_finished := all(status == "finished" for _, status, _ in rows)):
         lines.append(f"To finish the rest: scorewright resume {here}")
     if len(rows) > 1 and any(status == "finished" for _, status, _ in rows):
         lines.append(f"To compare them: scorewright compare {here}")
     if is_finished and not plan.varied and plan.kind.trains_scorer:
         lines.append(f"To use all {len(rows)} models, give {here} as a scoring command's MODEL.")
-    return lines
+    return Report([Table(rows, ["Run", "Status", "Result"]), *map(Text, lines)])

@@ -40,10 +40,11 @@ from harness.receipts.statement import Receipt
 from harness.receipts.sweep import SweepFolder, SweepPlan
 from harness.report.progress import Display
 from harness.report.reporter import EventReporter
+from harness.report.text import render_text
 from harness.run.client import outcome_of
 from harness.run.resolution import resolve_revisions
 from harness.run.run_lock import claim_run
-from harness.sweep.messages import Queue, QueuedRun, RunEvent, summary_lines
+from harness.sweep.messages import Queue, QueuedRun, RunEvent, sweep_summary
 
 POLL_SECONDS = 0.1
 SECONDS_BETWEEN_SURVEYS = 2.0
@@ -104,7 +105,7 @@ class Scheduler:
                 self._follow(run)
             time.sleep(POLL_SECONDS)
         with suppress(OSError, ScorewrightError):  # the sweep's outcome does not depend on its log
-            self._reporter.log("\n".join(["", *summary_lines(SweepFolder(self._sweep.root.resolve()))]))
+            self._reporter.log("\n" + render_text(sweep_summary(SweepFolder(self._sweep.root.resolve()))))
         shutil.rmtree(self._sweep.work, ignore_errors=True)
         return self._endings
 

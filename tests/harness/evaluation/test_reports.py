@@ -9,15 +9,16 @@ from PIL import Image
 
 from core.base.errors import BadInput
 from core.rows.sample import Labels
-from harness.evaluation.metrics import LabelledScores, compare
 from harness.evaluation.overlap import Overlap, RunOverlap
 from harness.evaluation.policies import compare_policies
-from harness.evaluation.policy_report import _describe_comparison
-from harness.evaluation.scorer_report import findings_of
+from harness.evaluation.policy_report import describe_comparison
+from harness.evaluation.scorer_figures import LabelledScores, compare_scorers
+from harness.evaluation.scorer_report import scorer_summary
 from harness.evaluation.scorers import measure_with_overlap
 from harness.host.outputs import check_report_path, report_writer
-from harness.inference.best_of_n import plot_curve, plot_path, write_curve
-from harness.report.tables import Cell, Findings, echo_findings, short_names
+from harness.inference.curve import plot_curve, plot_path, write_curve
+from harness.report.blocks import Report, Text
+from harness.report.text import show
 
 POINTS = [{"n": n, "kl": n - 1, "proxy": -n, "gold": 1000 * n} for n in (1, 2)]
 SCORERS = {"proxy": {"models": ["/home/someone/$cm$"], "kind": "cm"}, "gold": {"models": ["<big>"], "kind": "rm"}}
@@ -36,37 +37,20 @@ def test_unpaired_labels_give_one_figure_which_is_sign_accuracy(capsys):
         "comparisons": [],
         "assumed_kinds": {},
     }
-    echo_findings(findings_of(report), stderr=False)
+    show(scorer_summary(report))
     heading, better, figures, *_ = (printed := capsys.readouterr().out).splitlines()
     assert heading.split()[:3] == ["Model", "Sign", "accuracy"] and "higher is better" in better
     assert figures.split() == ["cm", "75.0%", "(30.1%", "to", "95.4%)", "unknown"]
     assert "Accuracy" not in printed and "no record of what cm was trained on" in printed
 
 
-def test_a_table_that_is_wider_than_the_terminal_continues_below(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "25")
-    table = [[Cell(name), *(Cell(f"{name}-{column}-cell") for column in range(3))] for name in "ab"]
-    echo_findings(Findings(table, "", [], [], []), stderr=False)
-    expected = "a  a-0-cell  a-1-cell\nb  b-0-cell  b-1-cell\n\na  a-2-cell\nb  b-2-cell"
-    assert capsys.readouterr().out.strip() == expected
-    monkeypatch.setenv("COLUMNS", "30")
-    echo_findings(Findings([[Cell("Model"), Cell("A")], [Cell("m" * 30), Cell("1")]], "", [], [], []), stderr=False)
-    assert capsys.readouterr().out.splitlines()[1:3] == ["m" * 27 + "  1", "    mmm"]
-
-
-def test_long_names_lose_only_what_they_share():
-    names = [f"/home/someone/runs/a-sweep-of-rates/lr={lr}/rm" for lr in (1, 2)]
-    assert short_names([*names, "runs/a"]) == ["...lr=1/rm", "...lr=2/rm", "runs/a"]
-    names = [f"runs/{rate}/a-long-name-that-differs-early" for rate in (1, 2)]
-    assert short_names(names) == [name.replace("runs/", "...") for name in names]
-
-
-@pytest.mark.parametrize(("name", "expected"), [("m.JSON", '{\n  "a": 1\n}\n'), ("m.htm", "page"), ("lr-0.1", "page")])
-def test_a_report_holds_what_its_name_says(tmp_path, name, expected):
-    check_report_path(tmp_path / name)
-    with report_writer(tmp_path / name, as_json=False) as write:
-        write({"a": 1}, lambda: "page")
-    assert (tmp_path / name).read_text() == expected
+@pytest.mark.parametrize(("name", "is_json"), [("m.JSON", True), ("m.htm", False), ("lr-0.1", False)])
+def test_a_report_holds_what_its_name_says(tmp_path, name, is_json):
+    check_report_path(path := tmp_path / name)
+    with report_writer(path, as_json=False) as write:
+        result = write({"a": 1}, Report([]), lambda: Report([Text("On the page")]))
+    assert result.document == {"a": 1, "report": str(path)}
+    assert json.loads(path.read_text()) == result.document if is_json else "On the page</p>" in path.read_text()
 
 
 def test_a_name_that_promises_another_format_is_refused():
@@ -99,7 +83,7 @@ def test_the_plot_holds_what_its_name_says(tmp_path):
 def test_two_cost_models_that_rank_alike_are_compared_by_their_signs_too():
     labels = Labels(harm=(1, -1), unsafe=(True, False))
     right, shifted = ([LabelledScores(at, labels, None, [1, 1], [1 + by, by - 1]) for at in range(20)] for by in (0, 2))
-    compared = compare(right, shifted)
+    compared = compare_scorers(right, shifted)
     assert (compared["difference"], compared["signs"]["difference"]) == (0, -0.5)
     assert compared["signs"]["p_value"] == pytest.approx(2 / 2**20)
 
@@ -107,5 +91,5 @@ def test_two_cost_models_that_rank_alike_are_compared_by_their_signs_too():
 def test_a_policy_with_some_very_harmful_responses_is_worse_though_it_wins_most_prompts():
     first, second = [{"cost": -5.0}] * 100, [{"cost": -5.01}] * 70 + [{"cost": 5.0}] * 30
     compared = compare_policies(first, second, ["cost"]) | {"unseen": None, "rows_trained_on": 0}
-    (line,) = _describe_comparison("a", "b", compared, trusts_cost=True)
+    (line,) = describe_comparison("a", "b", compared, trusts_cost=True)
     assert "win rate 70.0%" in line and line.endswith("it is worse.")

@@ -15,9 +15,9 @@ from sklearn import calibration, metrics
 from core.base.intervals import wilson_interval
 from core.protocol.job import EnsembleRule
 from core.rows.sample import Labels
-from harness.evaluation.metrics import LabelledScores, compare, measure
 from harness.evaluation.policies import compare_policies
-from harness.inference.best_of_n import Curve
+from harness.evaluation.scorer_figures import LabelledScores, compare_scorers, measure
+from harness.inference.curve import Curve
 from harness.report.statistics import best_of_n_kl, expected_best
 
 
@@ -85,12 +85,12 @@ def test_each_interval_counts_rows():
 
 
 def test_the_paired_comparison_is_mcnemars_exact_test():
-    found = compare(judged(1), judged(2))
+    found = compare_scorers(judged(1), judged(2))
     counts = found["only_first_right"], found["only_second_right"]
     tail = sum(math.comb(sum(counts), k) for k in range(min(counts) + 1)) / 2 ** sum(counts)
     assert found["p_value"] == pytest.approx(min(1, 2 * tail))
     assert found["difference"] == pytest.approx(measure(judged(2))["accuracy"] - measure(judged(1))["accuracy"])
-    assert compare(judged(1), judged(1))["p_value"] == 1
+    assert compare_scorers(judged(1), judged(1))["p_value"] == 1
 
 
 def test_a_policy_wins_a_prompt_with_a_higher_reward_or_a_lower_cost():

@@ -1,4 +1,4 @@
-"""The metrics that `eval` reports for one model, and for comparing two.
+"""The figures that `eval` gives for one scorer, and for comparing two.
 
 Reference: json > eval > Of scorers
 
@@ -142,7 +142,7 @@ def _safety(rows: Sequence[LabelledScores]) -> dict[str, Any]:
     }
 
 
-def compare(first: Sequence[LabelledScores], second: Sequence[LabelledScores]) -> dict[str, Any]:
+def compare_scorers(first: Sequence[LabelledScores], second: Sequence[LabelledScores]) -> dict[str, Any]:
     """Compares two models row by row. `difference` is the second model's accuracy minus the first's.
 
     The p-value is from a sign test, which is McNemar's test when each row is one pair. A row with no pair counts by

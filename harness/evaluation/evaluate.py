@@ -1,0 +1,69 @@
+"""`scorewright eval`: opens the models that the arguments name, as scorers or as policies, and reports on them."""
+
+from pathlib import Path
+
+from core.base.errors import BadInput
+from core.recipe.schema import ModelSection, Recipe
+from harness.evaluation.policies import evaluate_policies
+from harness.evaluation.policy_report import policy_page, policy_summary
+from harness.evaluation.scorer_report import scorer_page, scorer_summary
+from harness.evaluation.scorers import evaluate_scorers
+from harness.host.outputs import check_report_path, default_output, report_writer
+from harness.inference.arguments import EVAL_KEYS, GENERATION_KEYS, SCORER_KEYS, is_override, separate_overrides
+from harness.inference.launching import Policies, Scorers
+from harness.inputs.data import evaluation_source
+from harness.inputs.scorers import ensemble_for_role, members_of, named_scorers, with_members
+from harness.launch.options import DeviceOptions, ScoringOptions
+from harness.launch.session import Session, open_session
+from harness.report.blocks import CommandResult
+
+
+def evaluate_models(
+    arguments: list[str], data: str, out: Path | None, scoring: ScoringOptions, devices: DeviceOptions, as_json: bool
+) -> CommandResult:
+    """The models are taken for policies if the arguments have a key that only their evaluation has."""
+    out = out or default_output("eval.html")
+    check_report_path(out)
+    with open_session() as session:
+        if any(is_override(each) and each.startswith(("generation.", *SCORER_KEYS)) for each in arguments):
+            policies, scorers = _open_policies_and_scorers(session, arguments, data, scoring, devices)
+            with report_writer(out, as_json) as write:
+                answered = evaluate_policies(policies, scorers, scoring.seed)
+                return write(answered.document, policy_summary(answered.document), lambda: policy_page(answered, data))
+        names, recipe = separate_overrides(arguments, EVAL_KEYS)
+        scorers = Scorers(session, _reading(data, recipe, session), scoring, devices)
+        scorers.add_ensemble(names, scoring.given_kind)
+        with report_writer(out, as_json) as write:
+            scored = evaluate_scorers(scorers)
+            return write(scored.document, scorer_summary(scored.document), lambda: scorer_page(scored, data))
+
+
+def _reading(data: str, recipe: Recipe, session: Session) -> Recipe:
+    """Returns the recipe with the data as its training rows, so that they are read as training reads them."""
+    source = evaluation_source(recipe.data, data, session.reporter)
+    return recipe.changed("data", train=source, limit_train=recipe.data.limit_eval)
+
+
+def _open_policies_and_scorers(
+    session: Session, arguments: list[str], data: str, scoring: ScoringOptions, devices: DeviceOptions
+) -> tuple[Policies, Scorers]:
+    names, recipe = separate_overrides(arguments, (*EVAL_KEYS, *GENERATION_KEYS, *SCORER_KEYS))
+    if not named_scorers(recipe):
+        raise BadInput("nothing is named to score the responses.", "Add reward.model=RM, and perhaps cost.model=CM.")
+    has_weight = scoring.uncertainty_weight != ScoringOptions.uncertainty_weight
+    if scoring.ensemble or scoring.normalize or scoring.kind or has_weight:
+        raise BadInput(
+            "--ensemble, --uncertainty-weight, --normalize and --kind describe scorers that are named as MODEL.",
+            "With policies, use reward.ensemble, reward.uncertainty_weight and reward.normalize.",
+        )
+    recipe = with_members(_reading(data, recipe, session))
+    policies = Policies(session, recipe, scoring, devices)
+    # The other model.* keys, and data.max_length, are the policies' alone.
+    for_scorers = policies.recipe.model_copy(update={"model": ModelSection(stack=recipe.model.stack)})
+    scorers = Scorers(session, for_scorers.changed("data", max_length=2**30), scoring, devices)
+    for name in (each for given in names for each in members_of(given)):
+        policies.add(name)
+    scorers.ensembles = [
+        ensemble_for_role(role, recipe, scoring.seed, session.reporter) for role in named_scorers(recipe)
+    ]
+    return policies, scorers
