@@ -191,7 +191,7 @@ def test_grpo_on_two_ranks_takes_the_updates_of_a_plain_loop(models, tmp_path):
 def test_a_run_killed_while_generating_and_between_updates_resumes_to_the_same_bits(models, tmp_path, kind, more):
     """All the commands run from a copy of the source, in which a file orders rank 1 to die at an exact place."""
     source = stage_source(tmp_path / "source").folder
-    with (source / "trainer" / "training" / "rank.py").open("a") as rank:
+    with (source / "trainer" / "stages" / "train.py").open("a") as rank:
         rank.write(KILLS.format(folder=str(tmp_path)))
     keys = [
         *experiment(models, tmp_path, held_out=3),
