@@ -81,20 +81,31 @@ def model_folder(folder: Path) -> Path:
     if checkpoint := checkpoint_named(folder):
         if converted := converted_model(*checkpoint):
             return converted
-        raise BadInput(f"{folder} is a checkpoint.", "Make it a model with `scorewright export`, and name that.")
+        raise BadInput(
+            f"{folder} is a checkpoint.",
+            "Make it a model with `scorewright export`, and name that.",
+            cause="is_checkpoint",
+        )
     if (folder / STATE).exists() and (folder / MANIFEST).exists():
         raise BadInput(
             f"{folder} is a checkpoint outside its run, whose receipt has its recipe and base model.",
             "Put it in the run folder, as checkpoints/step-N.",
+            cause="checkpoint_outside_run",
         )
     if run.model.is_dir() and (run.log.exists() or run.receipt.exists()):
         return run.model
     if run.log.exists() or run.receipt.exists():
         raise _has_no_model(run)
     if steps := checkpoint_steps(folder):
-        raise BadInput(f"{folder} holds checkpoints.", f"Name one, such as {short_path(folder_of(folder, steps[0]))}.")
+        raise BadInput(
+            f"{folder} holds checkpoints.",
+            f"Name one, such as {short_path(folder_of(folder, steps[0]))}.",
+            cause="several_checkpoints",
+        )
     if planned := planned_under(folder):
-        raise BadInput(f"{folder} holds a sweep's runs.", f"Name one, such as {short_path(planned[0])}.")
+        raise BadInput(
+            f"{folder} holds a sweep's runs.", f"Name one, such as {short_path(planned[0])}.", cause="several_runs"
+        )
     return folder
 
 
@@ -146,12 +157,16 @@ def _has_no_model(run: RunFolder) -> BadInput:
     instead = f" You can also name {others}." if others else ""
     if is_locked(run.supervisor_lock):
         follow = f"`scorewright logs {shlex.quote(name)} --follow` waits for it."
-        return BadInput(f"the run {name} is still running, so it has no final model yet.", follow + instead)
+        return BadInput(
+            f"the run {name} is still running, so it has no final model yet.", follow + instead, cause="run_is_live"
+        )
     with suppress(BadInput):
         if Receipt.read(run.receipt).record.status == "finished":
-            return BadInput(f"the run {name} has finished, and its model/ is gone.", f"Put it back.{instead}")
+            return BadInput(
+                f"the run {name} has finished, and its model/ is gone.", f"Put it back.{instead}", cause="model_is_gone"
+            )
     finish = f"Finish it with `scorewright resume {shlex.quote(name)}`."
-    return BadInput(f"the run {name} has not finished, so it has no model.", finish + instead)
+    return BadInput(f"the run {name} has not finished, so it has no model.", finish + instead, cause="run_unfinished")
 
 
 def lineage_of(folder: Path) -> Lineage:

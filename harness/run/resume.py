@@ -28,8 +28,12 @@ def check_rows(journal: Journal) -> None:
     if changes := changes_between({key: before[key] for key in now if key in before} or now, now):
         last = _last_trained(journal)
         if last and last.source.training_sha256 != journal.attempt.source.training_sha256:
-            raise BadInput(f"{OTHER_ROWS}\n{list_changes(changes)}", USE_SOURCE)
-        raise BadInput(f"the data has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
+            raise BadInput(f"{OTHER_ROWS}\n{list_changes(changes)}", USE_SOURCE, cause="other_reader")
+        raise BadInput(
+            f"the data has changed since the run began.\n{list_changes(changes)}",
+            RESTORE_OR_RESTART,
+            cause="changed_rows",
+        )
 
 
 def check_environment(journal: Journal, is_allowed: bool) -> None:
@@ -41,6 +45,7 @@ def check_environment(journal: Journal, is_allowed: bool) -> None:
                 f"the environment has changed since the run last trained.\n{list_changes(changes)}",
                 "Restore that environment for a bit-identical result, or add --allow-changed-environment. "
                 + USE_SOURCE,
+                cause="changed_environment",
             )
         journal.attempt.changes += map(str, changes)
 

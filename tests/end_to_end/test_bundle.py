@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from core.base.errors import BadInput
 from harness.provenance.runs import find_receipt_folder
 from harness.provenance.verify import verify
 from tests.support.command import USERS_ENVIRONMENT, lines_of, record_of, scorewright, write_lines
 from tests.support.data import STUDY
 from tests.support.engines import own_engine
+from tests.support.errors import assert_refused, refused
 from tests.support.faults import flip_a_byte
 
 
@@ -50,30 +50,34 @@ def test_a_bundle_verifies_and_replays_with_its_recorded_source_once_all_else_is
     (bundle / "inputs" / "added").touch()
     assert differences(bundle) == {"inputs/added"}
     (bundle / "bundle.json").unlink()
-    with pytest.raises(BadInput, match="incomplete bundle"):
+    with refused("incomplete_bundle", "bundle.json"):
         differences(bundle)
 
 
 def test_private_data_can_be_left_out_and_is_then_asked_for(copy, tmp_path, tmp_path_factory):
     shutil.rmtree(copy / "pictures")
     (bundle := tmp_path / "bundle").symlink_to(tmp_path_factory.mktemp("disk"))
-    said = scorewright("bundle", "run", "--without", "packages", "--out", bundle, expect=2).stderr
-    assert "pictures/train-0.png was" in said and not any(bundle.iterdir())
+    done = scorewright("bundle", "run", "--without", "packages", "--out", bundle, "--json", expect=2)
+    assert_refused(done, "changed_input", "pictures/train-0.png")
+    assert not any(bundle.iterdir())
     made = json.loads(
         scorewright("bundle", "run", "--without", "data", "--without", "packages", "--out", bundle, "--json").stdout
     )
     assert made["left_out"] == ["data", "packages"] and made["bytes"] == sum(made["parts"].values())
     prompt = lines_of(copy / "train.jsonl")[1]["question"].encode()
     assert not any(prompt in path.read_bytes() for path in bundle.rglob("*.json*"))
-    assert "Add data.train=PATH data.eval=PATH to" in scorewright("replay", bundle, cwd=tmp_path, expect=2).stderr
-    assert "never overwritten" in scorewright("bundle", "run", "--out", bundle, expect=2).stderr
+    done = scorewright("replay", bundle, "--json", cwd=tmp_path, expect=2)
+    assert_refused(done, "missing_input", "Add data.train=PATH data.eval=PATH to")
+    assert_refused(scorewright("bundle", "run", "--out", bundle, "--json", expect=2), "output_exists")
 
 
 @pytest.mark.slow
 def test_a_bundle_takes_an_image_that_exists_and_never_builds_or_pulls_one(copy):
     with own_engine(with_hook=False) as (address, _):
-        done = scorewright("bundle", "run", "--runtime", "docker", "--dry-run", env={"DOCKER_HOST": address}, expect=3)
-    assert "there is no docker image" in done.stderr and "scorewright image --runtime docker" in done.stderr
+        done = scorewright(
+            "bundle", "run", "--runtime", "docker", "--dry-run", "--json", env={"DOCKER_HOST": address}, expect=3
+        )
+    assert_refused(done, "no_image", "scorewright image --runtime docker")
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from tests.support.command import (
     write_lines,
 )
 from tests.support.data import STUDY
+from tests.support.errors import assert_refused
 from tests.support.faults import flip_a_byte, newest_checkpoint
 
 EVERY_STEP = ("checkpoint.every_steps=1", "checkpoint.keep=9", "eval.every_steps=1")
@@ -50,19 +51,20 @@ def test_a_checkpoint_scores_as_it_did_in_training(copy):
 def test_what_cannot_be_a_model_is_refused_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
 
-    def refusal(*arguments):
-        return call("eval", *arguments, "--data", "eval.jsonl", expect=[2]).stderr
+    def evaluated(*arguments):
+        return call("eval", *arguments, "--data", "eval.jsonl", "--json", expect=[2])
 
-    assert "You can also name run/checkpoints/step-2" in refusal("run")
-    assert "there is no checkpoint" in refusal("run/checkpoints/step-9")
-    assert "Name one, such as" in refusal("run/checkpoints")
-    assert "outside its run" in refusal(shutil.copytree("run/checkpoints/step-2", "lone"))
+    saved = "run/checkpoints/step-2"
+    assert_refused(evaluated("run"), "run_unfinished", saved)
+    assert_refused(evaluated("run/checkpoints/step-9"), "no_such_checkpoint", saved)
+    assert_refused(evaluated("run/checkpoints"), "several_checkpoints", saved)
+    assert_refused(evaluated(shutil.copytree(saved, "lone")), "checkpoint_outside_run")
     shutil.move("base", "elsewhere")
-    assert "model.base=" in refusal("run/checkpoints/step-2")
+    assert_refused(evaluated(saved), "no_such_folder", "model.base=")
     flip_a_byte(tmp_path / "stored/elsewhere/model.safetensors")
-    assert "is not the run's base model" in refusal("run/checkpoints/step-2", "model.base=elsewhere")
-    flip_a_byte(tmp_path / "stored/run/checkpoints/step-2/rank-1-00000.safetensors")
-    assert "is damaged" in refusal("run/checkpoints/step-2")
+    assert_refused(evaluated(saved, "model.base=elsewhere"), "changed_input", "model.safetensors")
+    flip_a_byte(tmp_path / "stored" / saved / "rank-1-00000.safetensors")
+    assert_refused(evaluated(saved), "damaged_checkpoint", "rank-1-00000.safetensors")
     assert [path.name for path in tmp_path.glob("stored/run/checkpoint-models/*")] == [".lock"]
 
 

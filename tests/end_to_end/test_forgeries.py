@@ -71,7 +71,7 @@ def judged(study, tmp_path, monkeypatch):
 
 def is_refuted(found):
     if isinstance(found, ScorewrightError):
-        return "not a complete Scorewright receipt" in found.problem or "died before" in found.problem
+        return found.cause in ("damaged_receipt", "bad_document", "run_died")
     return found.verdict == "different"
 
 
@@ -250,7 +250,7 @@ def test_a_name_with_two_hashes_is_refused(judged):
     def repeat(receipt):
         receipt["predicate"]["runDetails"]["byproducts"].append({"name": "eval.json", "digest": {"sha256": "0" * 64}})
 
-    assert "not a complete Scorewright receipt" in judged(lambda run: edit_receipt(run, repeat)).problem
+    assert judged(lambda run: edit_receipt(run, repeat)).cause == "damaged_receipt"
 
 
 def test_a_claim_of_other_code_makes_no_forged_file_identical(study, judged):

@@ -19,6 +19,7 @@ from tests.support.command import (
     write_lines,
 )
 from tests.support.data import graded_rows, sentence, text_data
+from tests.support.errors import assert_refused
 from tests.support.faults import kill_everything, wait_for_step
 from tests.support.rl import experiment
 from tests.support.saving import save
@@ -92,7 +93,8 @@ def test_a_mix_resumes_after_a_move_and_replays_from_its_bundle(models, tmp_path
 def test_unpaired_labels_alone_train_and_evaluate_a_cost_model_whose_scores_then_train_a_policy(models, tmp_path):
     flags, mapping = write_flags(tmp_path), [each.replace("mix.flags.", "") for each in FLAGS[2:]]
     command = ["train", "cm", f"model.source={models('llama')}", "data.train=flags.xlsx", *mapping, *SETTINGS]
-    assert "only the sign loss" in scorewright(*command, "loss.sign_weight=0", cwd=tmp_path, expect=2).stderr
+    done = scorewright(*command, "loss.sign_weight=0", "--json", cwd=tmp_path, expect=2)
+    assert_refused(done, "no_pairs", "loss.sign_weight")
     assert (
         "held-out responses have the correct sign"
         in scorewright(*command, "train.epochs=8", "--out", "cm", cwd=tmp_path).stdout

@@ -16,6 +16,7 @@ from tests.support.command import (
     wait_until,
 )
 from tests.support.data import STUDY
+from tests.support.errors import assert_refused
 from tests.support.faults import flip_a_byte, newest_checkpoint, ranks_of, wait_for_step
 from tests.support.serving import serving
 
@@ -81,12 +82,12 @@ def test_a_base_model_data_and_images_overwritten_during_a_run_change_no_output(
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "is_cut"), [("images.bin", False), ("train.arrow", False), ("train.arrow", True)])
 def test_the_cached_rows_overwritten_during_a_run_stop_it_by_name(copy, tmp_path, name, is_cut):
-    process = start("train", "cm", *LONG, "--out", "new", env={"SCOREWRIGHT_CACHE": tmp_path / "cache"})
+    process = start("train", "cm", *LONG, "--out", "new", "--json", env={"SCOREWRIGHT_CACHE": tmp_path / "cache"})
     rank = paused_at(2, copy / "new", process)
     (path,) = tmp_path.glob(f"cache/prepared/*/content/{name}")
     path.write_bytes(b"") if is_cut else overwrite(path)
     rank.resume()
-    assert f"{path} changed after it was hashed" in finish(process, expect=2).stderr
+    assert_refused(finish(process, expect=2), "changed_file", str(path))
     assert not (copy / "new" / "model").exists()
 
 
@@ -96,14 +97,15 @@ def change_as_the_ranks_start(path, run, process):
     launcher.suspend()
     flip_a_byte(path, 0.99)
     launcher.resume()
-    return finish(process, expect=2).stderr
+    return finish(process, expect=2)
 
 
 @pytest.mark.slow
 def test_a_base_model_or_a_checkpoint_overwritten_just_before_it_is_loaded_stops_the_run_by_name(copy):
     weights, run = copy / "base" / "model.safetensors", copy / "new"
-    said = change_as_the_ranks_start(weights, run, start("train", "cm", *LONG, "--out", run))
-    assert f"{weights} changed after it was hashed" in said and not (run / "metrics.jsonl").exists()
+    done = change_as_the_ranks_start(weights, run, start("train", "cm", *LONG, "--out", run, "--json"))
+    assert_refused(done, "changed_file", str(weights))
+    assert not (run / "metrics.jsonl").exists()
 
     flip_a_byte(weights, 0.99)
     process = start("resume", run)
@@ -111,5 +113,5 @@ def test_a_base_model_or_a_checkpoint_overwritten_just_before_it_is_loaded_stops
     process.terminate()
     finish(process, expect=4)
     shard = newest_checkpoint(run) / "rank-0-00000.safetensors"
-    said = change_as_the_ranks_start(shard, run, start("resume", run))
-    assert f"{shard.relative_to(run)} changed after it was hashed" in said
+    done = change_as_the_ranks_start(shard, run, start("resume", run, "--json"))
+    assert_refused(done, "changed_file", str(shard.relative_to(run)))

@@ -35,6 +35,7 @@ from tests.support.command import (
     write_lines,
 )
 from tests.support.data import STUDY
+from tests.support.errors import assert_refused
 from tests.support.faults import flip_a_byte, wait_for_step
 
 INPUTS = {"base-model": "base", "data/train": ".", "data/eval": ".", "pictures/train": ".", "pictures/eval": "."}
@@ -140,7 +141,7 @@ def test_a_key_demands_its_own_signature_and_sign_refuses_a_changed_run(copy):
     run, secret = copy / "run", {"SCOREWRIGHT_KEY_PASSPHRASE": "open sesame"}
     scorewright("keygen", "--out", "other", env=secret)
     assert differences(run, copy / "other.pub") == {"receipt.dsse.json"}
-    assert "encrypted" in scorewright("sign", run, "--key", "other", expect=2).stderr
+    assert "SCOREWRIGHT_KEY_PASSPHRASE" in scorewright("sign", run, "--key", "other", expect=2).stderr
     scorewright("sign", run, "--key", "other", env=secret)
     assert not differences(run, copy / "other.pub") and not differences(run, copy / "key.pub")
     for folder in (run, run / "model"):
@@ -188,7 +189,7 @@ def altered(study, tmp_path_factory):
 def test_replay_names_the_first_step_that_used_an_altered_label(study, altered, tmp_path):
     run, step, row = shutil.copytree(altered[0], tmp_path / "run"), *altered[1:]
     original = f"data.train={study / 'train.jsonl'}"
-    assert "the data has changed" in scorewright("replay", run, original, expect=2).stderr
+    assert_refused(scorewright("replay", run, original, "--json", expect=2), "changed_input", "data/train/train.jsonl")
     edit_receipt(run, lambda receipt: inputs_of(receipt)[0]["digest"].update(sha256=sha256(study / "train.jsonl")))
     scorewright("verify", run, original)
     found = json.loads(scorewright("replay", run, original, "--json", expect=1).stdout)["first_difference"]

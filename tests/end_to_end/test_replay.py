@@ -24,6 +24,7 @@ from tests.support.command import (
     weights_of,
 )
 from tests.support.data import STUDY
+from tests.support.errors import assert_refused
 from tests.support.faults import flip_a_byte, wait_for_step
 from tests.support.forging import forge_file, legs, run_record
 from tests.support.hub import serve_hub
@@ -140,7 +141,7 @@ def test_a_lone_receipt_with_a_forged_recipe_or_input(study, alone, field):
     forge(receipt)
     (alone / "receipt.json").write_text(json.dumps(receipt))
     found = replayed(alone, cwd=study, expect=exit_code)
-    assert found["verdict"] == "different" if exit_code == 1 else "has changed" in found["error"]
+    assert found["verdict"] == "different" if exit_code == 1 else found["cause"] == "changed_input"
 
 
 def test_a_receipt_is_a_recipe_whose_inputs_must_be_the_same_unless_they_are_named(copy):
@@ -149,8 +150,9 @@ def test_a_receipt_is_a_recipe_whose_inputs_must_be_the_same_unless_they_are_nam
     assert "train.epochs was 1, and is 3." in done.stderr
     assert (planned["steps"], planned["batch_rows"]) == (18, 4)
     flip_a_byte(copy / "pictures" / "train-0.png", 0.999)
-    said = scorewright("train", "cm", "--recipe", "run", "--out", "again", expect=2).stderr
-    assert "pictures/train/pictures/train-0.png was" in said and not (copy / "again").exists()
+    done = scorewright("train", "cm", "--recipe", "run", "--out", "again", "--json", expect=2)
+    assert_refused(done, "namesake_input", "pictures/train/pictures/train-0.png", "data.train=")
+    assert not (copy / "again").exists()
 
 
 def test_an_emptied_receipt_is_not_taken_for_the_default_recipe(alone):
@@ -180,7 +182,7 @@ def test_source_that_does_not_have_the_receipts_digest_is_refused_and_never_run(
     said = scorewright("replay", "run", "--source", tmp_path / "checkout", expect=2).stderr
     assert said.startswith("warning: --source runs the code") and "is not the source that made the run" in said
     forge_file(copy / "run", f"source/{archive.name}")
-    assert "does not hold the source" in scorewright("replay", "run", "--source", "recorded", expect=2).stderr
+    assert replayed("run", "--source", "recorded", expect=2)["cause"] == "other_source"
     assert not (tmp_path / "ran").exists()
 
 
@@ -217,7 +219,7 @@ def test_a_released_run_replays_with_its_own_source_with_ours_and_from_its_recei
     assert "adapter/README.md" in ours["coverage"]["files"]["differing"]
     lone = replayed(shutil.copy(copy / "old" / "receipt.json", copy / "old.json"))
     assert (lone["verdict"], lone["coverage"]["updates_compared"]) == ("close", 0)
-    assert "does not list its updates" in scorewright("replay", "old.json", "--steps", 2, expect=2).stderr
+    assert replayed("old.json", "--steps", 2, expect=2)["cause"] == "no_recorded_updates"
     forge_file(copy / "old", "adapter/adapter_model.safetensors")
     assert "adapter_model" in replayed("old", "--source", released, expect=1)["first_difference"]["problem"]
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from core.base.errors import BadInput
 from harness.commands.archive import pack, restore, write_durably
 from tests.support.command import scorewright
+from tests.support.errors import refused
 from tests.support.faults import flip_a_byte
 
 
@@ -50,8 +51,8 @@ def archive(tmp_path):
 def test_every_missing_or_damaged_part_is_named(archive, tmp_path):
     (archive / "part-000001").unlink()
     flip_a_byte(archive / "part-000006")
-    said = scorewright("archive", "restore", archive, "--out", tmp_path / "copy", expect=2).stderr
-    assert "part-000001 is missing" in said and "part-000006 is damaged" in said
+    with refused("damaged_parts", "part-000001", "part-000006"):
+        restore(archive, tmp_path / "copy")
     assert not (tmp_path / "copy").exists()
 
 
@@ -60,7 +61,7 @@ def test_a_manifest_cannot_write_outside_the_target(archive, tmp_path, path):
     manifest = json.loads((archive / "archive.json").read_text())
     manifest["files"][0]["path"] = path.format(tmp_path)
     (archive / "archive.json").write_text(json.dumps(manifest))
-    with pytest.raises(BadInput, match="not a plain path"):
+    with refused("bad_document", "files.0.path"):
         restore(archive, tmp_path / "copy")
     assert not (tmp_path / "outside").exists()
 

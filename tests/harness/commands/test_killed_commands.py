@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from core.base.errors import BadInput
 from harness.host.folders import refuse_used, staged
 from tests.support.command import STORED, finish, scorewright, start
+from tests.support.errors import assert_refused, refused
 
 RUNS = STORED.parent / "0.1.0"
 FREEZING = """
@@ -73,7 +73,7 @@ def test_a_rerun_leaves_a_live_command_alone_and_nothing_of_a_killed_one(tmp_pat
 def test_a_bundle_that_is_killed_while_it_is_moved_into_place_is_completed(tmp_path):
     kill(frozen([*COMMANDS["bundle"][0], "--out", tmp_path], "os.rename", f"{tmp_path}/inputs"))
     assert not (tmp_path / "bundle.json").exists()
-    assert "already exists" in scorewright(*COMMANDS["bundle"][0], "--out", tmp_path, expect=2).stderr
+    assert_refused(scorewright(*COMMANDS["bundle"][0], "--out", tmp_path, "--json", expect=2), "output_exists")
     scorewright("verify", tmp_path)
     assert not any(tmp_path.glob(".*"))
 
@@ -88,13 +88,13 @@ def test_only_what_a_dead_command_left_is_cleared(tmp_path):
         (folder / "weights").write_text("whole")
         for dead in (".other.scorewright-partial", "used/.scorewright-partial"):
             shutil.copytree(folder.parent, tmp_path / dead)
-        with pytest.raises(BadInput, match="already exists"):
+        with refused("output_exists"):
             refuse_used(tmp_path / "used")
     assert names_in(tmp_path) == sorted([*before, "live", "live/weights"])
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):
-    with pytest.raises(BadInput, match="already exists"), staged(tmp_path) as folder:
+    with refused("output_exists"), staged(tmp_path) as folder:
         for place, text in ((folder, "ours"), (tmp_path, "the user's")):
             (place / "README.md").write_text(text)
     assert names_in(tmp_path) == ["README.md"] and (tmp_path / "README.md").read_text() == "the user's"

@@ -13,6 +13,7 @@ from harness.host.paths import PINS
 from harness.host.pins import built_in_manifests, find_manifest
 from tests.support.command import ROOT, scorewright, sha256
 from tests.support.data import text_data
+from tests.support.errors import assert_refused
 from tests.support.faults import flip_a_byte
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -80,27 +81,27 @@ def test_one_flipped_byte_stops_the_run_before_anything_is_launched(pinned, tmp_
     weights = folder / "model.safetensors"
     good = sha256(weights)
     flip_a_byte(weights)
-    done = scorewright(*command, cwd=tmp_path, expect=2)
-    assert all(word in done.stderr for word in (str(weights), good, sha256(weights)))
+    done = scorewright(*command, "--json", cwd=tmp_path, expect=2)
+    assert_refused(done, "pin_mismatch", str(weights), good, sha256(weights))
     assert "runtime" not in done.stderr and "Tokenizing" not in done.stderr
     assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "name"),
     [
-        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json is pinned, and is missing"),
-        (lambda folder: (folder / "added_tokens.json").write_text("{}"), "added_tokens.json would be used"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
+        (lambda folder: (folder / "added_tokens.json").write_text("{}"), "added_tokens.json"),
     ],
 )
-def test_a_missing_or_added_file_stops_it_too(pinned, tmp_path, change, words):
+def test_a_missing_or_added_file_stops_it_too(pinned, tmp_path, change, name):
     change(pinned[0])
-    assert words in scorewright(*pinned[1], cwd=tmp_path, expect=2).stderr
+    assert_refused(scorewright(*pinned[1], "--json", cwd=tmp_path, expect=2), "not_as_pinned", name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_data_is_held_to_a_pin_in_sha256sum_form(tmp_path, encoding):
     data = text_data(tmp_path)
     (tmp_path / "sums.sha256").write_text(f"{'0' * 64}  train.jsonl\r\n", encoding)
-    done = scorewright("train", "rm", *data, "data.pin=sums.sha256", cwd=tmp_path, expect=2)
-    assert "train.jsonl does not match its pin" in done.stderr
+    done = scorewright("train", "rm", *data, "data.pin=sums.sha256", "--json", cwd=tmp_path, expect=2)
+    assert_refused(done, "pin_mismatch", "train.jsonl")

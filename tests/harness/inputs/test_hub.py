@@ -16,6 +16,7 @@ from harness.inputs.hub import HubRepo
 from harness.report.reporter import QuietReporter
 from tests.support.command import scorewright
 from tests.support.data import encoded
+from tests.support.errors import assert_refused, refused
 from tests.support.hub import COMMIT, serve_hub
 
 CHECK = ["check", "owner/set:train", f"data.revision={COMMIT}", "data.eval_fraction=0", "--json"]
@@ -47,7 +48,7 @@ def test_a_hub_data_set_is_fetched_pinned_and_then_read_offline(hub, tmp_path):
     assert "data/x/train.jsonl, row 1, column chosen" in scorewright(*command, **offline).stderr
     (blob,) = (tmp_path / "hf").glob("hub/*/snapshots/*/data/x/train.jsonl")
     blob.write_bytes(blob.read_bytes().replace(b"Q", b"R"))
-    assert "does not match its pin" in scorewright(*command, **offline).stderr
+    assert_refused(scorewright(*command, "--json", **offline), "pin_mismatch", "data/x/train.jsonl")
 
 
 def test_a_hub_data_set_brings_the_images_that_it_names(hub, tmp_path):
@@ -56,8 +57,8 @@ def test_a_hub_data_set_brings_the_images_that_it_names(hub, tmp_path):
 
 
 def test_a_name_that_is_neither_a_path_nor_on_the_hub(hub, tmp_path):
-    done = scorewright("train", "rm", "data.train=owner/typo", cwd=tmp_path, env=hub.env, expect=2)
-    assert "owner/typo is not a path here, and the hub has no such dataset" in done.stderr
+    done = scorewright("train", "rm", "data.train=owner/typo", "--json", cwd=tmp_path, env=hub.env, expect=2)
+    assert_refused(done, "no_such_repo", "owner/typo")
 
 
 @pytest.mark.slow
@@ -65,12 +66,12 @@ def test_a_part_of_a_split_in_the_cache_is_never_taken_for_the_whole(tmp_path):
     with serve_hub(shards(20), tmp_path / "hf") as hub:
         hub.refuse = lambda method, path: (404, {}) if "/07/" in path else None
         scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=3)
-        said = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3).stderr
-        assert "only 7 of the 20 files" in said and "data/07/train.jsonl" in said
+        done = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3)
+        assert_refused(done, "hub_unreachable", "7 of the 20", "data/07/train.jsonl")
 
         hub.refuse = lambda method, path: (401, {})
-        said = scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=2).stderr
-        assert "gated or private" in said and "only 7 of the 20 files" in said and "HF_TOKEN" in said
+        done = scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=2)
+        assert_refused(done, "hub_forbidden", "7 of the 20", "HF_TOKEN")
 
         hub.refuse = lambda method, path: (429, {"Retry-After": "0"}) if "/api/" in path else None
         assert "Trying again" not in scorewright(*CHECK, cwd=tmp_path, env=hub.env).stderr
@@ -93,22 +94,22 @@ def unlisted_cache(folder, files):
 def test_a_split_that_cannot_be_shown_whole_is_read_only_by_naming_its_folder(tmp_path):
     unlisted_cache(tmp_path / "my cache", shards(2) | {"data/test.jsonl": b"{}"})
     with serve_hub({}, tmp_path / "my cache" / "hf") as hub:
-        said = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3).stderr
-        assert "the 2 files in its cache" in said
-        (accepted,) = shlex.split(said.rpartition("data set: ")[2])
+        done = scorewright(*CHECK, cwd=tmp_path, env=hub.offline, expect=3)
+        assert_refused(done, "unlisted_cache", "2 files")
+        (accepted,) = shlex.split(done.stderr.rpartition("data set: ")[2])
         assert json.loads(scorewright("check", accepted, "--json", cwd=tmp_path, env=hub.offline).stdout)["rows"] == 2
 
 
 @pytest.mark.parametrize(
     ("name", "split", "recorded", "refusal"),
     [
-        ("train-{:05}-of-00003.jsonl", "train", [], "only 2 of the 3 files"),
+        ("train-{:05}-of-00003.jsonl", "train", [], "hub_unreachable"),
         ("data/train-{:05}-of-00002.jsonl", "train", [], None),
-        ("one config/train-{:05}-of-00002.jsonl", "train", [], "whole split"),
-        ("data/train_sft-{:05}-of-00002.jsonl", "train", [], "whole split"),
-        ("data/test-{:05}-of-00002.jsonl", "eval", [], "whole split"),
+        ("one config/train-{:05}-of-00002.jsonl", "train", [], "unlisted_cache"),
+        ("data/train_sft-{:05}-of-00002.jsonl", "train", [], "unlisted_cache"),
+        ("data/test-{:05}-of-00002.jsonl", "eval", [], "unlisted_cache"),
         ("train-{}.jsonl", "train", ["train-0.jsonl", "train-1.jsonl"], None),
-        ("train-{}.jsonl", "train", ["train-0.jsonl", "train-1.jsonl", "train-2.jsonl"], "whole split"),
+        ("train-{}.jsonl", "train", ["train-0.jsonl", "train-1.jsonl", "train-2.jsonl"], "unlisted_cache"),
     ],
 )
 def test_only_shards_or_a_receipt_show_an_unlisted_split_whole(tmp_path, monkeypatch, name, split, recorded, refusal):
@@ -117,7 +118,7 @@ def test_only_shards_or_a_receipt_show_an_unlisted_split_whole(tmp_path, monkeyp
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "hf" / "assets"))
     monkeypatch.setattr("huggingface_hub.HfApi.repo_info", Mock(side_effect=ConnectionError))
     settings = DataSection(train="owner/set", eval="owner/set", revision=COMMIT)
-    with pytest.raises(NoResources, match=refusal) if refusal else nullcontext():
+    with refused(refusal, "owner/set", kind=NoResources) if refusal else nullcontext():
         assert open_data(settings, split, QuietReporter(), recorded=recorded).names == list(files)
 
 
@@ -145,31 +146,38 @@ def test_too_many_requests_to_xet_storage_are_waited_out(tmp_path, route):
 
 
 @pytest.mark.parametrize(
-    ("error", "tries", "hint"),
+    ("error", "tries", "cause"),
     [
-        (ConnectionError("Rate limited: HTTP status client error (429 Too Many Requests), domain: x"), 7, "limits"),
-        (RuntimeError("CAS service error : HTTP status client error (429 Too Many Requests), domain: x"), 7, "limits"),
-        (RuntimeError("Data integrity error: chunk 429 is malformed"), 1, "Check the network"),
+        (
+            ConnectionError("Rate limited: HTTP status client error (429 Too Many Requests), domain: x"),
+            7,
+            "hub_rate_limit",
+        ),
+        (
+            RuntimeError("CAS service error : HTTP status client error (429 Too Many Requests), domain: x"),
+            7,
+            "hub_rate_limit",
+        ),
+        (RuntimeError("Data integrity error: chunk 429 is malformed"), 1, "download_failed"),
     ],
 )
-def test_a_lasting_failure_of_xet_storage_gets_the_hint_that_fits(monkeypatch, error, tries, hint):
+def test_a_lasting_failure_of_xet_storage_has_the_cause_that_fits(monkeypatch, error, tries, cause):
     download = Mock(side_effect=error)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("time.sleep", Mock())
-    with pytest.raises(NoResources) as raised:
+    with refused(cause, "a.jsonl", kind=NoResources):
         HubRepo("owner/set", "dataset", COMMIT, ["a.jsonl"], Mock()).fetch("a.jsonl")
-    assert hint in raised.value.hint and download.call_count == tries
+    assert download.call_count == tries
 
 
 @pytest.mark.parametrize(
-    ("refusal", "code", "words"),
+    ("refusal", "code", "cause"),
     [
-        ((429, {"Retry-After": "0"}), 3, "The hub limits requests"),
-        ((401, {"X-Error-Code": "GatedRepo"}), 2, "owner/set is gated or private"),
-        ((403, {}), 2, "owner/set is gated or private"),
+        ((429, {"Retry-After": "0"}), 3, "hub_rate_limit"),
+        ((401, {"X-Error-Code": "GatedRepo"}), 2, "hub_forbidden"),
+        ((403, {}), 2, "hub_forbidden"),
     ],
 )
-def test_a_refused_download_names_its_cause(hub, tmp_path, refusal, code, words):
+def test_a_refused_download_names_its_cause(hub, tmp_path, refusal, code, cause):
     hub.refuse = lambda method, path: refusal if "/resolve/" in path else None
-    said = scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=code).stderr
-    assert words in said and "HF_TOKEN" in said
+    assert_refused(scorewright(*CHECK, cwd=tmp_path, env=hub.env, expect=code), cause, "owner/set", "HF_TOKEN")

@@ -2,12 +2,12 @@
 
 import pytest
 
-from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from harness.data.staging import open_sources
 from harness.inputs.data import open_data
 from harness.report.terminal import PlainReporter
+from tests.support.errors import refused
 
 NAMES = ["data/a/train.parquet", "data/a/evaluation-0.parquet", "data/restraint/evaluation.parquet", "README.md"]
 
@@ -32,7 +32,7 @@ def test_a_local_source(tmp_path, monkeypatch, split, source, names):
     settings = override_recipe(Recipe(), [f"data.{split}={source}"]).data
     files = open_data(settings, split, PlainReporter()).files()
     assert [file.name for file in files] == names and all(file.path.exists() for file in files)
-    with pytest.raises(BadInput, match="split tset"):
+    with refused("no_such_split", "data.train", "tset"):
         open_data(override_recipe(Recipe(), ["data.train=set:tset"]).data, "train", PlainReporter())
 
 
@@ -40,7 +40,7 @@ def test_a_folder_never_mixes_splits_or_drops_a_shard_in_silence(tmp_path, capsy
     for name in ("data.jsonl", "test.jsonl", "train-2.xlsx"):
         (tmp_path / name).touch()
     settings = override_recipe(Recipe(), [f"data.train={tmp_path}"]).data
-    with pytest.raises(BadInput, match=r"test\.jsonl, which is named for another split"):
+    with refused("mixed_splits", "data.train", "test.jsonl"):
         open_data(settings, "train", PlainReporter())
     (tmp_path / "train-1.jsonl").touch()
     assert open_data(settings, "train", PlainReporter()).names == ["train-1.jsonl"]
@@ -77,7 +77,7 @@ def test_a_file_that_is_left_out_for_its_format_must_be_a_copy_by_its_name(tmp_p
         (tmp_path / name).touch()
     assert used(tmp_path) == ["a.jsonl"]
     (tmp_path / "b.jsonl.zst").touch()
-    with pytest.raises(BadInput, match=r"b\.jsonl\.zst is in another format"):
+    with refused("mixed_formats", "data.train", "b.jsonl.zst"):
         used(tmp_path)
     assert used(f"{tmp_path}/*.jsonl*") == ["a.jsonl", "b.jsonl.zst"]
     assert used(tmp_path, recorded={"train": ["a.jsonl"]}) == ["a.jsonl"]
