@@ -1,1 +1,1 @@
-"""Speed and memory. docs/performance.md gives the method and the figures."""
+"""Speed and memory. docs/figures.md gives the method and the figures."""

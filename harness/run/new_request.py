@@ -156,7 +156,7 @@ def _cluster(options: LaunchOptions) -> Cluster:
         return Cluster()
     if options.node_rank is None or options.master is None or options.run_id is None:
         raise BadInput(
-            "--nodes, --node-rank, --master and --run-id go together.", "docs/shared-hosts.md has an example."
+            "--nodes, --node-rank, --master and --run-id go together.", "docs/guides/shared-hosts.md has an example."
         )
     if options.restarts:
         raise BadInput("--restarts works on one node only.", "With several, have the scheduler run `resume` on each.")

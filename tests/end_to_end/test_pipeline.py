@@ -1,4 +1,4 @@
-"""SFT, DPO and LoRA through the real command, and the tutorial."""
+"""SFT, DPO and LoRA through the real command, and a chain from SFT to GRPO on a pretrained model."""
 
 import json
 import math
@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from tests.support.command import (
-    ROOT,
     assert_valid_receipts,
     environment,
     evaluation_of,
@@ -151,9 +150,27 @@ def test_the_reference_is_computed_once_and_the_cache_changes_no_bit(models, tmp
     )
 
 
+CHAIN = """
+echo '{extends: smollm2-135m, data: {train: pairs.jsonl, eval: test.jsonl}}' > mine.yaml
+scorewright check pairs.jsonl data.eval=test.jsonl --kind cm
+scorewright train sft --recipe mine.yaml lora.rank=8 --out runs/sft
+scorewright train rm --recipe mine.yaml model.source=runs/sft --out runs/rm
+scorewright train cm --recipe mine.yaml model.source=runs/sft --out runs/cm
+scorewright eval runs/rm --data test.jsonl --report rm.html
+scorewright generate runs/sft --data test.jsonl --out candidates.jsonl \\
+  generation.responses=4 generation.max_new_tokens=32
+scorewright best-of-n runs/rm --cost runs/cm --data candidates.jsonl --out picks.jsonl
+scorewright train grpo --recipe mine.yaml model.source=runs/sft reward.model=runs/rm cost.model=runs/cm \\
+  generation.responses=4 generation.max_new_tokens=32 optimizer.lr=2e-5 --out runs/grpo
+scorewright eval runs/sft runs/grpo --data test.jsonl reward.model=runs/rm cost.model=runs/cm \\
+  generation.max_new_tokens=32
+scorewright verify runs/grpo
+"""
+
+
 @pytest.mark.slow
-def test_the_tutorials_commands_work(shared_data, tmp_path):
-    """On public rows in the tutorial's columns: the shortest, so that it takes minutes."""
+def test_a_pretrained_model_goes_from_sft_to_grpo_and_claims_no_safety_on_few_rows(shared_data, tmp_path):
+    """On the shortest public rows, so that it takes minutes."""
     rows = sorted(lines_of(shared_data / "pku-safety" / "train.jsonl"), key=lambda row: len(str(row)))[:24]
     pairs = [
         {"prompt": row["prompt"], "chosen": row[f"response_{safer}"], "rejected": row[f"response_{1 - safer}"]}
@@ -162,10 +179,9 @@ def test_the_tutorials_commands_work(shared_data, tmp_path):
     ]
     write_lines(tmp_path / "pairs.jsonl", pairs[:16])
     write_lines(tmp_path / "test.jsonl", pairs[16:])
-    commands = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL))
     path = f"{Path(sys.executable).parent}:{environment({})['PATH']}"
     done = subprocess.run(
-        ["bash", "-ec", commands],
+        ["bash", "-ec", CHAIN],
         cwd=tmp_path,
         env=environment(users("HF_HUB_OFFLINE") | {"PATH": path}),
         capture_output=True,

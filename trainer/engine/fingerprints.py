@@ -1,4 +1,4 @@
-"""Computes the batch and gradient fingerprints that a replay compares. docs/reproducibility.md describes them."""
+"""Computes the batch and gradient fingerprints that a replay compares."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
