@@ -169,6 +169,7 @@ def package_items(sources: dict[str, Source], stack: Stack, runtime: RuntimeChoi
             raise NoResources(
                 f"there is no {runtime} image to put in the bundle.",
                 f"Build it with `scorewright image --runtime {runtime}`, or name one with {READY_IMAGE}.",
+                cause="no_image",
             )
         built.build(stage_source(session.run.work / "source"), None, session.reporter)
         items[built.image_file] = PlannedFile(built.image_bytes(), built.save_image)
@@ -240,7 +241,9 @@ def _sizes(plan: BundlePlan) -> Report:
 def refuse_target(out: Path, artifacts: Artifacts) -> None:
     refuse_used(out)
     if artifacts.form != "receipt" and out.resolve().is_relative_to(artifacts.home.root):
-        raise BadInput(f"{out} is inside the folder being bundled.", "Name another folder with --out.")
+        raise BadInput(
+            f"{out} is inside the folder being bundled.", "Name another folder with --out.", cause="out_inside_source"
+        )
 
 
 def plan_bundle(
@@ -256,6 +259,7 @@ def plan_bundle(
         raise BadInput(
             "the run is still running, died, or has no updates, so there is nothing final to replay.",
             "Bundle it once it has ended. `scorewright runs` shows how it is doing.",
+            cause="run_unfinished",
         )
     recipe = with_local_inputs(receipt.recipe, artifacts.home, receipt, locate_inputs(artifacts, moved))
     needed = [key.name for key in input_keys(recipe) if ("model" if key.type.is_model else "data") not in without]
@@ -291,7 +295,11 @@ def _receipt_items(artifacts: Artifacts) -> PlannedFiles:
         paths[metrics.name] = metrics
     files = {file.name: file for file in hash_files(paths)}
     if metrics.name in files and files[metrics.name].sha256 != artifacts.receipt.subjects.get(metrics.name):
-        raise BadInput("metrics.jsonl does not match the receipt.", "`scorewright verify` lists every difference.")
+        raise BadInput(
+            "metrics.jsonl does not match the receipt.",
+            "`scorewright verify` lists every difference.",
+            cause="changed_output",
+        )
     return {name: PlannedFile.copy(file) for name, file in files.items()}
 
 
@@ -312,7 +320,7 @@ def write_bundle(plan: BundlePlan, out: Path, reporter: Reporter) -> int:
     """Returns the number of bytes written."""
     if (free := free_disk(out)) < (needed := sum(plan.sizes.values())):
         problem = f"the bundle needs {byte_size(needed)}, and the disk of {out} has {byte_size(free)} free."
-        raise NoResources(problem, "Free some space, or name another folder with --out.")
+        raise NoResources(problem, "Free some space, or name another folder with --out.", cause="disk_too_small")
     with staged(out) as folder:
         for part, items in plan.parts.items():
             if items:
@@ -325,11 +333,17 @@ def write_bundle(plan: BundlePlan, out: Path, reporter: Reporter) -> int:
 def _write(items: PlannedFiles, folder: Path) -> dict[str, BundledFile]:
     for name, item in items.items():
         if not is_inside(name):
-            raise BadInput(f"the receipt names an input {name}, which would lie outside the bundle.")
+            raise BadInput(
+                f"the receipt names an input {name}, which would lie outside the bundle.", cause="path_leads_out"
+            )
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         item.write(folder / name)
     hashes = sha256_of_files({name: folder / name for name in items})
     for name, item in items.items():
         if item.sha256 not in (None, hashes[name]):
-            raise BadInput(f"{name}, from {item.origin}, does not have the hash that it should.", "Run this again.")
+            raise BadInput(
+                f"{name}, from {item.origin}, does not have the hash that it should.",
+                "Run this again.",
+                cause="changed_file",
+            )
     return {name: BundledFile(bytes=(folder / name).stat().st_size, sha256=hashes[name]) for name in items}

@@ -178,7 +178,9 @@ def clean(cleaning: Cleaning) -> int:
         return 0
     with locked_log(run):
         if has_live_trainer(run) or len(Receipt.read(run.receipt).record.attempts) != cleaning.attempts:
-            raise BadInput(f"{run.root} has been resumed since it was looked at.", "Run `clean` again.")
+            raise BadInput(
+                f"{run.root} has been resumed since it was looked at.", "Run `clean` again.", cause="run_was_resumed"
+            )
         for item in reversed(freed):
             # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
             folder = item.path

@@ -4,6 +4,7 @@ Everything that records, checks, locates or bundles an input goes by `input_keys
 in `sources_of`, and the code that finds its files and returns them as an `Input`.
 """
 
+import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -96,21 +97,21 @@ class InputKey:
         """None for a held-out split too, since a data set's revision goes with its training split."""
         return None if self.name.endswith(".eval") else self.revision_key
 
-    @cached_property
-    def folders(self) -> tuple[str, ...]:
-        return tuple(f"{folder}/{self.part}" if self.part else folder for folder in self.type.folders)
-
     @property
     def folder(self) -> str:
         """Where a receipt lists its files, other than images."""
-        return self.folders[0]
+        return self._prefixes[0].removesuffix("/")
 
-    def name_within(self, name: str) -> str | None:
-        """Turns a file's name in a receipt into its name in the source. Returns None for another input's file."""
-        return next((name.removeprefix(f"{each}/") for each in self.folders if name.startswith(f"{each}/")), None)
+    @cached_property
+    def _prefixes(self) -> tuple[str, ...]:
+        return tuple(posixpath.join(folder, self.part, "") for folder in self.type.folders)
 
     def among(self, hashes: Hashes) -> dict[str, str]:
-        return {name: digest for name, digest in hashes.items() if self.name_within(name) is not None}
+        return {name: digest for name, digest in hashes.items() if name.startswith(self._prefixes)}
+
+    def name_within(self, name: str) -> str:
+        """Turns the name of one of its files in a receipt into the file's name in the source."""
+        return name.split("/", 2 if self.part else 1)[-1]
 
     def revision_in(self, receipt: Receipt, hub_id: str) -> str | None:
         if self.revision_key is None:

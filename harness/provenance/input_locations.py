@@ -144,8 +144,9 @@ def locate_files(run: RunFolder, receipt: Receipt, moved: Locations) -> dict[Inp
 
 def _locate(key: InputKey, receipt: Receipt, sources: Locations, local: LocalPaths, is_given: bool) -> InputLocation:
     source, names = sources[key.name], list(key.among(receipt.input_hashes))
-    root, is_remembered = _root_of(key, source, receipt), source == local.sources.get(key.name)
-    paths = {name: (root or Path(source or "")) / str(key.name_within(name)) for name in names}
+    place = separate_split(source or "")[0]
+    root, is_remembered = _root_of(key, place, receipt), source == local.sources.get(key.name)
+    paths = {name: (root or Path(place)) / key.name_within(name) for name in names}
     remembered = {name: Path(local.files[name]) for name in names if name in local.files}
     reason = ""
     if root is None and not is_given:
@@ -154,17 +155,16 @@ def _locate(key: InputKey, receipt: Receipt, sources: Locations, local: LocalPat
     elif not (key.type.is_model and f"{key.folder}/{ADAPTER_CONFIG}" in names):
         paths |= remembered
         files = [name for name in names if not is_image(name)]
-        if not key.type.is_model and len(files) == 1 and Path(source or "").is_file():
-            paths[files[0]] = Path(source or "")  # it may have been renamed
+        if len(files) == 1 and Path(place).is_file():
+            paths[files[0]] = Path(place)  # it may have been renamed
     elif not (root and (root / ADAPTER_CONFIG).exists()):  # only a bundle has an adapter and its base in one folder
         paths = remembered if is_remembered and sources["model.base"] == local.sources.get("model.base") else {}
         reason = "of an adapter or its base that has moved; `replay` checks it"
     return InputLocation(root, paths, {name: reason for name in names if name not in paths}, is_remembered)
 
 
-def _root_of(key: InputKey, source: str | None, receipt: Receipt) -> Path | None:
-    place = separate_split(source)[0] if source and not key.type.is_model else source
-    if place is None or is_built_in(place):
+def _root_of(key: InputKey, place: str, receipt: Receipt) -> Path | None:
+    if not place or is_built_in(place):
         return None
     if not is_local(place):
         from huggingface_hub import constants

@@ -112,7 +112,7 @@ def _check_inputs(
                 named[name] = bundled[name], digest
             elif name in location.unlocated:
                 found.unchecked[name] = location.unlocated[name]
-            elif key.name in moved and not str(key.name_within(name)).startswith(ELSEWHERE):
+            elif key.name in moved and not key.name_within(name).startswith(ELSEWHERE):
                 named[name] = location.paths[name], digest
             else:
                 others[name] = location.paths[name], digest
