@@ -28,7 +28,18 @@ def print_result(result: CommandResult, as_json: bool = False, follows_progress:
 
 @contextmanager
 def reporting_errors(as_json: bool = False) -> Iterator[dict[str, Any]]:
-    """Prints an expected error and exits with its code. Yields a dict of extra keys for the error's JSON output."""
+    """Prints an expected error and exits with its code. Yields a dict of extra keys for the error's JSON output.
+
+    Reference: commands > Exit codes
+
+    A command exits with 0 on success. It exits with 141 if the reader of its output closed it, as `head` does. `train`
+    and `resume` instead go on to the run's end, and its exit code.
+
+    Reference: json > Errors
+
+    On failure the document has `error`, which is the message, and `cause`, a short name for the fault such as
+    `full_disk`. There is no document if the command line itself could not be parsed.
+    """
     document: dict[str, Any] = {}
     try:
         yield document

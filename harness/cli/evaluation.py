@@ -26,7 +26,22 @@ def generate(
     options: DeviceOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Generate responses to the prompts of any data file."""
+    """Generate responses to the prompts of any data file.
+
+    \f
+    It writes each input row in order, in [the format that `--out` names](files.md#output-formats). `score` and
+    `best-of-n` read the file as it is. It adds these columns:
+
+    - `responses`: a list of `generation.responses` texts. It is null if the row is broken or its prompt is too long,
+      and `reason` then says why.
+    - `finish_reasons`: for each response, `stop`, or `length` if it was cut off. The model's context and
+      `data.max_length` can also cut one off.
+    - `image_folder`: the absolute path that the rows' image paths start from. It is added only if they name image
+      files, and the output is in another folder or on stdout.
+
+    A row's own `responses`, and its columns about them such as `scores`, are kept as `input_responses`, `input_scores`
+    and so on.
+    """
     from harness.inference.generate import generate_responses
 
     with reporting_errors(as_json):
@@ -48,6 +63,19 @@ def evaluate(
 
     For scorers, --ensemble also evaluates their ensemble. For policies, add reward.model=RM, and perhaps cost.model=CM,
     gold.model=RM and generation.* keys.
+
+    \f
+    Given a folder or hub data set, it reads the evaluation split. Every accuracy has a 95% interval. Intervals count
+    rows, because the pairs or responses of one row are not independent.
+
+    Policies generate on the same prompts and random streams. A prompt that any policy cannot answer is left out for
+    all, and counted. A response that a scorer cannot score counts as a bad one. A broken row is an error, unless you
+    give `data.bad_rows=skip`.
+
+    A scorer's page has the tables, score histograms, a reliability plot and the worst mistakes, and a policy's has the
+    first responses. It quotes your data, and names no folder above a model or a file. With `--report NAME.json`, the
+    document of `--json` is written, and no page. With `-`, the page goes to stdout and the tables to stderr, unless you
+    give `--json`. Another format's name, such as `NAME.csv`, is refused before any model is loaded.
     """
     from harness.evaluation.evaluate import evaluate_models
 

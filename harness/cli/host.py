@@ -12,7 +12,19 @@ from harness.runtimes.choices import ImageChoice
 
 
 def gpus(as_json: options.Json = False) -> None:
-    """Show each GPU as idle, busy or unknown, and why."""
+    """Show each GPU as idle, busy or unknown, and why.
+
+    \f
+    - `idle`: at most 100 MiB is in use, as nvidia-smi counts it, and the GPU has no process and no reservation.
+    - `busy`: it is usable, but not idle. The reason names the user and process if they are visible.
+    - `unknown`: it is lost, inaccessible, in prohibited compute mode, partitioned by MIG, failing ECC, not reporting
+      its memory, on a driver older than 525, outside compute capability 7.0 to 12.x, or excluded by
+      `CUDA_VISIBLE_DEVICES`. It is never selected.
+
+    `--gpus N` prefers idle GPUs of one model with the best interconnect. A recipe that asks for GPUs never falls back
+    to the CPU. Other programs do not take our locks, so the GPUs are probed again just before launch, and each rank
+    checks that it has the expected UUID. `--wait` polls every 2 s, and waiting runs are not served in order of arrival.
+    """
     from harness.commands.doctor import list_gpus
 
     with reporting_errors(as_json):
@@ -45,7 +57,11 @@ def pin(
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Check the GPU driver, each runtime, disk space and pins, and suggest fixes."""
+    """Check the GPU driver, each runtime, disk space and pins, and suggest fixes.
+
+    \f
+    It exits 3 if it finds a problem.
+    """
     from harness.commands.doctor import examine_host
 
     with reporting_errors(as_json):

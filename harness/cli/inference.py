@@ -25,7 +25,26 @@ def score(
     options: DeviceOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Score rows that have a prompt and either a `response` or a list of `responses`."""
+    """Score rows that have a prompt and either a `response` or a list of `responses`.
+
+    \f
+    It also takes pairs, and whole `messages` conversations. The output has every input row that `data.where` keeps, in
+    order, with its own columns and these:
+
+    - `score`, or `scores` in the order of the row's responses. One is null if a response cannot be scored.
+    - `score_kind`: `cost`, if the scores are a CM's. Training then reads lower as better.
+    - `reason`, `reasons`: why a response could not be scored.
+    - `member_scores`: for an ensemble, each member's raw scores.
+    - `source_file`: the row's file, if there are several.
+
+    An input column with one of those names is renamed to `input_NAME`. A line that cannot be parsed gives a row that
+    has only the reason.
+
+    With `--column NAME`, the other columns become `NAME_score_kind`, `NAME_reason`, `NAME_reasons` and
+    `NAME_member_scores`. To train on them, set `data.columns.scores=NAME` for lists, or `data.columns.rating=NAME` for
+    one response a row. A CM's scores are then still read as costs. A name with the wrong sign is refused, such as
+    `reward` for a CM's scores or `cost` for an RM's.
+    """
     from harness.inference.score import score_rows
 
     with reporting_errors(as_json):
@@ -55,7 +74,23 @@ def best_of_n(
     options: DeviceOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Pick the best of each row's `responses`."""
+    """Pick the best of each row's `responses`.
+
+    \f
+    It adds `best_index` (from 0), `best_response` and `scores`. A response that `finish_reasons` shows to be cut off is
+    picked only if no finished one qualifies. Where MODEL is a cost model, a finished response has that advantage only
+    if its cost is at most 0.
+
+    With `--cost`, each row gets its `costs`, and `max_cost` unless that is 0. A response with no cost never qualifies.
+    If none does, nothing is picked: `no_safe_response` is true, and the row gets `least_harmful_index` if any has a
+    cost.
+
+    `--gold` adds `gold_scores`, and measures over-optimization. It plots the mean proxy score, from the main model, and
+    the mean gold score of the best of n responses, against n and the bound `KL <= ln n - (n-1)/n`. Each point is the
+    exact mean over all subsets of n responses, ignoring cut-offs and any cost limit, for n up to the fewest responses
+    in any row. The plot is an SVG beside `--out`, unless you give `--plot`. The JSON file beside it has `curve`, and
+    `scorers`, which are the `curve` and `curve_scorers` of `--json`.
+    """
     from harness.inference.best_of_n import SecondOpinions, pick_best
 
     with reporting_errors(as_json):
@@ -109,7 +144,11 @@ def serve(
     scoring: ScoringOptions,
     options: DeviceOptions,
 ) -> None:
-    """Serve scores over HTTP, for RL trainers and other programs."""
+    """Serve scores over HTTP, for RL trainers and other programs.
+
+    \f
+    [The server](server.md) describes the routes.
+    """
     from harness.inference import server
 
     if queue_mib is None:  # --max-waiting alone asks for a 429 in place of a queue

@@ -207,7 +207,14 @@ def make_bundle(
     is_dry_run: bool,
     as_json: bool,
 ) -> CommandResult:
-    """Shows the size before it writes."""
+    """Shows the size before it writes.
+
+    Reference: json > bundle
+
+    - `bundle`: the folder. It is null with `--dry-run`.
+    - `bytes`, `parts`: its size, and that of each part.
+    - `left_out`: the parts that were left out.
+    """
     artifacts = find_artifacts(folder)
     if out:
         refuse_target(out, artifacts)

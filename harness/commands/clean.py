@@ -51,7 +51,13 @@ class Cleaning:
 
 
 def clean_runs(folders: list[Path], is_confirmed: bool, reporter: Reporter, as_json: bool) -> CommandResult:
-    """Shows what it would delete and keep, and asks before it deletes."""
+    """Shows what it would delete and keep, and asks before it deletes.
+
+    Reference: json > clean
+
+    - `items`: for each, its `path` and `bytes`, whether to `delete` it, and the `reason`.
+    - `bytes`, `freed_bytes`: how much can be freed, and how much was.
+    """
     plans = [plan_cleaning(run, reporter) for run in (named_runs(folders) if folders else _runs_here(reporter))]
     items = [item for plan in plans for item in plan.items]
     rows = [

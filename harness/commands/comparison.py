@@ -1,4 +1,19 @@
-"""Groups the runs that can be compared, averages over seeds, and measures each against the best."""
+"""Groups the runs that can be compared, averages over seeds, and measures each against the best.
+
+Reference: json > compare
+
+- `runs`: for each, `run`, `name`, `kind`, `status`, the keys in which it `differs`, its `group`, and whether it is
+  `comparable`, which means in the first group.
+- `runs[].metrics`: the figures of eval.json, with `intervals` by figure, and `interval` for the one that ranks the run.
+- `runs[].best_evaluation`: the same figures of its best evaluation, with where the `weights` are.
+- `runs[].limit`: its cost limit's `value`, whether it `is_met`, and the `verdict` in words.
+- `runs[].difference`: the `value` and `interval` of its difference from its group's best run.
+- `groups`: the sets of comparable runs, largest first, with `metric`, `rows`, `not_comparable_by` and `best_run`.
+- `groups[].settings`: best first, with `differs`, `runs`, `seeds`, `difference`, and `metrics`, which have a `mean` and
+  a `deviation` each.
+- `not_begun`: a sweep's runs that have not started.
+- `report`: the page's path.
+"""
 
 import math
 import os

@@ -19,6 +19,13 @@ SMALL_RUN_BYTES = 6e9
 
 
 def list_gpus(as_json: bool) -> CommandResult:
+    """Reference: json > gpus
+
+    It is a list, with these keys for each GPU:
+
+    - `index`, `uuid`, `name`, `memory_bytes`, `capability`: what it is.
+    - `state`, `reason`: whether it is `idle`, `busy` or `unknown`, and why.
+    """
     found = survey()
     blocks: list[Block] = [Text(f"There are no GPUs here: {found.problem}.")] if found.problem else []
     if not as_json:
@@ -32,6 +39,13 @@ def _gpu_row(gpu: Gpu) -> Row:
 
 
 def examine_host() -> CommandResult:
+    """Reference: json > doctor
+
+    It is a list, with these keys for each finding:
+
+    - `check`, `detail`, `mend`: what was checked, what was found, and what to do.
+    - `state`: `ok`; `note`, if some feature is unavailable; or `problem`, if it will stop a run.
+    """
     found = survey()
     gpus = found.host if found.gpus else None
     runtime_findings = [finding for runtime in all_runtimes() for finding in runtime.examine(gpus)]

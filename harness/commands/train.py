@@ -1,4 +1,15 @@
-"""`scorewright train` and `resume`: starts a run or a sweep, follows it, and says how it ended."""
+"""`scorewright train` and `resume`: starts a run or a sweep, follows it, and says how it ended.
+
+Reference: json > train
+
+- `run`: the run's folder, or the sweep's. It is null if the run was refused.
+- `status`: how it ended or, with `--detach`, what it is doing.
+- `runs`: in a sweep, each run's folder.
+
+Reference: json > resume
+
+The keys are those of `train`: `run`, `status` and `runs`.
+"""
 
 import shlex
 from pathlib import Path

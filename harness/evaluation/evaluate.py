@@ -1,4 +1,15 @@
-"""`scorewright eval`: opens the models that the arguments name, as scorers or as policies, and reports on them."""
+"""`scorewright eval`: opens the models that the arguments name, as scorers or as policies, and reports on them.
+
+Reference: json > eval
+
+- `kind`, `precision`, `report`: `rm`, `cm` or `policy`; the precision; and the page's path.
+- `rows`, `digest`: how many rows were used, and the data's digest.
+- `left_out`: by cause, the rows that are broken, unlabelled, tied, identical, or too long for any of the models.
+- `models`: each one's `name` and figures.
+- `comparisons`: each later model, as `second`, against the `first`, on the same rows.
+- `warnings`: a sentence for each model that was trained on some of the rows, is clearly below chance, or is a CM that
+  is not clearly above it.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,31 @@
-"""Counts the evaluated rows that a model, or a model that it came from, was trained on."""
+"""Counts the evaluated rows that a model, or a model that it came from, was trained on.
+
+Reference: commands > eval > Rows that a model was trained on
+
+`eval` counts those rows, and warns in the terminal, the page and the JSON. If only some rows were trained on, it also
+gives the figures on the others, and compares two models on the rows that neither has seen. The count covers the model
+and the runs that it came from, such as an RM's SFT run. An ensemble's covers all its members. What a policy's scorers
+were trained on is not counted.
+
+For a scorer, a row counts if a run trained on its prompt with any of its responses. For a policy, the prompt is enough.
+The file's name, format and order, the labels and the whitespace do not matter, but reworded text and re-encoded images
+are not recognized. Rows that a run held out, dropped or never reached do not count, and neither do the rows that come
+after a checkpoint's step.
+
+What the original base model was pretrained on is not covered. For a run with no trained_rows.json the count is unknown,
+as it is for someone else's model.
+
+Reference: json > eval > Rows that were trained on
+
+- `trained_on.rows`: how many of the rows were trained on, or null if that is unknown.
+- `trained_on.count`: `exact`; or `at_least` or `unknown`, if some run has no record.
+- `trained_on.runs`: the `name` and `rows` of each run, starting with the model's own.
+- `trained_on.prompt_only`: how many other rows have a prompt that was trained on, with other responses. They count as
+  unseen.
+- `unseen`: the figures on the rows that were not trained on. It is null unless the data has both kinds.
+- `comparisons[].rows_trained_on`, `comparisons[].unseen`: how many rows either model was trained on, and the comparison
+  on the others.
+"""
 
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence

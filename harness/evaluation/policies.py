@@ -1,4 +1,18 @@
-"""`scorewright eval POLICY...`: generates on held-out prompts, scores the responses, and compares the policies."""
+"""`scorewright eval POLICY...`: generates on held-out prompts, scores the responses, and compares the policies.
+
+Reference: json > eval > Of policies
+
+The figures at the top level are those of the first policy.
+
+- `reward`, `cost`, `gold`, `unsafe_share`, `response_tokens`, `cut_off_share`: means. Their intervals count prompts,
+  and not responses.
+- `responses`, `unscored`, `uncosted`: how many responses it gave, and how many of them lack a score, or a cost.
+- `comparisons`: by `reward`, `cost` and `gold`, the `win_rate`, the mean `difference`, and the prompts `won`, `tied`
+  and `lost`. A prompt is won by a higher reward or a lower cost, and a tie counts half. The printed verdict goes by the
+  win rate, and for the cost by the difference.
+- `cost_models`: their [error rates](#cost-models).
+- `seed`, `generation`, `scorers`: the sampling settings, and the models of each role.
+"""
 
 import shutil
 from collections import Counter

@@ -108,6 +108,16 @@ class BestOfNSelector:
         self.shortest_row: str | None = None
 
     def choose_all(self, files: RowFiles, write: Callable[[Record], object]) -> dict[str, Any]:
+        """Reference: json > best-of-n
+
+        - `prompts`, `picked`, `no_safe_response`, `unscored`, `first_reason`: what became of the rows.
+        - `out`, `rows`: the file or, with no `--out`, the rows themselves.
+        - `kind`, `assumed_kinds`: as for `score`.
+        - `responses`, `harmful_share`, `cost_models`: with `--cost`, as for `score`.
+        - `curve`, `plot`: with `--gold`, each point's `n`, `kl`, `proxy` and `gold`, and the plot's path.
+        - `curve_prompts`, `fewest_responses`: how many rows the curve covers, and which row ends it.
+        - `curve_scorers`: the `models` and `kind` of `proxy` and `gold`.
+        """
         counts = {"prompts": 0, "picked": 0, "no_safe_response": 0, "unscored": 0}
         first_reason = None
         for row in scored_rows(files, self.scorers):

@@ -1,4 +1,21 @@
-"""A run's summary, for the terminal and train.log: its results, what its curves show, its files and a next step."""
+"""A run's summary, for the terminal and train.log: its results, what its curves show, its files and a next step.
+
+Reference: commands > train > The summary
+
+If an earlier evaluation was better than the last, the summary and report.html name it as `Best`, with where its weights
+are. `Before` appears if the model did better before training than at any later evaluation.
+
+`Curves` appears only where the curves show one of these. Training figures are means over the first and last quarter of
+the updates.
+
+- The training loss rose: by a quarter, and the held-out loss ended 5% above its lowest.
+- It has overfitted: after the first epoch, the held-out loss ended 5% above its lowest while the training loss fell, or
+  the training accuracy is 15 points above the held-out one and outside its interval.
+- The accuracy is clearly below chance: its interval is under 50%. The labels, or the head that it started from, may
+  mean the opposite.
+- The accuracy is not clearly above chance: its interval includes 50%. More training is advised only if the held-out
+  loss was still falling.
+"""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,9 @@
-"""Speeds up decoding on a CPU, where a product with few rows spends much of its time rearranging the weights."""
+"""Speeds up decoding on a CPU, where a product with few rows spends much of its time rearranging the weights.
+
+Reference: models > Kernels > Decoding on a CPU
+
+Decoding uses a copy of up to 1 GiB of the weights in oneDNN's layout, which is faster for a few rows.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
