@@ -5,13 +5,13 @@ To add one, write its algorithm in trainer/algorithms, and declare it here.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from core.metrics import ACCURACY, COST, KL, LAMBDA, LOSS, REWARD, SIGN_ACCURACY, Metric
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Purpose(str):
+@dataclass(frozen=True, kw_only=True)
+class Purpose:
     """What rows are read for: a kind of training, or a command that trains nothing. It prints as its name."""
 
     name: str
@@ -21,11 +21,8 @@ class Purpose(str):
     higher_is_worse: bool = False
     """Whether its scores are costs. It then reads safety labels, and ranks the more harmful response higher."""
 
-    def __new__(cls, *, name: str, **_: object) -> Self:
-        return super().__new__(cls, name)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def reads_rankings(self) -> bool:
@@ -79,6 +76,8 @@ class Purpose(str):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Kind(Purpose):
+    """One kind of training. It is compared and hashed as a `Purpose`, so its name tells it from the others."""
+
     algorithm: str
     """Its class in the trainer, as MODULE:NAME, since core imports no torch."""
 

@@ -109,7 +109,7 @@ class Serving(BaseModel):
     """The size of the queue in which the other requests wait. With 0 they are refused."""
     too_long: Literal["error", "truncate"]
     cost: ServedCost | None
-    assumed_kinds: dict[str, Kind] = {}
+    assumed_kinds: dict[str, str] = {}
     """By name, the kind of each member that records none and was given none."""
     replicas: int
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from core.base.errors import BadInput
-from core.kinds import PURPOSES, Purpose
+from core.kinds import Purpose
 from core.layouts.binding import Binding
 from core.layouts.candidates import MAX_LABELS
 from core.layouts.detection import Detector
@@ -126,7 +126,6 @@ class SampleReader:
     _builders: dict[Binding, SampleBuilder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.purpose = PURPOSES.get(self.purpose, self.purpose)
         with self.naming_its_keys():
             self.mapping = UserMapping.of(self.settings)
         self._detector = Detector(self.purpose, self.mapping, self.recipe.loss)

@@ -10,11 +10,6 @@ from core.recipe.data_sections import DataSection, DataSet
 from core.recipe.rl_sections import CostSection, GenerationSection, GoldSection, RewardSection, RlSection
 from core.recipe.section import Section, TemplateArgs
 
-Kind = Literal["rm", "cm", "sft", "dpo", "grpo", "ppo"]
-REINFORCED: tuple[Kind, ...] = ("grpo", "ppo")
-"""The kinds that train on their own responses to prompts."""
-POLICIES: tuple[Kind, ...] = ("sft", "dpo", *REINFORCED)
-"""The kinds that train a language model. The others train a scorer."""
 StackName = Literal["transformers-4.48", "transformers-5"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 ShardBytes = Annotated[int, Field(ge=1024, le=10**9)]

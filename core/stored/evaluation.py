@@ -55,12 +55,6 @@ class Evaluation(ErrorRates):
     def get(self, metric: Metric) -> float | None:
         return self.metrics.get(metric.key)
 
-    def __getattr__(self, name: str) -> Any:
-        """For the callers that still name a metric as a field. It goes when the last has moved."""
-        if name in METRICS:
-            return self.metrics.get(name)
-        raise AttributeError(name)
-
     @property
     def is_of_own_responses(self) -> bool:
         """Whether the model wrote the responses, as in RL. There is then no loss."""
@@ -100,15 +94,6 @@ class Evaluation(ErrorRates):
             return None
         spread = Z * deviation / math.sqrt(rows - 1)
         return value - spread, value + spread
-
-    def accuracy_interval(self) -> Interval | None:
-        return self.interval(ACCURACY)
-
-    def interval_of(self, key: str) -> Interval | None:
-        return self.interval(METRICS[key])
-
-    def describe_score(self, key: str) -> str:
-        return self.describe(METRICS[key])
 
     def is_within(self, cost_limit: float) -> bool:
         """A response with no cost may have had any, so the mean is then not known to be within the limit."""

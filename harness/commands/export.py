@@ -43,7 +43,7 @@ ExportFormat = Literal["safe-rlhf-v", "transformers", "peft"]
 def write_safe_rlhf_v(source: Path, target: Path) -> None:
     """Converts an exported LLaVA scorer to the layout that Safe RLHF-V's code loads."""
     head = safe_open(source / HEAD_FILE, "numpy").keys()
-    if "bias" in head and ExportMetadata.read(source / METADATA_FILE).kind == "cm":
+    if "bias" in head and ExportMetadata.read(source / METADATA_FILE).kind.higher_is_worse:
         raise BadInput(
             "this cost model's head has a bias, and Safe RLHF-V's has none, so its costs would have other signs.",
             "Use --format transformers.",

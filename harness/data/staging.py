@@ -247,8 +247,9 @@ def _find_or_stage(
     """
     recipe = reader.recipe
     settings = {name: each.model_dump(mode="json", include=READING_KEYS) for name, each in recipe.data.sets().items()}
-    labels = reader.purpose, recipe.loss.safety_labels, recipe.loss.sign_weight > 0, recipe.loss.margin_scale > 0
-    learns_ties = reader.purpose.reads_examples and recipe.loss.ties == "train"
+    loss = recipe.loss
+    labels = reader.purpose.name, loss.safety_labels, loss.sign_weight > 0, loss.margin_scale > 0
+    learns_ties = reader.purpose.reads_examples and loss.ties == "train"
     hashes = {part: [(file.name, file.sha256) for file in each] for part, each in verified.items()}
     code = code_digest(PACKAGES, STAGING), *map(version, READING_PACKAGES)
     files_key = cache_key("images", hashes, settings, labels, learns_ties, reader.is_multimodal, code)
@@ -341,7 +342,7 @@ def prepare(
     names = [member.name for signal in job.signals.values() for member in signal.members]
     rl = recipe.generation.max_new_tokens, names, {name: file.sha256 for name, file in others.items()}
     # By the rows' contents, since a resumed run stages the same rows under its resolved settings.
-    rows = job.kind, [file.sha256 for file in data.rows]
+    rows = job.kind.name, [file.sha256 for file in data.rows]
     key = cache_key("tokens", rows, tokenizer, settings, rendering, shares_prefix, rl, code)
     if (folder := cache.find(key)) is None:
         owner.reporter.stage("Tokenizing")

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from core.base.errors import BadInput
-from core.kinds import RM, SFT, Kind
+from core.kinds import KINDS, RM, SFT, Kind
 from core.protocol.findings import ModelFacts
 from core.protocol.job import EnsembleRule, GenerateJob, InferenceJob, ScoreJob, Scoring, ServeJob, Serving
 from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Responses, Scored
@@ -126,12 +126,11 @@ class Scorers(ModelLauncher):
         super().__init__(session, recipe, options, devices)
         self.options = options
         self.ensembles: list[Ensemble] = []
-        self.assumed_kinds: dict[str, Kind] = {}
+        self.assumed_kinds: dict[str, str] = {}
         """By name, the kind that each model is taken for, if it records none and the user gave none."""
 
     def add_ensemble(self, names: list[str], kind: Kind | None) -> int:
         """Verifies the models' files, and returns the ensemble's position in `ensembles`."""
-        kind = kind and kind
         options = self.options
         if not math.isfinite(options.uncertainty_weight):
             raise BadInput(f"--uncertainty-weight is {options.uncertainty_weight}.", "Give a finite number.")
@@ -141,7 +140,7 @@ class Scorers(ModelLauncher):
         )
         ensemble = open_ensemble(names, kind, rule, options.normalize, self.recipe.model.base, self.session.reporter)
         if kind is None:
-            self.assumed_kinds |= {each.name: ensemble.kind for each in ensemble.scorers if not each.kind}
+            self.assumed_kinds |= {each.name: ensemble.kind.name for each in ensemble.scorers if not each.kind}
         self.ensembles.append(ensemble)
         return len(self.ensembles) - 1
 
@@ -149,7 +148,7 @@ class Scorers(ModelLauncher):
         """Returns a sentence for each of `assumed_kinds`, to show with the result."""
         first = {each.name for each in self.ensembles[0].scorers}  # --kind is about these alone
         return [
-            f"{name} does not record its kind, and is assumed to be {_meaning(kind)}."
+            f"{name} does not record its kind, and is assumed to be {_meaning(KINDS[kind])}."
             + (" Say which it is with --kind rm or --kind cm." if name in first else "")
             for name, kind in self.assumed_kinds.items()
         ]

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Literal
 
 from core.base.errors import BadInput, Interrupted, NoResources, Stopped
-from core.kinds import CM, RM, SCORING
+from core.kinds import CM, SCORING
 from core.protocol.events import Event, ServerCounts, ServerReady
 from core.protocol.job import ServedCost, Serving
 from core.reading.reader import SampleReader
@@ -134,16 +134,17 @@ def _add_models(scorers: Scorers, names: list[str], costs: list[str], weight: fl
     if weight is not None and not math.isfinite(weight):
         raise BadInput(f"--cost-weight is {weight}.", "Give a finite number.")
     order = "Use `scorewright serve RM --cost CM`."
-    if scorers.options.given_kind is CM:
+    if (kind := scorers.options.given_kind) and kind.higher_is_worse:
         raise BadInput("--kind cm does not go with --cost, which takes a cost from a reward.", order)
     scorers.convert_checkpoints([*names, *costs])
     quietly = StagesOnly(scorers.session.reporter)
-    for given, wrong, problem in (
-        (names, CM, "{} is a cost model, so as the reward it would favour harmful responses."),
-        (costs, RM, "--cost: {} is a reward model, so as the cost it would punish good responses."),
+    for given, is_cost, problem in (
+        (names, False, "{} is a cost model, so as the reward it would favour harmful responses."),
+        (costs, True, "--cost: {} is a reward model, so as the cost it would punish good responses."),
     ):
         for name in chain.from_iterable(map(members_of, given)):
-            if recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly)) is wrong:
+            kind = recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly))
+            if kind and kind.higher_is_worse != is_cost:
                 raise BadInput(problem.format(name), order)
     scorers.add_ensemble(names, scorers.options.given_kind)
     cost = scorers.ensembles[scorers.add_ensemble(costs, CM)]

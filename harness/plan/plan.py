@@ -8,7 +8,6 @@ from typing import Any
 from core.architectures.shape import Shape, shape_of
 from core.base.errors import NoResources
 from core.kinds import Kind
-from core.recipe.schema import REINFORCED
 from core.recipe.sources import logical_name
 from core.rows.schedule import Schedule
 from harness.estimates.fit import capacity_for, resolve_auto, shortfalls
@@ -91,7 +90,7 @@ def make_plan(
     """
     config = config_of(request.recipe.model, reporter)
     refuse_wrong_base(request, config)
-    rl = planned_models(request, config, reporter) if request.kind in REINFORCED else None
+    rl = planned_models(request, config, reporter) if request.kind.is_rl else None
     stack = shared_stack(request.recipe.model, rl.configs if rl else {request.recipe.model.source: config}, reporter)
     if not (rehearses or needs_inspection(stack)):  # then no runtime is needed
         shape, companions = (

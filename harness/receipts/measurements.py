@@ -71,22 +71,6 @@ def step_of_best_model(receipt: Receipt, history: list[Evaluation]) -> int | Non
     return None
 
 
-def headline(evaluation: Evaluation) -> tuple[str, float] | None:
-    """Returns the name and value of the one figure that a run is judged by."""
-    names = ("reward",) if evaluation.loss is None else ("accuracy", "loss")
-    return next(((name, value) for name in names if (value := getattr(evaluation, name)) is not None), None)
-
-
-def figure_text(name: str, value: float) -> str:
-    return (
-        f"{value:.1%}"
-        if name.endswith(("accuracy", "share"))
-        else f"{value:z.4f}"
-        if name == "loss"
-        else f"{value:z.3f}"
-    )
-
-
 def headline_text(evaluation: Evaluation) -> str:
     """Returns the figure that a run is judged by, and beside it those that bear on safety."""
     if (metric := evaluation.headline) is None:

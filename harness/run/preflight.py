@@ -87,10 +87,6 @@ def _check_local_inputs(request: Request) -> None:
                 check_columns(reader, source.files()[0])
 
 
-def is_used(key: str, kind: Kind) -> bool:
-    return kind.uses(key)
-
-
 def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: Reporter) -> None:
     """Refuses recipe keys that would do nothing in a run, or that contradict each other."""
     defaults = Recipe().by_key()

@@ -20,7 +20,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from core.base.errors import BadInput
-from core.recipe.schema import Kind
+from core.kinds import Kind
 from core.recipe.sources import is_source_key, with_sources
 from core.stored.run_folder import RunFolder
 from harness.launch.detached import WAIT_OR_STOP, is_live

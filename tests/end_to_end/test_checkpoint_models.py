@@ -75,7 +75,7 @@ def test_a_stored_checkpoint_is_a_model_with_its_base_moved(tmp_path):
     found = launch_json("eval", "run/checkpoints/step-2", "model.base=moved", "--data", "eval.jsonl", cwd=folder)
     assert (found["trained_on"]["rows"], found["trained_on"]["count"]) == (None, "unknown")  # it has no record
     (folder / "moved").rename(folder / "base")
-    kind = Receipt.read(folder / "run/receipt.json").kind
+    kind = Receipt.read(folder / "run/receipt.json").kind.name
     scorewright("train", kind, "--recipe", "run", "eval.every_steps=2", "--out", "again", cwd=folder)
     (own,) = (each for each in evaluation_of(folder / "again")["history"] if each["step"] == 2)
     assert found["score_mean"] == pytest.approx(own["score_mean"], abs=1e-4)

@@ -94,7 +94,7 @@ def loop_of(kind, keys, ranks, start_step=0):
     parts = [("", job), *([("sft-", PrepareJob(kind="sft", recipe=recipe.for_sft_term()))] if recipe.data.sft else [])]
     for prefix, own in reversed(parts):
         data, preparing = own.recipe.data, RunFolder(root / f"{prefix}preparing")
-        staged = stage(Path(data.train), kind=own.kind, held_out=data.eval and Path(data.eval))[3]
+        staged = stage(Path(data.train), kind=own.kind.name, held_out=data.eval and Path(data.eval))[3]
         (inputs / "data").unlink(missing_ok=True)
         for name in {"data", f"{prefix}data"}:
             (inputs / name).symlink_to(staged)

@@ -100,7 +100,7 @@ class Service:
             "format_version": FORMAT_VERSION,
             "status": "ok",
             "kind": self._kind.name,
-            "assumed_kinds": {name: kind.name for name, kind in self._serving.assumed_kinds.items()},
+            "assumed_kinds": self._serving.assumed_kinds,
             "sha256": hashes[0] if len(hashes) == 1 else sha256_of_listing(numbered),
             "models": models,
             "ensemble": self._scoring.ensemble.method,
