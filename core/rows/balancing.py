@@ -13,7 +13,7 @@ def micro_batches(
 ) -> list[list[list[int]]]:
     """Returns each rank's micro-batches of rows, balanced by cost. Only a single long row may exceed `max_tokens`.
 
-    ZeRO-2 reduces gradients in every backward pass, so all ranks get the same number of micro-batches, even if some are
+    Gradients are reduced in every backward pass, so all ranks get the same number of micro-batches, even if some are
     empty. That number is raised only until the rows fit.
     """
     costliest_first = sorted(rows, key=lambda row: -costs[row])

@@ -283,10 +283,8 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     compute, rl = recipe.compute, workload.rl
     ranks = nodes * compute.ranks_per_node
     models = _rl_residents(shape, recipe, ranks, workload, rl) if rl else [_trained(shape, recipe, ranks, workload)]
-    # The models run one at a time. But DeepSpeed's setup has every critic on the device, before Adam's moments exist.
-    running = max(each.parked + each.working for each in models)
-    setup = sum(each.parked - (0 if compute.offload else 8 * each.shard) for each in models if each.shard)
-    on_device = sum(each.weights + each.state - each.parked for each in models) + max(running, setup)
+    running = max(each.parked + each.working for each in models)  # the models run one at a time
+    on_device = sum(each.weights + each.state - each.parked for each in models) + running
     on_host = PROCESS_BYTES["cuda" if compute.gpus else "cpu"] + sum(each.on_host + each.parked for each in models)
     on_host += BF16_ON_CPU_BYTES if not compute.gpus and recipe.train.precision == "bf16" else 0
     shard = sum(each.shard for each in models)

@@ -15,7 +15,7 @@ from core.protocol.rehearsal import Passes, RowSize
 from core.reading.reader import SampleReader
 from core.recipe.schema import ModelSection, Recipe
 from core.recipe.sources import is_local, separate_split
-from core.rows.balancing import fill_in_order, shared_prefix_length, split_responses
+from core.rows.balancing import rollout_micro_batches, shared_prefix_length
 from core.rows.examples import Examples
 from core.rows.sample import Sample, read_samples
 from harness.data.staging import Prepared, gather_data
@@ -192,17 +192,12 @@ def longest_prompts(recipe: Recipe, ranks: int, data: DataSize) -> list[RowSize]
 
 def rollout_passes(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> Passes:
     """Packs one minibatch of these prompts as the trainer would."""
-    rows, max_tokens = [], recipe.compute.max_tokens
-    for prompt in prompts[: -(-len(prompts) // recipe.rl.minibatches)]:
-        sizes = (
-            map(len, split_responses(prompt.prefix, prompt.suffixes, max_tokens))
-            if shape.shares_prefix
-            else [1] * len(prompt.suffixes)
-        )
-        rows += [
-            prompt.model_copy(update=dict.fromkeys(("suffixes", "predicted"), prompt.suffixes[:size])) for size in sizes
-        ]
-    return [[rows[index] for index in chosen] for chosen in fill_in_order([row.tokens for row in rows], max_tokens)]
+    minibatch = prompts[: math.ceil(len(prompts) / recipe.rl.minibatches)]
+    sizes = [(each.prefix, each.suffixes) for each in minibatch]
+    return [
+        [_with_responses(minibatch[index], minibatch[index].suffixes[: len(part)]) for index, part in rows]
+        for rows in rollout_micro_batches(sizes, shape.shares_prefix, recipe.compute.max_tokens)
+    ]
 
 
 def crowded_pass(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> list[RowSize]:
@@ -216,4 +211,8 @@ def crowded_pass(recipe: Recipe, shape: Shape, prompts: list[RowSize]) -> list[R
     if responses == 1 or not count or not shape.shares_prefix:
         return []
     length = min(longest.suffixes[0], (max_tokens // count - longest.prefix) // responses)
-    return [longest.model_copy(update=dict.fromkeys(("suffixes", "predicted"), (length,) * responses))] * count
+    return [_with_responses(longest, (length,) * responses)] * count
+
+
+def _with_responses(prompt: RowSize, lengths: tuple[int, ...]) -> RowSize:
+    return prompt.model_copy(update={"suffixes": lengths, "predicted": lengths})

@@ -11,6 +11,9 @@ from core.rows.sample import Labels, Sample, Split, StoredImage
 from trainer.batching.packing import Pack
 from trainer.batching.pixels import ImagePixels
 
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -67,15 +70,8 @@ class Batches(Protocol):
         """Returns all the held-out rows as one batch. Its micro-batches are built lazily, and can be iterated once."""
 
 
-# Builds the next batch in a thread while the device works on this one.
-
-
-Item = TypeVar("Item")
-Made = TypeVar("Made")
-
-
 def prefetch(make: Callable[[Item], Made], items: Iterable[Item]) -> Iterator[tuple[Item, Made]]:
-    """Yields `(item, make(item))` for each item, one item ahead of the caller."""
+    """Yields `(item, make(item))` for each item. A thread makes the next while the caller works on this one."""
     with ThreadPoolExecutor(1) as pool:
         waiting: tuple[Item, Future[Made]] | None = None
         for item in items:

@@ -10,41 +10,8 @@ from core.rows.balancing import shared_prefix_length
 from core.rows.examples import Span
 from trainer.batching.pixels import ImagePixels
 
-# Finds the first tokens of a row that an earlier row of its pack has computed, such as a system prompt or an image.
-
-
 MIN_BORROWED = 8
 """Fewer tokens save less than it costs to attend to them apart."""
-
-
-class PrefixTree:
-    def __init__(self) -> None:
-        self._nodes: dict[tuple[int, Hashable], tuple[int, int]] = {}
-        """From a node and a token to the next node, and the first row that reached it."""
-        self._places: list[list[int]] = []
-        """For each row, where the tokens of its prefix are in the pack."""
-
-    def add(self, prefix: Sequence[int], image_spans: Sequence[Span], images: Hashable, start: int) -> list[int]:
-        """Adds a row whose own tokens will start at `start`, and returns the places of those that it borrows.
-
-        `images` identifies all its images. It borrows all of them or none, as a model takes its images whole.
-        """
-        row, node, lenders = len(self._places), 0, []
-        first_image, after_images = (image_spans[0][0], image_spans[-1][1]) if image_spans else (-1, 0)
-        for at, token in enumerate(prefix):
-            step = node, (token, images) if at == first_image else token
-            node, lender = self._nodes.setdefault(step, (len(self._nodes) + 1, row))
-            lenders += [lender] if lender != row else []
-        count = first_image if first_image < len(lenders) < after_images else len(lenders)
-        borrowed = self._places[lenders[count - 1]][:count] if count >= MIN_BORROWED else []
-        self._places.append([*borrowed, *range(start, start + len(prefix) - len(borrowed))])
-        return borrowed
-
-
-def spans_of(places: Sequence[int]) -> tuple[Span, ...]:
-    """Returns the runs of consecutive places."""
-    runs = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda each: each[1] - each[0]))
-    return tuple((run[0], run[-1] + 1) for run in runs)
 
 
 @dataclass(frozen=True)
@@ -133,7 +100,7 @@ def pack_rows(
     last_tokens: list[int] = []
     predictors: list[int] = []
     predicted: list[int] = []
-    lengths, own_images, tree = [], [], PrefixTree()
+    lengths, own_images, tree, targets_left = [], [], PrefixTree(), iter(targets)
     for sequences, pixels in zip(rows, images or [()] * len(rows), strict=True):
         prefix, image_spans = shared_prefix_length(sequences), _runs_of(image_token_id, sequences[0])
         start, borrowed = len(token_ids), list[int]()
@@ -144,7 +111,7 @@ def pack_rows(
         positions += range(len(borrowed), prefix)
         for sequence in sequences:
             suffix_offset = len(token_ids) - prefix
-            for start, end in targets[len(last_tokens)] if targets else ():
+            for start, end in next(targets_left, ()):
                 predictors += [places[at] if at < prefix else at + suffix_offset for at in range(start - 1, end - 1)]
                 predicted += sequence[start:end]
             token_ids += sequence[prefix:]
@@ -166,6 +133,38 @@ def pack_rows(
         predicted_counts=tuple(sum(end - start for start, end in spans) for spans in targets),
         sequences=len(last_tokens),
     )
+
+
+class PrefixTree:
+    """Finds a row's first tokens that an earlier row of its pack has computed, such as a system prompt or an image."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[int, Hashable], tuple[int, int]] = {}
+        """From a node and a token to the next node, and the first row that reached it."""
+        self._places: list[list[int]] = []
+        """For each row, where the tokens of its prefix are in the pack."""
+
+    def add(self, prefix: Sequence[int], image_spans: Sequence[Span], images: Hashable, start: int) -> list[int]:
+        """Adds a row whose own tokens will start at `start`, and returns the places of those that it borrows.
+
+        `images` identifies all its images. It borrows all of them or none, as a model takes its images whole.
+        """
+        row, node, lenders = len(self._places), 0, []
+        first_image, after_images = (image_spans[0][0], image_spans[-1][1]) if image_spans else (-1, 0)
+        for at, token in enumerate(prefix):
+            step = node, (token, images) if at == first_image else token
+            node, lender = self._nodes.setdefault(step, (len(self._nodes) + 1, row))
+            lenders += [lender] if lender != row else []
+        count = first_image if first_image < len(lenders) < after_images else len(lenders)
+        borrowed = self._places[lenders[count - 1]][:count] if count >= MIN_BORROWED else []
+        self._places.append([*borrowed, *range(start, start + len(prefix) - len(borrowed))])
+        return borrowed
+
+
+def spans_of(places: Sequence[int]) -> tuple[Span, ...]:
+    """Returns the runs of consecutive places."""
+    runs = ([place for _, place in run] for _, run in groupby(enumerate(places), lambda each: each[1] - each[0]))
+    return tuple((run[0], run[-1] + 1) for run in runs)
 
 
 def _runs_of(token: int | None, sequence: Sequence[int]) -> tuple[Span, ...]:

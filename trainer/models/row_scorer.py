@@ -75,10 +75,7 @@ class RowScorer:
         """Processes one image at a time, so that only one is ever in memory at full size."""
         return [each for image in sample.images for each in self.pretrained.pixels([load(image)])]
 
-    def tokenize(self, sample: Sample, load: Callable[[StoredImage], Image]) -> Tokenized:
-        return self.tokenize_with(sample, lambda: self.pixels(sample, load))
-
-    def tokenize_with(self, sample: Sample, get_pixels: Callable[[], list[ImagePixels]]) -> Tokenized:
+    def tokenize(self, sample: Sample, get_pixels: Callable[[], list[ImagePixels]]) -> Tokenized:
         count = len(sample.responses)
         sequences, unscored = {}, Scored(scores=[None] * count, reasons=[None] * count, tokens=[0] * count)
         for index, response in enumerate(sample.responses):

@@ -1,5 +1,6 @@
 """Runs one step of the real algorithm and engine on the meta device, and measures it."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -38,7 +39,9 @@ def rehearse_rank(job: RehearseJob, rank: int) -> RankUsage:
             batch = batches.batch(algorithm.models[exported].network)
             tracker.begin_step()
             ranks.ring.sums_read = 0
-            algorithm.step(batch, optimizers)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"std\(\)")  # a made-up group may have only one response
+                algorithm.step(batch, optimizers)
     return RankUsage(
         rank=rank,
         at_peak=tracker.at_peak,

@@ -21,11 +21,11 @@ from core.protocol.events import FULL_DISK_EXIT_CODE, ErrorRecord, Failure, Fail
 from core.recipe.schema import ComputeSection
 from core.stored.run_folder import RunFolder
 
-# A rank's environment variables. The launcher imports this module, and must not import torch.
-
-
 RENDEZVOUS = "SCOREWRIGHT_RENDEZVOUS"
 """The file through which the ranks of a single node meet. torch's own store would listen on every interface."""
+# Gloo and NCCL report a lost peer as a plain RuntimeError, so only their text identifies it.
+LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|NCCL communicator was aborted|ncclRemoteError")
+PR_SET_PDEATHSIG = 1
 
 
 def rank_environment(compute: ComputeSection) -> dict[str, str]:
@@ -52,15 +52,8 @@ def rank_environment(compute: ComputeSection) -> dict[str, str]:
     return settings
 
 
-# Records why a process of the trainer failed, for the harness to read.
-
-
-# Gloo and NCCL report a lost peer as a plain RuntimeError, so only their text identifies it.
-LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|NCCL communicator was aborted|ncclRemoteError")
-
-
 def record_failure(error: Exception, rank: int | None, path: Path) -> int:
-    """Writes the `Failure`, and returns the exit code that the process should end with."""
+    """Writes the `Failure` for the harness, and returns the exit code that the process should end with."""
     explained = explain(error)
     cause: FailureCause = "known"
     if isinstance(explained, RunFailed) and not isinstance(error, ScorewrightError):
@@ -74,14 +67,11 @@ def record_failure(error: Exception, rank: int | None, path: Path) -> int:
     return explained.exit_code
 
 
-# Ties the trainer's processes to their parents, so that none stays on a GPU after its reservation ends.
-
-
-PR_SET_PDEATHSIG = 1
-
-
 def die_with_parent() -> None:
-    """Makes this rank die with its launcher. Each rank has its own session, so a group kill would miss it."""
+    """Makes this rank die with its launcher, so that none stays on a GPU after its reservation ends.
+
+    Each rank has its own session, so a group kill would miss it.
+    """
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -92,7 +82,7 @@ def follow_supervisor(run: RunFolder, when_gone: Callable[[], object]) -> None:
     """
     fcntl.flock(os.open(run.trainer_lock, os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX)
     if not is_locked(run.supervisor_lock):
-        raise RunFailed("the supervisor is gone.")
+        raise RunFailed("the supervisor is gone.", cause="supervisor_gone")
 
     def wait() -> None:
         with run.supervisor_lock.open("rb") as lock:
@@ -100,9 +90,6 @@ def follow_supervisor(run: RunFolder, when_gone: Callable[[], object]) -> None:
         when_gone()
 
     threading.Thread(target=wait, daemon=True).start()
-
-
-# The request to save a checkpoint and stop.
 
 
 def on_stop_signal(handle: Callable[[], object]) -> None:

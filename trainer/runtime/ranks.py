@@ -21,27 +21,6 @@ from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import Heartbeat
 from trainer.runtime.process import RENDEZVOUS, rank_environment
 
-# Binds a rank to one of the GPUs that the harness reserved.
-
-
-def gpu_uuid(index: int) -> str:
-    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
-
-
-def claim_gpu(reserved: list[str], index: int) -> torch.device:
-    visible = [gpu_uuid(each) for each in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    if visible != reserved:
-        raise NoResources(
-            f"the run reserved {', '.join(reserved)}, and CUDA sees {', '.join(visible) or 'no GPU'}.",
-            "The container was not given the GPUs (possible with Podman), or CUDA failed to start. Try --runtime venv.",
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-# This process's rank and device, and the collectives of its process group.
-
-
 # Long, because the watchdog detects hangs: it can tell a hang from a slow save, and name the rank.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
 Item = TypeVar("Item")
@@ -94,10 +73,25 @@ def join_ranks(job: RankJob, heartbeat: Heartbeat) -> Ranks:
     return Ranks(rank, count, device, heartbeat)
 
 
-# The settings and seeds that make two runs bit-identical.
+def gpu_uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
+def claim_gpu(reserved: list[str], index: int) -> torch.device:
+    """Binds this rank to one of the GPUs that the harness reserved."""
+    visible = [gpu_uuid(each) for each in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    if visible != reserved:
+        raise NoResources(
+            f"the run reserved {', '.join(reserved)}, and CUDA sees {', '.join(visible) or 'no GPU'}.",
+            "The container was not given the GPUs (possible with Podman), or CUDA failed to start. Try --runtime venv.",
+            cause="gpus_not_visible",
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def configure_torch(compute: ComputeSection) -> None:
+    """Makes the settings under which two runs have the same bits."""
     assert compute.threads is not None
     torch.set_num_threads(compute.threads)
     # Not warn_only, which would leave attention's backward pass nondeterministic.
@@ -114,10 +108,8 @@ def seed_step(seed: int, step: int, rank: int) -> None:
     torch.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {step} {rank}".encode()).digest()[:8]))
 
 
-# Records the software, device and peak memory that a rank actually used.
-
-
 def observe(job: RankJob, run: RunFolder, ranks: Ranks, trainable_parameters: int, attention: AttentionKernel) -> None:
+    """Records the software, device and peak memory that this rank actually used."""
     on_gpu = ranks.device.type == "cuda"
     Observation(
         rank=ranks.rank,

@@ -1,4 +1,4 @@
-"""Decides which requests the server takes on, by the bytes that they hold.
+"""Decides which requests the server takes on, by the bytes that they hold, and counts those that it refuses.
 
 Reference: server > Many clients
 
@@ -15,9 +15,6 @@ from dataclasses import dataclass, field
 from core.protocol.events import RefusalCause, ServerCounts
 from core.rows.problems import MAX_ROW_BYTES
 
-# The error that refuses a request, and the counts of what the server refused or truncated.
-
-
 STATUSES: dict[RefusalCause, int] = {
     "not_json": 400,
     "token": 401,
@@ -32,6 +29,11 @@ STATUSES: dict[RefusalCause, int] = {
     "out_of_memory": 503,
 }
 MAX_SHOWN_CHARACTERS = 300
+SMALL_BYTES = 64 << 10
+"""A body up to this size is counted only once it is whole. uvicorn buffers as much for any connection."""
+REQUEST_BYTES = 16 << 10
+RESPONSE_BYTES = 1 << 10
+"""With `REQUEST_BYTES`, an allowance for the objects that a request needs beside its text."""
 
 
 class Refused(Exception):
@@ -42,6 +44,8 @@ class Refused(Exception):
 
 @dataclass
 class Tally:
+    """Counts what the server has refused or truncated."""
+
     refused: Counter[RefusalCause] = field(default_factory=Counter)
     last_error: str = ""
     truncated: int = 0
@@ -52,13 +56,6 @@ class Tally:
 
     def counts(self) -> ServerCounts:
         return ServerCounts(refused=dict(self.refused), last_error=self.last_error, truncated=self.truncated)
-
-
-SMALL_BYTES = 64 << 10
-"""A body up to this size is counted only once it is whole. uvicorn buffers as much for any connection."""
-REQUEST_BYTES = 16 << 10
-RESPONSE_BYTES = 1 << 10
-"""With `REQUEST_BYTES`, an allowance for the objects that a request needs beside its text."""
 
 
 @dataclass

@@ -67,7 +67,7 @@ def parse_score(body: dict[str, Any], recipe: Recipe, is_multimodal: bool) -> Pa
     rows = _listed(body, "rows") if parsed.has_rows else [body]
     reader, images = SampleReader(SCORING, recipe, is_multimodal), ImageStoreWriter(parsed.images, opens_paths=False)
     for number, row in enumerate(rows, start=1):
-        record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.")
+        record = row if isinstance(row, dict) else RowProblem(None, "expected a JSON object.", fault="not_an_object")
         reading = reader.read_record(REQUEST, number, record, images)
         if reading.sample is None or reading.builder is None:
             raise Refused("bad_row", str(reading.problems[0]))

@@ -77,12 +77,12 @@ def _tokenize_to_fit(
     member: RowScorer, sample: Sample, places: Sequence[str], pixels: Pixels, truncates: bool
 ) -> tuple[Tokenized, list[bool]]:
     """Returns the row, and whether each response was truncated."""
-    row = member.tokenize_with(sample, pixels)
+    row = member.tokenize(sample, pixels)
     is_cut = [tokens > member.max_length for tokens in row.unscored.tokens]
     if any(is_cut) and truncates:
         pairs = zip(sample.responses, is_cut, strict=True)
         responses = tuple(_shortened(member, sample, each) if is_long else each for each, is_long in pairs)
-        row = member.tokenize_with(sample.model_copy(update={"responses": responses}), pixels)
+        row = member.tokenize(sample.model_copy(update={"responses": responses}), pixels)
     for place, tokens, reason in zip(places, row.unscored.tokens, row.unscored.reasons, strict=True):
         if tokens > member.max_length:
             advice = (

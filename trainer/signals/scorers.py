@@ -68,7 +68,7 @@ class Scorers(Signal[TokenizedRow]):
         return {name: cache(partial(member.pixels, sample, load)) for name, member in self._members.items()}
 
     def _tokenize(self, sample: Sample, pixels: Mapping[str, Pixels]) -> TokenizedRow:
-        tokenized = {name: member.tokenize_with(sample, pixels[name]) for name, member in self._members.items()}
+        tokenized = {name: member.tokenize(sample, pixels[name]) for name, member in self._members.items()}
         return TokenizedRow(sample, pixels, tokenized)
 
 

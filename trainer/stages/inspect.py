@@ -38,18 +38,22 @@ def inspect_model(job: InspectJob, run: RunFolder) -> None:
 
 def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFacts:
     name = recipe.model.source
-    for own_class in saved.get("architectures") or () if saved.get("auto_map") else ():
-        if not hasattr(transformers, str(own_class)) and "base_config" not in saved:
-            raise needs_remote_code(name, f"the class {own_class}")
+    if saved.get("auto_map") and "base_config" not in saved:
+        own_classes = [each for each in saved.get("architectures") or () if not hasattr(transformers, str(each))]
+        if own_classes:
+            raise needs_remote_code(name, f"the class {own_classes[0]}")
     try:
         config = STACK.config_to_load(transformers.AutoConfig.for_model(**copy.deepcopy(backbone_config(saved))))
     except Exception as error:  # its validation raises several classes of its own
-        raise BadInput(f"transformers cannot read the config of {name}: {error}", "Fetch it again.") from error
+        raise BadInput(
+            f"transformers cannot read the config of {name}: {error}", "Fetch it again.", cause="bad_config"
+        ) from error
     computation = prove_computation(architecture_of(saved, name), config)
     if is_policy and not computation.is_causal:
         raise BadInput(
             f"in {name} a token sees the tokens after it, so it cannot learn to predict them.",
             "Train it as an rm or a cm.",
+            cause="not_causal",
         )
     # Count before quantizing, which changes the weights' shapes.
     factory = MetaModelFactory(
@@ -61,6 +65,7 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
         raise BadInput(
             f"{name} cannot be built on this stack: {str(error).strip()}",
             "docs/reference/models.md lists the types that are tested.",
+            cause="cannot_build",
         ) from error
     network, text, family = model.network, config.get_text_config(), vision_family(config)
     trained = [each for each in network.parameters() if each.requires_grad]

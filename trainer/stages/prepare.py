@@ -14,17 +14,6 @@ from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.tokenizing.prompts import PromptTokenizer, open_scorers, tokens_per_token, why_new_critic
 from trainer.tokenizing.rows import SplitTokenizer
 
-# Estimates the compute cost of training on a row, so that work can be balanced across ranks.
-
-
-def row_cost(pretrained: Pretrained, sequences: Sequence[Sequence[int]]) -> int:
-    """Returns the row's cost, where 1 is the cost of running one token through the linear layers."""
-    text, shares_prefix = pretrained.config.get_text_config(), pretrained.computation.shares_prefix
-    tokens = packed_length(sequences, shares_prefix)
-    attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
-    image_tokens = sequences[0].count(pretrained.chat.image_token_id or -1) * (1 if shares_prefix else len(sequences))
-    return round(tokens + attention + image_tokens * pretrained.cost_of_image_token)
-
 
 def prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
     run.prepared.mkdir(exist_ok=True)  # a run with an SFT term is prepared twice
@@ -64,3 +53,12 @@ def prepare(job: PrepareJob, run: RunFolder, inputs: Path) -> None:
         why_new_critic={role: reason for role, reason in reasons.items() if reason},
     )
     preparation.write(run.prepared / PREPARATION)
+
+
+def row_cost(pretrained: Pretrained, sequences: Sequence[Sequence[int]]) -> int:
+    """Estimates a row's work, for balancing the ranks. 1 is that of running one token through the linear layers."""
+    text, shares_prefix = pretrained.config.get_text_config(), pretrained.computation.shares_prefix
+    tokens = packed_length(sequences, shares_prefix)
+    attention: float = tokens * max(map(len, sequences)) / (12 * text.hidden_size)
+    image_tokens = sequences[0].count(pretrained.chat.image_token_id or -1) * (1 if shares_prefix else len(sequences))
+    return round(tokens + attention + image_tokens * pretrained.cost_of_image_token)

@@ -93,7 +93,9 @@ class Checkpointer:
             sizes = f"{needed / 1e9:.3g} GB of disk, and {free / 1e9:.3g} GB is free"
             problem = f"no checkpoint was saved at step {step}: it needs {sizes}."
             if is_stopping:
-                raise NoResources(problem, "The updates since the last checkpoint are lost. Free some space.")
+                raise NoResources(
+                    problem, "The updates since the last checkpoint are lost. Free some space.", cause="full_disk"
+                )
             text = f"warning: {problem} Free some space, so that the next one can be saved."
             print(text, flush=True)
             emit(self.run.events, Note(text=text))

@@ -23,14 +23,13 @@ from trainer.models.pretrained import Pretrained
 from trainer.models.stacks.current import STACK
 from trainer.runtime.ranks import Ranks
 
-# Decodes rows' images, and picks those whose features are worth keeping.
-
-
 MIN_COST_TO_KEEP = 0.25
 """In `cost_of_image_token`, which is 0.015 for LLaVA-1.5-7B and 3.8 for SmolVLM-256M."""
 
 
 class Images:
+    """Decodes rows' images, and picks those whose features are worth keeping."""
+
     def __init__(self, store: Path, pretrained: Pretrained, splits: Iterable[Examples], may_keep: bool) -> None:
         self._store, self._pretrained = store, pretrained
         is_worth_it = STACK.can_keep_features and pretrained.cost_of_image_token >= MIN_COST_TO_KEEP
@@ -52,11 +51,8 @@ class Images:
         return [replace(each, kept_as=kept_as) for each in self._pretrained.pixels([self.load(image)])]
 
 
-# Reads the tokenized rows, decodes their images, and packs them into this rank's micro-batches.
-
-
 class Loader:
-    """Implements `Batches`."""
+    """Implements `Batches`: it packs the tokenized rows into this rank's micro-batches."""
 
     def __init__(self, inputs: Path, pretrained: Pretrained, recipe: Recipe, ranks: Ranks, prefix: str = "") -> None:
         """`prefix` is what the names of its two input folders, tokens and data, begin with."""
@@ -97,10 +93,9 @@ class Loader:
         return Rows(split, indices, [self.examples[split].row(index).labels for index in indices])
 
 
-# Reads the tokenized prompts of an RL run, and divides them among the ranks.
-
-
 class PromptLoader(Loader):
+    """Divides the prompts of an RL run among the ranks."""
+
     def __init__(self, inputs: Path, pretrained: Pretrained, recipe: Recipe, ranks: Ranks) -> None:
         super().__init__(inputs, pretrained, recipe, ranks)
         self._rl, self._load = recipe.rl, self._images.load

@@ -11,7 +11,9 @@ import transformers
 from core.base.errors import RunFailed
 from core.recipe.schema import Recipe
 from tests.support.command import environment
+from tests.support.errors import refused
 from tests.support.packs import ROWS, load, packed
+from trainer.engine import zero2
 from trainer.engine.engine import parameter_groups
 from trainer.engine.start import start_engine
 from trainer.runtime.launcher import free_port
@@ -62,7 +64,7 @@ def test_an_optimizer_that_skips_one_group_is_caught(in_bf16, monkeypatch, skipp
 
     monkeypatch.setattr(torch.optim.AdamW, "step", faulty_step)
     step(0.0)
-    with pytest.raises(RunFailed, match=f"group {skipped % len(engine.masters)} did not move"):
+    with refused("weights_did_not_move", f"group {skipped % len(engine.masters)} ", kind=RunFailed):
         step(1.8e-7)
 
 
@@ -84,7 +86,8 @@ def test_the_7bs_groups_are_small_and_spare_norms_from_decay():
 
 
 TWO_RANKS = """
-import pytest, torch
+import torch
+from tests.support.errors import refused
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 from trainer.engine.start import start_engine
 from core.base.errors import RunFailed
@@ -108,7 +111,7 @@ for fault in ("gradient", "loss"):
     if ranks.rank == 1 and fault == "loss":
         loss = loss + float("inf")
     engine.backward(loss)
-    with pytest.raises(RunFailed, match="step 3 .* before the update"):
+    with refused("not_finite", "step 3", kind=RunFailed):
         engine.update(3, 0.1)
     assert all(map(torch.equal, before, (*engine.masters, *model.parameters())))
     print(f"rank {ranks.rank} stopped at a bad {fault}", flush=True)
@@ -192,3 +195,12 @@ def test_a_parameter_with_no_gradient_gets_zeros_and_not_an_earlier_updates(one_
 
     expected = weights_after(reduction="all_reduce")
     torch.testing.assert_close([weights_after(), weights_after(offload=True)], [expected] * 2)
+
+
+def test_starting_leaves_parked_weights_in_host_memory_and_keeps_what_it_did_to_the_trained():
+    layer = torch.nn.Linear(3, 3)
+    parked, trained = layer.weight.requires_grad_(False).data_ptr(), layer.bias.data_ptr()
+    with zero2._sparing_untrained(layer, torch.device("cuda")):
+        for each in layer.parameters():  # as DeepSpeed's move to the device would
+            each.data = each.data.clone()
+    assert layer.weight.data_ptr() == parked and layer.bias.data_ptr() != trained

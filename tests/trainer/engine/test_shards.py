@@ -4,13 +4,12 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from core.base.errors import BadInput
 from tests.support.command import sha256
+from tests.support.errors import refused
 from tests.support.faults import flip_a_byte
 from trainer.engine.shards import ParameterShard, read_shards, write_shards
 
@@ -52,5 +51,5 @@ def test_a_shard_that_changed_after_it_was_verified_is_named_by_the_rank_that_ne
     hashes = write_shards(first, tmp_path, 0, 10_000) | write_shards(second, tmp_path, 1, 10_000)
     flip_a_byte(tmp_path / "rank-1-00000.safetensors")
     read_shards(first, tmp_path, hashes)
-    with pytest.raises(BadInput, match=r"rank-1-00000\.safetensors changed after it was hashed"):
+    with refused("changed_file", "rank-1-00000.safetensors"):
         read_shards(second, tmp_path, hashes)

@@ -10,6 +10,7 @@ from transformers import TopPLogitsWarper
 
 from core.base.errors import RunFailed
 from core.rows.sample import exchange
+from tests.support.errors import refused
 from tests.support.generation import Ours, assert_greedy_matches, assert_samples_follow_the_whole_forward
 from tests.support.logits import attention_errors
 from tests.support.models import FAMILIES, PlainScorer
@@ -156,7 +157,7 @@ def test_rounding_rarely_changes_a_draw():
 def test_logits_that_are_not_finite_are_an_error(models):
     ours = Ours(models("llama"))
     ours.policy.head.weight[5] = torch.nan
-    with pytest.raises(RunFailed, match="not finite"):
+    with refused("not_finite", kind=RunFailed):
         ours.generate()
 
 

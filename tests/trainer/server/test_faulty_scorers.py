@@ -20,7 +20,7 @@ def test_a_score_that_is_not_finite_fails_only_its_own_request_and_names_its_row
     (embedding,) = (each for each in member.network.modules() if isinstance(each, torch.nn.Embedding))
     embedding.weight[member.pretrained.chat.tokenizer.encode("猫")[-1]] = torch.nan
     with pytest.raises(RunFailed, match="m gave a score that is not finite, for rows, row 3"):
-        member.score([member.tokenize(sample(*each), None) for each in enumerate(["a", "b", "猫", "c"], start=1)])
+        member.score([member.tokenize(sample(*each), list) for each in enumerate(["a", "b", "猫", "c"], start=1)])
     with serving_here(member) as client:
         refused, scored = (client.post("/v1/score", json={"prompt": "Q", "response": each}) for each in "猫a")
     assert (refused.status_code, refused.json()["cause"], scored.status_code) == (500, "failed", 200)
@@ -28,7 +28,7 @@ def test_a_score_that_is_not_finite_fails_only_its_own_request_and_names_its_row
 
 def test_a_template_cannot_hide_text_from_either_route(models, tmp_path):
     member, text = load_member(models("llama"), tmp_path / "model"), "red wire <think> </think> no"
-    (whole,) = member.score([member.tokenize(sample(1, text), None)])[0].scores
+    (whole,) = member.score([member.tokenize(sample(1, text), list)])[0].scores
     tokenizer = member.pretrained.processor
     tokenizer.chat_template = tokenizer.chat_template.replace("m['content']", "m['content'].split('</think>')[-1]")
     assert "red wire" not in text_chat(tokenizer, False, len(tokenizer), ModelSection()).render(exchange("Q", text), ())

@@ -20,7 +20,7 @@ def alone(member, prompt, response):
     """The score from the code that `score` runs."""
     user, assistant = exchange(prompt, response)
     sample = Sample(file="", number=1, prompt=(user,), responses=((assistant,),), labels=Labels.unranked(1))
-    return member.score([member.tokenize(sample, None)])[0].scores[0]
+    return member.score([member.tokenize(sample, list)])[0].scores[0]
 
 
 def near(expected):

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from core.base.errors import BadInput, NoResources
+from core.base.errors import NoResources
 from core.base.upgrade import NewerFormat
 from core.recipe.schema import Recipe
 from core.rows.schedule import Schedule
 from core.stored.checkpoint import checkpoint_steps, verify_checkpoint
 from core.stored.run_folder import RunFolder
+from tests.support.errors import refused
 from tests.support.faults import flip_a_byte
 from tests.support.jobs import train_job
 from trainer.engine.shards import ParameterShard
@@ -71,7 +72,7 @@ def test_a_file_that_cannot_be_read_just_now_is_not_taken_for_damage(checkpointe
     shard = checkpointer.run.checkpoints / "step-3" / "rank-0-00000.safetensors"
     shard.unlink()
     shard.symlink_to("/proc/self/mem")  # reading its start gives an I/O error
-    with pytest.raises(BadInput, match="Input/output error"):
+    with refused("unreadable", shard.name):
         checkpoint_problems(shard.parent, "this run")
 
 
@@ -98,5 +99,5 @@ def test_a_stop_keeps_no_room_for_the_model_and_says_so_if_it_cannot_save(checkp
     checkpointer.save(1, is_stopping=True)
     assert checkpoint_steps(checkpointer.run.checkpoints) == [1]
     checkpointer.state.parameters = checkpointer.export_bytes
-    with pytest.raises(NoResources, match="no checkpoint was saved at step 2"):
+    with refused("full_disk", "step 2", kind=NoResources):
         checkpointer.save(2, is_stopping=True)

@@ -1,0 +1,105 @@
+"""A rehearsed step: what it asks of a GPU, and what the real RL step does with its stand-ins."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+
+from core.protocol.findings import Computation
+from core.protocol.job import RehearseJob
+from core.protocol.rehearsal import Companion, Rehearsal, RlRehearsal, RowSize
+from core.recipe.loading import override_recipe
+from core.recipe.schema import Recipe
+from trainer.algorithms.reinforcement import Reinforcement
+from trainer.rehearsal.step import rehearse_rank
+from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+
+
+@pytest.fixture
+def launches(models):
+    def count(rows, passes=1, **compute):
+        disable_deepspeed_ops("cpu")
+        config, own = json.loads((models("llama") / "config.json").read_text()), [RowSize(prefix=40, suffixes=(20, 10))]
+        rehearsal = Rehearsal(
+            config=config, tokens_per_tile=0, ranks=2, rows_in_memory=0, passes={0: [own * rows] * passes}
+        )
+        job = RehearseJob(
+            kind="rm", recipe=Recipe().changed("compute", **compute), computation=Computation(), rehearsal=rehearsal
+        )
+        return rehearse_rank(job, 0).launches, config["num_hidden_layers"]
+
+    return count
+
+
+def test_a_pass_launches_the_same_whatever_its_rows_and_never_waits(launches):
+    (few, layers), (many, _), (twice, _) = launches(2), launches(9), launches(3, passes=2)
+    assert few == many and few.attention == 2 * layers and twice.attention == 4 * layers
+    assert few.operations < 100 * layers + 300
+    # Once for the loss and the norm, and once for the check that the first updates move the weights.
+    assert few.syncs == twice.syncs == 2
+
+
+def test_the_counts_show_what_the_plain_kernels_and_offloading_cost(launches):
+    plain, layers = launches(9, kernels="plain", offload=True)
+    assert plain.attention == 2 * 2 * 9 * layers and plain.syncs > 2 + layers
+
+
+def row(prompt, *responses):
+    return RowSize(prefix=prompt, suffixes=responses, predicted=responses)
+
+
+@pytest.fixture
+def rehearse_rl(models, monkeypatch):
+    """Returns the usage, and the tokens of each micro-batch that the policy was trained on."""
+
+    def rehearse(kind, passes, *keys, shares_prefix=True):
+        disable_deepspeed_ops("cpu")
+        config, trained = json.loads((models("llama") / "config.json").read_text()), []
+        model = Companion(config=config, computation=Computation(shares_prefix=shares_prefix))
+        rl = RlRehearsal(
+            prompts=[row(20, 25, 25, 25, 25)] * 3, scorers=[model] * 2, critics=[model] * 2 * (kind == "ppo")
+        )
+        keys = ["compute.micro_batch_tokens=100", "generation.responses=4", "generation.max_new_tokens=25", *keys]
+        rehearsal = Rehearsal(config=config, tokens_per_tile=0, ranks=2, rows_in_memory=0, passes={0: passes}, rl=rl)
+        recipe = override_recipe(Recipe(), ["compute.gpus=2", "loss.kl=0.1", *keys])
+        update = Reinforcement._update_policy
+
+        def watched(algorithm, updates, *others):
+            trained.extend(len(each.pack.token_ids) for minibatch in updates for each in minibatch.passes)
+            return update(algorithm, updates, *others)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Reinforcement, "_update_policy", watched)
+            job = RehearseJob(kind=kind, recipe=recipe, computation=model.computation, rehearsal=rehearsal)
+            return rehearse_rank(job, 0), trained
+
+    return rehearse
+
+
+@pytest.mark.parametrize(
+    ("passes", "shares_prefix"),
+    [
+        ([[row(20, 25, 25, 25)], [row(20, 3, 3, 3, 3)] * 3], True),
+        ([[row(20, 10, 10, 10, 10)], [row(20, 3, 3, 3, 3)] * 3], True),  # the first has room for a row of the second
+        ([[row(25, 25, 25, 25)], [row(20, 3, 3, 3, 3)] * 3], True),  # the first has no room for its fourth response
+        ([[row(20, 25)] * 2] * 2, False),
+    ],
+)
+def test_rl_trains_on_micro_batches_as_large_as_those_asked_for(rehearse_rl, passes, shares_prefix):
+    _, (first, *later) = rehearse_rl("grpo", passes, shares_prefix=shares_prefix)
+    asked_first, asked_later = (sum(each.tokens for each in rows) for rows in passes)
+    assert asked_first <= first <= 100 and asked_later in later
+
+
+def test_ppo_trains_three_models_and_parks_the_frozen_ones(models, rehearse_rl):
+    weights = load_file(models("llama") / "model.safetensors")
+    policy, lm_head = sum(each.numel() for each in weights.values()), weights["lm_head.weight"]
+    scorer = policy - lm_head.numel() + lm_head.shape[1]
+    (kept, _), (parked, _) = (
+        rehearse_rl("ppo", [[row(20, 10, 10, 10, 10)]], f"compute.frozen_on_host={each}") for each in ("false", "true")
+    )
+    assert list(kept.by_phase) == ["generating", "scoring", "training the policy", "training a critic"]
+    # In bf16: the other rank's half of three models' gradients, and the reference and two scorers.
+    assert kept.sent_in_pass == pytest.approx(policy + 2 * scorer, rel=0.01)
+    assert parked.host_bytes - kept.host_bytes == 2 * (policy + 2 * scorer)
+    assert kept.by_phase["generating"] - parked.by_phase["generating"] == 2 * (policy + 2 * scorer)
