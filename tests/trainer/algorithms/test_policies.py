@@ -18,7 +18,7 @@ from tests.support.models import FAMILIES, TEXT_FAMILIES, PlainScorer, build_tex
 from tests.support.packs import CPU_FP32, packed
 from tests.support.packs import ROWS as SCORER_ROWS
 from trainer.algorithms.algorithm import algorithm_of
-from trainer.algorithms.dpo import Reference
+from trainer.algorithms.dpo import ReferenceLogProbs
 from trainer.batching.batches import Rows
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.export.export import Exporter
@@ -118,7 +118,10 @@ def test_the_dpo_losses_follow_their_formulas_on_plain_log_probabilities(models,
     pretrained, policy, dpo = load(models(name), "dpo")
     pack = packed(pretrained, ROWS, with_targets=True)
     reference = policy(pack).log_probs
-    dpo.reference, rows = Reference(train=dict(enumerate(reference.view(-1, 2).tolist()))), rows_of([Labels()] * 3)
+    dpo.reference, rows = (
+        ReferenceLogProbs(train=dict(enumerate(reference.view(-1, 2).tolist()))),
+        rows_of([Labels()] * 3),
+    )
     assert dpo.loss_sum(reference, rows).item() / len(ROWS) == pytest.approx(math.log(2))
 
     nudge(policy)
@@ -174,7 +177,7 @@ def test_the_logits_that_are_kept_do_not_grow_with_the_length(models):
 @pytest.mark.parametrize(("kind", "overrides"), [("dpo", []), ("sft", LORA), ("rm", [*LORA, "lora.quantize=nf4"])])
 def test_a_rank_with_no_rows_touches_every_trained_parameter(models, name, kind, overrides):
     _, network, algorithm = load(models(name), kind, *overrides)
-    algorithm.reference = Reference()
+    algorithm.reference = ReferenceLogProbs()
     algorithm.loss_sum(algorithm.values(idle_pack()), rows_of([])).backward()
     for parameter in filter(lambda each: each.requires_grad, network.parameters()):
         assert parameter.grad is not None and not parameter.grad.any()
