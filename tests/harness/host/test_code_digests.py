@@ -21,7 +21,7 @@ def source(tmp_path_factory):
         ("trainer/server/routes.py", "LIMIT = 5", []),
         ("core/__init__.py", "__version__ = '99'", []),
         ("trainer/attention/plain.py", '# A comment.\n\n\n"""A docstring."""', []),
-        ("core/base/errors.py", "HINT = 'new'", []),
+        ("harness/data/hints.py", "HINT = 'new'", []),
         ("trainer/__main__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
         ("trainer/algorithms/__init__.py", "torch.set_float32_matmul_precision('medium')", ["training"]),
         ("harness/runtimes/launch.py", "GPU_SETTINGS = ('ATEN_',)", ["training"]),
