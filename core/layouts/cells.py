@@ -54,11 +54,14 @@ class Cells:
     def is_given(self, name: str) -> bool:
         return name in self.fields and not is_blank(self.value(name))
 
-    def problem(self, name: str, expected: str, advice: str = "", part: object = ...) -> RowProblem:
+    def problem(
+        self, name: str, expected: str, advice: str = "", part: object = ..., *, doubts_column: bool = False
+    ) -> RowProblem:
+        """`doubts_column` says that the cell's shape suggests that the field is read from the wrong column."""
         value = self.as_written(name) if part is ... else part
         found = "nothing" if value is None else reprlib.repr(value)
         problem = self.broken(name, f"expected {expected}, found {found}. {advice}".strip(), fault="unexpected_value")
-        if isinstance(value, list | dict) or expected == "a list" or (value is None and expected == "text"):
+        if isinstance(value, list | dict) or doubts_column:
             problem.suspect = "columns"
         elif VERDICT.fullmatch(name) or name in GRADES:
             problem.field = name
@@ -77,7 +80,8 @@ class Cells:
     def text(self, name: str, part: object = ...) -> str:
         value = self.value(name) if part is ... else part
         if not isinstance(value, str):
-            raise self.problem(name, "text", "Put it in quotes." if isinstance(value, int | float) else "", value)
+            advice = "Put it in quotes." if isinstance(value, int | float) else ""
+            raise self.problem(name, "text", advice, value, doubts_column=value is None)
         if len(value) > MAX_TEXT_CHARACTERS:
             raise self.broken(
                 name, f"the text is over the limit of {MAX_TEXT_CHARACTERS:,} characters.", fault="text_too_long"
@@ -95,9 +99,8 @@ class Cells:
     def items(self, name: str) -> list[Any]:
         value = parse_literal(self.value(name))
         if not isinstance(value, list) or not value:
-            raise self.problem(
-                name, "a list", 'In a table, write it as JSON: ["a", "b"].' if self.has_only_text else ""
-            )
+            advice = 'In a table, write it as JSON: ["a", "b"].' if self.has_only_text else ""
+            raise self.problem(name, "a list", advice, doubts_column=True)
         return value
 
     def number(self, name: str, part: object = ...) -> float:

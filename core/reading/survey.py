@@ -142,14 +142,19 @@ class Survey:
 
     def warnings(self) -> list[str]:
         """The notes that matter even where every column is passed through to the output."""
-        return [each for each in self.notes() if not each.startswith(("Columns not used", "The data has no prompt"))]
+        filtered = [f"Rows that data.where leaves out: {self.filtered:,}"] if self.mapping.filters else []
+        return [_encodable(each) for each in (*self._notes, *filtered)]
 
     def notes(self) -> list[str]:
-        unused = sorted(self._unused)
-        listed = ", ".join(unused[:MAX_COLUMNS_LISTED])
-        listed += f" and {len(unused) - MAX_COLUMNS_LISTED:,} more" if len(unused) > MAX_COLUMNS_LISTED else ""
-        notes = [*([f"Columns not used: {listed}"] if unused else []), *self._notes]
-        notes += [f"Rows that data.where leaves out: {self.filtered:,}"] if self.mapping.filters else []
+        notes = self.warnings()
+        if unused := sorted(self._unused):
+            listed = ", ".join(unused[:MAX_COLUMNS_LISTED])
+            listed += f" and {len(unused) - MAX_COLUMNS_LISTED:,} more" if len(unused) > MAX_COLUMNS_LISTED else ""
+            notes.insert(0, _encodable(f"Columns not used: {listed}"))
         if self._first_without_prompt:
             notes.append("The data has no prompt column, so each text is read whole, with no chat template.")
-        return [each.encode(errors="replace").decode() for each in notes]
+        return notes
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
