@@ -122,7 +122,7 @@ def test_every_printed_key_is_documented(command, arguments, stored):
     [
         "check pairs.jsonl model.source=base",
         "plan rm model.source=base data.train=pairs.jsonl --cpu-ranks 1 --rehearse",
-        "eval sweep --data held-out.jsonl",
+        "eval sweep/lr-2e-2 sweep/lr-2e-2/model --data held-out.jsonl",
         "eval base base --data prompts.jsonl reward.model=lora cost.model=sweep/lr-2e-2 generation.max_new_tokens=4",
         "generate base --data prompts.jsonl --out out.jsonl generation.max_new_tokens=4",
         "score sweep/lr-2e-2 --data lists.jsonl --out out.jsonl",

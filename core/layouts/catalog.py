@@ -55,6 +55,7 @@ Any row may have these:
 - `prompt`: text, or a list of messages.
 - `input`: beside another prompt column, it follows the prompt on a new line, as in Alpaca. It is not added to a
   `prompt` or `question` that quotes it already, and if it quotes the prompt, it takes the prompt's place.
+  `data.columns.input=null` leaves it out.
 - `context`: text or a list of passages, which follows the prompt's own text on a new line; or earlier messages.
 - `system`: a system prompt.
 - `history`: earlier messages, or pairs of a question and its answer.

@@ -116,9 +116,8 @@ class RlSection(Section):
     """The updates of GRPO and PPO.
 
     Dropout is off. The old log-probabilities come from the training forward pass and not from generation, so the ratio
-    starts at exactly 1. They include the temperature, and ignore `generation.top_p` and
-    `generation.min_new_tokens`. A group that exceeds `compute.micro_batch_tokens` is split, and each part computes the
-    prompt again.
+    starts at exactly 1. They include the temperature, and ignore `generation.top_p` and `generation.min_new_tokens`. A
+    group that exceeds `compute.micro_batch_tokens` is split, and each part computes the prompt again.
 
     PPO has one critic for the reward `R` and one for the cost `C`. `k` is `log π_old - log π_ref`, `β` is `loss.kl`,
     and the score is added at a response's last token. Both losses are averaged in each response, and then over the

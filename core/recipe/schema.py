@@ -111,7 +111,7 @@ class OptimizerSection(Section):
     """The optimizer is AdamW."""
 
     lr: PositiveFloat = 3e-5
-    """The peak learning rate. The default is meant for scorers: DPO on all the weights usually needs a much lower one.
+    """The peak learning rate. The default is for scorers: DPO on all the weights usually needs a much lower one.
     """
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """The decay rates of Adam's two moments."""
@@ -131,8 +131,8 @@ class LossSection(Section):
     """The terms of each kind's loss. Means are over the global batch.
 
     SFT's loss is the cross-entropy of the assistant's tokens, with their end-of-turn tokens, averaged over those
-    tokens. With `messages`, every assistant turn is trained on, except those before the last turn that has an image.
-    With plain `text`, every token is. Rows are packed, and do not attend to each other.
+    tokens. With `messages`, every assistant turn is trained on. With plain `text`, every token is. Rows are packed, and
+    do not attend to each other.
     """
 
     regularization: NonNegativeFloat = 0.001
@@ -158,7 +158,7 @@ class LossSection(Section):
     Unset: drop ties, but fail if more than a tenth of the rows are ties that could be misread labels.
     """
     variant: Literal["dpo", "ipo"] = "dpo"
-    """DPO's loss, on the implicit rewards `h` and `l`. `ipo` is `((h - l) / beta - 1 / (2 beta))²`."""
+    """DPO's loss on the implicit rewards `h` and `l`. `ipo` is `((h - l) / beta - 1 / (2 beta))²`. Dropout is off."""
     beta: PositiveFloat = 0.1
     """DPO's implicit reward is `beta (log π - log π_ref)`, summed over a response's tokens."""
     reference_free: bool = False

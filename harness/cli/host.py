@@ -49,7 +49,12 @@ def pin(
     revision: Annotated[str | None, Option(metavar="REVISION", help="The hub revision.")] = None,
     data: Annotated[bool, Option("--data", help="SOURCE is a hub data set, not a hub model.")] = False,
 ) -> None:
-    """Write a manifest of SHA256s, for model.pin or data.pin."""
+    """Write a manifest of SHA256s, for model.pin or data.pin.
+
+    \f
+    The manifest of a data folder covers its data files and their images. [Models](models.md#pins) has the built-in
+    pins.
+    """
     from harness.commands.pin import write_pin
 
     with reporting_errors():

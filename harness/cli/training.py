@@ -26,10 +26,10 @@ def train(
 ) -> None:
     """Train a reward model, a cost model or a policy.
 
-    \f
-    `--out` must be new or empty. By default it is `runs/<date-time>-<random>/<kind>`. A run that is refused before
+    \f `--out` must be new or empty. By default it is `runs/<date-time>-<random>/<kind>`. A run that is refused before
     training leaves no folder, and every other has a receipt. Each kind has a `make train-KIND` target, which takes
-    `RECIPE=`, `GPUS=` and `ARGS=`.
+    `RECIPE=`, `GPUS=` and `ARGS=`. With no recipe, `make train-grpo` and `make train-ppo` first train an SFT policy, an
+    RM and a CM into `runs/tiny/`, and use them again the next time.
 
     A detached supervisor, `python -m harness.supervisor RUN`, reserves the GPUs and writes the receipt, so the run
     survives a dropped connection. If the host kills a user's processes at logout, run `loginctl enable-linger`. If you

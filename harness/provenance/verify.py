@@ -54,7 +54,7 @@ class Verification:
     signature: Literal["none", "unchecked", "good", "bad"] = "none"
     """`none`, `unchecked`, `good` or `bad`."""
     signed_by: list[str] = field(default_factory=list)
-    """The ids of the keys that signed the receipt."""
+    """The id of `--key`, if it signed the receipt. With no `--key`, the ids that the signatures claim."""
     chain: list[str] = field(default_factory=list)
     """This run, then its ancestors as far back as their models are available, and then the base model."""
 

@@ -159,11 +159,12 @@ class NodeRecord(BaseModel):
     node: int
     """Its number, from 0."""
     runtime: RuntimeRecord | None = None
-    """What the trainer ran in. Apptainer adds its version as `engine`, and `unpacked`.
+    """What the trainer ran in. A container's has its `engine`'s version, and Apptainer's whether it ran `unpacked`.
 
     `gpu_isolation` says how the GPUs that the run had not reserved were hidden. It is `devices` if the container had no
     device file for them, as under Docker, and Apptainer with `--nvccli`. It is `environment` if only
-    `CUDA_VISIBLE_DEVICES` hid them, as under `venv`, and Apptainer with `--nv`. It is null with no GPU.
+    `CUDA_VISIBLE_DEVICES` hid them, as under `venv`, and Apptainer with `--nv`. Slurm may confine the job as well,
+    which is not recorded. It is null with no GPU.
     """
     host: HostRecord
     """The machine."""

@@ -5,6 +5,14 @@ the keys that it sees at once, so a plain softmax serves, and the backward pass 
 milliseconds to compile a product for a new shape, so queries and keys are padded with zeros to a few sizes.
 
 A thread takes one key head of one sequence. The gradients of shared keys are added afterwards, in a fixed order.
+
+Reference: models > Kernels > When blocks are not used
+
+A rank that records `blocked` still uses `tiled` in these cases:
+
+- The sequences average under 512 tokens, each weighted by the tokens that it computes, or one has over 2,048.
+- So many sequences share a prompt that the micro-batch would be over three times as long without sharing.
+- The head size times the query heads for each key head is under 128.
 """
 
 from collections.abc import Sequence

@@ -7,8 +7,7 @@ With `compute.kernels=fused`, the receipt records each rank's `attention` as one
 - `varlen`, on a GPU in bf16: one launch of the variable-length flash kernel for each layer, whatever the rows. As a
   rank starts, it must match `plain` to 2% and give the same bits twice. If not, the rank warns and uses `plain`, which
   needs more memory than `plan` counted.
-- `blocked`, on an AMD CPU with AVX-512: oneDNN's fp32 products take up to 256 queries at a time. Such a rank still uses
-  `tiled` where that is faster or smaller, as for short or very long sequences.
+- `blocked`, on an AMD CPU with AVX-512: oneDNN's fp32 products take up to 256 queries at a time.
 - `tiled`, on any other CPU: torch's flash kernel runs on about 224 keys at a time, with only the queries that see them.
   It always computes in fp32.
 - `plain`, anywhere: one call for each sequence.

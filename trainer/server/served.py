@@ -1,4 +1,20 @@
-"""What the server needs of a signal besides its scores, and how scorers provide it."""
+"""What the server needs of a signal besides its scores, and how scorers provide it.
+
+Reference: server > Rows that are too long
+
+The limit is the model's context length, or `data.max_length` if that is lower. By default, a row over it gets the whole
+request a 422.
+
+`--too-long truncate` cuts off the end of the response, as in training. The prompt, its images and the closing tokens
+are kept. If not even one character of the response fits, the request gets a 422. Each model reads as much as it can,
+and the terminal and `/health` count the cuts. Nothing after the cut is scored, and a policy can learn to exploit that.
+
+In a `query`, the response starts after the matching entry of `prompts`, or else after the last assistant header. A
+query with neither is treated as all response.
+
+A huge text is counted 65,536 characters at a time, and is refused or cut as soon as it is sure to be too long. A text
+over 4,000,000 characters is refused under either rule.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -1,5 +1,6 @@
 """The server's queue, its turns and its connections, over real sockets, with a model whose batches can be held back."""
 
+import re
 import socket
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ import pytest
 from benchmarks import clients
 from core.protocol.job import EnsembleRule, ServedCost
 from core.rows.sample import Labels, Sample, exchange
-from tests.support.command import wait_until
+from tests.support.command import ROOT, wait_until
 from tests.support.serving import MAX_LENGTH, health, refusals, serving_here
 from trainer.server import connections, routes
 
@@ -218,3 +219,10 @@ def test_a_client_cannot_fill_the_memory_with_requests_sent_ahead(member):
         with suppress(ConnectionError):
             flooding.sendall(clients.request("/v1/score", ROW, closes=False) * 100_000)
         wait_until(lambda: refusals(client) == {"stalled": 1}, seconds=30)
+
+
+def test_the_reference_lists_the_keys_of_health(member):
+    page = (ROOT / "docs" / "reference" / "server.md").read_text()
+    names = re.findall(r"^- (.*?):", page.partition("### GET /health")[2].partition("\n#")[0], re.MULTILINE)
+    with serving_here(member) as client:
+        assert set(re.findall(r"\w+", " ".join(names))) == health(client).keys() - {"format_version"}
