@@ -77,7 +77,7 @@ def _outlines() -> dict[str, Section]:
         "json": Section(
             "JSON output",
             "The keys that each command prints with `--json`. A figure's 95% interval is under its name with "
-            "`_interval` added, and what is unknown is null.",
+            "`_interval` added, unless another key is named. What is unknown is null.",
             [Section("Errors"), *lists.json_sections(), Section("Cost models")],
         ),
         "server": Section(
