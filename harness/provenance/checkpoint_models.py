@@ -32,7 +32,7 @@ from harness.estimates.model_facts import model_facts
 from harness.host.input_files import InputFile, in_folder
 from harness.host.machine import free_disk
 from harness.host.paths import STACKS
-from harness.inputs.input import MODEL_KEY, detail_of, input_keys
+from harness.inputs.input import BASE_MODEL, MODEL_KEY, detail_of, hashes_of, input_keys
 from harness.inputs.model import config_of, open_model
 from harness.inputs.run_models import (
     CONVERSION_FILE,
@@ -47,7 +47,6 @@ from harness.launch.options import DeviceOptions
 from harness.launch.placement import Placement
 from harness.launch.session import Session, open_session
 from harness.provenance.input_locations import with_local_inputs
-from harness.receipts.changes import changes_between, list_changes
 from harness.receipts.measurements import read_history
 from harness.receipts.statement import Receipt
 from harness.report.reporter import StagesOnly
@@ -182,15 +181,10 @@ def _base_files(recipe: Recipe, receipt: Receipt, session: Session) -> tuple[lis
         return [], None
     try:
         model = open_model(recipe.model, StagesOnly(session.reporter))
-        files = model.verified_files(session.reporter)
+        found = model.as_input(MODEL_KEY, session.reporter)
     except BadInput as error:
         raise BadInput(
             f"a checkpoint needs its run's base model, and {detail_of(error)}", NAME_THE_BASE, cause=error.cause
         ) from error
-    if changes := changes_between(receipt.inputs_in(MODEL_KEY.folder), {file.name: file.sha256 for file in files}):
-        raise BadInput(
-            f"{recipe.model.source} is not the run's base model.\n{list_changes(changes)}",
-            NAME_THE_BASE,
-            cause="changed_input",
-        )
-    return files, model.hub_id
+    BASE_MODEL.refuse_other(receipt.input_hashes, hashes_of([found]), NAME_THE_BASE)
+    return found.files, model.hub_id

@@ -60,7 +60,7 @@ def kept_within_limit(run: RunFolder, receipt: Receipt, history: list[Evaluation
 def step_of_best_model(receipt: Receipt, history: list[Evaluation]) -> int | None:
     """Returns the last step at which best-model/ was written. A resume may have changed `checkpoint.keep_best`."""
     recipe, steps = receipt.recipe, receipt.record.steps_planned or 0
-    attempts = [each for each in receipt.record.attempts if each.has_trained]
+    attempts = receipt.record.trained_attempts
     ends = [*(each.start_step for each in attempts[1:]), steps]
     for count, evaluation in reversed(list(enumerate(history, start=1))):
         for attempt, end in zip(attempts, ends, strict=False):
@@ -97,6 +97,11 @@ def parse_metrics(content: bytes) -> dict[int, dict[str, Any]]:
             row = json.loads(line)
             rows[int(row["step"])] = row
     return rows
+
+
+def metrics_until(run: RunFolder, step: int) -> list[str]:
+    """Returns the lines of metrics.jsonl that a run which stopped at this step would have."""
+    return [json.dumps(row) + "\n" for number, row in sorted(read_metrics(run).items()) if 1 <= number <= step]
 
 
 def read_updates(run: RunFolder) -> Updates | None:

@@ -43,7 +43,7 @@ from harness.launch.options import DeviceOptions, LaunchOptions
 from harness.launch.placement import place
 from harness.launch.request import Replay, Request
 from harness.provenance.artifacts import Artifacts
-from harness.receipts.measurements import read_metrics
+from harness.receipts.measurements import metrics_until
 from harness.receipts.run_files import parse_stored_recipe, recipe_text, stored_recipe
 from harness.receipts.statement import OUR_FIELD, Receipt
 from harness.replay.judge import Judge
@@ -269,8 +269,7 @@ def _stop_at(start: Start, run: RunFolder, written: dict[str, Any] | None) -> No
         statement["predicate"][OUR_FIELD]["format_version"] = sections.pop("format_version", None)
         statement["predicate"]["buildDefinition"]["externalParameters"]["recipe"] = sections
     run.receipt.write_text(document_text(statement))
-    rows = read_metrics(start.run)
-    run.metrics.write_text("".join(json.dumps(rows[each]) + "\n" for each in sorted(rows) if each <= step))
+    run.metrics.write_text("".join(metrics_until(start.run, step)))
 
 
 def _error_of(exit_code: int, result: Path) -> ScorewrightError:

@@ -1,6 +1,5 @@
 """Checks a resumed or replayed run against its receipt, and rewinds its folder to a checkpoint."""
 
-import json
 import secrets
 import shutil
 
@@ -11,7 +10,7 @@ from core.stored.evaluation import EvaluationReport
 from core.stored.run_folder import RunFolder
 from harness.inputs.input import RESTORE_OR_RESTART
 from harness.receipts.changes import changes_between, list_changes
-from harness.receipts.measurements import read_metrics
+from harness.receipts.measurements import metrics_until
 from harness.receipts.record import Attempt
 from harness.report.reporter import Reporter
 from harness.report.terminal import plural
@@ -104,9 +103,9 @@ def _rewind_metrics(run: RunFolder, step: int, reporter: Reporter) -> None:
     if step == 0:
         run.metrics.unlink(missing_ok=True)
         return
-    kept = {number: json.dumps(row) + "\n" for number, row in read_metrics(run).items() if 1 <= number <= step}
+    kept = metrics_until(run, step)
     if len(kept) < step:
         reporter.note(
             f"warning: metrics.jsonl has lost {plural(step - len(kept), 'row')}. The training is not affected."
         )
-    write_atomically(run.metrics, "".join(kept[number] for number in sorted(kept)))
+    write_atomically(run.metrics, "".join(kept))

@@ -119,8 +119,8 @@ def resume_with_source(choice: str, target: RunFolder | SweepFolder, words: list
     That release's `resume` replaces this process, so its output, signals and exit code are the command's.
     """
     run = _latest_run(target) if isinstance(target, SweepFolder) else target
-    attempts = Receipt.read(run.receipt).record.attempts
-    last = next((attempt for attempt in reversed(attempts) if attempt.has_trained), attempts[-1])
+    record = Receipt.read(run.receipt).record
+    last = (record.trained_attempts or record.attempts)[-1]
     reporter.note(NO_SANDBOX)
     release = install_release(find_sources(choice, run, [last])[last.source.sha256], last, reporter)
     command = release.command("resume", str(target.root), *words)

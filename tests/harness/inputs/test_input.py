@@ -5,18 +5,21 @@ import shutil
 
 import pytest
 
-from core.kinds import GRPO
+from core.kinds import CM, GRPO
 from core.reading.reader import SampleReader
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.recipe.sources import sources_of
 from harness.data.staging import RecordedData, gather_run_data
 from harness.host.cache import Cache
-from harness.inputs.input import BASE_MODEL, DATA, input_keys, is_input_key
+from harness.inputs.input import BASE_MODEL, DATA, input_keys, is_input_key, refuse_changed_in_sweep
+from harness.launch.request import Request
 from harness.receipts.statement import Receipt
+from harness.receipts.sweep import SweepFolder, SweepPlan
 from harness.report.reporter import QuietReporter
+from harness.sweep.scheduler import hold_to_earlier_inputs
 from tests.support.calling import call, call_json
-from tests.support.command import RELEASED, edit_receipt, write_lines
+from tests.support.command import RELEASED, edit_receipt, sha256, write_lines
 from tests.support.errors import refused
 
 MIXED = ["data.train=a.jsonl", "data.mix.own.train=b.jsonl", "reward.model=x/a,x/b", "cost.model=x/c"]
@@ -87,3 +90,26 @@ def test_an_error_in_the_sft_examples_names_their_key_and_no_key_of_the_prompts(
         gather_run_data(SampleReader(GRPO, recipe), tmp_path, cache, QuietReporter(), RecordedData())
     said = f"{raised.value.problem}\n{raised.value.hint}"
     assert said.count("data.sft") == 1 and "data.train" not in said and "data.columns." not in said
+
+
+def test_a_sweeps_later_run_is_held_to_the_files_and_commits_of_its_earlier_ones(tmp_path):
+    sweep = SweepFolder(shutil.copytree(RELEASED / "sweep", tmp_path / "sweep"))
+    plan = json.loads(sweep.plan.read_text())
+    for run in plan["runs"]:
+        run["recipe"]["data"]["mix"] = {"hub": {"train": "owner/set"}}
+    sweep.plan.write_text(json.dumps(plan))
+
+    def add_the_set(receipt):
+        recipe = receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
+        recipe["data"]["mix"] = {"hub": {"train": "owner/set", "revision": "c" * 40}}
+
+    for name in ("lr-2e-2", "lr-1e-2"):
+        edit_receipt(sweep.root / name, add_the_set)
+    later = SweepPlan.read(sweep.plan).runs[-1].recipe.changed("data", eval="/srv/other.jsonl")
+    hold_to_earlier_inputs(request := Request(kind=CM, recipe=later, command=[]), sweep)
+
+    assert request.recipe.data.mix["hub"].revision == "c" * 40
+    found = {"data/train/pairs.jsonl": sha256(RELEASED / "pairs.jsonl"), "data/eval/held-out.jsonl": "0" * 64}
+    refuse_changed_in_sweep(request.same_inputs, found)
+    with refused("changed_in_sweep", "data/train/pairs.jsonl"):
+        refuse_changed_in_sweep(request.same_inputs, found | {"data/train/pairs.jsonl": "0" * 64})
