@@ -20,7 +20,8 @@ label that is spread over three columns of 0 and 1:
 scorewright check votes.xlsx 'data.columns.winner=[Ann, Bo, "Third opinion"]' \\
     'data.values.winner={left: a, right: b, same: tie}'
 scorewright check battles.csv \\
-    "data.columns.winner=(a_wins == true && 'a') || (b_wins == true && 'b') || (tie == true && 'tie') || null"
+    "data.columns.winner=(winner_model_a == true && 'a') || (winner_model_b == true && 'b') \\
+    || (winner_tie == true && 'tie') || null"
 ```
 
 In a recipe the same keys go under `data:`, and in a mix under each set. `score`, `eval`, `generate` and `best-of-n`
