@@ -65,7 +65,9 @@ def check(
 ) -> Checked:
     """Reads and checks the rows. They are also tokenized if a recipe is given or the overrides name a model."""
     if source is None and recipe_name is None and not any(each.startswith("data.train=") for each in overrides):
-        raise BadInput("there is no data to check.", "Name a file, or a --recipe that has its own data.")
+        raise BadInput(
+            "there is no data to check.", "Name a file, or a --recipe that has its own data.", cause="no_data"
+        )
     settings = overrides if source is None else ["data.eval_fraction=0", *overrides, f"data.train={source}"]
     recipe = load_recipe(recipe_name, settings, RECIPES, kind)
     convert_checkpoints([recipe.model.source], recipe.model.base, DeviceOptions(runtime=placement.runtime), session)
@@ -82,7 +84,7 @@ def check(
         data = gather_data(reader, session.run.work, session.cache, session.reporter)
     except UnusableFile as error:
         unread = {"schema": None, "rows": 0, "usable": 0, "digest": None, "problems": [_described(error.found)]}
-        return Checked(unread, BadInput(error.problem, "\n".join(filter(None, [error.hint, hint]))))
+        return Checked(unread, BadInput(error.problem, "\n".join(filter(None, [error.hint, hint])), cause=error.cause))
     preparation = None
     if recipe.reward.model:
         session.reporter.note("The scorers are not checked here. `train` checks that they fit before it takes a GPU.")
@@ -111,7 +113,9 @@ def check(
         refuse_unusable_data(data.staged, preparation, recipe)
     except BadInput as error:
         if isinstance(error, BrokenRows) and document["broken"]:  # the report lists them already
-            return Checked(document, BadInput("training would stop at the broken rows above.", error.hint))
+            return Checked(
+                document, BadInput("training would stop at the broken rows above.", error.hint, cause=error.cause)
+            )
         return Checked(document, error)
     return Checked(document, None)
 

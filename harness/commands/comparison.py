@@ -185,8 +185,10 @@ def _mark_namesakes(receipts: list[Receipt], recipes: list[dict[str, Any]]) -> N
             if (name := names[each.name]) and (files := receipt.inputs_in(each.folder)):
                 found[each.name, name][index] = sha256_of_listing(files)[:8]
     for (key, name), digests in found.items():
+        if len({*digests.values()}) == 1:
+            continue
         listed, _, position = key.removesuffix("]").partition("[")
-        for index, digest in digests.items() if len({*digests.values()}) > 1 else ():
+        for index, digest in digests.items():
             holder: Any = recipes[index][listed] if position else recipes[index]
             holder[int(position) if position else key] = f"{name}@{digest}"
 
@@ -196,10 +198,10 @@ def compare_runs(folders: list[Path]) -> tuple[dict[str, Any], dict[str, RunResu
     found = named_runs(folders)
     states = {run: state_of(run) for run in found}
     if problem := next((state.problem for state in states.values() if state.problem), None):
-        raise BadInput(problem, "Restore it from a good copy, or leave that run out.")
+        raise BadInput(problem, "Restore it from a good copy, or leave that run out.", cause="damaged_receipt")
     begun = [run for run in found if states[run].started]
     if not begun:
-        raise BadInput("none of these runs has begun.")
+        raise BadInput("none of these runs has begun.", cause="run_not_begun")
     names = _names(found)
     runs = [RunResults(run, names[run], states[run].status, Receipt.read(run.receipt)) for run in begun]
     entries = {

@@ -22,10 +22,10 @@ def write_pin(source: str, out: Path, revision: str | None, is_data: bool, repor
     name = out.name.lower()
     if name.endswith(KNOWN_SUFFIXES) and not name.endswith((".json", ".yaml", ".yml", ".txt")):  # JSON is all these
         hint = f"In place of {out}, name a .json file."
-        raise BadInput(f"a pin cannot be written as {out.suffix}.", hint, cause="unknown_format")
+        raise BadInput(f"a pin cannot be written as {out.suffix}.", hint, cause="wrong_suffix")
     if out.exists():
         hint = "Delete it, or name another file."
-        raise BadInput(f"{out} already exists, and a pin is never overwritten.", hint, cause="file_exists")
+        raise BadInput(f"{out} already exists, and a pin is never overwritten.", hint, cause="output_exists")
     manifest = make_manifest(source, revision, is_data, reporter)
     out.parent.mkdir(parents=True, exist_ok=True)
     manifest.write(out)

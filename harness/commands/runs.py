@@ -114,8 +114,10 @@ class Filters:
     data: str
 
     def __post_init__(self) -> None:
-        for status in (each for each in self.statuses if each not in STATUSES):
-            raise BadInput(f"--status {status} is not a status.", f"They are {', '.join(STATUSES)}.")
+        if unknown := [each for each in self.statuses if each not in STATUSES]:
+            raise BadInput(
+                f"--status {unknown[0]} is not a status.", f"They are {', '.join(STATUSES)}.", cause="unknown_status"
+            )
 
     def keep(self, run: ListedRun) -> bool:
         return (
@@ -186,7 +188,7 @@ def log_lines(folder: Path, follow: bool, last: int | None, shows_all: bool) -> 
     owner = _log_owner(folder)
     log = owner.log
     if not log.is_file():
-        raise BadInput(f"{folder} has no {log.name}.")
+        raise BadInput(f"{folder} has no {log.name}.", cause="no_log")
     with log.open("rb") as file:
         reader, goes_on, is_wanted = LineReader(file), True, _WithoutDeepSpeedInfo()
         while goes_on:

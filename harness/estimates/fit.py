@@ -75,9 +75,11 @@ def resolve_auto(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, r
         sizes = list(range(TOKENS_STEP, max(1, tokens_in_update(recipe, ranks, workload)) + TOKENS_STEP, TOKENS_STEP))
         wanted = min(sizes[-1], TOKENS_WORTH_RECOMPUTING.get(ranks if compute.gpus else 0, wanted))
     recipe = recipe.changed("compute", micro_batch_tokens=wanted)
-    for count in range(shape.layers + 1) if compute.recompute_layers == "auto" else ():
-        if fits(recipe := recipe.changed("compute", recompute_layers=count), ADVISED_FRACTION):
-            break
+    if compute.recompute_layers == "auto":
+        for count in range(shape.layers + 1):
+            recipe = recipe.changed("compute", recompute_layers=count)
+            if fits(recipe, ADVISED_FRACTION):
+                break
 
     def is_too_large(tokens: int) -> bool:
         fraction = SPENT_HOST_FRACTION if tokens > wanted else ADVISED_FRACTION
@@ -100,7 +102,9 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
             problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
         found.append(
             NoResources(
-                problem, "It would fit with: " + "; or ".join(ways) + "." if ways else NO_WAY[bool(workload.rl)]
+                problem,
+                "It would fit with: " + "; or ".join(ways) + "." if ways else NO_WAY[bool(workload.rl)],
+                cause="gpu_too_small",
             )
         )
     if needs.host_bytes > room.host_bytes:
@@ -112,6 +116,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
                 else "Use a larger host or fewer ranks."
                 if recipe.compute.gpus
                 else "Use a larger host or fewer ranks, or lower compute.micro_batch_tokens.",
+                cause="host_too_small",
             )
         )
     if needs.disk_bytes > room.disk_bytes:
@@ -121,28 +126,29 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
                 f"Put it elsewhere with --out, or lower checkpoint.keep (each is {byte_size(needs.checkpoint_bytes)})."
                 if recipe.checkpoint.keep > 1
                 else "Put it elsewhere with --out.",
+                cause="disk_too_small",
             )
         )
     return found
 
 
 def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Iterator[str]:
-    """Yields, for each kind of setting, the smallest change that makes the run fit in GPU memory."""
+    """Yields, for each setting, the smallest change that makes the run fit in GPU memory."""
     compute = recipe.compute
     layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
-    kinds: list[list[dict[str, Any]]] = [
+    levers: list[list[dict[str, Any]]] = [
         [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
         [{"micro_batch_tokens": tokens} for tokens in range(compute.max_tokens // 512 * 512, 0, -512)],
         [{"recompute_layers": count} for count in layers],
     ]
     if compute.group_elements != "auto":
-        kinds.append([{"group_elements": "auto"}])
+        levers.append([{"group_elements": "auto"}])
     if workload.rl:
-        kinds.append([{"cache_tokens": compute.cache_tokens >> halvings or 1} for halvings in range(1, 5)])
-        kinds.append([] if compute.frozen_on_host else [{"frozen_on_host": True}])
+        levers.append([{"cache_tokens": compute.cache_tokens >> halvings or 1} for halvings in range(1, 5)])
+        levers.append([] if compute.frozen_on_host else [{"frozen_on_host": True}])
     if not compute.offload:
-        kinds.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
-    for changes in kinds:
+        levers.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
+    for changes in levers:
         for change in changes:
             changed = resolve_auto(shape, recipe.changed("compute", **change), nodes, workload, room)
             needs = estimate(shape, changed, nodes, workload)
@@ -180,5 +186,6 @@ def refuse_what_cannot_fit(
         raise NoResources(
             "\n".join(f"{each.problem}\n{each.hint}" for each in found),
             "These are estimates: `scorewright plan` shows them, and --ignore-estimates starts the run anyway.",
+            cause=found[0].cause,
         )
     return settled.compute, estimate(shape, settled, nodes, workload).gpu_bytes

@@ -19,6 +19,9 @@ from harness.host.paths import DEFAULT_STACK, Stack
 from harness.launch.launcher import Launcher
 from harness.report.reporter import Reporter
 
+Config = dict[str, Any]
+Inspect = Callable[[Kind, Recipe, Config], ModelFacts]
+
 
 def needs_inspection(stack: Stack) -> bool:
     return stack != DEFAULT_STACK
@@ -69,15 +72,10 @@ def note_facts(facts: ModelFacts, name: str, reporter: Reporter, is_training: bo
         reporter.note("The router learns from the task's loss alone: no load-balancing loss is added.")
 
 
-# The sizes of the scorers and critics of an RL run. Finding them reads no weights.
-
-
-Config = dict[str, Any]
-Inspect = Callable[[Kind, Recipe, Config], ModelFacts]
-
-
 @dataclass(frozen=True)
 class RlModels:
+    """The scorers and critics of an RL run. Finding their sizes reads no weights."""
+
     kind: Kind
     recipe: Recipe
     policy: Config
@@ -100,8 +98,10 @@ class RlModels:
 
     def critic_bases(self, new_critics: Collection[Role] | None = None) -> list[tuple[str, Config]]:
         """Until the tokenizers have been compared, a scorer of the policy's type is taken to read its tokens."""
+        if not self.kind.has_critics:
+            return []
         bases = []
-        for role, ((name, config), *_) in self.scorers.items() if self.kind.has_critics else ():
+        for role, ((name, config), *_) in self.scorers.items():
             is_new = (
                 config.get("model_type") != self.policy.get("model_type")
                 if new_critics is None

@@ -30,12 +30,25 @@ from core.recipe.schema import MAX_LOGITS, Recipe
 from core.rows.balancing import HELD_OUT_CHUNK, fill_in_order, split_responses
 from core.stored.checkpoint import BYTES_PER_PARAMETER
 
-# How ZeRO-2 partitions the trainable parameters across the ranks.
+CUDA_AND_NCCL_BYTES = 1.5e9
+LAST_LAYER_SAVING = {True: 0.7, False: 0.4}
+"""The fraction of its last layer's activations that a scorer does not keep, by whether the MLP is gated.
+
+That layer keeps only its first norm, keys and values. In an ungated model they are fused with the queries.
+"""
+NF4_BYTES = 0.5 + 4 / 64
+"""Four bits, and an fp32 scale for each block of 64."""
+USUAL_REPEATED = 0.75
+HEAP_FRAGMENTATION = 1.35
+"""The fragmentation factor on the CPU: glibc cannot reuse all the memory freed by tensors of varying sizes."""
+PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
+BF16_ON_CPU_BYTES = 0.4e9
+"""The most by which a rank in the benchmarks exceeds the rest of the estimate."""
 
 
 @dataclass(frozen=True)
 class Partitions:
-    """Partition sizes, in elements rather than bytes."""
+    """How ZeRO-2 partitions the trainable parameters across the ranks, in elements rather than bytes."""
 
     sizes: tuple[int, ...]
     """For each parameter group, the size of one rank's partition."""
@@ -55,22 +68,6 @@ def partition(shape: Shape, group_elements: int, ranks: int) -> Partitions:
             for rank in range((end - elements) // size, (end - 1) // size + 1):
                 gradients[rank] += elements
     return Partitions(tuple(sizes), tuple(gradients))
-
-
-CUDA_AND_NCCL_BYTES = 1.5e9
-LAST_LAYER_SAVING = {True: 0.7, False: 0.4}
-"""The fraction of its last layer's activations that a scorer does not keep, by whether the MLP is gated.
-
-That layer keeps only its first norm, keys and values. In an ungated model they are fused with the queries.
-"""
-NF4_BYTES = 0.5 + 4 / 64
-"""Four bits, and an fp32 scale for each block of 64."""
-USUAL_REPEATED = 0.75
-HEAP_FRAGMENTATION = 1.35
-"""The fragmentation factor on the CPU: glibc cannot reuse all the memory freed by tensors of varying sizes."""
-PROCESS_BYTES = {"cpu": 0.7e9, "cuda": 3e9}
-BF16_ON_CPU_BYTES = 0.4e9
-"""The most by which a rank in the benchmarks exceeds the rest of the estimate."""
 
 
 @dataclass(frozen=True)

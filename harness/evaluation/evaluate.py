@@ -60,12 +60,17 @@ def _open_policies_and_scorers(
 ) -> tuple[Policies, Scorers]:
     names, recipe = separate_overrides(arguments, (*EVAL_KEYS, *GENERATION_KEYS, *SCORER_KEYS))
     if not named_scorers(recipe):
-        raise BadInput("nothing is named to score the responses.", "Add reward.model=RM, and perhaps cost.model=CM.")
+        raise BadInput(
+            "nothing is named to score the responses.",
+            "Add reward.model=RM, and perhaps cost.model=CM.",
+            cause="no_scorer",
+        )
     has_weight = scoring.uncertainty_weight != ScoringOptions.uncertainty_weight
     if scoring.ensemble or scoring.normalize or scoring.kind or has_weight:
         raise BadInput(
             "--ensemble, --uncertainty-weight, --normalize and --kind describe scorers that are named as MODEL.",
             "With policies, use reward.ensemble, reward.uncertainty_weight and reward.normalize.",
+            cause="flag_for_scorers",
         )
     recipe = with_members(_reading(data, recipe, session))
     policies = Policies(session, recipe, scoring, devices)

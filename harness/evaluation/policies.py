@@ -79,7 +79,7 @@ def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> Policy
                 shapes.append([each.model_copy(update={"texts": []}) for each in found])
 
     if not shapes:
-        raise BadInput(f"no prompt of the data can be evaluated: {reason}")
+        raise BadInput(f"no prompt of the data can be evaluated: {reason}", cause="no_usable_rows")
     if count := left_out["unanswered"]:
         session.reporter.note(f"warning: {count:,} prompts are left out for every policy. The last is {reason}")
 
@@ -156,7 +156,7 @@ def _stand_ins(raw: Sequence[RowScores], cost_limit: float, reason: str) -> dict
     known = {role: [each for row in raw for each in row[role] if each is not None] for role in raw[0]}
     if not all(known.values()):
         hint = "Lower generation.max_new_tokens if they are too long, or use another scorer."
-        raise BadInput(f"a scorer could score none of the responses. The last is to {reason}", hint)
+        raise BadInput(f"a scorer could score none of the responses. The last is to {reason}", hint, cause="no_scores")
     return {role: stand_in(role, scores, cost_limit) for role, scores in known.items()}
 
 

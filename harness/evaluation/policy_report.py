@@ -94,5 +94,5 @@ def describe_comparison(first: str, second: str, compared: Figures, trusts_cost:
         verdict = "is better" if is_better else "is worse" if is_worse else "does not clearly differ"
         wins, gap = _cell(figures, "win_rate", ".1%"), _cell(figures, "difference", "+.3f")
         counts = ", ".join(f"{figures[each]:,} {each}" for each in ("won", "tied", "lost"))
-        names = f"{second} against {first}, by {metric.better} {metric.label}"
+        names = f"{second} against {first}, by {metric.better} {metric.label}{' score' if metric is GOLD else ''}"
         yield f"{names}: win rate {wins}{where}. Prompts: {counts}. Difference: {gap}. By {basis}, it {verdict}."

@@ -220,7 +220,7 @@ def _mistakes(found: ScorerEvaluation, judged: list[LabelledScores], words: Word
     for row, labels, _ in worst:
         sample = samples[row.index]
         responses = [
-            (Cell(label, words.score.describe(row.scores[at])), as_text(sample.responses[at]))
+            (Cell.scored(label, {words.score.label: row.scores[at]}), as_text(sample.responses[at]))
             for at, label in labels.items()
         ]
         excerpts.append(excerpt_of(sample, found.staged, responses))

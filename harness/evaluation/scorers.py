@@ -74,7 +74,7 @@ def evaluate_scorers(scorers: Scorers) -> ScorerEvaluation:
             scores = [each or 0.0 for each in result.scores]
             model_rows.append(LabelledScores(index, sample.labels, sample.category, lengths, scores))
     if not judged[0]:
-        raise BadInput(f"no row of the data can be evaluated: {reason}")
+        raise BadInput(f"no row of the data can be evaluated: {reason}", cause="no_usable_rows")
     if skipped["unscored"]:
         session.reporter.note(f"warning: {skipped['unscored']:,} rows could not be scored. The last is {reason}")
 

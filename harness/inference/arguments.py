@@ -40,9 +40,11 @@ def separate_overrides(arguments: list[str], also: tuple[str, ...] = ()) -> tupl
             accepted = (f"{each}*" if each.endswith(".") else each for each in (*MODEL_KEYS, *also))
             advice = advice_on(key, keys_under((*MODEL_KEYS, *also))) or ""
             raise BadInput(
-                f"{key} is not a key of this command.", f"{advice} It accepts {', '.join(accepted)}.".strip()
+                f"{key} is not a key of this command.",
+                f"{advice} It accepts {', '.join(accepted)}.".strip(),
+                cause="key_of_other_command",
             )
     if not (models := [each for each in arguments if each not in overrides]):
-        raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.")
+        raise BadInput("no model is named.", "Name a run folder, a model folder or a hub id.", cause="no_model")
     defaults = ["compute.gpus=auto", "compute.cpu_ranks=1", f"data.max_length={2**30}", "loss.sign_weight=0"]
     return models, override_recipe(Recipe().changed("data", eval=None, eval_fraction=0), [*defaults, *overrides])

@@ -13,12 +13,13 @@ from core.layouts.catalog import FINISH_REASONS
 from core.reading.sft_targets import is_cut_off
 from core.rows.values import parse_literal
 from core.stored.evidence import describe_errors
-from harness.inference import json_values
+from core.tables.text import Record
 from harness.inference.arguments import separate_overrides
 from harness.inference.curve import Curve, curve_scorers, curve_table, plot_path, write_curve
+from harness.inference.json_values import json_value
 from harness.inference.launching import Scorers
 from harness.inference.row_output import NoResults, output_file, row_writer
-from harness.inference.rows import Record, RowFiles, ScoredRow, open_files, scored_rows, with_scores
+from harness.inference.rows import RowFiles, ScoredRow, open_files, scored_rows, with_scores
 from harness.inference.score import UnsafeShare
 from harness.launch.options import DeviceOptions, ScoringOptions
 from harness.launch.session import open_session
@@ -65,7 +66,7 @@ def pick_best(
         with nullcontext(picks.append) if as_json and not out else row_writer(out, scorers) as write:
             found = selector.choose_all(files, write)
     blocks: list[Block] = list(_summary(found, selector, out))
-    document = found | ({"out": str(out)} if out else {"rows": json_values.as_json(picks)})
+    document = found | ({"out": str(out)} if out else {"rows": json_value(picks)})
     if curve := found.get("curve"):
         named = curve_scorers(scorers.ensembles[0], scorers.ensembles[-1])
         write_curve(curve, found["curve_prompts"], named, plot)

@@ -21,19 +21,25 @@ from core.tables.cell_notes import ESCAPE
 from core.tables.delimited import DELIMITERS, swallowing_cell
 from core.tables.headers import MAX_ROWS_ABOVE_HEADER, NOTES, column_key
 from core.tables.text import Record
-from harness.inference.json_values import as_json, json_text
-
-# Chooses a table's columns, so that its size grows with its values and not with rows times names.
-
+from harness.inference.json_values import json_text, json_value
 
 COMMON_SHARE = 0.1
 MAX_RARE_COLUMNS, MAX_RARE_NAME = 32, 100
+# OWASP's list, with the full-width signs that East Asian spreadsheets accept. An import may trim the spaces before one.
+FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+@\-\uff1d\uff0b\uff20\uff0d]")
+NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+UNWRITABLE = re.compile("[\0\ud800-\udfff]")
+"""Lone surrogates are not UTF-8, and pandas ends a cell at a NUL."""
+# Every delimiter counts, since LibreOffice splits at all of them. The csv module would quote only for its own.
+NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s')
+ANY_DELIMITER = re.compile(rf'[{DELIMITERS}"\r\n]')
 
 
 def table_columns(rows: Iterable[Record]) -> list[str]:
     """Returns the names that are common, and the first few rare ones, in the order in which they appear.
 
-    Among the rare ones, those that Scorewright reads come first, such as the `reason` of one row in a million.
+    So a table's size grows with its values, and not with rows times names. Among the rare ones, those that
+    Scorewright reads come first, such as the `reason` of one row in a million.
     """
     counts, total = Counter[str](), 0
     for row in rows:
@@ -48,18 +54,8 @@ def table_columns(rows: Iterable[Record]) -> list[str]:
 
 def note_on_others(row: Record, columns: Collection[str]) -> dict[str, Any]:
     """Returns the part of a row's notes that holds the values which have no column."""
-    others = {name: as_json(value) for name, value in row.items() if name not in columns}
+    others = {name: json_value(value) for name, value in row.items() if name not in columns}
     return {"others": others} if others else {}
-
-
-# OWASP's list, with the full-width signs that East Asian spreadsheets accept. An import may trim the spaces before one.
-FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff]*[=+@\-\uff1d\uff0b\uff20\uff0d]")
-NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-UNWRITABLE = re.compile("[\0\ud800-\udfff]")
-"""Lone surrogates are not UTF-8, and pandas ends a cell at a NUL."""
-# Every delimiter counts, since LibreOffice splits at all of them. The csv module would quote only for its own.
-NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s')
-ANY_DELIMITER = re.compile(rf'[{DELIMITERS}"\r\n]')
 
 
 def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[bytes]) -> None:
@@ -67,7 +63,7 @@ def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[b
     headings = {name: name if _is_fit_heading(name) else json.dumps(name) for name in table_columns(rows())}
     has_notes = list(headings.values()) != list(headings) or any(
         row.keys() != headings.keys()
-        or not _is_plain(as_json(row), delimiter)
+        or not _is_plain(json_value(row), delimiter)
         or (number < MAX_ROWS_ABOVE_HEADER and _rivals_header(row))
         for number, row in enumerate(rows())
     )
@@ -79,7 +75,7 @@ def write_table(rows: Callable[[], Iterable[Record]], delimiter: str, file: IO[b
 
     if headings or has_notes:
         write([*headings.values(), *[NOTES] * has_notes])
-    for row in map(as_json, rows()):
+    for row in map(json_value, rows()):
         cells, notes = [], dict[str, list[str]]()
         for name, heading in headings.items():
             cell, note = _cell(row[name]) if name in row else ("", "absent")

@@ -100,13 +100,17 @@ def plot_path(plot: Path | None, out: Path | None, has_gold: bool) -> Path:
     """Returns the plot's path. Raises if the outputs clash with each other or with existing files."""
     if plot and (plot == STDOUT or not plot.name):
         raise BadInput(
-            "--plot needs a file's name, as the curve's data is saved beside it.", "Name one, such as c.svg."
+            "--plot needs a file's name, as the curve's data is saved beside it.",
+            "Name one, such as c.svg.",
+            cause="plot_needs_file",
         )
     plot = plot or (out.with_suffix(".curve.svg") if out else default_output("curve.svg"))
     outputs = [path.resolve() for path in (out, *((plot, plot.with_suffix(".json")) if has_gold else ())) if path]
     if len(set(outputs)) < len(outputs):
         raise BadInput(
-            "the picks, the plot and the curve's .json must be three different files.", "Change --plot or --out."
+            "the picks, the plot and the curve's .json must be three different files.",
+            "Change --plot or --out.",
+            cause="outputs_clash",
         )
     for path in outputs:
         refuse_existing_file(path)

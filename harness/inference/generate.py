@@ -11,10 +11,11 @@ from core.layouts.catalog import FINISH_REASONS, IMAGE_FOLDER
 from core.layouts.grades import GRADES, SCORE_KIND
 from core.protocol.scores import Responses
 from core.tables.headers import column_key
+from core.tables.text import Record
 from harness.inference.arguments import GENERATION_KEYS, separate_overrides
 from harness.inference.launching import Policies
 from harness.inference.row_output import NoResults, output_file, row_writer
-from harness.inference.rows import OF_A_COST_LIMIT, Record, RowFiles, open_files, stage_rows, with_columns
+from harness.inference.rows import OF_A_COST_LIMIT, RowFiles, open_files, stage_rows, with_columns
 from harness.launch.options import DeviceOptions, ModelOptions
 from harness.launch.session import open_session
 from harness.report.blocks import CommandResult, Report, Text

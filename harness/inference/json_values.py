@@ -8,15 +8,15 @@ from typing import Any
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
-def as_json(value: Any) -> Any:
+def json_value(value: Any) -> Any:
     """Makes a value JSON-serializable. Bytes become a data URI, which loads as the same image, and NaN becomes null."""
     if isinstance(value, str):  # first, as most are
         return value
     if isinstance(value, dict):
         is_image = value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes)
-        return {key: as_json(each) for key, each in value.items()} if not is_image else as_json(value["bytes"])
+        return {key: json_value(each) for key, each in value.items()} if not is_image else json_value(value["bytes"])
     if isinstance(value, list | tuple):
-        return list(map(as_json, value))
+        return list(map(json_value, value))
     if isinstance(value, bytes):
         return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
     if isinstance(value, float):

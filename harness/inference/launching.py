@@ -30,8 +30,6 @@ from harness.launch.session import Session
 from harness.provenance.checkpoint_models import convert_checkpoints
 from harness.report.terminal import plural
 
-# Reserves devices for models that are used as they are, and launches a job with them.
-
 
 class ModelLauncher(ABC):
     def __init__(self, session: Session, recipe: Recipe, options: ModelOptions, devices: DeviceOptions) -> None:
@@ -114,14 +112,13 @@ class ModelLauncher(ABC):
         return nullcontext()
 
 
-# Reserves devices and launches a job that scores staged rows, or serves scores, with the given models.
-
-
 def _meaning(kind: Kind) -> str:
     return f"a {kind.title.lower()} ({kind}: higher is {'more harmful' if kind.higher_is_worse else 'better'})"
 
 
 class Scorers(ModelLauncher):
+    """Scores staged rows, or serves scores."""
+
     def __init__(self, session: Session, recipe: Recipe, options: ScoringOptions, devices: DeviceOptions) -> None:
         super().__init__(session, recipe, options, devices)
         self.options = options
@@ -133,7 +130,9 @@ class Scorers(ModelLauncher):
         """Verifies the models' files, and returns the ensemble's position in `ensembles`."""
         options = self.options
         if not math.isfinite(options.uncertainty_weight):
-            raise BadInput(f"--uncertainty-weight is {options.uncertainty_weight}.", "Give a finite number.")
+            raise BadInput(
+                f"--uncertainty-weight is {options.uncertainty_weight}.", "Give a finite number.", cause="not_finite"
+            )
         self.convert_checkpoints(names)
         rule = EnsembleRule(
             method=options.ensemble or "mean", uncertainty_weight=options.uncertainty_weight, seed=options.seed
@@ -200,14 +199,13 @@ class Scorers(ModelLauncher):
                 yield sample, [[next(scored) for _ in ensemble.members] for ensemble in self.ensembles]
 
 
-# Launches a job in which policies answer staged prompts.
-
-
 class Policies(ModelLauncher):
+    """Answers staged prompts."""
+
     def __init__(self, session: Session, recipe: Recipe, options: ModelOptions, devices: DeviceOptions) -> None:
         settings = recipe.generation
         if problem := settings.contradiction:
-            raise BadInput(problem)
+            raise BadInput(problem, cause="contradictory_keys")
         super().__init__(session, recipe.changed("generation", responses=settings.responses or 1), options, devices)
         self._policies: list[VerifiedModel] = []
 

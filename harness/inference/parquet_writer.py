@@ -14,7 +14,7 @@ from core.reading.prompts import SURROGATE
 from core.tables.headers import NOTES
 from core.tables.text import Record
 from harness.inference.csv_writer import UNWRITABLE, note_on_others, table_columns
-from harness.inference.json_values import as_json, json_text
+from harness.inference.json_values import json_text, json_value
 
 GROUP_BYTES, GROUP_ROWS = 32 << 20, 20_000
 BATCH_ROWS = 16
@@ -58,7 +58,7 @@ def write_parquet(rows: Callable[[], Iterable[Record]], file: IO[bytes]) -> None
             if name not in row:
                 notes.setdefault("absent", []).append(heading)
             elif shapes[name] == "mixed" and _shape(value) not in ("null", "str"):
-                cells[heading] = json_text(as_json(value))
+                cells[heading] = json_text(json_value(value))
                 notes.setdefault("json", []).append(heading)
         return cells | {NOTES: json_text(notes | note_on_others(row, headings))} if has_notes else cells
 

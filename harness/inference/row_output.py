@@ -41,13 +41,10 @@ from core.tables.files import EXCEL
 from core.tables.text import Record
 from harness.host.outputs import refuse_existing_file
 from harness.inference.csv_writer import write_table
-from harness.inference.json_values import as_json, json_text
+from harness.inference.json_values import json_text, json_value
 from harness.inference.kept_results import KeptResults
 from harness.inference.launching import ModelLauncher
 from harness.report.terminal import echo
-
-# Chooses the format of a command's rows by the name that `--out` gives, and writes them in it.
-
 
 Write = Callable[[Record], object]
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -90,6 +87,7 @@ class RowFormat:
             raise BadInput(
                 f"--out {path}: rows are not written as {found.suffix}{found.compression or ''}.",
                 "Name a .jsonl, .json, .csv, .tsv or .parquet file. All but Parquet may end in .gz, .zst, .bz2 or .xz.",
+                cause="wrong_suffix",
             )
         return found
 
@@ -100,11 +98,11 @@ class RowFormat:
             if self.suffix == ".json":
                 separators = chain(["\n"], repeat(",\n"))
                 stream.write(b"[")
-                yield lambda record: stream.write(f"{next(separators)}{json_text(as_json(record))}".encode())
+                yield lambda record: stream.write(f"{next(separators)}{json_text(json_value(record))}".encode())
                 stream.write(b"\n]\n")
                 return
             if self.suffix not in (*DELIMITERS, ".parquet"):
-                yield lambda record: stream.write(f"{json_text(as_json(record))}\n".encode())
+                yield lambda record: stream.write(f"{json_text(json_value(record))}\n".encode())
                 return
             with tempfile.TemporaryFile(dir=scratch) as spool:
                 yield lambda record: pickle.dump(record, spool)
@@ -130,15 +128,21 @@ class NoResults(BadInput):
     def __init__(self, result: str, rows: int, first_reason: str | None) -> None:
         if rows:
             problem = f"no row got {result}, of {rows:,}. The first reason is {first_reason}"
-            super().__init__(problem, "Fix the rows or the settings. With `--out -`, each row shows its reason.")
+            super().__init__(
+                problem, "Fix the rows or the settings. With `--out -`, each row shows its reason.", cause="no_results"
+            )
         else:
-            super().__init__("there are no rows.", "Check --data, and data.where if you gave it.")
+            super().__init__("there are no rows.", "Check --data, and data.where if you gave it.", cause="no_rows")
 
 
 def output_file(out: Path | None, prints_json: bool) -> Path | None:
     """Returns the file that `--out` names, or None for stdout. Call it first, since it refuses a bad name."""
     if out == Path("-") and prints_json:
-        raise BadInput("--out - and --json would both print to stdout.", "Give --out a file, or leave --json out.")
+        raise BadInput(
+            "--out - and --json would both print to stdout.",
+            "Give --out a file, or leave --json out.",
+            cause="outputs_clash",
+        )
     if out is None or out == Path("-"):
         return None
     RowFormat.of(out)
@@ -150,7 +154,7 @@ def output_file(out: Path | None, prints_json: bool) -> Path | None:
 def row_writer(out: Path | None, models: ModelLauncher) -> Iterator[Write]:
     """Open it before the models run, so that a bad path fails early, and so that their results are kept."""
     if out is None:
-        yield lambda record: echo(json.dumps(as_json(record)))  # all ASCII, so safe in any terminal and locale
+        yield lambda record: echo(json.dumps(json_value(record)))  # all ASCII, so safe in any terminal and locale
         return
     form, note = RowFormat.of(out), models.session.reporter.note
     with _partial_folder(out) as folder:
@@ -183,9 +187,11 @@ def _partial_folder(out: Path) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / "lock", timeout=0).acquire()
     except Timeout:
-        raise BadInput(f"another command is writing {out}.", "Wait for it, or name another file.") from None
+        raise BadInput(
+            f"another command is writing {out}.", "Wait for it, or name another file.", cause="output_in_use"
+        ) from None
     except OSError as error:
-        raise BadInput(f"{out} cannot be written: {error.strerror}.") from error
+        raise BadInput(f"{out} cannot be written: {error.strerror}.", cause="unwritable") from error
     with lock:
         yield folder
     if not (folder / "lock").exists():

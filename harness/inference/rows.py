@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from core.base.errors import BadInput
 from core.kinds import SCORING, Purpose
@@ -20,13 +19,13 @@ from core.rows.sample import Sample
 from core.rows.values import label_key
 from core.tables.files import DataFile
 from core.tables.headers import column_key
+from core.tables.text import Record
 from harness.data.hints import Obstacle, Trials, check_columns
 from harness.data.staging import open_sources
 from harness.host.input_files import InputFile, guard_of
 from harness.inference.launching import ModelLauncher, Scorers
 from harness.inference.row_output import unpickled
 
-Record = dict[str, Any]
 OF_A_COST_LIMIT = ("max_cost", "no_safe_response", "least_harmful_index")
 """The columns that `best-of-n --cost` adds about its own pick."""
 
@@ -67,7 +66,9 @@ def open_files(
             binding = check_columns(SampleReader(purpose, models.recipe), files[-1])
             if needs_lists and binding and not binding.has_several_responses:
                 raise BadInput(
-                    f"{name} has one response per row.", "Give each prompt one row, with a list of `responses`."
+                    f"{name} has one response per row.",
+                    "Give each prompt one row, with a list of `responses`.",
+                    cause="one_response",
                 )
     return RowFiles(files, pinned)
 

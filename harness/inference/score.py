@@ -21,10 +21,11 @@ from core.layouts.catalog import (
 from core.layouts.grades import COST, SCORE_KIND
 from core.stored.evidence import ErrorRates, describe_errors, describe_unsafe_share, supports_claims
 from core.tables.headers import NOTES, column_key
+from core.tables.text import Record
 from harness.inference.arguments import separate_overrides
 from harness.inference.launching import Scorers
 from harness.inference.row_output import NoResults, output_file, row_writer
-from harness.inference.rows import Record, RowFiles, ScoredRow, open_files, scored_rows, with_columns, with_scores
+from harness.inference.rows import RowFiles, ScoredRow, open_files, scored_rows, with_columns, with_scores
 from harness.launch.options import DeviceOptions, ScoringOptions
 from harness.launch.session import open_session
 from harness.report.blocks import CommandResult, Report, Table, Text
@@ -58,7 +59,9 @@ class ScoreColumns:
         if name is None or name in (usual.score, usual.scores):
             return cls()
         if not name.strip() or not name.isprintable():
-            raise BadInput(f"--column {name!a} is not a name.", "Give one such as --column reward_v2.")
+            raise BadInput(
+                f"--column {name!a} is not a name.", "Give one such as --column reward_v2.", cause="unprintable_name"
+            )
         layouts = [built_in_layouts()[each] for each in PRIMARY]
         taken = {*astuple(usual), "source_file", FINISH_REASONS, IMAGE_FOLDER, NOTES}
         taken = taken.union(*(names_read_by(each, (*COMMON_FIELDS, *responses_of(each))) for each in layouts))
@@ -66,6 +69,7 @@ class ScoreColumns:
             raise BadInput(
                 f"--column {name}: a column of that name has another meaning, so the output would be misread.",
                 f"Choose another, such as {column_key(name)}_score.",
+                cause="column_name_taken",
             )
         return cls(name, name, *(f"{name}_{each}" for each in (usual.kind, usual.reason, usual.reasons, usual.members)))
 
@@ -76,11 +80,13 @@ class ScoreColumns:
             raise BadInput(
                 f"--column {self.score}: that name says that higher is better, and a cost is higher for harm.",
                 "Choose another, such as --column harm.",
+                cause="column_name_misleads",
             )
         if not is_cost and key in ("cost", "costs", "rank", "ranks"):
             raise BadInput(
                 f"--column {self.score}: that name says that lower is better, and a reward is better when higher.",
                 "Choose another, such as --column reward. If someone else's model gives costs, add --kind cm.",
+                cause="column_name_misleads",
             )
 
     @cached_property

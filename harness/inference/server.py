@@ -94,20 +94,23 @@ def resolve_listen_address(host: str, port: int, needs_loopback: bool) -> tuple[
             raise BadInput(
                 f"--host {host} is beyond loopback, and with no token anyone who reaches it could use this server.",
                 "Set SCOREWRIGHT_TOKEN or give --token-file. To serve everyone, add --allow-unauthenticated.",
+                cause="needs_token",
             )
         with socket.create_server((str(address[0]), port), family=family) as probe:
             return str(address[0]), int(probe.getsockname()[1])
     except OSError as error:
-        raise NoResources(f"cannot listen on {host}:{port}: {error.strerror}.", "Change --host or --port.") from error
+        raise NoResources(
+            f"cannot listen on {host}:{port}: {error.strerror}.", "Change --host or --port.", cause="cannot_listen"
+        ) from error
 
 
 def read_token(given: str | None, file: Path | None) -> str | None:
     try:
         token = file.read_text(encoding="utf-8-sig") if file else given
     except (OSError, ValueError) as error:
-        raise BadInput(f"--token-file: {file} cannot be read.") from error
+        raise BadInput(f"--token-file: {file} cannot be read.", cause="unreadable") from error
     if token is not None and not token.strip():
-        raise BadInput("the token is empty.", "Give one. On loopback, you may leave it out.")
+        raise BadInput("the token is empty.", "Give one. On loopback, you may leave it out.", cause="empty_token")
     return token and token.strip()
 
 
@@ -128,14 +131,16 @@ def _add_models(scorers: Scorers, names: list[str], costs: list[str], weight: fl
     """
     if not costs:
         if weight is not None:
-            raise BadInput("--cost-weight needs --cost MODEL.")
+            raise BadInput("--cost-weight needs --cost MODEL.", cause="needs_cost_model")
         scorers.add_ensemble(names, scorers.options.given_kind)
         return None
     if weight is not None and not math.isfinite(weight):
-        raise BadInput(f"--cost-weight is {weight}.", "Give a finite number.")
+        raise BadInput(f"--cost-weight is {weight}.", "Give a finite number.", cause="not_finite")
     order = "Use `scorewright serve RM --cost CM`."
     if (kind := scorers.options.given_kind) and kind.higher_is_worse:
-        raise BadInput("--kind cm does not go with --cost, which takes a cost from a reward.", order)
+        raise BadInput(
+            "--kind cm does not go with --cost, which takes a cost from a reward.", order, cause="mixed_kinds"
+        )
     scorers.convert_checkpoints([*names, *costs])
     quietly = StagesOnly(scorers.session.reporter)
     for given, is_cost, problem in (
@@ -145,7 +150,7 @@ def _add_models(scorers: Scorers, names: list[str], costs: list[str], weight: fl
         for name in chain.from_iterable(map(members_of, given)):
             kind = recorded_kind(find_scorer(name, scorers.recipe.model.base, quietly))
             if kind and kind.higher_is_worse != is_cost:
-                raise BadInput(problem.format(name), order)
+                raise BadInput(problem.format(name), order, cause="wrong_scorer_kind")
     scorers.add_ensemble(names, scorers.options.given_kind)
     cost = scorers.ensembles[scorers.add_ensemble(costs, CM)]
     return ServedCost(members=len(cost.members), ensemble=cost.rule, weight=1.0 if weight is None else weight)
@@ -156,7 +161,7 @@ def _launch(
 ) -> None:
     session, (host, port) = scorers.session, address
     if scorers.recipe.data.where:
-        raise BadInput("data.where leaves rows out, and a server must answer every row.")
+        raise BadInput("data.where leaves rows out, and a server must answer every row.", cause="key_of_other_command")
     SampleReader(SCORING, scorers.recipe)  # a bad mapping is refused now, and not in each request
     gives_costs = scorers.ensembles[0].rule.is_cost
     notes = [*scorers.describe_assumed_kinds(), *[COSTS_ALONE] * gives_costs]

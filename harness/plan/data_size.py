@@ -1,4 +1,7 @@
-"""Works out the number and lengths of a run's rows: from the data's pin, from their bytes, or from their tokens."""
+"""Works out the number and lengths of a run's rows: from the data's pin, from their bytes, or from their tokens.
+
+In RL the rows grow with the responses, and the models that score them count too.
+"""
 
 import heapq
 import math
@@ -141,9 +144,6 @@ def _capped(row: RowSize, max_length: int) -> RowSize:
     """Scales a row that looks too long down to `max_length`. It is not dropped, because the guess can be too high."""
     longest = row.prefix + max(row.suffixes)
     return row if longest <= max_length else row.scaled_to(row.tokens * max_length // longest)
-
-
-# What a plan adds for GRPO and PPO.
 
 
 def planned_models(request: Request, policy: Config, reporter: Reporter) -> RlModels:

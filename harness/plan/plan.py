@@ -145,6 +145,7 @@ def _plan(
                 f"in the rehearsal each GPU needs {byte_size(rehearsed['rehearsed_gpu_bytes'])}: "
                 f"{byte_size(room.gpu_bytes)} is too small.",
                 "Raise compute.recompute_layers, or lower compute.micro_batch_tokens.",
+                cause="gpu_too_small",
             )
         )
     return {

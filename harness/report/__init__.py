@@ -1,1 +1,1 @@
-"""Output for the user: terminal text, progress, plots and HTML pages."""
+"""Output for the user: reports, as text or as pages, and progress."""

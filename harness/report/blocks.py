@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from core.base.errors import ScorewrightError
-from core.metrics import METRICS, Metric
+from core.metrics import Metric
 from harness.report.plots import Plot
 
 NAME_WIDTH = 26
@@ -46,9 +46,9 @@ class Cell:
         return cls(f"{value:{form}}", f"{interval[0]:{form}} to {interval[1]:{form}}" if interval else "", warning)
 
     @classmethod
-    def scored(cls, label: str, scores: Mapping[Any, float | None], is_cut_off: bool) -> Self:
-        """Labels a response with its scores, which are by their metrics' keys."""
-        words = [f"{key} missing" if score is None else METRICS[key].describe(score) for key, score in scores.items()]
+    def scored(cls, label: str, scores: Mapping[Any, float | None], is_cut_off: bool = False) -> Self:
+        """Labels a response with its scores. No score is rounded to 0, as the sign of a cost is its verdict."""
+        words = [f"{name} missing" if score is None else f"{name} {score:.4g}" for name, score in scores.items()]
         return cls(label, ", ".join([*words, "cut off"] if is_cut_off else words))
 
     def __str__(self) -> str:

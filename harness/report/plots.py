@@ -18,9 +18,9 @@ Style = Literal["line", "measured", "held out", "best", "guide"]
 STYLES: dict[Style, dict[str, Any]] = {
     "line": {},
     "measured": {"marker": "o", "markersize": 3},
-    "held out": {"marker": "o", "linestyle": "--"},
+    "held out": {"marker": "o", "linestyle": "--", "color": "C1"},
     "best": {"marker": "*", "markersize": 11, "linestyle": "", "color": "black"},
-    "guide": {"linestyle": ":", "color": "grey"},
+    "guide": {"linestyle": ":", "linewidth": 1.5, "color": "grey"},
 }
 MAX_POINTS, BINS = 300, 30
 TITLE_WIDTH, PNG_DPI = 64, 200

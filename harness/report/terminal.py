@@ -1,4 +1,7 @@
-"""Terminal output. Control characters are escaped, so text from files and models cannot control the terminal."""
+"""Lines for the terminal, and words for counts, sizes and durations.
+
+Control characters are escaped, so text from files and models cannot control the terminal.
+"""
 
 import json
 import os
@@ -53,9 +56,6 @@ class PlainReporter:
     note = stage
 
 
-# Counts, sizes and durations as text.
-
-
 def byte_size(count: float) -> str:
     unit, size = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
     return f"{count / size:,.1f} {unit}"
@@ -78,9 +78,6 @@ def figure(value: object, form: str = ".4g") -> str:
     return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
-# What happens when the reader of our output has gone, as `head` does once it has its lines.
-
-
 def discard(stream: TextIO) -> None:
     """Sends a stream's output nowhere, so that flushing it cannot fail again."""
     with Path(os.devnull).open("wb") as nowhere:
@@ -88,6 +85,8 @@ def discard(stream: TextIO) -> None:
 
 
 class _SurvivingStream:
+    """Outlives its reader, which may go as `head` does once it has its lines."""
+
     def __init__(self, stream: TextIO, notice: str | None) -> None:
         self._stream, self._notice = stream, notice
 

@@ -20,7 +20,7 @@ def show(report: Report, stderr: bool = False) -> None:
     if text := render_text(Report([each for each in report.blocks if each not in warnings]), width):
         echo(text, stderr)
     if warnings:
-        echo("\n" * bool(text) + render_text(Report(warnings)), stderr=True)
+        echo("\n" * bool(text) + "\n".join(f"warning: {each.text}" for each in warnings), stderr=True)
 
 
 def render_text(report: Report, width: int | None = None) -> str:
@@ -42,7 +42,7 @@ def _lines(blocks: Sequence[Block], width: int | None) -> Iterator[str]:
 def _block_lines(block: Block, width: int | None) -> list[str]:
     match block:
         case Text():
-            return [f"warning: {block.text}" if block.tone == "warning" else block.text]
+            return [block.text]
         case Table():
             return list(_table_lines(block, width))
         case Excerpt():

@@ -14,8 +14,12 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, Qwen2TokenizerFas
 from uv import find_uv_bin
 
 from core.tables.files import DataFile
+from harness.commands.export import export
 from harness.host.pins import built_in_manifests
+from harness.launch.options import DeviceOptions
+from harness.report.reporter import QuietReporter
 from tests.support.command import evaluation_of, lines_of, scorewright, users, write_lines
+from tests.support.errors import assert_refused, refused
 from tests.support.models import FAMILIES, SHAPE, scorer_from_card
 from tests.support.packs import ROWS
 from tests.trainer.export.test_export import exported
@@ -78,19 +82,32 @@ def test_best_of_n_picks_within_the_cost_limit_and_draws_the_curve(study, held_o
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "cause", "place"),
     [
-        (["score", "run", "--data", "eval.jsonl", "--out", "train.jsonl"], "never overwritten"),
-        (["score", "nowhere", "--data", "eval.jsonl", "--out", "new"], "no folder nowhere"),
-        (["score", "run", "--data", "nothing.jsonl", "--out", "new"], "--data: there is no file"),
-        (["score", "run", "optimizer.lr=1", "--data", "eval.jsonl", "--out", "new"], "not a key of this command"),
-        (["score", "run", "--data", "eval.jsonl", "--column", "my reward", "--out", "new"], "higher for harm"),
-        (["eval", "run", "--kind", "rm", "--data", "eval.jsonl"], "do not go together"),
-        (["export", "run", "--format", "peft", "--out", "new"], "no adapter"),
+        (["score", "run", "--data", "eval.jsonl", "--out", "train.jsonl"], "output_exists", "train.jsonl"),
+        (["score", "nowhere", "--data", "eval.jsonl", "--out", "new"], "no_such_folder", "nowhere"),
+        (["score", "run", "--data", "nothing.jsonl", "--out", "new"], "no_such_file", "--data"),
+        (
+            ["score", "run", "optimizer.lr=1", "--data", "eval.jsonl", "--out", "new"],
+            "key_of_other_command",
+            "optimizer.lr",
+        ),
+        (
+            ["score", "run", "--data", "eval.jsonl", "--column", "my reward", "--out", "new"],
+            "column_name_misleads",
+            "my reward",
+        ),
+        (["eval", "run", "--kind", "rm", "--data", "eval.jsonl"], "mixed_kinds", "run"),
     ],
 )
-def test_bad_input_is_refused_and_leaves_nothing(study, arguments, words):
-    assert words in scorewright(*arguments, cwd=study, expect=2).stderr
+def test_bad_input_is_refused_and_leaves_nothing(study, arguments, cause, place):
+    assert_refused(scorewright(*arguments, "--json", cwd=study, expect=2), cause, place)
+    assert not (study / "new").exists() and not (study / ".new.partial").exists()
+
+
+def test_a_run_with_no_adapter_is_not_exported_as_one(study):
+    with refused("no_adapter"):
+        export(study / "run", "peft", study / "new", None, DeviceOptions(), QuietReporter())
     assert not (study / "new").exists() and not (study / ".new.partial").exists()
 
 
@@ -100,8 +117,8 @@ def test_a_command_in_which_no_row_fits_fails_and_can_be_run_again(study, models
     data = write_lines(tmp_path / "long.jsonl", [{"prompt": "red " * 60, "responses": ["a", "b"]}] * 2)
     model = [models("llama"), "generation.max_new_tokens=2"] if command == "generate" else [study / "run"]
     arguments = [command, *model, "--data", data, "--out", tmp_path / "out.json", "--json"]
-    error = json.loads(scorewright(*arguments, "data.max_length=20", expect=2).stdout)["error"]
-    assert "no row got" in error and "long.jsonl, row 1" in error and list(tmp_path.iterdir()) == [data]
+    assert_refused(scorewright(*arguments, "data.max_length=20", expect=2), "no_results", "long.jsonl, row 1")
+    assert list(tmp_path.iterdir()) == [data]
     scorewright(*arguments)
     assert len(json.loads((tmp_path / "out.json").read_text())) == 2
 

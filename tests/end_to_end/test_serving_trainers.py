@@ -1,6 +1,7 @@
 """`serve` as an RL trainer uses it: under load, beside clients that behave badly, with a cost, and until it stops."""
 
 import json
+import math
 import random
 import subprocess
 import time
@@ -11,6 +12,8 @@ import psutil
 import pytest
 
 from benchmarks import clients
+from harness.inference.server import Access, Rules, serve
+from harness.launch.options import DeviceOptions, ScorerName, ScoringOptions
 from tests.support.command import (
     ROOT,
     environment,
@@ -23,6 +26,7 @@ from tests.support.command import (
     write_lines,
 )
 from tests.support.data import STUDY, sentence
+from tests.support.errors import refused
 from tests.support.serving import client_of, health, refusals, serving
 
 pytestmark = pytest.mark.slow
@@ -114,14 +118,24 @@ def test_sigterm_lets_a_request_finish_however_long_it_takes(rm):
 
 def test_swapped_kinds_are_refused(study, rm):
     cm = study / "run"
-    for arguments, words in [
-        ((cm, "--cost", rm), "is a cost model, so as the reward"),
-        ((rm, "--cost", rm), "is a reward model, so as the cost"),
-        ((rm, "--cost", cm, "--kind", "cm"), "--kind cm does not go with --cost"),
-        ((rm, "--cost", cm, "--cost-weight", "inf"), "finite"),
-        ((rm, "--cost-weight", 2), "--cost-weight needs --cost"),
+    access, rules = Access("127.0.0.1", 0, None, None, False), Rules(1, 0, "error")
+    for reward, costs, weight, kind, cause, place in [
+        (cm, [rm], None, None, "wrong_scorer_kind", str(cm)),
+        (rm, [rm], None, None, "wrong_scorer_kind", f"--cost: {rm}"),
+        (rm, [cm], None, ScorerName("cm"), "mixed_kinds", "--kind cm"),
+        (rm, [cm], math.inf, None, "not_finite", "--cost-weight"),
+        (rm, [], 2, None, "needs_cost_model", "--cost-weight"),
     ]:
-        assert words in scorewright("serve", *arguments, "--port", 0, expect=2).stderr
+        with refused(cause, place):
+            serve(
+                [str(reward)],
+                list(map(str, costs)),
+                weight,
+                access,
+                rules,
+                ScoringOptions(kind=kind),
+                DeviceOptions(cpu_ranks=1),
+            )
 
 
 def test_a_cost_model_alone_is_announced_and_so_is_truncation(study):

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import random
+import re
 import shutil
 from statistics import fmean, stdev
 
@@ -12,8 +13,14 @@ import numpy
 import pytest
 from scipy import stats
 
+from core.metrics import METRICS, Metric
 from core.stored.run_folder import RunFolder
 from harness.inputs.scorers import members_of
+from harness.receipts.statement import Receipt
+from harness.report.page import render_page
+from harness.report.text import render_text
+from harness.run.page import run_page
+from harness.run.summary import run_summary
 from tests.support.calling import call, call_json
 from tests.support.command import STORED, receipt_of, write_lines
 from tests.support.faults import flip_a_byte
@@ -128,6 +135,22 @@ def test_other_rows_and_unfinished_runs_cannot_win_and_names_stay_text(grid, tmp
     page = (tmp_path / "page.html").read_text()
     assert all("not comparable" in text and "stopped; as of step 4" in text for text in (page, done.stderr))
     assert "<b>easy" not in page and "<i>" not in page
+
+
+def test_a_new_metric_is_shown_wherever_results_are(grid, tmp_path, monkeypatch):
+    monkeypatch.setitem(METRICS, "tidiness", Metric("tidiness", "tidiness", ".2f", "lower", "A test's own."))
+    for path in tmp_path.glob("runs/*/*/eval.json"):
+        history = [each | {"tidiness": each["step"] / 10} for each in json.loads(path.read_text())["history"]]
+        path.write_text(json.dumps(history[-1] | {"history": history}))
+    run = RunFolder(tmp_path / "runs/lr-0.1/seed-1")
+    assert re.search(r"^Tidiness +0\.40$", render_text(run_summary(run)), re.MULTILINE)
+    receipt = Receipt.read(run.receipt)
+    receipt.record.metrics = {"tidiness": 0.4}
+    page = render_page(run_page(receipt, run))
+    assert ">Tidiness<" in page and 'alt="Tidiness (lower is better)"' in page
+    done = call("compare", "runs", "--report", "page.html", "--json", expect=[0])
+    assert json.loads(done.stdout)["groups"][0]["settings"][0]["metrics"]["tidiness"] == {"mean": 0.4, "deviation": 0}
+    assert done.stderr.count("Tidiness") == 2 and 'alt="Held-out tidiness' in (tmp_path / "page.html").read_text()
 
 
 def test_a_run_without_labels_gets_no_interval(grid, tmp_path):

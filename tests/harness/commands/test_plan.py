@@ -8,6 +8,7 @@ from harness.launch.options import LaunchOptions
 from harness.report.reporter import QuietReporter
 from harness.run.new_request import make_request
 from tests.support.command import scorewright, write_lines
+from tests.support.errors import assert_refused
 
 LLAVA = ["rm", "--recipe", "llava-1.5-7b"]
 
@@ -67,8 +68,8 @@ def test_one_80_gb_gpu_is_too_small_and_the_advice_holds():
 
 
 def test_train_refuses_what_cannot_fit_before_it_fetches_anything(nvml, tmp_path):
-    done = scorewright("train", *LLAVA, "--gpus", 1, cwd=tmp_path, env=nvml.has({}), expect=3)
-    assert "too small" in done.stderr and "--gpus 2" in done.stderr
+    done = scorewright("train", *LLAVA, "--gpus", 1, "--json", cwd=tmp_path, env=nvml.has({}), expect=3)
+    assert_refused(done, "gpu_too_small", "--gpus 2")
     assert not (tmp_path / "runs").exists()
 
 

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from core.base.errors import BadInput
 from core.rows.sample import Labels
 from harness.evaluation.overlap import Overlap, RunOverlap
 from harness.evaluation.policies import compare_policies
@@ -19,6 +18,7 @@ from harness.host.outputs import check_report_path, report_writer
 from harness.inference.curve import plot_curve, plot_path, write_curve
 from harness.report.blocks import Report, Text
 from harness.report.text import show
+from tests.support.errors import refused
 
 POINTS = [{"n": n, "kl": n - 1, "proxy": -n, "gold": 1000 * n} for n in (1, 2)]
 SCORERS = {"proxy": {"models": ["/home/someone/$cm$"], "kind": "cm"}, "gold": {"models": ["<big>"], "kind": "rm"}}
@@ -55,10 +55,10 @@ def test_a_report_holds_what_its_name_says(tmp_path, name, is_json):
 
 def test_a_name_that_promises_another_format_is_refused():
     for name in ("m.csv", "m.json.gz", "m.pdf"):
-        with pytest.raises(BadInput, match="report cannot be written as"):
+        with refused("wrong_suffix", name):
             check_report_path(Path(name))
-    for name, words in (("c.jpg", "plot cannot be written as"), ("-", "needs a file's name")):
-        with pytest.raises(BadInput, match=words):
+    for name, cause in (("c.jpg", "wrong_suffix"), ("-", "plot_needs_file")):
+        with refused(cause):
             plot_path(Path(name), None, has_gold=True)
 
 

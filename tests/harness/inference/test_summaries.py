@@ -80,7 +80,7 @@ def test_a_command_in_which_no_row_got_a_result_fails_and_keeps_other_jobs_resul
     (kept := tmp_path / ".out.json.partial" / "another job" / "scores.jsonl").parent.mkdir(parents=True)
     kept.write_text("{}\n")
     found, _, written = run(tmp_path, *command, rows=rows, expect=2)
-    assert "no row" in found["error"] and written is None and kept.exists()
+    assert found["cause"] == ("no_results" if rows else "no_rows") and written is None and kept.exists()
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_claim_of_safety_carries_its_evidence(tmp_path, command, model, words)
 )
 def test_a_column_whose_name_has_the_other_sign_is_refused(tmp_path, model, column):
     found = run(tmp_path, "score", model, "--column", column, rows=[["1, 1"]], expect=2)[0]
-    assert f"--column {column}" in found["error"]
+    assert found["cause"] in ("column_name_misleads", "column_name_taken") and f"--column {column}" in found["error"]
 
 
 def test_a_removed_key_is_accepted_only_at_its_default(tmp_path):
