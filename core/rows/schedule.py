@@ -1,24 +1,11 @@
 """Each step's rows and learning rate. Nothing here depends on the number of ranks."""
 
 import math
-import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 
 from core.recipe.schema import Recipe
-
-
-def sort_keys(seed: str) -> Iterator[float]:
-    # Python keeps random() stable across versions, but not shuffle() or sample().
-    return iter(random.Random(seed).random, None)
-
-
-def shuffled(count: int, seed: str) -> list[int]:
-    """Returns the numbers below `count`, in an order that is the same in every version of Python."""
-    keys = list(islice(sort_keys(seed), count))
-    return sorted(range(count), key=keys.__getitem__)
+from core.rows.shuffling import shuffled
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from core.recipe.data_sections import MAIN, part_name
 from core.rows.images import STORE_NAME, undecodable
 from core.rows.problems import Problem
 from core.rows.sample import SPLITS, Sample, Split, meaning_in
-from core.rows.schedule import sort_keys
+from core.rows.shuffling import sort_keys
 from core.tables.files import DataFile
 from harness.data.audit import (
     IMAGE,

@@ -14,7 +14,7 @@ from core.protocol.scores import ROWS_NAME, combine
 from core.reading.reader import SampleReader
 from core.rows.images import STORE_NAME
 from core.rows.sample import Sample, characters, read_samples
-from core.rows.schedule import shuffled
+from core.rows.shuffling import shuffled
 from harness.data.staging import GatheredData, gather_data
 from harness.data.usable_rows import left_out, refuse_broken
 from harness.evaluation.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
