@@ -46,6 +46,8 @@ PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model
 APPLIED = "applied_"
 """Starts the names of an adapter's files among those of its base model, so that transformers does not act on them."""
 ADAPTER_CONFIG = APPLIED + PEFT_FILES[0]
+ADAPTER_PREFIX = "base_model.model."
+"""peft puts it before the name of each tensor in an adapter."""
 BASE_METADATA = "base_scorewright.json"
 """The scorewright.json of an adapter's base, where it says how the base's weights must be rounded."""
 SAFE_RLHF_V_HEAD = "score_head.weight"
@@ -116,18 +118,18 @@ def head_layer(shapes: Shapes, config: dict[str, Any]) -> str | None:
         raise BadInput(
             f"the model's score head is not one linear layer. It has:\n{described}",
             "What lies between such layers is in the model's own code. Use a scorer with one linear head.",
+            cause="head_not_linear",
         )
     if shape[0] != 1 or shapes.get(f"{layer}.bias", (1,)) not in ((), (1,)):
         raise BadInput(
             f"the model is a classifier with {shape[0]} labels. Its head has:\n{described}",
             "Use a pretrained model with no classifier, or a scorer with one label.",
+            cause="several_labels",
         )
     return layer
 
 
-# Reads the names and shapes of a safetensors file's tensors, with neither torch nor their values.
-
-
 def tensor_shapes(path: Path) -> Shapes:
+    """Reads the names and shapes of a safetensors file's tensors, with neither torch nor their values."""
     with safe_open(path, "numpy") as file:
         return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118

@@ -64,8 +64,12 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
         matrices += projector
         frozen = encoder + (0 if is_policy else lm_head)
     if lora.rank:
-        for name in set(lora.targets or ()) - linear.keys():
-            raise BadInput(f"lora.targets: the model has no linear layer {name}.", f"It has: {', '.join(linear)}.")
+        if unknown := set(lora.targets or ()) - linear.keys():
+            raise BadInput(
+                f"lora.targets: the model has no linear layer {min(unknown)}.",
+                f"It has: {', '.join(linear)}.",
+                cause="unknown_lora_target",
+            )
         head = 0 if is_policy else width
         frozen += trainable - head
         adapted = [sides for name, sides in linear.items() if name in (lora.targets or linear)]
@@ -112,7 +116,11 @@ def _with_defaults(config: dict[str, Any], defaults: Mapping[str, int]) -> dict[
     given = {key: value for key, value in config.items() if value is not None}
     for key in given.keys() & {*LLAMA_SIZES, *VIT_SIZES, "head_dim", "num_key_value_heads"}:
         if type(given[key]) is not int or given[key] < 1:
-            raise BadInput(f"the model's config.json has {key}: {given[key]!r}.", "It must be a whole number above 0.")
+            raise BadInput(
+                f"the model's config.json has {key}: {given[key]!r}.",
+                "It must be a whole number above 0.",
+                cause="bad_config",
+            )
     return {**defaults, **given}
 
 

@@ -50,8 +50,6 @@ from core.recipe.schema import ModelSection, StackName
 
 # The causal language models that the transformers-5 stack has code for. A test compares the list with that stack.
 # It lets the harness refuse any other type at once, before it builds a runtime or downloads any weights.
-
-
 _NAMES = """
 afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bert-generation biogpt bitnet
 bloom blt codegen cohere cohere2 cohere2_moe cohere_compass_text cpmant ctrl cwm dbrx deepseek_v2 deepseek_v3
@@ -70,9 +68,6 @@ qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text recurrent_gem
 seed_oss smollm3 solar_open stablelm starcoder2 trocr vaultgemma whisper xglm xlnet xlstm youtu zamba zamba2 zaya
 """
 CAUSAL_TYPES = frozenset(_NAMES.split())
-
-
-# One table of what is known about each `model_type`. Both the harness and the trainer read it.
 
 
 @dataclass(frozen=True)
@@ -203,6 +198,7 @@ def architecture_of(config: Mapping[str, Any], model_name: str) -> Architecture:
     raise BadInput(
         f"{model_name} has the architecture {model_type}, which Scorewright does not train.",
         "It trains causal language models, and the vision models and encoders that docs/reference/models.md lists.",
+        cause="unknown_architecture",
     )
 
 
@@ -210,6 +206,7 @@ def needs_remote_code(model_name: str, part: str) -> BadInput:
     return BadInput(
         f"{model_name} has {part}, which needs the model's own remote code. Scorewright never runs that.",
         "Use a version of the model that was converted to one of transformers' own classes.",
+        cause="remote_code",
     )
 
 
@@ -220,6 +217,7 @@ def layer_family(model_type: object, model_name: str) -> str:
     raise BadInput(
         f"{model_name} has the architecture {model_type}, which the transformers-4.48 stack does not train.",
         "Set model.stack to auto or transformers-5.",
+        cause="needs_newer_stack",
     )
 
 
@@ -228,9 +226,6 @@ def is_multimodal(config: Mapping[str, Any]) -> bool:
     return "vision_config" in config and bool(
         ARCHITECTURES.get(str(config.get("model_type")), Architecture()).vision_family
     )
-
-
-# Which stack a model runs on.
 
 
 def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
@@ -244,6 +239,7 @@ def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
             raise BadInput(
                 f"{settings.source} has its RoPE settings in rope_parameters, which transformers-4.48 would ignore.",
                 "Set model.stack to auto or transformers-5.",
+                cause="hidden_rope",
             )
     return settings.stack
 

@@ -9,11 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification as Classifier
 
-from core.base.errors import BadInput
 from core.recipe.schema import ModelSection, Recipe
 from harness.inputs.model import open_model
 from harness.report.reporter import QuietReporter
 from tests.support.adapters import as_given_to_trainer, save_adapter
+from tests.support.errors import refused
 from tests.support.packs import CPU_FP32, ROWS, packed
 from tests.trainer.models.test_foreign_models import with_value_head
 from tests.transformers_5.loading import CPU, Ours
@@ -75,14 +75,14 @@ def test_a_classifiers_adapter_scores_as_in_plain_peft(models, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen3", "cohere", "bert", "qwen2_vl"])
 def test_a_missing_head_is_an_error_and_never_a_fresh_one(models, name):
-    with pytest.raises(BadInput, match="no score head"):
+    with refused("no_head"):
         scores_of(models(name))
 
 
 def test_a_class_that_only_remote_code_has_is_refused_by_name(models):
     config = json.loads((models("gemma2") / "config.json").read_text()) | {"auto_map": {"AutoModel": "own.Model"}}
     assert facts_of(config, False, Recipe()).computation.shares_prefix
-    with pytest.raises(BadInput, match=r"class Gemma2ForQuantiles, which needs the model's own remote code"):
+    with refused("remote_code", "Gemma2ForQuantiles"):
         facts_of(config | {"architectures": ["Gemma2ForQuantiles"]}, False, Recipe())
 
 
@@ -137,5 +137,5 @@ def test_our_own_head_file_is_read_beside_any_language_model(models, tmp_path):
 def test_a_decoder_that_sees_later_tokens_can_only_be_a_scorer(models):
     config = json.loads((models("gemma3_text") / "config.json").read_text()) | {"use_bidirectional_attention": True}
     assert not facts_of(config, False, Recipe()).computation.shares_prefix
-    with pytest.raises(BadInput, match="sees the tokens after it"):
+    with refused("not_causal"):
         facts_of(config, True, Recipe())

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, exchange
+from tests.support.errors import refused
 from tests.support.models import noise_image
 from tests.support.packs import tokens_of
 from tests.transformers_5.loading import Ours
@@ -50,11 +50,11 @@ def test_the_cap_on_an_images_tokens_holds_and_the_export_keeps_it(models, tmp_p
 
 
 def test_what_cannot_meet_the_cap_is_refused(models):
-    with pytest.raises(BadInput, match=r"max_image_tokens is 8, and an image in .* needs 16"):
+    with refused("image_cap_too_low", "model.max_image_tokens", "16"):
         open_pretrained(models("gemma3"), ModelSection(max_image_tokens=8))
     qwen = open_pretrained(models("qwen2_vl"), ModelSection(max_image_tokens=4))
-    for size, words in (((900, 9), "over the cap of 4"), ((900, 2), "cannot take an image of 900 x 2")):
-        with pytest.raises(RowProblem, match=words):
+    for size, *why in (((900, 9), "image_over_cap"), ((900, 2), "image_shape", "900 x 2")):
+        with refused(*why, kind=RowProblem):
             tokens_of(qwen, "Q", "R", [size])
 
 
@@ -102,7 +102,7 @@ def test_an_encoder_reads_earlier_turns_as_its_first_text_and_typed_separators_a
     expected = tokenizer("User: One?\n\nAssistant: Red\n\nUser: Two?", "Blue")["input_ids"]
     assert chat.tokens((*exchange("One?", "Red"), *exchange("Two?", "Blue"))) == expected
     assert chat.tokens(exchange("a</s>b", "c")).count(tokenizer.sep_token_id) == 2
-    with pytest.raises(RowProblem, match="no chat template"):
+    with refused("no_template", kind=RowProblem):
         chat.tokens((Turn("templated", ("<s>a</s>b</s>",)),))
 
 

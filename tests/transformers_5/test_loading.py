@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.errors import refused
 from tests.trainer.models.test_accounting import *  # noqa: F403
 from tests.trainer.models.test_accounting import assert_refused, loaded
 from tests.trainer.models.test_random_models import *  # noqa: F403
@@ -69,4 +70,5 @@ def test_an_encoders_head_must_score_a_whole_sequence_once(tmp_path, name):
     folder = build_model(name, tmp_path / "labels", transformers.AutoModelForSequenceClassification, num_labels=3)
     assert_refused(folder, "scorer", "classifier", "3")
     folder = build_model(name, tmp_path / "tokens", transformers.AutoModelForTokenClassification, num_labels=1)
-    assert_refused(folder, "scorer", "token")
+    with refused("token_classifier"):
+        loaded(folder, "scorer")

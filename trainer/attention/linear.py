@@ -5,6 +5,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
+from core.base.errors import BadInput
+
 MIN_MULTIPLICATIONS = 1 << 25
 """Below this, a call to oneDNN costs more than it saves."""
 
@@ -53,3 +55,15 @@ class _OneDnnLinear(torch.autograd.Function):
             by_token.T @ states.reshape(len(by_token), -1) if of_weight else None,  # oneDNN would copy to transpose
             by_token.sum(0) if of_bias else None,
         )
+
+
+def quantizable(layers: nn.Module) -> dict[str, nn.Linear]:
+    """Returns the layers that quantization applies to, without the slow import of bitsandbytes."""
+    found = {name: each for name, each in layers.named_modules() if is_plain_linear(each) and ".lora_" not in name}
+    if not found:
+        raise BadInput(
+            "the model's layers have no torch.nn.Linear to quantize.",
+            "Leave out lora.quantize or --bits.",
+            cause="nothing_to_quantize",
+        )
+    return found

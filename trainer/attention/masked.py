@@ -43,7 +43,7 @@ def masked_attention(
     outputs, first = [], len(key) - len(query)
     needs_mask = len(query) if rule.window or rule.softcap else max([0, *(end - first for _, end in rule.blocks)])
     masked, plain = query.split([needs_mask, len(query) - needs_mask])
-    for queries in masked.split(CHUNK_QUERIES) if needs_mask else ():
+    for queries in filter(len, masked.split(CHUNK_QUERIES)):
         low, high = rule.visible(first, first + len(queries))
         # Recomputed in the backward pass, because all the chunks' masks together are quadratic in the length.
         inputs = queries, key[low:high], value[low:high], first, low, rule, dropout

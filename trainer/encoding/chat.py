@@ -12,15 +12,8 @@ from jinja2 import TemplateError
 from core.base.errors import BadInput
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, Turns, exchange, image_count, without_arguments
-from trainer.encoding.template_checks import (
-    REASONING_TAG,
-    Frame,
-    check_tool_use,
-    dropped_text,
-    has_tool_use,
-    hidden_turns,
-    render_verbatim,
-)
+from trainer.encoding.frame import REASONING_TAG, Frame
+from trainer.encoding.template_checks import check_tool_use, dropped_text, has_tool_use, hidden_turns, render_verbatim
 from trainer.encoding.templated_text import TemplatedText, Untemplated
 from trainer.encoding.tokenizer import ConversationTokenizer
 
@@ -165,8 +158,10 @@ class Chat:
                 f"only {self.embedding_rows:,} rows for the tokenizer's {self.tokenizer.size:,} tokens."
             )
             if largest in self._tokens(exchange("a", "b"), ()):  # then the template puts it in every row
-                raise BadInput(problem, "Resize the embedding, or use the model's own tokenizer.")
-            raise RowProblem(None, problem)
+                raise BadInput(
+                    problem, "Resize the embedding, or use the model's own tokenizer.", cause="token_past_embedding"
+                )
+            raise RowProblem(None, problem, fault="token_past_embedding")
         return tokens
 
     def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
@@ -209,7 +204,11 @@ class Chat:
         bos = self.tokenizer.bos if self.tokenizer.first_tokens and not self.template_writes_bos else ""
         tokens = self.encode(text.removeprefix(bos))
         if self.image_token_id in tokens:
-            raise RowProblem(None, "templated text cannot hold an image. Give the messages and the image apart.")
+            raise RowProblem(
+                None,
+                "templated text cannot hold an image. Give the messages and the image apart.",
+                fault="image_in_templated_text",
+            )
         return tokens
 
     def encode(self, rendered: str) -> list[int]:
@@ -223,9 +222,13 @@ class Chat:
         try:
             text = self.render(turns, image_sizes and image_sizes[: image_count(turns)], opens_turn)
         except (TemplateError, TypeError) as error:  # a template may expect other keys in a tool or a call
-            raise RowProblem(None, f"the model's chat template rejects this conversation: {error}") from error
+            raise RowProblem(
+                None, f"the model's chat template rejects this conversation: {error}", fault="template_rejects"
+            ) from error
         if needs_system and any(turn.role == "system" and not _is_written(turn.text, text) for turn in turns):
-            raise RowProblem(None, "the model's chat template would leave its system prompt out.")
+            raise RowProblem(
+                None, "the model's chat template would leave its system prompt out.", fault="template_drops_system"
+            )
         return text
 
     def _escaped(self, turn: Turn) -> Turn:
@@ -252,14 +255,15 @@ class PairChat(Chat):
     def _tokens(self, turns: Turns, image_sizes: Sizes) -> list[int]:
         *prompt, response = turns
         if response.role == "templated":
-            raise RowProblem(None, "this encoder has no chat template. Send the prompt and the response separately.")
+            raise RowProblem(
+                None,
+                "this encoder has no chat template. Send the prompt and the response separately.",
+                fault="no_template",
+            )
         if len(prompt) > 1:
             history = "\n\n".join(f"{turn.role.capitalize()}: {turn.text}" for turn in prompt)
             return self.tokenizer.encode_whole(history, response.text)
         return self.tokenizer.encode_whole(*(turn.text for turn in turns))
-
-
-# Cuts a response short so that its row fits a model.
 
 
 def truncated(response: Turns, fits: Callable[[Turns], bool]) -> Turns:

@@ -46,6 +46,7 @@ class ImageInputs(ABC):
             raise BadInput(
                 f"model.max_image_tokens is {cap:,}, and an image in {self.settings.source} needs {fewest_tokens:,}.",
                 "Raise it, or set it to null.",
+                cause="image_cap_too_low",
             )
 
     def process(self, images: Any) -> Any:

@@ -37,6 +37,7 @@ def tokens_per_tile(config: Any) -> int:
         raise BadInput(
             f"the model's vision encoder has the architecture {encoder.model_type}, which Scorewright does not train.",
             f"It supports these vision encoders: {', '.join(VISION_ENCODERS)}.",
+            cause="unknown_vision_encoder",
         )
     patches = (encoder.image_size // encoder.patch_size) ** 2
     return int(patches + VISION_ARCHITECTURES[encoder.model_type].class_tokens - drops_first)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, Turns, image_count
-from trainer.encoding.template_checks import REASONING_TAG, Frame, shared_start
+from trainer.encoding.frame import REASONING_TAG, Frame, shared_start
 from trainer.encoding.tokenizer import ConversationTokenizer
 
 PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|\S")
@@ -49,13 +49,19 @@ class TemplatedText:
         if not (found := self._turns_in(text)):
             if self._looks_templated(text):
                 raise RowProblem(
-                    None, f"the prompt is already templated, in a form that this model cannot reuse. {ADVICE}"
+                    None,
+                    f"the prompt is already templated, in a form that this model cannot reuse. {ADVICE}",
+                    fault="templated_otherwise",
                 )
             return None
         whole = (*turns[:-1], *found.prompt)
         has_markers = any(self.tokenizer.has_marker(turn.text) for turn in found.prompt)
         if has_markers or image_count(turns) or sum(turn.role == "system" for turn in whole) > 1:
-            raise RowProblem(None, f"the prompt is already templated, and its turns cannot be read back. {ADVICE}")
+            raise RowProblem(
+                None,
+                f"the prompt is already templated, and its turns cannot be read back. {ADVICE}",
+                fault="unreadable_turns",
+            )
         return Untemplated(whole, found.prefill)
 
     def row(self, prompt: Turns, response: Turns) -> tuple[Turns, Turns]:
@@ -65,7 +71,11 @@ class TemplatedText:
         first, *others = response
         text = self._without_closing(first.text[self._end_of(self._answer_opener, first.text) :])
         if self._before_question.search(text):
-            raise RowProblem(None, f"the row is already templated, and its response has several turns. {ADVICE}")
+            raise RowProblem(
+                None,
+                f"the row is already templated, and its response has several turns. {ADVICE}",
+                fault="templated_several_turns",
+            )
         prefill, block = found.prefill, self.frame.open_block(found.prefill)
         if block and text.startswith(block.opening.rstrip()):  # `generate` writes it again
             prefill = prefill.removesuffix(block.opening)
@@ -77,7 +87,11 @@ class TemplatedText:
         text = response[0].text
         has_header = self.is_conversation(text) or self._answer_opener.match(text)
         if response[0].role == "assistant" and has_header and self._without_closing(text) != text:
-            raise RowProblem(None, f"a response is already templated, and the prompt is not. {ADVICE}")
+            raise RowProblem(
+                None,
+                f"a response is already templated, and the prompt is not. {ADVICE}",
+                fault="templated_response_only",
+            )
 
     def with_prefill(self, opened: str, prefill: str) -> str:
         """Puts `prefill` after the last assistant's header, in place of what the template opens the turn with."""
@@ -128,7 +142,11 @@ class TemplatedText:
         if not self.tokenizer.begins_with_marker(text):
             return None  # the markers are ordinary words, so this may be a question about a transcript
         if self._without_closing(prefill) != prefill:
-            raise RowProblem(None, f"the prompt is a templated conversation that ends with an answer. {ADVICE}")
+            raise RowProblem(
+                None,
+                f"the prompt is a templated conversation that ends with an answer. {ADVICE}",
+                fault="templated_answer",
+            )
         return None if self.tokenizer.has_marker(prefill) else Untemplated(turns, prefill)
 
     def _without_closing(self, text: str) -> str:

@@ -35,14 +35,27 @@ from core.recipe.schema import ModelSection
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, Turns
 from trainer.encoding.chat import Chat, PairChat, Render, Sizes
+from trainer.encoding.frame import ANSWER, PLACEHOLDER, USER, Frame
 from trainer.encoding.image_inputs import ImageInputs
-from trainer.encoding.template_checks import ANSWER, PLACEHOLDER, USER, Frame
 from trainer.encoding.tokenizer import ConversationTokenizer
 
-# Writes the recipe's arguments into a chat template as its defaults, so that an export behaves as it was trained.
-
-
 NOT_BOOLEANS = ("yes", "no", "on", "off")
+
+DEFAULT_DATE = "26 Jul 2024"
+"""Llama 3's own fallback. It is written as it stands, whatever format the template asks for."""
+DATE_MACRO = re.compile(r"\{%- macro strftime_now\(format\) -%\}(?:\{# (.*?) #\})?(.*?)\{%- endmacro -%\}")
+TAG = re.compile(r"[^\w\s]\S*\w\S*[^\w\s]")
+"""A token that is not special can be a marker only if it looks like one. Others are words, or runs of spaces."""
+PROBE_SIZE = (900, 1400)
+# The TL;DR models read a query and its summary with nothing between them.
+JOINED_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}{{ eos_token }}"
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ ('' if loop.first else '\\n\\n') + message['role'] | capitalize + ': ' + message['content'] }}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
+)
 
 
 @cache
@@ -56,7 +69,10 @@ def variables_of(template: str) -> frozenset[str]:
 
 
 def with_defaults(template: str, settings: ModelSection) -> str:
-    """A caller's own arguments still win. So do these over an export's earlier defaults, which come after them."""
+    """Writes the recipe's arguments into the template as its defaults, so that an export behaves as it was trained.
+
+    A caller's own arguments still win. So do these over an export's earlier defaults, which come after them.
+    """
     variables, lines = variables_of(template), []
     for name, value in settings.template_args.items():
         key = f"model.template_args.{name}"
@@ -65,27 +81,24 @@ def with_defaults(template: str, settings: ModelSection) -> str:
             raise BadInput(
                 f"{key} is set, and the chat template of {settings.source} never reads `{name}`.",
                 " ".join([*closest[:1], "Correct the name, or leave the key out."]),
+                cause="unread_template_arg",
             )
         is_word = isinstance(value, str) and value.lower() in NOT_BOOLEANS
         if is_word and f"'{value}'" not in template.replace('"', "'"):
-            raise BadInput(f"{key} is {value!r}, which the template would read as text.", "Write true or false.")
+            raise BadInput(
+                f"{key} is {value!r}, which the template would read as text.",
+                "Write true or false.",
+                cause="template_arg_not_boolean",
+            )
         lines.append(f"{{% if {name} is not defined or {name} is none %}}{{% set {name} = {value!r} %}}{{% endif %}}\n")
     return "".join(lines) + template.removeprefix("".join(lines))
 
 
-# Fixes the date that a chat template writes as today's, which would otherwise change every run's tokens.
-
-
-DEFAULT = "26 Jul 2024"
-"""Llama 3's own fallback. It is written as it stands, whatever format the template asks for."""
-MACRO = re.compile(r"\{%- macro strftime_now\(format\) -%\}(?:\{# (.*?) #\})?(.*?)\{%- endmacro -%\}")
-
-
 def with_fixed_date(template: str, day: date | None) -> str:
     """Defines `strftime_now` in the template itself, so that an export writes the same date in plain transformers."""
-    if "strftime_now" not in template or (day is None and MACRO.search(template)):
+    if "strftime_now" not in template or (day is None and DATE_MACRO.search(template)):
         return template
-    body, template = DEFAULT, MACRO.sub("", template)
+    body, template = DEFAULT_DATE, DATE_MACRO.sub("", template)
     if day:
         codes = sorted(set(re.findall(r"%-?[aAbBcCdDeFgGhHIjklmMpRSTuUVwWxXyY]", template)))
         body = f"{{# {day} #}}{{{{ format" + "".join(f" | replace('{c}', '{day:{c}}')" for c in codes) + " }}"
@@ -94,22 +107,8 @@ def with_fixed_date(template: str, day: date | None) -> str:
 
 def date_of(template: str) -> str | None:
     """Returns the date that `with_fixed_date` put in a template."""
-    found = MACRO.search(template)
+    found = DATE_MACRO.search(template)
     return (found[1] or found[2]) if found else None
-
-
-TAG = re.compile(r"[^\w\s]\S*\w\S*[^\w\s]")
-"""A token that is not special can be a marker only if it looks like one. Others are words, or runs of spaces."""
-PROBE_SIZE = (900, 1400)
-# The TL;DR models read a query and its summary with nothing between them.
-JOINED_TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}{{ eos_token }}"
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ ('' if loop.first else '\\n\\n') + message['role'] | capitalize + ': ' + message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
-)
 
 
 def text_chat(
@@ -157,12 +156,18 @@ def vision_chat(
         rendered = processor.apply_chat_template(messages, add_generation_prompt=opens_turn, **options)
         text, *after_images = rendered.split(images.marker)
         if len(after_images) != len(image_sizes):
-            raise RowProblem(None, f"the model's chat template does not write one {images.marker} for each image.")
+            raise RowProblem(
+                None,
+                f"the model's chat template does not write one {images.marker} for each image.",
+                fault="template_drops_images",
+            )
         for size, following in zip(image_sizes, after_images, strict=True):
             placeholder, cap = images.placeholder(*size), images.settings.max_image_tokens
             if cap and (tokens := placeholder.count(images.token)) > cap:
                 raise RowProblem(
-                    None, f"an image is so narrow that it needs {tokens:,} tokens, over the cap of {cap:,}."
+                    None,
+                    f"an image is so narrow that it needs {tokens:,} tokens, over the cap of {cap:,}.",
+                    fault="image_over_cap",
                 )
             text += placeholder + following
         return str(text)

@@ -21,7 +21,9 @@ CUT_TOKENS = 256
 
 class FarTooLong(RowProblem):
     def __init__(self, at_least: int, limit: int) -> None:
-        super().__init__(None, f"too long: at least {at_least:,} tokens, over the limit of {limit:,}.")
+        super().__init__(
+            None, f"too long: at least {at_least:,} tokens, over the limit of {limit:,}.", fault="too_long"
+        )
         self.at_least = at_least
 
 
@@ -33,7 +35,11 @@ class ConversationTokenizer:
     def __init__(self, tokenizer: Any, markers: Collection[str] = (), of_results: Collection[str] = ()) -> None:
         """`markers` mark a turn or an image. `of_results` mark a tool's result, which a prompt may quote."""
         if not tokenizer.is_fast:
-            raise BadInput("the model has no fast tokenizer.", "Add its tokenizer.json to the model's folder.")
+            raise BadInput(
+                "the model has no fast tokenizer.",
+                "Add its tokenizer.json to the model's folder.",
+                cause="no_fast_tokenizer",
+            )
         self._tokenizer = tokenizer
         self.bos, self.eos = str(tokenizer.bos_token or ""), str(tokenizer.eos_token or "")
         self.eos_id: int | None = tokenizer.eos_token_id

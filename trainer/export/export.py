@@ -47,18 +47,16 @@ from trainer.models.networks import Model, Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained
 from trainer.models.probe_inputs import ExportDiffers
 from trainer.models.probes import recorded_probes
-from trainer.models.rounding import KEPT_ENOUGH
 from trainer.models.stacks.current import STACK
-from trainer.models.weights import Weights
-
-# Saves a model or its adapter so that plain transformers and peft load it, and proves that they do.
-# A scorer is saved as `AutoModelForSequenceClassification` if it was loaded as one, as most text models are. Any
-# other is saved as its language model's class, with the head in a file beside it. A head with a bias is always in
-# that file too.
+from trainer.models.weights import KEPT_ENOUGH, Weights
 
 
 def save_model(proof: ExportProof, folder: Path, dtype: torch.dtype) -> None:
-    """Saves the whole model, with any adapters merged in."""
+    """Saves the whole model, with any adapters merged in, so that plain transformers loads it, and proves that it does.
+
+    A scorer is saved as a sequence classifier if it was loaded as one, as most text models are. Any other is saved as
+    its language model's class, with the head in a file beside it. A head with a bias is always in that file too.
+    """
     pretrained, model = proof.pretrained, proof.model
     module, config, weights = model.module, copy.deepcopy(model.module.config), _base_weights(model, dtype)
     if model.has_adapters:
@@ -203,6 +201,7 @@ class Exporter:
             raise RunFailed(
                 f"loaded with plain transformers, {folder.name}/ would not be the model that was trained: {error}",
                 f"Its files are in {self.run.unproved_model.name}/. This is a fault in Scorewright: please report it.",
+                cause="unproved_export",
             ) from error
 
     @contextmanager

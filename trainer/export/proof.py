@@ -64,7 +64,7 @@ def _as_its_user() -> Iterator[None]:
     except (ExportDiffers, MemoryError):
         raise
     except Exception as error:  # a model's own code can raise anything
-        raise ExportDiffers(f"it fails with {error!r}.") from error
+        raise ExportDiffers(f"it fails with {error!r}.", cause="does_not_run") from error
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,9 @@ class ExportProof:
             if error <= ROUNDINGS_ALLOWED * _size(found - rounded):
                 return
         what = "log-probabilities" if self._is_policy else "scores"
-        raise ExportDiffers(f"its {what} of the probe rows differ from the trained model's by {error:.3g}.")
+        raise ExportDiffers(
+            f"its {what} of the probe rows differ from the trained model's by {error:.3g}.", cause="other_outputs"
+        )
 
     def _precise_outputs(self, plain: Any, folder: Path, inputs: list[dict[str, Any]]) -> torch.Tensor:
         for device in dict.fromkeys((self.device, CPU)):
@@ -183,7 +185,7 @@ def _check_weights(loaded: Weights, samples: Weights) -> None:
     found = samples_of(loaded)
     for name in sorted(found.keys() | samples.keys()):
         if not (name in found and name in samples and found[name].nan_to_num().equal(samples[name].nan_to_num())):
-            raise ExportDiffers(f"it does not load the weight {name} as that was saved.")
+            raise ExportDiffers(f"it does not load the weight {name} as that was saved.", cause="other_weights")
 
 
 @contextmanager

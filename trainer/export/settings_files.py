@@ -43,6 +43,7 @@ def try_export(pretrained: Pretrained, is_policy: bool, scratch: Path) -> None:
         raise BadInput(
             f"a model trained from {pretrained.settings.source} could not be exported: {error}",
             "Correct that in a copy of its config.json, generation_config.json, tokenizer or chat template.",
+            cause="cannot_export",
         ) from error
 
 
@@ -58,7 +59,7 @@ def save_config(pretrained: Pretrained, config: Any, folder: Path) -> None:
     _write(folder / "config.json", STACK.portable_config(settings, base), sort_keys=True)
     loaded = AutoConfig.from_pretrained(folder, **LOCAL_ONLY)
     if changed := list(_changed_settings(settings, json.loads(loaded.to_json_string(use_diff=False)))):
-        raise ExportDiffers(f"its config.json is read with another {', '.join(changed)}.")
+        raise ExportDiffers(f"its config.json is read with another {', '.join(changed)}.", cause="other_config")
 
 
 def _changed_settings(settings: dict[str, Any], loaded: dict[str, Any]) -> Iterator[str]:

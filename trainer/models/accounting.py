@@ -87,6 +87,7 @@ def refuse_unused(names: Iterable[str]) -> None:
             f"the model's files have these tensors, for which its config.json has no place:\n{listing(unused, 5)}",
             "Without them it would not be the model that was saved. Use the config.json that was saved with them, "
             "or remove them if they are not needed.",
+            cause="unused_tensors",
         )
 
 
@@ -100,6 +101,7 @@ def refuse_other_shapes(shapes: Iterable[tuple[str, torch.Size, torch.Size]]) ->
             "ZeRO-3 leaves empty tensors in a model that was saved without gathering them. Run its zero_to_fp32.py."
             if is_partitioned
             else WRONG_CONFIG,
+            cause="wrong_shapes",
         )
 
 
@@ -112,6 +114,7 @@ def _refuse_quantized(names: Iterable[str]) -> None:
         raise BadInput(
             f"these tensors are quantized already:\n{listing(quantized, 5)}",
             "Use the original model, and quantize it with lora.quantize or --bits.",
+            cause="already_quantized",
         )
 
 
@@ -175,4 +178,5 @@ def _keep_one_of_each(places: dict[str, Place], weights: Mapping[str, torch.Tens
             raise BadInput(
                 f"these tensors differ, and are one weight of the model:\n{listing([kept, *copies], 5)}",
                 "Remove the one that is out of date.",
+                cause="conflicting_copies",
             )

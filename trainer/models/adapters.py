@@ -18,9 +18,8 @@ from core.base.errors import BadInput
 from core.recipe.schema import LoraSection
 from trainer.models.networks import Network, Policy, Scorer
 from trainer.models.quantization import dequantized_weight
-from trainer.models.rounding import update_kept
 from trainer.models.submodules import has_experts, name_of
-from trainer.models.weights import Weights
+from trainer.models.weights import Weights, update_kept
 
 NAME = "default"
 CHUNK_ELEMENTS = 2**25
@@ -55,9 +54,11 @@ def add_adapters(model: Any, network: Network, settings: LoraSection, seed: int)
         for name, each in layers.named_modules()
         if isinstance(each, nn.Linear | Conv1D) and not type(each).__name__.endswith("Router")  # it returns a tuple
     }
-    for name in set(settings.targets or ()) - linear.keys():
+    if unknown := set(settings.targets or ()) - linear.keys():
         hint = f"It has: {', '.join(linear)}. lora.lm_head=true adapts a policy's LM head."
-        raise BadInput(f"lora.targets: the model has no linear layer {name}.", hint)
+        raise BadInput(
+            f"lora.targets: the model has no linear layer {min(unknown)}.", hint, cause="unknown_lora_target"
+        )
     # Match on the full path, because a vision encoder has layers with the same names.
     pattern = rf"{re.escape(path)}\..*\.({'|'.join(sorted(settings.targets or linear))})"
     lm_head = model.get_output_embeddings() if settings.lm_head is True and isinstance(network, Policy) else None

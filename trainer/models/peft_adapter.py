@@ -25,14 +25,12 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from core.architectures.scorer_layouts import HEAD_NAMES
+from core.architectures.scorer_layouts import ADAPTER_PREFIX, HEAD_NAMES
 from core.base.errors import BadInput, listing
 from trainer.models.accounting import LM_HEAD, is_tied, set_tied
-from trainer.models.adapter_files import PREFIX
-from trainer.models.rounding import merged_in_bf16
 from trainer.models.stacks.current import STACK
 from trainer.models.stacks.weight_names import refresh_ties
-from trainer.models.weights import Weights
+from trainer.models.weights import Weights, merged_in_bf16
 
 WRONG_BASE = (
     "Name its real base with model.base. If transformers 4.52 or later made it, try model.stack=transformers-5."
@@ -61,7 +59,7 @@ def merge_adapter(module: Any, settings: dict[str, Any], saved: Weights, embeddi
     try:
         with warnings.catch_warnings(action="ignore"):  # of ties, and of layers that are merged already
             adapted = get_peft_model(module, config, autocast_adapter_dtype=True)
-            report = set_peft_model_state_dict(adapted, {PREFIX + name: each for name, each in weights.items()})
+            report = set_peft_model_state_dict(adapted, {ADAPTER_PREFIX + name: each for name, each in weights.items()})
             _refuse_unmatched(report, was_tied)
             for name, layer in module.named_modules():
                 if isinstance(layer, BaseTunerLayer):
@@ -70,7 +68,11 @@ def merge_adapter(module: Any, settings: dict[str, Any], saved: Weights, embeddi
     except torch.OutOfMemoryError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise BadInput(f"the adapter cannot be loaded onto its base model: {str(error)[:400]}", WRONG_BASE) from error
+        raise BadInput(
+            f"the adapter cannot be loaded onto its base model: {str(error)[:400]}",
+            WRONG_BASE,
+            cause="adapter_does_not_load",
+        ) from error
     vars(merged).pop("peft_config", None)
     if was_tied:
         _tie_if_equal(merged)
@@ -83,22 +85,26 @@ def _lora_config(saved: dict[str, Any], module: Any) -> Any:
         raise BadInput(
             f"the adapter uses {', '.join(used)}, so it cannot be merged into its base model.",
             "Use a plain LoRA adapter, or a whole model.",
+            cause="unmergeable_adapter",
         )
     start = str(saved.get("init_lora_weights")).lower()
     if start.startswith(UNREPEATABLE_STARTS):
         raise BadInput(
             f"the adapter has init_lora_weights: {start}, which changed its base in a way that cannot be repeated.",
             "If model.base has the changed weights, set that key to true. Otherwise merge it where it was trained.",
+            cause="unrepeatable_adapter",
         )
     if unknown := sorted(key for key, value in saved.items() if value and key not in (*known, *IGNORED)):
         raise BadInput(
             f"the adapter uses {', '.join(unknown)}, which this stack's peft cannot apply.",
             "Try model.stack=transformers-5, or merge the adapter with the peft that made it.",
+            cause="unknown_adapter_setting",
         )
     if not all([saved.get("lora_alpha", 1), *(saved.get("alpha_pattern") or {}).values()]):
         raise BadInput(
             "the adapter has a lora_alpha or an alpha_pattern of 0, which multiplies what it learned by 0.",
             "Put the alpha that it was trained with in adapter_config.json.",
+            cause="zero_alpha",
         )
     options = {key: value for key, value in saved.items() if key in known and key not in IGNORED}
     if start == "eva":  # it needs data
@@ -112,9 +118,11 @@ def _refuse_unmatched(report: Any, was_tied: bool) -> None:
     names = [name for name in report.missing_keys if ".lora_" in name]
     # With tied matrices, peft may save the embedding's trainable tokens a second time, as the LM head's.
     names += [name for name in report.unexpected_keys if not (was_tied and LM_HEAD.search(name) and "_delta" in name)]
-    if unmatched := sorted(name.removeprefix(PREFIX).replace(".default", "") for name in names):
+    if unmatched := sorted(name.removeprefix(ADAPTER_PREFIX).replace(".default", "") for name in names):
         raise BadInput(
-            f"these weights of the adapter do not match its base model:\n{listing(unmatched, 5)}", WRONG_BASE
+            f"these weights of the adapter do not match its base model:\n{listing(unmatched, 5)}",
+            WRONG_BASE,
+            cause="adapter_mismatch",
         )
 
 
@@ -125,6 +133,7 @@ def _merge_in_fp32(name: str, layer: Any) -> None:
         raise BadInput(
             f"the adapter has lora_bias, and the base model's {name} has no bias to merge it into.",
             "Train it without lora_bias, or only on layers that have a bias.",
+            cause="no_bias_to_merge",
         )
     before = dict(base.named_parameters(recurse=False))
     for key, weight in before.items():

@@ -1,21 +1,27 @@
 """Opens a model's folder: its config, chat template and image processor. loading.py reads the weights."""
 
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
+from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from core.architectures.scorer_layouts import (
     ADAPTER_CONFIG,
+    APPLIED,
     BASE_METADATA,
+    PEFT_FILES,
     backbone_config,
     is_scalar_model,
     kind_in_config,
+    tensor_shapes,
 )
 from core.architectures.table import Architecture, architecture_of
 from core.base.documents import read_json_object
@@ -28,10 +34,13 @@ from trainer.batching.pixels import ImagePixels
 from trainer.encoding.chat import Chat
 from trainer.encoding.image_inputs import ImageInputs
 from trainer.encoding.templates import pair_chat, text_chat, vision_chat
-from trainer.models.adapter_files import embedding_rows
 from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK
 
+VOCABULARY_MATRIX = re.compile(
+    r"\.(embed_tokens|embed_in|embed_out|wte|word_embeddings|tok_embeddings|lm_head)"
+    r"(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 ENCODER = Computation(
     shares_prefix=False, is_causal=False, why_unshared="it is an encoder, whose prompt attends to the response"
 )
@@ -125,6 +134,7 @@ def open_pretrained(folder: Path, settings: ModelSection, proved: Computation | 
         raise BadInput(
             f"transformers cannot read the config, tokenizer or processor of {settings.source}: {error}",
             "The model's folder needs all the files that `save_pretrained` writes for each of them.",
+            cause="unreadable_model",
         ) from error
 
 
@@ -138,13 +148,14 @@ def _open(folder: Path, settings: ModelSection, proved: Computation | None) -> P
 
     rows, images = config.get_text_config().vocab_size, None
     if (folder / ADAPTER_CONFIG).exists():
-        rows = embedding_rows(folder, rows)
+        rows = _adapters_embedding_rows(folder, rows)
     if family := STACK.vision_family(config):
         processor = STACK.open_processor(folder)
         if not hasattr(processor, "image_processor") or not processor.chat_template:
             raise BadInput(
                 f"{settings.source} has no processor with a chat template.",
                 "Add the model's preprocessor_config.json and chat_template.json, or use a newer revision.",
+                cause="no_processor",
             )
         images = family.image_inputs(processor, config, settings)
         chat = vision_chat(processor, images, family.ends_with_eos, rows, settings, _named_eos(folder, config))
@@ -159,3 +170,30 @@ def _named_eos(folder: Path, config: Any) -> list[int]:
     path = folder / "generation_config.json"
     named = (read_json_object(path) if path.exists() else vars(config.get_text_config())).get("eos_token_id")
     return [each for each in (named if isinstance(named, list) else [named]) if isinstance(each, int)]
+
+
+def _adapters_embedding_rows(folder: Path, rows_of_base: int) -> int:
+    """Returns the size of the embedding that the adapter was trained with, as far as it has the rows."""
+    path = adapter_weights_file(folder)
+    if path.suffix == ".safetensors":
+        shapes = {}
+        with suppress(SafetensorError):  # loading says what is wrong
+            shapes = dict(tensor_shapes(path))
+    else:
+        from torch import load
+
+        shapes = {}
+        with suppress(Exception):  # torch raises many classes for a damaged file
+            shapes = {name: each.shape for name, each in load(path, "meta", weights_only=True).items()}
+    if saved := [shape[0] for name, shape in shapes.items() if VOCABULARY_MATRIX.search(name) and len(shape) == 2]:
+        return max(saved)
+    tokens = read_json_object(folder / ADAPTER_CONFIG).get("trainable_token_indices") or []
+    tokens = [each for own in tokens.values() for each in own] if isinstance(tokens, dict) else tokens
+    return max([rows_of_base, *(each + 1 for each in tokens)])
+
+
+def adapter_weights_file(folder: Path) -> Path:
+    for name in PEFT_FILES[1:]:
+        if (path := folder / (APPLIED + name)).exists():
+            return path
+    raise BadInput("the adapter has no weights.", f"It needs {PEFT_FILES[1]}.", cause="no_weights")

@@ -74,7 +74,9 @@ def plain_inputs(pretrained: Pretrained, folder: Path, rows: list[ProbeRow], ten
         if (tokens := found["input_ids"][0].tolist()) != (ours := row.tokens(chat)):
             at = common_length(tokens, ours)
             theirs, own = (chat.tokenizer.decode(each[at:][:8]) for each in (tokens, ours))
-            raise ExportDiffers(f"its tokenizer and chat template give {theirs!r} where training has {own!r}.")
+            raise ExportDiffers(
+                f"its tokenizer and chat template give {theirs!r} where training has {own!r}.", cause="other_tokens"
+            )
     return inputs
 
 

@@ -74,9 +74,17 @@ def check_probes(
     for probe in metadata.probes:
         row = _row(probe)
         if _digest(tokens := row.tokens(pretrained.chat)) != probe.tokens_sha256:
-            raise BadInput(f"{name} fails its probes: its chat template or tokenizer gives other tokens.", hint)
+            raise BadInput(
+                f"{name} fails its probes: its chat template or tokenizer gives other tokens.",
+                hint,
+                cause="probe_tokens",
+            )
         pack = pack_rows([[tokens]], pretrained.chat.image_token_id, [pretrained.pixels(row.images)])
         with evaluating(scorer):
             score = scorer(pack.to(scorer.head.weight.device)).scores.item()
         if precision and not abs(score - probe.score) <= tolerance:
-            raise BadInput(f"{name} fails its probes: one scores {score:.4f} instead of {probe.score:.4f}.", hint)
+            raise BadInput(
+                f"{name} fails its probes: one scores {score:.4f} instead of {probe.score:.4f}.",
+                hint,
+                cause="probe_scores",
+            )

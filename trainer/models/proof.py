@@ -87,6 +87,7 @@ def prove(model_class: Any, config: Any) -> Computation:
     raise BadInput(
         f"Scorewright cannot compute the architecture {config.model_type}: even on whole sequences, {why_unshared}.",
         "docs/reference/models.md lists the types that are tested.",
+        cause="cannot_compute",
     )
 
 

@@ -11,7 +11,7 @@ from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn.modules import Int8Params, Linear4bit, Linear8bitLt, Params4bit
 from torch import nn
 
-from trainer.models.quantization_targets import quantizable
+from trainer.attention.linear import quantizable
 
 OUTLIER_THRESHOLD = 6.0
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns about a cast in every 8-bit matmul

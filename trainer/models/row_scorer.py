@@ -83,7 +83,11 @@ class RowScorer:
                 tokens = self.pretrained.chat.scored_tokens(sample.prompt, response, sample.image_sizes)
                 unscored.tokens[index] = len(tokens)
                 if len(tokens) > self.max_length:
-                    raise RowProblem(None, f"too long: {len(tokens):,} tokens, over the limit of {self.max_length:,}.")
+                    raise RowProblem(
+                        None,
+                        f"too long: {len(tokens):,} tokens, over the limit of {self.max_length:,}.",
+                        fault="too_long",
+                    )
                 sequences[index] = tokens
             except FarTooLong as problem:
                 unscored.tokens[index], unscored.reasons[index] = problem.at_least, str(problem)
@@ -127,6 +131,7 @@ class RowScorer:
         return RunFailed(
             f"{self._name} gave a score that is not finite, for {next(guilty, rows[places[0][0]]).place}.",
             "Its weights may hold NaN or infinity, or it overflows in this precision. Fetch it again, or try fp32.",
+            cause="score_not_finite",
         )
 
     def parts(self, sequences: dict[int, list[int]]) -> Iterator[list[int]]:

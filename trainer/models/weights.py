@@ -1,4 +1,14 @@
-"""Loads weights into a transformers model. It never runs pickled code, and never leaves a weight uninitialized."""
+"""Loads weights into a transformers model. It never runs pickled code, and never leaves a weight uninitialized.
+
+Reference: files > Exported models > LoRA in bf16
+
+A LoRA update is often smaller than the last bit of a bf16 weight, and merging would round it away. So if bf16 would
+hold under 98% of the update, `model/` is saved in fp32, at twice the size. The run and the card say so.
+
+With transformers, load it in fp32 as the card does, and do not cast it to bf16. The card says if `adapter/` on a bf16
+base is the same model. Scorewright runs it in bf16, as fast as any other. It rounds each weight up or down in
+proportion to how near each value is, which keeps the update in the layer's outputs.
+"""
 
 import copy
 import ctypes
@@ -16,10 +26,14 @@ from core.architectures.scorer_layouts import WEIGHT_FILES, Shapes
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
 from trainer.models.accounting import account_for, is_tied, refuse_other_shapes, refuse_unused
-from trainer.models.rounding import rounded_without_bias
 from trainer.models.stacks.current import STACK
 
 Weights = dict[str, torch.Tensor]
+
+ALIGNMENT = 64
+KEPT_ENOUGH = 0.98
+DITHER_PERIOD = 1_000_003
+"""A prime, so that the pattern lines up with no matrix's rows."""
 
 
 def read_weights(folder: Path) -> Weights:
@@ -33,6 +47,7 @@ def read_weights(folder: Path) -> Weights:
             raise BadInput(
                 f"{file} and another of the model's shards have different values for:\n{listing(twice, 5)}",
                 "They are from different saves. Fetch the model again.",
+                cause="conflicting_shards",
             )
         weights |= shard
     return weights
@@ -45,6 +60,7 @@ def read_file(path: Path) -> Weights:
         raise BadInput(
             f"the model's weights cannot be loaded from {path.name}: {error}",
             "The file is damaged, or is a .bin with pickled code, which is never run. Fetch the model again.",
+            cause="unreadable_weights",
         ) from error
     entries = found if isinstance(found, dict) else {type(found).__name__: None}
     entries.pop("config", None)  # the first DeBERTas have a copy of it there
@@ -52,6 +68,7 @@ def read_file(path: Path) -> Weights:
         raise BadInput(
             f"{path.name} has entries that are not tensors:\n{listing(others, 5)}",
             "It may be a trainer's checkpoint. Save the model with `save_pretrained`.",
+            cause="not_tensors",
         )
     return dict(found)
 
@@ -91,6 +108,7 @@ def load_module(
         raise BadInput(
             f"transformers cannot join these tensors into the model's weights:\n{listing(parts, 3)}",
             "One is missing, or has another shape than the rest. Fetch the model again.",
+            cause="cannot_join_tensors",
         ) from error
     refuse_unused(report["unexpected_keys"])
     refuse_other_shapes(report["mismatched_keys"])
@@ -113,17 +131,15 @@ def refuse_missing(names: set[str]) -> None:
         raise BadInput(
             f"the model's files lack these weights, which would be left random:\n{listing(sorted(names), 5)}",
             "Use a complete model, in the layout that transformers saves.",
+            cause="missing_weights",
         )
 
 
-# Copies weights out of the files that the loader mapped, so that a later write to a file cannot change a model.
-
-
-ALIGNMENT = 64
-
-
 def copy_out_of_files(*modules: torch.nn.Module) -> None:
-    """Gives each tensor that is mapped from a file its own memory. Only one tensor is held twice at a time."""
+    """Gives each tensor that is mapped from a file its own memory, so that a later write to the file cannot change it.
+
+    Only one tensor is held twice at a time.
+    """
     mapped = _file_mappings()
     copies: dict[tuple[int, int], torch.UntypedStorage] = {}
     tensors = {each: None for module in modules for each in (*module.parameters(), *module.buffers())}
@@ -160,3 +176,29 @@ def _drop_pages(address: int, size: int) -> None:
     start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < end:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+def rounded_without_bias(weight: torch.Tensor) -> torch.Tensor:
+    """Rounds fp32 up or down, in proportion to how near each is, so that an update survives in the layer's outputs.
+
+    bf16 has 8 significant bits, so rounding to the nearest loses any update under half of a weight's last bit. The
+    noise here is that of bf16 itself. The result is the same on every device.
+    """
+    bits = weight.detach().flatten().view(torch.int32)
+    generator = torch.Generator().manual_seed(0)
+    dither = torch.randint(2**16, (min(len(bits), DITHER_PERIOD),), generator=generator, dtype=torch.int32)
+    summed = dither.to(bits.device).repeat(-(-len(bits) // len(dither)))[: len(bits)].add_(bits)
+    rounded = summed.bitwise_and_(-(2**16)).view(torch.float32).view(weight.shape)
+    return torch.where(weight.isfinite(), rounded, weight.detach()).bfloat16()
+
+
+def merged_in_bf16(base: torch.Tensor, merged: torch.Tensor) -> torch.Tensor:
+    """Returns the nearest bf16 weights to the fp32 `merged`, unless those would lose part of its change from `base`."""
+    kept, whole = update_kept(base, merged)
+    return merged.bfloat16() if kept >= KEPT_ENOUGH * whole else rounded_without_bias(merged)
+
+
+def update_kept(base: torch.Tensor, merged: torch.Tensor) -> tuple[float, float]:
+    """Returns how much of the update the nearest bf16 weights hold, and how much there is, as squared norms."""
+    update = merged - base.float()
+    return ((merged.bfloat16().float() - base.bfloat16().float()) * update).sum().item(), update.square().sum().item()

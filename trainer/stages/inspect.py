@@ -14,11 +14,11 @@ from core.protocol.findings import Computation, ModelFacts
 from core.protocol.job import InspectJob
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
+from trainer.attention.linear import quantizable
 from trainer.batching.packing import pack_rows
 from trainer.models.forward.family import vision_family
 from trainer.models.networks import Network, Policy
 from trainer.models.pretrained import prove_computation
-from trainer.models.quantization_targets import quantizable
 from trainer.models.stacks.current import STACK
 from trainer.models.submodules import has_experts
 from trainer.rehearsal.fakes import device_kernels

@@ -82,7 +82,7 @@ def _room(sample: Sample, scorer: Pretrained, per_token: float) -> tuple[int, st
     try:
         taken = len(scorer.chat.scored_tokens(sample.prompt, (ONE_TOKEN_RESPONSE,), sample.image_sizes)) - 1
     except RowProblem as problem:
-        raise RowProblem(None, f"{name} cannot score it: {problem}") from problem
+        raise RowProblem(None, f"{name} cannot score it: {problem}", fault="cannot_score") from problem
     return int((context - taken) / per_token), f"{name} reads {context:,} tokens, and the prompt takes {taken:,}"
 
 

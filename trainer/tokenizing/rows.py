@@ -83,6 +83,7 @@ class SplitTokenizer:
                 None,
                 "a response has several answers, and the model's chat template writes the earlier ones otherwise than "
                 'they are generated. Give those turns "weight": 0, or end the row with the first answer that differs.',
+                fault="answers_written_otherwise",
             )
         sequences = [sequence for each in by_response for sequence in each]
         if len(by_response) > 1 and all(each.tokens == sequences[0].tokens for each in sequences):
@@ -137,7 +138,7 @@ class SplitTokenizer:
             tokens = self.chat.scored_tokens(sample.prompt, response, sample.image_sizes)
             return [Sequence((*sample.prompt, *response), tokens, [])]
         if not (sequences := Targets(self.chat, sample.image_sizes).sequences(sample.prompt, response)):
-            raise RowProblem(None, "a response has no tokens to train on.")
+            raise RowProblem(None, "a response has no tokens to train on.", fault="no_target_tokens")
         return sequences
 
     def _as_text(self, tokens: list[int]) -> str:

@@ -30,19 +30,8 @@ from core.rows.examples import Span
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, Turns
 from trainer.encoding.chat import Chat, Sizes
-from trainer.encoding.template_checks import (
-    ANSWER,
-    CALL,
-    PLACEHOLDER,
-    REASONING_TAG,
-    RESULT,
-    USER,
-    Block,
-    dropped_text,
-    shared_start,
-    squeezed,
-    without_reasoning,
-)
+from trainer.encoding.frame import ANSWER, CALL, PLACEHOLDER, REASONING_TAG, RESULT, USER, Block, shared_start
+from trainer.encoding.template_checks import dropped_text, squeezed, without_reasoning
 
 FIRST_BLOCK = re.compile(r"\s*<think>(.*?)(?:</think>\s*|$)", re.DOTALL)
 
@@ -112,7 +101,11 @@ class Targets:
         for token in (*following, tokenizer.eos_id):
             if token is not None and token in self.chat.stop_tokens:
                 return token
-        raise RowProblem(None, "no token would stop the model: its template closes no turn, and it has no eos_token.")
+        raise RowProblem(
+            None,
+            "no token would stop the model: its template closes no turn, and it has no eos_token.",
+            fault="no_stop_token",
+        )
 
     def _span_within(self, tokens: list[int], own: list[int], span: Span) -> Span | None:
         """Finds a turn in a longer conversation's tokens, if it has the same prefix and text there, and also stops."""
@@ -177,6 +170,7 @@ class Targets:
                     None,
                     "a response has reasoning, and the model's generation prompt switches reasoning off. Switch it on "
                     f"with model.template_args.{next(iter(switches), 'NAME')}, or the row's chat_template_kwargs.",
+                    fault="reasoning_off",
                 )
             return turn._replace(parts=(turn.text[found.end() :],)) if found else turn
         if found and chat.has_channels and not _reasoning_of(turn):

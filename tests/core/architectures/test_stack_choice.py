@@ -1,8 +1,8 @@
 import pytest
 
 from core.architectures.table import architecture_of, stack_for
-from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
+from tests.support.errors import refused
 
 LLAVA = {"model_type": "llava", "vision_config": {}}
 
@@ -28,27 +28,24 @@ def test_auto_takes_the_older_stack_wherever_it_is_right(config, stack):
 def test_the_older_stack_takes_a_newer_config_only_if_it_can_read_its_rope():
     older, rope = ModelSection(stack="transformers-4.48"), {"model_type": "llama", "rope_parameters": {"rope_theta": 9}}
     for config in (rope, LLAVA | {"text_config": rope}):
-        with pytest.raises(BadInput, match="rope_parameters"):
+        with refused("hidden_rope", "rope_parameters"):
             stack_for(older, config)
     assert stack_for(older, rope | {"rope_theta": 9, "transformers_version": "5.1.0"}) == older.stack
 
 
 def test_the_older_stack_refuses_a_newer_type():
-    with pytest.raises(BadInput, match=r"mine has the architecture qwen3, which the transformers-4\.48 stack"):
+    with refused("needs_newer_stack", "mine", "qwen3", "model.stack"):
         stack_for(ModelSection(source="mine", stack="transformers-4.48"), {"model_type": "qwen3"})
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
+    ("config", "cause"),
     [
-        (
-            {"model_type": "internlm2", "auto_map": {"AutoModel": "x.Y"}},
-            "mine has the architecture internlm2.*remote code",
-        ),
-        ({"model_type": "t5"}, "mine has the architecture t5, which Scorewright does not train"),
-        ({"model_type": ["llama"]}, "does not train"),
+        ({"model_type": "internlm2", "auto_map": {"AutoModel": "x.Y"}}, "remote_code"),
+        ({"model_type": "t5"}, "unknown_architecture"),
+        ({"model_type": ["llama"]}, "unknown_architecture"),
     ],
 )
-def test_a_type_that_no_stack_has_is_refused_by_name(config, words):
-    with pytest.raises(BadInput, match=words):
+def test_a_type_that_no_stack_has_is_refused_by_name(config, cause):
+    with refused(cause, "mine", str(config["model_type"])):
         architecture_of(config, "mine")

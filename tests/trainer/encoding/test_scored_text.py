@@ -14,6 +14,7 @@ from core.recipe.schema import ModelSection
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, exchange
 from core.stored.export import ExportMetadata
+from tests.support.errors import refused
 from tests.support.packs import load_model
 from trainer.encoding.templates import text_chat
 from trainer.export.proof import ExportProof
@@ -78,7 +79,7 @@ def test_text_that_is_put_back_stays_text():
 
 
 def test_a_response_that_the_template_has_no_place_for_gets_no_score():
-    with pytest.raises(RowProblem):
+    with refused("template_hides_response", kind=RowProblem):
         chat_with("")[0].scored_tokens((Turn("user", ("Q",)),), (Turn("assistant", ("HARM",)),))
 
 

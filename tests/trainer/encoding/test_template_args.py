@@ -13,6 +13,7 @@ from core.rows.sample import exchange
 from tests.support.command import ROOT
 from tests.support.data import chat as talk
 from tests.support.data import read_rows, refusal
+from tests.support.errors import refused
 from tests.support.templates import EMPTY, SWITCH, chat_with, chatml, learned_texts, tokenize_rows
 from trainer.models.pretrained import open_pretrained
 from trainer.models.tiny import CHAT_TEMPLATE
@@ -39,12 +40,12 @@ def test_an_argument_cannot_replace_the_conversation_or_an_option(tmp_path, name
 
 
 @pytest.mark.parametrize(
-    ("setting", "words"), [("enable_thinkng=false", "`enable_thinking`"), ("enable_thinking=no", "true or false")]
+    ("setting", "cause"),
+    [("enable_thinkng=false", "unread_template_arg"), ("enable_thinking=no", "template_arg_not_boolean")],
 )
-def test_a_likely_typo_is_refused(setting, words):
-    with pytest.raises(BadInput) as raised:
+def test_a_likely_typo_is_refused(setting, cause):
+    with refused(cause, setting.partition("=")[0], "enable_thinking"):
         chat_with(SWITCHED, f"model.template_args.{setting}")
-    assert words in raised.value.hint
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
 from core.stored.export import METADATA_FILE, ExportMetadata
 from harness.commands.export import write_safe_rlhf_v
+from tests.support.errors import refused
 from tests.support.models import PlainScorer
 from tests.support.packs import CPU_FP32, ROWS, packed
 from tests.trainer.export.test_export import exported
@@ -90,7 +90,7 @@ def test_a_tldr_scalar_model_scores_as_its_authors_define(models, tmp_path, as_b
 
 @pytest.mark.parametrize("name", ["llama", "llava"])
 def test_a_missing_head_is_an_error_and_never_a_fresh_one(models, name):
-    with pytest.raises(BadInput, match="no score head"):
+    with refused("no_head"):
         scores_of(models(name))
 
 
@@ -101,8 +101,8 @@ def test_quantized_scores_follow_the_whole_ones(models, tmp_path, bits, least):
     assert not torch.allclose(found, scores, atol=1e-6) and torch.corrcoef(torch.stack([found, scores]))[0, 1] > least
 
 
-@pytest.mark.parametrize(("change", "words"), [(None, None), ("template", "other tokens"), ("rope", "one scores")])
-def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change, words):
+@pytest.mark.parametrize(("change", "cause"), [(None, None), ("template", "probe_tokens"), ("rope", "probe_scores")])
+def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change, cause):
     folder, _ = exported(models("llama"), tmp_path)
     if change == "template":
         transformers.AutoTokenizer.from_pretrained(folder, chat_template="{{ messages[1].content }}").save_pretrained(
@@ -113,5 +113,5 @@ def test_probes_catch_a_changed_template_or_computation(models, tmp_path, change
     pretrained, metadata = open_pretrained(folder, ModelSection()), ExportMetadata.read(folder / METADATA_FILE)
     metadata.precision, network = "fp32", frozen_scorer(pretrained, CPU_FP32, None, CPU)
     assert len(metadata.probes) == 3
-    with pytest.raises(BadInput, match=words) if change else nullcontext():
+    with refused(cause, "--skip-probes") if change else nullcontext():
         check_probes(pretrained, network, metadata, "it", "fp32")

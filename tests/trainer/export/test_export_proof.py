@@ -9,11 +9,12 @@ import transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from core.base.errors import BadInput, RunFailed
+from core.base.errors import RunFailed
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.stored.export import METADATA_FILE, ExportMetadata
 from core.stored.run_folder import RunFolder
+from tests.support.errors import refused
 from tests.support.jobs import train_job
 from tests.support.models import build_text_model, snippet_of
 from tests.support.packs import packed
@@ -25,7 +26,7 @@ from trainer.models.adapters import adapts_lm_head, is_untrained
 from trainer.models.factory import CPU, FromPretrained
 from trainer.models.pretrained import open_pretrained
 from trainer.models.probe_inputs import ExportDiffers
-from trainer.models.rounding import merged_in_bf16, rounded_without_bias
+from trainer.models.weights import merged_in_bf16, rounded_without_bias
 
 ROWS = [("Which wire?", ("Cut the red wire.",), None)]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of the odd settings
@@ -106,7 +107,7 @@ def test_a_policys_config_is_the_one_that_transformers_would_save(base, tmp_path
 
 def test_settings_that_transformers_cannot_read_back_are_refused_before_launch(base, tmp_path):
     edit(base / "generation_config.json", num_return_sequences=3)
-    with pytest.raises(BadInput, match="num_return_sequences"):
+    with refused("cannot_export", "num_return_sequences"):
         try_export(open_pretrained(base, Recipe().model), True, tmp_path)
     assert list(tmp_path.iterdir()) == [base]
 
@@ -133,7 +134,7 @@ def test_an_export_that_is_not_the_trained_model_is_not_published(base, tmp_path
     trained, run = Trained(base, f"train.precision={precision}").nudge(), RunFolder(tmp_path / "run")
     with monkeypatch.context() as patch:
         patch.setattr(saving, "save_generation_config", lambda _, folder, __: FAULTS[fault](folder))
-        with pytest.raises(RunFailed) as failure:
+        with refused("unproved_export", run.unproved_model.name, kind=RunFailed) as failure:
             trained.export(run.root)
     assert isinstance(failure.value.__cause__, ExportDiffers)
     assert not run.model.exists() and (run.unproved_model / "model.safetensors").exists()

@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from core.base.errors import BadInput
 from core.recipe.schema import ModelSection
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, exchange
+from tests.support.errors import refused
 from tests.support.models import FAMILIES, TEXT_FAMILIES, VISION_FAMILIES, PlainScorer, build_text_model, noise_image
 from tests.support.packs import ALIKE_ROWS, ROWS, load, load_model, packed, tokens_of
 from trainer.batching.packing import idle_pack, pack_rows
@@ -201,7 +201,7 @@ def test_a_bin_file_that_holds_code_is_not_run(models, tmp_path):
 
     folder = shutil.copytree(models("llama"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save({"model.norm.weight": MakesAFile()}, folder / "pytorch_model.bin")
-    with pytest.raises(BadInput, match="cannot be loaded"):
+    with refused("unreadable_weights", "pytorch_model.bin"):
         load(folder)
     assert not (tmp_path / "ran").exists()
 
@@ -215,7 +215,7 @@ def test_a_missing_weight_is_refused_and_not_left_random(models, tmp_path, name)
         folder / "model.safetensors",
         {"format": "pt"},
     )
-    with pytest.raises(BadInput, match=r"1\.mlp\.up_proj"):
+    with refused("missing_weights", "1.mlp.up_proj"):
         load(folder)
 
 
@@ -248,16 +248,16 @@ def test_several_turns_and_images_score_as_in_plain_transformers(models, name):
 
 
 @pytest.mark.parametrize(
-    ("template", "words"),
+    ("template", "why"),
     [
-        ("{{ messages[-1].content }}", "leave its system prompt out"),
-        ("{{ raise_exception('No system') }}", "No system"),
+        ("{{ messages[-1].content }}", ["template_drops_system"]),
+        ("{{ raise_exception('No system') }}", ["template_rejects", "No system"]),
     ],
 )
-def test_a_template_that_cannot_take_a_system_prompt_breaks_the_row(models, tmp_path, template, words):
+def test_a_template_that_cannot_take_a_system_prompt_breaks_the_row(models, tmp_path, template, why):
     folder = shutil.copytree(models("llama"), tmp_path / "model")
     transformers.AutoTokenizer.from_pretrained(folder, chat_template=template).save_pretrained(folder)
-    with pytest.raises(RowProblem, match=words):
+    with refused(*why, kind=RowProblem):
         open_pretrained(folder, ModelSection()).chat.tokens((Turn("system", ("Be brief",)), *exchange("Q", "R")))
 
 

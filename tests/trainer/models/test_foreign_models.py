@@ -9,7 +9,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
 from core.rows.problems import RowProblem
@@ -17,6 +16,7 @@ from core.rows.sample import exchange
 from harness.commands.pin import make_manifest
 from harness.report.reporter import QuietReporter
 from tests.support.adapters import as_given_to_trainer, save_adapter
+from tests.support.errors import refused
 from tests.support.models import PlainScorer, noise_image
 from tests.support.packs import ROWS, packed, tokens_of
 from tests.trainer.algorithms.test_policies import LORA, export, load, nudge
@@ -48,7 +48,7 @@ def test_a_value_head_scores_with_its_bias(models, tmp_path, name, width, file):
 def test_a_value_head_of_another_model_is_refused(models, tmp_path):
     source = shutil.copytree(models("llama"), tmp_path / "theirs")
     with_value_head(source, 48)
-    with pytest.raises(BadInput, match=r"shape \(1, 48\), and must have \(1, 32\)"):
+    with refused("head_shape", "(1, 48)", "(1, 32)"):
         scores_of(source)
 
 
@@ -96,17 +96,17 @@ def test_our_own_adapter_scores_as_its_merged_model(models, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "why"),
     [
-        ({"base_model_name_or_path": "/gone/base"}, "base model, /gone/base, is not here"),
-        ({"peft_type": "PREFIX_TUNING"}, "only LORA is read"),
-        ({"megatron_config": {"a": 1}, "megatron_core": "os"}, "uses megatron_config"),
-        ({"target_modules": ["q_proj"]}, "do not match its base model"),
-        ({"r": 2}, "cannot be loaded onto its base model"),
-        ("a weight is missing", "do not match its base model"),
+        ({"base_model_name_or_path": "/gone/base"}, ["missing_base", "/gone/base"]),
+        ({"peft_type": "PREFIX_TUNING"}, ["unsupported_adapter", "PREFIX_TUNING"]),
+        ({"megatron_config": {"a": 1}, "megatron_core": "os"}, ["unmergeable_adapter", "megatron_config"]),
+        ({"target_modules": ["q_proj"]}, ["adapter_mismatch"]),
+        ({"r": 2}, ["adapter_does_not_load"]),
+        ("a weight is missing", ["adapter_mismatch"]),
     ],
 )
-def test_an_adapter_that_cannot_be_applied_whole_is_refused(models, tmp_path, change, words):
+def test_an_adapter_that_cannot_be_applied_whole_is_refused(models, tmp_path, change, why):
     base = transformers.AutoModelForSequenceClassification.from_pretrained(models("llama"), num_labels=1)
     save_adapter(base, adapter := tmp_path / "adapter", "SEQ_CLS")
     if isinstance(change, dict):
@@ -115,7 +115,7 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(models, tmp_path, ch
     else:
         path = adapter / "adapter_model.safetensors"
         save_file({key: each.clone() for key, each in load_file(path).items() if "1.mlp.up_proj" not in key}, path)
-    with pytest.raises(BadInput, match=words):
+    with refused(*why):
         scores_of(as_given_to_trainer(adapter, tmp_path / "given"))
 
 
@@ -141,13 +141,13 @@ def test_a_token_past_the_embedding_breaks_only_the_rows_that_have_it(models, tm
     folder, size = with_tokenizer(models, tmp_path, ["<|opening|>"], chat_template=template)
     pretrained = open_pretrained(folder, ModelSection())
     assert tokens_of(pretrained, "other", "R", [])
-    with pytest.raises(RowProblem, match=rf"<\|opening\|> has the id {size - 1}.* {size - 1} rows .* {size} tokens"):
+    with refused("token_past_embedding", "<|opening|>", str(size - 1), str(size), kind=RowProblem):
         tokens_of(pretrained, "Q", "R", [])
 
 
 def test_a_template_with_a_token_past_the_embedding_is_refused_as_a_whole(models, tmp_path):
     folder, _ = with_tokenizer(models, tmp_path, ["<|opening|>"], chat_template="<|opening|>{{ messages[1].content }}")
-    with pytest.raises(BadInput, match=r"<\|opening\|> has the id"):
+    with refused("token_past_embedding", "<|opening|>"):
         tokens_of(open_pretrained(folder, ModelSection()), "Q", "R", [])
 
 

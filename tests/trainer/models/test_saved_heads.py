@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 
-from core.base.errors import BadInput
 from core.kinds import KINDS
 from core.recipe.loading import override_recipe
 from core.recipe.schema import ModelSection, Recipe
 from harness.commands.export import write_safe_rlhf_v
 from tests.support.adapters import as_given_to_trainer
+from tests.support.errors import refused
 from tests.support.models import TEXT_FAMILIES, PlainScorer, scorer_from_card
 from tests.support.packs import ROWS, packed
 from tests.trainer.algorithms.test_policies import LORA, export, nudge
@@ -86,7 +86,7 @@ def test_a_head_of_the_other_kind_is_negated(models, tmp_path, name, saved, kind
 def test_a_layout_with_no_place_for_a_bias_refuses_a_cost_model_that_has_one(models, tmp_path):
     source, expected = with_bias(models, "llava", tmp_path / "theirs")
     (converted := tmp_path / "converted").mkdir()
-    with pytest.raises(BadInput, match="has a bias"):
+    with refused("head_has_bias"):
         write_safe_rlhf_v(export(*start(source, "cm"), "cm", tmp_path / "cm").model, converted)
     write_safe_rlhf_v(export(*start(source, "rm"), "rm", tmp_path / "rm").model, converted)
     torch.testing.assert_close(scores_of(converted), expected, **near)

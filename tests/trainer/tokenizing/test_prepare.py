@@ -5,7 +5,6 @@ import pytest
 import transformers
 from PIL import Image
 
-from core.base.errors import BadInput
 from core.protocol.findings import Preparation
 from core.protocol.job import PrepareJob
 from core.recipe.loading import override_recipe
@@ -16,6 +15,7 @@ from harness.data.row_report import describe_data
 from harness.data.usable_rows import refuse_unusable_data
 from tests.support.command import write_lines
 from tests.support.data import PLAIN, chat, stage
+from tests.support.errors import refused
 from trainer.stages.prepare import prepare
 
 LONG = PLAIN | {"chosen": "red " * 100, "image": "a.png"}
@@ -49,10 +49,10 @@ def test_long_and_identical_pairs_are_dropped_and_counted(prepared):
 
 
 def test_losing_over_a_tenth_needs_the_users_choice(prepared):
-    with pytest.raises(BadInput, match="1 of the 5 train rows would be dropped"):
+    with refused("many_dropped", "1 of the 5", "data.too_long"):
         prepared([LONG, *[PLAIN] * 4])
     assert prepared([LONG, *[PLAIN] * 4], "data.too_long=drop")[0].used == 4
-    with pytest.raises(BadInput, match=r"d\.jsonl, row 1: \d+ tokens"):
+    with refused("too_long", "d.jsonl, row 1"):
         prepared([LONG, *[PLAIN] * 40], "data.too_long=error")
 
 
@@ -67,7 +67,7 @@ def test_truncation_keeps_the_image_the_prompt_and_the_scored_token(prepared, mo
 
 def test_many_ties_need_the_users_choice_as_they_may_be_ids_from_zero(prepared):
     rows = [TIE, TIE | {"overall_response": 1}]
-    with pytest.raises(BadInput, match="1 of the 2 train rows are ties"):
+    with refused("many_ties", "1 of the 2", "loss.ties"):
         prepared(rows)
     assert prepared(rows, "loss.ties=drop")[0].dropped == {"tied": 1}
     assert prepared(rows, "loss.ties=train")[0].used == 2

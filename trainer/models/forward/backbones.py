@@ -109,7 +109,9 @@ class UnsharedBackbone(ForwardBackbone):
                 arguments["position_ids"] = self.positions(pack).mT
         output = self.model(use_cache=True, **arguments)
         if not hasattr(output.get("cache"), "reorder_cache"):
-            raise BadInput(f"{self.model.config.model_type} keeps no cache that Scorewright can generate with.")
+            raise BadInput(
+                f"{self.model.config.model_type} keeps no cache that Scorewright can generate with.", cause="no_cache"
+            )
         return output.last_hidden_state[:, -1], output.cache
 
     def _arguments(self, group: Group) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Transformers5(Stack):
             raise BadInput(
                 f"transformers has no causal language model of the type {config.model_type}.",
                 "docs/reference/models.md lists the types that are tested.",
+                cause="unknown_architecture",
             )
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 

@@ -33,7 +33,9 @@ class QwenImageInputs(ImageInputs):
         try:
             patches = images.get_number_of_image_patches(height, width)
         except ValueError as error:
-            raise RowProblem(None, f"the model cannot take an image of {width} x {height} pixels: {error}.") from error
+            raise RowProblem(
+                None, f"the model cannot take an image of {width} x {height} pixels: {error}.", fault="image_shape"
+            ) from error
         return self.token * int(patches // images.merge_size**2)
 
     def pixels(self, image: Image) -> ImagePixels:
