@@ -23,7 +23,7 @@ LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 MAX_SHARD = "5GB"
 
 
-class Stack(ABC):
+class StackApi(ABC):
     name: ClassVar[StackName]
     dtype_option: ClassVar[str]
     """What `from_pretrained` and a config call the dtype."""

@@ -2,10 +2,10 @@
 
 import transformers
 
-from trainer.models.stacks.base import Stack
+from trainer.models.stacks.base import StackApi
 
 
-def _installed() -> Stack:
+def _installed() -> StackApi:
     # Each imports names that the other version of transformers lacks.
     if transformers.__version__.startswith("4."):
         from trainer.models.stacks.transformers_4 import Transformers4

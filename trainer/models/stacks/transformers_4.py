@@ -16,7 +16,7 @@ from core.architectures.table import ARCHITECTURES, layer_family
 from core.protocol.findings import Computation
 from trainer.encoding.image_inputs import VisionFamily
 from trainer.models.families.vision_inputs import FAMILIES
-from trainer.models.stacks.base import LOCAL_ONLY, Stack
+from trainer.models.stacks.base import LOCAL_ONLY, StackApi
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from trainer.models.backbone import Backbone
 
 
-class Transformers4(Stack):
+class Transformers4(StackApi):
     name = "transformers-4.48"
     dtype_option = "torch_dtype"
     slow_image_option = "use_fast=False"

@@ -20,13 +20,13 @@ from trainer.models.backbone import Backbone
 from trainer.models.forward.backbones import backbone_of, own_attention
 from trainer.models.forward.family import ForwardVision, vision_family
 from trainer.models.forward.lm_head import LmHead
-from trainer.models.stacks.base import LOCAL_ONLY, Stack
+from trainer.models.stacks.base import LOCAL_ONLY, StackApi
 from trainer.models.stacks.portability import RENAMED_TYPES, make_processor_portable, portable_config
 
 transformers.logging.disable_progress_bar()
 
 
-class Transformers5(Stack):
+class Transformers5(StackApi):
     name = "transformers-5"
     dtype_option = "dtype"
     slow_image_option = 'backend="pil"'
