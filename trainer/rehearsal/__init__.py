@@ -1,1 +1,1 @@
-"""`plan --rehearse`: runs the real network and engine on the meta device, where tensors use no memory."""
+"""`plan --rehearse`: runs a real step on the meta device, where tensors use no memory."""

@@ -18,7 +18,7 @@ from trainer.models.forward.family import ForwardVision
 from trainer.models.layer_backbone import LayerBackbone
 from trainer.models.networks import Network
 from trainer.models.stacks.current import STACK
-from trainer.rehearsal.parts import config_of
+from trainer.rehearsal.meta_models import config_of
 
 TEXT_TOKEN = -1
 """No embedding is looked up on the meta device, so made-up tokens are negative, and never an image's placeholder."""

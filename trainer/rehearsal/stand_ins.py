@@ -21,7 +21,7 @@ from trainer.engine.parking import Parking, parkable
 from trainer.models.networks import Model, Network, Policy, Scorer
 from trainer.rehearsal.batches import MadeUpBatches, response
 from trainer.rehearsal.memory import DEVICE, MemoryTracker
-from trainer.rehearsal.parts import MetaModelFactory, config_of, weights_of
+from trainer.rehearsal.meta_models import MetaModelFactory, config_of, weights_of
 from trainer.sampling.policy_sampler import Draft, PolicySampler, Vocabulary
 from trainer.sampling.sampler import Interruption, Query, Response, Sampler, stream_names
 from trainer.signals.signal import LoadImage, Scores, Signal

@@ -13,7 +13,7 @@ from trainer.engine.start import start_engine
 from trainer.rehearsal.batches import MadeUpBatches
 from trainer.rehearsal.fakes import FakeRanks, as_rank
 from trainer.rehearsal.memory import MemoryTracker
-from trainer.rehearsal.parts import MetaModelFactory, config_of, weights_of
+from trainer.rehearsal.meta_models import MetaModelFactory, config_of, weights_of
 from trainer.rehearsal.stand_ins import RehearsedRl
 
 

@@ -23,7 +23,7 @@ from trainer.models.stacks.current import STACK
 from trainer.models.submodules import has_experts
 from trainer.rehearsal.fakes import device_kernels
 from trainer.rehearsal.memory import DEVICE, MemoryTracker
-from trainer.rehearsal.parts import MetaModelFactory
+from trainer.rehearsal.meta_models import MetaModelFactory
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 PREFIX, SUFFIXES = 192, (64, 48)
