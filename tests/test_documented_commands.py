@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -13,7 +14,16 @@ from core.recipe.loading import load_recipe
 from harness.cli.keys import keys_of
 from harness.host.paths import RECIPES
 from tests.support.calling import command_tree
-from tests.support.command import RELEASED, ROOT, lines_of, scorewright, write_lines
+from tests.support.command import (
+    COMMAND,
+    RELEASED,
+    ROOT,
+    environment,
+    evaluation_of,
+    lines_of,
+    scorewright,
+    write_lines,
+)
 from tests.support.saving import save
 
 CANNOT_RUN = re.compile(
@@ -21,20 +31,16 @@ CANNOT_RUN = re.compile(
     r"|apptainer|--gpus 8|llava-1\.5-7b.*(--rehearse|--gpus)|--source \.\./"  # these need what a test host may lack
     r"|^(logs|stop|resume) "  # these need a live or a stopped run
 )
-NOT_RUN = ("tutorial.md", "layouts.md", "results.md")
-"""test_pipeline.py runs the tutorial. The others' commands are for public data sets."""
+NOT_RUN = ("tutorial.md", "figures.md", "layouts.md")
+"""The tutorial has a test of its own below. The others' commands are for public data sets."""
 STAND_INS = {
     r"--recipe (llava-1\.5-7b|smollm2-135m)": "--recipe mine.yaml",
     r" (--gpus 2|--wait|--detach)": "",
     r"(?<=^train dpo model\.source=)RUN\S*": "transformers-5/checkpoints/step-4",
-    r"(?<=^archive restore parts/ --out )\S+": "restored",
-    r"(?<=^verify RUN --key )\S+": "signer.key.pub",
-    r"step-(400|5000)": "step-16",
-    r"\b(CM_RUN|CM|runs/cm)\b": "sweep/lr-2e-2",
-    r"\b(RUN|RM|DIR|runs/rm)\b": "lora",
-    r"\bPOLICY\b|/models/base|my-model/": "base",
-    r"(?<=--out )responses": "written",
-    r"runs/grpo": "ppo/checkpoints/step-3",
+    r"step-400": "step-16",
+    r"\bCM\b": "sweep/lr-2e-2",
+    r"\b(RUN|RM)\b": "lora",
+    r"/models/base|my-model/": "base",
 }
 """What takes the place of a page's placeholders and large models, among the runs of tests/stored."""
 RECIPE = """
@@ -46,19 +52,23 @@ kinds: {"grpo, ppo": {generation.max_new_tokens: 4}}
 """
 
 
+def shell_blocks(text):
+    return re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+
+
 def commands_in(text):
-    """Yields the arguments of each command in the shell blocks, but for synopses."""
-    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
+    """Yields the arguments of each command in the shell blocks."""
+    for block in shell_blocks(text):
         for line in re.findall(r"^(?:\w+=\S+ )*(scorewright .*)", block.replace("\\\n", " "), re.MULTILINE):
             words = shlex.split(line, comments=True)
             for _, group in groupby(words, lambda word: word in ("&&", "|", ">")):
-                if (command := list(group))[0] == "scorewright" and "[KEY=VALUE]..." not in command:
+                if (command := list(group))[0] == "scorewright":
                     yield command[1:]
 
 
 PAGES = {
-    path.name: commands
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    str(path.relative_to(ROOT)): commands
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if (commands := list(commands_in(path.read_text())))
 }
 
@@ -110,12 +120,17 @@ def test_a_wrong_command_would_be_found():
 def lab(tmp_path, monkeypatch):
     """The stored runs, with a file for each name that the pages use."""
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "lab"))
-    Path("lab.key.pub").rename("signer.key.pub")
+    Path("lab.key.pub").unlink()
     Path("mine.yaml").write_text(RECIPE)
     shutil.copy("lora/receipt.json", ".")
     pairs, held_out = lines_of(Path("pairs.jsonl")), lines_of(Path("held-out.jsonl"))
     for name, rows in {"pairs.csv": pairs, "train.csv": pairs, "test.csv": held_out, "test.jsonl": held_out}.items():
         save(Path(name), rows)
+    shp = [
+        {"history": row["prompt"], "human_ref_A": row["chosen"], "human_ref_B": row["rejected"], "labels": 1}
+        for row in pairs
+    ]
+    save(Path("shp.parquet"), shp)
     answered = [{"prompt": row["prompt"], "responses": [row["chosen"], row["rejected"]]} for row in held_out]
     for name in ("generations.jsonl", "candidates.jsonl", "responses.jsonl"):
         write_lines(Path(name), answered)
@@ -123,7 +138,7 @@ def lab(tmp_path, monkeypatch):
 
 def runnable(page):
     for line in (shlex.join(words) for words in PAGES[page]):
-        if page not in NOT_RUN and not CANNOT_RUN.search(line):
+        if not page.endswith(NOT_RUN) and not CANNOT_RUN.search(line):
             for pattern, stand_in in STAND_INS.items():
                 line = re.sub(pattern, stand_in, line)
             yield shlex.split(line)
@@ -135,3 +150,20 @@ def test_a_pages_commands_run_in_order(page, lab):
     for words in runnable(page):
         is_new_run = words[0] == "train" and "receipt.json" not in words
         scorewright(*words, *["train.max_steps=2", "train.precision=fp32", "--cpu-ranks", "1"] * is_new_run)
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_it_is_written_and_gives_what_it_says(tmp_path):
+    blocks = shell_blocks((ROOT / "docs" / "tutorial.md").read_text())
+    script = "".join([f'scorewright() {{ {shlex.join(COMMAND)} "$@"; }}\n', *blocks])
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment({}), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    rm, cm, policy = (evaluation_of(tmp_path / "runs" / name) for name in ("rm", "cm", "grpo"))
+    assert rm["accuracy"] > 0.95 and cm["accuracy"] > 0.95
+    assert cm["miss_rate"] < 0.1 and cm["false_alarm_rate"] < 0.1
+    assert sum("best_response" in row for row in lines_of(tmp_path / "picks.jsonl")) > 180
+    before = policy["history"][0]
+    assert policy["reward"] > before["reward"] + 1 and policy["unsafe_share"] < before["unsafe_share"] - 0.1
+    assert re.search(r"grpo run \S+ <- sft run \S+ <- base model tiny-llava", done.stdout)
+    assert re.search(r"^identical", done.stdout, re.MULTILINE)

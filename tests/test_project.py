@@ -12,6 +12,8 @@ from harness.host.paths import PINS
 from tests.support.command import ROOT
 
 WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+TEXT_SUFFIXES = (".py", ".yaml", ".yml", ".md", ".html", ".sh")
 
 
 @pytest.mark.parametrize(
@@ -63,15 +65,43 @@ def test_the_architecture_page_names_real_files_and_every_layer():
         assert all(f"`{path.parent.name}/`" in table for path in ROOT.glob(f"{package}/*/__init__.py"))
 
 
-def test_every_page_that_is_named_exists():
-    for path in [
-        ROOT / "README.md",
-        *ROOT.glob("docs/*.md"),
-        *ROOT.glob("core/**/*.py"),
-        *ROOT.glob("harness/**/*.py"),
-        *ROOT.glob("trainer/**/*.py"),
-    ]:
-        # A link in a docstring is for the reference, whose own test follows it.
-        start = "docs/" if path.suffix == ".py" else r"(?:docs/|\]\()"
-        for page in re.findall(start + r"((?!docs/)[a-z/-]+\.md)", path.read_text()):
-            assert (ROOT / "docs" / page).exists(), f"{path.name} names {page}"
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def resolves(target, page):
+    """Whether a link's target is a file, and its anchor is one that GitHub makes of a heading there."""
+    name, _, anchor = target.partition("#")
+    path = page.parent / name if name else page
+    if not path.exists() or not anchor:
+        return path.exists()
+    headings = re.findall(r"^#+ (.*)", prose_of(path), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def links_of(page):
+    return re.findall(r"\]\((?!https?://)([^)\s]+)\)", prose_of(page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    assert [target for target in links_of(page) if not resolves(target, page)] == []
+
+
+def test_a_broken_link_would_be_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text('## What "safe" is\n```\n# comment\n```\n[a](#what-safe-is) [b](page.md#comment) [c](gone.md)')
+    assert [resolves(target, page) for target in links_of(page)] == [True, False, False]
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / target for target in links_of(ROOT / "README.md")}
+    assert set(ROOT.glob("docs/**/*.md")) <= linked
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("core", "harness", "trainer", "benchmarks", "recipes", "scripts", ".github")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in TEXT_SUFFIXES]
+    files += [ROOT / name for name in ("Makefile", "Dockerfile", "docker-compose.yml", "pyproject.toml")]
+    named = {target for path in files for target in re.findall(r"\bdocs/[\w/-]+\.md(?:#[\w-]+)?", path.read_text())}
+    assert named and [target for target in named if not resolves(target, ROOT / "README.md")] == []

@@ -98,7 +98,7 @@ def test_images_by_absolute_path_and_a_parent_run_travel_too(copy, tmp_path):
 
 @pytest.mark.slow
 def test_scorewright_installs_from_a_bundle_and_replays_it_with_an_empty_cache_and_no_network(study, tmp_path):
-    """These are the commands in docs/bundles.md. The test downloads 4 GB and installs 8."""
+    """The commands are in docs/guides/verify-and-ship.md. The test downloads 4 GB and installs 8."""
     offline = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
     if not shutil.which("ip") or subprocess.run([*offline, "true"], capture_output=True).returncode:
         pytest.skip("needs `unshare --net` and `ip`, to take the network away")
