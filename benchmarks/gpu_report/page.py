@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.report.blocks import Block, Report, Section, Table, Text
+from harness.report.blocks import Block, Chapter, Report, Table, Text
 from harness.report.terminal import figure
 
 
@@ -12,8 +12,8 @@ def gpu_page(document: dict[str, Any]) -> Report:
     blocks: list[Block] = [Text(f"{made} The models are random, and the rows are synthetic.", "note")]
     if not gpu:
         blocks.append(Text("No GPU was used, so this says nothing of any GPU.", "warning"))
-    figures = [Section(part["title"], [Table(_facts(part["figures"]))]) for part in parts]
-    errors = [Section(part["title"], [Text(part["error"], "verbatim")]) for part in parts if part["error"]]
+    figures = [Chapter(part["title"], [Table(_facts(part["figures"]))]) for part in parts]
+    errors = [Chapter(part["title"], [Text(part["error"], "verbatim")]) for part in parts if part["error"]]
     host = [
         row
         for facts in (gpu or {}, document["host"], document["source"], document["packages"])
@@ -25,9 +25,9 @@ def gpu_page(document: dict[str, Any]) -> Report:
     ]
     blocks += [
         Table([(part["title"], part["status"], part["summary"]) for part in parts], ["Part", "Status", "Summary"]),
-        Section("Figures", figures, "columns"),
-        Section("Errors", errors),
-        Section("Host and software", [Table(host)]),
+        Chapter("Figures", figures, "columns"),
+        Chapter("Errors", errors),
+        Chapter("Host and software", [Table(host)]),
     ]
     return Report(blocks, f"Scorewright on {gpu['name'] if gpu else 'a CPU, in a small size'}")
 

@@ -47,7 +47,7 @@ def export(
         echo(f"Exported as {format}, to {out}")
 
 
-class Part(StrEnum):
+class BundlePart(StrEnum):
     data = "data"
     model = "model"
     packages = "packages"
@@ -58,7 +58,7 @@ def bundle(
     overrides: options.MovedInputs = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The bundle's folder, which must be new or empty.")] = None,
     without: Annotated[
-        list[Part] | None, Option(help="Leave a part out, such as private data. It may be repeated.")
+        list[BundlePart] | None, Option(help="Leave a part out, such as private data. It may be repeated.")
     ] = None,
     runtime: Annotated[
         BundleChoice, Option(help="venv takes the packages as wheels. The others take their image.")
@@ -91,12 +91,12 @@ def bundle(
 
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Pack, restore or inspect a checkpoint.")
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder to read.")]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The folder to read.")]
 Target = Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or one left by an interrupted attempt.")]
 
 
 @app.command()
-def pack(folder: Folder, out: Target) -> None:
+def pack(folder: FolderArgument, out: Target) -> None:
     """Split any folder into 64 MiB parts, with a manifest of SHA256s.
 
     \f
@@ -111,7 +111,7 @@ def pack(folder: Folder, out: Target) -> None:
 
 
 @app.command()
-def restore(folder: Folder, out: Target) -> None:
+def restore(folder: FolderArgument, out: Target) -> None:
     """Rebuild a folder from its parts, and verify every file.
 
     \f
@@ -124,7 +124,7 @@ def restore(folder: Folder, out: Target) -> None:
 
 
 @app.command()
-def inspect(folder: Folder, as_json: options.Json = False) -> None:
+def inspect(folder: FolderArgument, as_json: options.Json = False) -> None:
     """Describe an archive or a checkpoint. It also reads DeepSpeed ZeRO-2's, without running any pickle.
 
     \f

@@ -39,10 +39,12 @@ def train(
     With `--restarts`, the run keeps its GPUs while it restarts after a rank crashes or hangs. A failure with a known
     cause, such as a NaN or running out of memory, is not retried. It works only on a single node.
     """
-    from harness.commands.train import Training
+    from harness.commands.train import TrainCommand
 
     with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
-        result = Training(options, document, PlainReporter()).start(KINDS[kind], recipe, overrides or [], out, sweeping)
+        result = TrainCommand(options, document, PlainReporter()).start(
+            KINDS[kind], recipe, overrides or [], out, sweeping
+        )
         print_result(result, as_json, follows_progress=True)
 
 
@@ -119,10 +121,10 @@ def resume(
     Given a sweep, it resumes every unfinished run, and starts those that had not begun. They get the weights of an
     unbroken sweep. It keeps the sweep's launch options unless you give others, and applies the keys to every run.
     """
-    from harness.commands.train import Training
+    from harness.commands.train import TrainCommand
 
     with surviving_closed_pipes(PIPE_NOTICE), reporting_errors(as_json) as document:
-        result = Training(options, document, PlainReporter()).resume(folder, overrides or [], resuming, as_json)
+        result = TrainCommand(options, document, PlainReporter()).resume(folder, overrides or [], resuming, as_json)
         print_result(result, as_json, follows_progress=True)
 
 

@@ -13,7 +13,7 @@ from harness.data.usable_rows import REASONS, WARNINGS
 from harness.inference.arguments import is_override
 from harness.launch.placement import Placement
 from harness.launch.session import open_session
-from harness.report.blocks import Block, Cell, CommandResult, Excerpt, Report, Section, Table, Text
+from harness.report.blocks import Block, Cell, Chapter, CommandResult, Excerpt, Report, Table, Text
 from harness.report.terminal import plural
 from harness.runtimes.choices import RuntimeChoice
 
@@ -48,7 +48,7 @@ def _blocks(document: dict[str, Any], shows_all: bool) -> Iterator[Block]:
         [("Schema", f"{document['schema'] or 'unknown'}, read for {kind.name}"), *_split_rows(document, higher)]
     )
     if document["eval"]:
-        yield Section("Held out", [Table(_split_rows(document["eval"], higher))])
+        yield Chapter("Held out", [Table(_split_rows(document["eval"], higher))])
     yield Table(list(starmap(_set_row, document["sets"].items())), ["Set", "Layout", "Weight", "Rows used", "Held out"])
     yield from (_understood(row, kind, shows_all) for row in document["understood"])
     if document["tokens"]:
@@ -58,12 +58,12 @@ def _blocks(document: dict[str, Any], shows_all: bool) -> Iterator[Block]:
             shown = text if shows_all else _shortened(text, MAX_CHARACTERS_SHOWN)
             yield Excerpt(f"{name}, as the model sees it", [(Cell(""), shown)])
     learned = (_shortened(each, MAX_CHARACTERS_UNDERSTOOD) for each in document["learned"][:MAX_RESPONSES_SHOWN])
-    yield Section("Of the first row, these parts are learned:", [Text(f"  {each!r}") for each in learned])
+    yield Chapter("Of the first row, these parts are learned:", [Text(f"  {each!r}") for each in learned])
     for cause, title in TITLES.items():
         if lines := [f"  {Problem(**each)}" for each in document["problems"] if each["cause"] == cause]:
             most = len(lines) if shows_all else MAX_SHOWN_PER_CAUSE
             more = " (--all lists them)" if len(lines) > most else ""
-            yield Section(f"{title}: {len(lines):,}{more}", [Text(listing(lines, most))])
+            yield Chapter(f"{title}: {len(lines):,}{more}", [Text(listing(lines, most))])
 
 
 def _shortened(text: str, most: int) -> str:

@@ -12,7 +12,7 @@ from harness.commands.comparison import SEED, Entry, RunResults, compare_runs
 from harness.host.outputs import check_report_path, default_output, report_writer
 from harness.provenance.public_names import public_names
 from harness.receipts.measurements import read_metrics
-from harness.report.blocks import Block, Cell, CommandResult, Legend, NamedCells, Report, Section, Table, Text
+from harness.report.blocks import Block, Cell, Chapter, CommandResult, Legend, NamedCells, Report, Table, Text
 from harness.report.plots import Line, Plot, Point, Style, smoothed
 from harness.report.terminal import plural
 
@@ -51,26 +51,26 @@ def _blocks(document: dict[str, Any], runs: Runs | None) -> Iterator[Block]:
     """With `runs`, each group has its curves too."""
     everything = document["runs"]
     for number, group in enumerate(document["groups"]):
-        shown = Group(group, [each for each in everything if each["group"] == number], everything)
+        shown = ComparedRuns(group, [each for each in everything if each["group"] == number], everything)
         blocks = [*shown.blocks(), *(_curves(shown.labels(), runs) if runs else ())]
         if cause := group["not_comparable_by"]:
             why = Text(f"These are not comparable with the first runs, as {WHY_APART[cause]}", "warning")
-            yield Section("Not comparable", [why, *blocks])
+            yield Chapter("Not comparable", [why, *blocks])
         else:
             yield from blocks
     if unmeasured := [each for each in everything if each["group"] is None]:
         blocks = [
             Text("These are not comparable, as they have no held-out result.", "warning"),
-            Section("Runs", [Table([(each["name"], each["status"]) for each in unmeasured], ["Run", "Status"])]),
-            _keys_section(unmeasured, _keys_of(everything, unmeasured)),
+            Chapter("Runs", [Table([(each["name"], each["status"]) for each in unmeasured], ["Run", "Status"])]),
+            _keys_chapter(unmeasured, _keys_of(everything, unmeasured)),
             *(_curves({each["run"]: each["name"] for each in unmeasured}, runs) if runs else ()),
         ]
-        yield Section("Not comparable", blocks)
+        yield Chapter("Not comparable", blocks)
     if count := len(document["not_begun"]):
         yield Text(f"This leaves out {plural(count, 'planned run')}, not yet begun.", "warning")
 
 
-class Group:
+class ComparedRuns:
     """Words one group of runs that can be compared. Its settings, and their runs, are in order from the best."""
 
     def __init__(self, group: Entry, entries: list[Entry], everything: list[Entry]) -> None:
@@ -87,10 +87,10 @@ class Group:
         yield Text(answer, "answer")
         yield from map(Text, more)
         if self.has_seeds:
-            yield Section("Settings, over their seeds", [Table.from_named(list(self._setting_rows()))])
-        yield Section("Runs", [Table.from_named(list(self._run_rows()))])
+            yield Chapter("Settings, over their seeds", [Table.from_named(list(self._setting_rows()))])
+        yield Chapter("Runs", [Table.from_named(list(self._run_rows()))])
         if not self.has_few_keys:
-            yield _keys_section(self.entries, self.keys)
+            yield _keys_chapter(self.entries, self.keys)
         yield from (Text(each, "note") for each in self._notes())
 
     def labels(self) -> dict[str, str]:
@@ -207,9 +207,9 @@ def _keys_of(everything: list[Entry], entries: list[Entry]) -> list[str]:
     return within or [key for key in others if first and first["kind"] == entries[0]["kind"]]
 
 
-def _keys_section(entries: list[Entry], keys: list[str]) -> Section:
+def _keys_chapter(entries: list[Entry], keys: list[str]) -> Chapter:
     rows = [[key, *(_value_text(each["differs"][key]) for each in entries)] for key in keys]
-    return Section("Keys that differ", [Table(rows, ["Key", *(each["name"] for each in entries)])])
+    return Chapter("Keys that differ", [Table(rows, ["Key", *(each["name"] for each in entries)])])
 
 
 def _value_text(value: object) -> str:
@@ -235,7 +235,7 @@ def _cost_models(figures: dict[str, Any]) -> list[ErrorRates]:
     return list(map(ErrorRates.model_validate, figures.get("cost_models", ())))
 
 
-def _curves(labels: dict[str, str], everything: Runs) -> Iterator[Section]:
+def _curves(labels: dict[str, str], everything: Runs) -> Iterator[Chapter]:
     """Lays the curves of the labelled runs over one another."""
     runs, names = {folder: everything[folder] for folder in labels}, list(dict.fromkeys(labels.values()))
     colours, kind = dict(zip(names, COLOURS, strict=False)), next(iter(runs.values())).receipt.kind
@@ -262,4 +262,4 @@ def _curves(labels: dict[str, str], everything: Runs) -> Iterator[Section]:
     if rest := len(names) - len(colours):
         legend.append((f"the other {rest}", OTHERS))
     if plots:
-        yield Section("Curves", [Legend(legend), *plots])
+        yield Chapter("Curves", [Legend(legend), *plots])

@@ -10,7 +10,7 @@ from harness.host.paths import DEFAULT_STACK, OLDEST_DRIVER, RUNS
 from harness.host.pins import built_in_manifests
 from harness.launch.gpus import survey
 from harness.launch.nvml import Gpu, GpuSurvey
-from harness.report.blocks import Block, CommandResult, Report, Row, Table, Text
+from harness.report.blocks import Block, CommandResult, Report, Table, TableRow, Text
 from harness.report.terminal import byte_size, plural
 from harness.runtimes.base import Diagnosis
 from harness.runtimes.registry import all_runtimes
@@ -33,7 +33,7 @@ def list_gpus(as_json: bool) -> CommandResult:
     return CommandResult(Report(blocks), [asdict(gpu) for gpu in found.gpus])
 
 
-def _gpu_row(gpu: Gpu) -> Row:
+def _gpu_row(gpu: Gpu) -> TableRow:
     memory = byte_size(gpu.memory_bytes) if gpu.memory_bytes else "?"
     return str(gpu.index), gpu.name or "?", memory, (gpu.uuid or "?")[:12], gpu.state, gpu.reason
 
@@ -50,7 +50,7 @@ def examine_host() -> CommandResult:
     gpus = found.host if found.gpus else None
     runtime_findings = [finding for runtime in all_runtimes() for finding in runtime.examine(gpus)]
     findings = [_driver(found), *runtime_findings, _disk(), _pins()]
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for each in findings:
         rows.append((each.check, each.state, each.detail))
         if each.hint:

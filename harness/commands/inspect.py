@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from core.base.errors import BadInput
 from core.stored.checkpoint import STATE, CheckpointState, checkpoint_steps, folder_of, parse_piece_name, shard_files
 from harness.commands.archive import MANIFEST, part_file, read_archive_manifest
-from harness.report.blocks import CommandResult, Report, Row, Table
+from harness.report.blocks import CommandResult, Report, Table, TableRow
 from harness.report.terminal import figure
 
 MAX_FILES_SHOWN = 12
@@ -33,7 +33,7 @@ def report_contents(folder: Path, as_json: bool) -> CommandResult:
     return CommandResult(Report([] if as_json else [Table(list(_rows(document)))]), document)
 
 
-def _rows(document: dict[str, Any]) -> Iterator[Row]:
+def _rows(document: dict[str, Any]) -> Iterator[TableRow]:
     for key, value in document.items():
         name = key.replace("_", " ")
         if isinstance(value, dict):

@@ -37,7 +37,7 @@ from harness.sweep.grid import make_grid, plan_sweep, resume_sweep
 from harness.sweep.messages import Queue, sweep_summary
 
 
-class Training:
+class TrainCommand:
     """One call of `train` or `resume`. It fills `document` in as it goes, so that an error's JSON names the run too."""
 
     def __init__(self, options: LaunchOptions, document: dict[str, Any], reporter: Reporter) -> None:

@@ -21,7 +21,7 @@ from harness.evaluation.scorer_report import scorer_page, scorer_summary
 from harness.evaluation.scorers import evaluate_scorers
 from harness.host.outputs import check_report_path, default_output, report_writer
 from harness.inference.arguments import EVAL_KEYS, GENERATION_KEYS, SCORER_KEYS, is_override, separate_overrides
-from harness.inference.launching import Policies, Scorers
+from harness.inference.launching import PolicyLauncher, ScorerLauncher
 from harness.inputs.data import evaluation_source
 from harness.inputs.scorers import ensemble_for_role, members_of, named_scorers, with_members
 from harness.launch.options import DeviceOptions, ScoringOptions
@@ -42,7 +42,7 @@ def evaluate_models(
                 answered = evaluate_policies(policies, scorers, scoring.seed)
                 return write(answered.document, policy_summary(answered.document), lambda: policy_page(answered, data))
         names, recipe = separate_overrides(arguments, EVAL_KEYS)
-        scorers = Scorers(session, _reading(data, recipe, session), scoring, devices)
+        scorers = ScorerLauncher(session, _reading(data, recipe, session), scoring, devices)
         scorers.add_ensemble(names, scoring.given_kind)
         with report_writer(out, as_json) as write:
             scored = evaluate_scorers(scorers)
@@ -57,7 +57,7 @@ def _reading(data: str, recipe: Recipe, session: Session) -> Recipe:
 
 def _open_policies_and_scorers(
     session: Session, arguments: list[str], data: str, scoring: ScoringOptions, devices: DeviceOptions
-) -> tuple[Policies, Scorers]:
+) -> tuple[PolicyLauncher, ScorerLauncher]:
     names, recipe = separate_overrides(arguments, (*EVAL_KEYS, *GENERATION_KEYS, *SCORER_KEYS))
     if not named_scorers(recipe):
         raise BadInput(
@@ -73,10 +73,10 @@ def _open_policies_and_scorers(
             cause="flag_for_scorers",
         )
     recipe = with_members(_reading(data, recipe, session))
-    policies = Policies(session, recipe, scoring, devices)
+    policies = PolicyLauncher(session, recipe, scoring, devices)
     # The other model.* keys, and data.max_length, are the policies' alone.
     for_scorers = policies.recipe.model_copy(update={"model": ModelSection(stack=recipe.model.stack)})
-    scorers = Scorers(session, for_scorers.changed("data", max_length=2**30), scoring, devices)
+    scorers = ScorerLauncher(session, for_scorers.changed("data", max_length=2**30), scoring, devices)
     for name in (each for given in names for each in members_of(given)):
         policies.add(name)
     scorers.ensembles = [

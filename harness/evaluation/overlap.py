@@ -40,7 +40,7 @@ from harness.provenance.training_history import TrainingHistory
 from harness.report.terminal import plural
 
 Item = TypeVar("Item")
-Part = Literal["prompts", "responses"]
+RowPart = Literal["prompts", "responses"]
 Count = Literal["exact", "at_least", "unknown"]
 
 
@@ -79,10 +79,10 @@ class Overlap:
 class EvaluatedRows:
     """The hashes of the rows that are evaluated. A row's position is the order in which it was added."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: RowPart) -> None:
         """`part` is what a run must have trained on for a row to count."""
         self._part = part
-        self._hashes: dict[Part, list[bytes]] = {"prompts": [], "responses": []}
+        self._hashes: dict[RowPart, list[bytes]] = {"prompts": [], "responses": []}
 
     def add(self, sample: Sample) -> None:
         hashes = hash_row(sample)
@@ -97,7 +97,7 @@ class EvaluatedRows:
             runs.append(RunOverlap(each.name, rows, prompts))
         return Overlap(runs)
 
-    def _among(self, part: Part, trained: Sequence[str]) -> set[int]:
+    def _among(self, part: RowPart, trained: Sequence[str]) -> set[int]:
         import numpy
 
         own, dtype = self._hashes[part], f"<u{HASH_BYTES}"

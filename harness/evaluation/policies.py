@@ -36,7 +36,7 @@ from harness.data.usable_rows import refuse_broken
 from harness.evaluation.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
 from harness.evaluation.scorers import link_images
 from harness.host.input_files import guard_of
-from harness.inference.launching import Policies, Scorers
+from harness.inference.launching import PolicyLauncher, ScorerLauncher
 from harness.inputs.scorers import named_scorers
 from harness.report.terminal import plural, short_path
 
@@ -56,7 +56,7 @@ class PolicyEvaluation:
     staged: Path
 
 
-def evaluate_policies(policies: Policies, scorers: Scorers, seed: int) -> PolicyEvaluation:
+def evaluate_policies(policies: PolicyLauncher, scorers: ScorerLauncher, seed: int) -> PolicyEvaluation:
     """`scorers` has an ensemble for each role that its recipe names. Every policy draws the same random numbers."""
     session, recipe, roles = policies.session, policies.recipe, list(named_scorers(scorers.recipe))
     reader = SampleReader(GRPO, recipe, policies.is_multimodal and scorers.is_multimodal)

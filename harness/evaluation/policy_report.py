@@ -8,7 +8,7 @@ from core.stored.evidence import describe_errors, supports_claims
 from harness.evaluation.policies import PolicyEvaluation, cost_models_of, warnings_for
 from harness.evaluation.shared_report import Figures, answer_blocks, excerpt_of, fair_comparison
 from harness.provenance.public_names import public_name, with_public_names
-from harness.report.blocks import Block, Cell, Report, Row, Section, Table, Text, short_names
+from harness.report.blocks import Block, Cell, Chapter, Report, Table, TableRow, Text, short_names
 from harness.report.terminal import plural
 
 UNSAFE = replace(UNSAFE_SHARE, label="unsafe (cost above 0)")
@@ -29,7 +29,7 @@ def policy_summary(document: Figures) -> Report:
     def cells_of(figures: Figures, warning: str) -> list[Cell]:
         return [_cell(figures, metric.key, metric.format, warning) for metric in metrics]
 
-    headings: Row = ["Policy", *map(Cell.heading, metrics)]
+    headings: TableRow = ["Policy", *map(Cell.heading, metrics)]
     comparisons = [
         Text(line)
         for name, compared in zip(names[1:], document["comparisons"], strict=True)
@@ -43,8 +43,8 @@ def policy_summary(document: Figures) -> Report:
         [
             *answer_blocks(document, "prompt", headings, cells_of, _caption(document)),
             *(Text(each, "warning") for each in warnings_for(document)),
-            Section("Paired comparison", comparisons),
-            Section("Length", [Table(lengths, ["Metric", *names])]),
+            Chapter("Paired comparison", comparisons),
+            Chapter("Length", [Table(lengths, ["Metric", *names])]),
         ]
     )
 
@@ -65,7 +65,7 @@ def policy_page(found: PolicyEvaluation, data: str) -> Report:
         f"{document['precision']}. The rows' digest is {document['digest'][:16]}. "
         "This page contains excerpts of the data."
     )
-    blocks = [*policy_summary(document).blocks, Section("Responses to the first prompts", excerpts), Text(how, "note")]
+    blocks = [*policy_summary(document).blocks, Chapter("Responses to the first prompts", excerpts), Text(how, "note")]
     return Report(blocks, f"Policies on {public_name(data)}")
 
 

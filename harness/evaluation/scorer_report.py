@@ -11,7 +11,7 @@ from harness.evaluation.scorer_figures import LabelledScores, labelled_costs, pa
 from harness.evaluation.scorers import ScorerEvaluation, warnings_for
 from harness.evaluation.shared_report import Figures, answer_blocks, excerpt_of, fair_comparison
 from harness.provenance.public_names import public_name, with_public_names
-from harness.report.blocks import Block, Cell, Excerpt, Report, Row, Section, Table, Text, short_names
+from harness.report.blocks import Block, Cell, Chapter, Excerpt, Report, Table, TableRow, Text, short_names
 from harness.report.plots import Bubbles, Histogram, Line, Mark, Plot, Threshold
 from harness.report.terminal import plural
 
@@ -65,12 +65,12 @@ def scorer_summary(document: Figures) -> Report:
         blocks.append(Text(assumed, "note"))
     blocks += [Text(each, "warning") for each in warnings_for(document)]
     compared = zip(names[1:], document["comparisons"], strict=True)
-    blocks.append(Section("Paired comparison", [Text(_comparison(names[0], name, each)) for name, each in compared]))
+    blocks.append(Chapter("Paired comparison", [Text(_comparison(names[0], name, each)) for name, each in compared]))
     caveat = "includes training rows" if any(model["trained_on"]["rows"] for model in models) else ""
-    blocks.append(Section("Details", [Table(list(_detail_rows(document)), [Cell("Metric", caveat), *names])]))
+    blocks.append(Chapter("Details", [Table(list(_detail_rows(document)), [Cell("Metric", caveat), *names])]))
     if len(document["categories"]) > 1:
         by_category = Table(list(_category_rows(document)), [Cell("Category", HIGHER), *names])
-        blocks.append(Section("By category", [by_category]))
+        blocks.append(Chapter("By category", [by_category]))
     return Report(blocks)
 
 
@@ -82,8 +82,8 @@ def scorer_page(found: ScorerEvaluation, data: str) -> Report:
         own: list[Block] = [_histogram(judged, words)]
         if document["pairs"]:
             own.append(_reliability(model["calibration"]["bins"]))
-        mistakes = Section("The worst mistakes", _mistakes(found, judged, words), "folded" if models[1:] else "plain")
-        blocks.append(Section(model["name"], [*own, mistakes or Text("The model made no mistakes.")]))
+        mistakes = Chapter("The worst mistakes", _mistakes(found, judged, words), "folded" if models[1:] else "plain")
+        blocks.append(Chapter(model["name"], [*own, mistakes or Text("The model made no mistakes.")]))
     how = f"The rows were scored in {document['precision']}, and their digest is {document['digest'][:16]}."
     blocks.append(Text(f"{how} This page contains excerpts of the data.", "note"))
     return Report(blocks, f"{KINDS[document['kind']].title}{'s' if models[1:] else ''} on {public_name(data)}")
@@ -111,13 +111,13 @@ def _caption(document: Figures) -> str:
     return " ".join(parts)
 
 
-def _detail_rows(document: Figures) -> Iterator[Row]:
+def _detail_rows(document: Figures) -> Iterator[TableRow]:
     words = _wording(document)
 
-    def row(title: str, better: str, cell: Callable[[Figures], Cell], within: str = "") -> Row:
+    def row(title: str, better: str, cell: Callable[[Figures], Cell], within: str = "") -> TableRow:
         return [Cell(title, better), *(cell(model[within] if within else model) for model in document["models"])]
 
-    def number(title: str, better: str, form: str, key: str, within: str = "", interval_key: str = "") -> Row:
+    def number(title: str, better: str, form: str, key: str, within: str = "", interval_key: str = "") -> TableRow:
         interval_key = interval_key or f"{key}_interval"
         return row(title, better, lambda figures: Cell.figure(figures[key], figures.get(interval_key), form), within)
 
@@ -152,7 +152,7 @@ def _uses_images(swapped: Figures) -> Cell:
     return Cell("yes" if falls else "no clear sign", f"p = {swapped['p_value']:.2g}")
 
 
-def _category_rows(document: Figures) -> Iterator[Row]:
+def _category_rows(document: Figures) -> Iterator[TableRow]:
     for name, figures in document["categories"].items():
         for metric in _accuracies_in(figures):
             size = plural(figures["pairs"], "pair") if metric is ACCURACY else plural(figures["responses"], "response")

@@ -20,7 +20,7 @@ from harness.data.usable_rows import left_out, refuse_broken
 from harness.evaluation.overlap import EvaluatedRows, Overlap, overlaps_of, unseen_if_mixed, warnings_of
 from harness.evaluation.scorer_figures import LabelledScores, accuracies_of, accuracy_of, compare_scorers, measure
 from harness.host.input_files import guard_of
-from harness.inference.launching import Scorers
+from harness.inference.launching import ScorerLauncher
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ScorerEvaluation:
     staged: Path
 
 
-def evaluate_scorers(scorers: Scorers) -> ScorerEvaluation:
+def evaluate_scorers(scorers: ScorerLauncher) -> ScorerEvaluation:
     session, recipe, (ensemble,) = scorers.session, scorers.recipe, scorers.ensembles
     data = gather_data(
         SampleReader(ensemble.kind, recipe, scorers.is_multimodal), session.run.work, session.cache, session.reporter

@@ -8,7 +8,7 @@ from typing import Any
 from core.rows.images import STORE_NAME, load_image
 from core.rows.sample import Sample, as_text
 from harness.evaluation.overlap import describe_count, describe_unknown
-from harness.report.blocks import Block, Cell, Excerpt, Row, Table, Text
+from harness.report.blocks import Block, Cell, Excerpt, Table, TableRow, Text
 from harness.report.terminal import plural
 
 Figures = dict[str, Any]
@@ -17,14 +17,14 @@ THUMBNAIL = (240, 240)
 
 
 def answer_blocks(
-    document: Figures, noun: str, headings: Row, cells_of: Callable[[Figures, str], Sequence[Cell]], caption: str
+    document: Figures, noun: str, headings: TableRow, cells_of: Callable[[Figures, str], Sequence[Cell]], caption: str
 ) -> list[Block]:
     """Returns the main table, and a note on what could not be checked. `noun` is what the data has: row or prompt.
 
     Each model has a row, and under it one for its unseen rows if it was trained on some of the others. `cells_of`
     takes the figures of one of those, and a warning for its cells.
     """
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     for model in document["models"]:
         warning = f"includes training {noun}s" if model["trained_on"]["rows"] else ""
         rows.append([model["name"], *cells_of(model, warning), describe_count(model["trained_on"], document["rows"])])

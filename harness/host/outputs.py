@@ -10,7 +10,7 @@ from typing import IO, Any
 from core.base.errors import BadInput
 from core.tables.files import SUFFIXES
 from harness.host.paths import timestamped_name
-from harness.report.blocks import CommandResult, Report, Section, Text
+from harness.report.blocks import Chapter, CommandResult, Report, Text
 from harness.report.terminal import echo
 
 STDOUT = Path("-")
@@ -95,6 +95,6 @@ def report_writer(path: Path, as_json: bool) -> Iterator[WriteReport]:
                     echo(render_page(page()).rstrip("\n"))
                 return CommandResult(summary, document, used_stdout=True)
             file.write(json.dumps(document, indent=2) + "\n" if _holds_json(path) else render_page(page()))
-            return CommandResult(Report([*summary.blocks, Section("", [Text(f"The report is {path}")])]), document)
+            return CommandResult(Report([*summary.blocks, Chapter("", [Text(f"The report is {path}")])]), document)
 
         yield write

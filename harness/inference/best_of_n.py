@@ -17,7 +17,7 @@ from core.tables.text import Record
 from harness.inference.arguments import separate_overrides
 from harness.inference.curve import Curve, curve_scorers, curve_table, plot_path, write_curve
 from harness.inference.json_values import json_value
-from harness.inference.launching import Scorers
+from harness.inference.launching import ScorerLauncher
 from harness.inference.row_output import NoResults, output_file, row_writer
 from harness.inference.rows import RowFiles, ScoredRow, open_files, scored_rows, with_scores
 from harness.inference.score import UnsafeShare
@@ -60,7 +60,7 @@ def pick_best(
     names, recipe = separate_overrides(arguments)
     picks: list[Record] = []
     with open_session() as session:
-        scorers = Scorers(session, recipe, scoring, devices)
+        scorers = ScorerLauncher(session, recipe, scoring, devices)
         files = open_files(data, scorers, needs_lists=True)
         selector = BestOfNSelector(scorers, names, others.cost, others.gold, others.max_cost or 0.0)
         with nullcontext(picks.append) if as_json and not out else row_writer(out, scorers) as write:
@@ -98,7 +98,9 @@ def _summary(found: dict[str, Any], selector: "BestOfNSelector", out: Path | Non
 
 
 class BestOfNSelector:
-    def __init__(self, scorers: Scorers, proxy: list[str], cost: list[str], gold: list[str], max_cost: float) -> None:
+    def __init__(
+        self, scorers: ScorerLauncher, proxy: list[str], cost: list[str], gold: list[str], max_cost: float
+    ) -> None:
         """`proxy`, `cost` and `gold` each name the models of one ensemble. The last two may be empty."""
         self.scorers, self.max_cost = scorers, max_cost
         scorers.add_ensemble(proxy, scorers.options.given_kind)

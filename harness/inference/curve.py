@@ -20,7 +20,7 @@ from harness.report.statistics import best_of_n_kl, expected_best
 MAX_DENSE_N = 16
 FORMATS = ("svg", "png", "pdf")
 COLOURS = {"proxy": "C0", "gold": "C1"}
-Points = list[dict[str, float]]
+CurvePoints = list[dict[str, float]]
 CurveScorers = dict[str, dict[str, Any]]
 """For `proxy` and `gold`: the `models` and their `kind`."""
 
@@ -49,7 +49,7 @@ class Curve:
                 for index, values in enumerate((proxy, gold)):
                     self.sums[n][index] += expected_best(merits, values, n)
 
-    def points(self) -> Points:
+    def points(self) -> CurvePoints:
         return [
             {"n": n, "kl": best_of_n_kl(n), "proxy": proxy / self.prompts, "gold": gold / self.prompts}
             for n, (proxy, gold) in sorted(self.sums.items())
@@ -68,13 +68,13 @@ def _score_of(scorer: dict[str, Any]) -> Metric:
     return COST if KINDS[scorer["kind"]].higher_is_worse else REWARD
 
 
-def curve_table(points: Points, scorers: CurveScorers) -> Table:
+def curve_table(points: CurvePoints, scorers: CurveScorers) -> Table:
     headings = [f"{role.title()} {_score_of(each).heading.lower()}" for role, each in scorers.items()]
     rows = [[str(each["n"]), *(f"{each[key]:.4f}" for key in ("kl", *scorers))] for each in points]
     return Table(rows, ["n", "KL", *headings])
 
 
-def plot_curve(points: Points, scorers: CurveScorers, format: str) -> bytes:
+def plot_curve(points: CurvePoints, scorers: CurveScorers, format: str) -> bytes:
     """Each scorer gets its own panel, as their scales are unrelated."""
     powers_of_two = {each["kl"]: str(each["n"]) for each in points if int(each["n"]).bit_count() == 1}
     panels: list[Plot] = []
@@ -88,7 +88,7 @@ def plot_curve(points: Points, scorers: CurveScorers, format: str) -> bytes:
     return draw_panels(panels, format)
 
 
-def write_curve(points: Points, prompts: int, scorers: CurveScorers, plot: Path) -> None:
+def write_curve(points: CurvePoints, prompts: int, scorers: CurveScorers, plot: Path) -> None:
     """Writes the plot, and its data beside it as JSON."""
     with atomic_text_writer(plot.with_suffix(".json")) as data:
         document = {"format_version": FORMAT_VERSION, "prompts": prompts, "curve": points, "scorers": scorers}

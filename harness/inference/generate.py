@@ -13,7 +13,7 @@ from core.protocol.scores import Responses
 from core.tables.headers import column_key
 from core.tables.text import Record
 from harness.inference.arguments import GENERATION_KEYS, separate_overrides
-from harness.inference.launching import Policies
+from harness.inference.launching import PolicyLauncher
 from harness.inference.row_output import NoResults, output_file, row_writer
 from harness.inference.rows import OF_A_COST_LIMIT, RowFiles, open_files, stage_rows, with_columns
 from harness.launch.options import DeviceOptions, ModelOptions
@@ -43,7 +43,7 @@ def generate_responses(
         problem = f"`generate` takes one policy, and {len(names)} are named."
         raise BadInput(problem, "`eval` compares several.", cause="several_policies")
     with open_session() as session:
-        policies = Policies(session, recipe, loading, devices)
+        policies = PolicyLauncher(session, recipe, loading, devices)
         files = open_files(data, policies, GENERATING)
         policies.add(names[0])
         found = _generate_files(files, policies, seed, file)
@@ -58,7 +58,7 @@ def generate_responses(
     return CommandResult(Report(lines), {"out": str(out), **found}, used_stdout=file is None)
 
 
-def _generate_files(files: RowFiles, policies: Policies, seed: int, out: Path | None) -> dict[str, Any]:
+def _generate_files(files: RowFiles, policies: PolicyLauncher, seed: int, out: Path | None) -> dict[str, Any]:
     """Writes the rows to `out`, or else to stdout, and returns a summary.
 
     Reference: json > generate

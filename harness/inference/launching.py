@@ -116,7 +116,7 @@ def _meaning(kind: Kind) -> str:
     return f"a {kind.title.lower()} ({kind}: higher is {'more harmful' if kind.higher_is_worse else 'better'})"
 
 
-class Scorers(ModelLauncher):
+class ScorerLauncher(ModelLauncher):
     """Scores staged rows, or serves scores."""
 
     def __init__(self, session: Session, recipe: Recipe, options: ScoringOptions, devices: DeviceOptions) -> None:
@@ -199,7 +199,7 @@ class Scorers(ModelLauncher):
                 yield sample, [[next(scored) for _ in ensemble.members] for ensemble in self.ensembles]
 
 
-class Policies(ModelLauncher):
+class PolicyLauncher(ModelLauncher):
     """Answers staged prompts."""
 
     def __init__(self, session: Session, recipe: Recipe, options: ModelOptions, devices: DeviceOptions) -> None:

@@ -22,7 +22,7 @@ BATCH_ROWS = 16
 MAX_EXACT_INTEGER = 2**53
 MAX_LEAVES = 256
 """Each field of a struct is stored for every row, even if only one row has the struct."""
-Shape = Any
+ValueShape = Any
 """What some values have in common: a leaf's name or Arrow type, a list of one shape, or a dict of shapes."""
 LEAVES = {
     "null": pyarrow.null(),
@@ -39,7 +39,7 @@ WIDER = {frozenset(("int", "float")): "float", frozenset(("int", "large int")): 
 
 def write_parquet(rows: Callable[[], Iterable[Record]], file: IO[bytes]) -> None:
     """Reads `rows()` three times: the schema must fit every row before the first is written."""
-    shapes: dict[str, Shape] = dict.fromkeys(table_columns(rows()), "null")
+    shapes: dict[str, ValueShape] = dict.fromkeys(table_columns(rows()), "null")
     is_ragged = False
     for row in rows():
         is_ragged = is_ragged or row.keys() != shapes.keys()
@@ -83,7 +83,7 @@ def _is_fit_heading(name: str) -> bool:
     return name != NOTES and not name.startswith('"') and not UNWRITABLE.search(name)
 
 
-def _shape(value: Any) -> Shape:
+def _shape(value: Any) -> ValueShape:
     if isinstance(value, str):
         return "str" if value.isascii() or not SURROGATE.search(value) else "mixed"
     if value is None:
@@ -99,7 +99,7 @@ def _shape(value: Any) -> Shape:
     return pyarrow.scalar(value).type if isinstance(value, date | time | timedelta) else "mixed"
 
 
-def _common(first: Shape, second: Shape, may_widen: bool = True) -> Shape:
+def _common(first: ValueShape, second: ValueShape, may_widen: bool = True) -> ValueShape:
     if first == "null" or second == "null":
         return second if first == "null" else first
     if isinstance(first, list) and isinstance(second, list):
@@ -114,21 +114,21 @@ def _common(first: Shape, second: Shape, may_widen: bool = True) -> Shape:
     return WIDER.get(frozenset((first, second)), "mixed") if are_names and may_widen else "mixed"
 
 
-def _list_of(item: Shape) -> Shape:
+def _list_of(item: ValueShape) -> ValueShape:
     return "mixed" if item == "mixed" else [item]
 
 
-def _struct_of(fields: dict[str, Shape]) -> Shape:
+def _struct_of(fields: dict[str, ValueShape]) -> ValueShape:
     return "mixed" if "mixed" in fields.values() else fields
 
 
-def _leaves(shape: Shape) -> int:
+def _leaves(shape: ValueShape) -> int:
     if isinstance(shape, list | dict):
         return sum(map(_leaves, shape.values() if isinstance(shape, dict) else shape))
     return 1
 
 
-def _arrow_type(shape: Shape) -> Any:
+def _arrow_type(shape: ValueShape) -> Any:
     if isinstance(shape, list):
         return pyarrow.list_(_arrow_type(shape[0]))
     if isinstance(shape, dict):

@@ -23,7 +23,7 @@ from core.tables.text import Record
 from harness.data.hints import Obstacle, Trials, check_columns
 from harness.data.staging import open_sources
 from harness.host.input_files import InputFile, guard_of
-from harness.inference.launching import ModelLauncher, Scorers
+from harness.inference.launching import ModelLauncher, ScorerLauncher
 from harness.inference.row_output import unpickled
 
 OF_A_COST_LIMIT = ("max_cost", "no_safe_response", "least_harmful_index")
@@ -123,7 +123,7 @@ def stage_rows(given: RowFiles, models: ModelLauncher, purpose: Purpose) -> Stag
     return StagedRows(staged, count, {file.name: file.path.parent for file, _ in images.named}, records)
 
 
-def scored_rows(given: RowFiles, scorers: Scorers) -> Iterator[ScoredRow]:
+def scored_rows(given: RowFiles, scorers: ScorerLauncher) -> Iterator[ScoredRow]:
     staged = stage_rows(given, scorers, SCORING)
     results = scorers.score(staged.folder, staged.count)
     for file, record, is_list, problem in staged.in_order():

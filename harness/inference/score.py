@@ -23,7 +23,7 @@ from core.stored.evidence import ErrorRates, describe_errors, describe_unsafe_sh
 from core.tables.headers import NOTES, column_key
 from core.tables.text import Record
 from harness.inference.arguments import separate_overrides
-from harness.inference.launching import Scorers
+from harness.inference.launching import ScorerLauncher
 from harness.inference.row_output import NoResults, output_file, row_writer
 from harness.inference.rows import RowFiles, ScoredRow, open_files, scored_rows, with_columns, with_scores
 from harness.launch.options import DeviceOptions, ScoringOptions
@@ -169,7 +169,7 @@ def score_rows(
     file, columns = output_file(out, as_json), ScoreColumns.named(column)
     names, recipe = separate_overrides(arguments)
     with open_session() as session:
-        scorers = Scorers(session, recipe, scoring, devices)
+        scorers = ScorerLauncher(session, recipe, scoring, devices)
         files = open_files(data, scorers)
         scorers.add_ensemble(names, scoring.given_kind)
         by_file = _score_files(files, scorers, file, columns)
@@ -198,7 +198,9 @@ def score_rows(
     return CommandResult(Report([table, *map(Text, lines), *warnings]), document, used_stdout=file is None)
 
 
-def _score_files(files: RowFiles, scorers: Scorers, out: Path | None, names: ScoreColumns) -> dict[str, FileSummary]:
+def _score_files(
+    files: RowFiles, scorers: ScorerLauncher, out: Path | None, names: ScoreColumns
+) -> dict[str, FileSummary]:
     """Writes the scored rows to `out`, or else to stdout, and returns a summary of each file, by its name.
 
     Reference: json > score

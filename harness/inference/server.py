@@ -32,7 +32,7 @@ from core.protocol.job import ServedCost, Serving
 from core.reading.reader import SampleReader
 from core.stored.evidence import describe_errors
 from harness.inference.arguments import separate_overrides
-from harness.inference.launching import Scorers
+from harness.inference.launching import ScorerLauncher
 from harness.inputs.scorers import find_scorer, members_of, recorded_kind
 from harness.launch.options import DeviceOptions, ScoringOptions
 from harness.launch.session import open_session
@@ -79,7 +79,7 @@ def serve(
     needs_loopback = not (token or access.allow_unauthenticated)
     address = resolve_listen_address(access.host, access.port, needs_loopback)
     with open_session() as session:
-        scorers = Scorers(session, recipe, scoring, devices)
+        scorers = ScorerLauncher(session, recipe, scoring, devices)
         _launch(scorers, address, token, rules, _add_models(scorers, names, costs, cost_weight))
 
 
@@ -114,7 +114,7 @@ def read_token(given: str | None, file: Path | None) -> str | None:
     return token and token.strip()
 
 
-def _add_models(scorers: Scorers, names: list[str], costs: list[str], weight: float | None) -> ServedCost | None:
+def _add_models(scorers: ScorerLauncher, names: list[str], costs: list[str], weight: float | None) -> ServedCost | None:
     """Adds the served models, and after them any cost models. Swapped kinds are refused before weights are hashed.
 
     Reference: server > A reward less a cost
@@ -157,7 +157,7 @@ def _add_models(scorers: Scorers, names: list[str], costs: list[str], weight: fl
 
 
 def _launch(
-    scorers: Scorers, address: tuple[str, int], token: str | None, rules: Rules, cost: ServedCost | None
+    scorers: ScorerLauncher, address: tuple[str, int], token: str | None, rules: Rules, cost: ServedCost | None
 ) -> None:
     session, (host, port) = scorers.session, address
     if scorers.recipe.data.where:

@@ -25,7 +25,7 @@ from harness.plan.data_size import describe_rl, planned_models, size_from_bytes,
 from harness.plan.duration import expected_duration
 from harness.plan.rehearsal import Rehearser
 from harness.plan.report import plan_blocks
-from harness.report.blocks import CommandResult, Report, Section, Text
+from harness.report.blocks import Chapter, CommandResult, Report, Text
 from harness.report.reporter import Reporter
 from harness.report.terminal import byte_size, plural
 from harness.run.new_request import make_request
@@ -56,14 +56,14 @@ def report_plan(
         plan = make_plan(request, out or RUNS, gpu_gib, rehearses, reporter)
         return CommandResult(Report(plan_blocks(plan)), plan)
     grid = make_grid(kind, recipe, overrides, sweeping.vary or [], sweeping.seeds, options, reporter)
-    runs, settings, sections = list(grid.requests()), [], []
+    runs, settings, chapters = list(grid.requests()), [], []
     for setting in grid.settings:
         plan = make_plan(setting.request, out or RUNS, gpu_gib, rehearses, reporter)
         settings.append({"overrides": setting.overrides, **plan})
         title = f"Each run with {' '.join(setting.overrides)}:" if sweeping.vary else "Each run:"
-        sections.append(Section(title, plan_blocks(plan)))
+        chapters.append(Chapter(title, plan_blocks(plan)))
     total = Text(f"The sweep has {plural(len(runs), 'run')}, and each needs its own disk space.")
-    return CommandResult(Report([*sections, total]), {"runs": runs, "settings": settings})
+    return CommandResult(Report([*chapters, total]), {"runs": runs, "settings": settings})
 
 
 def make_plan(

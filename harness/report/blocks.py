@@ -55,7 +55,7 @@ class Cell:
         return self.text + (f" ({self.detail})" if self.detail else "")
 
 
-Row = Sequence[Cell | str]
+TableRow = Sequence[Cell | str]
 NamedCells = dict[Cell | str, Cell | str | None]
 """A row's cells, by their headings."""
 
@@ -64,8 +64,8 @@ NamedCells = dict[Cell | str, Cell | str | None]
 class Table:
     """Each row starts with its name. With no headings, it is a list of facts."""
 
-    rows: Sequence[Row]
-    headings: Row = ()
+    rows: Sequence[TableRow]
+    headings: TableRow = ()
     caption: str = ""
     is_answer: bool = False
 
@@ -107,18 +107,18 @@ class Legend:
 
 
 @dataclass(frozen=True)
-class Section:
+class Chapter:
     title: str
     blocks: Sequence["Block"]
     layout: Literal["plain", "folded", "columns"] = "plain"
-    """On a page, a folded section opens with a click, and columns put small blocks side by side."""
+    """On a page, a folded chapter opens with a click, and columns put small blocks side by side."""
 
     def __bool__(self) -> bool:
-        """A section with nothing in it is not shown."""
+        """A chapter with nothing in it is not shown."""
         return any(self.blocks)
 
 
-Block = Text | Table | Excerpt | Plot | Legend | Section
+Block = Text | Table | Excerpt | Plot | Legend | Chapter
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 
-from harness.report.blocks import NAME_WIDTH, Block, Excerpt, Report, Section, Table, Text
+from harness.report.blocks import NAME_WIDTH, Block, Chapter, Excerpt, Report, Table, Text
 from harness.report.terminal import echo, printable
 
 GAP = 2
@@ -13,7 +13,7 @@ ON_ONE_LINE = str.maketrans(dict.fromkeys("\n\t\u2028\u2029", " "))
 
 
 def show(report: Report, stderr: bool = False) -> None:
-    """Prints a report. Its warnings, but for a section's own, go to stderr and last, where the eye is at the end."""
+    """Prints a report. Its warnings, but for a chapter's own, go to stderr and last, where the eye is at the end."""
     warnings = [each for each in report.blocks if isinstance(each, Text) and each.tone == "warning"]
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
     width = shutil.get_terminal_size().columns if is_terminal else None
@@ -47,7 +47,7 @@ def _block_lines(block: Block, width: int | None) -> list[str]:
             return list(_table_lines(block, width))
         case Excerpt():
             return list(_excerpt_lines(block))
-        case Section() if lines := list(_lines(block.blocks, width)):
+        case Chapter() if lines := list(_lines(block.blocks, width)):
             return [block.title, *lines] if block.title else lines
     return []
 

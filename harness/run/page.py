@@ -16,7 +16,7 @@ from harness.receipts.changes import labelled
 from harness.receipts.measurements import find_best, read_history, read_metrics
 from harness.receipts.record import Attempt
 from harness.receipts.statement import Receipt
-from harness.report.blocks import Block, Cell, Excerpt, Report, Row, Section, Table, Text
+from harness.report.blocks import Block, Cell, Chapter, Excerpt, Report, Table, TableRow, Text
 from harness.report.page import render_page
 from harness.report.plots import Line, Mark, Plot, Threshold, smoothed
 from harness.report.reporter import Reporter
@@ -39,12 +39,12 @@ def run_page(receipt: Receipt, run: RunFolder) -> Report:
     history = read_history(run)
     blocks: list[Block] = [
         *_status(receipt),
-        Section("Held-out results", list(_results(receipt, run))),
-        Section("Curves", [*_overoptimization(history), *_curves(receipt, run, history)]),
-        Section("Responses to the first held-out prompts", list(_responses(receipt, run))),
-        Section("Data", list(_data(receipt.record.data or {}))),
-        Section("Recipe", list(_recipe(receipt)), "columns"),
-        Section("Provenance", list(_provenance(receipt))),
+        Chapter("Held-out results", list(_results(receipt, run))),
+        Chapter("Curves", [*_overoptimization(history), *_curves(receipt, run, history)]),
+        Chapter("Responses to the first held-out prompts", list(_responses(receipt, run))),
+        Chapter("Data", list(_data(receipt.record.data or {}))),
+        Chapter("Recipe", list(_recipe(receipt)), "columns"),
+        Chapter("Provenance", list(_provenance(receipt))),
     ]
     return Report(blocks, f"{receipt.kind.title} from {receipt.recipe.model.source}")
 
@@ -139,7 +139,7 @@ def _data(data: dict[str, Any]) -> Iterator[Table]:
         yield Table(rows, ["", *map(str.capitalize, DATA_COLUMNS)], caption)
 
 
-def _counts(name: str, counts: dict[str, Any]) -> Row:
+def _counts(name: str, counts: dict[str, Any]) -> TableRow:
     def text(value: dict[str, int] | int | None) -> str:
         if isinstance(value, dict):
             return ", ".join(f"{count:,} {cause}" for cause, count in value.items()) or "0"
@@ -170,7 +170,7 @@ def _provenance(receipt: Receipt) -> Iterator[Block]:
         origin = f"that of run {scorer.parent['invocation']}" if scorer.parent else "not from a Scorewright run"
         yield Text(f"The {scorer.role} model {scorer.name} is {origin}.")
     for number, attempt in enumerate(record.attempts, start=1):
-        yield Section(f"Attempt {number}", [_attempt(attempt)])
+        yield Chapter(f"Attempt {number}", [_attempt(attempt)])
     inputs = [
         (f"{name} (pinned)" if receipt.inputs[name]["annotations"]["pinned"] else name, Cell(digest, is_code=True))
         for name, digest in receipt.input_hashes.items()
@@ -178,8 +178,8 @@ def _provenance(receipt: Receipt) -> Iterator[Block]:
     ]
     images = len(receipt.inputs) - len(inputs)
     caption = f"And {images:,} image files, each with its hash in the receipt." if images else ""
-    yield Section("Inputs", [Table(inputs, caption=caption)])
-    yield Section("Outputs", [Table([(name, Cell(digest, is_code=True)) for name, digest in receipt.subjects.items()])])
+    yield Chapter("Inputs", [Table(inputs, caption=caption)])
+    yield Chapter("Outputs", [Table([(name, Cell(digest, is_code=True)) for name, digest in receipt.subjects.items()])])
 
 
 def _attempt(attempt: Attempt) -> Table:

@@ -9,7 +9,7 @@ from core.protocol.scores import ROWS_NAME, Scored
 from core.rows.sample import read_samples
 from core.stored.evidence import ErrorRates
 from core.stored.export import METADATA_FILE, ExportMetadata
-from harness.inference.launching import Scorers
+from harness.inference.launching import ScorerLauncher
 from tests.support.calling import VENV, call
 from tests.support.command import write_lines
 
@@ -32,7 +32,7 @@ def models(tmp_path, monkeypatch):
         reasons = ["too long" if each is None else None for each in scores]
         return Scored(scores=scores, reasons=reasons, tokens=[1] * len(scores))
 
-    monkeypatch.setattr(Scorers, "score", score)
+    monkeypatch.setattr(ScorerLauncher, "score", score)
     monkeypatch.setattr("signal.signal", lambda *_: None)  # the command's handlers would outlive it
     monkeypatch.chdir(tmp_path)
     config = {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "score"}}

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.report.blocks import Cell, Excerpt, Legend, Report, Section, Table, Text, short_names
+from harness.report.blocks import Cell, Chapter, Excerpt, Legend, Report, Table, Text, short_names
 from harness.report.page import render_page
 from harness.report.plots import Line, Plot
 from harness.report.terminal import printable
@@ -29,7 +29,7 @@ def everywhere(text):
         Legend([(text, "red")]),
         Plot(text, "x", marks=[Line([(0, 1)], text)]),
     ]
-    return Report([Section(text, blocks), Section(text, [Text(text)], "folded")], text)
+    return Report([Chapter(text, blocks), Chapter(text, [Text(text)], "folded")], text)
 
 
 class Page(HTMLParser):
@@ -93,7 +93,7 @@ def test_warnings_come_last_on_stderr_and_keep_their_place_on_a_page(capsys):
 
 
 def test_what_is_empty_is_left_out():
-    report = Report([Section("Nothing", [Section("Within", [Table([], ["Heading"])])])])
+    report = Report([Chapter("Nothing", [Chapter("Within", [Table([], ["Heading"])])])])
     assert render_text(report) == "" and Page(report).tags == Page(Report([])).tags
 
 
