@@ -37,7 +37,8 @@ class Layout(Section):
 
     Reference: layouts > Layout files
 
-    A layout file holds a mapping for reuse. This one reads HelpSteer2's preference set:
+    A layout file holds a mapping for reuse. The recipe stores its contents, so a receipt needs no other file. This one
+    reads HelpSteer2's preference set:
 
     ```yaml
     # helpsteer2.yaml

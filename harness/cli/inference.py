@@ -86,10 +86,11 @@ def best_of_n(
     cost.
 
     `--gold` adds `gold_scores`, and measures over-optimization. It plots the mean proxy score, from the main model, and
-    the mean gold score of the best of n responses, against n and the bound `KL <= ln n - (n-1)/n`. Each point is the
-    exact mean over all subsets of n responses, ignoring cut-offs and any cost limit, for n up to the fewest responses
-    in any row. The plot is an SVG beside `--out`, unless you give `--plot`. The JSON file beside it has `curve`, and
-    `scorers`, which are the `curve` and `curve_scorers` of `--json`.
+    the mean gold score of the best of n responses, against n and the bound `KL <= ln n - (n-1)/n`. Each score has its
+    own panel and scale, with its model's name and which way is better. Each point is the exact mean over all subsets of
+    n responses, ignoring cut-offs and any cost limit, for n up to the fewest responses in any row. The plot is an SVG
+    beside `--out`, unless you give `--plot`. The JSON file beside it has `curve`, and `scorers`, which are the `curve`
+    and `curve_scorers` of `--json`.
     """
     from harness.inference.best_of_n import SecondOpinions, pick_best
 

@@ -4,7 +4,8 @@ Reference: json > eval > Of scorers
 
 The figures at the top level are those of the first model or, with `--ensemble`, of the ensemble.
 
-- `pairs`, `accuracy`, `interval`, `categories`: pairwise accuracy with Wilson's interval, overall and by category.
+- `pairs`, `accuracy`, `interval`, `categories`: pairwise accuracy with Wilson's interval, overall and by category. A
+  CM's categories also have sign accuracy.
 - `ties`: the pairs with equal scores. They count as wrong.
 - `score_mean`, `score_std`: over all the responses.
 - `calibration`: the `log_loss`, the `brier` score, and the expected calibration `error` over ten `bins`, each with its
