@@ -103,8 +103,8 @@ def test_a_sweeps_later_run_is_held_to_the_files_and_commits_of_its_earlier_ones
         recipe = receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
         recipe["data"]["mix"] = {"hub": {"train": "owner/set", "revision": "c" * 40}}
 
-    for name in ("lr-2e-2", "lr-1e-2"):
-        edit_receipt(sweep.root / name, add_the_set)
+    edit_receipt(sweep.root / "lr-2e-2", add_the_set)
+    shutil.rmtree(sweep.root / "lr-1e-2")
     later = SweepPlan.read(sweep.plan).runs[-1].recipe.changed("data", eval="/srv/other.jsonl")
     hold_to_earlier_inputs(request := Request(kind=CM, recipe=later, command=[]), sweep)
 
