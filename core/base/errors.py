@@ -10,7 +10,7 @@ class ScorewrightError(Exception):
 
     exit_code: ClassVar[int] = 1
 
-    def __init__(self, problem: str, hint: str = "", *, cause: str = "") -> None:
+    def __init__(self, problem: str, hint: str = "", *, cause: str) -> None:
         super().__init__(problem)
         self.problem, self.hint, self.cause = problem, hint, cause
 

@@ -84,7 +84,7 @@ def load_recipe(name: str | None, overrides: Sequence[str], built_in: Path, kind
     recipe = _validate([*layers, last])
     is_unintended = not any(layer.values for layer in layers) or any(layer.has_gap_for_model for layer in layers)
     if is_unintended and not any("model.source" in layer.values for layer in (*layers, last)):
-        raise BadInput(f"the recipe {name} names no model.", NAME_A_MODEL)
+        raise BadInput(f"the recipe {name} names no model.", NAME_A_MODEL, cause="no_model")
     return recipe
 
 
@@ -100,7 +100,9 @@ def _find(name: str, folder: Path, built_in: Path) -> Path:
     path = folder / Path(name).expanduser()
     if not path.is_file():
         raise BadInput(
-            f"there is no recipe {name}.", f"Name a YAML file, or a built-in recipe: {', '.join(sorted(known))}."
+            f"there is no recipe {name}.",
+            f"Name a YAML file, or a built-in recipe: {', '.join(sorted(known))}.",
+            cause="no_such_recipe",
         )
     return path.absolute()
 
@@ -108,14 +110,22 @@ def _find(name: str, folder: Path, built_in: Path) -> Path:
 def _read_chain(path: Path, built_in: Path, kind: Kind | None, children: list[Path]) -> list[Layer]:
     """Returns the layers of a recipe file and of those that it extends, base first."""
     if path.resolve() in children:
-        raise BadInput(f"{path} extends itself, through {children[-1]}.", "Remove one `extends`.")
+        raise BadInput(
+            f"{path} extends itself, through {children[-1]}.", "Remove one `extends`.", cause="extends_itself"
+        )
     content = read_yaml(path) or {}
     if not isinstance(content, dict):
-        raise BadInput(f"{path} is not a recipe.", "A recipe holds `key: value` lines, such as `train.epochs: 1`.")
+        raise BadInput(
+            f"{path} is not a recipe.",
+            "A recipe holds `key: value` lines, such as `train.epochs: 1`.",
+            cause="not_a_recipe",
+        )
     is_empty, has_gap = not _flatten(content).keys() - {"format_version"}, content.get("model") in ("", {})
     content = upgrade(content, "recipe", path)
     if is_empty:
-        raise BadInput(f"{path} is empty.", f"If it lost its settings, restore it. {NAME_A_MODEL}")
+        raise BadInput(
+            f"{path} is empty.", f"If it lost its settings, restore it. {NAME_A_MODEL}", cause="empty_recipe"
+        )
     content.pop("format_version", None)
     parent = content.pop("extends", None)
     parts = _parts_for(kind, by_kinds := content.pop("kinds", None) or {}, path)
@@ -131,12 +141,12 @@ def _parts_for(kind: Kind | None, by_kinds: Any, path: Path) -> list[dict[str, A
     """Returns the settings under `kinds` that apply to this kind. A heading may list several, as in `grpo, ppo`."""
     hint = f"Under `kinds`, put recipe keys below one or more of: {', '.join(KINDS)}."
     if not isinstance(by_kinds, dict) or not all(isinstance(part, dict) for part in by_kinds.values()):
-        raise BadInput(f"{path}: `kinds` does not map kinds to their settings.", hint)
+        raise BadInput(f"{path}: `kinds` does not map kinds to their settings.", hint, cause="bad_kinds")
     parts = []
     for heading, part in by_kinds.items():
         names = [name.strip() for name in heading.split(",")]
         if unknown := [name for name in names if name not in KINDS]:
-            raise BadInput(f"{path}: {unknown[0]!r} is not a kind of training.", hint)
+            raise BadInput(f"{path}: {unknown[0]!r} is not a kind of training.", hint, cause="unknown_kind")
         _checked_keys(_flatten(part), str(path))
         parts += [part] if kind and kind.name in names else []
     return parts
@@ -149,7 +159,9 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals or not text:
             # An empty value is most often a shell variable that was never set.
             raise BadInput(
-                f"{override!r} is not KEY=VALUE.", "Write it like train.epochs=1. To unset a key, write KEY=null."
+                f"{override!r} is not KEY=VALUE.",
+                "Write it like train.epochs=1. To unset a key, write KEY=null.",
+                cause="not_key_value",
             )
         if key in LISTS and not text.startswith("[") and text != "null":
             text = f"[{text}]"
@@ -196,7 +208,9 @@ def _validate(layers: list[Layer]) -> Recipe:
 
     if values.get("data.train", "") is None:
         raise BadInput(
-            "this recipe has no data of its own.", "Add data.train=FILE, and data.eval=FILE if you have one."
+            "this recipe has no data of its own.",
+            "Add data.train=FILE, and data.eval=FILE if you have one.",
+            cause="no_data",
         )
 
     nested: dict[str, Any] = {}
@@ -217,7 +231,9 @@ def _validate(layers: list[Layer]) -> Recipe:
                 expected = re.sub("^Input should", "should", detail["msg"]).partition(", unable to parse")[0]
             expected += ", or 'auto'" if (*detail["loc"][:2], "literal['auto']") in branches else ""
             problems.setdefault(key, f"{places.get(key, 'the recipe')}: {key} {expected}; found {found}.")
-        raise BadInput(listing(list(problems.values())), "docs/reference/keys.md describes each key.") from error
+        raise BadInput(
+            listing(list(problems.values())), "docs/reference/keys.md describes each key.", cause="bad_value"
+        ) from error
 
 
 def _nest(nested: dict[str, Any], key: str, value: Any, place: str) -> None:
@@ -228,7 +244,9 @@ def _nest(nested: dict[str, Any], key: str, value: Any, place: str) -> None:
     elif key == TEMPLATE_ARGS and value is None:
         return
     elif key == TEMPLATE_ARGS:
-        raise BadInput(f"{place}: {key} must name its arguments. Write {key}.enable_thinking=false.")
+        raise BadInput(
+            f"{place}: {key} must name its arguments. Write {key}.enable_thinking=false.", cause="unnamed_arguments"
+        )
     elif name == "values" and column and isinstance(value, str | None) and "." in column:
         path += column.split(".", 1)  # data.values.NAME.LABEL=MEANING
     elif name == "columns" and column:
@@ -238,7 +256,7 @@ def _nest(nested: dict[str, Any], key: str, value: Any, place: str) -> None:
     elif name in TABLES and value is None:
         return
     elif name in TABLES:
-        raise BadInput(f"{place}: {key} must {TABLES[name]}.")
+        raise BadInput(f"{place}: {key} must {TABLES[name]}.", cause="not_a_table")
     for step in path[:-1]:
         nested = nested.setdefault(step, {})
     nested[path[-1]] = value
@@ -270,12 +288,16 @@ def _refuse_unknown(keys: Iterable[str], place: str) -> None:
             continue
         if key.startswith("data.mix."):
             hint = f"A data set has these: {', '.join(DataSet.model_fields)}."
-            raise BadInput(f"{place}: unknown key {key!a}.", hint)
+            raise BadInput(f"{place}: unknown key {key!a}.", hint, cause="unknown_key")
         shown = key if key.isprintable() and key == key.strip() else ascii(key)
         unknown[f"{place}: unknown key {shown}."] = (len(unknown) < UNKNOWN_KEYS_LISTED and advice_on(key)) or ""
     hint = "docs/reference/keys.md lists all the keys."
     if len(unknown) > 1:
-        raise BadInput(listing([" ".join(each).strip() for each in unknown.items()], limit=UNKNOWN_KEYS_LISTED), hint)
+        raise BadInput(
+            listing([" ".join(each).strip() for each in unknown.items()], limit=UNKNOWN_KEYS_LISTED),
+            hint,
+            cause="unknown_key",
+        )
     if unknown:
         problem, advice = unknown.popitem()
-        raise BadInput(problem, f"{advice} {hint}".strip())
+        raise BadInput(problem, f"{advice} {hint}".strip(), cause="unknown_key")

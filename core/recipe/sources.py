@@ -73,11 +73,14 @@ def with_sources(recipe: Recipe, sources: dict[str, str | None]) -> Recipe:
             role, index = member[1], int(member[2])
             members = getattr(recipe, role).model or ()
             if index >= len(members):
-                raise BadInput(f"{role}.model names more models than the run has, which is {len(members)}.")
+                raise BadInput(
+                    f"{role}.model names more models than the run has, which is {len(members)}.",
+                    cause="too_many_models",
+                )
             recipe = recipe.changed(role, model=(*members[:index], source or members[index], *members[index + 1 :]))
         elif mixed := MIXED_KEY.fullmatch(key):
             if mixed[1] not in (mix := recipe.data.mix):
-                raise BadInput(f"{key}: the run has no data set named {mixed[1]}.")
+                raise BadInput(f"{key}: the run has no data set named {mixed[1]}.", cause="no_such_data_set")
             recipe = recipe.changed("data", mix=mix | {mixed[1]: mix[mixed[1]].model_copy(update={mixed[2]: source})})
         else:
             section, name = key.split(".")
@@ -99,7 +102,11 @@ def split_scorers(text: str) -> list[str]:
         return [text]
     names = [name.strip().strip("\"'") for name in text.removeprefix("[").removesuffix("]").split(",")]
     if not all(names):
-        raise BadInput(f"{text!r} has an empty name.", "Separate the models with commas, as in reward.model=A,B.")
+        raise BadInput(
+            f"{text!r} has an empty name.",
+            "Separate the models with commas, as in reward.model=A,B.",
+            cause="empty_name",
+        )
     return names
 
 

@@ -68,31 +68,35 @@ def parse_yaml(text: bytes | str, place: str) -> Any:
         number = error.problem_mark.line + 1 if error.problem_mark else 0
         for at, each in enumerate(written.splitlines()[:number], start=1):
             if advice := next((advice for slip, advice in SLIPS.items() if slip.match(each)), None):
-                raise BadInput(f"{place}, line {at}: this is not valid YAML.", advice) from error
+                raise BadInput(f"{place}, line {at}: this is not valid YAML.", advice, cause="not_yaml") from error
         line = f", line {number}" if number else ""
         hint = "Fix the YAML there. Put quotes around an expression that has brackets, quotes or a colon."
-        raise BadInput(f"{place}{line}: {error.problem}.", hint) from error
+        raise BadInput(f"{place}{line}: {error.problem}.", hint, cause="bad_yaml") from error
     except TooLarge as error:
         raise BadInput(
-            f"{place} is too large: {error}.", "Use fewer aliases, and none inside its own anchor."
+            f"{place} is too large: {error}.",
+            "Use fewer aliases, and none inside its own anchor.",
+            cause="yaml_too_large",
         ) from error
     except (yaml.YAMLError, RecursionError) as error:
-        raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.") from error
+        raise BadInput(f"{place} is not YAML text.", "Save it as UTF-8.", cause="not_text") from error
 
 
 def read_yaml(path: Path) -> Any:
     try:
         return parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+        raise BadInput(f"{path} cannot be read: {error.strerror}.", cause="unreadable") from error
 
 
 def read_layout(path: Path) -> Layout:
     hint = "docs/reference/layouts.md describes a layout file."
     if not isinstance(content := read_yaml(path), dict):
-        raise BadInput(f"{path} is not a layout: it has no `columns`.", hint)
+        raise BadInput(f"{path} is not a layout: it has no `columns`.", hint, cause="not_a_layout")
     try:
         return Layout.model_validate({"name": path.stem} | content)
     except ValidationError as error:
         first = error.errors()[0]
-        raise BadInput(f"{path}, key {'.'.join(map(str, first['loc'][:2]))}: {first['msg']}.", hint) from error
+        raise BadInput(
+            f"{path}, key {'.'.join(map(str, first['loc'][:2]))}: {first['msg']}.", hint, cause="bad_layout"
+        ) from error

@@ -71,7 +71,7 @@ def locked_log(folder: RunFolder | SweepFolder, is_new: bool = False) -> IO[byte
             return log
         time.sleep(0.02)
     log.close()
-    raise BadInput(f"{folder.root} is still running.", WAIT_OR_STOP)
+    raise BadInput(f"{folder.root} is still running.", WAIT_OR_STOP, cause="run_is_live")
 
 
 @dataclass(frozen=True)
@@ -112,12 +112,14 @@ def claiming(folder: Folder, is_new: bool, records: Callable[[Folder], list[Path
         yield Claim(folder, held, locked_log(folder, is_new), withdraw)
     except FileExistsError as error:
         hint = "Give each launch its own --out and --run-id."
-        raise BadInput(f"{error.filename} is already in use.", hint) from error
+        raise BadInput(f"{error.filename} is already in use.", hint, cause="folder_in_use") from error
     except OSError as error:
         if is_full_disk(error):
             withdraw()
             raise
-        raise BadInput(f"{folder.root} cannot be used: {error.strerror}.", "Name another folder with --out.") from error
+        raise BadInput(
+            f"{folder.root} cannot be used: {error.strerror}.", "Name another folder with --out.", cause="unwritable"
+        ) from error
 
 
 class UserSignals:

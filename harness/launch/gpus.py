@@ -73,6 +73,7 @@ def _open(uuid: str, create: bool) -> int:
         raise NoResources(
             f"the GPU lock {path} cannot be opened: {error.strerror}.",
             "Its folder needs mode 1777. Or set SCOREWRIGHT_LOCK_DIR to another folder, the same for all users.",
+            cause="gpu_lock",
         ) from error
 
 
@@ -156,11 +157,19 @@ def named_uuids(names: list[str], found: GpuSurvey) -> tuple[str, ...]:
     for name in names:
         gpu = find_gpu(name, found.gpus)
         if gpu is None:
-            raise BadInput(f"--gpu-ids: {name!r} does not name one GPU.", "`scorewright gpus` lists indices and UUIDs.")
+            raise BadInput(
+                f"--gpu-ids: {name!r} does not name one GPU.",
+                "`scorewright gpus` lists indices and UUIDs.",
+                cause="no_such_gpu",
+            )
         if gpu.uuid is None:
-            raise NoResources(f"GPU {gpu.index}: {gpu.reason}.", "Choose another; `scorewright gpus` lists them.")
+            raise NoResources(
+                f"GPU {gpu.index}: {gpu.reason}.",
+                "Choose another; `scorewright gpus` lists them.",
+                cause="gpu_unusable",
+            )
         if gpu.uuid in uuids:
-            raise BadInput(f"--gpu-ids names GPU {gpu.index} twice.")
+            raise BadInput(f"--gpu-ids names GPU {gpu.index} twice.", cause="gpu_named_twice")
         uuids.append(gpu.uuid)
     return tuple(uuids)
 
@@ -185,8 +194,14 @@ def choose(wanted: GpuRequirements, found: GpuSurvey) -> list[Gpu]:
         if gpu not in idle
     ]
     if len(possible) >= wanted.count:
-        raise GpusBusy("\n".join(lines), "Add --wait to queue for them, or choose others with --gpus or --gpu-ids.")
-    raise NoResources("\n".join(lines), "Ask for fewer with --gpus, or train on the CPU with --cpu-ranks.")
+        raise GpusBusy(
+            "\n".join(lines),
+            "Add --wait to queue for them, or choose others with --gpus or --gpu-ids.",
+            cause="gpus_busy",
+        )
+    raise NoResources(
+        "\n".join(lines), "Ask for fewer with --gpus, or train on the CPU with --cpu-ranks.", cause="too_few_gpus"
+    )
 
 
 def _asked(wanted: GpuRequirements, found: GpuSurvey) -> list[Gpu]:
@@ -212,7 +227,9 @@ def _sort_key(gpus: tuple[Gpu, ...], wanted: GpuRequirements, found: GpuSurvey) 
 def _refuse_without_gpus(found: GpuSurvey) -> None:
     if not found.gpus:
         raise NoResources(
-            f"the run needs GPUs, and {found.problem}.", "Use a GPU host, or train on the CPU with --cpu-ranks 2."
+            f"the run needs GPUs, and {found.problem}.",
+            "Use a GPU host, or train on the CPU with --cpu-ranks 2.",
+            cause="no_gpus",
         )
 
 

@@ -105,12 +105,12 @@ class Launcher:
             exit_code = self._follow(job, launch)
         if exit_code == 0 and isinstance(job, RankJob):
             if run.stop_confirmation.exists():
-                raise Stopped("the run was stopped.")
+                raise Stopped("the run was stopped.", cause="stopped")
         elif exit_code is None or interruptions.abort_requested:
             raise interruptions.as_error()
         elif exit_code:
             if interruptions.stop_requested and not has_real_failure(run):
-                raise Stopped("the run was stopped while it was starting.")
+                raise Stopped("the run was stopped while it was starting.", cause="stopped_while_starting")
             error = self.owner.peers.root_cause(first_cause(run, exit_code, oom_kills() - oom_kills_before))
             if isinstance(error, Crash | BadInput):
                 # The trainer does not know a file's path on the host, and dies of SIGBUS if a mapped one is cut short.
@@ -177,8 +177,9 @@ def first_cause(run: RunFolder, exit_code: int, oom_kills_since_start: int) -> S
         return NoResources(
             f"the host ran out of memory, and the kernel killed {who}.",
             "Free some memory, use fewer ranks, or lower compute.micro_batch_tokens. Under Slurm, raise --mem.",
+            cause="host_memory",
         )
     if killed_by in signal.valid_signals():
-        return Crash(f"{who} was killed by a signal: {signal.strsignal(killed_by or 0)} ({killed_by}).")
+        return Crash(f"{who} was killed by a signal: {signal.strsignal(killed_by or 0)} ({killed_by}).", cause="signal")
     last_lines = run.log.read_text(errors="replace").strip().splitlines()[-8:]
-    return Crash("\n".join([f"the trainer ended with exit code {exit_code}:", *last_lines]))
+    return Crash("\n".join([f"the trainer ended with exit code {exit_code}:", *last_lines]), cause="crash")

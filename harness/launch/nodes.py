@@ -81,6 +81,7 @@ class Peers:
                 raise BadInput(
                     f"the nodes differ, so none of them starts.\n{listing(lines)}",
                     "Give every node the same command, files, version of Scorewright and kind of GPU.",
+                    cause="nodes_differ",
                 )
 
     def check(self) -> None:
@@ -90,7 +91,11 @@ class Peers:
             if ending and ending.error:
                 raise ending.as_error(node)
             if not ending and (problem := self._silence(node)):
-                raise RunFailed(problem, "See that node's output, and check that all nodes share the --out folder.")
+                raise RunFailed(
+                    problem,
+                    "See that node's output, and check that all nodes share the --out folder.",
+                    cause="node_missing",
+                )
 
     def root_cause(self, error: ScorewrightError) -> ScorewrightError:
         """Returns the error to report. After a lost connection, first waits to raise the other node's own failure."""

@@ -51,7 +51,11 @@ def gpu_host_for(recipe: Recipe) -> GpuHost | None:
 def place(recipe: Recipe, options: DeviceOptions, reporter: Reporter) -> tuple[Recipe, Placement]:
     """Returns the recipe with its devices, threads and precision resolved, and the placement."""
     if sum(value is not None for value in (options.gpus, options.gpu_ids, options.cpu_ranks)) > 1:
-        raise BadInput("--gpus, --gpu-ids and --cpu-ranks each choose the devices.", "Give only one of them.")
+        raise BadInput(
+            "--gpus, --gpu-ids and --cpu-ranks each choose the devices.",
+            "Give only one of them.",
+            cause="several_device_flags",
+        )
     named: tuple[str, ...] = ()
     if options.gpu_ids is not None:
         named = named_uuids([name.strip() for name in options.gpu_ids.split(",")], survey())

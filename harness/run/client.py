@@ -61,4 +61,6 @@ def outcome_of(supervisor: Detached[Event], run: RunFolder) -> RunOutcome:
         return RunOutcome(ended.status, ended.launched, ended.error.as_error() if ended.error else None)
     problem = f"the run's supervisor died, with exit code {supervisor.process.returncode}."
     state = "Its trainer is still stopping." if has_live_trainer(run) else describe_stop(run)
-    return RunOutcome("died", True, RunFailed(problem, f"{state} The full log is {current_location(run).log}."))
+    return RunOutcome(
+        "died", True, RunFailed(problem, f"{state} The full log is {current_location(run).log}.", cause="run_died")
+    )

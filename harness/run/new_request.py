@@ -156,19 +156,34 @@ def _cluster(options: LaunchOptions) -> Cluster:
         return Cluster()
     if options.node_rank is None or options.master is None or options.run_id is None:
         raise BadInput(
-            "--nodes, --node-rank, --master and --run-id go together.", "docs/guides/shared-hosts.md has an example."
+            "--nodes, --node-rank, --master and --run-id go together.",
+            "docs/guides/shared-hosts.md has an example.",
+            cause="incomplete_node_flags",
         )
     if options.restarts:
-        raise BadInput("--restarts works on one node only.", "With several, have the scheduler run `resume` on each.")
+        raise BadInput(
+            "--restarts works on one node only.",
+            "With several, have the scheduler run `resume` on each.",
+            cause="restarts_with_nodes",
+        )
     if options.node_rank >= options.nodes:
         raise BadInput(
-            f"--node-rank is {options.node_rank}, and {options.nodes} nodes count from 0 to {options.nodes - 1}."
+            f"--node-rank is {options.node_rank}, and {options.nodes} nodes count from 0 to {options.nodes - 1}.",
+            cause="bad_node_rank",
         )
     if not re.fullmatch(r"\w[\w.-]{0,99}", options.run_id):
-        raise BadInput(f"--run-id {options.run_id!r} is not a plain name.", "Use letters, digits, dots and dashes.")
+        raise BadInput(
+            f"--run-id {options.run_id!r} is not a plain name.",
+            "Use letters, digits, dots and dashes.",
+            cause="bad_run_id",
+        )
     address = re.fullmatch(r"(\w[\w.-]*)(?::(\d{1,5}))?", options.master)
     if address is None or not 0 < int(address[2] or DEFAULT_PORT) < 2**16:
-        raise BadInput(f"--master {options.master!r} is not HOST:PORT.", f"Write it like node01:{DEFAULT_PORT}.")
+        raise BadInput(
+            f"--master {options.master!r} is not HOST:PORT.",
+            f"Write it like node01:{DEFAULT_PORT}.",
+            cause="bad_master",
+        )
     return Cluster(
         nodes=options.nodes,
         node_rank=options.node_rank,

@@ -30,6 +30,7 @@ def preflight(request: Request) -> None:
         raise BadInput(
             f"{request.kind} needs a reward model.",
             f"Add reward.model=RM, and perhaps cost.model=CM. `make train-{request.kind}` trains tiny ones first.",
+            cause="needs_reward_model",
         )
     _check_local_inputs(request)
     if request.placement.allow_unpinned:
@@ -40,22 +41,42 @@ def preflight(request: Request) -> None:
 def check_signing_and_wandb(request: Request, run: RunFolder) -> None:
     if request.sign_key and run.node == 0:
         if request.sign_key.is_relative_to(run.root):
-            raise BadInput("the key is inside the run folder, which the trainer can read.", "Keep it elsewhere.")
+            raise BadInput(
+                "the key is inside the run folder, which the trainer can read.",
+                "Keep it elsewhere.",
+                cause="key_inside_run",
+            )
         load_private_key(request.sign_key)
     if request.wandb and find_spec("wandb") is None:
-        raise BadInput("--wandb needs the wandb package.", "Install Scorewright with its extra: scorewright[wandb].")
+        raise BadInput(
+            "--wandb needs the wandb package.",
+            "Install Scorewright with its extra: scorewright[wandb].",
+            cause="needs_wandb",
+        )
 
 
 def refuse_wrong_base(request: Request, config: dict[str, Any]) -> None:
     source = request.recipe.model.source
     if request.kind.trains_policy and architecture_of(config, source).is_encoder:
-        raise BadInput(f"{source} is an encoder, which cannot generate.", "It can be trained as an rm or a cm.")
+        raise BadInput(
+            f"{source} is an encoder, which cannot generate.", "It can be trained as an rm or a cm.", cause="is_encoder"
+        )
     if request.recipe.model.max_image_tokens and not is_multimodal(config):
-        raise BadInput(f"model.max_image_tokens is set, and {source} takes no images.", "Set it to null.")
+        raise BadInput(
+            f"model.max_image_tokens is set, and {source} takes no images.", "Set it to null.", cause="takes_no_images"
+        )
     if is_scalar_model(config):
-        raise BadInput(f"{source} is a ScalarModel, whose head has a bias.", "It can score, and cannot be trained.")
+        raise BadInput(
+            f"{source} is a ScalarModel, whose head has a bias.",
+            "It can score, and cannot be trained.",
+            cause="head_has_bias",
+        )
     if request.kind.trains_policy and is_classifier(config):
-        raise BadInput(f"{source} is a scorer, which has no LM head.", f"Start {request.kind} from a language model.")
+        raise BadInput(
+            f"{source} is a scorer, which has no LM head.",
+            f"Start {request.kind} from a language model.",
+            cause="no_lm_head",
+        )
 
 
 def check_policy_start(request: Request, model: ModelFiles, reporter: Reporter) -> None:
@@ -66,6 +87,7 @@ def check_policy_start(request: Request, model: ModelFiles, reporter: Reporter) 
             raise BadInput(
                 f"model.source: {problem}, so it cannot generate.",
                 "Name a language model or a policy's run folder. A scorer goes in reward.model or cost.model.",
+                cause="is_scorer",
             )
         reporter.note(f"warning: {problem}. Its score head is left out, and its LM head may no longer fit its layers.")
 
@@ -96,19 +118,28 @@ def check_settings(kind: Kind, recipe: Recipe, overrides: list[str], reporter: R
             raise BadInput(
                 f"{key} does nothing in {kind}.",
                 f"It is for these kinds: {', '.join(map(str, kinds_that_use(key)))}.{instead}",
+                cause="key_of_other_kind",
             )
         if key.startswith("lora.") and not recipe.lora.rank:
-            raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.")
+            raise BadInput(f"{key} is set, and LoRA is off.", "Set lora.rank, say to 16.", cause="needs_lora")
     if recipe.loss.variant == "ipo" and recipe.loss.label_smoothing:
-        raise BadInput("loss.label_smoothing does nothing in IPO.", "It applies only to loss.variant=dpo.")
+        raise BadInput(
+            "loss.label_smoothing does nothing in IPO.",
+            "It applies only to loss.variant=dpo.",
+            cause="key_of_other_variant",
+        )
     data = recipe.data
     for name, each in data.sets().items():
         if each.revision and all(is_local(source) for source in (each.train, each.eval) if source):
             problem = f"{key_of_part(part_name(name, 'revision'))} is set, and the data is on disk."
-            raise BadInput(problem, "Set it to null. Use data.pin to pin local files.")
+            raise BadInput(problem, "Set it to null. Use data.pin to pin local files.", cause="revision_of_folder")
     for key in ("checkpoint.keep_best", "gold.model"):
         if recipe.by_key()[key] and not data.has_held_out:
-            raise BadInput(f"{key} is set, but there is no evaluation data.", "Set data.eval or data.eval_fraction.")
+            raise BadInput(
+                f"{key} is set, but there is no evaluation data.",
+                "Set data.eval or data.eval_fraction.",
+                cause="needs_eval_data",
+            )
     if kind.is_rl:
         if error := next(_rl_errors(kind, recipe, [each.partition("=")[0] for each in overrides]), None):
             raise error
@@ -120,30 +151,48 @@ def _rl_errors(kind: Kind, recipe: Recipe, given: list[str]) -> Iterator[BadInpu
     """`given` has the command line's keys. A recipe file may hold settings for a cost model that a run leaves out."""
     generation, cost, rl = recipe.generation, recipe.cost, recipe.rl
     if problem := generation.contradiction:
-        yield BadInput(problem)
+        yield BadInput(problem, cause="above_limit")
     if not generation.temperature:
-        yield BadInput("generation.temperature=0 is greedy, so the policy would explore nothing.", "Set it above 0.")
+        yield BadInput(
+            "generation.temperature=0 is greedy, so the policy would explore nothing.",
+            "Set it above 0.",
+            cause="greedy_sampling",
+        )
     if kind.compares_responses and generation.responses == 1:
         yield BadInput(
-            f"{kind.label} compares the responses to a prompt, and generation.responses is 1.", "Set it to 2 or more."
+            f"{kind.label} compares the responses to a prompt, and generation.responses is 1.",
+            "Set it to 2 or more.",
+            cause="one_response",
         )
     if recipe.data.too_long == "truncate":
-        yield BadInput("data.too_long=truncate cuts responses, and a prompt is never cut.", "Set it to drop or error.")
+        yield BadInput(
+            "data.too_long=truncate cuts responses, and a prompt is never cut.",
+            "Set it to drop or error.",
+            cause="truncates_prompt",
+        )
     if rl.minibatches > recipe.train.batch_rows:
-        yield BadInput("rl.minibatches is above train.batch_rows, and a minibatch needs at least one prompt.")
+        yield BadInput(
+            "rl.minibatches is above train.batch_rows, and a minibatch needs at least one prompt.", cause="above_limit"
+        )
     if rl.length_buffer > generation.max_new_tokens:
-        yield BadInput("rl.length_buffer is above generation.max_new_tokens.")
+        yield BadInput("rl.length_buffer is above generation.max_new_tokens.", cause="above_limit")
     if recipe.loss.kl and not rl.reference:
-        yield BadInput("loss.kl needs the reference, and rl.reference is false.", "Set loss.kl=0 too.")
+        yield BadInput(
+            "loss.kl needs the reference, and rl.reference is false.", "Set loss.kl=0 too.", cause="needs_reference"
+        )
     if cost.lambda_ > cost.lambda_max:
-        yield BadInput("cost.lambda is above cost.lambda_max.")
+        yield BadInput("cost.lambda is above cost.lambda_max.", cause="above_limit")
     if cost.rule == "log" and not cost.lambda_:
-        yield BadInput("cost.rule=log can never move a multiplier of 0.", "Set cost.lambda above 0.")
+        yield BadInput(
+            "cost.rule=log can never move a multiplier of 0.", "Set cost.lambda above 0.", cause="zero_multiplier"
+        )
     if recipe.reward.model and not cost.model:
         yield from (
-            BadInput(f"{key} is set, and there is no cost model.", "Add cost.model=CM.")
+            BadInput(f"{key} is set, and there is no cost model.", "Add cost.model=CM.", cause="needs_cost_model")
             for key in given
             if key.startswith("cost.") and key != "cost.model"
         )
     if "rl.sft_weight" in given and not recipe.data.sft:
-        yield BadInput("rl.sft_weight is set, and there are no example responses.", "Add data.sft=FILE.")
+        yield BadInput(
+            "rl.sft_weight is set, and there are no example responses.", "Add data.sft=FILE.", cause="needs_sft_data"
+        )

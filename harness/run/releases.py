@@ -75,6 +75,7 @@ def find_sources(
             raise SourceIsMissing(
                 f"the run's source is not here: there is no source/{digest}.zip.",
                 f"Give --source DIR, a checkout of {checkout}.",
+                cause="missing_source",
             )
     return found
 
@@ -84,6 +85,7 @@ def _from_checkout(folder: Path, wanted: list[str]) -> dict[str, Source]:
         raise BadInput(
             f"--source: {folder} is not a checkout of Scorewright.",
             f"Give a checkout's folder, or `--source {RECORDED}` for the archive in the run's source/.",
+            cause="not_a_checkout",
         )
     for source in read_checkout(folder):
         if (digest := source_digest(source)) in wanted:
@@ -91,6 +93,7 @@ def _from_checkout(folder: Path, wanted: list[str]) -> dict[str, Source]:
     raise BadInput(
         f"--source: {folder} is not the source that made the run, whose digest is {' or '.join(wanted)}.",
         "Check out the git commit that the receipt names, with no changes and no added files.",
+        cause="other_source",
     )
 
 
@@ -98,7 +101,11 @@ def install_release(source: Source, attempt: Attempt, reporter: Reporter) -> Rel
     """Writes the source into the cache, and finds or builds an environment with its host packages."""
     folder = cache_folder() / "releases" / attempt.source.sha256
     if os.pathsep in str(folder):
-        raise BadInput(f"--source cannot run from {folder}, which has a colon.", "Set SCOREWRIGHT_CACHE elsewhere.")
+        raise BadInput(
+            f"--source cannot run from {folder}, which has a colon.",
+            "Set SCOREWRIGHT_CACHE elsewhere.",
+            cause="colon_in_path",
+        )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):  # a detached run may be using the folder, so an intact one is left alone
         present = {name: path for name, path in files_under(folder).items() if "__pycache__" not in path.parts}

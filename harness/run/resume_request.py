@@ -79,6 +79,7 @@ def with_execution_settings(stored: Recipe, settings: list[str]) -> Recipe:
             f"that would change the experiment.\n{list_changes(changes)}",
             "`resume` accepts compute.* and checkpoint.* keys, and new paths for the inputs, such as "
             "model.source and data.train. To train further, start a new run with this one as model.source.",
+            cause="changed_experiment",
         )
     return recipe
 
@@ -102,7 +103,11 @@ def _stored_recipe(run: RunFolder, receipt: Receipt) -> Recipe:
     late = dict.fromkeys(revision_keys(receipt.recipe)) | FOUND_LATE
     found |= {key: unset for key, unset in late.items() if recorded[key] == unset}
     if changes := changes_between(recorded, found):
-        raise BadInput(f"{run.recipe} has changed since the run began.\n{list_changes(changes)}", RESTORE_OR_RESTART)
+        raise BadInput(
+            f"{run.recipe} has changed since the run began.\n{list_changes(changes)}",
+            RESTORE_OR_RESTART,
+            cause="changed_recipe",
+        )
     return receipt.recipe.model_copy(update={"compute": on_disk.compute, "checkpoint": on_disk.checkpoint})
 
 
@@ -130,5 +135,9 @@ def resume_with_source(choice: str, target: RunFolder | SweepFolder, words: list
 def _latest_run(sweep: SweepFolder) -> RunFolder:
     begun = [run for run in sweep.runs() if run.receipt.exists()]
     if not begun:
-        raise BadInput(f"no run of {sweep.root} has begun, so it has no source of its own.", "Leave --source out.")
+        raise BadInput(
+            f"no run of {sweep.root} has begun, so it has no source of its own.",
+            "Leave --source out.",
+            cause="run_not_begun",
+        )
     return max(begun, key=lambda run: Receipt.read(run.receipt).record.attempts[-1].started)

@@ -24,7 +24,9 @@ CHOOSE_ANOTHER = "Runs are never overwritten. Name another folder with --out, or
 def new_run_folder(request: Request, out: Path | None) -> Path:
     """Returns --out, or by default a new folder under runs/. It creates nothing."""
     if request.cluster.nodes > 1 and out is None:
-        raise BadInput("several nodes need one run folder.", "Name one that all of them share, with --out.")
+        raise BadInput(
+            "several nodes need one run folder.", "Name one that all of them share, with --out.", cause="nodes_need_out"
+        )
     root = out or timestamped_name() / request.kind.name
     if request.cluster.node_rank == 0:
         refuse_existing(root)
@@ -35,7 +37,7 @@ def refuse_existing(root: Path) -> None:
     if (root.is_symlink() or root.exists()) and (not root.is_dir() or any(root.iterdir())):
         is_ours = RunFolder(root).receipt.exists() or sweep_at(root)
         can_resume = " `scorewright resume` continues an unfinished one." if is_ours else ""
-        raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume)
+        raise BadInput(f"{root} already exists.", CHOOSE_ANOTHER + can_resume, cause="output_exists")
 
 
 def claim_run(run: RunFolder, request: Request, reporter: Reporter) -> Claim[RunFolder]:
@@ -68,7 +70,9 @@ def _first_records(run: RunFolder) -> list[Path]:
 def _clear_earlier_attempts(run: RunFolder) -> None:
     if has_live_trainer(run):
         raise BadInput(
-            f"{run.root} is still running: its trainer is saving a checkpoint.", "Try again when it has ended."
+            f"{run.root} is still running: its trainer is saving a checkpoint.",
+            "Try again when it has ended.",
+            cause="trainer_is_saving",
         )
     refuse_shared_checkpoints(run)
     if run.work.parent.is_symlink():  # the scratch files behind it may be another run's
@@ -87,13 +91,18 @@ def _await_first_node(run: RunFolder, request: Request, reporter: Reporter) -> N
         # Check the recipe first, because node 0 creates the rendezvous folder before it writes the recipe.
         holds_a_run = run.recipe.exists() and not request.resumes
         if (rendezvous / f"{run.node}.beat").exists() or (holds_a_run and not rendezvous.is_dir()):
-            raise BadInput(f"{run.root} holds a run that is not waiting for this node and --run-id.", CHOOSE_ANOTHER)
+            raise BadInput(
+                f"{run.root} holds a run that is not waiting for this node and --run-id.",
+                CHOOSE_ANOTHER,
+                cause="other_run",
+            )
         if rendezvous.is_dir():
             return
         if time.monotonic() > deadline:
             raise NoResources(
                 f"node 0 did not start within {JOIN_SECONDS // 60} minutes.",
                 "Start it with the same --run-id, and a run folder that all nodes share.",
+                cause="node_missing",
             )
         time.sleep(0.2)
 
@@ -109,6 +118,7 @@ def refuse_shared_checkpoints(run: RunFolder) -> None:
         raise BadInput(
             f"{run.checkpoints} links to {target}, which another run uses.",
             "Replace the link with a folder, copy this run's newest checkpoint into it, and resume again.",
+            cause="checkpoints_in_use",
         )
 
 

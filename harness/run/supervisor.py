@@ -149,7 +149,9 @@ def _report_to_first_node(journal: Journal, peers: Peers, error: ScorewrightErro
         return error
     first = peers.await_ending(0, float("inf"))
     if first is None:
-        return RunFailed("node 0 went silent before it had saved the model.", "See that node's output.")
+        return RunFailed(
+            "node 0 went silent before it had saved the model.", "See that node's output.", cause="node_silent"
+        )
     return first.as_error(0) if first.error else None
 
 

@@ -46,7 +46,11 @@ def check_runtime(choice: RuntimeChoice, allow_unpinned: bool, gpus: GpuHost | N
 def refuse_unpinned(choice: RuntimeChoice) -> None:
     """Refuses a runtime that is incompatible with --allow-unpinned."""
     if choice not in ("auto", UnpinnedRuntime.name):
-        raise BadInput("--allow-unpinned trains with this interpreter's packages.", f"Drop --runtime {choice}.")
+        raise BadInput(
+            "--allow-unpinned trains with this interpreter's packages.",
+            f"Drop --runtime {choice}.",
+            cause="unpinned_needs_venv",
+        )
 
 
 def choice_for_replay(choice: RuntimeChoice, recorded: str | None) -> RuntimeChoice:

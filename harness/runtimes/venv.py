@@ -94,6 +94,7 @@ def ensure_python(lock: Path, reporter: Reporter, version: str = OUR_PYTHON) -> 
                         "\n".join([f"{what} could not be installed.", *done.stderr.strip().splitlines()[-12:]]),
                         "It needs 8 GB of disk (SCOREWRIGHT_CACHE sets the folder), and a package index "
                         "(UV_DEFAULT_INDEX) or a bundle's wheels.",
+                        cause="install_failed",
                     )
             (folder / "ready").touch()
     return python

@@ -42,7 +42,9 @@ class PackageFile:
             with urllib.request.urlopen(self.url, timeout=TIMEOUT_SECONDS) as response, target.open("wb") as file:
                 shutil.copyfileobj(response, file)
         except (urllib.error.URLError, HTTPException, TimeoutError, ConnectionError) as error:
-            raise NoResources(f"{self.file_name} could not be downloaded: {error}.", NEEDS_AN_INDEX) from error
+            raise NoResources(
+                f"{self.file_name} could not be downloaded: {error}.", NEEDS_AN_INDEX, cause="download_failed"
+            ) from error
 
 
 def distributions_of(lock_text: str) -> list[PackageFile]:
@@ -56,7 +58,9 @@ def distributions_of(lock_text: str) -> list[PackageFile]:
         arguments = "--no-deps", "--python", sys.executable, "wanted.txt", "--output-file", "pylock.toml"
         if (done := run_uv("pip", "compile", *arguments, cwd=folder)).returncode:
             raise NoResources(
-                "\n".join(["the packages could not be listed.", *done.stderr.splitlines()[-6:]]), NEEDS_AN_INDEX
+                "\n".join(["the packages could not be listed.", *done.stderr.splitlines()[-6:]]),
+                NEEDS_AN_INDEX,
+                cause="packages_not_listed",
             )
         packages = tomllib.loads((folder / "pylock.toml").read_text())["packages"]
         return [_best_file(package, lock_text, folder) for package in packages]
@@ -79,7 +83,9 @@ def _best_file(package: dict[str, Any], lock_text: str, folder: Path) -> Package
     ]
     if not files:
         raise NoResources(
-            f"the index has no file of {package['name']} with a hash that the lock allows.", NEEDS_AN_INDEX
+            f"the index has no file of {package['name']} with a hash that the lock allows.",
+            NEEDS_AN_INDEX,
+            cause="no_locked_file",
         )
     return max(files, key=rank)
 

@@ -70,7 +70,7 @@ def _watch(claim: Claim[SweepFolder], queue: Queue, detach: bool) -> RunOutcome:
     if not supervisor.last_words:
         problem = f"the sweep's supervisor died, with exit code {supervisor.process.returncode}."
         hint = f"Runs that had started go on. The log is {claim.folder.log}."
-        return RunOutcome("died", True, RunFailed(problem, hint))
+        return RunOutcome("died", True, RunFailed(problem, hint, cause="sweep_died"))
     endings = {name: Ended.model_validate(each) for name, each in json.loads(supervisor.last_words).items()}
     has_launched |= any(each.launched for each in endings.values())
     return replace(_outcome(queue, endings, has_launched), by_ctrl_c=user.ctrl_c > 0)
@@ -84,7 +84,9 @@ def _outcome(queue: Queue, endings: dict[str, Ended], has_launched: bool) -> Run
     if not failures:
         if stops or len(endings) < len(queue.runs):
             return RunOutcome(
-                endings[stops[0]].status if stops else "stopped", has_launched, Stopped("it was stopped.")
+                endings[stops[0]].status if stops else "stopped",
+                has_launched,
+                Stopped("it was stopped.", cause="stopped"),
             )
         return RunOutcome("finished", has_launched)
     first = next(iter(failures))

@@ -84,15 +84,21 @@ def make_grid(
 ) -> Grid:
     """Resolves and checks every run's recipe, so that a bad value is refused before any run starts."""
     if options.nodes > 1:
-        raise BadInput("--vary and --seeds cannot be used with --nodes.", "Start each run by itself.")
+        raise BadInput(
+            "--vary and --seeds cannot be used with --nodes.", "Start each run by itself.", cause="sweep_with_nodes"
+        )
     axes = [_parse_axis(each) for each in vary] + ([] if seeds is None else [(SEED, split_values(seeds))])
     given = Counter([*(key for key, _ in axes), *{each.partition("=")[0] for each in overrides}])
     if key := next((key for key, count in given.items() if count > 1), None):
         problem = "--seeds cannot be used with train.seed." if key == SEED and seeds else f"{key} is given twice."
-        raise BadInput(problem, f"Give all its values in one place, as in --vary {key}=A,B.")
+        raise BadInput(problem, f"Give all its values in one place, as in --vary {key}=A,B.", cause="varied_twice")
     values = dict(axes)
     if (count := math.prod(map(len, values.values()))) > MAX_RUNS:
-        raise BadInput(f"the grid has {count:,} runs, and a sweep may have {MAX_RUNS}.", "Vary fewer values.")
+        raise BadInput(
+            f"the grid has {count:,} runs, and a sweep may have {MAX_RUNS}.",
+            "Vary fewer values.",
+            cause="too_many_runs",
+        )
     seed_values = _parse_seeds(values.pop(SEED, []))
     settings: list[Setting] = []
     once = OnceReporter(reporter)
@@ -104,7 +110,11 @@ def make_grid(
             error.problem = f"with {' '.join(own)}: {error.problem}" if own else error.problem
             raise
         if same := next((each for each in settings if each.request.recipe == request.recipe), None):
-            raise BadInput(f"{' '.join(same.overrides)} and {' '.join(own)} are the same run.", "Give each value once.")
+            raise BadInput(
+                f"{' '.join(same.overrides)} and {' '.join(own)} are the same run.",
+                "Give each value once.",
+                cause="same_run",
+            )
         settings.append(Setting("_".join(name for _, name in parts), own, request))
     return Grid(list(values), settings, seed_values)
 
@@ -124,13 +134,19 @@ def split_values(text: str) -> list[str]:
 def _parse_axis(text: str) -> tuple[str, list[str]]:
     key, _, rest = text.partition("=")
     if not key or not all(values := split_values(rest)):
-        raise BadInput(f"--vary {text!r} is not KEY=A,B,C.", "Write it like --vary optimizer.lr=1e-5,3e-5.")
+        raise BadInput(
+            f"--vary {text!r} is not KEY=A,B,C.", "Write it like --vary optimizer.lr=1e-5,3e-5.", cause="not_key_values"
+        )
     return key, values
 
 
 def _parse_seeds(words: list[str]) -> list[int]:
     if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words) or len({*map(int, words)}) < len(words):
-        raise BadInput(f"--seeds {','.join(words)!r} is not a list of different whole numbers.", "Write it like 1,2,3.")
+        raise BadInput(
+            f"--seeds {','.join(words)!r} is not a list of different whole numbers.",
+            "Write it like 1,2,3.",
+            cause="bad_seeds",
+        )
     return list(map(int, words))
 
 
@@ -198,12 +214,18 @@ def resume_sweep(
     plan, once = SweepPlan.read(sweep.plan), OnceReporter(reporter)
     folders: list[RunFolder | SweepFolder] = [sweep, *sweep.runs()]
     if live := next(filter(is_live, folders), None):
-        raise BadInput(f"{live.root} is still running.", WAIT_OR_STOP)
+        raise BadInput(f"{live.root} is still running.", WAIT_OR_STOP, cause="run_is_live")
     if options.nodes > 1:
-        raise BadInput("a sweep cannot be resumed with --nodes.", "Resume each run by itself.")
+        raise BadInput(
+            "a sweep cannot be resumed with --nodes.", "Resume each run by itself.", cause="sweep_with_nodes"
+        )
     keys = (each.partition("=")[0] for each in overrides)
     if key := next((key for key in keys if key in plan.varied), None):
-        raise BadInput(f"the sweep varies {key}, so it cannot be given for all its runs.", "Resume each run by itself.")
+        raise BadInput(
+            f"the sweep varies {key}, so it cannot be given for all its runs.",
+            "Resume each run by itself.",
+            cause="key_is_varied",
+        )
     given = _given(options)
     names_devices = given.keys() & DEVICE_OPTIONS or any(each.startswith(DEVICE_KEYS) for each in overrides)
     recorded = {name: value for name, value in plan.options.items() if not (names_devices and name in DEVICE_OPTIONS)}
@@ -220,7 +242,9 @@ def resume_sweep(
                 request = resume_request(run, receipt, overrides, options, once, allow_changed_environment)
                 queued.append(QueuedRun(name=planned.name, request=request, attempt=len(receipt.record.attempts) + 1))
     except ValidationError as error:
-        raise BadInput(f"{sweep.plan} is not a complete plan.", "Restore it from a good copy.") from error
+        raise BadInput(
+            f"{sweep.plan} is not a complete plan.", "Restore it from a good copy.", cause="damaged_plan"
+        ) from error
     return Queue(runs=queued, parallel=parallel or plan.parallel, is_new=False, stops_together=not plan.varied)
 
 

@@ -74,6 +74,7 @@ def chosen_base() -> Base:
     raise BadInput(
         f"{BASE_IMAGE} is {name}, which is neither a file nor the root folder of a Linux system.",
         "Name a .sif file, a `docker save` archive or a root folder. `make base-image` makes one.",
+        cause="not_a_base_image",
     )
 
 
@@ -82,4 +83,6 @@ def is_sif(path: Path) -> bool:
         with path.open("rb") as file:
             return file.read(SIF_MAGIC_OFFSET + len(SIF_MAGIC))[SIF_MAGIC_OFFSET:] == SIF_MAGIC
     except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.", "Check the image's path.") from error
+        raise BadInput(
+            f"{path} cannot be read: {error.strerror}.", "Check the image's path.", cause="unreadable"
+        ) from error

@@ -81,7 +81,7 @@ def build_folder(target: Path, needed_bytes: float) -> Iterator[Path]:
     parent = next(path for place in places if place and PLAIN_PATH.fullmatch(str(path := Path(place).resolve())))
     if (free := free_disk(parent)) < needed_bytes:
         problem = f"the image needs {byte_size(needed_bytes)} to build, and there is only {byte_size(free)}."
-        raise NoResources(problem, f"It is built in {parent}. {MAKE_ROOM}")
+        raise NoResources(problem, f"It is built in {parent}. {MAKE_ROOM}", cause="disk_too_small")
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{target.name}.partial-", dir=parent, ignore_cleanup_errors=True) as name:
         yield Path(name)
@@ -138,7 +138,9 @@ def _exported(client: DockerClient, tag: str) -> Iterator[Iterable[bytes]]:
         finally:
             container.remove(force=True)
     except APIError as error:
-        raise RunFailed(f"the Docker engine could not export {tag}: {error.explanation}", "See its log.") from error
+        raise RunFailed(
+            f"the Docker engine could not export {tag}: {error.explanation}", "See its log.", cause="image_not_exported"
+        ) from error
 
 
 @contextmanager
@@ -160,7 +162,9 @@ def _building(
         said = log.read_text(errors="replace")
         problem = f"the Apptainer image could not be built.\n{last_lines(said)}"
         if re.search("no space left|quota exceeded", said, re.IGNORECASE):
-            raise NoResources(problem, MAKE_ROOM)
+            raise NoResources(problem, MAKE_ROOM, cause="full_disk")
         if re.search(r"GLIBC_[\d.]+' not found", said):
             hint = "This host's fakeroot does not run on the base. Ask for uidmap and a range in /etc/subuid."
-        raise host_fault(last_lines(said)) or RunFailed(problem, f"{hint} Or use --runtime venv.")
+        raise host_fault(last_lines(said)) or RunFailed(
+            problem, f"{hint} Or use --runtime venv.", cause="image_not_built"
+        )

@@ -44,7 +44,9 @@ UNPACKED_BYTES_PER_BYTE = 2
 
 def checked_sif(path: Path) -> Path:
     if not is_sif(path):
-        raise BadInput(f"{path} is not a SIF file.", "`scorewright image --runtime apptainer` builds one.")
+        raise BadInput(
+            f"{path} is not a SIF file.", "`scorewright image --runtime apptainer` builds one.", cause="not_sif"
+        )
     return path.resolve()
 
 
@@ -98,7 +100,7 @@ def _once(stem: Path, find: Callable[[], Path | None], build: Callable[[Path], N
             lock.acquire()
     except OSError as error:
         hint = f"Set SCOREWRIGHT_CACHE to a writable folder other than {stem.parents[1]}."
-        raise NoResources(f"the cache folder cannot be written: {error.strerror}.", hint) from error
+        raise NoResources(f"the cache folder cannot be written: {error.strerror}.", hint, cause="unwritable") from error
     try:
         if not find():
             for abandoned in stem.parent.glob(f"{stem.name}*.partial-*"):
@@ -122,7 +124,9 @@ def _publish(built: Path, target: Path) -> None:
         sync(moved)
         moved.rename(target)
     except OSError as error:
-        raise NoResources(f"the image cannot be put in the cache: {error}.", builder.MAKE_ROOM) from error
+        raise NoResources(
+            f"the image cannot be put in the cache: {error}.", builder.MAKE_ROOM, cause="image_not_cached"
+        ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -50,7 +50,7 @@ HOST_FAULTS = (
 def find_program() -> str:
     if program := shutil.which("apptainer"):
         return str(Path(program).absolute())
-    raise RuntimeUnavailable("Apptainer is not on the PATH.", INSTALL)
+    raise RuntimeUnavailable("Apptainer is not on the PATH.", INSTALL, cause="no_apptainer")
 
 
 def installed_version() -> str:
@@ -58,12 +58,20 @@ def installed_version() -> str:
     try:
         said = subprocess.run([find_program(), "--nocolor", "--version"], capture_output=True, text=True, check=False)
     except OSError as error:
-        raise RuntimeUnavailable(f"Apptainer cannot be run: {error.strerror}.", INSTALL) from error
+        raise RuntimeUnavailable(
+            f"Apptainer cannot be run: {error.strerror}.", INSTALL, cause="apptainer_does_not_run"
+        ) from error
     if not (found := re.search(r"version ((\d+)\.(\d+)\S*)", said.stdout)):
-        raise RuntimeUnavailable("`apptainer --version` gives no version.", f"{said.stderr.strip()}\n{INSTALL}".strip())
+        raise RuntimeUnavailable(
+            "`apptainer --version` gives no version.",
+            f"{said.stderr.strip()}\n{INSTALL}".strip(),
+            cause="no_apptainer_version",
+        )
     if (int(found[2]), int(found[3])) < OLDEST_VERSION:
         oldest = ".".join(map(str, OLDEST_VERSION))
-        raise RuntimeUnavailable(f"Apptainer {found[1]} is too old: {oldest} or later is needed.", INSTALL)
+        raise RuntimeUnavailable(
+            f"Apptainer {found[1]} is too old: {oldest} or later is needed.", INSTALL, cause="apptainer_too_old"
+        )
     return found[1]
 
 
@@ -101,7 +109,11 @@ def host_fault(output: str) -> RuntimeUnavailable | None:
     """Recognizes a host that cannot run Apptainer. Only Apptainer's output tells one such fault from another."""
     for pattern, problem, hint in HOST_FAULTS:
         if found := re.search(rf"^.*({pattern}).*$", output, re.IGNORECASE | re.MULTILINE):
-            return RuntimeUnavailable(problem, f"Apptainer says: {found[0].strip()}\n{hint} Or use --runtime venv.")
+            return RuntimeUnavailable(
+                problem,
+                f"Apptainer says: {found[0].strip()}\n{hint} Or use --runtime venv.",
+                cause="apptainer_cannot_start",
+            )
     return None
 
 

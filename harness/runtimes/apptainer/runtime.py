@@ -152,6 +152,7 @@ def working_container(image: Path, stack: Stack, needs_gpus: bool, reporter: Rep
         raise host_fault(failure) or RunFailed(
             f"Apptainer cannot start Python in the image.\n{last_lines(failure)}",
             f"If {image} is damaged or has no {stack.name} stack, delete or replace it. Or {other}.",
+            cause="no_python_in_image",
         )
     return _with_gpus(container, reporter) if needs_gpus else container
 
@@ -173,6 +174,7 @@ def _with_gpus(container: Container, reporter: Reporter) -> Container:
         raise NoResources(
             f"Apptainer cannot give a container the NVIDIA driver's libraries.\n{last_lines(failure)}",
             "`ldconfig -p` must list libcuda.so.1, and so must Apptainer's nvliblist.conf. Or use --runtime venv.",
+            cause="no_driver_libraries",
         )
     return plain
 
@@ -280,7 +282,7 @@ def must_unpack() -> bool:
     """
     if chosen := os.environ.get("SCOREWRIGHT_UNPACK"):
         if chosen not in ("0", "1"):
-            raise BadInput(f"SCOREWRIGHT_UNPACK is {chosen!r}.", "Set it to 1 or 0, or unset it.")
+            raise BadInput(f"SCOREWRIGHT_UNPACK is {chosen!r}.", "Set it to 1 or 0, or unset it.", cause="bad_variable")
         return chosen == "1"
     return os.getuid() != 0 and ("SLURM_JOB_ID" in os.environ or not os.access("/dev/fuse", os.R_OK | os.W_OK))
 
@@ -290,5 +292,6 @@ def _ready_sif() -> Path | None:
         raise RuntimeUnavailable(
             f"{READY_IMAGE} names a Docker image, and Apptainer needs a .sif file.",
             f"Use --runtime docker, or unset {READY_IMAGE}.",
+            cause="image_of_other_runtime",
         )
     return checked_sif(Path(name)) if name else None

@@ -38,18 +38,22 @@ def connect(patience_seconds: int = 10) -> DockerClient:
         raise RuntimeUnavailable(
             "the Docker engine is a remote one, which can see neither this host's files nor its GPUs.",
             f"Unset DOCKER_HOST, or run `docker context use default`. {USE_VENV}",
+            cause="remote_engine",
         )
     socket = address.removeprefix("unix://")
     if os.path.exists(socket) and not os.access(socket, os.R_OK | os.W_OK):  # noqa: PTH110 - never raises
         raise RuntimeUnavailable(
             "you have no permission to use the Docker engine.",
             f"Ask to join the group of {socket} and log in again, or set up rootless Docker. {USE_VENV}",
+            cause="engine_forbidden",
         )
     try:
         client = docker.DockerClient(address, timeout=patience_seconds)
     except (docker.errors.DockerException, OSError) as error:
         raise RuntimeUnavailable(
-            "no Docker engine answers.", f"Install Docker, or start it: its socket should be {socket}. {USE_VENV}"
+            "no Docker engine answers.",
+            f"Install Docker, or start it: its socket should be {socket}. {USE_VENV}",
+            cause="no_engine",
         ) from error
     client.api.timeout = 600  # unpacking or removing 8 GB is slow
     return client
@@ -94,6 +98,7 @@ def find_ready_image(client: DockerClient, name: str) -> Image:
     raise NoResources(
         f"{READY_IMAGE} is {name}, and the Docker engine has no such image.",
         f"Load or pull it, or unset {READY_IMAGE} to build one.",
+        cause="no_such_image",
     )
 
 
@@ -133,6 +138,7 @@ def ensure_image(client: DockerClient, source: StagedSource, reporter: Reporter)
             raise RunFailed(
                 "\n".join(["the image could not be built.", *output, message["error"][-300:]]),
                 f"The build needs 12 GB of disk, and access to apt's and Python's package indexes. {USE_VENV}",
+                cause="image_not_built",
             )
     return tag
 
@@ -161,6 +167,7 @@ def _pull_base(client: DockerClient, reporter: Reporter) -> None:
             f"the base image {base_image().partition('@')[0]} could not be pulled.",
             f"The engine says: {error.explanation}\n"
             f"With no registry, run `make base-image` and set SCOREWRIGHT_BASE_IMAGE as it says. {USE_VENV}",
+            cause="image_not_pulled",
         ) from error
 
 
@@ -171,7 +178,9 @@ def save_archive(client: DockerClient, image_id: str, path: Path) -> None:
             file.writelines(client.api.get_image(image_id))
     except APIError as error:
         hint = "The engine needs room for a second copy of the image in its own folder."
-        raise RunFailed(f"the Docker engine could not save the image: {error.explanation}", hint) from error
+        raise RunFailed(
+            f"the Docker engine could not save the image: {error.explanation}", hint, cause="image_not_saved"
+        ) from error
 
 
 def load_archive(client: DockerClient, path: Path) -> str:
@@ -182,7 +191,7 @@ def load_archive(client: DockerClient, path: Path) -> str:
             return str(client.images.load(file)[0].id)
     except (APIError, ImageLoadError) as error:
         hint = "Check that the file is intact, and that the engine's disk has room for twice its size."
-        raise RunFailed(f"the Docker engine could not load {path}: {error}", hint) from error
+        raise RunFailed(f"the Docker engine could not load {path}: {error}", hint, cause="image_not_loaded") from error
 
 
 def _check_archive(path: Path) -> None:
@@ -207,11 +216,14 @@ def _check_archive(path: Path) -> None:
                 elif name == "manifest.json":
                     images += len(index)
     except (OSError, tarfile.TarError, ValueError, TypeError, RecursionError) as error:
-        raise BadInput(f"{path} cannot be read as a Docker image archive: {error}.", SAVE_BY_ID) from error
+        raise BadInput(
+            f"{path} cannot be read as a Docker image archive: {error}.", SAVE_BY_ID, cause="not_an_image_archive"
+        ) from error
     if tags:
         raise BadInput(
             f"{path} carries the tags {json.dumps(tags[0])}, so loading it could replace an image that others run.",
             SAVE_BY_ID,
+            cause="tagged_archive",
         )
     if images != 1:
-        raise BadInput(f"{path} holds {images} images, and must hold one.", SAVE_BY_ID)
+        raise BadInput(f"{path} holds {images} images, and must hold one.", SAVE_BY_ID, cause="not_one_image")

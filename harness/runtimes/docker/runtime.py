@@ -89,7 +89,9 @@ def run_container(
         except TimeoutError:
             return None
         except OSError as error:
-            raise RunFailed("the Docker engine went away during the run.", "See its log.") from error
+            raise RunFailed(
+                "the Docker engine went away during the run.", "See its log.", cause="engine_gone"
+            ) from error
         futures.wait([copying], timeout=10)
         return exit_code
 
@@ -175,15 +177,23 @@ def _explain(error: APIError) -> ScorewrightError:
         return NoResources(
             "Docker cannot pass GPUs to a container, because the NVIDIA Container Toolkit is not installed.",
             f"Install nvidia-container-toolkit and restart Docker. {USE_VENV}",
+            cause="no_container_toolkit",
         )
     if "unsatisfied condition: cuda" in explanation:
-        return NoResources("the NVIDIA driver is older than the CUDA base image accepts.", f"Update it. {USE_VENV}")
+        return NoResources(
+            "the NVIDIA driver is older than the CUDA base image accepts.",
+            f"Update it. {USE_VENV}",
+            cause="driver_too_old",
+        )
     if "bind source path does not exist" in explanation:
         return NoResources(
             f"the Docker engine cannot see the run's files: {explanation}",
             f"It may be a confined snap, run outside this container, or lack access to a network folder. {USE_VENV}",
+            cause="files_not_visible",
         )
-    return RunFailed(f"the container could not be started: {explanation}", "Try --runtime venv.")
+    return RunFailed(
+        f"the container could not be started: {explanation}", "Try --runtime venv.", cause="container_not_started"
+    )
 
 
 def driver_refusal(host: GpuHost) -> RuntimeUnavailable | None:
@@ -198,6 +208,7 @@ def driver_refusal(host: GpuHost) -> RuntimeUnavailable | None:
     return RuntimeUnavailable(
         f"the CUDA base image refuses driver {host.driver}{where}, although the training stack runs on it.",
         f"Use --runtime venv, set SCOREWRIGHT_BASE_IMAGE=ubuntu:24.04, or update to driver {FIRST_DRIVER} or later.",
+        cause="driver_refused",
     )
 
 
@@ -214,7 +225,7 @@ class DockerRuntime(ImageRuntime):
 
     def check_available(self, gpus: GpuHost | None, is_automatic: bool) -> None:
         if is_automatic and "SLURM_JOB_ID" in os.environ:
-            raise RuntimeUnavailable("this is a Slurm job, and a container would escape its limits.")
+            raise RuntimeUnavailable("this is a Slurm job, and a container would escape its limits.", cause="slurm_job")
         super().check_available(gpus, is_automatic)
         self.client = connect()
         _refuse_path()
@@ -322,4 +333,5 @@ def _refuse_path() -> None:
         raise RuntimeUnavailable(
             f"{variable} names a file or folder, which only Apptainer can use.",
             f"Use --runtime apptainer, or set {variable} to a Docker image.",
+            cause="image_of_other_runtime",
         )
