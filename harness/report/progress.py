@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from core.kinds import KINDS
-from core.metrics import LAMBDA, LOSS, PERPLEXITY, RESPONSE_TOKENS, UNCOSTED, Metric, results_in
+from core.metrics import LAMBDA, LOSS, PERPLEXITY, RESPONSE_TOKENS, RESPONSES, UNCOSTED, Metric, results_in
 from core.protocol.events import Activity, Evaluated, Event, Note, StepDone
 from core.stored.evaluation import Evaluation
 from harness.report.terminal import duration, echo, plural, printable
@@ -118,7 +118,8 @@ def open_displays() -> Iterator[Callable[[str], Display]]:
 
 def _watched(metrics: dict[str, Any]) -> list[Metric]:
     """A step's event does not name its kind, so this takes the kind that watches the most of its metrics."""
-    return max(([each for each in kind.watched if each.key in metrics] for kind in KINDS.values()), key=len)
+    kinds = (kind for kind in KINDS.values() if kind.is_rl == (RESPONSES.key in metrics))  # RL has a loss too
+    return max(([each for each in kind.watched if each.key in metrics] for kind in kinds), key=len)
 
 
 def _describe(evaluation: Evaluation) -> str:
