@@ -53,7 +53,7 @@ def pick_best(
 ) -> CommandResult:
     """With `--json` and no file to write, the rows go in the document."""
     if plot and not others.gold:
-        hint = "The curve shows how another model others the picks."
+        hint = "The curve shows how another model judges the picks."
         raise BadInput("--plot needs --gold MODEL.", hint, cause="plot_without_gold")
     out = output_file(out, as_json)
     plot = plot_path(plot, out, has_gold=bool(others.gold))
