@@ -35,12 +35,12 @@ REAL_HOST = users("CUDA_VISIBLE_DEVICES", "SCOREWRIGHT_LOCK_DIR", "DOCKER_HOST")
 RUNTIME = ["--allow-unpinned"] if USERS_ENVIRONMENT.get("ALLOW_UNPINNED") else ["--runtime", "venv"]
 ATTENTION = """
 import torch
-from trainer.attention.attend import packed_attention
+from trainer.attention.attend import PackedRows, attend
 from trainer.batching.packing import RowLengths
 
 query, key = (torch.randn(900, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (8, 2))
 with torch.profiler.profile() as profile:
-    packed_attention(query, key, key, [RowLengths(600, (100, 200))], 0.0)
+    attend(query, key, key, PackedRows((RowLengths(600, (100, 200)),), "plain"))
 print([event.key for event in profile.key_averages()])
 
 from trainer.attention.selection import varlen_fault
