@@ -196,8 +196,3 @@ def part_name(data_set: str, split: str) -> str:
 def key_of_part(part: str) -> str:
     """Returns the recipe key that has a part's source."""
     return f"data.mix.{part}" if "." in part else f"data.{part}"
-
-
-def part_of_key(key: str) -> str:
-    rest = key.removeprefix("data.")
-    return rest.removeprefix("mix.") if rest.count(".") > 1 else rest

@@ -272,7 +272,7 @@ def reserve(wanted: GpuRequirements, wait: bool, reporter: EventReporter) -> Ite
             if (descriptors := _lock_all(chosen, held)) and _still_idle(chosen):
                 yield Reservation(chosen, found.driver, descriptors)
                 return
-        # Another launch got one of them first. GpuSurvey again for what is left.
+        # Another launch got one of them first. Survey again for what is left.
         time.sleep(random.uniform(0.01, 0.1))
 
 

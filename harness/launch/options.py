@@ -112,9 +112,8 @@ class ScoringOptions(ModelOptions):
     seed: int = 0
     normalize: bool = False
     kind: ScorerName | None = None
+    skip_probes: bool = False
 
     @property
     def given_kind(self) -> Kind | None:
         return KINDS[self.kind] if self.kind else None
-
-    skip_probes: bool = False

@@ -57,6 +57,7 @@ def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
     """
     plan, own = SweepPlan.read(sweep.plan), sources_of(request.recipe)
     keys = [key for key in input_keys(request.recipe) if key != MODEL_KEY or "model.base" not in plan.varied]
+    varied = tuple(f"{key}." for key in plan.varied)  # a key, or one that holds others, such as data.mix
     for planned, run in zip(plan.runs, sweep.runs(), strict=True):
         with suppress(BadInput):  # it has not begun
             receipt, theirs = Receipt.read(run.receipt), sources_of(planned.recipe)
@@ -65,7 +66,7 @@ def hold_to_earlier_inputs(request: Request, sweep: SweepFolder) -> None:
                 if is_local(own[key.name] or ""):
                     request.same_inputs = key.among(receipt.input_hashes) | request.same_inputs
             revisions = filter(None, (key.own_revision_key for key in shared))
-            fixed = (key for key in revisions if not key.startswith(tuple(plan.varied)))
+            fixed = (key for key in revisions if not f"{key}.".startswith(varied))
             unset = {key: value_of(receipt.recipe, key) for key in fixed if not value_of(request.recipe, key)}
             resolve_revisions(request, unset)
 

@@ -113,3 +113,22 @@ def test_a_sweeps_later_run_is_held_to_the_files_and_commits_of_its_earlier_ones
     refuse_changed_in_sweep(request.same_inputs, found)
     with refused("changed_in_sweep", "data/train/pairs.jsonl"):
         refuse_changed_in_sweep(request.same_inputs, found | {"data/train/pairs.jsonl": "0" * 64})
+
+
+@pytest.mark.parametrize(("varied", "held"), [("data.sft", "c" * 40), ("data.sft_revision", None)])
+def test_a_sweep_that_varies_the_sft_examples_holds_each_to_its_commit(tmp_path, varied, held):
+    sweep = SweepFolder(shutil.copytree(RELEASED / "sweep", tmp_path / "sweep"))
+    plan = json.loads(sweep.plan.read_text()) | {"varied": [varied]}
+    for run in plan["runs"]:
+        run["recipe"]["data"]["sft"] = "owner/examples"
+    sweep.plan.write_text(json.dumps(plan))
+
+    def add_the_examples(receipt):
+        recipe = receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]
+        recipe["data"] |= {"sft": "owner/examples", "sft_revision": "c" * 40}
+
+    edit_receipt(sweep.root / "lr-2e-2", add_the_examples)
+    shutil.rmtree(sweep.root / "lr-1e-2")
+    request = Request(kind=GRPO, recipe=SweepPlan.read(sweep.plan).runs[-1].recipe, command=[])
+    hold_to_earlier_inputs(request, sweep)
+    assert request.recipe.data.sft_revision == held
