@@ -26,6 +26,7 @@ from tests.support.command import (
     weights_of,
 )
 from tests.support.engines import hosts_engine
+from tests.support.errors import assert_refused
 from tests.support.faults import (
     kill_everything,
     newest_checkpoint,
@@ -84,7 +85,11 @@ def test_ctrl_c_saves_and_leaves_no_container_and_the_run_resumes_to_the_same_bi
     process.send_signal(signal.SIGINT)
     finish(process, expect=130)
     assert newest_checkpoint(run).name == f"step-{steps_done(run)}" and not containers_of(run)
-    assert "the runtime was docker, and is venv" in scorewright("resume", run, "--runtime", "venv", expect=2).stderr
+    assert_refused(
+        scorewright("resume", run, "--runtime", "venv", "--json", expect=2),
+        "changed_environment",
+        "runtime was docker, and is venv",
+    )
     scorewright("resume", run, env=docker)
     assert weights_of(run) == weights_of(in_docker)
 

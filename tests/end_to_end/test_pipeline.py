@@ -24,6 +24,7 @@ from tests.support.command import (
     write_lines,
 )
 from tests.support.data import text_data
+from tests.support.errors import assert_refused
 from tests.support.faults import kill_everything, wait_for_step
 from tests.support.models import PlainScorer, build_text_model
 
@@ -100,16 +101,16 @@ def test_qlora_dpo_starts_at_ln_2_learns_and_checkpoints_only_its_adapters(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "cause", "place"),
     [
-        (["rm", "loss.beta=0.2"], "loss.beta does nothing in rm"),
-        (["sft", "lora.quantize=nf4"], "LoRA is off"),
-        (["dpo", "lora.rank=2", "lora.targets=query"], "no linear layer query"),
-        (["rm", "--seeds", "1,1"], "different whole numbers"),
+        (["rm", "loss.beta=0.2"], "key_of_other_kind", "loss.beta"),
+        (["sft", "lora.quantize=nf4"], "needs_lora", "lora.quantize"),
+        (["dpo", "lora.rank=2", "lora.targets=query"], "unknown_lora_target", "query"),
+        (["rm", "--seeds", "1,1"], "bad_seeds", "--seeds"),
     ],
 )
-def test_a_setting_that_would_do_nothing_is_refused(tmp_path, arguments, words):
-    assert words in scorewright("train", *arguments, cwd=tmp_path, expect=2).stderr
+def test_a_setting_that_would_do_nothing_is_refused(tmp_path, arguments, cause, place):
+    assert_refused(scorewright("train", *arguments, "--json", cwd=tmp_path, expect=2), cause, place)
 
 
 @pytest.mark.slow

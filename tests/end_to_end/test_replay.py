@@ -179,8 +179,9 @@ def test_source_that_does_not_have_the_receipts_digest_is_refused_and_never_run(
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(tmp_path / "checkout")
     (tmp_path / "checkout" / "harness" / "__init__.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    said = scorewright("replay", "run", "--source", tmp_path / "checkout", expect=2).stderr
-    assert said.startswith("warning: --source runs the code") and "is not the source that made the run" in said
+    done = scorewright("replay", "run", "--source", tmp_path / "checkout", "--json", expect=2)
+    assert_refused(done, "other_source", "checkout")
+    assert done.stderr.startswith("warning: --source runs the code")
     forge_file(copy / "run", f"source/{archive.name}")
     assert replayed("run", "--source", "recorded", expect=2)["cause"] == "other_source"
     assert not (tmp_path / "ran").exists()
@@ -206,8 +207,10 @@ def released(tmp_path_factory):
 @pytest.mark.slow
 def test_a_released_run_replays_with_its_own_source_with_ours_and_from_its_receipt(copy, released):
     scorewright("train", "dpo", *STUDY, "lora.rank=2", "--out", "old", env={"PYTHONPATH": released})
-    assert "Give --source DIR" in scorewright("replay", "old", "--source", "recorded", expect=2).stderr
-    assert "is not the source" in scorewright("replay", "old", "--source", ROOT, expect=2).stderr
+    assert_refused(
+        scorewright("replay", "old", "--source", "recorded", "--json", expect=2), "missing_source", "--source DIR"
+    )
+    assert_refused(scorewright("replay", "old", "--source", ROOT, "--json", expect=2), "other_source")
     (released / "sitecustomize.py").write_text("raise SystemExit('the digest does not cover this file')")
     try:
         own = replayed("old", "--source", released)
@@ -267,7 +270,7 @@ def test_after_an_upgrade_that_changes_the_bits_the_recorded_source_still_gives_
     long = [*STUDY, "train.max_steps=60", "data.limit_eval=4"]
     scorewright("train", "cm", *long, "--out", "unbroken")
     stopped("train", "cm", *long, "--out", "long")
-    assert "training code" in scorewright("resume", "long", env=env, expect=2).stderr
+    assert_refused(scorewright("resume", "long", "--json", env=env, expect=2), "changed_environment", "training code")
     assert (
         json.loads(scorewright("resume", "long", "--source", "recorded", "--json", env=env).stdout)["status"]
         == "finished"

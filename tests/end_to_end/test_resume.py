@@ -25,6 +25,7 @@ from tests.support.command import (
     wait_until,
     weights_of,
 )
+from tests.support.errors import assert_refused
 from tests.support.faults import (
     STEPS,
     flip_a_byte,
@@ -186,15 +187,15 @@ def test_a_changed_experiment_is_refused_and_the_run_is_left_alone(moved, comman
     base = shutil.copytree(source_of(command, "model.source"), tmp_path / "base")
     flip_a_byte(base / "model.safetensors")
     before = snapshot(moved)
-    for override, words in [
-        ("optimizer.lr=0.5", "optimizer.lr was 0.001, and is 0.5"),
-        (f"data.train={data}", "data/train/train.jsonl was"),
-        (f"model.source={base}", "base-model/model.safetensors was"),
+    for override, cause, change in [
+        ("optimizer.lr=0.5", "changed_experiment", "optimizer.lr was 0.001, and is 0.5"),
+        (f"data.train={data}", "changed_input", "data/train/train.jsonl was"),
+        (f"model.source={base}", "changed_input", "base-model/model.safetensors was"),
     ]:
-        assert words in scorewright("resume", moved, override, expect=2).stderr
+        assert_refused(scorewright("resume", moved, override, "--json", expect=2), cause, change)
     assert snapshot(moved) == before
     (moved / "recipe.yaml").write_text((moved / "recipe.yaml").read_text().replace("seed: 42", "seed: 43"))
-    assert "train.seed was 42, and is 43" in scorewright("resume", moved, expect=2).stderr
+    assert_refused(scorewright("resume", moved, "--json", expect=2), "changed_recipe", "train.seed was 42, and is 43")
 
 
 @pytest.mark.slow
@@ -242,8 +243,8 @@ def test_only_an_edit_that_can_change_a_result_makes_resume_ask_or_the_cache_mis
         (source / name).write_text(text.replace(old, new))
 
     edit("trainer/algorithms/ranking.py", "2 * settings.sign_weight", "3 * settings.sign_weight")
-    refused = scorewright("resume", moved, env={"PYTHONPATH": source}, expect=2).stderr
-    assert "the digest of Scorewright's training code was" in refused
+    done = scorewright("resume", moved, "--json", env={"PYTHONPATH": source}, expect=2)
+    assert_refused(done, "changed_environment", "training code")
 
     edit("trainer/algorithms/ranking.py", "3 * settings.sign_weight", "2 * settings.sign_weight")
     edit("trainer/algorithms/ranking.py", "    # ", "    # Another comment. ")

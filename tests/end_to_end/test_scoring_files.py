@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.command import finish, lines_of, scorewright, start, wait_until, write_lines
 from tests.support.data import sentence
+from tests.support.errors import assert_refused
 
 pytestmark = pytest.mark.slow
 VENV = ("--runtime", "venv", "compute.threads=1")
@@ -64,7 +65,7 @@ def test_kept_scores_are_used_only_for_the_same_model_rows_and_settings(study, o
     process = start(*command, "--out", out)
     wait_until(lambda: kept_lines(out) >= 64, process)
     process.send_signal(signal.SIGSTOP)
-    assert "another command is writing" in scorewright(*command, "--out", out, expect=2).stderr
+    assert_refused(scorewright(*command, "--out", out, "--json", expect=2), "output_in_use")
     process.send_signal(signal.SIGTERM)
     process.send_signal(signal.SIGCONT)
     finish(process, 4)

@@ -22,6 +22,7 @@ from tests.support.command import (
     weights_of,
 )
 from tests.support.data import STUDY
+from tests.support.errors import assert_refused
 from tests.support.faults import kill_everything, wait_for_step
 
 SETTINGS = [each for each in STUDY if not each.startswith("optimizer.lr")]
@@ -36,7 +37,7 @@ def statuses(folder):
 def test_a_detached_sweep_is_followed_and_its_run_is_the_one_that_train_gives(copy):
     started = launch_json("train", "cm", *SETTINGS, "--vary", "optimizer.lr=1e-3", "--out", "sweep", "--detach")
     assert started == {"run": str(copy / "sweep"), "status": "running", "runs": [str(copy / "sweep/lr-1e-3")]}
-    assert "is still running" in call("eval", "sweep/lr-1e-3", "--data", "eval.jsonl", expect=[2]).stderr
+    assert_refused(call("eval", "sweep/lr-1e-3", "--data", "eval.jsonl", "--json", expect=[2]), "run_is_live")
     followed = call("logs", "sweep", "--follow", expect=[0]).stdout
     assert "lr-1e-3: step 6/6  loss" in followed and "sweep/lr-1e-3  finished" in followed
     assert weights_of(copy / "sweep/lr-1e-3") == weights_of(copy / "run")
@@ -86,15 +87,17 @@ def test_a_stopped_sweep_starts_nothing_more_and_resumes_into_the_same_wandb_pro
     wait_for_step(copy / "my-sweep/seed-1", 2, process)
     (running, queued) = call_json("runs", "my-sweep")
     assert running["seconds_left"] > 0 and queued["status"] == "queued"
-    assert "still running" in scorewright("resume", "my-sweep", expect=2).stderr
+    assert_refused(scorewright("resume", "my-sweep", "--json", expect=2), "run_is_live")
     assert "scorewright resume my-sweep" in scorewright("stop", "my-sweep").stdout
     assert json.loads(finish(process, expect=4).stdout)["status"] == "stopped"
     assert statuses("my-sweep") == ["stopped", "planned"]
     scorewright("resume", "my-sweep/seed-1", env=offline)
-    assert "1 of the 2 runs" in scorewright("eval", "my-sweep", "--data", "eval.jsonl", expect=2).stderr
+    assert_refused(
+        scorewright("eval", "my-sweep", "--data", "eval.jsonl", "--json", expect=2), "run_unfinished", "1 of the 2 runs"
+    )
     rows = (copy / "train.jsonl").read_text()
     (copy / "train.jsonl").write_text(rows.replace("zebra", "horse"))
-    assert "has changed since the sweep's" in scorewright("resume", "my-sweep", env=offline, expect=2).stderr
+    assert_refused(scorewright("resume", "my-sweep", "--json", env=offline, expect=2), "changed_in_sweep")
     (copy / "train.jsonl").write_text(rows)
     scorewright("resume", "my-sweep", env=offline)
     sent = {path: path.read_bytes() for path in copy.glob("my-sweep/seed-*/wandb/offline-run-*/*.wandb")}

@@ -27,6 +27,7 @@ from tests.support.command import (
     scorewright,
     sha256,
 )
+from tests.support.errors import assert_refused
 from tests.support.models import scorer_from_card
 
 
@@ -120,7 +121,7 @@ def test_the_checkpoint_is_12_bytes_a_parameter_as_planned(first_run):
 def test_a_run_is_never_overwritten(first_run):
     run, _ = first_run
     before = sha256(run / "receipt.json")
-    assert "already exists" in scorewright("train", "rm", "--out", run, expect=2).stderr
+    assert_refused(scorewright("train", "rm", "--out", run, "--json", expect=2), "output_exists")
     assert sha256(run / "receipt.json") == before
 
 

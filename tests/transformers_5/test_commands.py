@@ -18,6 +18,7 @@ from tests.support.command import (
     write_lines,
 )
 from tests.support.data import graded_rows
+from tests.support.errors import assert_refused
 from tests.support.faults import kill_everything, wait_for_step
 from tests.support.models import noise_image, scorer_from_card
 from tests.transformers_5.commands import scorewright, start
@@ -134,7 +135,7 @@ def test_a_run_from_an_adapter_verifies_bundles_and_replays(models, tmp_path):
     assert json.loads(scorewright("verify", run, "--json").stdout)["unchecked"] == {}
     scorewright("bundle", run, "--out", tmp_path / "bundle", "--without", "packages")
     base = base.rename(tmp_path / "moved")
-    assert "Name the base with model.base=" in scorewright("replay", run, expect=2).stderr
+    assert_refused(scorewright("replay", run, "--json", expect=2), "missing_base", "model.base=")
     assert scorewright("replay", run, f"model.base={base}").stdout.startswith("identical")
     shutil.rmtree(base)
     assert scorewright("replay", tmp_path / "bundle").stdout.startswith("identical")

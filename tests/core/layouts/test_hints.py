@@ -188,7 +188,7 @@ def test_rows_off_the_scale_cannot_be_skipped_unless_they_are_slips(tmp_path):
     with refused("unexpected_value", "found 0"):
         stage(FILES / "zero_based_tie.jsonl", "data.bad_rows=skip")
     levels = [{"prompt": f"Q{each}", "response": "A", "is_safe": each} for each in (0, 1, 2, 3)]
-    assert "cannot be skipped" in refusal(tmp_path, levels, "data.bad_rows=skip", kind="cm")
+    assert "cannot be skipped" in refusal(tmp_path, levels, "data.bad_rows=skip", kind="cm", cause="unexpected_value")
     slipped = labelled([1, 2] * 50 + [3])
     assert "bad_rows" not in refusal(tmp_path, slipped)
     assert len(read_rows(tmp_path, slipped, "data.bad_rows=skip")[1]) == 100

@@ -141,45 +141,47 @@ def test_a_filter_keeps_the_same_rows_of_every_format(tmp_path, suffix, where, k
 
 
 @pytest.mark.parametrize(
-    ("override", "words"),
+    ("override", "cause", "detail"),
     [
-        ("data.where=lang == en", "put it in single quotes: 'en'"),
-        ("data.where=stars > 3", "A number goes in backticks"),
-        ("data.where=size(lang)", "no function size()"),
-        ("data.where=abs(lang)", "abs() expected number, and found 'en'"),
-        ("data.where=" + "lang || " * 200 + "lang", "the limit is 1,000"),
-        ("data.where=lang" + " | [@, @]" * 30, "could copy a row over 1,000 times"),
-        ("data.where=" + "(" * 490 + "lang" + ")" * 490, "nested too deeply"),
-        ("data.columns.prompt=meta[0", "not valid JMESPath"),
-        ("data.columns.category=metta.topic", "no row has a column metta"),
-        ("data.columns.category=meta.topik", "data.columns.category=meta.topik is null in every row"),
-        ("data.columns.lnag=null", "no row has a column lnag"),
-        ("data.columns.winner=lang", "data.columns.winner is set, and plain rows have no winner"),
-        ("data.values.winner={x: a}", "no field or column winner"),
-        ("data.values.category={X: a, x: b}", "two meanings"),
-        ("data.columns.category=&lang", "& belongs only in"),
-        ("data.layout=prompts", "has no responses"),
-        ("data.columns.category=[lang, Lnag]", "no row has a column Lnag. The nearest is lang."),
-        ("data.layout=arena", "The nearest is Chatbot Arena"),
-        ("data.layout=UltraFeedback", "there is no column completions"),
+        ("data.where=lang == en", "no_such_column", "'en'"),
+        ("data.where=stars > 3", "bad_expression", "`3`"),
+        ("data.where=size(lang)", "bad_expression", "no function size()"),
+        ("data.where=abs(lang)", "bad_expression", "abs() expected number, and found 'en'"),
+        ("data.where=" + "lang || " * 200 + "lang", "bad_expression", "the limit is 1,000"),
+        ("data.where=lang" + " | [@, @]" * 30, "bad_expression", "1,000 times"),
+        ("data.where=" + "(" * 490 + "lang" + ")" * 490, "bad_expression", "nested"),
+        ("data.columns.prompt=meta[0", "no_such_column", "JMESPath at character 7"),
+        ("data.columns.category=metta.topic", "no_such_column", "column metta"),
+        ("data.columns.category=meta.topik", "empty_mapping", "data.columns.category=meta.topik"),
+        ("data.columns.lnag=null", "no_such_column", "column lnag"),
+        ("data.columns.winner=lang", "unused_mapping", "data.columns.winner"),
+        ("data.values.winner={x: a}", "unused_mapping", "data.values.winner"),
+        ("data.values.category={X: a, x: b}", "ambiguous_label", "data.values.category"),
+        ("data.columns.category=&lang", "no_such_column", "& belongs only in"),
+        ("data.layout=prompts", "no_layout", "layout prompts"),
+        ("data.columns.category=[lang, Lnag]", "no_such_column", "Lnag. The nearest is lang."),
+        ("data.layout=arena", "unknown_layout", "Chatbot Arena"),
+        ("data.layout=UltraFeedback", "missing_column", "column completions"),
     ],
 )
-def test_a_mapping_that_would_read_nothing_is_refused(tmp_path, override, words):
-    assert words in refusal(tmp_path, [PLAIN | {"lang": "en", "stars": 1, "meta": {"topic": "t"}}], override)
+def test_a_mapping_that_would_read_nothing_is_refused(tmp_path, override, cause, detail):
+    assert detail in refusal(
+        tmp_path, [PLAIN | {"lang": "en", "stars": 1, "meta": {"topic": "t"}}], override, cause=cause
+    )
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "cause", "detail"),
     [
-        ("columns: {chosen: a, rejected: b, winner: c}", "no field winner beside chosen and rejected"),
-        ("columns: {answer: a}", "does not say where the responses are"),
-        ("colums: {chosen: a}", "key colums"),
-        ("- a", "is not a layout"),
+        ("columns: {chosen: a, rejected: b, winner: c}", "bad_layout", "field winner"),
+        ("columns: {answer: a}", "bad_layout", "responses"),
+        ("colums: {chosen: a}", "bad_layout", "key colums"),
+        ("- a", "not_a_layout", "own.yaml"),
     ],
 )
-def test_a_wrong_layout_file_is_refused(tmp_path, text, words):
+def test_a_wrong_layout_file_is_refused(tmp_path, text, cause, detail):
     (tmp_path / "own.yaml").write_text(text)
-    assert words in refusal(tmp_path, [PLAIN], f"data.layout={tmp_path / 'own.yaml'}")
+    assert detail in refusal(tmp_path, [PLAIN], f"data.layout={tmp_path / 'own.yaml'}", cause=cause)
 
 
 def test_a_field_may_be_a_constant(tmp_path):
@@ -192,7 +194,7 @@ def test_a_field_may_be_a_constant(tmp_path):
 def test_a_missing_score_is_never_filled_by_the_next_one(tmp_path):
     row = {"prompt": "Q", "all": [{"s": 9}, {"t": "x", "s": 1}, {"t": "y"}]}
     assert "found nothing" in refusal(
-        tmp_path, [row], "data.columns.responses=all[*].t", "data.columns.scores=all[*].s"
+        tmp_path, [row], "data.columns.responses=all[*].t", "data.columns.scores=all[*].s", cause="unexpected_value"
     )
 
 

@@ -205,7 +205,9 @@ def test_what_best_of_n_picked_is_what_is_learned(tmp_path):
     assert list(map(texts, samples)) == [("Q", "c")] and staged.splits["train"].problems[0].cause == "outranked"
     orders = {kind: "".join(texts(read_rows(tmp_path, [picked], kind=kind)[1][0])[1:]) for kind in ("dpo", "rm", "cm")}
     assert orders == {"dpo": "cbda", "rm": "adcb", "cm": "adcb"}
-    message = refusal(tmp_path, [none_safe], "data.columns.response=best_response", kind="sft")
+    message = refusal(
+        tmp_path, [none_safe], "data.columns.response=best_response", kind="sft", cause="unexpected_value"
+    )
     assert "column best_response: expected text, found nothing" in message
 
 
@@ -381,8 +383,8 @@ def test_a_call_and_its_message_are_learned_together_or_refused(tmp_path):
     call = {"role": "tool_call", "content": json.dumps(CALL)}
     (sample,) = read_rows(tmp_path, [{"messages": [*chat("Q", "First,"), call, call]}], kind="sft")[1]
     assert [(turn.text, len(json.loads(turn.details)["tool_calls"])) for turn in sample.responses[0]] == [("First,", 2)]
-    assert "only a part" in refusal(
-        tmp_path, [{"messages": [*chat("Q", "First,"), call | {"loss": False}]}], kind="sft"
+    assert "row 1" in refusal(
+        tmp_path, [{"messages": [*chat("Q", "First,"), call | {"loss": False}]}], kind="sft", cause="partly_learned"
     )
 
 
@@ -405,4 +407,4 @@ def test_a_scored_pair_goes_by_its_label_if_it_has_one_and_otherwise_by_its_scor
 def test_a_tie_in_a_column_of_its_own_is_not_a_win(tmp_path):
     rows = [{"prompt": "Q", "response_a": "x", "response_b": "y", "winner_model_a": 0, "winner_tie": 1}]
     mapping = ["data.columns.winner=winner_model_a", "data.values.winner={1: a, 0: b}"]
-    assert "winner_tie is 1" in refusal(tmp_path, rows, *mapping)
+    assert "winner_tie is 1" in refusal(tmp_path, rows, *mapping, cause="unused_verdict")

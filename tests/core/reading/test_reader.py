@@ -8,7 +8,6 @@ import pyarrow.parquet
 import pytest
 from PIL import Image, ImageOps
 
-from core.base.errors import BadInput
 from core.reading.image_store import ImageStoreWriter
 from core.rows.images import STORE_NAME, decode_image, load_image
 from core.rows.sample import Labels
@@ -64,47 +63,62 @@ def test_each_schema_puts_the_higher_response_first(tmp_path, row, kind, overrid
 
 
 @pytest.mark.parametrize(
-    ("row", "kind", "words"),
+    ("row", "kind", "cause", "detail"),
     [
         (
             BEAVER | {"safer_response_id": 0},
             "cm",
-            "d.jsonl, row 1, column safer_response_id: expected 1 or 2, found 0. Ids",
+            "unexpected_value",
+            "column safer_response_id: expected 1 or 2, found 0. Ids",
         ),
-        (PKU | {"better_response_id": 2}, "rm", "expected 0 or 1, found 2"),
-        (PKU | {"better_response_id": True}, "rm", "expected 0 or 1, found True"),
-        (BEAVER | {"response_1_harmless_rate": 1.5}, "cm", "expected -3 to 3"),
-        (PKU | {"is_response_0_safe": "maybe"}, "cm", "expected yes or no"),
-        (PLAIN | {"chosen": None}, "rm", "column chosen: expected text, found nothing"),
-        (PLAIN | {"chosen": "\ud800"}, "rm", "expected Unicode text"),
-        (PLAIN, "cm", "loss.sign_weight=0"),
-        ({"qestion": "Q", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
-        (PLAIN | {"img_path": "a.png"}, "rm", "column img_path: this looks like an image"),
-        (PLAIN | {"image_id": "000123"}, "rm", "column image_id: this looks like an image"),
-        (PLAIN | {"prompt": "<image> what", "image": ""}, "rm", "the row has no image"),
-        (PLAIN | {"prompt": " "}, "rm", "the prompt is empty"),
-        ({"system": "S", "chosen": "a", "rejected": "b"}, "rm", "no column prompt"),
-        (BEAVER | {"response_3": "three"}, "rm", "this schema has two responses"),
-        (PLAIN | {"foto": "a.png"}, "rm", "column foto: this looks like an image"),
-        (PLAIN | {"image": "data:image/png;base64,AAAA"}, "rm", "not an image"),
-        (PLAIN | {"prompt": [{"role": "judge", "content": "Q"}]}, "rm", "the role system, user, assistant or tool"),
-        (PLAIN | {"prompt": [{"role": "tool", "content": "Q"}]}, "rm", "the prompt is empty"),
-        (PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}, "Q"]}]}, "rm", "has 0 images"),
-        ({side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}, "rm", "no column prompt"),
-        ({"prompt": "Q", "responses": ["a", "b"]}, "rm", "data.columns.ranked_responses=responses"),
-        ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "rm", "one for each of the 2 responses"),
-        (PLAIN | {"Prompt": "other"}, "rm", "the same name"),
-        ({"prompt": "Q", "chosen": "a", "answer": "b"}, "sft", "no column rejected to go with chosen"),
-        (PLAIN | {"image": "gone.png"}, "rm", "there is no file"),
-        (PLAIN | {"image": "http://127.0.0.1/a.png"}, "rm", "URLs are never opened"),
-        (PLAIN | {"image": "d.jsonl"}, "rm", "not an image"),
-        (PKU | {"response_2": "two"}, "rm", "fit more than one layout"),
+        (PKU | {"better_response_id": 2}, "rm", "unexpected_value", "0 or 1, found 2"),
+        (PKU | {"better_response_id": True}, "rm", "unexpected_value", "0 or 1, found True"),
+        (BEAVER | {"response_1_harmless_rate": 1.5}, "cm", "unexpected_value", "-3 to 3"),
+        (PKU | {"is_response_0_safe": "maybe"}, "cm", "unexpected_value", "yes or no"),
+        (PLAIN | {"chosen": None}, "rm", "unexpected_value", "column chosen: expected text, found nothing"),
+        (PLAIN | {"chosen": "\ud800"}, "rm", "unexpected_value", "Unicode"),
+        (PLAIN, "cm", "missing_column", "loss.sign_weight=0"),
+        ({"qestion": "Q", "chosen": "a", "rejected": "b"}, "rm", "missing_column", "column prompt"),
+        (PLAIN | {"img_path": "a.png"}, "rm", "unused_image", "column img_path"),
+        (PLAIN | {"image_id": "000123"}, "rm", "unused_image", "column image_id"),
+        (PLAIN | {"prompt": "<image> what", "image": ""}, "rm", "missing_image", "column prompt"),
+        (PLAIN | {"prompt": " "}, "rm", "no_prompt", "column prompt"),
+        ({"system": "S", "chosen": "a", "rejected": "b"}, "rm", "missing_column", "column prompt"),
+        (BEAVER | {"response_3": "three"}, "rm", "unused_column", "column response_3"),
+        (PLAIN | {"foto": "a.png"}, "rm", "unused_image", "column foto"),
+        (PLAIN | {"image": "data:image/png;base64,AAAA"}, "rm", "bad_image", "not an image"),
+        (
+            PLAIN | {"prompt": [{"role": "judge", "content": "Q"}]},
+            "rm",
+            "unexpected_value",
+            "system, user, assistant or tool",
+        ),
+        (PLAIN | {"prompt": [{"role": "tool", "content": "Q"}]}, "rm", "no_prompt", "column prompt"),
+        (
+            PLAIN | {"prompt": [{"role": "user", "content": [{"type": "image"}, "Q"]}]},
+            "rm",
+            "image_placeholders",
+            "0 images",
+        ),
+        (
+            {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")},
+            "rm",
+            "missing_column",
+            "column prompt",
+        ),
+        ({"prompt": "Q", "responses": ["a", "b"]}, "rm", "missing_column", "data.columns.ranked_responses=responses"),
+        ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "rm", "wrong_count", "2 responses"),
+        (PLAIN | {"Prompt": "other"}, "rm", "repeated_column", "column Prompt"),
+        ({"prompt": "Q", "chosen": "a", "answer": "b"}, "sft", "no_layout", "column rejected"),
+        (PLAIN | {"image": "gone.png"}, "rm", "bad_image", "gone.png"),
+        (PLAIN | {"image": "http://127.0.0.1/a.png"}, "rm", "bad_image", "URL"),
+        (PLAIN | {"image": "d.jsonl"}, "rm", "bad_image", "not an image"),
+        (PKU | {"response_2": "two"}, "rm", "no_layout", "more than one layout"),
     ],
 )
-def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, words):
-    with pytest.raises(BadInput) as raised:
+def test_a_bad_row_is_named_with_its_cause(tmp_path, row, kind, cause, detail):
+    with refused(cause, "d.jsonl, row 1", detail):
         stage(write_lines(tmp_path / "d.jsonl", [row]), kind=kind)
-    assert words in f"{raised.value.problem} {raised.value.hint}"
 
 
 def test_a_renamed_image_column_that_no_row_has_is_refused(tmp_path):

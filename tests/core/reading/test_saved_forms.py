@@ -139,7 +139,7 @@ def test_a_layout_file_may_swap_the_sides(tmp_path):
     rows = [{"prompt": "Q", "response_a": "x", "response_b": "y", "won": "a"}]
     assert list(map(texts, read_rows(tmp_path, rows, f"data.layout={layout}")[1])) == [("Q", "y", "x")]
     layout.write_text(layout.read_text().replace("won", "wno"))
-    assert "no column wno" in refusal(tmp_path, rows, f"data.layout={layout}")
+    assert "column wno" in refusal(tmp_path, rows, f"data.layout={layout}", cause="missing_column")
 
 
 def rated(*ratings):

@@ -2,18 +2,18 @@ import re
 
 import pytest
 
-from core.base.errors import BadInput
 from core.recipe.key_advice import KEYS, PEER_NAMES, advice_on
 from core.recipe.loading import load_recipe
 from harness.host.paths import RECIPES
 from harness.inference.arguments import separate_overrides
 from tests.support.calling import call
+from tests.support.errors import assert_refused, refused
 
 A_KEY = re.compile(rf"\b(?:{'|'.join({key.partition('.')[0] for key in KEYS})})\.[a-z_]+")
 
 
 def refusal(*overrides, recipe=None):
-    with pytest.raises(BadInput) as raised:
+    with refused("unknown_key") as raised:
         load_recipe(recipe, overrides, RECIPES)
     return f"{raised.value.problem} {raised.value.hint}"
 
@@ -60,7 +60,7 @@ def test_flags_are_answered_too_and_only_with_keys_that_the_command_takes():
     assert "--out names" in call("train", "rm", "--output-dir", "x", expect=[2]).stderr
     assert "generation.responses" in call("generate", "m", "--num_generations", "2", expect=[2]).stderr
     assert "optimizer.lr" not in call("score", "m", "--learning_rate", "1", expect=[2]).stderr
-    assert "no recipe --epochs" in call("plan", "rm", "--recipe", "--epochs", expect=[2]).stderr
-    with pytest.raises(BadInput) as raised:
+    assert_refused(call("plan", "rm", "--recipe", "--epochs", "--json", expect=[2]), "no_such_recipe", "--epochs")
+    with refused("key_of_other_command", "batch_size") as raised:
         separate_overrides(["m", "batch_size=4"])
     assert raised.value.hint.startswith("Use compute.micro_batch_tokens. It accepts")

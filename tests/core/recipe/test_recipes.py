@@ -7,6 +7,7 @@ from core.kinds import GRPO, PPO, RM
 from core.recipe.loading import KEYS, load_recipe
 from core.recipe.schema import Recipe
 from harness.host.paths import RECIPES
+from tests.support.errors import refused
 
 
 def load(*overrides, name=None):
@@ -54,40 +55,39 @@ def test_values_take_their_keys_types():
 
 
 @pytest.mark.parametrize(
-    ("override", "words"),
+    ("override", "cause", "places"),
     [
-        ("train.epoch=1", "closest key is train.epochs"),
-        ("train.lr=1", "closest key is optimizer.lr"),
-        ("train.epochs=0", "train.epochs should be greater than 0; found '0'"),
-        ("train.epochs=true", "train.epochs should be a valid integer"),
-        ("compute.micro_batch_tokens=4k", "should be a valid integer, or 'auto'; found '4k'"),
-        ("compute.recompute_layers=-1", "or equal to 0, or 'auto'; found '-1'"),
-        ("optimizer.lr=nan", "optimizer.lr should be a finite number"),
-        ("train.precision=fp16", "'bf16' or 'fp32'"),
-        ("data.train=", "not KEY=VALUE"),
-        ("epochs", "not KEY=VALUE"),
+        ("train.epoch=1", "unknown_key", ["train.epochs"]),
+        ("train.lr=1", "unknown_key", ["train.lr", "optimizer.lr"]),
+        ("train.epochs=0", "bad_value", ["train.epochs", "greater than 0", "'0'"]),
+        ("train.epochs=true", "bad_value", ["train.epochs", "integer"]),
+        ("compute.micro_batch_tokens=4k", "bad_value", ["compute.micro_batch_tokens", "integer", "'auto'", "'4k'"]),
+        ("compute.recompute_layers=-1", "bad_value", ["compute.recompute_layers", "equal to 0", "'auto'", "'-1'"]),
+        ("optimizer.lr=nan", "bad_value", ["optimizer.lr", "finite"]),
+        ("train.precision=fp16", "bad_value", ["train.precision", "'bf16'", "'fp32'"]),
+        ("data.train=", "not_key_value", ["data.train="]),
+        ("epochs", "not_key_value", ["epochs"]),
     ],
 )
-def test_a_bad_override_is_explained(override, words):
-    with pytest.raises(BadInput) as raised:
+def test_a_bad_override_is_explained(override, cause, places):
+    with refused(cause, *places):
         load(override)
-    assert words in f"{raised.value.problem} {raised.value.hint}"
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "cause", "places"),
     [
-        ("train:\n  seed: 1\n  seed: 2\n", "line 3: seed is set twice"),
-        ("train:\n\tseed: 1\n", "line 2"),
-        ("extends: r.yaml\n", "extends itself"),
-        ("extends: smollm2-135m\n", "no data of its own"),
-        ("- 1\n", "is not a recipe"),
-        ("format_version: 99\n", "format_version 99"),
+        ("train:\n  seed: 1\n  seed: 2\n", "bad_yaml", ["line 3: seed"]),
+        ("train:\n\tseed: 1\n", "not_yaml", ["line 2"]),
+        ("extends: r.yaml\n", "extends_itself", ["r.yaml"]),
+        ("extends: smollm2-135m\n", "no_data", ["data.train"]),
+        ("- 1\n", "not_a_recipe", ["r.yaml"]),
+        ("format_version: 99\n", "newer_format", ["format_version 99"]),
     ],
 )
-def test_a_bad_file_is_explained(tmp_path, text, words):
+def test_a_bad_file_is_explained(tmp_path, text, cause, places):
     (tmp_path / "r.yaml").write_text(text)
-    with pytest.raises(BadInput, match=words):
+    with refused(cause, *places):
         load(name=tmp_path / "r.yaml")
 
 
@@ -111,8 +111,9 @@ def test_any_override_gives_a_recipe_or_a_clear_refusal(key, value):
 def test_a_recipe_that_lacks_its_model_by_accident_does_not_mean_the_7b(tmp_path, text):
     (tmp_path / "empty.yaml").touch()
     (tmp_path / "r.yaml").write_text(text)
-    with pytest.raises(BadInput, match=r"\.yaml (is empty|names no model)") as raised:
+    with pytest.raises(BadInput) as raised:
         load_recipe(str(tmp_path / "r.yaml"), ["data.train=c/d"], RECIPES, RM)
+    assert raised.value.cause in ("empty_recipe", "no_model") and ".yaml" in raised.value.problem
     assert "model.source" in raised.value.hint
 
 
@@ -129,9 +130,12 @@ def test_a_file_has_settings_for_some_kinds(tmp_path):
     rm, grpo, ppo = (load_recipe(str(path), [], RECIPES, kind) for kind in (RM, GRPO, PPO))
     assert [each.train.epochs for each in (rm, grpo, ppo)] == [2, 2, 5]
     assert (ppo.cost.lambda_, ppo.cost.limit, ppo.rl.critic_rank, grpo.rl.critic_rank) == (10, -0.5, 16, None)
-    for text, words in (("{gpro: {train.epochs: 1}}", "'gpro' is not a kind"), ("{ppo: {rl.epoch: 1}}", "unknown key")):
+    for text, cause, place in (
+        ("{gpro: {train.epochs: 1}}", "unknown_kind", "'gpro'"),
+        ("{ppo: {rl.epoch: 1}}", "unknown_key", "rl.epoch"),
+    ):
         path.write_text(f"kinds: {text}")
-        with pytest.raises(BadInput, match=words):
+        with refused(cause, place):
             load(name=path)
 
 

@@ -3,11 +3,11 @@
 import pytest
 import yaml
 
-from core.base.errors import BadInput
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.recipe.yaml_text import parse_yaml
 from tests.support.calling import call
+from tests.support.errors import assert_refused, refused
 
 
 def doubling(entry, brackets, levels=9):
@@ -35,9 +35,9 @@ BOMBS = {
 def test_it_is_refused_as_a_recipe_a_layout_and_a_value(tmp_path, name):
     text, path = f"{{{', '.join(BOMBS[name])}}}", tmp_path / "bomb.yaml"
     path.write_text(text)
-    assert "bomb.yaml is too large" in call("plan", "rm", "--recipe", path, expect=[2]).stderr
+    assert_refused(call("plan", "rm", "--recipe", path, "--json", expect=[2]), "yaml_too_large", "bomb.yaml")
     for override in (f"data.layout={path}", f"data.values={text}"):
-        with pytest.raises(BadInput, match="is too large"):
+        with refused("yaml_too_large"):
             override_recipe(Recipe(), [override])
 
 
@@ -49,14 +49,15 @@ def test_honest_anchors_read_as_in_any_yaml():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    ("text", "line", "cause"),
+    ("text", "line", "slip"),
     [
         ("```yaml\nextends: tiny\n```\n", 1, "Markdown"),
         ("extends: tiny\ntrain:\n\tepochs: 2\n", 3, "tabs"),
         ("extends:\xa0tiny\n# a note\ntrain:\n  epochs: 2\n", 1, "no-break spaces"),
     ],
 )
-def test_a_slip_is_named_on_its_own_line(tmp_path, text, line, cause, encoding):
+def test_a_slip_is_named_on_its_own_line(tmp_path, text, line, slip, encoding):
     (path := tmp_path / "r.yaml").write_text(text, encoding)
-    message = call("plan", "rm", "--recipe", path, expect=[2]).stderr
-    assert f"r.yaml, line {line}:" in message and cause in message
+    assert_refused(
+        call("plan", "rm", "--recipe", path, "--json", expect=[2]), "not_yaml", f"r.yaml, line {line}:", slip
+    )

@@ -5,7 +5,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from core.base.errors import BadInput
 from core.kinds import KINDS, SFT
 from harness.inputs.model import open_model
 from harness.inputs.scorers import open_policy
@@ -14,6 +13,7 @@ from harness.report.reporter import QuietReporter
 from harness.run.new_request import make_request
 from harness.run.preflight import check_policy_start, preflight
 from tests.support.command import scorewright
+from tests.support.errors import assert_refused, refused
 from tests.support.rl import experiment
 
 
@@ -29,40 +29,46 @@ def keys(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "more", "words"),
+    ("kind", "more", "cause", "places"),
     [
-        ("grpo", ["reward.model=cost"], "is a cost model"),
-        ("grpo", ["reward.model=reward,cost"], "is a cost model"),
-        ("grpo", ["gold.model=cost", "data.eval_fraction=0.5"], "is a cost model"),
-        ("ppo", ["cost.model=reward"], "is a reward model"),
-        ("grpo", ["model.source=cost"], "is a scorer, so it cannot generate"),
-        ("ppo", ["model.source=reward"], "is a scorer, so it cannot generate"),
-        ("ppo", ["reward.model=missing"], "reward.model: there is no folder"),
-        ("ppo", ["reward.model=null"], "needs a reward model"),
-        ("ppo", ["rl.variant=dapo"], "does nothing in ppo"),
-        ("grpo", ["rl.critic_rank=4"], "does nothing in grpo"),
-        ("dpo", [], "does nothing in dpo"),
-        ("grpo", ["generation.responses=1"], "compares the responses"),
-        ("grpo", ["generation.temperature=0"], "is greedy"),
-        ("grpo", ["generation.min_new_tokens=9"], "above generation.max_new_tokens"),
-        ("grpo", ["rl.minibatches=4"], "above train.batch_rows"),
-        ("grpo", ["data.too_long=truncate"], "a prompt is never cut"),
-        ("grpo", ["rl.reference=false"], "needs the reference"),
-        ("grpo", ["cost.lambda=30"], "above cost.lambda_max"),
-        ("grpo", ["cost.lambda=0", "cost.rule=log"], "can never move"),
-        ("grpo", ["cost.model=null", "cost.limit=0"], "there is no cost model"),
-        ("grpo", ["rl.sft_weight=2"], "no example responses"),
-        ("grpo", ["gold.model=reward"], "no evaluation data"),
+        ("grpo", ["reward.model=cost"], "wrong_scorer_kind", ["reward.model:", "/cost "]),
+        ("grpo", ["reward.model=reward,cost"], "wrong_scorer_kind", ["reward.model:", "/cost "]),
+        ("grpo", ["gold.model=cost", "data.eval_fraction=0.5"], "wrong_scorer_kind", ["gold.model:", "/cost "]),
+        ("ppo", ["cost.model=reward"], "wrong_scorer_kind", ["cost.model:", "/reward "]),
+        ("grpo", ["model.source=cost"], "is_scorer", ["model.source"]),
+        ("ppo", ["model.source=reward"], "is_scorer", ["model.source"]),
+        ("ppo", ["reward.model=missing"], "no_such_folder", ["reward.model:", "missing"]),
+        ("ppo", ["reward.model=null"], "needs_reward_model", ["reward.model"]),
+        ("ppo", ["rl.variant=dapo"], "key_of_other_kind", ["rl.variant", "ppo"]),
+        ("grpo", ["rl.critic_rank=4"], "key_of_other_kind", ["rl.critic_rank", "grpo"]),
+        ("dpo", [], "key_of_other_kind", ["dpo"]),
+        ("grpo", ["generation.responses=1"], "one_response", ["generation.responses"]),
+        ("grpo", ["generation.temperature=0"], "greedy_sampling", ["generation.temperature"]),
+        (
+            "grpo",
+            ["generation.min_new_tokens=9"],
+            "above_limit",
+            ["generation.min_new_tokens", "generation.max_new_tokens"],
+        ),
+        ("grpo", ["rl.minibatches=4"], "above_limit", ["rl.minibatches", "train.batch_rows"]),
+        ("grpo", ["data.too_long=truncate"], "truncates_prompt", ["data.too_long"]),
+        ("grpo", ["rl.reference=false"], "needs_reference", ["loss.kl", "rl.reference"]),
+        ("grpo", ["cost.lambda=30"], "above_limit", ["cost.lambda_max"]),
+        ("grpo", ["cost.lambda=0", "cost.rule=log"], "zero_multiplier", ["cost.rule", "cost.lambda"]),
+        ("grpo", ["cost.model=null", "cost.limit=0"], "needs_cost_model", ["cost.limit"]),
+        ("grpo", ["rl.sft_weight=2"], "needs_sft_data", ["rl.sft_weight", "data.sft"]),
+        ("grpo", ["gold.model=reward"], "needs_eval_data", ["gold.model"]),
     ],
 )
-def test_a_run_that_makes_no_sense_is_refused(keys, kind, more, words):
-    with pytest.raises(BadInput, match=words):
+def test_a_run_that_makes_no_sense_is_refused(keys, kind, more, cause, places):
+    with refused(cause, *places):
         preflight(make_request(KINDS[kind], None, [*keys, *more], LaunchOptions(), QuietReporter()))
 
 
 def test_a_scorer_that_cannot_see_the_images_is_refused(keys, tmp_path):
-    done = scorewright("train", "grpo", *keys, "--out", tmp_path / "run", expect=2)
-    assert "reads only text" in done.stderr and "runtime" not in done.stderr and not (tmp_path / "run").exists()
+    done = scorewright("train", "grpo", *keys, "--out", tmp_path / "run", "--json", expect=2)
+    assert_refused(done, "image_for_text_model")
+    assert "runtime" not in done.stderr and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("source", "warnings"), [("cost", 1), ("policy", 0)])
@@ -74,5 +80,5 @@ def test_sft_warns_when_it_starts_from_a_scorer(keys, source, warnings):
 
 
 def test_a_scorer_cannot_generate(keys):
-    with pytest.raises(BadInput, match="is a scorer"):
+    with refused("is_scorer", "cost"):
         open_policy("cost", None, QuietReporter())

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.base.errors import BadInput
 from core.stored.checkpoint import own_steps
 from core.stored.run_folder import RunFolder
 from harness.commands.clean import clean, plan_cleaning
@@ -19,6 +18,7 @@ from harness.receipts.statement import Receipt
 from harness.report.reporter import QuietReporter
 from harness.run.run_lock import refuse_shared_checkpoints
 from tests.support.command import STORED, receipt_of, scorewright, sha256
+from tests.support.errors import assert_refused, refused
 from tests.support.faults import flip_a_byte, newest_checkpoint
 
 RUNS = STORED.parent / "0.1.0"
@@ -125,7 +125,7 @@ def test_no_link_is_followed_into_another_run(tmp_path, linked, invocation):
     cleaned(run)
     assert files_of(other) == before and (run / linked).is_symlink()
     if linked == "checkpoints":
-        with pytest.raises(BadInput, match="another run"):
+        with refused("checkpoints_in_use"):
             refuse_shared_checkpoints(RunFolder(run))
 
 
@@ -147,7 +147,7 @@ def test_checkpoints_on_another_disk_are_freed_by_their_id_unless_a_copy_shares_
     for name in ("step-7", ".step-8.partial"):
         (disk / name).mkdir()
     assert cleaned(run) == [".step-8.partial", "step-2", "step-7"]
-    with pytest.raises(BadInput, match="another run"):
+    with refused("checkpoints_in_use"):
         refuse_shared_checkpoints(RunFolder(run))
 
 
@@ -169,5 +169,5 @@ def test_resume_leaves_another_runs_checkpoints_as_they_are(tmp_path):
     before = files_of(other)
     places = {"model.source": "base", "data.train": "prompts.jsonl", "reward.model": "lora"}
     inputs = [f"{key}={RUNS / name}" for key, name in (places | {"cost.model": "sweep/lr-2e-2"}).items()]
-    assert "which another run uses" in scorewright("resume", run, *inputs, "--runtime", "venv", expect=2).stderr
+    assert_refused(scorewright("resume", run, *inputs, "--runtime", "venv", "--json", expect=2), "checkpoints_in_use")
     assert files_of(other) == before

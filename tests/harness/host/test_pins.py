@@ -7,13 +7,12 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from core.base.errors import BadInput
 from core.base.package_versions import locked_versions, refuse_other_versions
 from harness.host.paths import PINS
 from harness.host.pins import built_in_manifests, find_manifest
 from tests.support.command import ROOT, scorewright, sha256
 from tests.support.data import text_data
-from tests.support.errors import assert_refused
+from tests.support.errors import assert_refused, refused
 from tests.support.faults import flip_a_byte
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -56,7 +55,7 @@ def test_the_image_is_built_from_the_pins():
 
 def test_the_trainer_refuses_other_versions(tmp_path):
     (tmp_path / "lock.txt").write_text((PINS / "runtime.txt").read_text().replace("torch==2.10.0", "torch==2.9.0"))
-    with pytest.raises(BadInput, match=r"torch is 2\.10\.0, and the lock has 2\.9\.0"):
+    with refused("packages_differ", "torch is 2.10.0", "2.9.0"):
         refuse_other_versions(tmp_path / "lock.txt")
 
 

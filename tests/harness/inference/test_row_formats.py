@@ -21,6 +21,7 @@ from core.tables.headers import NOTES
 from harness.inference.row_output import RowFormat
 from tests.support.calling import call
 from tests.support.data import chat, encoded, read_rows, stage, texts
+from tests.support.errors import assert_refused
 from tests.support.models import noise_image
 
 FORMULAS = ["=1+1", "+A1", "- a list", "@SUM(A1)", "\t=1", "\r=1", "  =1", "\uff1d1", "-1+1", '=HYPERLINK("a";"b")']
@@ -234,7 +235,7 @@ def test_values_of_any_kind_read_back_from_the_notes_and_a_wide_table_keeps_its_
 def test_a_pin_is_not_written_under_another_formats_name(tmp_path):
     data = written(tmp_path / "d.jsonl", [{"prompt": "Q"}])
     for name in ("pin.csv", "pin.json.gz", "pin.jsonl"):
-        assert "name a .json file" in call("pin", data, "--out", tmp_path / name, expect=[2]).stderr
+        assert_refused(call("pin", data, "--out", tmp_path / name, "--json", expect=[2]), "wrong_suffix", ".json")
     assert list(tmp_path.iterdir()) == [data]
 
 
@@ -244,10 +245,12 @@ def test_a_name_that_cannot_be_honoured_is_refused_before_the_model_is_looked_fo
     monkeypatch.setattr("signal.signal", lambda *_: None)  # the command's handlers would outlive it
     start = (command, "no-model", "--data", "no-data", "--out")
     for name in ("a.xlsx", "a.HTML", "a.parquet.gz", "a.tar.gz"):
-        assert "rows are not written as" in call(*start, name, expect=[2]).stderr
-    assert "both print to stdout" in call(*start, "-", "--json", expect=[2]).stderr
+        assert_refused(call(*start, name, "--json", expect=[2]), "wrong_suffix")
+    assert_refused(call(*start, "-", "--json", expect=[2]), "outputs_clash")
     if command == "score":
-        assert "another meaning" in call(*start, "a.csv", "--column", "Response", expect=[2]).stderr
+        assert_refused(
+            call(*start, "a.csv", "--column", "Response", "--json", expect=[2]), "column_name_taken", "Response"
+        )
     assert list(tmp_path.iterdir()) == []
 
 

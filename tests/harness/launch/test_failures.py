@@ -48,9 +48,9 @@ def test_the_cause_goes_by_the_kind_of_failure_and_not_by_our_own_words(tmp_path
 
 def test_running_out_of_memory_is_told_apart_on_the_host_and_on_the_gpu(tmp_path):
     on_host = cause_of(tmp_path, [signal.SIGKILL], oom_kills=1)
-    assert on_host.exit_code == 3 and "the host ran out of memory" in on_host.problem
+    assert on_host.exit_code == 3 and on_host.cause == "host_memory"
     on_gpu = explain(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"))
-    assert on_gpu.exit_code == 3 and "compute.micro_batch_tokens" in on_gpu.hint
+    assert on_gpu.exit_code == 3 and on_gpu.cause == "gpu_memory" and "compute.micro_batch_tokens" in on_gpu.hint
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**58)
-    assert "the host ran out of memory" in explain(raised.value).problem
+    assert explain(raised.value).cause == "host_memory"

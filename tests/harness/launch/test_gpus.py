@@ -11,6 +11,7 @@ import pytest
 
 from harness.launch.gpus import holder_of, try_lock
 from tests.support.command import finish, scorewright, start
+from tests.support.errors import assert_refused
 from tests.support.nvml import uuid_of
 
 HOLD = """
@@ -147,19 +148,21 @@ def test_locks_hold_between_users_whatever_their_umask(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "arguments", "code", "words"),
+    ("gpus", "arguments", "code", "cause", "places"),
     [
-        ([{"used": 101}, {}], ["--gpu-ids", "0"], 3, "GPU 0: 101 MiB used"),
-        ([{"used": 101}, {}], ["--gpus", "2"], 3, "--wait"),
-        ([{}], ["--gpus", "2", "--wait"], 3, "Ask for fewer"),
-        ([{"major": 7}], ["--gpus", "1", "train.precision=bf16"], 3, "train.precision=fp32"),
-        ([], ["--recipe", "llava-1.5-7b"], 3, "needs GPUs"),
-        ([{}], ["--gpu-ids", "5"], 2, "does not name one GPU"),
-        ([{}], ["--gpu-ids", ""], 2, "does not name one GPU"),
-        ([{}], ["--gpus", "1", "--cpu-ranks", "1"], 2, "only one"),
+        ([{"used": 101}, {}], ["--gpu-ids", "0"], 3, "gpus_busy", ["GPU 0: 101 MiB used"]),
+        ([{"used": 101}, {}], ["--gpus", "2"], 3, "gpus_busy", ["--wait"]),
+        ([{}], ["--gpus", "2", "--wait"], 3, "too_few_gpus", ["--gpus"]),
+        ([{"major": 7}], ["--gpus", "1", "train.precision=bf16"], 3, "too_few_gpus", ["train.precision=fp32"]),
+        ([], ["--recipe", "llava-1.5-7b"], 3, "no_gpus", []),
+        ([{}], ["--gpu-ids", "5"], 2, "no_such_gpu", ["--gpu-ids"]),
+        ([{}], ["--gpu-ids", ""], 2, "no_such_gpu", ["--gpu-ids"]),
+        ([{}], ["--gpus", "1", "--cpu-ranks", "1"], 2, "several_device_flags", []),
     ],
 )
-def test_a_run_that_cannot_have_its_gpus_is_refused_with_nothing_made(nvml, tmp_path, gpus, arguments, code, words):
-    done = finish(start("train", "rm", *arguments, cwd=tmp_path, env=nvml.has(*gpus)), expect=code)
-    assert words in done.stderr
+def test_a_run_that_cannot_have_its_gpus_is_refused_with_nothing_made(
+    nvml, tmp_path, gpus, arguments, code, cause, places
+):
+    done = finish(start("train", "rm", *arguments, "--json", cwd=tmp_path, env=nvml.has(*gpus)), expect=code)
+    assert_refused(done, cause, *places)
     assert not (tmp_path / "runs").exists()

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from core.base.errors import BadInput, NoResources, RunFailed
+from core.base.errors import NoResources, RunFailed
 from core.base.file_locks import is_locked
 from harness.host.paths import DEFAULT_STACK
 from harness.host.source import stage_source
@@ -23,6 +23,7 @@ from harness.runtimes.base import GpuHost, RuntimeUnavailable
 from harness.runtimes.registry import check_runtime, choice_for_replay, open_runtime
 from tests.support.command import COMMAND, ROOT, scorewright, sha256, wait_until
 from tests.support.engines import is_alive, needs_apptainer, report_of
+from tests.support.errors import refused
 from tests.support.nvml import uuid_of
 
 GPUS = GpuHost("580.65.06", ("H100",))
@@ -146,20 +147,21 @@ def test_a_registry_that_refuses_leaves_nothing_in_the_cache(tmp_path):
 def test_a_bad_image_is_refused(opened, awkward):
     image = awkward / "probe.sif"
     image.write_bytes(image.read_bytes()[:40000])
-    with pytest.raises(RunFailed, match=r"cannot start Python|could not be built"):
+    with pytest.raises(RunFailed) as raised:
         opened()
+    assert raised.value.cause in ("no_python_in_image", "image_not_built")
     image.write_text("not an image")
-    with pytest.raises(BadInput, match="not a SIF file"):
+    with refused("not_sif"):
         opened()
 
 
 def test_without_a_usable_apptainer_only_a_replay_falls_back(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(RuntimeUnavailable, match="not on the PATH"):
+    with refused("no_apptainer", kind=RuntimeUnavailable):
         check_runtime("apptainer", False, None)
     assert [choice_for_replay("auto", name) for name in ("apptainer", "docker", "venv")] == ["auto", "auto", "venv"]
     put_on_path(monkeypatch, tmp_path / "apptainer", "echo apptainer version 1.0.3-1.el8")
-    with pytest.raises(NoResources, match=r"1\.0\.3-1\.el8 is too old"):
+    with refused("apptainer_too_old", "1.0.3-1.el8", kind=NoResources):
         check_runtime("apptainer", False, None)
     put_on_path(monkeypatch, tmp_path / "apptainer", "echo apptainer version 1.10.0")
     assert choice_for_replay("auto", "apptainer") == "apptainer"

@@ -11,6 +11,7 @@ from harness.runtimes.docker.image import connect
 from harness.runtimes.docker.runtime import container_options, run_container
 from tests.support.command import scorewright, wait_until
 from tests.support.engines import engine_at, hosts_engine, image_of, own_engine, report_of
+from tests.support.errors import refused
 from tests.support.nvml import uuid_of
 
 
@@ -54,7 +55,7 @@ def test_the_hook_sees_exactly_the_chosen_gpus_and_a_live_container_reserves_the
 def test_without_the_toolkit_the_user_is_told_and_no_container_remains(probe, launch):
     with own_engine(with_hook=False) as (address, _), image_of(client := engine_at(address), probe) as image:
         with (
-            pytest.raises(NoResources, match="NVIDIA Container Toolkit"),
+            refused("no_container_toolkit", kind=NoResources),
             run_container(client, image, DEFAULT_STACK, launch(uuid_of(0))),
         ):
             pass
@@ -68,12 +69,10 @@ def test_the_container_runs_as_the_caller_which_is_uid_0_in_a_rootless_engine(la
     assert "device_requests" not in container_options(launch(), DEFAULT_STACK, [])
 
 
-@pytest.mark.parametrize(
-    ("address", "words"), [("ssh://127.0.0.1", "remote"), ("unix://{}/none", "no Docker engine answers")]
-)
-def test_an_unusable_engine_is_explained(monkeypatch, tmp_path, address, words):
+@pytest.mark.parametrize(("address", "cause"), [("ssh://127.0.0.1", "remote_engine"), ("unix://{}/none", "no_engine")])
+def test_an_unusable_engine_is_explained(monkeypatch, tmp_path, address, cause):
     monkeypatch.setenv("DOCKER_HOST", address.format(tmp_path))
-    with pytest.raises(RuntimeUnavailable, match=words):
+    with refused(cause, kind=RuntimeUnavailable):
         connect()
 
 
@@ -84,7 +83,7 @@ def test_a_closed_engine_is_explained(monkeypatch, tmp_path):
     try:
         if is_root:
             os.setreuid(12345, -1)
-        with pytest.raises(RuntimeUnavailable, match="no permission"):
+        with refused("engine_forbidden", kind=RuntimeUnavailable):
             connect()
     finally:
         if is_root:

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from core.base.errors import BadInput, NoResources
+from core.base.errors import NoResources
 from harness.host.paths import DEFAULT_STACK
 from harness.host.source import stage_source
 from harness.report.terminal import PlainReporter
@@ -13,6 +13,7 @@ from harness.runtimes.docker.image import find_image, load_archive
 from harness.runtimes.registry import open_runtime
 from tests.support.command import USERS_ENVIRONMENT
 from tests.support.engines import hosts_engine, image_of, report_of
+from tests.support.errors import refused
 
 UNTAGGED = ("manifest.json", '[{"RepoTags": null}]')
 
@@ -31,9 +32,9 @@ def test_a_saved_image_loads_with_no_tag_and_runs_the_installed_source(probe, la
         runtime.save_image(tmp_path / "image.tar")
         assert runtime.image_bytes() == probe.stat().st_size
         (tmp_path / "tagged.tar").write_bytes(b"".join(client.api.get_image(tag)))
-    with pytest.raises(BadInput, match="carries the tags"):
+    with refused("tagged_archive"):
         runtime.load_image(tmp_path / "tagged.tar")
-    with pytest.raises(NoResources, match="no such image"):
+    with refused("no_such_image", image_id, kind=NoResources):
         opened(image_id, "auto")
     assert runtime.load_image(tmp_path / "image.tar") == {"SCOREWRIGHT_IMAGE": image_id}
     try:
@@ -48,22 +49,26 @@ def test_a_saved_image_loads_with_no_tag_and_runs_the_installed_source(probe, la
 
 
 @pytest.mark.parametrize(
-    ("files", "words"),
+    ("files", "cause", "places"),
     [
-        ([("./manifest.json", '[{"repotags": ["a:b"], "RepoTags": null}]')], "carries the tags"),
-        ([("manifest.json", '[{"RepoTags": ["a:b"]}]'), UNTAGGED], "carries the tags"),
-        ([UNTAGGED, ("repositories", '{"a": {"b": "0"}}')], "carries the tags"),
-        ([UNTAGGED, ("index.json", '{"manifests": [{"annotations": {"io.containerd.image.name": "a"}}]}')], "carries"),
-        ([("manifest.json", "[{}, {}]")], "holds 2 images"),
-        ([("other", "")], "holds 0 images"),
-        ([("manifest.json", "{")], "cannot be read"),
+        ([("./manifest.json", '[{"repotags": ["a:b"], "RepoTags": null}]')], "tagged_archive", []),
+        ([("manifest.json", '[{"RepoTags": ["a:b"]}]'), UNTAGGED], "tagged_archive", []),
+        ([UNTAGGED, ("repositories", '{"a": {"b": "0"}}')], "tagged_archive", []),
+        (
+            [UNTAGGED, ("index.json", '{"manifests": [{"annotations": {"io.containerd.image.name": "a"}}]}')],
+            "tagged_archive",
+            [],
+        ),
+        ([("manifest.json", "[{}, {}]")], "not_one_image", ["2 images"]),
+        ([("other", "")], "not_one_image", ["0 images"]),
+        ([("manifest.json", "{")], "not_an_image_archive", []),
     ],
 )
-def test_an_archive_that_is_not_one_untagged_image_never_reaches_the_engine(tmp_path, files, words):
+def test_an_archive_that_is_not_one_untagged_image_never_reaches_the_engine(tmp_path, files, cause, places):
     with tarfile.open(tmp_path / "image.tar", "w") as archive:
         for name, text in files:
             entry = tarfile.TarInfo(name)
             entry.size = len(text)
             archive.addfile(entry, io.BytesIO(text.encode()))
-    with pytest.raises(BadInput, match=words):
+    with refused(cause, "image.tar", *places):
         load_archive(None, tmp_path / "image.tar")

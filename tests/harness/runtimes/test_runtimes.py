@@ -20,6 +20,7 @@ from harness.runtimes.registry import open_runtime
 from harness.runtimes.venv import built_environment
 from tests.support.command import ROOT, USERS_ENVIRONMENT, scorewright
 from tests.support.engines import hosts_engine, image_of
+from tests.support.errors import refused
 from trainer.runtime.process import rank_environment
 
 
@@ -49,14 +50,14 @@ def test_a_base_that_cannot_be_pulled_is_a_reason_only_for_auto(opened, engine, 
         runtime, reason = opened("auto")
         assert runtime.name == "venv" and "could not be pulled" in reason
         assert ("no NVIDIA Container Toolkit" in capsys.readouterr().err) != shows_toolkit(engine)
-        with pytest.raises(RuntimeUnavailable):
+        with refused("image_not_pulled", kind=RuntimeUnavailable):
             opened("docker")
 
 
 def test_a_build_that_fails_is_an_error(opened, engine, compile_c, monkeypatch):
     with image_of(engine, compile_c("probe.c", "probe", "-static")) as has_no_shell:
         monkeypatch.setenv("SCOREWRIGHT_BASE_IMAGE", has_no_shell)
-        with pytest.raises(RunFailed, match="could not be built"):
+        with refused("image_not_built", kind=RunFailed):
             opened("auto")
 
 
@@ -131,9 +132,9 @@ def test_the_cuda_base_accepts_what_its_requirement_lists(monkeypatch, driver, n
 @pytest.mark.slow
 def test_a_driver_that_the_base_refuses_is_named_before_anything_is_built(nvml, tmp_path):
     env = nvml.has({}, driver="545.23.08")
-    refused = scorewright("train", "rm", "--gpus", 1, "--runtime", "docker", cwd=tmp_path, env=env, expect=3).stderr
+    trained = scorewright("train", "rm", "--gpus", 1, "--runtime", "docker", cwd=tmp_path, env=env, expect=3).stderr
     planned = scorewright("plan", "rm", "--recipe", "llava-1.5-7b", "--gpus", 1, env=env).stdout
     rehearsed = scorewright("plan", "rm", "--gpus", 1, "--rehearse", "--runtime", "docker", env=env, expect=3).stderr
-    for said in (refused, rehearsed, scorewright("doctor", env=env).stdout):
+    for said in (trained, rehearsed, scorewright("doctor", env=env).stdout):
         assert "refuses driver 545.23.08" in said and "--runtime venv" in said and "SCOREWRIGHT_BASE_IMAGE" in said
     assert re.search(r"Runtime +venv, .* refuses driver 545", planned) and not (tmp_path / "runs").exists()

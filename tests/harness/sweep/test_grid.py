@@ -13,6 +13,7 @@ from harness.report.reporter import QuietReporter
 from harness.sweep.grid import make_grid, plan_sweep, resume_sweep, split_values
 from tests.support.calling import call, call_json
 from tests.support.command import STORED
+from tests.support.errors import assert_refused
 
 ON_CPU = LaunchOptions(cpu_ranks=1, runtime="venv", restarts=2)
 WORDS = st.text("ab.-/=é ", min_size=1).map(str.strip).filter(bool)
@@ -44,23 +45,27 @@ def test_values_that_look_alike_get_different_folders_inside_the_sweep():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "cause", "place"),
     [
-        (["--vary", "optimizer.lr"], "is not KEY=A,B,C"),
-        (["--vary", "optimizer.lr=1e-3,"], "is not KEY=A,B,C"),
-        (["--vary", "optimizer.lr=1e-3,fast"], "with optimizer.lr=fast"),
-        (["--vary", "optimizer.lr=1e-3,0.001"], "are the same run"),
-        (["--vary", "optimizer.lr=1,2", "optimizer.lr=3"], "optimizer.lr is given twice"),
-        (["--vary", "loss.beta=0.1,0.2"], "does nothing in rm"),
-        (["--vary", "data.train=absent.jsonl,other.jsonl"], "absent.jsonl"),
-        (["--vary", "train.seed=1,2", "--seeds", "3"], "--seeds cannot be used with train.seed"),
-        (["--vary", "train.epochs=" + ",".join(map(str, range(1, 30))), "--seeds", "1,2,3,4,5,6,7,8,9"], "261 runs"),
-        (["--parallel", "2"], "is for a sweep"),
+        (["--vary", "optimizer.lr"], "not_key_values", "optimizer.lr"),
+        (["--vary", "optimizer.lr=1e-3,"], "not_key_values", "optimizer.lr"),
+        (["--vary", "optimizer.lr=1e-3,fast"], "bad_value", "optimizer.lr=fast"),
+        (["--vary", "optimizer.lr=1e-3,0.001"], "same_run", "optimizer.lr=0.001"),
+        (["--vary", "optimizer.lr=1,2", "optimizer.lr=3"], "varied_twice", "optimizer.lr"),
+        (["--vary", "loss.beta=0.1,0.2"], "key_of_other_kind", "loss.beta"),
+        (["--vary", "data.train=absent.jsonl,other.jsonl"], "no_such_file", "absent.jsonl"),
+        (["--vary", "train.seed=1,2", "--seeds", "3"], "varied_twice", "--seeds"),
+        (
+            ["--vary", "train.epochs=" + ",".join(map(str, range(1, 30))), "--seeds", "1,2,3,4,5,6,7,8,9"],
+            "too_many_runs",
+            "261 runs",
+        ),
+        (["--parallel", "2"], "not_a_sweep", "--parallel"),
     ],
 )
-def test_a_bad_grid_is_refused_before_anything_is_made(tmp_path, monkeypatch, arguments, words):
+def test_a_bad_grid_is_refused_before_anything_is_made(tmp_path, monkeypatch, arguments, cause, place):
     monkeypatch.chdir(tmp_path)
-    assert words in call("train", "rm", "--cpu-ranks", 1, *arguments, expect=[2]).stderr
+    assert_refused(call("train", "rm", "--cpu-ranks", 1, *arguments, "--json", expect=[2]), cause, place)
     assert not any(tmp_path.iterdir())
 
 
@@ -85,8 +90,10 @@ def test_the_plan_gives_back_the_requests_and_takes_only_execution_settings(plan
     request = resumed("checkpoint.keep=7", cpu_ranks=2)[-1].request
     assert (request.recipe.checkpoint.keep, request.recipe.compute.cpu_ranks, request.restarts) == (7, 2, 2)
     assert resumed("compute.cpu_ranks=3")[0].request.recipe.compute.cpu_ranks == 3
-    assert "change the experiment" in call("resume", sweep.root, "train.epochs=9", expect=[2]).stderr
-    assert "the sweep varies" in call("resume", sweep.root, "optimizer.lr=1", expect=[2]).stderr
+    assert_refused(
+        call("resume", sweep.root, "train.epochs=9", "--json", expect=[2]), "changed_experiment", "train.epochs"
+    )
+    assert_refused(call("resume", sweep.root, "optimizer.lr=1", "--json", expect=[2]), "key_is_varied", "optimizer.lr")
 
 
 def test_an_unfinished_sweep_is_listed_whole_and_is_no_ensemble(planned):
@@ -94,10 +101,17 @@ def test_an_unfinished_sweep_is_listed_whole_and_is_no_ensemble(planned):
     shutil.copytree(STORED / "run", sweep.root / "lr-1e-3" / "seed-1")
     (sweep.root / "lr-1e-3" / "seed-1" / "model").mkdir()
     assert [each["status"] for each in call_json("runs", sweep.root)] == ["stopped", *["planned"] * 3]
-    said = call(
-        "score", sweep.root / "lr-1e-3", "--data", STORED / "eval.jsonl", "--out", sweep.root / "s.jsonl", expect=[2]
-    ).stderr
-    assert "1 of the 2 runs" in said and "scorewright resume" in said
+    done = call(
+        "score",
+        sweep.root / "lr-1e-3",
+        "--data",
+        STORED / "eval.jsonl",
+        "--out",
+        sweep.root / "s.jsonl",
+        "--json",
+        expect=[2],
+    )
+    assert_refused(done, "run_unfinished", "1 of the 2 runs", "scorewright resume")
     for seed in (2, 10):
         shutil.copytree(sweep.root / "lr-1e-3" / "seed-1", sweep.root / "lr-1e-3" / f"seed-{seed}")
     assert [name.rpartition("-")[2] for name in members_of(str(sweep.root / "lr-1e-3"))] == ["1", "2", "10"]

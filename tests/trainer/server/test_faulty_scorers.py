@@ -6,6 +6,7 @@ import torch
 from core.base.errors import RunFailed
 from core.recipe.schema import ModelSection
 from core.rows.sample import Labels, Sample, exchange
+from tests.support.errors import refused
 from tests.support.serving import load_member, serving_here
 from trainer.encoding.templates import text_chat
 
@@ -19,11 +20,11 @@ def test_a_score_that_is_not_finite_fails_only_its_own_request_and_names_its_row
     member = load_member(models("llama"), tmp_path / "model")
     (embedding,) = (each for each in member.network.modules() if isinstance(each, torch.nn.Embedding))
     embedding.weight[member.pretrained.chat.tokenizer.encode("猫")[-1]] = torch.nan
-    with pytest.raises(RunFailed, match="m gave a score that is not finite, for rows, row 3"):
+    with refused("score_not_finite", "m gave", "rows, row 3", kind=RunFailed):
         member.score([member.tokenize(sample(*each), list) for each in enumerate(["a", "b", "猫", "c"], start=1)])
     with serving_here(member) as client:
-        refused, scored = (client.post("/v1/score", json={"prompt": "Q", "response": each}) for each in "猫a")
-    assert (refused.status_code, refused.json()["cause"], scored.status_code) == (500, "failed", 200)
+        failed, scored = (client.post("/v1/score", json={"prompt": "Q", "response": each}) for each in "猫a")
+    assert (failed.status_code, failed.json()["cause"], scored.status_code) == (500, "failed", 200)
 
 
 def test_a_template_cannot_hide_text_from_either_route(models, tmp_path):

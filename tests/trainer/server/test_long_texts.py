@@ -4,6 +4,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from tests.support.errors import refused
 from trainer.encoding.tokenizer import WINDOW_CHARACTERS, ConversationTokenizer, FarTooLong
 
 
@@ -50,6 +51,6 @@ def test_only_one_window_of_a_huge_text_is_tokenized(method, monkeypatch):
     tokenizer, lengths = tokenizer_of(word_piece), []
     tokenizer.limit, encode = 4096, tokenizer._encode
     monkeypatch.setattr(tokenizer, "_encode", lambda text: lengths.append(len(text)) or encode(text))
-    with pytest.raises(FarTooLong, match="over the limit of 4,096"):
+    with refused("too_long", "4,096", kind=FarTooLong):
         getattr(tokenizer, method)("a " * 1_950_000)
     assert lengths == [WINDOW_CHARACTERS]
