@@ -98,7 +98,7 @@ QUOTED_AFTER_MARK = re.compile(r'^\ufeff"(.*)"$')
 
 
 @dataclass(frozen=True)
-class Table:
+class TableBody:
     header: Header
     known_columns: Collection[str]
     warn: Warn
@@ -111,7 +111,7 @@ class Table:
         spelling = {column_key(name): name for name in self.header.names}
         names = {*self.header.keys, *self.known_columns}
         longest = 8 + max(map(len, (*names, *self.header.names)))
-        columns, headers = Columns(self.header.names, self.overflow_advice), {tuple(self.header.names)}
+        columns, headers = ColumnNames(self.header.names, self.overflow_advice), {tuple(self.header.names)}
         for line, cells, texts in self._within_margins(rows):
             if isinstance(cells, RowProblem):
                 yield line, RowProblem(None, f"on {self.unit} {line}, {cells}", fault="cell_count")
@@ -122,7 +122,7 @@ class Table:
                 continue
             texts = [text.lstrip("\ufeff").strip() for text in texts]
             later = [text if text in self.header.names else spelling.get(column_key(text), text) for text in texts]
-            columns = Columns(later, self.overflow_advice)
+            columns = ColumnNames(later, self.overflow_advice)
             if tuple(later) not in headers:
                 headers.add(tuple(later))
                 self.warn(f"{self.unit} {line}: this is another header, and the rows below it are read by its names.")
@@ -178,7 +178,7 @@ def _filled(rows: Iterable[tuple[int, list[Any]]]) -> Iterator[Row]:
             yield line, cells, texts
 
 
-class Columns:
+class ColumnNames:
     """Names the cells of a row."""
 
     def __init__(self, names: list[str], overflow_advice: str) -> None:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from core.rows.problems import MAX_ROW_BYTES, RowProblem
-from core.tables.body import Table, Warn
+from core.tables.body import TableBody, Warn
 from core.tables.cell_notes import is_noted
 from core.tables.headers import NOTES, Header, Parsing, find_header
 from core.tables.text import BLOCK, Record, blocks_of, count_lines, lines_of, open_text
@@ -169,7 +169,7 @@ def delimited_records(
     with _opened(path, known_columns, is_tsv) as opened:
         if opened:
             header, dialect, rows = opened
-            table = Table(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]))
+            table = TableBody(header, known_columns, warn, "line", overflow_advice(dialect["delimiter"]))
             for _, record in table.records(unswallowed(islice(rows, 1, None), dialect["delimiter"], header.names)):
                 yield record
 

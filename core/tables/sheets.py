@@ -16,7 +16,7 @@ from typing import Any
 
 from core.base.errors import BadInput
 from core.rows.problems import RowProblem
-from core.tables.body import Table, Warn
+from core.tables.body import TableBody, Warn
 from core.tables.headers import MAX_ROWS_ABOVE_HEADER, Header, find_header
 from core.tables.text import Record
 from core.tables.workbooks import Workbook, address
@@ -57,7 +57,7 @@ def sheet_records(
     header, rows = _split(_noting_cuts(_rows(book, sheet), warn_of_sheet), known_columns)
     if header:
         advice = "Give each column that holds something a name."
-        for number, record in Table(header, known_columns, warn_of_sheet, "sheet row", advice).records(rows):
+        for number, record in TableBody(header, known_columns, warn_of_sheet, "sheet row", advice).records(rows):
             on_row(number)
             yield record
 

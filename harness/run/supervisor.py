@@ -150,7 +150,7 @@ def _report_to_first_node(journal: Journal, peers: Peers, error: ScorewrightErro
     first = peers.await_ending(0, float("inf"))
     if first is None:
         return RunFailed(
-            "node 0 went silent before it had saved the model.", "See that node's output.", cause="node_silent"
+            "node 0 went silent before it had saved the model.", "See that node's output.", cause="node_missing"
         )
     return first.as_error(0) if first.error else None
 

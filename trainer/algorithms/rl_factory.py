@@ -19,7 +19,7 @@ from trainer.models.networks import Model, Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.sampling.policy_sampler import PolicySampler, Vocabulary
 from trainer.sampling.sampler import Sampler
-from trainer.signals.scorers import Ensemble, Scorers, load_members
+from trainer.signals.scorers import EnsembleSignal, Scorers, load_members
 from trainer.signals.signal import Signal
 
 Reference = Callable[[], AbstractContextManager[Policy]]
@@ -90,7 +90,9 @@ class RlFromPretrained(FromPretrained, RlFactory):
         for role, scoring in self.job.signals.items():
             folders = {index: self.inputs / scorer_folder(role, index) for index in range(len(scoring.members))}
             members = load_members(self.job, scoring, folders, self.device, self.note)
-            signals.append(Ensemble(role, Scorers(members, self.device, self.recipe.compute.frozen_on_host), scoring))
+            signals.append(
+                EnsembleSignal(role, Scorers(members, self.device, self.recipe.compute.frozen_on_host), scoring)
+            )
         return signals
 
     def critic(self, role: Role) -> Model[Scorer]:

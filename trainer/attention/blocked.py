@@ -33,7 +33,7 @@ MAX_KEYS, MAX_COPIES = 2048, 3
 """These bound a thread's logits, the shapes in oneDNN's cache, and the copies of keys that sequences share."""
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     queries: slice
     """Of the sequence's own tokens."""
     keys: slice
@@ -46,7 +46,7 @@ class Task(NamedTuple):
     keys: torch.Tensor
     """Both are places in the pack."""
     key_head: int
-    blocks: list[Block]
+    blocks: list[QueryBlock]
 
 
 def blocks_pay(query: torch.Tensor, key: torch.Tensor, rows: Sequence[RowLengths]) -> bool:
@@ -82,10 +82,10 @@ def _tasks(rows: tuple[RowLengths, ...], key_heads: int, group: int) -> list[Tas
     return sorted(tasks, key=lambda task: -sum(len(block.mask) * block.keys.stop for block in task.blocks))
 
 
-def _block(first: int, queries: int, earlier: int) -> Block:
+def _block(first: int, queries: int, earlier: int) -> QueryBlock:
     queries, keys = _padded_size(queries), _padded_size(earlier + queries)
     mask = torch.full((queries, keys - earlier), -torch.inf, dtype=torch.float32).triu_(1)
-    return Block(slice(first, first + queries), slice(keys), mask[:, None])
+    return QueryBlock(slice(first, first + queries), slice(keys), mask[:, None])
 
 
 def _padded_size(count: int) -> int:

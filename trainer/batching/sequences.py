@@ -16,7 +16,7 @@ SHORTEST_IN_GROUP = 0.85
 
 
 @dataclass(frozen=True)
-class Group:
+class PaddedGroup:
     indices: list[int]
     """Each sequence's place among the pack's."""
     token_ids: torch.Tensor
@@ -51,7 +51,7 @@ class WholeSequences:
         positions: torch.Tensor = (self._last if only_last else self._predictors)[index]
         return positions
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[PaddedGroup]:
         """Yields sequences of about the same length together. A sequence with images is alone."""
         lengths, groups = [len(places) for places in self._places], list[list[int]]()
         for index in sorted(range(len(lengths)), key=lambda index: (bool(self._images[index]), -lengths[index])):
@@ -61,11 +61,11 @@ class WholeSequences:
                 groups.append([index])
         return map(self._group, groups)
 
-    def _group(self, indices: list[int]) -> Group:
+    def _group(self, indices: list[int]) -> PaddedGroup:
         pack, members = self._pack, [self._places[index] for index in indices]
         device, is_padded = pack.token_ids.device, len(members[-1]) < len(members[0])
         # Padding repeats the pack's last token. It is masked, and it is never an image's.
         places = send(pad_sequence(members, batch_first=True, padding_value=-1), device)
         is_image = torch.zeros_like(pack.token_ids).index_fill(0, pack.image_slots, 1)
         mask = (places >= 0).long() if is_padded else None
-        return Group(indices, pack.token_ids[places], mask, self._images[indices[0]], is_image[places])
+        return PaddedGroup(indices, pack.token_ids[places], mask, self._images[indices[0]], is_image[places])

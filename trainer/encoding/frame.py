@@ -34,7 +34,7 @@ def shared_start(*texts: str) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 - they are texts, not paths
 
 
-class Block(NamedTuple):
+class ReasoningBlock(NamedTuple):
     """A block of reasoning that a prompt has opened."""
 
     opening: str
@@ -108,14 +108,14 @@ class Frame:
         _, before, after, _ = self._exactly(4, USER, REASONED)
         return [before.removeprefix(self.generation_prompt), after]
 
-    def open_block(self, prompt: str) -> Block | None:
+    def open_block(self, prompt: str) -> ReasoningBlock | None:
         """Finds the tag, such as `<think>`, that ends a generation prompt and is no part of every turn's header."""
         if not (found := LAST_TAG.search(prompt[-64:])):
             return None
         tag = found[1]
         if not REASONING_TAG.fullmatch(tag) and tag in self.before_earlier_answer:
             return None
-        return Block(found[0], f"{tag[0]}/{tag[1:]}")
+        return ReasoningBlock(found[0], f"{tag[0]}/{tag[1:]}")
 
     def markers(self, added: Iterable[str]) -> Markers:
         """Finds those of a tokenizer's added tokens that mark a turn. What stands within an answer is markup."""

@@ -41,7 +41,7 @@ WRONG_CONFIG = "config.json describes another model than the weights are of. Use
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     source: str
     """The tensor's name in the files."""
     target: str
@@ -50,7 +50,7 @@ class Place:
     """Whether transformers splits it or joins it with others, as it does with experts."""
 
 
-def account_for(weights: Mapping[str, torch.Tensor], model_class: Any, config: Any) -> dict[str, Place]:
+def account_for(weights: Mapping[str, torch.Tensor], model_class: Any, config: Any) -> dict[str, TensorPlace]:
     """Returns the tensors to load, by the names to give transformers. It unties `config` if the weights are untied."""
     model = STACK.empty_model(model_class, config)
     own = model.state_dict(keep_vars=True)
@@ -68,7 +68,7 @@ def account_for(weights: Mapping[str, torch.Tensor], model_class: Any, config: A
         for name in [name for name in (*places, *others) if LM_HEAD.search(name) and name.endswith(".weight")][:1]:
             source = places.pop(name).source if name in places else others[name]
             refuse_other_shapes([(source, weights[source].shape, own[embedding].shape)])
-            places[embedding] = Place(source, embedding, is_converted=False)
+            places[embedding] = TensorPlace(source, embedding, is_converted=False)
     return places
 
 
@@ -118,12 +118,12 @@ def _refuse_quantized(names: Iterable[str]) -> None:
         )
 
 
-def _places(names: Iterable[str], model: Any, wrapper: str = "") -> dict[str, Place]:
+def _places(names: Iterable[str], model: Any, wrapper: str = "") -> dict[str, TensorPlace]:
     sources = {name.removeprefix(wrapper): name for name in names}
-    return {name: Place(sources[name], *place) for name, place in places_of(sources, model).items()}
+    return {name: TensorPlace(sources[name], *place) for name, place in places_of(sources, model).items()}
 
 
-def _unwrapped(weights: Mapping[str, torch.Tensor], model: Any) -> tuple[str, dict[str, Place]]:
+def _unwrapped(weights: Mapping[str, torch.Tensor], model: Any) -> tuple[str, dict[str, TensorPlace]]:
     """Finds what a wrapper, such as DDP's, torch.compile's or a trainer's own, put before the model's names."""
     parts = sorted(weights)[len(weights) // 2].split(".")[:-1] if weights else []
     best = "", _places(weights, model)
@@ -160,7 +160,9 @@ def _not_known_as_unneeded(names: Iterable[str], model: Any) -> set[str]:
     return left
 
 
-def _keep_one_of_each(places: dict[str, Place], weights: Mapping[str, torch.Tensor], model: Any, config: Any) -> None:
+def _keep_one_of_each(
+    places: dict[str, TensorPlace], weights: Mapping[str, torch.Tensor], model: Any, config: Any
+) -> None:
     """Drops second copies of a weight. If the LM head is no copy of the embedding, the model is untied."""
     own, sharing = model.state_dict(keep_vars=True), defaultdict(list)
     for name, place in places.items():

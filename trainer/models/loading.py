@@ -52,7 +52,7 @@ STATISTICS = re.compile(r"(\w+\.)?(normalizer\.)?(mean|std|var|count)")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedModel:
     """A model's tensors and its adapter's, mapped from their files, with the config to build it from."""
 
     pretrained: Pretrained
@@ -61,7 +61,7 @@ class Checkpoint:
     adapter: Weights
 
     @classmethod
-    def read(cls, pretrained: Pretrained) -> "Checkpoint":
+    def read(cls, pretrained: Pretrained) -> "SavedModel":
         config = copy.deepcopy(pretrained.config)
         for key in head_settings(vars(config)):
             delattr(config, key)
@@ -93,7 +93,7 @@ def _read_adapter(folder: Path) -> Weights:
 
 
 def load_policy(pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Model[Policy]:
-    saved = Checkpoint.read(pretrained)
+    saved = SavedModel.read(pretrained)
     for weights in (saved.weights, saved.adapter):
         _drop_heads(weights, pretrained.saved_config)
     module, missing = saved.load_base(STACK.language_model_class(saved.config), dtype, device)
@@ -108,7 +108,7 @@ def load_scorer(
 
     With `as_language_model`, a language model is not made a classifier, and so is exported with its head beside it.
     """
-    saved = Checkpoint.read(pretrained)
+    saved = SavedModel.read(pretrained)
     if pretrained.architecture.is_encoder:
         return _load_encoder(saved, dtype, device, seed)
     head = _take_head(pretrained, saved.weights, saved.adapter)
@@ -147,7 +147,7 @@ def has_biased_head_beside(pretrained: Pretrained) -> bool:
     """Whether the model is a decoder whose head has a bias, for which a classifier has no place."""
     if pretrained.architecture.is_encoder:
         return False
-    saved = Checkpoint.read(pretrained)
+    saved = SavedModel.read(pretrained)
     head = _take_head(pretrained, saved.weights, saved.adapter)
     return bool(head and head.bias)
 
@@ -169,7 +169,7 @@ def _is_left_over(name: str, config: Any) -> bool:
     return bool(PRETRAINING_LEFTOVERS.match(name))
 
 
-def _load_encoder(saved: Checkpoint, dtype: torch.dtype, device: torch.device, seed: int | None) -> Model[Scorer]:
+def _load_encoder(saved: SavedModel, dtype: torch.dtype, device: torch.device, seed: int | None) -> Model[Scorer]:
     for name in [name for name in saved.weights if _is_left_over(name, saved.config)]:
         del saved.weights[name]
     pretrained, shapes = saved.pretrained, {**shapes_of(saved.weights), **shapes_of(saved.adapter)}

@@ -49,7 +49,7 @@ ROWS = ((11, (9, 12, 3), 2), (2, (13, 2), 0), (12, (1,), 1))
 
 
 @dataclass(frozen=True)
-class Row:
+class ProofRow:
     sequences: list[list[int]]
     images: list[ImagePixels]
 
@@ -91,7 +91,7 @@ def prove(model_class: Any, config: Any) -> Computation:
     )
 
 
-def _fault(module: Any, way: Computation, rows: list[Row], expected: Result) -> str:
+def _fault(module: Any, way: Computation, rows: list[ProofRow], expected: Result) -> str:
     """Returns why this way of computing is wrong, or an empty string."""
     try:
         found = _our_result(module, way, rows)
@@ -126,7 +126,7 @@ def _random_model(model_class: Any, config: Any) -> Any:
     return module
 
 
-def _random_rows(config: Any) -> list[Row]:
+def _random_rows(config: Any) -> list[ProofRow]:
     def text(count: int) -> list[int]:
         return torch.randint(ORDINARY_TOKENS.start, ORDINARY_TOKENS.stop, (count,)).tolist()
 
@@ -135,12 +135,12 @@ def _random_rows(config: Any) -> list[Row]:
         samples = [family.sample_image(config, index) for index in range(image_count)] if family else []
         prefix = [token for _, tokens in samples for token in (*text(1), *[config.image_token_id] * tokens)]
         prefix += text(prefix_tokens)
-        rows.append(Row([prefix + text(count) for count in suffixes], [image for image, _ in samples]))
+        rows.append(ProofRow([prefix + text(count) for count in suffixes], [image for image, _ in samples]))
     borrowed = rows[0].sequences[0][: -ROWS[0][1][0] - 1]  # its images, and most of its prefix
-    return [*rows, Row([borrowed + text(3)], rows[0].images)]
+    return [*rows, ProofRow([borrowed + text(3)], rows[0].images)]
 
 
-def _plain_result(module: Any, rows: list[Row]) -> Result:
+def _plain_result(module: Any, rows: list[ProofRow]) -> Result:
     family, log_probs = vision_family(module.config), []
     for row in rows:
         for sequence in row.sequences:
@@ -154,7 +154,7 @@ def _plain_result(module: Any, rows: list[Row]) -> Result:
     return _with_gradients(module, torch.cat(log_probs))
 
 
-def _our_result(module: Any, way: Computation, rows: list[Row]) -> Result:
+def _our_result(module: Any, way: Computation, rows: list[ProofRow]) -> Result:
     targets = [[(1, len(sequence))] for row in rows for sequence in row.sequences]
     image_token_id = module.config.image_token_id if vision_family(module.config) else None
     sequences, images = [row.sequences for row in rows], [row.images for row in rows]

@@ -72,7 +72,7 @@ class Scorers(Signal[TokenizedRow]):
         return TokenizedRow(sample, pixels, tokenized)
 
 
-class Ensemble(Signal[TokenizedRow]):
+class EnsembleSignal(Signal[TokenizedRow]):
     """Gives one score, which combines its members' as the `score` command does."""
 
     def __init__(self, name: str, members: Scorers, scoring: Scoring) -> None:

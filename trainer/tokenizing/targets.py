@@ -30,7 +30,7 @@ from core.rows.examples import Span
 from core.rows.problems import RowProblem
 from core.rows.sample import Turn, Turns
 from trainer.encoding.chat import Chat, Sizes
-from trainer.encoding.frame import ANSWER, CALL, PLACEHOLDER, REASONING_TAG, RESULT, USER, Block, shared_start
+from trainer.encoding.frame import ANSWER, CALL, PLACEHOLDER, REASONING_TAG, RESULT, USER, ReasoningBlock, shared_start
 from trainer.encoding.template_checks import dropped_text, squeezed, without_reasoning
 
 FIRST_BLOCK = re.compile(r"\s*<think>(.*?)(?:</think>\s*|$)", re.DOTALL)
@@ -179,7 +179,7 @@ class Targets:
         return turn
 
     @staticmethod
-    def _after_opening(turn: Turn, block: Block) -> str:
+    def _after_opening(turn: Turn, block: ReasoningBlock) -> str:
         """Returns a turn's text from within the block that the prompt has opened. With no reasoning, that is empty."""
         text, reasoning = turn.text, _reasoning_of(turn)
         if not reasoning and (text.lstrip().startswith(block.opening.rstrip()) or block.closing_tag in text):

@@ -10,7 +10,7 @@ from core.protocol.findings import Computation
 from trainer.attention.attend import PackedRows
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
-from trainer.batching.sequences import Group, WholeSequences
+from trainer.batching.sequences import PaddedGroup, WholeSequences
 from trainer.models.backbone import Backbone
 from trainer.models.forward import attention
 from trainer.models.forward.family import vision_family
@@ -114,7 +114,7 @@ class UnsharedBackbone(ForwardBackbone):
             )
         return output.last_hidden_state[:, -1], output.cache
 
-    def _arguments(self, group: Group) -> dict[str, Any]:
+    def _arguments(self, group: PaddedGroup) -> dict[str, Any]:
         arguments = {"input_ids": group.token_ids, "attention_mask": group.attention_mask}
         if self.vision and group.images:
             arguments |= self.vision.arguments(group.images)
