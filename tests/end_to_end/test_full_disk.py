@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.support.command import finish, losses_of, record_of, scorewright, start, wait_until, weights_of
+from tests.support.errors import assert_refused
 from tests.support.faults import freeze_while, is_saving, ranks_of, supervisor_of, wait_for_step, wait_until_dead
 
 pytestmark = pytest.mark.xdist_group("command")
@@ -99,14 +100,15 @@ MOMENTS = {
 
 
 def fill_at(moment, run, command, keeps_filling=False):
-    process = start(*command, *SHORT, "--out", run)
+    process = start(*command, *SHORT, "--out", run, "--json")
     wait_for_step(run, 6, process)
     frozen = MOMENTS[moment](run, process)
     saved = max(int(path.name[5:]) for path in run.glob("checkpoints/step-*"))
     with filled(run.parent, keeps_filling):
         frozen.resume()
-        said = finish(process, expect=3).stderr
-    assert "the disk is full" in said and "scorewright resume" in said and "died" not in said
+        done = finish(process, expect=3)
+    assert_refused(done, "full_disk", "scorewright resume")
+    assert "died" not in done.stderr
     wait_until_dead(run)
     assert (run / "checkpoints" / f"step-{saved}").is_dir()
     return saved
@@ -124,7 +126,7 @@ def test_it_resumes_to_the_same_bits_once_there_is_room(command, expected, disk,
     run = disk / "run"
     saved = fill_at(moment, run, command, keeps_filling)
     with filled(disk, keeps_filling):
-        assert "the disk is full" in scorewright("resume", run, expect=3).stderr
+        assert_refused(scorewright("resume", run, "--json", expect=3), "full_disk")
     assert "damaged" not in scorewright("resume", run).stderr
     assert record_of(run)["legs"][-1]["start_step"] >= saved
     assert weights_of(run) == weights_of(expected) and losses_of(run) == losses_of(expected)

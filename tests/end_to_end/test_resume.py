@@ -200,10 +200,10 @@ def test_a_changed_experiment_is_refused_and_the_run_is_left_alone(moved, comman
 
 @pytest.mark.slow
 def test_a_hung_rank_is_named_and_none_is_left(moved):
-    process = start("resume", moved, "compute.hang_minutes=0.15")
+    process = start("resume", moved, "compute.hang_minutes=0.15", "--json")
     wait_for_step(moved, 1, process)
     freeze_while(moved, lambda: not is_saving(moved), process)
-    assert "rank 0 hung" in finish(process, expect=1).stderr
+    assert_refused(finish(process, expect=1), "hang", "rank 0")
     wait_until_dead(moved)
     assert record_of(moved)["status"] == "failed"
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.command import evaluation_of, lines_of, record_of, scorewright, sha256, weights_of, write_lines
+from tests.support.errors import assert_refused
 from tests.support.toy import TOKENS, build_world, tokenizer_of, variant
 
 PLACE = ("--runtime", "venv", "--cpu-ranks", 1, "compute.threads=1")
@@ -101,7 +102,7 @@ def test_a_score_that_is_not_finite_fails_every_command_by_model_and_row(world, 
         ((*EVAL, "policy", f"cost.model={broken}", "--report", tmp_path / "page.html"), "prompts.jsonl, row"),
         (("score", broken, "--data", data, "--out", tmp_path / "out.jsonl", *PLACE), "rows.jsonl, row 2"),
     ]:
-        assert f"broken gave a score that is not finite, for {place}" in scorewright(*command, expect=1).stderr
+        assert_refused(scorewright(*command, "--json", expect=1), "score_not_finite", "broken gave", place)
     assert not any((tmp_path / name).exists() for name in ("run/model", "page.html", "out.jsonl"))
 
 
