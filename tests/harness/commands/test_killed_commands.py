@@ -60,7 +60,7 @@ def test_a_rerun_leaves_a_live_command_alone_and_nothing_of_a_killed_one(tmp_pat
     process = frozen([*arguments, "--out", out], *moment)
     try:
         before = names_in(tmp_path)
-        assert_refused(scorewright(*arguments, "--out", out, "--json", expect=2), "output_in_use")
+        assert "another command is writing" in scorewright(*arguments, "--out", out, expect=2).stderr
         assert names_in(tmp_path) == before
     finally:
         kill(process)

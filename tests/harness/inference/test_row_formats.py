@@ -235,7 +235,7 @@ def test_values_of_any_kind_read_back_from_the_notes_and_a_wide_table_keeps_its_
 def test_a_pin_is_not_written_under_another_formats_name(tmp_path):
     data = written(tmp_path / "d.jsonl", [{"prompt": "Q"}])
     for name in ("pin.csv", "pin.json.gz", "pin.jsonl"):
-        assert_refused(call("pin", data, "--out", tmp_path / name, "--json", expect=[2]), "wrong_suffix", ".json")
+        assert "name a .json file" in call("pin", data, "--out", tmp_path / name, expect=[2]).stderr
     assert list(tmp_path.iterdir()) == [data]
 
 
