@@ -36,8 +36,6 @@ class Work:
     per_encoder_layer: int = 0
     lm_head: int = 0
     """For one token, in DPO. Else 0."""
-    skips_last_layer: bool = True
-    """Whether we compute only keys and values in a scorer's last layer, which needs our own layer code."""
 
     @classmethod
     def of(cls, config: Any, kind: str = "rm") -> "Work":
@@ -51,7 +49,7 @@ class Work:
             patches, size = QWEN_PATCHES, encoder.hidden_size
             attention = 4 * patches * size * len(encoder.fullatt_block_indexes) // encoder.depth
             layer = patches * (2 * (4 * size**2 + 3 * size * encoder.intermediate_size) + attention)
-            return cls(*sizes, encoder.depth, encoder.depth, layer, skips_last_layer=False)
+            return cls(*sizes, encoder.depth, encoder.depth, layer)
         patches, size = (encoder.image_size // encoder.patch_size) ** 2, encoder.hidden_size
         layer = patches * (2 * (4 * size**2 + 2 * size * encoder.intermediate_size) + 4 * patches * size)
         used = getattr(config, "vision_feature_layer", -1) % (encoder.num_hidden_layers + 1)
@@ -65,7 +63,7 @@ class Work:
             logits = self.lm_head * sum(row.packed - row.prefix for row in batch)
             return 4 * self.layers * (tokens * self.per_token + 4 * self.width * attended) + 5 * logits
         layer = tokens * self.per_token + 4 * self.width * attended
-        forward = (self.layers - 1) * layer + (tokens * self.keys_per_token if self.skips_last_layer else layer)
+        forward = (self.layers - 1) * layer + tokens * self.keys_per_token
         return 3 * forward + sum(row.images for row in batch) * self.encoder_layers_used * self.per_encoder_layer
 
     def padded(self, batch: Sequence[Lengths], is_checkpointed: bool = False) -> float:

@@ -51,7 +51,7 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
     text = config.get("text_config") or {} if is_multimodal(config) else config
     text = _with_defaults(text, _language_model(text).defaults)
     width, embedding, layers = text["hidden_size"], text["vocab_size"] * text["hidden_size"], text["num_hidden_layers"]
-    is_neox = _language_model(text).layer_family == "gpt_neox"
+    is_neox = not _language_model(text).is_gated
     layer, final_norm = (_neox_layer_parameters(text), 2 * width) if is_neox else (_llama_layer_parameters(text), width)
     lm_head = 0 if text.get("tie_word_embeddings") else embedding
     linear, head = _linear_layers(text), lm_head if is_policy else width
@@ -93,7 +93,7 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
 def _linear_layers(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
     """Returns the input and output size of each linear layer in one decoder layer."""
     width, mlp, heads = text["hidden_size"], text["intermediate_size"], text["num_attention_heads"]
-    if _language_model(text).layer_family == "gpt_neox":
+    if not _language_model(text).is_gated:
         attention = {"query_key_value": (width, 3 * width), "dense": (width, width)}
         return attention | {"dense_h_to_4h": (width, mlp), "dense_4h_to_h": (mlp, width)}
     head = text.get("head_dim", width // heads)

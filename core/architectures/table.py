@@ -72,20 +72,22 @@ CAUSAL_TYPES = frozenset(_NAMES.split())
 
 @dataclass(frozen=True)
 class Architecture:
-    layer_family: str | None = None
-    """The module in trainer/models/families/ that computes it on transformers-4.48, if that stack trains it."""
+    is_on_4_48: bool = False
+    """Whether the transformers-4.48 stack trains it. The harness then computes its sizes from the next four fields."""
     defaults: Mapping[str, int] = field(default_factory=dict)
     """The default sizes of its transformers config class. A saved config omits values that equal them."""
     biased: tuple[str, ...] = ()
     """The linear layers that always have a bias."""
     biased_if: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By config flag, the linear layers that have a bias when that flag is set."""
+    is_gated: bool = True
+    """Whether it has Llama's layers, with a gated MLP, and not GPT-NeoX's."""
     has_sliding_window: bool = False
     """Whether `sliding_window` applies when the config has no `use_sliding_window`."""
     vision_encoder: str | None = None
     """For a multimodal type: the `model_type` of its vision encoder, when the config names none."""
     vision_family: str | None = None
-    """For a type that takes images: its module in trainer/models/forward/families/, for transformers-5."""
+    """For a type that takes images: its module in trainer/encoding/."""
     is_encoder: bool = False
     unused_positions: int = 0
     """How many of its position embeddings no token gets."""
@@ -121,19 +123,22 @@ VIT_SIZES = {
 QKV = ("q_proj", "k_proj", "v_proj")
 
 ARCHITECTURES = {
-    "gpt_neox": Architecture("gpt_neox", NEOX_SIZES),
-    "idefics3": Architecture("idefics3", vision_encoder="idefics3_vision", vision_family="smolvlm"),
+    "gpt_neox": Architecture(is_on_4_48=True, defaults=NEOX_SIZES, is_gated=False),
+    "idefics3": Architecture(is_on_4_48=True, vision_encoder="idefics3_vision", vision_family="smolvlm"),
     "llama": Architecture(
-        "llama",
-        LLAMA_SIZES,
+        is_on_4_48=True,
+        defaults=LLAMA_SIZES,
         biased_if={"attention_bias": (*QKV, "o_proj"), "mlp_bias": ("gate_proj", "up_proj", "down_proj")},
     ),
-    "llava": Architecture("llava", vision_encoder="clip_vision_model", vision_family="llava"),
-    # Sequences are limited to the sliding window, and within it Mistral computes the same as Llama.
+    "llava": Architecture(is_on_4_48=True, vision_encoder="clip_vision_model", vision_family="llava"),
     "mistral": Architecture(
-        "llama", LLAMA_SIZES | {"intermediate_size": 14336, "num_key_value_heads": 8}, has_sliding_window=True
+        is_on_4_48=True,
+        defaults=LLAMA_SIZES | {"intermediate_size": 14336, "num_key_value_heads": 8},
+        has_sliding_window=True,
     ),
-    "qwen2": Architecture("llama", LLAMA_SIZES | {"vocab_size": 151936, "intermediate_size": 22016}, biased=QKV),
+    "qwen2": Architecture(
+        is_on_4_48=True, defaults=LLAMA_SIZES | {"vocab_size": 151936, "intermediate_size": 22016}, biased=QKV
+    ),
     # The rest need transformers-5, where a causal language model that takes only text needs no line.
     **dict.fromkeys(
         ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
@@ -210,15 +215,13 @@ def needs_remote_code(model_name: str, part: str) -> BadInput:
     )
 
 
-def layer_family(model_type: object, model_name: str) -> str:
-    """Returns the family that computes a type on transformers-4.48, or raises if that stack does not train it."""
-    if family := ARCHITECTURES.get(str(model_type), Architecture()).layer_family:
-        return family
-    raise BadInput(
-        f"{model_name} has the architecture {model_type}, which the transformers-4.48 stack does not train.",
-        "Set model.stack to auto or transformers-5.",
-        cause="needs_newer_stack",
-    )
+def refuse_newer_type(model_type: object, model_name: str) -> None:
+    if not ARCHITECTURES.get(str(model_type), Architecture()).is_on_4_48:
+        raise BadInput(
+            f"{model_name} has the architecture {model_type}, which the transformers-4.48 stack does not train.",
+            "Set model.stack to auto or transformers-5.",
+            cause="needs_newer_stack",
+        )
 
 
 def is_multimodal(config: Mapping[str, Any]) -> bool:
@@ -234,7 +237,7 @@ def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
         return "transformers-5" if why_newer_stack(config) else "transformers-4.48"
     if settings.stack == "transformers-4.48":
         for model_type in _types(config):
-            layer_family(model_type, settings.source)
+            refuse_newer_type(model_type, settings.source)
         if _hides_rope(config):
             raise BadInput(
                 f"{settings.source} has its RoPE settings in rope_parameters, which transformers-4.48 would ignore.",
@@ -247,7 +250,7 @@ def stack_for(settings: ModelSection, config: dict[str, Any]) -> StackName:
 def why_newer_stack(config: dict[str, Any]) -> str | None:
     """Returns why transformers-4.48 is not right for a model, as a phrase that can follow the model's name."""
     for model_type in _types(config):
-        if not ARCHITECTURES.get(model_type, Architecture()).layer_family:
+        if not ARCHITECTURES.get(model_type, Architecture()).is_on_4_48:
             return f"has the architecture {model_type}"
     if str(config.get("transformers_version")).startswith("5.") or _hides_rope(config):
         return "was saved by transformers 5"

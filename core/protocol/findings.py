@@ -21,7 +21,9 @@ class Computation(BaseModel, frozen=True):
 
     shares_prefix: bool = True
     memory_efficient: bool = False
-    """Whether our norm and gated activation may replace the model's own, where its own `forward` runs."""
+    """Whether our norm, gated activation and rotation may replace the model's own."""
+    short_last_layer: bool = False
+    """Whether the last layer may return only the tokens that the head reads, and in a scorer compute little else."""
     why_unshared: str = ""
     is_causal: bool = True
     """False if a token's output depends on later tokens, so that the model cannot be a policy."""

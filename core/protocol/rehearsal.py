@@ -53,7 +53,6 @@ class RlRehearsal(BaseModel):
 
 class Rehearsal(BaseModel):
     config: dict[str, Any]
-    tokens_per_tile: int
     ranks: int
     rows_in_memory: int
     """How many rows a rank holds decoded images for: those of this update and the next."""

@@ -27,7 +27,7 @@ class Scope:
 STAGING = Scope(("harness/data/row_store.py",), resources=("core/layouts/**/*.yaml",))
 # The algorithms and the model families are imported by name, so following import statements would miss them.
 ALGORITHMS = ("trainer/algorithms/*.py",)
-FAMILIES = ("trainer/models/families/*.py", "trainer/models/forward/families/*.py")
+FAMILIES = ("trainer/encoding/*.py",)
 INSPECTING = Scope(("trainer/stages/inspect.py", *FAMILIES))
 TOKENIZING = Scope(("trainer/stages/prepare.py", *FAMILIES))
 TRAINING = Scope(

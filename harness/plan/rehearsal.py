@@ -136,14 +136,7 @@ class Rehearser:
             by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
         rows_in_memory = 2 * math.ceil(recipe.train.batch_rows / ranks)
-        rehearsal = Rehearsal(
-            config=config,
-            tokens_per_tile=shape.image_tokens,
-            ranks=ranks,
-            rows_in_memory=rows_in_memory,
-            passes=passes,
-            rl=rl,
-        )
+        rehearsal = Rehearsal(config=config, ranks=ranks, rows_in_memory=rows_in_memory, passes=passes, rl=rl)
         self.launcher.run(
             RehearseJob(kind=self.request.kind, recipe=recipe, rehearsal=rehearsal, computation=self.facts.computation),
             {},

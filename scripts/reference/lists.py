@@ -156,7 +156,7 @@ def model_types() -> str:
     rows = []
     for name in dict.fromkeys([*KNOWN_MODELS, *ARCHITECTURES]):
         known = ARCHITECTURES.get(name, Architecture())
-        takes, stack = "Images" if known.vision_family else "Text", "Either" if known.layer_family else "5"
+        takes, stack = "Images" if known.vision_family else "Text", "Either" if known.is_on_4_48 else "5"
         shares = "No" if known.is_encoder or name in RECURRENT_TYPES else "Yes"
         rows.append((code(name), required(KNOWN_MODELS.get(name), name), takes, stack, shares))
     return table(("`model_type`", "Models", "Takes", "Stack", "Shares the prefix"), rows)

@@ -9,7 +9,7 @@ from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from tests.support.jobs import train_job
-from tests.support.packs import ROWS, packed
+from tests.support.packs import CPU_FP32, ROWS, packed
 from trainer.export.export import Exporter
 from trainer.models.factory import FromPretrained
 from trainer.models.pretrained import open_pretrained
@@ -25,7 +25,7 @@ def proved(folder):
 
 class Ours:
     def __init__(self, folder, kind="rm", *overrides, computation=None):
-        self.kind, self.recipe = kind, override_recipe(Recipe(), ["train.precision=fp32", *overrides])
+        self.kind, self.recipe = kind, override_recipe(CPU_FP32, overrides)
         self.pretrained = open_pretrained(folder, self.recipe.model, computation or proved(folder))
         factory = FromPretrained(self.pretrained, self.recipe, CPU)
         self.model = factory.policy() if KINDS[kind].trains_policy else factory.scorer()

@@ -35,7 +35,7 @@ def test_each_type_is_measured_as_it_is_loaded_and_can_be_rehearsed(models, name
 
     row = RowSize(prefix=40, suffixes=(20, 10), predicted=(20, 10), image_tokens=16 * (name in VISION))
     passes = {0: [[row if shape.shares_prefix else row.unshared()] * 2, []]}
-    rehearsal = Rehearsal(config=config_of(models(name)), tokens_per_tile=16, ranks=2, rows_in_memory=4, passes=passes)
+    rehearsal = Rehearsal(config=config_of(models(name)), ranks=2, rows_in_memory=4, passes=passes)
     usage = rehearse_rank(
         RehearseJob(kind=kind, recipe=ours.recipe, rehearsal=rehearsal, computation=facts.computation), 0
     )
@@ -48,7 +48,9 @@ def test_each_type_is_measured_as_it_is_loaded_and_can_be_rehearsed(models, name
 )
 def test_the_measured_activations_are_those_that_a_real_pass_keeps(models, name):
     recipe = override_recipe(Recipe(), ["train.precision=fp32", "compute.gpus=0"])
-    shape, network = facts_of(config_of(models(name)), False, recipe).shape, Ours(models(name)).network.train()
+    facts = facts_of(config_of(models(name)), False, recipe)
+    whole_layers = facts.computation.model_copy(update={"short_last_layer": False})
+    shape, network = facts.shape, Ours(models(name), computation=whole_layers).network.train()
     sequences = [[5] * PREFIX + [6 + index] * each for index, each in enumerate(SUFFIXES)]
     kept, weights = {}, {each.untyped_storage().data_ptr() for each in network.parameters()}
 

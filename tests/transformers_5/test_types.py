@@ -17,7 +17,7 @@ from tests.transformers_5.loading import ANSWERED_ROWS, Ours, proved
 from tests.transformers_5.plain import Plain
 from tests.transformers_5.small_models import DECODERS, ENCODERS, GROUPED, TYPES, UNSHARED, VISION
 from trainer.batching.packing import idle_pack
-from trainer.models.forward.layers import use_memory_efficient
+from trainer.models.backbones.fused import use_memory_efficient
 from trainer.models.proof import prove
 
 LORA = ("lora.rank=4", "lora.alpha=6")

@@ -1,1 +1,1 @@
-"""Turns conversations and images into a model's inputs."""
+"""Turns conversations and images into a model's tokens and pixels."""

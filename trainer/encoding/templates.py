@@ -36,8 +36,8 @@ from core.rows.problems import RowProblem
 from core.rows.sample import Turn, Turns
 from trainer.encoding.chat import Chat, PairChat, Render, Sizes
 from trainer.encoding.frame import ANSWER, PLACEHOLDER, USER, Frame
-from trainer.encoding.image_inputs import ImageInputs
 from trainer.encoding.tokenizer import ConversationTokenizer
+from trainer.encoding.vision import ImageInputs
 
 NOT_BOOLEANS = ("yes", "no", "on", "off")
 

@@ -36,13 +36,13 @@ from torch import nn
 
 from core.architectures.scorer_layouts import HEAD_FILE
 from trainer.batching.packing import pack_rows
+from trainer.models.backbones.submodules import layers_of
 from trainer.models.networks import Model, Network, Policy
 from trainer.models.pretrained import Pretrained
 from trainer.models.probe_inputs import ExportDiffers, ProbeRow, plain_inputs, probe_rows
 from trainer.models.probes import BF16_TOLERANCE, FP32_TOLERANCE, evaluating
 from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK
-from trainer.models.submodules import layers_of
 from trainer.models.weights import Weights
 
 CPU = torch.device("cpu")

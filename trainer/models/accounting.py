@@ -28,7 +28,6 @@ import transformers
 
 from core.base.errors import BadInput, listing
 from trainer.models.stacks.current import STACK
-from trainer.models.stacks.weight_names import places_of
 
 LM_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 OLD_BUFFERS = (
@@ -120,7 +119,9 @@ def _refuse_quantized(names: Iterable[str]) -> None:
 
 def _places(names: Iterable[str], model: Any, wrapper: str = "") -> dict[str, TensorPlace]:
     sources = {name.removeprefix(wrapper): name for name in names}
-    return {name: TensorPlace(sources[name], *place) for name, place in places_of(sources, model).items()}
+    own = model.state_dict()
+    places = STACK.places_of(sorted(sources), model, own)
+    return {name: TensorPlace(sources[name], *place) for name, place in places.items() if place[0] in own}
 
 
 def _unwrapped(weights: Mapping[str, torch.Tensor], model: Any) -> tuple[str, dict[str, TensorPlace]]:

@@ -16,9 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 from core.base.errors import BadInput
 from core.recipe.schema import LoraSection
+from trainer.models.backbones.submodules import has_experts, name_of
 from trainer.models.networks import Network, Policy, Scorer
 from trainer.models.quantization import dequantized_weight
-from trainer.models.submodules import has_experts, name_of
 from trainer.models.weights import Weights, update_kept
 
 NAME = "default"

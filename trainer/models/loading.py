@@ -29,7 +29,7 @@ from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
 from core.stored.export import METADATA_FILE
 from trainer.models.accounting import LM_HEAD
-from trainer.models.forward.encoders import HEAD_LAYER, draw_head
+from trainer.models.backbones.encoders import HEAD_LAYER, draw_head
 from trainer.models.networks import (
     Model,
     Policy,

@@ -20,10 +20,11 @@ from core.protocol.findings import Computation
 from core.recipe.schema import MAX_LOGITS
 from trainer.attention.linear import use_our_linear
 from trainer.batching.packing import Pack
-from trainer.models.backbone import Backbone
-from trainer.models.forward.encoders import EncoderBackbone, last_linear
+from trainer.models.backbones.base import Backbone
+from trainer.models.backbones.decoders import backbone_of
+from trainer.models.backbones.encoders import EncoderBackbone, last_linear
+from trainer.models.backbones.submodules import name_of, with_submodule
 from trainer.models.stacks.current import STACK
-from trainer.models.submodules import with_submodule
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,42 @@ class Scorer(Network):
         """Returns a critic's value for each predicted token: the head's output on the token before it."""
         values: torch.Tensor = (self.backbone(pack, only_last=False).float() * self.head.weight.float()).sum(-1)
         return values[: sum(pack.predicted_counts[: pack.sequences])] + self.offset
+
+
+class LmHead(nn.Module):
+    """Turns hidden states into logits as the model's own `forward` does, with any scale or soft cap.
+
+    It is the whole model, with its base model replaced by one that returns its input.
+    """
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.out_features = module.get_output_embeddings().out_features
+        self.model = with_submodule(module, name_of(STACK.base_model(module), module), _PassThrough())
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.model(inputs_embeds=states[None], use_cache=False).logits.squeeze(0)
+        return logits
+
+
+class _PassThrough(nn.Module):
+    def forward(self, *_: Any, inputs_embeds: torch.Tensor, **__: Any) -> "_Output":
+        return _Output(inputs_embeds)
+
+    decoder = forward  # OPT calls its base model's decoder
+
+
+class _Output:
+    """Stands for any of transformers' output classes, with only the hidden states filled in."""
+
+    def __init__(self, states: torch.Tensor) -> None:
+        self.last_hidden_state = states
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 class CenteredHead(nn.Module):
@@ -186,7 +223,7 @@ class Model(Generic[AnyNetwork]):
 
 def as_scorer(module: Any, computation: Computation, head_weight: torch.Tensor, offset: float = 0.0) -> Model[Scorer]:
     """Puts a head on a decoder. If `module` is a classifier, the head becomes its own, and is saved with it."""
-    backbone, head = STACK.backbone(module, computation), nn.Linear(head_weight.shape[1], 1, bias=False, device="meta")
+    backbone, head = backbone_of(module, computation), nn.Linear(head_weight.shape[1], 1, bias=False, device="meta")
     head.weight = nn.Parameter(head_weight.detach().to(module.get_input_embeddings().weight))
     if hasattr(module, "score"):
         module.score = head
@@ -198,9 +235,12 @@ def as_encoder_scorer(classifier: Any, separator: int | None) -> Model[Scorer]:
 
 
 def as_policy(module: Any, computation: Computation) -> Model[Policy]:
-    has_huge_logits = module.config.model_type == "gpt_neox"
-    head = CenteredHead(module.get_output_embeddings()) if has_huge_logits else STACK.lm_head(module)
-    return Model(module, Policy(STACK.backbone(module, computation), head))
+    head: nn.Module
+    if module.config.model_type == "gpt_neox":
+        head = CenteredHead(module.get_output_embeddings())
+    else:
+        head = module.get_output_embeddings() if STACK.has_plain_lm_heads else LmHead(module)
+    return Model(module, Policy(backbone_of(module, computation), head))
 
 
 def head_width(module: Any) -> int:

@@ -29,7 +29,6 @@ from core.architectures.scorer_layouts import ADAPTER_PREFIX, HEAD_NAMES
 from core.base.errors import BadInput, listing
 from trainer.models.accounting import LM_HEAD, is_tied, set_tied
 from trainer.models.stacks.current import STACK
-from trainer.models.stacks.weight_names import refresh_ties
 from trainer.models.weights import Weights, merged_in_bf16
 
 WRONG_BASE = (
@@ -176,7 +175,7 @@ def _tie_if_equal(module: Any) -> None:
     is_equal = head.weight.equal(embedding.weight)
     head.weight = embedding.weight if is_equal else head.weight
     set_tied(module.config, is_equal)
-    refresh_ties(module)
+    STACK.refresh_ties(module)
 
 
 def _without_lm_head(

@@ -32,8 +32,8 @@ from core.recipe.schema import ModelSection
 from core.stored.export import METADATA_FILE, ExportMetadata
 from trainer.batching.pixels import ImagePixels
 from trainer.encoding.chat import Chat
-from trainer.encoding.image_inputs import ImageInputs
 from trainer.encoding.templates import pair_chat, text_chat, vision_chat
+from trainer.encoding.vision import ImageInputs
 from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK
 
@@ -104,13 +104,19 @@ class Pretrained:
     @property
     def cost_of_image_token(self) -> float:
         """The vision encoder's work for one image token, where 1 is that of training the linear layers on a token."""
-        if not self.is_multimodal:
+        if not (family := STACK.vision_family(self.config)):
             return 0.0
         encoder, text = self.config.vision_config, self.config.text_config
-        patches = getattr(self.config, "scale_factor", getattr(encoder, "spatial_merge_size", 1)) ** 2
+        patches = family.patches_per_token(self.config)
         layers = getattr(encoder, "depth", None) or encoder.num_hidden_layers
         forward_only = layers * getattr(encoder, "embed_dim", encoder.hidden_size) ** 2 / 3
         return float(patches * forward_only / (text.num_hidden_layers * text.hidden_size**2))
+
+    @property
+    def can_keep_features(self) -> bool:
+        """Whether the vision encoder runs apart from the rest of the model, so that its output can be kept."""
+        family = STACK.vision_family(self.config)
+        return bool(family and family.tower_name(self.config))
 
     def pixels(self, images: Sequence[Image]) -> list[ImagePixels]:
         return list(map(self.images.pixels, images)) if self.images else []

@@ -1,4 +1,4 @@
-"""Proves that a prefix may be shared in an architecture, by comparing a pack with plain transformers.
+"""Proves which savings leave an architecture's results unchanged, by comparing a pack with plain transformers.
 
 It runs on a shrunken copy with random weights, in fp32. The rows are longer than the copy's window, have up to three
 responses, and have images if the model takes them. Both the log-probabilities and the gradients must agree.
@@ -13,7 +13,8 @@ The check builds a copy with every layer of the model, but with two heads, rando
 packs three rows that are longer than that window, with images if the model takes them, and compares them with plain
 transformers on each whole sequence. In fp32, the log-probabilities and the gradients must agree to a relative 1e-4. It
 takes seconds for most models, and minutes for some with recurrent layers, and is cached. The same check decides whether
-our memory-efficient norm and activation may replace the model's own.
+our norm, activation and rotation may replace the model's own, and whether a scorer's last layer may skip the tokens
+that are not scored.
 
 A model that fails, or of which no small copy can be built, is computed unshared. The run says why, and the receipt has
 `shares_prefix: false`. The result is the same, but it costs more:
@@ -24,6 +25,8 @@ A model that fails, or of which no small copy can be built, is computed unshared
 """
 
 import copy
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +36,9 @@ from core.base.errors import BadInput
 from core.protocol.findings import Computation
 from trainer.batching.packing import pack_rows
 from trainer.batching.pixels import ImagePixels
-from trainer.models.forward.backbones import backbone_of
-from trainer.models.forward.family import vision_family
-from trainer.models.forward.lm_head import LmHead
-from trainer.models.forward.shrinking import ORDINARY_TOKENS, shrunken
-from trainer.models.networks import Policy
+from trainer.models.backbones.decoders import backbone_of
+from trainer.models.networks import AS_PRETRAINED, LmHead, Policy
+from trainer.models.stacks.current import STACK
 
 TOLERANCE = 1e-4
 """On the relative error. Rounding gives about 1e-6, and a token that sees what it should not gives 1e-2 or more."""
@@ -46,6 +47,32 @@ WHOLE_TOLERANCE = 1e-2
 MAX_PARAMETERS = 200_000_000
 ROWS = ((11, (9, 12, 3), 2), (2, (13, 2), 0), (12, (1,), 1))
 """Each row's text tokens in the prefix, the lengths of its suffixes, and its number of images."""
+WAYS = (
+    Computation(memory_efficient=True, short_last_layer=True),
+    Computation(memory_efficient=True),
+    Computation(),
+    Computation(shares_prefix=False, memory_efficient=True),
+    Computation(shares_prefix=False),
+)
+"""They are tried in this order."""
+
+HEADS = 2
+VOCABULARY = 96
+ORDINARY_TOKENS = range(3, 64)
+"""The special tokens that had larger ids get the ids above these."""
+NEXT_TOKEN = ORDINARY_TOKENS.start
+"""It is predicted from each sequence's last token, whose state is computed as a scorer's is."""
+WINDOW = 8
+CEILINGS = {
+    r"(\w+_)?(intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|n_inner|d_ff|dff)": 32,
+    r"num_experts|num_local_experts|n_routed_experts|moe_num_experts": 16,
+    r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
+    r"(\w+_)?window(_size)?|attention_chunk_size|local_attention|index_topk|floor_scale": WINDOW,
+    r"(mamba_)?(chunk_size|d_state)|(ssm_)?state_size": 8,
+    r"(q|kv)_lora_rank": 32,
+    r"linear_num_key_heads": 1,
+    r"linear_num_value_heads": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +84,7 @@ class ProofRow:
 @dataclass(frozen=True)
 class Result:
     log_probs: torch.Tensor
+    """For each sequence, those of its tokens but the first, and then that of `NEXT_TOKEN`."""
     gradients: dict[str, torch.Tensor]
 
 
@@ -71,21 +99,15 @@ def prove(model_class: Any, config: Any) -> Computation:
         except Exception as error:  # a model's own code can raise anything on sizes that it does not expect
             return Computation(shares_prefix=False, why_unshared=f"no small copy of it runs ({_first_line(error)})")
         # The first row's first two sequences share a prefix, where a causal model must predict the same.
-        first, second = expected.log_probs.split([len(each) - 1 for row in rows for each in row.sequences])[:2]
+        first, second = expected.log_probs.split([len(each) for row in rows for each in row.sequences])[:2]
         is_causal, why_unshared = torch.allclose(first[: ROWS[0][0] - 1], second[: ROWS[0][0] - 1], atol=1e-3), ""
-        for shares_prefix in (True, False):
-            for memory_efficient in (True, False):
-                way = Computation(
-                    shares_prefix=shares_prefix,
-                    memory_efficient=memory_efficient,
-                    why_unshared=why_unshared,
-                    is_causal=is_causal,
-                )
-                if not (fault := _fault(copy.deepcopy(plain), way, rows, expected)):
-                    return way
-            why_unshared = fault
+        for way in WAYS:
+            if not (fault := _fault(copy.deepcopy(plain), way, rows, expected)):
+                reason = "" if way.shares_prefix else why_unshared
+                return way.model_copy(update={"why_unshared": reason, "is_causal": is_causal})
+            why_unshared = fault if way.shares_prefix else why_unshared
     raise BadInput(
-        f"Scorewright cannot compute the architecture {config.model_type}: even on whole sequences, {why_unshared}.",
+        f"Scorewright cannot compute the architecture {config.model_type}: even on whole sequences, {fault}.",
         "docs/reference/models.md lists the types that are tested.",
         cause="cannot_compute",
     )
@@ -130,7 +152,7 @@ def _random_rows(config: Any) -> list[ProofRow]:
     def text(count: int) -> list[int]:
         return torch.randint(ORDINARY_TOKENS.start, ORDINARY_TOKENS.stop, (count,)).tolist()
 
-    family, rows = vision_family(config), []
+    family, rows = STACK.vision_family(config), []
     for prefix_tokens, suffixes, image_count in ROWS:
         samples = [family.sample_image(config, index) for index in range(image_count)] if family else []
         prefix = [token for _, tokens in samples for token in (*text(1), *[config.image_token_id] * tokens)]
@@ -141,7 +163,7 @@ def _random_rows(config: Any) -> list[ProofRow]:
 
 
 def _plain_result(module: Any, rows: list[ProofRow]) -> Result:
-    family, log_probs = vision_family(module.config), []
+    family, log_probs = STACK.vision_family(module.config), []
     for row in rows:
         for sequence in row.sequences:
             tokens, arguments = torch.tensor([sequence]), {}
@@ -149,17 +171,20 @@ def _plain_result(module: Any, rows: list[ProofRow]) -> Result:
                 arguments = family.arguments(row.images)
                 if family.token_types_option:
                     arguments[family.token_types_option] = (tokens == module.config.image_token_id).long()
-            logits = module(input_ids=tokens, use_cache=False, **arguments).logits[0, :-1].float()
-            log_probs.append(logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0])
+            logits = module(input_ids=tokens, use_cache=False, **arguments).logits[0].float()
+            log_probs.append(logits.log_softmax(-1).gather(1, torch.tensor([*sequence[1:], NEXT_TOKEN])[:, None])[:, 0])
     return _with_gradients(module, torch.cat(log_probs))
 
 
 def _our_result(module: Any, way: Computation, rows: list[ProofRow]) -> Result:
     targets = [[(1, len(sequence))] for row in rows for sequence in row.sequences]
-    image_token_id = module.config.image_token_id if vision_family(module.config) else None
+    image_token_id = module.config.image_token_id if STACK.vision_family(module.config) else None
     sequences, images = [row.sequences for row in rows], [row.images for row in rows]
     pack = pack_rows(sequences, image_token_id, images, targets, across_rows=way.shares_prefix)
-    return _with_gradients(module, Policy(backbone_of(module, way), LmHead(module))(pack).token_log_probs)
+    policy = Policy(backbone_of(module, way), LmHead(module))
+    within = policy(pack).token_log_probs.split(pack.predicted_counts)
+    after = policy.logits(policy.backbone(pack, only_last=True), AS_PRETRAINED).log_softmax(-1)[:, NEXT_TOKEN, None]
+    return _with_gradients(module, torch.cat([each for pair in zip(within, after, strict=True) for each in pair]))
 
 
 def _with_gradients(module: Any, log_probs: torch.Tensor) -> Result:
@@ -174,3 +199,57 @@ def _with_gradients(module: Any, log_probs: torch.Tensor) -> Result:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:160] or type(error).__name__
+
+
+def shrunken(config: Any) -> Any:
+    """Returns a config whose architecture runs in a second on a CPU.
+
+    Every layer is kept, with its kind, and so is the size of a head, which rotary settings depend on. Widths are cut.
+    So are windows and soft caps, until a few dozen tokens show their effect.
+    """
+    small = copy.deepcopy(config)
+    new_ids: dict[int, int] = {}
+    for part in _parts(small):
+        _narrow(part)
+        for key, value in list(vars(part).items()):
+            if re.fullmatch(r"\w+_token_(id|index)", key) and type(value) is int and value >= ORDINARY_TOKENS.start:
+                setattr(part, key, new_ids.setdefault(value, ORDINARY_TOKENS.stop + len(new_ids)))
+            elif re.fullmatch(r"(\w+_)?vocab_size(_per_layer_input)?", key) and type(value) is int:
+                # The tokens' vocabulary may have to grow. Another, such as that of segments, need not.
+                setattr(part, key, VOCABULARY if key.startswith("vocab_size") else min(value, VOCABULARY))
+            elif key.endswith("softcapping") and value:
+                setattr(part, key, 1.0)
+            elif part is not getattr(small, "vision_config", None) or "window" not in key:  # there it counts pixels
+                _lower(part, key, value)
+    if family := STACK.vision_family(small):
+        family.fit_shrunken(small)
+    return small
+
+
+def _parts(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from _parts(part)
+
+
+def _narrow(config: Any) -> None:
+    """Keeps two heads, and one head of keys if they were grouped."""
+    heads_key = next((key for key in ("num_attention_heads", "num_heads") if hasattr(config, key)), "")
+    width_key = "embed_dim" if hasattr(config, "embed_dim") else "hidden_size"
+    heads, width = getattr(config, heads_key, None), getattr(config, width_key, None)
+    if type(heads) is int and type(width) is int and heads > HEADS:
+        narrow = width // heads * HEADS
+        narrow += -narrow % 8 if vars(config).get("head_dim") else 0  # the experts' kernel needs aligned rows
+        if getattr(config, "word_embed_proj_dim", None) == width:
+            config.word_embed_proj_dim = narrow
+        setattr(config, width_key, narrow)
+        setattr(config, heads_key, HEADS)
+        if key_heads := getattr(config, "num_key_value_heads", None):
+            config.num_key_value_heads = HEADS if key_heads == heads else 1
+
+
+def _lower(config: Any, key: str, value: object) -> None:
+    for pattern, ceiling in CEILINGS.items():
+        if re.fullmatch(pattern, key) and type(value) is int and value > ceiling:
+            setattr(config, key, ceiling)

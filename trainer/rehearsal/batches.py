@@ -1,5 +1,6 @@
 """Makes up a rank's batch from the sizes of its rows."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,8 +15,6 @@ from core.rows.sample import Labels, Sample, StoredImage
 from trainer.batching.batches import Batch, MicroBatch, Prompt, PromptBatch, Rows
 from trainer.batching.packing import Pack, idle_pack, pack_rows
 from trainer.batching.pixels import ImagePixels
-from trainer.models.forward.family import ForwardVision
-from trainer.models.layer_backbone import LayerBackbone
 from trainer.models.networks import Network
 from trainer.models.stacks.current import STACK
 from trainer.rehearsal.meta_models import config_of
@@ -96,31 +95,38 @@ class MadeUpBatches:
         return pack
 
     def _images(self, tokens: int, network: Network) -> tuple[ImagePixels, ...]:
-        """A model's own vision encoder branches on values, so it gets none. It is frozen, and keeps no activations."""
-        if not (tokens and _has_our_encoder(network)):
+        """Returns copies of one image, which make this many tokens.
+
+        There are none if no number of them does, or if only the model's `forward` takes images, as that branches on
+        values. The vision encoder is frozen, and keeps no activations.
+        """
+        if not (tokens and network.backbone.image_encoder):
             return ()
-        return (ImagePixels(self._pixels[: tokens // self._job.rehearsal.tokens_per_tile]),)
+        image, its_tokens = self._sample_image
+        if tokens % its_tokens:
+            return ()
+        return tuple(replace(image, values=each) for each in self._pixels[: tokens // its_tokens])
 
     def _decoded_images(self, passes: Passes) -> torch.Tensor:
         """Allocates all the pixels that a rank holds in host memory, assuming the rehearsed rows are typical."""
-        rehearsal, config = self._job.rehearsal, self._config
         if not (tokens := sum(row.image_tokens for rows in passes for row in rows)):
             return torch.empty(0)
-        tokens = max(tokens, tokens * rehearsal.rows_in_memory // sum(map(len, passes)))
-        if isinstance(family := STACK.vision_family(config), ForwardVision):
-            image, its_tokens = family.sample_image(config, 0)
-            return torch.empty(tokens, image.values.numel() // its_tokens, device="cpu")
-        side = config.vision_config.image_size
-        return torch.empty(tokens // rehearsal.tokens_per_tile, 3, side, side, device="cpu")
+        tokens = max(tokens, tokens * self._job.rehearsal.rows_in_memory // sum(map(len, passes)))
+        image, its_tokens = self._sample_image
+        return torch.empty(math.ceil(tokens / its_tokens), *image.values.shape, device="cpu")
+
+    @cached_property
+    def _sample_image(self) -> tuple[ImagePixels, int]:
+        """An image that has only a shape, and its number of tokens."""
+        family = STACK.vision_family(self._config)
+        assert family
+        with torch.device("meta"):
+            return family.sample_image(self._config, 0)
 
 
 def response(number: int, length: int) -> list[int]:
     """Returns tokens that share no prefix with a row's other responses."""
     return [TEXT_TOKEN - number] * length
-
-
-def _has_our_encoder(network: Network) -> bool:
-    return isinstance(network.backbone, LayerBackbone) and network.backbone.image_encoder is not None
 
 
 def _labels(row: RowSize) -> Labels:

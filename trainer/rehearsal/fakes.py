@@ -88,7 +88,6 @@ def device_kernels(recipe: Recipe) -> Iterator[None]:
         patch.object(torch, "autocast", lambda *_, **__: nullcontext()),  # RoPE uses it only to disable autocast
         patch("trainer.attention.plain.causal_lower_right", lambda *sizes: sizes),
         patch("trainer.attention.plain.scaled_dot_product_attention", attention),
-        patch("trainer.models.vision_encoder.scaled_dot_product_attention", attention),
         patch.object(functional, "scaled_dot_product_attention", attention),
         # Like the real one, this keeps its inputs, and gives every expert's weights a gradient.
         patch.object(functional, "grouped_mm", lambda tokens, weights, offs: tokens @ weights[0], create=True),

@@ -87,7 +87,7 @@ class MemoryTracker(TorchDispatchMode):
         if is_move and on_host == self._is_on_host(args[0]) and kwargs.get("dtype") in (None, args[0].dtype):
             return aten.alias(args[0])
         result = func(*args, **kwargs)
-        if not (func.is_view or "empty" in func.__name__):
+        if not (func.is_view or func is aten._unsafe_view.default or "empty" in func.__name__):
             self._count_launch(func, inputs, is_move=bool(is_move) or func is aten.copy_.default, on_host=on_host)
         # DeepSpeed keeps placeholders of the parameters, which are on the meta device in a real run too.
         is_placeholder = func is aten.zeros_like.default and target == torch.device("meta")

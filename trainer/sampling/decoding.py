@@ -8,7 +8,7 @@ import torch
 
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack, newest_tokens, send
-from trainer.models.backbone import Backbone
+from trainer.models.backbones.base import Backbone
 
 
 class Decoding(ABC):

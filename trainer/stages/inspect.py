@@ -16,11 +16,10 @@ from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from trainer.attention.linear import quantizable
 from trainer.batching.packing import pack_rows
-from trainer.models.forward.family import vision_family
+from trainer.models.backbones.submodules import has_experts
 from trainer.models.networks import Network, Policy
 from trainer.models.pretrained import prove_computation
 from trainer.models.stacks.current import STACK
-from trainer.models.submodules import has_experts
 from trainer.rehearsal.fakes import device_kernels
 from trainer.rehearsal.memory import DEVICE, MemoryTracker
 from trainer.rehearsal.meta_models import MetaModelFactory
@@ -55,9 +54,10 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
             "Train it as an rm or a cm.",
             cause="not_causal",
         )
-    # Count before quantizing, which changes the weights' shapes.
+    # Count before quantizing, which changes the weights' shapes, and measure whole layers.
+    whole_layers = computation.model_copy(update={"short_last_layer": False})
     factory = MetaModelFactory(
-        config, recipe.changed("lora", quantize=None).changed("compute", recompute_layers=0), computation
+        config, recipe.changed("lora", quantize=None).changed("compute", recompute_layers=0), whole_layers
     )
     try:
         model = factory.policy() if is_policy else factory.scorer()
@@ -67,7 +67,7 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
             "docs/reference/models.md lists the types that are tested.",
             cause="cannot_build",
         ) from error
-    network, text, family = model.network, config.get_text_config(), vision_family(config)
+    network, text, family = model.network, config.get_text_config(), STACK.vision_family(config)
     trained = [each for each in network.parameters() if each.requires_grad]
     trainable, layers = sum(each.numel() for each in trained), network.backbone.layers
     everything = sum(each.numel() for each in {*model.module.parameters(), *network.parameters()})

@@ -20,7 +20,6 @@ from trainer.batching.batches import Batch, MicroBatch, Prompt, PromptBatch, Row
 from trainer.batching.packing import idle_pack, pack_rows
 from trainer.batching.pixels import ImagePixels
 from trainer.models.pretrained import Pretrained
-from trainer.models.stacks.current import STACK
 from trainer.runtime.ranks import Ranks
 
 MIN_COST_TO_KEEP = 0.25
@@ -32,7 +31,7 @@ class Images:
 
     def __init__(self, store: Path, pretrained: Pretrained, splits: Iterable[Examples], may_keep: bool) -> None:
         self._store, self._pretrained = store, pretrained
-        is_worth_it = STACK.can_keep_features and pretrained.cost_of_image_token >= MIN_COST_TO_KEEP
+        is_worth_it = pretrained.can_keep_features and pretrained.cost_of_image_token >= MIN_COST_TO_KEEP
         scanned = splits if may_keep and is_worth_it else ()
         uses = Counter(image.sha256 for each in scanned for at in range(len(each)) for image in each.row(at).images)
         self._repeated = {name for name, count in uses.items() if count > 1}

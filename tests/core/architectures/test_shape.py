@@ -17,7 +17,7 @@ from trainer.models.pretrained import open_pretrained
 
 
 def test_every_family_is_tested():
-    assert set(FAMILIES) == {name for name, each in ARCHITECTURES.items() if each.layer_family}
+    assert set(FAMILIES) == {name for name, each in ARCHITECTURES.items() if each.is_on_4_48}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -31,7 +31,7 @@ def source(tmp_path_factory):
         ("trainer/runtime/ranks.py", "THREADS = 2", ["training"]),
         ("trainer/models/adapters.py", "NAME = 'imported inside a function'", ["training"]),
         ("trainer/encoding/templates.py", "PLAIN_TEMPLATE = ' '", ["tokenizing", "training"]),
-        ("trainer/models/families/llava.py", "TOKENS = 1", ["tokenizing", "training"]),
+        ("trainer/encoding/gemma3.py", "TOKENS = 1", ["tokenizing", "training"]),
         ("harness/data/row_store.py", "SEED = 1", ["staging", "training"]),
         ("core/tables/delimited.py", "QUOTE = ''", ["staging", "training"]),
         ("core/rows/sample.py", "ROLE = 'user'", ["staging", "tokenizing", "training"]),

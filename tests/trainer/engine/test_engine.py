@@ -38,19 +38,19 @@ def test_deepspeed_does_not_change_the_scores_by_rounding_rope(models, in_bf16):
     pretrained, scorer, _, _ = in_bf16
     _, untouched = load(models("llava"), torch.bfloat16)
     assert torch.equal(
-        scorer.backbone.decoder.model.rotary_emb.inv_freq, untouched.backbone.decoder.model.rotary_emb.inv_freq
+        scorer.backbone.language_model.rotary_emb.inv_freq, untouched.backbone.language_model.rotary_emb.inv_freq
     )
     assert torch.equal(scorer(packed(pretrained, ROWS)).scores, untouched(packed(pretrained, ROWS)).scores)
 
 
 def test_the_7bs_first_rate_moves_the_masters_and_passes_the_check(in_bf16):
     _, scorer, engine, step = in_bf16
-    masters, norm = [each.clone() for each in engine.masters], scorer.backbone.decoder.model.norm.weight.clone()
+    masters, norm = [each.clone() for each in engine.masters], scorer.backbone.language_model.norm.weight.clone()
     step(0.0)
     assert all(map(torch.equal, masters, engine.masters))
     step(1.8e-7)
     assert len(masters) > 3 and not any(map(torch.equal, masters, engine.masters))
-    assert torch.equal(norm, scorer.backbone.decoder.model.norm.weight)
+    assert torch.equal(norm, scorer.backbone.language_model.norm.weight)
 
 
 @pytest.mark.parametrize("skipped", [1, -1])

@@ -19,6 +19,7 @@ from tests.support.jobs import train_job
 from tests.support.models import build_text_model, snippet_of
 from tests.support.packs import packed
 from tests.support.random_models import TEMPLATE, byte_tokenizer, language_model
+from trainer.batching.packing import pack_rows
 from trainer.export import export as saving
 from trainer.export.export import Exporter
 from trainer.export.settings_files import try_export
@@ -146,9 +147,9 @@ def test_an_adapter_that_peft_would_apply_otherwise_is_not_published(base, tmp_p
     monkeypatch.setattr(trained.model.module.peft_config["default"], "lora_alpha", 1)
     run = trained.export(tmp_path / "run")
     assert not run.adapter.exists() and "no adapter/" in trained.notes[-1]
-    torch.testing.assert_close(
-        logits_of(transformers.AutoModelForCausalLM.from_pretrained(run.model)), logits_of(trained.model.module)
-    )
+    policy, pack = trained.model.network, pack_rows([[range(3, 61)]], targets=[[(1, 58)]])
+    exported = logits_of(transformers.AutoModelForCausalLM.from_pretrained(run.model))
+    torch.testing.assert_close(exported[0], policy.head(policy.backbone(pack, only_last=False)))
 
 
 def logits_of(model):

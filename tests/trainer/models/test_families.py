@@ -78,6 +78,19 @@ def test_variants_of_an_architecture_match_too(models, tmp_path, name, settings)
     assert_parity(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("encoder", "layer", "strategy"), [("clip", 0, "default"), ("clip", 2, "default"), ("siglip", -1, "full")]
+)
+def test_llava_matches_with_other_vision_features(models, tmp_path, encoder, layer, strategy):
+    folder = shutil.copytree(models("llava"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["model_type"] = f"{encoder}_vision_model"
+    config |= {"vision_feature_layer": layer, "vision_feature_select_strategy": strategy}
+    transformers.LlavaForConditionalGeneration(transformers.LlavaConfig.from_dict(config)).save_pretrained(folder)
+    open_pretrained(folder, ModelSection()).processor.save_pretrained(folder)
+    assert_parity(folder)
+
+
 def test_a_huge_key_bias_like_pythias_costs_no_precision(models, tmp_path):
     build_text_model("gpt_neox", tmp_path)
     weights = load_file(tmp_path / "model.safetensors")

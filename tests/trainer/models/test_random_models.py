@@ -13,10 +13,9 @@ from core.architectures.scorer_layouts import head_settings
 from core.kinds import KINDS
 from core.protocol.findings import Computation
 from core.recipe.loading import override_recipe
-from core.recipe.schema import Recipe
 from tests.support.adapters import as_given_to_trainer
 from tests.support.models import scorer_from_card
-from tests.support.packs import packed, tokens_of
+from tests.support.packs import CPU_FP32, packed, tokens_of
 from tests.support.random_models import ROWS, log_probs_of, random_model
 from tests.transformers_5.loading import CPU, Ours
 from trainer.batching.packing import pack_rows
@@ -29,7 +28,7 @@ NEAR = {"atol": 2e-4, "rtol": 0}
 
 class Loaded(Ours):
     def __init__(self, folder, kind, *overrides):
-        self.kind, self.recipe = kind, override_recipe(Recipe(), ["train.precision=fp32", *overrides])
+        self.kind, self.recipe = kind, override_recipe(CPU_FP32, overrides)
         self.pretrained = open_pretrained(folder, self.recipe.model, Computation())
         factory = FromPretrained(self.pretrained, self.recipe, CPU, lambda note: None, KINDS[kind])
         self.model = factory.policy() if kind == "sft" else factory.scorer()

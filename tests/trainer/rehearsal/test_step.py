@@ -20,9 +20,7 @@ def launches(models):
     def count(rows, passes=1, **compute):
         disable_deepspeed_ops("cpu")
         config, own = json.loads((models("llama") / "config.json").read_text()), [RowSize(prefix=40, suffixes=(20, 10))]
-        rehearsal = Rehearsal(
-            config=config, tokens_per_tile=0, ranks=2, rows_in_memory=0, passes={0: [own * rows] * passes}
-        )
+        rehearsal = Rehearsal(config=config, ranks=2, rows_in_memory=0, passes={0: [own * rows] * passes})
         job = RehearseJob(
             kind="rm", recipe=Recipe().changed("compute", **compute), computation=Computation(), rehearsal=rehearsal
         )
@@ -60,7 +58,7 @@ def rehearse_rl(models, monkeypatch):
             prompts=[row(20, 25, 25, 25, 25)] * 3, scorers=[model] * 2, critics=[model] * 2 * (kind == "ppo")
         )
         keys = ["compute.micro_batch_tokens=100", "generation.responses=4", "generation.max_new_tokens=25", *keys]
-        rehearsal = Rehearsal(config=config, tokens_per_tile=0, ranks=2, rows_in_memory=0, passes={0: passes}, rl=rl)
+        rehearsal = Rehearsal(config=config, ranks=2, rows_in_memory=0, passes={0: passes}, rl=rl)
         recipe = override_recipe(Recipe(), ["compute.gpus=2", "loss.kl=0.1", *keys])
         update = Reinforcement._update_policy
 

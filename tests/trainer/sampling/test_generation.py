@@ -60,8 +60,8 @@ def test_a_response_depends_on_its_own_stream_and_not_on_its_batch(models, tmp_p
 def test_a_prompt_is_computed_once_and_a_finished_response_no_more(models, tmp_path):
     ours, computed, images = Ours(with_many_stops(models("llava"), tmp_path / "policy")), [], []
     backbone = ours.policy.backbone
-    backbone.layers[0].self_attn.k_proj.register_forward_hook(lambda _, inputs, __: computed.append(len(inputs[0])))
-    backbone.image_encoder.projector.register_forward_hook(lambda _, inputs, __: images.append(len(inputs[0])))
+    backbone.layers[0].self_attn.k_proj.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].shape[1]))
+    backbone.model.multi_modal_projector.register_forward_hook(lambda _, inputs, __: images.append(len(inputs[0])))
     responses = [each for own in ours.generate(responses=5) for each in own]
     prompts = sum(len(ours.request(row, 1).tokens) for row in range(4))
     assert sum(computed) == prompts + sum(len(each) - 1 for each in responses) and sum(images) == 3

@@ -9,7 +9,7 @@ import torch
 from core.reading.image_store import ImageStoreWriter
 from tests.support.models import noise_image
 from tests.support.packs import load
-from trainer.models import vision_encoder
+from trainer.models.backbones import image_encoder
 from trainer.training import loader as images
 
 
@@ -40,11 +40,13 @@ def test_kept_features_spare_the_encoder_and_change_no_bit(models, rows, tmp_pat
     monkeypatch.setattr(images, "MIN_COST_TO_KEEP", 0)
 
     def encoded(max_bytes):
-        monkeypatch.setattr(vision_encoder, "MAX_KEPT_BYTES", max_bytes)
+        monkeypatch.setattr(image_encoder, "MAX_KEPT_BYTES", max_bytes)
         (pretrained, scorer), calls = load(models("idefics3")), []
         pixels = [each for (each,) in images.Images(tmp_path / "store", pretrained, [rows], True).of_rows(rows)]
         encoder = scorer.backbone.image_encoder
-        encoder.vision_encoder.embeddings.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+        encoder.tower.embeddings.patch_embedding.register_forward_hook(
+            lambda _, inputs, __: calls.append(len(inputs[0]))
+        )
         return encoder(pixels), sum(calls) / len(pixels[0].values)
 
     (kept, with_room), (recomputed, with_none) = encoded(1 << 30), encoded(0)

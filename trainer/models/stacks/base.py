@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from core.architectures.table import ARCHITECTURES
 from core.protocol.findings import Computation
 from core.recipe.schema import StackName
-from trainer.encoding.image_inputs import VisionFamily
+from trainer.encoding.vision import VisionFamily
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
-
-    from trainer.models.backbone import Backbone
 
 LOCAL_ONLY = {"local_files_only": True, "trust_remote_code": False}
 MAX_SHARD = "5GB"
@@ -29,13 +29,17 @@ class StackApi(ABC):
     """What `from_pretrained` and a config call the dtype."""
     slow_image_option: ClassVar[str]
     """The argument with which a model card's code asks for the image processor that uses Pillow."""
-    can_keep_features: ClassVar[bool] = False
-    """Whether the vision encoder is run by our own code, which can keep an image's features."""
     tested_computation: ClassVar[Computation | None] = None
     """How every model is computed, if the stack has so few types that the tests prove it for each."""
+    has_plain_lm_heads: ClassVar[bool] = False
+    """Whether every model's logits are just the output of a linear layer."""
 
-    @abstractmethod
-    def vision_family(self, config: Any) -> VisionFamily | None: ...
+    def vision_family(self, config: Any) -> VisionFamily | None:
+        architecture = ARCHITECTURES.get(config.model_type)
+        if not (architecture and architecture.vision_family):
+            return None
+        family: VisionFamily = importlib.import_module(f"trainer.encoding.{architecture.vision_family}").FAMILY
+        return family
 
     @abstractmethod
     def language_model_class(self, config: Any) -> Any:
@@ -76,13 +80,29 @@ class StackApi(ABC):
     @abstractmethod
     def without_initialization(self) -> AbstractContextManager[None]: ...
 
-    @abstractmethod
-    def backbone(self, module: Any, computation: Computation) -> Backbone:
-        """Returns the backbone of a decoder, whichever head `module` has. It freezes any vision encoder."""
+    def base_model(self, module: Any) -> Any:
+        """Returns the model without its head. In a few classes, `base_model` fails to find it and returns the whole."""
+        return module.get_decoder() if module.base_model is module else module.base_model
 
     @abstractmethod
-    def lm_head(self, module: Any) -> nn.Module:
-        """Returns the module that turns hidden states, as (tokens, width), into logits."""
+    def set_attention(self, language_model: Any, name: str, attention: Callable[..., Any]) -> None:
+        """Registers a function that has transformers' attention interface, and makes the model's layers call it."""
+
+    @abstractmethod
+    def arguments_for_attention(self, packed_rows: object) -> dict[str, Any]:
+        """Returns the arguments of `forward` that carry `packed_rows` to that function."""
+
+    @abstractmethod
+    def use_fused_attention(self, tower: nn.Module) -> None:
+        """Makes a vision encoder that is given no mask use torch's fused attention."""
+
+    @abstractmethod
+    def places_of(self, names: Iterable[str], model: Any, own: dict[str, Any]) -> dict[str, tuple[str, bool]]:
+        """Returns each saved tensor's name in the model's state `own`, and whether it is split or joined on the way."""
+
+    @abstractmethod
+    def refresh_ties(self, model: Any) -> None:
+        """Call it after a change to `tie_word_embeddings`."""
 
     def config_to_load(self, config: Any) -> Any:
         """Returns the config itself, or its language model's if only that part of the model can be loaded."""

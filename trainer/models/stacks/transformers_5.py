@@ -1,7 +1,7 @@
-"""The transformers-5 stack, on which every model is computed by its own `forward`. See trainer/models/forward/."""
+"""The transformers-5 stack, which takes any causal language model, and so has to prove each."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,16 @@ import transformers
 from tokenizers import Tokenizer
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, apply_renamings
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    apply_renamings,
+    dot_natural_key,
+    rename_source_key,
+)
 from transformers.initialization import no_init_weights
 
 from core.base.errors import BadInput
-from core.protocol.findings import Computation
-from trainer.models.backbone import Backbone
-from trainer.models.forward.backbones import backbone_of, own_attention
-from trainer.models.forward.family import ForwardVision, vision_family
-from trainer.models.forward.lm_head import LmHead
 from trainer.models.stacks.base import LOCAL_ONLY, StackApi
 from trainer.models.stacks.portability import RENAMED_TYPES, make_processor_portable, portable_config
 
@@ -31,11 +32,8 @@ class Transformers5(StackApi):
     dtype_option = "dtype"
     slow_image_option = 'backend="pil"'
 
-    def vision_family(self, config: Any) -> ForwardVision | None:
-        return vision_family(config)
-
     def language_model_class(self, config: Any) -> Any:
-        if vision_family(config):
+        if self.vision_family(config):
             return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise BadInput(
@@ -87,11 +85,30 @@ class Transformers5(StackApi):
         context: AbstractContextManager[None] = no_init_weights()
         return context
 
-    def backbone(self, module: Any, computation: Computation) -> Backbone:
-        return backbone_of(module, computation)
+    def set_attention(self, language_model: Any, name: str, attention: Callable[..., Any]) -> None:
+        transformers.AttentionInterface.register(name, attention)
+        language_model.set_attn_implementation(name)
+        if language_model.config._attn_implementation != name:
+            raise NotImplementedError("its attention cannot be replaced")
 
-    def lm_head(self, module: Any) -> nn.Module:
-        return LmHead(module)
+    def arguments_for_attention(self, packed_rows: object) -> dict[str, Any]:
+        return {"packed_rows": packed_rows}
+
+    def use_fused_attention(self, tower: nn.Module) -> None:
+        """They all do by default."""
+
+    def places_of(self, names: Iterable[str], model: Any, own: dict[str, Any]) -> dict[str, tuple[str, bool]]:
+        changes, places = get_model_conversion_mapping(model), {}
+        renamings, converters = (
+            [each for each in changes if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+        )
+        for name in sorted(names, key=dot_natural_key):
+            target, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
+            places[name] = (name, False) if target not in own and name in own else (target, converter is not None)
+        return places
+
+    def refresh_ties(self, model: Any) -> None:
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
     def config_to_load(self, config: Any) -> Any:
         text = config.get_text_config()
@@ -103,11 +120,16 @@ class Transformers5(StackApi):
 
     def empty_model(self, model_class: Any, config: Any) -> Any:
         config = copy.deepcopy(config)  # a model writes its choice of attention there
-        config._attn_implementation = own_attention(config)
+        config._attn_implementation = _own_attention(config)
         return super().empty_model(model_class, config)
 
     def loading_options(self, config: Any, dtype: torch.dtype) -> dict[str, Any]:
-        return super().loading_options(config, dtype) | {"attn_implementation": own_attention(config)}
+        return super().loading_options(config, dtype) | {"attn_implementation": _own_attention(config)}
+
+
+def _own_attention(config: Any) -> str | None:
+    """Returns the attention to load a model with, or None for transformers' choice. SDPA cannot cap its logits."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
 def _as_saved(tokenizer: Any, folder: Path) -> Any:

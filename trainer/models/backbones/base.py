@@ -9,6 +9,7 @@ from torch import nn
 from core.recipe.schema import AttentionKernel
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
+from trainer.models.backbones.image_encoder import ImageEncoder
 
 
 class Backbone(nn.Module, ABC):
@@ -16,6 +17,8 @@ class Backbone(nn.Module, ABC):
     """How many of the first layers are recomputed in the backward pass."""
     kernel: AttentionKernel = "tiled"
     """The attention kernel, where the model uses our attention."""
+    image_encoder: ImageEncoder | None = None
+    """Set if images are embedded apart from the model's `forward`."""
     takes_kv_cache = False
     """Whether it generates through `with_kv_cache`. If not, a decoder generates through `with_own_cache`."""
 

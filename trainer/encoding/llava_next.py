@@ -8,9 +8,8 @@ from PIL.Image import Image
 
 from core.recipe.schema import ModelSection
 from trainer.batching.pixels import ImagePixels
-from trainer.encoding.llava import LlavaImageInputs, tokens_per_tile
-from trainer.models.forward.families.llava import Llava
-from trainer.models.forward.family import joined, random_tiles
+from trainer.encoding.llava import Llava, LlavaImageInputs, tokens_per_tile
+from trainer.encoding.vision import joined, random_tiles
 
 
 class LlavaNextImageInputs(LlavaImageInputs):
@@ -33,10 +32,16 @@ class LlavaNextImageInputs(LlavaImageInputs):
 
 
 class LlavaNext(Llava):
+    image_inputs = LlavaNextImageInputs
     projector = ("multi_modal_projector", "image_newline")
 
     def arguments(self, images: Sequence[ImagePixels]) -> dict[str, torch.Tensor]:
         return {"pixel_values": joined(images), "image_sizes": torch.tensor([image.size for image in images])}
+
+    def project(self, model: Any, features: torch.Tensor, images: Sequence[ImagePixels]) -> torch.Tensor:
+        by_image = model.multi_modal_projector(features).split([len(image.values) for image in images])
+        sizes, strategy = torch.tensor([image.size for image in images]), model.config.vision_feature_select_strategy
+        return torch.cat(model.pack_image_features(by_image, sizes, strategy, model.image_newline)[0])
 
     def image_tokens(self, config: Any) -> int:
         return max(_most_tokens(config, each) for each in config.image_grid_pinpoints)
@@ -59,4 +64,4 @@ def _most_tokens(config: Any, grid: Sequence[int]) -> int:
     return int(tokens_per_tile(config) + rows * (columns + 1))
 
 
-FAMILY = LlavaNext(image_inputs=LlavaNextImageInputs, ends_with_eos=True)
+FAMILY = LlavaNext()

@@ -7,32 +7,37 @@ from torch import nn
 
 from core.base.errors import BadInput
 from core.protocol.findings import Computation
-from trainer.attention.attend import PackedRows
 from trainer.attention.kv_cache import KvCache
 from trainer.batching.packing import Pack
 from trainer.batching.sequences import PaddedGroup, WholeSequences
-from trainer.models.backbone import Backbone
-from trainer.models.forward import attention
-from trainer.models.forward.family import vision_family
-from trainer.models.forward.layers import anchor, use_memory_efficient, wrap_layers
-from trainer.models.submodules import base_model_of, layers_of
+from trainer.models.backbones.attention import LayerRows, use_our_attention
+from trainer.models.backbones.base import Backbone
+from trainer.models.backbones.fused import use_fused_rotation, use_memory_efficient
+from trainer.models.backbones.image_encoder import ImageEncoder
+from trainer.models.backbones.layers import anchor, shorten_last_layer, wrap_layers
+from trainer.models.backbones.submodules import layers_of
+from trainer.models.stacks.current import STACK
 
 
-class ForwardBackbone(Backbone):
-    def __init__(self, module: Any, memory_efficient: bool) -> None:
+class DecoderBackbone(Backbone):
+    def __init__(self, module: Any, computation: Computation) -> None:
         super().__init__()
-        self.model = base_model_of(module)
-        self.vision = vision_family(module.config)
+        self.model = STACK.base_model(module)
+        self.vision = STACK.vision_family(module.config)
         if self.language_model is not self.model:
             trained = {*self.language_model.parameters(), *self._projector()}
             for parameter in self.model.parameters():
                 parameter.requires_grad_(parameter in trained)
-        if memory_efficient:
+        if computation.memory_efficient:
             use_memory_efficient(self.language_model)
+        if computation.short_last_layer:
+            shorten_last_layer(self.layers)
         wrap_layers(self.layers, lambda: self.recompute_layers)
 
     @property
     def language_model(self) -> Any:
+        if hasattr(self.model, "language_model"):
+            return self.model.language_model
         has_other_parts = self.model.config.get_text_config() is not self.model.config
         return self.model.get_decoder() if has_other_parts else self.model
 
@@ -44,7 +49,7 @@ class ForwardBackbone(Backbone):
         names = self.vision.projector if self.vision else ()
         return [each for name, each in self.model.named_parameters() if name.startswith(names)] if names else []
 
-    def train(self, mode: bool = True) -> "ForwardBackbone":
+    def train(self, mode: bool = True) -> "DecoderBackbone":
         """A frozen vision encoder never has dropout."""
         super().train(False)
         self.training = self.language_model.train(mode).training
@@ -65,31 +70,48 @@ class ForwardBackbone(Backbone):
         return self.positions(pack).flatten(0, -2)[0, pack.last_tokens]  # a text token's are all the same
 
 
-class SharedBackbone(ForwardBackbone):
+class SharedBackbone(DecoderBackbone):
+    """Gives the model a whole pack as one sequence, which our attention takes apart."""
+
     takes_kv_cache = True
 
-    def __init__(self, module: Any, memory_efficient: bool) -> None:
-        super().__init__(module, memory_efficient)
-        self.language_model.set_attn_implementation(attention.NAME)
-        if self.language_model.config._attn_implementation != attention.NAME:
-            raise NotImplementedError("its attention cannot be replaced")
+    def __init__(self, module: Any, computation: Computation) -> None:
+        super().__init__(module, computation)
+        self._has_short_last_layer = computation.short_last_layer
+        use_our_attention(self.language_model)
+        if computation.memory_efficient:
+            use_fused_rotation(self.language_model)
+        if self.vision and (tower_name := self.vision.tower_name(module.config)):
+            self.image_encoder = ImageEncoder(self.model, self.vision, tower_name)
 
     def with_kv_cache(self, pack: Pack, cache: KvCache) -> torch.Tensor:
         return self.states(pack, True, cache)
 
     def states(self, pack: Pack, only_last: bool, cache: KvCache | None = None) -> torch.Tensor:
-        vision, images = self.vision, [image for row in pack.images for image in row]
-        states: torch.Tensor = self.model(
-            input_ids=pack.token_ids[None],
-            position_ids=self.positions(pack),
-            use_cache=False,
-            packed_rows=PackedRows(pack.rows, self.kernel, cache, bool(vision and vision.attends_within_images)),
-            **(vision.arguments(images) if vision and images else {}),
-        ).last_hidden_state
-        return states.squeeze(0).index_select(0, pack.last_tokens if only_last else pack.predictors)
+        wanted = pack.last_tokens if only_last else pack.predictors
+        is_short = self._has_short_last_layer and not (cache and cache.is_decoding)
+        within_images = bool(self.vision and self.vision.attends_within_images)
+        rows = LayerRows(pack.rows, self.kernel, cache, within_images, wanted if is_short else None, only_last)
+        model, inputs = self._model_and_inputs(pack)
+        output = model(
+            **inputs, position_ids=self.positions(pack), use_cache=False, **STACK.arguments_for_attention(rows)
+        )
+        states: torch.Tensor = output.last_hidden_state.squeeze(0)
+        return states if is_short else states.index_select(0, wanted)
+
+    def _model_and_inputs(self, pack: Pack) -> tuple[Any, dict[str, torch.Tensor]]:
+        """With an image encoder, the images are embedded here, and only the language model is left to run."""
+        images = [image for row in pack.images for image in row]
+        if not self.image_encoder:
+            pixels = self.vision.arguments(images) if self.vision and images else {}
+            return self.model, {"input_ids": pack.token_ids[None], **pixels}
+        embeddings = self.language_model.get_input_embeddings()(pack.token_ids)
+        if images:
+            embeddings = embeddings.index_copy(0, pack.image_slots, self.image_encoder(images))
+        return self.language_model, {"inputs_embeds": embeddings[None]}
 
 
-class UnsharedBackbone(ForwardBackbone):
+class UnsharedBackbone(DecoderBackbone):
     """Gives the model ordinary batches, so it needs to know nothing about how tokens interact."""
 
     def states(self, pack: Pack, only_last: bool) -> torch.Tensor:
@@ -123,10 +145,7 @@ class UnsharedBackbone(ForwardBackbone):
         return arguments
 
 
-def backbone_of(module: Any, computation: Computation) -> ForwardBackbone:
-    return (SharedBackbone if computation.shares_prefix else UnsharedBackbone)(module, computation.memory_efficient)
-
-
-def own_attention(config: Any) -> str | None:
-    """Returns the attention to load a model with, or None for transformers' choice. SDPA cannot cap its logits."""
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+def backbone_of(module: Any, computation: Computation) -> DecoderBackbone:
+    """Returns the backbone of a decoder, whichever head `module` has. It freezes any vision encoder."""
+    computation = STACK.tested_computation or computation
+    return (SharedBackbone if computation.shares_prefix else UnsharedBackbone)(module, computation)

@@ -14,11 +14,6 @@ from typing import Any
 from torch import nn
 
 
-def base_model_of(module: Any) -> Any:
-    """Returns the model without its head. In a few classes, `base_model` fails to find it and returns the whole."""
-    return module.get_decoder() if module.base_model is module else module.base_model
-
-
 def layers_of(language_model: nn.Module) -> nn.ModuleList:
     """Returns the model's list of layers, which is the list that holds the most parameters."""
     lists = (each for each in language_model.modules() if isinstance(each, nn.ModuleList))

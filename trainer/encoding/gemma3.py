@@ -8,8 +8,7 @@ from PIL.Image import Image
 
 from core.recipe.schema import ModelSection
 from trainer.batching.pixels import ImagePixels
-from trainer.encoding.image_inputs import ImageInputs
-from trainer.models.forward.family import ForwardVision, joined, random_tiles
+from trainer.encoding.vision import ImageInputs, VisionFamily, joined, random_tiles
 
 
 class Gemma3ImageInputs(ImageInputs):
@@ -26,13 +25,22 @@ class Gemma3ImageInputs(ImageInputs):
         return ImagePixels(self.process([image])["pixel_values"])
 
 
-class Gemma3(ForwardVision):
+class Gemma3(VisionFamily):
+    image_inputs = Gemma3ImageInputs
     projector = ("multi_modal_projector",)
     token_types_option = "token_type_ids"
     attends_within_images = True
 
     def arguments(self, images: Sequence[ImagePixels]) -> dict[str, torch.Tensor]:
         return {"pixel_values": joined(images)}
+
+    def tower_name(self, config: Any) -> str:
+        return "vision_tower"
+
+    def patches_per_token(self, config: Any) -> int:
+        return int(
+            (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.mm_tokens_per_image
+        )
 
     def image_tokens(self, config: Any) -> int:
         return int(config.mm_tokens_per_image)
@@ -44,4 +52,4 @@ class Gemma3(ForwardVision):
         return ImagePixels(random_tiles(1, config)), self.image_tokens(config)
 
 
-FAMILY = Gemma3(image_inputs=Gemma3ImageInputs)
+FAMILY = Gemma3()

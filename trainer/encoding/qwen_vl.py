@@ -11,8 +11,7 @@ from core.recipe.schema import ModelSection
 from core.rows.problems import RowProblem
 from trainer.batching.packing import Pack, send
 from trainer.batching.pixels import ImagePixels
-from trainer.encoding.image_inputs import ImageInputs
-from trainer.models.forward.family import ForwardVision, joined
+from trainer.encoding.vision import ImageInputs, VisionFamily, joined
 
 MAX_IMAGE_TOKENS = 16384
 """What the published processors allow."""
@@ -44,7 +43,8 @@ class QwenImageInputs(ImageInputs):
         return ImagePixels(processed["pixel_values"], (rows, columns))
 
 
-class QwenVl(ForwardVision):
+class QwenVl(VisionFamily):
+    image_inputs = QwenImageInputs
     projector = ("visual.merger", "visual.deepstack_merger_list")
     token_types_option = "mm_token_type_ids"
 
@@ -70,6 +70,9 @@ class QwenVl(ForwardVision):
     def image_tokens(self, config: Any) -> int:
         return MAX_IMAGE_TOKENS
 
+    def patches_per_token(self, config: Any) -> int:
+        return int(config.vision_config.spatial_merge_size) ** 2
+
     def pixels_per_token(self, config: Any) -> int:
         return int(config.vision_config.patch_size * config.vision_config.spatial_merge_size) ** 2
 
@@ -89,4 +92,4 @@ def _grids(sizes: Sequence[tuple[int, int]]) -> torch.Tensor:
     return torch.tensor([(1, *size) for size in sizes])
 
 
-FAMILY = QwenVl(image_inputs=QwenImageInputs)
+FAMILY = QwenVl()

@@ -8,9 +8,9 @@ from torch import nn
 
 from trainer.batching.packing import Pack
 from trainer.batching.sequences import WholeSequences
-from trainer.models.backbone import Backbone
-from trainer.models.forward.layers import wrap_layers
-from trainer.models.submodules import layers_of, name_of, with_submodule
+from trainer.models.backbones.base import Backbone
+from trainer.models.backbones.layers import wrap_layers
+from trainer.models.backbones.submodules import layers_of, name_of, with_submodule
 
 HEAD_LAYER = re.compile(r"(classifier|pre_classifier|head|(\w+\.)?pooler)(?=\.|$)")
 """Matches the layers that a classifier adds to a pretrained encoder."""

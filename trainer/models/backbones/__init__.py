@@ -1,0 +1,1 @@
+"""Runs a model without its head, by its own `forward`."""
