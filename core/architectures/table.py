@@ -31,10 +31,12 @@ cross-encoder. No Qwen, Gemma, Phi, OLMo or Granite weights have.
 
 Reference: models > Stacks
 
-A stack is a hash-locked set of the trainer's packages. Both have the same torch and DeepSpeed. `model.stack=auto` takes
-`transformers-4.48` for the types that it trains, unless transformers 5 saved the model, and otherwise `transformers-5`
-(5.27.1). The run says why. `transformers-4.48` refuses a config whose RoPE settings are only in `rope_parameters`, as
-it would ignore them.
+A stack is a hash-locked set of the trainer's packages. Both have the same torch and DeepSpeed, and compute a model by
+its own `forward`, with our attention registered in it. That honours the model's scale, soft caps and attention within
+an image. `model.stack=auto` takes `transformers-4.48` for the types that it trains, unless transformers 5 saved the
+model, and otherwise `transformers-5` (5.27.1). The run says why. `transformers-4.48` refuses a config whose RoPE
+settings are only in `rope_parameters`, as it would ignore them. On it, a row must also fit in the model's sliding
+window. On `transformers-5` the window is honoured, and does not limit a row.
 
 The receipt records the stack, and `resume`, `replay` and `bundle` use it. The scoring commands choose one as `train`
 does. If one of their models needs `transformers-5`, they all run on it, and the command says so.

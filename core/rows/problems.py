@@ -71,7 +71,8 @@ an empty prompt or an unreadable image, or the chat template rejects it.
 These rows are dropped:
 
 - `identical`: the responses are the same, or become so after tokenizing or truncation.
-- `too_long`: it is longer than `data.max_length` or the model's context. See `data.too_long`.
+- `too_long`: it is longer than `data.max_length`, the model's context or, on `transformers-4.48`, its sliding window.
+  See `data.too_long`.
 - `tied`: unless `loss.ties=train`.
 - `unlabelled`: it has no label yet.
 - `unpaired`: a rated response has no other to compare.

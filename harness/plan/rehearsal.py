@@ -16,9 +16,9 @@ one of these:
 
 The estimates and the rehearsal assume that no rows share tokens, and leave out kept image features and, in RL, each
 scorer's pixels for one step. The rehearsal does not count kernel workspaces or allocator fragmentation, and does not
-cover evaluation or saving. On `transformers-5` it leaves out the vision encoder's temporaries and the projector's
-activations, and it cannot run a model whose code branches on values. With more than 8 ranks, it rehearses the first,
-the last, and the six others that keep the most gradients.
+cover evaluation or saving. Where only the model's own `forward` takes its images, as in Qwen-VL, it leaves out the
+vision encoder's temporaries and the projector's activations. It cannot run a model whose code branches on values. With
+more than 8 ranks, it rehearses the first, the last, and the six others that keep the most gradients.
 
 Reference: json > plan > With --rehearse
 
