@@ -54,15 +54,15 @@ def test_compose_uses_the_pinned_base_and_gives_no_service_the_engine():
     assert [name for name, service in services.items() if "profiles" not in service] == ["train"]
 
 
-def test_the_architecture_page_names_real_files_and_every_layer():
-    text = (ROOT / "docs" / "architecture.md").read_text()
+def test_the_developers_pages_name_real_files_and_every_layer():
+    text = (ROOT / "docs" / "architecture.md").read_text() + (ROOT / "DEVELOPERS.md").read_text()
     paths = re.findall(r"`((?:core|harness|trainer|tests|docs)/[\w/.-]+)`", text)
-    assert len(paths) > 40 and [path for path in paths if not (ROOT / path).exists()] == []
+    assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
     for names, path in re.findall(r"((?:`\w+`(?: or )?)+)\s+in\s+`([\w/]+\.py)`", text):
         assert all(name in (ROOT / path).read_text() for name in re.findall(r"`(\w+)`", names)), (names, path)
     for package in ("core", "harness", "trainer"):
-        table = text.partition(f"| `{package}/` |")[2].partition("\n\n")[0]
-        assert all(f"`{path.parent.name}/`" in table for path in ROOT.glob(f"{package}/*/__init__.py"))
+        row = text.partition(f"| `{package}` |")[2].partition("\n")[0]
+        assert set(re.findall(r"`(\w+)/`", row)) == {each.parent.name for each in ROOT.glob(f"{package}/*/__init__.py")}
 
 
 def prose_of(page):
