@@ -84,7 +84,10 @@ def pick(scores, reasons, costs=None, is_cost=False):
     """The columns that best-of-n adds."""
     ensemble = SimpleNamespace(rule=SimpleNamespace(is_cost=is_cost))
     scorers = SimpleNamespace(
-        add_ensemble=lambda *_: 1, error_rates=lambda _: [], options=SimpleNamespace(kind=None), ensembles=[ensemble]
+        add_ensemble=lambda *_: 1,
+        error_rates=lambda _: [],
+        options=SimpleNamespace(given_kind=None),
+        ensembles=[ensemble],
     )
     row = SimpleNamespace(
         record={"finish_reasons": reasons},

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from core.kinds import KINDS
 from harness.report.reporter import QuietReporter
 from harness.run.new_request import recipe_of_receipt
 from tests.support.command import RELEASED, receipt_of
@@ -22,5 +23,5 @@ def test_another_kind_gets_its_own_defaults(tmp_path, monkeypatch, recorded, kin
     receipt = receipt_of(RELEASED / "transformers-5")
     receipt["predicate"]["buildDefinition"]["externalParameters"]["recipe"]["optimizer"]["lr"] = recorded
     (tmp_path / "sft.json").write_text(json.dumps(receipt))
-    recipe, _ = recipe_of_receipt(kind, str(tmp_path / "sft.json"), overrides, QuietReporter())
+    recipe, _ = recipe_of_receipt(KINDS[kind], str(tmp_path / "sft.json"), overrides, QuietReporter())
     assert (recipe.optimizer.lr, recipe.model.value_head) == expected
