@@ -1,5 +1,6 @@
 """Every model type against plain transformers on each whole sequence."""
 
+import copy
 import re
 
 import pytest
@@ -16,8 +17,9 @@ from tests.support.random_models import byte_tokenizer, language_model
 from tests.transformers_5.loading import ANSWERED_ROWS, Ours, proved
 from tests.transformers_5.plain import Plain
 from tests.transformers_5.small_models import DECODERS, ENCODERS, GROUPED, TYPES, UNSHARED, VISION
-from trainer.batching.packing import idle_pack
+from trainer.batching.packing import idle_pack, pack_rows
 from trainer.models.backbones.fused import use_memory_efficient
+from trainer.models.networks import as_scorer
 from trainer.models.proof import prove
 
 LORA = ("lora.rank=4", "lora.alpha=6")
@@ -193,3 +195,14 @@ def test_lora_leaves_a_router_that_is_a_linear_layer_only_by_its_class(tmp_path)
     ours = Ours(tmp_path / "base", "sft", *LORA).nudge()
     exported = Plain(ours.export(tmp_path / "run").model).log_probs(ANSWERED_ROWS)
     torch.testing.assert_close(exported, ours.values(), atol=0, rtol=1e-5)
+
+
+def test_no_layer_is_dropped_in_training():
+    sizes = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 32, "num_hidden_layers": 2}
+    config = transformers.OPTConfig(vocab_size=96, num_attention_heads=2, layerdrop=0.9, dropout=0.0, **sizes)
+    torch.manual_seed(0)
+    plain, head = transformers.OPTForCausalLM(config).eval(), torch.randn(1, 16)
+    sequences = [[5, 6, 7, 8, 9], [5, 6, 7, 10, 11, 12]]
+    expected = torch.cat([head @ plain.model(torch.tensor([each])).last_hidden_state[0, -1] for each in sequences])
+    network = as_scorer(copy.deepcopy(plain), prove(type(plain), config), head).network.train()
+    torch.testing.assert_close(network(pack_rows([sequences], None, [[]], [])).scores, expected, atol=1e-5, rtol=1e-5)

@@ -14,7 +14,7 @@ from trainer.models.backbones.attention import LayerRows, use_our_attention
 from trainer.models.backbones.base import Backbone
 from trainer.models.backbones.fused import use_fused_rotation, use_memory_efficient
 from trainer.models.backbones.image_encoder import ImageEncoder
-from trainer.models.backbones.layers import anchor, shorten_last_layer, wrap_layers
+from trainer.models.backbones.layers import anchor, shorten_last_layer, turn_off_layer_drop, wrap_layers
 from trainer.models.backbones.submodules import layers_of
 from trainer.models.stacks.current import STACK
 
@@ -32,6 +32,7 @@ class DecoderBackbone(Backbone):
             use_memory_efficient(self.language_model)
         if computation.short_last_layer:
             shorten_last_layer(self.layers)
+        turn_off_layer_drop(self.model)
         wrap_layers(self.layers, lambda: self.recompute_layers)
 
     @property

@@ -9,7 +9,7 @@ from torch import nn
 from trainer.batching.packing import Pack
 from trainer.batching.sequences import WholeSequences
 from trainer.models.backbones.base import Backbone
-from trainer.models.backbones.layers import wrap_layers
+from trainer.models.backbones.layers import turn_off_layer_drop, wrap_layers
 from trainer.models.backbones.submodules import layers_of, name_of, with_submodule
 
 HEAD_LAYER = re.compile(r"(classifier|pre_classifier|head|(\w+\.)?pooler)(?=\.|$)")
@@ -25,6 +25,7 @@ class EncoderBackbone(Backbone):
         self.model = with_submodule(module, name_of(last_linear(module), module), nn.Identity())
         self._separator = separator
         self._head_layers = {name: each for name, each in module.named_modules() if HEAD_LAYER.fullmatch(name)}
+        turn_off_layer_drop(self.model)
         wrap_layers(self.layers, lambda: self.recompute_layers)
 
     @property

@@ -37,6 +37,14 @@ def anchor(parameters: Iterable[nn.Parameter]) -> torch.Tensor | None:
     return _Anchor.apply(*trained) if trained else None  # type: ignore[no-untyped-call]
 
 
+def turn_off_layer_drop(model: nn.Module) -> None:
+    """A layer that is skipped at random would give the ranks different gradients, and may be the shortened last one."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "layerdrop"):
+            module.layerdrop = 0.0
+
+
 def wrap_layers(layers: nn.ModuleList, recomputed: Callable[[], int]) -> None:
     """Makes the first `recomputed()` layers recompute, and anchors any layer that has a list of parts, like experts."""
 
