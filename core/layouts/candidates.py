@@ -75,6 +75,12 @@ class Candidate:
         is_spaced = fmean(" " in each or not each.isascii() for each in texts) > 0.5
         return is_spaced and fmean(map(len, texts)) >= PROSE_CHARACTERS and 3 * len(self.labels) > len(texts)
 
+    @cached_property
+    def is_choice(self) -> bool:
+        """Whether its cells repeat a few single words, as a column that names the winner does."""
+        is_words = all(isinstance(each, str) and each.isascii() and " " not in each for each in self.values)
+        return is_words and len(self.labels) <= 3 < len(self.values)
+
     def first_item(self) -> "Candidate":
         path = f"{self.expression}[0]"
         return Candidate(

@@ -67,6 +67,7 @@ class Suggestions:
     @cached_property
     def _responses(self) -> list[Candidate]:
         """What could hold a response, the likeliest first."""
+        has_worse_side = any(each.is_named(WORSE) for each in self._all)
 
         def could_be(each: Candidate) -> bool:
             if each.content == "messages":
@@ -74,6 +75,8 @@ class Suggestions:
             is_text = each.content == "text" or all(isinstance(value, str) for value in each.values)
             last = kinds_of("".join(each.words[-1:]))
             if not is_text or (last & (ABOUT_THE_ROW | WINNER | GRADE) and not last & BETTER):
+                return False
+            if each.is_choice and not each.is_named(RESPONSE) and not has_worse_side:
                 return False
             return each.is_named(RESPONSE | BETTER | WORSE) or (each.is_prose and not each.is_named(PROMPT))
 

@@ -15,6 +15,7 @@ it has no access tokens, none of your environment variables, and no training tex
 """
 
 import json
+import reprlib
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ from core.base.errors import BadInput
 from core.base.hashing import sha256_of_files
 from core.base.upgrade import OUR_FIELD as OUR_FIELD
 from core.base.upgrade import upgrade
-from core.kinds import KINDS, Kind
+from core.kinds import Kind
 from core.recipe.schema import Recipe
 from core.stored.checkpoint import MANIFEST
 from core.stored.run_folder import RunFolder
@@ -38,6 +39,9 @@ from harness.host.input_files import InputFile
 from harness.receipts.record import RunRecord
 
 Descriptor = dict[str, Any]
+
+UNKNOWN_TO_US = ("literal_error", "extra_forbidden")
+"""The errors that a receipt from changed code gives, such as one with a new kind or schedule."""
 
 
 @dataclass
@@ -131,8 +135,7 @@ class Receipt:
             definition = predicate["buildDefinition"]
             if not predicate[OUR_FIELD]["legs"]:
                 raise KeyError("legs")
-            if (kind := KINDS.get(definition["externalParameters"]["kind"])) is None:
-                raise KeyError("kind")
+            kind = TypeAdapter(Kind).validate_python(definition["externalParameters"]["kind"])
             _hashes(definition["resolvedDependencies"])
             _hashes([*statement["subject"], *predicate["runDetails"]["byproducts"]])
             return cls(
@@ -146,6 +149,13 @@ class Receipt:
                 written_recipe=version | written["predicate"]["buildDefinition"]["externalParameters"]["recipe"],
             )
         except (AttributeError, KeyError, TypeError, ValidationError) as error:
+            if isinstance(error, ValidationError) and (first := error.errors()[0])["type"] in UNKNOWN_TO_US:
+                raise BadInput(
+                    f"{path} has a key or value that this Scorewright does not know: "
+                    f"{'.'.join(map(str, first['loc'])) or 'kind'} is {reprlib.repr(first['input'])}.",
+                    "Open it with the Scorewright that made it. If that was this one, restore it from a good copy.",
+                    cause="damaged_receipt",
+                ) from error
             hint = "Name the receipt.json that a run wrote. If this is one, restore it from a good copy."
             raise BadInput(f"{path} is not a complete Scorewright receipt.", hint, cause="damaged_receipt") from error
 

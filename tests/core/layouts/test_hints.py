@@ -263,3 +263,15 @@ def test_a_safety_flag_is_never_read_against_its_name(tmp_path, name, readings):
     proposed = hints_in(refusal(tmp_path, rows, kind="cm"))
     found = [read_rows(tmp_path, rows, *each, kind="cm")[1] for each in proposed]
     assert [[sample.labels.unsafe[0] for sample in samples] for samples in found] == readings
+
+
+@pytest.mark.parametrize("kind", ["sft", "rm"])
+def test_a_column_that_names_the_winner_is_never_offered_as_the_response(tmp_path, kind):
+    drafts = [("Sure, fix it.", "No.", "old"), ("No.", "Sure, fix it.", "new")] * 4
+    columns = ("Draft (old)", "Draft (new)", "Which is better?")
+    rows = [
+        {"Ticket text": f"Help with issue {at}"} | dict(zip(columns, each, strict=True))
+        for at, each in enumerate(drafts)
+    ]
+    message = refusal(tmp_path, rows, kind=kind, suffix=".csv")
+    assert "Ticket text" in message and "columns.response=Which" not in message
