@@ -64,10 +64,13 @@ def test_kept_scores_are_used_only_for_the_same_model_rows_and_settings(study, o
     command, partial = ["score", model, "--data", data, *VENV], tmp_path / ".s.jsonl.partial"
     process = start(*command, "--out", out)
     wait_until(lambda: kept_lines(out) >= 64, process)
-    process.send_signal(signal.SIGSTOP)
+    frozen = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    for each in frozen:  # the rank too, or it could finish meanwhile
+        each.suspend()
     assert_refused(scorewright(*command, "--out", out, "--json", expect=2), "output_in_use")
     process.send_signal(signal.SIGTERM)
-    process.send_signal(signal.SIGCONT)
+    for each in frozen:
+        each.resume()
     finish(process, 4)
     # A score that no model gives shows whether the kept one was used.
     (kept,) = partial.glob("*/scores-0-0.jsonl")
