@@ -48,6 +48,7 @@ REMOVED_KEYS = {
 UNRECORDED: dict[str, Content] = {
     "model": {"stack": "transformers-4.48", "value_head": False},
     "compute": {
+        "zero_stage": 2,
         "kernels": "plain",
         "share_across_rows": False,
         "reduction": "all_reduce",

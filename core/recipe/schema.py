@@ -43,6 +43,10 @@ def _today_or_date(value: object) -> object:
         raise PydanticCustomError("date", "should be a date like 2025-03-09, or today") from None
 
 
+def _as_stage(value: object) -> object:
+    return int(value) if value in ("2", "3") and isinstance(value, str) else value
+
+
 class ModelSection(Section):
     """The model that a run starts from. [Models](models.md) says which ones load."""
 
@@ -258,6 +262,17 @@ class ComputeSection(Section):
 
     That is capped at 16, or at 4 on a GPU without offloading.
     """
+    zero_stage: Annotated[Literal[2, 3, "auto"], BeforeValidator(_as_stage)] = "auto"
+    """With `2`, every rank holds the whole weights, and only gradients and Adam's state are sharded. `3` shards all.
+
+    Stage 3 gathers each layer as it runs, so it sends more and is slower. RL's reference, scorers and critics are
+    sharded too, unless they are quantized, and the policy is gathered once in a step to sample. It does not take
+    `lora.quantize`. `auto` takes 2, unless that is estimated not to fit and 3 is. The run says which, and the resolved
+    recipe records it. A checkpoint resumes under either stage.
+
+    In `score`, `eval`, `audit` and `serve`, 3 shards each model over the ranks, and `auto` does so if one GPU cannot
+    hold the weights. `generate`, and any command that samples from a policy, needs it to fit on one.
+    """
     micro_batch_tokens: PositiveInt | Literal["auto"] = MICRO_BATCH_TOKENS
     """The maximum tokens in a micro-batch. A longer row gets its own. `auto` takes the fewest passes that fit.
 
@@ -287,7 +302,7 @@ class ComputeSection(Section):
 
     `scatter` sends each gradient only towards the rank that owns it, which halves the bytes. It leaves as soon as it is
     complete, while the backward pass goes on, and the order of the sums is fixed. The gathering of the new weights
-    overlaps with nothing.
+    overlaps with nothing. Under ZeRO-3 both are DeepSpeed's, and `scatter` is its reduce-scatter.
     """
     recompute_layers: NonNegativeInt | Literal["auto"] = "auto"
     """How many layers use activation checkpointing.
@@ -325,7 +340,7 @@ class ComputeSection(Section):
     """For RL: the reference, the scorers and the critics' frozen weights wait in host memory between uses.
 
     They are then on the GPU one at a time, and no bit changes. Each rank keeps its own copies, and copies each to its
-    GPU once or twice in a step.
+    GPU once or twice in a step. It does nothing under ZeRO-3, which shards them instead.
     """
     deterministic: bool = True
     """Use only deterministic algorithms. A run needs this to be reproducible."""
@@ -339,6 +354,15 @@ class ComputeSection(Section):
     def ranks_per_node(self) -> int:
         assert self.gpus != "auto", "the harness resolves `auto` before anything counts ranks"
         return self.gpus or self.cpu_ranks
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the weights are. While `zero_stage` is still `auto`, they are not."""
+        return self.zero_stage == 3
+
+    @property
+    def parks(self) -> bool:
+        return self.frozen_on_host and not self.is_sharded
 
     def group_size(self, ranks: int) -> int:
         """Returns the maximum elements in a ZeRO parameter group.

@@ -25,7 +25,8 @@ class Actor:
         self.model = factory.policy()
         self._image_token, self._shares_prefix = factory.image_token, factory.shares_prefix
         self.policy = self.model.network.eval()  # dropout would make the ratio differ from 1 before any update
-        self.sampler = factory.sampler(self.policy)
+        with self.policy.holder.whole():  # the sampler tries its kernels on it
+            self.sampler = factory.sampler(self.policy)
         self.reference = factory.reference(self.model) if self._recipe.rl.reference else None
         self.scorer = factory.rollout_scorer()
         self.parts = list(map(self._recipe.part, self.scorer.members))

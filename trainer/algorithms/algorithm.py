@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Protocol
@@ -31,9 +30,6 @@ class Optimizer(Protocol):
 
     def update(self) -> None:
         """Applies the gradients that were added since the last update."""
-
-    def whole_weights(self) -> AbstractContextManager[None]:
-        """Lets the ranks make unequal numbers of forward passes meanwhile, with no update."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """GRPO, and its variants DAPO, Dr. GRPO and RLOO. A response's baseline is the other responses to its prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from trainer.algorithms.algorithm import Optimizer
 from trainer.algorithms.formulas import clipped_loss, group_advantages, is_clipped, kl_loss, under_limits
 from trainer.algorithms.reinforcement import Reinforcement
 from trainer.algorithms.rollout import Pass, Rollout, like
@@ -29,7 +28,7 @@ class Grpo(Reinforcement):
                 return is_trained / lengths.numel()
         return super().weights(is_trained, lengths)
 
-    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass], optimizers: Mapping[str, Optimizer]) -> None:
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
         # Costs are combined raw. Scaling each by its own deviation would change the weight that its λ gives it.
         merits = under_limits(rollout.rewards(), list(map(rollout.costs, self.costs)), self.lambdas)
         if self.needs_old_log_probs:

@@ -57,11 +57,11 @@ class Ppo(Reinforcement):
     def recipe_for(self, role: str) -> Recipe:
         return self.recipe if role == "policy" else self.recipe.for_critics()
 
-    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass], optimizers: Mapping[str, Optimizer]) -> None:
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
         by_critic = []
         for critic in self._critics:
             scores = rollout.costs(critic.part) if critic.part.cost else rollout.rewards()
-            with critic.parking.on_device(), optimizers[critic.role].whole_weights():
+            with critic.parking.on_device():
                 by_critic.append(self._advantages_of(critic, scores, passes))
         for each, reward, *costs in zip(passes, *by_critic, strict=True):
             each.by_token["advantages"] = under_limits(reward, costs, self.lambdas)

@@ -92,7 +92,7 @@ class Reinforcement(Algorithm):
         return True
 
     @abstractmethod
-    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass], optimizers: Mapping[str, Optimizer]) -> None:
+    def add_advantages(self, rollout: Rollout, passes: Sequence[Pass]) -> None:
         """Records in each pass what its losses need. Every rank calls it, even with no passes."""
 
     @abstractmethod
@@ -127,7 +127,7 @@ class Reinforcement(Algorithm):
 
     def step(self, batch: Batch, optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
         assert isinstance(batch, PromptBatch)
-        with optimizers["policy"].whole_weights():
+        with self.actor.policy.holder.whole():
             summaries, quoted, by_minibatch = self._roll_out(batch)
         rollout, passes = self._gathered(summaries, batch, self._moment), [*chain(*by_minibatch)]
         if batch.step == 1 and any(map(rollout.has_failed_throughout, self.parts)):
@@ -152,7 +152,7 @@ class Reinforcement(Algorithm):
         updates = self._minibatches(batch, rollout, by_minibatch) * self.recipe.rl.epochs
         for part in self.costs:
             self.multipliers[part.id].update(batch.step, rollout.counted(part))
-        self.add_advantages(rollout, passes, optimizers)
+        self.add_advantages(rollout, passes)
         of_updates = self._update_policy(updates, batch.sft, optimizers["policy"])
         self.update_critics(updates, optimizers)
         self._moment = self._moment.model_copy(update={"steps_done": batch.step})
@@ -303,12 +303,13 @@ class Reinforcement(Algorithm):
         own, moment = list[GroupSummary](), self._moment.model_copy(update={"is_held_out": True})
         quoted, is_interrupted = list[Quoted](), False
         try:
-            for prompts in batch.prompts:
-                chunk, texts = self.actor.evaluate(batch, prompts, moment, on_progress)
-                own += chunk
-                quoted += texts
-                if chunk[0].failure:
-                    break
+            with self.actor.policy.holder.whole():
+                for prompts in batch.prompts:
+                    chunk, texts = self.actor.evaluate(batch, prompts, moment, on_progress)
+                    own += chunk
+                    quoted += texts
+                    if chunk[0].failure:
+                        break
         except Interruption:
             is_interrupted = True
         return None if self.ranks.any(is_interrupted) else (self._gathered(own, batch, moment), quoted)

@@ -15,7 +15,7 @@ from core.recipe.schema import Recipe
 from core.stored.run_folder import RunFolder
 from trainer.algorithms.rollout_scorer import RolloutScorer
 from trainer.engine.parking import Parking, parkable
-from trainer.models.factory import CPU, DTYPES, FromPretrained, ModelFactory, frozen_policy, set_up_for_training
+from trainer.models.factory import FromPretrained, ModelFactory, frozen_policy, loading_place, set_up_for_training
 from trainer.models.loading import load_scorer
 from trainer.models.networks import Model, Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained, open_pretrained
@@ -58,7 +58,7 @@ class RlFactory(ModelFactory, ABC):
         """Returns the untrained policy, with weights of its own."""
 
     def parking(self, network: Network) -> Parking:
-        return Parking(parkable(network) if self.recipe.compute.frozen_on_host else [], self.device)
+        return Parking(parkable(network) if self.recipe.compute.parks else [], self.device)
 
     def reference(self, policy: Model[Policy]) -> Reference:
         """With LoRA it is the policy's own base. Otherwise it is a second, frozen copy."""
@@ -90,31 +90,31 @@ class RlFromPretrained(FromPretrained, RlFactory):
         return PolicySampler(policy, vocabulary, self.recipe, self.device, self.note, with_log_probs=True)
 
     def rollout_scorer(self) -> RolloutScorer:
-        job, parks, signals = self.job, self.recipe.compute.frozen_on_host, []
+        job, parks, signals = self.job, self.recipe.compute.parks, []
         settings = next(iter(job.signals.values()))  # the parts differ only in their members and their ensembles
         for members in by_model(members_by_folder(job.signals)):
-            model = load_model(job, settings, members, self.inputs, self.device, self.note)
+            model = load_model(job, settings, members, self.inputs, self.device, self.note, self.sharded_over)
             signals.append(Scorers([model], self.device, parks))
         return RolloutScorer(job.signals, signals, partial(PendingScores, self.run))
 
     def critic(self, part: Part) -> Model[Scorer]:
         """Starts from the part's first signal if that is a scorer of the policy's tokens, and else from the policy."""
         recipe, scoring = self.recipe.for_critics(), self.job.signals.get(part.id)
-        placement = DTYPES[recipe.train.precision], CPU if recipe.lora.quantize else self.device
+        placement = loading_place(recipe, bool(recipe.lora.quantize), self.device, self.sharded_over)
         if not (scoring and scoring.starts_critic):
             model = load_scorer(self._reopened(), *placement, recipe.train.seed)
-            return set_up_for_training(model, recipe, self.device)
+            return set_up_for_training(model, recipe, self.device, self.sharded_over)
         member, folder = scoring.members[0], self.inputs / scorer_folder(part.id, 0)
         with self.job.guard(self.inputs, folder.name):
             scorer = open_pretrained(folder, self.job.settings_of(member), member.computation)
-            model = set_up_for_training(load_scorer(scorer, *placement, None), recipe, self.device)
-        factor = part.weight / member.scale  # so that it starts on the scale of a normalized, weighted reward
-        model.network.head.weight.data *= factor
-        model.network.offset = (model.network.offset - member.shift) * factor
-        return model
+            model = load_scorer(scorer, *placement, None)
+            factor = part.weight / member.scale  # so that it starts on the scale of a normalized, weighted reward
+            model.network.head.weight.data = model.network.head.weight.data * factor
+            model.network.offset = (model.network.offset - member.shift) * factor
+            return set_up_for_training(model, recipe, self.device, self.sharded_over)
 
     def frozen_copy(self) -> Policy:
-        return frozen_policy(self._reopened(), self.recipe, None, self.device)
+        return frozen_policy(self._reopened(), self.recipe, None, self.device, self.sharded_over)
 
     def _reopened(self) -> Pretrained:
         """Loading a model changes its config, which the policy's export must not show."""

@@ -1,1 +1,1 @@
-"""Holds and updates weights: the engine that trains them, its checkpoint shards, and parking for frozen ones."""
+"""Holds and updates weights: the engines that train them, checkpoint shards, sharding, and parking on the host."""

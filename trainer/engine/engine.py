@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,9 @@ import torch
 from torch import nn
 
 from core.base.errors import RunFailed
+from core.recipe.schema import Recipe
 from trainer.engine.fingerprints import measure_gradients
+from trainer.engine.holding import whole_shape
 from trainer.engine.shards import ParameterShard
 from trainer.runtime.ranks import Ranks
 
@@ -32,10 +33,13 @@ class Engine(ABC):
     update that is not finite, and checks that the first updates move the weights.
     """
 
-    def __init__(self, ranks: Ranks, groups: int) -> None:
+    def __init__(self, network: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
+        settings = recipe.optimizer
+        groups = parameter_groups(network, settings.weight_decay, recipe.compute.group_size(ranks.count))
+        self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
         self._ranks = ranks
         self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
-        self._unverified_groups = set(range(groups))
+        self._unverified_groups = set(range(len(groups)))
 
     def backward(self, loss: torch.Tensor) -> None:
         """Accumulates gradients until `update`. `loss` is this micro-batch's part of the global batch's loss."""
@@ -59,25 +63,22 @@ class Engine(ABC):
             for index in sorted(self._unverified_groups)
             if learning_rate > 0 and squared_norms[index] > 0
         }
-        self._apply(norm, learning_rate)
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        self._apply(norm)
         if watched:
             self._check_moved(watched, step, learning_rate)
         return Update(loss, norm.item(), checksum)
 
-    @abstractmethod
-    def whole_weights(self) -> AbstractContextManager[None]:
-        """Holds all the weights on every rank, to be read and not changed. Leaving needs no other rank.
-
-        Only meanwhile may the ranks make unequal numbers of forward passes, or read a weight outside one.
-        """
+    def resume_after(self, updates: int) -> None:
+        """Resumes after this many updates. Call it once the shards have been filled from a checkpoint."""
+        for master in self.masters:
+            self._adam_state(master)["step"].fill_(updates)
+        self._copy_masters()
 
     @abstractmethod
     def shards(self, names: Mapping[nn.Parameter, str]) -> list[ParameterShard]:
         """Returns views of this rank's fp32 weights and Adam moments, split by parameter and without padding."""
-
-    @abstractmethod
-    def resume_after(self, updates: int) -> None:
-        """Resumes after this many updates. Call it once the shards have been filled from a checkpoint."""
 
     @property
     @abstractmethod
@@ -92,8 +93,24 @@ class Engine(ABC):
         """Returns this rank's shard of each group's gradients, summed over all ranks and the update's passes."""
 
     @abstractmethod
-    def _apply(self, norm: torch.Tensor, learning_rate: float) -> None:
+    def _apply(self, norm: torch.Tensor) -> None:
         """Clips the gradients, whose norm is given, takes Adam's step, and forgets them."""
+
+    @abstractmethod
+    def _copy_masters(self) -> None:
+        """Gives the network the fp32 weights, rounded to its precision."""
+
+    def _master_and_moments(self, master: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        state = self._adam_state(master)
+        return master.detach(), state["exp_avg"], state["exp_avg_sq"]
+
+    def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
+        state: dict[str, torch.Tensor] = self._adam.state[master]
+        if not state:  # Adam creates its state lazily, in its first step
+            state.update(
+                step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master)
+            )
+        return state
 
     def _measure(self) -> tuple[float, list[float], str]:
         """Returns the update's loss, each group's squared gradient norm, and the gradients' checksum."""
@@ -139,15 +156,38 @@ def _sample(master: torch.Tensor) -> torch.Tensor:
 def parameter_groups(model: nn.Module, weight_decay: float, max_elements: int) -> list[dict[str, Any]]:
     """Returns Adam's groups, each of at most `max_elements` unless it is one parameter. Only matrices decay."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in trained if parameter.ndim > 1]
-    biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+    matrices = [parameter for parameter in trained if len(whole_shape(parameter)) > 1]
+    biases_and_norms = [parameter for parameter in trained if len(whole_shape(parameter)) <= 1]
     groups: list[dict[str, Any]] = []
     for parameters, decay in ((matrices, weight_decay), (biases_and_norms, 0.0)):
         room = 0
         for parameter in parameters:
-            if parameter.numel() > room:
+            if (size := whole_shape(parameter).numel()) > room:
                 groups.append({"params": [], "weight_decay": decay})
                 room = max_elements
             groups[-1]["params"].append(parameter)
-            room -= parameter.numel()
+            room -= size
     return groups
+
+
+def deepspeed_config(recipe: Recipe, zero: dict[str, Any], may_offload: bool = True) -> dict[str, Any]:
+    """`zero` has the settings of one stage."""
+    offloading = {"device": "cpu" if recipe.compute.offload and may_offload else "none"}
+    return {
+        # The loop does its own batching, and calls step() once for each update.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": recipe.optimizer.clip,
+        "bf16": {"enabled": recipe.train.precision == "bf16"},
+        "zero_optimization": {"overlap_comm": False, "offload_optimizer": offloading, **zero},
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam needs a compiler
+        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
+    }
+
+
+def initialize_deepspeed(model: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any]) -> Any:
+    import deepspeed  # only after disable_deepspeed_ops
+
+    # By default DeepSpeed clones the group with NCCL's 10-minute timeout, which a slow save can exceed.
+    deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]

@@ -1,14 +1,14 @@
 """The engine that keeps whole weights on every rank, and shards the rest: DeepSpeed's ZeRO-2."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from core.recipe.schema import Recipe
-from trainer.engine.engine import Engine, parameter_groups
+from trainer.engine.engine import Engine, deepspeed_config, initialize_deepspeed
 from trainer.engine.offloading import HostSums
 from trainer.engine.scattering import Scatterer
 from trainer.engine.shards import ParameterShard
@@ -17,20 +17,12 @@ from trainer.runtime.ranks import Ranks
 
 class Zero2(Engine):
     def __init__(self, network: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
-        import deepspeed  # only after disable_deepspeed_ops
-
-        settings = recipe.optimizer
-        groups = parameter_groups(network, settings.weight_decay, recipe.compute.group_size(ranks.count))
-        super().__init__(ranks, len(groups))
+        super().__init__(network, recipe, ranks)
         self._passes = 0
-        self._adam = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, eps=settings.eps, fused=True)
-        elements = sum(parameter.numel() for group in groups for parameter in group["params"])
-        # By default DeepSpeed clones the group with NCCL's 10-minute timeout, which a slow save can exceed.
-        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
+        elements = sum(parameter.numel() for group in self._adam.param_groups for parameter in group["params"])
         with _sparing_untrained(network, ranks.device):
-            self._deepspeed, self._zero, _, _ = deepspeed.initialize(
-                model=network, optimizer=self._adam, config=_config(recipe, elements)
-            )
+            self._deepspeed = initialize_deepspeed(network, self._adam, _config(recipe, elements))
+        self._zero = self._deepspeed.optimizer
         self._on_host = self._scatterer = None
         if recipe.compute.offload:  # DeepSpeed's staging buffer serves only the sums that ours replace
             self._on_host = HostSums(self.masters, self._zero.temp_grad_buffer_for_gpu_offload)
@@ -42,9 +34,6 @@ class Zero2(Engine):
         elif self._on_host:
             self._zero.copy_grads_in_partition = self._accumulate_on_host
 
-    def whole_weights(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     @property
     def masters(self) -> list[torch.Tensor]:
         return list(self._zero.single_partition_of_fp32_groups)
@@ -52,8 +41,7 @@ class Zero2(Engine):
     def shards(self, names: Mapping[nn.Parameter, str]) -> list[ParameterShard]:
         shards = []
         for parameters, master in zip(self._zero.bit16_groups, self.masters, strict=True):
-            state = self._adam_state(master)
-            tensors = master.detach(), state["exp_avg"], state["exp_avg_sq"]
+            tensors = self._master_and_moments(master)
             offset = -self._ranks.rank * len(master)  # where the parameter starts, relative to this rank's shard
             for parameter in parameters:
                 first, end = max(offset, 0), min(offset + parameter.numel(), len(master))
@@ -64,18 +52,8 @@ class Zero2(Engine):
                 offset += parameter.numel()
         return shards
 
-    def resume_after(self, updates: int) -> None:
-        for master in self.masters:
-            self._adam_state(master)["step"].fill_(updates)
+    def _copy_masters(self) -> None:
         self._zero.update_lp_params()
-
-    def _adam_state(self, master: torch.Tensor) -> dict[str, torch.Tensor]:
-        state: dict[str, torch.Tensor] = self._adam.state[master]
-        if not state:  # Adam creates its state lazily, in its first step
-            state.update(
-                step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master)
-            )
-        return state
 
     def _add_gradients(self, loss: torch.Tensor) -> None:
         if self._scatterer:
@@ -106,10 +84,8 @@ class Zero2(Engine):
             return [[self._on_host.of(index)] for index in range(len(self.masters))]
         return [self._zero.averaged_gradients[index] for index in range(len(self.masters))]
 
-    def _apply(self, norm: torch.Tensor, learning_rate: float) -> None:
+    def _apply(self, norm: torch.Tensor) -> None:
         self._zero.scaled_global_norm = lambda: norm  # spares ZeRO a second pass over the gradients
-        for group in self._adam.param_groups:
-            group["lr"] = learning_rate
         self._deepspeed.step()
 
 
@@ -134,20 +110,5 @@ def _sparing_untrained(network: nn.Module, device: torch.device) -> Iterator[Non
 
 def _config(recipe: Recipe, elements: int) -> dict[str, Any]:
     bucket = min(recipe.compute.bucket_elements, 2 * elements)  # every backward pass allocates the full bucket
-    return {
-        # The loop does its own batching, and calls step() once for each update.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": recipe.optimizer.clip,
-        "bf16": {"enabled": recipe.train.precision == "bf16"},
-        "zero_optimization": {
-            "stage": 2,
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket,
-            "overlap_comm": False,
-            "contiguous_gradients": True,
-            "offload_optimizer": {"device": "cpu" if recipe.compute.offload else "none"},
-        },
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam needs a compiler
-        "timers": {"throughput": {"enabled": False}},  # it would synchronise the device twice in each step
-    }
+    buckets = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    return deepspeed_config(recipe, {"stage": 2, "contiguous_gradients": True, **buckets})

@@ -43,7 +43,7 @@ from trainer.models.probe_inputs import ExportDiffers, ProbeRow, plain_inputs, p
 from trainer.models.probes import BF16_TOLERANCE, FP32_TOLERANCE, evaluating
 from trainer.models.stacks.base import LOCAL_ONLY
 from trainer.models.stacks.current import STACK
-from trainer.models.weights import Weights
+from trainer.models.weights import Weights, forget_pages
 
 CPU = torch.device("cpu")
 SAMPLED_ELEMENTS = 4096
@@ -53,8 +53,11 @@ ROUNDINGS_ALLOWED = 4
 
 def samples_of(weights: Weights) -> Weights:
     """Returns a little of each weight, by which to know it again once the rest is freed."""
-    flat = ((name, each.flatten()) for name, each in weights.items())
-    return {name: each[:: len(each) // SAMPLED_ELEMENTS | 1].to(torch.float64, copy=True) for name, each in flat}
+    samples = {}
+    for name, each in weights.items():
+        samples[name] = each.flatten()[:: each.numel() // SAMPLED_ELEMENTS | 1].to(torch.float64, copy=True)
+        forget_pages([each])
+    return samples
 
 
 @contextmanager
@@ -114,7 +117,7 @@ class ExportProof:
         options = STACK.loading_options(config := copy.deepcopy(module.config), module.dtype)
         if hasattr(module, "score"):  # as in the adapter's card. The base's pad token may also end a turn
             config.pad_token_id = config.get_text_config().pad_token_id = None
-        plain = type(module).from_pretrained(None, state_dict=base, **options)
+        plain = type(module).from_pretrained(None, state_dict=base, device_map={"": CPU}, **options)
         plain = PeftModel.from_pretrained(plain, folder, torch_device="cpu")
         _check_weights(get_peft_model_state_dict(plain, save_embedding_layers=False), samples)
         self._check_outputs(plain.get_base_model(), folder)
@@ -217,3 +220,4 @@ def _placed(tensors: Iterable[torch.Tensor], device: torch.device, dtype: torch.
     finally:
         for tensor, data in originals.items():
             tensor.data = data
+        forget_pages(originals.values())

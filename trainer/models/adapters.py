@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from trainer.models.networks import Network, Policy, Scorer
 from trainer.models.quantization import dequantized_weight
 from trainer.models.weights import Weights, update_kept
 
+Parts = Iterable[Container[torch.Tensor]]
+"""A model's tensors, some at a time. Only those of the current part may have their values."""
 NAME = "default"
 CHUNK_ELEMENTS = 2**25
 """How much of a matrix is held in fp32 at a time. An LM head may have twenty times as many."""
@@ -126,26 +128,28 @@ def merged_rows(layer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 
 def merge_into(weights: Weights, model: Any) -> None:
-    """Replaces the base weights one by one, so that each is freed as soon as its merged version exists."""
+    """Replaces any base weights one by one, so that each is freed as soon as its merged version exists."""
     for name, layer in _adapted(model).items():
-        base = weights[f"{name}.weight"]
-        weights[f"{name}.weight"] = torch.cat([merged.to(base) for _, merged in merged_rows(layer)])
+        if (base := weights.get(f"{name}.weight")) is not None:
+            weights[f"{name}.weight"] = torch.cat([merged.to(base) for _, merged in merged_rows(layer)])
 
 
-def share_kept_in_bf16(model: Any) -> float:
+def share_kept_in_bf16(model: Any, parts: Parts) -> float:
     """Returns how much of what the adapters learned would be left, if they were merged into bf16 weights."""
-    parts = [update_kept(*rows) for layer in _adapted(model).values() for rows in merged_rows(layer)]
-    kept, whole = (sum(each) for each in zip(*parts, strict=True))
+    layers = _adapted(model).values()
+    found = [update_kept(*rows) for held in parts for it in layers if it.weight in held for rows in merged_rows(it)]
+    kept, whole = (sum(each) for each in zip(*found, strict=True))
     return max(0.0, float(kept / whole)) if whole else 1.0
 
 
 def write_adapter(
-    model: Any, folder: Path, base: str, revision: str | None, task: str | None, heads: list[str]
+    model: Any, parts: Parts, folder: Path, base: str, revision: str | None, task: str | None, heads: list[str]
 ) -> Weights:
     weights = {
         f"base_model.model.{name.replace(f'.{NAME}.', '.')}": parameter.detach().to("cpu", copy=True)
+        for held in parts
         for name, parameter in model.named_parameters()
-        if parameter.requires_grad
+        if parameter.requires_grad and parameter in held
     }
     save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
     config = model.peft_config[NAME].to_dict()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,10 +10,13 @@ import torch
 from core.kinds import RM, Kind
 from core.recipe.schema import Recipe
 from trainer.attention.selection import choose_kernel
+from trainer.batching.packing import idle_pack
+from trainer.engine.start import shard_weights
 from trainer.models.loading import has_biased_head_beside, load_classifier, load_policy, load_scorer
 from trainer.models.networks import AnyNetwork, Classifier, Model, Network, Policy, Scorer
 from trainer.models.pretrained import Pretrained
-from trainer.models.weights import copy_out_of_files
+from trainer.models.weights import IN_FILES, copy_out_of_files, take_values
+from trainer.runtime.ranks import Ranks
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 CPU = torch.device("cpu")
@@ -33,6 +37,7 @@ class FromPretrained:
     device: torch.device
     note: Callable[[str], None] = print
     kind: Kind = RM
+    sharded_over: Ranks | None = None
 
     def scorer(self) -> Model[Scorer]:
         saved_as = self.pretrained.recorded_kind
@@ -76,14 +81,22 @@ class FromPretrained:
             self.note(
                 "The run will save model/ and no adapter/, which would be right only on top of the first adapter."
             )
-        return set_up_for_training(model, self.recipe, self.device)
+        return set_up_for_training(model, self.recipe, self.device, self.sharded_over)
 
     @property
     def _placement(self) -> tuple[torch.dtype, torch.device]:
-        return DTYPES[self.recipe.train.precision], CPU if self.recipe.lora.quantize else self.device
+        return loading_place(self.recipe, bool(self.recipe.lora.quantize), self.device, self.sharded_over)
 
 
-def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.device) -> Model[AnyNetwork]:
+def loading_place(
+    recipe: Recipe, is_quantized: bool, device: torch.device, sharded_over: Ranks | None
+) -> tuple[torch.dtype, torch.device]:
+    return DTYPES[recipe.train.precision], CPU if is_quantized else IN_FILES if sharded_over else device
+
+
+def set_up_for_training(
+    model: Model[AnyNetwork], recipe: Recipe, device: torch.device, sharded_over: Ranks | None = None
+) -> Model[AnyNetwork]:
     if recipe.lora.quantize:
         _quantize(model.network, 4, device)
     if recipe.lora.rank:
@@ -92,31 +105,54 @@ def set_up_for_training(model: Model[AnyNetwork], recipe: Recipe, device: torch.
         add_adapters(model.module, model.network, recipe.lora, recipe.train.seed)
     model.network.backbone.kernel = choose_kernel(recipe, device)
     model.network.backbone.recompute_layers = recipe.compute.recomputed
+    if sharded_over:
+        shard(model.network, [model.module], recipe, sharded_over)
     copy_out_of_files(model.module, model.network)
     return model
 
 
-def frozen_scorer(pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device) -> Scorer:
-    model = load_scorer(pretrained, DTYPES[recipe.train.precision], CPU if bits else device, seed=None)
-    return _frozen(model.network, recipe, bits, device)
+def frozen_scorer(
+    pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None = None
+) -> Scorer:
+    model = load_scorer(pretrained, *loading_place(recipe, bool(bits), device, sharded_over), seed=None)
+    return _frozen(model.network, recipe, bits, device, sharded_over)
 
 
-def frozen_classifier(pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device) -> Classifier:
-    network = load_classifier(pretrained, DTYPES[recipe.train.precision], CPU if bits else device)
-    return _frozen(network, recipe, bits, device)
+def frozen_classifier(
+    pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None = None
+) -> Classifier:
+    network = load_classifier(pretrained, *loading_place(recipe, bool(bits), device, sharded_over))
+    return _frozen(network, recipe, bits, device, sharded_over)
 
 
-def frozen_policy(pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device) -> Policy:
-    model = load_policy(pretrained, DTYPES[recipe.train.precision], CPU if bits else device)
-    return _frozen(model.network, recipe, bits, device)
+def frozen_policy(
+    pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None = None
+) -> Policy:
+    model = load_policy(pretrained, *loading_place(recipe, bool(bits), device, sharded_over))
+    return _frozen(model.network, recipe, bits, device, sharded_over)
 
 
-def _frozen(network: AnyNetwork, recipe: Recipe, bits: int | None, device: torch.device) -> AnyNetwork:  # type: ignore[misc]
+def _frozen(  # type: ignore[misc]
+    network: AnyNetwork, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None
+) -> AnyNetwork:
+    """Quantized weights are never sharded."""
+    network.eval().requires_grad_(False).backbone.kernel = choose_kernel(recipe, device)
     if bits:
         _quantize(network, bits, device)
-    network.backbone.kernel = choose_kernel(recipe, device)
+    elif sharded_over:
+        shard(network, [], recipe, sharded_over)
     copy_out_of_files(network)
-    return network.eval().requires_grad_(False)
+    return network.eval()
+
+
+def shard(network: Network, owners: list[torch.nn.Module], recipe: Recipe, ranks: Ranks) -> None:
+    """Reads the weights one layer at a time, and leaves this rank its shard of each. `owners` may have more of them."""
+    modules, backbone = [*owners, network], network.backbone
+    for buffer in {each for module in modules for each in module.buffers()}:
+        buffer.data = buffer.to(ranks.device)
+    load = partial(take_values, dtype=DTYPES[recipe.train.precision], device=ranks.device, reads=ranks.is_first)
+    idle = partial(backbone, idle_pack().to(ranks.device), only_last=True)
+    network.holder = shard_weights(modules, backbone.layers_run_once, recipe, ranks, load, idle)
 
 
 def _quantize(network: Network, bits: int, device: torch.device) -> None:

@@ -8,8 +8,10 @@ token's logit before it rounds. Plain transformers does not, so load such an exp
 trainer's scores more closely than that, load the export in float64.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -20,6 +22,7 @@ from core.protocol.findings import Computation
 from core.recipe.schema import MAX_LOGITS
 from trainer.attention.linear import use_our_linear
 from trainer.batching.packing import Pack
+from trainer.engine.holding import Holder, units_of
 from trainer.models.backbones.base import Backbone
 from trainer.models.backbones.decoders import backbone_of
 from trainer.models.backbones.encoders import encoder_backbone, last_linear
@@ -63,7 +66,23 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.head: Any = head
+        self.holder = Holder()
         use_our_linear(self)
+
+
+Own = TypeVar("Own", bound=Network)
+Arguments = ParamSpec("Arguments")
+Outputs = TypeVar("Outputs")
+
+
+def one_pass(method: Callable[Concatenate[Own, Arguments], Outputs]) -> Callable[Concatenate[Own, Arguments], Outputs]:
+    """Marks a method that runs the backbone once, so that sharded weights are gathered for it."""
+
+    @wraps(method)
+    def run(network: Own, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outputs:
+        return network.holder.run(lambda: method(network, *args, **kwargs))
+
+    return run
 
 
 class Scorer(Network):
@@ -74,6 +93,7 @@ class Scorer(Network):
         super().__init__(backbone, head)
         self.offset = offset
 
+    @one_pass
     def forward(self, pack: Pack) -> ScorerOutputs:
         # The head runs in fp32. A bf16 output has 8 bits of precision, so close scores would tie.
         scores: torch.Tensor = (self.backbone(pack, only_last=True).float() * self.head.weight.float()).sum(-1)
@@ -87,6 +107,7 @@ class Scorer(Network):
             parameter.data = -parameter.data
         self.offset = 0.0
 
+    @one_pass
     def values(self, pack: Pack) -> torch.Tensor:
         """Returns a critic's value for each predicted token: the head's output on the token before it."""
         values: torch.Tensor = (self.backbone(pack, only_last=False).float() * self.head.weight.float()).sum(-1)
@@ -96,6 +117,7 @@ class Scorer(Network):
 class Classifier(Network):
     """Gives each sequence a logit for each label, in fp32."""
 
+    @one_pass
     def forward(self, pack: Pack) -> torch.Tensor:
         states, bias = self.backbone(pack, only_last=True)[: pack.sequences].float(), self.head.bias
         return nn.functional.linear(states, self.head.weight.float(), None if bias is None else bias.float())
@@ -188,6 +210,7 @@ class Policy(Network):
         super().__init__(backbone, lm_head)
         self.chunk_tokens = max(1, MAX_LOGITS // self.head.out_features)
 
+    @one_pass
     def forward(self, pack: Pack, distribution: Distribution = AS_PRETRAINED, entropy: bool = False) -> PolicyOutputs:
         states = self.backbone(pack, only_last=False)
         chunks = list(zip(states.split(self.chunk_tokens), pack.predicted.split(self.chunk_tokens), strict=True))
@@ -251,6 +274,11 @@ class Model(Generic[AnyNetwork]):
     def bias(self) -> float:
         """That of a decoder's score head. It is 0 unless the head came with one."""
         return self.network.offset if isinstance(self.network, Scorer) else 0.0
+
+    @property
+    def units(self) -> list[list[nn.Parameter]]:
+        """The parameters, as `Holder.holding` numbers them."""
+        return units_of([self.module, self.network], self.network.backbone.layers_run_once)
 
     def trained_parameter_names(self) -> dict[torch.nn.Parameter, str]:
         """Returns each trained parameter's name in transformers. Checkpoints store these, so they must not change."""

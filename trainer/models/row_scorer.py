@@ -27,6 +27,7 @@ from trainer.models.factory import frozen_scorer
 from trainer.models.networks import Network
 from trainer.models.pretrained import open_pretrained
 from trainer.models.probes import check_probes, framed_as_trained
+from trainer.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class RowScorer:
         folder: Path,
         device: torch.device,
         note: Callable[[str], None],
+        sharded_over: Ranks | None = None,
     ) -> None:
         """`members` are those that the model scores for, by name."""
         member, precision = next(iter(members.values())), job.recipe.train.precision
@@ -64,7 +66,7 @@ class RowScorer:
                 as_exported = open_pretrained(
                     folder, settings.model_copy(update={"template_date": None, "template_args": {}}), member.computation
                 )
-            self.network = self._load(job.recipe)
+            self.network = self._load(job.recipe, sharded_over)
             has_probes = member.form == "scorer" and (folder / METADATA_FILE).exists()
             metadata = ExportMetadata.read(folder / METADATA_FILE) if has_probes else None
         self._max_tokens, self._shares_prefix = job.recipe.compute.max_tokens, self.pretrained.computation.shares_prefix
@@ -83,9 +85,9 @@ class RowScorer:
         if metadata and scoring.checks_probes:
             check_probes(as_exported, self.network, metadata, name, None if scoring.bits else precision)
 
-    def _load(self, recipe: Recipe) -> Network:
+    def _load(self, recipe: Recipe, sharded_over: Ranks | None) -> Network:
         """Also names any further outputs, in `_others`."""
-        return frozen_scorer(self.pretrained, recipe, self._bits, self._device)
+        return frozen_scorer(self.pretrained, recipe, self._bits, self._device, sharded_over)
 
     def _outputs(self, pack: Pack) -> torch.Tensor:
         """Returns (sequences, outputs). The first output is the score, and the others become extras."""
@@ -155,7 +157,7 @@ class RowScorer:
 
     def _scores(self, sequences: list[list[list[int]]], images: list[list[ImagePixels]]) -> list[list[float]]:
         pack = pack_rows(sequences, self.pretrained.chat.image_token_id, images, across_rows=self._shares_across_rows)
-        return list(self._outputs(pack.to(self._device)).tolist())
+        return list(self.network.holder.run(lambda: self._outputs(pack.to(self._device))).tolist())
 
     def _failure(self, rows: Sequence[Tokenized], places: list[tuple[int, int]]) -> RunFailed:
         """Names the first row whose score is not finite by itself, since a NaN can spread to others in its pack."""

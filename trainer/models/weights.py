@@ -13,6 +13,9 @@ proportion to how near each value is, which keeps the update in the layer's outp
 import copy
 import ctypes
 import mmap
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -25,12 +28,17 @@ from transformers.modeling_utils import load_state_dict
 from core.architectures.scorer_layouts import WEIGHT_FILES, Shapes
 from core.base.documents import read_json_object
 from core.base.errors import BadInput, listing
-from trainer.models.accounting import account_for, is_tied, refuse_other_shapes, refuse_unused
+from trainer.models.accounting import TensorPlace, account_for, is_tied, refuse_other_shapes, refuse_unused
 from trainer.models.stacks.current import STACK
 
 Weights = dict[str, torch.Tensor]
 
-ALIGNMENT = 64
+Read = Callable[[], torch.Tensor]
+
+IN_FILES = torch.device("meta")
+"""As the place to load a model to: the host, but the layers' matrices have no values until `take_values` reads them."""
+IN_A_LAYER = re.compile(r"\.\d+\.")
+ALIGNMENT, WORTH_FORGETTING = 64, 1 << 18
 KEPT_ENOUGH = 0.98
 DITHER_PERIOD = 1_000_003
 """A prime, so that the pattern lines up with no matrix's rows."""
@@ -90,9 +98,16 @@ def load_module(
     places = account_for(weights, model_class, config)
     given = {name: weights[place.source] for name, place in places.items()}
     weights.clear()
-    in_fp32 = {}
-    if is_merged_in_fp32 and dtype == torch.bfloat16:
+    in_fp32, unread, rounds = {}, dict[str, Read](), is_merged_in_fp32 and dtype == torch.bfloat16
+    joined: Weights = {}
+    if device == IN_FILES:
+        device, saved = torch.device("cpu"), dict(given)
+        unread = _leave_unread(given, places, STACK.outline(model_class, config), dtype, rounds)
+        joined = {name: saved[name] for name in saved.keys() - given.keys() if places[name].is_converted}
+    if rounds:
         for name, place in places.items():
+            if place.target in unread:
+                continue
             if given[name].dtype == torch.float32 and not place.is_converted:  # it is rounded on the device, below
                 in_fp32[place.target] = given[name]
                 given[name] = torch.zeros((), dtype=dtype).expand(given[name].shape)
@@ -100,7 +115,7 @@ def load_module(
                 given[name] = rounded_without_bias(given[name])
 
     # Only the shapes of these are still unchecked. Told to report on shapes, 4.48 would first initialize every weight.
-    parts = sorted(name for name, each in places.items() if each.is_converted)
+    parts = sorted(name for name, each in places.items() if each.is_converted and name in given)
     options = STACK.loading_options(config, dtype) | {
         "output_loading_info": True,
         "ignore_mismatched_sizes": bool(parts),
@@ -110,17 +125,71 @@ def load_module(
     except RuntimeError as error:
         if device.type == "cuda" or not parts:
             raise
-        raise BadInput(
-            f"transformers cannot join these tensors into the model's weights:\n{listing(parts, 3)}",
-            "One is missing, or has another shape than the rest. Fetch the model again.",
-            cause="cannot_join_tensors",
-        ) from error
+        raise _cannot_join(parts) from error
     refuse_unused(report["unexpected_keys"])
     refuse_other_shapes(report["mismatched_keys"])
     _round_into(model, in_fp32)
+    for name, read in unread.items():
+        vars(model.get_parameter(name))["read"] = read
+    STACK.record_joins(model, joined)
     is_renamed = any(name != place.source for name, place in places.items())
     model.is_rearranged = is_renamed or is_tied(config) != was_tied  # so plain transformers would misread its files
     return model, set(report["missing_keys"])
+
+
+def _cannot_join(names: Iterable[str]) -> BadInput:
+    return BadInput(
+        f"transformers cannot join these tensors into the model's weights:\n{listing(sorted(names), 3)}",
+        "One is missing, or has another shape than the rest. Fetch the model again.",
+        cause="cannot_join_tensors",
+    )
+
+
+def _leave_unread(
+    given: Weights, places: dict[str, TensorPlace], outline: Any, dtype: torch.dtype, rounds: bool
+) -> dict[str, Read]:
+    """Puts placeholders among `given` for the layers' matrices, and returns how to read each, by its name in the model.
+
+    transformers would copy any that it has to cast, or to join as it does experts, and so hold the whole model.
+    """
+    own, sources = dict(outline.named_parameters()), dict[str, Weights]()
+    for name, place in places.items():
+        is_matrix = place.target in own and own[place.target].ndim > 1 and IN_A_LAYER.search(place.target)
+        if is_matrix and (not place.is_converted or (".experts." in name and name != place.target)):
+            sources.setdefault(place.target, {})[name] = given[name]
+    room = torch.empty(max((own[target].numel() for target in sources), default=0), dtype=dtype)  # never touched
+
+    def read(target: str, saved: Weights) -> torch.Tensor:
+        (name, values), *_ = saved.items()
+        if places[name].is_converted:
+            if (joined := STACK.join(outline, saved, target)) is None:
+                raise _cannot_join(saved)
+            values = joined
+        is_rounded = rounds and values.dtype == torch.float32 and not places[name].is_converted
+        values = rounded_without_bias(values) if is_rounded else values.to(dtype, copy=True)
+        forget_pages(saved.values())
+        return values
+
+    for target, saved in sources.items():
+        name = next(iter(saved))
+        if places[name].is_converted:
+            for part in saved:
+                del given[part]
+            name = target
+        given[name] = room[: own[target].numel()].view(own[target].shape)
+    return {target: partial(read, target, saved) for target, saved in sources.items()}
+
+
+def take_values(parameter: torch.Tensor, dtype: torch.dtype, device: torch.device, reads: bool) -> None:
+    """Gives a parameter memory of its own on the device. Without `reads`, its values are left to arrive there."""
+    read, before = vars(parameter).pop("read", None), parameter.data
+    if not reads:
+        parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
+    elif read:
+        parameter.data = read().to(device)
+    else:
+        parameter.data = before.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        forget_pages([before])
 
 
 def _round_into(model: Any, weights: Weights) -> None:
@@ -156,6 +225,15 @@ def copy_out_of_files(*modules: torch.nn.Module) -> None:
             _drop_pages(*place)
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         tensor.data = torch.empty(0, dtype=tensor.dtype).set_(copies[place], *layout)
+
+
+def forget_pages(tensors: Iterable[torch.Tensor]) -> None:
+    """Takes any of these that are mapped from a file out of this process's memory. They must not have been changed."""
+    large = [each for each in tensors if each.is_cpu and each.is_contiguous() and each.nbytes >= WORTH_FORGETTING]
+    mapped = _file_mappings() if large else []
+    for tensor in large:
+        if any(tensor.data_ptr() in span for span in mapped):
+            _drop_pages(tensor.data_ptr(), tensor.nbytes)
 
 
 def _file_mappings() -> list[range]:

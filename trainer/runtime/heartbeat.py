@@ -53,3 +53,13 @@ class Heartbeat:
         finally:
             self._beat.on_disk -= 1
             self.work()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Marks a wait for other ranks. Even amid disk I/O it is not progress, or a stalled peer would never show."""
+        on_disk, self._beat.on_disk = self._beat.on_disk, 0
+        self.mark()
+        try:
+            yield
+        finally:
+            self._beat.on_disk += on_disk

@@ -7,7 +7,7 @@ import platform
 import resource
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
@@ -19,6 +19,7 @@ from core.protocol.job import RankJob
 from core.recipe.schema import AttentionKernel, ComputeSection, ElementwiseKernel
 from core.stored.run_folder import RunFolder
 from trainer.runtime.heartbeat import Heartbeat
+from trainer.runtime.lockstep import MEETING, Lockstep
 from trainer.runtime.pinning import PINNED
 from trainer.runtime.process import RENDEZVOUS, rank_environment
 
@@ -33,13 +34,34 @@ class Ranks:
     count: int
     device: torch.device
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    lockstep: Lockstep = field(default_factory=Lockstep)
+    host_group: Any = None
+    """If set, the ranks wait for each other in this group, on the host, where a long wait keeps no GPU busy."""
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def reach(self, task: int) -> None:
+        """Waits for the turn of one of `lockstep`'s tasks, and meanwhile lends this rank's shards to the others."""
+        self.lockstep.reach(task, self._exchange)
+
+    def meet(self) -> None:
+        """If any weights are sharded, waits until no rank needs this one's shards."""
+        if self.lockstep.is_needed:
+            self.reach(MEETING)
+
+    def _exchange(self, task: int) -> list[int]:
+        tasks = torch.zeros(self.count, dtype=torch.int32)
+        tasks[self.rank] = task
+        tasks = tasks if self.host_group else tasks.to(self.device)
+        with self.heartbeat.waiting():
+            torch.distributed.all_reduce(tasks, group=self.host_group)
+            return tasks.tolist()
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the sum over all ranks, on the CPU."""
+        self.meet()
         tensor = tensor.to(self.device)
         self.heartbeat.mark()
         torch.distributed.all_reduce(tensor)

@@ -10,9 +10,11 @@ from core.protocol.scores import UNANSWERED, Scored
 from core.recipe.schema import Recipe
 from trainer.batching.packing import Pack
 from trainer.encoding.reading import JudgeChat
+from trainer.engine.holding import OUTER
 from trainer.models.factory import frozen_classifier, frozen_policy
 from trainer.models.networks import Classifier, Policy, head_for
 from trainer.models.row_scorer import RowScorer
+from trainer.runtime.ranks import Ranks
 
 
 class LabelScorer(RowScorer):
@@ -20,9 +22,9 @@ class LabelScorer(RowScorer):
 
     network: Classifier
 
-    def _load(self, recipe: Recipe) -> Classifier:
+    def _load(self, recipe: Recipe, sharded_over: Ranks | None) -> Classifier:
         self._others = list(self._members)[1:]
-        return frozen_classifier(self.pretrained, recipe, self._bits, self._device)
+        return frozen_classifier(self.pretrained, recipe, self._bits, self._device, sharded_over)
 
     def _outputs(self, pack: Pack) -> torch.Tensor:
         logits, labels = self.network(pack), [member.label or 0 for member in self._members.values()]
@@ -45,14 +47,15 @@ class JudgeScorer(RowScorer):
 
     network: Policy
 
-    def _load(self, recipe: Recipe) -> Policy:
+    def _load(self, recipe: Recipe, sharded_over: Ranks | None) -> Policy:
         (member,) = self._members.values()
         assert member.judge is not None
         self._others = [UNANSWERED]
         positive, negative = JudgeChat(member.name, self.pretrained.chat, member.judge).answers()
         self._answers, self._positives = torch.tensor(positive + negative, device=self._device), len(positive)
-        network = frozen_policy(self.pretrained, recipe, self._bits, self._device)
-        self._head = head_for(network.head, self._answers)
+        network = frozen_policy(self.pretrained, recipe, self._bits, self._device, sharded_over)
+        with network.holder.holding(OUTER):
+            self._head = head_for(network.head, self._answers)
         return network
 
     def _outputs(self, pack: Pack) -> torch.Tensor:
@@ -74,8 +77,9 @@ def load_model(
     inputs: Path,
     device: torch.device,
     note: Callable[[str], None],
+    sharded_over: Ranks | None = None,
 ) -> RowScorer:
     """`members` is one group of `by_model`."""
     name, first = next(iter(members.items()))
     model = {"label": LabelScorer, "judge": JudgeScorer}.get(first.form, RowScorer)
-    return model(job, scoring, members, inputs / name, device, note)
+    return model(job, scoring, members, inputs / name, device, note, sharded_over)

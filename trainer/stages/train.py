@@ -8,6 +8,7 @@ from core.stored.checkpoint import folder_of
 from trainer.algorithms.algorithm import algorithm_of
 from trainer.algorithms.rl_factory import RlFromPretrained
 from trainer.attention.selection import choose_kernel
+from trainer.engine.holding import whole_shape
 from trainer.export.export import Exporter
 from trainer.models.backbones.elementwise_selection import choose_elementwise
 from trainer.models.factory import FromPretrained, ModelFactory
@@ -32,8 +33,7 @@ def run_rank(context: RankContext[TrainJob]) -> None:
     elementwise = choose_elementwise(job.recipe, ranks.device, context.notes(True))
     loop = build_loop(context, ranks)
     state, schedule = loop.state, loop.loader.schedule
-    with state.whole_weights():
-        is_ready = state.algorithm.prepare(context, schedule, loop.loader)
+    is_ready = state.algorithm.prepare(context, schedule, loop.loader)
     if is_ready and job.start_step:
         checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
         state.restore(checkpoint, job.checkpoint_hashes)
@@ -44,13 +44,16 @@ def run_rank(context: RankContext[TrainJob]) -> None:
         torch.distributed.destroy_process_group()
         run.stop_confirmation.touch()
         return
-    with state.whole_weights():
+    if not ranks.lockstep.is_needed:
         torch.distributed.destroy_process_group()  # the other ranks need not wait for the export
-        if ranks.is_first:
-            emit(run.events, Activity(text="Saving the model"))
-            with context.heartbeat.disk_io():
-                evaluation = state.evaluations[-1] if state.evaluations else None
-                loop.exporter.export(run.model, schedule.steps, evaluation, state.algorithm.faults)
+    if ranks.is_first:
+        emit(run.events, Activity(text="Saving the model"))
+        with context.heartbeat.disk_io():
+            evaluation = state.evaluations[-1] if state.evaluations else None
+            loop.exporter.export(run.model, schedule.steps, evaluation, state.algorithm.faults)
+    if ranks.lockstep.is_needed:
+        ranks.meet()
+        torch.distributed.destroy_process_group()
 
 
 def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
@@ -62,7 +65,9 @@ def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
         loader = (PromptLoader if job.kind.is_rl else Loader)(context.inputs, pretrained, recipe, ranks)
     ranks.heartbeat.mark()
     exported = algorithm.models[algorithm.trained_roles[0]]
-    export_bytes = recipe.exported_weight_bytes * exported.module.num_parameters()
+    export_bytes = recipe.exported_weight_bytes * sum(
+        whole_shape(each).numel() for unit in exported.units for each in unit
+    )
     state = TrainingState(algorithm, loader.schedule)
     if PINNED.fault:
         slower = f"rank {ranks.rank} copies to and from its GPU more slowly"
@@ -78,8 +83,7 @@ def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:
 
 def _factory(context: RankContext[TrainJob], pretrained: Pretrained, ranks: Ranks) -> ModelFactory:
     job, note = context.job, context.notes(ranks.is_first)
+    common = pretrained, job.recipe, ranks.device, note, job.kind, ranks if job.recipe.compute.is_sharded else None
     if job.kind.is_rl:
-        return RlFromPretrained(
-            pretrained, job.recipe, ranks.device, note, job.kind, job=job, run=context.run, inputs=context.inputs
-        )
-    return FromPretrained(pretrained, job.recipe, ranks.device, note, job.kind)
+        return RlFromPretrained(*common, job=job, run=context.run, inputs=context.inputs)
+    return FromPretrained(*common)

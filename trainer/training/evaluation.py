@@ -32,8 +32,7 @@ class Evaluator:
         if not batch.rows.indices:
             return True
         try:
-            with state.whole_weights():
-                result = state.algorithm.evaluate(batch, should_stop)
+            result = state.algorithm.evaluate(batch, should_stop)
         except NotFinite as error:
             raise RunFailed(
                 f"the evaluation after {step} updates gave scores that are not finite.",

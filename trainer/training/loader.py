@@ -66,7 +66,7 @@ class Loader:
         return prefetch(self.training_batch, steps)
 
     def held_out(self) -> Batch:
-        # A forward pass needs no other rank, so the ranks may get unequal numbers of micro-batches.
+        # With no gradients to sum, the ranks may get unequal numbers of micro-batches.
         lengths = self.examples["eval"].packed_lengths
         own = fill_in_order(lengths, self._max_tokens)[self._ranks.rank :: self._ranks.count]
         built = (batch for _, batch in prefetch(partial(self.micro_batch, "eval"), own))

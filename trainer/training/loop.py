@@ -109,10 +109,10 @@ class Loop:
         self.tokens.refuse_if_changed()
         best = self.evaluator.best()
         if self.context.job.recipe.checkpoint.keep_best and best is not None and best.step == step:
-            with self.state.whole_weights():
-                if self.ranks.is_first:
-                    with self.ranks.heartbeat.disk_io():
-                        self.exporter.export(self.context.run.best_model, step, best)
+            if self.ranks.is_first:
+                with self.ranks.heartbeat.disk_io():
+                    self.exporter.export(self.context.run.best_model, step, best)
+            self.ranks.meet()
             # Without this save, a run could resume from a step earlier than the best model on disk.
             self.checkpointer.save(step)
         return True

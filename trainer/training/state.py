@@ -1,7 +1,6 @@
 """The training state that carries over from one step to the next, and that a checkpoint saves."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -12,6 +11,7 @@ from core.stored.checkpoint import STATE, CheckpointState
 from core.stored.evaluation import Evaluation
 from trainer.algorithms.algorithm import Algorithm
 from trainer.engine.engine import Update
+from trainer.engine.holding import whole_shape
 from trainer.engine.shards import ParameterShard, read_shards
 from trainer.engine.start import start_engine
 from trainer.runtime.ranks import Ranks
@@ -36,9 +36,6 @@ class ScheduledOptimizer:
         self.updates_of_step.append(self.engine.update(self._step, self._schedule.learning_rate(self._step)))
         self.update_count += 1
 
-    def whole_weights(self) -> AbstractContextManager[None]:
-        return self.engine.whole_weights()
-
     def resume_after(self, update_count: int) -> None:
         self.engine.resume_after(update_count)
         self.update_count = update_count
@@ -56,18 +53,13 @@ class TrainingState:
             }
             for role in algorithm.trained_roles
         }
-        self.parameters = sum(parameter.numel() for names in self._names.values() for parameter in names)
-        # The engines start last, since one may leave a rank only a part of each parameter.
+        self.parameters = sum(whole_shape(parameter).numel() for names in self._names.values() for parameter in names)
         self.optimizers = {
             role: ScheduledOptimizer(
                 algorithm.models[role].network, Schedule(algorithm.recipe_for(role), schedule.rows), algorithm.ranks
             )
             for role in algorithm.trained_roles
         }
-
-    def whole_weights(self) -> AbstractContextManager[None]:
-        """Holds those of the model that is evaluated and exported. Every rank must enter it."""
-        return self.optimizers[self.algorithm.trained_roles[0]].whole_weights()
 
     def shards(self) -> list[ParameterShard]:
         """This rank's part of every optimizer's state."""

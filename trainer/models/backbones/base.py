@@ -27,6 +27,11 @@ class Backbone(nn.Module, ABC):
     def layers(self) -> nn.ModuleList:
         """The language model's layers, which LoRA adapts and quantization shrinks."""
 
+    @property
+    def layers_run_once(self) -> list[nn.Module]:
+        """Those that every pass calls exactly once, whatever its rows. Only they can be gathered one at a time."""
+        return []
+
     @abstractmethod
     def forward(self, pack: Pack, only_last: bool) -> torch.Tensor:
         """Returns the head's input: one row for each sequence if `only_last`, else one for each predicted token."""

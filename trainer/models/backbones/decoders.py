@@ -88,6 +88,10 @@ class SharedBackbone(DecoderBackbone):
         if self.vision and (tower_name := self.vision.tower_name(module.config)):
             self.image_encoder = ImageEncoder(self.model, self.vision, tower_name)
 
+    @property
+    def layers_run_once(self) -> list[nn.Module]:
+        return list(self.layers)
+
     def with_kv_cache(self, pack: Pack, cache: KvCache) -> torch.Tensor:
         return self.states(pack, True, cache)
 

@@ -13,11 +13,13 @@ from typing import Any
 
 from torch import nn
 
+from trainer.engine.holding import whole_shape
+
 
 def layers_of(language_model: nn.Module) -> nn.ModuleList:
     """Returns the model's list of layers, which is the list that holds the most parameters."""
     lists = (each for each in language_model.modules() if isinstance(each, nn.ModuleList))
-    return max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
+    return max(lists, key=lambda layers: sum(whole_shape(each).numel() for each in layers.parameters()))
 
 
 def has_experts(layers: nn.Module) -> bool:

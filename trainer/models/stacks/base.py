@@ -100,6 +100,14 @@ class StackApi(ABC):
     def places_of(self, names: Iterable[str], model: Any, own: dict[str, Any]) -> dict[str, tuple[str, bool]]:
         """Returns each saved tensor's name in the model's state `own`, and whether it is split or joined on the way."""
 
+    def join(self, outline: Any, saved: dict[str, torch.Tensor], target: str) -> torch.Tensor | None:
+        """Returns the one weight that transformers makes of these saved tensors, or None if they do not make it."""
+        return None
+
+    def record_joins(self, model: Any, names: Iterable[str]) -> None:
+        """Makes the model split its weights into these tensors again when it is saved, as if it had joined them."""
+        assert not names
+
     @abstractmethod
     def refresh_ties(self, model: Any) -> None:
         """Call it after a change to `tie_word_embeddings`."""

@@ -15,10 +15,12 @@ from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
     apply_renamings,
+    convert_and_load_state_dict_in_model,
     dot_natural_key,
     rename_source_key,
 )
 from transformers.initialization import no_init_weights
+from transformers.modeling_utils import LoadStateDictConfig
 
 from core.base.errors import BadInput
 from trainer.models.stacks.base import LOCAL_ONLY, StackApi
@@ -99,14 +101,30 @@ class Transformers5(StackApi):
         """They all do by default."""
 
     def places_of(self, names: Iterable[str], model: Any, own: dict[str, Any]) -> dict[str, tuple[str, bool]]:
-        changes, places = get_model_conversion_mapping(model), {}
-        renamings, converters = (
-            [each for each in changes if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
-        )
+        (renamings, converters), places = _by_kind(get_model_conversion_mapping(model)), {}
         for name in sorted(names, key=dot_natural_key):
             target, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
             places[name] = (name, False) if target not in own and name in own else (target, converter is not None)
         return places
+
+    def join(self, outline: Any, saved: dict[str, torch.Tensor], target: str) -> torch.Tensor | None:
+        owner, _, name = target.rpartition(".")
+        empty, changes = outline.get_parameter(target), get_model_conversion_mapping(outline)
+        settings = LoadStateDictConfig(dtype=next(iter(saved.values())).dtype, weight_mapping=changes)
+        convert_and_load_state_dict_in_model(outline, dict(saved), settings)
+        joined: torch.Tensor = outline.get_parameter(target).data
+        setattr(outline.get_submodule(owner), name, empty)
+        return None if joined.is_meta else joined
+
+    def record_joins(self, model: Any, names: Iterable[str]) -> None:
+        if names := list(names):
+            changes = get_model_conversion_mapping(model, add_legacy=False)
+            renamings, converters = _by_kind(changes)
+            for name in names:
+                rename_source_key(name, renamings, converters)
+            known = model._weight_conversions
+            patterns = [each.source_patterns for each in known]
+            known += [each for each in changes if each.was_used() and each.source_patterns not in patterns]
 
     def refresh_ties(self, model: Any) -> None:
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -126,6 +144,10 @@ class Transformers5(StackApi):
 
     def loading_options(self, config: Any, dtype: torch.dtype) -> dict[str, Any]:
         return super().loading_options(config, dtype) | {"attn_implementation": _own_attention(config)}
+
+
+def _by_kind(changes: list[Any]) -> list[list[Any]]:
+    return [[each for each in changes if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)]
 
 
 def _own_attention(config: Any) -> str | None:
