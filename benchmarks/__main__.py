@@ -21,6 +21,8 @@ PARTS = {
     "hh": "training",
     "smolvlm": "training",
     "dpo": "training",
+    "zero3": "sharding",
+    "zero3_memory": "sharding",
     "grpo": "reinforcement",
     "rollouts": "reinforcement",
     "rl_memory": "reinforcement",

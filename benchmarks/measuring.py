@@ -55,6 +55,7 @@ class Settings:
     allow_unpinned: bool = False
     against: tuple[str, ...] = ()
     """The sides to time, if not all."""
+    cpu_ranks: int = 1
 
     def chosen(self, sides: Collection[str]) -> list[str]:
         if unknown := set(self.against) - set(sides):
@@ -64,7 +65,7 @@ class Settings:
     @property
     def device_options(self) -> list[str]:
         runtime = ["--allow-unpinned"] if self.allow_unpinned else ["--runtime", "venv"]
-        return [*runtime, *(["--gpu-ids", self.gpu, "--wait"] if self.gpu else ["--cpu-ranks", "1"])]
+        return [*runtime, *(["--gpu-ids", self.gpu, "--wait"] if self.gpu else ["--cpu-ranks", str(self.cpu_ranks)])]
 
 
 @dataclass(frozen=True)

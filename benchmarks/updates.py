@@ -98,7 +98,13 @@ def _lengths(pretrained: Pretrained, row: Row) -> Lengths:
 
 
 def time_ours(
-    settings: Settings, workload: Workload, batches: Path, name: str, root: Path = ROOT, on_start: OnStart | None = None
+    settings: Settings,
+    workload: Workload,
+    batches: Path,
+    name: str,
+    root: Path = ROOT,
+    on_start: OnStart | None = None,
+    keys: Sequence[str] = (),
 ) -> Figures:
     """Trains on these batches, in this order, with the checkout at `root`."""
     wanted = [row for batch in json.loads(batches.read_text()) for row in batch]
@@ -111,6 +117,7 @@ def time_ours(
         *("data.eval_fraction=0", "train.epochs=1", f"train.batch_rows={workload.batch_rows}", "checkpoint.keep=0"),
         *(f"optimizer.lr={LR}", "optimizer.schedule=constant", "optimizer.warmup_ratio=0", "loss.regularization=0"),
         *(f"train.precision={settings.precision}", f"compute.threads={settings.threads}"),
+        *keys,
         *settings.device_options,
     ]
     if workload.kind == "dpo":  # or a second run would find the reference's pass done

@@ -23,6 +23,7 @@ loss:
   sign_weight: 1.0
 compute:
   gpus: 4
+  zero_stage: 2
 kinds:
   # Safe RLHF-V's policy stage, with the paper's rule for the multiplier. Its SFT term needs data.sft.
   grpo, ppo:
@@ -45,6 +46,6 @@ kinds:
   ppo:
     rl:
       whiten: false
-      # The published critics are fully trained, at 5e-7. Three such models do not fit under ZeRO-2.
+      # The published critics are fully trained, at 5e-7. That takes ZeRO-3, as in llava-1.5-7b-ppo.
       critic_rank: 16
       critic_lr: 1e-5

@@ -44,6 +44,17 @@ class Shape:
     saved_per_token: int | None = None
     """The activation bytes that one layer saves for a token, if they were measured on the model's own code."""
     shares_prefix: bool = True
+    by_layer: tuple[int, ...] = ()
+    """The parameters of each layer, if ZeRO-3 can gather them one at a time."""
+
+    @property
+    def parameters(self) -> int:
+        return self.trainable + self.frozen
+
+    @property
+    def outer(self) -> int:
+        """The parameters that ZeRO-3 gathers for a whole pass."""
+        return self.parameters - sum(self.by_layer)
 
 
 def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSection()) -> Shape:  # noqa: B008
@@ -74,7 +85,7 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
         frozen += trainable - head
         adapted = [sides for name, sides in linear.items() if name in (lora.targets or linear)]
         matrices = [lora.rank * side for sides in adapted for side in sides] * layers
-        trainable = head + sum(matrices)
+        trainable, layer = head + sum(matrices), layer + sum(matrices) // layers
     return Shape(
         trainable=trainable,
         frozen=frozen,
@@ -87,6 +98,7 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
         matrices=(*matrices, head) if head else tuple(matrices),
         vocabulary=text["vocab_size"] if is_policy else 0,
         image_tokens=image_tokens,
+        by_layer=(layer,) * layers,
     )
 
 

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 from core.base.documents import Document
 from core.protocol.findings import Computation
 
-Use = Literal["weights", "optimizer", "gradients", "activations", "temporary", "images", "frozen", "kv_cache"]
+Use = Literal[
+    "weights", "gathered", "optimizer", "gradients", "activations", "temporary", "images", "frozen", "kv_cache"
+]
 
 
 class RowSize(BaseModel, frozen=True):

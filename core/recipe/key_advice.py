@@ -160,7 +160,7 @@ _BY_NAMES = {
     "resume_from_checkpoint load_checkpoint": _use("", "`scorewright resume RUN` goes on from a checkpoint."),
     "stage": _use("", "The kind of training is the first argument, as in `scorewright train rm`."),
     "logging_steps": _use("", "Leave it out: every step is logged."),
-    "deepspeed zero_stage": _use("", "Leave it out: training always uses DeepSpeed ZeRO-2."),
+    "deepspeed zero_stage": _use("compute.zero_stage", "Training always uses DeepSpeed, and takes no config of it."),
     "packing packing_samples padding_free": _use("", "Leave it out: rows are always packed."),
     "template apply_chat_template": _use("", "Leave it out: the model's own chat template is applied."),
     "critic_pretrain critic.model_name_or_path value_model": _use("", "Leave it out: PPO builds its own critics."),

@@ -227,7 +227,7 @@ def _validate(layers: list[Layer]) -> Recipe:
     for key, value in values.items():
         _nest(nested, key, value, places.get(key, "the recipe"))
     try:
-        return Recipe.model_validate(nested)
+        recipe = Recipe.model_validate(nested)
     except ValidationError as error:
         problems: dict[str, str] = {}
         branches = {detail["loc"] for detail in error.errors()}
@@ -244,6 +244,13 @@ def _validate(layers: list[Layer]) -> Recipe:
         raise BadInput(
             listing(list(problems.values())), "docs/reference/keys.md describes each key.", cause="bad_value"
         ) from error
+    if recipe.compute.is_sharded and recipe.lora.quantize:
+        raise BadInput(
+            "compute.zero_stage=3 cannot shard the 4-bit weights of lora.quantize.",
+            "Leave out one of them. On four GPUs or more, a shard of the bf16 weights is the smaller.",
+            cause="cannot_shard_quantized",
+        )
+    return recipe
 
 
 def _nest(nested: dict[str, Any], key: str, value: Any, place: str) -> None:

@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from core.architectures.shape import Shape
-from core.base.errors import NoResources
+from core.base.errors import BadInput, NoResources
 from core.protocol.scores import prompts_at_once
 from core.recipe.schema import ComputeSection, Recipe
 from core.stored.checkpoint import checkpoint_steps, folder_of
 from core.stored.run_folder import RunFolder
 from harness.estimates.needs import (
     CUDA_AND_NCCL_BYTES,
+    Needs,
     Workload,
     estimate,
+    gathered_bytes,
     inference_bytes,
     kv_bytes_per_token,
-    parks,
     tokens_in_update,
     tokens_to_cache,
+    whole_bytes,
 )
 from harness.host.machine import free_disk, host_memory
 from harness.launch.gpus import GpuRequirements, candidates, survey
@@ -39,12 +41,8 @@ TOKENS_WORTH_RECOMPUTING = {0: 1024, 1: 2048}
 On several GPUs each also sends the gradients, so there this is the default size.
 """
 
-NO_WAY = {
-    False: "Use larger GPUs, or a smaller model.",
-    True: "No one change is enough. Combine compute.frozen_on_host=true, rl.scorer_bits=4, lora.rank and, for PPO, "
-    "rl.critic_rank.",
-}
-"""By whether the run is RL."""
+MAX_GPUS = 8
+"""On one node."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,30 @@ def _gpu_bytes(wanted: GpuRequirements) -> int | None:
 
 
 def resolve_auto(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Recipe:
+    """Resolves the keys of `compute` that depend on the memory. It takes ZeRO-3 only where ZeRO-2 does not fit.
+
+    If neither fits, it takes the one that comes nearer to fitting the GPUs.
+    """
+    if recipe.compute.zero_stage != "auto":
+        return _resolve_sizes(shape, recipe, nodes, workload, room)
+
+    def lacking(settled: Recipe) -> tuple[float, bool]:
+        needs = estimate(shape, settled, nodes, workload)
+        return max(0, needs.gpu_bytes - (room.gpu_bytes or math.inf)), needs.host_bytes > room.host_bytes
+
+    whole = _resolve_sizes(shape, recipe.changed("compute", zero_stage=2), nodes, workload, room)
+    if not any(lacking(whole)) or not _can_shard(recipe, nodes):
+        return whole
+    return min(
+        whole, _resolve_sizes(shape, recipe.changed("compute", zero_stage=3), nodes, workload, room), key=lacking
+    )
+
+
+def _can_shard(recipe: Recipe, nodes: int) -> bool:
+    return nodes * recipe.compute.ranks_per_node > 1 and not recipe.lora.quantize
+
+
+def _resolve_sizes(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Recipe:
     """Resolves `compute.recompute_layers` to the fewest layers that fit with a margin, or else to all layers.
 
     It then resolves `compute.micro_batch_tokens`, to the most that fit with those, up to all of a rank's update.
@@ -154,34 +176,75 @@ def cache_for_generating(
     return _largest_cache(prompts * (recipe.data.max_length + responses * settings.max_new_tokens), fits)
 
 
+def stage_for_scoring(
+    recipe: Recipe, models: Sequence[tuple[Shape, float]], at_once: bool, is_quantized: bool, gpus: GpuRequirements
+) -> tuple[Recipe, float]:
+    """Resolves `compute.zero_stage` for a command that scores, and returns the bytes that each GPU needs.
+
+    Each model comes with the bytes of its weights. Unless they are loaded `at_once`, one follows another.
+    """
+    compute, together = recipe.compute, sum if at_once else max
+    whole = together(weights for _, weights in models)
+    passes = [inference_bytes(shape, recipe, compute.max_tokens) for shape, _ in models]
+    gathered = max(own + gathered_bytes(shape, recipe) for own, (shape, _) in zip(passes, models, strict=True))
+    ranks, room = compute.ranks_per_node, (_gpu_bytes(gpus) or math.inf) - CUDA_AND_NCCL_BYTES
+    if compute.is_sharded and is_quantized:
+        raise BadInput(
+            "compute.zero_stage=3 cannot shard the weights of --bits.",
+            "Leave out one of them.",
+            cause="cannot_shard_quantized",
+        )
+    helps = not is_quantized and whole / ranks + gathered < whole + max(passes)
+    is_sharded = compute.is_sharded or (compute.zero_stage == "auto" and helps and whole + max(passes) > room)
+    if (needed := whole / ranks + gathered if is_sharded else whole) > room:
+        counts = range(ranks, MAX_GPUS + 1) if not is_quantized else ()
+        count = next((each for each in counts if whole / each + gathered <= room), None)
+        way = f"--gpus {count} " * (count != ranks) + "compute.zero_stage=3" * (compute.zero_stage == 2)
+        raise NoResources(
+            f"on {plural(ranks, 'GPU')}, each needs about {byte_size(needed + CUDA_AND_NCCL_BYTES)}: "
+            f"{byte_size(room + CUDA_AND_NCCL_BYTES)} is too small.",
+            f"It would fit with: {way.strip()}." if count else "Use larger GPUs, or a smaller model.",
+            cause="gpu_too_small",
+        )
+    return recipe.changed("compute", zero_stage=3 if is_sharded else 2), needed
+
+
+def refuse_too_large_to_generate(needed: float, is_quantized: bool, gpus: GpuRequirements) -> None:
+    if (room := _gpu_bytes(gpus)) and needed + CUDA_AND_NCCL_BYTES > room:
+        raise NoResources(
+            f"sampling needs the whole policy on each GPU, with about {byte_size(needed + CUDA_AND_NCCL_BYTES)}: "
+            f"{byte_size(room)} is too small.",
+            f"Use larger GPUs{'' if is_quantized else ', or --bits 4'}, or lower compute.cache_tokens.",
+            cause="gpu_too_small",
+        )
+
+
 def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> list[NoResources]:
     settled = resolve_auto(shape, recipe, nodes, workload, room)
     needs, found = estimate(shape, settled, nodes, workload), []
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
-        ways = list(ways_to_fit(shape, recipe, nodes, workload, room))
+        ways = ways_to_fit(shape, recipe, nodes, workload, room, _fits_gpu)
         problem = (
             f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small."
         )
         if workload.longest_row > settled.compute.max_tokens:
             place = f" ({workload.longest_place})" if workload.longest_place else ""
             problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
-        found.append(
-            NoResources(
-                problem,
-                "It would fit with: " + "; or ".join(ways) + "." if ways else NO_WAY[bool(workload.rl)],
-                cause="gpu_too_small",
+        if settled.compute.is_sharded and workload.rl:
+            problem += (
+                f" Sampling gathers the whole policy on each GPU, which takes {byte_size(whole_bytes(shape, recipe))}."
             )
-        )
+        elif settled.compute.is_sharded and not shape.by_layer:
+            problem += " This model is gathered whole for each pass, as it cannot share a prefix."
+        found.append(NoResources(problem, _advice(ways, recipe, workload, is_of_host=False), cause="gpu_too_small"))
     if needs.host_bytes > room.host_bytes:
         found.append(
             NoResources(
                 f"the host needs about {byte_size(needs.host_bytes)} of memory, and has {byte_size(room.host_bytes)}.",
-                "Use a larger host or fewer ranks, or keep frozen models on the GPUs with compute.frozen_on_host=false."
-                if workload.rl and parks(recipe)
-                else "Use a larger host or fewer ranks."
-                if recipe.compute.gpus
-                else "Use a larger host or fewer ranks, or lower compute.micro_batch_tokens.",
+                _advice(
+                    ways_to_fit(shape, recipe, nodes, workload, room, _fits_both), recipe, workload, is_of_host=True
+                ),
                 cause="host_too_small",
             )
         )
@@ -190,7 +253,8 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
             NoResources(
                 f"the run needs {byte_size(needs.disk_bytes)} of disk, and {byte_size(room.disk_bytes)} is free.",
                 f"Put it elsewhere with --out, or lower checkpoint.keep (each is {byte_size(needs.checkpoint_bytes)})."
-                if recipe.checkpoint.keep > 1
+                if needs.disk_bytes - (recipe.checkpoint.keep - 1) * needs.checkpoint_bytes <= room.disk_bytes
+                and recipe.checkpoint.keep > 1
                 else "Put it elsewhere with --out.",
                 cause="disk_too_small",
             )
@@ -198,43 +262,111 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     return found
 
 
-def ways_to_fit(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> Iterator[str]:
-    """Yields, for each setting, the smallest change that makes the run fit in GPU memory."""
+def _fits_gpu(needs: Needs, room: Capacity) -> bool:
+    return needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or math.inf)
+
+
+def _fits_both(needs: Needs, room: Capacity) -> bool:
+    return _fits_gpu(needs, room) and needs.host_bytes <= ADVISED_FRACTION * room.host_bytes
+
+
+def _advice(ways: list[str], recipe: Recipe, workload: Workload, is_of_host: bool) -> str:
+    """With no way, it names what is left: keys that change the models, and so the result."""
+    if ways:
+        return f"It would fit with: {'; or '.join(ways)}."
+    holds_state = not is_of_host or recipe.compute.offload or not recipe.compute.gpus
+    rl, trains_all = workload.rl, holds_state and not recipe.lora.rank
+    hardware = "a larger host" if is_of_host else "larger GPUs"
+    left = {
+        "lora.rank": trains_all,
+        "rl.critic_rank": trains_all and rl and rl.critics and not recipe.rl.critic_rank,
+        "a smaller model": True,
+    }
+    return f"No change to compute.* is enough. Use {', or '.join([hardware, *(name for name in left if left[name])])}."
+
+
+Change = dict[str, Any]
+"""Keys of `compute` with their new values, and perhaps `nodes`."""
+
+
+def _levers(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Iterator[list[Change]]:
+    """Yields the changes that each setting has left, from the smallest."""
     compute = recipe.compute
     layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
-    levers: list[list[dict[str, Any]]] = [
-        [{"gpus": count} for count in range(compute.ranks_per_node + 1, 9)],
-        [{"micro_batch_tokens": tokens} for tokens in range(compute.max_tokens // 512 * 512, 0, -512)],
-        [{"recompute_layers": count} for count in layers],
-    ]
+    if compute.gpus:
+        yield [{"gpus": count} for count in range(compute.ranks_per_node + 1, MAX_GPUS + 1)]
+    else:
+        yield [{"cpu_ranks": count} for count in range(compute.cpu_ranks - 1, 0, -1)]
+    if compute.zero_stage == 2 and _can_shard(recipe, nodes):
+        yield [{"zero_stage": 3}]
+    if compute.micro_batch_tokens != "auto":
+        yield [{"micro_batch_tokens": tokens} for tokens in range((compute.max_tokens - 1) // 512 * 512, 0, -512)]
+    yield [{"recompute_layers": count} for count in layers]
     if compute.group_elements != "auto":
-        levers.append([{"group_elements": "auto"}])
+        yield [{"group_elements": "auto"}]
     if workload.rl:
         cached = CACHE_STEP if compute.cache_tokens == "auto" else compute.cache_tokens
-        levers.append([{"cache_tokens": cached >> halvings or 1} for halvings in range(1, 5)])
-        levers.append([{"merge_lora": False}] if compute.merge_lora is True else [])
-        levers.append([] if compute.frozen_on_host else [{"frozen_on_host": True}])
-    if not compute.offload:
-        levers.append([{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)])
-    for changes in levers:
-        for change in changes:
-            changed = resolve_auto(shape, recipe.changed("compute", **change), nodes, workload, room)
-            needs = estimate(shape, changed, nodes, workload)
-            if needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
-                words = " ".join(f"compute.{key}={str(value).lower()}" for key, value in change.items())
-                host = (
-                    f" ({byte_size(needs.host_bytes)} of host memory)"
-                    if change.keys() & {"offload", "frozen_on_host"}
-                    else ""
-                )
-                yield f"--gpus {change['gpus']}" if "gpus" in change else words + host
-                break
-    for tokens in range(workload.longest_row // 512 * 512, compute.max_tokens - 1, -512):
-        shorter = replace(workload, longest_row=tokens)
-        changed = resolve_auto(shape, recipe, nodes, shorter, room)
-        if estimate(shape, changed, nodes, shorter).gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or 0):
-            yield f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)"
-            break
+        yield [{"cache_tokens": cached >> halvings} for halvings in range(1, 5) if cached >> halvings]
+        yield [{"merge_lora": False}] if compute.merge_lora is True else []
+    if workload.rl and compute.gpus and not compute.is_sharded:
+        yield [{"frozen_on_host": not compute.frozen_on_host}]
+    if compute.gpus and not compute.offload:
+        yield [{"offload": True}, *({"offload": True, "recompute_layers": count} for count in layers)]
+    elif compute.gpus:
+        yield [{"offload": False}]
+
+
+def _combinations(recipe: Recipe, nodes: int) -> Iterator[list[Change]]:
+    """Yields what to try when no one setting is enough: sharding over more GPUs, with offloading or on more nodes."""
+    compute = recipe.compute
+    if not compute.gpus:
+        return
+    shared: Change = {"zero_stage": 3} if compute.zero_stage == 2 and not recipe.lora.quantize else {}
+    shared |= {} if compute.recompute_layers == "auto" else {"recompute_layers": "auto"}
+    counts = [{"gpus": count} for count in range(compute.ranks_per_node + 1, MAX_GPUS + 1)]
+    yield [shared | each for each in ({}, *counts)]
+    shared |= counts[-1] if counts else {}
+    yield [] if compute.offload else [shared | {"offload": True}]
+    yield [shared | {"nodes": count} for count in range(nodes + 1, 4 * nodes + 1)]
+
+
+def ways_to_fit(
+    shape: Shape,
+    recipe: Recipe,
+    nodes: int,
+    workload: Workload,
+    room: Capacity,
+    fits: Callable[[Needs, Capacity], bool],
+) -> list[str]:
+    """Returns, for each setting, the smallest change that makes the run fit. With none, it combines some."""
+
+    def needs_with(change: Change, rows: Workload = workload) -> Needs:
+        keys, count = {key: value for key, value in change.items() if key != "nodes"}, change.get("nodes", nodes)
+        return estimate(shape, resolve_auto(shape, recipe.changed("compute", **keys), count, rows, room), count, rows)
+
+    def smallest_of(levers: Iterator[list[Change]]) -> list[str]:
+        found = (next((each for each in changes if fits(needs_with(each), room)), None) for changes in levers)
+        return [_in_words(change, needs_with(change)) for change in found if change]
+
+    ways = smallest_of(_levers(shape, recipe, nodes, workload)) or smallest_of(_combinations(recipe, nodes))
+    for tokens in range(workload.longest_row // 512 * 512, recipe.compute.max_tokens - 1, -512):
+        if fits(needs_with({}, replace(workload, longest_row=tokens)), room):
+            return [
+                *ways,
+                f"no row over {tokens:,} tokens, its prompt and all its responses together (see data.max_length)",
+            ]
+    return ways
+
+
+def _in_words(change: Change, needs: Needs) -> str:
+    words = " ".join(
+        f"--{key.replace('_', '-')} {value}"
+        if key in ("gpus", "cpu_ranks", "nodes")
+        else f"compute.{key}={str(value).lower()}"
+        for key, value in change.items()
+    )
+    uses_host = change.get("offload") or change.get("frozen_on_host")
+    return f"{words} ({byte_size(needs.host_bytes)} of host memory)" if uses_host else words
 
 
 def refuse_what_cannot_fit(

@@ -9,11 +9,14 @@ Reference: commands > plan > Estimates of memory and disk
   of the largest micro-batch, and 1.5 GB for CUDA and NCCL. A rank keeps its shard of the gradients. With
   `compute.reduction=all_reduce` it keeps the full gradient of every parameter that overlaps its partitions, and two
   copies from the second micro-batch on.
+- Under ZeRO-3 a rank has a shard of the weights and of the gradients too. The model that runs adds two whole layers,
+  and all that is outside its layers, such as the embedding. An encoder, or a model that cannot share a prefix, is whole
+  while it runs. In RL the policy is whole while it samples and its responses are scored.
 - On `transformers-5`, the activations per token are measured on the model's own code, with a row of 304 tokens. That is
   too low for long rows in an unshared model with no fused attention, which the rehearsal shows.
 - Host memory, on a CPU, is the same sum for each rank, with 35% added to the activations for the allocator, and 0.4 GB
   more in bf16. With offloading it is 16 bytes per parameter, with each block of pinned memory rounded up to a power of
-  two.
+  two. As ZeRO-3 starts, DeepSpeed copies each rank's shard of the trained weights through host memory.
 - Disk is the kept checkpoints, one more being written, and the export. Downloads and the cache are not counted.
 """
 
@@ -187,11 +190,15 @@ class Resident:
     parked: float = 0
     """The part of `weights` that waits in host memory until it runs."""
     on_host: float = 0
+    in_passing: float = 0
+    """What it needs in host memory only while it is loaded."""
     shard: int = 0
     """The trained parameters whose state the rank holds."""
 
 
 def _trained(shape: Shape, recipe: Recipe, ranks: int, workload: Workload, may_park: bool = False) -> Resident:
+    if recipe.compute.is_sharded:
+        return _trained_in_shards(shape, recipe, ranks, workload)
     compute, size = recipe.compute, weight_size(recipe)
     partitions = partition(shape, compute.group_size(ranks), ranks)
     shard, largest = sum(partitions.sizes), max(shape.matrices)
@@ -215,19 +222,56 @@ def _trained(shape: Shape, recipe: Recipe, ranks: int, workload: Workload, may_p
         working += size * (shard if compute.reduction == "scatter" else passes * max(partitions.gradients))
     weights = size * (shape.trainable + shape.frozen) - (size - NF4_BYTES) * shape.quantized
     parked = size * (shape.frozen - shape.quantized) if may_park and parks(recipe) else 0
-    return Resident(weights, state, working, parked, on_host, shard)
+    return Resident(weights, state, working, parked, on_host, shard=shard)
 
 
-def _frozen(shape: Shape, recipe: Recipe, tokens: int, bits: int | None = None) -> Resident:
+def gathered_bytes(shape: Shape, recipe: Recipe) -> int:
+    """Returns the whole weights of a pass under ZeRO-3: the outer ones, the layer that runs, and the next.
+
+    On a CPU, gloo gathers into a buffer of its own.
+    """
+    layer = max(shape.by_layer, default=0)
+    return weight_size(recipe) * (shape.outer + 2 * layer + (0 if recipe.compute.gpus else layer))
+
+
+def _trained_in_shards(shape: Shape, recipe: Recipe, ranks: int, workload: Workload) -> Resident:
+    compute, size = recipe.compute, weight_size(recipe)
+    shard, largest = math.ceil(shape.trainable / ranks), max(shape.matrices)
+    tokens, _ = largest_micro_batch(recipe, ranks, workload)
+    # Gradients wait until they fill a bucket, which is copied to be reduced. One that is larger goes alone.
+    bucket = min(compute.bucket_elements, shape.trainable)
+    in_layers = 2 * bucket + 2 * min(largest, shape.width * shape.mlp_width)
+    in_pass = _pass_bytes(shape, recipe, tokens, workload) * (1 if compute.gpus else HEAP_FRAGMENTATION)
+    in_pass += size * max(in_layers, 3 * largest * bool(shape.vocabulary))  # the LM head's, as under ZeRO-2
+    # The embedding's gradient comes when the activations are gone.
+    working = gathered_bytes(shape, recipe) + max(in_pass, size * (2 * bucket + 2 * largest))
+    # The update copies one group's gradients to fp32, and takes each parameter's norm in fp64.
+    group = max(partition(shape, compute.group_size(ranks), ranks).sizes)
+    working = max(working, (4 + size) * group * (not compute.offload), 8 * largest / ranks)
+    state = (BYTES_PER_PARAMETER + size) * shard
+    on_host = state + 4 * (shard + 2 * largest / ranks) if compute.offload else 0
+    in_passing = size * max(shard, 2 * shape.outer)
+    weights = size * shape.parameters / ranks
+    return Resident(weights, 0 if compute.offload else state, working, 0, on_host, in_passing, shard)
+
+
+def _frozen(shape: Shape, recipe: Recipe, ranks: int, tokens: int, bits: int | None = None) -> Resident:
     """`shape.quantized` counts the parameters that would be quantized, if `bits` is given."""
     size, quantized = weight_size(recipe), shape.quantized if bits else 0
     plain = size * (shape.trainable + shape.frozen - quantized)
+    if recipe.compute.is_sharded and not bits:
+        working = gathered_bytes(shape, recipe) + inference_bytes(shape, recipe, tokens)
+        return Resident(plain / ranks, working=working, in_passing=2 * size * shape.outer)
     weights = plain + quantized * (NF4_BYTES if bits == 4 else 1)
     return Resident(weights, working=inference_bytes(shape, recipe, tokens), parked=plain if parks(recipe) else 0)
 
 
+def whole_bytes(shape: Shape, recipe: Recipe) -> int:
+    return weight_size(recipe) * shape.parameters
+
+
 def parks(recipe: Recipe) -> bool:
-    return recipe.compute.frozen_on_host and bool(recipe.compute.gpus)
+    return recipe.compute.parks and bool(recipe.compute.gpus)
 
 
 def inference_bytes(shape: Shape, recipe: Recipe, tokens: int) -> float:
@@ -281,11 +325,14 @@ def _rl_residents(shape: Shape, recipe: Recipe, ranks: int, prompts: Workload, r
     generating = kv_cache_bytes(shape, recipe, ranks, prompts) + inference_bytes(shape, recipe, tokens)
     generating += _merged_bytes(shape, recipe)
     has_copy = recipe.rl.reference and not recipe.lora.rank
+    frozen = [_frozen(each, recipe, ranks, tokens, recipe.rl.scorer_bits) for each in rl.scorers]
+    frozen += [_frozen(shape, recipe, ranks, tokens)] if has_copy else []
+    if recipe.compute.is_sharded:
+        generating = whole_bytes(shape, recipe) + max([generating, *(each.working for each in frozen)])
     return [
         _trained(shape, as_rows, ranks, packed),
         *(_trained(each, as_rows.for_critics(), ranks, packed, may_park=True) for each in rl.critics),
-        *([_frozen(shape, recipe, tokens)] if has_copy else []),
-        *(_frozen(each, recipe, tokens, recipe.rl.scorer_bits) for each in rl.scorers),
+        *frozen,
         Resident(0, working=generating),
     ]
 
@@ -302,19 +349,20 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     # Resuming maps one file of a checkpoint, and copies from it. Saving needs only a few small chunks.
     on_host += 2 * min(recipe.checkpoint.shard_bytes, BYTES_PER_PARAMETER * shard) if compute.gpus else on_device
 
-    weights = weight_size(recipe) * (shape.trainable + shape.frozen)
     export = recipe.exported_weight_bytes * (shape.trainable + shape.frozen)
     checkpoint = BYTES_PER_PARAMETER * sum(each.trainable for each in (shape, *(rl.critics if rl else ())))
     # One more than `keep`, because the oldest checkpoint is deleted only after the new one is complete.
     on_disk = recipe.checkpoint.keep + 1 if recipe.checkpoint.keep else 0
     exports = 3 if recipe.checkpoint.keep_best else 1
     is_quantized = shape.quantized or (rl and recipe.rl.scorer_bits)
+    # The export copies the weights to host memory, and writing a part copies that again. Quantizing first loads them
+    # there, on every rank.
+    part = 3 * recipe.exported_weight_bytes * max(shape.outer, *shape.by_layer, 0)
+    exporting = min(export, part) if compute.is_sharded else export
+    loading = max(whole_bytes(shape, recipe) * bool(is_quantized), *(each.in_passing for each in models))
     return Needs(
         gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,
-        # The export copies the weights to host memory. Quantizing first loads them there, on every rank.
-        host_bytes=int(
-            compute.ranks_per_node * on_host + max(export, weights * compute.ranks_per_node * bool(is_quantized))
-        ),
+        host_bytes=int(compute.ranks_per_node * on_host + max(exporting, loading * compute.ranks_per_node)),
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=on_disk,
         export_bytes=export,

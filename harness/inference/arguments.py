@@ -13,6 +13,7 @@ MODEL_KEYS = (
     *("data.columns", "data.values", "data.where", "data.layout", "data.sheet"),
     "data.max_length",
     "compute.threads",
+    "compute.zero_stage",
     "compute.micro_batch_tokens",
     "compute.kernels",
     "compute.hang_minutes",

@@ -29,7 +29,7 @@ from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Responses, Scored
 from core.recipe.schema import Recipe
 from core.rows.sample import Sample, read_samples
 from core.stored.evidence import ErrorRates
-from harness.estimates.fit import cache_for_generating
+from harness.estimates.fit import cache_for_generating, refuse_too_large_to_generate, stage_for_scoring
 from harness.estimates.model_facts import model_facts, note_facts
 from harness.estimates.needs import CUDA_AND_NCCL_BYTES, kv_bytes_per_token, weight_size
 from harness.host.input_files import InputFile, in_folder
@@ -216,9 +216,9 @@ class ScorerLauncher(ModelLauncher):
             outside, has_models = self._tried_outside(started, staged, columns), bool(self.models)
             with scoring_outside(outside, staged, rows, self.session, has_models):
                 if has_models:
-                    scoring, weights = self._scoring()
+                    scoring, needed = self._scoring(at_once=False)
                     job = ScoreJob(recipe=self.recipe, scoring=scoring, rows=rows)
-                    self._run(job, {"data": staged}, max(weights), f"Scoring {plural(rows, 'row')} with")
+                    self._run(job, {"data": staged}, needed, f"Scoring {plural(rows, 'row')} with")
                 else:
                     self.session.reporter.stage(f"Scoring {plural(rows, 'row')}")
         return self._results(staged)
@@ -230,19 +230,21 @@ class ScorerLauncher(ModelLauncher):
             asker = Asker(self.session, staged, outside, self.recipe.compute.ranks_per_node)
             if not self.models:
                 return dialogue(asker.ask)
-            scoring, weights = self._scoring()
+            scoring, needed = self._scoring(at_once=True)
             with asker.beside_trainer(dialogue) as result:
-                self._run(AnswerJob(recipe=self.recipe, scoring=scoring), {"data": staged}, sum(weights), "Loading")
+                self._run(AnswerJob(recipe=self.recipe, scoring=scoring), {"data": staged}, needed, "Loading")
             return result.result()
 
     def serve(self, serving: Serving, published: tuple[str, int]) -> None:
         with ExitStack() as started:
             outside = self._start_outside(started, serving.replicas, [])
-            scoring, weights = self._scoring()
+            scoring, needed = self._scoring(at_once=True)
+            if self.recipe.compute.is_sharded:  # the other ranks only lend their shards
+                serving = serving.model_copy(update={"replicas": 1})
             job = ServeJob(recipe=self.recipe, scoring=scoring, serving=serving)
             by_folder = {scorer_folder("model", at): signal for at, (_, signal) in outside.items()}
             with answering(self.session.run, by_folder, None):
-                self._run(job, {}, sum(weights), "Loading", published)
+                self._run(job, {}, needed, "Loading", published)
 
     def _tried_outside(self, started: ExitStack, staged: Path, columns: list[str]) -> dict[int, tuple[str, Outside]]:
         """If there are models too, a faulty outside signal is found before they take a GPU."""
@@ -264,8 +266,8 @@ class ScorerLauncher(ModelLauncher):
                 )
         return found
 
-    def _scoring(self) -> tuple[Scoring, list[float]]:
-        """Also returns the bytes of each model's weights."""
+    def _scoring(self, at_once: bool) -> tuple[Scoring, float]:
+        """Settles whether the models are sharded, and also returns the bytes that each GPU needs for them."""
         members, places = [member for ensemble in self.ensembles for member in ensemble.members], self.models
         facts = dict(zip(places, self._inspect(SFT if members[at].judge else RM for at in places), strict=True))
         scoring = Scoring(
@@ -278,7 +280,14 @@ class ScorerLauncher(ModelLauncher):
             max_length=self.recipe.data.max_length,
             checks_probes=not self.options.skip_probes,
         )
-        return scoring, list(map(self._weight_bytes, facts.values()))
+        if not facts:
+            return scoring, 0
+        models, asked = [(each.shape, self._weight_bytes(each)) for each in facts.values()], self.recipe.compute
+        gpus = self._placement.gpu_requirements(self.recipe)
+        self.recipe, needed = stage_for_scoring(self.recipe, models, at_once, bool(self.bits), gpus)
+        if self.recipe.compute.is_sharded and asked.zero_stage == "auto":
+            self.session.reporter.note("ZeRO-3 shards the weights, as `auto` chose: whole ones would not fit.")
+        return scoring, needed
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         run, ranks = self.session.run, self.recipe.compute.ranks_per_node
@@ -327,6 +336,7 @@ class PolicyLauncher(ModelLauncher):
             self.recipe = self.recipe.changed("compute", cache_tokens=cached)
         job = GenerateJob(recipe=self.recipe, policies=members, seed=seed, rows=rows, bits=self.bits)
         needed = max(self._weight_bytes(own) + cached * kv_bytes_per_token(own.shape, self.recipe) for own in facts)
+        refuse_too_large_to_generate(needed, bool(self.bits), self._placement.gpu_requirements(self.recipe))
         doing = f"Generating {plural(settings.responses or 1, 'response')} to each of {plural(rows, 'prompt')} with"
         self._run(job, {"data": staged}, needed, doing)
         return self._results(staged)

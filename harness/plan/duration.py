@@ -7,6 +7,9 @@ bytes sent at the rate of the slowest link: 150 GB/s for NVLink, 15 for PCIe, 8 
 nodes. **No run has checked these rates.** Scattering holds a link for all the gradients, although a rank sends only the
 others' shares, and it is hidden behind two thirds of the arithmetic.
 
+ZeRO-3 gathers each layer twice in a pass, which is hidden behind the arithmetic as far as that lasts. Its
+reduce-scatter is not hidden. In RL it also gathers the policy once, and each other model in each of its passes.
+
 An RL step has four parts. Every response is taken to run to `generation.max_new_tokens`, so shorter ones take less.
 
 - Sampling computes the prompts, and then reads all the weights and the KV cache for each token, at 70% of the GPU's
@@ -29,7 +32,15 @@ from dataclasses import dataclass, replace
 from core.architectures.shape import Shape
 from core.recipe.schema import Recipe
 from core.rows.balancing import split_responses
-from harness.estimates.needs import Companions, Workload, kv_bytes_per_token, kv_cache_bytes, parks, weight_size
+from harness.estimates.needs import (
+    Companions,
+    Workload,
+    kv_bytes_per_token,
+    kv_cache_bytes,
+    parks,
+    weight_size,
+    whole_bytes,
+)
 from harness.launch.nvml import Gpu, GpuSurvey
 from harness.plan.rates import LINK_BYTES_PER_SECOND, Rates, rates_of
 
@@ -104,6 +115,10 @@ def _forward_flops(shape: Shape, context: float) -> float:
     return shape.layers * _layer_flops(shape, context) + 2 * shape.width * shape.vocabulary
 
 
+def _sending(size: float, rates: Rates) -> float:
+    return size / LINK_BYTES_PER_SECOND[rates.link] if rates.link else 0.0
+
+
 def _update(shape: Shape, recipe: Recipe, ranks: int, rows: Rows, rates: Rates) -> Duration:
     compute, link = recipe.compute, rates.link
     layers = (2 if recipe.lora.rank else 3) * shape.layers + min(compute.recomputed, shape.layers)
@@ -112,14 +127,22 @@ def _update(shape: Shape, recipe: Recipe, ranks: int, rows: Rows, rates: Rates) 
     own = math.ceil(rows.count / ranks)
     passes = min(own * rows.parts, math.ceil(own * rows.tokens / compute.max_tokens))
     size, others = weight_size(recipe) * shape.trainable, (ranks - 1) / ranks
-    whole = size / LINK_BYTES_PER_SECOND[link] if link else 0.0  # the time for all the gradients to cross a link
-    if compute.reduction == "scatter":
+    whole = _sending(size, rates)  # the time for all the gradients to cross a link
+    gathered = others * size  # the new weights, after the step
+    if compute.is_sharded:
+        layers_bytes, copies = (
+            (2 * passes * others * weight_size(recipe) * sum(shape.by_layer)),
+            1 if compute.reduction == "scatter" else 2,
+        )
+        sent, gathered = layers_bytes + passes * copies * others * size, others * weight_size(recipe) * shape.outer
+        reducing, hidden = _sending(sent, rates), min(_sending(layers_bytes, rates), computing)
+    elif compute.reduction == "scatter":
         # A rank sends only the others' gradients, but they take turns, so its link is held for all of them.
         sent, reducing = passes * others * size, passes * whole
         hidden = min(reducing, BACKWARD_SHARE * computing)
     else:
         sent, reducing, hidden = passes * 2 * others * size, passes * 2 * others * whole, 0
-    communicating = reducing + others * whole
+    communicating = reducing + _sending(gathered, rates)
     seconds = computing + communicating - hidden
     return Duration(
         gpu=rates.gpu,
@@ -127,7 +150,7 @@ def _update(shape: Shape, recipe: Recipe, ranks: int, rows: Rows, rates: Rates) 
         is_assumed=rates.is_assumed,
         passes=passes,
         update_flops=flops,
-        update_bytes=sent + others * size,
+        update_bytes=sent + gathered,
         compute_seconds=computing,
         communication_seconds=communicating,
         update_seconds=seconds,
@@ -154,18 +177,29 @@ def _rl_duration(shape: Shape, recipe: Recipe, ranks: int, prompts: Workload, rl
     scorers = list((Counter(rl.scorers) - Counter(rl.gold)).elements())
     # PPO's and RLOO's advantages depend on the old log-probabilities. Otherwise a single update gives them itself.
     needs_old = bool(rl.critics) or updates > 1 or (settings.variant == "rloo" and recipe.loss.kl > 0)
-    readers = [*scorers, *rl.critics, *[shape] * (needs_old + bool(settings.reference))]
-    scoring = sum(own * rollout(each, own).tokens * _forward_flops(each, prompt + new_tokens) for each in readers)
+    has_copy = bool(settings.reference) and not recipe.lora.rank
+
+    def gathering(model: Shape) -> float:
+        return _sending((ranks - 1) / ranks * whole_bytes(model, recipe), rates) * recipe.compute.is_sharded
+
+    def reading(model: Shape, is_gathered: bool) -> float:
+        tokens = own * rollout(model, own).tokens
+        computing = tokens * _forward_flops(model, prompt + new_tokens) / rates.flops
+        return max(computing, is_gathered * math.ceil(tokens / recipe.compute.max_tokens) * gathering(model))
+
+    scoring = sum(reading(each, not settings.scorer_bits) for each in scorers)
+    scoring += sum(reading(each, True) for each in (*rl.critics, *[shape] * has_copy))
+    scoring += (needs_old + bool(settings.reference) - has_copy) * reading(shape, False)
 
     parked = sum(each.trainable + each.frozen - each.quantized for each in scorers)
     parked += 2 * sum(each.frozen - each.quantized for each in rl.critics)  # for the values, and for the updates
-    parked += shape.trainable + shape.frozen if settings.reference and not recipe.lora.rank else 0
+    parked += shape.parameters * has_copy
 
     at_once, sampling = _sampling(shape, recipe, ranks, prompts, rates)
     step = RlStep(
         sequences_at_once=at_once,
-        sampling_seconds=sampling,
-        scoring_seconds=scoring / rates.flops,
+        sampling_seconds=sampling + gathering(shape),
+        scoring_seconds=scoring,
         parking_seconds=weight_size(recipe) * parked / rates.host_bytes if parks(recipe) else 0.0,
         training_seconds=updates * sum(each.update_seconds for each in (update, *critics)),
     )

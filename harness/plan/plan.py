@@ -74,9 +74,9 @@ def make_plan(
     - `fits`, `problems`: whether the run fits, and if not, each `problem` with the way to `mend` it.
     - `model`, `stack`, `shares_prefix`, `trainable_parameters`, `frozen_parameters`: the model.
     - `steps`, `rows`, `batch_rows`, `tokens`: the work.
-    - `precision`, `micro_batch_tokens`, `recompute_layers`: those keys, resolved.
+    - `precision`, `zero_stage`, `micro_batch_tokens`, `recompute_layers`: those keys, resolved.
     - `gpu_bytes`, `host_bytes`: the memory of each GPU, and of each node.
-    - `gpu_bytes_by_count`, `recompute_layers_by_count`: the same run on other numbers of GPUs.
+    - `gpu_bytes_by_count`, `recompute_layers_by_count`, `zero_stage_by_count`: the same run on other numbers of GPUs.
     - `disk_bytes`, `checkpoint_bytes`, `checkpoints_on_disk`, `export_bytes`: the disk, and what takes it.
     - `available`: this host's `gpu_bytes`, `host_bytes` and `disk_bytes`, and whether `gpu_is_assumed`.
     - `time`: the run's `seconds`, and an update's `update_seconds`, `compute_seconds` and `communication_seconds`. They
@@ -146,7 +146,9 @@ def _plan(
             NoResources(
                 f"in the rehearsal each GPU needs {byte_size(rehearsed['rehearsed_gpu_bytes'])}: "
                 f"{byte_size(room.gpu_bytes)} is too small.",
-                "Raise compute.recompute_layers, or lower compute.micro_batch_tokens.",
+                "Lower compute.micro_batch_tokens"
+                + ", or raise compute.recompute_layers" * (settled.compute.recomputed < shape.layers)
+                + ".",
                 cause="gpu_too_small",
             )
         )
@@ -164,6 +166,7 @@ def _plan(
         **rehearsed,
         **({"rl": describe_rl(shape, settled, nodes, workload, companions)} if companions else {}),
         "precision": recipe.train.precision,
+        "zero_stage": settled.compute.zero_stage,
         "micro_batch_tokens": settled.compute.max_tokens,
         "time": duration and asdict(duration) | {"seconds": duration.step_seconds * schedule.steps},
         "recompute_layers": settled.compute.recomputed,
@@ -171,6 +174,7 @@ def _plan(
             count: estimate(shape, each, nodes, workload).gpu_bytes for count, each in by_count.items()
         },
         "recompute_layers_by_count": {count: each.compute.recomputed for count, each in by_count.items()},
+        "zero_stage_by_count": {count: each.compute.zero_stage for count, each in by_count.items()},
         "available": asdict(room) | {"gpu_is_assumed": is_assumed},
         "estimated": ["tokens", "gpu_bytes", "gpu_bytes_by_count", "host_bytes", "time"],
         "fits": not problems,

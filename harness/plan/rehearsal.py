@@ -19,7 +19,8 @@ scorer's pixels for one step. The rehearsal does not count kernel workspaces or 
 cover evaluation or saving. Where only the model's own `forward` takes its images, as in Qwen3-VL, it leaves out the
 vision encoder's temporaries and the projector's activations. Qwen2-VL's and Qwen2.5-VL's are counted on a GPU in bf16,
 with a micro-batch's images as one. It cannot run a model whose code branches on values. With more than 8 ranks, it
-rehearses the first, the last, and the six others that keep the most gradients.
+rehearses the first, the last, and the six others that keep the most gradients. Under ZeRO-3 all ranks hold the same, so
+it rehearses only those whose micro-batches differ.
 
 Reference: json > plan > With --rehearse
 
@@ -37,7 +38,8 @@ Reference: json > plan > With --rehearse
 - `rehearsal`: the keys below. In their names, a pass is a micro-batch.
 - `worst_rank`, `pass_tokens`, `at_peak`: that rank, its passes' tokens, and its peak memory by use.
 - `tensor_bytes_by_rank`, `offloaded_bytes`: each rank's peak, and what one rank keeps in host memory.
-- `passes`, `sent_in_pass`, `sent_in_step`: the parts of `communicated_bytes`.
+- `passes`, `sent_in_pass`, `sent_in_step`: the parts of `communicated_bytes`. In RL under ZeRO-3 the last has what
+  sampling and the rehearsed passes of scoring gather.
 - `lengths_from`: `pin`, `tokens` or `bytes`.
 - `launches`: the `operations`, `attention` calls and `syncs` of the rehearsed passes and the optimizer's step. RL has
   none.
@@ -142,6 +144,8 @@ class Rehearser:
         else:
             by_rank, count = (_passes_of_pin if data.basis == "pin" else _passes_of_rows)(recipe, ranks, data)
         passes = {rank: by_rank[rank] for rank in _likely_worst(shape, recipe, ranks)}
+        if recipe.compute.is_sharded:
+            passes = {rank: own for rank, own in passes.items() if own not in by_rank[:rank]}
         rows_in_memory = 2 * math.ceil(recipe.train.batch_rows / ranks)
         rehearsal = Rehearsal(config=config, ranks=ranks, rows_in_memory=rows_in_memory, passes=passes, rl=rl)
         self.launcher.run(

@@ -12,8 +12,11 @@ LENGTHS_FROM = {
     "tokens": "from the tokenized rows",
 }
 LINKS = {"nvlink": "NVLink", "pcie": "PCIe", "sockets": "PCIe between CPUs", "network": "a network of 100 Gbit/s"}
+STAGES = {2: "ZeRO-2, with whole weights on each rank", 3: "ZeRO-3, with the weights sharded too"}
+SAMPLING = "; each rank gathers the policy to sample"
 USES = {
     "weights": "weights",
+    "gathered": "weights that are gathered from their shards",
     "frozen": "frozen models",
     "kv_cache": "KV cache, and generation's temporaries",
     "optimizer": "optimizer state",
@@ -44,6 +47,8 @@ def plan_blocks(plan: dict[str, Any]) -> list[Block]:
         rows.append(("GPU memory", f"{each_gpu} ({whose})"))
         for count, needed in plan["gpu_bytes_by_count"].items():
             verdict = "fits" if needed <= available["gpu_bytes"] else "too small"
+            if plan["zero_stage_by_count"][count] == 3:
+                verdict += " under ZeRO-3"
             if layers := plan["recompute_layers_by_count"][count]:
                 verdict += f", recomputing {plural(layers, 'layer')}"
             rows.append(("", f"  on {plural(count, 'GPU')}: {byte_size(needed)}, {verdict}"))
@@ -60,6 +65,7 @@ def plan_blocks(plan: dict[str, Any]) -> list[Block]:
             "Recomputed",
             f"the activations of {plural(layers, 'layer')}" if (layers := plan["recompute_layers"]) else "nothing",
         ),
+        ("Sharding", STAGES[plan["zero_stage"]] + SAMPLING * (plan["zero_stage"] == 3 and "rl" in plan)),
         ("Micro-batch", f"up to {plan['micro_batch_tokens']:,} tokens, in {plan['precision']}"),
         *(_time_rows(plan["time"]) if plan["time"] else []),
         ("Runtime", launch["runtime"]),
@@ -146,6 +152,7 @@ def _rehearsal_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
         passes = "one micro-batch" if rehearsal["passes"] == 1 else f"{rehearsal['passes']} micro-batches"
         update = "a long update," if plan["time"] and plan["time"]["passes"] < rehearsal["passes"] else "an update"
         rows.append(("Communication", f"a rank sends {byte_size(plan['communicated_bytes'])} in {update} of {passes}"))
+        once = "once" if plan["zero_stage"] == 3 else "after the optimizer step"
         per_pass, per_step = byte_size(rehearsal["sent_in_pass"]), byte_size(rehearsal["sent_in_step"])
-        rows.append(("", f"  {per_pass} per micro-batch, and {per_step} after the optimizer step"))
+        rows.append(("", f"  {per_pass} per micro-batch, and {per_step} {once}"))
     return rows

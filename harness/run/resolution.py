@@ -28,7 +28,7 @@ from harness.provenance.checkpoint_models import with_checkpoint_models
 from harness.report.reporter import Reporter
 from harness.report.terminal import plural
 
-FITTED = {"recompute_layers", "micro_batch_tokens", "cache_tokens", "merge_lora"}
+FITTED = {"zero_stage", "recompute_layers", "micro_batch_tokens", "cache_tokens", "merge_lora"}
 """The keys of `compute` whose `auto` depends on the rows and on the memory."""
 FOUND_LATE = {"model.stack": "auto", "loss.safety_labels": None}
 """Like the revisions, these are found by the supervisor. Each has its value until then."""
@@ -98,6 +98,12 @@ def resolve_memory(
     """Chooses the `FITTED` keys for the real rows, and returns the memory that each GPU must have."""
     asked = request.recipe.compute
     settled, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, root, start_step)
+    if asked.zero_stage == "auto":
+        reporter.note(
+            "ZeRO-3 shards the weights, as `auto` chose: whole ones would not fit."
+            if settled.is_sharded
+            else "ZeRO-2 keeps whole weights on each rank, as `auto` chose."
+        )
     if asked.micro_batch_tokens == "auto":
         reporter.note(f"Micro-batches have up to {settled.max_tokens:,} tokens, as `auto` chose.")
     if asked.cache_tokens == "auto":

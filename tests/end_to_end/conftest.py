@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.browser import open_browser
 from tests.support.command import lines_of, scorewright, start, steps_done, write_lines
 from tests.support.data import STUDY, graded_rows
-from tests.support.faults import STEPS_PER_EPOCH, experiment, kill_everything, wait_for_step
+from tests.support.faults import SHARDED, STEPS_PER_EPOCH, experiment, kill_everything, wait_for_step
 from tests.support.models import noise_image
 
 
@@ -33,6 +33,14 @@ def command(models, tmp_path_factory):
 def unbroken(command, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
     scorewright(*command, "--out", run)
+    return run
+
+
+@pytest.fixture(scope="session")
+def sharded(command, tmp_path_factory):
+    """`unbroken`, under ZeRO-3."""
+    run = tmp_path_factory.mktemp("sharded") / "run"
+    scorewright(*command, SHARDED, "--out", run)
     return run
 
 

@@ -31,6 +31,7 @@ from tests.support.command import (
 from tests.support.engines import hosts_engine
 from tests.support.errors import assert_refused
 from tests.support.faults import (
+    SHARDED,
     kill_everything,
     newest_checkpoint,
     rename_while_it_trains,
@@ -157,6 +158,13 @@ def test_two_containers_as_two_nodes_give_the_bits_of_two_ranks(docker, command,
     for node in start_nodes(command, tmp_path / "run", [], [], env=docker):
         finish(node)
     assert weights_of(tmp_path / "run") == weights_of(in_docker)
+
+
+def test_so_they_do_with_sharded_weights(docker, command, tmp_path):
+    scorewright(*command, SHARDED, "--out", tmp_path / "one", env=docker)
+    for node in start_nodes([*command, SHARDED], tmp_path / "two", [], [], env=docker):
+        finish(node)
+    assert weights_of(tmp_path / "two") == weights_of(tmp_path / "one")
 
 
 def test_when_one_node_is_killed_the_other_ends_with_a_clear_error(docker, command, tmp_path):

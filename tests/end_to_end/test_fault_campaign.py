@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.command import finish, losses_of, record_of, scorewright, start, wait_until, weights_of
 from tests.support.faults import (
+    SHARDED,
     STEPS,
     flip_a_byte,
     freeze_while,
@@ -27,10 +28,15 @@ pytestmark = pytest.mark.slow
 FIRST_STEP = 105
 
 
+@pytest.fixture(scope="module", params=[2, 3], ids="ZeRO-{}".format)
+def stage(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def halfway(command, tmp_path_factory):
+def halfway(command, stage, tmp_path_factory):
     run = tmp_path_factory.mktemp("halfway") / "run"
-    process = start(*command, "--out", run)
+    process = start(*command, *[SHARDED] * (stage == 3), "--out", run)
     wait_for_step(run, FIRST_STEP, process)
     kill_everything(run, process)
     return run
@@ -101,10 +107,14 @@ TRIALS = {
     flip_bytes: 12,
     fill_the_disk: 4,
 }
+SHARDED_TRIALS = 2
+"""Of each fault."""
 
 
 @pytest.mark.parametrize("fault", TRIALS, ids=lambda fault: fault.__name__)
-def test_every_trial_ends_with_the_same_bits(halfway, unbroken, tmp_path, fault):
+def test_every_trial_ends_with_the_same_bits(halfway, stage, request, tmp_path, fault):
+    unbroken = request.getfixturevalue("sharded" if stage == 3 else "unbroken")
+
     def trial(seed):
         disk = tmp_path / str(seed)
         disk.mkdir()
@@ -126,4 +136,4 @@ def test_every_trial_ends_with_the_same_bits(halfway, unbroken, tmp_path, fault)
                 subprocess.run(["umount", "--lazy", disk], check=True)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(trial, range(TRIALS[fault])))
+        list(pool.map(trial, range(TRIALS[fault] if stage == 2 else SHARDED_TRIALS)))

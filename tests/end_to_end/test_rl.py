@@ -211,8 +211,22 @@ def test_grpo_on_two_ranks_takes_the_updates_of_a_plain_loop(models, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+def test_ten_steps_with_sharded_weights_are_those_of_a_plain_loop(models, tmp_path, kind, ranks):
+    """A third of the prompts have no image, and with minibatches or held-out rows a rank may have no prompt."""
+    keys = [*experiment(models, tmp_path, held_out=2), f"compute.cpu_ranks={ranks}", "compute.zero_stage=3"]
+    keys += ["train.max_steps=10", "optimizer.lr=3e-4", f"rl.minibatches={ranks - 1}"]
+    scorewright("train", kind, *keys, "--out", tmp_path / "run")
+    assert_run_matches_plain(kind, keys, tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize(("kind", "more"), [("grpo", ["lora.rank=2"]), ("ppo", ["cost.window=20", "cost.rule=log"])])
-def test_a_run_killed_while_generating_and_between_updates_resumes_to_the_same_bits(models, tmp_path, kind, more):
+def test_a_run_killed_while_generating_and_between_updates_resumes_to_the_same_bits(
+    models, tmp_path, kind, more, stage
+):
     """All the commands run from a copy of the source, in which a file orders rank 1 to die at an exact place."""
     source = stage_source(tmp_path / "source").folder
     with (source / "trainer" / "stages" / "train.py").open("a") as rank:
@@ -223,6 +237,7 @@ def test_a_run_killed_while_generating_and_between_updates_resumes_to_the_same_b
         "compute.cpu_ranks=2",
         "train.precision=bf16",
         "rl.epochs=2",
+        f"compute.zero_stage={stage}",
     ]
     keys += [
         "train.max_steps=7",

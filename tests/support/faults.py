@@ -11,6 +11,7 @@ from tests.support.data import text_data
 from tests.support.models import build_text_model
 
 STEPS_PER_EPOCH, STEPS = 60, 180
+SHARDED = "compute.zero_stage=3"
 
 
 def experiment(folder):

@@ -114,7 +114,7 @@ class Sharding(Holder):
             "sub_group_size": NO_LIMIT,  # the groups are small enough already
             # A rank holds the layer that runs, and the next one as it arrives.
             "stage3_prefetch_bucket_size": min(sizes, default=0),
-            "stage3_max_live_parameters": NO_LIMIT,
+            "stage3_max_live_parameters": 2 * min(sizes, default=0),
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
         }

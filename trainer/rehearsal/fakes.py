@@ -1,6 +1,6 @@
 """Stand-ins for what the meta device lacks: other ranks, an accelerator for DeepSpeed, and fused attention."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +30,7 @@ class Ring:
     sent: int = 0
     sums_read: int = 0
     """How many sums the host has waited for."""
+    on_gather: Callable[[torch.Tensor], None] = lambda _: None
 
     def reduce(self, tensor: torch.Tensor, owner: int, **_: Any) -> Any:
         self.sent += tensor.nbytes * (owner != self.rank)
@@ -38,8 +39,13 @@ class Ring:
     def all_reduce(self, tensor: torch.Tensor, *_: Any, **__: Any) -> None:
         self.sent += 2 * tensor.nbytes * (self.ranks - 1) // self.ranks
 
-    def all_gather_into_tensor(self, output_tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+    def all_gather_into_tensor(self, output_tensor: torch.Tensor, *_: Any, **__: Any) -> Any:
+        self.on_gather(output_tensor)
         self.sent += output_tensor.nbytes * (self.ranks - 1) // self.ranks
+        return SimpleNamespace(wait=lambda: None)
+
+    def reduce_scatter_tensor(self, output: torch.Tensor, input: torch.Tensor, *_: Any, **__: Any) -> None:
+        self.sent += input.nbytes * (self.ranks - 1) // self.ranks
 
     def broadcast(self, tensor: torch.Tensor, *_: Any, **__: Any) -> None:
         self.sent += tensor.nbytes * (self.ranks > 1)
@@ -57,6 +63,10 @@ class FakeRanks(Ranks):
     def gather(self, item: Item) -> list[Item]:
         return [item] * self.count
 
+    def _exchange(self, task: int) -> list[int]:
+        self.ring.sums_read += 1
+        return [task] * self.count
+
 
 @contextmanager
 def as_rank(rank: int, count: int, recipe: Recipe) -> Iterator[FakeRanks]:
@@ -69,9 +79,11 @@ def as_rank(rank: int, count: int, recipe: Recipe) -> Iterator[FakeRanks]:
         enter(patch.dict("os.environ", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(count)))
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
         stack.callback(torch.distributed.destroy_process_group)
-        for name in ("reduce", "all_reduce", "all_gather_into_tensor", "broadcast"):
+        for name in ("reduce", "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast"):
             enter(patch.object(torch.distributed, name, getattr(ring, name)))
+        enter(patch.object(torch.distributed, "barrier", lambda *_, **__: None))
         enter(patch.object(deepspeed.comm.comm, "cdb", None))  # or it would reuse the previous rehearsal's backend
+        enter(patch.object(deepspeed.runtime.zero.utils, "get_lst_from_rank0", list))
         accelerator = deepspeed.get_accelerator()
         for name in ("device_name", "current_device_name"):
             enter(patch.object(accelerator, name, lambda *_: str(DEVICE)))

@@ -101,6 +101,10 @@ class MemoryTracker(TorchDispatchMode):
         is_placeholder = func is aten.zeros_like.default and target == torch.device("meta")
         is_buffer = func is aten.empty.memory_format and len(args[0]) == 1
         use = None if on_host else (is_buffer and self.buffer_use) or self.use
+        if (
+            func is aten.cat.default and inputs and self._use_of(inputs[0]) == "gathered"
+        ):  # a parameter, from its shards
+            use = "gathered"
         for tensor in _tensors(result):
             if tensor.is_meta:
                 self._enter(tensor, use, is_placeholder)
@@ -113,8 +117,11 @@ class MemoryTracker(TorchDispatchMode):
             self.launches.syncs += is_move and (on_host or self._is_on_host(inputs[0]))
 
     def _is_on_host(self, tensor: torch.Tensor) -> bool:
+        return self._use_of(tensor) is None
+
+    def _use_of(self, tensor: torch.Tensor) -> Use | None:
         allocation = self._allocations.get(id(tensor.untyped_storage()))
-        return allocation is not None and allocation.use is None
+        return allocation.use if allocation else self.use
 
     def _enter(self, tensor: torch.Tensor, use: Use | None, is_placeholder: bool = False) -> Allocation:
         storage = tensor.untyped_storage()

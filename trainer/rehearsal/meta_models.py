@@ -23,12 +23,14 @@ from trainer.models.networks import (
 )
 from trainer.models.stacks.current import STACK
 from trainer.rehearsal.memory import DEVICE
+from trainer.runtime.ranks import Ranks
 
 
 def weights_of(*modules: torch.nn.Module) -> list[torch.Tensor]:
-    """Returns the parameters and buffers, and the scales of any that are quantized."""
+    """Returns the parameters and buffers, the shards of any that are sharded, and the scales of quantized ones."""
     tensors = [each for module in modules for each in (*module.parameters(), *module.buffers())]
-    return [*tensors, *(each.quant_state.absmax for each in tensors if hasattr(each, "quant_state"))]
+    shards = [each.ds_tensor for each in tensors if hasattr(each, "ds_tensor")]
+    return [*tensors, *shards, *(each.quant_state.absmax for each in tensors if hasattr(each, "quant_state"))]
 
 
 def config_of(saved: dict[str, Any]) -> Any:
@@ -43,6 +45,7 @@ class MetaModelFactory:
     config: Any
     recipe: Recipe
     computation: Computation
+    sharded_over: Ranks | None = None
 
     def scorer(self) -> Model[Scorer]:
         config = self.config
@@ -63,7 +66,7 @@ class MetaModelFactory:
     def _set_up(self, model: Model[AnyNetwork]) -> Model[AnyNetwork]:
         for module in (model.module, model.network):
             module.to(DTYPES[self.recipe.train.precision])
-        set_up_for_training(model, self.recipe, DEVICE)
+        set_up_for_training(model, self.recipe, DEVICE, self.sharded_over)
         for parameter in model.network.parameters():
             if hasattr(parameter, "quant_state"):  # bitsandbytes does this itself on any other device
                 parameter._quantize(DEVICE)  # type: ignore[attr-defined]

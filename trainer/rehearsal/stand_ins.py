@@ -18,11 +18,13 @@ from trainer.algorithms.rollout_scorer import RolloutScorer
 from trainer.batching.batches import Prompt
 from trainer.batching.packing import Pack
 from trainer.engine.parking import Parking, parkable
+from trainer.models.factory import shard
 from trainer.models.networks import Model, Network, Policy, Scorer
 from trainer.rehearsal.batches import MadeUpBatches, response
 from trainer.rehearsal.launch_counter import LaunchCounter
 from trainer.rehearsal.memory import DEVICE, MemoryTracker
 from trainer.rehearsal.meta_models import MetaModelFactory, config_of, weights_of
+from trainer.runtime.ranks import Ranks
 from trainer.sampling.policy_sampler import PolicySampler, Vocabulary
 from trainer.sampling.sampler import Interruption, Query, Response, Sampler, stream_names
 from trainer.sampling.seating import Draft
@@ -32,8 +34,15 @@ from trainer.signals.signal import LoadImage, Scores, Signal
 class RehearsedRl(RlFactory):
     """Builds every model on the meta device, and tells the tracker of those that no engine trains."""
 
-    def __init__(self, job: RehearseJob, rl: RlRehearsal, batches: MadeUpBatches, tracker: MemoryTracker) -> None:
-        self.recipe, self.device = job.recipe, DEVICE
+    def __init__(
+        self,
+        job: RehearseJob,
+        rl: RlRehearsal,
+        batches: MadeUpBatches,
+        tracker: MemoryTracker,
+        sharded_over: Ranks | None,
+    ) -> None:
+        self.recipe, self.device, self._sharded_over = job.recipe, DEVICE, sharded_over
         self._own = Companion(config=job.rehearsal.config, computation=job.computation)
         self._rl, self._batches, self._tracker = rl, batches, tracker
         self._untrained = job.recipe.model_copy(update={"lora": LoraSection()})
@@ -48,10 +57,10 @@ class RehearsedRl(RlFactory):
         return self._own.computation.shares_prefix
 
     def scorer(self) -> Model[Scorer]:
-        return _factory(self._own, self.recipe).scorer()
+        return _factory(self._own, self.recipe, self._sharded_over).scorer()
 
     def policy(self) -> Model[Policy]:
-        return _factory(self._own, self.recipe).policy()
+        return _factory(self._own, self.recipe, self._sharded_over).policy()
 
     def frozen_copy(self) -> Policy:
         network = _factory(self._own, self._untrained).policy().network
@@ -61,11 +70,13 @@ class RehearsedRl(RlFactory):
     def critic(self, part: Part) -> Model[Scorer]:
         """As in a run, it starts from the policy if its scorer does not take the policy's images."""
         base = self._rl.critics[self._part_ids.index(part.id)]
-        return _factory(base if self._takes_same_images(base) else self._own, self.recipe.for_critics()).scorer()
+        return _factory(
+            base if self._takes_same_images(base) else self._own, self.recipe.for_critics(), self._sharded_over
+        ).scorer()
 
     def parking(self, network: Network) -> Parking:
         compute = self.recipe.compute
-        parked = parkable(network) if compute.gpus and compute.frozen_on_host else []
+        parked = parkable(network) if compute.gpus and compute.parks else []
         self._parkings.append(TrackedParking(parked, self._tracker))
         return self._parkings[-1]
 
@@ -88,7 +99,7 @@ class RehearsedRl(RlFactory):
         scorers = []
         for each in self._rl.scorers:
             network = _factory(each, recipe).scorer().network
-            self._freeze(network)
+            self._freeze(network, is_quantized=bool(self.recipe.rl.scorer_bits))
             # One that takes other images is rehearsed without its frozen vision encoder, on as many tokens.
             pack = partial(self._batches.first_pack, network, self._takes_same_images(each))
             scorers.append((network, self.parking(network), pack))
@@ -105,8 +116,11 @@ class RehearsedRl(RlFactory):
     def _takes_same_images(self, other: Companion) -> bool:
         return _image_format(other) == _image_format(self._own)
 
-    def _freeze(self, network: Network) -> None:
-        self._tracker.assign(weights_of(network.requires_grad_(False)), "frozen")
+    def _freeze(self, network: Network, is_quantized: bool = False) -> None:
+        network.requires_grad_(False)
+        if self._sharded_over and not is_quantized:
+            shard(network, [], self.recipe, self._sharded_over)
+        self._tracker.assign(weights_of(network), "frozen")
 
 
 def _image_format(model: Companion) -> tuple[object, ...]:
@@ -116,8 +130,8 @@ def _image_format(model: Companion) -> tuple[object, ...]:
     return config.model_type, getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
 
 
-def _factory(model: Companion, recipe: Recipe) -> MetaModelFactory:
-    return MetaModelFactory(config_of(model.config), recipe, model.computation)
+def _factory(model: Companion, recipe: Recipe, sharded_over: Ranks | None = None) -> MetaModelFactory:
+    return MetaModelFactory(config_of(model.config), recipe, model.computation, sharded_over)
 
 
 class TrackedParking(Parking):

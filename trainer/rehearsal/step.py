@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -25,9 +25,11 @@ def rehearse_rank(job: RehearseJob, rank: int) -> RankUsage:
     recipe = recipe.changed("compute", share_across_rows=False)
     job = job.model_copy(update={"recipe": recipe})
     batches, tracker = MadeUpBatches(job, rank), MemoryTracker(has_gpu=bool(recipe.compute.gpus))
-    rl = RehearsedRl(job, job.rehearsal.rl, batches, tracker) if job.rehearsal.rl else None
-    factory = rl or MetaModelFactory(config_of(job.rehearsal.config), recipe, job.computation)
     with as_rank(rank, job.rehearsal.ranks, recipe) as ranks:
+        sharded_over = ranks if recipe.compute.is_sharded else None
+        rl = RehearsedRl(job, job.rehearsal.rl, batches, tracker, sharded_over) if job.rehearsal.rl else None
+        factory = rl or MetaModelFactory(config_of(job.rehearsal.config), recipe, job.computation, sharded_over)
+        ranks.ring.on_gather = lambda whole: tracker.assign([whole], "gathered") if sharded_over else None
         algorithm, optimizers = algorithm_of(job.kind)(recipe, factory, ranks), {}
         exported = algorithm.trained_roles[0]
         with tracker:
@@ -39,7 +41,7 @@ def rehearse_rank(job: RehearseJob, rank: int) -> RankUsage:
             tracker.use = "images"
             batch = batches.batch(algorithm.models[exported].network)
             tracker.begin_step()
-            ranks.ring.sums_read = 0
+            ranks.ring.sums_read = ranks.ring.sent = 0
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r"std\(\)")  # a made-up group may have only one response
                 algorithm.step(batch, optimizers)
@@ -75,6 +77,10 @@ class MeasuredOptimizer:
         self._tokens = self._elementwise_bytes = 0
         self._bytes_before_pass: int | None = None
         model.network.register_forward_pre_hook(self._begin_pass)
+        self._sent_before_passes = 0
+        if recipe.compute.is_sharded:
+            model.network.backbone.register_forward_pre_hook(self._begin_layers)
+        self._is_sharded = recipe.compute.is_sharded
 
     @property
     def elementwise_bytes_per_token(self) -> int:
@@ -87,13 +93,15 @@ class MeasuredOptimizer:
             if self._bytes_before_pass is None:
                 self._bytes_before_pass = self._tracker.elementwise_bytes
 
-    def whole_weights(self) -> AbstractContextManager[None]:
-        return self._engine.whole_weights()
+    def _begin_layers(self, *_: object) -> None:
+        """What was gathered before them is not gathered for each pass."""
+        if torch.is_grad_enabled():
+            self._sent_before_passes, self._ring.sent = self._sent_before_passes + self._ring.sent, 0
 
     def backward(self, loss: torch.Tensor) -> None:
         with self._in_engine():
             self._engine.backward(loss)
-        self.sent_in_pass = self._ring.sent
+        self.sent_in_pass, self._ring.sent = self._ring.sent, 0
         if self._bytes_before_pass is not None:
             self._elementwise_bytes += self._tracker.elementwise_bytes - self._bytes_before_pass
             self._bytes_before_pass = None
@@ -101,12 +109,13 @@ class MeasuredOptimizer:
     def update(self) -> None:
         with self._in_engine():
             self._engine.update(2, self._rate)
-        self.sent_in_update, self.launches = self._ring.sent, self._tracker.launches.model_copy()
+        self.sent_in_update, self._ring.sent = self._sent_before_passes + self._ring.sent, 0
+        self.launches = self._tracker.launches.model_copy()
         self.launches.syncs += self._ring.sums_read
 
     @contextmanager
     def _in_engine(self) -> Iterator[None]:
-        tracker, self._ring.sent = self._tracker, 0
+        tracker, self._ring.sent = self._tracker, self._ring.sent * self._is_sharded
         tracker.use, tracker.buffer_use, tracker.host_has_values = "temporary", "gradients", False
         yield
         tracker.use, tracker.buffer_use, tracker.host_has_values = "activations", None, True

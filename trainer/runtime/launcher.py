@@ -27,7 +27,7 @@ def launch(job: RankJob, run: RunFolder, arguments: list[str]) -> int:
     if cluster.nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     compute = job.recipe.compute
-    if isinstance(job, ServeJob):  # one server process drives all the devices
+    if isinstance(job, ServeJob) and not compute.is_sharded:  # one server process drives all the devices
         compute = compute.model_copy(update={"gpus": 0, "cpu_ranks": 1})
     threading.Thread(target=_end_if_hung, args=(compute, cluster.nodes, run), daemon=True).start()
     command = ["trainer", "rank", *arguments]

@@ -42,6 +42,10 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.device.type == "cuda" else "gloo"
+
     def reach(self, task: int) -> None:
         """Waits for the turn of one of `lockstep`'s tasks, and meanwhile lends this rank's shards to the others."""
         self.lockstep.reach(task, self._exchange)
@@ -91,9 +95,11 @@ def join_ranks(job: RankJob, heartbeat: Heartbeat) -> Ranks:
     if path := os.environ.get(RENDEZVOUS):
         store = torch.distributed.FileStore(path, count)  # type: ignore[attr-defined]
         store.set_timeout(COLLECTIVE_TIMEOUT)
-    backend = "nccl" if job.gpu_uuids else "gloo"
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=COLLECTIVE_TIMEOUT)
-    return Ranks(rank, count, device, heartbeat)
+    ranks = Ranks(rank, count, device, heartbeat)
+    torch.distributed.init_process_group(
+        ranks.backend, store=store, rank=rank, world_size=count, timeout=COLLECTIVE_TIMEOUT
+    )
+    return ranks
 
 
 def gpu_uuid(index: int) -> str:
@@ -148,7 +154,7 @@ def observe(
         rank=ranks.rank,
         python=platform.python_version(),
         packages=imported_versions(),
-        backend=torch.distributed.get_backend(),
+        backend=ranks.backend,
         device=torch.cuda.get_device_name() if on_gpu else f"CPU ({torch.backends.cpu.get_cpu_capability()})",
         gpu_uuid=gpu_uuid(ranks.device.index) if on_gpu else None,
         threads=torch.get_num_threads(),

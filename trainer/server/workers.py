@@ -6,7 +6,8 @@ Rows from different requests share a micro-batch, and each request gets an equal
 to about 16,000 characters waits for about two micro-batches, however large the requests before it are. A lower
 `compute.micro_batch_tokens` shortens that wait.
 
-With several GPUs, each has a replica of the models, and one large request is spread over them all. When a client
+With several GPUs, each has a replica of the models, and one large request is spread over them all. Models that
+[ZeRO-3 shards](keys.md#computezero_stage) have one replica, which gathers each layer from the other GPUs. When a client
 disconnects, the rest of its request is not computed.
 """
 

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from itertools import count
 
 from core.protocol.calls import CALL, END, POLL_SECONDS, REPLY, Call, Reply, call_of, publish
 from core.protocol.job import AnswerJob, by_model
@@ -11,25 +10,31 @@ from core.rows.sample import Sample
 from trainer.runtime.context import RankContext
 from trainer.signals.members import load_model
 from trainer.signals.scorers import Scorers
-from trainer.stages.inference import start_rank
+from trainer.stages.inference import sharding_ranks, start_rank
 
 
 def run_rank(context: RankContext[AnswerJob]) -> None:
     job, run, heartbeat = context.job, context.run, context.heartbeat
     rank, ranks, device = start_rank(context)
-    signals: dict[str, Scorers] = {}
+    peers, signals = sharding_ranks(context), dict[str, Scorers]()
     with heartbeat.disk_io():
         for members in by_model(job.scoring.by_folder):
-            model = load_model(job, job.scoring, members, context.inputs, device, context.notes(rank == 0))
+            model = load_model(job, job.scoring, members, context.inputs, device, context.notes(rank == 0), peers)
             signals |= dict.fromkeys(members, Scorers([model], device))
     load = partial(load_image, context.inputs / "data" / STORE_NAME)
-    for number in count(rank, ranks):
-        path = call_of(run.calls, number).with_suffix(CALL)
-        while not (is_over := (run.calls / END).exists() or context.stop.is_requested()) and not path.exists():
+
+    def is_over() -> bool:
+        """Meanwhile, this rank lends its shards to any that has rows to score."""
+        has_ended = (run.calls / END).exists() or context.stop.is_requested()
+        return peers.any(has_ended) if peers else has_ended
+
+    number = rank
+    while not is_over():
+        if not (path := call_of(run.calls, number).with_suffix(CALL)).exists():
             heartbeat.work()
             time.sleep(POLL_SECONDS)
-        if is_over:
-            break
+            continue
+        number += ranks
         call = Call.model_validate_json(path.read_bytes())
         signal = signals[call.member]
         rows = [signal.prepare(Sample.of_line(row.line.encode()), load) for row in call.rows]

@@ -1,7 +1,9 @@
-"""What the ranks that score, generate and serve have in common. They never communicate."""
+"""What the ranks that score, generate and serve have in common. They communicate only to share weights."""
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -12,9 +14,11 @@ from trainer.attention.selection import choose_kernel
 from trainer.models.backbones.elementwise_selection import choose_elementwise
 from trainer.runtime.context import RankContext
 from trainer.runtime.deepspeed_import import disable_deepspeed_ops
-from trainer.runtime.ranks import claim_gpu, configure_torch
+from trainer.runtime.ranks import Ranks, claim_gpu, configure_torch, join_ranks
 
 SECONDS_BETWEEN_LINES = 10
+IDLE_TIMEOUT = timedelta(days=3650)
+"""A server's ranks wait for each other for as long as it has no request."""
 
 
 def start_rank(context: RankContext[RankJob]) -> tuple[int, int, torch.device]:
@@ -28,6 +32,14 @@ def start_rank(context: RankContext[RankJob]) -> tuple[int, int, torch.device]:
     choose_kernel(job.recipe, device, context.notes(rank == 0))
     choose_elementwise(job.recipe, device, context.notes(rank == 0), may_compile=False)
     return rank, ranks, device
+
+
+def sharding_ranks(context: RankContext[RankJob]) -> Ranks | None:
+    """Joins the other ranks, if the models are sharded over them. Each must then `meet` the others before it ends."""
+    if not context.job.recipe.compute.is_sharded:
+        return None
+    ranks = join_ranks(context.job, context.heartbeat)
+    return replace(ranks, host_group=torch.distributed.new_group(backend="gloo", timeout=IDLE_TIMEOUT))
 
 
 def finished_rows(path: Path) -> int:

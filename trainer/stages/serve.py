@@ -17,7 +17,7 @@ from trainer.server.routes import Service
 from trainer.server.served import ServedScorers
 from trainer.server.workers import Workers
 from trainer.signals.members import load_model
-from trainer.stages.inference import start_rank
+from trainer.stages.inference import sharding_ranks, start_rank
 
 POLL_SECONDS = 0.1
 SECONDS_BETWEEN_COUNTS = 10
@@ -27,17 +27,25 @@ SWITCH_SECONDS = 0.0005
 
 def run_rank(context: RankContext[ServeJob]) -> None:
     job, inputs, heartbeat = context.job, context.inputs, context.heartbeat
-    start_rank(context)
+    own_rank, _, own_device = start_rank(context)
+    peers = sharding_ranks(context)
     scoring, serving = job.scoring, job.serving
     devices = [
         torch.device("cuda", index) if job.gpu_uuids else torch.device("cpu") for index in range(serving.replicas)
     ]
     replicas = []
     with heartbeat.disk_io():
-        for rank, device in enumerate(devices):
-            note = context.notes(not device.index)
-            models = [load_model(job, scoring, each, inputs, device, note) for each in by_model(scoring.by_folder)]
+        for rank, device in enumerate([own_device] if peers else devices):
+            note = context.notes(not (own_rank or rank))
+            models = [
+                load_model(job, scoring, each, inputs, device, note, peers) for each in by_model(scoring.by_folder)
+            ]
             replicas.append((device, ServedScorers(models, device, scoring, context.run, rank)))
+    if peers:
+        peers.meet()
+        if own_rank:
+            peers.meet()  # it lends its shards to the first rank, until that has stopped serving
+            return
     sys.setswitchinterval(SWITCH_SECONDS)
     workers = Workers(replicas, job.recipe.compute.max_tokens)
     service = Service(job, replicas[0][1], workers)
@@ -60,6 +68,10 @@ def run_rank(context: RankContext[ServeJob]) -> None:
                 emit(context.run.events, counts)
     if not server.should_exit:
         raise RunFailed("the HTTP server ended by itself.", cause="server_ended")
+    if peers:
+        while workers.oldest_running is not None:
+            time.sleep(POLL_SECONDS)
+        peers.meet()
 
 
 def _listen(serving: Serving) -> socket.socket:

@@ -1,5 +1,7 @@
 """Runs one training rank: it joins the process group, loads the models, trains and exports."""
 
+from functools import partial
+
 import torch
 
 from core.protocol.events import Activity, emit
@@ -37,9 +39,10 @@ def run_rank(context: RankContext[TrainJob]) -> None:
     if is_ready and job.start_step:
         checkpoint = context.inputs / "checkpoint" if job.replay else folder_of(run.checkpoints, job.start_step)
         state.restore(checkpoint, job.checkpoint_hashes)
-    observe(job, run, ranks, state.parameters, kernel, elementwise, state.algorithm.decoding)
+    observing = partial(observe, job, run, ranks, state.parameters, kernel, elementwise)
+    observing(state.algorithm.decoding)
     is_done = is_ready and loop.train()
-    observe(job, run, ranks, state.parameters, kernel, elementwise, state.algorithm.decoding)
+    observing(state.algorithm.decoding)
     if not is_done:
         torch.distributed.destroy_process_group()
         run.stop_confirmation.touch()
@@ -54,6 +57,7 @@ def run_rank(context: RankContext[TrainJob]) -> None:
     if ranks.lockstep.is_needed:
         ranks.meet()
         torch.distributed.destroy_process_group()
+    observing(state.algorithm.decoding)  # so that the peak memory covers the export
 
 
 def build_loop(context: RankContext[TrainJob], ranks: Ranks) -> Loop:

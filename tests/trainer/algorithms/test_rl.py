@@ -3,7 +3,6 @@
 import json
 import threading
 from collections import Counter
-from contextlib import contextmanager
 from statistics import fmean
 
 import pytest
@@ -33,7 +32,6 @@ from trainer.models.networks import Distribution, as_policy
 from trainer.models.tiny import tiny_tokenizer
 from trainer.tokenizing.prompts import tokens_per_token
 from trainer.training import loader as images
-from trainer.training.state import ScheduledOptimizer
 
 TEXT = {"policy": "llama", "scorers": ("qwen2", "gpt_neox")}
 SEVERAL_UPDATES = ["rl.epochs=2", "rl.minibatches=2", "loss.clip=0.05"]
@@ -175,24 +173,20 @@ def test_a_response_that_outgrows_a_scorer_is_named_and_raises_the_multiplier(mo
     assert "for cost.model: too long" in warning and "train.jsonl, row" in warning
 
 
-def test_the_ranks_are_out_of_step_only_while_they_hold_whole_weights(models, one_rank, tmp_path, monkeypatch):
-    """An engine that shards the weights relies on this. Other ranks may not make a pass that has no gradient."""
-    keys = [*experiment(models, tmp_path, **TEXT, held_out=2), "train.max_steps=1", "checkpoint.keep_best=true"]
-    loop, held, passes = loop_of("ppo", [*keys, "cost.limit=100"], one_rank), [], set()
-
-    @contextmanager
-    def whole_weights(optimizer):
-        held.append(optimizer)
-        yield
-        held.remove(optimizer)
-
-    monkeypatch.setattr(ScheduledOptimizer, "whole_weights", whole_weights)
-    for role, optimizer in loop.state.optimizers.items():
-        loop.state.algorithm.models[role].network.backbone.register_forward_pre_hook(
-            lambda *_, role=role, own=optimizer: passes.add((role, torch.is_grad_enabled(), own in held))
-        )
-    assert loop.train() and loop.context.run.best_model.exists()
-    assert passes == {(role, trains, not trains) for role in loop.state.optimizers for trains in (True, False)}
+def test_under_zero_3_the_policy_is_gathered_once_a_step_and_no_model_stays_whole(models, one_rank, tmp_path):
+    keys = [*experiment(models, tmp_path, **TEXT), "compute.zero_stage=3", "compute.frozen_on_host=true"]
+    loop, entered = loop_of("ppo", keys, one_rank), []
+    actor = loop.state.algorithm.actor
+    whole = actor.policy.holder.whole
+    actor.policy.holder.whole = lambda: entered.append(True) or whole()
+    assert loop.train() and len(entered) == 2
+    with actor.reference() as reference:
+        networks = [reference, *(each.network for each in loop.state.algorithm.models.values())]
+    networks += [model.network for signal in actor.scorer.signals for model in signal._members.values()]
+    assert len(networks) == 6 and not any(each.numel() for network in networks for each in network.parameters())
+    with actor.policy.holder.whole():
+        weights = dict(loop.state.algorithm.models["policy"].module.named_parameters())
+        assert_matches_plain("ppo", loop.context.job.recipe, metrics_of(loop), weights)
 
 
 def test_a_scorer_with_smaller_tokens_needs_more_room(tmp_path):

@@ -1,7 +1,5 @@
 """The formulas of GRPO and PPO, against values that were computed separately in float64."""
 
-from collections import defaultdict
-from contextlib import nullcontext
 from statistics import mean, stdev
 from types import SimpleNamespace
 
@@ -101,7 +99,7 @@ def test_ppo_gives_the_published_losses_and_gradients(one_rank):
     each = Pass(idle_pack(), ([0, 1], [0, 0]), [3, 2], known)
 
     ppo.multipliers["cost"].update(1, COSTS)
-    ppo.add_advantages(rollout, [each], defaultdict(lambda: SimpleNamespace(whole_weights=nullcontext)))
+    ppo.add_advantages(rollout, [each])
     weights, log_probs = ppo.weights(rollout.is_trained, rollout.lengths), tensor(-0.7, -0.8, -1.9, -0.05, -1.8)
     loss = ppo.policy_loss(each, log_probs.requires_grad_(), weights)
     loss.backward()

@@ -1,0 +1,123 @@
+"""ZeRO-3 through the commands. test_parity.py, test_rl.py and the fault campaign have its parity and its kills."""
+
+import json
+
+import pytest
+import torch
+
+from tests.end_to_end.test_rank_counts import start_nodes, whole_tensors
+from tests.support.command import (
+    finish,
+    lines_of,
+    losses_of,
+    processes_of,
+    record_of,
+    scorewright,
+    start,
+    weights_of,
+    write_lines,
+)
+from tests.support.data import text_data
+from tests.support.errors import assert_refused
+from tests.support.faults import (
+    SHARDED,
+    freeze_while,
+    is_saving,
+    kill_everything,
+    newest_checkpoint,
+    ranks_of,
+    wait_for_step,
+)
+from tests.support.serving import serving
+
+slow = pytest.mark.slow
+ON_TWO = [SHARDED, "--cpu-ranks", 2]
+
+
+@slow
+def test_killed_in_an_update_and_in_a_save_it_resumes_to_the_same_bits_and_replays(command, sharded, tmp_path):
+    run = tmp_path / "run"
+    process = start(*command, SHARDED, "--out", run)
+    wait_for_step(run, 45, process)
+    kill_everything(run, process)
+    process = start("resume", run)
+    wait_for_step(run, 90, process)
+    freeze_while(run, lambda: is_saving(run), process)
+    kill_everything(run, process)
+    scorewright("resume", run)
+    assert weights_of(run) == weights_of(sharded) and losses_of(run) == losses_of(sharded)
+    assert [each["compute"]["zero_stage"] for each in record_of(run)["legs"]] == [3, 3, 3]
+    scorewright("verify", run)
+    assert scorewright("replay", run, "--scratch", tmp_path).stdout.startswith("identical")
+
+
+@slow
+def test_two_nodes_give_the_bits_of_two_ranks(command, sharded, tmp_path):
+    for node in start_nodes([*command, SHARDED], tmp_path / "run", [], []):
+        finish(node)
+    assert weights_of(tmp_path / "run") == weights_of(sharded)
+
+
+@slow
+def test_a_rank_that_stalls_amid_the_gathering_is_named(command, tmp_path):
+    run = tmp_path / "run"
+    process = start(*command, SHARDED, "compute.hang_minutes=0.2", "--out", run)
+    wait_for_step(run, 5, process)
+    ranks_of(run)[1].suspend()
+    assert "rank 1 hung" in finish(process, expect=1).stderr and not processes_of(run, "rank")
+
+
+@slow
+@pytest.mark.parametrize("keys", [[], ["lora.rank=2"]], ids=["full", "lora"])
+def test_a_run_goes_on_alike_under_the_other_stage_and_on_other_ranks(models, tmp_path, keys):
+    command = ["train", "rm", f"model.source={models('llama')}", *text_data(tmp_path, train=480), *keys]
+    command += ["train.precision=fp32", "train.batch_rows=8", "optimizer.lr=1e-3", "checkpoint.every_steps=10"]
+    unbroken, run = tmp_path / "unbroken", tmp_path / "run"
+    said = scorewright(*command, "train.max_steps=120", "--cpu-ranks", 2, "--out", unbroken).stderr
+    assert "ZeRO-2" in said and record_of(unbroken)["legs"][0]["compute"]["zero_stage"] == 2
+    first = [*command, "train.max_steps=120", "--cpu-ranks", 2, "--out", run]
+    for arguments, until in ((first, 15), (["resume", run, SHARDED, "--cpu-ranks", 3], 55)):
+        process = start(*arguments)
+        wait_for_step(run, until, process)
+        kill_everything(run, process)
+    assert "zero_stage was 3, and is 2" in scorewright("resume", run, "compute.zero_stage=2", "--cpu-ranks", 1).stderr
+    expected, found = ([row["loss"] for row in lines_of(each / "metrics.jsonl")] for each in (unbroken, run))
+    starts = [attempt["start_step"] for attempt in record_of(run)["legs"]]
+    assert 0 < starts[1] < starts[2] < 110
+    for at in starts[1:]:
+        assert found[at : at + 10] == pytest.approx(expected[at : at + 10], abs=1e-4)
+    states = (whole_tensors(newest_checkpoint(each)) for each in (run, unbroken))
+    torch.testing.assert_close(*states, atol=1e-2, rtol=0)
+
+
+def test_score_shards_each_model_in_turn_and_a_rank_may_have_no_rows(study, opposite, held_out, tmp_path):
+    rows = write_lines(study / "sharded.jsonl", [row for row, _ in held_out])
+    flags = ["--data", rows, "--out", tmp_path / "out.jsonl", "--kind", "cm", "--precision", "fp32"]
+    scorewright("score", "run", opposite, *flags, *ON_TWO, cwd=study)
+    for row, (_, scores) in zip(lines_of(tmp_path / "out.jsonl"), held_out, strict=True):
+        assert row["scores"] == pytest.approx([(each - 2 * each) / 2 for each in scores], abs=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("name", ["eval", "audit"])
+def test_eval_and_audit_find_what_they_find_with_whole_weights(study, name):
+    whole, sharded = (
+        json.loads(finish(start(name, "run", "--data", "eval.jsonl", "--json", *flags, cwd=study), expect=None).stdout)
+        for flags in (["--cpu-ranks", 2], ON_TWO)
+    )
+    assert sharded == whole and "error" not in whole
+
+
+@slow
+def test_a_server_gathers_from_its_other_ranks_and_they_all_end_with_it(study, held_out):
+    with serving(study / "run", *ON_TWO) as client:
+        for row, scores in held_out[1:8:2]:
+            found = client.post("/v1/score", json={"rows": [{"prompt": row["prompt"], "responses": row["responses"]}]})
+            assert found.json()["results"][0]["scores"] == pytest.approx(scores, abs=1e-4)
+    assert "error" not in client.stderr
+
+
+def test_quantized_weights_are_refused_before_anything_is_made(tmp_path):
+    done = scorewright("train", "rm", SHARDED, "lora.rank=2", "lora.quantize=nf4", "--json", cwd=tmp_path, expect=2)
+    assert_refused(done, "cannot_shard_quantized", "lora.quantize")
+    assert not any(tmp_path.iterdir())
