@@ -203,7 +203,8 @@ class PlainRl:
     def _group_advantages(self, groups):
         variant, is_gdpo = self.recipe.rl.variant, self.recipe.reward.combine == "normalized"
         for group in groups:
-            rewards = torch.tensor([self._merit(each.scores["reward"], each.scores) for each in group])
+            # In fp32 the mean of equal rewards may differ from them, and the division below would magnify that.
+            rewards = torch.tensor([self._merit(each.scores["reward"], each.scores) for each in group]).double()
             if variant == "rloo":
                 rewards -= self.recipe.loss.kl * torch.stack(
                     [(each.known["old"] - each.known["reference"]).sum() for each in group]

@@ -184,11 +184,17 @@ class Sharding(Holder):
         with self._gathered(unit):
             pass
 
-    def _gathered(self, unit: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def _gathered(self, unit: int) -> Iterator[None]:
         import deepspeed
 
-        context: AbstractContextManager[None] = deepspeed.zero.GatheredParameters(self.units[unit].parameters())
-        return context
+        with ExitStack() as held:
+            with self._ranks.heartbeat.waiting():
+                held.enter_context(deepspeed.zero.GatheredParameters(self.units[unit].parameters()))
+                # DeepSpeed waits only for the last parameter. NCCL finishes them in order, and gloo does not.
+                if self._ranks.backend == "gloo":
+                    torch.distributed.barrier()
+            yield
 
     def _run_layer(self, unit: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed lets go of a layer in the backward pass once its positional input has a gradient."""
