@@ -94,7 +94,7 @@ def zero3_memory(settings: Settings) -> None:
         return " ".join(chance.choices(workloads.WORDS, k=WORDS_IN_ROW))
 
     rows = write_lines(
-        settings.scratch / "rows.jsonl", ({"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(12))
+        settings.scratch / "rows.jsonl", ({"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(16))
     )
     libraries = _peaks(settings, _llama(settings.scratch / "tiny", TINY), rows, 2)
     model = _llama(settings.scratch / "large", ONE_BILLION)
@@ -118,7 +118,13 @@ def _llama(folder: Path, sizes: dict[str, int]) -> Path:
 def _peaks(settings: Settings, model: Path, rows: Path, stage: int) -> list[int]:
     """Returns each rank's peak resident memory, from its start through the export, mapped files included."""
     run = settings.scratch / f"{model.name}-{stage}"
-    keys = [f"model.source={model}", f"data.train={rows}", f"data.eval={rows}", "lora.rank=16", "train.max_steps=3"]
+    keys = [
+        f"model.source={model}",
+        f"data.train={rows}",
+        "data.eval_fraction=0.25",
+        "lora.rank=16",
+        "train.max_steps=3",
+    ]
     keys += [f"train.batch_rows={MEMORY_RANKS}", "train.precision=bf16", "compute.micro_batch_tokens=256"]
     keys += [f"compute.zero_stage={stage}", "--cpu-ranks", str(MEMORY_RANKS), "--runtime", "venv"]
     scorewright("train", "rm", *keys, "--ignore-estimates", "--out", run)

@@ -270,8 +270,8 @@ class ComputeSection(Section):
     `lora.quantize`. `auto` takes 2, unless that is estimated not to fit and 3 is. The run says which, and the resolved
     recipe records it. A checkpoint resumes under either stage.
 
-    In `score`, `eval`, `audit` and `serve`, 3 shards each model over the ranks, and `auto` does so if one GPU cannot
-    hold the weights. `generate`, and any command that samples from a policy, needs it to fit on one.
+    In a command that scores or generates, 3 shards each model over the ranks, and `auto` does so if one GPU cannot
+    hold the weights. Generating then gathers every layer for each token, which is slow.
     """
     micro_batch_tokens: PositiveInt | Literal["auto"] = MICRO_BATCH_TOKENS
     """The maximum tokens in a micro-batch. A longer row gets its own. `auto` takes the fewest passes that fit.

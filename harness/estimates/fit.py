@@ -2,29 +2,17 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from core.architectures.shape import Shape
-from core.base.errors import BadInput, NoResources
-from core.protocol.scores import prompts_at_once
+from core.base.errors import NoResources
 from core.recipe.schema import ComputeSection, Recipe
 from core.stored.checkpoint import checkpoint_steps, folder_of
 from core.stored.run_folder import RunFolder
-from harness.estimates.needs import (
-    CUDA_AND_NCCL_BYTES,
-    Needs,
-    Workload,
-    estimate,
-    gathered_bytes,
-    inference_bytes,
-    kv_bytes_per_token,
-    tokens_in_update,
-    tokens_to_cache,
-    whole_bytes,
-)
+from harness.estimates.needs import Needs, Workload, estimate, tokens_in_update, tokens_to_cache, whole_bytes
 from harness.host.machine import free_disk, host_memory
 from harness.launch.gpus import GpuRequirements, candidates, survey
 from harness.launch.request import Request
@@ -59,10 +47,10 @@ def capacity_for(request: Request, root: Path, start_step: float = math.inf) -> 
     run = RunFolder(root)
     intact = [folder_of(run.checkpoints, step) for step in checkpoint_steps(run.checkpoints) if step <= start_step]
     reusable = sum(path.stat().st_size for folder in (*intact, run.model, run.best_model) for path in folder.glob("*"))
-    return Capacity(_gpu_bytes(request.gpu_requirements), host_memory(), free_disk(root) + reusable)
+    return Capacity(gpu_memory(request.gpu_requirements), host_memory(), free_disk(root) + reusable)
 
 
-def _gpu_bytes(wanted: GpuRequirements) -> int | None:
+def gpu_memory(wanted: GpuRequirements) -> int | None:
     sizes = sorted(gpu.memory_bytes or 0 for gpu in candidates(wanted, survey())) if wanted.count else []
     return sizes[-wanted.count :][0] if sizes else None
 
@@ -141,82 +129,14 @@ def _resolve_sizes(shape: Shape, recipe: Recipe, nodes: int, workload: Workload,
     if compute.cache_tokens == "auto":
         wanted = tokens_to_cache(recipe, nodes * compute.ranks_per_node, workload)
         recipe = recipe.changed(
-            "compute", cache_tokens=_largest_cache(wanted, lambda size: fits_sampling(cache_tokens=size))
+            "compute", cache_tokens=largest_cache(wanted, lambda size: fits_sampling(cache_tokens=size))
         )
     return recipe
 
 
-def _largest_cache(wanted: int, fits: Callable[[int], bool]) -> int:
+def largest_cache(wanted: int, fits: Callable[[int], bool]) -> int:
     sizes = range(CACHE_STEP, max(1, wanted) + CACHE_STEP, CACHE_STEP)
     return sizes[bisect_left(sizes, True, 1, key=lambda size: not fits(size)) - 1]
-
-
-def cache_for_generating(
-    recipe: Recipe, policies: Sequence[tuple[Shape, float]], rows: int, gpus: GpuRequirements
-) -> int:
-    """Resolves `compute.cache_tokens` for a command that generates. Each policy comes with the bytes of its weights.
-
-    The result depends on the size of the memory, and not on what is in use, so the command repeats its responses.
-    """
-    compute, settings = recipe.compute, recipe.generation
-    responses = settings.responses or 1
-    prompts = min(math.ceil(rows / compute.ranks_per_node), prompts_at_once(responses))
-    if compute.gpus:
-        room = ADVISED_FRACTION * (_gpu_bytes(gpus) or 0) - CUDA_AND_NCCL_BYTES
-    else:
-        room = SPENT_HOST_FRACTION * host_memory() / compute.ranks_per_node
-
-    def fits(size: int) -> bool:
-        return all(
-            weights + inference_bytes(shape, recipe, compute.max_tokens) + size * kv_bytes_per_token(shape, recipe)
-            <= room
-            for shape, weights in policies
-        )
-
-    return _largest_cache(prompts * (recipe.data.max_length + responses * settings.max_new_tokens), fits)
-
-
-def stage_for_scoring(
-    recipe: Recipe, models: Sequence[tuple[Shape, float]], at_once: bool, is_quantized: bool, gpus: GpuRequirements
-) -> tuple[Recipe, float]:
-    """Resolves `compute.zero_stage` for a command that scores, and returns the bytes that each GPU needs.
-
-    Each model comes with the bytes of its weights. Unless they are loaded `at_once`, one follows another.
-    """
-    compute, together = recipe.compute, sum if at_once else max
-    whole = together(weights for _, weights in models)
-    passes = [inference_bytes(shape, recipe, compute.max_tokens) for shape, _ in models]
-    gathered = max(own + gathered_bytes(shape, recipe) for own, (shape, _) in zip(passes, models, strict=True))
-    ranks, room = compute.ranks_per_node, (_gpu_bytes(gpus) or math.inf) - CUDA_AND_NCCL_BYTES
-    if compute.is_sharded and is_quantized:
-        raise BadInput(
-            "compute.zero_stage=3 cannot shard the weights of --bits.",
-            "Leave out one of them.",
-            cause="cannot_shard_quantized",
-        )
-    helps = not is_quantized and whole / ranks + gathered < whole + max(passes)
-    is_sharded = compute.is_sharded or (compute.zero_stage == "auto" and helps and whole + max(passes) > room)
-    if (needed := whole / ranks + gathered if is_sharded else whole) > room:
-        counts = range(ranks, MAX_GPUS + 1) if not is_quantized else ()
-        count = next((each for each in counts if whole / each + gathered <= room), None)
-        way = f"--gpus {count} " * (count != ranks) + "compute.zero_stage=3" * (compute.zero_stage == 2)
-        raise NoResources(
-            f"on {plural(ranks, 'GPU')}, each needs about {byte_size(needed + CUDA_AND_NCCL_BYTES)}: "
-            f"{byte_size(room + CUDA_AND_NCCL_BYTES)} is too small.",
-            f"It would fit with: {way.strip()}." if count else "Use larger GPUs, or a smaller model.",
-            cause="gpu_too_small",
-        )
-    return recipe.changed("compute", zero_stage=3 if is_sharded else 2), needed
-
-
-def refuse_too_large_to_generate(needed: float, is_quantized: bool, gpus: GpuRequirements) -> None:
-    if (room := _gpu_bytes(gpus)) and needed + CUDA_AND_NCCL_BYTES > room:
-        raise NoResources(
-            f"sampling needs the whole policy on each GPU, with about {byte_size(needed + CUDA_AND_NCCL_BYTES)}: "
-            f"{byte_size(room)} is too small.",
-            f"Use larger GPUs{'' if is_quantized else ', or --bits 4'}, or lower compute.cache_tokens.",
-            cause="gpu_too_small",
-        )
 
 
 def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, room: Capacity) -> list[NoResources]:

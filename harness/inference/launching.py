@@ -29,9 +29,10 @@ from core.protocol.scores import CHUNK_ROWS, ROWS_NAME, Responses, Scored
 from core.recipe.schema import Recipe
 from core.rows.sample import Sample, read_samples
 from core.stored.evidence import ErrorRates
-from harness.estimates.fit import cache_for_generating, refuse_too_large_to_generate, stage_for_scoring
+from harness.estimates.fit import CACHE_STEP
+from harness.estimates.inference import Models, bytes_on_each, cache_for_generating, resolve_stage
 from harness.estimates.model_facts import model_facts, note_facts
-from harness.estimates.needs import CUDA_AND_NCCL_BYTES, kv_bytes_per_token, weight_size
+from harness.estimates.needs import CUDA_AND_NCCL_BYTES, weight_size
 from harness.host.input_files import InputFile, in_folder
 from harness.host.machine import cpu_has_bf16
 from harness.inference.asking import Ask, Asker, Result
@@ -107,9 +108,17 @@ class ModelLauncher(ABC):
             note_facts(facts[-1], model.name, session.reporter)
         return facts
 
-    def _weight_bytes(self, facts: ModelFacts) -> float:
-        size = self.bits / 8 if self.bits else weight_size(self.recipe)
-        return size * (facts.shape.trainable + facts.shape.frozen)
+    def _place(self, facts: Iterable[ModelFacts], at_once: bool, cached: int = 0) -> Models:
+        """Settles whether the models are sharded over the ranks, and returns each with the bytes of its weights."""
+        size, asked = self.bits / 8 if self.bits else weight_size(self.recipe), self.recipe.compute.zero_stage
+        models = [(each.shape, size * each.shape.parameters) for each in facts]
+        gpus = self._placement.gpu_requirements(self.recipe)
+        self.recipe = resolve_stage(
+            self.recipe, models, gpus, at_once=at_once, is_quantized=bool(self.bits), cached=cached
+        )
+        if self.recipe.compute.is_sharded and asked == "auto":
+            self.session.reporter.note("ZeRO-3 shards the weights, as `auto` chose: whole ones would not fit.")
+        return models
 
     def _run(
         self,
@@ -281,13 +290,10 @@ class ScorerLauncher(ModelLauncher):
             checks_probes=not self.options.skip_probes,
         )
         if not facts:
+            self.recipe = self.recipe.changed("compute", zero_stage=2)
             return scoring, 0
-        models, asked = [(each.shape, self._weight_bytes(each)) for each in facts.values()], self.recipe.compute
-        gpus = self._placement.gpu_requirements(self.recipe)
-        self.recipe, needed = stage_for_scoring(self.recipe, models, at_once, bool(self.bits), gpus)
-        if self.recipe.compute.is_sharded and asked.zero_stage == "auto":
-            self.session.reporter.note("ZeRO-3 shards the weights, as `auto` chose: whole ones would not fit.")
-        return scoring, needed
+        models = self._place(facts.values(), at_once)
+        return scoring, bytes_on_each(self.recipe, models, at_once)
 
     def _results(self, staged: Path) -> Iterator[tuple[Sample, list[list[Scored]]]]:
         run, ranks = self.session.run, self.recipe.compute.ranks_per_node
@@ -330,13 +336,13 @@ class PolicyLauncher(ModelLauncher):
             for policy, own in zip(self._policies, facts, strict=True)
         ]
         cached = min(self.recipe.compute.max_cache_tokens, rows * (settings.responses or 1) * settings.max_new_tokens)
-        if self.recipe.compute.cache_tokens == "auto":
-            policies = [(own.shape, self._weight_bytes(own)) for own in facts]
+        is_auto = self.recipe.compute.cache_tokens == "auto"
+        policies = self._place(facts, at_once=False, cached=CACHE_STEP if is_auto else cached)
+        if is_auto:
             cached = cache_for_generating(self.recipe, policies, rows, self._placement.gpu_requirements(self.recipe))
             self.recipe = self.recipe.changed("compute", cache_tokens=cached)
         job = GenerateJob(recipe=self.recipe, policies=members, seed=seed, rows=rows, bits=self.bits)
-        needed = max(self._weight_bytes(own) + cached * kv_bytes_per_token(own.shape, self.recipe) for own in facts)
-        refuse_too_large_to_generate(needed, bool(self.bits), self._placement.gpu_requirements(self.recipe))
+        needed = bytes_on_each(self.recipe, policies, False, cached)
         doing = f"Generating {plural(settings.responses or 1, 'response')} to each of {plural(rows, 'prompt')} with"
         self._run(job, {"data": staged}, needed, doing)
         return self._results(staged)

@@ -10,8 +10,9 @@ from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
 from tests.support.command import scorewright, write_lines
 from tests.support.data import graded_rows, sentence, text_data
+from tests.support.faults import SHARDED
 from tests.support.live_peak import live_peaks
-from tests.support.models import FAMILIES, build_text_model, noise_image
+from tests.support.models import FAMILIES, build_text_model, llama_70b, noise_image
 
 FULL, LORA = ["--recipe", "llava-1.5-7b"], ["--recipe", "llava-1.5-7b-lora"]
 
@@ -61,6 +62,11 @@ def test_the_main_job_needs_at_most_68_gb_on_four_gpus():
         ["ppo", *FULL],
         ["ppo", *FULL, "--gpus", 8, "compute.frozen_on_host=false", "rl.scorer_bits=4"],
         ["grpo", *LORA, "lora.quantize=nf4"],
+        ["rm", *FULL, SHARDED],
+        ["dpo", *FULL, SHARDED, "--gpus", 2],
+        ["rm", *FULL, SHARDED, "--gpus", 2, "compute.offload=true", "--gpu-memory", 24],
+        ["grpo", *FULL, SHARDED],
+        ["ppo", *LORA, SHARDED, "--gpus", 4],
     ],
     ids=lambda arguments: " ".join(map(str, arguments)),
 )
@@ -74,6 +80,30 @@ def test_a_sampled_token_of_the_7b_takes_at_most_700_launches(recipe):
     plan, _ = rehearsed("grpo", *recipe, "compute.frozen_on_host=true")
     assert_the_estimate_is_just_above(plan)
     assert 32 * 15 < plan["launches_per_token"] <= 700
+
+
+@pytest.mark.slow
+def test_the_published_ppo_fits_eight_gpus_and_100_gb_of_host_memory():
+    plan, _ = rehearsed("ppo", "--recipe", "llava-1.5-7b-ppo")
+    assert_the_estimate_is_just_above(plan)
+    assert plan["gpu_bytes"] < plan["available"]["gpu_bytes"] and plan["host_bytes"] < 100e9
+    assert plan["rl"]["critic_trainable_parameters"] == [6_628_589_568] * 2 and not plan["rl"]["frozen_on_host"]
+    assert plan["rehearsal"]["at_peak"]["frozen"] == pytest.approx(3 * 2 * 7e9 / 8, rel=0.01)
+
+
+@pytest.mark.slow
+def test_auto_shards_a_70b_with_lora_and_it_fits_eight_gpus(tmp_path):
+    data = write_lines(
+        tmp_path / "long.jsonl", [{"prompt": "a " * 1500, "chosen": "b " * 1400, "rejected": "c " * 1400}] * 32
+    )
+    keys = [f"model.source={llama_70b(tmp_path / 'model')}", f"data.train={data}", "data.eval_fraction=0"]
+    plan, _ = rehearsed("rm", *keys, "lora.rank=16", "--gpus", 8)
+    assert_the_estimate_is_just_above(plan)
+    assert plan["zero_stage"] == 3 and plan["gpu_bytes"] < plan["available"]["gpu_bytes"]
+    # Each layer is gathered forwards and backwards, and only the adapters' gradients are reduced.
+    layers, adapters = 80 * (2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672), plan["trainable_parameters"]
+    assert plan["rehearsal"]["sent_in_pass"] == pytest.approx(2 * 7 / 8 * (2 * layers + 3 * adapters), rel=0.01)
+    assert plan["time"]["update_bytes"] == pytest.approx(plan["communicated_bytes"], rel=0.01)
 
 
 @pytest.mark.slow

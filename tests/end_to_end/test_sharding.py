@@ -117,6 +117,20 @@ def test_a_server_gathers_from_its_other_ranks_and_they_all_end_with_it(study, h
     assert "error" not in client.stderr
 
 
+@slow
+def test_an_adapter_is_merged_on_the_first_rank_and_generates_as_with_whole_weights(models, tmp_path):
+    keys = [f"model.source={models('llama')}", *text_data(tmp_path), "lora.rank=2", "optimizer.lr=3e-2"]
+    scorewright("train", "dpo", *keys, "train.precision=fp32", "train.max_steps=5", "--out", tmp_path / "run", *ON_TWO)
+    prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": f"cut wire {each}"} for each in range(5)])
+    found = []
+    for policy, flags in ((models("llama"), []), ("run/model", []), ("run/adapter", ON_TWO)):
+        out, keys = tmp_path / f"{len(found)}.jsonl", ["generation.max_new_tokens=9", "generation.responses=2"]
+        flags = [*flags, "--precision", "fp32"]
+        scorewright("generate", policy, "--data", prompts, "--out", out, *keys, *flags, cwd=tmp_path)
+        found.append([row["responses"] for row in lines_of(out)])
+    assert found[0] != found[1] == found[2]
+
+
 def test_quantized_weights_are_refused_before_anything_is_made(tmp_path):
     done = scorewright("train", "rm", SHARDED, "lora.rank=2", "lora.quantize=nf4", "--json", cwd=tmp_path, expect=2)
     assert_refused(done, "cannot_shard_quantized", "lora.quantize")

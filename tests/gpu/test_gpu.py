@@ -129,8 +129,13 @@ def test_ten_updates_match_plain_pytorch_on_the_cpu(folder, reference, devices):
     assert_matches_the_plain_loop(folder, reference, folder / "on-gpu", devices, REAL_HOST)
 
 
-def test_the_same_bits_twice_and_after_a_kill(models, devices, tmp_path):
-    command = [*experiment(tmp_path), *devices]
+def test_so_they_do_with_sharded_weights(folder, reference, devices):  # noqa: F811
+    assert_matches_the_plain_loop(folder, reference, folder / "sharded", [*devices, "compute.zero_stage=3"], REAL_HOST)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_same_bits_twice_and_after_a_kill(models, devices, tmp_path, stage):
+    command = [*experiment(tmp_path), *devices, f"compute.zero_stage={stage}"]
     scorewright(*command, "--out", tmp_path / "unbroken", env=REAL_HOST)
     process = start(*command, "--out", tmp_path / "killed", env=REAL_HOST)
     wait_for_step(tmp_path / "killed", 65, process)

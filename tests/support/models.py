@@ -72,6 +72,14 @@ def noise_image(width, height, seed=0):
     return Image.fromarray(numpy.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=numpy.uint8))
 
 
+def llama_70b(folder):
+    """Only the config, with Llama 3's sizes."""
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, **heads, max_position_embeddings=8192).save_pretrained(folder)
+    return folder
+
+
 class PlainScorer:
     """Stock transformers with eager attention, on one whole sequence at a time."""
 

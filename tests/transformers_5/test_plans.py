@@ -9,6 +9,7 @@ from core.protocol.job import RehearseJob
 from core.protocol.rehearsal import Companion, Rehearsal, RlRehearsal, RowSize
 from core.recipe.loading import override_recipe
 from core.recipe.schema import Recipe
+from tests.support.command import write_lines
 from tests.transformers_5.commands import scorewright
 from tests.transformers_5.loading import Ours, proved
 from tests.transformers_5.small_models import ENCODERS, TYPES, VISION
@@ -16,6 +17,18 @@ from tests.transformers_5.test_types import slow_but
 from trainer.batching.packing import pack_rows
 from trainer.rehearsal.step import rehearse_rank
 from trainer.stages.inspect import PREFIX, SUFFIXES, facts_of
+
+
+@pytest.mark.slow
+def test_the_32b_scorer_fits_eight_gpus_fully_trained(tmp_path):
+    rows = write_lines(
+        tmp_path / "rows.jsonl", [{"prompt": "a " * 3000, "chosen": "b " * 3000, "rejected": "c " * 3000}] * 70
+    )
+    plan = json.loads(
+        scorewright("plan", "rm", "--recipe", "qwen3-32b", f"data.train={rows}", "--rehearse", "--json").stdout
+    )
+    assert plan["rehearsed_gpu_bytes"] <= plan["gpu_bytes"] <= 1.1 * plan["rehearsed_gpu_bytes"]
+    assert plan["gpu_bytes"] < plan["available"]["gpu_bytes"] and plan["trainable_parameters"] == 31_984_216_064
 
 
 def config_of(folder):

@@ -100,14 +100,14 @@ class RlFromPretrained(FromPretrained, RlFactory):
     def critic(self, part: Part) -> Model[Scorer]:
         """Starts from the part's first signal if that is a scorer of the policy's tokens, and else from the policy."""
         recipe, scoring = self.recipe.for_critics(), self.job.signals.get(part.id)
-        placement = loading_place(recipe, bool(recipe.lora.quantize), self.device, self.sharded_over)
+        place = recipe, bool(recipe.lora.quantize), self.device, self.sharded_over
         if not (scoring and scoring.starts_critic):
-            model = load_scorer(self._reopened(), *placement, recipe.train.seed)
+            model = load_scorer(self._reopened(), *loading_place(self.pretrained, *place), recipe.train.seed)
             return set_up_for_training(model, recipe, self.device, self.sharded_over)
         member, folder = scoring.members[0], self.inputs / scorer_folder(part.id, 0)
         with self.job.guard(self.inputs, folder.name):
             scorer = open_pretrained(folder, self.job.settings_of(member), member.computation)
-            model = load_scorer(scorer, *placement, None)
+            model = load_scorer(scorer, *loading_place(scorer, *place), None)
             factor = part.weight / member.scale  # so that it starts on the scale of a normalized, weighted reward
             model.network.head.weight.data = model.network.head.weight.data * factor
             model.network.offset = (model.network.offset - member.shift) * factor

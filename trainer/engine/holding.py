@@ -16,6 +16,9 @@ OUTER = 0
 class Holder:
     """Holds all the weights on this rank. A subclass may leave each parameter empty, except within these methods."""
 
+    is_whole = True
+    """Whether all the weights are here now."""
+
     def run(self, compute: Callable[[], Result]) -> Result:
         """`compute` runs the backbone once, and perhaps the head. With gradients, every rank must call this."""
         return compute()

@@ -93,7 +93,7 @@ class Sharding(Holder):
         self._inferring = tasks.add("starting a forward pass", self._stand_in)
         self._reading = [tasks.add("reading a layer", partial(self._lend, at)) for at in range(len(self.units))]
         self._outer: ExitStack | None = None
-        self._is_running = self._is_whole = False
+        self._is_running = self.is_whole = False
 
     def shard_of(self, parameter: Any) -> tuple[torch.Tensor, int, int]:
         """Returns this rank's shard, where it starts in the flattened parameter, and its length without padding."""
@@ -125,7 +125,7 @@ class Sharding(Holder):
         return engine
 
     def run(self, compute: Callable[[], Result]) -> Result:
-        if self._is_running or self._is_whole:
+        if self._is_running or self.is_whole:
             return compute()
         self._ranks.reach(self._training if torch.is_grad_enabled() else self._inferring)
         return self._pass(compute)
@@ -137,12 +137,12 @@ class Sharding(Holder):
         with ExitStack() as held:
             for unit in range(len(self.units)):
                 held.enter_context(self._gathered(unit))
-            self._is_whole = True
-            held.callback(setattr, self, "_is_whole", False)
+            self.is_whole = True
+            held.callback(setattr, self, "is_whole", False)
             yield
 
     def holding(self, unit: int) -> AbstractContextManager[None]:
-        if self._is_whole:
+        if self.is_whole:
             return nullcontext()
         self._ranks.reach(self._reading[unit])
         return self._gathered(unit)
@@ -198,7 +198,7 @@ class Sharding(Holder):
 
     def _run_layer(self, unit: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """DeepSpeed lets go of a layer in the backward pass once its positional input has a gradient."""
-        if self._is_whole:
+        if self.is_whole:
             return forward(*args, **kwargs)
         states, *others = args or [kwargs.pop("hidden_states")]
         return unit(states, call=lambda own: forward(own, *others, **kwargs))

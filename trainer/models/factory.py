@@ -85,13 +85,17 @@ class FromPretrained:
 
     @property
     def _placement(self) -> tuple[torch.dtype, torch.device]:
-        return loading_place(self.recipe, bool(self.recipe.lora.quantize), self.device, self.sharded_over)
+        return loading_place(
+            self.pretrained, self.recipe, bool(self.recipe.lora.quantize), self.device, self.sharded_over
+        )
 
 
 def loading_place(
-    recipe: Recipe, is_quantized: bool, device: torch.device, sharded_over: Ranks | None
+    pretrained: Pretrained, recipe: Recipe, is_quantized: bool, device: torch.device, sharded_over: Ranks | None
 ) -> tuple[torch.dtype, torch.device]:
-    return DTYPES[recipe.train.precision], CPU if is_quantized else IN_FILES if sharded_over else device
+    """peft merges someone's adapter into a whole model. If it is to be sharded, only the first rank reads it."""
+    is_on_host = is_quantized or (sharded_over and sharded_over.is_first and pretrained.is_adapted)
+    return DTYPES[recipe.train.precision], CPU if is_on_host else IN_FILES if sharded_over else device
 
 
 def set_up_for_training(
@@ -114,21 +118,21 @@ def set_up_for_training(
 def frozen_scorer(
     pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None = None
 ) -> Scorer:
-    model = load_scorer(pretrained, *loading_place(recipe, bool(bits), device, sharded_over), seed=None)
+    model = load_scorer(pretrained, *loading_place(pretrained, recipe, bool(bits), device, sharded_over), seed=None)
     return _frozen(model.network, recipe, bits, device, sharded_over)
 
 
 def frozen_classifier(
     pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None = None
 ) -> Classifier:
-    network = load_classifier(pretrained, *loading_place(recipe, bool(bits), device, sharded_over))
+    network = load_classifier(pretrained, *loading_place(pretrained, recipe, bool(bits), device, sharded_over))
     return _frozen(network, recipe, bits, device, sharded_over)
 
 
 def frozen_policy(
     pretrained: Pretrained, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None = None
 ) -> Policy:
-    model = load_policy(pretrained, *loading_place(recipe, bool(bits), device, sharded_over))
+    model = load_policy(pretrained, *loading_place(pretrained, recipe, bool(bits), device, sharded_over))
     return _frozen(model.network, recipe, bits, device, sharded_over)
 
 

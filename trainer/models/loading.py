@@ -45,7 +45,7 @@ from trainer.models.networks import (
 )
 from trainer.models.pretrained import Pretrained, adapter_weights_file
 from trainer.models.stacks.current import STACK
-from trainer.models.weights import IN_FILES, Weights, load_module, read_file, read_weights, refuse_missing, shapes_of
+from trainer.models.weights import Weights, load_module, read_file, read_weights, refuse_missing, shapes_of
 
 SCORE = "score.weight"
 PRETRAINING_LEFTOVERS = re.compile(r"(lm|mask)_predictions\.|deberta\.embeddings\.\w+\._weight")
@@ -74,8 +74,6 @@ class SavedModel:
     def load_base(self, model_class: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, set[str]]:
         """Returns the model without its adapter, and the names of the weights that its files lack."""
         folder, is_merged = self.pretrained.folder, self.pretrained.is_merged_in_fp32
-        if device == IN_FILES and self.pretrained.is_adapted:  # peft merges into a whole model
-            device = torch.device("cpu")
         module, missing = load_module(model_class, self.weights, self.config, dtype, device, is_merged)
         if module.can_generate() and (folder / "generation_config.json").exists():
             module.generation_config = GenerationConfig.from_pretrained(folder, local_files_only=True)

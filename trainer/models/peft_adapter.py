@@ -29,7 +29,7 @@ from core.architectures.scorer_layouts import ADAPTER_PREFIX, HEAD_NAMES
 from core.base.errors import BadInput, listing
 from trainer.models.accounting import LM_HEAD, is_tied, set_tied
 from trainer.models.stacks.current import STACK
-from trainer.models.weights import Weights, merged_in_bf16
+from trainer.models.weights import Weights, is_unread, merged_in_bf16
 
 WRONG_BASE = (
     "Name its real base with model.base. If transformers 4.52 or later made it, try model.stack=transformers-5."
@@ -135,6 +135,9 @@ def _merge_in_fp32(name: str, layer: Any) -> None:
             cause="no_bias_to_merge",
         )
     before = dict(base.named_parameters(recurse=False))
+    if any(map(is_unread, before.values())):  # its merged values will come from another rank
+        layer.merged_adapters.extend(layer.active_adapters)
+        return
     for key, weight in before.items():
         setattr(base, key, nn.Parameter(weight.to(torch.float32, copy=True)))
     layer.merge()

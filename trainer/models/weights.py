@@ -157,7 +157,7 @@ def _leave_unread(
         is_matrix = place.target in own and own[place.target].ndim > 1 and IN_A_LAYER.search(place.target)
         if is_matrix and (not place.is_converted or (".experts." in name and name != place.target)):
             sources.setdefault(place.target, {})[name] = given[name]
-    room = torch.empty(max((own[target].numel() for target in sources), default=0), dtype=dtype)  # never touched
+    room = torch.zeros(max((own[target].numel() for target in sources), default=0), dtype=dtype)
 
     def read(target: str, saved: Weights) -> torch.Tensor:
         (name, values), *_ = saved.items()
@@ -178,6 +178,10 @@ def _leave_unread(
             name = target
         given[name] = room[: own[target].numel()].view(own[target].shape)
     return {target: partial(read, target, saved) for target, saved in sources.items()}
+
+
+def is_unread(parameter: torch.Tensor) -> bool:
+    return "read" in vars(parameter)
 
 
 def take_values(parameter: torch.Tensor, dtype: torch.dtype, device: torch.device, reads: bool) -> None:

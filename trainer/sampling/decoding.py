@@ -39,10 +39,18 @@ class Decoding(ABC):
 
 class SharedDecoding(Decoding):
     def __init__(
-        self, backbone: Backbone, cache: KvCache, device: torch.device, on_graph_fault: Callable[[str], None] | None
+        self,
+        backbone: Backbone,
+        cache: KvCache,
+        device: torch.device,
+        on_graph_fault: Callable[[str], None] | None,
+        gathers_weights: bool = False,
     ) -> None:
         """With `on_graph_fault`, the steps are replayed as a CUDA graph, which needs a cache of fixed shapes."""
         self._backbone, self._cache = backbone, cache
+        # On a CPU it makes each view cheaper. A GPU's compiled kernels would be built again for it, and weights that
+        # are gathered in it could not be changed outside it.
+        self._has_inference_mode = device.type == "cpu" and not gathers_weights
         self._prompts: list[CachedPrompt] = []
         self._inputs = torch.empty((2, cache.size.seats), dtype=torch.long, device=device)
         step = partial(_newest_states, backbone, cache, self._inputs)  # a method would keep the cache alive in a cycle
@@ -62,8 +70,7 @@ class SharedDecoding(Decoding):
     def step(self, tokens: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
         padding = [0] * (self._cache.size.seats - len(tokens))
         self._inputs.copy_(torch.tensor([[*tokens, *padding], [*positions, *padding]]), non_blocking=True)
-        # On a CPU that makes each view cheaper. A GPU's compiled kernels would be built again for it.
-        with torch.inference_mode() if self._inputs.is_cpu else nullcontext():
+        with torch.inference_mode() if self._has_inference_mode else nullcontext():
             self._cache.begin_token()
             return self._step()[: len(tokens)]
 

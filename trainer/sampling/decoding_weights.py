@@ -35,6 +35,8 @@ class DecodingWeights:
         """`rows` is how many tokens a step usually has."""
         self._rows, self._room = rows, MAX_BLOCKED_BYTES
         self._forwards: dict[nn.Module, Forward] = {}
+        if not policy.holder.is_whole:
+            return
         for layers in _groups_in(policy.backbone.layers, merges):
             self._add(layers)
         for layer in filter(is_plain_linear, policy.head.modules()):

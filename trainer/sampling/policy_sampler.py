@@ -27,6 +27,7 @@ from trainer.attention.dense_cache import DenseCache
 from trainer.attention.flash_cache import FlashCache, FlashProbe, flash_fault
 from trainer.attention.kv_cache import CacheSize
 from trainer.batching.packing import newest_tokens, pack_rows, send
+from trainer.engine.holding import OUTER
 from trainer.models.networks import Distribution, Policy
 from trainer.models.pretrained import Pretrained
 from trainer.sampling.decoding import Decoding, OwnCacheDecoding, SharedDecoding
@@ -86,7 +87,7 @@ class PolicySampler(Sampler):
         if backbone.kernel != "varlen":
             return "dense"
         probe, zero = FlashProbe(self._device), torch.zeros(1, dtype=torch.long, device=self._device)
-        backbone.with_kv_cache(newest_tokens(zero, zero), probe)
+        self._policy.holder.run(lambda: backbone.with_kv_cache(newest_tokens(zero, zero), probe))
         if not probe.takes_all:
             return "dense"
         if self._device.type == "meta":  # it has no values to check
@@ -94,7 +95,7 @@ class PolicySampler(Sampler):
         if fault := flash_fault(self._device):
             self._note(f"warning: sampling uses dense attention, as the flash kernel failed its check: {fault}")
             return "dense"
-        return "graph"
+        return "graph" if self._policy.holder.is_whole else "flash"
 
     def _give_up_graphs(self, fault: str) -> None:
         self.decoding = "flash"
@@ -105,10 +106,11 @@ class PolicySampler(Sampler):
         if self.decoding == "own":
             return OwnCacheDecoding(backbone, device)
         cache = (DenseCache if self.decoding == "dense" else FlashCache)(size, device)
-        return SharedDecoding(backbone, cache, device, self._give_up_graphs if self.decoding == "graph" else None)
+        on_graph_fault = self._give_up_graphs if self.decoding == "graph" else None
+        return SharedDecoding(backbone, cache, device, on_graph_fault, not self._policy.holder.is_whole)
 
     def _sample_round(self, round: Round, weights: DecodingWeights, on_progress: Progress) -> None:
-        decoding = self._start_decoding(round.size)
+        decoding, holder = self._start_decoding(round.size), self._policy.holder
         queue = Queue(round, decoding, partial(self._prefill, decoding, on_progress), self._compute.max_tokens)
         live: list[Draft] = []
         while live or queue:
@@ -116,11 +118,11 @@ class PolicySampler(Sampler):
             if live:
                 positions = [each.prompt_position + len(each.tokens) for each in live]
                 with weights.in_use():
-                    states.append(decoding.step([each.tokens[-1] for each in live], positions))
+                    states.append(holder.run(partial(decoding.step, [each.tokens[-1] for each in live], positions)))
             if seated := queue.seat(round.size.seats - len(live)):
                 live += [draft for draft, _ in seated]
                 states.append(torch.stack([state for _, state in seated]))
-            with weights.in_use():
+            with weights.in_use(), holder.holding(OUTER):
                 self._extend(live, torch.cat(states) if len(states) > 1 else states[0])
             on_progress()
             if not all(goes_on := [each.goes_on for each in live]):
@@ -131,7 +133,7 @@ class PolicySampler(Sampler):
     ) -> tuple[torch.Tensor, list[int]]:
         rows, images = [[each.tokens] for each in queries], [each.pixels() for each in queries]
         pack = pack_rows(rows, self._vocabulary.image_token, images, across_rows=self._compute.share_across_rows)
-        states = decoding.prefill(pack.to(self._device), responses)
+        states = self._policy.holder.run(partial(decoding.prefill, pack.to(self._device), responses))
         on_progress()
         return states, self._policy.backbone.last_positions(pack).tolist()
 

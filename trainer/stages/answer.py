@@ -10,7 +10,7 @@ from core.rows.sample import Sample
 from trainer.runtime.context import RankContext
 from trainer.signals.members import load_model
 from trainer.signals.scorers import Scorers
-from trainer.stages.inference import sharding_ranks, start_rank
+from trainer.stages.inference import on_any_rank, sharding_ranks, start_rank
 
 
 def run_rank(context: RankContext[AnswerJob]) -> None:
@@ -22,14 +22,8 @@ def run_rank(context: RankContext[AnswerJob]) -> None:
             model = load_model(job, job.scoring, members, context.inputs, device, context.notes(rank == 0), peers)
             signals |= dict.fromkeys(members, Scorers([model], device))
     load = partial(load_image, context.inputs / "data" / STORE_NAME)
-
-    def is_over() -> bool:
-        """Meanwhile, this rank lends its shards to any that has rows to score."""
-        has_ended = (run.calls / END).exists() or context.stop.is_requested()
-        return peers.any(has_ended) if peers else has_ended
-
     number = rank
-    while not is_over():
+    while not on_any_rank(peers, (run.calls / END).exists() or context.stop.is_requested()):
         if not (path := call_of(run.calls, number).with_suffix(CALL)).exists():
             heartbeat.work()
             time.sleep(POLL_SECONDS)

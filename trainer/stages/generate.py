@@ -7,8 +7,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-import torch
-
 from core.protocol.events import Activity, emit
 from core.protocol.job import GenerateJob
 from core.protocol.scores import ROWS_NAME, Responses, prompts_at_once
@@ -21,29 +19,43 @@ from trainer.models.pretrained import Pretrained, open_pretrained
 from trainer.runtime.context import RankContext
 from trainer.sampling.policy_sampler import PolicySampler, Vocabulary
 from trainer.sampling.sampler import Interruption, Query, Sampler, stream_names
-from trainer.stages.inference import SECONDS_BETWEEN_LINES, append_results, finished_rows, start_rank
+from trainer.stages.inference import (
+    SECONDS_BETWEEN_LINES,
+    append_results,
+    finished_rows,
+    on_any_rank,
+    sharding_ranks,
+    start_rank,
+)
 
 
 def run_rank(context: RankContext[GenerateJob]) -> None:
     rank, ranks, device = start_rank(context)
-    try:
-        for index in range(len(context.job.policies)):
-            gc.collect()  # one policy at a time, so that several need the memory of one
-            _write_responses(context, index, rank, ranks, device)
-    except Interruption:
-        context.run.stop_confirmation.touch()
+    job, peers = context.job, sharding_ranks(context)
+    for index, member in enumerate(job.policies):
+        gc.collect()  # one policy at a time, so that several need the memory of one
+        folder, is_stopped = context.inputs / f"model-{index}", False
+        with context.heartbeat.disk_io(), job.guard(context.inputs, folder.name):
+            pretrained = open_pretrained(folder, job.settings_of(member), member.computation)
+            policy = frozen_policy(pretrained, job.recipe, job.bits, device, peers)
+            sampler = PolicySampler(policy, Vocabulary.of(pretrained), job.recipe, device, context.notes(rank == 0))
+        try:
+            _write_responses(context, index, pretrained, sampler, rank, ranks)
+        except Interruption:
+            is_stopped = True
+        if on_any_rank(peers, is_stopped):
+            context.run.stop_confirmation.touch()
+            return
+        policy.holder.free()
+        del policy, sampler
 
 
 def _write_responses(
-    context: RankContext[GenerateJob], index: int, rank: int, ranks: int, device: torch.device
+    context: RankContext[GenerateJob], index: int, pretrained: Pretrained, sampler: Sampler, rank: int, ranks: int
 ) -> None:
-    job, run, folder = context.job, context.run, context.inputs / f"model-{index}"
+    job, run = context.job, context.run
     assert job.recipe.generation.responses
     member, rows, last_line = job.policies[index], job.rows, time.monotonic()
-    with context.heartbeat.disk_io(), job.guard(context.inputs, folder.name):
-        pretrained = open_pretrained(folder, job.settings_of(member), member.computation)
-        policy = frozen_policy(pretrained, job.recipe, job.bits, device)
-        sampler = PolicySampler(policy, Vocabulary.of(pretrained), job.recipe, device, context.notes(rank == 0))
     if date := pretrained.chat.date:
         context.notes(rank == 0)(
             f"The chat template of {member.name} writes the date, as {date}. model.template_date changes it."

@@ -42,6 +42,11 @@ def sharding_ranks(context: RankContext[RankJob]) -> Ranks | None:
     return replace(ranks, host_group=torch.distributed.new_group(backend="gloo", timeout=IDLE_TIMEOUT))
 
 
+def on_any_rank(peers: Ranks | None, flag: bool) -> bool:
+    """With no peers, each rank goes by its own flag. With them, it lends its shards until all have asked."""
+    return peers.any(flag) if peers else flag
+
+
 def finished_rows(path: Path) -> int:
     """The harness may start a rank's file of results with the whole chunks that an interrupted job finished."""
     path.touch()

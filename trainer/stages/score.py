@@ -18,26 +18,29 @@ from trainer.runtime.context import RankContext
 from trainer.signals.members import load_model
 from trainer.signals.scorers import Scorers
 from trainer.signals.signal import Prepared, Signal
-from trainer.stages.inference import SECONDS_BETWEEN_LINES, append_results, finished_rows, sharding_ranks, start_rank
+from trainer.stages.inference import (
+    SECONDS_BETWEEN_LINES,
+    append_results,
+    finished_rows,
+    on_any_rank,
+    sharding_ranks,
+    start_rank,
+)
 
 
 def run_rank(context: RankContext[ScoreJob]) -> None:
     job, inputs = context.job, context.inputs
     rank, ranks, device = start_rank(context)
     peers = sharding_ranks(context)
-
-    def on_any_rank(flag: bool) -> bool:
-        return peers.any(flag) if peers else flag
-
     # One model at a time, so that an ensemble needs the memory of one. The harness combines their scores.
     for members in by_model(job.scoring.by_folder):
         first = rank + ranks * math.ceil(_finished_rows(context, members, rank) / CHUNK_ROWS)
-        if not on_any_rank(first == rank or first * CHUNK_ROWS < job.rows):
+        if not on_any_rank(peers, first == rank or first * CHUNK_ROWS < job.rows):
             continue
         gc.collect()
         with context.heartbeat.disk_io():
             model = load_model(job, job.scoring, members, inputs, device, context.notes(rank == 0), peers)
-        if on_any_rank(not _write_scores(context, Scorers([model], device), first, rank, ranks)):
+        if on_any_rank(peers, not _write_scores(context, Scorers([model], device), first, rank, ranks)):
             context.run.stop_confirmation.touch()
             return
         model.network.holder.free()
