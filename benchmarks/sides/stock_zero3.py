@@ -19,7 +19,7 @@ def main() -> None:
     width, trained = model.head.shape[1], [each for each in model.parameters() if each.requires_grad]
     zero = {"reduce_bucket_size": width**2, "stage3_prefetch_bucket_size": int(0.9 * width**2)}
     zero |= {"stage": 3, "stage3_param_persistence_threshold": 10 * width}
-    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": RECIPE.optimizer.clip}
+    config: dict[str, object] = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": RECIPE.optimizer.clip}
     config |= {"bf16": {"enabled": torch.bfloat16 == DTYPE}, "zero_optimization": zero}
     adam = torch.optim.AdamW(trained, TASK["lr"], RECIPE.optimizer.betas, weight_decay=0, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam, config=config)

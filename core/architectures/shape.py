@@ -45,7 +45,7 @@ class Shape:
     """The activation bytes that one layer saves for a token, if they were measured on the model's own code."""
     shares_prefix: bool = True
     by_layer: tuple[int, ...] = ()
-    """The parameters of each layer, if ZeRO-3 can gather them one at a time."""
+    """The parameters of each layer that ZeRO-3 can gather by itself. The embedding may count as one."""
 
     @property
     def parameters(self) -> int:
@@ -98,7 +98,7 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
         matrices=(*matrices, head) if head else tuple(matrices),
         vocabulary=text["vocab_size"] if is_policy else 0,
         image_tokens=image_tokens,
-        by_layer=(layer,) * layers,
+        by_layer=(*[embedding] * (bool(lm_head) or not is_policy), *[layer] * layers),
     )
 
 

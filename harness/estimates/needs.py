@@ -10,7 +10,7 @@ Reference: commands > plan > Estimates of memory and disk
   `compute.reduction=all_reduce` it keeps the full gradient of every parameter that overlaps its partitions, and two
   copies from the second micro-batch on.
 - Under ZeRO-3 a rank has a shard of the weights and of the gradients too. The model that runs adds two whole layers,
-  and all that is outside its layers, such as the embedding. An encoder, or a model that cannot share a prefix, is whole
+  and all that is outside its layers, such as the LM head. An encoder, or a model that cannot share a prefix, is whole
   while it runs. In RL the policy is whole while it samples and its responses are scored.
 - On `transformers-5`, the activations per token are measured on the model's own code, with a row of 304 tokens. That is
   too low for long rows in an unshared model with no fused attention, which the rehearsal shows.
@@ -225,13 +225,18 @@ def _trained(shape: Shape, recipe: Recipe, ranks: int, workload: Workload, may_p
     return Resident(weights, state, working, parked, on_host, shard=shard)
 
 
-def gathered_bytes(shape: Shape, recipe: Recipe) -> int:
+def gathered_bytes(shape: Shape, recipe: Recipe, with_embedding: bool = True) -> int:
     """Returns the whole weights of a pass under ZeRO-3: the outer ones, the layer that runs, and the next.
 
-    On a CPU, gloo gathers into a buffer of its own.
+    The embedding is gathered only while there are no activations. On a CPU, gloo gathers into a buffer of its own.
     """
-    layer = max(shape.by_layer, default=0)
-    return weight_size(recipe) * (shape.outer + 2 * layer + (0 if recipe.compute.gpus else layer))
+    sizes = shape.by_layer if with_embedding else shape.by_layer[-shape.layers :]
+    return weight_size(recipe) * (shape.outer + sum(sorted(sizes)[-2:]) * (1 if recipe.compute.gpus else 2))
+
+
+def _read_at_once(shape: Shape) -> int:
+    """Returns the parameters in host memory as a model is sharded: those outside its layers, as read and as cast."""
+    return 2 * (shape.parameters - sum(shape.by_layer[-shape.layers :]))
 
 
 def _trained_in_shards(shape: Shape, recipe: Recipe, ranks: int, workload: Workload) -> Resident:
@@ -244,13 +249,14 @@ def _trained_in_shards(shape: Shape, recipe: Recipe, ranks: int, workload: Workl
     in_pass = _pass_bytes(shape, recipe, tokens, workload) * (1 if compute.gpus else HEAP_FRAGMENTATION)
     in_pass += size * max(in_layers, 3 * largest * bool(shape.vocabulary))  # the LM head's, as under ZeRO-2
     # The embedding's gradient comes when the activations are gone.
-    working = gathered_bytes(shape, recipe) + max(in_pass, size * (2 * bucket + 2 * largest))
+    at_end = gathered_bytes(shape, recipe) + size * (2 * bucket + 2 * largest)
+    working = max(gathered_bytes(shape, recipe, with_embedding=False) + in_pass, at_end)
     # The update copies one group's gradients to fp32, and takes each parameter's norm in fp64.
     group = max(partition(shape, compute.group_size(ranks), ranks).sizes)
     working = max(working, (4 + size) * group * (not compute.offload), 8 * largest / ranks)
     state = (BYTES_PER_PARAMETER + size) * shard
     on_host = state + 4 * (shard + 2 * largest / ranks) if compute.offload else 0
-    in_passing = size * max(shard, 2 * shape.outer)
+    in_passing = size * max(shard, _read_at_once(shape))
     weights = size * shape.parameters / ranks
     return Resident(weights, 0 if compute.offload else state, working, 0, on_host, in_passing, shard)
 
@@ -261,7 +267,7 @@ def _frozen(shape: Shape, recipe: Recipe, ranks: int, tokens: int, bits: int | N
     plain = size * (shape.trainable + shape.frozen - quantized)
     if recipe.compute.is_sharded and not bits:
         working = gathered_bytes(shape, recipe) + inference_bytes(shape, recipe, tokens)
-        return Resident(plain / ranks, working=working, in_passing=2 * size * shape.outer)
+        return Resident(plain / ranks, working=working, in_passing=size * _read_at_once(shape))
     weights = plain + quantized * (NF4_BYTES if bits == 4 else 1)
     return Resident(weights, working=inference_bytes(shape, recipe, tokens), parked=plain if parks(recipe) else 0)
 

@@ -10,7 +10,7 @@ from torch import nn
 
 Result = TypeVar("Result")
 OUTER = 0
-"""The number of the unit that has all that is in no layer, such as the embedding and the head."""
+"""The number of the unit that has all that is in no layer, such as the head and a vision encoder."""
 
 
 class Holder:

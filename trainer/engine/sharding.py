@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import nn
 
 from core.recipe.schema import Recipe
 from trainer.engine.engine import deepspeed_config, initialize_deepspeed
-from trainer.engine.holding import OUTER, Holder, Result, units_of
+from trainer.engine.holding import OUTER, Holder, Result, units_of, whole_shape
 from trainer.runtime.ranks import Ranks
 
 NO_LIMIT = 2**62
@@ -104,8 +105,9 @@ class Sharding(Holder):
     def start(self, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """Returns DeepSpeed's engine. No pass can run before this, except on whole weights."""
         compute = self._recipe.compute
-        sizes = [sum(each.ds_numel for each in unit.parameters()) for unit in self.units[1:]]
-        trained = sum(each.ds_numel for each in self.units.parameters() if each.requires_grad)
+        sizes = [sum(whole_shape(each).numel() for each in unit.parameters()) for unit in self.units[1:]]
+        layer = median_low(sizes or [0])
+        trained = sum(whole_shape(each).numel() for each in self.units.parameters() if each.requires_grad)
         settings = {
             "stage": 3,
             "reduce_scatter": compute.reduction == "scatter",
@@ -113,8 +115,8 @@ class Sharding(Holder):
             "reduce_bucket_size": min(compute.bucket_elements, trained),
             "sub_group_size": NO_LIMIT,  # the groups are small enough already
             # A rank holds the layer that runs, and the next one as it arrives.
-            "stage3_prefetch_bucket_size": min(sizes, default=0),
-            "stage3_max_live_parameters": 2 * min(sizes, default=0),
+            "stage3_prefetch_bucket_size": layer,
+            "stage3_max_live_parameters": 2 * layer,
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
         }

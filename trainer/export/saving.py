@@ -54,7 +54,7 @@ def save_model(proof: ExportProof, folder: Path, dtype: torch.dtype, is_in_parts
     save_processor(pretrained, processor, folder)
     _save_head(model, folder)
     samples, files = Weights(), list[Path]()
-    for index, held in enumerate(parts_of(model, is_in_parts)):
+    for held in parts_of(model, is_in_parts):
         weights = _base_weights(model, dtype, held)
         if model.has_adapters:
             from trainer.models.adapters import adapts_lm_head, merge_into  # peft takes a second to import
@@ -62,7 +62,7 @@ def save_model(proof: ExportProof, folder: Path, dtype: torch.dtype, is_in_parts
             merge_into(weights, module)
             if adapts_lm_head(module):
                 set_tied(config, False)
-        if needs_pad_token and not index:
+        if needs_pad_token and module.get_input_embeddings().weight in held:
             vocabulary = _extend_embedding(module, weights, processor.pad_token_id + 1)
             config.get_text_config().update({"pad_token_id": processor.pad_token_id, "vocab_size": vocabulary})
         samples |= samples_of(weights)

@@ -13,7 +13,7 @@ from trainer.attention.selection import choose_kernel
 from trainer.batching.packing import idle_pack
 from trainer.engine.start import shard_weights
 from trainer.models.loading import has_biased_head_beside, load_classifier, load_policy, load_scorer
-from trainer.models.networks import AnyNetwork, Classifier, Model, Network, Policy, Scorer
+from trainer.models.networks import AnyNetwork, Classifier, Model, Network, Own, Policy, Scorer
 from trainer.models.pretrained import Pretrained
 from trainer.models.weights import IN_FILES, copy_out_of_files, take_values
 from trainer.runtime.ranks import Ranks
@@ -136,9 +136,7 @@ def frozen_policy(
     return _frozen(model.network, recipe, bits, device, sharded_over)
 
 
-def _frozen(  # type: ignore[misc]
-    network: AnyNetwork, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None
-) -> AnyNetwork:
+def _frozen(network: Own, recipe: Recipe, bits: int | None, device: torch.device, sharded_over: Ranks | None) -> Own:
     """Quantized weights are never sharded."""
     network.eval().requires_grad_(False).backbone.kernel = choose_kernel(recipe, device)
     if bits:
@@ -156,7 +154,7 @@ def shard(network: Network, owners: list[torch.nn.Module], recipe: Recipe, ranks
         buffer.data = buffer.to(ranks.device)
     load = partial(take_values, dtype=DTYPES[recipe.train.precision], device=ranks.device, reads=ranks.is_first)
     idle = partial(backbone, idle_pack().to(ranks.device), only_last=True)
-    network.holder = shard_weights(modules, backbone.layers_run_once, recipe, ranks, load, idle)
+    network.holder = shard_weights(modules, network.sharded_layers, recipe, ranks, load, idle)
 
 
 def _quantize(network: Network, bits: int, device: torch.device) -> None:

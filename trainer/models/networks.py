@@ -69,6 +69,12 @@ class Network(nn.Module):
         self.holder = Holder()
         use_our_linear(self)
 
+    @property
+    def sharded_layers(self) -> list[nn.Module]:
+        """Those that ZeRO-3 gathers one at a time. An embedding that is also the LM head is not one."""
+        of_head = set(self.head.parameters())
+        return [each for each in self.backbone.layers_run_once if of_head.isdisjoint(each.parameters())]
+
 
 Own = TypeVar("Own", bound=Network)
 Arguments = ParamSpec("Arguments")
@@ -278,7 +284,7 @@ class Model(Generic[AnyNetwork]):
     @property
     def units(self) -> list[list[nn.Parameter]]:
         """The parameters, as `Holder.holding` numbers them."""
-        return units_of([self.module, self.network], self.network.backbone.layers_run_once)
+        return units_of([self.module, self.network], self.network.sharded_layers)
 
     def trained_parameter_names(self) -> dict[torch.nn.Parameter, str]:
         """Returns each trained parameter's name in transformers. Checkpoints store these, so they must not change."""

@@ -38,7 +38,9 @@ def rank_environment(compute: ComputeSection) -> dict[str, str]:
     }
     if compute.gpus == 0:
         # Keeps glibc from returning every large tensor to the kernel, which costs a third of a step.
-        settings |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+        # Gathered layers do go back, as small tensors that outlive them would split up the room that they leave.
+        returned_from = 1 << (23 if compute.is_sharded else 30)
+        settings |= {"MALLOC_MMAP_THRESHOLD_": str(returned_from), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
         # glibc's caches of small blocks keep freed tensors from merging, so that the heap would grow with each new
         # shape. Huge pages spare it most of its page faults.
         settings["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"

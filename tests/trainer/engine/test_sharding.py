@@ -32,7 +32,7 @@ LORA = ("lora.rank=2", "lora.alpha=4")
 def test_a_model_written_layer_by_layer_is_the_one_written_whole(
     models, one_rank, tmp_path, monkeypatch, name, kind, keys
 ):
-    assert assert_both_stages_export_the_same(models(name), kind, one_rank, tmp_path, monkeypatch, *keys) == 3
+    assert assert_both_stages_export_the_same(models(name), kind, one_rank, tmp_path, monkeypatch, *keys) == 4
 
 
 @pytest.mark.slow
@@ -54,14 +54,14 @@ def test_nothing_keeps_a_layers_weights_once_it_has_run(one_rank, tmp_path, keys
             parameter.data = parameter.data.clone()
         copies.append(weakref.ref(max(unit.parameters(), key=torch.numel).untyped_storage()))
 
-    for unit in model.network.holder.units[1:]:
+    for unit in model.network.holder.units[2:]:
         unit.register_forward_pre_hook(copy_weights)
     for step in (1, 2, 3):
         scores = model.network(packed(pretrained, ROWS)).scores
         assert len(copies) == 6 * step and sum(each() is not None for each in copies) <= 1
         trained = [each for each in model.network.parameters() if each.requires_grad]
         hooks = [
-            each.register_hook(lambda _: most.append(sum(any(map(torch.numel, it)) for it in model.units[1:])))
+            each.register_hook(lambda _: most.append(sum(any(map(torch.numel, it)) for it in model.units[2:])))
             for each in trained
         ]
         engine.backward(scores.sum())

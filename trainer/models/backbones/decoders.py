@@ -90,7 +90,9 @@ class SharedBackbone(DecoderBackbone):
 
     @property
     def layers_run_once(self) -> list[nn.Module]:
-        return list(self.layers)
+        """A model that takes its images itself may also embed other tokens for them."""
+        is_embedded_once = not self.vision or self.image_encoder
+        return [*([self.language_model.get_input_embeddings()] if is_embedded_once else []), *self.layers]
 
     def with_kv_cache(self, pack: Pack, cache: KvCache) -> torch.Tensor:
         return self.states(pack, True, cache)
