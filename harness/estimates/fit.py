@@ -151,10 +151,9 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
         if workload.longest_row > settled.compute.max_tokens:
             place = f" ({workload.longest_place})" if workload.longest_place else ""
             problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
-        if settled.compute.is_sharded and workload.rl:
-            problem += (
-                f" Sampling gathers the whole policy on each GPU, which takes {byte_size(whole_bytes(shape, recipe))}."
-            )
+        policy = whole_bytes(shape, recipe) * (not shape.quantized)
+        if workload.rl and (settled.compute.is_sharded or policy > room.gpu_bytes):
+            problem += f" Even under ZeRO-3, sampling gathers the whole policy on each GPU: {byte_size(policy)}."
         elif settled.compute.is_sharded and not shape.by_layer:
             problem += " This model is gathered whole for each pass, as it cannot share a prefix."
         found.append(NoResources(problem, _advice(ways, recipe, workload, is_of_host=False), cause="gpu_too_small"))

@@ -35,6 +35,7 @@ def test_parameters_are_counted_as_transformers_and_peft_build_them(models, name
     assert shape.trainable + shape.frozen == sum(
         each.numel() for each in {*model.module.parameters(), *network.head.parameters()}
     )
+    assert (shape.outer, *shape.by_layer) == tuple(sum(map(torch.numel, unit)) for unit in model.units)
 
 
 @pytest.mark.parametrize("name", [name for name, pin in built_in_manifests("models").items() if pin.files])
