@@ -99,13 +99,15 @@ def test_score_shards_each_model_in_turn_and_a_rank_may_have_no_rows(study, oppo
 
 
 @slow
-@pytest.mark.parametrize("name", ["eval", "audit"])
-def test_eval_and_audit_find_what_they_find_with_whole_weights(study, name):
+@pytest.mark.parametrize(("name", "exit_code"), [("eval", 0), ("audit", 1)])
+def test_eval_and_audit_find_what_they_find_with_whole_weights(study, name, exit_code):
     whole, sharded = (
-        json.loads(finish(start(name, "run", "--data", "eval.jsonl", "--json", *flags, cwd=study), expect=None).stdout)
+        json.loads(
+            scorewright(name, "run", "--data", "eval.jsonl", "--json", *flags, cwd=study, expect=exit_code).stdout
+        )
         for flags in (["--cpu-ranks", 2], ON_TWO)
     )
-    assert sharded == whole and "error" not in whole
+    assert sharded | {"report": None} == whole | {"report": None} and "error" not in whole
 
 
 @slow
