@@ -25,7 +25,8 @@ def printable(text: str) -> str:
 
 def echo(text: str, stderr: bool = False) -> None:
     """Prints a line. Results belong on stdout; set `stderr` for everything else."""
-    print(printable(text), file=sys.stderr if stderr else sys.stdout, flush=True)
+    # In one write, or two threads' lines could run together.
+    print(f"{printable(text)}\n", end="", file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 def echo_json(document: Any) -> None:

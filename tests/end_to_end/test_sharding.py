@@ -99,12 +99,10 @@ def test_score_shards_each_model_in_turn_and_a_rank_may_have_no_rows(study, oppo
 
 
 @slow
-@pytest.mark.parametrize(("name", "exit_code"), [("eval", 0), ("audit", 1)])
-def test_eval_and_audit_find_what_they_find_with_whole_weights(study, name, exit_code):
+@pytest.mark.parametrize("name", ["eval", "audit"])
+def test_eval_and_audit_find_what_they_find_with_whole_weights(study, name):
     whole, sharded = (
-        json.loads(
-            scorewright(name, "run", "--data", "eval.jsonl", "--json", *flags, cwd=study, expect=exit_code).stdout
-        )
+        json.loads(scorewright(name, "run", "--data", "eval.jsonl", "--json", *flags, cwd=study).stdout)
         for flags in (["--cpu-ranks", 2], ON_TWO)
     )
     assert sharded | {"report": None} == whole | {"report": None} and "error" not in whole
@@ -125,7 +123,11 @@ def test_an_adapter_is_merged_on_the_first_rank_and_generates_as_with_whole_weig
     scorewright("train", "dpo", *keys, "train.precision=fp32", "train.max_steps=5", "--out", tmp_path / "run", *ON_TWO)
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": f"cut wire {each}"} for each in range(5)])
     found = []
-    for policy, flags in ((models("llama"), []), ("run/model", []), ("run/adapter", ON_TWO)):
+    for policy, flags in (
+        (models("llama"), []),
+        ("run/model", []),
+        ("run/adapter", [*ON_TWO, keys[0].replace("source", "base", 1)]),
+    ):
         out, keys = tmp_path / f"{len(found)}.jsonl", ["generation.max_new_tokens=9", "generation.responses=2"]
         flags = [*flags, "--precision", "fp32"]
         scorewright("generate", policy, "--data", prompts, "--out", out, *keys, *flags, cwd=tmp_path)
