@@ -44,6 +44,8 @@ class Shape:
     saved_per_token: int | None = None
     """The activation bytes that one layer saves for a token, if they were measured on the model's own code."""
     shares_prefix: bool = True
+    in_layers: int = 0
+    """The parameters of the language model's layers."""
     by_layer: tuple[int, ...] = ()
     """The parameters of each layer that ZeRO-3 can gather by itself. The embedding may count as one."""
 
@@ -98,6 +100,7 @@ def shape_of(config: dict[str, Any], kind: Kind = RM, lora: LoraSection = LoraSe
         matrices=(*matrices, head) if head else tuple(matrices),
         vocabulary=text["vocab_size"] if is_policy else 0,
         image_tokens=image_tokens,
+        in_layers=layers * layer,
         by_layer=(*[embedding] * (bool(lm_head) or not is_policy), *[layer] * layers),
     )
 

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -144,7 +145,8 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     needs, found = estimate(shape, settled, nodes, workload), []
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
-        ways = ways_to_fit(shape, recipe, nodes, workload, room, _fits_gpu)
+        ways_to = partial(ways_to_fit, shape, recipe, nodes, workload, room)
+        ways = ways_to(_fits_both) or ways_to(_fits_gpu)
         problem = (
             f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small."
         )
@@ -152,7 +154,8 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
             place = f" ({workload.longest_place})" if workload.longest_place else ""
             problem += f" The longest row{place} has {workload.longest_row:,} tokens, and needs its own micro-batch."
         policy = whole_bytes(shape, recipe) * (not shape.quantized)
-        if workload.rl and (settled.compute.is_sharded or policy > room.gpu_bytes):
+        fits_but_for_it = settled.compute.is_sharded and needs.gpu_bytes - policy <= room.gpu_bytes
+        if workload.rl and (fits_but_for_it or policy > room.gpu_bytes):
             problem += f" Even under ZeRO-3, sampling gathers the whole policy on each GPU: {byte_size(policy)}."
         elif settled.compute.is_sharded and not shape.by_layer:
             problem += " This model is gathered whole for each pass, as it cannot share a prefix."

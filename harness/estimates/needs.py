@@ -236,7 +236,7 @@ def gathered_bytes(shape: Shape, recipe: Recipe, with_embedding: bool = True) ->
 
 def _read_at_once(shape: Shape) -> int:
     """Returns the parameters in host memory as a model is sharded: those outside its layers, as read and as cast."""
-    return 2 * (shape.parameters - sum(shape.by_layer[-shape.layers :]))
+    return 2 * (shape.parameters - shape.in_layers)
 
 
 def _trained_in_shards(shape: Shape, recipe: Recipe, ranks: int, workload: Workload) -> Resident:

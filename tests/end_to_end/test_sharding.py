@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from harness.host.source import stage_source
 from tests.end_to_end.test_rank_counts import start_nodes, whole_tensors
 from tests.support.command import (
     finish,
@@ -28,6 +30,8 @@ from tests.support.faults import (
     ranks_of,
     wait_for_step,
 )
+from tests.support.models import build_text_model
+from tests.support.rl import with_head
 from tests.support.serving import serving
 
 slow = pytest.mark.slow
@@ -133,6 +137,49 @@ def test_an_adapter_is_merged_on_the_first_rank_and_generates_as_with_whole_weig
         scorewright("generate", policy, "--data", prompts, "--out", out, *keys, *flags, cwd=tmp_path)
         found.append([row["responses"] for row in lines_of(out)])
     assert found[0] != found[1] == found[2]
+
+
+@slow
+def test_matrices_that_were_saved_with_other_strides_score_the_same(models, tmp_path):
+    folder = with_head(models("llama"), tmp_path / "model", 0)
+    weights = load_file(folder / "model.safetensors")
+    torch.save({name: each.t().contiguous().t() for name, each in weights.items()}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "cut the wire", "responses": ["no", "the red one"]}])
+    for name, flags in (("whole", []), ("sharded", ON_TWO)):
+        scorewright("score", folder, "--data", rows, "--out", tmp_path / f"{name}.jsonl", "--precision", "fp32", *flags)
+    (whole,), (sharded,) = (lines_of(tmp_path / f"{name}.jsonl") for name in ("whole", "sharded"))
+    assert sharded["scores"] == pytest.approx(whole["scores"], abs=1e-5)
+
+
+OUT_OF_MEMORY = """
+
+from trainer.models.backbones import fused
+
+
+def short_only(mlp, states, original=fused._gated_mlp):
+    if states.shape[1] > 300:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return original(mlp, states)
+
+
+fused._gated_mlp = short_only
+"""
+
+
+@slow
+def test_a_request_that_runs_out_of_memory_amid_the_layers_fails_alone(tmp_path):
+    """The server runs from a copy of the source, in which a long row fails in the first layer."""
+    source = stage_source(tmp_path / "source").folder
+    with (source / "trainer" / "stages" / "serve.py").open("a") as stage:
+        stage.write(OUT_OF_MEMORY)
+    build_text_model("llama", tmp_path / "base", num_hidden_layers=6)
+    model = with_head(tmp_path / "base", tmp_path / "model", 0)
+    with serving(model, *ON_TWO, "compute.hang_minutes=1", env={"PYTHONPATH": source}) as client:
+        texts = ["no", "no", "猫" * 150, "no", "猫" * 150, "no"]
+        replies = [client.post("/v1/score", json={"prompt": "cut it", "response": each}) for each in texts]
+    assert [each.status_code for each in replies] == [200, 200, 503, 200, 503, 200]
+    assert replies[0].json() == replies[-1].json()
 
 
 def test_quantized_weights_are_refused_before_anything_is_made(tmp_path):

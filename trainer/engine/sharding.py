@@ -7,7 +7,9 @@ parameters outside the layers are gathered for the whole pass.
 """
 
 import os
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from statistics import median_low
@@ -94,7 +96,9 @@ class Sharding(Holder):
         self._inferring = tasks.add("starting a forward pass", self._stand_in)
         self._reading = [tasks.add("reading a layer", partial(self._lend, at)) for at in range(len(self.units))]
         self._outer: ExitStack | None = None
-        self._is_running = self.is_whole = False
+        self._units_left: list[nn.Module] | None = None
+        """Those that the running pass has yet to call."""
+        self.is_whole = False
 
     def shard_of(self, parameter: Any) -> tuple[torch.Tensor, int, int]:
         """Returns this rank's shard, where it starts in the flattened parameter, and its length without padding."""
@@ -127,7 +131,7 @@ class Sharding(Holder):
         return engine
 
     def run(self, compute: Callable[[], Result]) -> Result:
-        if self._is_running or self.is_whole:
+        if self._units_left is not None or self.is_whole:
             return compute()
         self._ranks.reach(self._training if torch.is_grad_enabled() else self._inferring)
         return self._pass(compute)
@@ -164,19 +168,28 @@ class Sharding(Holder):
             shard.data = shard.new_empty(0)
 
     def _pass(self, compute: Callable[[], Result]) -> Result:
-        """With gradients, the outer weights stay until the update."""
-        results: list[Result] = []
+        """With gradients, the outer weights stay until the update.
+
+        If `compute` fails, as when it runs out of memory, this rank still gathers the rest with the others.
+        """
         if not self._outer:
             self._outer = ExitStack()
             self._outer.enter_context(self._gathered(OUTER))
-        self._is_running = True
+        self._units_left, outcome = list(self.units)[1:], Future[Result]()
+
+        def run_all() -> None:
+            _settle(outcome, compute)
+            for unit in self._units_left or ():
+                unit(torch.empty(0), call=lambda states: states)
+
         try:
-            self.units(call=lambda: results.append(compute()))
+            with self._ranks.heartbeat.waiting():
+                self.units(call=run_all)
         finally:
-            self._is_running = False
+            self._units_left = None
         if not torch.is_grad_enabled():
             self.release()
-        return results.pop()
+        return outcome.result()
 
     @torch.no_grad()
     def _stand_in(self) -> None:
@@ -202,5 +215,20 @@ class Sharding(Holder):
         """DeepSpeed lets go of a layer in the backward pass once its positional input has a gradient."""
         if self.is_whole:
             return forward(*args, **kwargs)
-        states, *others = args or [kwargs.pop("hidden_states")]
-        return unit(states, call=lambda own: forward(own, *others, **kwargs))
+        assert self._units_left and self._units_left[0] is unit, "a pass must call each layer once, in order"
+        del self._units_left[0]
+        (states, *others), outcome = args or [kwargs.pop("hidden_states")], Future[Any]()
+        output = unit(states, call=lambda own: _settle(outcome, partial(forward, own, *others, **kwargs)))
+        outcome.result()
+        return output
+
+
+def _settle(outcome: Future[Result], compute: Callable[[], Result]) -> Result | None:
+    """Keeps an error for later, so that DeepSpeed's hooks run as they do on the other ranks."""
+    try:
+        outcome.set_result(compute())
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+        outcome.set_exception(error)
+        return None
+    return outcome.result()

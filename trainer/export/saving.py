@@ -1,6 +1,7 @@
 """Writes the files of a model or of its adapter, and has them proved. A sharded model is written a part at a time."""
 
 import copy
+import gc
 import json
 import re
 from collections.abc import Container, Iterator
@@ -110,12 +111,20 @@ def save_adapter(proof: ExportProof, folder: Path, base: ModelSection, is_in_par
     task = None if is_generic else "CAUSAL_LM" if isinstance(model.network, Policy) else "SEQ_CLS"
     heads = [*model.network.backbone.head_layers()]
     weights = write_adapter(model.module, parts_of(model, is_in_parts), folder, base.source, base.revision, task, heads)
-    with TemporaryDirectory(dir=folder) as scratch:
-        of_base = Weights()
-        for index, held in enumerate(parts_of(model, is_in_parts)):
-            part = _base_weights(model, model.module.dtype, held)
-            of_base |= _through_file(part, Path(scratch, f"{index}.safetensors")) if is_in_parts else part
-        proof.check_adapter(folder, of_base, samples_of(weights))
+    # On NFS, a folder cannot be removed while one of its files is still mapped. The run's work folder goes later.
+    with TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
+        proof.check_adapter(
+            folder, _all_base_weights(model, Path(scratch) if is_in_parts else None), samples_of(weights)
+        )
+        gc.collect()  # so that the files' room is free for the model
+
+
+def _all_base_weights(model: Model[Network], scratch: Path | None) -> Weights:
+    weights = Weights()
+    for index, held in enumerate(parts_of(model, scratch is not None)):
+        part = _base_weights(model, model.module.dtype, held)
+        weights |= _through_file(part, scratch / f"{index}.safetensors") if scratch else part
+    return weights
 
 
 def _through_file(weights: Weights, path: Path) -> Weights:

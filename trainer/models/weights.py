@@ -190,7 +190,7 @@ def take_values(parameter: torch.Tensor, dtype: torch.dtype, device: torch.devic
     if not reads:
         parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
     elif read:
-        parameter.data = read().to(device)
+        parameter.data = read().contiguous().to(device)  # its memory is sent as it lies, and a .bin keeps strides
     else:
         parameter.data = before.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         forget_pages([before])

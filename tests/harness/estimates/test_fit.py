@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -85,6 +86,24 @@ def test_a_policy_that_no_gpu_can_gather_is_said_to_be_the_cause():
     rows = Workload(600, 600, rl=Companions((shape("7b"),), ()))
     (problem,) = shortfalls(shape("70b", GRPO, recipe), recipe, 1, rows, ROOM)
     assert "gathers the whole policy" in problem.problem and not re.search("compute[.][a-z]|lora|--", problem.hint)
+
+
+def test_a_policy_is_not_blamed_for_what_the_optimizers_state_takes():
+    rows = Workload(600, 600, rl=Companions((shape("7b"),), ()))
+    (problem,) = shortfalls(shape("13b", GRPO), recipe_of("compute.gpus=2"), 1, rows, ROOM)
+    assert "policy" not in problem.problem
+
+
+def test_more_nodes_are_advised_where_the_host_has_no_room_to_offload():
+    room = Capacity(ROOM.gpu_bytes, 512 * 10**9, 10**14)
+    (problem,) = shortfalls(shape("70b"), recipe_of("compute.gpus=8"), 1, ROWS, room)
+    assert "--nodes 3" in problem.hint and "offload" not in problem.hint
+
+
+def test_a_model_that_is_gathered_whole_is_still_read_a_layer_at_a_time():
+    recipe, shared = recipe_of("compute.gpus=8", "compute.zero_stage=3"), shape("13b")
+    hosts = [estimate(each, recipe, 1, ROWS).host_bytes for each in (shared, replace(shared, by_layer=()))]
+    assert hosts[1] < 1.1 * hosts[0]
 
 
 def test_a_scorer_is_sharded_only_if_it_must_be_and_one_gpu_too_few_is_named(monkeypatch):

@@ -72,6 +72,15 @@ def test_nothing_keeps_a_layers_weights_once_it_has_run(one_rank, tmp_path, keys
     assert max(most) == 2
 
 
+def test_a_pass_amid_disk_io_does_not_hide_a_stalled_peer_from_the_watchdog(models, one_rank):
+    _, pretrained, model, _ = started(models("llama"), "rm", 3, one_rank)
+    beat, seen = one_rank.heartbeat._beat, []
+    model.network.backbone.layers[0].mlp.register_forward_pre_hook(lambda *_: seen.append(beat.on_disk))
+    with one_rank.heartbeat.disk_io(), torch.no_grad():
+        model.network(packed(pretrained, ROWS))
+        assert (seen, beat.on_disk) == ([0], 1)
+
+
 def test_weights_of_another_precision_are_cast_only_as_each_is_taken(models, tmp_path):
     folder = shutil.copytree(models("llama"), tmp_path / "half")
     saved = {name: each.half() for name, each in load_file(folder / "model.safetensors").items()}
