@@ -61,7 +61,7 @@ def explain(error: Exception) -> ScorewrightError:
     summary = f"{kind}: {text}"
     if kind == "OutOfMemoryError" or "CUDA error: out of memory" in text:
         return NoResources(
-            f"the GPU ran out of memory. {text.splitlines()[0]}",
+            f"the GPU ran out of memory. {''.join(text.splitlines()[:1])}",
             "Lower compute.micro_batch_tokens, raise compute.recompute_layers, or use more GPUs.",
             cause="gpu_memory",
         )

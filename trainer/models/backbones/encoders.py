@@ -175,7 +175,7 @@ def encoder_backbone(classifier: Any, separator: int | None) -> EncoderBackbone:
     is_plain = not getattr(config, "is_decoder", False) and not getattr(config, "chunk_size_feed_forward", 0)
     # Packed, attention takes a call for each sequence. On a GPU those would cost more than the padding.
     # A model that is to be quantized or sharded is still on the host here, but its rank has claimed its GPU.
-    is_for_cpu = classifier.device.type == "cpu" and not torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    is_for_cpu = classifier.device.type == "cpu" and not torch.cuda.is_initialized()
     is_packed = is_plain and config.model_type in KEY_AND_VALUE and is_for_cpu
     return (PackedEncoder if is_packed else PaddedEncoder)(classifier, separator)
 
