@@ -33,8 +33,9 @@ RecipeOption = Annotated[
     str | None,
     Option(
         metavar="NAME|FILE",
-        help="tiny (the default), llava-1.5-7b, llava-1.5-7b-lora, smolvlm-256m, smollm2-135m, a YAML file, "
-        "or an earlier run's receipt.",
+        help="A built-in recipe, a YAML file, or an earlier run's receipt. The built-in ones are tiny, smollm2-135m, "
+        "smolvlm-256m, llava-1.5-7b, llava-1.5-7b-lora, llava-1.5-7b-ppo, qwen2.5-vl-7b, qwen3-8b and qwen3-32b. "
+        "The default is tiny, or the keys' own defaults, which are the 7B's, if you give model.source.",
     ),
 ]
 Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]

@@ -32,6 +32,7 @@ On several GPUs each also sends the gradients, so there this is the default size
 
 MAX_GPUS = 8
 """On one node."""
+NODE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     if room.gpu_bytes and needs.gpu_bytes > room.gpu_bytes:
         count = plural(nodes * recipe.compute.ranks_per_node, "GPU")
         ways_to = partial(ways_to_fit, shape, recipe, nodes, workload, room)
-        ways = ways_to(_fits_both) or ways_to(_fits_gpu)
+        ways = ways_to(_fits_both) or ways_to(_fits_gpu) or ways_to(partial(_fits_gpu, fraction=1))
         problem = (
             f"on {count}, each needs about {byte_size(needs.gpu_bytes)}: {byte_size(room.gpu_bytes)} is too small."
         )
@@ -159,13 +160,22 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
             problem += f" Even under ZeRO-3, sampling gathers the whole policy on each GPU: {byte_size(policy)}."
         elif settled.compute.is_sharded and not shape.by_layer:
             problem += " This model is gathered whole for each pass, as it cannot share a prefix."
-        found.append(NoResources(problem, _advice(ways, recipe, workload, is_of_host=False), cause="gpu_too_small"))
+        is_too_large = bool(workload.rl) and policy > room.gpu_bytes
+        found.append(
+            NoResources(
+                problem, _advice(ways, recipe, workload, "larger GPUs", not is_too_large), cause="gpu_too_small"
+            )
+        )
     if needs.host_bytes > room.host_bytes:
         found.append(
             NoResources(
                 f"the host needs about {byte_size(needs.host_bytes)} of memory, and has {byte_size(room.host_bytes)}.",
                 _advice(
-                    ways_to_fit(shape, recipe, nodes, workload, room, _fits_both), recipe, workload, is_of_host=True
+                    ways_to_fit(shape, recipe, nodes, workload, room, _fits_both),
+                    recipe,
+                    workload,
+                    "a larger host",
+                    recipe.compute.offload or not recipe.compute.gpus,
                 ),
                 cause="host_too_small",
             )
@@ -184,27 +194,23 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
     return found
 
 
-def _fits_gpu(needs: Needs, room: Capacity) -> bool:
-    return needs.gpu_bytes <= ADVISED_FRACTION * (room.gpu_bytes or math.inf)
+def _fits_gpu(needs: Needs, room: Capacity, fraction: float = ADVISED_FRACTION) -> bool:
+    return needs.gpu_bytes <= fraction * (room.gpu_bytes or math.inf)
 
 
 def _fits_both(needs: Needs, room: Capacity) -> bool:
     return _fits_gpu(needs, room) and needs.host_bytes <= ADVISED_FRACTION * room.host_bytes
 
 
-def _advice(ways: list[str], recipe: Recipe, workload: Workload, is_of_host: bool) -> str:
-    """With no way, it names what is left: keys that change the models, and so the result."""
+def _advice(ways: list[str], recipe: Recipe, workload: Workload, hardware: str, has_state: bool) -> str:
+    """With no way, it names keys that change the models, if what lacks room `has_state` that they would shrink."""
     if ways:
         return f"It would fit with: {'; or '.join(ways)}."
-    holds_state = not is_of_host or recipe.compute.offload or not recipe.compute.gpus
-    rl, trains_all = workload.rl, holds_state and not recipe.lora.rank
-    hardware = "a larger host" if is_of_host else "larger GPUs"
-    left = {
-        "lora.rank": trains_all,
-        "rl.critic_rank": trains_all and rl and rl.critics and not recipe.rl.critic_rank,
-        "a smaller model": True,
-    }
-    return f"No change to compute.* is enough. Use {', or '.join([hardware, *(name for name in left if left[name])])}."
+    rl, trains_all = workload.rl, has_state and not recipe.lora.rank
+    has_full_critics = trains_all and rl and rl.critics and not recipe.rl.critic_rank
+    keys = " or ".join(["lora.rank"] * trains_all + ["rl.critic_rank"] * bool(has_full_critics))
+    advice = f"No change to compute.* is enough. Use {hardware}, or a smaller model."
+    return f"{advice} With {keys} it needs less, and `plan` says if that is enough." if keys else advice
 
 
 Change = dict[str, Any]
@@ -217,6 +223,7 @@ def _levers(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ite
     layers = range(0) if compute.recompute_layers == "auto" else range(compute.recomputed + 1, shape.layers + 1)
     if compute.gpus:
         yield [{"gpus": count} for count in range(compute.ranks_per_node + 1, MAX_GPUS + 1)]
+        yield _more_nodes(nodes) if nodes > 1 or compute.ranks_per_node >= MAX_GPUS else []
     else:
         yield [{"cpu_ranks": count} for count in range(compute.cpu_ranks - 1, 0, -1)]
     if compute.zero_stage == 2 and _can_shard(recipe, nodes):
@@ -238,6 +245,10 @@ def _levers(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ite
         yield [{"offload": False}]
 
 
+def _more_nodes(nodes: int) -> list[Change]:
+    return [{"nodes": count} for count in NODE_COUNTS if count > nodes]
+
+
 def _combinations(recipe: Recipe, nodes: int) -> Iterator[list[Change]]:
     """Yields what to try when no one setting is enough: sharding over more GPUs, with offloading or on more nodes."""
     compute = recipe.compute
@@ -249,7 +260,7 @@ def _combinations(recipe: Recipe, nodes: int) -> Iterator[list[Change]]:
     yield [shared | each for each in ({}, *counts)]
     shared |= counts[-1] if counts else {}
     yield [] if compute.offload else [shared | {"offload": True}]
-    yield [shared | {"nodes": count} for count in range(nodes + 1, 4 * nodes + 1)]
+    yield [shared | each for each in _more_nodes(nodes)]
 
 
 def ways_to_fit(

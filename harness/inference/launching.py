@@ -133,6 +133,7 @@ class ModelLauncher(ABC):
             for index, model in self.models.items():
                 files |= in_folder(scorer_folder("model", index), model.files)
             where = f"on {devices.names or 'the CPU'}, in {self.recipe.train.precision}"
+            where += ", sharded" * self.recipe.compute.is_sharded
             trained_in = {model.metadata.precision for model in self.members if model.metadata}
             if other := trained_in - {self.recipe.train.precision}:
                 where += f" (trained in {min(other)}, which rounds differently)"

@@ -98,7 +98,9 @@ def resolve_memory(
     """Chooses the `FITTED` keys for the real rows, and returns the memory that each GPU must have."""
     asked = request.recipe.compute
     settled, gpu_bytes = refuse_what_cannot_fit(request, shape, workload, root, start_step)
-    if asked.zero_stage == "auto":
+    if asked.is_sharded:
+        reporter.note("ZeRO-3 shards the weights.")
+    elif asked.zero_stage == "auto":
         reporter.note(
             "ZeRO-3 shards the weights, as `auto` chose: whole ones would not fit."
             if settled.is_sharded

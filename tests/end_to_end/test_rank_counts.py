@@ -5,9 +5,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.command import environment, finish, lines_of, losses_of, record_of, scorewright, start, weights_of
+from tests.support.command import (
+    environment,
+    finish,
+    lines_of,
+    losses_of,
+    record_of,
+    scorewright,
+    start,
+    weights_of,
+    write_lines,
+)
 from tests.support.data import text_data
 from tests.support.faults import STEPS, kill_everything, newest_checkpoint, wait_for_step
+from tests.support.models import build_text_model
 from trainer.runtime.launcher import free_port
 
 RELOAD_AND_SAVE = """
@@ -119,6 +130,22 @@ def test_two_runs_on_three_ranks_give_the_same_bits(tmp_path):
         )
     assert weights_of(tmp_path / "a") == weights_of(tmp_path / "b")
     assert losses_of(tmp_path / "a") == losses_of(tmp_path / "b")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_rank_with_a_short_row_sums_the_gradients_of_biases_as_one_rank_does(tmp_path, stage):
+    """The long row's products are large enough for oneDNN, and the short one's are not."""
+    build_text_model("gpt_neox", tmp_path / "base", hidden_size=256, intermediate_size=512)
+    rows = [{"prompt": "猫" * length, "chosen": "yes", "rejected": "no"} for length in (1, 150)]
+    keys = [f"model.source={tmp_path / 'base'}", f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}"]
+    keys += ["data.eval_fraction=0", "train.batch_rows=2", "train.precision=fp32", "optimizer.lr=1e-4"]
+    for ranks in (1, 2):
+        scorewright(
+            "train", "rm", *keys, f"compute.zero_stage={stage}", "--cpu-ranks", ranks, "--out", tmp_path / str(ranks)
+        )
+    one, two = ([row["grad_norm"] for row in lines_of(tmp_path / each / "metrics.jsonl")] for each in "12")
+    assert len(one) == 3 and two == pytest.approx(one, rel=1e-3)
 
 
 def start_nodes(command, run, *extras, env=None):

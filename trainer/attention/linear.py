@@ -19,7 +19,10 @@ class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_large = input.numel() * self.out_features >= MIN_MULTIPLICATIONS
         if is_large and input.dtype == self.weight.dtype and suits_onednn(input):
-            output: torch.Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
+            # Through a view, the weight's gradient comes after the bias's, as in torch's own layer. A rank with few
+            # tokens takes that one, and all ranks must finish their gradients in the same order.
+            weight = self.weight if self.bias is None else self.weight.view_as(self.weight)
+            output: torch.Tensor = _OneDnnLinear.apply(input, weight, self.bias)  # type: ignore[no-untyped-call]
             return output
         return super().forward(input)
 

@@ -1,7 +1,9 @@
 """What every engine does to train a network, however it divides the weights among the ranks."""
 
 import math
+import zlib
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +32,7 @@ class Engine(ABC):
     """Trains one network. Every rank must make the same calls in the same order.
 
     A subclass shards the state. This class adds what DeepSpeed lacks: it fingerprints the gradients, stops before an
-    update that is not finite, and checks that the first updates move the weights.
+    update that is not finite or whose sums are mixed up, and checks that the first updates move the weights.
     """
 
     def __init__(self, network: nn.Module, recipe: Recipe, ranks: Ranks) -> None:
@@ -40,6 +42,11 @@ class Engine(ABC):
         self._ranks = ranks
         self._loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
         self._unverified_groups = set(range(len(groups)))
+        self._order = array("i")
+        """The number of each parameter, as its gradient arrived."""
+        trained = (parameter for group in groups for parameter in group["params"])
+        for number, parameter in enumerate(trained if ranks.count > 1 else ()):
+            parameter.register_post_accumulate_grad_hook(lambda _, number=number: self._order.append(number))
 
     def backward(self, loss: torch.Tensor) -> None:
         """Accumulates gradients until `update`. `loss` is this micro-batch's part of the global batch's loss."""
@@ -49,6 +56,7 @@ class Engine(ABC):
 
     def update(self, step: int, learning_rate: float) -> Update:
         loss, squared_norms, checksum = self._measure()
+        self._check_order(step)
         norm = torch.tensor(math.fsum(squared_norms), dtype=torch.float32).sqrt()
         # DeepSpeed does not check for NaN in bf16 or fp32, and one NaN on one rank would corrupt every weight.
         if not (math.isfinite(loss) and norm.isfinite()):
@@ -122,6 +130,17 @@ class Engine(ABC):
         loss, high, low, *squared_norms = self._ranks.sum(torch.cat([self._loss[None], own])).tolist()
         self._loss.zero_()
         return loss, squared_norms, f"{int(high) & LOW_32_BITS:08x}{int(low) & LOW_32_BITS:08x}"
+
+    def _check_order(self, step: int) -> None:
+        """Gradients are summed in the order in which they arrive, so another order on one rank would mix them up."""
+        digest = zlib.crc32(self._order)
+        del self._order[:]
+        if self._ranks.count > 1 and len(set(self._ranks.gather(digest))) > 1:
+            raise RunFailed(
+                f"in step {step} the ranks finished their gradients in different orders, so none took the update.",
+                "This is a fault in Scorewright: please report it, with the model. One rank can still train it.",
+                cause="out_of_step",
+            )
 
     def _check_moved(self, before: dict[int, torch.Tensor], step: int, learning_rate: float) -> None:
         """Fails if the optimizer silently skipped a parameter group that had gradients.

@@ -74,3 +74,12 @@ def test_a_cpu_without_bf16_products_keeps_torchs_own(calls, monkeypatch):
     expected = layer(drawn)
     linear.use_our_linear(layer)
     assert torch.equal(layer(drawn), expected) and not calls
+
+
+def test_gradients_arrive_in_the_same_order_whichever_product_a_layer_takes(calls):
+    layers, order = torch.nn.Sequential(linear.Linear(512, 512), linear.Linear(512, 64), linear.Linear(64, 512)), []
+    for name, parameter in layers.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _, name=name: order.append(name))
+    for tokens in (2, 500, 2000):
+        layers(torch.ones(1, tokens, 512)).sum().backward()
+    assert calls and order == order[:6] * 3

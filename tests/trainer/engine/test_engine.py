@@ -115,12 +115,19 @@ for fault in ("gradient", "loss"):
         engine.update(3, 0.1)
     assert all(map(torch.equal, before, (*engine.masters, *model.parameters())))
     print(f"rank {ranks.rank} stopped at a bad {fault}", flush=True)
+model = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2)).bfloat16()
+engine = start_engine(model, recipe, ranks)
+first, second = model[:: 1 if ranks.rank else -1]
+engine.backward(second(first(torch.ones(8, dtype=torch.bfloat16))).sum())
+with refused("out_of_step", "step 1", kind=RunFailed):
+    engine.update(1, 0.1)
+print(f"rank {ranks.rank} stopped at a bad order", flush=True)
 torch.distributed.destroy_process_group()
 """
 
 
 @pytest.mark.slow
-def test_a_nan_on_one_rank_stops_both_before_the_update(tmp_path):
+def test_a_nan_or_another_order_on_one_rank_stops_both_before_the_update(tmp_path):
     (tmp_path / "worker.py").write_text(TWO_RANKS)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*torchrun, f"--master-port={free_port()}", tmp_path / "worker.py"]
@@ -128,7 +135,7 @@ def test_a_nan_on_one_rank_stops_both_before_the_update(tmp_path):
         command, env=environment({"GLOO_SOCKET_IFNAME": "lo"}), capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("stopped at a bad") == 4
+    assert done.stdout.count("stopped at a bad") == 6
 
 
 GPU_HOST = """
