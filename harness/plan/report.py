@@ -51,12 +51,8 @@ def plan_blocks(plan: dict[str, Any]) -> list[Block]:
                 verdict += " under ZeRO-3"
             if layers := plan["recompute_layers_by_count"][count]:
                 verdict += f", recomputing {plural(layers, 'layer')}"
-            rows.append(
-                (
-                    "",
-                    f"  on {plural(count, 'GPU')}{'' if is_one_node else ' of each node'}: {byte_size(needed)}, {verdict}",
-                )
-            )
+            where = plural(count, "GPU") + " of each node" * (not is_one_node)
+            rows.append(("", f"  on {where}: {byte_size(needed)}, {verdict}"))
     rows += _rehearsal_rows(plan) if rehearsal else []
     count, size = plan["checkpoints_on_disk"], byte_size(plan["checkpoint_bytes"])
     checkpoints = (
