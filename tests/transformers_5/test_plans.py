@@ -25,7 +25,9 @@ def test_the_32b_scorer_fits_eight_gpus_fully_trained(tmp_path):
         tmp_path / "rows.jsonl", [{"prompt": "a " * 3000, "chosen": "b " * 3000, "rejected": "c " * 3000}] * 70
     )
     plan = json.loads(
-        scorewright("plan", "rm", "--recipe", "qwen3-32b", f"data.train={rows}", "--rehearse", "--json").stdout
+        scorewright(
+            "plan", "rm", "--recipe", "qwen3-32b", f"data.train={rows}", "data.eval_fraction=0", "--rehearse", "--json"
+        ).stdout
     )
     assert plan["rehearsed_gpu_bytes"] <= plan["gpu_bytes"] <= 1.1 * plan["rehearsed_gpu_bytes"]
     assert plan["gpu_bytes"] < plan["available"]["gpu_bytes"] and plan["trainable_parameters"] == 31_984_216_064
