@@ -99,6 +99,8 @@ class Sharding(Holder):
         self._units_left: list[nn.Module] | None = None
         """Those that the running pass has yet to call."""
         self.is_whole = False
+        if not any(each.requires_grad for each in self.units.parameters()):  # otherwise its engine starts it
+            self.start()
 
     def shard_of(self, parameter: Any) -> tuple[torch.Tensor, int, int]:
         """Returns this rank's shard, where it starts in the flattened parameter, and its length without padding."""

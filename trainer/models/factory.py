@@ -11,7 +11,7 @@ from core.kinds import RM, Kind
 from core.recipe.schema import Recipe
 from trainer.attention.selection import choose_kernel
 from trainer.batching.packing import idle_pack
-from trainer.engine.start import shard_weights
+from trainer.engine.sharding import Sharding
 from trainer.models.loading import has_biased_head_beside, load_classifier, load_policy, load_scorer
 from trainer.models.networks import AnyNetwork, Classifier, Model, Network, Own, Policy, Scorer
 from trainer.models.pretrained import Pretrained
@@ -154,7 +154,7 @@ def shard(network: Network, owners: list[torch.nn.Module], recipe: Recipe, ranks
         buffer.data = buffer.to(ranks.device)
     load = partial(take_values, dtype=DTYPES[recipe.train.precision], device=ranks.device, reads=ranks.is_first)
     idle = partial(backbone, idle_pack().to(ranks.device), only_last=True)
-    network.holder = shard_weights(modules, network.sharded_layers, recipe, ranks, load, idle)
+    network.holder = Sharding(modules, network.sharded_layers, recipe, ranks, load, idle)
 
 
 def _quantize(network: Network, bits: int, device: torch.device) -> None:

@@ -58,7 +58,7 @@ class Ranks:
     def _exchange(self, task: int) -> list[int]:
         tasks = torch.zeros(self.count, dtype=torch.int32)
         tasks[self.rank] = task
-        tasks = tasks if self.host_group else tasks.to(self.device)
+        tasks = tasks.to(self.device) if self.host_group is None else tasks
         with self.heartbeat.waiting():
             torch.distributed.all_reduce(tasks, group=self.host_group)
             return tasks.tolist()

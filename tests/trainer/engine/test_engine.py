@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from tests.support.errors import refused
 from tests.support.packs import ROWS, load, packed
 from trainer.engine import zero2
 from trainer.engine.engine import parameter_groups
+from trainer.engine.holding import Holder
+from trainer.engine.sharding import Sharding
 from trainer.engine.start import start_engine
 from trainer.runtime.launcher import free_port
 
@@ -193,15 +196,20 @@ def test_a_parameter_with_no_gradient_gets_zeros_and_not_an_earlier_updates(one_
         torch.manual_seed(0)
         model = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2))
         recipe = RECIPE.changed("train", precision="fp32").changed("compute", **compute)
+        model.holder = Holder()
+        if recipe.compute.is_sharded:
+            model.holder = Sharding([model], [], recipe, one_rank, lambda _: None, lambda: None)
         engine = start_engine(model, recipe, one_rank)
         for step, passes in enumerate([[0, 1], [1, 1], [0]], start=1):
             for used in passes:
-                engine.backward(model[used](torch.ones(3)).square().sum())
+                engine.backward(model.holder.run(partial(model[used], torch.ones(3))).square().sum())
             engine.update(step, 0.1)
-        return torch.nn.utils.parameters_to_vector(model.parameters())
+        with model.holder.whole():
+            return torch.nn.utils.parameters_to_vector(model.parameters())
 
     expected = weights_after(reduction="all_reduce")
-    torch.testing.assert_close([weights_after(), weights_after(offload=True)], [expected] * 2)
+    found = [weights_after(zero_stage=stage, offload=offload) for stage in (2, 3) for offload in (False, True)]
+    torch.testing.assert_close(found, [expected] * 4)
 
 
 def test_starting_leaves_parked_weights_in_host_memory_and_keeps_what_it_did_to_the_trained():
