@@ -1,6 +1,5 @@
 """Starts the engine for a recipe. Nothing outside this package names a subclass of `Engine`."""
 
-
 from torch import nn
 
 from core.recipe.schema import Recipe
