@@ -17,7 +17,8 @@ from tests.support.command import RELEASED, ROOT, lines_of, write_lines
 
 BY_NAME = {
     *("dropped", "left_out", "categories", "percentiles", "differs", "assumed_kinds", "generation", "scorers"),
-    *("gpu_bytes_by_count", "recompute_layers_by_count", "at_peak", "tensor_bytes_by_rank", "by_phase"),
+    *("gpu_bytes_by_count", "recompute_layers_by_count", "zero_stage_by_count"),
+    *("at_peak", "tensor_bytes_by_rank", "by_phase"),
     *("metrics", "best_evaluation", "final_figures", "results", "recipe", "weights", "data"),
     *("unchecked", "not_compared", "parts", "files", "tensors"),
 }

@@ -14,8 +14,9 @@ def load(*overrides, name=None):
     return load_recipe(name and str(name), overrides, RECIPES)
 
 
-def test_the_defaults_are_the_reference_recipe():
-    assert load(name="llava-1.5-7b") == Recipe()
+def test_the_defaults_are_the_reference_recipe_which_stays_on_zero_2():
+    assert Recipe().compute.zero_stage == "auto"
+    assert load(name="llava-1.5-7b") == Recipe().changed("compute", zero_stage=2)
 
 
 def test_tiny_applies_only_with_no_recipe_and_no_model():

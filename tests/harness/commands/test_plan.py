@@ -7,6 +7,7 @@ from core.kinds import RM
 from harness.launch.options import LaunchOptions
 from harness.report.reporter import QuietReporter
 from harness.run.new_request import make_request
+from tests.support.calling import call_json
 from tests.support.command import scorewright, write_lines
 from tests.support.errors import assert_refused
 
@@ -56,15 +57,19 @@ def test_the_lora_recipe_fits_one_24_gb_gpu(kind):
     assert plan["trainable_parameters"] == 32 * 16 * (4 * 2 * 4096 + 3 * (4096 + 11008)) + (4096 if kind == "rm" else 0)
 
 
-def test_one_80_gb_gpu_is_too_small_and_the_advice_holds():
-    plan, _ = planned(*LLAVA, "--gpus", 1)
+@pytest.mark.parametrize(("host_gb", "can_offload"), [(512, True), (64, False)])
+def test_one_80_gb_gpu_is_too_small_and_the_advice_holds(monkeypatch, host_gb, can_offload):
+    monkeypatch.setattr("harness.estimates.fit.host_memory", lambda: host_gb * 10**9)
+    plan = call_json("plan", *LLAVA, "--gpus", 1, "--runtime", "venv")
     problem = plan["problems"][0]
     assert not plan["fits"] and "too small" in problem["problem"]
     ways = problem["mend"].removeprefix("It would fit with: ").split("; or ")
-    assert any("--gpus" in way for way in ways) and any("compute.offload=true" in way for way in ways)
+    assert any("--gpus" in way for way in ways) and any("compute.offload=true" in way for way in ways) == can_offload
     for way in ways:
-        changed, _ = planned(*LLAVA, "compute.gpus=1", *way.partition(" (")[0].removesuffix(".").split())
+        change = way.partition(" (")[0].removesuffix(".").split()
+        changed = call_json("plan", *LLAVA, "compute.gpus=1", *change, "--runtime", "venv")
         assert changed["gpu_bytes"] <= changed["available"]["gpu_bytes"]
+        assert changed["host_bytes"] <= changed["available"]["host_bytes"]
 
 
 def test_train_refuses_what_cannot_fit_before_it_fetches_anything(nvml, tmp_path):

@@ -125,7 +125,7 @@ def advantages_of(one_rank, keys, **scores):
     grpo = Grpo.__new__(Grpo)
     grpo.recipe, grpo.costs = override_recipe(Recipe(), keys), rollout.parts_of("cost")
     grpo.multipliers = {each.id: Multiplier(each.cost, each.cost.lambda_) for each in grpo.costs}
-    grpo.add_advantages(rollout, [], {})
+    grpo.add_advantages(rollout, [])
     return grpo._advantages
 
 

@@ -20,7 +20,7 @@ from tests.support.models import build_text_model, snippet_of
 from tests.support.packs import packed
 from tests.support.random_models import TEMPLATE, byte_tokenizer, language_model
 from trainer.batching.packing import pack_rows
-from trainer.export import export as saving
+from trainer.export import saving
 from trainer.export.export import Exporter
 from trainer.export.settings_files import try_export
 from trainer.models.adapters import adapts_lm_head, is_untrained
