@@ -27,15 +27,21 @@ def hermetic(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_deepspeed_ops():
+    """It must come before any test imports DeepSpeed, which transformers does to save a model."""
+    from trainer.runtime.deepspeed_import import disable_deepspeed_ops
+
+    disable_deepspeed_ops("cpu")
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(family) is the folder of a small random model of that family."""
     import torch
 
     from tests.support.models import build_model
-    from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
-    disable_deepspeed_ops("cpu")
     root = tmp_path_factory.mktemp("models")
 
     def folder_of(family):

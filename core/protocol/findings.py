@@ -23,6 +23,8 @@ class Computation(BaseModel, frozen=True):
     """Whether our norm, gated activation and rotation may replace the model's own."""
     short_last_layer: bool = False
     """Whether the last layer may return only the tokens that the head reads, and in a scorer compute little else."""
+    runs_layers_once: bool = True
+    """False if a pass loops over layers or leaves some out, so that ZeRO-3 must gather the whole model."""
     why_unshared: str = ""
     is_causal: bool = True
     """False if a token's output depends on later tokens, so that the model cannot be a policy."""

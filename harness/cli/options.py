@@ -35,7 +35,7 @@ RecipeOption = Annotated[
         metavar="NAME|FILE",
         help="A built-in recipe, a YAML file, or an earlier run's receipt. The built-in ones are tiny, smollm2-135m, "
         "smolvlm-256m, llava-1.5-7b, llava-1.5-7b-lora, llava-1.5-7b-ppo, qwen2.5-vl-7b, qwen3-8b and qwen3-32b. "
-        "The default is tiny, or the keys' own defaults, which are the 7B's, if you give model.source.",
+        "The default is tiny, or the keys' own defaults, which suit the 7B, if you give model.source.",
     ),
 ]
 Sources = Annotated[list[str], Option("--data", metavar="FILE", help="A file, folder or glob. Can be repeated.")]

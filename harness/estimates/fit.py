@@ -159,7 +159,7 @@ def shortfalls(shape: Shape, recipe: Recipe, nodes: int, workload: Workload, roo
         if workload.rl and (fits_but_for_it or policy > room.gpu_bytes):
             problem += f" Even under ZeRO-3, sampling gathers the whole policy on each GPU: {byte_size(policy)}."
         elif settled.compute.is_sharded and not shape.by_layer:
-            problem += " This model is gathered whole for each pass, as it cannot share a prefix."
+            problem += " ZeRO-3 gathers a model of this type whole for each pass."
         is_too_large = bool(workload.rl) and policy > room.gpu_bytes
         found.append(
             NoResources(

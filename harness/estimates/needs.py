@@ -10,8 +10,9 @@ Reference: commands > plan > Estimates of memory and disk
   `compute.reduction=all_reduce` it keeps the full gradient of every parameter that overlaps its partitions, and two
   copies from the second micro-batch on.
 - Under ZeRO-3 a rank has a shard of the weights and of the gradients too. The model that runs adds two whole layers,
-  and all that is outside its layers, such as the LM head. An encoder, or a model that cannot share a prefix, is whole
-  while it runs. In RL the policy is whole while it samples and its responses are scored.
+  and all that is outside its layers, such as the LM head. An encoder, or a model that cannot share a prefix or that
+  loops over its layers, is whole while it runs. In RL the policy is whole while it samples and its responses are
+  scored.
 - On `transformers-5`, the activations per token are measured on the model's own code, with a row of 304 tokens. That is
   too low for long rows in an unshared model with no fused attention, which the rehearsal shows.
 - Host memory, on a CPU, is the same sum for each rank, with 35% added to the activations for the allocator, and 0.4 GB

@@ -1,7 +1,9 @@
 """ZeRO-3 through the commands. test_parity.py, test_rl.py and the fault campaign have its parity and its kills."""
 
 import json
+from contextlib import suppress
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -32,7 +34,7 @@ from tests.support.faults import (
 )
 from tests.support.models import build_text_model
 from tests.support.rl import with_head
-from tests.support.serving import serving
+from tests.support.serving import client_of, serving
 
 slow = pytest.mark.slow
 ON_TWO = [SHARDED, "--cpu-ranks", 2]
@@ -180,6 +182,44 @@ def test_a_request_that_runs_out_of_memory_amid_the_layers_fails_alone(tmp_path)
         replies = [client.post("/v1/score", json={"prompt": "cut it", "response": each}) for each in texts]
     assert [each.status_code for each in replies] == [200, 200, 503, 200, 503, 200]
     assert replies[0].json() == replies[-1].json()
+
+
+FAILED_GATHER = """
+
+import itertools
+
+
+def sharding_ranks(context, start=sharding_ranks, count=itertools.count()):
+    peers = start(context)
+    from deepspeed.runtime.zero import partition_parameters
+
+    def gather(*arguments, original=partition_parameters._dist_allgather_fn, **options):
+        if peers.rank == 0 and threading.current_thread() is not threading.main_thread() and next(count) == AT:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return original(*arguments, **options)
+
+    partition_parameters._dist_allgather_fn = gather
+    return peers
+"""
+"""Only the threads that score requests fail, and only once."""
+
+
+@slow
+@pytest.mark.parametrize("at", [0, 4], ids=["the outer weights", "a layer"])
+def test_a_server_that_fails_while_it_gathers_stops_and_names_the_cause(tmp_path, at):
+    source = stage_source(tmp_path / "source").folder
+    with (source / "trainer" / "stages" / "serve.py").open("a") as stage:
+        stage.write(FAILED_GATHER.replace("AT", str(at)))
+    build_text_model("llama", tmp_path / "base", num_hidden_layers=6)
+    model = with_head(tmp_path / "base", tmp_path / "model", 0)
+    server = start("serve", model, *ON_TWO, "--port", 0, env={"PYTHONPATH": source})
+    try:
+        with client_of(server) as client, suppress(httpx.TransportError):
+            assert client.post("/v1/score", json={"prompt": "cut it", "response": "no"}).status_code == 503
+        stderr = server.communicate(timeout=120)[1]
+    finally:
+        server.terminate()
+    assert server.returncode == 3 and "out of" in stderr and "memory" in stderr, stderr
 
 
 def test_quantized_weights_are_refused_before_anything_is_made(tmp_path):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.transformers_5.small_models import build_model
-from trainer.runtime.deepspeed_import import disable_deepspeed_ops
 
 torch.set_num_threads(1)  # two workers share two cores, where waiting threads would spin
 
@@ -22,7 +21,6 @@ def without_hub_kernels(monkeypatch):
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(type) is the folder of a small random model of that type."""
-    disable_deepspeed_ops("cpu")
     root = tmp_path_factory.mktemp("models")
 
     def folder_of(name):

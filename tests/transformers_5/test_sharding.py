@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.command import lines_of
 from tests.support.data import text_data
+from tests.support.models import build_text_model
 from tests.support.sharding import assert_both_stages_export_the_same
 from tests.transformers_5.commands import scorewright
 from tests.transformers_5.loading import proved
@@ -14,9 +15,19 @@ from tests.transformers_5.test_types import slow_but
 @pytest.mark.parametrize("name", slow_but(TYPES, "qwen3_moe"))
 def test_each_type_trains_and_exports_as_with_whole_weights(models, one_rank, tmp_path, monkeypatch, name):
     folder, computation = models(name), proved(models(name))
+    assert computation.runs_layers_once
     for kind, keys in (("rm", ["lora.rank=2", "lora.alpha=2"]), ("rm" if name in ENCODERS else "sft", [])):
         root = tmp_path / str(len(keys))
         assert_both_stages_export_the_same(folder, kind, one_rank, root, monkeypatch, *keys, computation=computation)
+
+
+@pytest.mark.slow
+def test_a_model_that_loops_over_its_layers_is_gathered_whole(one_rank, tmp_path, monkeypatch):
+    folder = tmp_path / "base"
+    build_text_model("hrm_text", folder, head_dim=16, num_layers_per_stack=2, num_hidden_layers=16, prefix_lm=False)
+    computation = proved(folder)
+    assert computation.shares_prefix and not computation.runs_layers_once
+    assert_both_stages_export_the_same(folder, "sft", one_rank, tmp_path / "run", monkeypatch, computation=computation)
 
 
 @pytest.mark.slow

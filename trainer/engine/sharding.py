@@ -174,6 +174,7 @@ class Sharding(Holder):
 
         If `compute` fails, as when it runs out of memory, this rank still gathers the rest with the others.
         """
+        lockstep = self._ranks.lockstep
         if not self._outer:
             self._outer = ExitStack()
             self._outer.enter_context(self._gathered(OUTER))
@@ -181,11 +182,12 @@ class Sharding(Holder):
 
         def run_all() -> None:
             _settle(outcome, compute)
+            lockstep.check()
             for unit in self._units_left or ():
                 unit(torch.empty(0), call=lambda states: states)
 
         try:
-            with self._ranks.heartbeat.waiting():
+            with self._ranks.heartbeat.waiting(), lockstep.communicating():
                 self.units(call=run_all)
         finally:
             self._units_left = None
@@ -206,7 +208,7 @@ class Sharding(Holder):
         import deepspeed
 
         with ExitStack() as held:
-            with self._ranks.heartbeat.waiting():
+            with self._ranks.heartbeat.waiting(), self._ranks.lockstep.communicating():
                 held.enter_context(deepspeed.zero.GatheredParameters(self.units[unit].parameters()))
                 # DeepSpeed waits only for the last parameter. NCCL finishes them in order, and gloo does not.
                 if self._ranks.backend == "gloo":
@@ -220,7 +222,8 @@ class Sharding(Holder):
         assert self._units_left and self._units_left[0] is unit, "a pass must call each layer once, in order"
         del self._units_left[0]
         (states, *others), outcome = args or [kwargs.pop("hidden_states")], Future[Any]()
-        output = unit(states, call=lambda own: _settle(outcome, partial(forward, own, *others, **kwargs)))
+        with self._ranks.lockstep.communicating():
+            output = unit(states, call=lambda own: _settle(outcome, partial(forward, own, *others, **kwargs)))
         outcome.result()
         return output
 

@@ -34,7 +34,7 @@ import torch
 
 from core.base.errors import BadInput
 from core.protocol.findings import Computation
-from trainer.batching.packing import pack_rows
+from trainer.batching.packing import Pack, pack_rows
 from trainer.batching.pixels import ImagePixels
 from trainer.models.backbones.decoders import backbone_of
 from trainer.models.networks import AS_PRETRAINED, LmHead, Policy
@@ -104,7 +104,10 @@ def prove(model_class: Any, config: Any) -> Computation:
         for way in WAYS:
             if not (fault := _fault(copy.deepcopy(plain), way, rows, expected)):
                 reason = "" if way.shares_prefix else why_unshared
-                return way.model_copy(update={"why_unshared": reason, "is_causal": is_causal})
+                is_once = _runs_layers_once(plain, way, rows)
+                return way.model_copy(
+                    update={"why_unshared": reason, "is_causal": is_causal, "runs_layers_once": is_once}
+                )
             why_unshared = fault if way.shares_prefix else why_unshared
     raise BadInput(
         f"Scorewright cannot compute the architecture {config.model_type}: even on whole sequences, {fault}.",
@@ -176,12 +179,25 @@ def _plain_result(module: Any, rows: list[ProofRow]) -> Result:
     return _with_gradients(module, torch.cat(log_probs))
 
 
-def _our_result(module: Any, way: Computation, rows: list[ProofRow]) -> Result:
+def _pack(module: Any, way: Computation, rows: list[ProofRow]) -> Pack:
     targets = [[(1, len(sequence))] for row in rows for sequence in row.sequences]
     image_token_id = module.config.image_token_id if STACK.vision_family(module.config) else None
     sequences, images = [row.sequences for row in rows], [row.images for row in rows]
-    pack = pack_rows(sequences, image_token_id, images, targets, across_rows=way.shares_prefix)
-    policy = Policy(backbone_of(module, way), LmHead(module))
+    return pack_rows(sequences, image_token_id, images, targets, across_rows=way.shares_prefix)
+
+
+@torch.no_grad()
+def _runs_layers_once(module: Any, way: Computation, rows: list[ProofRow]) -> bool:
+    backbone, called = backbone_of(module, way), list[torch.nn.Module]()
+    for layer in backbone.layers_run_once:
+        layer.register_forward_pre_hook(lambda own, _: called.append(own))
+    if backbone.layers_run_once:
+        backbone(_pack(module, way, rows), only_last=False)
+    return called == backbone.layers_run_once
+
+
+def _our_result(module: Any, way: Computation, rows: list[ProofRow]) -> Result:
+    policy, pack = Policy(backbone_of(module, way), LmHead(module)), _pack(module, way, rows)
     within = policy(pack).token_log_probs.split(pack.predicted_counts)
     after = policy.logits(policy.backbone(pack, only_last=True), AS_PRETRAINED).log_softmax(-1)[:, NEXT_TOKEN, None]
     return _with_gradients(module, torch.cat([each for pair in zip(within, after, strict=True) for each in pair]))

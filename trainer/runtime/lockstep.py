@@ -6,7 +6,8 @@ different numbers of rows, with different models. Any other task waits until all
 different ones, that is a fault in the caller, and all stop at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from core.base.errors import RunFailed
@@ -25,6 +26,7 @@ class Task:
 class Lockstep:
     def __init__(self) -> None:
         self._tasks, self._last = [Task("exchanging results")], MEETING
+        self._failure: Exception | None = None
 
     @property
     def is_needed(self) -> bool:
@@ -35,8 +37,24 @@ class Lockstep:
         self._tasks.append(Task(name, stand_in))
         return len(self._tasks) - 1
 
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        """After an error in here, nobody knows which collective calls were made. So no more may follow."""
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def check(self) -> None:
+        """Raises the error that has put this rank out of step for good, if there was one."""
+        if self._failure:
+            raise self._failure
+
     def reach(self, task: int, exchange: Callable[[int], list[int]]) -> None:
         """Returns when it is this task's turn. `exchange` takes this rank's task, and returns every rank's."""
+        self.check()
         while True:
             reached = exchange(task)
             joined = {each for each in reached if self._tasks[each].stand_in}

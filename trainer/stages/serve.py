@@ -56,6 +56,8 @@ def run_rank(context: RankContext[ServeJob]) -> None:
     shown, next_counts, running = ServerCounts(), 0.0, None
     while thread.is_alive():
         thread.join(POLL_SECONDS)
+        if peers:
+            peers.lockstep.check()
         server.should_exit = context.stop.is_requested()
         # A batch that never ends is a hang, which the watchdog must see: a stop would wait for it forever.
         before, running = running, workers.oldest_running

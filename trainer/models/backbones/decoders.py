@@ -81,7 +81,7 @@ class SharedBackbone(DecoderBackbone):
 
     def __init__(self, module: Any, computation: Computation) -> None:
         super().__init__(module, computation)
-        self._has_short_last_layer = computation.short_last_layer
+        self._has_short_last_layer, self._runs_layers_once = computation.short_last_layer, computation.runs_layers_once
         use_our_attention(self.language_model)
         if computation.memory_efficient:
             use_fused_rotation(self.language_model)
@@ -91,6 +91,8 @@ class SharedBackbone(DecoderBackbone):
     @property
     def layers_run_once(self) -> list[nn.Module]:
         """A model that takes its images itself may also embed other tokens for them."""
+        if not self._runs_layers_once:
+            return []
         is_embedded_once = not self.vision or self.image_encoder
         return [*([self.language_model.get_input_embeddings()] if is_embedded_once else []), *self.layers]
 
