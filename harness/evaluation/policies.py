@@ -9,7 +9,7 @@ The figures at the top level are those of the first policy.
   A figure that covers only some prompts has their number under its key and `_count`.
 - `diversity`: [across the prompts](files.md#diversity), of the first response to each. `empty_share` is the share of
   the responses with no letter and no digit.
-- `faults`: whether it [has collapsed or is mostly cut off](files.md#faults). It is empty if neither.
+- `faults`: the [evidence](files.md#faults) that it has `collapsed`, or is mostly `cut_off`. It is empty if neither.
 - `responses`, `unscored`, `uncosted`: how many responses it gave, and how many of them lack a score, or a cost.
 - `comparisons`: by `reward`, `cost` and `gold`, the `win_rate`, the mean `difference`, and the prompts `won`, `tied`
   and `lost`. A prompt is won by a higher reward or a lower cost, and a tie counts half. The printed verdict goes by the
