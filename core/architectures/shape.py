@@ -44,6 +44,7 @@ class Shape:
     saved_per_token: int | None = None
     """The activation bytes that one layer saves for a token, if they were measured on the model's own code."""
     shares_prefix: bool = True
+    has_experts: bool = False
     in_layers: int = 0
     """The parameters of the language model's layers."""
     by_layer: tuple[int, ...] = ()

@@ -35,7 +35,6 @@ class ModelFacts(Document):
 
     shape: Shape
     computation: Computation = Computation()
-    has_experts: bool = False
 
 
 class TokenCounts(BaseModel):

@@ -68,7 +68,7 @@ def note_facts(facts: ModelFacts, name: str, reporter: Reporter, is_training: bo
             f"{name} is computed unshared, with the prompt again for each response, "
             f"because {facts.computation.why_unshared}."
         )
-    if facts.has_experts and is_training:
+    if facts.shape.has_experts and is_training:
         reporter.note("The router learns from the task's loss alone: no load-balancing loss is added.")
 
 

@@ -363,9 +363,9 @@ def estimate(shape: Shape, recipe: Recipe, nodes: int, workload: Workload) -> Ne
     exports = 3 if recipe.checkpoint.keep_best else 1
     is_quantized = shape.quantized or (rl and recipe.rl.scorer_bits)
     # The export copies the weights to host memory, and writing a part copies that again. Quantizing first loads them
-    # there, on every rank.
+    # there, on every rank. To prove an export, transformers joins the experts in memory instead of mapping the files.
     part = 3 * recipe.exported_weight_bytes * max(shape.outer, *shape.by_layer, 0)
-    exporting = min(export, part) if compute.is_sharded else export
+    exporting = min(export, part) if compute.is_sharded and not shape.has_experts else export
     loading = max(whole_bytes(shape, recipe) * bool(is_quantized), *(each.in_passing for each in models))
     return Needs(
         gpu_bytes=int(on_device + CUDA_AND_NCCL_BYTES) if compute.gpus else 0,

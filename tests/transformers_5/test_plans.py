@@ -46,7 +46,7 @@ def test_each_type_is_measured_as_it_is_loaded_and_can_be_rehearsed(models, name
         assert list(shape.matrices) == [each.numel() for each in ours.trained() if each.ndim > 1]
         assert shape.trainable == sum(each.numel() for each in ours.trained())
         assert shape.trainable + shape.frozen == sum(each.numel() for each in everything)
-        assert facts.has_experts == (name == "qwen3_moe") and (shape.image_tokens > 0) == (name in VISION)
+        assert shape.has_experts == (name == "qwen3_moe") and (shape.image_tokens > 0) == (name in VISION)
 
     row = RowSize(prefix=40, suffixes=(20, 10), predicted=(20, 10), image_tokens=16 * (name in VISION))
     passes = {0: [[row if shape.shares_prefix else row.unshared()] * 2, []]}

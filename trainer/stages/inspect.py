@@ -88,10 +88,11 @@ def facts_of(saved: dict[str, Any], is_policy: bool, recipe: Recipe) -> ModelFac
         pixels_per_token=family.pixels_per_token(config) if family else 0,
         saved_per_token=_saved_per_token(network, text, recipe, computation),
         shares_prefix=computation.shares_prefix,
+        has_experts=has_experts(layers),
         in_layers=sum(each.numel() for each in layers.parameters()),
         by_layer=tuple(sum(each.numel() for each in unit) for unit in model.units[1:]),
     )
-    return ModelFacts(shape=shape, computation=computation, has_experts=has_experts(layers))
+    return ModelFacts(shape=shape, computation=computation)
 
 
 def _key_width(text_config: Any, width: int) -> int:

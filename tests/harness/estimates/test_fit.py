@@ -106,6 +106,13 @@ def test_a_model_that_is_gathered_whole_is_still_read_a_layer_at_a_time():
     assert hosts[1] < 1.1 * hosts[0]
 
 
+def test_the_host_must_have_room_to_prove_a_whole_export_with_experts():
+    recipe, dense = recipe_of("compute.gpus=8", "compute.zero_stage=3", "lora.rank=16"), shape("70b")
+    dense = replace(dense, trainable=10**8, frozen=dense.parameters)
+    without, with_experts = (estimate(each, recipe, 1, ROWS) for each in (dense, replace(dense, has_experts=True)))
+    assert without.host_bytes < 2 * dense.parameters < with_experts.host_bytes
+
+
 def test_a_scorer_is_sharded_only_if_it_must_be_and_one_gpu_too_few_is_named(monkeypatch):
     monkeypatch.setattr(inference, "gpu_memory", lambda _: ROOM.gpu_bytes)
 
